@@ -1,0 +1,57 @@
+"""The plain data that the scheduler hands to the runner, and gets back."""
+
+from array import array
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from asyncllm.sampling_params import SamplingParams
+
+# Stands for the token that the same sequence draws in the step just before, which may still be running.
+PENDING_TOKEN = -1
+
+
+class Draw(NamedTuple):
+    """How to pick a sequence's next token."""
+
+    params: SamplingParams
+    seed: int  # 0 to 2**64 - 1
+    banned: Sequence[int] = ()  # stop tokens, while short of min_tokens
+    # Only with a penalty: every token so far, none of them pending, and how many are the prompt.
+    history: Sequence[int] = ()
+    prompt_length: int = 0
+
+
+class Work(NamedTuple):
+    """Consecutive rows of one sequence. The runner reads it on another thread, so nothing in it may change."""
+
+    sequence_id: int
+    tokens: Sequence[int]  # may be the one PENDING_TOKEN
+    start: int  # the position of the first row
+    blocks: "array[int]"  # typecode "i"; covers every position up to the last row's
+    draw: Draw | None  # set when the last row ends the sequence
+    # For prompt logprobs: the token that follows each row, for every row that does not draw.
+    scored: Sequence[int] = ()
+    scored_top: int = 0  # how many best tokens to report beside each; -1 for all
+
+    @property
+    def logit_rows(self) -> int:
+        return len(self.scored) + (self.draw is not None)
+
+
+class Score(NamedTuple):
+    """A token's logprob and rank (from 1) before any penalty or filter, and the best tokens, best first."""
+
+    token: int
+    logprob: float
+    rank: int
+    top_tokens: list[int]
+    top_logprobs: list[float]
+
+
+class Outcome(NamedTuple):
+    """What came of one `Work`."""
+
+    token: int | None = None
+    score: Score | None = None  # of `token`, if its params ask for logprobs
+    prompt_scores: Sequence[Score] = ()
+    error: str | None = None  # this sequence could not be sampled; the others are unaffected

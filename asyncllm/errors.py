@@ -1,0 +1,22 @@
+"""The errors that callers can catch."""
+
+
+class StartupError(ValueError):
+    """The engine can't start with this model, device or store. The message is one line and names the remedy."""
+
+
+class VLLMValidationError(ValueError):
+    """A request is invalid. `parameter` names the field."""
+
+    def __init__(self, message: str, *, parameter: str | None = None, value: object = None) -> None:
+        super().__init__(message)
+        self.parameter = parameter
+        self.value = value
+
+
+class EngineGenerateError(RuntimeError):
+    """One request failed; the engine goes on."""
+
+
+class EngineDeadError(RuntimeError):
+    """The engine has failed or was shut down."""

@@ -1,0 +1,34 @@
+"""What the offloader needs of a place that keeps chunks."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+
+class ChunkSpec(NamedTuple):
+    """What all chunks of one engine have in common."""
+
+    model: str  # a digest of everything but the tokens that shapes the KV
+    dtype: str  # bfloat16, float16 or float32
+    shape: tuple[int, int, int, int]  # [2, layers, tokens, kv_heads * head_size]
+
+
+class StoreError(Exception):
+    """The store could not be reached, or broke its protocol. A later call tries afresh."""
+
+
+class Store(Protocol):
+    """Made without I/O or a running loop, then used from one loop. A key is a chunk's digest.
+
+    Calls may overlap, and may be cancelled: a cancelled call has stopped using its buffer when it returns.
+    """
+
+    async def contains(self, keys: Sequence[bytes]) -> list[bool]:
+        """A hint only: a `get` may still miss."""
+
+    async def get(self, key: bytes, into: memoryview) -> bool:
+        """Fill all of `into`. False for a miss, or for a value of any other length."""
+
+    async def put(self, key: bytes, value: memoryview) -> None:
+        """Return once the store has all of `value`. It replaces what the key held."""
+
+    async def aclose(self) -> None: ...

@@ -1,0 +1,1 @@
+"""Block accounting, the prefix index, chunk identity and the paged KV tensors. No I/O."""

@@ -1,0 +1,109 @@
+"""The per-step descriptor: which rows a step computes, and where their KV lives."""
+
+from array import array
+from collections.abc import Callable, Sequence
+from itertools import accumulate
+from typing import NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+import torch
+from torch import Tensor
+
+NO_SLOT = -1
+
+
+class StepLimits(NamedTuple):
+    """The most that one step may hold."""
+
+    rows: int
+    sequences: int
+    logit_rows: int
+    context: int
+    block_size: int
+
+
+class Span(NamedTuple):
+    """Consecutive rows of one sequence."""
+
+    tokens: Sequence[int]  # `~i` stands for the token that logit row `i` of the previous step drew
+    start: int  # the position of the first row
+    blocks: "array[int]"  # typecode "i"; covers every position up to the last row's
+    logit_rows: int  # how many of its last rows need logits
+    adapter_slot: int = NO_SLOT
+
+
+class Batch(NamedTuple):
+    """int32 views, cut to this step's counts. Their addresses never change, so a recording can keep them."""
+
+    tokens: Tensor  # [rows]
+    positions: Tensor  # [rows]
+    kv_slots: Tensor  # [rows] block * block_size + offset; NO_SLOT on padding, which writes no KV
+    adapter_slots: Tensor  # [rows]
+    logit_rows: Tensor  # [logit rows] indices of rows
+    row_starts: Tensor  # [sequences + 1] sequence s has rows row_starts[s] up to row_starts[s + 1]
+    table_starts: Tensor  # [sequences] where each sequence's blocks begin in block_tables
+    block_tables: Tensor
+    drawn: Tensor  # [limits.logit_rows] the previous step's tokens
+
+
+class BatchBuffer:
+    """Packs spans into one array, so that a step costs one copy to the device."""
+
+    def __init__(
+        self, limits: StepLimits, device: torch.device, upload: Callable[[npt.NDArray[np.int32], Tensor], None]
+    ) -> None:
+        self.limits = limits
+        self._upload = upload
+        table_entries = limits.sequences * -(-limits.context // limits.block_size)
+        sizes = [*[limits.rows] * 4, limits.logit_rows, limits.sequences + 1, limits.sequences, table_entries]
+        # Fields start on 16-byte boundaries, which the GPU kernels are specialised for.
+        *self._offsets, total = accumulate((-(-size // 4) * 4 for size in sizes), initial=0)
+        self._host = np.zeros(total, np.int32)
+        self._device = torch.empty(total, dtype=torch.int32, device=device)
+        self._views: dict[tuple[int, int, int], Batch] = {}
+        self.drawn = torch.zeros(limits.logit_rows, dtype=torch.int32, device=device)
+
+    def view(self, rows: int, sequences: int, logit_rows: int) -> Batch:
+        """The descriptor at these counts, whatever it holds: what a recording is made against."""
+        counts = (rows, sequences, logit_rows)
+        if batch := self._views.get(counts):
+            return batch
+        sizes = [*[rows] * 4, logit_rows, sequences + 1, sequences, len(self._host)]
+        fields = [self._device[offset : offset + size] for offset, size in zip(self._offsets, sizes, strict=True)]
+        batch = Batch._make([*fields, self.drawn])
+        if rows == sequences == logit_rows:  # decode steps repeat; mixed ones are too varied to keep
+            self._views[counts] = batch
+        return batch
+
+    def load(self, spans: Sequence[Span], padding: int = 0) -> Batch:
+        """Describe `spans`, followed by `padding` rows that belong to empty sequences."""
+        block_size = self.limits.block_size
+        tokens: list[int] = []
+        positions: list[int] = []
+        kv_slots: list[int] = []
+        adapter_slots: list[int] = []
+        logit_rows: list[int] = []
+        row_starts, table_starts, tables = [0], [], array("i")
+        for span in spans:
+            own_positions = range(span.start, span.start + len(span.tokens))
+            tokens += span.tokens
+            positions += own_positions
+            kv_slots += [span.blocks[p // block_size] * block_size + p % block_size for p in own_positions]
+            adapter_slots += [span.adapter_slot] * len(span.tokens)
+            logit_rows += range(len(tokens) - span.logit_rows, len(tokens))
+            row_starts.append(len(tokens))
+            table_starts.append(len(tables))
+            tables += span.blocks
+
+        counts = (len(tokens) + padding, len(spans) + padding, len(logit_rows) + padding)
+        if any(count > limit for count, limit in zip(counts, self.limits[:3], strict=True)):
+            raise ValueError(f"a step of {counts} rows, sequences and logit rows exceeds {self.limits}")
+        fields = (tokens, positions, kv_slots, adapter_slots, logit_rows, row_starts, table_starts)
+        fillers = (0, 0, NO_SLOT, NO_SLOT, 0, len(tokens), 0)
+        for offset, values, filler in zip(self._offsets, fields, fillers, strict=False):
+            self._host[offset : offset + len(values) + padding] = values + [filler] * padding
+        used = self._offsets[-1] + len(tables)
+        self._host[self._offsets[-1] : used] = tables
+        self._upload(self._host[:used], self._device[:used])
+        return self.view(*counts)

@@ -1,0 +1,187 @@
+"""What every back end provides. A model is written once over this."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+import torch
+from torch import Tensor
+
+from asyncllm.ops.batch import Batch, BatchBuffer
+from asyncllm.ops.pool import DevicePool, Fence
+from asyncllm.ops.program import EagerProgram, Forward, Program
+
+# One row's settings for `Ops.draw`, passed to it as eight int32s.
+DRAW_SETTINGS = np.dtype(
+    [
+        ("seed", "<u8"),
+        ("position", "<i4"),
+        ("top_k", "<i4"),
+        ("temperature", "<f4"),
+        ("top_p", "<f4"),
+        ("min_p", "<f4"),
+        ("unused", "<i4"),
+    ]
+)
+NO_TOKEN = -1
+
+
+@dataclass(eq=False)
+class Matrix:
+    """A weight of `[outputs, inputs]`, with `data` in its back end's own layout."""
+
+    data: Tensor
+    outputs: int
+    inputs: int
+    bias: Tensor | None = None  # float32 [outputs]
+
+
+class KVLayout(NamedTuple):
+    layers: int
+    kv_heads: int
+    head_size: int
+    block_size: int
+    dtype: torch.dtype
+
+    @property
+    def token_bytes(self) -> int:
+        return 2 * self.layers * self.kv_heads * self.head_size * self.dtype.itemsize
+
+    def chunk_shape(self, tokens: int) -> tuple[int, int, int, int]:
+        """LMCache's layout: keys then values, by layer, by token."""
+        return (2, self.layers, tokens, self.kv_heads * self.head_size)
+
+
+class KVCache(NamedTuple):
+    """Paged keys and values, with `data` in its back end's own layout. Unwritten slots may hold anything."""
+
+    data: Tensor
+    layout: KVLayout
+    blocks: int
+
+
+class Download(NamedTuple):
+    """A copy to the host. `read` may be called once, after `fence` has passed."""
+
+    fence: Fence | None
+    read: Callable[[], npt.NDArray[Any]]
+
+
+class Ops(ABC):
+    """Activations are contiguous `[rows, width]` tensors; vectors and logits are float32; sums are taken in float32.
+
+    In an `exact` back end a row's result does not depend on what else is in the batch.
+    """
+
+    name: str
+    exact: bool
+    device: torch.device
+    dtype: torch.dtype  # of weights and KV
+    activation_dtype: torch.dtype
+    pool: DevicePool  # scratch for the model's steps
+    host_pool: DevicePool  # host memory that the device can copy to and from
+
+    # Memory
+
+    @abstractmethod
+    def new_matrix(self, outputs: int, inputs: int) -> Matrix: ...
+
+    @abstractmethod
+    def fill_matrix(self, matrix: Matrix, first_row: int, rows: Tensor) -> None:
+        """Copy in `rows`, of `self.dtype`. They may lie at any address, aligned or not."""
+
+    @abstractmethod
+    def new_kv(self, layout: KVLayout, blocks: int) -> KVCache:
+        """Host memory is not touched until it is used. A layout that the kernels can't serve is a `ValueError`."""
+
+    def upload(self, values: npt.NDArray[Any], out: Tensor) -> None:
+        """Copy in step order; `values` may be reused at once."""
+        out.copy_(torch.from_numpy(values))
+
+    def download(self, values: Tensor) -> Download:
+        copy = values.cpu().numpy().copy()
+        return Download(None, lambda: copy)
+
+    def pools(self) -> dict[str, DevicePool]:
+        return {"scratch": self.pool, "host": self.host_pool}
+
+    def close(self) -> None:
+        for pool in self.pools().values():
+            pool.drain()
+
+    # The model's step
+
+    def record(self, forward: Forward, buffer: BatchBuffer) -> Program:
+        """Prepare `forward` to be run for any batch within the buffer's limits."""
+        return EagerProgram(self.pool, self.activation_dtype, forward, buffer)
+
+    @abstractmethod
+    def embed(self, batch: Batch, table: Matrix, out: Tensor) -> None:
+        """Look up each row's token. One that was to be drawn and is NO_TOKEN reads as token 0."""
+
+    @abstractmethod
+    def add_rms_norm(self, x: Tensor | None, residual: Tensor, weight: Tensor, eps: float, out: Tensor) -> None:
+        """`residual += x`, then `out = rms_norm(residual) * weight`."""
+
+    @abstractmethod
+    def linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
+        """`out = x @ matrix.T + bias`."""
+
+    @abstractmethod
+    def rope_write_kv(self, batch: Batch, qkv: Tensor, rope: Tensor, kv: KVCache, layer: int) -> None:
+        """Rotate the queries in place, and write rotated keys and values to each row's slot.
+
+        `qkv` holds query, key and value heads in turn. Row p of `rope` is position p's cosines, then its
+        sines; element i of a head is paired with element i + head_size / 2.
+        """
+
+    @abstractmethod
+    def attention(
+        self, batch: Batch, qkv: Tensor, kv: KVCache, layer: int, scale: float, window: int, out: Tensor
+    ) -> None:
+        """Causal attention of the queries over the cache. A `window` above 0 keeps that many latest positions."""
+
+    @abstractmethod
+    def gated_activation(self, gate_up: Tensor, out: Tensor) -> None:
+        """`out = silu(gate) * up`, where a row is gate then up."""
+
+    @abstractmethod
+    def keep_logit_rows(self, batch: Batch, x: Tensor, out: Tensor) -> None:
+        """Gather the rows that need logits. Every later op of the step runs over those rows only."""
+
+    @abstractmethod
+    def lora_shrink(self, x: Tensor, a: Tensor, slots: Tensor, scale: float, out: Tensor) -> None:
+        """`out[t] = scale * x[t] @ a[slots[t]].T`, for `a` of `[slots, rank, inputs]` and a float32 `out`.
+
+        Here and in `lora_expand`, a row whose slot is negative or past the last is left untouched.
+        """
+
+    @abstractmethod
+    def lora_expand(self, x: Tensor, b: Tensor, slots: Tensor, offset: int, add: bool, out: Tensor) -> None:
+        """Add or write `x[t] @ b[slots[t]].T` to the columns of `out` from `offset`, clipped to its width."""
+
+    # Sampling; never recorded
+
+    @abstractmethod
+    def log_softmax(self, logits: Tensor) -> None:
+        """In place, by row."""
+
+    @abstractmethod
+    def draw(self, logits: Tensor, settings: Tensor, out: Tensor) -> None:
+        """Pick a token for each row, by DRAW_SETTINGS, overwriting `logits`. `ReferenceOps` spells out how.
+
+        A row that holds a NaN, or whose best logit is not finite, gives NO_TOKEN.
+        """
+
+    # Offload. These block until done, and may be called from any thread while a step runs on other blocks.
+
+    @abstractmethod
+    def gather_kv(self, kv: KVCache, blocks: Sequence[int], chunk: Tensor) -> None:
+        """Copy `blocks` to `chunk`, which is in `host_pool` memory and has `KVLayout.chunk_shape`."""
+
+    @abstractmethod
+    def scatter_kv(self, kv: KVCache, blocks: Sequence[int], chunk: Tensor) -> None:
+        """The reverse of `gather_kv`. A negative block is skipped."""

@@ -1,0 +1,204 @@
+"""A size-class pool over an allocator of host, pinned or device memory."""
+
+import os
+import threading
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+# Returns that many bytes as a uint8 tensor, whose memory is freed with its last reference.
+Allocator = Callable[[int], Tensor]
+# The number of blocks that a step holds at once, by size class.
+Demand = Mapping[int, int]
+
+BYPASS_VARIABLE = "ASYNCLLM_POOL_BYPASS"
+CLASSES_PER_DOUBLING = 16
+
+
+class Fence(Protocol):
+    """A point in a stream's work; `torch.cuda.Event` is one."""
+
+    def query(self) -> bool: ...
+
+    def synchronize(self) -> None: ...
+
+
+class PoolStats(NamedTuple):
+    hits: int
+    misses: int
+    retained_bytes: int
+    classes: int
+    live_blocks: int
+
+
+@dataclass(eq=False, slots=True)
+class Block:
+    memory: Tensor
+    owner: "DevicePool"
+    # The class that its holder asked for: smaller than its own when borrowed, and 0 when nobody holds it.
+    charged_class: int = 0
+
+    @property
+    def size(self) -> int:
+        return self.memory.shape[0]
+
+    def view(self, dtype: torch.dtype, *shape: int) -> Tensor:
+        return self.memory[: torch.Size(shape).numel() * dtype.itemsize].view(dtype).view(shape)
+
+
+def allocate_host(nbytes: int) -> Tensor:
+    return torch.empty(nbytes, dtype=torch.uint8)
+
+
+def size_class(nbytes: int) -> int:
+    """Round up to one of 16 sizes a doubling, which wastes at most 6.25%."""
+    step = max((1 << nbytes.bit_length()) // (2 * CLASSES_PER_DOUBLING), 1)
+    return max(-(-nbytes // step) * step, 1)
+
+
+def _serving_classes(wanted: int) -> Iterator[int]:
+    """The class itself, then those it may borrow from, best fit first."""
+    size = wanted
+    for _ in range(CLASSES_PER_DOUBLING + 1):
+        if size <= 2 * wanted:
+            yield size
+        size = size_class(size + 1)
+
+
+class DevicePool:
+    """Keeps returned blocks for reuse. Safe across threads.
+
+    A pool serves one stream, on which reuse is ordered for free. A block that any other stream
+    may still be using is returned with a fence, and is not handed out until that has passed.
+    """
+
+    def __init__(self, allocate: Allocator = allocate_host, *, cap_bytes: int = 0, bypass: bool | None = None) -> None:
+        """`cap_bytes` limits idle memory (0 is no limit). `bypass` gives exact sizes and real frees, for checkers."""
+        self.bypass = os.environ.get(BYPASS_VARIABLE) == "1" if bypass is None else bypass
+        self._allocate = allocate
+        self._cap_bytes = cap_bytes
+        self._lock = threading.Lock()
+        self._idle: defaultdict[int, list[Block]] = defaultdict(list)
+        self._fenced: list[tuple[Fence, Block]] = []
+        self._live: Counter[int] = Counter()
+        self._step_start: Counter[int] = Counter()
+        self._step_peak: Counter[int] = Counter()
+        self._hits = self._misses = self._retained_bytes = 0
+
+    def get(self, nbytes: int) -> Block:
+        wanted = max(nbytes, 1) if self.bypass else size_class(nbytes)
+        with self._lock:
+            self._reclaim_fenced()
+            if block := self._take_idle(wanted):
+                self._hits += 1
+                return self._lend(block, wanted)
+        # The driver may be slow, and other threads should not wait for it.
+        block = Block(self._allocate(wanted), self)
+        with self._lock:
+            self._misses += 1
+            return self._lend(block, wanted)
+
+    def put(self, block: Block, fence: Fence | None = None) -> None:
+        with self._lock:
+            if block.owner is not self:
+                raise ValueError("this block belongs to another pool")
+            if not block.charged_class:
+                raise ValueError("this block was already returned")
+            self._live[block.charged_class] -= 1
+            block.charged_class = 0
+            if fence is None:
+                self._retain(block)
+            else:
+                self._fenced.append((fence, block))
+
+    def drain(self) -> int:
+        """Free the idle blocks and return their bytes."""
+        with self._lock:
+            self._reclaim_fenced()
+            freed, self._retained_bytes = self._retained_bytes, 0
+            self._idle.clear()
+            return freed
+
+    def mark_step(self) -> None:
+        with self._lock:
+            self._step_start, self._step_peak = self._live.copy(), self._live.copy()
+
+    def step_demand(self) -> Demand:
+        """The peak of live blocks since `mark_step`, above the level then."""
+        with self._lock:
+            return dict(self._step_peak - self._step_start)
+
+    def pre_grow(self, demand: Demand) -> int:
+        """Make `demand` available without the allocator, whatever the cap; return the blocks created."""
+        if self.bypass:
+            raise RuntimeError(f"a bypassed pool keeps no blocks: unset {BYPASS_VARIABLE}, or use --enforce-eager")
+        with self._lock:
+            missing = [size for size, count in demand.items() for _ in range(count - len(self._idle[size]))]
+            for size in missing:
+                self._idle[size].append(Block(self._allocate(size), self))
+                self._retained_bytes += size
+            return len(missing)
+
+    def stats(self) -> PoolStats:
+        with self._lock:
+            classes = sum(1 for blocks in self._idle.values() if blocks)
+            return PoolStats(self._hits, self._misses, self._retained_bytes, classes, self._live.total())
+
+    def _take_idle(self, wanted: int) -> Block | None:
+        for size in _serving_classes(wanted):
+            if blocks := self._idle.get(size):
+                self._retained_bytes -= size
+                return blocks.pop()
+        return None
+
+    def _lend(self, block: Block, wanted: int) -> Block:
+        block.charged_class = wanted
+        self._live[wanted] += 1
+        self._step_peak[wanted] = max(self._step_peak[wanted], self._live[wanted])
+        return block
+
+    def _retain(self, block: Block) -> None:
+        if self.bypass or 0 < self._cap_bytes < self._retained_bytes + block.size:
+            return
+        self._idle[block.size].append(block)
+        self._retained_bytes += block.size
+
+    def _reclaim_fenced(self) -> None:
+        fenced, self._fenced = self._fenced, []
+        for fence, block in fenced:
+            if fence.query():
+                self._retain(block)
+            else:
+                self._fenced.append((fence, block))
+
+
+class Pin:
+    """Withholds from a pool every block taken through it, because a recording keeps writing to their addresses.
+
+    Recordings made through one pin share its blocks, and no cap can free one in mid-capture.
+    """
+
+    def __init__(self, pool: DevicePool) -> None:
+        self._pool = pool
+        self._held: list[Block] = []
+        self._idle: defaultdict[int, list[Block]] = defaultdict(list)
+
+    def get(self, nbytes: int) -> Block:
+        if idle := self._idle[size_class(nbytes)]:
+            return idle.pop()
+        self._held.append(self._pool.get(nbytes))
+        return self._held[-1]
+
+    def put(self, block: Block) -> None:
+        # A bypassed pool gives exact sizes, which a later request of the same class could overrun.
+        if not self._pool.bypass:
+            self._idle[block.charged_class].append(block)
+
+    def release(self) -> None:
+        self._idle.clear()
+        while self._held:
+            self._pool.put(self._held.pop())

@@ -1,0 +1,63 @@
+"""A model step, ready to be run again and again."""
+
+from collections.abc import Callable, Sequence
+from typing import Protocol, Self
+
+import torch
+from torch import Tensor
+
+from asyncllm.ops.batch import Batch, BatchBuffer, Span
+from asyncllm.ops.pool import Block, DevicePool, Pin
+
+
+class Scratch:
+    """The activations of one pass, returned together.
+
+    Blocks always have room for `capacity` rows, so that every batch size reuses the same few.
+    """
+
+    def __init__(self, source: DevicePool | Pin, dtype: torch.dtype, capacity: int) -> None:
+        self._source = source
+        self._dtype = dtype
+        self._capacity = capacity
+        self._blocks: list[Block] = []
+
+    def take(self, rows: int, width: int) -> Tensor:
+        self._blocks.append(self._source.get(max(rows, self._capacity) * width * self._dtype.itemsize))
+        return self._blocks[-1].view(self._dtype, rows, width)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        while self._blocks:
+            self._source.put(self._blocks.pop())
+
+
+# Calls ops and nothing else: what it does to tensors by other means would not be replayed.
+Forward = Callable[[Batch, Scratch], None]
+
+
+class Program(Protocol):
+    def run(self, spans: Sequence[Span]) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class EagerProgram:
+    """Records nothing: calls the model for every step."""
+
+    def __init__(self, pool: DevicePool, dtype: torch.dtype, forward: Forward, buffer: BatchBuffer) -> None:
+        self._pool = pool
+        self._dtype = dtype
+        self._forward = forward
+        self._buffer = buffer
+
+    def run(self, spans: Sequence[Span]) -> None:
+        # A memory checker only sees an overrun when the block is no larger than the step.
+        capacity = 0 if self._pool.bypass else self._buffer.limits.rows
+        with Scratch(self._pool, self._dtype, capacity) as scratch:
+            self._forward(self._buffer.load(spans), scratch)
+
+    def close(self) -> None:
+        """There is nothing to release."""
