@@ -1,0 +1,119 @@
+"""The forms that a prompt takes, and the checks of a request against the model that will run it."""
+
+from collections.abc import Mapping, Sized
+from dataclasses import dataclass
+from typing import Any, NamedTuple, NotRequired, TypedDict
+
+import anyio.to_thread
+
+from asyncllm.errors import VLLMValidationError
+from asyncllm.sampling_params import SamplingParams, check_integer, check_token_ids, invalid
+from asyncllm.text.tokenizer import LONG_TEXT, Tokenizer, check_text
+
+
+class TextPrompt(TypedDict):
+    prompt: str
+    cache_salt: NotRequired[str]
+
+
+class TokensPrompt(TypedDict):
+    prompt_token_ids: list[int]
+    prompt: NotRequired[str]  # only reported back
+    cache_salt: NotRequired[str]
+
+
+PromptType = str | list[int] | TextPrompt | TokensPrompt
+
+
+class Prompt(NamedTuple):
+    """A prompt that the model can run."""
+
+    text: str | None
+    token_ids: list[int]
+    cache_salt: str | None
+
+
+@dataclass(frozen=True)
+class InputChecker:
+    """Turns what a caller gave into the engine's own checked copies, or raises `VLLMValidationError`."""
+
+    tokenizer: Tokenizer
+    vocab_size: int
+    max_model_len: int
+    max_logprobs: int  # -1 for no limit
+
+    async def prompt(self, prompt: PromptType, tokenization_kwargs: Mapping[str, Any] | None = None) -> Prompt:
+        """Long text is tokenized off the loop. `tokenization_kwargs` are those of `Tokenizer.encode`."""
+        fields = _prompt_fields(prompt)
+        text, salt, ids = fields.get("prompt"), fields.get("cache_salt"), fields.get("prompt_token_ids")
+        if salt is not None and not check_text("cache_salt", salt):
+            raise invalid("cache_salt", "a string that is not empty", salt)
+        if text is not None or ids is None:
+            check_text("prompt", text)
+        if ids is None:
+            options = _encode_options(tokenization_kwargs or {})
+            if len(fields["prompt"]) < LONG_TEXT:
+                ids = self.tokenizer.encode(fields["prompt"], **options)
+            else:
+                ids = await anyio.to_thread.run_sync(self._encode_long, fields["prompt"], options)
+        if isinstance(ids, Sized) and len(ids) >= self.max_model_len:
+            raise self._too_long(f"{len(ids)} tokens")
+        ids = check_token_ids("prompt", ids, self.vocab_size)
+        if not ids:
+            raise VLLMValidationError("prompt is empty: it needs at least 1 token", parameter="prompt")
+        return Prompt(text, ids, salt)
+
+    def params(self, params: SamplingParams, prompt_length: int) -> SamplingParams:
+        """A copy whose `max_tokens` is set, and cut to what the context has room for."""
+        if not isinstance(params, SamplingParams):
+            raise invalid("sampling_params", "a SamplingParams", params)
+        params = params.clone()
+        for name in ("stop_token_ids", "allowed_token_ids", "logit_bias"):
+            check_token_ids(name, list(getattr(params, name) or ()), self.vocab_size)
+        most = self.vocab_size if self.max_logprobs == -1 else min(self.max_logprobs, self.vocab_size)
+        for name in ("logprobs", "prompt_logprobs"):
+            count = getattr(params, name)
+            if count is not None and (self.vocab_size if count == -1 else count) > most:
+                raise invalid(name, f"from 0 to {most} (the engine's max_logprobs)", count)
+        room = self.max_model_len - prompt_length
+        if params.min_tokens > room:
+            rule = f"at most {room}: the prompt takes {prompt_length} of the context's {self.max_model_len} tokens"
+            raise invalid("min_tokens", rule, params.min_tokens)
+        params.max_tokens = min(params.max_tokens or room, room)
+        return params
+
+    def _encode_long(self, text: str, options: dict[str, Any]) -> list[int]:
+        # Tokenizing takes about a hundred times the text's memory, so text that can't fit is refused unread.
+        may_overflow = len(text) > 16 * self.max_model_len and not options.get("truncation")
+        if may_overflow and len(text) > self.tokenizer.max_chars_per_token * self.max_model_len:
+            raise self._too_long(f"{len(text)} characters")
+        return self.tokenizer.encode(text, **options)
+
+    def _too_long(self, size: str) -> VLLMValidationError:
+        return VLLMValidationError(
+            f"prompt has {size}, but this model's maximum context length is {self.max_model_len} tokens, "
+            "and the answer needs at least 1 of them",
+            parameter="prompt",
+        )
+
+
+def _prompt_fields(prompt: object) -> Mapping[str, Any]:
+    if isinstance(prompt, str):
+        return {"prompt": prompt}
+    if isinstance(prompt, list):
+        return {"prompt_token_ids": prompt}
+    if not isinstance(prompt, Mapping):
+        raise invalid("prompt", "a string, a TextPrompt or a TokensPrompt", prompt)
+    for key, value in prompt.items():
+        if value is not None and key not in TokensPrompt.__annotations__:
+            raise invalid("prompt", "a dict of prompt, prompt_token_ids and cache_salt only", key)
+    return prompt
+
+
+def _encode_options(given: Mapping[str, Any]) -> dict[str, Any]:
+    options = {name: value for name, value in given.items() if value is not None}
+    if unknown := options.keys() - {"add_special_tokens", "truncation", "max_length"}:
+        raise invalid("tokenization_kwargs", "add_special_tokens, truncation or max_length", unknown)
+    if "max_length" in options:
+        options["max_length"] = check_integer("max_length", options["max_length"], 1)
+    return options

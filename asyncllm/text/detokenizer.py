@@ -1,0 +1,62 @@
+"""One answer's tokens to text, as they come."""
+
+import codecs
+
+from asyncllm.sampling_params import SamplingParams
+from asyncllm.text.tokenizer import Tokenizer
+
+_Utf8Decoder = codecs.getincrementaldecoder("utf-8")
+
+
+class Detokenizer:
+    """Releases only whole characters, and holds back text that may turn out to start a stop string.
+
+    `push` each token that belongs in the text (not a stop token, unless it is to be shown). The answer ends when
+    `stop_reason` is set; if it ends for another reason, `flush` gives the rest.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, params: SamplingParams) -> None:
+        self.stop_reason: str | None = None
+        self._token_bytes = tokenizer.token_bytes
+        self._skipped = tokenizer.special_ids if params.skip_special_tokens else frozenset()
+        self._stops = list(params.stop or ())
+        self._shows_stop = params.include_stop_str_in_output
+        self._tokens_before_stops = params.min_tokens
+        self._decode = _Utf8Decoder(errors="replace").decode
+        self._held = ""
+
+    def push(self, token: int) -> str:
+        """The text that this token releases."""
+        self._tokens_before_stops -= 1
+        if token in self._skipped:
+            return ""
+        new = self._decode(self._token_bytes(token))
+        if not self._stops:
+            return new
+        text = self._held + new
+        if self._tokens_before_stops < 0 and (found := self._first_stop(text, len(self._held))):
+            end, start = found
+            self.stop_reason, self._held = text[start:end], ""
+            self._decode(b"", True)  # drops a part of a character that follows the stop string
+            return text[: end if self._shows_stop else start]
+        cut = min(_partial_match(text, stop) for stop in self._stops)
+        self._held = text[cut:]
+        return text[:cut]
+
+    def flush(self) -> str:
+        """What was held back. A character that was cut short becomes U+FFFD."""
+        text, self._held = self._held + self._decode(b"", True), ""
+        return text
+
+    def _first_stop(self, text: str, searched: int) -> tuple[int, int] | None:
+        """The end and start of the stop string that ends first, after the `searched` characters."""
+        starts = ((text.find(stop, max(searched - len(stop) + 1, 0)), stop) for stop in self._stops)
+        return min(((start + len(stop), start) for start, stop in starts if start >= 0), default=None)
+
+
+def _partial_match(text: str, stop: str) -> int:
+    """Where the longest end of `text` that could still grow into `stop` starts."""
+    start = text.find(stop[0], max(len(text) - len(stop) + 1, 0))
+    while start >= 0 and not stop.startswith(text[start:]):
+        start = text.find(stop[0], start + 1)
+    return start if start >= 0 else len(text)

@@ -1,0 +1,197 @@
+"""A model's tokenizer, with the part of the `transformers` interface that programs written for vLLM use."""
+
+import json
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from asyncllm.errors import StartupError, VLLMValidationError
+from asyncllm.sampling_params import invalid
+from asyncllm.text.chat_template import ChatTemplate, find_templates
+
+# From this many characters on, tokenizing takes long enough (about a millisecond) to be worth a thread.
+LONG_TEXT = 2048
+
+_ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
+_FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+
+# Byte-level vocabularies spell a printable byte as itself, and the others, in order, from U+0100.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(0x100 + index): byte for index, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
+}
+
+
+class Encoded(dict[str, Any]):
+    """`input_ids` and `attention_mask`, as items and as attributes."""
+
+    @property
+    def input_ids(self) -> Any:
+        return self["input_ids"]
+
+    @property
+    def attention_mask(self) -> Any:
+        return self["attention_mask"]
+
+
+class Tokenizer:
+    """Safe to use from several threads."""
+
+    def __init__(self, backend: tokenizers.Tokenizer, config: Mapping[str, Any], templates: Mapping[str, str]) -> None:
+        # What a tokenizer.json says about these is left over from training.
+        backend.no_truncation()
+        backend.no_padding()
+        self._backend = backend
+        self._templates = {name: ChatTemplate(source) for name, source in templates.items()}
+        self._bytes: dict[int, bytes] = {}
+        self._decoder = backend.decoder.__getstate__().decode() if backend.decoder else ""
+
+        self.chat_template = templates.get("default")
+        self.special_tokens_map = {role: _content(config[role]) for role in _ROLES if config.get(role)}
+        self.bos_token, self.bos_token_id = self._special("bos_token")
+        self.eos_token, self.eos_token_id = self._special("eos_token")
+        self.pad_token, self.pad_token_id = self._special("pad_token")
+        self.unk_token, self.unk_token_id = self._special("unk_token")
+        self.all_special_ids = sorted(i for i, token in backend.get_added_tokens_decoder().items() if token.special)
+        self.special_ids = frozenset(self.all_special_ids)
+        self.vocab_size: int = backend.get_vocab_size(with_added_tokens=False)
+
+    @classmethod
+    def load(cls, folder: Path | str, chat_template: str | None = None) -> "Tokenizer":
+        """`chat_template` is a template or the path of one; it replaces the model's own."""
+        folder = Path(folder)
+        if not (folder / "tokenizer.json").is_file():
+            raise StartupError(f"{folder} has no tokenizer.json: name a model that has one with --tokenizer")
+        try:
+            backend = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+            config = _read_json(folder / "special_tokens_map.json") | _read_json(folder / "tokenizer_config.json")
+        except Exception as error:  # the tokenizers library raises nothing narrower
+            raise StartupError(f"Can't read the tokenizer in {folder}: {error}") from error
+        return cls(backend, config, find_templates(folder, config, chat_template))
+
+    def __len__(self) -> int:
+        return int(self._backend.get_vocab_size(with_added_tokens=True))
+
+    def __call__(self, text: str | Sequence[str], **options: Any) -> Encoded:
+        if isinstance(text, str):
+            ids = self.encode(text, **options)
+            return Encoded(input_ids=ids, attention_mask=[1] * len(ids))
+        rows = [self.encode(one, **options) for one in text]
+        return Encoded(input_ids=rows, attention_mask=[[1] * len(ids) for ids in rows])
+
+    def encode(
+        self, text: str, add_special_tokens: bool = True, truncation: bool = False, max_length: int | None = None
+    ) -> list[int]:
+        check_text("prompt", text)
+        if truncation and max_length is not None:
+            added = self._backend.num_special_tokens_to_add(False) if add_special_tokens else 0
+            encoding = self._encode(text, add_special_tokens=False)
+            encoding.truncate(max(max_length - added, 0))
+            return list(self._backend.post_process(encoding, add_special_tokens=add_special_tokens).ids)
+        return list(self._encode(text, add_special_tokens).ids)
+
+    def decode(self, token_ids: int | Iterable[int], skip_special_tokens: bool = False) -> str:
+        ids = [int(token) for token in token_ids] if isinstance(token_ids, Iterable) else [token_ids]
+        return str(self._backend.decode(ids, skip_special_tokens=skip_special_tokens))
+
+    def batch_decode(self, rows: Iterable[Iterable[int]], skip_special_tokens: bool = False) -> list[str]:
+        return [self.decode(row, skip_special_tokens) for row in rows]
+
+    def tokenize(self, text: str, add_special_tokens: bool = False) -> list[str]:
+        return [self._backend.id_to_token(token) or "" for token in self.encode(text, add_special_tokens)]
+
+    def convert_ids_to_tokens(self, ids: int | Iterable[int]) -> Any:
+        if isinstance(ids, Iterable):
+            return [self._backend.id_to_token(token) for token in ids]
+        return self._backend.id_to_token(ids)
+
+    def convert_tokens_to_ids(self, tokens: str | Iterable[str]) -> Any:
+        if not isinstance(tokens, str):
+            return [self.convert_tokens_to_ids(token) for token in tokens]
+        found = self._backend.token_to_id(tokens)
+        return self.unk_token_id if found is None else found
+
+    def get_vocab(self) -> dict[str, int]:
+        return dict(self._backend.get_vocab(with_added_tokens=True))
+
+    def apply_chat_template(
+        self,
+        conversation: Sequence[Mapping[str, Any]],
+        *,
+        tokenize: bool = True,
+        return_dict: bool = False,
+        chat_template: str | None = None,
+        **options: Any,
+    ) -> Any:
+        """Token ids; text if not `tokenize`; an `Encoded` if `return_dict`. `options` go to `ChatTemplate.render`."""
+        name = chat_template or ("tool_use" if options.get("tools") and "tool_use" in self._templates else "default")
+        template = self._templates.get(name) or (ChatTemplate(chat_template) if chat_template else None)
+        if template is None:
+            message = "This model has no chat template: give one with --chat-template, or send a plain prompt"
+            raise VLLMValidationError(message, parameter="messages")
+        text = template.render(conversation, **(self.special_tokens_map | options))
+        if not tokenize:
+            return text
+        # A template writes every special token that its model needs, so the tokenizer must add none.
+        encoded = self(text, add_special_tokens=False)
+        return encoded if return_dict else encoded.input_ids
+
+    def token_bytes(self, token: int) -> bytes:
+        """What a token adds to the text before it, which may be part of a character."""
+        found = self._bytes.get(token)
+        if found is None:
+            found = self._bytes[token] = self._spell(token)
+        return found
+
+    def token_text(self, token: int) -> str:
+        """`token_bytes` as text, with U+FFFD for a part of a character."""
+        return self.token_bytes(token).decode(errors="replace")
+
+    @cached_property
+    def max_chars_per_token(self) -> int:
+        return max(map(len, self.get_vocab()))
+
+    def _encode(self, text: str, add_special_tokens: bool) -> Any:
+        if len(text) < LONG_TEXT:
+            return self._backend.encode(text, add_special_tokens=add_special_tokens)
+        # Only the batch calls release the GIL.
+        return self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0]
+
+    def _spell(self, token: int) -> bytes:
+        piece: str | None = self._backend.id_to_token(token)
+        if piece is None:  # models pad their vocabulary
+            return b""
+        if '"ByteLevel"' in self._decoder:
+            return bytes(map(_BYTE_OF.__getitem__, piece)) if set(piece) <= _BYTE_OF.keys() else piece.encode()
+        if '"ByteFallback"' in self._decoder and (byte := _FALLBACK_BYTE.fullmatch(piece)):
+            return bytes.fromhex(byte[1])
+        # Other decoders drop the space that starts a text, so decode the token behind another.
+        before = self.encode("a", add_special_tokens=False)
+        return self.decode([*before, token]).removeprefix(self.decode(before)).encode()
+
+    def _special(self, role: str) -> tuple[str | None, int | None]:
+        token = self.special_tokens_map.get(role)
+        return token, None if token is None else self._backend.token_to_id(token)
+
+
+def check_text(name: str, text: object) -> str:
+    if not isinstance(text, str):
+        raise invalid(name, "a string", text)
+    if not text.isascii():
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise invalid(name, "valid Unicode, with no lone surrogate", text[error.start]) from None
+    return text
+
+
+def _content(token: str | Mapping[str, str]) -> str:
+    return token if isinstance(token, str) else token["content"]
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    return dict(json.loads(path.read_bytes())) if path.is_file() else {}
