@@ -29,6 +29,10 @@ DRAW_SETTINGS = np.dtype(
 NO_TOKEN = -1
 
 
+class UnsupportedError(ValueError):
+    """This device or back end can't do what was asked. The message names the remedy."""
+
+
 @dataclass(eq=False)
 class Matrix:
     """A weight of `[outputs, inputs]`, with `data` in its back end's own layout."""
@@ -83,6 +87,17 @@ class Ops(ABC):
     activation_dtype: torch.dtype
     pool: DevicePool  # scratch for the model's steps
     host_pool: DevicePool  # host memory that the device can copy to and from
+    replaced_kernels: Sequence[str] = ()  # ops that failed their check at start, and run on `reference`
+
+    def prepare(self, layout: KVLayout, heads: int) -> None:
+        """Called before the weights load, to refuse or get ready for a model of this shape."""
+        if layout.head_size % 2:
+            raise UnsupportedError(f"head size {layout.head_size} is not supported: RoPE needs an even one")
+
+    def bind_thread(self) -> None:
+        """Called first by each thread that will run steps."""
+        if self.device.type == "cuda":
+            torch.cuda.set_device(self.device)
 
     # Memory
 
@@ -95,7 +110,7 @@ class Ops(ABC):
 
     @abstractmethod
     def new_kv(self, layout: KVLayout, blocks: int) -> KVCache:
-        """Host memory is not touched until it is used. A layout that the kernels can't serve is a `ValueError`."""
+        """Host memory is not touched until used. A layout that the kernels can't serve is an `UnsupportedError`."""
 
     def upload(self, values: npt.NDArray[Any], out: Tensor) -> None:
         """Copy in step order; `values` may be reused at once."""

@@ -44,8 +44,8 @@ class ReferenceOps(Ops):
         return Matrix(torch.empty(outputs, inputs, dtype=self.activation_dtype, device=self.device), outputs, inputs)
 
     def fill_matrix(self, matrix: Matrix, first_row: int, rows: Tensor) -> None:
-        if rows.data_ptr() % rows.itemsize:
-            rows = rows.view(torch.uint8).clone().view(rows.dtype)
+        # As bytes, since torch's kernels assume alignment.
+        rows = rows.view(torch.uint8).to(self.device, copy=True).view(rows.dtype)
         matrix.data[first_row : first_row + len(rows)] = rows
 
     def new_kv(self, layout: KVLayout, blocks: int) -> KVCache:

@@ -1,0 +1,76 @@
+"""Runs planned steps on a model, off the event loop. The only code that knows tensors, models and devices together."""
+
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+
+import torch
+
+from asyncllm.engine.plan import PENDING_TOKEN, Outcome, Work
+from asyncllm.engine.sampler import Sampled, Sampler
+from asyncllm.kvcache.paged import PagedKV
+from asyncllm.models.llama import Llama
+from asyncllm.ops.batch import BatchBuffer, Span, StepLimits
+
+
+class Runner:
+    def __init__(self, model: Llama, kv: PagedKV, limits: StepLimits, fingerprint: bytes = b"") -> None:
+        self.ops = ops = model.ops
+        self.kv = kv
+        self.limits = limits
+        self.fingerprint = fingerprint
+        buffer = BatchBuffer(limits, ops.device, ops.upload)
+        self._logits = torch.empty(limits.logit_rows, model.config.vocab_size, dtype=torch.float32, device=ops.device)
+        self._program = ops.record(partial(model.forward, kv=kv.cache, logits=self._logits), buffer)
+        self._sampler = Sampler(ops, model.config.vocab_size, buffer.drawn)
+        self._drawn_rows: dict[int, int] = {}
+        self._launcher = ThreadPoolExecutor(1, "asyncllm-runner", ops.bind_thread)
+        # A device works after its launch has returned. Waiting for it apart lets the next step be launched meanwhile.
+        self._waiter = ThreadPoolExecutor(1, "asyncllm-waiter", ops.bind_thread)
+
+    def submit(self, works: Sequence[Work]) -> Future[list[Outcome]]:
+        """Steps run in the order of submission, and once submitted they can't be cancelled."""
+        outcomes: Future[list[Outcome]] = Future()
+        outcomes.set_running_or_notify_cancel()
+        self._launcher.submit(self._launch, works, outcomes)
+        return outcomes
+
+    def stop(self) -> None:
+        """Finish the submitted steps and drop the recording."""
+        self._launcher.shutdown()
+        self._waiter.shutdown()
+        self._program.close()
+
+    def close(self) -> None:
+        self.stop()
+        self.ops.close()
+
+    def _launch(self, works: Sequence[Work], outcomes: Future[list[Outcome]]) -> None:
+        try:
+            self._program.run(self._spans(works))
+            sampled = self._sampler.sample(works, self._logits)
+        except BaseException as error:
+            outcomes.set_exception(error)
+            return
+        if sampled.download.fence:
+            self._waiter.submit(_collect, sampled, outcomes)
+        else:
+            _collect(sampled, outcomes)
+
+    def _spans(self, works: Sequence[Work]) -> list[Span]:
+        spans, drawn_rows, row = [], {}, 0
+        for work in works:
+            tokens = [~self._drawn_rows[work.sequence_id]] if work.tokens[0] == PENDING_TOKEN else work.tokens
+            spans.append(Span(tokens, work.start, work.blocks, work.logit_rows))
+            row += spans[-1].logit_rows
+            if work.draw:
+                drawn_rows[work.sequence_id] = row - 1
+        self._drawn_rows = drawn_rows
+        return spans
+
+
+def _collect(sampled: Sampled, outcomes: Future[list[Outcome]]) -> None:
+    try:
+        outcomes.set_result(sampled.outcomes())
+    except BaseException as error:
+        outcomes.set_exception(error)

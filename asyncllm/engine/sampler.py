@@ -1,0 +1,152 @@
+"""Turns a step's logits into tokens and logprobs, on the device, with one copy to the host."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+import torch
+from torch import Tensor
+
+from asyncllm.engine.plan import Draw, Outcome, Score, Work
+from asyncllm.ops.interface import DRAW_SETTINGS, NO_TOKEN, Download, Ops
+
+_GREEDY = (0, 0, 0, 0.0, 1.0, 0.0, 0)
+_DRAWN = -1  # as a token to score: the one that the row draws
+_SCORED_AT_ONCE = 32  # bounds the temporary tensors of a long prompt's logprobs
+
+
+class _Scoring(NamedTuple):
+    row: int
+    token: int
+    top: int
+
+
+class Sampled(NamedTuple):
+    """A step's tokens and scores on their way to the host."""
+
+    works: Sequence[Work]
+    scorings: Sequence[_Scoring]
+    download: Download
+
+    def outcomes(self) -> list[Outcome]:
+        if self.download.fence:
+            self.download.fence.synchronize()
+        values = self.download.read()
+        rows = sum(work.logit_rows for work in self.works)
+        tokens = values[:rows].tolist()
+        table = values[rows:].reshape(len(self.scorings), -1) if self.scorings else []
+        scores = {
+            scoring.row: _read_score(line, scoring.top) for scoring, line in zip(self.scorings, table, strict=True)
+        }
+        outcomes, row = [], 0
+        for work in self.works:
+            prompt_scores = [scores[scored] for scored in range(row, row + len(work.scored))]
+            first, row = row, row + work.logit_rows
+            if NO_TOKEN in tokens[first:row]:
+                outcomes.append(Outcome(error="no token can be drawn: the logits are not finite, or all are banned"))
+            elif work.draw:
+                outcomes.append(Outcome(tokens[row - 1], scores.get(row - 1), prompt_scores))
+            else:
+                outcomes.append(Outcome(prompt_scores=prompt_scores))
+        return outcomes
+
+
+class Sampler:
+    def __init__(self, ops: Ops, vocab_size: int, drawn: Tensor) -> None:
+        """Tokens are left in `drawn`, where the next step finds them without a trip to the host."""
+        self._ops = ops
+        self._vocab_size = vocab_size
+        self._drawn = drawn
+
+    def sample(self, works: Sequence[Work], logits: Tensor) -> Sampled:
+        settings: list[tuple[Any, ...]] = []
+        scorings: list[_Scoring] = []
+        draws: dict[int, Draw] = {}
+        for work in works:
+            for token in work.scored:
+                scorings.append(_Scoring(len(settings), token, self._top(work.scored_top)))
+                settings.append(_GREEDY)
+            if draw := work.draw:
+                params, position = draw.params, work.start + len(work.tokens)
+                if params.logprobs is not None:
+                    scorings.append(_Scoring(len(settings), _DRAWN, self._top(params.logprobs)))
+                draws[len(settings)] = draw
+                top_k = min(max(params.top_k, 0), self._vocab_size)
+                settings.append((draw.seed, position, top_k, params.temperature, params.top_p, params.min_p, 0))
+
+        logits, drawn = logits[: len(settings)], self._drawn[: len(settings)]
+        if scorings:
+            rows, tokens, _ = self._upload(np.array(scorings, np.int64).T.copy())
+            unedited = logits[rows]
+        if settings:
+            self._edit(logits, draws)
+            self._ops.draw(logits, self._upload(np.array(settings, DRAW_SETTINGS).view(np.int32)).view(-1, 8), drawn)
+        if not scorings:
+            return Sampled(works, scorings, self._ops.download(drawn))
+        tokens = torch.where(tokens == _DRAWN, drawn[rows].clamp(min=0), tokens)
+        top = max(scoring.top for scoring in scorings)
+        parts = zip(unedited.split(_SCORED_AT_ONCE), tokens.split(_SCORED_AT_ONCE), strict=True)
+        tables = [self._score(part, part_tokens, top).flatten() for part, part_tokens in parts]
+        return Sampled(works, scorings, self._ops.download(torch.cat([drawn, *tables])))
+
+    def _edit(self, logits: Tensor, draws: dict[int, Draw]) -> None:
+        """Apply biases, bans and penalties in vLLM's order, each as one sparse update of the whole batch."""
+        shifts: list[npt.NDArray[np.float64]] = []
+        penalties: list[npt.NDArray[np.float64]] = []
+        for row, draw in draws.items():
+            params, first = draw.params, row * self._vocab_size
+            if params.allowed_token_ids is not None:
+                allowed = self._upload(np.array(params.allowed_token_ids, np.int64))
+                kept = logits[row, allowed]
+                logits[row].fill_(-math.inf)[allowed] = kept
+            if params.logit_bias or draw.banned:
+                shift = {**(params.logit_bias or {}), **dict.fromkeys(draw.banned, -math.inf)}
+                shifts.append(np.array([(first + token, amount) for token, amount in shift.items()], np.float64))
+            if len(draw.history):
+                penalties.append(_penalties(draw, first))
+        flat = logits.view(-1)
+        if shifts:
+            places, amounts = self._upload(np.concatenate(shifts).T.copy())
+            flat[places.long()] += amounts.float()
+        if penalties:
+            places, divisors, amounts = self._upload(np.concatenate(penalties).T.copy())
+            seen = flat[places.long()]
+            flat[places.long()] = (torch.where(seen > 0, seen / divisors, seen * divisors) - amounts).float()
+
+    def _score(self, logits: Tensor, tokens: Tensor, top: int) -> Tensor:
+        """A line of int32s for each row: token, rank, logprob, then the best tokens and their logprobs."""
+        tokens = tokens[:, None]
+        # Distinct keys in the order of the logits, lower ids first: `topk` would break ties by batch size.
+        bits = (logits + 0.0).view(torch.int32)
+        keys = (bits ^ (bits >> 31 & 0x7FFFFFFF)).long() << 32
+        keys -= torch.arange(self._vocab_size, device=logits.device)
+        ranks = (keys >= keys.gather(1, tokens)).sum(1, keepdim=True)
+        best = keys.topk(top).indices
+        self._ops.log_softmax(logits)
+        logprobs = logits.view(torch.int32)
+        return torch.cat([tokens, ranks, logprobs.gather(1, tokens), best, logprobs.gather(1, best)], 1).int()
+
+    def _top(self, wanted: int) -> int:
+        return self._vocab_size if wanted < 0 else min(wanted, self._vocab_size)
+
+    def _upload(self, values: npt.NDArray[Any]) -> Tensor:
+        out = torch.empty_like(torch.from_numpy(values), device=self._ops.device)
+        self._ops.upload(values, out)
+        return out
+
+
+def _penalties(draw: Draw, first: int) -> npt.NDArray[np.float64]:
+    """A line for each token seen: its place among all logits, the repetition penalty, and what to subtract."""
+    params, history = draw.params, np.asarray(draw.history, np.int64)
+    seen, indices = np.unique(history, return_inverse=True)
+    generated = np.bincount(indices[draw.prompt_length :], minlength=len(seen))
+    amounts = params.frequency_penalty * generated + params.presence_penalty * (generated > 0)
+    return np.stack([first + seen, np.full(len(seen), params.repetition_penalty), amounts], 1, dtype=np.float64)
+
+
+def _read_score(line: npt.NDArray[np.int32], top: int) -> Score:
+    best, logprobs = line[3:].reshape(2, -1)[:, :top]
+    logprob = float(line[2:3].view(np.float32)[0])
+    return Score(int(line[0]), logprob, int(line[1]), best.tolist(), logprobs.view(np.float32).tolist())

@@ -1,0 +1,98 @@
+"""From settings and a model's folder to a runner."""
+
+import dataclasses
+import json
+import logging
+from contextlib import ExitStack
+from pathlib import Path
+
+import torch
+import xxhash
+from rich.console import Console
+from rich.progress import Progress
+
+from asyncllm.args import AsyncEngineArgs
+from asyncllm.engine.memory import count_blocks, free_bytes
+from asyncllm.engine.runner import Runner
+from asyncllm.errors import StartupError
+from asyncllm.kvcache.paged import PagedKV
+from asyncllm.models.checkpoint import Checkpoint, RandomWeights
+from asyncllm.models.config import ModelConfig
+from asyncllm.models.llama import Llama, matrix_elements
+from asyncllm.models.loader import Loader
+from asyncllm.ops.batch import StepLimits
+from asyncllm.ops.interface import KVLayout, Ops, UnsupportedError
+from asyncllm.ops.select import select_device, select_dtype, select_ops
+
+logger = logging.getLogger(__name__)
+
+MAX_SEQUENCES = 256
+# A CPU is at full speed by 512 rows, and a longer step only stalls the running streams.
+STEP_ROWS = {"cpu": 512, "cuda": 8192}
+# Prompt logprobs need logits for every row, and go this many rows a step.
+MIN_LOGIT_ROWS = 128
+
+
+def start_runner(args: AsyncEngineArgs, folder: Path, config: ModelConfig) -> Runner:
+    try:
+        device = select_device(args.device)
+        dtype = select_dtype(args.dtype, config.dtype, device)
+        ops = select_ops(args.backend, device, dtype, exact=args.exact, graphs=not args.enforce_eager)
+        with ExitStack() as on_failure:
+            on_failure.callback(ops.close)
+            runner = build_runner(args, folder, config, ops)
+            on_failure.pop_all()
+            return runner
+    except UnsupportedError as error:
+        raise StartupError(str(error)) from error
+    except torch.OutOfMemoryError as error:
+        remedy = "free it, or lower --gpu-memory-utilization, --max-num-batched-tokens or --max-num-seqs"
+        raise StartupError(f"too little device memory: {remedy} ({str(error).partition('. GPU')[0]})") from error
+
+
+def build_runner(args: AsyncEngineArgs, folder: Path, config: ModelConfig, ops: Ops) -> Runner:
+    limits = _step_limits(args, config, ops.device)
+    layout = KVLayout(config.layers, config.kv_heads, config.head_size, limits.block_size, ops.dtype)
+    free_before = free_bytes(ops.device)
+    ops.prepare(layout, config.heads)
+    digest = xxhash.xxh3_128(_describe(config, ops.dtype)) if args.kv_store else None
+    model = _load_model(args, folder, config, ops, limits.context, digest)
+    blocks = count_blocks(args, model, layout, limits, free_before)
+    logger.info(
+        "Loaded on %s (%s back end, %s%s); the KV pool holds %d tokens",
+        *(ops.device, ops.name, str(ops.dtype).removeprefix("torch."), ", exact" * ops.exact),
+        blocks * limits.block_size,
+    )
+    return Runner(model, PagedKV(ops, layout, blocks), limits, digest.digest() if digest else b"")
+
+
+def _step_limits(args: AsyncEngineArgs, config: ModelConfig, device: torch.device) -> StepLimits:
+    context = args.max_model_len or config.max_positions
+    if context > config.max_positions:
+        raise StartupError(f"max_model_len is {context}, but the model has only {config.max_positions} positions")
+    rows = args.max_num_batched_tokens or max(STEP_ROWS[device.type], args.max_num_seqs or 0)
+    if not args.enable_chunked_prefill and rows < context:
+        if args.max_num_batched_tokens:
+            raise StartupError(f"without chunked prefill, max_num_batched_tokens ({rows}) must be at least {context}")
+        rows = context
+    sequences = min(args.max_num_seqs or MAX_SEQUENCES, rows)
+    return StepLimits(rows, sequences, min(max(sequences, MIN_LOGIT_ROWS), rows), context, args.block_size)
+
+
+def _describe(config: ModelConfig, dtype: torch.dtype) -> bytes:
+    """All that shapes the KV besides the weights and the tokens. Stored chunks are keyed by these very bytes."""
+    sizes = ("hidden_size", "intermediate_size", "layers", "heads", "kv_heads", "head_size", "norm_eps", "rope")
+    fields = dataclasses.asdict(config)
+    return json.dumps({name: fields[name] for name in sizes} | {"dtype": str(dtype)}, sort_keys=True).encode()
+
+
+def _load_model(
+    args: AsyncEngineArgs, folder: Path, config: ModelConfig, ops: Ops, context: int, digest: xxhash.xxh3_128 | None
+) -> Llama:
+    if args.load_format not in ("auto", "safetensors", "dummy"):
+        raise StartupError(f"load_format must be auto, safetensors or dummy, not {args.load_format!r}")
+    source = RandomWeights(args.seed, ops.device) if args.load_format == "dummy" else Checkpoint(folder)
+    console = Console(stderr=True)
+    with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
+        task = progress.add_task("Loading weights", total=matrix_elements(config))
+        return Llama(config, Loader(source, ops, digest, lambda elements: progress.advance(task, elements)), context)

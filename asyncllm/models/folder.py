@@ -1,0 +1,71 @@
+"""Finds a model's files: in a folder, in the hub's local cache, or on the hub."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from asyncllm.errors import StartupError
+
+WEIGHTS_FILE = "model.safetensors"
+INDEX_FILE = "model.safetensors.index.json"
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except OSError as error:
+        raise StartupError(f"can't read {path}: {error.strerror}") from error
+    except ValueError as error:
+        raise StartupError(f"{path} is not valid JSON: {error}") from error
+    if not isinstance(content, dict):
+        raise StartupError(f"{path} must hold a JSON object")
+    return content
+
+
+def read_index(folder: Path) -> dict[str, str] | None:
+    """Which shard holds each tensor; None for a checkpoint in one file."""
+    if not (folder / INDEX_FILE).exists():
+        return None
+    shards = read_json(folder / INDEX_FILE).get("weight_map")
+    if not isinstance(shards, dict) or not all(isinstance(shard, str) for shard in shards.values()):
+        raise StartupError(f"{folder / INDEX_FILE} has no weight_map from tensor names to files")
+    return shards
+
+
+def find_folder(model: str | Path, revision: str | None = None, *, weights: bool = True) -> Path:
+    """A complete cached copy is used as it is, so that a restart needs no network."""
+    folder = Path(model).expanduser()
+    if folder.is_dir():
+        return folder
+    if folder.exists() or folder.is_absolute() or str(model).startswith("."):
+        raise StartupError(f"{str(model)!r} is not a folder: name the one that holds config.json")
+
+    from huggingface_hub import snapshot_download, try_to_load_from_cache
+
+    try:
+        cached = try_to_load_from_cache(str(model), "config.json", revision=revision)
+        if isinstance(cached, str) and _is_complete(Path(cached).parent, weights):
+            return Path(cached).parent
+        # The small files come first and the weights last, so a copy with its weights is a whole one.
+        folder = Path(
+            snapshot_download(
+                str(model), revision=revision, allow_patterns=["*.json", "*.jinja"], ignore_patterns="*/*"
+            )
+        )
+        if weights:
+            snapshot_download(str(model), revision=revision, allow_patterns=_weight_files(folder))
+    except StartupError:
+        raise
+    except Exception as error:  # the hub's client raises its HTTP library's errors as well as its own
+        reason = str(error).strip().partition("\n")[0] or type(error).__name__
+        raise StartupError(f"{str(model)!r} is not a folder, and the hub did not serve it: {reason}") from error
+    return folder
+
+
+def _weight_files(folder: Path) -> list[str]:
+    return sorted(set((read_index(folder) or {"": WEIGHTS_FILE}).values()))
+
+
+def _is_complete(folder: Path, weights: bool) -> bool:
+    needed = ["tokenizer.json", "tokenizer_config.json", *(_weight_files(folder) if weights else [])]
+    return all((folder / name).exists() for name in needed)
