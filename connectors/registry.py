@@ -3,9 +3,12 @@
 import os
 import re
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from urllib.parse import SplitResult, unquote, urlsplit
 
+from asyncllm.connectors.disk import DiskStore
+from asyncllm.connectors.lm import LmStore
 from asyncllm.connectors.store import ChunkSpec, Store
 
 _Opener = Callable[[ChunkSpec], Store]
@@ -49,13 +52,7 @@ def _parse_lm(url: SplitResult) -> _Opener:
         raise _bad_url("lm:// needs a host, and a port from 1 to 65535")
     if url.path.strip("/") or url.query or url.fragment:
         raise _bad_url("lm:// takes nothing after the port")
-
-    def open_lm(spec: ChunkSpec) -> Store:
-        from asyncllm.connectors.lm import LmStore
-
-        return LmStore(host, port, spec)
-
-    return open_lm
+    return partial(LmStore, host, port)
 
 
 def _parse_file(url: SplitResult) -> _Opener:
@@ -65,14 +62,7 @@ def _parse_file(url: SplitResult) -> _Opener:
     option, _, size = (url.query or f"max_size={_DEFAULT_MAX_SIZE}").partition("=")
     if option != "max_size" or url.fragment:
         raise _bad_url("max_size is the only option; in a path, write ? as %3F and # as %23")
-    max_bytes = _parse_size(size)
-
-    def open_disk(spec: ChunkSpec) -> Store:
-        from asyncllm.connectors.disk import DiskStore
-
-        return DiskStore(Path(folder), max_bytes, spec)
-
-    return open_disk
+    return partial(DiskStore, Path(folder), _parse_size(size))
 
 
 def _parse_size(text: str) -> int:

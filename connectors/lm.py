@@ -1,0 +1,161 @@
+"""The store behind lm://host:port: a client of LMCache's server."""
+
+import asyncio
+import socket
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any, TypeVar
+
+from asyncllm.connectors.connection import Connection
+from asyncllm.connectors.lm_wire import REPLY_SIZE, Command, ProtocolError, Reply, Request, chunk_key, chunk_layout
+from asyncllm.connectors.store import ChunkSpec, StoreError
+
+_T = TypeVar("_T")
+
+# The server stops reading while its replies go unread, so the replies to a batch must fit the socket's buffer.
+_LOOKUP_BATCH = 256
+
+
+class _UnusableValueError(Exception):
+    """A miss that leaves the connection out of step."""
+
+
+class LmStore:
+    """`timeout` bounds a connect, the wait for a reply, and each MiB of a transfer."""
+
+    def __init__(self, host: str, port: int, spec: ChunkSpec, *, timeout: float = 5.0) -> None:
+        self._host, self._port, self._spec, self._timeout = host, port, spec, timeout
+        # Each kind of call has its own share of the connections, so none queues behind another kind.
+        self._lookups, self._gets, self._puts = asyncio.Semaphore(2), asyncio.Semaphore(4), asyncio.Semaphore(2)
+        self._connections: set[Connection] = set()
+        self._idle: list[Connection] = []
+        self._closed = False
+
+    async def contains(self, keys: Sequence[bytes]) -> list[bool]:
+        found: list[bool] = []
+        for start in range(0, len(keys), _LOOKUP_BATCH):
+            requests = [self._request(Command.EXIST, key) for key in keys[start : start + _LOOKUP_BATCH]]
+            found += await self._call(self._lookups, partial(_exist, requests))
+        return found
+
+    async def get(self, key: bytes, into: memoryview) -> bool:
+        try:
+            return await self._call(self._gets, partial(_get, self._request(Command.GET, key), into.cast("B")))
+        except _UnusableValueError:
+            return False
+
+    async def put(self, key: bytes, value: memoryview) -> None:
+        header = Request(Command.PUT, chunk_key(self._spec, key), chunk_layout(self._spec, value.nbytes)).pack()
+        if not await self._call(self._puts, partial(_put, header, value.cast("B"), self._request(Command.EXIST, key))):
+            raise self._error("the server did not keep a chunk")
+
+    async def aclose(self) -> None:
+        """Calls that are under way fail."""
+        self._closed = True
+        self._idle.clear()
+        while self._connections:
+            self._connections.pop().close()
+
+    def _request(self, command: Command, key: bytes) -> bytes:
+        return Request(command, chunk_key(self._spec, key)).pack()
+
+    async def _call(self, share: asyncio.Semaphore, exchange: Callable[[Connection], Awaitable[_T]]) -> _T:
+        async with share:
+            try:
+                if self._idle:
+                    pooled = self._idle.pop()
+                    received = pooled.received
+                    try:
+                        return await self._run(pooled, exchange)
+                    except ConnectionError:
+                        # Without a byte of reply, it may have died in the pool. Every exchange is safe to repeat.
+                        if pooled.received != received:
+                            raise
+                return await self._run(await self._connect(), exchange)
+            except (OSError, ProtocolError) as error:
+                raise self._error("the store is closed" if self._closed else error) from error
+
+    async def _run(self, connection: Connection, exchange: Callable[[Connection], Awaitable[_T]]) -> _T:
+        try:
+            result = await exchange(connection)
+        except BaseException:
+            self._drop(connection)  # replies carry no key: a late one would pass for the next call's
+            raise
+        self._idle.append(connection)
+        return result
+
+    async def _connect(self) -> Connection:
+        *preferred, last = await self._resolve()
+        for family, address in preferred:
+            with suppress(OSError):  # localhost is often ::1 first, and the server listens on IPv4 only
+                return await self._connect_to(family, address)
+        return await self._connect_to(*last)
+
+    async def _resolve(self) -> list[tuple[int, tuple[Any, ...]]]:
+        try:
+            found = socket.getaddrinfo(self._host, self._port, type=socket.SOCK_STREAM, flags=socket.AI_NUMERICHOST)
+        except socket.gaierror:
+            async with asyncio.timeout(self._timeout):
+                found = await asyncio.get_running_loop().getaddrinfo(self._host, self._port, type=socket.SOCK_STREAM)
+        return [(family, address) for family, *_, address in found]
+
+    async def _connect_to(self, family: int, address: tuple[Any, ...]) -> Connection:
+        if self._closed:
+            raise ConnectionAbortedError
+        connection = Connection(family, self._timeout)
+        self._connections.add(connection)
+        try:
+            await connection.connect(address)
+        except BaseException:
+            self._drop(connection)
+            raise
+        return connection
+
+    def _drop(self, connection: Connection) -> None:
+        self._connections.discard(connection)
+        connection.close()
+
+    def _error(self, cause: object) -> StoreError:
+        return StoreError(f"LMCache server at {self._host}:{self._port}: {str(cause) or type(cause).__name__}")
+
+
+async def _exist(requests: list[bytes], connection: Connection) -> list[bool]:
+    await connection.send(b"".join(requests))
+    replies = await _receive_replies(connection, len(requests))
+    if any(reply.layout.length for reply in replies):
+        raise ProtocolError("the reply to a lookup announces a value")
+    return [reply.found for reply in replies]
+
+
+async def _get(request: bytes, into: memoryview, connection: Connection) -> bool:
+    await connection.send(request)
+    (reply,) = await _receive_replies(connection, 1)
+    if not reply.found:
+        return False
+    if reply.layout.length != len(into):
+        raise _UnusableValueError
+    received = connection.received
+    try:
+        await connection.receive(into)
+    except ConnectionError:
+        if connection.received == received:
+            raise _UnusableValueError from None  # a key that some client poisoned; the server itself is well
+        raise
+    return True
+
+
+async def _put(header: bytes, value: memoryview, confirmation: bytes, connection: Connection) -> bool:
+    # An orderly close in mid-value makes the server poison the key; a reset leaves the key as it was.
+    connection.reset_on_close(True)
+    await connection.send(header)
+    await connection.send(value)
+    (kept,) = await _exist([confirmation], connection)
+    connection.reset_on_close(False)
+    return kept
+
+
+async def _receive_replies(connection: Connection, count: int) -> list[Reply]:
+    headers = bytearray(count * REPLY_SIZE)
+    await connection.receive(headers)
+    return [Reply.unpack(headers[start : start + REPLY_SIZE]) for start in range(0, len(headers), REPLY_SIZE)]

@@ -1,0 +1,126 @@
+"""The mock as tests see it."""
+
+import asyncio
+from collections.abc import Callable, Collection, Container
+from typing import Self
+
+from asyncllm.mocks import lm_protocol
+from asyncllm.mocks.faults import COMMANDS, Fault, Kind
+from asyncllm.mocks.listener import HOST, Listener, Peer
+from asyncllm.mocks.state import State
+
+
+class MockLmcacheServer:
+    """An LMCache server on loopback, on a thread of its own. Any thread may call any method.
+
+    with MockLmcacheServer() as server:
+        server.inject("cut", on="get", nth=3)
+        ...  # run an engine with kv_store=server.url
+        server.wait_until(lambda: len(server.chunks) == 6)  # in a coroutine: await server.until(...)
+    """
+
+    def __init__(self, port: int = 0) -> None:
+        """Port 0 takes a free port at the first start, and keeps it."""
+        self._state = State()
+        self._listener = Listener(self._serve, port)
+
+    def __enter__(self) -> Self:
+        self.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
+    def start(self) -> None:
+        """Returns once it accepts. Like the real server, it restarts empty; faults and counts carry over."""
+        self._listener.start(prepare=self._state.evict)
+
+    def stop(self) -> bool:
+        """Returns once its thread and sockets are gone: True to the one caller that stopped it."""
+        return self._listener.stop()
+
+    @property
+    def port(self) -> int:
+        if not self._listener.port:
+            raise RuntimeError("the mock has no port until it has been started")
+        return self._listener.port
+
+    @property
+    def url(self) -> str:
+        return f"lm://{HOST}:{self.port}"
+
+    @property
+    def chunks(self) -> dict[str, bytes]:
+        """The whole values that it holds, by key, in the order in which the keys were first stored."""
+        with self._state.lock:
+            return {key: entry.value for key, entry in self._state.entries.items() if entry.value is not None}
+
+    @property
+    def connections(self) -> int:
+        """How many it is serving now."""
+        return self._state.connections
+
+    def seen(self, command: str) -> list[str]:
+        """The key of each "put", "get", "exist" or "health" whose header has arrived; "" for each "connect"."""
+        if command not in (*COMMANDS, "connect"):
+            raise ValueError(f"unknown command {command!r}; choose from {', '.join(COMMANDS)}, connect")
+        with self._state.lock:
+            return [call.key for call in self._state.calls if call.command == command]
+
+    def evict(self, key: str | None = None) -> None:
+        """Forget one of the keys in `chunks`, or all of them."""
+        self._state.evict(key)
+
+    def inject(
+        self,
+        kind: Kind,
+        *,
+        on: str | Collection[str] = COMMANDS,
+        nth: int | Container[int] | None = None,
+        seconds: float = 0.0,
+        at: float | None = None,
+    ) -> Fault:
+        """Strike the calls of the commands `on`, until the fault's `clear()`.
+
+        delay    wait for `seconds`
+        stall    wait until the fault is cleared
+        cut      close the connection
+        refuse   reset the connection
+        corrupt  flip a bit in the middle of the value, or in the status of a reply that has no value
+        evict    forget the key before answering; a put is read and dropped
+
+        `nth` picks calls, counted from 1 as of now: a number, or several, such as `range(3, 100)`. The default is all.
+        `at` is the share of the reply (or of a put's value) that passes before one of the first four strikes: half
+        for a cut, otherwise none. A delay, stall or refusal can also strike `on="connect"`.
+
+        asyncllm's client follows each put with an "exist", and repeats a call once if a pooled connection breaks before
+        any reply. Both count as calls.
+        """
+        if isinstance(nth, int) and nth < 1:
+            raise ValueError(f"nth counts from 1, not {nth}")
+        commands = (on,) if isinstance(on, str) else on
+        calls = (nth,) if isinstance(nth, int) else nth
+        share = (0.5 if kind == "cut" else 0.0) if at is None else at
+        fault = Fault(kind, commands, calls, seconds, share, self._state)
+        with self._state.lock:
+            self._state.script.append(fault)
+        return fault
+
+    def wait_until(self, condition: Callable[[], object], timeout: float = 30.0) -> None:
+        """Block until `condition()` holds, or raise TimeoutError. It is tried whenever the mock's state changes."""
+        self._state.wait_until(condition, timeout)
+
+    async def until(self, condition: Callable[[], object], timeout: float = 30.0) -> None:
+        """`wait_until` for coroutines."""
+        async with asyncio.timeout(timeout):
+            await self._state.until(condition)
+
+    async def _serve(self, peer: Peer) -> None:
+        with self._state.changing():
+            self._state.connections += 1
+        try:
+            await self._state.begin(peer, "connect").read(0)
+            await lm_protocol.serve(peer, self._state)
+        finally:
+            with self._state.changing():
+                self._state.connections -= 1

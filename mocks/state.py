@@ -1,0 +1,44 @@
+"""What the mock holds and has seen, whichever protocol it speaks."""
+
+from typing import NamedTuple
+
+from asyncllm.connectors.lm_wire import Layout
+from asyncllm.mocks.faults import Fault, Strike
+from asyncllm.mocks.listener import Peer
+from asyncllm.mocks.monitor import Monitor
+
+
+class Entry(NamedTuple):
+    layout: Layout
+    value: bytes | None  # None: poisoned
+
+
+class Call(NamedTuple):
+    command: str
+    key: str
+
+
+class State(Monitor):
+    def __init__(self) -> None:
+        super().__init__()
+        self.entries: dict[str, Entry] = {}
+        self.calls: list[Call] = []
+        self.script: list[Fault] = []
+        self.connections = 0
+
+    def begin(self, peer: Peer, command: str, key: str = "") -> Strike:
+        """Record a call, and decide what strikes it."""
+        with self.changing():
+            self.calls.append(Call(command, key))
+            return Strike(self.script, command, peer, self)
+
+    def store(self, key: str, entry: Entry) -> None:
+        with self.changing():
+            self.entries[key] = entry
+
+    def evict(self, key: str | None = None) -> None:
+        with self.changing():
+            if key is None:
+                self.entries.clear()
+            else:
+                self.entries.pop(key, None)
