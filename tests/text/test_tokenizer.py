@@ -1,0 +1,51 @@
+import sys
+import threading
+
+import pytest
+from transformers import AutoTokenizer
+
+from asyncllm.errors import StartupError
+from asyncllm.text.tokenizer import Tokenizer
+
+
+@pytest.mark.parametrize("text", ["", "Hello , world !", " é猫🙂\n\n<|im_end|> 123", "long text. " * 500], ids=len)
+def test_it_agrees_with_transformers(byte_level, real_folder, text):
+    theirs = AutoTokenizer.from_pretrained(real_folder)
+    ids = theirs.encode(text)
+    assert byte_level.encode(text) == byte_level(text).input_ids == byte_level([text])["input_ids"][0] == ids
+    assert byte_level.tokenize(text) == byte_level.convert_ids_to_tokens(ids) == theirs.tokenize(text)
+    assert byte_level.convert_tokens_to_ids(theirs.tokenize(text)) == ids
+    for skip in (False, True):
+        assert byte_level.batch_decode([ids], skip) == [theirs.decode(ids, skip_special_tokens=skip)]
+    for name in ("bos_token", "eos_token_id", "pad_token_id", "unk_token", "vocab_size", "chat_template"):
+        assert getattr(byte_level, name) == getattr(theirs, name)
+    assert len(byte_level) == len(theirs)
+
+
+def test_only_the_caller_truncates_and_nothing_pads(sentencepiece):
+    assert sentencepiece.tokenize("a b a b a b", add_special_tokens=True) == ["<s>", *["▁a", "▁b"] * 3]
+    cut = sentencepiece.encode("a b a b a b", truncation=True, max_length=3)
+    assert sentencepiece.convert_ids_to_tokens(cut) == ["<s>", "▁a", "▁b"]
+
+
+def test_other_threads_run_during_a_long_encode(byte_level):
+    done = threading.Event()
+    text = "Some words to tokenize. " * 20_000
+    thread = threading.Thread(target=lambda: (byte_level.encode(text), done.set()))
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(100)  # this thread now runs again only if the other gives the GIL up
+    try:
+        thread.start()
+        ran_meanwhile = not done.is_set()
+        thread.join()
+    finally:
+        sys.setswitchinterval(interval)
+    assert ran_meanwhile
+
+
+def test_a_missing_or_broken_tokenizer_is_a_clear_error(tmp_path):
+    with pytest.raises(StartupError, match=r"no tokenizer\.json"):
+        Tokenizer.load(tmp_path)
+    (tmp_path / "tokenizer.json").write_text("{")
+    with pytest.raises(StartupError, match="Can't read the tokenizer"):
+        Tokenizer.load(tmp_path)
