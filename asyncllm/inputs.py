@@ -1,7 +1,8 @@
 """The forms that a prompt takes, and the checks of a request against the model that will run it."""
 
-from collections.abc import Mapping, Sized
+from collections.abc import Mapping, Sequence, Sized
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple, NotRequired, TypedDict
 
 import anyio.to_thread
@@ -62,6 +63,12 @@ class InputChecker:
         if not ids:
             raise VLLMValidationError("prompt is empty: it needs at least 1 token", parameter="prompt")
         return Prompt(text, ids, salt)
+
+    async def chat(self, messages: Sequence[Mapping[str, Any]], **options: Any) -> list[int]:
+        """A chat's token ids, rendered off the loop. `options` are those of `Tokenizer.apply_chat_template`."""
+        encode_options = {"add_special_tokens": options.pop("add_special_tokens", False)}
+        render = partial(self.tokenizer.apply_chat_template, messages, tokenize=False, **options)
+        return await anyio.to_thread.run_sync(lambda: self._encode_long(render(), encode_options))
 
     def params(self, params: SamplingParams, prompt_length: int) -> SamplingParams:
         """A copy whose `max_tokens` is set, and cut to what the context has room for."""

@@ -125,7 +125,6 @@ class Tokenizer:
         tokenize: bool = True,
         return_dict: bool = False,
         chat_template: str | None = None,
-        add_special_tokens: bool = False,
         **options: Any,
     ) -> Any:
         """Token ids; text if not `tokenize`; an `Encoded` if `return_dict`. `options` go to `ChatTemplate.render`."""
@@ -137,8 +136,8 @@ class Tokenizer:
         text = template.render(conversation, **(self.special_tokens_map | options))
         if not tokenize:
             return text
-        # A template writes the special tokens that its model needs, so by default the tokenizer adds none.
-        encoded = self(text, add_special_tokens=add_special_tokens)
+        # A template writes the special tokens that its model needs, so the tokenizer must add none.
+        encoded = self(text, add_special_tokens=False)
         return encoded if return_dict else encoded.input_ids
 
     def token_bytes(self, token: int) -> bytes:
