@@ -1,0 +1,48 @@
+"""An asyncio LLM inference engine that never computes the same prompt twice.
+
+Names load on first use, so that `--help` and the mock server don't wait for torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from asyncllm.args import AsyncEngineArgs
+    from asyncllm.async_llm import AsyncLLM, AsyncLLMEngine
+    from asyncllm.engine.request import RequestStream
+    from asyncllm.errors import EngineDeadError, EngineGenerateError, StartupError, VLLMValidationError
+    from asyncllm.inputs import TextPrompt, TokensPrompt
+    from asyncllm.outputs import CompletionOutput, Logprob, RequestOutput
+    from asyncllm.sampling_params import RequestOutputKind, SamplingParams
+
+__all__ = [
+    "AsyncEngineArgs",
+    "AsyncLLM",
+    "AsyncLLMEngine",
+    "CompletionOutput",
+    "EngineDeadError",
+    "EngineGenerateError",
+    "Logprob",
+    "RequestOutput",
+    "RequestOutputKind",
+    "RequestStream",
+    "SamplingParams",
+    "StartupError",
+    "TextPrompt",
+    "TokensPrompt",
+    "VLLMValidationError",
+]
+
+_MODULES = ("errors", "outputs", "sampling_params", "args", "inputs", "async_llm")  # the lightest first
+
+
+def __getattr__(name: str) -> object:
+    if name in __all__:
+        for module_name in _MODULES:
+            if found := getattr(import_module(f"{__name__}.{module_name}"), name, None):
+                return found
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

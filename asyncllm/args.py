@@ -1,6 +1,10 @@
 """The engine's settings. Names and defaults are vLLM's wherever it has the same setting."""
 
+import os
 from dataclasses import dataclass
+
+from asyncllm.connectors.registry import check_url
+from asyncllm.errors import StartupError
 
 
 @dataclass
@@ -10,7 +14,7 @@ class AsyncEngineArgs:
     revision: str | None = None
     served_model_name: str | list[str] | None = None
     chat_template: str | None = None
-    trust_remote_code: bool = False
+    trust_remote_code: bool = False  # accepted, but no code from a model's repository is ever run
     load_format: str = "auto"  # auto, safetensors, dummy
     dtype: str = "auto"  # auto, bfloat16, float16 (half), float32 (float)
     max_model_len: int | None = None
@@ -36,3 +40,45 @@ class AsyncEngineArgs:
 
     kv_store: str | None = None
     kv_chunk_size: int = 256
+
+    @property
+    def served_model_names(self) -> list[str]:
+        names = self.served_model_name or str(self.model)
+        return [names] if isinstance(names, str) else list(names)
+
+    def check(self) -> None:
+        """Raise a StartupError for what can be seen to be wrong before the model is read."""
+        if not isinstance(self.model, str | os.PathLike) or not self.model:
+            raise _bad("model", "a hub name or a folder", self.model)
+        if not all(isinstance(name, str) and name for name in self.served_model_names):
+            raise _bad("served_model_name", "a name or a list of names", self.served_model_name)
+        if self.tensor_parallel_size != 1:
+            raise _bad("tensor_parallel_size", "1, as an engine runs on one device", self.tensor_parallel_size)
+        if self.scheduling_policy not in ("fcfs", "priority"):
+            raise _bad("scheduling_policy", "fcfs or priority", self.scheduling_policy)
+        self._check_numbers()
+        if self.kv_store is not None:
+            try:
+                check_url(self.kv_store)
+            except ValueError as error:
+                raise StartupError(str(error)) from None
+            if self.kv_chunk_size % self.block_size:
+                raise _bad("kv_chunk_size", f"a multiple of block_size ({self.block_size})", self.kv_chunk_size)
+
+    def _check_numbers(self) -> None:
+        optional = ["max_model_len", "kv_cache_memory_bytes", "num_gpu_blocks_override"]
+        optional += ["max_num_seqs", "max_num_batched_tokens"]
+        for name in ("block_size", "kv_chunk_size", *optional):
+            value = getattr(self, name)
+            if not (value is None and name in optional) and (type(value) is not int or value < 1):
+                raise _bad(name, "a positive integer", value)
+        if type(self.max_logprobs) is not int or self.max_logprobs < -1:
+            raise _bad("max_logprobs", "an integer from 0, or -1 for no limit", self.max_logprobs)
+        if self.seed is not None and type(self.seed) is not int:
+            raise _bad("seed", "an integer", self.seed)
+        if not isinstance(self.gpu_memory_utilization, int | float) or not 0 < self.gpu_memory_utilization <= 1:
+            raise _bad("gpu_memory_utilization", "above 0 and at most 1", self.gpu_memory_utilization)
+
+
+def _bad(name: str, rule: str, value: object) -> StartupError:
+    return StartupError(f"{name} must be {rule}, got {value!r}")

@@ -1,0 +1,265 @@
+"""The engine's Python interface. A program written for vLLM's `AsyncLLM` runs on it with new imports."""
+
+import asyncio
+import contextlib
+import time
+import uuid
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, Self
+
+import anyio.to_thread
+from prometheus_client import CollectorRegistry
+
+from asyncllm.args import AsyncEngineArgs
+from asyncllm.engine.core import EngineCore
+from asyncllm.engine.remote import RemoteKV
+from asyncllm.engine.request import Request, RequestStream
+from asyncllm.engine.startup import start_runner
+from asyncllm.errors import EngineDeadError, VLLMValidationError
+from asyncllm.inputs import InputChecker, Prompt, PromptType, TokensPrompt
+from asyncllm.models.config import ModelConfig
+from asyncllm.models.folder import find_folder
+from asyncllm.outputs import RequestOutput
+from asyncllm.sampling_params import SamplingParams, check_integer, invalid
+from asyncllm.text.tokenizer import Tokenizer
+
+Messages = Sequence[Mapping[str, Any]]
+
+
+class AsyncLLM:
+    """Loads a model, which blocks, and then serves it on the event loop that first calls it."""
+
+    def __init__(self, model: str, **engine_args: Any) -> None:
+        """`engine_args` are the fields of `AsyncEngineArgs`."""
+        args = AsyncEngineArgs(model, **engine_args)
+        args.check()
+        folder = find_folder(args.model, args.revision, weights=args.load_format != "dummy")
+        config = ModelConfig.read(folder)
+        tokenizer_folder = folder if args.tokenizer is None else find_folder(args.tokenizer, weights=False)
+        self.tokenizer = Tokenizer.load(tokenizer_folder, args.chat_template)
+        self._runner = runner = start_runner(args, folder, config)
+
+        self.max_model_len: int = runner.limits.context
+        self.served_model_names = args.served_model_names
+        self.generation_defaults: dict[str, Any] = dict(config.generation_defaults)
+        self._checker = InputChecker(self.tokenizer, config.vocab_size, self.max_model_len, args.max_logprobs)
+        eos_token_ids = {*config.eos_token_ids, self.tokenizer.eos_token_id}
+        self._core = core = EngineCore(args, runner, [i for i in eos_token_ids if i in range(config.vocab_size)])
+        self._remote: RemoteKV | None = None
+        if args.kv_store is not None:
+            self._remote = RemoteKV(args.kv_store, args.kv_chunk_size, runner, core.scheduler, core.post)
+            core.scheduler.remote, core.metrics.offload = self._remote, self._remote.offloader.stats
+        self.registry = CollectorRegistry(auto_describe=False)
+        self.registry.register(core.metrics)
+        self._tokenizing: dict[object, str] = {}  # the ids of requests that have not reached the core yet
+        self._closing: asyncio.Task[None] | None = None
+        self._closed = False
+
+    @classmethod
+    def from_engine_args(
+        cls,
+        engine_args: AsyncEngineArgs,
+        start_engine_loop: bool = True,
+        usage_context: object = None,
+        stat_loggers: object = None,
+    ) -> Self:
+        """The other arguments are vLLM's, and have no effect: read metrics from `registry`."""
+        return cls(**vars(engine_args))
+
+    # Requests
+
+    async def generate(
+        self,
+        prompt: PromptType,
+        sampling_params: SamplingParams | None = None,
+        request_id: str | None = None,
+        *,
+        lora_request: object = None,
+        priority: int = 0,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+        prompt_text: str | None = None,
+        trace_headers: Mapping[str, str] | None = None,
+        data_parallel_rank: int | None = None,
+        session_id: str | None = None,
+    ) -> AsyncGenerator[RequestOutput, None]:
+        """Stream a prompt's outputs; closing or cancelling this aborts it. The last three arguments have no effect."""
+        if lora_request is not None:
+            raise invalid("lora_request", "None, as this engine serves no adapters", lora_request)
+        if prompt_text is not None and isinstance(prompt, Mapping) and "prompt_token_ids" in prompt:
+            prompt = prompt.copy()
+            prompt["prompt"] = prompt_text
+        options: dict[str, Any] = {"priority": priority, "tokenization_kwargs": tokenization_kwargs}
+        with contextlib.closing(await self.add_request(prompt, sampling_params, request_id, **options)) as stream:
+            async for output in stream:
+                yield output
+
+    async def chat(
+        self,
+        messages: Messages,
+        sampling_params: SamplingParams | None = None,
+        request_id: str | None = None,
+        *,
+        priority: int = 0,
+        cache_salt: str | None = None,
+        **template_options: Any,
+    ) -> AsyncGenerator[RequestOutput, None]:
+        """`generate` for a conversation. Without params: the model's own sampling defaults, and no length limit."""
+
+        async def prepare() -> Prompt:
+            prompt = TokensPrompt(prompt_token_ids=await self.render_chat(messages, **template_options))
+            if cache_salt is not None:
+                prompt["cache_salt"] = cache_salt
+            return await self._checker.prompt(prompt)
+
+        if sampling_params is None:
+            sampling_params = SamplingParams(**({"max_tokens": None} | self.generation_defaults))
+        with contextlib.closing(await self._add(prepare, sampling_params, request_id, priority)) as stream:
+            async for output in stream:
+                yield output
+
+    async def add_request(
+        self,
+        prompt: PromptType,
+        params: SamplingParams | None = None,
+        request_id: str | None = None,
+        *,
+        priority: int = 0,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+    ) -> RequestStream:
+        """Like `generate`, but bad input raises here, before the stream exists. Close a stream that you leave."""
+        prepare = partial(self._checker.prompt, prompt, tokenization_kwargs)
+        return await self._add(prepare, SamplingParams() if params is None else params, request_id, priority)
+
+    async def render_chat(self, messages: Messages, **template_options: Any) -> list[int]:
+        """The prompt that `chat` would run. It ends where the assistant's turn starts, unless the options differ."""
+        options = {"add_generation_prompt": not template_options.get("continue_final_message")} | template_options
+        return await self._checker.chat(messages, **options)
+
+    async def abort(self, request_id: str | Iterable[str]) -> None:
+        """End the streams of these requests, with the reason `abort`. Unknown ids are ignored."""
+        self._core.attach()
+        ids = {request_id} if isinstance(request_id, str) else set(request_id)
+        self._tokenizing = {ticket: one for ticket, one in self._tokenizing.items() if one not in ids}
+        for one in ids:
+            self._core.abort_id(one)
+
+    async def reset_prefix_cache(self, reset_running_requests: bool = False, reset_connector: bool = False) -> bool:
+        """Empty the local cache. False while requests run, unless they are to be preempted for it.
+
+        A store is shared and is never emptied, so with one `reset_connector` gives False.
+        """
+        await self.check_health()
+        self._core.attach()
+        emptied = await self._core.reset_prefix_cache(reset_running_requests)
+        return emptied and not (reset_connector and self._remote is not None)
+
+    def get_tokenizer(self) -> Tokenizer:
+        return self.tokenizer
+
+    # Health and life cycle
+
+    async def check_health(self) -> None:
+        if self.errored:
+            raise self.dead_error
+
+    @property
+    def errored(self) -> bool:
+        return self._core.error is not None
+
+    @property
+    def is_running(self) -> bool:
+        return not self.errored
+
+    @property
+    def is_stopped(self) -> bool:
+        return self.errored
+
+    @property
+    def dead_error(self) -> EngineDeadError:
+        return self._core.dead_error()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.aclose()
+
+    async def aclose(self, timeout: float | None = None) -> None:
+        """End open streams with an error, flush to the store for up to `timeout` seconds, and stop the runner."""
+        if self._closed:
+            return
+        self._core.attach()
+        if self._closing is None or self._closing.done():
+            self._core.stop(EngineDeadError("the engine was shut down"))
+            self._closing = asyncio.create_task(self._close(timeout), name="asyncllm-close")
+        await asyncio.shield(self._closing)
+
+    def shutdown(self, timeout: float | None = None) -> None:
+        """`aclose` as a blocking call. It works on the loop, on another thread, and after the loop has closed."""
+        loop = self._core.loop
+        if self._closed:
+            return
+        if loop is not None and loop.is_running() and loop is not _running_loop():
+            asyncio.run_coroutine_threadsafe(self.aclose(timeout), loop).result()
+        elif self._closing is None or self._closing.done():
+            self._core.stop(EngineDeadError("the engine was shut down"))
+            if self._remote is not None:
+                self._remote.close(timeout)
+            self._runner.close()
+            self._closed = True
+
+    async def _close(self, timeout: float | None) -> None:
+        if self._remote is not None:
+            await self._remote.aclose(timeout)
+        await anyio.to_thread.run_sync(self._runner.close)
+        self._closed = True
+
+    async def _add(
+        self, prepare: Callable[[], Awaitable[Prompt]], params: SamplingParams, request_id: str | None, priority: int
+    ) -> RequestStream:
+        arrived_at = time.monotonic()
+        await self.check_health()
+        self._core.attach()
+        if request_id is None:
+            request_id = uuid.uuid4().hex
+        elif not isinstance(request_id, str):
+            raise invalid("request_id", "a string", request_id)
+        priority = check_integer("priority", priority, -(2**63), 2**63 - 1)
+        ticket = object()
+        self._tokenizing[ticket] = request_id
+        try:
+            prompt = await prepare()
+        finally:
+            aborted = self._tokenizing.pop(ticket, None) is None
+        await self.check_health()
+        params = self._fit_pool(self._checker.params(params, len(prompt.token_ids)), len(prompt.token_ids))
+        request = Request(request_id, prompt, params, self.tokenizer, arrived_at)
+        self._core.add(request, priority)
+        if aborted:
+            self._core.abort(request)
+        return RequestStream(request, self._core.abort)
+
+    def _fit_pool(self, params: SamplingParams, prompt_length: int) -> SamplingParams:
+        """Cut `max_tokens` to the KV pool, as it was cut to the context, so that every request can end."""
+        capacity = self._runner.kv.num_blocks * self._runner.limits.block_size
+        room = capacity - prompt_length + 1  # the last token needs no KV
+        if room < max(params.min_tokens, 1):
+            name, extra = ("prompt", "") if room < 1 else ("min_tokens", f" and min_tokens is {params.min_tokens}")
+            raise VLLMValidationError(
+                f"prompt has {prompt_length} tokens{extra}, but the whole KV cache holds {capacity}: "
+                "send fewer, or raise kv_cache_memory_bytes",
+                parameter=name,
+            )
+        return replace(params, max_tokens=room) if room < (params.max_tokens or 0) else params
+
+
+AsyncLLMEngine = AsyncLLM
+
+
+def _running_loop() -> asyncio.AbstractEventLoop | None:
+    try:
+        return asyncio.get_running_loop()
+    except RuntimeError:
+        return None

@@ -1,0 +1,216 @@
+"""The engine's loop: plan steps, hand them to the runner, and turn what comes back into outputs.
+
+It is a callback and not a task, so an idle engine leaves nothing on the event loop, and may move to another.
+"""
+
+import asyncio
+import contextlib
+import itertools
+import logging
+import random
+import time
+from collections import deque
+from collections.abc import Callable, Collection
+from concurrent.futures import Future
+from hashlib import blake2b
+
+from asyncllm.args import AsyncEngineArgs
+from asyncllm.engine.metrics import Metrics
+from asyncllm.engine.plan import Outcome
+from asyncllm.engine.request import Answer, Request
+from asyncllm.engine.runner import Runner
+from asyncllm.engine.scheduler import Scheduler
+from asyncllm.engine.sequence import Sequence, State
+from asyncllm.errors import EngineDeadError, EngineGenerateError
+from asyncllm.kvcache.blocks import BlockPool
+
+logger = logging.getLogger(__name__)
+
+
+class EngineCore:
+    """Only `post` may be called from another thread than the loop's."""
+
+    def __init__(self, args: AsyncEngineArgs, runner: Runner, eos_token_ids: Collection[int]) -> None:
+        self.scheduler = Scheduler(
+            runner.limits,
+            BlockPool(runner.kv.num_blocks),
+            prefix_caching=args.enable_prefix_caching,
+            chunked_prefill=args.enable_chunked_prefill,
+        )
+        self.metrics = Metrics(args, runner, self.scheduler)
+        self.loop: asyncio.AbstractEventLoop | None = None
+        self.error: EngineDeadError | None = None
+        self._runner = runner
+        self._eos_token_ids = eos_token_ids
+        self._by_priority = args.scheduling_policy == "priority"
+        self._seeds = random.Random(args.seed)
+        self._sequence_ids = itertools.count()
+        self._requests: dict[str, set[Request]] = {}  # ids need not be unique
+        self._answers: dict[Sequence, Answer] = {}
+        self._steps: deque[Future[list[Outcome]]] = deque()
+        self._posted: deque[Callable[[], None]] = deque()
+        self._resets: list[asyncio.Future[bool]] = []
+        self._turn_is_due = False
+
+    def attach(self) -> None:
+        """Make the running loop the engine's own, if the last one has closed."""
+        loop = asyncio.get_running_loop()
+        if loop is not self.loop:
+            if self.loop is not None and not self.loop.is_closed():
+                raise RuntimeError("this engine belongs to another event loop, which is still open")
+            self.loop, self._turn_is_due = loop, False
+            self._wake()
+
+    def post(self, callback: Callable[[], None]) -> None:
+        """Run `callback` on the loop, before the next step is planned."""
+        self._posted.append(callback)
+        self._wake_from_thread()
+
+    def add(self, request: Request, priority: int) -> None:
+        params, prompt = request.params, request.prompt
+        seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
+        for index in range(params.n):
+            sequence = Sequence(
+                next(self._sequence_ids),
+                prompt.token_ids,
+                params,
+                block_size=self._runner.limits.block_size,
+                seed=_child_seed(seed, index),
+                eos_token_ids=self._eos_token_ids,
+                cache_salt=prompt.cache_salt,
+                priority=priority if self._by_priority else 0,
+                scores_prompt=params.prompt_logprobs is not None and index == 0,
+            )
+            self._answers[sequence] = Answer(request, index, sequence)
+            request.answers.append(self._answers[sequence])
+        self._requests.setdefault(request.id, set()).add(request)
+        # The other answers start at this one's first token, when they can share its prompt's blocks.
+        self.scheduler.add(request.answers[0].sequence)
+        self._wake()
+
+    def abort_id(self, request_id: str) -> None:
+        for request in list(self._requests.get(request_id, ())):
+            self.abort(request)
+
+    def abort(self, request: Request, reason: str = "abort") -> None:
+        if request.unfinished and self.error is None:
+            now = time.monotonic()
+            for answer in request.answers:
+                if answer.finish_reason is None:
+                    self._finish(answer, reason, now)
+            self._wake()
+
+    async def reset_prefix_cache(self, preempt: bool) -> bool:
+        if not preempt:
+            return self.scheduler.reset_prefix_cache()
+        self._resets.append(asyncio.get_running_loop().create_future())
+        self._wake()
+        return await self._resets[-1]
+
+    def stop(self, error: EngineDeadError) -> None:
+        """Plan no more, and give every waiter the error. The first error stays."""
+        if self.error is not None:
+            return
+        self.error = error
+        for request in itertools.chain.from_iterable(self._requests.values()):
+            request.fail(self.dead_error())
+        self._requests.clear()
+        self._answers.clear()
+        self._answer_resets(False)
+
+    def dead_error(self) -> EngineDeadError:
+        """A new one each time, since raising an exception adds to its traceback."""
+        error = EngineDeadError(str(self.error or "the engine has stopped"))
+        error.__cause__ = self.error and self.error.__cause__
+        return error
+
+    def _wake(self) -> None:
+        # Deferred, so that requests that arrive together share a step.
+        if not self._turn_is_due and self.loop is not None and not self.loop.is_closed():
+            self._turn_is_due = True
+            self.loop.call_soon(self._turn)
+
+    def _wake_from_thread(self, _: object = None) -> None:
+        if self.loop is not None:
+            with contextlib.suppress(RuntimeError):  # the loop has closed; `attach` catches up
+                self.loop.call_soon_threadsafe(self._turn)
+
+    def _turn(self) -> None:
+        self._turn_is_due = False
+        if self.error is not None:
+            return
+        try:
+            while self._posted:
+                self._posted.popleft()()
+            while self._steps and self._steps[0].done():
+                self._land(self._steps.popleft().result())
+            if self._resets and self.scheduler.reset_prefix_cache(preempt=True):
+                self._answer_resets(True)
+            while not self._resets and (step := self.scheduler.plan()):
+                self._steps.append(self._runner.submit(step.work))
+                self._steps[-1].add_done_callback(self._wake_from_thread)
+                self.metrics.stepped(self._runner.limits.rows - step.rows_left)
+                self._note_scheduled(step.sequences)
+        except Exception as cause:
+            logger.exception("The engine has failed")
+            error = EngineDeadError(f"the engine has failed: {cause!r}")
+            error.__cause__ = cause
+            self.stop(error)
+
+    def _note_scheduled(self, sequences: list[Sequence]) -> None:
+        for sequence in sequences:
+            if len(sequence.tokens) == sequence.prompt_length:
+                answer = self._answers[sequence]
+                answer.scheduled_at = answer.scheduled_at or time.monotonic()
+
+    def _land(self, outcomes: list[Outcome]) -> None:
+        now = time.monotonic()
+        for sequence, outcome in self.scheduler.land(outcomes):
+            if sequence.state is State.FINISHED:  # a sibling has just failed
+                continue
+            answer = self._answers[sequence]
+            if outcome.token is None:
+                self._fail(answer.request, EngineGenerateError(outcome.error))
+                continue
+            if not answer.first_token_at and answer.index == 0:
+                for sibling in answer.request.answers[1:]:
+                    self.scheduler.add(sibling.sequence)
+            self.metrics.drew(answer, now)
+            try:
+                reason = answer.push(outcome.token, outcome.score)
+            except Exception as cause:
+                logger.exception("A request has failed")
+                self._fail(answer.request, EngineGenerateError(f"token {outcome.token} has no text: {cause!r}"))
+                continue
+            if reason is None:
+                answer.request.notify(answer)
+            else:
+                self._finish(answer, reason, now)
+
+    def _fail(self, request: Request, error: EngineGenerateError) -> None:
+        request.fail(error)
+        self.abort(request, "error")
+
+    def _finish(self, answer: Answer, reason: str, now: float) -> None:
+        request = answer.request
+        self.scheduler.finish(answer.sequence)
+        del self._answers[answer.sequence]
+        answer.finish(reason)
+        self.metrics.finished(answer, reason, now)
+        request.unfinished -= 1
+        request.notify(answer)
+        if not request.unfinished:
+            self._requests[request.id].remove(request)
+            if not self._requests[request.id]:
+                del self._requests[request.id]
+
+    def _answer_resets(self, result: bool) -> None:
+        while self._resets:
+            waiter = self._resets.pop()
+            if not waiter.done() and not waiter.get_loop().is_closed():
+                waiter.set_result(result)
+
+
+def _child_seed(seed: int, index: int) -> int:
+    """Hashed, so that the second answer of one seed is not the first answer of the next."""
+    return int.from_bytes(blake2b(f"{seed} {index}".encode(), digest_size=8).digest()) if index else seed

@@ -1,0 +1,255 @@
+"""Which rows each step computes, and which blocks they use. A state machine: no tensors, loop or clock."""
+
+import heapq
+from array import array
+from bisect import insort
+from collections import deque
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from operator import attrgetter
+from typing import Protocol
+
+from asyncllm.engine.plan import Outcome, Work
+from asyncllm.engine.sequence import Sequence, State
+from asyncllm.kvcache.blocks import BlockPool
+
+_RANK = attrgetter("rank")
+
+
+class Limits(Protocol):
+    """The most that one step may hold."""
+
+    @property
+    def rows(self) -> int: ...
+    @property
+    def sequences(self) -> int: ...
+    @property
+    def logit_rows(self) -> int: ...
+    @property
+    def block_size(self) -> int: ...
+
+
+class RemoteCache(Protocol):
+    """KV kept outside the pool. No call may block, or call back before it returns."""
+
+    def load(self, sequence: Sequence) -> bool:
+        """Start to fill its blocks from `computed` on. True promises one later call of `Scheduler.loaded`."""
+
+    def save(self, sequence: Sequence) -> None:
+        """More of its blocks are full."""
+
+    def forget(self, sequence: Sequence) -> None:
+        """It has finished, and a load for it can stop."""
+
+
+@dataclass(eq=False)
+class Step:
+    rows_left: int
+    logit_rows_left: int
+    work: list[Work] = field(default_factory=list)
+    sequences: list[Sequence] = field(default_factory=list)
+    needs_result: bool = False  # the next step can't be planned without this one's tokens
+
+
+class Scheduler:
+    """`plan` hands out steps, at most two at a time, and `land` takes their outcomes in the same order."""
+
+    def __init__(
+        self, limits: Limits, blocks: BlockPool, *, prefix_caching: bool = True, chunked_prefill: bool = True
+    ) -> None:
+        self.blocks = blocks
+        self.remote: RemoteCache | None = None
+        self.running: list[Sequence] = []  # by rank; with those that are loading
+        self.num_waiting = 0
+        self.preemptions = 0
+        self._limits = limits
+        self._block_size = limits.block_size
+        self._seats = min(limits.sequences, limits.rows, limits.logit_rows)
+        self._prefix_caching = prefix_caching
+        self._chunked_prefill = chunked_prefill
+        self._waiting: list[tuple[tuple[int, int], Sequence]] = []  # a heap, from which the finished drop lazily
+        self._in_flight: deque[Step] = deque()
+
+    def add(self, sequence: Sequence) -> None:
+        """Alone, it must fit the pool at its full length."""
+        sequence.state = State.WAITING
+        heapq.heappush(self._waiting, (sequence.rank, sequence))
+        self.num_waiting += 1
+
+    def finish(self, sequence: Sequence) -> None:
+        """End a sequence in any state. It keeps its blocks for as long as something writes to them."""
+        state, sequence.state = sequence.state, State.FINISHED
+        if state is State.WAITING:
+            self.num_waiting -= 1
+            if len(self._waiting) > 2 * self.num_waiting:
+                self._waiting = sorted(entry for entry in self._waiting if entry[1].state is State.WAITING)
+        elif state in (State.LOADING, State.RUNNING):
+            self.running.remove(sequence)
+            if not sequence.writers:
+                self._release(sequence)
+        if self.remote:
+            self.remote.forget(sequence)
+
+    def plan(self) -> Step | None:
+        if self._in_flight and not self._can_plan_ahead():
+            return None
+        step = Step(self._limits.rows, self._limits.logit_rows)
+        if self._plan_running(step):
+            self._admit_waiting(step)
+        if not step.work:
+            return None
+        self._in_flight.append(step)
+        return step
+
+    def land(self, outcomes: Iterable[Outcome]) -> list[tuple[Sequence, Outcome]]:
+        """Returns the live sequences that drew a token or failed. The caller must `finish` those that end there."""
+        step = self._in_flight.popleft()
+        news = []
+        for sequence, work, outcome in zip(step.sequences, step.work, outcomes, strict=True):
+            sequence.writers -= 1
+            if outcome.error is not None:
+                sequence.cacheable = False
+            self._advance(sequence, work.start + len(work.tokens))
+            if sequence.state is State.FINISHED:
+                if not sequence.writers:
+                    self._release(sequence)
+                continue
+            if sequence.scoring:
+                sequence.prompt_scores += outcome.prompt_scores
+                sequence.scoring = outcome.token is None
+            if outcome.token is not None:
+                sequence.tokens.append(outcome.token)
+            elif outcome.error is None:
+                continue
+            news.append((sequence, outcome))
+        return news
+
+    def loaded(self, sequence: Sequence, tokens: int) -> None:
+        """The load has stopped writing, and the first `tokens` positions are good."""
+        sequence.writers -= 1
+        # The last token is always computed, for its logits.
+        tokens = max(min(tokens, len(sequence.tokens) - 1), sequence.computed)
+        if not sequence.preemptions:
+            sequence.remote_tokens = tokens - sequence.computed
+        sequence.planned = tokens
+        self._advance(sequence, tokens)
+        if sequence.state is State.FINISHED:
+            self._release(sequence)
+        else:
+            sequence.state = State.RUNNING
+
+    def reset_prefix_cache(self, preempt: bool = False) -> bool:
+        """False while sequences run, unless they are to be preempted, which takes a moment with no writer."""
+        if any(sequence.writers or not preempt for sequence in self.running):
+            return False
+        while self.running:
+            self._preempt(self.running[-1])
+        for step in self._in_flight:
+            for sequence in step.sequences:
+                sequence.cacheable = False
+        self.blocks.clear_cache()
+        return True
+
+    def _can_plan_ahead(self) -> bool:
+        step = self._in_flight[-1]
+        if len(self._in_flight) > 1 or step.needs_result:
+            return False
+        if self._limits.rows - step.rows_left - len(step.work) <= self._limits.rows // 8:
+            return True
+        # Behind a long step only a short one may queue, or the next arrival would wait for both.
+        return not self.num_waiting and all(sequence.rows_wanted() <= 1 for sequence in self.running)
+
+    def _plan_running(self, step: Step) -> bool:
+        """False if blocks ran short."""
+        running, preemptions = self.running, self.preemptions
+        for place, sequence in enumerate(running, 1):  # a preemption removes only this one and later ones
+            if sequence.state is State.LOADING or not (rows := sequence.rows_wanted()):
+                continue
+            if sequence.planned == len(sequence.blocks) * self._block_size and not self._grow(sequence):
+                if self._in_flight:
+                    # Only blocks that no step writes can be taken away, so let the steps drain.
+                    step.needs_result = self._in_flight[-1].needs_result = True
+                return False
+            self._add_work(step, sequence, rows, others=len(running) - place)
+        return self.preemptions == preemptions
+
+    def _grow(self, sequence: Sequence) -> bool:
+        while (new := self.blocks.take(1)) is None:
+            if self._in_flight:
+                return False
+            victim = next(other for other in reversed(self.running) if other.state is State.RUNNING)
+            self._preempt(victim)
+            if victim is sequence:
+                return False
+        sequence.blocks = sequence.blocks + array("i", new)
+        return True
+
+    def _admit_waiting(self, step: Step) -> None:
+        while self.num_waiting and step.rows_left and step.logit_rows_left and len(self.running) < self._seats:
+            sequence = self._waiting[0][1]
+            if sequence.state is State.WAITING:
+                if not self._admit(sequence, step):
+                    return
+                if sequence.state is State.RUNNING:
+                    self._add_work(step, sequence, sequence.rows_wanted(), others=0)
+            heapq.heappop(self._waiting)
+
+    def _admit(self, sequence: Sequence, step: Step) -> bool:
+        """Take blocks for all its tokens at once: a prefill that had to give up half way would be wasted."""
+        length, size = len(sequence.tokens), self._block_size
+        readable = (length - 1) // size if self._prefix_caching and not sequence.scoring else 0
+        shared = self.blocks.find(map(sequence.digests.__getitem__, range(readable)))
+        if not self._chunked_prefill and length - len(shared) * size > step.rows_left and step.work:
+            return False
+        blocks = self.blocks.take(-(-length // size) - len(shared), shared)
+        if blocks is None:
+            return False
+        sequence.blocks = array("i", blocks)
+        sequence.planned = sequence.computed = len(shared) * size
+        if not sequence.preemptions:
+            sequence.local_tokens = sequence.computed
+        self.num_waiting -= 1
+        insort(self.running, sequence, key=_RANK)
+        sequence.state = State.RUNNING
+        if self.remote and not sequence.scoring and self.remote.load(sequence):
+            sequence.state = State.LOADING
+            sequence.writers += 1
+        return True
+
+    def _add_work(self, step: Step, sequence: Sequence, rows: int, others: int) -> None:
+        if rows > 1:  # each of the `others` is left a row, so that a long prompt stalls no stream
+            rows = min(
+                rows, (min(step.rows_left, step.logit_rows_left) if sequence.scoring else step.rows_left) - others
+            )
+        work = sequence.plan(rows)
+        step.work.append(work)
+        step.sequences.append(sequence)
+        step.rows_left -= rows
+        step.logit_rows_left -= work.logit_rows
+        if sequence.penalized and work.draw is not None:
+            step.needs_result = True
+
+    def _advance(self, sequence: Sequence, computed: int) -> None:
+        sequence.computed = computed
+        full = computed // self._block_size
+        if full > sequence.full_blocks and sequence.cacheable:
+            if self._prefix_caching:
+                for index in range(sequence.full_blocks, full):
+                    self.blocks.publish(sequence.blocks[index], sequence.digests[index])
+            sequence.full_blocks = full
+            if self.remote and sequence.state is not State.FINISHED:
+                self.remote.save(sequence)
+
+    def _preempt(self, sequence: Sequence) -> None:
+        self.running.remove(sequence)
+        self._release(sequence)
+        if sequence.scoring:
+            sequence.prompt_scores.clear()
+        sequence.preemptions += 1
+        self.preemptions += 1
+        self.add(sequence)
+
+    def _release(self, sequence: Sequence) -> None:
+        self.blocks.release(sequence.blocks)
+        sequence.blocks = array("i")
+        sequence.planned = sequence.computed = sequence.full_blocks = 0

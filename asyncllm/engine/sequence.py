@@ -1,0 +1,88 @@
+"""One answer in the making, as the scheduler sees it."""
+
+from array import array
+from collections.abc import Collection
+from enum import Enum, auto
+
+from asyncllm.engine.plan import PENDING_TOKEN, Draw, Score, Work
+from asyncllm.kvcache.identity import DigestChain, root_digest
+from asyncllm.sampling_params import SamplingParams
+
+_PENDING_ROW = (PENDING_TOKEN,)
+
+
+class State(Enum):
+    NEW = auto()
+    WAITING = auto()
+    LOADING = auto()  # has its blocks, which the store is filling
+    RUNNING = auto()
+    FINISHED = auto()
+
+
+class Sequence:
+    """`computed` catches up with `planned`, and `planned` with the tokens. There are no other phases."""
+
+    def __init__(
+        self,
+        sequence_id: int,
+        prompt: list[int],
+        params: SamplingParams,
+        *,
+        block_size: int,
+        seed: int = 0,
+        eos_token_ids: Collection[int] = (),
+        cache_salt: str | None = None,
+        priority: int = 0,
+        scores_prompt: bool = False,
+    ) -> None:
+        assert params.max_tokens is not None
+        self.id = sequence_id
+        self.rank = (priority, sequence_id)  # the lowest goes first, and is preempted last
+        self.params = params
+        self.tokens = prompt.copy()
+        self.prompt_length = len(prompt)
+        self.max_length = len(prompt) + params.max_tokens
+        self.stop_tokens = frozenset((*(params.stop_token_ids or ()), *(() if params.ignore_eos else eos_token_ids)))
+        self.penalized = bool(params.presence_penalty or params.frequency_penalty or params.repetition_penalty != 1)
+        self.root = root_digest(cache_salt)
+        self.digests = DigestChain(self.root, self.tokens, block_size)
+
+        self.state = State.NEW
+        self.blocks = array("i")  # replaced and never changed, because steps in flight read it
+        self.planned = 0  # positions whose KV is written, or will be by a step in flight
+        self.computed = 0  # positions whose KV is written
+        self.full_blocks = 0  # how many blocks the caches have been offered
+        self.writers = 0  # steps in flight, or the load, that write to its blocks
+        self.cacheable = True
+
+        self.scoring = scores_prompt  # until the first token, every row needs logits
+        self.prompt_scores: list[Score] = []
+        # Where its prompt came from the first time it ran. Resuming after a preemption adds nothing.
+        self.local_tokens = 0
+        self.remote_tokens = 0
+        self.preemptions = 0
+
+        self._draw = Draw(params, seed)
+
+    def rows_wanted(self) -> int:
+        """The known tokens that no step has yet; else one row for the token being drawn, unless that is the last."""
+        return len(self.tokens) - self.planned or int(self.planned + 1 < self.max_length)
+
+    def plan(self, rows: int) -> Work:
+        start, known = self.planned, len(self.tokens)
+        self.planned = end = start + rows
+        self.writers += 1
+        tokens = self.tokens[start:end] if start < known else _PENDING_ROW
+        draw = self._draw_at(end) if end >= known else None
+        if self.scoring and start < known:
+            scored = self.tokens[start + 1 : end + 1]
+            return Work(self.id, tokens, start, self.blocks, draw, scored, self.params.prompt_logprobs or 0)
+        return Work(self.id, tokens, start, self.blocks, draw)
+
+    def _draw_at(self, position: int) -> Draw:
+        draw = self._draw
+        if position - self.prompt_length < self.params.min_tokens:
+            draw = draw._replace(banned=tuple(self.stop_tokens))
+        if self.penalized:
+            draw = draw._replace(history=self.tokens.copy(), prompt_length=self.prompt_length)
+        return draw

@@ -1,0 +1,280 @@
+"""Moves chunks between KV blocks and a store. Whatever the store does, the cost is a miss or a dropped chunk."""
+
+import asyncio
+import concurrent.futures
+import contextlib
+import logging
+import threading
+import time
+from collections import OrderedDict
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, TypeVar
+
+from asyncllm.connectors import chunk
+from asyncllm.connectors.store import ChunkSpec, Store, StoreError
+from asyncllm.kvcache.paged import ChunkBuffer, PagedKV
+
+logger = logging.getLogger(__name__)
+T = TypeVar("T")
+
+CALL_SECONDS = 2.0  # a call's deadline, to which the time for its bytes at SLOWEST_RATE is added
+SLOWEST_RATE = 10e6
+FLUSH_SECONDS = 5.0
+BACK_OFF_SECONDS = (0.1, 5.0)  # the first wait after a failure, which doubles, and the longest
+PARALLEL_LOADS = 4
+QUEUE_BYTES = 256 * 2**20  # or QUEUE_CHUNKS, where that is more
+QUEUE_CHUNKS = 32
+NOTE_SECONDS = 60.0  # a store may evict, so what it was seen to hold is believed only this long
+MAX_NOTES = 2**16
+
+
+@dataclass
+class OffloadStats:
+    """Counts of chunks, but for the last two."""
+
+    loaded: int = 0
+    corrupt: int = 0
+    stored: int = 0
+    dropped: int = 0
+    errors: int = 0
+    queued_bytes: int = 0
+
+
+class Chunk(NamedTuple):
+    key: bytes
+    blocks: Sequence[int]  # a load skips the negative ones
+
+
+class _Copy(NamedTuple):
+    key: bytes
+    buffer: ChunkBuffer
+    made: concurrent.futures.Future[None]
+
+
+class _Notes:
+    """A set of keys that forgets the old ones."""
+
+    def __init__(self) -> None:
+        self._times: OrderedDict[bytes, float] = OrderedDict()
+
+    def __contains__(self, key: bytes) -> bool:
+        return key in self._times and time.monotonic() - self._times[key] < NOTE_SECONDS
+
+    def add(self, key: bytes) -> None:
+        self._times[key] = time.monotonic()
+        self._times.move_to_end(key)
+        if len(self._times) > MAX_NOTES:
+            self._times.popitem(last=False)
+
+    def discard(self, key: bytes) -> None:
+        self._times.pop(key, None)
+
+
+class Offloader:
+    def __init__(self, open_store: Callable[[], Store], spec: ChunkSpec, kv: PagedKV) -> None:
+        self.stats = OffloadStats()
+        self._open_store, self._spec, self._kv = open_store, spec, kv
+        self._chunk_bytes = chunk.stored_size(spec)
+        self._copier = concurrent.futures.ThreadPoolExecutor(2, thread_name_prefix="asyncllm-copy")
+        self._queue: OrderedDict[bytes, _Copy] = OrderedDict()
+        self._in_store = _Notes()
+        self._unreadable = _Notes()  # the store says that it has these, so they are written without asking
+        self._back_off = self._retry_at = 0.0
+        self._session: _Session | None = None
+
+    @property
+    def is_backing_off(self) -> bool:
+        return time.monotonic() < self._retry_at
+
+    async def load(self, chunks: Sequence[Chunk]) -> int:
+        """Fill blocks, and return how many leading chunks came whole. However it ends, it then writes no more."""
+        session = self._current_session()
+        try:
+            found = await self._call(session.store.contains([key for key, _ in chunks]))
+        except StoreError:
+            return 0
+        for (key, _), present in zip(chunks, found, strict=True):
+            if not present:
+                self._in_store.discard(key)
+        good = [*found, False].index(False)
+
+        async def fetch(numbered: Iterator[tuple[int, Chunk]]) -> None:
+            nonlocal good
+            for index, wanted in numbered:
+                async with session.loads:
+                    if index < good and not await self._fetch(session.store, wanted):
+                        good = min(good, index)
+
+        async with asyncio.TaskGroup() as group:
+            numbered = enumerate(chunks[:good])
+            for _ in range(min(PARALLEL_LOADS, good)):
+                group.create_task(fetch(numbered))
+        return good
+
+    def needs(self, key: bytes) -> bool:
+        return key not in self._queue and key not in self._in_store
+
+    def save(self, wanted: Chunk) -> concurrent.futures.Future[None] | None:
+        """Queue a chunk, or return None if there is no room. Its blocks must not change until the future is done."""
+        if self.stats.queued_bytes + self._chunk_bytes > max(QUEUE_BYTES, QUEUE_CHUNKS * self._chunk_bytes):
+            return None
+        buffer = self._kv.take_buffer(self._chunk_bytes)
+        made = self._copier.submit(self._gather, wanted, buffer)
+        self._queue[wanted.key] = _Copy(wanted.key, buffer, made)
+        self.stats.queued_bytes += self._chunk_bytes
+        self._current_session().has_work.set()
+        return made
+
+    async def aclose(self, timeout: float | None = None) -> None:
+        """Store what is queued, within `timeout`. Loads must have ended."""
+        if self._session is not None and self._session.is_live:
+            self._session.task.cancel()
+            await asyncio.wait([self._session.task])
+        try:
+            await self._flush(timeout)
+        finally:
+            self._copier.shutdown()
+
+    def close(self, timeout: float | None = None) -> None:
+        """`aclose` for when the loop can't run meanwhile: a thread flushes, over a connection of its own."""
+        if self._session is not None and self._session.is_live:
+            self._session.task.cancel()
+        if self._queue:
+            flusher = threading.Thread(target=lambda: asyncio.run(self._flush(timeout)), name="asyncllm-flush")
+            flusher.start()
+            flusher.join()
+        self._copier.shutdown()
+
+    # Loading
+
+    async def _fetch(self, store: Store, wanted: Chunk) -> bool:
+        if self.is_backing_off:
+            return False
+        buffer = self._kv.take_buffer(self._chunk_bytes)
+        try:
+            if await self._call(store.get(wanted.key, buffer.view), self._chunk_bytes):
+                if await _finish(self._copier.submit(self._scatter, wanted, buffer)):
+                    self.stats.loaded += 1
+                    self._in_store.add(wanted.key)
+                    return True
+                self.stats.corrupt += 1
+        except StoreError:
+            pass
+        finally:
+            buffer.release()
+        self._in_store.discard(wanted.key)
+        self._unreadable.add(wanted.key)
+        return False
+
+    def _scatter(self, wanted: Chunk, buffer: ChunkBuffer) -> bool:
+        if sound := chunk.verify(self._spec, wanted.key, buffer.view):
+            self._kv.scatter(wanted.blocks, buffer)
+        return sound
+
+    # Storing
+
+    def _gather(self, wanted: Chunk, buffer: ChunkBuffer) -> None:
+        self._kv.gather(wanted.blocks, buffer)
+        chunk.seal(self._spec, wanted.key, buffer.view)
+
+    async def _serve(self, store: Store, has_work: asyncio.Event) -> None:
+        async with contextlib.aclosing(store):
+            while True:
+                await has_work.wait()
+                await asyncio.sleep(self._retry_at - time.monotonic())
+                await self._write_queue(store)
+                has_work.clear()
+
+    async def _flush(self, timeout: float | None) -> None:
+        try:
+            if self._queue:
+                async with contextlib.aclosing(self._open_store()) as store:
+                    await asyncio.wait_for(self._write_queue(store), FLUSH_SECONDS if timeout is None else timeout)
+        except TimeoutError:
+            logger.warning("%d KV chunks were not stored before the shutdown deadline", len(self._queue))
+        finally:
+            self._drop_queue()
+
+    async def _write_queue(self, store: Store) -> None:
+        """A chunk leaves the queue only once the store has it, so that a flush can take over at any point."""
+        try:
+            while self._queue:
+                key, buffer, made = next(iter(self._queue.values()))
+                if key in self._unreadable or not (await self._call(store.contains([key])))[0]:
+                    await _finish(made)
+                    await self._call(store.put(key, buffer.view), self._chunk_bytes)
+                    self.stats.stored += 1
+                self._unreadable.discard(key)
+                self._in_store.add(key)
+                self._dequeue()
+        except Exception as error:
+            if not isinstance(error, StoreError):
+                logger.exception("A KV chunk could not be copied")
+            self._drop_queue()
+
+    def _dequeue(self) -> None:
+        _, (_, buffer, made) = self._queue.popitem(last=False)
+        self.stats.queued_bytes -= self._chunk_bytes
+        made.cancel()
+        made.add_done_callback(lambda _: buffer.release())
+
+    def _drop_queue(self) -> None:
+        self.stats.dropped += len(self._queue)
+        while self._queue:
+            self._dequeue()
+
+    # The store's health
+
+    async def _call(self, call: Awaitable[T], nbytes: int = 0) -> T:
+        """Put a deadline on a call to the store, and turn every failure into a StoreError."""
+        try:
+            async with asyncio.timeout(CALL_SECONDS + nbytes / SLOWEST_RATE):
+                result = await call
+        except Exception as error:
+            self._note_failure(error)
+            raise StoreError from error
+        if nbytes:  # a store that answers lookups may still fail at every transfer
+            self._back_off = 0.0
+        return result
+
+    def _note_failure(self, error: Exception) -> None:
+        self.stats.errors += 1
+        self._in_store = _Notes()  # it may come back empty
+        if not self._back_off:
+            logger.warning("The KV store has failed, so prompts are computed until it is back: %r", error)
+        if not self.is_backing_off:
+            first, longest = BACK_OFF_SECONDS
+            self._back_off = min(2 * self._back_off or first, longest)
+            self._retry_at = time.monotonic() + self._back_off
+
+    def _current_session(self) -> "_Session":
+        if self._session is None or not self._session.is_live:
+            store, has_work = self._open_store(), asyncio.Event()
+            if self._queue:
+                has_work.set()
+            task = asyncio.create_task(self._serve(store, has_work), name="asyncllm-store")
+            self._session = _Session(store, has_work, asyncio.Semaphore(PARALLEL_LOADS), task)
+        return self._session
+
+
+class _Session(NamedTuple):
+    """What belongs to one event loop. The task owns the store, so it closes even if the loop ends first."""
+
+    store: Store
+    has_work: asyncio.Event
+    loads: asyncio.Semaphore
+    task: asyncio.Task[None]
+
+    @property
+    def is_live(self) -> bool:
+        return not self.task.done() and not self.task.get_loop().is_closed()
+
+
+async def _finish(copy: concurrent.futures.Future[T]) -> T:
+    """Await a copy. One that has begun can't be stopped, so a cancelled caller waits the moment that it takes."""
+    try:
+        return await asyncio.shield(asyncio.wrap_future(copy))
+    except asyncio.CancelledError:
+        concurrent.futures.wait([copy])
+        raise

@@ -1,0 +1,32 @@
+"""Names for KV. A digest stands for a whole prefix, and is the same in every process."""
+
+import struct
+from collections.abc import Sequence
+from hashlib import sha256
+
+
+def root_digest(cache_salt: str | None) -> bytes:
+    """What a chain starts from: all that sets a request's KV apart from another's, besides its tokens."""
+    return sha256(b"unsalted" if cache_salt is None else b"salt:" + cache_salt.encode()).digest()
+
+
+class DigestChain:
+    """The digests of a growing token list, one for each full `span` of it, computed when first asked for."""
+
+    __slots__ = ("_digests", "_pack", "_span", "_tokens")
+
+    def __init__(self, root: bytes, tokens: Sequence[int], span: int) -> None:
+        self._digests = [root]
+        self._tokens = tokens
+        self._span = span
+        self._pack = struct.Struct(f"<32s{span}I").pack
+
+    def __getitem__(self, index: int) -> bytes:
+        """The digest of every token up to the end of span `index`."""
+        digests = self._digests
+        while len(digests) <= index + 1:
+            end = len(digests) * self._span
+            if end > len(self._tokens):
+                raise IndexError(f"span {index} is not full yet")
+            digests.append(sha256(self._pack(digests[-1], *self._tokens[end - self._span : end])).digest())
+        return digests[index + 1]

@@ -1,0 +1,98 @@
+"""Shared fixtures, and the check that fails any test that leaves a task, thread or descriptor behind."""
+
+import asyncio
+import contextlib
+import gc
+import inspect
+import os
+import sys
+import threading
+import time
+
+import pytest
+
+# A thread or task that was told to stop may take a moment to be gone.
+GRACE_SECONDS = 2.0
+
+
+def pytest_configure(config):
+    for name in ("HF_HUB_DISABLE_TELEMETRY", "DO_NOT_TRACK"):
+        os.environ.setdefault(name, "1")
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """The folder of a tiny seeded Llama, as a string. Don't change its files."""
+    from tests.checkpoints import write_tiny_llama
+
+    return str(write_tiny_llama(tmp_path_factory.mktemp("tiny-llama")))
+
+
+@pytest.fixture(scope="session")
+def real_model():
+    """The real model's name. It is fetched here, so that no test is blamed for the hub client's sockets."""
+    from asyncllm.models.folder import find_folder
+    from tests.checkpoints import REAL_MODEL
+
+    find_folder(REAL_MODEL)
+    return REAL_MODEL
+
+
+@pytest.fixture
+def mock_server():
+    from asyncllm.mocks import MockLmcacheServer
+
+    with MockLmcacheServer() as server:
+        yield server
+
+
+@pytest.fixture(autouse=True)
+def _no_leaks(request):
+    threads, descriptors = set(threading.enumerate()), _open_descriptors()
+
+    def check():
+        leaks = _leaked_threads(threads)
+        if _open_descriptors() - descriptors:
+            gc.collect()
+            leaks += [f"descriptor {number} ({target})" for number, target in _open_descriptors() - descriptors]
+        if leaks:
+            pytest.fail(f"the test left behind: {', '.join(leaks)}", pytrace=False)
+
+    # Finalizers run in reverse, so this one runs after the test's event loop has closed.
+    request.addfinalizer(check)
+    if inspect.iscoroutinefunction(getattr(request, "function", None)):
+        request.getfixturevalue("_no_leaked_tasks")
+
+
+@pytest.fixture
+async def _no_leaked_tasks():
+    yield
+    if others := asyncio.all_tasks() - {asyncio.current_task()}:
+        _, pending = await asyncio.wait(others, timeout=GRACE_SECONDS)
+        if pending:
+            pytest.fail(f"the test left tasks behind: {pending}", pytrace=False)
+
+
+def _leaked_threads(before):
+    deadline = time.monotonic() + GRACE_SECONDS
+    new = [thread for thread in threading.enumerate() if thread not in before and not _is_foreign(thread)]
+    for thread in new:
+        thread.join(max(deadline - time.monotonic(), 0))
+    return [f"thread {thread.name}" for thread in new if thread.is_alive()]
+
+
+def _is_foreign(thread):
+    """tqdm keeps one monitor for the life of the process, and a dummy stands for a native thread."""
+    return type(thread).__name__ in ("TMonitor", "_DummyThread")
+
+
+def _open_descriptors():
+    torch = sys.modules.get("torch")
+    if torch is not None and torch.cuda.is_initialized():  # the driver opens its own at will, and keeps them
+        return set()
+    found = set()
+    with contextlib.suppress(FileNotFoundError):  # only Linux has this
+        for number in os.listdir("/proc/self/fd"):
+            with contextlib.suppress(FileNotFoundError):  # the listing's own
+                found.add((number, os.readlink(f"/proc/self/fd/{number}")))
+    return found
