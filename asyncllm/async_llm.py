@@ -42,6 +42,7 @@ class AsyncLLM:
         self._runner = runner = start_runner(args, folder, config)
 
         self.max_model_len: int = runner.limits.context
+        self.exact: bool = runner.ops.exact  # whether batching and caching leave every bit of an answer unchanged
         self.served_model_names = args.served_model_names
         self.generation_defaults: dict[str, Any] = dict(config.generation_defaults)
         self._checker = InputChecker(self.tokenizer, config.vocab_size, self.max_model_len, args.max_logprobs)
