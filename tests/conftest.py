@@ -59,7 +59,7 @@ def _no_leaks(request):
             pytest.fail(f"the test left behind: {', '.join(leaks)}", pytrace=False)
 
     # Finalizers run in reverse, so this one runs after the test's event loop has closed.
-    request.addfinalizer(check)
+    request.node.addfinalizer(check)
     if inspect.iscoroutinefunction(getattr(request, "function", None)):
         request.getfixturevalue("_no_leaked_tasks")
 
