@@ -93,7 +93,7 @@ class Connection:
 
     def _stop_waiting(self) -> None:
         wake, self._wake = self._wake, None
-        if wake is None:
+        if wake is None or wake.get_loop().is_closed():
             return
         # This must precede the close: the descriptor's number may at once belong to another socket.
         wake.get_loop().remove_reader(self._socket.fileno())

@@ -1,0 +1,50 @@
+import asyncio
+import random
+import socket
+import uuid
+
+from asyncllm.connectors.lm_wire import REPLY_SIZE, Command, Reply, Request
+from asyncllm.connectors.store import ChunkSpec
+
+SPEC = ChunkSpec("0123abcd", "bfloat16", (2, 3, 16, 8))
+MIB = 1 << 20
+
+
+def fresh_spec():
+    """The real server is shared between tests and can't be emptied, so each test is another model."""
+    return SPEC._replace(model=uuid.uuid4().hex)
+
+
+def key(number):
+    return number.to_bytes(32, "big")
+
+
+def value(seed, size=1000):
+    return memoryview(random.Random(seed).randbytes(size))
+
+
+async def fetch(store, key, size=1000):
+    into = bytearray(size)
+    return bytes(into) if await store.get(key, memoryview(into)) else None
+
+
+async def turns(count):
+    for _ in range(count):
+        await asyncio.sleep(0)
+
+
+def connect(server):
+    return socket.create_connection(("127.0.0.1", server.port), timeout=30)
+
+
+def read(connection, count):
+    """Comes back short if the server closes."""
+    data = b""
+    while len(data) < count and (part := connection.recv(count - len(data))):
+        data += part
+    return data
+
+
+def ask(connection, command=Command.HEALTH, name="model@1@0@1@half"):
+    connection.sendall(Request(command, name).pack())
+    return Reply.unpack(read(connection, REPLY_SIZE))
