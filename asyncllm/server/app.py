@@ -1,0 +1,96 @@
+"""The routes."""
+
+import hashlib
+import hmac
+import reprlib
+import time
+from collections.abc import Sequence
+
+import prometheus_client
+from fastapi import FastAPI, Request, Response
+from starlette.exceptions import HTTPException
+
+from asyncllm.async_llm import AsyncLLM
+from asyncllm.errors import EngineDeadError, VLLMValidationError
+from asyncllm.server.chat import ChatAnswer, template_options
+from asyncllm.server.completions import CompletionAnswer
+from asyncllm.server.errors import JsonResponse, error_response
+from asyncllm.server.protocol import ChatRequest, CompletionRequest, read_request
+from asyncllm.server.reply import Reply
+
+
+def create_app(llm: AsyncLLM, *, api_keys: Sequence[str] = (), use_model_defaults: bool = True) -> FastAPI:
+    """An ASGI app that serves `llm`, on the loop that `llm` runs on. The caller still owns `llm`, and closes it.
+
+    With `api_keys`, the routes under /v1 need one of them as a bearer token. With `use_model_defaults`, the model's
+    generation_config.json fills in the sampling fields that a request leaves out.
+    """
+    app = FastAPI(title="asyncllm", openapi_url=None)
+    tokenizer = llm.get_tokenizer()
+    defaults = llm.generation_defaults if use_model_defaults else {}
+    authorize = _KeyCheck(api_keys)
+    started = int(time.time())
+
+    def served_name(asked: str | None) -> str:
+        names = llm.served_model_names
+        if asked and asked not in names:
+            raise HTTPException(404, f"The model {reprlib.repr(asked)} does not exist; this server has {names}")
+        return asked or names[0]
+
+    @app.post("/v1/completions")
+    async def completions(request: Request) -> Response:
+        authorize(request)
+        body = await read_request(request, CompletionRequest)
+        return Reply(llm, CompletionAnswer(body, served_name(body.model), tokenizer, defaults))
+
+    @app.post("/v1/chat/completions")
+    async def chat_completions(request: Request) -> Response:
+        authorize(request)
+        body = await read_request(request, ChatRequest)
+        model = served_name(body.model)
+        token_ids = await llm.render_chat(body.messages, **template_options(body))
+        return Reply(llm, ChatAnswer(body, model, tokenizer, defaults, token_ids))
+
+    @app.get("/v1/models")
+    async def models(request: Request) -> Response:
+        authorize(request)
+        card = {"object": "model", "created": started, "owned_by": "asyncllm", "max_model_len": llm.max_model_len}
+        names = llm.served_model_names
+        cards = [{"id": name, **card, "root": names[0], "parent": None} for name in names]
+        return JsonResponse({"object": "list", "data": cards})
+
+    @app.get("/health")
+    async def health() -> Response:
+        await llm.check_health()
+        return Response()
+
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        text = prometheus_client.generate_latest(llm.registry)
+        return Response(text, media_type="text/plain; version=0.0.4; charset=utf-8")
+
+    for kind in (HTTPException, VLLMValidationError, EngineDeadError, Exception):
+        app.add_exception_handler(kind, _handle_error)
+    return app
+
+
+class _KeyCheck:
+    """Compares digests, so that the time taken tells nothing of a key, not even its length."""
+
+    def __init__(self, keys: Sequence[str]) -> None:
+        if isinstance(keys, str) or not all(keys):
+            raise ValueError("api_keys must be a list of keys, none of them empty")
+        self._digests = [hashlib.sha256(key.encode()).digest() for key in keys]
+
+    def __call__(self, request: Request) -> None:
+        if not self._digests:
+            return
+        scheme, _, token = request.headers.get("authorization", "").partition(" ")
+        given = hashlib.sha256(token.encode("latin-1")).digest()
+        matches = sum(hmac.compare_digest(given, digest) for digest in self._digests)
+        if not matches or scheme.lower() != "bearer":
+            raise HTTPException(401, "Send a valid key as 'Authorization: Bearer KEY'", {"WWW-Authenticate": "Bearer"})
+
+
+async def _handle_error(request: Request, error: Exception) -> Response:
+    return error_response(error, error.headers if isinstance(error, HTTPException) else None)

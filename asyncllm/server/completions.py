@@ -1,0 +1,79 @@
+"""POST /v1/completions."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from asyncllm.inputs import TextPrompt, TokensPrompt
+from asyncllm.outputs import CompletionOutput, RequestOutput
+from asyncllm.sampling_params import invalid
+from asyncllm.server.answer import Answer, Json
+from asyncllm.server.logprobs import Positions, completion_logprobs, prompt_logprobs
+from asyncllm.server.protocol import MAX_CHOICES, CompletionRequest
+from asyncllm.text.tokenizer import Tokenizer
+
+
+class CompletionAnswer(Answer):
+    id_prefix = "cmpl"
+    whole_object = chunk_object = "text_completion"
+
+    def __init__(
+        self, request: CompletionRequest, model: str, tokenizer: Tokenizer, defaults: Mapping[str, Any]
+    ) -> None:
+        self._tokenizer = tokenizer
+        self._echo = request.echo
+        # Evaluation harnesses score a prompt with echo and max_tokens 0. The engine draws one token, which is dropped.
+        self._prompt_only = request.echo and request.max_tokens == 0
+        self._offsets: dict[int, int] = {}
+        self._prompt_logprobs: dict[int, Positions] = {}
+        chosen = {"max_tokens": 1 if self._prompt_only else request.max_tokens, "logprobs": request.logprobs}
+        if request.echo and request.prompt_logprobs is None:
+            chosen["prompt_logprobs"] = request.logprobs
+        super().__init__(request, model, _prompts(request), request.sampling_params(defaults, **chosen))
+        self.tokenization_kwargs = {"add_special_tokens": request.add_special_tokens}
+
+    def choices(self, prompt_index: int, output: RequestOutput) -> list[Json]:
+        if output.prompt_logprobs:  # a stream reports them once, and each of its n choices echoes them
+            self._prompt_logprobs[prompt_index] = output.prompt_logprobs
+        if self._prompt_only:
+            nothing = [CompletionOutput(part.index, "", [], finish_reason="length") for part in output.outputs]
+            output = replace(output, outputs=nothing)
+        return super().choices(prompt_index, output)
+
+    def _content(self, index: int, output: RequestOutput, part: CompletionOutput, first: bool) -> Json:
+        content: Json = {"text": part.text, "logprobs": None}
+        if self.params.logprobs is not None:
+            content["logprobs"] = self._logprobs(index, output, part, echoed=first and self._echo)
+        if first and self._echo:
+            content["text"] = (output.prompt or self._tokenizer.decode(output.prompt_token_ids)) + part.text
+        if first and self.request.return_token_ids:
+            content["prompt_token_ids"] = output.prompt_token_ids
+        if self.request.prompt_logprobs is not None:
+            content["prompt_logprobs"] = prompt_logprobs(output.prompt_logprobs or ())
+        return content
+
+    def _logprobs(self, index: int, output: RequestOutput, part: CompletionOutput, echoed: bool) -> Json:
+        tokens = part.token_ids
+        positions: Positions = part.logprobs or []
+        if echoed:
+            # A request that was aborted early has not scored all of its prompt.
+            scored = self._prompt_logprobs.get(index // self.params.n, ())
+            tokens, positions = [*output.prompt_token_ids[: len(scored)], *tokens], [*scored, *positions]
+        offset = self._offsets.get(index, 0)
+        lists, self._offsets[index] = completion_logprobs(self._tokenizer, tokens, positions, offset)
+        return lists
+
+
+def _prompts(request: CompletionRequest) -> list[TextPrompt | TokensPrompt]:
+    """`prompt` is a text, a list of token ids, or a list of either."""
+    given = request.prompt
+    several = given if isinstance(given, list) and given and isinstance(given[0], str | list) else [given]
+    if len(several) > MAX_CHOICES:
+        raise invalid("prompt", f"at most {MAX_CHOICES} prompts", len(several))
+    prompts: list[TextPrompt | TokensPrompt] = [
+        TextPrompt(prompt=one) if isinstance(one, str) else TokensPrompt(prompt_token_ids=one) for one in several
+    ]
+    if request.cache_salt is not None:
+        for prompt in prompts:
+            prompt["cache_salt"] = request.cache_salt
+    return prompts

@@ -1,0 +1,71 @@
+"""Logprobs in the three shapes that clients read."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from asyncllm.outputs import Logprob
+from asyncllm.text.tokenizer import Tokenizer
+
+LOWEST = -9999.0  # JSON has no minus infinity
+
+Positions = Sequence[dict[int, Logprob] | None]
+
+
+def completion_logprobs(
+    tokenizer: Tokenizer, tokens: Sequence[int], positions: Positions, offset: int
+) -> tuple[dict[str, Any], int]:
+    """OpenAI's four lists for tokens whose text starts at `offset`, and the offset that follows them."""
+    lists: dict[str, Any] = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
+    for token, found in zip(tokens, positions, strict=True):
+        lists["tokens"].append(_name(tokenizer, token))
+        lists["token_logprobs"].append(found and _finite(found[token]))
+        lists["top_logprobs"].append(found and _by_name(tokenizer, found))
+        lists["text_offset"].append(offset)
+        offset += sum(byte & 0xC0 != 0x80 for byte in tokenizer.token_bytes(token))  # the characters it starts
+    return lists, offset
+
+
+def chat_logprobs(
+    tokenizer: Tokenizer, tokens: Sequence[int], positions: Sequence[dict[int, Logprob]], top: int
+) -> dict[str, Any]:
+    def entry(token: int, logprob: Logprob) -> dict[str, Any]:
+        spelling = list(tokenizer.token_bytes(token))
+        return {"token": _name(tokenizer, token), "logprob": _finite(logprob), "bytes": spelling}
+
+    content = [
+        entry(token, found[token]) | {"top_logprobs": [entry(*best) for best in _best_first(found)[:top]]}
+        for token, found in zip(tokens, positions, strict=True)
+    ]
+    return {"content": content}
+
+
+def prompt_logprobs(positions: Positions) -> list[dict[int, Logprob] | None]:
+    """vLLM's shape, which is that of the Python API."""
+    return [
+        found and {token: Logprob(_finite(one), one.rank, one.decoded_token) for token, one in found.items()}
+        for found in positions
+    ]
+
+
+def _by_name(tokenizer: Tokenizer, found: dict[int, Logprob]) -> dict[str, float]:
+    named: dict[str, float] = {}
+    for token, logprob in _best_first(found):
+        named.setdefault(_name(tokenizer, token), _finite(logprob))  # two tokens can have one spelling
+    return named
+
+
+def _best_first(found: dict[int, Logprob]) -> list[tuple[int, Logprob]]:
+    return sorted(found.items(), key=lambda item: -item[1].logprob)
+
+
+def _finite(logprob: Logprob) -> float:
+    return logprob.logprob if logprob.logprob > LOWEST else LOWEST
+
+
+def _name(tokenizer: Tokenizer, token: int) -> str:
+    """The token's text or, for a part of a character, its bytes."""
+    spelling = tokenizer.token_bytes(token)
+    try:
+        return spelling.decode()
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in spelling)

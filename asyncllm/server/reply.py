@@ -1,0 +1,106 @@
+"""Runs one HTTP request on the engine, for as long as its client stays."""
+
+from collections.abc import AsyncIterator, Sequence
+from contextlib import ExitStack, closing
+from operator import itemgetter
+
+import anyio
+import msgspec
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from asyncllm.async_llm import AsyncLLM
+from asyncllm.outputs import RequestOutput
+from asyncllm.server.answer import Answer, Json
+from asyncllm.server.errors import JsonResponse, error_body, error_response
+
+_EVENT_HEADERS = (
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),  # or nginx holds the events back
+)
+_encode = msgspec.json.Encoder().encode
+
+
+class Reply(Response):
+    """It opens the engine's streams itself, so that they are closed however the response ends."""
+
+    def __init__(self, llm: AsyncLLM, answer: Answer) -> None:
+        super().__init__()
+        self._llm = llm
+        self._answer = answer
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async with anyio.create_task_group() as group:
+            group.start_soon(_cancel_on_disconnect, receive, group.cancel_scope)
+            whole = await self._run(send)
+            if whole is not None:
+                await whole(scope, receive, send)
+            group.cancel_scope.cancel()
+
+    async def _run(self, send: Send) -> Response | None:
+        """The response to send, or None once it has been streamed."""
+        with ExitStack() as opened:
+            try:
+                streams = await self._open(opened)
+                if not self._answer.request.stream:
+                    return await self._collect(streams)
+            except Exception as error:
+                return error_response(error)
+            await self._stream(streams, send)
+        return None
+
+    async def _open(self, opened: ExitStack) -> Sequence[AsyncIterator[RequestOutput]]:
+        answer = self._answer
+        streams = []
+        for index, prompt in enumerate(answer.prompts):
+            stream = await self._llm.add_request(
+                prompt,
+                answer.params,
+                f"{answer.id}-{index}",
+                priority=answer.request.priority,
+                tokenization_kwargs=answer.tokenization_kwargs,
+            )
+            streams.append(opened.enter_context(closing(stream)))
+        return streams
+
+    async def _collect(self, streams: Sequence[AsyncIterator[RequestOutput]]) -> Response:
+        choices = []
+        for index, stream in enumerate(streams):
+            async for output in stream:
+                choices += self._answer.choices(index, output)
+        return JsonResponse(self._answer.message(sorted(choices, key=itemgetter("index")), with_usage=True))
+
+    async def _stream(self, streams: Sequence[AsyncIterator[RequestOutput]], send: Send) -> None:
+        await send({"type": "http.response.start", "status": 200, "headers": list(_EVENT_HEADERS)})
+        last = b""
+        try:
+            async with anyio.create_task_group() as group:
+                for index, stream in enumerate(streams):
+                    group.start_soon(self._forward, index, stream, send)
+        except Exception as error:
+            last = _event(error_body(error))
+        else:
+            if self._answer.request.stream_options.include_usage:
+                last = _event(self._answer.message([], with_usage=True))
+        await send({"type": "http.response.body", "body": last + b"data: [DONE]\n\n"})
+
+    async def _forward(self, index: int, stream: AsyncIterator[RequestOutput], send: Send) -> None:
+        answer = self._answer
+        with_usage = bool(answer.request.stream_options.continuous_usage_stats)
+        async for output in stream:
+            events = b""
+            for choice in answer.choices(index, output):  # many clients read only the first choice of a chunk
+                events += _event(answer.message([choice], with_usage=with_usage))
+            if events:
+                await send({"type": "http.response.body", "body": events, "more_body": True})
+
+
+def _event(message: Json) -> bytes:
+    return b"data: %b\n\n" % _encode(message)
+
+
+async def _cancel_on_disconnect(receive: Receive, scope: anyio.CancelScope) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
+    scope.cancel()

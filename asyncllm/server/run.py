@@ -1,0 +1,65 @@
+"""Runs the app on uvicorn until a signal comes, then takes everything down in order."""
+
+import asyncio
+import signal
+import socket
+from collections.abc import Generator
+from contextlib import contextmanager
+
+import anyio
+import uvicorn
+from fastapi import FastAPI
+
+from asyncllm.async_llm import AsyncLLM
+
+# How long a client that has stopped reading may keep its connection, once the engine has ended its stream.
+_FAREWELL_SECONDS = 2
+
+
+async def run_server(app: FastAPI, llm: AsyncLLM, listener: socket.socket, shutdown_timeout: int) -> None:
+    """On SIGTERM or SIGINT, open requests get `shutdown_timeout` seconds; then `llm` closes, which ends the rest."""
+    config = uvicorn.Config(
+        app,
+        http="httptools",
+        ws="none",
+        lifespan="off",
+        log_config=None,
+        access_log=False,
+        proxy_headers=False,
+        timeout_graceful_shutdown=shutdown_timeout + _FAREWELL_SECONDS,
+    )
+    await _Server(config, llm, shutdown_timeout).serve([listener])
+
+
+class _Server(uvicorn.Server):
+    def __init__(self, config: uvicorn.Config, llm: AsyncLLM, shutdown_timeout: int) -> None:
+        super().__init__(config)
+        self._llm = llm
+        self._shutdown_timeout = shutdown_timeout
+        self._hurry = asyncio.Event()
+
+    @contextmanager
+    def capture_signals(self) -> Generator[None, None, None]:
+        """Uvicorn's own raises the signal again afterwards, so that a clean stop would look like a kill.
+
+        The handlers stay until the loop closes.
+        """
+        for number in (signal.SIGINT, signal.SIGTERM):
+            asyncio.get_running_loop().add_signal_handler(number, self._on_signal)
+        yield
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        async with anyio.create_task_group() as group:
+            group.start_soon(self._close_engine)
+            await super().shutdown(sockets)
+            self._hurry.set()
+
+    async def _close_engine(self) -> None:
+        with anyio.move_on_after(self._shutdown_timeout):
+            await self._hurry.wait()
+        await self._llm.aclose()
+
+    def _on_signal(self) -> None:
+        if self.should_exit:
+            self._hurry.set()
+        self.should_exit = True

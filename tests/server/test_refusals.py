@@ -1,0 +1,121 @@
+import json
+import random
+
+import openai
+import pytest
+
+from asyncllm.server.protocol import MAX_BODY_BYTES, ChatRequest, CompletionRequest
+from tests.server.conftest import CONTEXT, ENDLESS, serving, strict_json
+
+COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
+GOOD = {
+    COMPLETIONS: {"prompt": "a", "max_tokens": 1},
+    CHAT: {"messages": [{"role": "user", "content": "a"}], "max_tokens": 1},
+}
+BAD_ON_BOTH = [
+    ("temperature", "hot"),
+    ("temperature", 3),
+    ("max_tokens", 0),
+    ("n", 1025),
+    ("seed", 2**64),
+    ("logit_bias", {"259": 1}),
+    ("logit_bias", {"x": 1}),
+    ("stop_token_ids", [-1]),
+    ("stop", ["a"] * 65),
+    ("stop", "a" * 1025),
+    ("cache_salt", ""),
+    ("prompt_logprobs", 1),
+    ("tools", [{"type": "function", "function": {"name": "f"}}]),
+    ("tool_choice", "required"),
+    ("response_format", {"type": "json_object"}),
+    ("best_of", 2),
+    ("chat_template", "{{ 1 }}"),
+]
+BAD = {
+    COMPLETIONS: [
+        *BAD_ON_BOTH,
+        *[
+            ("prompt", bad)
+            for bad in (None, "", [], [[]], [259], [-1], ["a", 1], [1, "a"], [1] * CONTEXT, ["a"] * 1025)
+        ],
+        ("logprobs", 21),
+    ],
+    CHAT: [
+        *BAD_ON_BOTH,
+        ("messages", []),
+        ("messages", [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]),
+        ("chat_template_kwargs", {"chat_template": "{{ 1 }}"}),
+        ("echo", True),
+    ],
+}
+
+
+@pytest.mark.parametrize("route", GOOD)
+async def test_a_bad_field_is_a_400_that_names_it_while_a_stream_goes_on(served, route):
+    async with served.http.stream("POST", COMPLETIONS, json=ENDLESS | {"stream": True}):
+        for name, value in BAD[route]:
+            response = await served.http.post(route, json=GOOD[route] | {"stream": True, name: value})
+            assert response.status_code == 400, name
+            error = response.json()["error"]
+            assert (error["param"], error["code"], error["type"]) == (name, 400, "BadRequestError")
+            assert name in error["message"]
+        await served.until(num_requests_running=1, num_requests_waiting=0)
+
+
+async def test_one_bad_prompt_ends_the_good_ones_beside_it(served):
+    response = await served.http.post(COMPLETIONS, json=ENDLESS | {"prompt": ["good", ""]})
+    assert response.status_code == 400
+    await served.until(num_requests_running=0, num_requests_waiting=0)
+
+
+async def test_fields_that_ask_for_nothing_are_accepted(served):
+    idle = {"tools": [], "tool_choice": "auto", "response_format": {"type": "text"}, "n": None, "user": "me"}
+    assert (await served.http.post(CHAT, json=GOOD[CHAT] | idle)).status_code == 200
+
+
+@pytest.mark.parametrize(("route", "kind"), [(COMPLETIONS, CompletionRequest), (CHAT, ChatRequest)])
+async def test_no_body_gives_a_500(served, route, kind):
+    for content in [b"", b"[]", b"{", b'{"a": "\xff"}', b'{"a": "\\ud800"}', b'{"a": NaN}', b'{"a":' + b"[" * 100_000]:
+        assert (await served.http.post(route, content=content)).status_code == 400, content[:20]
+    odd = [None, True, 0, -1, 2, 2**31, 10**30, 1e308, "", "\0é", [], [None], [[1]], {}, {"1": 1}, [{"role": 1}]]
+    rng = random.Random(0)
+    names = [name for name in kind.__struct_fields__ if not name.startswith("max_")]
+    for _ in range(300):
+        body = GOOD[route] | {name: rng.choice(odd) for name in rng.sample(names, rng.randint(1, 2))}
+        response = await served.http.post(route, json=body)
+        assert response.status_code in (200, 400, 404), body
+        assert '"error"' not in response.text or response.status_code != 200, body
+
+
+async def test_a_large_body_is_refused_by_its_size_or_its_length(served):
+    response = await served.http.post(COMPLETIONS, content=b" " * (MAX_BODY_BYTES + 1))
+    assert (response.status_code, strict_json(response.text)["error"]["code"]) == (413, 413)
+    text = "word " * 1_000_000
+    for route, body in ((COMPLETIONS, {"prompt": text}), (CHAT, {"messages": [{"role": "user", "content": text}]})):
+        response = await served.http.post(route, content=json.dumps(body))
+        assert response.status_code == 400
+        assert f"characters, but this model's maximum context length is {CONTEXT}" in response.text
+
+
+async def test_only_the_served_names_exist(served):
+    cards = (await served.client.models.list()).data
+    assert [(card.id, card.max_model_len, card.parent) for card in cards] == [
+        ("tiny", CONTEXT, None),
+        ("alias", CONTEXT, None),
+    ]
+    assert (await served.client.completions.create(model="alias", prompt="a", max_tokens=1)).model == "alias"
+    with pytest.raises(openai.NotFoundError, match="other"):
+        await served.client.completions.create(model="other", prompt="a")
+    assert (await served.http.get("/v1/nothing")).json()["error"]["type"] == "NotFoundError"
+    assert (await served.http.get(CHAT)).json()["error"]["code"] == 405
+
+
+async def test_a_key_guards_every_route_under_v1(long_tiny_model):
+    async with serving(long_tiny_model, {"api_keys": ["first", "key"]}) as served:
+        for header in (b"", b"Bearer", b"Bearer ke", b"Bearer keys", b"Basic key", b"Bearer \xff", b"bearer first"):
+            headers = {"authorization": header} if header else {}
+            responses = [await served.http.post(route, json=body, headers=headers) for route, body in GOOD.items()]
+            responses.append(await served.http.get("/v1/models", headers=headers))
+            assert {response.status_code for response in responses} == {200 if header == b"bearer first" else 401}
+        assert (await served.client.models.list()).data
+        assert [(await served.http.get(route)).status_code for route in ("/health", "/metrics")] == [200, 200]
