@@ -14,10 +14,14 @@ STORED = PAYLOAD + b"ALKV\x01\0\0\0" + bytes.fromhex("5361b9f11b5abd37f59e614b66
 IDENTITY = "6e066297ed8922730db5f9bcb8c7699a"
 
 
-def test_sealing_gives_the_pinned_bytes():
+def sealed():
     buffer = memoryview(bytearray(PAYLOAD + b"\xff" * chunk.TRAILER_SIZE))
     chunk.seal(SPEC, KEY, buffer)
-    assert buffer == STORED
+    return buffer
+
+
+def test_sealing_gives_the_pinned_bytes():
+    assert sealed() == STORED
     assert chunk.verify(SPEC, KEY, memoryview(STORED))
 
 
@@ -28,18 +32,18 @@ def test_the_names_are_pinned():
 
 def test_any_flipped_bit_fails():
     for bit in range(8 * len(STORED)):
-        damaged = bytearray(STORED)
+        damaged = bytearray(sealed())
         damaged[bit // 8] ^= 1 << bit % 8
         assert not chunk.verify(SPEC, KEY, memoryview(damaged))
 
 
 @pytest.mark.parametrize("change", [{"model": "0123abce"}, {"dtype": "float16"}, {"shape": (2, 2, 1, 2)}])
 def test_a_chunk_of_another_spec_with_the_same_size_fails(change):
-    assert not chunk.verify(SPEC._replace(**change), KEY, memoryview(STORED))
+    assert not chunk.verify(SPEC._replace(**change), KEY, sealed())
 
 
 def test_a_chunk_under_another_key_fails():
-    assert not chunk.verify(SPEC, KEY[::-1], memoryview(STORED))
+    assert not chunk.verify(SPEC, KEY[::-1], sealed())
 
 
 @pytest.mark.parametrize("data", [b"", STORED[1:], STORED + b"\0"], ids=["empty", "short", "long"])
