@@ -1,0 +1,209 @@
+"""The `Ops` interface over the C++ kernels. Each op's fields are those of its struct in `src/abi.h`."""
+
+import threading
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from asyncllm.ops.batch import Batch, BatchBuffer
+from asyncllm.ops.cpu.host import Arena, usable_cores
+from asyncllm.ops.cpu.library import DTYPES, Calls, Counts, Field, Kernels, Kind
+from asyncllm.ops.cpu.recording import Recording
+from asyncllm.ops.interface import DRAW_SETTINGS, KVCache, KVLayout, Matrix, Ops, UnsupportedError
+from asyncllm.ops.pool import DevicePool
+from asyncllm.ops.program import Forward, Program, Scratch
+
+LANES = 16
+
+
+class _Recorder(threading.local):
+    recording: Recording | None = None
+
+
+class CpuOps(Ops):
+    """`threads` defaults to the usable cores and `isa` to the best that the CPU has. Neither changes a bit."""
+
+    name = "cpu"
+    exact = True
+    device = torch.device("cpu")
+    activation_dtype = torch.float32
+
+    def __init__(self, dtype: torch.dtype, threads: int | None = None, isa: str | None = None) -> None:
+        if dtype not in DTYPES:
+            raise UnsupportedError(f"the CPU kernels hold weights in float32, bfloat16 or float16, not {dtype}")
+        self.dtype = dtype
+        self.pool = DevicePool()
+        self.host_pool = DevicePool()
+        self.kernels = Kernels(usable_cores() if threads is None else threads, isa)
+        self._arena = Arena()
+        self._recorder = _Recorder()
+
+    def prepare(self, layout: KVLayout, heads: int) -> None:
+        super().prepare(layout, heads)
+        if layout.block_size < LANES or layout.block_size % LANES:
+            raise UnsupportedError(f"on the CPU, block_size must be a multiple of {LANES}, not {layout.block_size}")
+        if layout.dtype != self.dtype:
+            raise UnsupportedError(f"on the CPU, KV must be {self.dtype} like the weights, not {layout.dtype}")
+
+    def new_matrix(self, outputs: int, inputs: int) -> Matrix:
+        return Matrix(self._arena.take(self.dtype, -(-outputs // LANES), inputs, LANES), outputs, inputs)
+
+    def fill_matrix(self, matrix: Matrix, first_row: int, rows: Tensor) -> None:
+        if not 0 <= first_row <= matrix.outputs - len(rows):
+            raise ValueError(f"{len(rows)} rows from row {first_row} don't fit a matrix of {matrix.outputs}")
+        source = _checked(rows.contiguous(), len(rows), matrix.inputs, dtype=self.dtype)
+        self._call(Kind.PACK, len(rows), source, first_row, *_matrix(matrix))
+
+    def new_kv(self, layout: KVLayout, blocks: int) -> KVCache:
+        self.prepare(layout, layout.kv_heads)
+        layers, heads, head_size, block_size, dtype = layout
+        page = (2, -(-head_size // LANES) * LANES, LANES)
+        return KVCache(Arena().take(dtype, blocks, layers, heads, block_size // LANES, *page), layout, blocks)
+
+    def close(self) -> None:
+        self.kernels.close()
+        self._arena.close()
+        super().close()
+
+    def record(self, forward: Forward, buffer: BatchBuffer) -> Program:
+        limits = buffer.limits
+        recording = self._recorder.recording = Recording(self.kernels, self.pool, buffer)
+        try:
+            with Scratch(recording.pin, self.activation_dtype, 0) as scratch:
+                forward(buffer.view(limits.rows, limits.sequences, limits.logit_rows), scratch)
+        except BaseException:
+            recording.close()
+            raise
+        finally:
+            self._recorder.recording = None
+        return recording
+
+    def embed(self, batch: Batch, table: Matrix, out: Tensor) -> None:
+        rows = len(batch.tokens)
+        self._call(Kind.EMBED, rows, batch.tokens, batch.drawn, *_matrix(table), _checked(out, rows, table.inputs))
+
+    def add_rms_norm(self, x: Tensor | None, residual: Tensor, weight: Tensor, eps: float, out: Tensor) -> None:
+        rows, width = residual.shape
+        for tensor in (residual, out) if x is None else (x, residual, out):
+            _checked(tensor, rows, width)
+        self._call(Kind.ADD_RMS_NORM, rows, x, residual, _checked(weight, width), width, float(eps), out)
+
+    def linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
+        rows = len(x)
+        bias = None if matrix.bias is None else _checked(matrix.bias, matrix.outputs)
+        _checked(x, rows, matrix.inputs)
+        self._call(Kind.LINEAR, rows, x, *_matrix(matrix), bias, _checked(out, rows, matrix.outputs))
+
+    def rope_write_kv(self, batch: Batch, qkv: Tensor, rope: Tensor, kv: KVCache, layer: int) -> None:
+        rows, width = len(batch.positions), (_query_heads(qkv, kv) + 2 * kv.layout.kv_heads) * kv.layout.head_size
+        _checked(qkv, rows, width)
+        _checked(rope, len(rope), kv.layout.head_size)
+        self._call(Kind.ROPE_WRITE_KV, rows, batch.positions, batch.kv_slots, qkv, width, rope, *_layer(kv, layer))
+
+    def attention(
+        self, batch: Batch, qkv: Tensor, kv: KVCache, layer: int, scale: float, window: int, out: Tensor
+    ) -> None:
+        rows, heads, head_size = len(batch.positions), _query_heads(qkv, kv), kv.layout.head_size
+        _checked(qkv, rows, qkv.shape[1])
+        _checked(out, rows, heads * head_size)
+        tables = (batch.positions, batch.row_starts, batch.table_starts, batch.block_tables)
+        floats = self.kernels.attention_scratch(rows * heads, kv.blocks * kv.layout.block_size, head_size)
+        with self._scratch() as scratch:
+            fields = (qkv, heads, *_layer(kv, layer), float(scale), window, out, scratch.take(1, floats), floats)
+            self._call(Kind.ATTENTION, rows, *tables, *fields, sequences=len(batch.table_starts))
+
+    def gated_activation(self, gate_up: Tensor, out: Tensor) -> None:
+        rows, width = out.shape
+        self._call(Kind.GATED_ACTIVATION, rows, _checked(gate_up, rows, 2 * width), width, _checked(out, rows, width))
+
+    def keep_logit_rows(self, batch: Batch, x: Tensor, out: Tensor) -> None:
+        rows, width = len(batch.logit_rows), x.shape[1]
+        if recording := self._recorder.recording:
+            recording.over_logit_rows = True
+        _checked(x, len(batch.tokens), width)
+        self._call(Kind.KEEP_ROWS, rows, batch.logit_rows, x, width, _checked(out, rows, width))
+
+    def lora_shrink(self, x: Tensor, a: Tensor, slots: Tensor, scale: float, out: Tensor) -> None:
+        _checked(out, len(x), a.shape[1])
+        self._call(Kind.LORA_SHRINK, len(x), *self._adapters(x, a, slots), float(scale), out)
+
+    def lora_expand(self, x: Tensor, b: Tensor, slots: Tensor, offset: int, add: bool, out: Tensor) -> None:
+        if offset < 0:
+            raise ValueError(f"a window of columns can't start at {offset}")
+        width = out.shape[1]
+        _checked(out, len(x), width)
+        self._call(Kind.LORA_EXPAND, len(x), *self._adapters(x, b, slots), offset, add, width, out)
+
+    def log_softmax(self, logits: Tensor) -> None:
+        rows, vocab = logits.shape
+        self._call(Kind.LOG_SOFTMAX, rows, _checked(logits, rows, vocab), vocab)
+
+    def draw(self, logits: Tensor, settings: Tensor, out: Tensor) -> None:
+        rows, vocab = logits.shape
+        _checked(logits, rows, vocab)
+        _checked(settings, rows, DRAW_SETTINGS.itemsize // 4, dtype=torch.int32)
+        _checked(out, rows, dtype=torch.int32)
+        with self._scratch() as scratch:
+            self._call(Kind.DRAW, rows, logits, vocab, settings, out, scratch.take(self.kernels.threads, vocab))
+
+    def gather_kv(self, kv: KVCache, blocks: Sequence[int], chunk: Tensor) -> None:
+        self._copy_kv(kv, blocks, chunk, to_chunk=True)
+
+    def scatter_kv(self, kv: KVCache, blocks: Sequence[int], chunk: Tensor) -> None:
+        self._copy_kv(kv, blocks, chunk, to_chunk=False)
+
+    def _copy_kv(self, kv: KVCache, blocks: Sequence[int], chunk: Tensor, to_chunk: bool) -> None:
+        if outside := [block for block in blocks if block >= kv.blocks or (to_chunk and block < 0)]:
+            raise IndexError(f"block {outside[0]} is outside a pool of {kv.blocks}")
+        _checked(chunk, *kv.layout.chunk_shape(len(blocks) * kv.layout.block_size), dtype=self.dtype)
+        calls = Calls()
+        calls.add(
+            Kind.COPY_KV, self.dtype, False, *_cache(kv), torch.tensor(blocks, dtype=torch.int32), chunk, to_chunk
+        )
+        self.kernels.run_beside(calls, Counts(len(blocks), 0, 0))
+
+    def _adapters(self, x: Tensor, weights: Tensor, slots: Tensor) -> tuple[Field, ...]:
+        count, outputs, inputs = weights.shape
+        _checked(x, len(x), inputs)
+        _checked(weights, count, outputs, inputs, dtype=self.dtype)
+        return x, weights, count, outputs, inputs, _checked(slots, len(x), dtype=torch.int32)
+
+    def _scratch(self) -> Scratch:
+        recording = self._recorder.recording
+        return Scratch(recording.pin if recording else self.pool, torch.float32, 0)
+
+    def _call(self, kind: Kind, rows: int, *fields: Field, sequences: int = 0) -> None:
+        if recording := self._recorder.recording:
+            return recording.add(kind, self.dtype, rows, fields)
+        calls = Calls()
+        calls.add(kind, self.dtype, False, *fields)
+        self.kernels.run(calls, Counts(rows, sequences, 0))
+
+
+def _checked(tensor: Tensor, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+    """The kernels trust what they are given."""
+    if tensor.shape != shape or tensor.dtype != dtype:
+        raise ValueError(f"expected {dtype} of {list(shape)}, not {tensor.dtype} of {list(tensor.shape)}")
+    return tensor
+
+
+def _matrix(matrix: Matrix) -> tuple[Field, ...]:
+    return matrix.data, matrix.outputs, matrix.inputs
+
+
+def _cache(kv: KVCache) -> tuple[Field, ...]:
+    return kv.data, kv.layout.layers, kv.layout.kv_heads, kv.layout.head_size, kv.layout.block_size
+
+
+def _layer(kv: KVCache, layer: int) -> tuple[Field, ...]:
+    if not 0 <= layer < kv.layout.layers:
+        raise IndexError(f"layer {layer} is outside a cache of {kv.layout.layers}")
+    return *_cache(kv), layer
+
+
+def _query_heads(qkv: Tensor, kv: KVCache) -> int:
+    groups, rest = divmod(qkv.shape[1], kv.layout.kv_heads * kv.layout.head_size)
+    if rest or groups < 3:
+        raise ValueError(f"{qkv.shape[1]} columns are not whole query, key and value heads of {kv.layout}")
+    return (groups - 2) * kv.layout.kv_heads

@@ -1,0 +1,84 @@
+#include "abi.h"
+
+#ifdef ASYNCLLM_HAS_AVX2
+#include <cpuid.h>
+#endif
+
+#include <exception>
+#include <vector>
+
+#include "thread_pool.h"
+
+namespace asyncllm {
+
+extern const Kernels avx2_kernels, portable_kernels;
+
+namespace {
+
+struct Isa {
+    const char* name;
+    const Kernels* kernels;
+    bool (*is_supported)();
+};
+
+#ifdef ASYNCLLM_HAS_AVX2
+bool has_avx2() {
+    unsigned eax, ebx, ecx, edx;
+    const bool f16c = __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C);
+    return f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+}
+#endif
+
+// Best first.
+const Isa kIsas[] = {
+#ifdef ASYNCLLM_HAS_AVX2
+    {"avx2", &avx2_kernels, has_avx2},
+#endif
+    {"portable", &portable_kernels, [] { return true; }},
+};
+
+const Isa* supported_isa(int64_t index) {
+    static const auto supported = [] {
+        std::vector<const Isa*> found;
+        for (const Isa& isa : kIsas)
+            if (isa.is_supported()) found.push_back(&isa);
+        return found;
+    }();
+    return index < int64_t(supported.size()) ? supported[index] : nullptr;
+}
+
+}  // namespace
+
+const char* asyncllm_abi() { return ASYNCLLM_ABI_DIGEST; }
+
+int64_t asyncllm_op_bytes() { return sizeof(Op); }
+
+const char* asyncllm_isa(int64_t index) {
+    const Isa* isa = supported_isa(index);
+    return isa ? isa->name : nullptr;
+}
+
+int64_t asyncllm_attention_scratch(int64_t isa, int64_t queries, int64_t context, int64_t head_size, int64_t threads) {
+    return supported_isa(isa)->kernels->attention_scratch(queries, context, head_size, threads);
+}
+
+ThreadPool* asyncllm_start_threads(int64_t threads) {
+    try {
+        return new ThreadPool(threads);
+    } catch (const std::exception&) {
+        return nullptr;
+    }
+}
+
+void asyncllm_join_threads(ThreadPool* pool) { delete pool; }
+
+void asyncllm_run(int64_t isa, ThreadPool* pool, const Op* ops, int64_t count, int64_t rows, int64_t sequences,
+                  int64_t logit_rows) {
+    const Kernels& kernels = *supported_isa(isa)->kernels;
+    for (const Op* op = ops; op != ops + count; ++op) {
+        const Step step{pool, op->over_logit_rows ? logit_rows : rows, sequences};
+        if (step.rows > 0) kernels.run(*op, step);
+    }
+}
+
+}  // namespace asyncllm

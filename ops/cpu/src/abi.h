@@ -1,0 +1,202 @@
+// The library's C interface. A step is an array of Ops, each a run of 8-byte fields that backend.py fills in order.
+#pragma once
+
+#include <cstdint>
+
+namespace asyncllm {
+
+class ThreadPool;
+
+enum class Dtype : int64_t { float32, bfloat16, float16 };
+
+// Panels of 16 outputs, each [inputs][16]. The last is padded.
+struct Matrix {
+    void* panels;
+    int64_t outputs, inputs;
+};
+
+// kv.h describes the layout.
+struct Cache {
+    void* data;
+    int64_t layers, heads, head_size, block_size;
+};
+
+struct Pack {
+    const char* source;  // need not be aligned
+    int64_t first_row;
+    Matrix matrix;
+};
+
+struct Embed {
+    const int32_t *tokens, *drawn;
+    Matrix table;
+    float* out;
+};
+
+struct AddRmsNorm {
+    const float* x;  // may be null
+    float* residual;
+    const float* weight;
+    int64_t width;
+    double eps;
+    float* out;
+};
+
+struct Linear {
+    const float* x;
+    Matrix matrix;
+    const float* bias;  // may be null
+    float* out;
+};
+
+struct RopeWriteKv {
+    const int32_t *positions, *slots;
+    float* qkv;
+    int64_t width;
+    const float* rope;
+    Cache cache;
+    int64_t layer;
+};
+
+struct Attention {
+    const int32_t *positions, *row_starts, *table_starts, *block_tables;
+    const float* qkv;
+    int64_t query_heads;
+    Cache cache;
+    int64_t layer;
+    double scale;
+    int64_t window;
+    float* out;
+    float* scratch;  // sized by asyncllm_attention_scratch
+    int64_t scratch_floats;
+};
+
+struct GatedActivation {
+    const float* gate_up;
+    int64_t width;
+    float* out;
+};
+
+struct KeepRows {
+    const int32_t* indices;
+    const float* x;
+    int64_t width;
+    float* out;
+};
+
+struct Adapters {
+    const void* weights;  // [slots][outputs][inputs]
+    int64_t slots, outputs, inputs;
+};
+
+struct LoraShrink {
+    const float* x;
+    Adapters a;
+    const int32_t* slots;
+    double scale;
+    float* out;
+};
+
+struct LoraExpand {
+    const float* x;
+    Adapters b;
+    const int32_t* slots;
+    int64_t offset, add, width;
+    float* out;
+};
+
+struct LogSoftmax {
+    float* logits;
+    int64_t vocab;
+};
+
+struct DrawSettings {
+    uint64_t seed;
+    int32_t position, top_k;
+    float temperature, top_p, min_p;
+    int32_t unused;
+};
+
+struct Draw {
+    float* logits;
+    int64_t vocab;
+    const char* settings;  // a DrawSettings for each row
+    int32_t* out;
+    uint32_t* scratch;  // [threads][vocab]
+};
+
+// Its rows are blocks.
+struct CopyKv {
+    Cache cache;
+    const int32_t* blocks;
+    char* chunk;
+    int64_t to_chunk;
+};
+
+enum class Kind : int64_t {
+    pack,
+    embed,
+    add_rms_norm,
+    linear,
+    rope_write_kv,
+    attention,
+    gated_activation,
+    keep_rows,
+    lora_shrink,
+    lora_expand,
+    log_softmax,
+    draw,
+    copy_kv,
+};
+
+struct Op {
+    Kind kind;
+    Dtype dtype;  // of the weights or KV
+    int64_t over_logit_rows;
+    union {
+        Pack pack;
+        Embed embed;
+        AddRmsNorm add_rms_norm;
+        Linear linear;
+        RopeWriteKv rope_write_kv;
+        Attention attention;
+        GatedActivation gated_activation;
+        KeepRows keep_rows;
+        LoraShrink lora_shrink;
+        LoraExpand lora_expand;
+        LogSoftmax log_softmax;
+        Draw draw;
+        CopyKv copy_kv;
+    };
+};
+
+// What an op runs over, and on.
+struct Step {
+    ThreadPool* pool;  // null for the calling thread alone
+    int64_t rows, sequences;
+};
+
+// The ops, compiled for one instruction set.
+struct Kernels {
+    void (*run)(const Op& op, const Step& step);
+    int64_t (*attention_scratch)(int64_t queries, int64_t context, int64_t head_size, int64_t threads);
+};
+
+#pragma GCC visibility push(default)
+extern "C" {
+// A digest of this file, by which a library that was built from other sources is refused.
+const char* asyncllm_abi();
+int64_t asyncllm_op_bytes();
+// The name of the index'th best instruction set that this CPU has, or null past the last.
+const char* asyncllm_isa(int64_t index);
+int64_t asyncllm_attention_scratch(int64_t isa, int64_t queries, int64_t context, int64_t head_size, int64_t threads);
+// Null if the threads can't be started. The caller of asyncllm_run counts as one of them.
+ThreadPool* asyncllm_start_threads(int64_t threads);
+void asyncllm_join_threads(ThreadPool* pool);
+// A pool serves one call at a time.
+void asyncllm_run(int64_t isa, ThreadPool* pool, const Op* ops, int64_t count, int64_t rows, int64_t sequences,
+                  int64_t logit_rows);
+}
+#pragma GCC visibility pop
+
+}  // namespace asyncllm

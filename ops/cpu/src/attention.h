@@ -1,0 +1,214 @@
+// Causal attention over the paged cache: how a step's queries and segments are cut up and shared out.
+#pragma once
+
+#include "kv.h"
+#include "segment.h"
+
+namespace asyncllm::ASYNCLLM_ISA {
+
+// A KV head's queries are numbered row by row. A piece is a run of them from one sequence, which share what they read.
+constexpr int64_t kPieceQueries = 192, kQueriesWorthWidening = 36;
+
+struct Piece {
+    int64_t head;
+    const int32_t* blocks;
+    Range queries;
+};
+
+// Where one thread's arrays start, in floats.
+struct WorkspaceLayout {
+    int64_t scores = 0, partials, widened, totals, queries, size;
+
+    explicit WorkspaceLayout(int64_t head_size)
+        : partials(kTileRows * kSegment),
+          widened(partials + kTileRows * PartialLayout(head_size).size),
+          totals(widened + WidenedSegment::floats(head_size)),
+          queries(totals + kPieceQueries * PartialLayout(head_size).size),
+          size(round_up(queries + kPieceQueries * head_size, kLanes)) {}
+};
+
+// A workspace for each thread, then room to keep partials. A step with more of them than that is run by piece.
+inline int64_t attention_scratch(int64_t queries, int64_t context, int64_t head_size, int64_t threads) {
+    constexpr int64_t kMostPerThread = 1 << 20;
+    const int64_t partials = queries * ceil_div(context, kSegment) * PartialLayout(head_size).size;
+    return threads * WorkspaceLayout(head_size).size + (threads > 1 ? std::min(partials, threads * kMostPerThread) : 0);
+}
+
+template <class T>
+class Attender {
+public:
+    Attender(const Attention& op, const Step& step)
+        : op_(op),
+          step_(step),
+          head_size_(op.cache.head_size),
+          group_(op.query_heads / op.cache.heads),
+          partial_(head_size_),
+          workspace_(head_size_) {
+        for (int64_t sequence = 0; sequence < step.sequences; ++sequence) {
+            const Range queries = queries_of(sequence);
+            pieces_ += ceil_div(queries.size(), kPieceQueries);
+            if (queries.size() > 0) segments_ = std::max(segments_, segments_of(seen_by(queries.end - 1)).end);
+        }
+    }
+
+    void run() const {
+        const int64_t threads = thread_count(step_), tiles = op_.cache.heads * pieces_;
+        const int64_t spare = op_.scratch_floats - threads * workspace_.size;
+        const bool fits = step_.rows * op_.query_heads * segments_ * partial_.size <= spare;
+        if (segments_ > 1 && tiles < 8 * threads && fits) return run_by_segment(op_.scratch + threads * workspace_.size);
+        run_by_piece();
+    }
+
+private:
+    void run_by_piece() const {
+        for_tiles(step_, op_.cache.heads * pieces_, [&](int64_t tile, int64_t thread) {
+            const Piece piece = find_piece(tile);
+            float* own = op_.scratch + thread * workspace_.size;
+            const auto total = [&](int64_t query) {
+                return own + workspace_.totals + (query - piece.queries.first) * partial_.size;
+            };
+            for (int64_t query = piece.queries.first; query < piece.queries.end; ++query) partial_.clear(total(query));
+            attend(piece, segments_of(seen_by(piece)), own,
+                   [&](int64_t query, const float* partial) { partial_.merge(total(query), partial); });
+            for (int64_t query = piece.queries.first; query < piece.queries.end; ++query)
+                partial_.finish(total(query), head_size_, output(piece.head, query));
+        });
+    }
+
+    // Too few pieces to keep the threads evenly busy: keep every partial, and merge in a second stage.
+    void run_by_segment(float* partials) const {
+        const auto kept = [&](int64_t head, int64_t query, int64_t segment) {
+            return partials + ((head * segments_ + segment) * step_.rows * group_ + query) * partial_.size;
+        };
+        for_tiles(step_, op_.cache.heads * pieces_ * segments_, [&](int64_t tile, int64_t thread) {
+            const Piece piece = find_piece(tile / segments_);
+            const Range own = segments_of(seen_by(piece));
+            const int64_t segment = tile % segments_;
+            if (segment < own.first || segment >= own.end) return;
+            attend(piece, {segment, segment + 1}, op_.scratch + thread * workspace_.size,
+                   [&](int64_t query, const float* partial) {
+                       std::memcpy(kept(piece.head, query, segment), partial, partial_.size * sizeof(float));
+                   });
+        });
+        const int64_t queries = op_.row_starts[step_.sequences] * group_;
+        for_tiles(step_, op_.cache.heads * queries, [&](int64_t tile, int64_t thread) {
+            const int64_t head = tile / queries, query = tile % queries;
+            float* total = op_.scratch + thread * workspace_.size + workspace_.totals;
+            partial_.clear(total);
+            const Range segments = segments_of(seen_by(query));
+            for (int64_t i = segments.first; i < segments.end; ++i) partial_.merge(total, kept(head, query, i));
+            partial_.finish(total, head_size_, output(head, query));
+        });
+    }
+
+    // Calls `use(query, partial)` for each query and each of `segments` that it sees.
+    template <class Use>
+    void attend(const Piece& piece, Range segments, float* own, Use use) const {
+        const int64_t width = (op_.query_heads + 2 * op_.cache.heads) * head_size_;
+        const float scale = op_.scale * kLog2E;  // scores are in powers of two
+        for (int64_t query = piece.queries.first; query < piece.queries.end; ++query) {
+            const float* from = op_.qkv + query / group_ * width + (piece.head * group_ + query % group_) * head_size_;
+            float* to = own + workspace_.queries + (query - piece.queries.first) * head_size_;
+            for (int64_t i = 0, size = head_size_; i < size; ++i) to[i] = from[i] * scale;
+        }
+        const Range seen = seen_by(piece);
+        for (int64_t segment = segments.first; segment < segments.end; ++segment) {
+            const CachedSegment<T> cached = find_segment(piece, seen, segment);
+            if (piece.queries.size() < kQueriesWorthWidening) {
+                attend_strips(piece, segment, cached, own, use);
+            } else {
+                const WidenedSegment widened(cached, within(seen, segment), own + workspace_.widened);
+                attend_strips(piece, segment, widened, own, use);
+            }
+        }
+    }
+
+    template <class Segment, class Use>
+    void attend_strips(const Piece& piece, int64_t index, const Segment& segment, float* own, Use use) const {
+        const int64_t strips = ceil_div(piece.queries.size(), kTileRows);
+        float* partials = own + workspace_.partials;
+        for (int64_t strip = 0; strip < strips; ++strip) {
+            const Range part = even_part(piece.queries.size(), strips, strip);
+            const int64_t first = piece.queries.first + part.first;
+            Range seen[kTileRows];
+            for (int64_t r = 0; r < part.size(); ++r) seen[r] = within(seen_by(first + r), index);
+            with_constant<kTileRows>(part.size(), [&](auto rows) {
+                const float* queries = own + workspace_.queries + part.first * head_size_;
+                attend_segment<decltype(rows)::value>(segment, seen, queries, own + workspace_.scores, partials);
+            });
+            for (int64_t r = 0; r < part.size(); ++r)
+                if (seen[r].size() > 0) use(first + r, partials + r * partial_.size);
+        }
+    }
+
+    // Where `seen` has no page the nearest one stands in, which is harmless to prefetch.
+    CachedSegment<T> find_segment(const Piece& piece, Range seen, int64_t index) const {
+        const Cache& cache = op_.cache;
+        CachedSegment<T> segment;
+        segment.head_size = head_size_;
+        segment.half_page = half_page(cache);
+        for (int64_t page = 0; page < 2 * kSegmentPages; ++page) {
+            const int64_t wanted = index * kSegment + page * kLanes;
+            if (page > 0 && wanted >= seen.end) {
+                segment.pages[page] = segment.pages[page - 1];
+                continue;
+            }
+            const uint32_t position = std::max(wanted, seen.first), block_size = cache.block_size;
+            segment.pages[page] =
+                find_page<T>(cache, piece.blocks[position / block_size], op_.layer, piece.head, position % block_size);
+        }
+        // No earlier segment has asked for the first one's keys.
+        if (index == seen.first / kSegment)
+            for (int64_t key = within(seen, index).first; key < within(seen, index).end; key += kLanes)
+                for (int64_t byte = 0; byte < segment.half_page * int64_t(sizeof(T)); byte += kLineBytes)
+                    prefetch(segment.pages[key / kLanes], byte);
+        return segment;
+    }
+
+    // A sequence's later pieces see more, and come first so that a stage ends on short ones.
+    Piece find_piece(int64_t tile) const {
+        for (int64_t sequence = 0, index = tile % pieces_;; ++sequence) {
+            const Range queries = queries_of(sequence);
+            const int64_t pieces = ceil_div(queries.size(), kPieceQueries);
+            if (index < pieces) {
+                const Range part = even_part(queries.size(), pieces, pieces - 1 - index);
+                const int32_t* blocks = op_.block_tables + op_.table_starts[sequence];
+                return {tile / pieces_, blocks, {queries.first + part.first, queries.first + part.end}};
+            }
+            index -= pieces;
+        }
+    }
+
+    Range queries_of(int64_t sequence) const {
+        return {op_.row_starts[sequence] * group_, op_.row_starts[sequence + 1] * group_};
+    }
+
+    Range seen_by(int64_t query) const {
+        const int64_t end = op_.positions[query / group_] + 1;
+        return {op_.window > 0 ? std::max<int64_t>(end - op_.window, 0) : 0, end};
+    }
+
+    Range seen_by(const Piece& piece) const {
+        return {seen_by(piece.queries.first).first, seen_by(piece.queries.end - 1).end};
+    }
+
+    static Range segments_of(Range seen) { return {seen.first / kSegment, ceil_div(seen.end, kSegment)}; }
+
+    static Range within(Range seen, int64_t segment) {
+        const auto clip = [&](int64_t key) { return std::clamp<int64_t>(key - segment * kSegment, 0, kSegment); };
+        return {clip(seen.first), clip(seen.end)};
+    }
+
+    float* output(int64_t head, int64_t query) const {
+        return op_.out + (query / group_ * op_.query_heads + head * group_ + query % group_) * head_size_;
+    }
+
+    const Attention& op_;
+    const Step& step_;
+    const int64_t head_size_, group_;
+    const PartialLayout partial_;
+    const WorkspaceLayout workspace_;
+    int64_t pieces_ = 0, segments_ = 0;  // for each KV head; of the longest sequence
+};
+
+}  // namespace asyncllm::ASYNCLLM_ISA

@@ -1,0 +1,162 @@
+// Attention of a few queries over one segment of the context.
+//
+// Segments are cut at fixed positions. Each gives a query a partial result that owes nothing to any other segment or
+// query, and partials are merged in order of position. So it makes no difference to the bits which queries are
+// computed together, or whether one thread takes all of a query's segments.
+#pragma once
+
+#include "parallel.h"
+
+namespace asyncllm::ASYNCLLM_ISA {
+
+constexpr int64_t kSegment = 256, kSegmentPages = kSegment / kLanes;
+
+// A partial is the weighted sum of values, 16 lanes of summed weights, and the best score, to which both are relative.
+struct PartialLayout {
+    int64_t weights, best, size;
+
+    explicit PartialLayout(int64_t head_size)
+        : weights(round_up(head_size, kLanes)), best(weights + kLanes), size(best + kLanes) {}
+
+    void clear(float* partial) const {
+        for (int64_t i = 0; i < best; i += kLanes) store(partial + i, broadcast(0));
+        partial[best] = -kInfinity;
+    }
+
+    void merge(float* total, const float* partial) const {
+        const float top = std::max(total[best], partial[best]);
+        const Vec keep = exp2(broadcast(total[best] - top)), take = exp2(broadcast(partial[best] - top));
+        for (int64_t i = 0; i < best; i += kLanes) store(total + i, fma(load(partial + i), take, load(total + i) * keep));
+        total[best] = top;
+    }
+
+    void finish(const float* total, int64_t head_size, float* out) const {
+        const Vec scale = broadcast(1 / sum_of(load(total + weights)));
+        for (int64_t i = 0; i < head_size; i += kLanes) store(out + i, head_size - i, load(total + i) * scale);
+    }
+};
+
+// A segment read straight from the cache, for when few queries use it. Its pages come from memory while there is
+// arithmetic to do: the values during scoring, and the next segment's keys during weighing.
+template <class T>
+struct CachedSegment {
+    int64_t head_size, half_page;
+    const T* pages[2 * kSegmentPages];  // this segment's, then the next one's
+
+    static auto prefetcher(const T* panel) {
+        return [panel](int64_t k) { prefetch(panel, k * kLanes * sizeof(T)); };
+    }
+
+    template <int Rows>
+    ALWAYS_INLINE void add_scores(Vec (&sums)[Rows][1], const float* queries, int64_t page) const {
+        multiply_add(sums, queries, head_size, pages[page], head_size, prefetcher(pages[page] + half_page));
+    }
+
+    template <int Rows>
+    ALWAYS_INLINE void add_values(Vec (&sums)[Rows][1], const float* weights, Range keys, int64_t column) const {
+        for (uint64_t key = keys.first, end; key < uint64_t(keys.end); key = end) {
+            const uint64_t page = key / kLanes, within = (column + key % kLanes) * kLanes;
+            end = std::min<uint64_t>((page + 1) * kLanes, keys.end);
+            multiply_add(sums, weights + key, kSegment, pages[page] + half_page + within, end - key,
+                         prefetcher(pages[kSegmentPages + page] + within));
+        }
+    }
+};
+
+// A segment widened once into contiguous panels, for when many queries use it.
+struct WidenedSegment {
+    int64_t head_size, half_page;
+    float *key_panels, *value_panels;
+
+    static int64_t floats(int64_t head_size) { return 2 * kSegment * round_up(head_size, kLanes); }
+
+    template <class T>
+    WidenedSegment(const CachedSegment<T>& cached, Range keys, float* scratch)
+        : head_size(cached.head_size),
+          half_page(cached.half_page),
+          key_panels(scratch),
+          value_panels(scratch + kSegmentPages * half_page) {
+        const int64_t half = half_page;
+        for (int64_t page = keys.first / kLanes; page * kLanes < keys.end; ++page) {
+            const T *from = cached.pages[page], *next = cached.pages[page + 1];
+            float *keys_to = key_panels + page * half, *values_to = value_panels + page * kLanes * kLanes;
+            for (int64_t square = 0; square < half; square += kLanes * kLanes) {
+                for (int64_t i = 0; i < kLanes * kLanes; i += kLanes) {
+                    prefetch(next, 2 * (square + i) * sizeof(T));
+                    store(keys_to + square + i, load(from + square + i));
+                    store(values_to + square * kSegmentPages + i, load(from + half + square + i));
+                }
+            }
+        }
+    }
+
+    template <int Rows>
+    ALWAYS_INLINE void add_scores(Vec (&sums)[Rows][1], const float* queries, int64_t page) const {
+        multiply_add(sums, queries, head_size, key_panels + page * half_page, head_size, [](int64_t) {});
+    }
+
+    template <int Rows>
+    ALWAYS_INLINE void add_values(Vec (&sums)[Rows][1], const float* weights, Range keys, int64_t column) const {
+        const float* panel = value_panels + column * kSegment + keys.first * kLanes;
+        multiply_add(sums, weights + keys.first, kSegment, panel, keys.size(), [](int64_t) {});
+    }
+};
+
+template <int Rows, class Segment>
+NEVER_INLINE void score(const Segment& segment, Range keys, const float* queries, float* scores) {
+    for (int64_t page = keys.first / kLanes; page * kLanes < keys.end; ++page) {
+        Vec sums[Rows][1];
+        UNROLLED for (int r = 0; r < Rows; ++r) sums[r][0] = broadcast(0);
+        segment.add_scores(sums, queries, page);
+        UNROLLED for (int r = 0; r < Rows; ++r) store(scores + r * kSegment + page * kLanes, sums[r][0]);
+    }
+}
+
+// Turns one query's scores into weights, and starts its partial with their sum and the best score.
+NEVER_INLINE inline void soften(float* scores, Range keys, PartialLayout layout, float* partial) {
+    const Range pages{keys.first / kLanes * kLanes, round_up(keys.end, kLanes)};
+    std::fill(scores + pages.first, scores + keys.first, -kInfinity);
+    std::fill(scores + keys.end, scores + pages.end, -kInfinity);
+    Vec bests = broadcast(-kInfinity), sum = broadcast(0);
+    for (int64_t i = pages.first; i < pages.end; i += kLanes) bests = max(load(scores + i), bests);
+    const float best = max_of(bests);
+    for (int64_t i = pages.first; i < pages.end; i += kLanes) {
+        const Vec weights = exp2(load(scores + i) - broadcast(best));
+        store(scores + i, weights);
+        sum = sum + weights;
+    }
+    layout.clear(partial);
+    store(partial + layout.weights, sum);
+    partial[layout.best] = best;
+}
+
+template <int Rows, class Segment>
+NEVER_INLINE void weigh(const Segment& segment, Range keys, const float* weights, float* partials) {
+    const PartialLayout layout(segment.head_size);
+    for (int64_t column = 0; column < layout.weights; column += kLanes) {
+        Vec sums[Rows][1];
+        UNROLLED for (int r = 0; r < Rows; ++r) sums[r][0] = load(partials + r * layout.size + column);
+        segment.add_values(sums, weights, keys, column);
+        UNROLLED for (int r = 0; r < Rows; ++r) store(partials + r * layout.size + column, sums[r][0]);
+    }
+}
+
+// Writes a partial for each query that sees any keys. Neither end of `seen` goes down from one query to the next.
+template <int Rows, class Segment>
+void attend_segment(const Segment& segment, const Range* seen, const float* queries, float* scores, float* partials) {
+    const PartialLayout layout(segment.head_size);
+    score<Rows>(segment, {seen[0].first, seen[Rows - 1].end}, queries, scores);
+    for (int r = 0; r < Rows; ++r)
+        if (seen[r].size() > 0) soften(scores + r * kSegment, seen[r], layout, partials + r * layout.size);
+
+    // A hidden value is left out, not weighed by zero, because it may be NaN.
+    const auto weigh_alone = [&](int r, Range keys) {
+        if (keys.size() > 0) weigh<1>(segment, keys, scores + r * kSegment, partials + r * layout.size);
+    };
+    const Range shared{seen[Rows - 1].first, std::max(seen[Rows - 1].first, seen[0].end)};
+    for (int r = 0; r < Rows; ++r) weigh_alone(r, {seen[r].first, std::min(seen[r].end, shared.first)});
+    if (shared.size() > 0) weigh<Rows>(segment, shared, scores, partials);
+    for (int r = 0; r < Rows; ++r) weigh_alone(r, {shared.end, seen[r].end});
+}
+
+}  // namespace asyncllm::ASYNCLLM_ISA

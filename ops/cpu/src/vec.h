@@ -1,0 +1,107 @@
+// The vector type of the instruction set being compiled, and the arithmetic that is written once over it.
+#pragma once
+
+#include <algorithm>
+#include <limits>
+#include <type_traits>
+
+#include ASYNCLLM_VEC_HEADER
+
+namespace asyncllm::ASYNCLLM_ISA {
+
+constexpr int64_t kLineBytes = 64;
+constexpr float kInfinity = std::numeric_limits<float>::infinity();
+constexpr double kLog2E = 1.4426950408889634, kLn2 = 0.6931471805599453;
+
+constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
+
+// The address may lie outside any object, so it is computed as an integer.
+ALWAYS_INLINE void prefetch(const void* base, int64_t bytes) {
+    __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + bytes));
+}
+
+template <class T>
+NEVER_INLINE void widen_tail(const T* from, int64_t count, float filler, float* lanes) {
+    for (int64_t i = 0; i < kLanes; ++i) lanes[i] = i < count ? widen(from[i]) : filler;
+}
+
+// These two touch only the first `count` lanes' memory. A count above 16 is 16.
+template <class T>
+ALWAYS_INLINE Vec load(const T* from, int64_t count, float filler = 0) {
+    if (__builtin_expect(count >= kLanes, 1)) return load(from);
+    float lanes[kLanes];
+    widen_tail(from, count, filler, lanes);
+    return load(lanes);
+}
+
+ALWAYS_INLINE void store(float* to, int64_t count, Vec v) {
+    if (__builtin_expect(count >= kLanes, 1)) return store(to, v);
+    float lanes[kLanes];
+    store(lanes, v);
+    std::memcpy(to, lanes, count * sizeof(float));
+}
+
+ALWAYS_INLINE float sum_of(Vec v) {
+    return fold(v, [](Vec a, Vec b) { return a + b; });
+}
+
+ALWAYS_INLINE float max_of(Vec v) {
+    return fold(v, [](Vec a, Vec b) { return max(a, b); });
+}
+
+// The Taylor series of 2^x.
+constexpr double exp2_term(int power) { return power == 0 ? 1 : exp2_term(power - 1) * kLn2 / power; }
+
+// For x up to 128; within 3e-7. Exactly 1 at 0, exactly 0 from -127 down, and NaN for NaN.
+ALWAYS_INLINE Vec exp2(Vec x) {
+    constexpr float kTerms[] = {exp2_term(0), exp2_term(1), exp2_term(2), exp2_term(3),
+                                exp2_term(4), exp2_term(5), exp2_term(6)};
+    // Adding this rounds to a whole number, and leaves that number's biased exponent in the low bits.
+    const Vec rounder = broadcast(0x1.8p23f + 127);
+    x = max(broadcast(-127), x);
+    const Vec rounded = x + rounder, fraction = x - (rounded - rounder);
+    Vec series = broadcast(kTerms[6]);
+    UNROLLED for (int power = 5; power >= 0; --power) series = fma(series, fraction, broadcast(kTerms[power]));
+    return series * low_bits_as_exponent(rounded);
+}
+
+// The one inner loop of matmul and attention: sums[r][p] += x[r][k] * panel p's row k, for each k in order.
+// No lane ever meets another, so a sum is the same bits whatever the tile's shape.
+// `on_line(k)` is called once for each cache line of a panel, to prefetch.
+template <int Rows, int Panels, class T, class OnLine>
+ALWAYS_INLINE void multiply_add(Vec (&sums)[Rows][Panels], const float* x, int64_t x_stride, const T* panels,
+                                int64_t depth, OnLine on_line) {
+    constexpr int kPerLine = kLineBytes / (kLanes * sizeof(T));
+    const auto add = [&](int64_t k) __attribute__((always_inline)) {
+        UNROLLED for (int p = 0; p < Panels; ++p) {
+            const Vec weights = load(panels + (p * depth + k) * kLanes);
+            UNROLLED for (int r = 0; r < Rows; ++r) sums[r][p] = fma(broadcast(x[r * x_stride + k]), weights, sums[r][p]);
+        }
+    };
+    int64_t k = 0;
+    for (; k + kPerLine <= depth; k += kPerLine) {
+        on_line(k);
+        UNROLLED for (int i = 0; i < kPerLine; ++i) add(k + i);
+    }
+    if (k < depth) add(k);
+}
+
+// Calls `use` with `count`, from 1 to Most, as a compile-time constant.
+template <int Most, class Use>
+ALWAYS_INLINE void with_constant(int64_t count, Use use) {
+    if (count == Most) return use(std::integral_constant<int, Most>());
+    if constexpr (Most > 1) with_constant<Most - 1>(count, use);
+}
+
+// Transposes `rows` by `columns` elements, each at most 16. Strides are in bytes.
+template <int Size>
+ALWAYS_INLINE void transpose(const char* from, int64_t from_stride, char* to, int64_t to_stride, int64_t rows,
+                             int64_t columns) {
+    if (rows == kLanes && columns == kLanes) return transpose<Size>(from, from_stride, to, to_stride);
+    for (int64_t row = 0; row < rows; ++row)
+        for (int64_t column = 0; column < columns; ++column)
+            std::memcpy(to + column * to_stride + row * Size, from + row * from_stride + column * Size, Size);
+}
+
+}  // namespace asyncllm::ASYNCLLM_ISA
