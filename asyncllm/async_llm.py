@@ -1,7 +1,9 @@
 """The engine's Python interface. A program written for vLLM's `AsyncLLM` runs on it with new imports."""
 
 import asyncio
+import concurrent.futures
 import contextlib
+import threading
 import time
 import uuid
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Mapping, Sequence
@@ -27,6 +29,8 @@ from asyncllm.text.tokenizer import Tokenizer
 
 Messages = Sequence[Mapping[str, Any]]
 
+MAX_PROMPT_COPIES = 2**24  # in tokens: each of a request's `n` answers keeps the prompt
+
 
 class AsyncLLM:
     """Loads a model, which blocks, and then serves it on the event loop that first calls it."""
@@ -39,12 +43,13 @@ class AsyncLLM:
         config = ModelConfig.read(folder)
         tokenizer_folder = folder if args.tokenizer is None else find_folder(args.tokenizer, weights=False)
         self.tokenizer = Tokenizer.load(tokenizer_folder, args.chat_template)
-        self._runner = runner = start_runner(args, folder, config)
+        runner = start_runner(args, folder, config)
 
         self.max_model_len: int = runner.limits.context
         self.exact: bool = runner.ops.exact  # whether batching and caching leave every bit of an answer unchanged
         self.served_model_names = args.served_model_names
         self.generation_defaults: dict[str, Any] = dict(config.generation_defaults)
+        self._kv_capacity = runner.kv.num_blocks * runner.limits.block_size
         self._checker = InputChecker(self.tokenizer, config.vocab_size, self.max_model_len, args.max_logprobs)
         eos_token_ids = {*config.eos_token_ids, self.tokenizer.eos_token_id}
         self._core = core = EngineCore(args, runner, [i for i in eos_token_ids if i in range(config.vocab_size)])
@@ -56,6 +61,7 @@ class AsyncLLM:
         self.registry.register(core.metrics)
         self._tokenizing: dict[object, str] = {}  # the ids of requests that have not reached the core yet
         self._closing: asyncio.Task[None] | None = None
+        self._freeing = threading.Lock()
         self._closed = False
 
     @classmethod
@@ -188,7 +194,7 @@ class AsyncLLM:
         await self.aclose()
 
     async def aclose(self, timeout: float | None = None) -> None:
-        """End open streams with an error, flush to the store for up to `timeout` seconds, and stop the runner."""
+        """End open streams with an error, flush to the store for up to `timeout` seconds, and free the model."""
         if self._closed:
             return
         self._core.attach()
@@ -200,22 +206,26 @@ class AsyncLLM:
     def shutdown(self, timeout: float | None = None) -> None:
         """`aclose` as a blocking call. It works on the loop, on another thread, and after the loop has closed."""
         loop = self._core.loop
-        if self._closed:
-            return
-        if loop is not None and loop.is_running() and loop is not _running_loop():
-            asyncio.run_coroutine_threadsafe(self.aclose(timeout), loop).result()
-        elif self._closing is None or self._closing.done():
+        if not self._closed and loop is not None and loop.is_running() and loop is not _running_loop():
+            closing = asyncio.run_coroutine_threadsafe(self.aclose(timeout), loop)
+            while not closing.done() and loop.is_running():  # a loop that ends meanwhile leaves the rest to us
+                concurrent.futures.wait([closing], timeout=0.1)
+        if not self._closed and (self._closing is None or self._closing.done()):
             self._core.stop(EngineDeadError("the engine was shut down"))
             if self._remote is not None:
                 self._remote.close(timeout)
-            self._runner.close()
-            self._closed = True
+            self._free_model()
 
     async def _close(self, timeout: float | None) -> None:
         if self._remote is not None:
             await self._remote.aclose(timeout)
-        await anyio.to_thread.run_sync(self._runner.close)
-        self._closed = True
+        await anyio.to_thread.run_sync(self._free_model)
+
+    def _free_model(self) -> None:
+        with self._freeing:
+            if not self._closed:
+                self._core.close()
+                self._remote, self._closed = None, True
 
     async def _add(
         self, prepare: Callable[[], Awaitable[Prompt]], params: SamplingParams, request_id: str | None, priority: int
@@ -244,12 +254,15 @@ class AsyncLLM:
 
     def _fit_pool(self, params: SamplingParams, prompt_length: int) -> SamplingParams:
         """Cut `max_tokens` to the KV pool, as it was cut to the context, so that every request can end."""
-        capacity = self._runner.kv.num_blocks * self._runner.limits.block_size
-        room = capacity - prompt_length + 1  # the last token needs no KV
+        if params.n * prompt_length > MAX_PROMPT_COPIES:
+            raise invalid(
+                "n", f"at most {MAX_PROMPT_COPIES // prompt_length} for {prompt_length} prompt tokens", params.n
+            )
+        room = self._kv_capacity - prompt_length + 1  # the last token needs no KV
         if room < max(params.min_tokens, 1):
             name, extra = ("prompt", "") if room < 1 else ("min_tokens", f" and min_tokens is {params.min_tokens}")
             raise VLLMValidationError(
-                f"prompt has {prompt_length} tokens{extra}, but the whole KV cache holds {capacity}: "
+                f"prompt has {prompt_length} tokens{extra}, but the whole KV cache holds {self._kv_capacity}: "
                 "send fewer, or raise kv_cache_memory_bytes",
                 parameter=name,
             )

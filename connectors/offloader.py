@@ -4,6 +4,7 @@ import asyncio
 import concurrent.futures
 import contextlib
 import logging
+import math
 import threading
 import time
 from collections import OrderedDict
@@ -55,11 +56,12 @@ class _Copy(NamedTuple):
 class _Notes:
     """A set of keys that forgets the old ones."""
 
-    def __init__(self) -> None:
+    def __init__(self, seconds: float) -> None:
+        self._seconds = seconds
         self._times: OrderedDict[bytes, float] = OrderedDict()
 
     def __contains__(self, key: bytes) -> bool:
-        return key in self._times and time.monotonic() - self._times[key] < NOTE_SECONDS
+        return key in self._times and time.monotonic() - self._times[key] < self._seconds
 
     def add(self, key: bytes) -> None:
         self._times[key] = time.monotonic()
@@ -76,12 +78,15 @@ class Offloader:
         self.stats = OffloadStats()
         self._open_store, self._spec, self._kv = open_store, spec, kv
         self._chunk_bytes = chunk.stored_size(spec)
-        self._copier = concurrent.futures.ThreadPoolExecutor(2, thread_name_prefix="asyncllm-copy")
+        # Apart, so that a load never waits behind copies that nobody is waiting for.
+        self._scatterer = concurrent.futures.ThreadPoolExecutor(2, "asyncllm-scatter")
+        self._gatherer = concurrent.futures.ThreadPoolExecutor(1, "asyncllm-gather")
         self._queue: OrderedDict[bytes, _Copy] = OrderedDict()
-        self._in_store = _Notes()
-        self._unreadable = _Notes()  # the store says that it has these, so they are written without asking
+        self._in_store = _Notes(NOTE_SECONDS)
+        self._unreadable = _Notes(math.inf)  # the store may claim to have these, so they are written without asking
         self._back_off = self._retry_at = 0.0
         self._session: _Session | None = None
+        self._closed = False
 
     @property
     def is_backing_off(self) -> bool:
@@ -120,7 +125,7 @@ class Offloader:
         if self.stats.queued_bytes + self._chunk_bytes > max(QUEUE_BYTES, QUEUE_CHUNKS * self._chunk_bytes):
             return None
         buffer = self._kv.take_buffer(self._chunk_bytes)
-        made = self._copier.submit(self._gather, wanted, buffer)
+        made = self._gatherer.submit(self._gather, wanted, buffer)
         self._queue[wanted.key] = _Copy(wanted.key, buffer, made)
         self.stats.queued_bytes += self._chunk_bytes
         self._current_session().has_work.set()
@@ -134,7 +139,7 @@ class Offloader:
         try:
             await self._flush(timeout)
         finally:
-            self._copier.shutdown()
+            self._stop_copying()
 
     def close(self, timeout: float | None = None) -> None:
         """`aclose` for when the loop can't run meanwhile: a thread flushes, over a connection of its own."""
@@ -144,7 +149,12 @@ class Offloader:
             flusher = threading.Thread(target=lambda: asyncio.run(self._flush(timeout)), name="asyncllm-flush")
             flusher.start()
             flusher.join()
-        self._copier.shutdown()
+        self._stop_copying()
+
+    def _stop_copying(self) -> None:
+        self._closed = True
+        self._scatterer.shutdown()
+        self._gatherer.shutdown()
 
     # Loading
 
@@ -153,8 +163,8 @@ class Offloader:
             return False
         buffer = self._kv.take_buffer(self._chunk_bytes)
         try:
-            if await self._call(store.get(wanted.key, buffer.view), self._chunk_bytes):
-                if await _finish(self._copier.submit(self._scatter, wanted, buffer)):
+            if await self._call(store.get(wanted.key, buffer.view), self._chunk_bytes) and not self._closed:
+                if await _finish(self._scatterer.submit(self._scatter, wanted, buffer)):
                     self.stats.loaded += 1
                     self._in_store.add(wanted.key)
                     return True
@@ -202,7 +212,8 @@ class Offloader:
             while self._queue:
                 key, buffer, made = next(iter(self._queue.values()))
                 if key in self._unreadable or not (await self._call(store.contains([key])))[0]:
-                    await _finish(made)
+                    await asyncio.shield(asyncio.wrap_future(made))
+                    self._unreadable.add(key)  # a put that is cut short may leave it so
                     await self._call(store.put(key, buffer.view), self._chunk_bytes)
                     self.stats.stored += 1
                 self._unreadable.discard(key)
@@ -240,7 +251,7 @@ class Offloader:
 
     def _note_failure(self, error: Exception) -> None:
         self.stats.errors += 1
-        self._in_store = _Notes()  # it may come back empty
+        self._in_store = _Notes(NOTE_SECONDS)  # it may come back empty
         if not self._back_off:
             logger.warning("The KV store has failed, so prompts are computed until it is back: %r", error)
         if not self.is_backing_off:
@@ -274,7 +285,8 @@ class _Session(NamedTuple):
 async def _finish(copy: concurrent.futures.Future[T]) -> T:
     """Await a copy. One that has begun can't be stopped, so a cancelled caller waits the moment that it takes."""
     try:
-        return await asyncio.shield(asyncio.wrap_future(copy))
+        return await asyncio.wrap_future(copy)
     except asyncio.CancelledError:
-        concurrent.futures.wait([copy])
+        if not copy.cancel():
+            concurrent.futures.wait([copy])
         raise

@@ -47,21 +47,22 @@ def mock_server():
 
 
 @pytest.fixture(autouse=True)
-def _no_leaks(request):
-    threads, descriptors = set(threading.enumerate()), _open_descriptors()
-
-    def check():
-        leaks = _leaked_threads(threads)
-        if _open_descriptors() - descriptors:
-            gc.collect()
-            leaks += [f"descriptor {number} ({target})" for number, target in _open_descriptors() - descriptors]
-        if leaks:
-            pytest.fail(f"the test left behind: {', '.join(leaks)}", pytrace=False)
-
-    # Finalizers run in reverse, so this one runs after the test's event loop has closed.
-    request.node.addfinalizer(check)
+def _no_leaks(request, _no_leaked_threads_or_descriptors):
+    """In this order, tasks are checked while the test's event loop runs, and the rest once it has closed."""
     if inspect.iscoroutinefunction(getattr(request, "function", None)):
         request.getfixturevalue("_no_leaked_tasks")
+
+
+@pytest.fixture
+def _no_leaked_threads_or_descriptors():
+    threads, descriptors = set(threading.enumerate()), _open_descriptors()
+    yield
+    leaks = _leaked_threads(threads)
+    if _open_descriptors() - descriptors:
+        gc.collect()
+        leaks += [f"descriptor {number} ({target})" for number, target in _open_descriptors() - descriptors]
+    if leaks:
+        pytest.fail(f"the test left behind: {', '.join(leaks)}", pytrace=False)
 
 
 @pytest.fixture

@@ -28,7 +28,7 @@ logger = logging.getLogger(__name__)
 
 
 class EngineCore:
-    """Only `post` may be called from another thread than the loop's."""
+    """Only `post` and `close` may be called from another thread than the loop's."""
 
     def __init__(self, args: AsyncEngineArgs, runner: Runner, eos_token_ids: Collection[int]) -> None:
         self.scheduler = Scheduler(
@@ -37,7 +37,7 @@ class EngineCore:
             prefix_caching=args.enable_prefix_caching,
             chunked_prefill=args.enable_chunked_prefill,
         )
-        self.metrics = Metrics(args, runner, self.scheduler)
+        self.metrics = Metrics(args, runner.limits, runner.ops, self.scheduler)
         self.loop: asyncio.AbstractEventLoop | None = None
         self.error: EngineDeadError | None = None
         self._runner = runner
@@ -63,8 +63,9 @@ class EngineCore:
 
     def post(self, callback: Callable[[], None]) -> None:
         """Run `callback` on the loop, before the next step is planned."""
-        self._posted.append(callback)
-        self._wake_from_thread()
+        if self.error is None:
+            self._posted.append(callback)
+            self._wake_from_thread()
 
     def add(self, request: Request, priority: int) -> None:
         params, prompt = request.params, request.prompt
@@ -103,9 +104,10 @@ class EngineCore:
     async def reset_prefix_cache(self, preempt: bool) -> bool:
         if not preempt:
             return self.scheduler.reset_prefix_cache()
-        self._resets.append(asyncio.get_running_loop().create_future())
+        done: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
+        self._resets.append(done)
         self._wake()
-        return await self._resets[-1]
+        return await done
 
     def stop(self, error: EngineDeadError) -> None:
         """Plan no more, and give every waiter the error. The first error stays."""
@@ -117,6 +119,13 @@ class EngineCore:
         self._requests.clear()
         self._answers.clear()
         self._answer_resets(False)
+
+    def close(self) -> None:
+        """After `stop`: wait for the steps in flight, and let go of the model and its KV. Any thread may do this."""
+        self._runner.close()
+        del self._runner
+        self.scheduler.remote = None
+        self._posted.clear()
 
     def dead_error(self) -> EngineDeadError:
         """A new one each time, since raising an exception adds to its traceback."""

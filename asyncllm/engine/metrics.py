@@ -13,8 +13,9 @@ from prometheus_client.registry import Collector
 from asyncllm.args import AsyncEngineArgs
 from asyncllm.connectors.offloader import OffloadStats
 from asyncllm.engine.request import Answer
-from asyncllm.engine.runner import Runner
 from asyncllm.engine.scheduler import Scheduler
+from asyncllm.ops.batch import StepLimits
+from asyncllm.ops.interface import Ops
 
 _FIRST_TOKEN = (0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75, 1, 2.5, 5, 7.5, 10, 20, 40, 80, 160)
 _PER_TOKEN = (0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.75, 1, 2.5, 5, 7.5, 10, 20, 40, 80)
@@ -40,15 +41,15 @@ class _Histogram:
 
 
 class Metrics(Collector):
-    def __init__(self, args: AsyncEngineArgs, runner: Runner, scheduler: Scheduler) -> None:
+    def __init__(self, args: AsyncEngineArgs, limits: StepLimits, ops: Ops, scheduler: Scheduler) -> None:
         self.offload: OffloadStats | None = None
-        self._args, self._runner, self._scheduler = args, runner, scheduler
+        self._args, self._ops, self._scheduler = args, ops, scheduler
         self._labels = {"model_name": args.served_model_names[0], "engine": "0"}
         self._prompt_tokens = self._local_tokens = self._remote_tokens = self._generated_tokens = 0
         self._finished = dict.fromkeys(("stop", "length", "abort", "error"), 0)
 
         lengths = [n for power in range(10) for n in (10**power, 2 * 10**power, 5 * 10**power)]
-        lengths = [n for n in lengths if n <= runner.limits.context]
+        lengths = [n for n in lengths if n <= limits.context]
         self._first_token = _Histogram(
             "time_to_first_token_seconds", "From arrival to the first token.", (*_FIRST_TOKEN, 640, 2560)
         )
@@ -115,7 +116,7 @@ class Metrics(Collector):
         yield self._counter("vllm:num_preemptions", "Sequences sent back to the queue.", scheduler.preemptions)
         yield self._counter("vllm:request_success", "Finished answers.", self._finished, "finished_reason")
         config = self._labels | {
-            "block_size": str(self._runner.limits.block_size),
+            "block_size": str(self._args.block_size),
             "num_gpu_blocks": str(blocks.num_blocks),
             "enable_prefix_caching": str(self._args.enable_prefix_caching),
             "gpu_memory_utilization": str(self._args.gpu_memory_utilization),
@@ -139,8 +140,7 @@ class Metrics(Collector):
         yield self._counter("vllm:external_prefix_cache_hits", "Tokens loaded from the store.", remote)
 
     def _device(self) -> Iterator[Metric]:
-        ops = self._runner.ops
-        pools = {name: pool.stats() for name, pool in ops.pools().items()}
+        pools = {name: pool.stats() for name, pool in self._ops.pools().items()}
         for family, field, description in (
             (self._counter, "hits", "Blocks served from the pool."),
             (self._counter, "misses", "Blocks that had to be allocated."),
@@ -150,7 +150,7 @@ class Metrics(Collector):
         ):
             values = {name: getattr(stats, field) for name, stats in pools.items()}
             yield family(f"asyncllm:pool_{field}", description, values, "pool")
-        replaced = len(ops.replaced_kernels)
+        replaced = len(self._ops.replaced_kernels)
         yield self._gauge("asyncllm:replaced_kernels", "Kernels that failed their check at start.", replaced)
 
     def _store(self, stats: OffloadStats) -> Iterator[Metric]:

@@ -109,7 +109,8 @@ class Scheduler:
             sequence.writers -= 1
             if outcome.error is not None:
                 sequence.cacheable = False
-            self._advance(sequence, work.start + len(work.tokens))
+            # A sequence that was aborted never learnt which token its pending row stood for.
+            self._advance(sequence, min(work.start + len(work.tokens), len(sequence.tokens)))
             if sequence.state is State.FINISHED:
                 if not sequence.writers:
                     self._release(sequence)
