@@ -2,6 +2,7 @@
 
 import reprlib
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from enum import Enum
 from numbers import Integral, Real
@@ -145,7 +146,8 @@ def check_token_ids(name: str, values: Any, vocab_size: int = MAX_COUNT) -> list
 
 def _number(name: str, value: Any, low: float, high: float, *, above: bool = False) -> float:
     if isinstance(value, Real) and not isinstance(value, bool):
-        number = float(max(min(value, 1e308), -1e308))  # an int can be too large for a float
-        if low <= number <= high and not (above and number == low):
-            return number
+        with suppress(OverflowError):  # an int can be too large for a float
+            number = float(value)
+            if low <= number <= high and not (above and number == low):
+                return number
     raise invalid(name, f"a number {'above' if above else 'from'} {low:g} up to {high:g}", value)

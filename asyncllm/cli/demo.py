@@ -86,7 +86,7 @@ def _chat(llm: "AsyncLLM", document: str, question: str) -> str:
 
 async def _ask(llm: "AsyncLLM", document: str, salt: str) -> Run:
     params = SamplingParams(temperature=0, max_tokens=64, logprobs=0, output_kind=RequestOutputKind.DELTA)
-    typer.echo(f"Q: {QUESTION}\nA: ", nl=False)
+    typer.echo(f"{QUESTION}\nAnswer: ", nl=False)
     first_token_seconds = 0.0
     answer: list[tuple[int, float]] = []
     start = time.perf_counter()

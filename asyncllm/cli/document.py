@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from itertools import count
 
-QUESTION = "Who built the Skerry Point lighthouse, and why?"
+QUESTION = "Question: Who built the Skerry Point lighthouse, and when?"
 
 _HISTORY = """\
 The Skerry Point lighthouse was built in 1874 by the engineer Margaret Holloway. She built it because eleven ships \

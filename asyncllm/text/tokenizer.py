@@ -52,6 +52,9 @@ class Tokenizer:
 
         self.chat_template = templates.get("default")
         self.special_tokens_map = {role: _content(config[role]) for role in _ROLES if config.get(role)}
+        # Some tokenizer.json files leave it to the config to say that these are special.
+        marked = {token.content for token in backend.get_added_tokens_decoder().values() if token.special}
+        backend.add_special_tokens([token for token in self.special_tokens_map.values() if token not in marked])
         self.bos_token, self.bos_token_id = self._special("bos_token")
         self.eos_token, self.eos_token_id = self._special("eos_token")
         self.pad_token, self.pad_token_id = self._special("pad_token")
@@ -133,7 +136,8 @@ class Tokenizer:
         if template is None:
             message = "This model has no chat template: give one with --chat-template, or send a plain prompt"
             raise VLLMValidationError(message, parameter="messages")
-        text = template.render(conversation, **(self.special_tokens_map | options))
+        options = self.special_tokens_map | options
+        text = template.render(conversation, **options)
         if not tokenize:
             return text
         # A template writes the special tokens that its model needs, so the tokenizer must add none.

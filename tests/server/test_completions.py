@@ -4,7 +4,9 @@ import random
 
 import pytest
 
-from asyncllm import SamplingParams
+from asyncllm import Logprob, SamplingParams
+from asyncllm.server import logprobs
+from asyncllm.text.tokenizer import Tokenizer
 from tests.checkpoints import write_tiny_llama
 from tests.server.conftest import serving, strict_json
 
@@ -140,3 +142,12 @@ async def test_the_models_sampling_defaults_fill_what_a_request_leaves_out(tmp_p
         default, overridden = [await complete(served, n=2, temperature=1, seed=0, top_k=top_k) for top_k in (None, 0)]
     assert (default.choices[0].text == default.choices[1].text) == use_model_defaults
     assert overridden.choices[0].text != overridden.choices[1].text
+
+
+@pytest.mark.parametrize("value", [-math.inf, math.nan])
+def test_a_logprob_that_json_cannot_hold_becomes_the_lowest(tiny_model, value):
+    tokenizer, positions = Tokenizer.load(tiny_model), [{5: Logprob(value)}]
+    lists, _ = logprobs.completion_logprobs(tokenizer, [5], positions, 0)
+    assert lists["token_logprobs"] == [*lists["top_logprobs"][0].values()] == [-9999]
+    assert logprobs.chat_logprobs(tokenizer, [5], positions, 1)["content"][0]["logprob"] == -9999
+    assert logprobs.prompt_logprobs(positions)[0][5].logprob == -9999

@@ -6,6 +6,7 @@ from transformers import AutoTokenizer
 
 from asyncllm.errors import StartupError
 from asyncllm.text.tokenizer import Tokenizer
+from tests.text.conftest import write_sentencepiece_tokenizer
 
 
 @pytest.mark.parametrize("text", ["", "Hello , world !", " é猫🙂\n\n<|im_end|> 123", "long text. " * 500], ids=len)
@@ -20,6 +21,13 @@ def test_it_agrees_with_transformers(byte_level, real_folder, text):
     for name in ("bos_token", "eos_token_id", "pad_token_id", "unk_token", "vocab_size", "chat_template"):
         assert getattr(byte_level, name) == getattr(theirs, name)
     assert len(byte_level) == len(theirs)
+
+
+def test_a_token_that_only_the_config_calls_special_is_special(tmp_path):
+    ours = Tokenizer.load(write_sentencepiece_tokenizer(tmp_path, eos_token="ab"))
+    ids = AutoTokenizer.from_pretrained(tmp_path).encode("c abc")
+    assert ours.encode("c abc") == ids
+    assert ours.eos_token_id in ours.special_ids.intersection(ids)
 
 
 def test_only_the_caller_truncates_and_nothing_pads(sentencepiece):

@@ -1,0 +1,54 @@
+import re
+
+import pytest
+import typer
+
+from asyncllm.cli.demo import Run, report
+from asyncllm.mocks import MockLmcacheServer
+from tests.checkpoints import write_tiny_llama
+from tests.cli.conftest import run
+
+SERVER_ONLY = ("fastapi", "starlette", "uvicorn", "pydantic", "msgspec", "transformers")
+
+
+def loaded_tokens(result):
+    return [int(count) for count in re.findall(r"(\d+) of \d+ prompt tokens from the store", result.stdout)]
+
+
+def test_the_real_model_answers_twice_without_the_servers_libraries():
+    result = run("demo", without=SERVER_ONLY)
+    assert result.returncode == 0, result.stderr
+    assert loaded_tokens(result) == [0, 2048]
+    assert result.stdout.count("Margaret Holloway") >= 2
+    assert "Same bits (token ids and logprobs): yes" in result.stdout
+
+
+def test_a_store_that_has_seen_the_demo_still_starts_cold(tmp_path):
+    with MockLmcacheServer() as store:
+        for _ in range(2):
+            result = run("demo", "--model", write_tiny_llama(tmp_path), "--kv_store", store.url)
+            assert (result.returncode, loaded_tokens(result)) == (0, [0, 2048]), result.stderr
+
+
+@pytest.mark.parametrize(
+    ("exact", "change", "fails"),
+    [
+        (True, {}, False),
+        (True, {"answer": [(7, -0.50000006)]}, True),
+        (True, {"answer": [(8, -0.5)]}, True),
+        (False, {"answer": [(7, -0.6)]}, False),
+        (False, {"loaded_tokens": 0}, True),
+    ],
+)
+def test_it_fails_when_the_store_did_not_do_its_job(exact, change, fails, capsys):
+    cold = Run(first_token_seconds=2.0, prompt_tokens=300, loaded_tokens=0, answer=[(7, -0.5)], exact=exact)
+    restarted = cold._replace(**{"first_token_seconds": 0.1, "loaded_tokens": 256} | change)
+    if fails:
+        with pytest.raises(typer.Exit) as raised:
+            report(cold, restarted)
+        assert raised.value.exit_code == 1
+    else:
+        report(cold, restarted)
+    printed = capsys.readouterr().out
+    assert "20.0x" in printed
+    assert ("logprobs): yes" in printed) == ("answer" not in change)
