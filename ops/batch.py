@@ -45,6 +45,7 @@ class Batch(NamedTuple):
     table_starts: Tensor  # [sequences] where each sequence's blocks begin in block_tables
     block_tables: Tensor
     drawn: Tensor  # [limits.logit_rows] the previous step's tokens
+    context: int  # no sequence is ever longer
 
 
 class BatchBuffer:
@@ -56,7 +57,7 @@ class BatchBuffer:
         self.limits = limits
         self._upload = upload
         table_entries = limits.sequences * -(-limits.context // limits.block_size)
-        sizes = [*[limits.rows] * 4, limits.logit_rows, limits.sequences + 1, limits.sequences, table_entries]
+        sizes = [*_field_sizes(*limits[:3]), table_entries]
         # Fields start on 16-byte boundaries, which the GPU kernels are specialised for.
         *self._offsets, total = accumulate((-(-size // 4) * 4 for size in sizes), initial=0)
         self._host = np.zeros(total, np.int32)
@@ -69,15 +70,15 @@ class BatchBuffer:
         counts = (rows, sequences, logit_rows)
         if batch := self._views.get(counts):
             return batch
-        sizes = [*[rows] * 4, logit_rows, sequences + 1, sequences, len(self._host)]
+        sizes = [*_field_sizes(*counts), len(self._host)]
         fields = [self._device[offset : offset + size] for offset, size in zip(self._offsets, sizes, strict=True)]
-        batch = Batch._make([*fields, self.drawn])
+        batch = Batch._make([*fields, self.drawn, self.limits.context])
         if rows == sequences == logit_rows:  # decode steps repeat; mixed ones are too varied to keep
             self._views[counts] = batch
         return batch
 
     def load(self, spans: Sequence[Span], padding: int = 0) -> Batch:
-        """Describe `spans`, followed by `padding` rows that belong to empty sequences."""
+        """Describe `spans`, followed by `padding` rows, and as many empty sequences and logit rows as fit."""
         block_size = self.limits.block_size
         tokens: list[int] = []
         positions: list[int] = []
@@ -96,14 +97,22 @@ class BatchBuffer:
             table_starts.append(len(tables))
             tables += span.blocks
 
-        counts = (len(tokens) + padding, len(spans) + padding, len(logit_rows) + padding)
-        if any(count > limit for count, limit in zip(counts, self.limits[:3], strict=True)):
-            raise ValueError(f"a step of {counts} rows, sequences and logit rows exceeds {self.limits}")
+        rows, sequences, logits = len(tokens) + padding, len(spans), len(logit_rows)
+        if rows > self.limits.rows or sequences > self.limits.sequences or logits > self.limits.logit_rows:
+            raise ValueError(f"{rows} rows, {sequences} sequences and {logits} logit rows exceed {self.limits}")
+        sequences = min(sequences + padding, self.limits.sequences)
+        logits = min(logits + padding, self.limits.logit_rows)
         fields = (tokens, positions, kv_slots, adapter_slots, logit_rows, row_starts, table_starts)
         fillers = (0, 0, NO_SLOT, NO_SLOT, 0, len(tokens), 0)
-        for offset, values, filler in zip(self._offsets, fields, fillers, strict=False):
-            self._host[offset : offset + len(values) + padding] = values + [filler] * padding
+        sizes = _field_sizes(rows, sequences, logits)
+        for offset, size, values, filler in zip(self._offsets, sizes, fields, fillers, strict=False):
+            self._host[offset : offset + size] = values + [filler] * (size - len(values))
         used = self._offsets[-1] + len(tables)
         self._host[self._offsets[-1] : used] = tables
         self._upload(self._host[:used], self._device[:used])
-        return self.view(*counts)
+        return self.view(rows, sequences, logits)
+
+
+def _field_sizes(rows: int, sequences: int, logit_rows: int) -> list[int]:
+    """Of `Batch`'s fields, up to the block tables."""
+    return [rows, rows, rows, rows, logit_rows, sequences + 1, sequences]

@@ -53,7 +53,7 @@ def select_ops(
     if backend == "auto" and device.type == "cuda":
         try:
             from asyncllm.ops.cuda.backend import CudaOps
-            from asyncllm.ops.cuda.runtime import DriverRuntime
+            from asyncllm.ops.cuda.driver import DriverRuntime
         except ModuleNotFoundError as error:
             remedy = "install asyncllm with its cuda extra (pip install '.[cuda]'), or pass --device cpu"
             raise UnsupportedError(f"the CUDA back end needs {error.name}: {remedy}") from error

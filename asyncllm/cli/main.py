@@ -3,6 +3,7 @@
 import typer
 
 from asyncllm.cli.demo import demo
+from asyncllm.cli.doctor import doctor
 from asyncllm.cli.serve import serve
 from asyncllm.cli.spelling import VllmSpelling
 
@@ -14,3 +15,4 @@ app = typer.Typer(
 )
 app.command(cls=VllmSpelling)(serve)
 app.command(cls=VllmSpelling)(demo)
+app.command(cls=VllmSpelling)(doctor)

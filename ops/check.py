@@ -1,0 +1,55 @@
+"""Checks a back end's kernels against `reference`, on its own device."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+
+import torch
+from torch import Tensor
+
+from asyncllm.ops.interface import KVLayout, Ops
+from asyncllm.ops.reference import ReferenceOps
+from asyncllm.ops.trials import OP_NAMES, Shape, Trials
+
+# A few decoding rows and a mixed batch, which kernels treat differently.
+BATCHES = ([(290, 1), (0, 2)], [(240, 40), (5, 1), (0, 30)])
+
+
+def failing_ops(ops: Ops, layout: KVLayout, heads: int) -> Iterator[tuple[str, str]]:
+    """Yields each failing op with its fault. An op that the caller then replaces can't fail the later ones."""
+    for name in OP_NAMES:
+        try:
+            error = worst_error(ops, name, layout, heads)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as crash:  # a compiler or a driver can raise anything
+            yield name, f"{type(crash).__name__}: {str(crash).strip().rpartition(chr(10))[2]}"
+            continue
+        if not error <= tolerance(ops):
+            yield name, f"relative error {error:.1e}"
+
+
+def tolerance(ops: Ops) -> float:
+    """A few roundings of a 16-bit result."""
+    return 2 * max(torch.finfo(ops.dtype).eps, torch.finfo(torch.float16).eps)
+
+
+def worst_error(ops: Ops, name: str, layout: KVLayout, heads: int) -> float:
+    """The largest relative error of any row, or NaN."""
+    reference = ReferenceOps(ops.dtype, ops.device)
+    errors = []
+    for spans in BATCHES:
+        shape = Shape(layout._replace(layers=2), heads, width=512, outputs=304, spans=spans)
+        for got, wanted in zip(_results(ops, shape, name), _results(reference, shape, name), strict=True):
+            if not wanted.is_floating_point():
+                errors.append((got != wanted).any().cpu().double())
+                continue
+            got, wanted = got.cpu().double(), wanted.cpu().double()
+            errors.append(((got - wanted).norm(dim=-1) / wanted.norm(dim=-1)).max())
+    return float(torch.stack(errors).max())
+
+
+def _results(ops: Ops, shape: Shape, name: str) -> Sequence[Tensor]:
+    with closing(Trials(ops, shape)) as trials:
+        trial = getattr(trials, name)()
+        trial.run()
+        return list(trial.results())

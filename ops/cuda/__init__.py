@@ -1,0 +1,1 @@
+"""The CUDA back end: CUDA C++ for memory-bound kernels, Triton for tensor-core ones."""

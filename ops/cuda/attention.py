@@ -1,0 +1,210 @@
+"""Paged attention for any mix of prefill and decode, with the same bits for a row in every batch.
+
+Keys are cut by absolute position into splits of a fixed size. Each split gets a softmax of its own, and the
+results are merged in order: by the same program in a large batch, and by a second kernel in a small one, where
+the splits run side by side to fill the GPU. Running maxima are whole numbers in base 2, so every rescaling is
+exact and the two ways agree.
+"""
+
+from collections.abc import Callable
+
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+from asyncllm.ops.batch import Batch
+from asyncllm.ops.cuda.runtime import Runtime, triton_options
+from asyncllm.ops.interface import KVCache
+
+SPLIT_KEYS = 256
+TILE_QUERIES = 64  # a tile's tokens times the query heads that share a KV head
+MOST_ROWS_SPLIT_APART = 32
+LOG2_E = 1.4426950408889634
+NO_PEAK = tl.constexpr(-1e30)  # finite, so that a row with no key yet makes no NaN
+
+
+@triton.jit
+def _merge(
+    peak: tl.tensor, mass: tl.tensor, mix: tl.tensor, new_peak: tl.tensor, new_mass: tl.tensor, new_mix: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    top = tl.maximum(peak, new_peak)
+    old, new = tl.exp2(peak - top), tl.exp2(new_peak - top)
+    return top, mass * old + new_mass * new, mix * old[:, None] + new_mix * new[:, None]
+
+
+@triton.jit
+def _find_sequence(row_starts: tl.tensor, sequences: int, tile: tl.tensor, TOKENS: tl.constexpr) -> tl.tensor:
+    """Sequence s owns the tiles from row_starts[s] // TOKENS + s on, which is always enough for its rows."""
+    found = -1
+    for first in range(0, sequences, 256):
+        index = first + tl.arange(0, 256)
+        first_tile = tl.load(row_starts + index, index < sequences, 0) // TOKENS + index
+        found += tl.sum(((index < sequences) & (first_tile <= tile)).to(tl.int32))
+    return found
+
+
+@triton.jit(do_not_specialize=["sequences", "splits", "window"])
+def _attend(
+    qkv: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    positions: tl.tensor,
+    row_starts: tl.tensor,
+    table_starts: tl.tensor,
+    block_tables: tl.tensor,
+    partials: tl.tensor,
+    out: tl.tensor,
+    sequences: int,
+    splits: int,
+    window: int,
+    scale: float,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    HEAD_SIZE: tl.constexpr,
+    PADDED_SIZE: tl.constexpr,
+    SPLIT_KEYS: tl.constexpr,
+    OVERLAP: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    TILE_QUERIES: tl.constexpr,
+    TILE_KEYS: tl.constexpr,
+) -> None:
+    GROUP: tl.constexpr = HEADS // KV_HEADS
+    TOKENS: tl.constexpr = TILE_QUERIES // GROUP
+    kv_head = tl.program_id(0) % KV_HEADS
+    tile = (tl.num_programs(0) - 1 - tl.program_id(0)) // KV_HEADS  # the longest first
+    sequence = _find_sequence(row_starts, sequences, tile, TOKENS)
+    sequence_row = tl.load(row_starts + sequence)
+    first_row = sequence_row + (tile - sequence_row // TOKENS - sequence) * TOKENS
+    tokens = tl.minimum(tl.load(row_starts + sequence + 1) - first_row, TOKENS)
+    first_position = tl.load(positions + first_row, tokens > 0, 0)
+    table = block_tables + tl.load(table_starts + sequence)
+    if OVERLAP:  # no kernel writes the batch's descriptor, so it could be read first
+        gdc_launch_dependents()
+        gdc_wait()
+    first_key = tl.maximum(first_position - window + 1, 0)
+    end_key = first_position + tokens
+    first_split = first_key // SPLIT_KEYS + tl.program_id(1)
+    if (tokens <= 0) | (first_split * SPLIT_KEYS >= end_key):
+        return
+
+    token = tl.arange(0, TILE_QUERIES) // GROUP
+    head = kv_head * GROUP + tl.arange(0, TILE_QUERIES) % GROUP
+    row, position, real = (first_row + token).to(tl.int64), first_position + token, token < tokens
+    dim = tl.arange(0, PADDED_SIZE)[None, :]
+    query_mask = real[:, None] & (dim < HEAD_SIZE)
+    query = tl.load(qkv + (row * (HEADS + 2 * KV_HEADS) + head)[:, None] * HEAD_SIZE + dim, query_mask, 0.0)
+
+    all_peak = tl.full((TILE_QUERIES,), NO_PEAK, tl.float32)
+    all_mass = tl.zeros((TILE_QUERIES,), tl.float32)
+    all_mix = tl.zeros((TILE_QUERIES, PADDED_SIZE), tl.float32)
+    for split in range(first_split, tl.cdiv(end_key, SPLIT_KEYS), tl.num_programs(1)):
+        peak = tl.full((TILE_QUERIES,), NO_PEAK, tl.float32)
+        mass = tl.zeros((TILE_QUERIES,), tl.float32)
+        mix = tl.zeros((TILE_QUERIES, PADDED_SIZE), tl.float32)
+        start = tl.maximum(split * SPLIT_KEYS, first_key // TILE_KEYS * TILE_KEYS)
+        for first in range(start, tl.minimum((split + 1) * SPLIT_KEYS, end_key), TILE_KEYS):
+            key = first + tl.arange(0, TILE_KEYS)
+            slot = tl.load(table + key // BLOCK_SIZE, key < end_key, 0).to(tl.int64) * BLOCK_SIZE + key % BLOCK_SIZE
+            place = (slot * KV_HEADS + kv_head)[:, None] * HEAD_SIZE + dim
+            written = (key < end_key)[:, None] & (dim < HEAD_SIZE)
+            scores = tl.dot(query, tl.trans(tl.load(keys + place, written, 0.0)))
+            distance = position[:, None] - key[None, :]
+            scores = tl.where((distance >= 0) & (distance < window), scores, -float("inf"))
+            top = tl.maximum(peak, tl.ceil(tl.max(scores, 1) * scale))
+            weights = tl.exp2(tl.fma(scores, scale, -top[:, None]))
+            rescale = tl.exp2(peak - top)
+            peak, mass = top, mass * rescale + tl.sum(weights, 1)
+            mix = tl.dot(weights.to(query.dtype), tl.load(values + place, written, 0.0), mix * rescale[:, None])
+        if partials is None:
+            all_peak, all_mass, all_mix = _merge(all_peak, all_mass, all_mix, peak, mass, mix)
+        else:
+            partial = partials + ((row * HEADS + head) * splits + split) * (HEAD_SIZE + 16)
+            tl.store(partial[:, None] + dim, mix, query_mask)
+            tl.store(partial + HEAD_SIZE, peak, real)
+            tl.store(partial + HEAD_SIZE + 1, mass, real)
+    if partials is None:
+        result = all_mix / tl.where(real, all_mass, 1.0)[:, None]
+        tl.store(out + (row * HEADS + head)[:, None] * HEAD_SIZE + dim, result.to(query.dtype), query_mask)
+
+
+@triton.jit(do_not_specialize=["sequences", "splits", "window"])
+def _merge_splits(
+    partials: tl.tensor,
+    positions: tl.tensor,
+    row_starts: tl.tensor,
+    out: tl.tensor,
+    sequences: int,
+    splits: int,
+    window: int,
+    HEADS: tl.constexpr,
+    HEAD_SIZE: tl.constexpr,
+    PADDED_SIZE: tl.constexpr,
+    SPLIT_KEYS: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    row = tl.program_id(0)
+    position, real_rows = tl.load(positions + row), tl.load(row_starts + sequences)
+    if OVERLAP:
+        gdc_launch_dependents()
+        gdc_wait()
+    if row >= real_rows:
+        return
+    index = (row * HEADS + tl.program_id(1) + tl.arange(0, 1)).to(tl.int64)
+    dim = tl.arange(0, PADDED_SIZE)[None, :]
+    peak = tl.full((1,), NO_PEAK, tl.float32)
+    mass = tl.zeros((1,), tl.float32)
+    mix = tl.zeros((1, PADDED_SIZE), tl.float32)
+    end_split = position // SPLIT_KEYS + 1
+    for first in range(tl.maximum(position - window + 1, 0) // SPLIT_KEYS, end_split, 8):
+        for ahead in tl.static_range(8):  # unrolled, so that the loads are in flight together
+            split = first + ahead + tl.arange(0, 1)
+            partial, exists = partials + (index * splits + split) * (HEAD_SIZE + 16), split < end_split
+            new_peak = tl.load(partial + HEAD_SIZE, exists, NO_PEAK)
+            new_mass = tl.load(partial + HEAD_SIZE + 1, exists, 0.0)
+            new_mix = tl.load(partial[:, None] + dim, exists[:, None] & (dim < HEAD_SIZE), 0.0)
+            peak, mass, mix = _merge(peak, mass, mix, new_peak, new_mass, new_mix)
+    tl.store(out + index[:, None] * HEAD_SIZE + dim, (mix / mass[:, None]).to(out.dtype.element_ty), dim < HEAD_SIZE)
+
+
+def attention(
+    runtime: Runtime,
+    workspace: Callable[[int], Tensor],
+    batch: Batch,
+    qkv: Tensor,
+    kv: KVCache,
+    layer: int,
+    scale: float,
+    window: int,
+    out: Tensor,
+) -> None:
+    """`workspace` gives that many float32s, which stay valid for a recording."""
+    _, kv_heads, head_size, block_size, _ = kv.layout
+    rows, sequences, heads = qkv.shape[0], batch.table_starts.shape[0], out.shape[1] // head_size
+    programs = (rows // (TILE_QUERIES * kv_heads // heads) + sequences) * kv_heads
+    splits = -(-batch.context // SPLIT_KEYS)
+    apart = rows <= MOST_ROWS_SPLIT_APART
+    partials = workspace(MOST_ROWS_SPLIT_APART * heads * splits * (head_size + 16)) if apart else None
+    lanes = min(splits, -(-4 * runtime.multiprocessors // programs)) if apart else 1
+
+    sizes = (sequences, splits, window or batch.context)
+    shared = triton_options(runtime) | {
+        "HEADS": heads,
+        "HEAD_SIZE": head_size,
+        "PADDED_SIZE": 1 << (head_size - 1).bit_length(),
+        "SPLIT_KEYS": SPLIT_KEYS,
+    }
+    options = {
+        "KV_HEADS": kv_heads,
+        "BLOCK_SIZE": block_size,
+        "TILE_QUERIES": TILE_QUERIES,
+        "TILE_KEYS": 64 if head_size <= 128 else 32,
+        "num_warps": 4 if head_size <= 128 else 8,
+        "num_stages": 3,
+    }
+    tables = (batch.positions, batch.row_starts, batch.table_starts, batch.block_tables)
+    arguments = (qkv, kv.data[0, layer], kv.data[1, layer], *tables, partials, out, *sizes, scale * LOG2_E)
+    runtime.launch_triton(_attend, (programs, lanes), arguments, shared | options)
+    if apart:
+        merging = (partials, batch.positions, batch.row_starts, out, *sizes)
+        runtime.launch_triton(_merge_splits, (rows, heads), merging, shared | {"num_warps": 1})

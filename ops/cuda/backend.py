@@ -1,0 +1,221 @@
+"""The ops on a GPU: which kernel each one launches, on what grid."""
+
+import logging
+from collections.abc import Sequence
+from types import MethodType
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import torch
+from torch import Tensor
+
+from asyncllm.ops.batch import Batch, BatchBuffer
+from asyncllm.ops.check import failing_ops
+from asyncllm.ops.cuda import attention, matmul
+from asyncllm.ops.cuda.graphs import GraphProgram
+from asyncllm.ops.cuda.runtime import Argument, Direction, Runtime
+from asyncllm.ops.interface import Download, KVCache, KVLayout, Matrix, UnsupportedError
+from asyncllm.ops.pool import Block, DevicePool
+from asyncllm.ops.program import Forward, Program, Scratch
+from asyncllm.ops.reference import ReferenceOps
+
+logger = logging.getLogger(__name__)
+
+PACK = 8  # elements in a 16-byte access
+WARP = 32
+MAX_THREADS = 1024
+THREADS = 256
+NORM_PACKS_A_THREAD = 2  # kNormPacksPerThread in rows.cu
+HEAD_SIZES = range(64, 257, 16)
+# Up to here our matmul reads weights faster than cuBLAS, so it serves even when exactness is off.
+FEW_ROWS = 16
+# Pinning memory takes a millisecond, so the small copies of a step share a few sizes.
+SMALLEST_STAGING_BYTES = 1 << 16
+
+
+class CudaOps(ReferenceOps):
+    """Weights and KV are laid out as in `reference`, which can therefore stand in for any one kernel."""
+
+    name = "cuda"
+
+    def __init__(self, runtime: Runtime, dtype: torch.dtype, *, exact: bool = False, graphs: bool = True) -> None:
+        if dtype.itemsize != 2:
+            raise UnsupportedError("the CUDA kernels take bfloat16 or float16: pass one as --dtype, or --device cpu")
+        self.device = runtime.device
+        self.dtype = self.activation_dtype = dtype
+        self.exact = exact
+        self.pool = DevicePool(runtime.allocate_device)
+        self.host_pool = DevicePool(runtime.allocate_pinned)
+        self.runtime = runtime
+        self._chunk_pool = DevicePool(runtime.allocate_device)
+        self._workspaces: dict[int, Block] = {}
+        self._graphs = graphs and not self.pool.bypass
+
+    def prepare(self, layout: KVLayout, heads: int) -> None:
+        remedy = "pass --backend reference or --device cpu"
+        if layout.head_size not in HEAD_SIZES:
+            raise UnsupportedError(f"head size {layout.head_size} is not a multiple of 16 from 64 to 256: {remedy}")
+        if heads > attention.TILE_QUERIES * layout.kv_heads:
+            raise UnsupportedError(f"more than {attention.TILE_QUERIES} query heads share a KV head: {remedy}")
+        for name, fault in failing_ops(self, layout, heads):
+            if self.exact:
+                raise UnsupportedError(f"the CUDA kernel for {name} failed its check ({fault}): drop --exact")
+            logger.warning("The CUDA kernel for %s failed its check (%s); the slow reference replaces it", name, fault)
+            setattr(self, name, MethodType(getattr(ReferenceOps, name), self))
+            self.replaced_kernels = [*self.replaced_kernels, name]
+            self._graphs = False  # reference ops read values back to the host, which a capture forbids
+
+    def bind_thread(self) -> None:
+        self.runtime.use_step_stream()
+
+    def new_matrix(self, outputs: int, inputs: int) -> Matrix:
+        if inputs % PACK:
+            raise UnsupportedError(f"a width of {inputs} is not a multiple of {PACK}: pass --backend reference")
+        return super().new_matrix(outputs, inputs)
+
+    def upload(self, values: npt.NDArray[Any], out: Tensor) -> None:
+        block = self._staging(values.nbytes)
+        staged = block.view(out.dtype, *out.shape)
+        staged.numpy()[...] = values
+        out.copy_(staged, non_blocking=True)
+        self.host_pool.put(block, self.runtime.fence())
+
+    def download(self, values: Tensor) -> Download:
+        block = self._staging(values.nbytes)
+        staged = block.view(values.dtype, *values.shape)
+        staged.copy_(values, non_blocking=True)
+
+        def read() -> npt.NDArray[Any]:
+            copy = staged.numpy().copy()
+            self.host_pool.put(block)
+            return copy
+
+        return Download(self.runtime.fence(), read)
+
+    def pools(self) -> dict[str, DevicePool]:
+        return {"scratch": self.pool, "pinned": self.host_pool, "chunks": self._chunk_pool}
+
+    def close(self) -> None:
+        while self._workspaces:
+            self.pool.put(self._workspaces.popitem()[1])
+        super().close()
+
+    def record(self, forward: Forward, buffer: BatchBuffer) -> Program:
+        # Triton compiles a kernel at its first launch. Let that be now, and not while a request waits.
+        most = buffer.limits.rows
+        with self.runtime.on_capture_stream():
+            for rows in sorted({min(rows, most) for rows in matmul.row_counts_of_every_tile()}):
+                with Scratch(self.pool, self.dtype, most) as scratch:
+                    forward(buffer.load([], padding=rows), scratch)
+        if self._graphs:
+            return GraphProgram(self.runtime, self.pool, self.dtype, forward, buffer)
+        return super().record(forward, buffer)
+
+    def embed(self, batch: Batch, table: Matrix, out: Tensor) -> None:
+        width = table.inputs // PACK
+        self._launch("rows.gather_rows", out, width, table.data, batch.tokens, batch.drawn, out, width)
+
+    def keep_logit_rows(self, batch: Batch, x: Tensor, out: Tensor) -> None:
+        width = x.shape[1] // PACK
+        self._launch("rows.gather_rows", out, width, x, batch.logit_rows, None, out, width)
+
+    def add_rms_norm(self, x: Tensor | None, residual: Tensor, weight: Tensor, eps: float, out: Tensor) -> None:
+        width = out.shape[1] // PACK
+        if width > NORM_PACKS_A_THREAD * MAX_THREADS:
+            raise UnsupportedError(f"a hidden size of {out.shape[1]} is too wide: pass --backend reference")
+        threads = -(-width // NORM_PACKS_A_THREAD)
+        self._launch_block_a_row("rows.add_rms_norm", out, threads, x, residual, weight, out, width, float(eps))
+
+    def linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
+        if self.exact or x.shape[0] <= FEW_ROWS or matrix.bias is not None:
+            matmul.matmul(self.runtime, x, matrix, out)
+        elif out.dtype == x.dtype:
+            torch.mm(x, matrix.data.T, out=out)
+        else:
+            torch.mm(x, matrix.data.T, out_dtype=out.dtype, out=out)
+
+    def rope_write_kv(self, batch: Batch, qkv: Tensor, rope: Tensor, kv: KVCache, layer: int) -> None:
+        kv_heads, half = kv.layout.kv_heads, kv.layout.head_size // 2 // PACK
+        all_heads = qkv.shape[1] // kv.layout.head_size
+        tensors = (qkv, rope, batch.positions, batch.kv_slots, kv.data[0, layer], kv.data[1, layer])
+        self._launch("kv.rope_write_kv", qkv, all_heads * half, *tensors, all_heads - 2 * kv_heads, kv_heads, half)
+
+    def attention(
+        self, batch: Batch, qkv: Tensor, kv: KVCache, layer: int, scale: float, window: int, out: Tensor
+    ) -> None:
+        attention.attention(self.runtime, self._workspace, batch, qkv, kv, layer, scale, window, out)
+
+    def gated_activation(self, gate_up: Tensor, out: Tensor) -> None:
+        width = out.shape[1] // PACK
+        self._launch("rows.gated_activation", out, width, gate_up, out, width)
+
+    def lora_shrink(self, x: Tensor, a: Tensor, slots: Tensor, scale: float, out: Tensor) -> None:
+        slot_count, rank, inputs = a.shape
+        self._launch(
+            "lora.lora_shrink", x, rank * WARP, x, a, slots, out, slot_count, rank, inputs // PACK, float(scale)
+        )
+
+    def lora_expand(self, x: Tensor, b: Tensor, slots: Tensor, offset: int, add: bool, out: Tensor) -> None:
+        slot_count, outputs, rank = b.shape
+        sizes = (slot_count, rank, outputs, offset, out.shape[1])
+        self._launch("lora.lora_expand", x, outputs, x, b, slots, out, *sizes, add)
+
+    def log_softmax(self, logits: Tensor) -> None:
+        vocab = logits.shape[1]
+        self._launch_block_a_row("sample.log_softmax", logits, vocab // 16, logits, vocab)
+
+    def draw(self, logits: Tensor, settings: Tensor, out: Tensor) -> None:
+        vocab = logits.shape[1]
+        self._launch_block_a_row("sample.draw", logits, vocab // 16, logits, settings, out, vocab)
+
+    def gather_kv(self, kv: KVCache, blocks: Sequence[int], chunk: Tensor) -> None:
+        self._copy_kv("gather", kv, blocks, chunk)
+
+    def scatter_kv(self, kv: KVCache, blocks: Sequence[int], chunk: Tensor) -> None:
+        self._copy_kv("scatter", kv, blocks, chunk)
+
+    def _copy_kv(self, direction: Direction, kv: KVCache, blocks: Sequence[int], chunk: Tensor) -> None:
+        """Stages the chunk on the device, so that the slow part of the way takes a copy engine and no compute."""
+        memory = self._chunk_pool.get(chunk.nbytes + 4 * len(blocks))
+        staged = memory.view(chunk.dtype, *chunk.shape)
+        with self.runtime.on_copy_stream(direction):
+            try:
+                if direction == "scatter":
+                    staged.copy_(chunk, non_blocking=True)
+                table = memory.memory[chunk.nbytes : chunk.nbytes + 4 * len(blocks)].view(torch.int32)
+                self.upload(np.array(blocks, np.int32), table)
+                arguments = (kv.data, staged, table, kv.blocks, kv.layout.block_size * chunk.shape[3] // PACK)
+                self.runtime.launch(
+                    f"kv.{direction}_kv", self.dtype, (len(blocks), 2 * kv.layout.layers), THREADS, arguments
+                )
+                if direction == "gather":
+                    chunk.copy_(staged, non_blocking=True)
+            finally:
+                done = self.runtime.fence(spin=True)
+                self._chunk_pool.put(memory, done)
+        done.synchronize()
+
+    def _launch(self, kernel: str, rows: Tensor, columns: int, *arguments: Argument) -> None:
+        """A thread for each of `columns` in each of the rows."""
+        if rows.shape[0]:
+            threads = min(_whole_warps(columns), THREADS)
+            self.runtime.launch(kernel, self.dtype, (rows.shape[0], -(-columns // threads)), threads, arguments)
+
+    def _launch_block_a_row(self, kernel: str, rows: Tensor, threads: int, *arguments: Argument) -> None:
+        """The block's size sets the order of sums, so it must not depend on the number of rows."""
+        if rows.shape[0]:
+            threads = min(max(_whole_warps(threads), 2 * WARP), MAX_THREADS)
+            self.runtime.launch(kernel, self.dtype, (rows.shape[0], 1), threads, arguments)
+
+    def _staging(self, nbytes: int) -> Block:
+        return self.host_pool.get(max(1 << nbytes.bit_length(), SMALLEST_STAGING_BYTES))
+
+    def _workspace(self, floats: int) -> Tensor:
+        if floats not in self._workspaces:
+            self._workspaces[floats] = self.pool.get(4 * floats)
+        return self._workspaces[floats].view(torch.float32, floats)
+
+
+def _whole_warps(threads: int) -> int:
+    return -(-threads // WARP) * WARP

@@ -1,0 +1,51 @@
+"""Decode steps as CUDA graphs, one for each bucket of batch sizes."""
+
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+
+from asyncllm.ops.batch import Batch, BatchBuffer, Span
+from asyncllm.ops.cuda.runtime import Runtime
+from asyncllm.ops.pool import DevicePool, Pin
+from asyncllm.ops.program import EagerProgram, Forward, Scratch
+
+BUCKETS = (1, 2, 4, *range(8, 256, 8), *range(256, 513, 16))
+
+
+class GraphProgram(EagerProgram):
+    """A step of one row a sequence is padded to its bucket and replayed; any other runs eagerly."""
+
+    def __init__(
+        self, runtime: Runtime, pool: DevicePool, dtype: torch.dtype, forward: Forward, buffer: BatchBuffer
+    ) -> None:
+        super().__init__(pool, dtype, forward, buffer)
+        largest = min(*buffer.limits[:3], BUCKETS[-1])
+        self._buckets = [*(bucket for bucket in BUCKETS if bucket < largest), largest]
+        self._pin = Pin(pool)
+        self._replays: dict[int, Callable[[], None]] = {}
+        with runtime.on_capture_stream():
+            # Compiling, and the first call of cuBLAS for a shape, can't happen inside a capture.
+            pool.mark_step()
+            for bucket in self._buckets:
+                self._launch(pool, buffer.load([], padding=bucket))
+            pool.pre_grow(pool.step_demand())
+            for bucket in self._buckets:
+                batch = buffer.view(bucket, bucket, bucket)
+                self._replays[bucket] = runtime.capture(partial(self._launch, self._pin, batch))
+
+    def run(self, spans: Sequence[Span]) -> None:
+        if len(spans) > self._buckets[-1] or not all(len(span.tokens) == span.logit_rows == 1 for span in spans):
+            return super().run(spans)
+        bucket = self._buckets[bisect_left(self._buckets, len(spans))]
+        self._buffer.load(spans, padding=bucket - len(spans))
+        self._replays[bucket]()
+
+    def close(self) -> None:
+        self._replays.clear()
+        self._pin.release()
+
+    def _launch(self, source: DevicePool | Pin, batch: Batch) -> None:
+        with Scratch(source, self._dtype, self._buckets[-1]) as scratch:
+            self._forward(batch, scratch)

@@ -1,0 +1,62 @@
+// 16-byte packs, and reductions whose order depends on the block's size alone.
+#pragma once
+#include "ptx.cuh"
+
+using i64 = long long;
+using u64 = unsigned long long;
+using Element = unsigned short;
+
+constexpr int kWarp = 32;
+constexpr int kPack = 8;
+
+struct alignas(16) Pack {
+  unsigned pairs[kPack / 2];
+};
+
+struct alignas(16) Floats {
+  float at[kPack];
+};
+
+__device__ inline Floats widen(Pack pack) {
+  Floats wide;
+  for (int i = 0; i < kPack; ++i) wide.at[i] = widen(static_cast<Element>(pack.pairs[i / 2] >> i % 2 * 16));
+  return wide;
+}
+
+__device__ inline Pack narrow(Floats wide) {
+  Pack pack;
+  for (int i = 0; i < kPack; i += 2)
+    pack.pairs[i / 2] = narrow(wide.at[i]) | static_cast<unsigned>(narrow(wide.at[i + 1])) << 16;
+  return pack;
+}
+
+struct Sum {
+  template <class T>
+  __device__ T operator()(T a, T b) const { return a + b; }
+};
+
+struct Max {
+  template <class T>
+  __device__ T operator()(T a, T b) const { return a > b ? a : b; }
+};
+
+template <class T, class Combine>
+__device__ T warp_reduce(T value, Combine combine) {
+  for (int distance = kWarp / 2; distance; distance /= 2) value = combine(value, __shfl_xor_sync(~0u, value, distance));
+  return value;
+}
+
+// Every thread gets the result. Zero must be neutral for `combine`.
+template <class T, class Combine>
+__device__ T block_reduce(T value, Combine combine) {
+  __shared__ T by_warp[kWarp];
+  const unsigned lane = threadIdx.x % kWarp;
+  value = warp_reduce(value, combine);
+  __syncthreads();  // an earlier reduction may still be reading
+  if (lane == 0) by_warp[threadIdx.x / kWarp] = value;
+  __syncthreads();
+  return warp_reduce(lane < blockDim.x / kWarp ? by_warp[lane] : T(0), combine);
+}
+
+// For a grid of (rows, pieces of a row): which piece this thread has.
+__device__ inline int column() { return blockIdx.y * blockDim.x + threadIdx.x; }

@@ -1,0 +1,56 @@
+// Kernels that move keys and values. The cache is [2, layers, slots, kv_heads * head_size]; sizes are in packs.
+#include "common.cuh"
+
+// A thread takes one pack from each half of a head. `keys` and `values` are one layer's.
+extern "C" __global__ void rope_write_kv(Pack* qkv, const Floats* rope, const int* positions, const int* slots,
+                                         Pack* keys, Pack* values, i64 heads, i64 kv_heads, i64 half) {
+  wait_for_previous_kernel();
+  const int head = column() / static_cast<int>(half), piece = column() % static_cast<int>(half);
+  const i64 all_heads = heads + 2 * kv_heads;
+  if (head >= all_heads) return;
+  const i64 slot = slots[blockIdx.x], position = positions[blockIdx.x];
+  Pack* target = qkv + (blockIdx.x * all_heads + head) * 2 * half + piece;
+  Pack low = target[0], high = target[half];
+
+  const bool is_value = head >= heads + kv_heads;
+  if (!is_value) {
+    const Floats cos = rope[position * 2 * half + piece], sin = rope[position * 2 * half + half + piece];
+    const Floats a = widen(low), b = widen(high);
+    Floats new_a, new_b;
+    for (int j = 0; j < kPack; ++j) {
+      new_a.at[j] = a.at[j] * cos.at[j] - b.at[j] * sin.at[j];
+      new_b.at[j] = b.at[j] * cos.at[j] + a.at[j] * sin.at[j];
+    }
+    low = narrow(new_a);
+    high = narrow(new_b);
+  }
+  if (head >= heads) {
+    if (slot < 0) return;
+    const i64 kv_head = head - heads - (is_value ? kv_heads : 0);
+    target = (is_value ? values : keys) + (slot * kv_heads + kv_head) * 2 * half + piece;
+  }
+  target[0] = low;
+  target[half] = high;
+}
+
+// The grid is (blocks of the chunk, planes); a plane is one layer's keys or values.
+template <bool kToChunk>
+__device__ void copy_blocks(Pack* cache, Pack* chunk, const int* blocks, i64 cache_blocks, i64 block_packs) {
+  wait_for_previous_kernel();
+  const int block = blocks[blockIdx.x];
+  if (block < 0) return;
+  Pack* paged = cache + (blockIdx.y * cache_blocks + block) * block_packs;
+  Pack* flat = chunk + (static_cast<i64>(blockIdx.y) * gridDim.x + blockIdx.x) * block_packs;
+  const Pack* __restrict__ source = kToChunk ? paged : flat;
+  Pack* __restrict__ target = kToChunk ? flat : paged;
+#pragma unroll 4
+  for (int i = threadIdx.x; i < block_packs; i += blockDim.x) target[i] = source[i];
+}
+
+extern "C" __global__ void gather_kv(Pack* cache, Pack* chunk, const int* blocks, i64 cache_blocks, i64 block_packs) {
+  copy_blocks<true>(cache, chunk, blocks, cache_blocks, block_packs);
+}
+
+extern "C" __global__ void scatter_kv(Pack* cache, Pack* chunk, const int* blocks, i64 cache_blocks, i64 block_packs) {
+  copy_blocks<false>(cache, chunk, blocks, cache_blocks, block_packs);
+}

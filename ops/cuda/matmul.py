@@ -1,0 +1,99 @@
+"""A batch-invariant matmul: whatever the tile, one accumulator takes an output's products in order."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+from asyncllm.ops.cuda.runtime import Runtime, triton_options
+from asyncllm.ops.interface import Matrix
+
+
+class Tile(NamedTuple):
+    rows: int
+    outputs: int
+    inputs: int
+    warps: int
+    stages: int
+
+
+# By the most rows that they serve: a tile for few outputs, which must still fill the GPU, and one for many.
+TILES = {
+    16: (Tile(16, 32, 256, 4, 5), Tile(16, 64, 256, 4, 4)),
+    64: (Tile(64, 32, 256, 4, 4), Tile(64, 64, 128, 4, 4)),
+    256: (Tile(64, 64, 128, 4, 4), Tile(128, 128, 64, 8, 4)),
+    2**31: (Tile(128, 128, 64, 8, 4), Tile(128, 256, 64, 8, 4)),
+}
+# Tiles of this many rows run side by side, and share their weights through the L2 cache.
+ROW_TILES_A_GROUP = tl.constexpr(8)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _matmul(
+    x: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    rows: int,
+    outputs: int,
+    inputs: int,
+    TILE_ROWS: tl.constexpr,
+    TILE_OUTPUTS: tl.constexpr,
+    TILE_INPUTS: tl.constexpr,
+    WHOLE_INPUT_TILES: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    group_tiles = ROW_TILES_A_GROUP * tl.cdiv(outputs, TILE_OUTPUTS)
+    first_row_tile = tl.program_id(0) // group_tiles * ROW_TILES_A_GROUP
+    row_tiles = tl.minimum(tl.cdiv(rows, TILE_ROWS) - first_row_tile, ROW_TILES_A_GROUP)
+    tile = tl.program_id(0) % group_tiles
+    row = (first_row_tile + tile % row_tiles).to(tl.int64) * TILE_ROWS + tl.arange(0, TILE_ROWS)
+    output = (tile // row_tiles).to(tl.int64) * TILE_OUTPUTS + tl.arange(0, TILE_OUTPUTS)
+    step = tl.arange(0, TILE_INPUTS)
+    x_tile = x + row[:, None] * inputs + step[None, :]
+    weight_tile = weight + output[None, :] * inputs + step[:, None]
+    if OVERLAP:
+        gdc_wait()
+        gdc_launch_dependents()
+
+    total = tl.zeros((TILE_ROWS, TILE_OUTPUTS), tl.float32)
+    for done in range(0, inputs, TILE_INPUTS):
+        x_mask, weight_mask = row[:, None] < rows, output[None, :] < outputs
+        if not WHOLE_INPUT_TILES:
+            x_mask &= step[None, :] < inputs - done
+            weight_mask &= step[:, None] < inputs - done
+        total = tl.dot(tl.load(x_tile, x_mask, 0.0), tl.load(weight_tile, weight_mask, 0.0), total)
+        x_tile += TILE_INPUTS
+        weight_tile += TILE_INPUTS
+    if bias is not None:
+        total += tl.load(bias + output, output < outputs, 0.0)[None, :]
+    inside = (row[:, None] < rows) & (output[None, :] < outputs)
+    tl.store(out + row[:, None] * outputs + output[None, :], total.to(out.dtype.element_ty), inside)
+
+
+def matmul(runtime: Runtime, x: Tensor, matrix: Matrix, out: Tensor) -> None:
+    rows = x.shape[0]
+    narrow, wide = next(tiles for most_rows, tiles in TILES.items() if rows <= most_rows)
+    tile = wide if _count(wide, rows, matrix) >= runtime.multiprocessors * 3 // 4 else narrow
+    stage_bytes = (tile.rows + tile.outputs) * tile.inputs * x.itemsize
+    options = triton_options(runtime) | {
+        "TILE_ROWS": tile.rows,
+        "TILE_OUTPUTS": tile.outputs,
+        "TILE_INPUTS": tile.inputs,
+        "WHOLE_INPUT_TILES": matrix.inputs % tile.inputs == 0,
+        "num_warps": tile.warps,
+        "num_stages": min(tile.stages, runtime.shared_memory_bytes // stage_bytes),
+    }
+    arguments = (x, matrix.data, matrix.bias, out, rows, matrix.outputs, matrix.inputs)
+    runtime.launch_triton(_matmul, (_count(tile, rows, matrix), 1), arguments, options)
+
+
+def row_counts_of_every_tile() -> list[int]:
+    """Products of these sizes use every tile that a matrix can get."""
+    return [1, *TILES, *(most_rows + 1 for most_rows in TILES)]
+
+
+def _count(tile: Tile, rows: int, matrix: Matrix) -> int:
+    return -(-rows // tile.rows) * -(-matrix.outputs // tile.outputs)

@@ -1,0 +1,72 @@
+"""What the back end needs of a GPU. `DriverRuntime` is the real one; the tests have one that runs on the host."""
+
+import struct
+from array import array
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, Literal, Protocol
+
+import torch
+from torch import Tensor
+
+from asyncllm.ops.pool import Fence
+
+# A kernel takes these as a pointer, a null pointer, an i64 and a float.
+Argument = Tensor | None | int | float
+Grid = tuple[int, int]
+Direction = Literal["gather", "scatter"]
+
+
+class Runtime(Protocol):
+    """Work goes to the calling thread's current stream."""
+
+    device: torch.device
+    multiprocessors: int
+    shared_memory_bytes: int  # the most that one block may have
+    overlaps_launches: bool  # a kernel may start before the previous one ends: see `wait_for_previous_kernel`
+
+    def allocate_device(self, nbytes: int) -> Tensor: ...
+
+    def allocate_pinned(self, nbytes: int) -> Tensor: ...
+
+    def launch(self, kernel: str, dtype: torch.dtype, grid: Grid, threads: int, arguments: Sequence[Argument]) -> None:
+        """`kernel` is `file.function`, in the kernels folder."""
+
+    def launch_triton(self, kernel: Any, grid: Grid, arguments: Sequence[Argument], options: Mapping[str, int]) -> None:
+        """`options` holds the kernel's constants and the compiler's options."""
+
+    def fence(self, spin: bool = False) -> Fence:
+        """Marks the stream's work so far. Waiting on it sleeps, unless `spin`."""
+
+    def use_step_stream(self) -> None:
+        """Make the stream of the model's steps this thread's current one, for good."""
+
+    def on_copy_stream(self, direction: Direction) -> AbstractContextManager[None]:
+        """Work inside runs beside the steps, after what this thread has queued so far."""
+
+    def on_capture_stream(self) -> AbstractContextManager[None]:
+        """Work inside may be captured, and is complete on leaving."""
+
+    def capture(self, launches: Callable[[], None]) -> Callable[[], None]:
+        """Record `launches` without running them; the result replays them."""
+
+
+def triton_options(runtime: Runtime) -> dict[str, int]:
+    """For every Triton kernel. The compiler may not fuse multiply-adds, or two variants could round differently."""
+    return {"OVERLAP": runtime.overlaps_launches, "launch_pdl": runtime.overlaps_launches, "enable_fp_fusion": False}
+
+
+class PackedArguments:
+    """The `void**` that a launch takes, in `address`; valid while this object lives."""
+
+    def __init__(self, arguments: Sequence[Argument]) -> None:
+        self._values = array("q", map(_as_word, arguments))
+        first = self._values.buffer_info()[0]
+        self._pointers = array("q", range(first, first + 8 * len(arguments), 8))
+        self.address = self._pointers.buffer_info()[0]
+
+
+def _as_word(argument: Argument) -> int:
+    if isinstance(argument, float):
+        return int.from_bytes(struct.pack("<f", argument), "little")
+    return argument.data_ptr() if isinstance(argument, Tensor) else argument or 0

@@ -1,0 +1,119 @@
+"""A CUDA runtime without a GPU: the .cu files run through shim.h, and the Triton kernels in its interpreter."""
+
+import contextlib
+import ctypes
+import functools
+import os
+import re
+import subprocess
+import tempfile
+import threading
+from collections import Counter
+from pathlib import Path
+
+import torch
+
+from asyncllm.ops.cuda.nvrtc import KERNEL_FOLDER, source_options
+from asyncllm.ops.cuda.runtime import PackedArguments
+
+SANITIZE_VARIABLE = "ASYNCLLM_TEST_SANITIZE"
+LAUNCH_FAULTS = {1: "the arguments do not match the parameters", 2: "the grid is not valid", 3: "a block deadlocked"}
+_interpreter_lock = threading.Lock()  # Triton's interpreter patches its own modules while it runs
+
+
+@functools.cache
+def build(source, dtype):
+    names = re.findall(r"__global__ void\s+(?:__launch_bounds__\(\d+\)\s+)?(\w+)\(", source.read_text())
+    unit = f'#include "{Path(__file__).with_name("shim.h")}"\n#include "{source}"\n'
+    unit += "".join(f"EXPORT_KERNEL({name})\n" for name in names)
+    flags = [*source_options(dtype), "-std=c++20", "-O1", "-g1", "-shared", "-fPIC", "-fno-strict-aliasing"]
+    # A misaligned 16-byte access is a fault on a GPU too.
+    checks = "address,undefined" if os.environ.get(SANITIZE_VARIABLE) else "alignment"
+    flags += [f"-fsanitize={checks}", "-fno-sanitize-recover=all", f"-I{KERNEL_FOLDER}"]
+    with tempfile.TemporaryDirectory() as folder:
+        library = Path(folder, "kernels.so")
+        environment = {name: value for name, value in os.environ.items() if name != "LD_PRELOAD"}
+        subprocess.run(
+            ["g++", *flags, "-x", "c++", "-", "-o", library], input=unit.encode(), env=environment, check=True
+        )
+        return ctypes.CDLL(str(library))
+
+
+class PassedFence:
+    def query(self):
+        return True
+
+    def synchronize(self):
+        pass
+
+
+class HostRuntime:
+    """Counts allocations. A capture keeps its launches with their very addresses, as a graph does."""
+
+    device = torch.device("cpu")
+    multiprocessors = 4
+    shared_memory_bytes = 99 << 10
+    overlaps_launches = False
+
+    def __init__(self, kernel_folder=KERNEL_FOLDER):
+        self.counts = Counter()
+        self._kernel_folder = kernel_folder
+        self._captured = None
+
+    def allocate_device(self, nbytes):
+        self.counts["allocations in a capture" if self._captured is not None else "allocations"] += 1
+        return torch.full((nbytes,), 0xFF, dtype=torch.uint8)  # NaN in every float type
+
+    allocate_pinned = allocate_device
+
+    def launch(self, kernel, dtype, grid, threads, arguments):
+        file, name = kernel.split(".")
+        function = getattr(build(self._kernel_folder / f"{file}.cu", dtype), f"launch_{name}")
+        kinds = "".join("f" if isinstance(one, float) else "i" if isinstance(one, int) else "p" for one in arguments)
+        packed = PackedArguments(arguments)
+
+        def run():
+            fault = function(*grid, threads, ctypes.c_void_p(packed.address), kinds.encode())
+            assert not fault, f"{kernel}: {LAUNCH_FAULTS[fault]}"
+
+        self._submit(run)
+
+    def launch_triton(self, kernel, grid, arguments, options):
+        def run():
+            with _interpreter_lock:
+                kernel[grid](*arguments, **options)
+
+        self._submit(run)
+
+    def fence(self, spin=False):
+        assert self._captured is None, "an event can't be waited for inside a capture"
+        return PassedFence()
+
+    def use_step_stream(self):
+        pass
+
+    def on_copy_stream(self, direction):
+        return contextlib.nullcontext()
+
+    def on_capture_stream(self):
+        return contextlib.nullcontext()
+
+    def capture(self, launches):
+        self._captured = captured = []
+        try:
+            launches()
+        finally:
+            self._captured = None
+
+        def replay():
+            self.counts["replays"] += 1
+            for run in captured:
+                run()
+
+        return replay
+
+    def _submit(self, run):
+        if self._captured is None:
+            run()
+        else:
+            self._captured.append(run)

@@ -1,0 +1,161 @@
+// Runs CUDA kernel source on the host. Each thread of a block is a fiber, which runs until it must wait for others:
+// the most uneven schedule that a GPU may pick, so a missing barrier shows.
+#include <ucontext.h>
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+#include <functional>
+#include <memory>
+#include <utility>
+#include <vector>
+
+#define __global__
+#define __device__
+#define __launch_bounds__(...)
+#define __shared__ static thread_local
+
+struct Dim {
+  unsigned x, y;
+};
+static thread_local Dim threadIdx, blockIdx, blockDim, gridDim;
+
+namespace shim {
+
+constexpr size_t kStackBytes = 32 << 10;
+
+struct Barrier {
+  unsigned members = 0, arrived = 0, round = 0;
+};
+
+struct Fiber {
+  ucontext_t context;
+  std::unique_ptr<char[]> stack{new char[kStackBytes]};
+  bool done;
+  uint64_t offered;
+};
+
+struct Block {
+  ucontext_t scheduler;
+  std::vector<Fiber> fibers{1024};
+  Barrier all, warps[32];
+  std::function<void()> body;
+  bool progressed;
+};
+static thread_local Block block;
+
+inline void release_if_complete(Barrier& barrier) {
+  block.progressed = true;
+  if (barrier.arrived < barrier.members) return;
+  barrier.arrived = 0;
+  ++barrier.round;
+}
+
+inline void wait(Barrier& barrier) {
+  const unsigned round = barrier.round;
+  ++barrier.arrived;
+  release_if_complete(barrier);
+  while (barrier.round == round) swapcontext(&block.fibers[threadIdx.x].context, &block.scheduler);
+}
+
+inline void run_thread() {
+  block.body();
+  block.fibers[threadIdx.x].done = true;
+  // A thread that has returned no longer holds up __syncthreads, but a full-mask shuffle without it is a fault.
+  --block.all.members;
+  release_if_complete(block.all);
+}
+
+// False on a deadlock.
+inline bool run_block(unsigned threads) {
+  block.all = {threads};
+  for (Barrier& warp : block.warps) warp = {32};
+  for (unsigned t = 0; t < threads; ++t) {
+    Fiber& fiber = block.fibers[t];
+    fiber.done = false;
+    getcontext(&fiber.context);
+    fiber.context.uc_stack = {fiber.stack.get(), 0, kStackBytes};
+    fiber.context.uc_link = &block.scheduler;
+    makecontext(&fiber.context, run_thread, 0);
+  }
+  // Each warp runs as far as it can before the next one starts.
+  while (block.all.members) {
+    bool any = false;
+    for (unsigned first = 0; first < threads; first += 32) {
+      do {
+        block.progressed = false;
+        for (threadIdx.x = first; threadIdx.x < first + 32; ++threadIdx.x)
+          if (!block.fibers[threadIdx.x].done) swapcontext(&block.scheduler, &block.fibers[threadIdx.x].context);
+        any |= block.progressed;
+      } while (block.progressed);
+    }
+    if (!any) return false;
+  }
+  return true;
+}
+
+// Reads each argument by the kernel's own parameter type, as the driver does. Returns 0 on success.
+template <class... Parameters>
+int launch(void (*kernel)(Parameters...), unsigned grid_x, unsigned grid_y, unsigned threads, void** arguments,
+           const char* kinds) {
+  const char expected[] = {(std::is_pointer_v<Parameters>               ? 'p'
+                            : std::is_same_v<Parameters, float>     ? 'f'
+                            : std::is_same_v<Parameters, long long> ? 'i'
+                                                                    : '?')...,
+                           0};
+  if (std::strcmp(kinds, expected)) return 1;
+  if (!grid_x || !grid_y || grid_y > 65535 || !threads || threads % 32 || threads > 1024) return 2;
+  block.body = [&] {
+    [&]<size_t... I>(std::index_sequence<I...>) {
+      kernel(*static_cast<Parameters*>(arguments[I])...);
+    }(std::index_sequence_for<Parameters...>());
+  };
+  gridDim = {grid_x, grid_y};
+  blockDim = {threads, 1};
+  for (blockIdx.y = 0; blockIdx.y < grid_y; ++blockIdx.y)
+    for (blockIdx.x = 0; blockIdx.x < grid_x; ++blockIdx.x)
+      if (!run_block(threads)) return 3;
+  return 0;
+}
+
+}  // namespace shim
+
+#define EXPORT_KERNEL(name)                                                                                   \
+  extern "C" int launch_##name(unsigned x, unsigned y, unsigned threads, void** arguments, const char* kinds) { \
+    return shim::launch(name, x, y, threads, arguments, kinds);                                               \
+  }
+
+inline void __syncthreads() { shim::wait(shim::block.all); }
+
+template <class T>
+T __shfl_xor_sync(unsigned, T value, int distance) {
+  std::memcpy(&shim::block.fibers[threadIdx.x].offered, &value, sizeof value);
+  shim::wait(shim::block.warps[threadIdx.x / 32]);
+  std::memcpy(&value, &shim::block.fibers[threadIdx.x ^ distance].offered, sizeof value);
+  shim::wait(shim::block.warps[threadIdx.x / 32]);
+  return value;
+}
+
+using std::min;
+inline float __uint_as_float(unsigned bits) { return std::bit_cast<float>(bits); }
+inline unsigned __float_as_uint(float value) { return std::bit_cast<unsigned>(value); }
+inline float rsqrtf(float value) { return 1 / std::sqrt(value); }
+inline float __fdividef(float a, float b) { return a / b; }
+#define __expf expf
+inline unsigned long long __umul64hi(unsigned long long a, unsigned long long b) { return __uint128_t{a} * b >> 64; }
+
+// In place of ptx.cuh.
+#define ASYNCLLM_PTX
+inline void wait_for_previous_kernel() {}
+#if BFLOAT16
+inline float widen(unsigned short bits) { return __uint_as_float(unsigned{bits} << 16); }
+inline unsigned short narrow(float value) {
+  const unsigned bits = __float_as_uint(value);
+  return value != value ? 0x7FFF : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+}
+#else
+inline float widen(unsigned short bits) { return std::bit_cast<_Float16>(bits); }
+inline unsigned short narrow(float value) { return std::bit_cast<unsigned short>(static_cast<_Float16>(value)); }
+#endif
