@@ -3,6 +3,7 @@
 import asyncio
 import concurrent.futures
 import contextlib
+import importlib
 import threading
 import time
 import uuid
@@ -51,8 +52,8 @@ class AsyncLLM:
         self.generation_defaults: dict[str, Any] = dict(config.generation_defaults)
         self._kv_capacity = runner.kv.num_blocks * runner.limits.block_size
         self._checker = InputChecker(self.tokenizer, config.vocab_size, self.max_model_len, args.max_logprobs)
-        eos_token_ids = {*config.eos_token_ids, self.tokenizer.eos_token_id}
-        self._core = core = EngineCore(args, runner, [i for i in eos_token_ids if i in range(config.vocab_size)])
+        ends = {*config.eos_token_ids, self.tokenizer.eos_token_id}
+        self._core = core = EngineCore(args, runner, [i for i in ends if i is not None and 0 <= i < config.vocab_size])
         self._remote: RemoteKV | None = None
         if args.kv_store is not None:
             self._remote = RemoteKV(args.kv_store, args.kv_chunk_size, runner, core.scheduler, core.post)
@@ -63,6 +64,9 @@ class AsyncLLM:
         self._closing: asyncio.Task[None] | None = None
         self._freeing = threading.Lock()
         self._closed = False
+        # anyio would import this on the loop, at the first long prompt, and take longer than a load from the store.
+        with contextlib.suppress(ImportError):
+            importlib.import_module("anyio._backends._asyncio")
 
     @classmethod
     def from_engine_args(
@@ -121,7 +125,7 @@ class AsyncLLM:
             return await self._checker.prompt(prompt)
 
         if sampling_params is None:
-            sampling_params = SamplingParams(**({"max_tokens": None} | self.generation_defaults))
+            sampling_params = replace(SamplingParams(max_tokens=None), **self.generation_defaults)
         with contextlib.closing(await self._add(prepare, sampling_params, request_id, priority)) as stream:
             async for output in stream:
                 yield output

@@ -4,42 +4,34 @@ import asyncio
 import concurrent.futures
 import contextlib
 import logging
-import math
 import threading
-import time
 from collections import OrderedDict
-from collections.abc import Awaitable, Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple, TypeVar
 
 from asyncllm.connectors import chunk
+from asyncllm.connectors.health import StoreHealth
 from asyncllm.connectors.store import ChunkSpec, Store, StoreError
 from asyncllm.kvcache.paged import ChunkBuffer, PagedKV
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
-CALL_SECONDS = 2.0  # a call's deadline, to which the time for its bytes at SLOWEST_RATE is added
-SLOWEST_RATE = 10e6
 FLUSH_SECONDS = 5.0
-BACK_OFF_SECONDS = (0.1, 5.0)  # the first wait after a failure, which doubles, and the longest
 PARALLEL_LOADS = 4
 QUEUE_BYTES = 256 * 2**20  # or QUEUE_CHUNKS, where that is more
 QUEUE_CHUNKS = 32
-NOTE_SECONDS = 60.0  # a store may evict, so what it was seen to hold is believed only this long
-MAX_NOTES = 2**16
 
 
 @dataclass
 class OffloadStats:
-    """Counts of chunks, but for the last two."""
-
-    loaded: int = 0
+    loaded: int = 0  # chunks, as are the next three
     corrupt: int = 0
     stored: int = 0
     dropped: int = 0
-    errors: int = 0
     queued_bytes: int = 0
+    health: StoreHealth = field(default_factory=StoreHealth)
 
 
 class Chunk(NamedTuple):
@@ -53,55 +45,42 @@ class _Copy(NamedTuple):
     made: concurrent.futures.Future[None]
 
 
-class _Notes:
-    """A set of keys that forgets the old ones."""
+class _Session(NamedTuple):
+    """What belongs to one event loop. The task owns the store, so it closes even if the loop ends first."""
 
-    def __init__(self, seconds: float) -> None:
-        self._seconds = seconds
-        self._times: OrderedDict[bytes, float] = OrderedDict()
+    store: Store
+    has_work: asyncio.Event
+    loads: asyncio.Semaphore
+    task: asyncio.Task[None]
 
-    def __contains__(self, key: bytes) -> bool:
-        return key in self._times and time.monotonic() - self._times[key] < self._seconds
-
-    def add(self, key: bytes) -> None:
-        self._times[key] = time.monotonic()
-        self._times.move_to_end(key)
-        if len(self._times) > MAX_NOTES:
-            self._times.popitem(last=False)
-
-    def discard(self, key: bytes) -> None:
-        self._times.pop(key, None)
+    @property
+    def is_live(self) -> bool:
+        return not self.task.done() and not self.task.get_loop().is_closed()
 
 
 class Offloader:
     def __init__(self, open_store: Callable[[], Store], spec: ChunkSpec, kv: PagedKV) -> None:
         self.stats = OffloadStats()
+        self.health = self.stats.health
         self._open_store, self._spec, self._kv = open_store, spec, kv
         self._chunk_bytes = chunk.stored_size(spec)
         # Apart, so that a load never waits behind copies that nobody is waiting for.
         self._scatterer = concurrent.futures.ThreadPoolExecutor(2, "asyncllm-scatter")
         self._gatherer = concurrent.futures.ThreadPoolExecutor(1, "asyncllm-gather")
         self._queue: OrderedDict[bytes, _Copy] = OrderedDict()
-        self._in_store = _Notes(NOTE_SECONDS)
-        self._unreadable = _Notes(math.inf)  # the store may claim to have these, so they are written without asking
-        self._back_off = self._retry_at = 0.0
         self._session: _Session | None = None
         self._closed = False
-
-    @property
-    def is_backing_off(self) -> bool:
-        return time.monotonic() < self._retry_at
 
     async def load(self, chunks: Sequence[Chunk]) -> int:
         """Fill blocks, and return how many leading chunks came whole. However it ends, it then writes no more."""
         session = self._current_session()
         try:
-            found = await self._call(session.store.contains([key for key, _ in chunks]))
+            found = await self.health.call(session.store.contains([key for key, _ in chunks]))
         except StoreError:
             return 0
         for (key, _), present in zip(chunks, found, strict=True):
             if not present:
-                self._in_store.discard(key)
+                self.health.held.discard(key)
         good = [*found, False].index(False)
 
         async def fetch(numbered: Iterator[tuple[int, Chunk]]) -> None:
@@ -118,7 +97,7 @@ class Offloader:
         return good
 
     def needs(self, key: bytes) -> bool:
-        return key not in self._queue and key not in self._in_store
+        return key not in self._queue and key not in self.health.held
 
     def save(self, wanted: Chunk) -> concurrent.futures.Future[None] | None:
         """Queue a chunk, or return None if there is no room. Its blocks must not change until the future is done."""
@@ -156,25 +135,34 @@ class Offloader:
         self._scatterer.shutdown()
         self._gatherer.shutdown()
 
+    def _current_session(self) -> _Session:
+        if self._session is None or not self._session.is_live:
+            store, has_work = self._open_store(), asyncio.Event()
+            if self._queue:
+                has_work.set()
+            task = asyncio.create_task(self._serve(store, has_work), name="asyncllm-store")
+            self._session = _Session(store, has_work, asyncio.Semaphore(PARALLEL_LOADS), task)
+        return self._session
+
     # Loading
 
     async def _fetch(self, store: Store, wanted: Chunk) -> bool:
-        if self.is_backing_off:
+        if self.health.wait_seconds:
             return False
         buffer = self._kv.take_buffer(self._chunk_bytes)
         try:
-            if await self._call(store.get(wanted.key, buffer.view), self._chunk_bytes) and not self._closed:
+            if await self.health.call(store.get(wanted.key, buffer.view), self._chunk_bytes) and not self._closed:
                 if await _finish(self._scatterer.submit(self._scatter, wanted, buffer)):
                     self.stats.loaded += 1
-                    self._in_store.add(wanted.key)
+                    self.health.held.add(wanted.key)
                     return True
                 self.stats.corrupt += 1
         except StoreError:
             pass
         finally:
             buffer.release()
-        self._in_store.discard(wanted.key)
-        self._unreadable.add(wanted.key)
+        self.health.held.discard(wanted.key)
+        self.health.unreadable.add(wanted.key)
         return False
 
     def _scatter(self, wanted: Chunk, buffer: ChunkBuffer) -> bool:
@@ -192,7 +180,7 @@ class Offloader:
         async with contextlib.aclosing(store):
             while True:
                 await has_work.wait()
-                await asyncio.sleep(self._retry_at - time.monotonic())
+                await asyncio.sleep(self.health.wait_seconds)
                 await self._write_queue(store)
                 has_work.clear()
 
@@ -211,13 +199,13 @@ class Offloader:
         try:
             while self._queue:
                 key, buffer, made = next(iter(self._queue.values()))
-                if key in self._unreadable or not (await self._call(store.contains([key])))[0]:
+                if key in self.health.unreadable or not (await self.health.call(store.contains([key])))[0]:
                     await asyncio.shield(asyncio.wrap_future(made))
-                    self._unreadable.add(key)  # a put that is cut short may leave it so
-                    await self._call(store.put(key, buffer.view), self._chunk_bytes)
+                    self.health.unreadable.add(key)  # a put that is cut short may leave it so
+                    await self.health.call(store.put(key, buffer.view), self._chunk_bytes)
                     self.stats.stored += 1
-                self._unreadable.discard(key)
-                self._in_store.add(key)
+                self.health.unreadable.discard(key)
+                self.health.held.add(key)
                 self._dequeue()
         except Exception as error:
             if not isinstance(error, StoreError):
@@ -234,52 +222,6 @@ class Offloader:
         self.stats.dropped += len(self._queue)
         while self._queue:
             self._dequeue()
-
-    # The store's health
-
-    async def _call(self, call: Awaitable[T], nbytes: int = 0) -> T:
-        """Put a deadline on a call to the store, and turn every failure into a StoreError."""
-        try:
-            async with asyncio.timeout(CALL_SECONDS + nbytes / SLOWEST_RATE):
-                result = await call
-        except Exception as error:
-            self._note_failure(error)
-            raise StoreError from error
-        if nbytes:  # a store that answers lookups may still fail at every transfer
-            self._back_off = 0.0
-        return result
-
-    def _note_failure(self, error: Exception) -> None:
-        self.stats.errors += 1
-        self._in_store = _Notes(NOTE_SECONDS)  # it may come back empty
-        if not self._back_off:
-            logger.warning("The KV store has failed, so prompts are computed until it is back: %r", error)
-        if not self.is_backing_off:
-            first, longest = BACK_OFF_SECONDS
-            self._back_off = min(2 * self._back_off or first, longest)
-            self._retry_at = time.monotonic() + self._back_off
-
-    def _current_session(self) -> "_Session":
-        if self._session is None or not self._session.is_live:
-            store, has_work = self._open_store(), asyncio.Event()
-            if self._queue:
-                has_work.set()
-            task = asyncio.create_task(self._serve(store, has_work), name="asyncllm-store")
-            self._session = _Session(store, has_work, asyncio.Semaphore(PARALLEL_LOADS), task)
-        return self._session
-
-
-class _Session(NamedTuple):
-    """What belongs to one event loop. The task owns the store, so it closes even if the loop ends first."""
-
-    store: Store
-    has_work: asyncio.Event
-    loads: asyncio.Semaphore
-    task: asyncio.Task[None]
-
-    @property
-    def is_live(self) -> bool:
-        return not self.task.done() and not self.task.get_loop().is_closed()
 
 
 async def _finish(copy: concurrent.futures.Future[T]) -> T:

@@ -156,7 +156,9 @@ class Metrics(Collector):
     def _store(self, stats: OffloadStats) -> Iterator[Metric]:
         chunks = {"loaded": stats.loaded, "corrupt": stats.corrupt, "stored": stats.stored, "dropped": stats.dropped}
         yield self._counter("asyncllm:kv_store_chunks", "Chunks, by what became of them.", chunks, "outcome")
-        yield self._counter("asyncllm:kv_store_errors", "Calls to the store that failed or timed out.", stats.errors)
+        yield self._counter(
+            "asyncllm:kv_store_errors", "Calls to the store that failed or timed out.", stats.health.errors
+        )
         yield self._gauge("asyncllm:kv_store_queued_bytes", "Copies that wait to be stored.", stats.queued_bytes)
 
     def _counter(self, name: str, description: str, values: float | Mapping[str, float], label: str = "") -> Metric:

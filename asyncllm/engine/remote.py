@@ -37,6 +37,7 @@ class RemoteKV:
         """`post` runs a callback on the engine's loop, and may be called from any thread."""
         layout = runner.kv.layout
         spec = ChunkSpec(runner.fingerprint.hex(), str(layout.dtype).split(".")[-1], layout.chunk_shape(chunk_size))
+        open_store(url, spec)  # imports its client, which the first request should not wait for
         self.offloader = Offloader(partial(open_store, url, spec), spec, runner.kv)
         self._chunk_size, self._block_size = chunk_size, layout.block_size
         self._scheduler, self._post = scheduler, post
@@ -47,7 +48,7 @@ class RemoteKV:
         length, computed = len(sequence.tokens), sequence.computed
         first, end = computed // self._chunk_size, length // self._chunk_size
         lacks_only_last_block = computed > 0 and length - computed <= self._block_size
-        if first == end or lacks_only_last_block or self.offloader.is_backing_off:
+        if first == end or lacks_only_last_block or self.offloader.health.wait_seconds:
             return False
         progress = self._track(sequence)
         shared = computed // self._block_size
