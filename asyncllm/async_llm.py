@@ -210,10 +210,13 @@ class AsyncLLM:
     def shutdown(self, timeout: float | None = None) -> None:
         """`aclose` as a blocking call. It works on the loop, on another thread, and after the loop has closed."""
         loop = self._core.loop
-        if not self._closed and loop is not None and loop.is_running() and loop is not _running_loop():
-            closing = asyncio.run_coroutine_threadsafe(self.aclose(timeout), loop)
-            while not closing.done() and loop.is_running():  # a loop that ends meanwhile leaves the rest to us
-                concurrent.futures.wait([closing], timeout=0.1)
+        if not self._closed and loop is not None and not loop.is_closed():
+            if not loop.is_running() and _running_loop() is None:
+                loop.run_until_complete(self.aclose(timeout))
+            elif loop.is_running() and loop is not _running_loop():
+                closing = asyncio.run_coroutine_threadsafe(self.aclose(timeout), loop)
+                while not closing.done() and loop.is_running():  # a loop that ends meanwhile leaves the rest to us
+                    concurrent.futures.wait([closing], timeout=0.1)
         if not self._closed and (self._closing is None or self._closing.done()):
             self._core.stop(EngineDeadError("the engine was shut down"))
             if self._remote is not None:

@@ -40,36 +40,48 @@ class Notes:
         self._times.pop(key, None)
 
 
+class BackOff:
+    def __init__(self) -> None:
+        self._seconds = self._retry_at = 0.0
+
+    @property
+    def wait_seconds(self) -> float:
+        return max(self._retry_at - time.monotonic(), 0.0)
+
+    @property
+    def is_failing(self) -> bool:
+        return self._seconds > 0
+
+    def fail(self) -> None:
+        if not self.wait_seconds:  # calls that fail together count once
+            first, longest = BACK_OFF_SECONDS
+            self._seconds = min(2 * self._seconds or first, longest)
+            self._retry_at = time.monotonic() + self._seconds
+
+    def succeed(self) -> None:
+        self._seconds = 0.0
+
+
 class StoreHealth:
     def __init__(self) -> None:
         self.errors = 0
         self.held = Notes(NOTE_SECONDS)
         self.unreadable = Notes(math.inf)  # the store may claim to have these, so they are written without asking
-        self._back_off = self._retry_at = 0.0
+        # Apart, because a store that is full or read-only still serves what it has.
+        self.reads, self.writes = BackOff(), BackOff()
 
-    @property
-    def wait_seconds(self) -> float:
-        """How much longer a store that has failed is to be left alone."""
-        return max(self._retry_at - time.monotonic(), 0.0)
-
-    async def call(self, call: Awaitable[T], nbytes: int = 0) -> T:
+    async def call(self, side: BackOff, call: Awaitable[T], nbytes: int = 0) -> T:
         """Put a deadline on a call to the store, and turn every failure into a StoreError."""
         try:
             async with asyncio.timeout(CALL_SECONDS + nbytes / SLOWEST_RATE):
                 result = await call
         except Exception as error:
-            self._note_failure(error)
+            if not (self.reads.is_failing or self.writes.is_failing):
+                logger.warning("The KV store has failed, so what it can't supply is computed: %r", error)
+            self.errors += 1
+            self.held = Notes(NOTE_SECONDS)  # it may come back empty
+            side.fail()
             raise StoreError from error
         if nbytes:  # a store that answers lookups may still fail at every transfer
-            self._back_off = 0.0
+            side.succeed()
         return result
-
-    def _note_failure(self, error: Exception) -> None:
-        self.errors += 1
-        self.held = Notes(NOTE_SECONDS)  # it may come back empty
-        if not self._back_off:
-            logger.warning("The KV store has failed, so prompts are computed until it is back: %r", error)
-        if not self.wait_seconds:
-            first, longest = BACK_OFF_SECONDS
-            self._back_off = min(2 * self._back_off or first, longest)
-            self._retry_at = time.monotonic() + self._back_off

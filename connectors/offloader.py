@@ -75,7 +75,7 @@ class Offloader:
         """Fill blocks, and return how many leading chunks came whole. However it ends, it then writes no more."""
         session = self._current_session()
         try:
-            found = await self.health.call(session.store.contains([key for key, _ in chunks]))
+            found = await self.health.call(self.health.reads, session.store.contains([key for key, _ in chunks]))
         except StoreError:
             return 0
         for (key, _), present in zip(chunks, found, strict=True):
@@ -103,7 +103,10 @@ class Offloader:
         """Queue a chunk, or return None if there is no room. Its blocks must not change until the future is done."""
         if self.stats.queued_bytes + self._chunk_bytes > max(QUEUE_BYTES, QUEUE_CHUNKS * self._chunk_bytes):
             return None
-        buffer = self._kv.take_buffer(self._chunk_bytes)
+        try:
+            buffer = self._kv.take_buffer(self._chunk_bytes)
+        except (MemoryError, RuntimeError):  # torch's word for it is the second
+            return None
         made = self._gatherer.submit(self._gather, wanted, buffer)
         self._queue[wanted.key] = _Copy(wanted.key, buffer, made)
         self.stats.queued_bytes += self._chunk_bytes
@@ -147,11 +150,12 @@ class Offloader:
     # Loading
 
     async def _fetch(self, store: Store, wanted: Chunk) -> bool:
-        if self.health.wait_seconds:
+        if self.health.reads.wait_seconds:
             return False
         buffer = self._kv.take_buffer(self._chunk_bytes)
         try:
-            if await self.health.call(store.get(wanted.key, buffer.view), self._chunk_bytes) and not self._closed:
+            arrived = await self.health.call(self.health.reads, store.get(wanted.key, buffer.view), self._chunk_bytes)
+            if arrived and not self._closed:
                 if await _finish(self._scatterer.submit(self._scatter, wanted, buffer)):
                     self.stats.loaded += 1
                     self.health.held.add(wanted.key)
@@ -180,7 +184,7 @@ class Offloader:
         async with contextlib.aclosing(store):
             while True:
                 await has_work.wait()
-                await asyncio.sleep(self.health.wait_seconds)
+                await asyncio.sleep(self.health.writes.wait_seconds)
                 await self._write_queue(store)
                 has_work.clear()
 
@@ -196,16 +200,17 @@ class Offloader:
 
     async def _write_queue(self, store: Store) -> None:
         """A chunk leaves the queue only once the store has it, so that a flush can take over at any point."""
+        health = self.health
         try:
             while self._queue:
                 key, buffer, made = next(iter(self._queue.values()))
-                if key in self.health.unreadable or not (await self.health.call(store.contains([key])))[0]:
+                if key in health.unreadable or not (await health.call(health.writes, store.contains([key])))[0]:
                     await asyncio.shield(asyncio.wrap_future(made))
-                    self.health.unreadable.add(key)  # a put that is cut short may leave it so
-                    await self.health.call(store.put(key, buffer.view), self._chunk_bytes)
+                    health.unreadable.add(key)  # a put that is cut short may leave it so
+                    await health.call(health.writes, store.put(key, buffer.view), self._chunk_bytes)
                     self.stats.stored += 1
-                self.health.unreadable.discard(key)
-                self.health.held.add(key)
+                health.unreadable.discard(key)
+                health.held.add(key)
                 self._dequeue()
         except Exception as error:
             if not isinstance(error, StoreError):

@@ -48,7 +48,7 @@ class RemoteKV:
         length, computed = len(sequence.tokens), sequence.computed
         first, end = computed // self._chunk_size, length // self._chunk_size
         lacks_only_last_block = computed > 0 and length - computed <= self._block_size
-        if first == end or lacks_only_last_block or self.offloader.health.wait_seconds:
+        if first == end or lacks_only_last_block or self.offloader.health.reads.wait_seconds:
             return False
         progress = self._track(sequence)
         shared = computed // self._block_size

@@ -1,4 +1,5 @@
 import asyncio
+import contextlib
 import gc
 import subprocess
 import sys
@@ -136,6 +137,14 @@ def test_an_engine_made_outside_a_loop_serves_one_loop_after_another(tiny_model,
     finally:
         llm.shutdown()
     assert (again.num_cached_tokens, bits(again)) == (32, bits(first))
+
+
+def test_shutdown_leaves_no_task_on_a_loop_that_has_only_paused(tiny_model, mock_server):
+    llm = AsyncLLM(tiny_model, kv_store=mock_server.url, kv_chunk_size=16)
+    with contextlib.closing(asyncio.new_event_loop()) as loop:
+        loop.run_until_complete(run(llm, "a" * 40))
+        llm.shutdown()
+        assert (asyncio.all_tasks(loop), len(mock_server.chunks)) == (set(), 2)
 
 
 async def test_a_second_open_loop_is_refused(llm):

@@ -132,6 +132,7 @@ async def test_an_engine_may_start_before_its_store(engine, stored, mock_server)
         mock_server.start()
         await run(llm, PROMPT)
         await until_idle(llm)
+        await until(lambda: not llm._remote.offloader.health.reads.wait_seconds)
         assert (await run(llm, PROMPT)).num_cached_tokens == 96
 
 
@@ -149,10 +150,32 @@ async def test_after_an_error_a_local_hit_is_stored_again(engine, mock_server):
 
 async def test_a_failed_store_is_left_alone_for_a_while(engine, stored, mock_server, monkeypatch):
     monkeypatch.setattr(health, "BACK_OFF_SECONDS", (NEVER, NEVER))
-    mock_server.inject("refuse", on="exist")
+    refusal = mock_server.inject("refuse", on="exist")
     async with engine(enable_prefix_caching=False) as llm:
-        assert [bits(await run(llm, PROMPT)) for _ in range(3)] == [stored] * 3
-        assert errors(llm) == 1
+        assert [bits(await run(llm, PROMPT)) for _ in range(4)] == [stored] * 4
+        await until(lambda: errors(llm) >= 2)
+        assert errors(llm) == 2  # a read and a write
+        refusal.clear()
+
+
+async def test_a_store_that_takes_nothing_still_serves_what_it_has(engine, stored, mock_server, monkeypatch):
+    monkeypatch.setattr(health, "BACK_OFF_SECONDS", (NEVER, NEVER))
+    mock_server.inject("refuse", on="put")
+    async with engine() as llm:
+        await run(llm, random_prompt(40, seed=1))
+        await until(lambda: errors(llm))
+        assert (await run(llm, PROMPT)).num_cached_tokens == 96
+
+
+@pytest.mark.parametrize("method", ["take_buffer", "gather", "scatter"])
+async def test_a_failure_of_our_own_copying_fails_no_request(engine, stored, monkeypatch, method):
+    def fail(*_):
+        raise RuntimeError("out of memory")
+
+    async with engine() as llm:
+        monkeypatch.setattr(llm._core._runner.kv, method, fail)
+        assert bits((await run_all(llm, [PROMPT, random_prompt(40, seed=1)]))[0]) == stored
+        await until_idle(llm)
 
 
 @pytest.mark.parametrize("kind", ["cut", "corrupt", "evict", "stall"])
