@@ -65,7 +65,7 @@ class Calls:
         form = "".join("d" if isinstance(field, float) else "q" for field in fields)
         words = struct.pack(form, *(_address(field) if isinstance(field, Tensor) else field or 0 for field in fields))
         self.fields.append(fields)
-        self.encoded += words.ljust(_op_bytes(), b"\0")
+        self.encoded += words.ljust(op_bytes(), b"\0")
 
 
 class Kernels:
@@ -125,7 +125,7 @@ def _address(tensor: Tensor) -> int:
 
 
 @cache
-def _op_bytes() -> int:
+def op_bytes() -> int:
     return int(_require().asyncllm_op_bytes())
 
 

@@ -55,8 +55,8 @@ public:
         const int64_t threads = thread_count(step_), tiles = op_.cache.heads * pieces_;
         const int64_t spare = op_.scratch_floats - threads * workspace_.size;
         const bool fits = step_.rows * op_.query_heads * segments_ * partial_.size <= spare;
-        if (segments_ > 1 && tiles < 8 * threads && fits) return run_by_segment(op_.scratch + threads * workspace_.size);
-        run_by_piece();
+        if (segments_ == 1 || tiles >= 8 * threads || !fits) return run_by_piece();
+        run_by_segment(op_.scratch + threads * workspace_.size);
     }
 
 private:

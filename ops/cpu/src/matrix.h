@@ -38,12 +38,12 @@ void embed(const Embed& op, const Step& step) {
     });
 }
 
-template <int Rows, int Panels, class T, class OnLine>
-NEVER_INLINE void linear_tile(const Linear& op, int64_t row, int64_t panel, OnLine on_line) {
+template <int Rows, int Panels, class T, class FetchAhead>
+NEVER_INLINE void linear_tile(const Linear& op, int64_t row, int64_t panel, FetchAhead fetch_ahead) {
     const int64_t inputs = op.matrix.inputs, outputs = op.matrix.outputs;
     Vec sums[Rows][Panels];
     UNROLLED for (int r = 0; r < Rows; ++r) UNROLLED for (int p = 0; p < Panels; ++p) sums[r][p] = broadcast(0);
-    multiply_add(sums, op.x + row * inputs, inputs, matrix_row<T>(op.matrix, panel * kLanes), inputs, on_line);
+    multiply_add(sums, op.x + row * inputs, inputs, matrix_row<T>(op.matrix, panel * kLanes), inputs, fetch_ahead);
 
     // Through memory, so that no sum is live across the calls that a ragged edge makes.
     float results[Rows][Panels][kLanes];
@@ -51,7 +51,8 @@ NEVER_INLINE void linear_tile(const Linear& op, int64_t row, int64_t panel, OnLi
     _Pragma("GCC unroll 1") for (int i = 0; i < Rows * Panels; ++i) {
         const int64_t column = (panel + i % Panels) * kLanes, count = outputs - column;
         const Vec sum = load(results[i / Panels][i % Panels]);
-        store(op.out + (row + i / Panels) * outputs + column, count, op.bias ? sum + load(op.bias + column, count) : sum);
+        float* out = op.out + (row + i / Panels) * outputs + column;
+        store(out, count, op.bias ? sum + load(op.bias + column, count) : sum);
     }
 }
 
@@ -90,13 +91,13 @@ void reuse_weights(const Linear& op, const Step& step) {
         const int64_t panel = tile % panels;
         const Range own = even_part(strips, blocks, tile / panels);
         const T* weights = matrix_row<T>(op.matrix, panel * kLanes);
-        const int64_t pace = ceil_div(kLineBytes, own.size());
+        const int64_t pace = ceil_div(kLanes * sizeof(T), own.size());
         for (int64_t strip = own.first; strip < own.end; ++strip) {
             const Range rows = even_part(step.rows, strips, strip);
             int64_t ahead = panel_bytes + panel_bytes * (strip - own.first) / own.size();
-            const auto on_line = [weights, ahead, pace](int64_t) mutable { prefetch(weights, ahead += pace); };
+            const auto fetch_ahead = [weights, ahead, pace](int64_t) mutable { prefetch(weights, ahead += pace); };
             with_constant<kTileRows>(rows.size(), [&](auto count) {
-                linear_tile<decltype(count)::value, 1, T>(op, rows.first, panel, on_line);
+                linear_tile<decltype(count)::value, 1, T>(op, rows.first, panel, fetch_ahead);
             });
         }
     });

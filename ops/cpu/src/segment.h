@@ -26,7 +26,8 @@ struct PartialLayout {
     void merge(float* total, const float* partial) const {
         const float top = std::max(total[best], partial[best]);
         const Vec keep = exp2(broadcast(total[best] - top)), take = exp2(broadcast(partial[best] - top));
-        for (int64_t i = 0; i < best; i += kLanes) store(total + i, fma(load(partial + i), take, load(total + i) * keep));
+        for (int64_t i = 0; i < best; i += kLanes)
+            store(total + i, fma(load(partial + i), take, load(total + i) * keep));
         total[best] = top;
     }
 

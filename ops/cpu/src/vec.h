@@ -19,6 +19,7 @@ constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 // The address may lie outside any object, so it is computed as an integer.
 ALWAYS_INLINE void prefetch(const void* base, int64_t bytes) {
     __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + bytes));
+    asm volatile("");  // or GCC finds that a lambda which only prefetches has no effect, and drops it
 }
 
 template <class T>
@@ -68,23 +69,18 @@ ALWAYS_INLINE Vec exp2(Vec x) {
 
 // The one inner loop of matmul and attention: sums[r][p] += x[r][k] * panel p's row k, for each k in order.
 // No lane ever meets another, so a sum is the same bits whatever the tile's shape.
-// `on_line(k)` is called once for each cache line of a panel, to prefetch.
-template <int Rows, int Panels, class T, class OnLine>
+template <int Rows, int Panels, class T, class FetchAhead>
 ALWAYS_INLINE void multiply_add(Vec (&sums)[Rows][Panels], const float* x, int64_t x_stride, const T* panels,
-                                int64_t depth, OnLine on_line) {
-    constexpr int kPerLine = kLineBytes / (kLanes * sizeof(T));
-    const auto add = [&](int64_t k) __attribute__((always_inline)) {
+                                int64_t depth, FetchAhead fetch_ahead) {
+    // Unrolled by hand, this makes GCC 12 spill its sums.
+    _Pragma("GCC unroll 2") for (int64_t k = 0; k < depth; ++k) {
+        fetch_ahead(k);
         UNROLLED for (int p = 0; p < Panels; ++p) {
             const Vec weights = load(panels + (p * depth + k) * kLanes);
-            UNROLLED for (int r = 0; r < Rows; ++r) sums[r][p] = fma(broadcast(x[r * x_stride + k]), weights, sums[r][p]);
+            UNROLLED for (int r = 0; r < Rows; ++r)
+                sums[r][p] = fma(broadcast(x[r * x_stride + k]), weights, sums[r][p]);
         }
-    };
-    int64_t k = 0;
-    for (; k + kPerLine <= depth; k += kPerLine) {
-        on_line(k);
-        UNROLLED for (int i = 0; i < kPerLine; ++i) add(k + i);
     }
-    if (k < depth) add(k);
 }
 
 // Calls `use` with `count`, from 1 to Most, as a compile-time constant.
