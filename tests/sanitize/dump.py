@@ -1,0 +1,115 @@
+"""Writes down native calls, with the memory that they read and leave, for replay.cpp.
+
+A dump is 8-byte words: the size of an Op, the number of threads, then these commands.
+
+    REGION size misalignment    allocate the next region: one tensor's storage
+    WRITE region bytes          what Python put there
+    CALL beside rows sequences logit_rows count ops count (place region offset)...
+    RUN                         the calls so far, each one that is `beside` on a thread of its own
+    CHECK region bytes          what the calls must have left there
+    END
+"""
+
+import ctypes
+import struct
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from torch import Tensor, UntypedStorage
+
+from asyncllm.ops.cpu.library import Kernels, Kind, op_bytes
+
+REGION, WRITE, CALL, RUN, CHECK, END = range(6)
+THREADS = 3
+# What is left in these fields depends on which thread took which tile.
+SCRATCH_FIELDS = {Kind.ATTENTION: -2, Kind.DRAW: -1}
+
+
+@dataclass(eq=False)
+class Region:
+    index: int
+    storage: UntypedStorage  # held, so that its address is never another's
+    known: bytes | None = None  # what the replay has there
+
+    def read(self):
+        return ctypes.string_at(self.storage.data_ptr(), self.storage.nbytes())
+
+
+class DumpingKernels(Kernels):
+    """While `overlap` is set, KV copies are replayed beside the call that follows them."""
+
+    def __init__(self, file):
+        super().__init__(THREADS, None)
+        self.kinds = set()
+        self.overlap = False
+        self._file = file
+        self._regions = {}
+        self._touched = {}
+        self._words(op_bytes(), THREADS)
+
+    def run(self, calls, counts):
+        self.describe(calls, counts, beside=False)
+        super().run(calls, counts)
+        self.finish()
+
+    def run_beside(self, calls, counts):
+        self.describe(calls, counts, beside=True)
+        super().run_beside(calls, counts)
+        if not self.overlap:
+            self.finish()
+
+    def describe(self, calls, counts, beside):
+        pointers = []
+        for index, fields in enumerate(calls.fields):
+            self.kinds.add(fields[0])
+            scratch = fields[SCRATCH_FIELDS[fields[0]]] if fields[0] in SCRATCH_FIELDS else None
+            for word, field in enumerate(fields):
+                if isinstance(field, Tensor) and field.numel():
+                    region = self._region(field.untyped_storage())
+                    self._touch(region, is_scratch=field is scratch)
+                    offset = field.data_ptr() - region.storage.data_ptr()
+                    pointers += [index * op_bytes() + 8 * word, region.index, offset]
+        self._words(CALL, beside, *counts, len(calls.fields))
+        self._file.write(calls.encoded)
+        self._words(len(pointers) // 3, *pointers)
+
+    def finish(self):
+        self._words(RUN)
+        for region, is_scratch in self._touched.items():
+            region.known = None if is_scratch else self._contents(CHECK, region)
+        self._touched.clear()
+
+    def end(self):
+        self.finish()
+        self._words(END)
+
+    def _region(self, storage):
+        key = (storage.data_ptr(), storage.nbytes())
+        if key not in self._regions:
+            self._regions[key] = Region(len(self._regions), storage)
+            self._words(REGION, storage.nbytes(), storage.data_ptr() % 64)
+        return self._regions[key]
+
+    def _touch(self, region, is_scratch):
+        if region not in self._touched and not is_scratch and region.read() != region.known:
+            self._contents(WRITE, region)
+        self._touched[region] = is_scratch or self._touched.get(region, False)
+
+    def _contents(self, command, region):
+        self._words(command, region.index)
+        self._file.write(contents := region.read())
+        return contents
+
+    def _words(self, *words):
+        self._file.write(struct.pack(f"{len(words)}q", *words))
+
+
+@contextmanager
+def dumping(path):
+    with open(path, "wb") as file:
+        kernels = DumpingKernels(file)
+        try:
+            yield kernels
+            kernels.end()
+        finally:
+            kernels.close()

@@ -1,0 +1,138 @@
+"""What the sanitizers are shown: the real model's steps, and faults that they must catch."""
+
+from array import array
+
+import torch
+
+from asyncllm.engine.plan import PENDING_TOKEN, Draw, Work
+from asyncllm.engine.runner import Runner
+from asyncllm.kvcache.paged import PagedKV
+from asyncllm.models.checkpoint import Checkpoint
+from asyncllm.models.config import ModelConfig
+from asyncllm.models.llama import Llama
+from asyncllm.models.loader import Loader
+from asyncllm.ops.batch import StepLimits
+from asyncllm.ops.cpu.backend import CpuOps
+from asyncllm.ops.cpu.library import Calls, Counts, Kind
+from asyncllm.ops.interface import KVLayout
+from asyncllm.ops.pool import DevicePool
+from asyncllm.sampling_params import SamplingParams
+from tests.checkpoints import write_tiny_llama
+from tests.ops import contract
+from tests.ops.steps import unaligned
+
+# No size is a multiple of a vector, so every loop ends on a ragged edge.
+AWKWARD = {
+    "vocab_size": 1043,
+    "hidden_size": 39,
+    "intermediate_size": 75,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "head_dim": 34,
+    "attention_bias": True,
+    "tie_word_embeddings": True,
+}
+CONTEXT, BLOCKS = 272, 26
+# The longest sequence fills its context and the pool's last block, and crosses into a second segment of attention.
+LONG, SHORT, LOADED = (array("i", blocks) for blocks in ([*range(15, -1, -1), 25], [17, 19], [20, 18, 16]))
+SPARE = [21, 22]
+
+GREEDY = Draw(SamplingParams(temperature=0), 0)
+FILTERED = Draw(SamplingParams(temperature=1.5, top_k=700, top_p=0.9, min_p=1e-4, logprobs=2), 1)
+PLAIN = Draw(SamplingParams(), 2**64 - 1)
+
+
+class DumpedOps(CpuOps):
+    def __init__(self, kernels, dtype, bypass):
+        super().__init__(dtype, threads=1)
+        self.kernels.close()
+        self.kernels = kernels
+        self.pool, self.host_pool = DevicePool(bypass=bypass), DevicePool(bypass=bypass)
+
+    def fill_matrix(self, matrix, first_row, rows):
+        super().fill_matrix(matrix, first_row, unaligned(rows))
+
+
+class Steps:
+    """A pooled lane has one recording. A bypassed one records for each size of step, so that no buffer has slack."""
+
+    def __init__(self, model, kv):
+        self._model, self._kv, self._runner = model, kv, None
+
+    def run(self, *works):
+        counts = (sum(len(work.tokens) for work in works), len(works), sum(work.logit_rows for work in works))
+        limits = StepLimits(*(counts if self._model.ops.pool.bypass else (256, 4, 8)), CONTEXT, 16)
+        if self._runner is None or self._runner.limits != limits:
+            self.stop()
+            self._runner = Runner(self._model, self._kv, limits)
+        outcomes = self._runner.submit(works).result()
+        assert not any(outcome.error for outcome in outcomes), outcomes
+
+    def stop(self):
+        if self._runner:
+            self._runner.stop()
+
+
+def prompt(sequence, start, end, blocks, draw=None, scored=()):
+    tokens = [AWKWARD["vocab_size"] - 1 - 37 * position % 1000 for position in range(start, end)]
+    return Work(sequence, tokens, start, blocks, draw, scored, scored_top=1)
+
+
+def model_steps(kernels, folder, dtype, bypass):
+    ops = DumpedOps(kernels, dtype, bypass)
+    config = ModelConfig.read(write_tiny_llama(folder, dtype=dtype, **AWKWARD))
+    model = Llama(config, Loader(Checkpoint(folder), ops, None, lambda elements: None), CONTEXT)
+    kv = PagedKV(ops, KVLayout(config.layers, config.kv_heads, config.head_size, 16, dtype), BLOCKS)
+    chunks = [kv.take_buffer(2 * 16 * kv.layout.token_bytes) for _ in range(2)]
+    steps = Steps(model, kv)
+    kernels.overlap = True
+    try:
+        steps.run(prompt(0, 0, 201, LONG))
+        kv.gather(LONG[:2], chunks[0])
+        steps.run(prompt(1, 0, 5, SHORT, FILTERED, scored=[1, 2, 3, 4]), prompt(0, 201, 250, LONG))
+        kv.scatter(LOADED[:2], chunks[0])
+        kv.gather(LONG[2:4], chunks[1])
+        steps.run(prompt(0, 250, 269, LONG, PLAIN), prompt(1, 5, 6, SHORT, GREEDY))
+        kv.scatter([-1, SPARE[0]], chunks[1])
+        last = [prompt(2, 32, 33, LOADED, GREEDY), prompt(0, 269, 270, LONG, FILTERED), prompt(1, 6, 7, SHORT, PLAIN)]
+        steps.run(*last)
+        kv.gather(SPARE, chunks[0])
+        steps.run(*(work._replace(tokens=[PENDING_TOKEN], start=work.start + 1) for work in last))
+        steps.run(prompt(0, 271, 272, LONG, FILTERED))
+    finally:
+        steps.stop()
+
+    # What this model does not use.
+    kernels.overlap = False
+    contract.shrink(ops, 5, 39)
+    contract.expand(ops, 5, 41, 50, 17, add=True)
+    contract.mixed_attention(ops, window=21, padding=2, heads=2, head_size=32, block_size=32)
+    assert kernels.kinds == set(Kind), f"never run: {set(Kind) - kernels.kinds}"
+
+
+# The faults are only described to the replay: this process never runs them.
+
+
+def _plant(kernels, kind, *fields, beside=False):
+    calls = Calls()
+    calls.add(kind, torch.bfloat16, False, *fields)
+    kernels.describe(calls, Counts(1, 0, 0), beside)
+
+
+def overrun(kernels):
+    _plant(kernels, Kind.GATED_ACTIVATION, torch.zeros(64), 32, torch.zeros(31))
+
+
+def misaligned_weights(kernels):
+    token, panel = torch.zeros(1, dtype=torch.int32), unaligned(torch.zeros(4, 16, dtype=torch.bfloat16))
+    _plant(kernels, Kind.EMBED, token, token, panel, 16, 4, torch.zeros(4))
+
+
+def race(kernels):
+    gate_up, out = torch.zeros(64), torch.zeros(32)
+    for beside in (True, False):
+        _plant(kernels, Kind.GATED_ACTIVATION, gate_up, 32, out, beside=beside)
+
+
+def wrong_result(kernels):
+    _plant(kernels, Kind.GATED_ACTIVATION, torch.ones(64), 32, torch.zeros(32))
