@@ -12,7 +12,7 @@ from fastapi import FastAPI
 
 from asyncllm.async_llm import AsyncLLM
 
-# How long a client that has stopped reading may keep its connection, once the engine has ended its stream.
+# How long a client that has stopped reading or sending may keep its connection, once the engine has closed.
 _FAREWELL_SECONDS = 2
 
 
@@ -26,7 +26,6 @@ async def run_server(app: FastAPI, llm: AsyncLLM, listener: socket.socket, shutd
         log_config=None,
         access_log=False,
         proxy_headers=False,
-        timeout_graceful_shutdown=shutdown_timeout + _FAREWELL_SECONDS,
     )
     await _Server(config, llm, shutdown_timeout).serve([listener])
 
@@ -50,14 +49,18 @@ class _Server(uvicorn.Server):
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         async with anyio.create_task_group() as group:
-            group.start_soon(self._close_engine)
-            await super().shutdown(sockets)
-            self._hurry.set()
+            group.start_soon(self._end_stragglers)
+            await super().shutdown(sockets)  # stops accepting, and waits for the open connections
+            group.cancel_scope.cancel()
+        await self._llm.aclose()
 
-    async def _close_engine(self) -> None:
+    async def _end_stragglers(self) -> None:
         with anyio.move_on_after(self._shutdown_timeout):
             await self._hurry.wait()
         await self._llm.aclose()
+        await anyio.sleep(_FAREWELL_SECONDS)
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
 
     def _on_signal(self) -> None:
         if self.should_exit:

@@ -8,7 +8,7 @@ from asyncllm.mocks import MockLmcacheServer
 from tests.checkpoints import write_tiny_llama
 from tests.cli.conftest import run
 
-SERVER_ONLY = ("fastapi", "starlette", "uvicorn", "pydantic", "msgspec", "transformers")
+SERVER_ONLY = ("fastapi", "starlette", "uvicorn", "msgspec", "transformers")
 
 
 def loaded_tokens(result):

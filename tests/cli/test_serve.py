@@ -103,10 +103,12 @@ def test_a_taken_port_is_one_line_before_anything_loads(model):
     assert re.fullmatch(rf"error: Can't listen on 127\.0\.0\.1:{port}: Address already in use.*\n", result.stderr)
 
 
-def test_sigterm_ends_open_streams_with_an_error_though_the_store_is_silent(model):
+def test_sigterm_ends_open_streams_with_an_error_though_the_store_and_a_client_are_silent(model):
     with MockLmcacheServer() as store, ExitStack() as stack:
         store.inject("stall", on="put")
         process, http = stack.enter_context(serving(model, "--kv-store", store.url, "--shutdown-timeout", 0))
+        stuck_client = stack.enter_context(socket.create_connection(("127.0.0.1", http.base_url.port)))
+        stuck_client.sendall(b"POST /v1/completions HTTP/1.1\r\nHost: here\r\nContent-Length: 100\r\n\r\n{")
         responses = [stack.enter_context(http.stream("POST", "/v1/completions", json=ENDLESS)) for _ in range(5)]
         streams = [filter(None, response.iter_lines()) for response in responses]
         assert all("choices" in next(stream) for stream in streams)
@@ -121,7 +123,8 @@ def test_sigterm_ends_open_streams_with_an_error_though_the_store_is_silent(mode
 def test_sigterm_lets_a_request_finish_and_flushes_its_kv(model):
     prompt = "a" * 600
     with MockLmcacheServer() as store:
-        store.inject("delay", on="put", seconds=0.5)
+        store.inject("delay", on=("exist", "get"), nth=1, seconds=0.5)  # the request is still open at the signal
+        store.inject("delay", on="put", seconds=0.3)
         flags = ["--kv-store", store.url, "--shutdown_timeout", 200, "--api-key", "one", "two"]
         with serving(model, *flags) as (process, http):
             listening = [c.laddr.ip for c in psutil.Process(process.pid).net_connections() if c.status == "LISTEN"]

@@ -42,6 +42,11 @@ class Served(NamedTuple):
             while {name: await self.metric(name) for name in metrics} != metrics:
                 pass
 
+    async def until_aborted(self):
+        """Wait for an idle engine, and check that no endless request got there by running to its end."""
+        await self.until(num_requests_running=0, num_requests_waiting=0, kv_cache_usage_perc=0)
+        assert await self.metric("generation_tokens_total") < CONTEXT // 2
+
 
 def strict_json(text):
     return json.loads(text, parse_constant=pytest.fail)

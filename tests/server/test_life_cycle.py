@@ -8,8 +8,6 @@ from asyncllm.server.protocol import MAX_CHOICES
 from asyncllm.text.tokenizer import Tokenizer
 from tests.server.conftest import ENDLESS, serving
 
-IDLE = {"num_requests_running": 0, "num_requests_waiting": 0, "kv_cache_usage_perc": 0}
-
 
 def ask(served, **fields):
     return asyncio.create_task(served.http.post("/v1/completions", json=ENDLESS | fields))
@@ -30,7 +28,7 @@ async def test_a_disconnect_aborts_a_running_and_a_queued_request(long_tiny_mode
         await hang_up(queued)
         await served.until(num_requests_running=2, num_requests_waiting=0)
         await hang_up(running)
-        await served.until(**IDLE)
+        await served.until_aborted()
 
 
 async def test_the_most_choices_that_a_request_may_have_all_end(served):

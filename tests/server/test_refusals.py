@@ -65,7 +65,7 @@ async def test_a_bad_field_is_a_400_that_names_it_while_a_stream_goes_on(served,
 async def test_one_bad_prompt_ends_the_good_ones_beside_it(served):
     response = await served.http.post(COMPLETIONS, json=ENDLESS | {"prompt": ["good", ""]})
     assert response.status_code == 400
-    await served.until(num_requests_running=0, num_requests_waiting=0)
+    await served.until_aborted()
 
 
 async def test_fields_that_ask_for_nothing_are_accepted(served):
