@@ -206,7 +206,6 @@ class Offloader:
                 key, buffer, made = next(iter(self._queue.values()))
                 if key in health.unreadable or not (await health.call(health.writes, store.contains([key])))[0]:
                     await asyncio.shield(asyncio.wrap_future(made))
-                    health.unreadable.add(key)  # a put that is cut short may leave it so
                     await health.call(health.writes, store.put(key, buffer.view), self._chunk_bytes)
                     self.stats.stored += 1
                 health.unreadable.discard(key)

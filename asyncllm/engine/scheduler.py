@@ -188,11 +188,8 @@ class Scheduler:
     def _admit_waiting(self, step: Step) -> None:
         while self.num_waiting and step.rows_left and step.logit_rows_left and len(self.running) < self._seats:
             sequence = self._waiting[0][1]
-            if sequence.state is State.WAITING:
-                if not self._admit(sequence, step):
-                    return
-                if sequence.state is State.RUNNING:
-                    self._add_work(step, sequence, sequence.rows_wanted(), others=0)
+            if sequence.state is State.WAITING and not self._admit(sequence, step):
+                return
             heapq.heappop(self._waiting)
 
     def _admit(self, sequence: Sequence, step: Step) -> bool:
@@ -211,10 +208,12 @@ class Scheduler:
             sequence.local_tokens = sequence.computed
         self.num_waiting -= 1
         insort(self.running, sequence, key=_RANK)
-        sequence.state = State.RUNNING
         if self.remote and not sequence.scoring and self.remote.load(sequence):
             sequence.state = State.LOADING
             sequence.writers += 1
+        else:
+            sequence.state = State.RUNNING
+            self._add_work(step, sequence, sequence.rows_wanted(), others=0)
         return True
 
     def _add_work(self, step: Step, sequence: Sequence, rows: int, others: int) -> None:

@@ -12,6 +12,7 @@ import pytest
 
 from asyncllm import AsyncLLM
 from asyncllm.connectors import health, offloader
+from asyncllm.connectors.lm import LmStore
 from tests.checkpoints import write_tiny_llama
 from tests.engine.helpers import (
     ENDLESS,
@@ -184,7 +185,28 @@ async def test_the_chunks_before_a_bad_one_are_kept(engine, stored, mock_server,
     monkeypatch.setattr(health, "CALL_SECONDS", 1.0)
     mock_server.inject(kind, on="get", nth=3, at=0.5)
     assert await cold_run(engine) == (32, stored)
+    assert mock_server.seen("put").count(mock_server.seen("get")[2]) > 1  # in case its key is poisoned
     assert await cold_run(engine) == (96, stored)
+
+
+@pytest.mark.parametrize("method", ["contains", "get", "put"])
+async def test_every_call_has_a_deadline_whatever_the_store(engine, stored, monkeypatch, method):
+    monkeypatch.setattr(health, "CALL_SECONDS", 0.1)
+    monkeypatch.setattr(LmStore, method, lambda *_: asyncio.Event().wait())
+    async with engine() as llm:
+        assert bits((await run_all(llm, [PROMPT, random_prompt(40, seed=1)]))[0]) == stored
+        await until_idle(llm)
+        assert errors(llm) > 0
+
+
+async def test_a_load_never_writes_to_a_shared_block(engine, monkeypatch):
+    await cold_run(engine, kv_chunk_size=48)
+    async with engine(kv_chunk_size=48) as llm:
+        await run(llm, PROMPT[:17])
+        kv, written = llm._core._runner.kv, []
+        monkeypatch.setattr(kv, "scatter", lambda blocks, _: written.append([block >= 0 for block in blocks]))
+        await run(llm, PROMPT)
+    assert sorted(written) == [[False, True, True], [True, True, True]]
 
 
 async def test_a_chunk_that_was_stored_corrupt_is_repaired(engine, mock_server):
@@ -236,6 +258,7 @@ async def test_aborts_during_a_load_that_never_ends_free_every_block(engine, sto
             await mock_server.until(lambda round_=round_: stall.hits == round_ * offloader.PARALLEL_LOADS)
             stream.close()
             assert (await outputs(stream))[-1].outputs[0].finish_reason == "abort"
+            assert errors(llm) == 0
         await until_idle(llm)
         stall.clear()
         assert bits(await run(llm, PROMPT)) == stored
