@@ -15,13 +15,13 @@ VERSION = 1
 
 _MAGIC = b"ALKV"
 _TRAILER = struct.Struct("<4sI16s")  # magic, version, XXH3-128
-_ITEM_SIZE = {"bfloat16": 2, "float16": 2, "float32": 4}
+ITEM_SIZE = {"bfloat16": 2, "float16": 2, "float32": 4}
 
 TRAILER_SIZE = _TRAILER.size
 
 
 def payload_size(spec: ChunkSpec) -> int:
-    return math.prod(spec.shape) * _ITEM_SIZE[spec.dtype]
+    return math.prod(spec.shape) * ITEM_SIZE[spec.dtype]
 
 
 def stored_size(spec: ChunkSpec) -> int:

@@ -1,15 +1,14 @@
 """The store behind lm://host:port: a client of LMCache's server."""
 
 import asyncio
-import socket
 from collections.abc import Awaitable, Callable, Sequence
-from contextlib import suppress
 from functools import partial
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from asyncllm.connectors.connection import Connection
-from asyncllm.connectors.lm_wire import REPLY_SIZE, Command, ProtocolError, Reply, Request, chunk_key, chunk_layout
-from asyncllm.connectors.store import ChunkSpec, StoreError
+from asyncllm.connectors.connection_pool import ConnectionPool
+from asyncllm.connectors.lm_wire import REPLY_SIZE, Command, Reply, Request, chunk_key, chunk_layout
+from asyncllm.connectors.store import ChunkSpec, ProtocolError, StoreError
 
 _T = TypeVar("_T")
 
@@ -25,12 +24,10 @@ class LmStore:
     """`timeout` bounds a connect, the wait for a reply, and each MiB of a transfer."""
 
     def __init__(self, host: str, port: int, spec: ChunkSpec, *, timeout: float = 5.0) -> None:
-        self._host, self._port, self._spec, self._timeout = host, port, spec, timeout
+        self._host, self._port, self._spec = host, port, spec
         # Each kind of call has its own share of the connections, so none queues behind another kind.
         self._lookups, self._gets, self._puts = asyncio.Semaphore(2), asyncio.Semaphore(4), asyncio.Semaphore(2)
-        self._connections: set[Connection] = set()
-        self._idle: list[Connection] = []
-        self._closed = False
+        self._pool = ConnectionPool(host, port, timeout)
 
     async def contains(self, keys: Sequence[bytes]) -> list[bool]:
         found: list[bool] = []
@@ -52,10 +49,7 @@ class LmStore:
 
     async def aclose(self) -> None:
         """Calls that are under way fail."""
-        self._closed = True
-        self._idle.clear()
-        while self._connections:
-            self._connections.pop().close()
+        self._pool.close()
 
     def _request(self, command: Command, key: bytes) -> bytes:
         return Request(command, chunk_key(self._spec, key)).pack()
@@ -63,58 +57,9 @@ class LmStore:
     async def _call(self, share: asyncio.Semaphore, exchange: Callable[[Connection], Awaitable[_T]]) -> _T:
         async with share:
             try:
-                if self._idle:
-                    pooled = self._idle.pop()
-                    received = pooled.received
-                    try:
-                        return await self._run(pooled, exchange)
-                    except ConnectionError:
-                        # Without a byte of reply, it may have died in the pool. Every exchange is safe to repeat.
-                        if pooled.received != received:
-                            raise
-                return await self._run(await self._connect(), exchange)
+                return await self._pool.run(exchange)
             except (OSError, ProtocolError) as error:
-                raise self._error("the store is closed" if self._closed else error) from error
-
-    async def _run(self, connection: Connection, exchange: Callable[[Connection], Awaitable[_T]]) -> _T:
-        try:
-            result = await exchange(connection)
-        except BaseException:
-            self._drop(connection)  # replies carry no key: a late one would pass for the next call's
-            raise
-        self._idle.append(connection)
-        return result
-
-    async def _connect(self) -> Connection:
-        *preferred, last = await self._resolve()
-        for family, address in preferred:
-            with suppress(OSError):  # localhost is often ::1 first, and the server listens on IPv4 only
-                return await self._connect_to(family, address)
-        return await self._connect_to(*last)
-
-    async def _resolve(self) -> list[tuple[int, tuple[Any, ...]]]:
-        try:
-            found = socket.getaddrinfo(self._host, self._port, type=socket.SOCK_STREAM, flags=socket.AI_NUMERICHOST)
-        except socket.gaierror:
-            async with asyncio.timeout(self._timeout):
-                found = await asyncio.get_running_loop().getaddrinfo(self._host, self._port, type=socket.SOCK_STREAM)
-        return [(family, address) for family, *_, address in found]
-
-    async def _connect_to(self, family: int, address: tuple[Any, ...]) -> Connection:
-        if self._closed:
-            raise ConnectionAbortedError
-        connection = Connection(family, self._timeout)
-        self._connections.add(connection)
-        try:
-            await connection.connect(address)
-        except BaseException:
-            self._drop(connection)
-            raise
-        return connection
-
-    def _drop(self, connection: Connection) -> None:
-        self._connections.discard(connection)
-        connection.close()
+                raise self._error("the store is closed" if self._pool.closed else error) from error
 
     def _error(self, cause: object) -> StoreError:
         return StoreError(f"LMCache server at {self._host}:{self._port}: {str(cause) or type(cause).__name__}")

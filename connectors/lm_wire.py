@@ -9,7 +9,7 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from asyncllm.connectors import chunk
-from asyncllm.connectors.store import ChunkSpec, StoreError
+from asyncllm.connectors.store import ChunkSpec, ProtocolError
 
 _MAX_KEY_SIZE = 150
 _REQUEST = struct.Struct(f"<9i{_MAX_KEY_SIZE}s")
@@ -24,10 +24,6 @@ _KEY = re.compile(  # model@world_size@worker@hash@dtype[@layer][@tag%value...]
     r"[^@]*@-?\d+@-?\d+@-?[0-9a-fA-F]+@(half|bfloat16|float|double|u?int8|int(16|32|64)|bool|fp8_\w+)"
     r"(@\d+)?(@[^@%]*%[^@]*)*"
 )
-
-
-class ProtocolError(StoreError):
-    """The peer sent bytes that are no lm:// message."""
 
 
 class Command(IntEnum):

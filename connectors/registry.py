@@ -1,82 +1,195 @@
-"""From a `kv_store` URL to its store."""
+"""From a `kv_store` URL to its store. A scheme's library is imported only when a URL names it.
+
+Another package adds a scheme with an entry point in the group `asyncllm.stores`. Its name is the scheme, and its object
+takes the URL and returns an `Opener`, or raises ValueError.
+"""
 
 import os
 import re
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from urllib.parse import SplitResult, unquote, urlsplit
 
 from asyncllm.connectors.disk import DiskStore
 from asyncllm.connectors.lm import LmStore
-from asyncllm.connectors.store import ChunkSpec, Store
+from asyncllm.connectors.memory import Memory, MemoryStore
+from asyncllm.connectors.store import ChunkSpec, Opener, Store
 
-_Opener = Callable[[ChunkSpec], Store]
-
-_ACCEPTED = "lm://HOST:PORT or file:///DIR[?max_size=10GiB]"
-_DEFAULT_MAX_SIZE = "10GiB"
+_ENTRY_POINTS = "asyncllm.stores"
+_FORMS = {
+    "lm": "lm://HOST:PORT",
+    "lmcache": "lmcache://HOST:PORT",
+    "redis": "redis://[[USER]:PASSWORD@]HOST[:PORT][/DB][?ttl=SECONDS&cluster=true]",
+    "rediss": "rediss://[[USER]:PASSWORD@]HOST[:PORT][/DB][?ttl=SECONDS&cluster=true&ca_file=PATH]",
+    "file": "file:///DIR[?max_size=10GiB]",
+    "mem": "mem://[?max_size=4GiB]",
+}
 _HOST = re.compile(r"([\w-]{1,63}\.)*[\w-]{1,63}\.?|[0-9a-f:.]*:[0-9a-f:.]*", re.ASCII)  # a name, IPv4 or IPv6
 _SIZE = re.compile(r"(\d{1,18}(?:\.\d{1,9})?)(?:([kmgt])(i?))?b?", re.ASCII | re.IGNORECASE)
+_NUMBER = re.compile(r"\d{1,9}", re.ASCII)
+
+
+def parse_url(url: str) -> Opener:
+    """Does no I/O: a store that is down shows at its first call. The chunks of mem:// live as long as the result.
+
+    An error quotes no part of the URL: in a malformed one, any part may be a password.
+    """
+    if not isinstance(url, str) or not url.isprintable():
+        raise ValueError("bad kv_store URL: it must be one line of text")
+    try:
+        parts = urlsplit(url)
+    except ValueError:
+        raise ValueError("bad kv_store URL: its host is malformed") from None
+    if parts.scheme not in _PARSERS:
+        return _parse_foreign(url, parts)
+    try:
+        return _PARSERS[parts.scheme](parts)
+    except ValueError as error:
+        raise ValueError(f"bad kv_store URL: {error}; use {_FORMS[parts.scheme]}") from None
 
 
 def open_store(url: str, spec: ChunkSpec) -> Store:
-    """Does no I/O: a store that is down shows at its first call."""
-    return _parse(url)(spec)
+    return parse_url(url)(spec)
 
 
 def check_url(url: str) -> None:
     """Raise the ValueError that `open_store` would, before the model is loaded."""
-    _parse(url)
+    parse_url(url)
 
 
-def _parse(url: str) -> _Opener:
-    if not isinstance(url, str) or not url.isprintable():
-        raise _bad_url("it must be one line of text")
+def display_name(url: str) -> str:
+    """The URL without anything that could be a credential, for logs, errors and metrics. It never raises."""
     try:
         parts = urlsplit(url)
     except ValueError:
-        raise _bad_url("its host is malformed") from None
-    if parts.scheme not in _SCHEMES:
-        raise _bad_url("its scheme is missing or unknown")
-    return _SCHEMES[parts.scheme](parts)
-
-
-def _parse_lm(url: SplitResult) -> _Opener:
-    if "@" in url.netloc:
-        raise _bad_url("lm:// takes no user or password")
+        return "(malformed URL)"
+    if not url.isprintable() or not url.lower().startswith(f"{parts.scheme}://"):
+        return "(malformed URL)"
+    if parts.scheme == "file" and parts.netloc in ("", "localhost"):
+        return f"file://{parts.path}"
     try:
-        host, port = url.hostname, url.port
+        _address(parts, default_port=1)
     except ValueError:
-        host = port = None
-    if not host or not _HOST.fullmatch(host) or not port:
-        raise _bad_url("lm:// needs a host, and a port from 1 to 65535")
-    if url.path.strip("/") or url.query or url.fragment:
-        raise _bad_url("lm:// takes nothing after the port")
-    return partial(LmStore, host, port)
+        return f"{parts.scheme}://"
+    database = parts.path if _NUMBER.fullmatch(parts.path[1:]) else ""
+    return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{database}"
 
 
-def _parse_file(url: SplitResult) -> _Opener:
+def _parse_lm(url: SplitResult) -> Opener:
+    return partial(LmStore, *_bare_address(url))
+
+
+def _parse_lmcache(url: SplitResult) -> Opener:
+    from asyncllm.connectors.lmcache import LmcacheStore
+
+    return partial(LmcacheStore, *_bare_address(url))
+
+
+def _parse_redis(url: SplitResult) -> Opener:
+    from asyncllm.connectors.redis import RedisSettings, RedisStore
+
+    host, port = _address(url, default_port=6379)
+    tls = url.scheme == "rediss"
+    options = _options(url, "ttl", "cluster", *(["ca_file"] if tls else []))
+    database, ttl, cluster = url.path.strip("/") or "0", options.get("ttl"), options.get("cluster", "false")
+    if not _NUMBER.fullmatch(database):
+        raise ValueError("its path must be a database's number")
+    if ttl is not None and not (_NUMBER.fullmatch(ttl) and int(ttl)):
+        raise ValueError("ttl must be a positive whole number of seconds")
+    if cluster not in ("true", "false"):
+        raise ValueError("cluster must be true or false")
+    if cluster == "true" and int(database):
+        raise ValueError("a cluster has only database 0")
+    if url.username and url.password is None:  # some clients would take it for a password
+        raise ValueError("a password needs a colon before it, and a user one after it")
+    settings = RedisSettings(
+        host,
+        port,
+        int(database),
+        username=unquote(url.username or ""),
+        password=unquote(url.password or ""),
+        tls=tls,
+        ca_file=options.get("ca_file"),
+        cluster=cluster == "true",
+        ttl=int(ttl) if ttl else None,
+    )
+    return partial(RedisStore, settings)
+
+
+def _parse_file(url: SplitResult) -> Opener:
     folder = unquote(url.path, errors="surrogateescape")
     if url.netloc not in ("", "localhost") or not os.path.isabs(folder) or "\0" in folder:
-        raise _bad_url("file:// needs an absolute path, so three slashes")
-    option, _, size = (url.query or f"max_size={_DEFAULT_MAX_SIZE}").partition("=")
-    if option != "max_size" or url.fragment:
-        raise _bad_url("max_size is the only option; in a path, write ? as %3F and # as %23")
-    return partial(DiskStore, Path(folder), _parse_size(size))
+        raise ValueError("it needs an absolute path, so three slashes")
+    return partial(DiskStore, Path(folder), _max_size(url, default="10GiB"))
 
 
-def _parse_size(text: str) -> int:
-    if match := _SIZE.fullmatch(text):
+def _parse_mem(url: SplitResult) -> Opener:
+    if url.netloc or url.path.strip("/"):
+        raise ValueError("it takes no host or path")
+    return partial(MemoryStore, Memory(_max_size(url, default="4GiB")))
+
+
+def _parse_foreign(url: str, parts: SplitResult) -> Opener:
+    from importlib.metadata import entry_points
+
+    installed = entry_points(group=_ENTRY_POINTS)
+    if parts.scheme not in installed.names:
+        known = ", ".join(f"{scheme}://" for scheme in [*_PARSERS, *sorted(installed.names - _PARSERS.keys())])
+        raise ValueError(f"bad kv_store URL: its scheme is missing or unknown; use one of {known}")
+    try:
+        parse = installed[parts.scheme].load()
+    except (ImportError, AttributeError) as error:
+        raise ValueError(f"the package that provides {parts.scheme}:// failed to load: {error}") from error
+    try:
+        opener: Opener = parse(url)
+    except ValueError as error:
+        raise ValueError(f"bad kv_store URL: {str(error).replace(url, display_name(url))}") from None
+    return opener
+
+
+def _bare_address(url: SplitResult) -> tuple[str, int]:
+    if "@" in url.netloc:
+        raise ValueError("it takes no user or password")
+    address = _address(url)
+    if url.path.strip("/") or url.query or url.fragment:
+        raise ValueError("it takes nothing after the port")
+    return address
+
+
+def _address(url: SplitResult, default_port: int | None = None) -> tuple[str, int]:
+    try:
+        host, port = url.hostname, default_port if url.port is None else url.port
+    except ValueError:
+        host = port = None
+    if "@" in url.path + url.query + url.fragment:  # what looks like the host is then a part of the credentials
+        raise ValueError("it needs a host after its last @; in a password, write / as %2F, ? as %3F and # as %23")
+    if not host or not _HOST.fullmatch(host) or not port:
+        raise ValueError("it needs a host, and a port from 1 to 65535")
+    return host, port
+
+
+def _options(url: SplitResult, *allowed: str) -> dict[str, str]:
+    pairs = [pair.partition("=") for pair in url.query.split("&") if pair]
+    options = {name: unquote(value) for name, _, value in pairs}
+    if url.fragment or len(options) < len(pairs) or not options.keys() <= set(allowed):
+        raise ValueError(f"its only options, each once, are {', '.join(allowed)}; in a path, ? is %3F and # is %23")
+    return options
+
+
+def _max_size(url: SplitResult, default: str) -> int:
+    if match := _SIZE.fullmatch(_options(url, "max_size").get("max_size", default)):
         number, prefix, binary = match.groups()
         unit = (1024 if binary else 1000) ** ("kmgt".index(prefix.lower()) + 1) if prefix else 1
         if size := int(float(number) * unit):
             return size
-    raise _bad_url("max_size must be a positive size, such as 500MB or 2GiB")
+    raise ValueError("max_size must be a positive size, such as 500MB or 2GiB")
 
 
-def _bad_url(reason: str) -> ValueError:
-    # No part of the URL is quoted: in a malformed one, any part may be a password.
-    return ValueError(f"bad kv_store URL: {reason}; use {_ACCEPTED}")
-
-
-_SCHEMES = {"lm": _parse_lm, "file": _parse_file}
+_PARSERS = {
+    "lm": _parse_lm,
+    "lmcache": _parse_lmcache,
+    "redis": _parse_redis,
+    "rediss": _parse_redis,
+    "file": _parse_file,
+    "mem": _parse_mem,
+}

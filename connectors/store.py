@@ -1,6 +1,6 @@
 """What the offloader needs of a place that keeps chunks."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
 
@@ -16,10 +16,15 @@ class StoreError(Exception):
     """The store could not be reached, or broke its protocol. A later call tries afresh."""
 
 
+class ProtocolError(StoreError):
+    """The peer sent bytes that its protocol doesn't allow."""
+
+
 class Store(Protocol):
     """Made without I/O or a running loop, then used from one loop. A key is a chunk's digest.
 
     Calls may overlap, and may be cancelled: a cancelled call has stopped using its buffer when it returns.
+    A store need only take values of `chunk.stored_size(spec)` bytes. `contract.StoreContract` tests all of this.
     """
 
     async def contains(self, keys: Sequence[bytes]) -> list[bool]:
@@ -32,3 +37,7 @@ class Store(Protocol):
         """Return once the store has all of `value`. It replaces what the key held."""
 
     async def aclose(self) -> None: ...
+
+
+Opener = Callable[[ChunkSpec], Store]
+"""What a URL stands for. It may be called many times, and all the stores that it makes see the same chunks."""

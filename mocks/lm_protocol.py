@@ -1,6 +1,7 @@
 """The server's side of lm://, with the traps of LMCache 0.5.6."""
 
-from asyncllm.connectors.lm_wire import REQUEST_SIZE, Command, ProtocolError, Reply, Request
+from asyncllm.connectors.lm_wire import REQUEST_SIZE, Command, Reply, Request
+from asyncllm.connectors.store import ProtocolError
 from asyncllm.mocks.faults import Strike
 from asyncllm.mocks.listener import Peer
 from asyncllm.mocks.state import Entry, State

@@ -2,9 +2,8 @@
 
 import asyncio
 from collections.abc import Callable, Collection, Container
-from typing import Self
+from typing import Literal, Self
 
-from asyncllm.mocks import lm_protocol
 from asyncllm.mocks.faults import COMMANDS, Fault, Kind
 from asyncllm.mocks.listener import HOST, Listener, Peer
 from asyncllm.mocks.state import State
@@ -19,8 +18,15 @@ class MockLmcacheServer:
         server.wait_until(lambda: len(server.chunks) == 6)  # in a coroutine: await server.until(...)
     """
 
-    def __init__(self, port: int = 0) -> None:
-        """Port 0 takes a free port at the first start, and keeps it."""
+    def __init__(self, port: int = 0, *, scheme: Literal["lm", "lmcache"] = "lm") -> None:
+        """Port 0 takes a free port at the first start, and keeps it. `scheme` picks the protocol."""
+        if scheme == "lm":
+            from asyncllm.mocks.lm_protocol import serve
+        elif scheme == "lmcache":
+            from asyncllm.mocks.lmcache_protocol import serve
+        else:
+            raise ValueError(f"unknown scheme {scheme!r}; choose from lm, lmcache")
+        self._scheme, self._speak = scheme, serve
         self._state = State()
         self._listener = Listener(self._serve, port)
 
@@ -33,7 +39,7 @@ class MockLmcacheServer:
 
     def start(self) -> None:
         """Returns once it accepts. Like the real server, it restarts empty; faults and counts carry over."""
-        self._listener.start(prepare=self._state.evict)
+        self._listener.start(prepare=self._state.restart)
 
     def stop(self) -> bool:
         """Returns once its thread and sockets are gone: True to the one caller that stopped it."""
@@ -47,7 +53,7 @@ class MockLmcacheServer:
 
     @property
     def url(self) -> str:
-        return f"lm://{HOST}:{self.port}"
+        return f"{self._scheme}://{HOST}:{self.port}"
 
     @property
     def chunks(self) -> dict[str, bytes]:
@@ -59,6 +65,17 @@ class MockLmcacheServer:
     def connections(self) -> int:
         """How many it is serving now."""
         return self._state.connections
+
+    @property
+    def held(self) -> dict[str, int]:
+        """How many "registrations", "sessions" and "locks" lmcache:// clients have yet to release."""
+        with self._state.lock:
+            state = self._state
+            return {
+                "registrations": len(state.registrations),
+                "sessions": len(state.sessions),
+                "locks": state.locks.total(),
+            }
 
     def seen(self, command: str) -> list[str]:
         """The key of each "put", "get", "exist" or "health" whose header has arrived; "" for each "connect"."""
@@ -94,7 +111,7 @@ class MockLmcacheServer:
         for a cut, otherwise none. A delay, stall or refusal can also strike `on="connect"`.
 
         asyncllm's client follows each put with an "exist", and repeats a call once if a pooled connection breaks before
-        any reply. Both count as calls.
+        any reply. Both count as calls. On lmcache:// each get and put also begins with an "exist", which is a lookup.
         """
         if isinstance(nth, int) and nth < 1:
             raise ValueError(f"nth counts from 1, not {nth}")
@@ -120,7 +137,7 @@ class MockLmcacheServer:
             self._state.connections += 1
         try:
             await self._state.begin(peer, "connect").read(0)
-            await lm_protocol.serve(peer, self._state)
+            await self._speak(peer, self._state)
         finally:
             with self._state.changing():
                 self._state.connections -= 1

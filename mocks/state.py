@@ -1,5 +1,6 @@
 """What the mock holds and has seen, whichever protocol it speaks."""
 
+from collections import Counter
 from typing import NamedTuple
 
 from asyncllm.connectors.lm_wire import Layout
@@ -11,6 +12,12 @@ from asyncllm.mocks.monitor import Monitor
 class Entry(NamedTuple):
     layout: Layout
     value: bytes | None  # None: poisoned
+
+
+class Registration(NamedTuple):
+    model: str
+    dtype: str
+    shape: tuple[int, ...]
 
 
 class Call(NamedTuple):
@@ -25,6 +32,15 @@ class State(Monitor):
         self.calls: list[Call] = []
         self.script: list[Fault] = []
         self.connections = 0
+        # Only lmcache:// has these.
+        self.registrations: dict[int, Registration] = {}
+        self.sessions: dict[str, list[str]] = {}  # each with the keys that its lookup found
+        self.locks: Counter[str] = Counter()
+
+    def restart(self) -> None:
+        with self.changing():
+            for kept in (self.entries, self.registrations, self.sessions, self.locks):
+                kept.clear()
 
     def begin(self, peer: Peer, command: str, key: str = "") -> Strike:
         """Record a call, and decide what strikes it."""

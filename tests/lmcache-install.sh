@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Install the real LMCache server into .venv-lmcache, for the tests. Does nothing if it is there already.
+# Install LMCache's real servers into .venv-lmcache. Does nothing if they are there already.
 # It borrows torch from $PYTHON (.venv's by default), and pins its other packages apart from that one's.
 set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
@@ -10,13 +10,17 @@ borrowed=$("$python" -c 'import importlib.util as u, pathlib as p; print(p.Path(
 stamp="$(cksum <"$0") $borrowed"
 if [ "$(cat "$venv/installed" 2>/dev/null)" = "$stamp" ] && [ -x "$venv/bin/python" ]; then exit 0; fi
 
+echo "Installing LMCache into $venv" >&2
 "$python" -m venv --clear --without-pip "$venv"
 # pip, too, comes from the borrowed folder. It never removes a package from outside the venv that it runs in.
 echo "$borrowed" >"$("$venv/bin/python" -c 'import sysconfig; print(sysconfig.get_path("purelib"))')/borrowed.pth"
 install() { "$venv/bin/python" -m pip install --quiet --disable-pip-version-check --no-warn-conflicts --no-compile "$@"; }
 
 install numba 'numpy<=2.2.6' sortedcontainers psutil prometheus_client pyyaml msgspec pyzmq requests py-cpuinfo \
-  cachetools aiohttp
-# LMCache declares CUDA packages that its server doesn't need. 0.5.6 is the last release with the lm:// server.
-install --no-deps lmcache==0.5.6
+  cachetools aiohttp aiofile aiofiles cryptography blake3 fastapi uvicorn httpx 'opentelemetry-api<=1.40.0' \
+  opentelemetry-sdk 'opentelemetry-exporter-prometheus<=0.61b0'
+# LMCache declares CUDA packages that its servers don't need. 0.5.6 is the last release with the lm:// server.
+for version in 0.5.6 0.5.7.post1; do
+  install --no-deps --target "$venv/$version" "lmcache==$version"
+done
 echo "$stamp" >"$venv/installed"

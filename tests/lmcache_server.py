@@ -1,25 +1,25 @@
-"""The real LMCache server, as installed by lmcache-install.sh."""
+"""LMCache's real servers, as installed by lmcache-install.sh. They run with telemetry off."""
 
-import os
-import subprocess
-import tempfile
-import time
-from contextlib import contextmanager
+import json
+from contextlib import closing
+from http.client import HTTPConnection
 from pathlib import Path
 
-import psutil
-import pytest
+from tests.servers import ChildServer, free_ports, not_installed
 
 VENV = Path(__file__).parents[1] / ".venv-lmcache"
 
 
-class RealLmcacheServer:
+class LmServer(ChildServer):
     """Has the mock's `url`, `port`, `connections` and `wait_until`."""
 
-    def __init__(self, pid):
-        self.process = psutil.Process(pid)
-        self.wait_until(self._listening_ports, timeout=120)
-        (self.port,) = self._listening_ports()
+    def __init__(self):
+        command = [VENV / "bin" / "python", "-m", "lmcache.v1.server", "127.0.0.1", "0"]
+        super().__init__(command, PYTHONPATH=str(VENV / "0.5.6"), LMCACHE_TRACK_USAGE="false", DO_NOT_TRACK="1")
+
+    def start(self):
+        super().start()
+        (self.port,) = self.listening_ports()
         self.url = f"lm://127.0.0.1:{self.port}"
         self._idle_descriptors = self.process.num_fds()
 
@@ -27,39 +27,43 @@ class RealLmcacheServer:
     def connections(self):
         return self.process.num_fds() - self._idle_descriptors
 
-    def wait_until(self, condition, timeout=30):
-        """Polls, since the server announces nothing."""
-        deadline = time.monotonic() + timeout
-        while not condition():
-            if self.process.status() == psutil.STATUS_ZOMBIE:
-                raise ChildProcessError("the LMCache server exited")
-            if time.monotonic() > deadline:
-                raise TimeoutError(f"waited {timeout} s for the LMCache server")
-            time.sleep(0.01)
 
-    def _listening_ports(self):
-        return [each.laddr.port for each in self.process.net_connections("tcp4") if each.status == psutil.CONN_LISTEN]
+class ZeromqServer(ChildServer):
+    """Has the mock's `url`, `port`, `held`, `start`, `stop` and `wait_until`."""
+
+    def __init__(self, arguments, release):
+        self.port, self._http_port = ports = free_ports(2)
+        self.url = f"lmcache://127.0.0.1:{self.port}"
+        command = [Path(__file__).with_name("lmcache-serve.sh"), *arguments]
+        super().__init__(
+            command, ports, RELEASE=release, PORT=str(self.port), HTTP_PORT=str(self._http_port), SIZE_GB="1"
+        )
+
+    @property
+    def held(self):
+        with closing(HTTPConnection("127.0.0.1", self._http_port, timeout=30)) as connection:
+            connection.request("GET", "/status")
+            status = json.load(connection.getresponse())
+        memory = status["storage_manager"]["l1_manager"]
+        return {
+            "registrations": len(status.get("registered_non_cuda_instance_ids", [])),
+            "sessions": status["active_sessions"] + status["active_prefetch_jobs"],
+            "locks": memory["read_locked_count"] + memory["write_locked_count"],
+        }
 
 
-@contextmanager
 def real_lmcache_server():
-    """Runs it on a free loopback port, with telemetry off. If it isn't installed the test skips, or under CI fails."""
+    """The lm:// server, as a context manager."""
+    _require_install()
+    return LmServer()
+
+
+def real_zeromq_server(*arguments, release="0.5.7.post1"):
+    """The lmcache:// server, as a context manager. `arguments` go to `lmcache server`."""
+    _require_install()
+    return ZeromqServer(arguments, release)
+
+
+def _require_install():
     if not (VENV / "installed").exists():
-        give_up = pytest.fail if os.environ.get("CI") else pytest.skip
-        give_up("the real LMCache server is not installed: run tests/lmcache-install.sh")
-    command = [VENV / "bin" / "python", "-m", "lmcache.v1.server", "127.0.0.1", "0"]
-    environment = {**os.environ, "LMCACHE_TRACK_USAGE": "false", "DO_NOT_TRACK": "1"}
-    with (
-        tempfile.TemporaryFile("w+") as log,
-        subprocess.Popen(command, cwd=VENV, env=environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log) as child,
-    ):
-        try:
-            try:
-                server = RealLmcacheServer(child.pid)
-            except (OSError, psutil.Error) as error:
-                log.seek(0)
-                pytest.fail(f"{error}; its output:\n{log.read()}")
-            log.close()
-            yield server
-        finally:
-            child.kill()
+        not_installed("the real LMCache server", "lmcache-install.sh")

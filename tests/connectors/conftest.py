@@ -1,9 +1,14 @@
 import asyncio
+import subprocess
 
 import pytest
 import uvloop
 
-from tests.lmcache_server import real_lmcache_server
+from asyncllm.mocks import MockLmcacheServer
+from tests.lmcache_server import real_lmcache_server, real_zeromq_server
+from tests.redis_server import RedisServer, real_redis_cluster
+
+pytest.register_assert_rewrite("asyncllm.connectors.contract")
 
 uvloop.new_event_loop().close()  # libuv's first loop opens a pipe for the life of the process; no test is to blame
 
@@ -22,3 +27,53 @@ def mock(mock_server):
 def real():
     with real_lmcache_server() as server:
         yield server
+
+
+@pytest.fixture
+def zeromq_mock():
+    with MockLmcacheServer(scheme="lmcache") as server:
+        yield server
+
+
+@pytest.fixture(scope="package")
+def zeromq_real():
+    """Its chunk size is neither ours nor the mock's, and its workers answer out of order."""
+    with real_zeromq_server("--chunk-size", "64", "--max-workers", "2") as server:
+        yield server
+
+
+@pytest.fixture(scope="package")
+def redis():
+    with RedisServer() as server:
+        yield server
+
+
+@pytest.fixture(scope="package")
+def valkey():
+    with RedisServer(program="valkey-server") as server:
+        yield server
+
+
+@pytest.fixture(scope="package")
+def secured(tmp_path_factory):
+    """Has TLS, a password, and a user who may run only what the store needs."""
+    folder = tmp_path_factory.mktemp("tls")
+    certificate, private_key = folder / "certificate.pem", folder / "key.pem"
+    request = ["req", "-x509", "-newkey", "rsa:2048", "-nodes", "-subj", "/CN=test"]
+    request += ["-addext", "subjectAltName=IP:127.0.0.1"]
+    subprocess.run(["openssl", *request, "-out", certificate, "-keyout", private_key], check=True, capture_output=True)
+    tls = ["--tls-cert-file", certificate, "--tls-key-file", private_key, "--tls-auth-clients", "no"]
+    rights = ["~asyncllm:*", "+exists", "+getrange", "+set", "+append", "+rename", "+expire", "+persist", "+del"]
+    rights += ["+select"]
+    with RedisServer(*tls, "--requirepass", "hunter2", "--user", "alice", "on", ">hunter2/@?", *rights) as server:
+        server.certificate = certificate
+        server.url = f"rediss://alice:hunter2%2F%40%3F@127.0.0.1:{server.tls_port}/3?ttl=600&ca_file={certificate}"
+        yield server
+
+
+@pytest.fixture(scope="package")
+def cluster():
+    with real_redis_cluster("hunter2") as nodes:
+        nodes[0].url = f"redis://:hunter2@127.0.0.1:{nodes[0].port}?cluster=true"
+        nodes[0].nodes = nodes
+        yield nodes[0]

@@ -3,6 +3,7 @@ import random
 import socket
 import uuid
 
+from asyncllm.connectors.contract import key as key
 from asyncllm.connectors.lm_wire import REPLY_SIZE, Command, Reply, Request
 from asyncllm.connectors.store import ChunkSpec
 
@@ -13,10 +14,6 @@ MIB = 1 << 20
 def fresh_spec():
     """The real server is shared between tests and can't be emptied, so each test is another model."""
     return SPEC._replace(model=uuid.uuid4().hex)
-
-
-def key(number):
-    return number.to_bytes(32, "big")
 
 
 def value(seed, size=1000):

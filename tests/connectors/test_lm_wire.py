@@ -2,8 +2,8 @@
 
 import pytest
 
-from asyncllm.connectors.lm_wire import Command, Layout, ProtocolError, Reply, Request, chunk_layout
-from asyncllm.connectors.store import ChunkSpec
+from asyncllm.connectors.lm_wire import Command, Layout, Reply, Request, chunk_layout
+from asyncllm.connectors.store import ChunkSpec, ProtocolError
 
 KEY = "org/model@1@0@2a753a5b2d054d86@bfloat16"
 LAYOUT = chunk_layout(ChunkSpec("model", "bfloat16", (2, 30, 256, 192)), 5898240)

@@ -1,0 +1,98 @@
+"""The messages of LMCache 0.5.7's ZeroMQ server, for the client and the mock. No I/O.
+
+Every frame is msgpack. A request is a number, an operation, and a frame for each argument. Its reply repeats the first
+two and adds the result, unless that is nil. A request that makes the server raise gets no reply.
+"""
+
+import math
+from enum import IntEnum
+from typing import NamedTuple, TypeVar
+
+import msgspec
+from msgspec.msgpack import encode
+
+from asyncllm.connectors import chunk
+from asyncllm.connectors.store import ProtocolError
+
+_T = TypeVar("_T")
+
+REFUSAL = encode("__lmcache_rpc_error__")  # in place of an operation that the server's mode lacks
+
+
+class Op(IntEnum):
+    LOOKUP = 8  # key, 1: starts a session, and read-locks the leading chunks that it finds
+    WAIT_FOR_LOOKUP = 10  # session, seconds -> how many those are
+    FREE_LOCKS = 12  # key, 1, []
+    END_SESSION = 13  # session
+    REGISTER = 14  # context -> Registered
+    UNREGISTER = 15  # instance
+    STORE = 17  # key, instance, tensor -> true, even if the chunk exists or there is no room, and nothing is written
+    RETRIEVE = 18  # key, instance -> tensor; frees the chunk's lock
+    END_RETRIEVE = 19  # key, instance -> true
+    CHUNK_SIZE = 21  # -> tokens
+    PING = 22  # instance -> true
+
+
+class Context(msgspec.Struct):
+    instance_id: int
+    model_name: str
+    num_layers: int
+    num_physical_slots: int
+    hidden_dim_size: int
+    dtype_str: str
+    use_mla: bool  # one plane, not K and V
+    world_size: int
+    block_size: int
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        plane = (self.num_layers, self.num_physical_slots, self.hidden_dim_size)
+        return plane if self.use_mla else (2, *plane)
+
+
+class Registered(msgspec.Struct):
+    shm_name: str
+    null_block_id: int | None = None  # servers that pickle their tensors don't send this
+
+
+class Key(msgspec.Struct):
+    model_name: str
+    token_bytes: bytes  # the whole prefix, four bytes a token
+    start: int
+    end: int
+    request_id: str  # the session
+    worker_id: int | None
+    world_size: int = 1
+    num_kv_readers: int = 1
+
+
+class Framing(NamedTuple):
+    """The bytes that precede a tensor's data. They spell out its dtype, shape and length."""
+
+    size: int
+    stored: bytes
+    retrieved: bytes
+
+
+RETRIEVED_TAIL = encode("context") + encode({})
+NOT_RETRIEVED = encode({"success": False, "data": b"", "context": {}})
+
+
+def framing(dtype: str, shape: tuple[int, ...]) -> Framing:
+    size = math.prod(shape) * chunk.ITEM_SIZE[dtype]
+    envelope = _open_ended({"version": 1, "tensors": [{"dtype": dtype, "shape": shape, "data": b""}]}, size)
+    stored = _open_ended(b"", len(envelope) + size) + envelope
+    return Framing(size, stored, NOT_RETRIEVED[:1] + b"".join(map(encode, ["success", True, "data"])) + stored)
+
+
+def decode(frame: bytes, kind: type[_T]) -> _T:
+    try:
+        return msgspec.msgpack.decode(frame, type=kind)
+    except (msgspec.DecodeError, UnicodeError, RecursionError):
+        raise ProtocolError(f"a frame of {len(frame)} bytes is not the {kind.__name__} that was due") from None
+
+
+def _open_ended(value: object, size: int) -> bytes:
+    """Encode a value that ends in empty bytes, as if `size` bytes were to follow in their place."""
+    marker, width = (0xC4, 1) if size < 1 << 8 else (0xC5, 2) if size < 1 << 16 else (0xC6, 4)
+    return encode(value).removesuffix(encode(b"")) + bytes([marker]) + size.to_bytes(width)

@@ -1,0 +1,27 @@
+#!/usr/bin/env bash
+# Make redis-server, and valkey-server where conda-forge can be had, available to the tests. Safe to repeat.
+# A server on PATH is used as it is; any other goes into .venv-redis. Finding none is an error only under CI.
+set -euo pipefail
+home=$(cd "$(dirname "$0")/.." && pwd)/.venv-redis
+
+have() { command -v "$1" >/dev/null || "$home/$1/bin/$1" --version >/dev/null 2>&1; }
+
+from_conda_forge() {
+  command -v micromamba >/dev/null || return
+  rm -rf "${home:?}/$1"
+  micromamba create --quiet --yes --prefix "$home/$1" --override-channels --channel conda-forge "$1"
+}
+
+from_debian() {
+  command -v apt-get >/dev/null && [ "$(id -u)" = 0 ] || return
+  # redis-tools has the program, which goes by the name it is called by. The redis-server package would start a service.
+  apt-get update -qq && apt-get install -qq --yes --no-install-recommends redis-tools || return
+  mkdir -p "$home/redis-server/bin"
+  ln -sf "$(command -v redis-check-rdb)" "$home/redis-server/bin/redis-server"
+}
+
+have valkey-server || from_conda_forge valkey-server || echo "No valkey-server: only Redis will be tested" >&2
+if ! { have redis-server || from_conda_forge redis-server || from_debian; }; then
+  echo "No redis-server, so its tests can't run: put it or micromamba on PATH" >&2
+  [ -z "${CI:-}" ]
+fi
