@@ -86,7 +86,7 @@ class RedisStore:
         async with self._puts:
             # Slices are copied because a transport may go on sending after the call is cancelled.
             if len(value) <= SLICE:
-                await self._command("SET", name, bytes(value), *(["EX", ttl] if ttl else []))
+                await self._command("SET", name, bytes(value), *(["EX", str(ttl)] if ttl else []))
                 return
             await self._command("SET", draft, bytes(value[:SLICE]), "EX", _DRAFT_SECONDS)
             for start in range(SLICE, len(value), SLICE):
