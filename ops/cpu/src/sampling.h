@@ -5,7 +5,7 @@
 
 namespace asyncllm::ASYNCLLM_ISA {
 
-constexpr int64_t kScanBlock = 512;
+constexpr int64_t kScanBlock = 512, kSkipBlock = 64;
 constexpr uint32_t kWeightOne = 1u << 31;
 
 struct Best {
@@ -92,9 +92,13 @@ uint32_t highest_floor(const uint32_t* weights, int64_t vocab, uint32_t lowest, 
         above = reached;
     }
     int64_t size = 0;
-    for (int64_t i = 0; i < vocab; ++i) {
-        candidates[size] = weights[i];
-        size += weights[i] - low < high - low;
+    for (int64_t first = 0; first < vocab; first += kSkipBlock) {
+        const int64_t end = std::min(first + kSkipBlock, vocab);
+        if (count_from(weights + first, end - first, low) == 0) continue;
+        for (int64_t i = first; i < end; ++i) {
+            candidates[size] = weights[i];
+            size += weights[i] - low < high - low;
+        }
     }
     while (high - low > 1) {
         const uint32_t middle = low + (high - low) / 2;
