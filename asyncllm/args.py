@@ -1,13 +1,13 @@
 """The engine's settings. Names and defaults are vLLM's wherever it has the same setting."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 
-from asyncllm.connectors.registry import check_url
+from asyncllm.connectors.registry import check_url, display_name
 from asyncllm.errors import StartupError
 
 
-@dataclass
+@dataclass(repr=False)
 class AsyncEngineArgs:
     model: str
     tokenizer: str | None = None
@@ -38,8 +38,22 @@ class AsyncEngineArgs:
     enable_chunked_prefill: bool = True
     scheduling_policy: str = "fcfs"  # fcfs, priority
 
-    kv_store: str | None = None
+    kv_store: str | list[str] | None = None  # nearest first
+    kv_role: str = "kv_both"  # kv_both, kv_producer (only stores), kv_consumer (only loads)
     kv_chunk_size: int = 256
+    kv_write_budget_bytes: int | None = None  # for each lm:// store, as those never evict
+
+    def __repr__(self) -> str:
+        """A store's URL may hold a password."""
+        values = {field.name: getattr(self, field.name) for field in fields(self)}
+        values["kv_store"] = [display_name(str(url)) for url in self.kv_stores] or None
+        return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in values.items())})"
+
+    @property
+    def kv_stores(self) -> list[str]:
+        if self.kv_store is None:
+            return []
+        return list(self.kv_store) if isinstance(self.kv_store, list | tuple) else [self.kv_store]
 
     @property
     def served_model_names(self) -> list[str]:
@@ -57,17 +71,26 @@ class AsyncEngineArgs:
         if self.scheduling_policy not in ("fcfs", "priority"):
             raise _bad("scheduling_policy", "fcfs or priority", self.scheduling_policy)
         self._check_numbers()
-        if self.kv_store is not None:
+        self._check_stores()
+
+    def _check_stores(self) -> None:
+        if self.kv_role not in ("kv_both", "kv_producer", "kv_consumer"):
+            raise _bad("kv_role", "kv_both, kv_producer or kv_consumer", self.kv_role)
+        names = []
+        for url in self.kv_stores:
             try:
-                check_url(self.kv_store)
+                check_url(url)
             except ValueError as error:
                 raise StartupError(str(error)) from None
-            if self.kv_chunk_size % self.block_size:
-                raise _bad("kv_chunk_size", f"a multiple of block_size ({self.block_size})", self.kv_chunk_size)
+            if (name := display_name(url)) in names:
+                raise StartupError(f"kv_store names {name} twice")
+            names.append(name)
+        if names and self.kv_chunk_size % self.block_size:
+            raise _bad("kv_chunk_size", f"a multiple of block_size ({self.block_size})", self.kv_chunk_size)
 
     def _check_numbers(self) -> None:
         optional = ["max_model_len", "kv_cache_memory_bytes", "num_gpu_blocks_override"]
-        optional += ["max_num_seqs", "max_num_batched_tokens"]
+        optional += ["max_num_seqs", "max_num_batched_tokens", "kv_write_budget_bytes"]
         for name in ("block_size", "kv_chunk_size", *optional):
             value = getattr(self, name)
             if not (value is None and name in optional) and (type(value) is not int or value < 1):

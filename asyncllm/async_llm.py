@@ -55,8 +55,8 @@ class AsyncLLM:
         ends = {*config.eos_token_ids, self.tokenizer.eos_token_id}
         self._core = core = EngineCore(args, runner, [i for i in ends if i is not None and 0 <= i < config.vocab_size])
         self._remote: RemoteKV | None = None
-        if args.kv_store is not None:
-            self._remote = RemoteKV(args.kv_store, args.kv_chunk_size, runner, core.scheduler, core.post)
+        if args.kv_stores:
+            self._remote = RemoteKV(args.kv_stores[0], args.kv_chunk_size, runner, core.scheduler, core.post)
             core.scheduler.remote, core.metrics.offload = self._remote, self._remote.offloader.stats
         self.registry = CollectorRegistry(auto_describe=False)
         self.registry.register(core.metrics)

@@ -6,10 +6,14 @@ The checksum covers the spec and the key too, so a sound chunk filed under anoth
 
 import math
 import struct
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Protocol
 
 import xxhash
 
-from asyncllm.connectors.store import ChunkSpec
+from asyncllm.connectors.store import ChunkSpec, Store
+from asyncllm.kvcache.identity import DigestChain, root_digest
 
 VERSION = 1
 
@@ -18,6 +22,52 @@ _TRAILER = struct.Struct("<4sI16s")  # magic, version, XXH3-128
 ITEM_SIZE = {"bfloat16": 2, "float16": 2, "float32": 4}
 
 TRAILER_SIZE = _TRAILER.size
+
+
+class ChunkKeys(Protocol):
+    def __getitem__(self, index: int, /) -> bytes:
+        """The key of a full chunk. It stands for every token up to that chunk's end."""
+
+
+class ChunkFormat(Protocol):
+    """How one engine's chunks are named and packed. Every format starts with the raw payload."""
+
+    @property
+    def size(self) -> int:
+        """The bytes of a stored chunk."""
+
+    def keys(self, tokens: Sequence[int], cache_salt: str | None) -> ChunkKeys:
+        """`tokens` may grow later."""
+
+    def seal(self, key: bytes, buffer: memoryview) -> None:
+        """Complete a buffer that holds the payload. This and `verify` are called on other threads."""
+
+    def verify(self, key: bytes, buffer: memoryview) -> bool: ...
+
+    def opener(self, url: str) -> Callable[[], Store]:
+        """Asked once for a URL. All the stores that the result makes see the same chunks."""
+
+
+class SealedFormat:
+    """The format that this module describes."""
+
+    def __init__(self, spec: ChunkSpec) -> None:
+        self.size = stored_size(spec)
+        self._spec = spec
+
+    def keys(self, tokens: Sequence[int], cache_salt: str | None) -> ChunkKeys:
+        return DigestChain(root_digest(cache_salt), tokens, self._spec.shape[2])
+
+    def seal(self, key: bytes, buffer: memoryview) -> None:
+        seal(self._spec, key, buffer)
+
+    def verify(self, key: bytes, buffer: memoryview) -> bool:
+        return verify(self._spec, key, buffer)
+
+    def opener(self, url: str) -> Callable[[], Store]:
+        from asyncllm.connectors.registry import parse_url  # the stores import this module
+
+        return partial(parse_url(url), self._spec)
 
 
 def payload_size(spec: ChunkSpec) -> int:

@@ -45,7 +45,12 @@ def serve(
     exact: Annotated[bool | None, _flag("Device", "The same bits however a request is batched or cached.")] = None,
     enforce_eager: Annotated[bool, _flag("Device", "Don't use CUDA graphs.")] = Args.enforce_eager,
     tensor_parallel_size: Annotated[int, _flag("Device", "Only 1 is supported.")] = Args.tensor_parallel_size,
-    kv_store: Annotated[str | None, _flag("KV cache", "Keep KV in lm://host:port or file:///dir.")] = None,
+    kv_store: Annotated[
+        list[str] | None,
+        _flag("KV cache", "Keep KV at a mem, file, lm, lmcache or redis URL. Repeat it for tiers, nearest first."),
+    ] = None,
+    kv_role: Annotated[str, _flag("KV cache", "kv_both, kv_producer (stores) or kv_consumer (loads).")] = Args.kv_role,
+    kv_write_budget_bytes: Annotated[int | None, _flag("KV cache", "Most bytes to write to each lm:// store.")] = None,
     kv_chunk_size: Annotated[int, _flag("KV cache", "Tokens in a stored chunk.")] = Args.kv_chunk_size,
     block_size: Annotated[int, _flag("KV cache", "Tokens in a block.")] = Args.block_size,
     gpu_memory_utilization: Annotated[float, _flag("KV cache", "The share to use.")] = Args.gpu_memory_utilization,
@@ -62,6 +67,7 @@ def serve(
 
     settings = {field.name: context.params[field.name] for field in fields(Args)}
     settings["served_model_name"] = served_model_name or None
+    settings["kv_store"] = kv_store or None
     start_logging(logging.INFO)
     with one_line_errors():
         if generation_config not in ("auto", "vllm"):
