@@ -129,7 +129,7 @@ class ReferenceOps(Ops):
 
 
 def _by_block(values: Tensor, layout: KVLayout) -> Tensor:
-    return values.unflatten(2, (-1, layout.block_size))
+    return torch.unflatten(values, 2, (-1, layout.block_size))
 
 
 def _draw_row(logits: Tensor, setting: np.void) -> int:

@@ -68,6 +68,8 @@ def measure_kernel(ops: Ops, name: str) -> tuple[float, int]:
         shape = shape._replace(spans=[(4095, 1)] * (32 if gpu else 4))
     elif name in ("log_softmax", "draw"):
         shape = shape._replace(outputs=128256, spans=[(0, 256 if gpu else 8)])
+    elif name in ("lora_shrink", "lora_expand"):
+        shape = shape._replace(layout=shape.layout._replace(kv_heads=1), spans=[(0, 1)] * (4096 if gpu else 256))
     elif name == "embed":
         shape = shape._replace(outputs=shape.spans[0][1])
     with closing(Trials(ops, shape)) as trials:

@@ -17,7 +17,7 @@ OP_NAMES = (
     *("scatter_kv", "gather_kv", "embed", "add_rms_norm", "linear", "rope_write_kv", "attention"),
     *("gated_activation", "keep_logit_rows", "lora_shrink", "lora_expand", "log_softmax", "draw"),
 )
-ADAPTERS, RANK = 4, 16
+RANK = 16
 
 
 class Shape(NamedTuple):
@@ -25,7 +25,7 @@ class Shape(NamedTuple):
     heads: int
     width: int
     outputs: int  # of the matrix, and so also the vocabulary
-    spans: Sequence[tuple[int, int]]  # each sequence's first position, and its rows
+    spans: Sequence[tuple[int, int]]  # each sequence's first position and its rows; each has its own adapter
 
 
 class Trial(NamedTuple):
@@ -43,11 +43,12 @@ class Trials:
         block_size = shape.layout.block_size
         counts = [-(-(start + rows) // block_size) for start, rows in shape.spans]
         self._blocks = np.random.default_rng(0).permutation(sum(counts)).tolist()
-        spans, blocks = [], iter(self._blocks)
+        spans: list[Span] = []
+        blocks = iter(self._blocks)
         for (start, rows), count in zip(shape.spans, counts, strict=True):
             tokens = [(start + 7 * row) % shape.outputs for row in range(rows)]
             table = array("i", [next(blocks) for _ in range(count)])
-            spans.append(Span(tokens, start, table, rows, len(spans) % ADAPTERS))
+            spans.append(Span(tokens, start, table, rows, len(spans)))
         self._rows = sum(rows for _, rows in shape.spans)
         limits = StepLimits(self._rows, len(spans), self._rows, max(counts) * block_size, block_size)
         self._batch = BatchBuffer(limits, ops.device, ops.upload).load(spans)
@@ -103,13 +104,13 @@ class Trials:
 
     def lora_shrink(self) -> Trial:
         x, out = self._activations(self._shape.width), self._random(torch.float32, self._rows, RANK)
-        a = self._random(self._ops.dtype, ADAPTERS, RANK, self._shape.width)
+        a = self._random(self._ops.dtype, len(self._shape.spans), RANK, self._shape.width)
         run = partial(self._ops.lora_shrink, x, a, self._batch.adapter_slots, 0.5, out)
         return Trial(run, lambda: [out], x.nbytes + a.nbytes + out.nbytes)
 
     def lora_expand(self) -> Trial:
         x, out = self._random(torch.float32, self._rows, RANK), self._activations(self._shape.width)
-        b = self._random(self._ops.dtype, ADAPTERS, self._shape.width, RANK)
+        b = self._random(self._ops.dtype, len(self._shape.spans), self._shape.width, RANK)
         run = partial(self._ops.lora_expand, x, b, self._batch.adapter_slots, 0, True, out)
         return Trial(run, lambda: [out], x.nbytes + b.nbytes + 2 * out.nbytes)
 

@@ -24,12 +24,15 @@ DEVICE_RESERVE_BYTES = GIB // 2
 def count_blocks(args: AsyncEngineArgs, model: Llama, layout: KVLayout, limits: StepLimits, free_before: int) -> int:
     """`free_before` is what `free_bytes` gave before the weights were loaded."""
     block_bytes = layout.token_bytes * layout.block_size
-    if args.num_gpu_blocks_override:
-        return args.num_gpu_blocks_override
-    if args.kv_cache_memory_bytes:
-        if args.kv_cache_memory_bytes < block_bytes:
-            raise StartupError(f"kv_cache_memory_bytes is {args.kv_cache_memory_bytes}; one block needs {block_bytes}")
-        return args.kv_cache_memory_bytes // block_bytes
+    if asked := (args.num_gpu_blocks_override or 0) * block_bytes or args.kv_cache_memory_bytes:
+        if asked < block_bytes:
+            raise StartupError(f"kv_cache_memory_bytes is {asked}, and one block needs {block_bytes}")
+        if asked > free_before:
+            raise StartupError(
+                f"too little device memory for a KV pool of {asked / GIB:.1f} GiB, as there are only "
+                f"{free_before / GIB:.1f}: lower --kv-cache-memory-bytes or --num-gpu-blocks-override"
+            )
+        return asked // block_bytes
     if model.ops.device.type == "cpu":
         return max(min(HOST_KV_BYTES, free_before // 4) // block_bytes, 1)
 

@@ -36,7 +36,7 @@ class Sampled(NamedTuple):
         values = self.download.read()
         rows = sum(work.logit_rows for work in self.works)
         tokens = values[:rows].tolist()
-        table = values[rows:].reshape(len(self.scorings), -1) if self.scorings else []
+        table = np.split(values[rows:], len(self.scorings)) if self.scorings else []
         scores = {
             scoring.row: _read_score(line, scoring.top) for scoring, line in zip(self.scorings, table, strict=True)
         }

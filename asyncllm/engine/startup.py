@@ -1,6 +1,5 @@
 """From settings and a model's folder to a runner."""
 
-import dataclasses
 import json
 import logging
 from contextlib import ExitStack
@@ -82,8 +81,7 @@ def _step_limits(args: AsyncEngineArgs, config: ModelConfig, device: torch.devic
 def _describe(config: ModelConfig, dtype: torch.dtype) -> bytes:
     """All that shapes the KV besides the weights and the tokens. Stored chunks are keyed by these very bytes."""
     sizes = ("hidden_size", "intermediate_size", "layers", "heads", "kv_heads", "head_size", "norm_eps", "rope")
-    fields = dataclasses.asdict(config)
-    return json.dumps({name: fields[name] for name in sizes} | {"dtype": str(dtype)}, sort_keys=True).encode()
+    return json.dumps({name: getattr(config, name) for name in sizes} | {"dtype": str(dtype)}, sort_keys=True).encode()
 
 
 def _load_model(

@@ -14,18 +14,21 @@ Frequencies = npt.NDArray[np.float64]
 
 
 def read_rope(config: Mapping[str, Any]) -> Rope:
-    """One form for all spellings: `rope_type`, `rope_theta`, `original_max_position_embeddings` and the kind's own."""
+    """One form for all spellings: `rope_type`, `rope_theta` and the kind's own settings."""
     nested = config.get("rope_scaling") or config.get("rope_parameters") or {}
     if not isinstance(nested, dict):
         raise StartupError(f"config.json: the RoPE settings must be an object, not {nested!r}")
+    if "factor" in nested and not (nested.get("type") or nested.get("rope_type")):
+        raise StartupError(f"config.json: the RoPE settings {nested!r} have a factor but name no kind")
     rope = {
         "rope_type": nested.get("type", "default"),
         "rope_theta": config.get("rope_theta") or (config.get("rope_parameters") or {}).get("rope_theta", 10000),
         "partial_rotary_factor": config.get("partial_rotary_factor") or 1,
-        "original_max_position_embeddings": config.get("max_position_embeddings"),
     } | {name: value for name, value in nested.items() if value is not None and name != "type"}
     if rope["rope_type"] not in list(_SCALINGS):
         raise StartupError(f"RoPE kind {rope['rope_type']!r} is not supported; these are: {', '.join(_SCALINGS)}")
+    if rope["rope_type"] in ("llama3", "yarn"):
+        rope.setdefault("original_max_position_embeddings", config.get("max_position_embeddings"))
     if rope.pop("partial_rotary_factor") != 1:
         raise StartupError("partial_rotary_factor is not supported: RoPE must cover the whole head")
     try:
@@ -34,7 +37,7 @@ def read_rope(config: Mapping[str, Any]) -> Rope:
         raise StartupError(f"config.json: {rope['rope_type']} RoPE needs {error}") from error
     except (TypeError, ValueError, ArithmeticError) as error:
         raise StartupError(f"config.json: the RoPE settings {nested!r} are not valid: {error}") from error
-    return rope
+    return {name: float(value) if type(value) is int else value for name, value in rope.items()}
 
 
 def rope_table(rope: Rope, head_size: int, positions: int) -> npt.NDArray[np.float32]:
@@ -43,11 +46,11 @@ def rope_table(rope: Rope, head_size: int, positions: int) -> npt.NDArray[np.flo
     frequencies, gain = _SCALINGS[rope["rope_type"]](rope, plain)
     # Models are trained on float32 angles. Their float64 cosines round to the same bits on any machine.
     angles = np.outer(np.arange(positions, dtype=np.float32), frequencies.astype(np.float32)).astype(np.float64)
-    return (np.concatenate([np.cos(angles), np.sin(angles)], axis=1) * gain).astype(np.float32)
+    return np.asarray(np.concatenate([np.cos(angles), np.sin(angles)], axis=1) * gain, np.float32)
 
 
 def _blend(rope: Rope, plain: Frequencies, slowed_share: Frequencies) -> Frequencies:
-    share = slowed_share.clip(0, 1)
+    share: Frequencies = slowed_share.clip(0, 1)
     return plain * (1 - share) + plain / float(rope["factor"]) * share
 
 

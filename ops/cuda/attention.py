@@ -8,23 +8,24 @@ exact and the two ways agree.
 
 from collections.abc import Callable
 
-import triton
 import triton.language as tl
 from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from asyncllm.ops.batch import Batch
-from asyncllm.ops.cuda.runtime import Runtime, triton_options
+from asyncllm.ops.cuda.jit import common_options, jit
+from asyncllm.ops.cuda.runtime import Runtime
 from asyncllm.ops.interface import KVCache
 
 SPLIT_KEYS = 256
 TILE_QUERIES = 64  # a tile's tokens times the query heads that share a KV head
 MOST_ROWS_SPLIT_APART = 32
+PROGRAMS_A_MULTIPROCESSOR = 8  # what a small batch is spread to, so that the last wave is a small part
 LOG2_E = 1.4426950408889634
 NO_PEAK = tl.constexpr(-1e30)  # finite, so that a row with no key yet makes no NaN
 
 
-@triton.jit
+@jit()
 def _merge(
     peak: tl.tensor, mass: tl.tensor, mix: tl.tensor, new_peak: tl.tensor, new_mass: tl.tensor, new_mix: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
@@ -33,7 +34,7 @@ def _merge(
     return top, mass * old + new_mass * new, mix * old[:, None] + new_mix * new[:, None]
 
 
-@triton.jit
+@jit()
 def _find_sequence(row_starts: tl.tensor, sequences: int, tile: tl.tensor, TOKENS: tl.constexpr) -> tl.tensor:
     """Sequence s owns the tiles from row_starts[s] // TOKENS + s on, which is always enough for its rows."""
     found = -1
@@ -44,7 +45,7 @@ def _find_sequence(row_starts: tl.tensor, sequences: int, tile: tl.tensor, TOKEN
     return found
 
 
-@triton.jit(do_not_specialize=["sequences", "splits", "window"])
+@jit("sequences", "splits", "window")
 def _attend(
     qkv: tl.tensor,
     keys: tl.tensor,
@@ -128,7 +129,7 @@ def _attend(
         tl.store(out + (row * HEADS + head)[:, None] * HEAD_SIZE + dim, result.to(query.dtype), query_mask)
 
 
-@triton.jit(do_not_specialize=["sequences", "splits", "window"])
+@jit("sequences", "splits", "window")
 def _merge_splits(
     partials: tl.tensor,
     positions: tl.tensor,
@@ -185,10 +186,10 @@ def attention(
     splits = -(-batch.context // SPLIT_KEYS)
     apart = rows <= MOST_ROWS_SPLIT_APART
     partials = workspace(MOST_ROWS_SPLIT_APART * heads * splits * (head_size + 16)) if apart else None
-    lanes = min(splits, -(-4 * runtime.multiprocessors // programs)) if apart else 1
+    lanes = min(splits, -(-PROGRAMS_A_MULTIPROCESSOR * runtime.multiprocessors // programs)) if apart else 1
 
     sizes = (sequences, splits, window or batch.context)
-    shared = triton_options(runtime) | {
+    shared = common_options(runtime) | {
         "HEADS": heads,
         "HEAD_SIZE": head_size,
         "PADDED_SIZE": 1 << (head_size - 1).bit_length(),

@@ -29,7 +29,7 @@ THREADS = 256
 NORM_PACKS_A_THREAD = 2  # kNormPacksPerThread in rows.cu
 HEAD_SIZES = range(64, 257, 16)
 # Up to here our matmul reads weights faster than cuBLAS, so it serves even when exactness is off.
-FEW_ROWS = 16
+FEW_ROWS = 32
 # Pinning memory takes a millisecond, so the small copies of a step share a few sizes.
 SMALLEST_STAGING_BYTES = 1 << 16
 
@@ -49,7 +49,7 @@ class CudaOps(ReferenceOps):
         self.host_pool = DevicePool(runtime.allocate_pinned)
         self.runtime = runtime
         self._chunk_pool = DevicePool(runtime.allocate_device)
-        self._workspaces: dict[int, Block] = {}
+        self._workspaces: dict[int, Tensor] = {}  # kept for good, since graphs hold their addresses
         self._graphs = graphs and not self.pool.bypass
 
     def prepare(self, layout: KVLayout, heads: int) -> None:
@@ -97,8 +97,7 @@ class CudaOps(ReferenceOps):
         return {"scratch": self.pool, "pinned": self.host_pool, "chunks": self._chunk_pool}
 
     def close(self) -> None:
-        while self._workspaces:
-            self.pool.put(self._workspaces.popitem()[1])
+        self._workspaces.clear()
         super().close()
 
     def record(self, forward: Forward, buffer: BatchBuffer) -> Program:
@@ -177,23 +176,23 @@ class CudaOps(ReferenceOps):
 
     def _copy_kv(self, direction: Direction, kv: KVCache, blocks: Sequence[int], chunk: Tensor) -> None:
         """Stages the chunk on the device, so that the slow part of the way takes a copy engine and no compute."""
-        memory = self._chunk_pool.get(chunk.nbytes + 4 * len(blocks))
-        staged = memory.view(chunk.dtype, *chunk.shape)
+        staged, table = self._chunk_pool.get(chunk.nbytes), self._staging(4 * len(blocks))
         with self.runtime.on_copy_stream(direction):
             try:
                 if direction == "scatter":
-                    staged.copy_(chunk, non_blocking=True)
-                table = memory.memory[chunk.nbytes : chunk.nbytes + 4 * len(blocks)].view(torch.int32)
-                self.upload(np.array(blocks, np.int32), table)
-                arguments = (kv.data, staged, table, kv.blocks, kv.layout.block_size * chunk.shape[3] // PACK)
-                self.runtime.launch(
-                    f"kv.{direction}_kv", self.dtype, (len(blocks), 2 * kv.layout.layers), THREADS, arguments
-                )
+                    staged.view(chunk.dtype, *chunk.shape).copy_(chunk, non_blocking=True)
+                # The kernel reads the table where it lies: a copy of its own would take longer.
+                table.memory.numpy().view(np.int32)[: len(blocks)] = blocks
+                block_packs = kv.layout.block_size * chunk.shape[3] // PACK
+                arguments = (kv.data, staged.memory, table.memory, kv.blocks, block_packs)
+                grid = (len(blocks), 2 * kv.layout.layers)
+                self.runtime.launch(f"kv.{direction}_kv", self.dtype, grid, THREADS, arguments)
                 if direction == "gather":
-                    chunk.copy_(staged, non_blocking=True)
+                    chunk.copy_(staged.view(chunk.dtype, *chunk.shape), non_blocking=True)
             finally:
                 done = self.runtime.fence(spin=True)
-                self._chunk_pool.put(memory, done)
+                self._chunk_pool.put(staged, done)
+                self.host_pool.put(table, done)
         done.synchronize()
 
     def _launch(self, kernel: str, rows: Tensor, columns: int, *arguments: Argument) -> None:
@@ -213,8 +212,8 @@ class CudaOps(ReferenceOps):
 
     def _workspace(self, floats: int) -> Tensor:
         if floats not in self._workspaces:
-            self._workspaces[floats] = self.pool.get(4 * floats)
-        return self._workspaces[floats].view(torch.float32, floats)
+            self._workspaces[floats] = self.runtime.allocate_device(4 * floats).view(torch.float32)
+        return self._workspaces[floats]
 
 
 def _whole_warps(threads: int) -> int:

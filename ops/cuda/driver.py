@@ -36,14 +36,16 @@ class DriverRuntime:
             )
         self.device = device
         self.multiprocessors = properties.multi_processor_count
-        self.shared_memory_bytes = properties.shared_memory_per_block_optin
         self.overlaps_launches = self._arch >= 90
         torch.cuda.set_device(device)
         self._step_stream = torch.cuda.Stream(device)
         # A high priority lets a copy's short kernel in between the blocks of a long step.
         self._copy_streams = {direction: torch.cuda.Stream(device, priority=-1) for direction in ("gather", "scatter")}
+        handle = _checked(driver.cuDeviceGet(device.index))
+        most_shared = driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN
+        self.shared_memory_bytes: int = _checked(driver.cuDeviceGetAttribute(most_shared, handle))
         # The context that torch uses. Like torch, we keep it until the process ends.
-        self._context = _checked(driver.cuDevicePrimaryCtxRetain(_checked(driver.cuDeviceGet(device.index))))
+        self._context = _checked(driver.cuDevicePrimaryCtxRetain(handle))
         self._modules: dict[tuple[str, torch.dtype], Any] = {}
         self._functions: dict[tuple[str, torch.dtype], Any] = {}
         self._overlap = driver.CUlaunchAttribute()
@@ -66,7 +68,7 @@ class DriverRuntime:
         config = driver.CUlaunchConfig()
         config.gridDimX, config.gridDimY, config.gridDimZ = *grid, 1
         config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
-        config.hStream = torch.cuda.current_stream(self.device).cuda_stream
+        config.hStream = torch.cuda.current_stream(self.device.index).cuda_stream
         if self.overlaps_launches:
             config.attrs, config.numAttrs = [self._overlap], 1
         packed = PackedArguments(arguments)
@@ -77,7 +79,7 @@ class DriverRuntime:
 
     def fence(self, spin: bool = False) -> Fence:
         event = torch.cuda.Event(blocking=not spin)
-        event.record(torch.cuda.current_stream(self.device))
+        event.record(torch.cuda.current_stream(self.device.index))
         return event
 
     def use_step_stream(self) -> None:
@@ -86,14 +88,17 @@ class DriverRuntime:
 
     @contextmanager
     def on_copy_stream(self, direction: Direction) -> Iterator[None]:
-        stream = self._copy_streams[direction]
-        stream.wait_stream(torch.cuda.current_stream(self.device))
-        with torch.cuda.stream(stream):
+        own, stream = torch.cuda.current_stream(self.device.index), self._copy_streams[direction]
+        stream.wait_stream(own)
+        torch.cuda.set_stream(stream)
+        try:
             yield
+        finally:
+            torch.cuda.set_stream(own)
 
     @contextmanager
     def on_capture_stream(self) -> Iterator[None]:
-        self._step_stream.wait_stream(torch.cuda.current_stream(self.device))
+        self._step_stream.wait_stream(torch.cuda.current_stream(self.device.index))
         with torch.cuda.stream(self._step_stream):
             yield
         self._step_stream.synchronize()

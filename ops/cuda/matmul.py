@@ -2,12 +2,12 @@
 
 from typing import NamedTuple
 
-import triton
 import triton.language as tl
 from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from asyncllm.ops.cuda.runtime import Runtime, triton_options
+from asyncllm.ops.cuda.jit import common_options, jit
+from asyncllm.ops.cuda.runtime import Runtime
 from asyncllm.ops.interface import Matrix
 
 
@@ -21,16 +21,16 @@ class Tile(NamedTuple):
 
 # By the most rows that they serve: a tile for few outputs, which must still fill the GPU, and one for many.
 TILES = {
-    16: (Tile(16, 32, 256, 4, 5), Tile(16, 64, 256, 4, 4)),
-    64: (Tile(64, 32, 256, 4, 4), Tile(64, 64, 128, 4, 4)),
-    256: (Tile(64, 64, 128, 4, 4), Tile(128, 128, 64, 8, 4)),
-    2**31: (Tile(128, 128, 64, 8, 4), Tile(128, 256, 64, 8, 4)),
+    16: (Tile(16, 32, 128, 4, 6), Tile(16, 64, 256, 4, 3)),
+    64: (Tile(64, 32, 128, 4, 6), Tile(64, 64, 128, 4, 4)),
+    256: (Tile(64, 64, 128, 4, 6), Tile(128, 128, 64, 8, 4)),
+    2**31: (Tile(128, 128, 64, 4, 3), Tile(128, 256, 64, 8, 3)),
 }
 # Tiles of this many rows run side by side, and share their weights through the L2 cache.
 ROW_TILES_A_GROUP = tl.constexpr(8)
 
 
-@triton.jit(do_not_specialize=["rows"])
+@jit("rows")
 def _matmul(
     x: tl.tensor,
     weight: tl.tensor,
@@ -76,9 +76,9 @@ def _matmul(
 def matmul(runtime: Runtime, x: Tensor, matrix: Matrix, out: Tensor) -> None:
     rows = x.shape[0]
     narrow, wide = next(tiles for most_rows, tiles in TILES.items() if rows <= most_rows)
-    tile = wide if _count(wide, rows, matrix) >= runtime.multiprocessors * 3 // 4 else narrow
+    tile = wide if _count(wide, rows, matrix) >= runtime.multiprocessors * 2 // 3 else narrow
     stage_bytes = (tile.rows + tile.outputs) * tile.inputs * x.itemsize
-    options = triton_options(runtime) | {
+    options = common_options(runtime) | {
         "TILE_ROWS": tile.rows,
         "TILE_OUTPUTS": tile.outputs,
         "TILE_INPUTS": tile.inputs,

@@ -51,11 +51,6 @@ class Runtime(Protocol):
         """Record `launches` without running them; the result replays them."""
 
 
-def triton_options(runtime: Runtime) -> dict[str, int]:
-    """For every Triton kernel. The compiler may not fuse multiply-adds, or two variants could round differently."""
-    return {"OVERLAP": runtime.overlaps_launches, "launch_pdl": runtime.overlaps_launches, "enable_fp_fusion": False}
-
-
 class PackedArguments:
     """The `void**` that a launch takes, in `address`; valid while this object lives."""
 

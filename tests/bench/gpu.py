@@ -18,8 +18,8 @@ from asyncllm.models.config import ModelConfig
 from asyncllm.models.llama import matrix_elements
 from asyncllm.ops.select import select_device, select_ops
 from asyncllm.ops.timing import measure_bandwidth
+from tests.bench import workloads
 from tests.checkpoints import TINY_CONFIG, write_tiny_llama
-from tests.oracle import random_prompt
 
 LLAMA_3_8B = TINY_CONFIG | {
     "vocab_size": 128256,
@@ -33,23 +33,16 @@ LLAMA_3_8B = TINY_CONFIG | {
     "rope_theta": 500000.0,
     "dtype": "bfloat16",
 }
-# Streams, and each one's tokens in and out.
-WORKLOADS = {
-    "decode": (1, 32, 128),
-    "prefill": (1, 1024, 1),
-    "long": (1, 4096, 32),
-    "serve": (16, 256, 64),
-    "batch": (32, 16, 64),
-    "crowd": (256, 128, 64),
-}
+WORKLOADS = workloads.WORKLOADS | {"crowd": workloads.Workload(256, 128, 64)}
 REPEATS = 3
 
 
-async def wall_seconds(llm, seed, streams, prompt_tokens, output_tokens):
+async def wall_seconds(llm, load):
+    output_tokens = load.output_tokens
     params = SamplingParams(
         temperature=0, max_tokens=output_tokens, ignore_eos=True, output_kind=RequestOutputKind.DELTA
     )
-    prompts = [random_prompt(f"{seed} {stream}", prompt_tokens, 128000) for stream in range(streams)]
+    prompts = load.prompts()
 
     async def read(prompt):
         outputs = llm.generate({"prompt_token_ids": prompt}, params)
@@ -67,10 +60,10 @@ async def measure_engines(folder, variants):
         for name, engine_args in variants.items()
     }
     times = {name: {workload: [] for workload in WORKLOADS} for name in engines}
-    for workload, sizes in WORKLOADS.items():
-        for repeat in range(REPEATS + 1):
+    for workload, load in WORKLOADS.items():
+        for _ in range(REPEATS + 1):
             for name, llm in engines.items():
-                times[name][workload].append(await wall_seconds(llm, f"{workload} {repeat}", *sizes))
+                times[name][workload].append(await wall_seconds(llm, load))
     for llm in engines.values():
         await llm.aclose()
     return {name: {one: statistics.median(runs[1:]) for one, runs in own.items()} for name, own in times.items()}
@@ -81,8 +74,8 @@ def transformers_decode_seconds(folder):
 
     with torch.device("cuda"):
         model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder), dtype=torch.bfloat16).eval()
-    _, prompt_tokens, output_tokens = WORKLOADS["decode"]
-    prompt = torch.tensor([random_prompt(0, prompt_tokens, 128000)], device="cuda")
+    output_tokens = WORKLOADS["decode"].output_tokens
+    prompt = torch.tensor(WORKLOADS["decode"].prompts(), device="cuda")
     times = []
     for _ in range(REPEATS + 1):
         start = time.perf_counter()
@@ -111,9 +104,9 @@ def main():
         print(f"{workload:10}{default:12.4f}{exact:12.4f}{exact / default - 1:8.1%}")
     # A step reads every matrix but the embedding.
     step_bytes = 2 * (matrix_elements(config) - config.vocab_size * config.hidden_size)
-    rate = WORKLOADS["decode"][2] / seconds["default"]["decode"]
+    rate = WORKLOADS["decode"].output_tokens / seconds["default"]["decode"]
     print(
-        f"decode: {rate:.1f} tokens/s, {rate * step_bytes / 1e9:,.0f} GB/s, {rate * step_bytes / bandwidth:.1%} of a copy"
+        f"decode: {rate:.1f} tokens/s, {rate * step_bytes / 1e9:,.0f} GB/s, {rate * step_bytes / bandwidth:.1%} of that"
     )
     if peer:
         print(f"transformers: {peer_seconds:.3f} s, so {peer_seconds / seconds['default']['decode']:.2f}x")

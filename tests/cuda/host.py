@@ -10,14 +10,18 @@ import tempfile
 import threading
 from collections import Counter
 from pathlib import Path
+from unittest.mock import patch
 
+import numpy as np
 import torch
+from triton.runtime import interpreter
 
 from asyncllm.ops.cuda.nvrtc import KERNEL_FOLDER, source_options
 from asyncllm.ops.cuda.runtime import PackedArguments
 
 SANITIZE_VARIABLE = "ASYNCLLM_TEST_SANITIZE"
 LAUNCH_FAULTS = {1: "the arguments do not match the parameters", 2: "the grid is not valid", 3: "a block deadlocked"}
+_build_folder = tempfile.TemporaryDirectory()  # until exit, so that a sanitizer's report can name functions
 _interpreter_lock = threading.Lock()  # Triton's interpreter patches its own modules while it runs
 
 
@@ -30,13 +34,19 @@ def build(source, dtype):
     # A misaligned 16-byte access is a fault on a GPU too.
     checks = "address,undefined" if os.environ.get(SANITIZE_VARIABLE) else "alignment"
     flags += [f"-fsanitize={checks}", "-fno-sanitize-recover=all", f"-I{KERNEL_FOLDER}"]
-    with tempfile.TemporaryDirectory() as folder:
-        library = Path(folder, "kernels.so")
-        environment = {name: value for name, value in os.environ.items() if name != "LD_PRELOAD"}
-        subprocess.run(
-            ["g++", *flags, "-x", "c++", "-", "-o", library], input=unit.encode(), env=environment, check=True
-        )
-        return ctypes.CDLL(str(library))
+    library = Path(tempfile.mkdtemp(dir=_build_folder.name), "kernels.so")
+    environment = {name: value for name, value in os.environ.items() if name != "LD_PRELOAD"}
+    subprocess.run(["g++", *flags, "-x", "c++", "-", "-o", library], input=unit.encode(), env=environment, check=True)
+    return ctypes.CDLL(str(library))
+
+
+def tensor_core_dot(builder, left, right, accumulator, *_):
+    """Adds 16 exact products at a time, in order. The interpreter's own dot is BLAS, whose order varies by row."""
+    total = accumulator.data
+    for first in range(0, left.data.shape[1], 16):
+        step = slice(first, first + 16)
+        total = (total + left.data[:, step].astype(np.float64) @ right.data[step].astype(np.float64)).astype(np.float32)
+    return interpreter.TensorHandle(total, accumulator.dtype.scalar)
 
 
 class PassedFence:
@@ -80,7 +90,7 @@ class HostRuntime:
 
     def launch_triton(self, kernel, grid, arguments, options):
         def run():
-            with _interpreter_lock:
+            with _interpreter_lock, patch.object(interpreter.InterpreterBuilder, "create_dot", tensor_core_dot):
                 kernel[grid](*arguments, **options)
 
         self._submit(run)

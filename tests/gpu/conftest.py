@@ -6,6 +6,7 @@ import torch
 def _needs_a_gpu():
     if not torch.cuda.is_available():
         pytest.skip("needs an NVIDIA GPU and a CUDA build of torch")
+    torch.cuda.init()
 
 
 @pytest.fixture(scope="session")

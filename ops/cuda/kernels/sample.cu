@@ -14,7 +14,7 @@ constexpr int kNoToken = -1;
 // Visits this thread's share of a row, with a batch of loads in flight. Rows need not be 16-byte aligned.
 template <class Visit>
 __device__ void for_each(const float* row, int vocab, Visit visit) {
-  constexpr int kBatch = 12;
+  constexpr int kBatch = 8;
   for (int first = threadIdx.x; first < vocab; first += kBatch * blockDim.x) {
     float values[kBatch];
 #pragma unroll
@@ -43,28 +43,35 @@ __device__ int best_token(const float* row, int vocab) {
   return ordered > 0x007FFFFFu && ordered < 0xFF800000u ? static_cast<int>(~static_cast<unsigned>(best)) : kNoToken;
 }
 
-// Weights are whole numbers, kept as floats in the logits' place. Non-negative floats order as their bits do.
-template <bool kByMass>
-__device__ u64 measure_from(const float* weights, int vocab, float floor) {
-  u64 total = 0;
-  for_each(weights, vocab, [&](int, float weight) {
-    if (weight >= floor) total += kByMass ? static_cast<unsigned>(weight) : 1;
-  });
-  return block_reduce(total, Sum());
+// Weights are whole numbers, kept as floats in the logits' place.
+__device__ u64 mass_from(const float* weights, int vocab, float floor) {
+  u64 mass = 0;
+  for_each(weights, vocab, [&](int, float weight) { mass += weight >= floor ? static_cast<unsigned>(weight) : 0; });
+  return block_reduce(mass, Sum());
 }
 
-// The highest floor, from `floor` up, that still leaves `needed` tokens, or that much mass.
+// The highest floor, from `floor` up, that still leaves `needed` tokens, or that much mass. Non-negative floats
+// order as their bits do, so this bisects those, moving each bound on to the nearest weight that exists.
 template <bool kByMass>
 __device__ float raise_floor(const float* weights, int vocab, float floor, u64 needed) {
   unsigned low = __float_as_uint(floor), high = __float_as_uint(kWeightOne);
   while (low < high) {
     const unsigned middle = high - (high - low) / 2;
-    const u64 measure = measure_from<kByMass>(weights, vocab, __uint_as_float(middle));
-    if (measure == needed) return __uint_as_float(middle);
-    if (measure > needed) {
-      low = middle;
+    u64 kept = 0;
+    unsigned least_kept = ~0u, most_dropped = 0;
+    for_each(weights, vocab, [&](int, float weight) {
+      const unsigned bits = __float_as_uint(weight);
+      if (bits >= middle) {
+        kept += kByMass ? static_cast<unsigned>(weight) : 1;
+        least_kept = min(least_kept, bits);
+      } else {
+        most_dropped = Max()(most_dropped, bits);
+      }
+    });
+    if (block_reduce(kept, Sum()) >= needed) {
+      low = ~block_reduce(~least_kept, Max());
     } else {
-      high = middle - 1;
+      high = block_reduce(most_dropped, Max());
     }
   }
   return __uint_as_float(low);
@@ -115,11 +122,11 @@ extern "C" __global__ void __launch_bounds__(1024) draw(float* logits, const Dra
     });
     float floor = Max()(floorf(setting.min_p * kWeightOne), 1.0f);
     if (setting.top_k > 0 && setting.top_k < vocab) floor = raise_floor<false>(row, vocab, floor, setting.top_k);
-    u64 total = measure_from<true>(row, vocab, floor);
+    u64 total = mass_from(row, vocab, floor);
     if (setting.top_p < 1) {
       const u64 needed = ceil(static_cast<double>(setting.top_p) * total);
       floor = raise_floor<true>(row, vocab, floor, Max()(needed, 1ull));
-      total = measure_from<true>(row, vocab, floor);
+      total = mass_from(row, vocab, floor);
     }
     const u64 random = mix(mix(setting.seed) + (setting.position + 1ull) * 0x9E3779B97F4A7C15ull);
     token = token_at(row, vocab, floor, __umul64hi(random, total));

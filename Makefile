@@ -1,0 +1,52 @@
+PYTHON ?= python3
+BIN := .venv/bin
+TORCH ?= torch==2.13.0
+NATIVE := CMakeLists.txt $(shell find ops/cpu -name '*.cpp' -o -name '*.h')
+# A GPU machine may have no network: without a .venv, use the Python that is there.
+GPU_PYTHON ?= $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
+
+.PHONY: install demo lmcache test test-cuda test-gpu sanitize lint bench
+
+install: .venv/installed
+
+demo: .venv/installed
+	$(BIN)/asyncllm demo $(ARGS)
+
+lmcache: .venv/installed
+	tests/lmcache-serve.sh
+
+test: .venv/test-installed
+	tests/lmcache-install.sh
+	tests/redis-install.sh
+	$(BIN)/python -m pytest $(ARGS)
+
+test-cuda: .venv/test-installed
+	$(BIN)/python -m pytest tests/cuda $(ARGS)
+
+test-gpu:
+	$(GPU_PYTHON) -m pytest tests/gpu $(ARGS)
+	$(GPU_PYTHON) -m asyncllm doctor --device cuda
+	$(GPU_PYTHON) -m tests.bench.gpu
+
+sanitize: .venv/test-installed
+	$(BIN)/python -m tests.sanitize.run
+
+bench: .venv/test-installed
+	tests/bench/llama-install.sh
+	$(BIN)/python -m tests.bench.cpu $(ARGS)
+
+lint: .venv/test-installed
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+.venv/installed: pyproject.toml $(NATIVE)
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet '$(TORCH)'
+	$(BIN)/pip install --quiet --editable "$$(test -e /dev/nvidiactl && echo '.[cuda]' || echo .)"
+	touch $@
+
+.venv/test-installed: .venv/installed
+	$(BIN)/pip install --quiet --editable '.[test]'
+	touch $@

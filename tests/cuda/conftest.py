@@ -1,0 +1,18 @@
+import os
+import sys
+
+import pytest
+import torch
+
+if "triton" in sys.modules:
+    raise pytest.UsageError("Triton picks its interpreter on import, so run tests/cuda on its own: make test-cuda")
+os.environ["TRITON_INTERPRET"] = "1"
+
+
+@pytest.fixture
+def make_ops():
+    """Triton's interpreter has no bfloat16, and cuBLAS no stand-in: hence float16 and exact."""
+    from asyncllm.ops.cuda.backend import CudaOps
+    from tests.cuda.host import HostRuntime
+
+    return lambda dtype=torch.float16, runtime=None, exact=True: CudaOps(runtime or HostRuntime(), dtype, exact=exact)

@@ -1,0 +1,46 @@
+"""The host run of the kernels again, under AddressSanitizer and with the pool bypassed, so that overruns show."""
+
+import os
+import subprocess
+import sys
+
+from asyncllm.ops.pool import BYPASS_VARIABLE
+from tests.cuda.host import SANITIZE_VARIABLE
+
+PLANTED_FAULT = """
+import torch
+from asyncllm.ops.cuda.backend import CudaOps
+from tests.cuda.host import HostRuntime
+
+ops = CudaOps(HostRuntime(), torch.float16)
+one_row_short = ops.pool.get(3 * 128 * 2).view(torch.float16, 3, 128)
+ops.gated_activation(one_row_short, torch.empty(4, 64, dtype=torch.float16))
+"""
+
+
+def run_sanitized(*arguments):
+    runtimes = [
+        subprocess.check_output(["g++", f"-print-file-name={name}"], text=True).strip()
+        for name in ("libasan.so", "libstdc++.so")
+    ]
+    # CPython frees little at exit, and the kernels allocate nothing: leaks are not this lane's subject.
+    lane = {
+        "LD_PRELOAD": " ".join(runtimes),
+        "ASAN_OPTIONS": "detect_leaks=0",
+        BYPASS_VARIABLE: "1",
+        SANITIZE_VARIABLE: "1",
+    }
+    command = ["setarch", "-R", sys.executable, *arguments]
+    return subprocess.run(command, env=os.environ | lane, capture_output=True, text=True)
+
+
+def test_the_lane_catches_a_planted_overrun():
+    result = run_sanitized("-c", PLANTED_FAULT)
+    assert result.returncode != 0
+    assert "heap-buffer-overflow" in result.stderr
+    assert "gated_activation" in result.stderr
+
+
+def test_the_kernels_are_clean():
+    result = run_sanitized("-m", "pytest", "-q", "-s", "-x", "tests/cuda/test_kernels.py")
+    assert result.returncode == 0, result.stdout + result.stderr

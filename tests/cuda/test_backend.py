@@ -1,0 +1,133 @@
+"""Graphs, the check at start and the whole engine, on the host runtime."""
+
+import logging
+import shutil
+
+import pytest
+import torch
+
+from asyncllm import AsyncLLM
+from asyncllm.ops.cuda.graphs import GraphProgram
+from asyncllm.ops.cuda.nvrtc import KERNEL_FOLDER
+from asyncllm.ops.interface import KVLayout, UnsupportedError
+from asyncllm.ops.pool import DevicePool
+from asyncllm.ops.program import EagerProgram
+from tests.checkpoints import write_tiny_llama
+from tests.cuda.host import HostRuntime
+from tests.ops.steps import Model, assert_same_bits
+from tests.oracle import load_transformers, random_prompt, run_together, scored_tokens, transformers_logprobs
+
+ENGINE = {"max_num_seqs": 4, "max_num_batched_tokens": 16, "max_model_len": 64, "num_gpu_blocks_override": 8}
+
+
+def small_model(ops):
+    model = Model(ops, [5, 5, 5], heads=1, kv_heads=1)
+    model.buffer.limits = model.limits._replace(sequences=4)
+    return model
+
+
+def capture(model):
+    return GraphProgram(model.ops.runtime, model.ops.pool, model.ops.dtype, model.forward, model.buffer)
+
+
+def test_a_padded_replay_equals_an_eager_step_and_writes_no_other_kv(make_ops):
+    def run(start):
+        model = small_model(make_ops())
+        program = start(model)
+        program.run([model.span(own, 0, 1 + own) for own in range(3)])
+        allocations = model.ops.runtime.counts["allocations"]
+        program.run([model.span(own, 1 + own, 2 + own) for own in range(3)])
+        assert model.ops.runtime.counts["allocations"] == allocations
+        return model.logits[:3], model.read(), model.ops.runtime.counts["replays"]
+
+    *eager, _ = run(lambda model: EagerProgram(model.ops.pool, model.ops.dtype, model.forward, model.buffer))
+    *replayed, replays = run(capture)
+    assert replays == 1
+    for pair in zip(replayed, eager, strict=True):
+        assert_same_bits(*pair)
+
+
+def allocations_in_captures(ops):
+    """Under this cap the warm-up leaves nothing in the pool, so only pre-growing can supply the capture."""
+    ops.pool = DevicePool(ops.runtime.allocate_device, cap_bytes=1)
+    capture(small_model(ops)).close()
+    return ops.runtime.counts["allocations in a capture"]
+
+
+def test_a_capture_makes_no_driver_call_thanks_to_pre_growing(make_ops, monkeypatch):
+    assert allocations_in_captures(make_ops()) == 0
+    monkeypatch.setattr(DevicePool, "pre_grow", lambda self, demand: 0)
+    assert allocations_in_captures(make_ops()) > 0
+
+
+def test_buckets_share_one_set_of_scratch_until_they_are_closed(make_ops):
+    ops = make_ops()
+    program = capture(small_model(ops))
+    assert ops.pool.stats()[2:] == (0, 0, 7)
+    program.close()
+    assert ops.pool.stats().live_blocks == 0
+
+
+def test_a_tiny_model_generates_the_right_tokens_and_offloads(make_ops, tmp_path, monkeypatch):
+    runtime, folder = (
+        HostRuntime(),
+        write_tiny_llama(tmp_path, dtype=torch.float16, num_attention_heads=2, num_key_value_heads=1),
+    )
+    monkeypatch.setattr("asyncllm.engine.startup.select_ops", lambda *_, **__: make_ops(runtime=runtime))
+    monkeypatch.setattr("asyncllm.ops.cuda.backend.failing_ops", lambda *_: [])  # slow here, and tested below
+    prompts = [random_prompt(seed, length) for seed, length in enumerate([21, 3, 1])]
+    engine_args = ENGINE | {"kv_store": (tmp_path / "store").as_uri(), "kv_chunk_size": 16}
+    outputs, reference = run_together(folder, prompts, engine_args, max_tokens=5), load_transformers(folder)
+    assert runtime.counts["replays"]
+    (warm,) = run_together(folder, prompts[:1], engine_args, max_tokens=5)
+    assert (warm.num_cached_tokens, scored_tokens(warm)) == (16, scored_tokens(outputs[0]))
+    for output in outputs:
+        best = transformers_logprobs(reference, output).max(-1)
+        assert [token for token, _ in scored_tokens(output)] == best.indices.tolist()
+        assert [logprob for _, logprob in scored_tokens(output)] == pytest.approx(best.values.tolist(), abs=0.01)
+
+
+def test_a_wrong_kernel_is_replaced_with_a_warning_and_a_metric(make_ops, tmp_path, monkeypatch, caplog):
+    kernels = shutil.copytree(KERNEL_FOLDER, tmp_path / "kernels")
+    (kernels / "rows.cu").write_text((kernels / "rows.cu").read_text().replace("__expf(-gate", "__expf(gate"))
+    (kernels / "lora.cu").write_text("does not compile")
+    layout = KVLayout(2, 1, 64, 16, torch.float16)
+    monkeypatch.setattr("asyncllm.ops.check.BATCHES", [[(3, 2)]])
+    with pytest.raises(UnsupportedError, match=r"gated_activation failed its check.*--exact"):
+        make_ops(runtime=HostRuntime(kernels)).prepare(layout, heads=1)
+
+    ops = make_ops(runtime=HostRuntime(kernels), exact=False)
+    monkeypatch.setattr("asyncllm.engine.startup.select_ops", lambda *_, **__: ops)
+    with caplog.at_level(logging.WARNING):
+        llm = AsyncLLM(str(write_tiny_llama(tmp_path, dtype=torch.float16)), **ENGINE)
+    try:
+        assert ops.replaced_kernels == ["gated_activation", "lora_shrink", "lora_expand"]
+        assert "gated_activation failed its check (relative error" in caplog.text
+        (metric,) = (one for one in llm.registry.collect() if one.name == "asyncllm:replaced_kernels")
+        assert metric.samples[0].value == 3
+        out = torch.empty(1, 8, dtype=ops.dtype)
+        ops.gated_activation(torch.ones(1, 16, dtype=ops.dtype), out)
+        assert out[0].tolist() == pytest.approx([0.731] * 8, abs=1e-3)
+    finally:
+        llm.shutdown()
+
+
+def test_shapes_that_the_kernels_cannot_serve_are_refused(make_ops):
+    with pytest.raises(UnsupportedError, match=r"head size 40.*--backend reference"):
+        make_ops().prepare(KVLayout(1, 1, 40, 16, torch.float16), heads=1)
+    with pytest.raises(UnsupportedError, match="more than 64 query heads"):
+        make_ops().prepare(KVLayout(1, 1, 64, 16, torch.float16), heads=71)
+    with pytest.raises(UnsupportedError, match="width of 60"):
+        make_ops().new_matrix(8, 60)
+    with pytest.raises(UnsupportedError, match="bfloat16 or float16"):
+        make_ops(torch.float32)
+
+
+def test_an_old_gpu_is_refused(monkeypatch):
+    from types import SimpleNamespace
+
+    from asyncllm.ops.cuda.driver import DriverRuntime
+
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(name="T4", major=7, minor=5))
+    with pytest.raises(UnsupportedError, match=r"T4 is sm_75.*sm_80"):
+        DriverRuntime(torch.device("cuda", 0))

@@ -1,0 +1,68 @@
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from asyncllm.ops.cuda import nvrtc
+
+ARCHS = [80, 90, 100]
+SOURCES = sorted(nvrtc.KERNEL_FOLDER.glob("*.cu"))
+each_source = pytest.mark.parametrize("source", SOURCES, ids=lambda source: source.name)
+each_dtype = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+
+
+@each_source
+@each_dtype
+def test_nvcc_has_no_warning(source, dtype, tmp_path):
+    if not shutil.which("nvcc") and not os.environ.get("CI"):
+        pytest.skip("needs nvcc, from the CUDA toolkit")
+    targets = [f"-gencode=arch=compute_{arch},code=sm_{arch}" for arch in ARCHS]
+    options = [*nvrtc.source_options(dtype), *targets, "-Werror=all-warnings", "-Xptxas=--warn-on-spills"]
+    result = subprocess.run(["nvcc", *options, "-fatbin", source, "-o", tmp_path / "out"], capture_output=True)
+    assert (result.returncode, result.stderr) == (0, b"")
+
+
+@each_source
+@each_dtype
+@pytest.mark.parametrize("arch", ARCHS)
+def test_nvrtc_has_no_warning(source, dtype, arch):
+    cubin, messages = nvrtc.compile_cubin(source, dtype, arch)
+    assert (cubin[:4], messages) == (b"\x7fELF", "")
+
+
+@pytest.mark.parametrize("arch", ARCHS)
+def test_triton_kernels_compile_ahead_of_time(arch):
+    command = [sys.executable, "-m", "tests.cuda.compile_triton", str(arch)]
+    result = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "0"}, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    assert set(result.stdout.split()) == {"_attend", "_matmul", "_merge_splits"}
+
+
+def test_a_compile_error_names_its_line(tmp_path):
+    (tmp_path / "broken.cu").write_text("\n__global__ void kernel() { missing(); }")
+    with pytest.raises(RuntimeError, match=r"broken\.cu\(2\).*missing"):
+        nvrtc.compile_cubin(tmp_path / "broken.cu", torch.float16, 80)
+
+
+def test_the_cache_serves_only_the_same_kernel_undamaged(tmp_path, monkeypatch):
+    compiles = []
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(nvrtc, "compile_cubin", lambda *call: compiles.append(call) or (repr(call).encode(), ""))
+    source = shutil.copy(SOURCES[0], tmp_path / "kernel.cu")
+
+    def compiled(dtype=torch.float16, arch=80):
+        before = len(compiles)
+        assert nvrtc.cached_cubin(source, dtype, arch) == repr((source, dtype, arch)).encode()
+        return len(compiles) > before
+
+    assert [compiled(), compiled(), compiled(arch=90), compiled(torch.bfloat16)] == [True, False, True, True]
+    for file in (tmp_path / "asyncllm" / "kernels").iterdir():
+        file.write_bytes(file.read_bytes()[:-1])
+    assert [compiled(), compiled()] == [True, False]
+    source.write_text("// edited")
+    assert compiled()
+    monkeypatch.setenv("XDG_CACHE_HOME", str(source))  # not a folder
+    assert [compiled(), compiled()] == [True, True]

@@ -1,0 +1,21 @@
+"""The kernels' own source, run on the host through the back end's launch code."""
+
+import pytest
+import torch
+
+from asyncllm.ops.check import tolerance, worst_error
+from asyncllm.ops.interface import KVLayout
+from asyncllm.ops.trials import OP_NAMES
+from tests.ops.contract import OpsContract
+
+
+class TestContract(OpsContract):
+    @pytest.fixture
+    def ops(self, make_ops):
+        return make_ops()
+
+
+@pytest.mark.parametrize("name", [name for name in OP_NAMES if name not in ("linear", "attention", "draw")])
+def test_bfloat16(make_ops, name):
+    ops = make_ops(torch.bfloat16)
+    assert worst_error(ops, name, KVLayout(2, 2, 96, 16, ops.dtype), heads=4) <= tolerance(ops)
