@@ -12,16 +12,19 @@ if TYPE_CHECKING:
     from asyncllm.engine.request import RequestStream
     from asyncllm.errors import EngineDeadError, EngineGenerateError, StartupError, VLLMValidationError
     from asyncllm.inputs import TextPrompt, TokensPrompt
-    from asyncllm.outputs import CompletionOutput, Logprob, RequestOutput
+    from asyncllm.kv_transfer import KVTransferConfig
+    from asyncllm.outputs import CacheReset, CompletionOutput, Logprob, RequestOutput
     from asyncllm.sampling_params import RequestOutputKind, SamplingParams
 
 __all__ = [
     "AsyncEngineArgs",
     "AsyncLLM",
     "AsyncLLMEngine",
+    "CacheReset",
     "CompletionOutput",
     "EngineDeadError",
     "EngineGenerateError",
+    "KVTransferConfig",
     "Logprob",
     "RequestOutput",
     "RequestOutputKind",

@@ -17,6 +17,9 @@ from prometheus_client import CollectorRegistry
 
 from asyncllm.args import AsyncEngineArgs
 from asyncllm.engine.core import EngineCore
+from asyncllm.engine.pace import Pace
+from asyncllm.engine.prefetch import prefetch
+from asyncllm.engine.race import grace_seconds
 from asyncllm.engine.remote import RemoteKV
 from asyncllm.engine.request import Request, RequestStream
 from asyncllm.engine.startup import start_runner
@@ -24,7 +27,7 @@ from asyncllm.errors import EngineDeadError, VLLMValidationError
 from asyncllm.inputs import InputChecker, Prompt, PromptType, TokensPrompt
 from asyncllm.models.config import ModelConfig
 from asyncllm.models.folder import find_folder
-from asyncllm.outputs import RequestOutput
+from asyncllm.outputs import CacheReset, RequestOutput
 from asyncllm.sampling_params import SamplingParams, check_integer, invalid
 from asyncllm.text.tokenizer import Tokenizer
 
@@ -40,6 +43,7 @@ class AsyncLLM:
         """`engine_args` are the fields of `AsyncEngineArgs`."""
         args = AsyncEngineArgs(model, **engine_args)
         args.check()
+        grace = grace_seconds()
         folder = find_folder(args.model, args.revision, weights=args.load_format != "dummy")
         config = ModelConfig.read(folder)
         tokenizer_folder = folder if args.tokenizer is None else find_folder(args.tokenizer, weights=False)
@@ -53,11 +57,13 @@ class AsyncLLM:
         self._kv_capacity = runner.kv.num_blocks * runner.limits.block_size
         self._checker = InputChecker(self.tokenizer, config.vocab_size, self.max_model_len, args.max_logprobs)
         ends = {*config.eos_token_ids, self.tokenizer.eos_token_id}
-        self._core = core = EngineCore(args, runner, [i for i in ends if i is not None and 0 <= i < config.vocab_size])
+        eos_token_ids = [i for i in ends if i is not None and 0 <= i < config.vocab_size]
+        self._core = core = EngineCore(args, runner, eos_token_ids, Pace(config, runner.ops.device.type))
         self._remote: RemoteKV | None = None
         if args.kv_stores:
-            self._remote = RemoteKV(args.kv_stores[0], args.kv_chunk_size, runner, core.scheduler, core.post)
-            core.scheduler.remote, core.metrics.offload = self._remote, self._remote.offloader.stats
+            core.scheduler.remote = self._remote = RemoteKV(args, runner, core, grace)
+            for tier in self._remote.tiers:
+                core.metrics.watch(tier.stats)
         self.registry = CollectorRegistry(auto_describe=False)
         self.registry.register(core.metrics)
         self._tokenizing: dict[object, str] = {}  # the ids of requests that have not reached the core yet
@@ -156,15 +162,45 @@ class AsyncLLM:
         for one in ids:
             self._core.abort_id(one)
 
-    async def reset_prefix_cache(self, reset_running_requests: bool = False, reset_connector: bool = False) -> bool:
-        """Empty the local cache. False while requests run, unless they are to be preempted for it.
+    async def prefetch(self, prompt: PromptType, *, priority: int = 0) -> int:
+        """Put the prompt's whole chunks in every store, computing only those that none has.
 
-        A store is shared and is never emptied, so with one `reset_connector` gives False.
+        Returns, once they are written, how many of them every store holds: fewer than all if a store has failed.
         """
         await self.check_health()
         self._core.attach()
-        emptied = await self._core.reset_prefix_cache(reset_running_requests)
-        return emptied and not (reset_connector and self._remote is not None)
+        if (remote := self._remote) is None or not remote.writes:
+            raise VLLMValidationError("prefetch needs a kv_store, and a kv_role that stores", parameter="kv_store")
+        checked = await self._checker.prompt(prompt)
+
+        async def prefill(length: int) -> None:
+            async def prepare() -> Prompt:
+                return Prompt(None, checked.token_ids[:length], checked.cache_salt)
+
+            params = SamplingParams(max_tokens=1, temperature=0, detokenize=False)
+            with contextlib.closing(await self._add(prepare, params, None, priority)) as stream:
+                await anext(stream)
+
+        count = await prefetch(remote, checked, prefill)
+        await self.check_health()
+        return count
+
+    async def reset_prefix_cache(
+        self, reset_running_requests: bool = False, reset_connector: bool = False
+    ) -> CacheReset:
+        """Empty the local cache. The result is false while requests run, unless they are to be preempted for it.
+
+        `reset_connector` empties mem:// too. Other stores are shared and never emptied, so with one it is false.
+        """
+        await self.check_health()
+        self._core.attach()
+        remote = self._remote
+        tiers = ["local", *(tier.name for tier in (remote.tiers if remote else ()))]
+        cleared = ["local"] if await self._core.reset_prefix_cache(reset_running_requests) else []
+        if cleared and reset_connector and remote and not self.errored:
+            cleared += remote.clear_own_tiers()
+        kept = tuple(name for name in tiers if name not in cleared)
+        return CacheReset(not kept if reset_connector else bool(cleared), tuple(cleared), kept)
 
     def get_tokenizer(self) -> Tokenizer:
         return self.tokenizer

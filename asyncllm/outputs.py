@@ -45,3 +45,15 @@ class RequestOutput:
     encoder_prompt_token_ids: None = None
     num_cached_tokens: int | None = None  # prompt tokens that came from the local cache or the store
     kv_transfer_params: dict[str, Any] | None = field(default=None, kw_only=True)
+
+
+@dataclass(frozen=True, slots=True)
+class CacheReset:
+    """The tiers that a reset emptied and those that it left: "local", and each store by its URL's safe part."""
+
+    success: bool  # whether it emptied all that it was asked to
+    cleared: tuple[str, ...]
+    kept: tuple[str, ...]
+
+    def __bool__(self) -> bool:
+        return self.success

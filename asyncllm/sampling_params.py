@@ -51,6 +51,10 @@ class SamplingParams:
     include_stop_str_in_output: bool = False
     output_kind: RequestOutputKind = RequestOutputKind.CUMULATIVE
 
+    # Each covers the local prefix cache and every store.
+    skip_reading_prefix_cache: bool | None = None
+    skip_writing_prefix_cache: bool | None = None
+
     def __post_init__(self) -> None:
         self._check_sampling()
         self._check_token_filters()
@@ -112,6 +116,9 @@ class SamplingParams:
         for name in ("ignore_eos", "detokenize", "skip_special_tokens", "include_stop_str_in_output"):
             if not isinstance(getattr(self, name), bool):
                 raise invalid(name, "True or False", getattr(self, name))
+        for name in ("skip_reading_prefix_cache", "skip_writing_prefix_cache"):
+            if not isinstance(getattr(self, name), bool | None):
+                raise invalid(name, "True, False or None", getattr(self, name))
         if not isinstance(self.output_kind, RequestOutputKind):
             raise invalid("output_kind", "a RequestOutputKind", self.output_kind)
         if self.stop and not self.detokenize:

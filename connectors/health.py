@@ -1,22 +1,10 @@
-"""What the offloader believes about its store: whether it is up, and which chunks it holds."""
+"""What an engine believes about a store: whether it is up, and which chunks it holds."""
 
-import asyncio
-import logging
-import math
 import time
 from collections import OrderedDict
-from collections.abc import Awaitable
-from typing import TypeVar
 
-from asyncllm.connectors.store import StoreError
-
-logger = logging.getLogger(__name__)
-T = TypeVar("T")
-
-CALL_SECONDS = 2.0  # a call's deadline, to which the time for its bytes at SLOWEST_RATE is added
-SLOWEST_RATE = 10e6
-BACK_OFF_SECONDS = (0.1, 5.0)  # the first wait after a failure, which doubles, and the longest
-NOTE_SECONDS = 60.0  # a store may evict, so what it was seen to hold is believed only this long
+TRIP_FAILURES = 3
+BACK_OFF_SECONDS = (0.1, 5.0)  # the first wait once tripped, which doubles, and the longest
 MAX_NOTES = 2**16
 
 
@@ -39,49 +27,37 @@ class Notes:
     def discard(self, key: bytes) -> None:
         self._times.pop(key, None)
 
+    def clear(self) -> None:
+        self._times.clear()
 
-class BackOff:
+
+class Breaker:
+    """Trips on a run of failures. It is then open for `wait_seconds`, and after that on trial until a call ends."""
+
     def __init__(self) -> None:
-        self._seconds = self._retry_at = 0.0
+        self.failures = 0  # in a row
+        self._transfers_fail = False
+        self._back_off = self._retry_at = 0.0
+
+    @property
+    def is_tripped(self) -> bool:
+        return self.failures >= TRIP_FAILURES
 
     @property
     def wait_seconds(self) -> float:
         return max(self._retry_at - time.monotonic(), 0.0)
 
-    @property
-    def is_failing(self) -> bool:
-        return self._seconds > 0
-
-    def fail(self) -> None:
-        if not self.wait_seconds:  # calls that fail together count once
+    def fail(self, transfer: bool) -> None:
+        self._transfers_fail |= transfer
+        if self.wait_seconds:  # the calls that were under way when it opened
+            return
+        self.failures += 1
+        if self.is_tripped:
             first, longest = BACK_OFF_SECONDS
-            self._seconds = min(2 * self._seconds or first, longest)
-            self._retry_at = time.monotonic() + self._seconds
+            self._back_off = min(2 * self._back_off or first, longest)
+            self._retry_at = time.monotonic() + self._back_off
 
-    def succeed(self) -> None:
-        self._seconds = 0.0
-
-
-class StoreHealth:
-    def __init__(self) -> None:
-        self.errors = 0
-        self.held = Notes(NOTE_SECONDS)
-        self.unreadable = Notes(math.inf)  # the store may claim to have these, so they are written without asking
-        # Apart, because a store that is full or read-only still serves what it has.
-        self.reads, self.writes = BackOff(), BackOff()
-
-    async def call(self, side: BackOff, call: Awaitable[T], nbytes: int = 0) -> T:
-        """Put a deadline on a call to the store, and turn every failure into a StoreError."""
-        try:
-            async with asyncio.timeout(CALL_SECONDS + nbytes / SLOWEST_RATE):
-                result = await call
-        except Exception as error:
-            if not (self.reads.is_failing or self.writes.is_failing):
-                logger.warning("The KV store has failed, so what it can't supply is computed: %r", error)
-            self.errors += 1
-            self.held = Notes(NOTE_SECONDS)  # it may come back empty
-            side.fail()
-            raise StoreError from error
-        if nbytes:  # a store that answers lookups may still fail at every transfer
-            side.succeed()
-        return result
+    def succeed(self, transfer: bool) -> None:
+        if transfer or not self._transfers_fail:  # a store that answers lookups may still fail at every transfer
+            self.failures, self._transfers_fail = 0, False
+            self._back_off = self._retry_at = 0.0

@@ -18,6 +18,8 @@ GRACE_SECONDS = 2.0
 def pytest_configure(config):
     for name in ("HF_HUB_DISABLE_TELEMETRY", "DO_NOT_TRACK"):
         os.environ.setdefault(name, "1")
+    # On a busy machine a tiny model would outrun a sound store, and hits would vary. Tests of the race undo this.
+    os.environ["ASYNCLLM_KV_GRACE_MS"] = "600000"
 
 
 @pytest.fixture(scope="session")

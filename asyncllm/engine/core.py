@@ -16,10 +16,11 @@ from hashlib import blake2b
 
 from asyncllm.args import AsyncEngineArgs
 from asyncllm.engine.metrics import Metrics
+from asyncllm.engine.pace import Pace
 from asyncllm.engine.plan import Outcome
 from asyncllm.engine.request import Answer, Request
 from asyncllm.engine.runner import Runner
-from asyncllm.engine.scheduler import Scheduler
+from asyncllm.engine.scheduler import Scheduler, Step
 from asyncllm.engine.sequence import Sequence, State
 from asyncllm.errors import EngineDeadError, EngineGenerateError
 from asyncllm.kvcache.blocks import BlockPool
@@ -30,7 +31,7 @@ logger = logging.getLogger(__name__)
 class EngineCore:
     """Only `post` and `close` may be called from another thread than the loop's."""
 
-    def __init__(self, args: AsyncEngineArgs, runner: Runner, eos_token_ids: Collection[int]) -> None:
+    def __init__(self, args: AsyncEngineArgs, runner: Runner, eos_token_ids: Collection[int], pace: Pace) -> None:
         self.scheduler = Scheduler(
             runner.limits,
             BlockPool(runner.kv.num_blocks),
@@ -38,6 +39,7 @@ class EngineCore:
             chunked_prefill=args.enable_chunked_prefill,
         )
         self.metrics = Metrics(args, runner.limits, runner.ops, self.scheduler)
+        self.pace = pace
         self.loop: asyncio.AbstractEventLoop | None = None
         self.error: EngineDeadError | None = None
         self._runner = runner
@@ -47,7 +49,8 @@ class EngineCore:
         self._sequence_ids = itertools.count()
         self._requests: dict[str, set[Request]] = {}  # ids need not be unique
         self._answers: dict[Sequence, Answer] = {}
-        self._steps: deque[Future[list[Outcome]]] = deque()
+        self._steps: deque[tuple[Future[list[Outcome]], int]] = deque()  # each with its rows
+        self._step_began = 0.0
         self._posted: deque[Callable[[], None]] = deque()
         self._resets: list[asyncio.Future[bool]] = []
         self._turn_is_due = False
@@ -59,7 +62,7 @@ class EngineCore:
             if self.loop is not None and not self.loop.is_closed():
                 raise RuntimeError("this engine belongs to another event loop, which is still open")
             self.loop, self._turn_is_due = loop, False
-            self._wake()
+            self.wake()
 
     def post(self, callback: Callable[[], None]) -> None:
         """Run `callback` on the loop, before the next step is planned."""
@@ -87,7 +90,7 @@ class EngineCore:
         self._requests.setdefault(request.id, set()).add(request)
         # The other answers start at this one's first token, when they can share its prompt's blocks.
         self.scheduler.add(request.answers[0].sequence)
-        self._wake()
+        self.wake()
 
     def abort_id(self, request_id: str) -> None:
         for request in list(self._requests.get(request_id, ())):
@@ -99,14 +102,14 @@ class EngineCore:
             for answer in request.answers:
                 if answer.finish_reason is None:
                     self._finish(answer, reason, now)
-            self._wake()
+            self.wake()
 
     async def reset_prefix_cache(self, preempt: bool) -> bool:
         if not preempt:
             return self.scheduler.reset_prefix_cache()
         done: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
         self._resets.append(done)
-        self._wake()
+        self.wake()
         return await done
 
     def stop(self, error: EngineDeadError) -> None:
@@ -133,8 +136,8 @@ class EngineCore:
         error.__cause__ = self.error and self.error.__cause__
         return error
 
-    def _wake(self) -> None:
-        # Deferred, so that requests that arrive together share a step.
+    def wake(self) -> None:
+        """Plan again soon. It is deferred, so that requests that arrive together share a step."""
         if not self._turn_is_due and self.loop is not None and not self.loop.is_closed():
             self._turn_is_due = True
             self.loop.call_soon(self._turn)
@@ -151,30 +154,37 @@ class EngineCore:
         try:
             while self._posted:
                 self._posted.popleft()()
-            while self._steps and self._steps[0].done():
-                self._land(self._steps.popleft().result())
+            while self._steps and self._steps[0][0].done():
+                self._land(*self._steps.popleft())
             if self._resets and self.scheduler.reset_prefix_cache(preempt=True):
                 self._answer_resets(True)
             while not self._resets and (step := self.scheduler.plan()):
-                self._steps.append(self._runner.submit(step.work))
-                self._steps[-1].add_done_callback(self._wake_from_thread)
-                self.metrics.stepped(self._runner.limits.rows - step.rows_left)
-                self._note_scheduled(step.sequences)
+                self._submit(step)
         except Exception as cause:
             logger.exception("The engine has failed")
             error = EngineDeadError(f"the engine has failed: {cause!r}")
             error.__cause__ = cause
             self.stop(error)
 
-    def _note_scheduled(self, sequences: list[Sequence]) -> None:
-        for sequence in sequences:
+    def _submit(self, step: Step) -> None:
+        now, rows = time.monotonic(), self._runner.limits.rows - step.rows_left
+        if not self._steps:
+            self._step_began = now
+        outcomes = self._runner.submit(step.work)
+        self._steps.append((outcomes, rows))
+        outcomes.add_done_callback(self._wake_from_thread)
+        self.metrics.stepped(rows)
+        for sequence in step.sequences:
             if len(sequence.tokens) == sequence.prompt_length:
                 answer = self._answers[sequence]
-                answer.scheduled_at = answer.scheduled_at or time.monotonic()
+                answer.scheduled_at = answer.scheduled_at or now
 
-    def _land(self, outcomes: list[Outcome]) -> None:
+    def _land(self, outcomes: Future[list[Outcome]], rows: int) -> None:
         now = time.monotonic()
-        for sequence, outcome in self.scheduler.land(outcomes):
+        if self._step_began:
+            self.pace.stepped(rows, now - self._step_began)
+        self._step_began = 0.0  # one that queued behind this began at an unknown time
+        for sequence, outcome in self.scheduler.land(outcomes.result()):
             if sequence.state is State.FINISHED:  # a sibling has just failed
                 continue
             answer = self._answers[sequence]

@@ -5,13 +5,14 @@ The loop only adds to plain numbers. Everything that could fail or take a lock h
 
 import itertools
 from bisect import bisect_left
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
 
 from prometheus_client.core import GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from asyncllm.args import AsyncEngineArgs
-from asyncllm.connectors.offloader import OffloadStats
+from asyncllm.connectors.tier import TierStats
 from asyncllm.engine.request import Answer
 from asyncllm.engine.scheduler import Scheduler
 from asyncllm.ops.batch import StepLimits
@@ -20,11 +21,14 @@ from asyncllm.ops.interface import Ops
 _FIRST_TOKEN = (0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75, 1, 2.5, 5, 7.5, 10, 20, 40, 80, 160)
 _PER_TOKEN = (0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.75, 1, 2.5, 5, 7.5, 10, 20, 40, 80)
 _PER_REQUEST = (0.3, 0.5, 0.8, 1, 1.5, 2, 2.5, 5, 10, 15, 20, 30, 40, 50, 60, 120, 240, 480, 960, 1920, 7680)
+_PER_CALL = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5)
+
+_Values = float | Mapping[str, float]
 
 
 class _Histogram:
-    def __init__(self, name: str, description: str, bounds: Iterable[float]) -> None:
-        self._name, self._description = name, description
+    def __init__(self, name: str, description: str, bounds: Iterable[float], prefix: str = "vllm") -> None:
+        self._name, self._description = f"{prefix}:{name}", description
         self._bounds = [float(bound) for bound in bounds]
         self._counts = [0] * (len(self._bounds) + 1)
         self._sum = 0.0
@@ -34,7 +38,7 @@ class _Histogram:
         self._sum += value
 
     def export(self, labels: Mapping[str, str]) -> Metric:
-        family = HistogramMetricFamily(f"vllm:{self._name}", self._description, labels=list(labels))
+        family = HistogramMetricFamily(self._name, self._description, labels=list(labels))
         buckets = zip([*map(str, self._bounds), "+Inf"], itertools.accumulate(self._counts), strict=True)
         family.add_metric(list(labels.values()), list(buckets), self._sum)
         return family
@@ -42,7 +46,8 @@ class _Histogram:
 
 class Metrics(Collector):
     def __init__(self, args: AsyncEngineArgs, limits: StepLimits, ops: Ops, scheduler: Scheduler) -> None:
-        self.offload: OffloadStats | None = None
+        self._tiers: list[TierStats] = []
+        self._store_calls: dict[tuple[str, str], _Histogram] = {}
         self._args, self._ops, self._scheduler = args, ops, scheduler
         self._labels = {"model_name": args.served_model_names[0], "engine": "0"}
         self._prompt_tokens = self._local_tokens = self._remote_tokens = self._generated_tokens = 0
@@ -63,6 +68,13 @@ class Metrics(Collector):
         self._prompt_length = _Histogram("request_prompt_tokens", "Tokens in a prompt.", lengths)
         self._answer_length = _Histogram("request_generation_tokens", "Tokens in an answer.", lengths)
         self._step_rows = _Histogram("iteration_tokens_total", "Tokens in a step.", (1, *(2**n for n in range(3, 15))))
+
+    def watch(self, tier: TierStats) -> None:
+        self._tiers.append(tier)
+        for call in ("lookup", "get", "put"):
+            histogram = _Histogram("kv_store_call_seconds", "Calls that were answered.", _PER_CALL, "asyncllm")
+            self._store_calls[tier.name, call] = histogram
+        tier.timed = partial(self._time_call, tier.name)
 
     def stepped(self, rows: int) -> None:
         self._step_rows.observe(rows)
@@ -103,8 +115,8 @@ class Metrics(Collector):
         yield from self._tokens()
         yield from (value.export(self._labels) for value in vars(self).values() if isinstance(value, _Histogram))
         yield from self._device()
-        if self.offload is not None:
-            yield from self._store(self.offload)
+        if self._tiers:
+            yield from self._stores()
 
     def _load(self) -> Iterator[Metric]:
         scheduler, blocks = self._scheduler, self._scheduler.blocks
@@ -129,7 +141,7 @@ class Metrics(Collector):
         prompt, local, remote = self._prompt_tokens, self._local_tokens, self._remote_tokens
         sources = {"local_compute": prompt - local - remote, "local_cache_hit": local, "external_kv_transfer": remote}
         asked_local = prompt if self._args.enable_prefix_caching else 0
-        asked_remote = 0 if self.offload is None else prompt - local
+        asked_remote = prompt - local if self._tiers else 0
         yield self._counter("vllm:prompt_tokens", "Prompt tokens, counted at the first token.", prompt)
         yield self._counter("vllm:prompt_tokens_by_source", "Prompt tokens by their KV's source.", sources, "source")
         yield self._counter("vllm:prompt_tokens_cached", "Prompt tokens that were not computed.", local + remote)
@@ -153,24 +165,48 @@ class Metrics(Collector):
         replaced = len(self._ops.replaced_kernels)
         yield self._gauge("asyncllm:replaced_kernels", "Kernels that failed their check at start.", replaced)
 
-    def _store(self, stats: OffloadStats) -> Iterator[Metric]:
-        chunks = {"loaded": stats.loaded, "corrupt": stats.corrupt, "stored": stats.stored, "dropped": stats.dropped}
-        yield self._counter("asyncllm:kv_store_chunks", "Chunks, by what became of them.", chunks, "outcome")
-        yield self._counter(
-            "asyncllm:kv_store_errors", "Calls to the store that failed or timed out.", stats.health.errors
+    def _stores(self) -> Iterator[Metric]:
+        def family(
+            kind: str, name: str, description: str, read: Callable[[TierStats], _Values], label: str = ""
+        ) -> Metric:
+            metric = Metric(f"asyncllm:kv_store_{name}", description, kind)
+            for tier in self._tiers:
+                _fill(metric, self._labels | {"tier": tier.name}, read(tier), label)
+            return metric
+
+        yield family("counter", "hit_tokens", "Tokens loaded, resumptions included.", lambda tier: tier.hit_tokens)
+        yield family("counter", "chunks", "Chunks, by what became of them.", lambda tier: tier.chunks, "outcome")
+        yield family("counter", "bytes", "Bytes of whole chunks.", lambda tier: tier.moved, "direction")
+        yield family("counter", "errors", "Calls that failed or timed out.", lambda tier: tier.errors)
+        yield family("gauge", "queued_bytes", "Copies that wait to be stored.", lambda tier: tier.queued_bytes)
+        yield family("gauge", "breaker_state", "0 closed, 1 on trial, 2 open.", _breaker_states, "direction")
+        first, *others = (
+            histogram.export(self._labels | {"tier": tier, "call": call})
+            for (tier, call), histogram in self._store_calls.items()
         )
-        yield self._gauge("asyncllm:kv_store_queued_bytes", "Copies that wait to be stored.", stats.queued_bytes)
+        first.samples += [sample for other in others for sample in other.samples]
+        yield first
 
-    def _counter(self, name: str, description: str, values: float | Mapping[str, float], label: str = "") -> Metric:
-        return self._fill(Metric(name, description, "counter"), f"{name}_total", values, label)
+    def _time_call(self, tier: str, call: str, seconds: float) -> None:
+        self._store_calls[tier, call].observe(seconds)
 
-    def _gauge(self, name: str, description: str, values: float | Mapping[str, float], label: str = "") -> Metric:
-        return self._fill(Metric(name, description, "gauge"), name, values, label)
+    def _counter(self, name: str, description: str, values: _Values, label: str = "") -> Metric:
+        return _fill(Metric(name, description, "counter"), self._labels, values, label)
 
-    def _fill(self, family: Metric, sample: str, values: float | Mapping[str, float], label: str) -> Metric:
-        if isinstance(values, Mapping):
-            for key, value in values.items():
-                family.add_sample(sample, self._labels | {label: key}, value)
-        else:
-            family.add_sample(sample, self._labels, values)
-        return family
+    def _gauge(self, name: str, description: str, values: _Values, label: str = "") -> Metric:
+        return _fill(Metric(name, description, "gauge"), self._labels, values, label)
+
+
+def _fill(family: Metric, labels: dict[str, str], values: _Values, label: str) -> Metric:
+    sample = f"{family.name}_total" if family.type == "counter" else family.name
+    if isinstance(values, Mapping):
+        for key, value in values.items():
+            family.add_sample(sample, labels | {label: key}, value)
+    else:
+        family.add_sample(sample, labels, values)
+    return family
+
+
+def _breaker_states(tier: TierStats) -> dict[str, float]:
+    sides = {"read": tier.reads, "write": tier.writes}
+    return {side: breaker.is_tripped + bool(breaker.wait_seconds) for side, breaker in sides.items()}

@@ -1,117 +1,176 @@
-"""The scheduler's `RemoteCache`: it turns sequences into chunks for the offloader."""
+"""The scheduler's `RemoteCache`: it starts a load for each sequence that could use one, and stores full chunks."""
 
 import asyncio
-import logging
-from collections.abc import Callable
+import threading
+import time
 from dataclasses import dataclass
 from functools import partial
 
-from asyncllm.connectors.offloader import Chunk, Offloader
-from asyncllm.connectors.registry import open_store
-from asyncllm.connectors.store import ChunkSpec
+from asyncllm.args import AsyncEngineArgs
+from asyncllm.connectors.chunk import ChunkKeys
+from asyncllm.connectors.offloader import Copy, Offloader
+from asyncllm.connectors.registry import display_name
+from asyncllm.connectors.tier import Tier
+from asyncllm.engine.chunk_format import choose_format
+from asyncllm.engine.core import EngineCore
+from asyncllm.engine.load import Load, LoadHost
+from asyncllm.engine.race import Race, Rules
 from asyncllm.engine.runner import Runner
-from asyncllm.engine.scheduler import Scheduler
 from asyncllm.engine.sequence import Sequence
-from asyncllm.kvcache.identity import DigestChain
 
-logger = logging.getLogger(__name__)
+FLUSH_SECONDS = 5.0
 
 
 @dataclass
 class _Progress:
-    keys: DigestChain
-    saved: int = 0  # chunks that the offloader has taken, or has no need of
-    unsaved: int = 0  # full chunks behind those, for which its queue had no room so far
-    load: asyncio.Task[int] | None = None
+    keys: ChunkKeys
+    saved: dict[Tier, int]  # how many chunks each tier has taken, or has no need of
+    full: int = 0
 
 
 class RemoteKV:
-    def __init__(
-        self,
-        url: str,
-        chunk_size: int,
-        runner: Runner,
-        scheduler: Scheduler,
-        post: Callable[[Callable[[], None]], None],
-    ) -> None:
-        """`post` runs a callback on the engine's loop, and may be called from any thread."""
-        layout = runner.kv.layout
-        spec = ChunkSpec(runner.fingerprint.hex(), str(layout.dtype).split(".")[-1], layout.chunk_shape(chunk_size))
-        open_store(url, spec)  # imports its client, which the first request should not wait for
-        self.offloader = Offloader(partial(open_store, url, spec), spec, runner.kv)
-        self._chunk_size, self._block_size = chunk_size, layout.block_size
-        self._scheduler, self._post = scheduler, post
+    def __init__(self, args: AsyncEngineArgs, runner: Runner, core: EngineCore, grace_seconds: float) -> None:
+        self.format = choose_format(args, runner)
+        self.chunk_size, self._block_size = args.kv_chunk_size, args.block_size
+        self._rules = Rules(self.chunk_size, self._block_size, grace_seconds)
+        self._urls = {self._open_tier(url, args): url for url in args.kv_stores}
+        self.tiers = list(self._urls)
+        self.writes = args.kv_role != "kv_consumer"
+        self._reads = args.kv_role != "kv_producer"
+        self._offloader = Offloader(self.format, runner.kv)
+        self._core, self._pool = core, core.scheduler.blocks
         self._progress: dict[Sequence, _Progress] = {}
-        self._loads: set[asyncio.Task[int]] = set()
+        self._loads: dict[Sequence, Load] = {}  # oldest first
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._alarm: asyncio.TimerHandle | None = None
 
-    def load(self, sequence: Sequence) -> bool:
+    def _open_tier(self, url: str, args: AsyncEngineArgs) -> Tier:
+        name = display_name(url)
+        budget = args.kv_write_budget_bytes if name.startswith("lm://") else None
+        return Tier(name, self.format.opener(url), self.format.size, budget)
+
+    # Loading
+
+    def load(self, sequence: Sequence) -> None:
         length, computed = len(sequence.tokens), sequence.computed
-        first, end = computed // self._chunk_size, length // self._chunk_size
         lacks_only_last_block = computed > 0 and length - computed <= self._block_size
-        if first == end or lacks_only_last_block or self.offloader.health.reads.wait_seconds:
-            return False
-        progress = self._track(sequence)
-        shared = computed // self._block_size
-        blocks = [-1] * shared + sequence.blocks[shared:].tolist()
-        chunks = [Chunk(progress.keys[index], blocks[self._blocks_of(index)]) for index in range(first, end)]
-        progress.load = task = asyncio.create_task(self.offloader.load(chunks), name="asyncllm-load")
-        self._loads.add(task)
-        task.add_done_callback(lambda _: self._post(partial(self._loaded, sequence, first, task)))
-        return True
+        if not self._reads or computed // self.chunk_size == length // self.chunk_size or lacks_only_last_block:
+            return
+        if tiers := [tier for tier in self.tiers if not tier.stats.reads.wait_seconds]:
+            now, core = time.monotonic(), self._core
+            race = Race(sequence, self._rules, core.pace.token_seconds, now)
+            host = LoadHost(self._offloader, self._pool, core.post, core.wake, self._landed)
+            self._loads[sequence] = load = Load(race, self._track(sequence).keys, tiers, host)
+            for task in load.tasks:
+                self._tasks.add(task)
+                task.add_done_callback(self._tasks.discard)
+            load.steer(now)
+            core.wake()  # for `steer` to set the alarm
+
+    def steer(self) -> None:
+        if not self._loads and self._alarm is None:
+            return
+        now = time.monotonic()
+        for sequence, load in list(self._loads.items()):
+            load.steer(now)
+            if load.race.is_over:
+                del self._loads[sequence]
+        self._cancel_alarm()
+        if deadlines := [load.race.deadline for load in self._loads.values() if load.race.deadline > now]:
+            self._alarm = asyncio.get_running_loop().call_later(min(deadlines) - now, self._core.wake)
+
+    def _landed(self, race: Race, tokens: int) -> None:
+        """Later loads queue behind this one, as their prefills would, so its progress buys them time too."""
+        now = time.monotonic()
+        for load in reversed(self._loads.values()):
+            load.race.credit(tokens, now)
+            if load.race is race:
+                return
+
+    def _cancel_alarm(self) -> None:
+        if self._alarm is not None:
+            self._alarm.cancel()
+            self._alarm = None
+
+    # Storing
 
     def save(self, sequence: Sequence) -> None:
-        full = sequence.computed // self._chunk_size
-        if not full:
+        """Loaded chunks come here too, which is how a hit fills the tiers that lack it."""
+        if not self.writes or sequence.computed < self.chunk_size:
             return
-        progress, pool = self._track(sequence), self._scheduler.blocks
-        while progress.saved < full:
-            key = progress.keys[progress.saved]
-            if self.offloader.needs(key):
-                blocks = sequence.blocks[self._blocks_of(progress.saved)].tolist()
-                copied = self.offloader.save(Chunk(key, blocks))
-                if copied is None:
-                    break  # the next full block tries again
-                pool.hold(blocks)
-                copied.add_done_callback(partial(self._copied, blocks))
-            progress.saved += 1
-        progress.unsaved = max(full - progress.saved, 0)
+        progress = self._track(sequence)
+        progress.full = sequence.computed // self.chunk_size
+        for tier, saved in progress.saved.items():
+            for index in range(saved, progress.full):
+                if tier.needs(key := progress.keys[index]):
+                    if not tier.has_room or (copy := self._copy(sequence, index, key)) is None:
+                        break  # the next full block tries again
+                    tier.enqueue(copy)
+                progress.saved[tier] = index + 1
+
+    def _copy(self, sequence: Sequence, index: int, key: bytes) -> Copy | None:
+        if key in self._offloader.copies:
+            return self._offloader.copies[key]
+        if (buffer := self._offloader.take_buffer()) is None:
+            return None
+        count = self.chunk_size // self._block_size
+        blocks = sequence.blocks[index * count : (index + 1) * count].tolist()
+        self._pool.hold(blocks)
+        copy = self._offloader.gather(key, blocks, buffer)
+        post, release = self._core.post, partial(self._pool.release, blocks)
+        copy.made.add_done_callback(lambda _: post(release))
+        return copy
 
     def forget(self, sequence: Sequence) -> None:
+        if load := self._loads.pop(sequence, None):
+            load.race.is_over = True
         if progress := self._progress.pop(sequence, None):
-            self.offloader.stats.dropped += progress.unsaved
-            if progress.load is not None:
-                progress.load.cancel()
-
-    async def aclose(self, timeout: float | None) -> None:
-        if loads := self._cancel_loads():
-            await asyncio.wait(loads)
-        await self.offloader.aclose(timeout)
-
-    def close(self, timeout: float | None) -> None:
-        self._cancel_loads()
-        self.offloader.close(timeout)
+            for tier, saved in progress.saved.items():
+                tier.stats.chunks["dropped"] += sum(tier.needs(progress.keys[i]) for i in range(saved, progress.full))
 
     def _track(self, sequence: Sequence) -> _Progress:
         if sequence not in self._progress:
-            self._progress[sequence] = _Progress(DigestChain(sequence.root, sequence.tokens, self._chunk_size))
+            keys = self.format.keys(sequence.tokens, sequence.cache_salt)
+            self._progress[sequence] = _Progress(keys, dict.fromkeys(self.tiers, 0))
         return self._progress[sequence]
 
-    def _blocks_of(self, index: int) -> slice:
-        count = self._chunk_size // self._block_size
-        return slice(index * count, (index + 1) * count)
+    # Life cycle
 
-    def _loaded(self, sequence: Sequence, first: int, task: asyncio.Task[int]) -> None:
-        self._loads.remove(task)
-        count = 0
-        if not task.cancelled():
-            if task.exception() is None:
-                count = task.result()
-            else:
-                logger.error("A KV load has failed", exc_info=task.exception())
-        self._scheduler.loaded(sequence, (first + count) * self._chunk_size)
+    def clear_own_tiers(self) -> list[str]:
+        """Empty the tiers that no other engine shares, and name them."""
+        own = [tier for tier in self.tiers if tier.name.startswith("mem://")]
+        for tier in own:
+            tier.replace_store(self.format.opener(self._urls[tier]))
+        return [tier.name for tier in own]
 
-    def _copied(self, blocks: list[int], _: object) -> None:
-        self._post(partial(self._scheduler.blocks.release, blocks))
+    async def aclose(self, timeout: float | None) -> None:
+        """Store what is queued, within `timeout`."""
+        try:
+            for stop in (self._cancel_loads, self._disconnect):
+                if tasks := stop():
+                    await asyncio.wait(tasks)
+            await self._flush(timeout)
+        finally:
+            self._offloader.close()
 
-    def _cancel_loads(self) -> list[asyncio.Task[int]]:
-        return [task for task in self._loads if not task.get_loop().is_closed() and task.cancel()]
+    def close(self, timeout: float | None) -> None:
+        """`aclose` for when the loop can't run meanwhile: a thread flushes."""
+        self._cancel_loads()
+        self._disconnect()
+        if self._offloader.copies:
+            flusher = threading.Thread(target=lambda: asyncio.run(self._flush(timeout)), name="asyncllm-flush")
+            flusher.start()
+            flusher.join()
+        self._offloader.close()
+
+    def _cancel_loads(self) -> list[asyncio.Task[None]]:
+        self._cancel_alarm()
+        for sequence in list(self._loads):
+            self.forget(sequence)
+        return [task for task in self._tasks if not task.get_loop().is_closed() and task.cancel()]
+
+    def _disconnect(self) -> list[asyncio.Task[None]]:
+        return [task for tier in self.tiers for task in tier.close()]
+
+    async def _flush(self, timeout: float | None) -> None:
+        await asyncio.gather(*(tier.flush(FLUSH_SECONDS if timeout is None else timeout) for tier in self.tiers))

@@ -10,6 +10,7 @@ from operator import attrgetter
 from typing import Protocol
 
 from asyncllm.engine.plan import Outcome, Work
+from asyncllm.engine.promises import Promises
 from asyncllm.engine.sequence import Sequence, State
 from asyncllm.kvcache.blocks import BlockPool
 
@@ -32,14 +33,17 @@ class Limits(Protocol):
 class RemoteCache(Protocol):
     """KV kept outside the pool. No call may block, or call back before it returns."""
 
-    def load(self, sequence: Sequence) -> bool:
-        """Start to fill its blocks from `computed` on. True promises one later call of `Scheduler.loaded`."""
+    def load(self, sequence: Sequence) -> None:
+        """It has been given blocks. To fill some of them, set its `limit`."""
+
+    def steer(self) -> None:
+        """A step is about to be planned: move the limits, and skip what has been loaded."""
 
     def save(self, sequence: Sequence) -> None:
         """More of its blocks are full."""
 
     def forget(self, sequence: Sequence) -> None:
-        """It has finished, and a load for it can stop."""
+        """It has finished, or is giving up its blocks. A load must hold those that it is still writing."""
 
 
 @dataclass(eq=False)
@@ -59,7 +63,7 @@ class Scheduler:
     ) -> None:
         self.blocks = blocks
         self.remote: RemoteCache | None = None
-        self.running: list[Sequence] = []  # by rank; with those that are loading
+        self.running: list[Sequence] = []  # by rank
         self.num_waiting = 0
         self.preemptions = 0
         self._limits = limits
@@ -68,22 +72,23 @@ class Scheduler:
         self._prefix_caching = prefix_caching
         self._chunked_prefill = chunked_prefill
         self._waiting: list[tuple[tuple[int, int], Sequence]] = []  # a heap, from which the finished drop lazily
+        self._promises = Promises(self._enqueue)  # holds the waiting that are not in the heap
         self._in_flight: deque[Step] = deque()
 
     def add(self, sequence: Sequence) -> None:
         """Alone, it must fit the pool at its full length."""
         sequence.state = State.WAITING
-        heapq.heappush(self._waiting, (sequence.rank, sequence))
+        self._enqueue(sequence)
         self.num_waiting += 1
 
     def finish(self, sequence: Sequence) -> None:
-        """End a sequence in any state. It keeps its blocks for as long as something writes to them."""
+        """End a sequence in any state. It keeps its blocks for as long as a step writes to them."""
         state, sequence.state = sequence.state, State.FINISHED
         if state is State.WAITING:
             self.num_waiting -= 1
             if len(self._waiting) > 2 * self.num_waiting:
                 self._waiting = sorted(entry for entry in self._waiting if entry[1].state is State.WAITING)
-        elif state in (State.LOADING, State.RUNNING):
+        elif state is State.RUNNING:
             self.running.remove(sequence)
             if not sequence.writers:
                 self._release(sequence)
@@ -91,6 +96,8 @@ class Scheduler:
             self.remote.forget(sequence)
 
     def plan(self) -> Step | None:
+        if self.remote:
+            self.remote.steer()
         if self._in_flight and not self._can_plan_ahead():
             return None
         step = Step(self._limits.rows, self._limits.logit_rows)
@@ -125,20 +132,6 @@ class Scheduler:
             news.append((sequence, outcome))
         return news
 
-    def loaded(self, sequence: Sequence, tokens: int) -> None:
-        """The load has stopped writing, and the first `tokens` positions are good."""
-        sequence.writers -= 1
-        # The last token is always computed, for its logits.
-        tokens = max(min(tokens, len(sequence.tokens) - 1), sequence.computed)
-        if not sequence.preemptions:
-            sequence.remote_tokens = tokens - sequence.computed
-        sequence.planned = tokens
-        self._advance(sequence, tokens)
-        if sequence.state is State.FINISHED:
-            self._release(sequence)
-        else:
-            sequence.state = State.RUNNING
-
     def reset_prefix_cache(self, preempt: bool = False) -> bool:
         """False while sequences run, unless they are to be preempted, which takes a moment with no writer."""
         if any(sequence.writers or not preempt for sequence in self.running):
@@ -150,6 +143,9 @@ class Scheduler:
                 sequence.cacheable = False
         self.blocks.clear_cache()
         return True
+
+    def _enqueue(self, sequence: Sequence) -> None:
+        heapq.heappush(self._waiting, (sequence.rank, sequence))
 
     def _can_plan_ahead(self) -> bool:
         step = self._in_flight[-1]
@@ -163,22 +159,25 @@ class Scheduler:
     def _plan_running(self, step: Step) -> bool:
         """False if blocks ran short."""
         running, preemptions = self.running, self.preemptions
-        for place, sequence in enumerate(running, 1):  # a preemption removes only this one and later ones
-            if sequence.state is State.LOADING or not (rows := sequence.rows_wanted()):
+        wanted = [sequence.rows_wanted() for sequence in running]
+        streams = wanted.count(1)
+        for sequence, rows in zip(running, wanted, strict=False):  # a preemption removes only this one and later ones
+            if not rows:
                 continue
+            streams -= rows == 1
             if sequence.planned == len(sequence.blocks) * self._block_size and not self._grow(sequence):
                 if self._in_flight:
                     # Only blocks that no step writes can be taken away, so let the steps drain.
                     step.needs_result = self._in_flight[-1].needs_result = True
                 return False
-            self._add_work(step, sequence, rows, others=len(running) - place)
+            self._add_work(step, sequence, rows, streams)
         return self.preemptions == preemptions
 
     def _grow(self, sequence: Sequence) -> bool:
         while (new := self.blocks.take(1)) is None:
             if self._in_flight:
                 return False
-            victim = next(other for other in reversed(self.running) if other.state is State.RUNNING)
+            victim = self.running[-1]
             self._preempt(victim)
             if victim is sequence:
                 return False
@@ -186,17 +185,20 @@ class Scheduler:
         return True
 
     def _admit_waiting(self, step: Step) -> None:
-        while self.num_waiting and step.rows_left and step.logit_rows_left and len(self.running) < self._seats:
+        while self._waiting and step.rows_left and step.logit_rows_left and len(self.running) < self._seats:
             sequence = self._waiting[0][1]
             if sequence.state is State.WAITING and not self._admit(sequence, step):
                 return
             heapq.heappop(self._waiting)
 
     def _admit(self, sequence: Sequence, step: Step) -> bool:
-        """Take blocks for all its tokens at once: a prefill that had to give up half way would be wasted."""
+        """False if it must stay first in line. It takes all its blocks at once, so as not to give up half way."""
         length, size = len(sequence.tokens), self._block_size
-        readable = (length - 1) // size if self._prefix_caching and not sequence.scoring else 0
-        shared = self.blocks.find(map(sequence.digests.__getitem__, range(readable)))
+        readable = (length - 1) // size if self._prefix_caching and sequence.reads_cache else 0
+        digest = sequence.digests.__getitem__
+        shared = self.blocks.find(map(digest, range(readable)))
+        if self._promises.defer(sequence, map(digest, range(len(shared), readable))):
+            return True
         if not self._chunked_prefill and length - len(shared) * size > step.rows_left and step.work:
             return False
         blocks = self.blocks.take(-(-length // size) - len(shared), shared)
@@ -208,19 +210,21 @@ class Scheduler:
             sequence.local_tokens = sequence.computed
         self.num_waiting -= 1
         insort(self.running, sequence, key=_RANK)
-        if self.remote and not sequence.scoring and self.remote.load(sequence):
-            sequence.state = State.LOADING
-            sequence.writers += 1
-        else:
-            sequence.state = State.RUNNING
-            self._add_work(step, sequence, sequence.rows_wanted(), others=0)
+        sequence.state = State.RUNNING
+        if self._prefix_caching and sequence.cacheable:
+            self._promises.make(sequence, map(digest, range(len(shared), length // size)))
+        if self.remote and sequence.reads_cache:
+            self.remote.load(sequence)
+        if rows := sequence.rows_wanted():
+            self._add_work(step, sequence, rows, streams=0)
         return True
 
-    def _add_work(self, step: Step, sequence: Sequence, rows: int, others: int) -> None:
-        if rows > 1:  # each of the `others` is left a row, so that a long prompt stalls no stream
-            rows = min(
-                rows, (min(step.rows_left, step.logit_rows_left) if sequence.scoring else step.rows_left) - others
-            )
+    def _add_work(self, step: Step, sequence: Sequence, rows: int, streams: int) -> None:
+        if rows > 1:  # each of the `streams` that follow is left a row, so that a long prompt stalls none
+            rows_left, logit_rows_left = step.rows_left - streams, step.logit_rows_left - streams
+            if min(rows_left, logit_rows_left) <= 0:
+                return
+            rows = min(rows, rows_left, logit_rows_left if sequence.scoring else rows)
         work = sequence.plan(rows)
         step.work.append(work)
         step.sequences.append(sequence)
@@ -236,12 +240,15 @@ class Scheduler:
             if self._prefix_caching:
                 for index in range(sequence.full_blocks, full):
                     self.blocks.publish(sequence.blocks[index], sequence.digests[index])
+                    self._promises.end(sequence.digests[index])
             sequence.full_blocks = full
             if self.remote and sequence.state is not State.FINISHED:
                 self.remote.save(sequence)
 
     def _preempt(self, sequence: Sequence) -> None:
         self.running.remove(sequence)
+        if self.remote:
+            self.remote.forget(sequence)
         self._release(sequence)
         if sequence.scoring:
             sequence.prompt_scores.clear()
@@ -250,6 +257,7 @@ class Scheduler:
         self.add(sequence)
 
     def _release(self, sequence: Sequence) -> None:
+        self._promises.withdraw(sequence)
         self.blocks.release(sequence.blocks)
-        sequence.blocks = array("i")
+        sequence.blocks, sequence.limit = array("i"), None
         sequence.planned = sequence.computed = sequence.full_blocks = 0

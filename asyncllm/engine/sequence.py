@@ -14,7 +14,6 @@ _PENDING_ROW = (PENDING_TOKEN,)
 class State(Enum):
     NEW = auto()
     WAITING = auto()
-    LOADING = auto()  # has its blocks, which the store is filling
     RUNNING = auto()
     FINISHED = auto()
 
@@ -44,16 +43,17 @@ class Sequence:
         self.max_length = len(prompt) + params.max_tokens
         self.stop_tokens = frozenset((*(params.stop_token_ids or ()), *(() if params.ignore_eos else eos_token_ids)))
         self.penalized = bool(params.presence_penalty or params.frequency_penalty or params.repetition_penalty != 1)
-        self.root = root_digest(cache_salt)
-        self.digests = DigestChain(self.root, self.tokens, block_size)
+        self.cache_salt = cache_salt
+        self.digests = DigestChain(root_digest(cache_salt), self.tokens, block_size)
 
         self.state = State.NEW
         self.blocks = array("i")  # replaced and never changed, because steps in flight read it
         self.planned = 0  # positions whose KV is written, or will be by a step in flight
         self.computed = 0  # positions whose KV is written
+        self.limit: int | None = None  # a load may fill the blocks from here on, so steps stop short of it
         self.full_blocks = 0  # how many blocks the caches have been offered
-        self.writers = 0  # steps in flight, or the load, that write to its blocks
-        self.cacheable = True
+        self.writers = 0  # steps in flight that write to its blocks
+        self.cacheable = not params.skip_writing_prefix_cache
 
         self.scoring = scores_prompt  # until the first token, every row needs logits
         self.prompt_scores: list[Score] = []
@@ -64,8 +64,20 @@ class Sequence:
 
         self._draw = Draw(params, seed)
 
+    @property
+    def reads_cache(self) -> bool:
+        return not (self.scoring or self.params.skip_reading_prefix_cache)
+
+    def skip_to(self, position: int) -> None:
+        """A load has filled the blocks from `computed` up to here, and no step is in flight."""
+        if not self.preemptions:
+            self.remote_tokens += position - self.computed
+        self.planned = self.computed = position
+
     def rows_wanted(self) -> int:
         """The known tokens that no step has yet; else one row for the token being drawn, unless that is the last."""
+        if self.limit is not None:
+            return self.limit - self.planned
         return len(self.tokens) - self.planned or int(self.planned + 1 < self.max_length)
 
     def plan(self, rows: int) -> Work:

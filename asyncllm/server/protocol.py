@@ -86,6 +86,8 @@ class GenerationRequest(msgspec.Struct, kw_only=True):
     prompt_logprobs: int | None = None
     skip_special_tokens: bool | None = None
     include_stop_str_in_output: bool | None = None
+    skip_reading_prefix_cache: bool | None = None
+    skip_writing_prefix_cache: bool | None = None
 
     def sampling_params(self, defaults: Mapping[str, Any], **chosen: Any) -> SamplingParams:
         """The request's own values, and those that its route has `chosen`, over the model's `defaults`."""

@@ -18,6 +18,10 @@ def random_prompt(length, seed=0):
     return [rng.randrange(3, 259) for _ in range(length)]
 
 
+PROMPT = random_prompt(100)  # six chunks of 16, and with its answer still six
+NEVER = 1000.0
+
+
 async def outputs(stream):
     return [output async for output in stream]
 
@@ -45,6 +49,27 @@ def sources(llm):
     return tuple(metric(llm, "vllm:prompt_tokens_by_source_total", source=name) for name in names)
 
 
+def store_metric(llm, name, **labels):
+    """Summed over the tiers, unless `tier` names one."""
+    samples = (sample for family in llm.registry.collect() for sample in family.samples)
+    wanted = (sample for sample in samples if sample.name == f"asyncllm:kv_store_{name}")
+    return sum(sample.value for sample in wanted if labels.items() <= sample.labels.items())
+
+
+def chunks(llm, outcome, **labels):
+    return store_metric(llm, "chunks_total", outcome=outcome, **labels)
+
+
+def errors(llm, **labels):
+    return store_metric(llm, "errors_total", **labels)
+
+
+async def cold_run(engine, prompt=PROMPT, **args):
+    async with engine(**args) as llm:
+        result = await run(llm, prompt)
+    return result.num_cached_tokens, bits(result)
+
+
 async def until(condition):
     """Polls, for states that the engine does not announce."""
     async with asyncio.timeout(30):
@@ -54,7 +79,7 @@ async def until(condition):
 
 async def until_idle(llm):
     gauges = ("vllm:num_requests_running", "vllm:num_requests_waiting", "vllm:kv_cache_usage_perc")
-    await until(lambda: not any(metric(llm, name) for name in (*gauges, "asyncllm:kv_store_queued_bytes")))
+    await until(lambda: not any(metric(llm, name) for name in gauges) and not store_metric(llm, "queued_bytes"))
 
 
 class Gate:

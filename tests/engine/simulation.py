@@ -5,9 +5,11 @@ from collections import deque
 from typing import NamedTuple
 
 from asyncllm.engine.plan import PENDING_TOKEN, Outcome, Score
+from asyncllm.engine.race import Race, Rules
 from asyncllm.engine.scheduler import Scheduler
 from asyncllm.engine.sequence import Sequence, State
 from asyncllm.kvcache.blocks import BlockPool
+from asyncllm.kvcache.identity import root_digest
 from asyncllm.sampling_params import SamplingParams
 
 VOCABULARY = 11
@@ -21,12 +23,12 @@ class Limits(NamedTuple):
     block_size: int = 4
 
 
-def prefix_kv(root, tokens):
-    return list(itertools.accumulate(tokens, lambda state, token: hash((state, token)), initial=root_kv(root)))[1:]
+def prefix_kv(salt, tokens):
+    return list(itertools.accumulate(tokens, lambda state, token: hash((state, token)), initial=root_kv(salt)))[1:]
 
 
-def root_kv(root):
-    return int.from_bytes(root[:7])
+def root_kv(salt):
+    return int.from_bytes(root_digest(salt)[:7])
 
 
 def next_token(kv):
@@ -36,7 +38,7 @@ def next_token(kv):
 def expected_tokens(sequence):
     tokens = sequence.tokens[: sequence.prompt_length]
     while len(tokens) < sequence.max_length:
-        tokens.append(next_token(prefix_kv(sequence.root, tokens)))
+        tokens.append(next_token(prefix_kv(sequence.cache_salt, tokens)))
         if tokens[-1] in sequence.stop_tokens:
             break
     return tokens
@@ -120,40 +122,71 @@ class Simulation:
         tokens = [self._drawn[work.sequence_id]] if work.tokens[0] == PENDING_TOKEN else work.tokens
         kv = [self.memory[self.slot(work.blocks, position)] for position in range(work.start)]
         for position, token in enumerate(tokens, work.start):
-            kv.append(hash((kv[-1] if kv else root_kv(sequence.root), token)))
+            kv.append(hash((kv[-1] if kv else root_kv(sequence.cache_salt), token)))
             self.memory[self.slot(work.blocks, position)] = kv[-1]
         if work.scored:
             assert len(work.scored) == len(tokens) - (work.draw is not None)
         if work.draw and sequence.penalized:
-            assert prefix_kv(sequence.root, work.draw.history) == kv
+            assert prefix_kv(sequence.cache_salt, work.draw.history) == kv
         scores = [Score(token, 0.0, 1, [], []) for token in work.scored]
         return Outcome(next_token(kv) if work.draw else None, None, scores)
 
 
 class SlowRemote:
-    """A remote cache that has every prefix, and delivers as much of one as it is told to, when it is told to."""
+    """A remote cache that has every chunk, and races for each when it is told to. Its clock moves only by hand."""
 
-    def __init__(self, simulation):
-        self.loading = []
-        self._simulation = simulation
+    def __init__(self, simulation, chunk_blocks=2, token_seconds=0.001):
+        size = simulation.limits.block_size
+        self.rules = Rules(chunk_blocks * size, size, grace_seconds=0.03)
+        self.now = 0.0
+        self.offers = {}  # by race: the chunks that may still come
+        self.scatters = []
+        self._simulation, self._token_seconds = simulation, token_seconds
         simulation.scheduler.remote = self
 
     def load(self, sequence):
-        if len(sequence.tokens) < 2 * self._simulation.limits.block_size:
-            return False
-        self.loading.append((sequence, sequence.blocks, sequence.computed))
-        return True
+        race = Race(sequence, self.rules, self._token_seconds, self.now)
+        self.offers[race] = set(race.chunks)
+        self.steer()
+
+    def steer(self):
+        for race, offers in list(self.offers.items()):
+            race.steer(offers.__contains__, offers.__contains__, self.now)
+            if race.is_over:
+                del self.offers[race]
 
     def save(self, sequence):
         assert sequence.state is not State.FINISHED
 
     def forget(self, sequence):
-        pass
+        for race in [race for race in self.offers if race.sequence is sequence]:
+            race.is_over = True
+            del self.offers[race]
 
-    def deliver(self, index, share):
-        simulation = self._simulation
-        sequence, blocks, start = self.loading.pop(index)
-        end = int(len(sequence.tokens) * share)
-        for position, value in list(enumerate(prefix_kv(sequence.root, sequence.tokens)))[start:end]:
-            simulation.memory[simulation.slot(blocks, position)] = value
-        simulation.scheduler.loaded(sequence, end)
+    def arrive(self, race, index):
+        """A chunk's bytes have come. From now until `settle`, its blocks hold rubbish."""
+        self.offers[race].discard(index)
+        if race.wants(index):
+            size, blocks = self.rules.block_size, race.claim(index)
+            values = prefix_kv(race.sequence.cache_salt, race.sequence.tokens)[index * self.rules.chunk_size :]
+            slots = [(block, offset) for block in blocks for offset in range(size)]
+            writes = {slot: value for slot, value in zip(slots, values, strict=False) if slot[0] >= 0}
+            held = [block for block in blocks if block >= 0]
+            self._simulation.pool.hold(held)
+            self._simulation.memory.update(dict.fromkeys(writes, -1))
+            self.scatters.append((race, index, held, writes))
+
+    def settle(self, place=0, sound=True):
+        race, index, held, writes = self.scatters.pop(place)
+        if sound:
+            self._simulation.memory.update(writes)
+        self._simulation.pool.release(held)
+        race.credit(race.settle(index, sound), self.now)
+
+    def deliver(self, *indexes):
+        """The oldest race's chunks; by default all that are left."""
+        race = next(iter(self.offers))
+        for index in indexes or list(self.offers[race]):
+            self.arrive(race, index)
+        while self.scatters:
+            self.settle()

@@ -1,8 +1,8 @@
 """Whatever the store does, it costs a recompute and nothing else."""
 
 import asyncio
+import errno
 import os
-import random
 import subprocess
 import sys
 import threading
@@ -10,14 +10,21 @@ from dataclasses import replace
 
 import pytest
 
-from asyncllm import AsyncLLM
-from asyncllm.connectors import health, offloader
+from asyncllm.connectors import health, tier
+from asyncllm.connectors.chunk_folder import ChunkFolder
 from asyncllm.connectors.lm import LmStore
+from asyncllm.connectors.store import StoreError
+from asyncllm.mocks.state import Entry
 from tests.checkpoints import write_tiny_llama
 from tests.engine.helpers import (
     ENDLESS,
     GREEDY,
+    NEVER,
+    PROMPT,
     bits,
+    chunks,
+    cold_run,
+    errors,
     gated,
     metric,
     outputs,
@@ -25,52 +32,10 @@ from tests.engine.helpers import (
     run,
     run_all,
     sources,
+    store_metric,
     until,
     until_idle,
 )
-
-PROMPT = random_prompt(100)  # six chunks, and with its answer still six
-NEVER = 1000.0
-
-
-@pytest.fixture
-def engine(tiny_model, mock_server):
-    """Makes a cold engine on the mock."""
-    return lambda model=tiny_model, **args: AsyncLLM(
-        model, **({"kv_store": mock_server.url, "kv_chunk_size": 16} | args)
-    )
-
-
-@pytest.fixture
-def reference(tiny_model):
-    async def compute(*prompts, params=GREEDY):
-        async with AsyncLLM(tiny_model, enable_prefix_caching=False) as llm:
-            return [bits(await run(llm, prompt, params)) for prompt in prompts]
-
-    return compute
-
-
-@pytest.fixture
-async def stored(engine):
-    """Fills the store with PROMPT, and gives the bits of its cold run."""
-    async with engine() as llm:
-        result = await run(llm, PROMPT)
-        await until_idle(llm)
-    return bits(result)
-
-
-def chunks(llm, outcome):
-    return metric(llm, "asyncllm:kv_store_chunks_total", outcome=outcome)
-
-
-def errors(llm):
-    return metric(llm, "asyncllm:kv_store_errors_total")
-
-
-async def cold_run(engine, prompt=PROMPT, **args):
-    async with engine(**args) as llm:
-        result = await run(llm, prompt)
-    return result.num_cached_tokens, bits(result)
 
 
 async def test_a_hit_is_counted_and_not_stored_again(engine, stored, mock_server):
@@ -133,7 +98,7 @@ async def test_an_engine_may_start_before_its_store(engine, stored, mock_server)
         mock_server.start()
         await run(llm, PROMPT)
         await until_idle(llm)
-        await until(lambda: not llm._remote.offloader.health.reads.wait_seconds)
+        await until(lambda: store_metric(llm, "breaker_state", direction="read") < 2)
         assert (await run(llm, PROMPT)).num_cached_tokens == 96
 
 
@@ -149,14 +114,68 @@ async def test_after_an_error_a_local_hit_is_stored_again(engine, mock_server):
     assert (await cold_run(engine))[0] == 96
 
 
-async def test_a_failed_store_is_left_alone_for_a_while(engine, stored, mock_server, monkeypatch):
+async def test_a_store_that_keeps_failing_is_left_alone_for_a_while(engine, stored, mock_server, monkeypatch):
     monkeypatch.setattr(health, "BACK_OFF_SECONDS", (NEVER, NEVER))
-    refusal = mock_server.inject("refuse", on="exist")
-    async with engine(enable_prefix_caching=False) as llm:
-        assert [bits(await run(llm, PROMPT)) for _ in range(4)] == [stored] * 4
-        await until(lambda: errors(llm) >= 2)
-        assert errors(llm) == 2  # a read and a write
-        refusal.clear()
+    mock_server.inject("refuse", on="exist")
+    async with engine(enable_prefix_caching=False, kv_role="kv_consumer") as llm:
+        assert [bits(await run(llm, PROMPT)) for _ in range(6)] == [stored] * 6
+        assert errors(llm) == health.TRIP_FAILURES
+        assert [store_metric(llm, "breaker_state", direction=side) for side in ("read", "write")] == [2, 0]
+
+
+async def test_one_failed_put_costs_no_chunk_and_a_chunk_that_always_fails_no_other(engine, mock_server, monkeypatch):
+    put, keys = LmStore.put, []
+
+    async def failing(store, key, value):
+        keys.append(key)
+        if key == keys[0] or len(keys) == 3:
+            raise StoreError("no")
+        await put(store, key, value)
+
+    monkeypatch.setattr(LmStore, "put", failing)
+    async with engine() as llm:
+        await run(llm, PROMPT)
+        await until_idle(llm)
+        assert (chunks(llm, "stored"), chunks(llm, "dropped"), len(mock_server.chunks)) == (5, 1, 5)
+
+
+async def test_a_read_only_disk_drops_stores_and_nothing_else(engine, tmp_path, monkeypatch):
+    _, expected = await cold_run(engine, kv_store=tmp_path.as_uri())
+
+    def refuse(*_):
+        raise OSError(errno.EROFS, os.strerror(errno.EROFS))
+
+    monkeypatch.setattr(ChunkFolder, "write", refuse)
+    async with engine(kv_store=tmp_path.as_uri()) as llm:
+        await run(llm, random_prompt(100, seed=1))
+        await until_idle(llm)
+        result = await run(llm, PROMPT)
+    assert (result.num_cached_tokens, bits(result), chunks(llm, "dropped")) == (96, expected, 6)
+
+
+async def test_a_value_of_the_wrong_length_is_a_counted_miss_and_is_repaired(engine, stored, mock_server):
+    state, key = mock_server._state, list(mock_server.chunks)[2]
+    layout, value = state.entries[key]
+    state.store(key, Entry(layout._replace(length=len(value) - 2), value[:-2]))
+    async with engine() as llm:
+        result = await run(llm, PROMPT)
+    assert (result.num_cached_tokens, bits(result), chunks(llm, "missing")) == (80, stored, 1)
+    assert await cold_run(engine) == (96, stored)
+
+
+async def test_a_reply_that_comes_after_its_deadline_is_never_taken_for_another(
+    engine, stored, mock_server, monkeypatch
+):
+    monkeypatch.setattr(tier, "PARALLEL_CALLS", 1)
+    monkeypatch.setattr(tier, "CALL_SECONDS", 1.0)
+    stall = mock_server.inject("stall", on="get", nth=1)
+    later = mock_server.inject("stall", on="get", nth=2)
+    async with engine() as llm:
+        request = asyncio.create_task(run(llm, PROMPT))
+        await mock_server.until(lambda: later.hits)
+        stall.clear()
+        later.clear()
+        assert ((await request).num_cached_tokens, bits(await request), chunks(llm, "corrupt")) == (80, stored, 0)
 
 
 async def test_a_store_that_takes_nothing_still_serves_what_it_has(engine, stored, mock_server, monkeypatch):
@@ -164,7 +183,7 @@ async def test_a_store_that_takes_nothing_still_serves_what_it_has(engine, store
     mock_server.inject("refuse", on="put")
     async with engine() as llm:
         await run(llm, random_prompt(40, seed=1))
-        await until(lambda: errors(llm))
+        await until(lambda: store_metric(llm, "breaker_state", direction="write") == 2)
         assert (await run(llm, PROMPT)).num_cached_tokens == 96
 
 
@@ -180,18 +199,18 @@ async def test_a_failure_of_our_own_copying_fails_no_request(engine, stored, mon
 
 
 @pytest.mark.parametrize("kind", ["cut", "corrupt", "evict", "stall"])
-async def test_the_chunks_before_a_bad_one_are_kept(engine, stored, mock_server, monkeypatch, kind):
-    monkeypatch.setattr(offloader, "PARALLEL_LOADS", 1)
-    monkeypatch.setattr(health, "CALL_SECONDS", 1.0)
+async def test_the_chunks_on_both_sides_of_a_bad_one_are_kept(engine, stored, mock_server, monkeypatch, kind):
+    monkeypatch.setattr(tier, "PARALLEL_CALLS", 1)
+    monkeypatch.setattr(tier, "CALL_SECONDS", 1.0)
     mock_server.inject(kind, on="get", nth=3, at=0.5)
-    assert await cold_run(engine) == (32, stored)
+    assert await cold_run(engine) == (80, stored)
     assert mock_server.seen("put").count(mock_server.seen("get")[2]) > 1  # in case its key is poisoned
     assert await cold_run(engine) == (96, stored)
 
 
 @pytest.mark.parametrize("method", ["contains", "get", "put"])
 async def test_every_call_has_a_deadline_whatever_the_store(engine, stored, monkeypatch, method):
-    monkeypatch.setattr(health, "CALL_SECONDS", 0.1)
+    monkeypatch.setattr(tier, "CALL_SECONDS", 0.1)
     monkeypatch.setattr(LmStore, method, lambda *_: asyncio.Event().wait())
     async with engine() as llm:
         assert bits((await run_all(llm, [PROMPT, random_prompt(40, seed=1)]))[0]) == stored
@@ -214,7 +233,7 @@ async def test_a_chunk_that_was_stored_corrupt_is_repaired(engine, mock_server):
     _, expected = await cold_run(engine)
     async with engine() as llm:
         result = await run(llm, PROMPT)
-    assert (result.num_cached_tokens, bits(result), chunks(llm, "corrupt")) == (32, expected, 1)
+    assert (result.num_cached_tokens, bits(result), chunks(llm, "corrupt")) == (80, expected, 1)
     assert await cold_run(engine) == (96, expected)
 
 
@@ -223,12 +242,12 @@ async def test_a_chunk_that_the_store_evicted_is_stored_again(engine, mock_serve
         await run(llm, PROMPT)
         await until_idle(llm)
         mock_server.evict(list(mock_server.chunks)[4])
-        assert (await run(llm, PROMPT)).num_cached_tokens == 64
+        assert (await run(llm, PROMPT)).num_cached_tokens == 80
     assert (await cold_run(engine))[0] == 96
 
 
 async def test_a_note_that_the_store_has_a_chunk_expires(engine, mock_server, monkeypatch):
-    monkeypatch.setattr(health, "NOTE_SECONDS", 0)
+    monkeypatch.setattr(tier, "NOTE_SECONDS", 0)
     async with engine() as llm:
         for _ in range(2):
             mock_server.evict()
@@ -238,11 +257,11 @@ async def test_a_note_that_the_store_has_a_chunk_expires(engine, mock_server, mo
 
 
 async def test_a_stalled_load_holds_up_no_other_request(engine, stored, mock_server, monkeypatch):
-    monkeypatch.setattr(health, "CALL_SECONDS", NEVER)
+    monkeypatch.setattr(tier, "CALL_SECONDS", NEVER)
     stall = mock_server.inject("stall", on="get")
     async with engine() as llm:
         waiting = asyncio.create_task(run(llm, PROMPT))
-        await mock_server.until(lambda: stall.hits == offloader.PARALLEL_LOADS)
+        await mock_server.until(lambda: stall.hits == tier.PARALLEL_CALLS)
         assert (await run(llm, random_prompt(50, seed=1))).finished
         assert not waiting.done()
         stall.clear()
@@ -250,12 +269,13 @@ async def test_a_stalled_load_holds_up_no_other_request(engine, stored, mock_ser
 
 
 async def test_aborts_during_a_load_that_never_ends_free_every_block(engine, stored, mock_server, monkeypatch):
-    monkeypatch.setattr(health, "CALL_SECONDS", NEVER)
+    monkeypatch.setattr(tier, "CALL_SECONDS", NEVER)
     stall = mock_server.inject("stall", on="get", at=0.5)
     async with engine(num_gpu_blocks_override=7) as llm:
-        for round_ in range(1, 51):
+        for _ in range(50):
             stream = await llm.add_request(PROMPT, GREEDY)
-            await mock_server.until(lambda round_=round_: stall.hits == round_ * offloader.PARALLEL_LOADS)
+            await mock_server.until(lambda: stall.hits == tier.PARALLEL_CALLS)
+            await until(lambda: metric(llm, "vllm:num_requests_running"))
             stream.close()
             assert (await outputs(stream))[-1].outputs[0].finish_reason == "abort"
             assert errors(llm) == 0
@@ -265,7 +285,7 @@ async def test_aborts_during_a_load_that_never_ends_free_every_block(engine, sto
 
 
 async def test_an_aborted_load_keeps_its_blocks_until_its_scatter_is_over(engine, stored, monkeypatch):
-    monkeypatch.setattr(offloader, "PARALLEL_LOADS", 1)
+    monkeypatch.setattr(tier, "PARALLEL_CALLS", 1)
     async with engine() as llm:
         loop, order = asyncio.get_running_loop(), []
         kv, pool = llm._core._runner.kv, llm._core.scheduler.blocks
@@ -276,7 +296,7 @@ async def test_an_aborted_load_keeps_its_blocks_until_its_scatter_is_over(engine
             order.append("released under the scatter" if released.wait(0.5) else "scattered")
 
         monkeypatch.setattr(kv, "scatter", scatter)
-        monkeypatch.setattr(pool, "release", lambda blocks: (released.set(), release(blocks)))
+        monkeypatch.setattr(pool, "release", lambda blocks: (release(blocks), pool.held or released.set()))
         stream = await llm.add_request(PROMPT, GREEDY)
         await until(lambda: order and released.is_set())
     assert order == ["scattered"]
@@ -297,7 +317,7 @@ async def test_blocks_are_not_reused_before_their_copy_is_made(engine, reference
 
 
 async def test_slow_stores_hold_no_blocks(engine, reference, mock_server, monkeypatch):
-    monkeypatch.setattr(health, "CALL_SECONDS", NEVER)
+    monkeypatch.setattr(tier, "CALL_SECONDS", NEVER)
     prompts = [random_prompt(50, seed) for seed in range(6)]
     stall = mock_server.inject("stall", on="put")
     async with engine(num_gpu_blocks_override=8) as llm:
@@ -309,9 +329,9 @@ async def test_slow_stores_hold_no_blocks(engine, reference, mock_server, monkey
 
 
 async def test_a_full_queue_drops_and_a_stuck_store_cannot_stop_shutdown(engine, mock_server, monkeypatch):
-    monkeypatch.setattr(health, "CALL_SECONDS", NEVER)
-    monkeypatch.setattr(offloader, "QUEUE_BYTES", 0)
-    monkeypatch.setattr(offloader, "QUEUE_CHUNKS", 2)
+    monkeypatch.setattr(tier, "CALL_SECONDS", NEVER)
+    monkeypatch.setattr(tier, "QUEUE_BYTES", 0)
+    monkeypatch.setattr(tier, "QUEUE_CHUNKS", 2)
     mock_server.inject("stall", on="put")
     for on_the_loop in (True, False):
         llm = engine()
@@ -321,12 +341,12 @@ async def test_a_full_queue_drops_and_a_stuck_store_cannot_stop_shutdown(engine,
             await llm.aclose(timeout=0.05)
         else:
             llm.shutdown(timeout=0.05)
-        assert (chunks(llm, "dropped"), metric(llm, "asyncllm:kv_store_queued_bytes")) == (6, 0)
+        assert (chunks(llm, "dropped"), store_metric(llm, "queued_bytes")) == (6, 0)
 
 
 async def test_chunks_that_found_no_room_are_stored_as_the_answer_grows(engine, mock_server, monkeypatch):
-    monkeypatch.setattr(offloader, "QUEUE_BYTES", 0)
-    monkeypatch.setattr(offloader, "QUEUE_CHUNKS", 2)
+    monkeypatch.setattr(tier, "QUEUE_BYTES", 0)
+    monkeypatch.setattr(tier, "QUEUE_CHUNKS", 2)
     async with engine() as llm:
         await llm.add_request(PROMPT, ENDLESS)
         await mock_server.until(lambda: len(mock_server.chunks) >= 6)
@@ -335,7 +355,7 @@ async def test_chunks_that_found_no_room_are_stored_as_the_answer_grows(engine, 
 
 @pytest.mark.parametrize("how", ["aclose", "shutdown"])
 async def test_closing_flushes_past_a_put_that_is_stuck(engine, mock_server, monkeypatch, how):
-    monkeypatch.setattr(health, "CALL_SECONDS", NEVER)
+    monkeypatch.setattr(tier, "CALL_SECONDS", NEVER)
     stall = mock_server.inject("stall", on="put", nth=1, at=0.5)
     llm = engine()
     expected = bits(await run(llm, PROMPT))
@@ -354,32 +374,3 @@ async def test_prompt_tokens_are_counted_once_across_preemptions(engine, referen
         assert min(metric(llm, "vllm:num_preemptions_total"), chunks(llm, "loaded")) > 0
         assert (sources(llm), metric(llm, "vllm:prompt_tokens_total")) == ((240, 0, 0), 240)
     assert [bits(result) for result in results] == await reference(*prompts, params=params)
-
-
-async def test_nothing_is_left_after_many_requests_aborts_and_faults(engine, reference, mock_server, monkeypatch):
-    monkeypatch.setattr(health, "BACK_OFF_SECONDS", (0.001, 0.001))
-    rng = random.Random(0)
-    prompts = [random_prompt(length, seed) for seed in range(6) for length in (20, 48, 75)]
-    expected = await reference(*prompts)
-    for kind in ("cut", "corrupt", "evict", "refuse"):
-        mock_server.inject(kind, on=("get", "put"), nth=set(rng.sample(range(1, 2000), 40)))
-
-    async def client(plan):
-        for index, aborts_after in plan:
-            stream = await llm.add_request(prompts[index], GREEDY)
-            if aborts_after is None:
-                assert bits((await outputs(stream))[-1]) == expected[index]
-            else:
-                await asyncio.sleep(aborts_after)
-                stream.close()
-
-    def plan():
-        return [(rng.randrange(len(prompts)), rng.random() / 100 if rng.random() < 0.1 else None) for _ in range(50)]
-
-    async with engine(num_gpu_blocks_override=20) as llm:
-        await asyncio.gather(*(client(plan()) for _ in range(8)))
-        await until_idle(llm)
-        assert min(*sources(llm), errors(llm), chunks(llm, "corrupt")) > 0
-        await until(lambda: not metric(llm, "asyncllm:pool_live_blocks", pool="host"))
-        core, remote = llm._core, llm._remote
-        assert not any((core._requests, core._answers, llm._tokenizing, remote._progress, remote._loads))

@@ -27,7 +27,7 @@ def storm(seed):
         block_size=block_size,
     )
     scheduler = simulation.scheduler
-    remote = SlowRemote(simulation) if rng.random() < 0.5 else None
+    remote = SlowRemote(simulation, rng.randint(1, 3)) if rng.random() < 0.6 else None
     stems = [[rng.randrange(VOCABULARY) for _ in range(capacity)] for _ in range(3)]
     added, aborted = [], set()
 
@@ -43,6 +43,8 @@ def storm(seed):
                 cache_salt=rng.choice([None, None, "other"]),
                 ignore_eos=rng.random() < 0.6,
                 prompt_logprobs=0 if rng.random() < 0.15 else None,
+                skip_reading_prefix_cache=rng.random() < 0.05,
+                skip_writing_prefix_cache=rng.random() < 0.05,
                 repetition_penalty=1.5 if rng.random() < 0.1 else 1,
             )
             added.append(sequence)
@@ -53,8 +55,13 @@ def storm(seed):
                 aborted.add(victim)
         elif move < 0.14:
             scheduler.reset_prefix_cache(preempt=rng.random() < 0.5)
-        elif move < 0.25 and remote and remote.loading:
-            remote.deliver(rng.randrange(len(remote.loading)), rng.choice([0, rng.random(), 1]))
+        elif move < 0.25 and remote and remote.offers:
+            race = rng.choice(list(remote.offers))
+            remote.arrive(race, rng.choice(race.chunks))
+        elif move < 0.33 and remote and remote.scatters:
+            remote.settle(rng.randrange(len(remote.scatters)), sound=rng.random() < 0.8)
+        elif move < 0.37 and remote:
+            remote.now += 0.02
         elif move < 0.7:
             simulation.plan()
         elif simulation.in_flight:
@@ -62,8 +69,8 @@ def storm(seed):
         simulation.check_writers()
 
     simulation.run()
-    while remote and remote.loading:
-        remote.deliver(0, 1)
+    while remote and (remote.offers or remote.scatters):
+        remote.settle() if remote.scatters else remote.deliver()
         simulation.run()
 
     for sequence in added:
@@ -167,12 +174,12 @@ def test_what_a_second_request_finds_in_the_cache(length, options, hit):
 def test_a_sequence_that_is_loading_holds_nobody_up():
     simulation = Simulation()
     remote = SlowRemote(simulation)
-    loading, other = simulation.add([1] * 20), simulation.add([2] * 3)
+    loading, other = simulation.add([1] * 24), simulation.add([2] * 3)
     simulation.run()
     assert simulation.finished == [other]
-    remote.deliver(0, 1)
+    remote.deliver()
     assert len(simulation.plan().work[0].tokens) == 1
-    assert loading.remote_tokens == 19
+    assert loading.remote_tokens == 23
 
 
 def test_a_step_that_lands_after_a_reset_does_not_refill_the_cache():
@@ -222,3 +229,36 @@ def test_a_step_runs_no_more_lines_with_a_long_queue_and_a_full_cache():
         return len(lines)
 
     assert lines_run(5000) <= lines_run(50) * 1.05
+
+
+def rows_run(simulation):
+    return sum(len(work.tokens) for step in simulation.history for work in step)
+
+
+def test_requests_that_arrive_together_compute_their_prefix_once():
+    simulation = Simulation(num_blocks=200)
+    added = [simulation.add([1] * 200 + [tail] * 3, max_tokens=1) for tail in range(2, 8)]
+    simulation.run()
+    assert rows_run(simulation) == 200 + 6 * 3
+    assert [sequence.tokens for sequence in added] == [expected_tokens(sequence) for sequence in added]
+
+
+def test_one_that_waits_for_a_prefix_holds_nobody_up_and_takes_over_after_an_abort():
+    simulation = Simulation()
+    remote = SlowRemote(simulation)
+    first, second, other = simulation.add([1] * 20), simulation.add([1] * 20), simulation.add([2] * 3)
+    simulation.run()
+    assert (simulation.finished, [race.sequence for race in remote.offers]) == ([other], [first])
+    simulation.scheduler.finish(first)
+    simulation.run()
+    assert [race.sequence for race in remote.offers] == [second]
+
+
+def test_nobody_waits_for_the_prefix_of_a_less_urgent_request():
+    simulation = Simulation()
+    SlowRemote(simulation)
+    simulation.add([1] * 20, priority=1)
+    simulation.plan()
+    urgent = simulation.add([1] * 20, priority=0)
+    simulation.plan()
+    assert urgent.state is State.RUNNING

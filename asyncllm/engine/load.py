@@ -1,0 +1,137 @@
+"""Fetches one sequence's chunks from the tiers, for as long as its race wants them.
+
+It goes from the last chunk to the first. So it meets the steps half way and wastes nothing if it is slow, and an LRU
+store is left with the first chunk as the newest. A call that the steps overtake still runs to its end, into a buffer
+of its own: that keeps its connection, and shows the breaker a stall.
+"""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from functools import partial
+from typing import NamedTuple
+
+from asyncllm.connectors.chunk import ChunkKeys
+from asyncllm.connectors.offloader import Offloader
+from asyncllm.connectors.tier import PARALLEL_CALLS, Tier
+from asyncllm.engine.race import Race
+from asyncllm.kvcache.blocks import BlockPool
+from asyncllm.kvcache.paged import ChunkBuffer
+
+logger = logging.getLogger(__name__)
+
+# A tier joins in when the nearer ones have done all they can, or have been silent for this share of the patience.
+HEDGE_SHARE = 0.5
+
+
+class LoadHost(NamedTuple):
+    offloader: Offloader
+    pool: BlockPool
+    post: Callable[[Callable[[], None]], None]  # from any thread: run this on the loop, then plan
+    wake: Callable[[], None]  # plan again
+    landed: Callable[[Race, int], None]  # told how many tokens a chunk has supplied
+
+
+class Load:
+    def __init__(self, race: Race, keys: ChunkKeys, tiers: list[Tier], host: LoadHost) -> None:
+        self.race = race
+        self.tasks: list[asyncio.Task[None]] = []
+        self._keys, self._host = keys, host
+        self._offers = {tier: set(race.chunks) for tier in tiers}  # the chunks that each may still supply
+        self._trusted: list[set[int]] = []  # the offers of those that are not on trial
+        self._landed_at = time.monotonic()
+        nearer: list[asyncio.Task[None]] = []
+        for tier in tiers:
+            task = asyncio.create_task(self._read(tier, nearer.copy()), name="asyncllm-load")
+            task.add_done_callback(partial(self._read_ended, tier))
+            self.tasks.append(task)
+            if not tier.stats.reads.is_tripped:
+                nearer.append(task)
+                self._trusted.append(self._offers[tier])
+
+    def steer(self, now: float) -> None:
+        self.race.steer(
+            lambda index: any(index in offers for offers in self._offers.values()),
+            lambda index: any(index in offers for offers in self._trusted),
+            now,
+        )
+
+    async def _read(self, tier: Tier, nearer: list[asyncio.Task[None]]) -> None:
+        chunks, offers = self.race.chunks, self._offers[tier]
+        found = await tier.look_up([self._keys[index] for index in chunks])
+        if not found or not any(found):
+            return
+        offers.difference_update(index for index, present in zip(chunks, found, strict=True) if not present)
+        self._host.wake()
+        while not all(task.done() for task in nearer):
+            if (seconds := self._landed_at + HEDGE_SHARE * self.race.patience - time.monotonic()) <= 0:
+                break
+            await asyncio.wait(nearer, timeout=seconds)
+        indexes = iter(sorted(offers, reverse=True))
+        async with asyncio.TaskGroup() as group:
+            for _ in range(min(PARALLEL_CALLS, len(offers))):
+                group.create_task(self._fetch_each(tier, indexes))
+
+    def _read_ended(self, tier: Tier, task: asyncio.Task[None]) -> None:
+        if not task.cancelled() and task.exception() is not None:
+            logger.error("A KV load has failed", exc_info=task.exception())
+        self._offers[tier].clear()
+        self._host.wake()
+
+    async def _fetch_each(self, tier: Tier, indexes: Iterator[int]) -> None:
+        for index in indexes:
+            if self.race.wants(index):
+                async with tier.turn_to_get():
+                    if self.race.wants(index) and not tier.stats.reads.wait_seconds:
+                        await self._fetch(tier, index)
+                self._host.wake()
+            self._offers[tier].discard(index)
+
+    async def _fetch(self, tier: Tier, index: int) -> None:
+        if (buffer := self._host.offloader.take_buffer()) is None:
+            return
+        scattered = None
+        try:
+            if not await tier.get(self._keys[index], buffer.view):
+                return
+            if not self.race.wants(index):
+                tier.stats.chunks["late"] += 1
+                return
+            scattered = self._scatter(tier, index, buffer)
+        finally:
+            if scattered is None:
+                buffer.release()
+        await scattered.wait()
+
+    def _scatter(self, tier: Tier, index: int, buffer: ChunkBuffer) -> asyncio.Event:
+        """The scatter holds its blocks itself, and outlives this task: the sequence may end at any moment."""
+        blocks, settled = self.race.claim(index), asyncio.Event()
+        held = [block for block in blocks if block >= 0]
+        self._host.pool.hold(held)
+
+        def settle(scatter: Future[bool]) -> None:
+            self._host.pool.release(held)
+            self._settle(tier, index, scatter)
+            if not loop.is_closed():
+                settled.set()
+
+        loop, post = asyncio.get_running_loop(), self._host.post
+        scatter = self._host.offloader.scatter(self._keys[index], blocks, buffer)
+        scatter.add_done_callback(lambda done: post(partial(settle, done)))
+        return settled
+
+    def _settle(self, tier: Tier, index: int, scatter: Future[bool]) -> None:
+        if scatter.exception() is not None:
+            logger.error("A KV chunk could not be copied", exc_info=scatter.exception())
+            self.race.settle(index, landed=False)
+        elif not scatter.result():
+            tier.stats.chunks["corrupt"] += 1
+            tier.distrust(self._keys[index])
+            self.race.settle(index, landed=False)
+        elif tokens := self.race.settle(index, landed=True):
+            tier.stats.chunks["loaded"] += 1
+            tier.stats.hit_tokens += tokens
+            self._landed_at = time.monotonic()
+            self._host.landed(self.race, tokens)
