@@ -7,13 +7,11 @@ The checksum covers the spec and the key too, so a sound chunk filed under anoth
 import math
 import struct
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Protocol
 
 import xxhash
 
 from asyncllm.connectors.store import ChunkSpec, Store
-from asyncllm.kvcache.identity import DigestChain, root_digest
 
 VERSION = 1
 
@@ -46,28 +44,6 @@ class ChunkFormat(Protocol):
 
     def opener(self, url: str) -> Callable[[], Store]:
         """Asked once for a URL. All the stores that the result makes see the same chunks."""
-
-
-class SealedFormat:
-    """The format that this module describes."""
-
-    def __init__(self, spec: ChunkSpec) -> None:
-        self.size = stored_size(spec)
-        self._spec = spec
-
-    def keys(self, tokens: Sequence[int], cache_salt: str | None) -> ChunkKeys:
-        return DigestChain(root_digest(cache_salt), tokens, self._spec.shape[2])
-
-    def seal(self, key: bytes, buffer: memoryview) -> None:
-        seal(self._spec, key, buffer)
-
-    def verify(self, key: bytes, buffer: memoryview) -> bool:
-        return verify(self._spec, key, buffer)
-
-    def opener(self, url: str) -> Callable[[], Store]:
-        from asyncllm.connectors.registry import parse_url  # the stores import this module
-
-        return partial(parse_url(url), self._spec)
 
 
 def payload_size(spec: ChunkSpec) -> int:

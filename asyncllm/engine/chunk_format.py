@@ -1,7 +1,8 @@
 """Which format an engine's chunks have."""
 
 from asyncllm.args import AsyncEngineArgs
-from asyncllm.connectors.chunk import ChunkFormat, SealedFormat
+from asyncllm.connectors.chunk import ChunkFormat
+from asyncllm.connectors.sealed_format import SealedFormat
 from asyncllm.connectors.store import ChunkSpec
 from asyncllm.engine.runner import Runner
 
