@@ -7,11 +7,26 @@ import pytest
 from asyncllm import StartupError
 from asyncllm.connectors import health, tier
 from asyncllm.connectors.health import Breaker
+from asyncllm.connectors.lm import LmStore
 from asyncllm.engine import race
 from asyncllm.engine.pace import Pace
 from asyncllm.models.config import ModelConfig
 from asyncllm.models.folder import find_folder
-from tests.engine.helpers import NEVER, PROMPT, bits, chunks, gated, run, sources, store_metric, until, until_idle
+from tests.engine.helpers import (
+    GREEDY,
+    NEVER,
+    PROMPT,
+    bits,
+    chunks,
+    cold_run,
+    gated,
+    random_prompt,
+    run,
+    sources,
+    store_metric,
+    until,
+    until_idle,
+)
 from tests.engine.simulation import Simulation, SlowRemote, expected_tokens
 
 
@@ -72,6 +87,8 @@ def test_a_load_that_lands_under_a_step_takes_only_the_blocks_behind_it(document
     simulation, remote, sequence = document
     remote.now = 1
     simulation.plan()
+    remote.arrive(next(iter(remote.offers)), 0)
+    simulation.check_writers()
     remote.deliver()
     simulation.run()
     assert (spans(simulation), sequence.tokens) == ([(0, 64), (4096, 32)], expected_tokens(sequence))
@@ -162,3 +179,25 @@ def test_a_bad_grace_is_refused_at_start(engine, monkeypatch):
     monkeypatch.setenv(race.GRACE_VARIABLE, "-1")
     with pytest.raises(StartupError, match="ASYNCLLM_KV_GRACE_MS must be a whole number"):
         engine()
+
+
+async def test_a_chunk_that_lands_buys_time_for_its_own_load_and_later_ones(engine, mock_server, monkeypatch):
+    monkeypatch.setattr(tier, "CALL_SECONDS", NEVER)
+    prompts = [random_prompt(40, seed) for seed in range(3)]
+    await cold_run(engine, prompts[1])
+    async with engine() as llm:
+        llm._core.pace.token_seconds = 1.0
+        mock_server.inject("stall", on="get", nth=1)
+        known = llm._remote.format.keys(prompts[1], None)[0]
+
+        async def all_or_never(_, keys):
+            return [True] * len(keys) if known in keys else await asyncio.Event().wait()
+
+        monkeypatch.setattr(LmStore, "contains", all_or_never)
+        for prompt in prompts:
+            await llm.add_request(prompt, GREEDY)
+        await asyncio.sleep(0)
+        races = [load.race for load in llm._remote._loads.values()]
+        before = [each.deadline for each in races]
+        await until(lambda: chunks(llm, "loaded"))
+        assert [each.deadline > then for each, then in zip(races, before, strict=True)] == [False, True, True]

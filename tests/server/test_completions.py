@@ -36,6 +36,12 @@ async def test_usage_counts_cached_tokens_within_a_salt(served):
     assert [response.usage.prompt_tokens_details.cached_tokens for response in responses] == [0, 32, 0]
 
 
+async def test_a_request_may_skip_writing_or_reading_the_cache(served):
+    asked = [{"skip_writing_prefix_cache": True}, {}, {"skip_reading_prefix_cache": True}, {}]
+    responses = [await complete(served, "y" * 40, max_tokens=1, **fields) for fields in asked]
+    assert [response.usage.prompt_tokens_details.cached_tokens for response in responses] == [0, 0, 0, 32]
+
+
 async def test_n_choices_for_each_of_several_prompts_streamed_and_not(served):
     fields = {"n": 3, "temperature": 1, "seed": 7, "max_tokens": 12, "echo": True, "logprobs": 1}
     whole = await complete(served, ["one", "three"], **fields)
