@@ -1,10 +1,14 @@
 """The engine's settings. Names and defaults are vLLM's wherever it has the same setting."""
 
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass, fields
+from typing import Any
 
 from asyncllm.connectors.registry import check_url, display_name
+from asyncllm.connectors.vllm_keys import check_sharing
 from asyncllm.errors import StartupError
+from asyncllm.kv_transfer import KVTransferConfig, translate
 
 
 @dataclass(repr=False)
@@ -42,11 +46,15 @@ class AsyncEngineArgs:
     kv_role: str = "kv_both"  # kv_both, kv_producer (only stores), kv_consumer (only loads)
     kv_chunk_size: int = 256
     kv_write_budget_bytes: int | None = None  # for each lm:// store, as those never evict
+    kv_transfer_config: KVTransferConfig | Mapping[str, Any] | str | None = None  # vLLM's way to set the others
+    kv_share_with_vllm: bool = False
+    kv_hash_algorithm: str = "builtin"  # for shared keys: builtin, sha256, sha256_cbor, xxhash_cbor
 
     def __repr__(self) -> str:
         """A store's URL may hold a password."""
         values = {field.name: getattr(self, field.name) for field in fields(self)}
         values["kv_store"] = [display_name(str(url)) for url in self.kv_stores] or None
+        values["kv_transfer_config"] = self.kv_transfer_config and "(not shown)"
         return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in values.items())})"
 
     @property
@@ -61,7 +69,11 @@ class AsyncEngineArgs:
         return [names] if isinstance(names, str) else list(names)
 
     def check(self) -> None:
-        """Raise a StartupError for what can be seen to be wrong before the model is read."""
+        """Raise a StartupError for what can be seen to be wrong before the model is read.
+
+        `kv_transfer_config` is first replaced by the settings that it stands for.
+        """
+        self._apply_kv_transfer_config()
         if not isinstance(self.model, str | os.PathLike) or not self.model:
             raise _bad("model", "a hub name or a folder", self.model)
         if not all(isinstance(name, str) and name for name in self.served_model_names):
@@ -72,6 +84,13 @@ class AsyncEngineArgs:
             raise _bad("scheduling_policy", "fcfs or priority", self.scheduling_policy)
         self._check_numbers()
         self._check_stores()
+
+    def _apply_kv_transfer_config(self) -> None:
+        for name, value in translate(self.kv_transfer_config, sharing=self.kv_share_with_vllm).items():
+            if getattr(self, name) not in (value, getattr(AsyncEngineArgs, name)):
+                raise StartupError(f"{name} is also set, differently, through kv_transfer_config: set it in one place")
+            setattr(self, name, value)
+        self.kv_transfer_config = None
 
     def _check_stores(self) -> None:
         if self.kv_role not in ("kv_both", "kv_producer", "kv_consumer"):
@@ -87,6 +106,11 @@ class AsyncEngineArgs:
             names.append(name)
         if names and self.kv_chunk_size % self.block_size:
             raise _bad("kv_chunk_size", f"a multiple of block_size ({self.block_size})", self.kv_chunk_size)
+        if self.kv_share_with_vllm:
+            try:
+                check_sharing(os.fspath(self.model), self.kv_hash_algorithm, self.kv_stores)
+            except ValueError as error:
+                raise StartupError(f"can't share KV with vLLM: {error}") from None
 
     def _check_numbers(self) -> None:
         optional = ["max_model_len", "kv_cache_memory_bytes", "num_gpu_blocks_override"]

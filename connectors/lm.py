@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from asyncllm.connectors.connection import Connection
 from asyncllm.connectors.connection_pool import ConnectionPool
-from asyncllm.connectors.lm_wire import REPLY_SIZE, Command, Reply, Request, chunk_key, chunk_layout
+from asyncllm.connectors.lm_wire import REPLY_SIZE, Command, Layout, Reply, Request, chunk_key, chunk_layout
 from asyncllm.connectors.store import ChunkSpec, ProtocolError, StoreError
 
 _T = TypeVar("_T")
@@ -37,13 +37,14 @@ class LmStore:
         return found
 
     async def get(self, key: bytes, into: memoryview) -> bool:
+        request, layout = self._request(Command.GET, key), chunk_layout(self._spec, into.nbytes)
         try:
-            return await self._call(self._gets, partial(_get, self._request(Command.GET, key), into.cast("B")))
+            return await self._call(self._gets, partial(_get, request, layout, into.cast("B")))
         except _UnusableValueError:
             return False
 
     async def put(self, key: bytes, value: memoryview) -> None:
-        header = Request(Command.PUT, chunk_key(self._spec, key), chunk_layout(self._spec, value.nbytes)).pack()
+        header = Request(Command.PUT, self._name(key), chunk_layout(self._spec, value.nbytes)).pack()
         if not await self._call(self._puts, partial(_put, header, value.cast("B"), self._request(Command.EXIST, key))):
             raise self._error("the server did not keep a chunk")
 
@@ -51,8 +52,11 @@ class LmStore:
         """Calls that are under way fail."""
         self._pool.close()
 
+    def _name(self, key: bytes) -> str:
+        return chunk_key(self._spec, key)
+
     def _request(self, command: Command, key: bytes) -> bytes:
-        return Request(command, chunk_key(self._spec, key)).pack()
+        return Request(command, self._name(key)).pack()
 
     async def _call(self, share: asyncio.Semaphore, exchange: Callable[[Connection], Awaitable[_T]]) -> _T:
         async with share:
@@ -73,12 +77,12 @@ async def _exist(requests: list[bytes], connection: Connection) -> list[bool]:
     return [reply.found for reply in replies]
 
 
-async def _get(request: bytes, into: memoryview, connection: Connection) -> bool:
+async def _get(request: bytes, layout: Layout, into: memoryview, connection: Connection) -> bool:
     await connection.send(request)
     (reply,) = await _receive_replies(connection, 1)
     if not reply.found:
         return False
-    if reply.layout.length != len(into):
+    if reply.layout != layout:
         raise _UnusableValueError
     received = connection.received
     try:

@@ -11,8 +11,8 @@ from typing import NamedTuple
 from asyncllm.connectors import chunk
 from asyncllm.connectors.store import ChunkSpec, ProtocolError
 
-_MAX_KEY_SIZE = 150
-_REQUEST = struct.Struct(f"<9i{_MAX_KEY_SIZE}s")
+MAX_KEY_SIZE = 150
+_REQUEST = struct.Struct(f"<9i{MAX_KEY_SIZE}s")
 _REPLY = struct.Struct("<9i")
 REQUEST_SIZE = _REQUEST.size
 REPLY_SIZE = _REPLY.size
@@ -51,10 +51,10 @@ class Request(NamedTuple):
 
     def pack(self) -> bytes:
         key = self.key.encode()
-        if len(key) > _MAX_KEY_SIZE:
-            raise ValueError(f"an lm:// key has at most {_MAX_KEY_SIZE} bytes, not {len(key)}")
+        if len(key) > MAX_KEY_SIZE:
+            raise ValueError(f"an lm:// key has at most {MAX_KEY_SIZE} bytes, not {len(key)}")
         length, format, dtype, shape = self.layout
-        return _REQUEST.pack(self.command, length, format, dtype, self.location, *shape, key.ljust(_MAX_KEY_SIZE))
+        return _REQUEST.pack(self.command, length, format, dtype, self.location, *shape, key.ljust(MAX_KEY_SIZE))
 
     @staticmethod
     def unpack(header: bytes | bytearray) -> "Request":
@@ -88,7 +88,12 @@ class Reply(NamedTuple):
 
 
 def chunk_key(spec: ChunkSpec, digest: bytes) -> str:
-    return f"asyncllm-{chunk.identity(spec).hex()}@1@0@{digest.hex()}@{_DTYPES[spec.dtype][1]}"
+    return format_key(f"asyncllm-{chunk.identity(spec).hex()}", digest.hex(), spec.dtype)
+
+
+def format_key(model: str, hex_hash: str, dtype: str) -> str:
+    """For the only worker of an engine."""
+    return f"{model}@1@0@{hex_hash}@{_DTYPES[dtype][1]}"
 
 
 def chunk_layout(spec: ChunkSpec, length: int) -> Layout:

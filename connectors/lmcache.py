@@ -9,7 +9,7 @@ from asyncllm.connectors import chunk
 from asyncllm.connectors import lmcache_rpc as rpc
 from asyncllm.connectors.connection import SLICE, Connection
 from asyncllm.connectors.lmcache_client import BATCH, Client, Loan
-from asyncllm.connectors.lmcache_session import MAX_VERSIONS, Session
+from asyncllm.connectors.lmcache_session import MAX_VERSIONS, Place, Session, made_up_place
 from asyncllm.connectors.lmcache_wire import Context, framing
 from asyncllm.connectors.store import ChunkSpec, ProtocolError
 
@@ -33,7 +33,7 @@ class LmcacheStore:
     """`timeout` bounds a connect, the wait for a reply, and each MiB of a transfer."""
 
     def __init__(self, host: str, port: int, spec: ChunkSpec, *, timeout: float = 5.0) -> None:
-        context = chunk_context(spec)
+        context = self._context(spec)
         self._client = Client(host, port, context, timeout)
         self._framing = framing(context.dtype_str, context.shape)
         # The server runs gets and puts on one thread by default, so more puts at once would only delay the gets.
@@ -60,17 +60,25 @@ class LmcacheStore:
     async def aclose(self) -> None:
         await self._client.aclose()
 
+    def _context(self, spec: ChunkSpec) -> Context:
+        return chunk_context(spec)
+
+    def _place(self, key: bytes) -> Place:
+        return made_up_place(key)
+
     async def _count_versions(self, keys: Sequence[bytes], connection: Connection) -> list[int]:
-        async with self._client.sessions(connection, keys) as sessions:
+        async with self._client.sessions(connection, [self._place(key) for key in keys]) as sessions:
             return [session.versions for session in sessions]
 
     async def _get(self, key: bytes, loan: Loan, connection: Connection) -> bool:
-        async with self._client.sessions(connection, [key]) as (session,):
+        async with self._client.sessions(connection, [self._place(key)]) as (session,):
             return await self._retrieve(connection, session, loan, _fill)
 
     async def _put(self, key: bytes, loan: Loan, connection: Connection) -> None:
         while True:
-            async with self._client.sessions(connection, [key]) as (session,):
+            async with self._client.sessions(connection, [self._place(key)]) as (session,):
+                if session.versions == session.place.room == 1:
+                    return  # a real prompt has no room for a replacement
                 if await self._retrieve(connection, session, loan, _compare):
                     return
                 if session.versions < MAX_VERSIONS:

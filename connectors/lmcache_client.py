@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 from asyncllm.connectors import lmcache_rpc as rpc
 from asyncllm.connectors.connection import Connection
 from asyncllm.connectors.connection_pool import ConnectionPool
-from asyncllm.connectors.lmcache_session import Session, end, look_up
+from asyncllm.connectors.lmcache_session import Place, Session, end, look_up
 from asyncllm.connectors.lmcache_wire import Context, Op
 from asyncllm.connectors.store import ProtocolError, StoreError
 
@@ -92,9 +92,9 @@ class Client:
             raise self.error(error) from error
 
     @asynccontextmanager
-    async def sessions(self, connection: Connection, keys: Sequence[bytes]) -> AsyncIterator[list[Session]]:
-        """Look up at most BATCH keys. What is found stays locked against eviction until the block ends."""
-        sessions = [Session(self._context, self._chunk_size, key) for key in keys]
+    async def sessions(self, connection: Connection, places: Sequence[Place]) -> AsyncIterator[list[Session]]:
+        """Look up at most BATCH places. What is found stays locked against eviction until the block ends."""
+        sessions = [Session(self._context, self._chunk_size, place) for place in places]
         try:
             await look_up(connection, sessions, self._timeout / 2)
             yield sessions
@@ -137,6 +137,8 @@ class Client:
 
     async def _greet(self, connection: Connection) -> None:
         await rpc.shake_hands(connection)
+        if not self._context.use_mla:  # first, as a registration replaces the layout of the model's other clients
+            await rpc.expect_chunk_size(connection, self._context.num_physical_slots)
         await self._register(connection)  # this may be a restarted server
 
     async def _register(self, connection: Connection) -> None:

@@ -24,6 +24,12 @@ async def shake_hands(connection: Connection) -> None:
         raise TimeoutError(f"{error} before its greeting; if it is lmcache_server, use lm://") from None
 
 
+async def expect_chunk_size(connection: Connection, ours: int) -> None:
+    (result,) = await call(connection, [(Op.CHUNK_SIZE,)])
+    if (theirs := decode(result, int)) != ours:
+        raise ProtocolError(f"its chunks have {theirs} tokens, not {ours}; to share them, use --kv-chunk-size {theirs}")
+
+
 async def register(connection: Connection, context: Context) -> int:
     """Returns the server's chunk size. Repeating it does no harm."""
     # These two are answered in order, so a registration that is ignored shows without a wait.

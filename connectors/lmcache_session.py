@@ -8,6 +8,7 @@ replaced that one, and so on: one lookup counts the versions, and the last is cu
 import secrets
 from collections.abc import Sequence
 from hashlib import sha256
+from typing import NamedTuple
 
 from asyncllm.connectors import lmcache_rpc as rpc
 from asyncllm.connectors.connection import Connection
@@ -17,15 +18,28 @@ from asyncllm.connectors.store import ProtocolError
 MAX_VERSIONS = 8
 
 
+class Place(NamedTuple):
+    """The chunks of a prompt that hold the versions of one value."""
+
+    tokens: bytes  # four bytes each; zeros follow as far as needed
+    first: int
+    room: int
+    salt: str = ""
+
+
+def made_up_place(key: bytes) -> Place:
+    return Place(sha256(key).digest(), 0, MAX_VERSIONS)
+
+
 class Session:
-    def __init__(self, context: Context, chunk_size: int, key: bytes) -> None:
+    def __init__(self, context: Context, chunk_size: int, place: Place) -> None:
         self.id = f"asyncllm-{secrets.token_hex(12)}"
         self.instance = context.instance_id
+        self.place = place
         self.versions = 0
-        self.locked = MAX_VERSIONS  # until the lookup is answered; the server frees only what it found
+        self.locked = place.room  # until the lookup is answered; the server frees only what it found
         self.retrieved: Key | None = None
         self._model, self._chunk_size = context.model_name, chunk_size
-        self._digest = sha256(key).digest()
 
     def leading(self, count: int) -> Key:
         return self._key(0, count, None)
@@ -34,19 +48,21 @@ class Session:
         return self._key(index, index + 1, 0)
 
     def _key(self, first: int, stop: int, worker: int | None) -> Key:
-        start, end = first * self._chunk_size, stop * self._chunk_size
-        return Key(self._model, self._digest.ljust(4 * end, b"\0"), start, end, self.id, worker)
+        start, end = ((self.place.first + index) * self._chunk_size for index in (first, stop))
+        tokens = self.place.tokens.ljust(4 * end, b"\0")
+        return Key(self._model, tokens, start, end, self.id, worker, cache_salt=self.place.salt)
 
 
 async def look_up(connection: Connection, sessions: Sequence[Session], seconds: float) -> None:
-    await rpc.call(connection, [(Op.LOOKUP, each.leading(MAX_VERSIONS), 1) for each in sessions])
+    await rpc.call(connection, [(Op.LOOKUP, each.leading(each.place.room), 1) for each in sessions])
     counts = await rpc.call(connection, [(Op.WAIT_FOR_LOOKUP, each.id, seconds) for each in sessions])
     for session, count in zip(sessions, counts, strict=True):
         if not count:
             raise TimeoutError(f"a lookup took over {seconds:g} s")
-        if not 0 <= (versions := decode(count, int)) <= MAX_VERSIONS:
-            raise ProtocolError(f"it found {versions} chunks among {MAX_VERSIONS}")
-        session.versions = session.locked = versions
+        first, room = session.place.first, session.place.room
+        if not 0 <= (reached := decode(count, int)) <= first + room:  # it counts from the start of the prompt
+            raise ProtocolError(f"it found {reached} chunks among {first + room}")
+        session.versions = session.locked = max(reached - first, 0)
 
 
 async def end(connection: Connection, sessions: Sequence[Session]) -> None:

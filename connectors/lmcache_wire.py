@@ -64,6 +64,7 @@ class Key(msgspec.Struct):
     worker_id: int | None
     world_size: int = 1
     num_kv_readers: int = 1
+    cache_salt: str = ""
 
 
 class Framing(NamedTuple):

@@ -6,12 +6,13 @@ the loop, and so does the server, whose other clients wait meanwhile.
 
 import asyncio
 import secrets
+import ssl
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from redis.asyncio import Redis, RedisCluster
+from redis.asyncio import Redis, RedisCluster, SSLConnection
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 from redis.credentials import UsernamePasswordCredentialProvider
@@ -44,27 +45,52 @@ class RedisStore:
     """`timeout` bounds each command, with the connect that it may need."""
 
     def __init__(self, settings: RedisSettings, spec: ChunkSpec, *, timeout: float = 5.0) -> None:
-        self._settings, self._timeout = settings, timeout
+        self._settings, self._spec, self._timeout = settings, spec, timeout
         self._prefix = f"asyncllm:{chunk.identity(spec).hex()}"
         self._client = _make_client(settings, timeout)
         self._lookups, self._gets, self._puts = asyncio.Semaphore(2), asyncio.Semaphore(4), asyncio.Semaphore(2)
         self._deadlines: set[asyncio.Timeout] = set()
         self._idle = asyncio.Event()
         self._closed = False
+        self._tls: ssl.SSLContext | None = None
+        self._making_tls = asyncio.Lock()
 
     async def contains(self, keys: Sequence[bytes]) -> list[bool]:
+        return await self._exist([self._name(key) for key in keys])
+
+    async def get(self, key: bytes, into: memoryview) -> bool:
+        return await self._read(self._name(key), into.cast("B"))
+
+    async def put(self, key: bytes, value: memoryview) -> None:
+        await self._write(self._name(key), value.cast("B"))
+
+    async def aclose(self) -> None:
+        """Calls that are under way fail."""
+        self._closed = True
+        if self._deadlines:  # left to run, they would connect again
+            self._idle.clear()
+            for deadline in self._deadlines:
+                if not deadline.expired():
+                    deadline.reschedule(0)
+            await self._idle.wait()
+        with suppress(*_FAILURES):
+            await self._client.aclose()
+
+    def _name(self, key: bytes) -> str:
+        return f"{self._prefix}:{{{key.hex()}}}"
+
+    async def _exist(self, names: Sequence[str]) -> list[bool]:
         found: list[bool] = []
-        for start in range(0, len(keys), _LOOKUP_BATCH):
+        for start in range(0, len(names), _LOOKUP_BATCH):
             async with self._lookups, self._guarded():
                 batch = self._client.pipeline(transaction=False)
-                for key in keys[start : start + _LOOKUP_BATCH]:
-                    batch.exists(self._name(key))
+                for name in names[start : start + _LOOKUP_BATCH]:
+                    batch.exists(name)
                 found += map(bool, await batch.execute())
         return found
 
-    async def get(self, key: bytes, into: memoryview) -> bool:
+    async def _read(self, name: str, into: memoryview) -> bool:
         """A value that is replaced meanwhile may come out mixed, which the chunk's checksum shows."""
-        name, into = self._name(key), into.cast("B")
         async with self._gets:
             for start in range(0, len(into), SLICE):
                 end = min(start + SLICE, len(into))
@@ -80,9 +106,10 @@ class RedisStore:
                 into[start:end] = part
         return True
 
-    async def put(self, key: bytes, value: memoryview) -> None:
-        name, value, ttl = self._name(key), value.cast("B"), self._settings.ttl
-        draft = f"{name}:{secrets.token_hex(8)}"
+    async def _write(self, name: str, value: memoryview) -> None:
+        ttl = self._settings.ttl
+        tagged = name if "{" in name else f"{{{name}}}"  # in a cluster, the braces put a draft on its chunk's node
+        draft = f"{tagged}:{secrets.token_hex(8)}"
         async with self._puts:
             # Slices are copied because a transport may go on sending after the call is cancelled.
             if len(value) <= SLICE:
@@ -97,21 +124,6 @@ class RedisStore:
             await self._command("RENAME", draft, name)
             await (self._command("EXPIRE", name, ttl) if ttl else self._command("PERSIST", name))
 
-    async def aclose(self) -> None:
-        """Calls that are under way fail."""
-        self._closed = True
-        if self._deadlines:  # left to run, they would connect again
-            self._idle.clear()
-            for deadline in self._deadlines:
-                if not deadline.expired():
-                    deadline.reschedule(0)
-            await self._idle.wait()
-        with suppress(*_FAILURES):
-            await self._client.aclose()
-
-    def _name(self, key: bytes) -> str:
-        return f"{self._prefix}:{{{key.hex()}}}"  # the braces put a draft on its chunk's node
-
     async def _command(self, *words: str | bytes | int) -> object:
         async with self._guarded():
             return await self._client.execute_command(*words)
@@ -124,6 +136,8 @@ class RedisStore:
         self._deadlines.add(deadline)
         try:
             async with deadline:
+                if self._settings.tls and self._tls is None:
+                    await self._make_tls()
                 yield
         except _FAILURES as error:
             raise self._error(self._explain(error)) from None  # the cause may quote the password
@@ -131,6 +145,13 @@ class RedisStore:
             self._deadlines.remove(deadline)
             if not self._deadlines:
                 self._idle.set()
+
+    async def _make_tls(self) -> None:
+        """redis-py would load the certificates on the loop, unless a context with the same settings is alive."""
+        async with self._making_tls:
+            if self._tls is None:
+                unused = SSLConnection(ssl_ca_certs=self._settings.ca_file, ssl_check_hostname=True)
+                self._tls = await asyncio.to_thread(unused.ssl_context.get)
 
     def _explain(self, error: Exception) -> str:
         if self._closed:

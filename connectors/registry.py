@@ -8,12 +8,16 @@ import os
 import re
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 from urllib.parse import SplitResult, unquote, urlsplit
 
 from asyncllm.connectors.disk import DiskStore
 from asyncllm.connectors.lm import LmStore
 from asyncllm.connectors.memory import Memory, MemoryStore
 from asyncllm.connectors.store import ChunkSpec, Opener, Store
+
+if TYPE_CHECKING:
+    from asyncllm.connectors.redis import RedisSettings
 
 _ENTRY_POINTS = "asyncllm.stores"
 _FORMS = {
@@ -24,6 +28,7 @@ _FORMS = {
     "file": "file:///DIR[?max_size=10GiB]",
     "mem": "mem://[?max_size=4GiB]",
 }
+SCHEMES = ", ".join(f"{scheme}://" for scheme in _FORMS)
 _HOST = re.compile(r"([\w-]{1,63}\.)*[\w-]{1,63}\.?|[0-9a-f:.]*:[0-9a-f:.]*", re.ASCII)  # a name, IPv4 or IPv6
 _SIZE = re.compile(r"(\d{1,18}(?:\.\d{1,9})?)(?:([kmgt])(i?))?b?", re.ASCII | re.IGNORECASE)
 _NUMBER = re.compile(r"\d{1,9}", re.ASCII)
@@ -76,17 +81,23 @@ def display_name(url: str) -> str:
 
 
 def _parse_lm(url: SplitResult) -> Opener:
-    return partial(LmStore, *_bare_address(url))
+    return partial(LmStore, *bare_address(url))
 
 
 def _parse_lmcache(url: SplitResult) -> Opener:
     from asyncllm.connectors.lmcache import LmcacheStore
 
-    return partial(LmcacheStore, *_bare_address(url))
+    return partial(LmcacheStore, *bare_address(url))
 
 
 def _parse_redis(url: SplitResult) -> Opener:
-    from asyncllm.connectors.redis import RedisSettings, RedisStore
+    from asyncllm.connectors.redis import RedisStore
+
+    return partial(RedisStore, redis_settings(url))
+
+
+def redis_settings(url: SplitResult) -> "RedisSettings":
+    from asyncllm.connectors.redis import RedisSettings
 
     host, port = _address(url, default_port=6379)
     tls = url.scheme == "rediss"
@@ -102,7 +113,7 @@ def _parse_redis(url: SplitResult) -> Opener:
         raise ValueError("a cluster has only database 0")
     if url.username and url.password is None:  # some clients would take it for a password
         raise ValueError("a password needs a colon before it, and a user one after it")
-    settings = RedisSettings(
+    return RedisSettings(
         host,
         port,
         int(database),
@@ -113,7 +124,6 @@ def _parse_redis(url: SplitResult) -> Opener:
         cluster=cluster == "true",
         ttl=int(ttl) if ttl else None,
     )
-    return partial(RedisStore, settings)
 
 
 def _parse_file(url: SplitResult) -> Opener:
@@ -147,7 +157,7 @@ def _parse_foreign(url: str, parts: SplitResult) -> Opener:
     return opener
 
 
-def _bare_address(url: SplitResult) -> tuple[str, int]:
+def bare_address(url: SplitResult) -> tuple[str, int]:
     if "@" in url.netloc:
         raise ValueError("it takes no user or password")
     address = _address(url)

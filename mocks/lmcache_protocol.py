@@ -97,7 +97,7 @@ async def _look_up(peer: Peer, state: State, heading: list[bytes], key: Key) -> 
             state.evict(names[0])
         registered = any(each.model == key.model_name for each in state.registrations.values())
         found = names[: [*(registered and name in state.entries for name in names), False].index(False)]
-        state.sessions[key.request_id] = found
+        state.sessions[key.request_id] = [""] * (key.start // CHUNK_SIZE) + found  # skipped chunks count as found
         state.locks.update(found)
     await strike.write(zmtp.message([strike.corrupted(heading[0], 0), heading[1]]))
 
@@ -138,7 +138,7 @@ async def _retrieve(peer: Peer, state: State, heading: list[bytes], key: Key, in
 
 def _names(key: Key) -> list[str]:
     ends = range(key.start + CHUNK_SIZE, key.end + 1, CHUNK_SIZE)
-    return [f"{key.model_name}@{sha256(key.token_bytes[: 4 * end]).hexdigest()}" for end in ends]
+    return [f"{key.model_name}@{sha256(key.token_bytes[: 4 * end]).hexdigest()}{key.cache_salt}" for end in ends]
 
 
 async def _read(peer: Peer, count: int) -> bytes:

@@ -1,7 +1,9 @@
 """LMCache's real servers, as installed by lmcache-install.sh. They run with telemetry off."""
 
 import json
-from contextlib import closing
+import os
+import subprocess
+from contextlib import closing, contextmanager
 from http.client import HTTPConnection
 from pathlib import Path
 
@@ -62,6 +64,26 @@ def real_zeromq_server(*arguments, release="0.5.7.post1"):
     """The lmcache:// server, as a context manager. `arguments` go to `lmcache server`."""
     _require_install()
     return ZeromqServer(arguments, release)
+
+
+@contextmanager
+def real_client(release, hash_seed):
+    """Gives a function that makes a request of lmcache_peer.py, with chunks as bytes."""
+    _require_install()
+    settings = {"PYTHONPATH": str(VENV / release), "PYTHONHASHSEED": hash_seed}
+    settings |= {"LMCACHE_TRACK_USAGE": "false", "DO_NOT_TRACK": "1"}
+    command = [VENV / "bin" / "python", "-P", Path(__file__).with_name("lmcache_peer.py")]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, env=os.environ | settings, **pipes) as peer:
+
+        def ask(values=(), **request):
+            print(json.dumps(request | {"values": [value.hex() for value in values]}), file=peer.stdin, flush=True)
+            return [bytes.fromhex(value) for value in json.loads(peer.stdout.readline())]
+
+        try:
+            yield ask
+        finally:
+            peer.kill()
 
 
 def _require_install():

@@ -12,6 +12,7 @@ import typer
 
 from asyncllm.args import AsyncEngineArgs as Args
 from asyncllm.cli.report import one_line_errors, start_logging
+from asyncllm.connectors.registry import SCHEMES
 from asyncllm.errors import StartupError
 
 logger = logging.getLogger(__name__)
@@ -47,11 +48,14 @@ def serve(
     tensor_parallel_size: Annotated[int, _flag("Device", "Only 1 is supported.")] = Args.tensor_parallel_size,
     kv_store: Annotated[
         list[str] | None,
-        _flag("KV cache", "Keep KV at a mem, file, lm, lmcache or redis URL. Repeat it for tiers, nearest first."),
+        _flag("KV cache", f"Keep KV at a URL: {SCHEMES}. Repeat it for tiers, nearest first."),
     ] = None,
     kv_role: Annotated[str, _flag("KV cache", "kv_both, kv_producer (stores) or kv_consumer (loads).")] = Args.kv_role,
     kv_write_budget_bytes: Annotated[int | None, _flag("KV cache", "Most bytes to write to each lm:// store.")] = None,
     kv_chunk_size: Annotated[int, _flag("KV cache", "Tokens in a stored chunk.")] = Args.kv_chunk_size,
+    kv_transfer_config: Annotated[str | None, _flag("KV cache", "vLLM's JSON, for an LMCache connector.")] = None,
+    kv_share_with_vllm: Annotated[bool, _flag("KV cache", "Use LMCache's keys and values: no checksum.")] = False,
+    kv_hash_algorithm: Annotated[str, _flag("KV cache", "LMCache's hash, for shared keys.")] = Args.kv_hash_algorithm,
     block_size: Annotated[int, _flag("KV cache", "Tokens in a block.")] = Args.block_size,
     gpu_memory_utilization: Annotated[float, _flag("KV cache", "The share to use.")] = Args.gpu_memory_utilization,
     kv_cache_memory_bytes: Annotated[int | None, _flag("KV cache", "The cache's size in bytes.")] = None,

@@ -2,6 +2,9 @@
 
 import asyncio
 import logging
+import shutil
+import ssl
+import threading
 import traceback
 import tracemalloc
 from contextlib import aclosing
@@ -165,3 +168,13 @@ def test_a_missing_server_skips_except_under_ci(monkeypatch, tmp_path, ci, outco
     with pytest.raises((pytest.skip.Exception, pytest.fail.Exception), match="redis-install") as caught:
         RedisServer()
     assert caught.type is outcome
+
+
+async def test_certificates_are_loaded_once_and_off_the_loop(secured, tmp_path, monkeypatch):
+    threads, make = [], ssl.create_default_context
+    monkeypatch.setattr(ssl, "create_default_context", lambda: threads.append(threading.current_thread()) or make())
+    unseen = shutil.copy(secured.certificate, tmp_path)
+    async with client(secured.url.replace(str(secured.certificate), unseen)) as store:
+        await asyncio.gather(*(fetch(store, key(number)) for number in range(4)))
+    assert len(threads) == 1
+    assert threading.current_thread() not in threads
