@@ -12,6 +12,7 @@ import typer
 
 from asyncllm.cli.document import QUESTION, write_document
 from asyncllm.cli.report import one_line_errors, start_logging
+from asyncllm.connectors.registry import SCHEMES, display_name
 from asyncllm.sampling_params import RequestOutputKind, SamplingParams
 
 if TYPE_CHECKING:
@@ -31,9 +32,7 @@ class Run(NamedTuple):
 
 def demo(
     model: Annotated[str, typer.Option(help="A Hugging Face name, or a folder.")] = DEMO_MODEL,
-    kv_store: Annotated[
-        str | None, typer.Option(help="lm://host:port or file:///dir.", show_default="a temporary folder")
-    ] = None,
+    kv_store: Annotated[str | None, typer.Option(help=f"A URL: {SCHEMES}.", show_default="a temporary folder")] = None,
 ) -> None:
     """Ask about a long document, restart the engine, and ask again with the KV from the store."""
     import uvloop
@@ -68,7 +67,7 @@ async def _ask_twice(model: str, kv_store: str) -> tuple[Run, Run]:
     from asyncllm.async_llm import AsyncLLM
 
     salt = uuid.uuid4().hex  # a store that has seen the demo before has nothing under this
-    typer.secho(f"1. A new engine computes the document, and keeps its KV in {kv_store}", bold=True)
+    typer.secho(f"1. A new engine computes the document, and keeps its KV in {display_name(kv_store)}", bold=True)
     async with AsyncLLM(model, kv_store=kv_store) as llm:
         tokenizer = llm.get_tokenizer()
         length = min(DOCUMENT_TOKENS, llm.max_model_len * 3 // 4)

@@ -2,10 +2,12 @@
 
 import typer
 
+from asyncllm.cli.check import check
 from asyncllm.cli.demo import demo
 from asyncllm.cli.doctor import doctor
 from asyncllm.cli.serve import serve
 from asyncllm.cli.spelling import VllmSpelling
+from asyncllm.cli.warm import warm
 
 app = typer.Typer(
     help="An LLM inference engine that never computes the same prompt twice.",
@@ -16,3 +18,8 @@ app = typer.Typer(
 app.command(cls=VllmSpelling)(serve)
 app.command(cls=VllmSpelling)(demo)
 app.command(cls=VllmSpelling)(doctor)
+
+cache = typer.Typer(help="Fill a KV store, or test one.", no_args_is_help=True)
+cache.command(cls=VllmSpelling)(warm)
+cache.command(cls=VllmSpelling)(check)
+app.add_typer(cache, name="cache")

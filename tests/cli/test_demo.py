@@ -7,6 +7,7 @@ from asyncllm.cli.demo import Run, report
 from asyncllm.mocks import MockLmcacheServer
 from tests.checkpoints import write_tiny_llama
 from tests.cli.conftest import run
+from tests.redis_server import RedisServer
 
 SERVER_ONLY = ("fastapi", "starlette", "uvicorn", "msgspec", "transformers")
 
@@ -52,3 +53,11 @@ def test_it_fails_when_the_store_did_not_do_its_job(exact, change, fails, capsys
     printed = capsys.readouterr().out
     assert "20.0x" in printed
     assert ("logprobs): yes" in printed) == ("answer" not in change)
+
+
+def test_a_password_is_not_shown(tmp_path):
+    with RedisServer("--requirepass", "hunter2") as server:
+        url = f"redis://:hunter23@127.0.0.1:{server.port}"
+        result = run("demo", "--model", write_tiny_llama(tmp_path), "--kv-store", url)
+    assert f"keeps its KV in {server.url}" in result.stdout
+    assert "hunter" not in result.stdout + result.stderr

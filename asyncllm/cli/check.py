@@ -1,0 +1,169 @@
+"""`asyncllm cache check`: whether a store works, how fast it is, and whether that beats computing."""
+
+import logging
+import random
+import statistics
+import tempfile
+import time
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import aclosing, contextmanager
+from pathlib import Path
+from typing import Annotated, NamedTuple
+from urllib.parse import quote, unquote, urlsplit
+
+import typer
+
+from asyncllm.args import AsyncEngineArgs as Args
+from asyncllm.cli.report import one_line_errors, start_logging
+from asyncllm.connectors import chunk
+from asyncllm.connectors.registry import SCHEMES, display_name, open_store
+from asyncllm.connectors.store import ChunkSpec, Store, StoreError
+from asyncllm.errors import StartupError
+
+# Always the same 4 MiB under the same key, so that a store that can't delete gains nothing from a second check.
+PROBE = ChunkSpec("cache check", "bfloat16", (2, 16, 256, 256))
+PROBE_KEY = bytes(32)
+REDIS_SECONDS = 60
+MEASURE_SECONDS = 1.0  # for each of lookups and reads
+PREFILL_TOKENS = 1024
+
+_FOR_A_MINUTE = f"one 4 MiB chunk, for {REDIS_SECONDS} s"
+_PROTOCOLS = {  # with what the check leaves there
+    "lm": ("LMCache's lm://, up to 0.5.6", "one 4 MiB chunk, the same for every check"),
+    "lmcache": ("LMCache's ZeroMQ server, engine-driven", "one 4 MiB chunk, until it is evicted"),
+    "redis": ("Redis", _FOR_A_MINUTE),
+    "rediss": ("Redis over TLS", _FOR_A_MINUTE),
+    "file": ("files; these reads come from the page cache", "nothing"),
+    "mem": ("this process's memory", "nothing"),
+}
+
+
+class Speed(NamedTuple):
+    lookup_seconds: float
+    read_rate: float  # bytes a second
+
+
+class Prefill(NamedTuple):
+    token_bytes: int
+    tokens_a_second: float
+
+
+def check(
+    url: Annotated[str, typer.Argument(help=f"A store: {SCHEMES}.")],
+    model: Annotated[str | None, typer.Option(help="Run this model here, to find its break-even.")] = None,
+    dtype: Annotated[str, typer.Option(help="As for serve.")] = Args.dtype,
+    device: Annotated[str, typer.Option(help="As for serve.")] = Args.device,
+) -> None:
+    """Write to a store and read it back, and compare its speed with a model's."""
+    import uvloop
+
+    start_logging(logging.WARNING)
+    with one_line_errors():
+        Args(model or "none", kv_store=url).check()
+        _say("Store", display_name(url))
+        try:
+            with _tidy(url) as tidy_url:
+                speed = uvloop.run(_probe(open_store(tidy_url, PROBE), urlsplit(url).scheme))
+        except (StoreError, OSError) as error:
+            raise StartupError(str(error)) from None
+        if model is None:
+            _say("Break-even", "give --model to find it")
+        else:
+            report_break_even(speed, uvloop.run(_time_prefill(Args(model, dtype=dtype, device=device))))
+
+
+def report_break_even(speed: Speed, prefill: Prefill) -> None:
+    needed = prefill.token_bytes * prefill.tokens_a_second
+    _say("Prefill", f"{prefill.tokens_a_second:,.0f} tokens/s here, with {prefill.token_bytes:,} bytes of KV each")
+    _say("Break-even", f"{_rate(needed)}; a slower store loses to computing")
+    saved = 1 / prefill.tokens_a_second - prefill.token_bytes / speed.read_rate  # seconds a token
+    if saved <= 0:
+        _say("Verdict", f"computing is {needed / speed.read_rate:.1f}x as fast as loading")
+    else:
+        shortest = Args.kv_chunk_size * (int(speed.lookup_seconds / saved / Args.kv_chunk_size) + 1)
+        _say("Verdict", f"loading is {speed.read_rate / needed:.1f}x as fast as computing, from {shortest} tokens on")
+
+
+@contextmanager
+def _tidy(url: str) -> Iterator[str]:
+    """The same store, made to forget the probe if it can."""
+    parts = urlsplit(url)
+    if parts.scheme in ("redis", "rediss"):
+        options = [option for option in parts.query.split("&") if not option.startswith("ttl=")]
+        yield parts._replace(query="&".join([*options, f"ttl={REDIS_SECONDS}"])).geturl()
+    elif parts.scheme == "file":  # in a folder of its own, the probe evicts nothing
+        folder = Path(unquote(parts.path, errors="surrogateescape"))
+        existing = next(each for each in (folder, *folder.parents) if each.exists())
+        with tempfile.TemporaryDirectory(prefix="asyncllm-check-", dir=existing) as scratch:
+            yield f"file://{quote(scratch, errors='surrogateescape')}"
+    else:
+        yield url
+
+
+async def _probe(store: Store, scheme: str) -> Speed:
+    protocol, leftover = _PROTOCOLS.get(scheme, (f"{scheme}://, from another package", "one 4 MiB chunk"))
+    value = memoryview(bytearray(random.Random(0).randbytes(chunk.stored_size(PROBE))))
+    chunk.seal(PROBE, PROBE_KEY, value)
+
+    async def read() -> None:
+        if not await store.get(PROBE_KEY, copy):
+            raise StoreError("the store lost a chunk that it had just taken; it may be full")
+
+    async with aclosing(store):
+        (known,) = await store.contains([PROBE_KEY])
+        lookup_seconds = await _median_seconds(lambda: store.contains([PROBE_KEY]))
+        _say("Reach", f"yes; a lookup takes {lookup_seconds * 1000:.2f} ms")
+        _say("Protocol", protocol)
+        write_seconds = await _seconds(lambda: store.put(PROBE_KEY, value))
+        skipped = known and scheme == "lmcache"  # which never overwrites
+        _say("Write", "not timed: it has an earlier check's chunk" if skipped else _rate(len(value) / write_seconds))
+        _say("Left behind", leftover)
+        copy = memoryview(bytearray(len(value)))
+        await read()
+        if not chunk.verify(PROBE, PROBE_KEY, copy):
+            raise StoreError("the store gave back other bytes than it was given")
+        speed = Speed(lookup_seconds, len(value) / await _median_seconds(read))
+        _say("Read", f"{_rate(speed.read_rate)}, one chunk at a time")
+        return speed
+
+
+async def _time_prefill(args: Args) -> Prefill:
+    from asyncllm.async_llm import AsyncLLM
+    from asyncllm.models.config import ModelConfig
+    from asyncllm.models.folder import find_folder
+    from asyncllm.ops.select import select_device, select_dtype
+    from asyncllm.sampling_params import SamplingParams
+
+    async with AsyncLLM.from_engine_args(args) as llm:
+        config = ModelConfig.read(find_folder(args.model))
+        length = min(PREFILL_TOKENS, llm.max_model_len - 1)
+
+        async def prefill() -> None:
+            tokens = random.choices(range(config.vocab_size), k=length)
+            async for _ in llm.generate({"prompt_token_ids": tokens}, SamplingParams(max_tokens=1)):
+                pass
+
+        seconds = min([await _seconds(prefill) for _ in range(2)])  # the first also warms up
+    item_size = select_dtype(args.dtype, config.dtype, select_device(args.device)).itemsize
+    return Prefill(2 * config.layers * config.kv_heads * config.head_size * item_size, length / seconds)
+
+
+async def _seconds(call: Callable[[], Awaitable[object]]) -> float:
+    start = time.perf_counter()
+    await call()
+    return time.perf_counter() - start
+
+
+async def _median_seconds(call: Callable[[], Awaitable[object]]) -> float:
+    times: list[float] = []
+    while len(times) < 15 and sum(times) < MEASURE_SECONDS:
+        times.append(await _seconds(call))
+    return statistics.median(times)
+
+
+def _rate(bytes_a_second: float) -> str:
+    return f"{bytes_a_second / 1e6:,.1f} MB/s"
+
+
+def _say(label: str, text: str) -> None:
+    typer.echo(f"{label:<13}{text}")

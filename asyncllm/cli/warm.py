@@ -1,0 +1,158 @@
+"""`asyncllm cache warm`: the KV of documents, stored before anyone asks about them."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import fields
+from enum import StrEnum
+from functools import partial
+from itertools import takewhile
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, NamedTuple
+
+import typer
+
+from asyncllm.args import AsyncEngineArgs as Args
+from asyncllm.cli.report import one_line_errors, start_logging
+from asyncllm.connectors.registry import SCHEMES
+from asyncllm.errors import StartupError, VLLMValidationError
+
+if TYPE_CHECKING:
+    from asyncllm.async_llm import AsyncLLM
+    from asyncllm.inputs import TokensPrompt
+
+CHUNKS_A_STEP = 8  # of the progress bar
+_SEQUELS = ("\n\nWhat", "\nWho", " Why", "?")  # a document's last tokens can merge with what follows
+
+
+class Place(StrEnum):
+    USER = "user"
+    SYSTEM = "system"
+    COMPLETION = "completion"
+
+
+class Framing(NamedTuple):
+    """How later requests will present a document."""
+
+    place: Place
+    system: str | None
+    cache_salt: str | None
+
+    def lasting_tokens(self, llm: "AsyncLLM", document: str) -> list[int]:
+        """The tokens that such a request starts with, whatever its question."""
+        columns = zip(*(self._tokens(llm, document, sequel) for sequel in _SEQUELS), strict=False)
+        return [column[0] for column in takewhile(lambda column: len(set(column)) == 1, columns)]
+
+    def _tokens(self, llm: "AsyncLLM", document: str, sequel: str) -> list[int]:
+        tokenizer = llm.get_tokenizer()
+        if self.place is Place.COMPLETION:
+            return tokenizer.encode(document + sequel)
+        turns = {"system": self.system, "user": sequel} | {self.place.value: document + sequel}
+        messages = [{"role": role, "content": content} for role, content in turns.items() if content is not None]
+        text = tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+        return tokenizer.encode(str(text), add_special_tokens=False)
+
+
+def warm(
+    context: typer.Context,
+    files: Annotated[list[Path], typer.Argument(help="Documents, in UTF-8.")],
+    model: Annotated[str, typer.Option(help="A Hugging Face name, or a folder.")],
+    kv_store: Annotated[list[str] | None, typer.Option(help=f"A URL: {SCHEMES}. It may repeat.")] = None,
+    place: Annotated[
+        Place, typer.Option("--as", help="Requests have the document at the start of this message, or of a completion.")
+    ] = Place.USER,
+    system: Annotated[str | None, typer.Option(help="The system message that comes before the user's.")] = None,
+    cache_salt: Annotated[str | None, typer.Option(help="The salt that requests will bring.")] = None,
+    kv_transfer_config: str | None = None,
+    kv_share_with_vllm: bool = False,
+    kv_hash_algorithm: str = Args.kv_hash_algorithm,
+    kv_chunk_size: int = Args.kv_chunk_size,
+    kv_cache_memory_bytes: int | None = None,
+    gpu_memory_utilization: float = Args.gpu_memory_utilization,
+    tokenizer: str | None = None,
+    revision: str | None = None,
+    chat_template: str | None = None,
+    dtype: str = Args.dtype,
+    device: str = Args.device,
+) -> None:
+    """Store the KV of documents ahead of time. Give the other flags the values that `serve` has."""
+    import uvloop
+
+    settings = {field.name: context.params[field.name] for field in fields(Args) if field.name in context.params}
+    settings["kv_store"] = kv_store or None
+    start_logging(logging.WARNING)
+    with one_line_errors():
+        if system is not None and place is not Place.USER:
+            raise StartupError("--system goes only with --as user")
+        for path in files:  # all are tried before the model loads
+            _read(path)
+        args = Args(**settings)
+        args.check()
+        args.kv_store = [url for url in args.kv_stores if not url.lower().startswith("mem:")]
+        args.kv_role = "kv_both"
+        if not args.kv_store:
+            raise StartupError("nothing would outlast this command: give a --kv-store other than mem://")
+        if not uvloop.run(_warm_all(args, files, Framing(place, system, cache_salt))):
+            raise typer.Exit(1)
+
+
+def _read(path: Path) -> str:
+    """Line ends stay as they are, since a request must have the same characters."""
+    try:
+        text = path.read_bytes().decode("utf-8-sig")
+    except OSError as error:
+        raise StartupError(f"can't read {path}: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        raise StartupError(f"{path} is not UTF-8 text: see byte {error.start}") from None
+    if "\0" in text:
+        raise StartupError(f"{path} is not UTF-8 text: it has a NUL byte")
+    return text
+
+
+async def _warm_all(args: Args, files: list[Path], framing: Framing) -> bool:
+    from rich.console import Console
+    from rich.progress import Progress
+
+    from asyncllm.async_llm import AsyncLLM
+
+    console, failures = Console(stderr=True), 0
+    async with AsyncLLM.from_engine_args(args) as llm:
+        for number, path in enumerate(files, 1):
+            document = _read(path)
+            try:
+                tokens = framing.lasting_tokens(llm, document)
+                with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
+                    bar = progress.add_task(f"File {number} of {len(files)}", total=len(tokens))
+                    outcome = await _store(llm, tokens, framing, args, partial(progress.advance, bar))
+            except (_NotStoredError, VLLMValidationError) as error:
+                failures += 1
+                typer.echo(f"error: {path}: {error}", err=True)
+            else:
+                note = "; requests must keep its CR line ends" if "\r" in document else ""
+                typer.echo(f"[{number}/{len(files)}] {path}: {outcome}{note}")
+    return not failures
+
+
+class _NotStoredError(Exception):
+    pass
+
+
+async def _store(
+    llm: "AsyncLLM", tokens: list[int], framing: Framing, args: Args, advance: Callable[[int], None]
+) -> str:
+    if len(tokens) >= llm.max_model_len:
+        raise _NotStoredError(f"it has {len(tokens)} tokens, and the model's context holds {llm.max_model_len}")
+    whole, stored = len(tokens) - len(tokens) % args.kv_chunk_size, 0
+    if not whole:
+        return f"nothing to store, as its {len(tokens)} tokens don't fill a chunk of {args.kv_chunk_size}"
+    while stored < whole:
+        end = min(stored + CHUNKS_A_STEP * args.kv_chunk_size, whole)
+        prompt: TokensPrompt = {"prompt_token_ids": tokens[:end]}
+        if framing.cache_salt is not None:
+            prompt["cache_salt"] = framing.cache_salt
+        if (reached := await llm.prefetch(prompt) * args.kv_chunk_size) < end:
+            raise _NotStoredError(
+                f"only {reached} of {len(tokens)} tokens are stored. Is the store up, and has it room?"
+            )
+        advance(end - stored)
+        stored = end
+    return f"{stored} of {len(tokens)} tokens are stored"

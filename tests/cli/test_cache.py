@@ -1,0 +1,143 @@
+"""`asyncllm cache warm` and `asyncllm cache check`."""
+
+import asyncio
+import re
+
+import pytest
+from typer.testing import CliRunner
+
+from asyncllm import AsyncLLM, SamplingParams
+from asyncllm.cli.check import Prefill, Speed, report_break_even
+from asyncllm.cli.document import write_document
+from asyncllm.cli.main import app
+from asyncllm.mocks import MockLmcacheServer
+from tests.redis_server import RedisServer
+
+DOCUMENT = write_document(2400, len).replace("\n", "\r\n")
+ASKED = f"{DOCUMENT}\n\nWho built it?"
+
+
+@pytest.fixture
+def cache(monkeypatch):
+    monkeypatch.setattr("uvloop.run", asyncio.run)  # libuv keeps a pipe open for the life of the process
+    for module in ("warm", "check"):
+        monkeypatch.setattr(f"asyncllm.cli.{module}.start_logging", lambda level: None)
+    return lambda *words: CliRunner().invoke(app, ["cache", *map(str, words)], catch_exceptions=False)
+
+
+@pytest.fixture
+def document(tmp_path):
+    (path := tmp_path / "document.txt").write_bytes(DOCUMENT.encode("utf-8-sig"))
+    return path
+
+
+@pytest.mark.parametrize(
+    ("flags", "turns", "salt"),
+    [
+        ([], {"user": ASKED}, None),
+        (["--system", "Be brief.", "--cache-salt", "s"], {"system": "Be brief.", "user": ASKED}, "s"),
+        (["--as", "system"], {"system": DOCUMENT, "user": "Who built it?"}, None),
+        (["--as", "completion"], None, None),
+    ],
+)
+def test_a_later_request_needs_the_very_chunks_that_were_warmed(
+    cache, document, tiny_model, mock_server, flags, turns, salt
+):
+    result = cache("warm", "--model", tiny_model, "--kv_store", mock_server.url, document, *flags)
+    assert result.exit_code == 0, result.output
+    assert re.fullmatch(r"\[1/1\] .*document.txt: 2304 of \d+ tokens are stored; .* CR line ends\n", result.stdout)
+    warmed = set(mock_server.chunks)
+    mock_server.evict()
+
+    async def ask():
+        async with AsyncLLM(tiny_model, kv_store=mock_server.url) as llm:
+            params, messages = SamplingParams(max_tokens=1), [{"role": r, "content": turns[r]} for r in turns or ()]
+            async for _ in llm.chat(messages, params, cache_salt=salt) if turns else llm.generate(ASKED, params):
+                pass
+
+    asyncio.run(ask())
+    assert set(mock_server.chunks) == warmed
+    assert len(warmed) == 9
+
+
+def test_one_bad_document_fails_the_command_and_spares_the_rest(cache, document, tiny_model, tmp_path):
+    (long := tmp_path / "long.txt").write_text("a" * 5000)
+    (short := tmp_path / "short.txt").write_text("a")
+    result = cache("warm", long, short, document, "--model", tiny_model, "--kv-store", (tmp_path / "kv").as_uri())
+    assert result.exit_code == 1
+    assert re.search(r"error: .*long.txt: it has \d+ tokens, and the model's context holds 4096", result.stderr)
+    assert "short.txt: nothing to store" in result.stdout
+    assert len(list(tmp_path.glob("kv/*.chunk"))) == 9
+
+
+def test_warming_a_store_that_is_down_fails(cache, document, tiny_model, mock_server):
+    mock_server.inject("refuse", on="connect")
+    result = cache("warm", document, "--model", tiny_model, "--kv-store", mock_server.url)
+    assert (result.exit_code, result.stdout) == (1, "")
+    assert "only 0 of" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [(None, "can't read"), ("é".encode("cp1252"), "not UTF-8"), ("a".encode("utf-16-le"), "NUL"), (b"a", "outlast")],
+)
+def test_warm_refuses_before_the_model_loads(cache, tmp_path, content, cause):
+    if content is not None:
+        (tmp_path / "file").write_bytes(content)
+    result = cache("warm", tmp_path / "file", "--model", tmp_path / "no-model", "--kv-store", "mem://")
+    assert result.exit_code == 1
+    assert cause in result.stderr
+
+
+@pytest.mark.parametrize("scheme", ["lm", "lmcache"])
+def test_any_number_of_checks_leave_one_chunk(cache, scheme):
+    with MockLmcacheServer(scheme=scheme) as server:
+        for _ in range(2):
+            result = cache("check", server.url)
+            assert re.search(r"Reach +yes.*\nProtocol +LMCache.*Read +[\d,.]+ MB/s", result.stdout, re.DOTALL)
+        assert len(server.chunks) == 1
+        assert not any(server.held.values())
+
+
+def test_a_check_leaves_no_file_and_finds_the_break_even(cache, tmp_path, tiny_model):
+    result = cache("check", (tmp_path / "new").as_uri(), "--model", tiny_model)
+    assert "1,024 bytes of KV each" in result.stdout
+    assert "Verdict" in result.stdout
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_check_of_redis_expires_and_shows_no_password(cache):
+    with RedisServer("--requirepass", "hunter2") as server:
+        good, bad = (
+            cache("check", f"redis://:{word}@127.0.0.1:{server.port}?ttl=999") for word in ("hunter2", "hunter3")
+        )
+        (name,) = server.ask("KEYS", "*", password="hunter2")
+        assert 0 < server.ask("TTL", name, password="hunter2") <= 60
+    assert (good.exit_code, bad.exit_code) == (0, 1)
+    assert "hunter" not in good.output + bad.output
+
+
+@pytest.mark.parametrize(
+    ("fault", "on", "cause"),
+    [("refuse", "connect", "LMCache server at"), ("corrupt", "get", "other bytes"), ("evict", "get", "lost")],
+)
+def test_a_check_names_the_fault(cache, mock_server, fault, on, cause):
+    mock_server.inject(fault, on=on)
+    result = cache("check", mock_server.url)
+    assert result.exit_code == 1
+    assert cause in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("speed", "verdict"),
+    [
+        (Speed(0.001, 200e6), "loading is 10.0x as fast as computing, from 256 tokens on"),
+        (Speed(0.3, 40e6), "loading is 2.0x as fast as computing, from 768 tokens on"),
+        (Speed(0.001, 5e6), "computing is 4.0x as fast as loading"),
+    ],
+)
+def test_the_break_even(speed, verdict, capsys):
+    report_break_even(speed, Prefill(token_bytes=20_000, tokens_a_second=1000))
+    printed = capsys.readouterr().out
+    assert "20.0 MB/s" in printed
+    assert verdict in printed
