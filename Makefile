@@ -5,7 +5,7 @@ NATIVE := CMakeLists.txt $(shell find ops/cpu -name '*.cpp' -o -name '*.h')
 # A GPU machine may have no network: without a .venv, use the Python that is there.
 GPU_PYTHON ?= $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
 
-.PHONY: install demo lmcache test test-cuda test-gpu sanitize lint bench
+.PHONY: install demo lmcache test test-cuda test-gpu sanitize lint bench bench-offload
 
 install: .venv/installed
 
@@ -34,6 +34,11 @@ sanitize: .venv/test-installed
 bench: .venv/test-installed
 	tests/bench/llama-install.sh
 	$(BIN)/python -m tests.bench.cpu $(ARGS)
+
+bench-offload: .venv/test-installed
+	tests/lmcache-install.sh
+	tests/redis-install.sh
+	$(BIN)/python -m tests.bench.offload $(ARGS)
 
 lint: .venv/test-installed
 	$(BIN)/ruff check

@@ -1,0 +1,223 @@
+"""Offload on the real servers, on the CPU, with the engine's own prefix cache cold. Each figure is a median."""
+
+import argparse
+import asyncio
+import json
+import logging
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import ExitStack, aclosing, asynccontextmanager, suppress
+from itertools import pairwise
+from pathlib import Path
+from statistics import median
+
+import uvloop
+
+from asyncllm import RequestOutputKind, SamplingParams
+from asyncllm.connectors import lm_wire
+from asyncllm.connectors.registry import open_store
+from asyncllm.connectors.store import ChunkSpec
+from tests.bench.restart import engine, first_token
+from tests.bench.workloads import Workload
+from tests.lmcache_server import VENV, real_lmcache_server, real_zeromq_server
+from tests.oracle import finish
+from tests.redis_server import RedisServer
+
+QUESTION_TOKENS = 32
+CHUNK_BYTES = 5_898_240
+REPEATS = 3
+
+
+def tokens(count):
+    return Workload(1, count, 1).prompts()[0]
+
+
+def after_restart(stores, prompt):
+    command = [sys.executable, "-m", "tests.bench.restart"]
+    return json.loads(subprocess.check_output(command, input=json.dumps([stores, prompt]).encode()))
+
+
+async def restarts(_):
+    with ExitStack() as stack:
+        urls = {"disk": Path(stack.enter_context(tempfile.TemporaryDirectory())).as_uri()}
+        for name, server in {"lm": real_lmcache_server, "lmcache": real_zeromq_server, "redis": RedisServer}.items():
+            urls[name] = stack.enter_context(server()).url
+        for length in (2048, 2048 + 128, 4096):
+            document = tokens(length)
+            async with engine(list(urls.values())) as llm:
+                await llm.prefetch({"prompt_token_ids": document})
+            turns = [
+                [after_restart(url, document + tokens(QUESTION_TOKENS))[0] for url in (None, *urls.values())]
+                for _ in range(REPEATS)
+            ]
+            cold, *warm = map(median, zip(*turns, strict=True))
+            hits = [f"{name} {1e3 * one:.0f} ms ({cold / one:.1f}x)" for name, one in zip(urls, warm, strict=True)]
+            print(f"First token after a restart, {length} tokens: cold {cold:.2f} s, {', '.join(hits)}", flush=True)
+
+
+async def read_rate(server):
+    spec = ChunkSpec("bench", "bfloat16", (2, 30, 256, 192))
+    keys, buffers = [b"\xff" + os.urandom(7) for _ in range(16)], [memoryview(bytearray(CHUNK_BYTES)) for _ in range(4)]
+    names = [lm_wire.chunk_key(spec, key) for key in keys]
+
+    async def ours():
+        async def read(share, buffer):
+            assert all([await store.get(key, buffer) for key in share])
+
+        start = time.perf_counter()
+        await asyncio.gather(*(read(keys[index::4], buffer) for index, buffer in enumerate(buffers)))
+        return time.perf_counter() - start
+
+    def bare():
+        start = time.perf_counter()
+        for name in names:
+            plain.sendall(lm_wire.Request(lm_wire.Command.GET, name).pack())
+            plain.recv(lm_wire.REPLY_SIZE, socket.MSG_WAITALL)
+            rest = buffers[0]
+            while rest:
+                rest = rest[plain.recv_into(rest) :]
+        return time.perf_counter() - start
+
+    def theirs():
+        print(*names, file=peer.stdin, flush=True)
+        return float(peer.stdout.readline())
+
+    command = [VENV / "bin/python", "-P", Path(__file__).with_name("lmcache_reader.py"), server.url]
+    settings = os.environ | {"PYTHONPATH": str(VENV / "0.5.6"), "LMCACHE_TRACK_USAGE": "false", "DO_NOT_TRACK": "1"}
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL, "text": True}
+    async with aclosing(open_store(server.url, spec)) as store:
+        for key in keys:
+            await store.put(key, memoryview(os.urandom(CHUNK_BYTES)))
+        plain = socket.create_connection(("127.0.0.1", server.port))
+        with plain, subprocess.Popen(command, env=settings, **pipes) as peer:
+            turns = [(theirs(), await ours(), bare()) for _ in range(21)]
+    lmcache, own, loop = (len(keys) * CHUNK_BYTES / median(one) / 1e6 for one in zip(*turns, strict=True))
+    print(f"lm:// read rate: {own:.0f} MB/s, {own / lmcache:.2f}x LMCache's client, {own / loop:.0%} of recv_into")
+
+
+async def storing(server):
+    """The time includes the last chunk's way to the server."""
+    load, ratios = Workload(4, 512, 16), []
+
+    async def seconds(llm):
+        start, prompts = time.perf_counter(), load.prompts()
+        await asyncio.gather(*(finish(llm, prompt, max_tokens=load.output_tokens, logprobs=None) for prompt in prompts))
+        while sum_of(llm, "asyncllm:kv_store_queued_bytes"):
+            await asyncio.sleep(0.005)
+        return time.perf_counter() - start
+
+    async with engine() as plain, engine(server.url) as offloading:
+        for turn in range(13):
+            times = {llm: await seconds(llm) for llm in [plain, offloading][:: (-1) ** turn]}
+            ratios.append(times[plain] / times[offloading])
+        assert sum_of(offloading, "asyncllm:kv_store_chunks_total", outcome="stored") == 13 * 8
+    low, middle, high = sorted(ratios[1:])[2], median(ratios[1:]), sorted(ratios[1:])[-3]
+    print(f"Throughput when all misses and is stored: {middle:.1%} of no store (most runs {low:.1%} to {high:.1%})")
+
+
+def sum_of(llm, name, **labels):
+    samples = [sample for metric in llm.registry.collect() for sample in metric.samples if sample.name == name]
+    assert samples, name
+    return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
+
+
+@asynccontextmanager
+async def throttled(port, rate):
+    """A proxy that passes `rate` bytes a second each way on each connection."""
+
+    async def pipe(reader, writer):
+        with suppress(ConnectionError):
+            while data := await reader.read(1 << 15):
+                writer.write(data)
+                await asyncio.sleep(len(data) / rate)
+        writer.close()
+
+    async def serve(client_reader, client_writer):
+        with suppress(asyncio.CancelledError):
+            reader, writer = await asyncio.open_connection("127.0.0.1", port)
+            await asyncio.gather(pipe(client_reader, writer), pipe(reader, client_writer))
+
+    proxy = await asyncio.start_server(serve, "127.0.0.1", 0)
+    yield f"lm://127.0.0.1:{proxy.sockets[0].getsockname()[1]}"
+    proxy.close()
+
+
+async def bad_stores(server):
+    """Each is a new engine's first request, so that no breaker has tripped yet."""
+
+    async def seconds(url, prompt):
+        llm = engine(url)
+        try:
+            return (await first_token(llm, prompt))[0]
+        finally:
+            await llm.aclose(timeout=0)
+
+    async def stalled(prompt):
+        server.process.suspend()
+        try:
+            return await seconds(server.url, prompt)
+        finally:
+            server.process.resume()
+
+    with socket.socket() as unheard:
+        unheard.bind(("127.0.0.1", 0))
+        down = f"lm://127.0.0.1:{unheard.getsockname()[1]}"
+        for length in (288, 2080):
+            prompt = tokens(length)
+            async with engine(server.url) as llm:
+                await llm.prefetch({"prompt_token_ids": prompt})
+            async with throttled(server.port, 1e6) as slow:
+                turns = [
+                    [
+                        await seconds(None, prompt),
+                        await seconds(down, prompt),
+                        await stalled(prompt),
+                        await seconds(slow, prompt),
+                    ]
+                    for _ in range(5)
+                ]
+            none, *bad = (1e3 * median(one) for one in zip(*turns, strict=True))
+            figures = "down {:.0f}, stalled {:.0f}, at 1 MB/s {:.0f}".format(*bad)
+            print(f"First token, {length} tokens, ms: no store {none:.0f} (bound {1.1 * none + 50:.0f}), {figures}")
+
+
+async def gaps(server):
+    document, ratios = tokens(4096), []
+    params = SamplingParams(max_tokens=1000, ignore_eos=True, temperature=0, output_kind=RequestOutputKind.DELTA)
+    async with engine(server.url) as llm:
+        await llm.prefetch({"prompt_token_ids": document})
+    for _ in range(7):
+        async with (
+            engine(server.url) as llm,
+            aclosing(llm.generate({"prompt_token_ids": tokens(32)}, params)) as stream,
+        ):
+            counts = llm._remote.tiers[0].stats.chunks  # a scrape for each token would itself be a load
+            usual = [await anext(stream) and time.perf_counter() for _ in range(40)]
+            loading, during = asyncio.create_task(first_token(llm, document + tokens(1))), usual[-1:]
+            while counts["loaded"] < 16 and not loading.done():
+                during.append(await anext(stream) and time.perf_counter())
+            assert (await loading)[1] == 4096
+        ratios.append(max(b - a for a, b in pairwise(during)) / median(b - a for a, b in pairwise(usual)))
+    print(
+        f"A stream's longest gap during a 94 MB load: {median(ratios):.1f}x its usual (worst of 7: {max(ratios):.1f}x)"
+    )
+
+
+BENCHMARKS = {function.__name__: function for function in (restarts, read_rate, storing, bad_stores, gaps)}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("benchmarks", nargs="*", help=", ".join(BENCHMARKS))
+    logging.getLogger("asyncllm").setLevel(logging.ERROR)
+    for name in parser.parse_args().benchmarks or BENCHMARKS:
+        with real_lmcache_server() as server:
+            uvloop.run(BENCHMARKS[name](server))
+
+
+if __name__ == "__main__":
+    main()
