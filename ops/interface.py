@@ -1,5 +1,6 @@
 """What every back end provides. A model is written once over this."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -27,6 +28,18 @@ DRAW_SETTINGS = np.dtype(
     ]
 )
 NO_TOKEN = -1
+
+
+class Curve(NamedTuple):
+    """The activation `x * sigmoid(linear * x + cubic * x**3)`."""
+
+    linear: float
+    cubic: float
+
+
+_GELU_SLOPE = 2 * math.sqrt(2 / math.pi)
+SILU = Curve(1.0, 0.0)
+ACTIVATIONS = {"silu": SILU, "gelu": Curve(_GELU_SLOPE, 0.044715 * _GELU_SLOPE)}  # GELU in its tanh form
 
 
 class UnsupportedError(ValueError):
@@ -134,12 +147,18 @@ class Ops(ABC):
         return EagerProgram(self.pool, self.activation_dtype, forward, buffer)
 
     @abstractmethod
-    def embed(self, batch: Batch, table: Matrix, out: Tensor) -> None:
-        """Look up each row's token. One that was to be drawn and is NO_TOKEN reads as token 0."""
+    def embed(self, batch: Batch, table: Matrix, out: Tensor, scale: float = 1) -> None:
+        """Look up each row's token, times `scale`. One that was to be drawn and is NO_TOKEN reads as token 0."""
 
     @abstractmethod
-    def add_rms_norm(self, x: Tensor | None, residual: Tensor, weight: Tensor, eps: float, out: Tensor) -> None:
-        """`residual += x`, then `out = rms_norm(residual) * weight`."""
+    def add_norm(
+        self, x: Tensor | None, residual: Tensor, weight: Tensor, eps: float, out: Tensor, bias: Tensor | None = None
+    ) -> None:
+        """`residual += x`, then `out` is its RMS norm, or with a `bias` its LayerNorm. `out` may be `residual`."""
+
+    @abstractmethod
+    def head_norm(self, qkv: Tensor, weight: Tensor, eps: float) -> None:
+        """RMS-norm a row's leading heads in place, one for each row of `weight`."""
 
     @abstractmethod
     def linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
@@ -150,18 +169,25 @@ class Ops(ABC):
         """Rotate the queries in place, and write rotated keys and values to each row's slot.
 
         `qkv` holds query, key and value heads in turn. Row p of `rope` is position p's cosines, then its
-        sines; element i of a head is paired with element i + head_size / 2.
+        sines. Only as many of a head's elements as it has are rotated, the first half paired with the second.
         """
 
     @abstractmethod
     def attention(
-        self, batch: Batch, qkv: Tensor, kv: KVCache, layer: int, scale: float, window: int, out: Tensor
+        self, batch: Batch, qkv: Tensor, kv: KVCache, layer: int, scale: float, window: int, out: Tensor, cap: float = 0
     ) -> None:
-        """Causal attention of the queries over the cache. A `window` above 0 keeps that many latest positions."""
+        """Causal attention of the queries over the cache. A `window` above 0 keeps that many latest positions.
+
+        A `cap` above 0 bounds the scaled scores, as `soft_cap` does.
+        """
 
     @abstractmethod
-    def gated_activation(self, gate_up: Tensor, out: Tensor) -> None:
-        """`out = silu(gate) * up`, where a row is gate then up."""
+    def activate(self, x: Tensor, out: Tensor, curve: Curve = SILU) -> None:
+        """`out = curve(x)`; or `curve(gate) * up`, if a row of `x` is twice as wide and holds those two."""
+
+    @abstractmethod
+    def soft_cap(self, logits: Tensor, cap: float) -> None:
+        """`logits = cap * tanh(logits / cap)`."""
 
     @abstractmethod
     def keep_logit_rows(self, batch: Batch, x: Tensor, out: Tensor) -> None:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from asyncllm.ops.batch import Batch
-from asyncllm.ops.interface import DRAW_SETTINGS, NO_TOKEN, KVCache, KVLayout, Matrix, Ops
+from asyncllm.ops.interface import DRAW_SETTINGS, NO_TOKEN, SILU, Curve, KVCache, KVLayout, Matrix, Ops
 from asyncllm.ops.pool import DevicePool
 
 WEIGHT_ONE = 2**31  # the sampling weight of the likeliest token
@@ -52,15 +52,24 @@ class ReferenceOps(Ops):
         shape = layout.chunk_shape(blocks * layout.block_size)
         return KVCache(torch.empty(shape, dtype=layout.dtype, device=self.device), layout, blocks)
 
-    def embed(self, batch: Batch, table: Matrix, out: Tensor) -> None:
+    def embed(self, batch: Batch, table: Matrix, out: Tensor, scale: float = 1) -> None:
         drawn = batch.drawn[(~batch.tokens).clamp(min=0)].clamp(min=0)
-        out.copy_(table.data[torch.where(batch.tokens < 0, drawn, batch.tokens)])
+        out.copy_(table.data[torch.where(batch.tokens < 0, drawn, batch.tokens)].float() * scale)
 
-    def add_rms_norm(self, x: Tensor | None, residual: Tensor, weight: Tensor, eps: float, out: Tensor) -> None:
+    def add_norm(
+        self, x: Tensor | None, residual: Tensor, weight: Tensor, eps: float, out: Tensor, bias: Tensor | None = None
+    ) -> None:
         if x is not None:
             residual += x
         wide = residual.float()
-        out.copy_(wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps) * weight)
+        if bias is None:
+            out.copy_(_rms_norm(wide, eps) * weight)
+        else:
+            out.copy_(_rms_norm(wide - wide.mean(-1, keepdim=True), eps) * weight + bias)
+
+    def head_norm(self, qkv: Tensor, weight: Tensor, eps: float) -> None:
+        heads = qkv[:, : weight.numel()].unflatten(1, weight.shape)
+        heads.copy_(_rms_norm(heads.float(), eps) * weight)
 
     def linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
         out.copy_(torch.nn.functional.linear(x.float(), matrix.data.float(), matrix.bias))
@@ -68,16 +77,17 @@ class ReferenceOps(Ops):
     def rope_write_kv(self, batch: Batch, qkv: Tensor, rope: Tensor, kv: KVCache, layer: int) -> None:
         kv_heads = kv.layout.kv_heads
         heads = qkv.unflatten(1, (-1, kv.layout.head_size))
-        cos, sin = rope[batch.positions, None].chunk(2, -1)
-        low, high = heads[:, :-kv_heads].float().chunk(2, -1)
-        rotated = torch.cat([low * cos - high * sin, high * cos + low * sin], -1)
+        half = rope.shape[1] // 2
+        cos, sin = rope[batch.positions, None].tensor_split([half], -1)
+        low, high, rest = heads[:, :-kv_heads].float().tensor_split([half, 2 * half], -1)
+        rotated = torch.cat([low * cos - high * sin, high * cos + low * sin, rest], -1)
         heads[:, : -2 * kv_heads] = rotated[:, :-kv_heads]
         real = batch.kv_slots >= 0
-        for half, values in enumerate((rotated[:, -kv_heads:], heads[:, -kv_heads:])):
-            kv.data[half, layer, batch.kv_slots[real]] = values[real].flatten(1).to(kv.layout.dtype)
+        for plane, values in enumerate((rotated[:, -kv_heads:], heads[:, -kv_heads:])):
+            kv.data[plane, layer, batch.kv_slots[real]] = values[real].flatten(1).to(kv.layout.dtype)
 
     def attention(
-        self, batch: Batch, qkv: Tensor, kv: KVCache, layer: int, scale: float, window: int, out: Tensor
+        self, batch: Batch, qkv: Tensor, kv: KVCache, layer: int, scale: float, window: int, out: Tensor, cap: float = 0
     ) -> None:
         _, kv_heads, head_size, block_size, _ = kv.layout
         for table, (first, end) in zip(batch.table_starts.tolist(), pairwise(batch.row_starts.tolist()), strict=True):
@@ -90,12 +100,17 @@ class ReferenceOps(Ops):
             queries = qkv[first:end, : out.shape[1]].float().unflatten(1, (kv_heads, -1, head_size))
             distance = positions[:, None] - seen
             hidden = (distance < 0) | (distance >= (window or len(seen)))
-            scores = (torch.einsum("qhgd,khd->hgqk", queries, keys) * scale).masked_fill(hidden, -math.inf)
+            scores = torch.einsum("qhgd,khd->hgqk", queries, keys) * scale
+            scores = (cap * torch.tanh(scores / cap) if cap else scores).masked_fill(hidden, -math.inf)
             out[first:end] = torch.einsum("hgqk,khd->qhgd", scores.softmax(-1), values).flatten(1)
 
-    def gated_activation(self, gate_up: Tensor, out: Tensor) -> None:
-        gate, up = gate_up.float().chunk(2, -1)
-        out.copy_(torch.nn.functional.silu(gate) * up)
+    def activate(self, x: Tensor, out: Tensor, curve: Curve = SILU) -> None:
+        gate, up = x.float().tensor_split([out.shape[1]], -1)
+        activated = gate * torch.sigmoid(curve.linear * gate + curve.cubic * gate**3)
+        out.copy_(activated * up if up.shape[1] else activated)
+
+    def soft_cap(self, logits: Tensor, cap: float) -> None:
+        logits.copy_(cap * torch.tanh(logits / cap))
 
     def keep_logit_rows(self, batch: Batch, x: Tensor, out: Tensor) -> None:
         out.copy_(x[batch.logit_rows])
@@ -126,6 +141,10 @@ class ReferenceOps(Ops):
         for index, block in enumerate(blocks):
             if block >= 0:
                 _by_block(kv.data, kv.layout)[:, :, block] = _by_block(chunk, kv.layout)[:, :, index]
+
+
+def _rms_norm(x: Tensor, eps: float) -> Tensor:
+    return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps)
 
 
 def _by_block(values: Tensor, layout: KVLayout) -> Tensor:

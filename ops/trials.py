@@ -14,8 +14,8 @@ from asyncllm.ops.interface import DRAW_SETTINGS, KVCache, KVLayout, Matrix, Ops
 
 # The copies come first: the other trials fill and read the cache through them.
 OP_NAMES = (
-    *("scatter_kv", "gather_kv", "embed", "add_rms_norm", "linear", "rope_write_kv", "attention"),
-    *("gated_activation", "keep_logit_rows", "lora_shrink", "lora_expand", "log_softmax", "draw"),
+    *("scatter_kv", "gather_kv", "embed", "add_norm", "head_norm", "linear", "rope_write_kv", "attention"),
+    *("activate", "soft_cap", "keep_logit_rows", "lora_shrink", "lora_expand", "log_softmax", "draw"),
 )
 RANK = 16
 
@@ -71,10 +71,16 @@ class Trials:
         nbytes = out.nbytes + out.numel() * self._ops.dtype.itemsize
         return Trial(partial(self._ops.embed, self._batch, self._matrix(), out), lambda: [out], nbytes)
 
-    def add_rms_norm(self) -> Trial:
+    def add_norm(self) -> Trial:
         x, residual, out = (self._activations(self._shape.width) for _ in range(3))
-        run = partial(self._ops.add_rms_norm, x, residual, self._random(torch.float32, x.shape[1]), 1e-5, out)
+        run = partial(self._ops.add_norm, x, residual, self._random(torch.float32, x.shape[1]), 1e-5, out)
         return Trial(run, lambda: [residual, out], 4 * x.nbytes)
+
+    def head_norm(self) -> Trial:
+        qkv, layout = self._qkv(), self._shape.layout
+        weight = self._random(torch.float32, self._shape.heads + layout.kv_heads, layout.head_size)
+        nbytes = 2 * self._rows * weight.numel() * qkv.itemsize
+        return Trial(partial(self._ops.head_norm, qkv, weight, 1e-5), lambda: [qkv], nbytes)
 
     def linear(self) -> Trial:
         x, out = self._activations(self._shape.width), self._activations(self._shape.outputs)
@@ -93,9 +99,13 @@ class Trials:
         run = partial(self._ops.attention, self._batch, qkv, self._kv, 0, 2 * layout.head_size**-0.5, 0, out)
         return Trial(run, lambda: [out], self._chunk.nbytes // layout.layers + 2 * out.nbytes)
 
-    def gated_activation(self) -> Trial:
+    def activate(self) -> Trial:
         gate_up, out = self._activations(2 * self._shape.outputs), self._activations(self._shape.outputs)
-        return Trial(partial(self._ops.gated_activation, gate_up, out), lambda: [out], 3 * out.nbytes)
+        return Trial(partial(self._ops.activate, gate_up, out), lambda: [out], 3 * out.nbytes)
+
+    def soft_cap(self) -> Trial:
+        logits = self._random(torch.float32, self._rows, self._shape.outputs)
+        return Trial(partial(self._ops.soft_cap, logits, 1.5), lambda: [logits], 2 * logits.nbytes)
 
     def keep_logit_rows(self) -> Trial:
         x, out = (self._activations(self._shape.width) for _ in range(2))

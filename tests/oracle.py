@@ -38,7 +38,8 @@ def scored_tokens(output):
 def load_transformers(model):
     from transformers import AutoModelForCausalLM
 
-    return AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32).eval()
+    # Only its eager attention applies a soft cap.
+    return AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32, attn_implementation="eager").eval()
 
 
 def transformers_logprobs(reference, output):

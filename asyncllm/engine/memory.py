@@ -11,7 +11,7 @@ from asyncllm.engine.plan import Work
 from asyncllm.engine.runner import Runner
 from asyncllm.errors import StartupError
 from asyncllm.kvcache.paged import PagedKV
-from asyncllm.models.llama import Llama
+from asyncllm.models.decoder import Decoder
 from asyncllm.ops.batch import StepLimits
 from asyncllm.ops.interface import KVLayout
 
@@ -21,7 +21,7 @@ HOST_KV_BYTES = 4 * GIB
 DEVICE_RESERVE_BYTES = GIB // 2
 
 
-def count_blocks(args: AsyncEngineArgs, model: Llama, layout: KVLayout, limits: StepLimits, free_before: int) -> int:
+def count_blocks(args: AsyncEngineArgs, model: Decoder, layout: KVLayout, limits: StepLimits, free_before: int) -> int:
     """`free_before` is what `free_bytes` gave before the weights were loaded."""
     block_bytes = layout.token_bytes * layout.block_size
     if asked := (args.num_gpu_blocks_override or 0) * block_bytes or args.kv_cache_memory_bytes:
@@ -56,7 +56,7 @@ def free_bytes(device: torch.device) -> int:
     return torch.cuda.mem_get_info(device)[0]
 
 
-def _free_during_largest_step(model: Llama, layout: KVLayout, limits: StepLimits) -> int:
+def _free_during_largest_step(model: Decoder, layout: KVLayout, limits: StepLimits) -> int:
     ops = model.ops
     runner = Runner(model, PagedKV(ops, layout, 1), limits)
     try:

@@ -9,12 +9,12 @@ import torch
 from asyncllm.engine.plan import PENDING_TOKEN, Outcome, Work
 from asyncllm.engine.sampler import Sampled, Sampler
 from asyncllm.kvcache.paged import PagedKV
-from asyncllm.models.llama import Llama
+from asyncllm.models.decoder import Decoder
 from asyncllm.ops.batch import BatchBuffer, Span, StepLimits
 
 
 class Runner:
-    def __init__(self, model: Llama, kv: PagedKV, limits: StepLimits, fingerprint: bytes = b"") -> None:
+    def __init__(self, model: Decoder, kv: PagedKV, limits: StepLimits, fingerprint: bytes = b"") -> None:
         self.ops = ops = model.ops
         self.kv = kv
         self.limits = limits

@@ -1,6 +1,5 @@
 """From settings and a model's folder to a runner."""
 
-import json
 import logging
 from contextlib import ExitStack
 from pathlib import Path
@@ -17,8 +16,9 @@ from asyncllm.errors import StartupError
 from asyncllm.kvcache.paged import PagedKV
 from asyncllm.models.checkpoint import Checkpoint, RandomWeights
 from asyncllm.models.config import ModelConfig
-from asyncllm.models.llama import Llama, matrix_elements
+from asyncllm.models.decoder import Decoder
 from asyncllm.models.loader import Loader
+from asyncllm.models.weights import matrix_elements
 from asyncllm.ops.batch import StepLimits
 from asyncllm.ops.interface import KVLayout, Ops, UnsupportedError
 from asyncllm.ops.select import select_device, select_dtype, select_ops
@@ -54,7 +54,7 @@ def build_runner(args: AsyncEngineArgs, folder: Path, config: ModelConfig, ops: 
     layout = KVLayout(config.layers, config.kv_heads, config.head_size, limits.block_size, ops.dtype)
     free_before = free_bytes(ops.device)
     ops.prepare(layout, config.heads)
-    digest = xxhash.xxh3_128(_describe(config, ops.dtype)) if args.kv_store else None
+    digest = xxhash.xxh3_128(config.describe_kv(limits.context) + str(ops.dtype).encode()) if args.kv_store else None
     model = _load_model(args, folder, config, ops, limits.context, digest)
     blocks = count_blocks(args, model, layout, limits, free_before)
     logger.info(
@@ -78,19 +78,13 @@ def _step_limits(args: AsyncEngineArgs, config: ModelConfig, device: torch.devic
     return StepLimits(rows, sequences, min(max(sequences, MIN_LOGIT_ROWS), rows), context, args.block_size)
 
 
-def _describe(config: ModelConfig, dtype: torch.dtype) -> bytes:
-    """All that shapes the KV besides the weights and the tokens. Stored chunks are keyed by these very bytes."""
-    sizes = ("hidden_size", "intermediate_size", "layers", "heads", "kv_heads", "head_size", "norm_eps", "rope")
-    return json.dumps({name: getattr(config, name) for name in sizes} | {"dtype": str(dtype)}, sort_keys=True).encode()
-
-
 def _load_model(
     args: AsyncEngineArgs, folder: Path, config: ModelConfig, ops: Ops, context: int, digest: xxhash.xxh3_128 | None
-) -> Llama:
+) -> Decoder:
     if args.load_format not in ("auto", "safetensors", "dummy"):
         raise StartupError(f"load_format must be auto, safetensors or dummy, not {args.load_format!r}")
     source = RandomWeights(args.seed, ops.device) if args.load_format == "dummy" else Checkpoint(folder)
     console = Console(stderr=True)
     with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
         task = progress.add_task("Loading weights", total=matrix_elements(config))
-        return Llama(config, Loader(source, ops, digest, lambda elements: progress.advance(task, elements)), context)
+        return Decoder(config, Loader(source, ops, digest, lambda elements: progress.advance(task, elements)), context)

@@ -1,15 +1,16 @@
 """What config.json and generation_config.json say about a model."""
 
+import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, Self
 
 from asyncllm.errors import StartupError
+from asyncllm.models.families import FAMILIES, Family, Settings
 from asyncllm.models.folder import read_json
-from asyncllm.models.rope import Rope, read_rope
+from asyncllm.models.rope import Rope, for_context, read_ropes
 
-ARCHITECTURE = "LlamaForCausalLM"
 _SAMPLING_DEFAULTS = {
     "temperature": "temperature",
     "top_p": "top_p",
@@ -18,59 +19,75 @@ _SAMPLING_DEFAULTS = {
     "repetition_penalty": "repetition_penalty",
     "max_new_tokens": "max_tokens",
 }
+_ACTIVATIONS = {"silu": "silu", "swish": "silu", "gelu_pytorch_tanh": "gelu", "gelu_new": "gelu", "gelu_fast": "gelu"}
+# Settings that would change the arithmetic in a way that we don't implement, and the value that we do.
+_REQUIRED = {
+    "scale_attn_weights": True,
+    "scale_attn_by_inverse_layer_idx": False,
+    "add_cross_attention": False,
+    "use_bidirectional_attention": False,
+}
 
 
 @dataclass(frozen=True)
 class ModelConfig:
+    family: Family
     vocab_size: int
+    max_positions: int
+    tied_embeddings: bool
+    logit_cap: float
+    dtype: str | None
+    eos_token_ids: frozenset[int]
+    generation_defaults: Mapping[str, Any]  # by SamplingParams' names
+
+    # These shape the KV.
     hidden_size: int
     intermediate_size: int
     layers: int
     heads: int
     kv_heads: int
     head_size: int
-    max_positions: int
     norm_eps: float
+    activation: str
+    attention_scale: float
+    attention_cap: float
+    windows: tuple[int, ...]  # by layer; 0 for none
     rope: Rope
-    attention_bias: bool
+    window_rope: Rope  # for the layers that have a window
+    qkv_bias: bool
+    attention_out_bias: bool
     mlp_bias: bool
-    tied_embeddings: bool
-    dtype: str | None
-    eos_token_ids: frozenset[int]
-    generation_defaults: Mapping[str, Any]  # by SamplingParams' names
 
     @classmethod
     def read(cls, folder: Path) -> Self:
-        config = {name: value for name, value in read_json(folder / "config.json").items() if value is not None}
+        family, config = _read_settings(folder)
         generation_file = folder / "generation_config.json"
         generation = read_json(generation_file) if generation_file.exists() else {}
-        _refuse_unsupported(config)
-        config.setdefault("max_position_embeddings", 2048)
 
         def size(name: str, default: int | None = None) -> int:
             value = config.get(name, default)
             if not isinstance(value, int) or value < 1:
+                name = family.aliases.get(name, name)
                 raise StartupError(f"config.json: {name} must be a positive integer, not {value!r}")
             return value
 
-        heads = size("num_attention_heads")
-        kv_heads = size("num_key_value_heads", heads)
+        def number(name: str, default: float) -> float:
+            value = config.get(name, default)
+            if not isinstance(value, int | float) or not (value > 0 or value == default):
+                raise StartupError(f"config.json: {name} must be a positive number, not {value!r}")
+            return float(value)
+
+        hidden, heads, layers = size("hidden_size"), size("num_attention_heads"), size("num_hidden_layers")
+        kv_heads, head_size = size("num_key_value_heads", heads), size("head_dim", hidden // heads)
         if heads % kv_heads:
             raise StartupError(f"config.json: {heads} attention heads can't share {kv_heads} key/value heads evenly")
+        rope, window_rope = ({}, {}) if family.names.positions else read_ropes(config, head_size)
         return cls(
+            family=family,
             vocab_size=size("vocab_size"),
-            hidden_size=size("hidden_size"),
-            intermediate_size=size("intermediate_size"),
-            layers=size("num_hidden_layers"),
-            heads=heads,
-            kv_heads=kv_heads,
-            head_size=size("head_dim", size("hidden_size") // heads),
-            max_positions=size("max_position_embeddings"),
-            norm_eps=float(config.get("rms_norm_eps", 1e-6)),
-            rope=read_rope(config),
-            attention_bias=bool(config.get("attention_bias")),
-            mlp_bias=bool(config.get("mlp_bias")),
+            max_positions=_extended_positions(size("max_position_embeddings"), rope),
             tied_embeddings=bool(config.get("tie_word_embeddings")),
+            logit_cap=number("final_logit_softcapping", 0),
             dtype=config.get("dtype", config.get("torch_dtype")),
             eos_token_ids=_token_ids(config.get("eos_token_id")) | _token_ids(generation.get("eos_token_id")),
             generation_defaults={
@@ -78,18 +95,86 @@ class ModelConfig:
                 for theirs, ours in _SAMPLING_DEFAULTS.items()
                 if generation.get(theirs) is not None
             },
+            hidden_size=hidden,
+            intermediate_size=size("intermediate_size", None if family.gated else 4 * hidden),
+            layers=layers,
+            heads=heads,
+            kv_heads=kv_heads,
+            head_size=head_size,
+            norm_eps=number("rms_norm_eps", 1e-6),
+            activation=_ACTIVATIONS[config.get("hidden_act", "silu")],
+            attention_scale=number("query_pre_attn_scalar", head_size) ** -0.5,
+            attention_cap=number("attn_logit_softcapping", 0),
+            windows=tuple(
+                size("sliding_window") if slides else 0 for slides in _sliding_layers(family, config, layers)
+            ),
+            rope=rope,
+            window_rope=window_rope,
+            qkv_bias=bool(config.get("qkv_bias", config.get("attention_bias"))),
+            attention_out_bias=bool(config.get("attention_bias")),
+            mlp_bias=bool(config.get("mlp_bias")),
         )
 
+    def describe_kv(self, context: int) -> bytes:
+        """All that shapes the KV besides the weights and the tokens. Stored chunks are keyed by these very bytes.
 
-def _refuse_unsupported(config: Mapping[str, Any]) -> None:
-    model_type = config.get("model_type")
-    architectures = config.get("architectures") or [ARCHITECTURE if model_type == "llama" else model_type]
-    if ARCHITECTURE not in architectures:
-        raise StartupError(f"architecture {architectures[0]!r} is not supported; {ARCHITECTURE} is")
-    if "quantization_config" in config:
-        raise StartupError("quantized checkpoints are not supported: use one in bfloat16, float16 or float32")
-    if config.get("hidden_act", "silu") not in ("silu", "swish"):
-        raise StartupError(f"hidden_act {config['hidden_act']!r} is not supported; 'silu' is")
+        Empty settings are left out, so that a field can be added without changing older models' keys.
+        """
+        names = [field.name for field in fields(self)]
+        settings = {name: getattr(self, name) for name in names[names.index("hidden_size") :]}
+        settings |= {name: for_context(settings[name], context) for name in ("rope", "window_rope")}
+        settings["family"] = self.family.model_type
+        return json.dumps({name: value for name, value in settings.items() if value}, sort_keys=True).encode()
+
+
+def _read_settings(folder: Path) -> tuple[Family, Settings]:
+    """The settings come under Llama's names, with the family's defaults, and without nulls."""
+    stored = read_json(folder / "config.json")
+    family = _find_family(stored)
+    text_model = stored.get("text_config")
+    config = {**family.defaults, **stored, **(text_model if isinstance(text_model, dict) else {}), **family.fixed}
+    config |= {ours: config[theirs] for ours, theirs in family.aliases.items() if config.get(theirs) is not None}
+    config = {name: value for name, value in config.items() if value is not None}
+    if quantization := config.get("quantization_config"):
+        method = quantization.get("quant_method") if isinstance(quantization, dict) else quantization
+        raise StartupError(f"quantized checkpoints ({method}) are not supported: use bfloat16, float16 or float32")
+    if config.get("hidden_act", "silu") not in list(_ACTIVATIONS):
+        raise StartupError(
+            f"hidden_act {config['hidden_act']!r} is not supported; these are: {', '.join(_ACTIVATIONS)}"
+        )
+    for name, value in _REQUIRED.items():
+        if config.get(name, value) != value:
+            raise StartupError(f"config.json: {name} = {config[name]!r} is not supported")
+    return family, config
+
+
+def _find_family(config: Settings) -> Family:
+    """A checkpoint of the bare decoder, as embedding models are saved, belongs to its family too."""
+    architectures = config.get("architectures")
+    architecture = str(architectures[0]) if isinstance(architectures, list) and architectures else None
+    for name, family in FAMILIES.items():
+        bare = architecture is None or architecture.endswith("Model")
+        if architecture == name or (bare and config.get("model_type") == family.model_type):
+            return family
+    unknown = architecture or config.get("model_type")
+    raise StartupError(f"architecture {unknown!r} is not supported; these are: {', '.join(FAMILIES)}")
+
+
+def _sliding_layers(family: Family, config: Settings, layers: int) -> list[bool]:
+    if family.slides is None or "sliding_window" not in config:
+        return [False] * layers
+    if (kinds := config.get("layer_types")) is None:
+        return [family.slides(config, layer) for layer in range(layers)]
+    if len(kinds) != layers or not all(kind in ("full_attention", "sliding_attention") for kind in kinds):
+        raise StartupError(f"config.json: layer_types must be full_attention or sliding_attention, {layers} times")
+    return [kind == "sliding_attention" for kind in kinds]
+
+
+def _extended_positions(positions: int, rope: Rope) -> int:
+    """YaRN is switched on by adding its settings to a config, which leaves max_position_embeddings as it was."""
+    if rope.get("rope_type") == "yarn":
+        return max(positions, int(rope["original_max_position_embeddings"] * rope["factor"]))
+    return positions
 
 
 def _token_ids(value: int | list[int] | None) -> frozenset[int]:

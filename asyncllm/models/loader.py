@@ -1,6 +1,6 @@
 """Moves weights from a source into a back end, and digests them on the way."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 import torch
 import xxhash
@@ -23,12 +23,15 @@ class Loader:
     def vector(self, name: str, size: int) -> Tensor:
         return torch.cat([slab.to(self.ops.device, torch.float32, copy=True) for slab in self._read(name, size)])
 
-    def matrix(self, parts: Mapping[str, int], inputs: int, bias: bool = False) -> Matrix:
+    def matrix(self, parts: Mapping[str, int], inputs: int, bias: bool = False, transposed: bool = False) -> Matrix:
         """Stack the modules in `parts`, which gives each one's outputs, so that one product serves them all."""
         matrix = self.ops.new_matrix(sum(parts.values()), inputs)
         row = 0
         for module, outputs in parts.items():
-            for slab in self._read(f"{module}.weight", outputs, inputs):
+            slabs: Iterable[Tensor] = self._read(f"{module}.weight", outputs, inputs)
+            if transposed:
+                slabs = [torch.cat(list(self._read(f"{module}.weight", inputs, outputs))).T.contiguous()]
+            for slab in slabs:
                 self.ops.fill_matrix(matrix, row, slab)
                 row += len(slab)
                 self._advance(slab.numel())

@@ -12,37 +12,67 @@ from asyncllm.errors import StartupError
 Rope = Mapping[str, Any]
 Frequencies = npt.NDArray[np.float64]
 
+_TRAINED = "original_max_position_embeddings"
 
-def read_rope(config: Mapping[str, Any]) -> Rope:
-    """One form for all spellings: `rope_type`, `rope_theta` and the kind's own settings."""
-    nested = config.get("rope_scaling") or config.get("rope_parameters") or {}
-    if not isinstance(nested, dict):
-        raise StartupError(f"config.json: the RoPE settings must be an object, not {nested!r}")
-    if "factor" in nested and not (nested.get("type") or nested.get("rope_type")):
-        raise StartupError(f"config.json: the RoPE settings {nested!r} have a factor but name no kind")
-    rope = {
-        "rope_type": nested.get("type", "default"),
-        "rope_theta": config.get("rope_theta") or (config.get("rope_parameters") or {}).get("rope_theta", 10000),
-        "partial_rotary_factor": config.get("partial_rotary_factor") or 1,
-    } | {name: value for name, value in nested.items() if value is not None and name != "type"}
-    if rope["rope_type"] not in list(_SCALINGS):
-        raise StartupError(f"RoPE kind {rope['rope_type']!r} is not supported; these are: {', '.join(_SCALINGS)}")
-    if rope["rope_type"] in ("llama3", "yarn"):
-        rope.setdefault("original_max_position_embeddings", config.get("max_position_embeddings"))
-    if rope.pop("partial_rotary_factor") != 1:
-        raise StartupError("partial_rotary_factor is not supported: RoPE must cover the whole head")
+
+def read_ropes(config: Mapping[str, Any], head_size: int) -> tuple[Rope, Rope]:
+    """For the layers without a window and for those with one, which differ only in Gemma 3."""
+    scaling, parameters = (config.get(name) or {} for name in ("rope_scaling", "rope_parameters"))
+    if not (isinstance(scaling, dict) and isinstance(parameters, dict)):
+        raise StartupError("config.json: rope_scaling and rope_parameters must be objects")
+    if "rope_local_base_freq" not in config:
+        rope = _read({"rope_theta": parameters.get("rope_theta")} | (scaling or parameters), config, head_size)
+        return rope, rope
+    full, sliding = (parameters.get(f"{kind}_attention") or {} for kind in ("full", "sliding"))
+    local = {"rope_theta": config["rope_local_base_freq"]} | sliding
+    return _read(full | scaling, config, head_size), _read(local, config, head_size)
+
+
+def _read(nested: Rope, config: Mapping[str, Any], head_size: int) -> Rope:
+    """One form for all spellings: `rope_type`, `rope_theta`, the `width` that is rotated, and the kind's own."""
+    rope = {name: value for name, value in nested.items() if value is not None}
+    kind = rope.pop("rope_type", rope.pop("type", None))
+    if kind is None and "factor" in rope:
+        raise StartupError(f"config.json: the RoPE settings {rope!r} have a factor but name no kind")
+    kind = "longrope" if kind in ("su", "yarn") and "long_factor" in rope else kind or "default"  # its early names
+    if kind not in list(_SCALINGS):
+        raise StartupError(f"RoPE kind {kind!r} is not supported; these are: {', '.join(_SCALINGS)}")
     try:
-        rope_table(rope, head_size=2, positions=1)
+        share = rope.pop("partial_rotary_factor", config.get("partial_rotary_factor", 1))
+        rope = {
+            "rope_theta": config.get("rope_theta", 10000),
+            **rope,
+            "rope_type": kind,
+            "width": int(head_size * share),
+        }
+        if rope["width"] % 2 or not 0 < rope["width"] <= head_size:
+            raise ValueError(f"it would rotate {rope['width']} of a head's {head_size} elements")
+        if kind in ("llama3", "yarn", "longrope"):
+            positions = config["max_position_embeddings"]
+            rope[_TRAINED] = config.get(_TRAINED, rope.get(_TRAINED, positions))
+            rope.setdefault("factor", positions / rope[_TRAINED])
+        for context in (1, 2**31):
+            rope_table(for_context(rope, context), positions=1)
     except KeyError as error:
-        raise StartupError(f"config.json: {rope['rope_type']} RoPE needs {error}") from error
+        raise StartupError(f"config.json: {kind} RoPE needs {error}") from error
     except (TypeError, ValueError, ArithmeticError) as error:
-        raise StartupError(f"config.json: the RoPE settings {nested!r} are not valid: {error}") from error
+        raise StartupError(f"config.json: the {kind} RoPE settings are not valid: {error}") from error
     return {name: float(value) if type(value) is int else value for name, value in rope.items()}
 
 
-def rope_table(rope: Rope, head_size: int, positions: int) -> npt.NDArray[np.float32]:
-    """Row p holds position p's cosines, then its sines."""
-    plain = float(rope["rope_theta"]) ** -(np.arange(0, head_size, 2) / head_size)
+def for_context(rope: Rope, context: int) -> Rope:
+    """LongRoPE has factors for short and for long texts. Switching between them would void the KV, so choose once."""
+    if rope.get("rope_type") != "longrope":
+        return rope
+    chosen = rope["long_factor" if context > rope[_TRAINED] else "short_factor"]
+    return {**rope, "long_factor": None, "short_factor": None, "factors": chosen}
+
+
+def rope_table(rope: Rope, positions: int) -> npt.NDArray[np.float32]:
+    """Row p holds position p's cosines, then its sines. A model without RoPE has empty rows."""
+    if not rope:
+        return np.empty((positions, 0), np.float32)
+    plain = float(rope["rope_theta"]) ** -(np.arange(0, rope["width"], 2) / rope["width"])
     frequencies, gain = _SCALINGS[rope["rope_type"]](rope, plain)
     # Models are trained on float32 angles. Their float64 cosines round to the same bits on any machine.
     angles = np.outer(np.arange(positions, dtype=np.float32), frequencies.astype(np.float32)).astype(np.float64)
@@ -55,14 +85,14 @@ def _blend(rope: Rope, plain: Frequencies, slowed_share: Frequencies) -> Frequen
 
 
 def _llama3(rope: Rope, plain: Frequencies) -> tuple[Frequencies, float]:
-    turns = plain * rope["original_max_position_embeddings"] / math.tau
+    turns = plain * rope[_TRAINED] / math.tau
     low, high = rope["low_freq_factor"], rope["high_freq_factor"]
     return _blend(rope, plain, (high - turns) / max(high - low, 1e-9)), 1
 
 
 def _yarn(rope: Rope, plain: Frequencies) -> tuple[Frequencies, float]:
     def pair_that_makes(turns: float) -> float:
-        return len(plain) * math.log(rope["original_max_position_embeddings"] / (turns * math.tau), rope["rope_theta"])
+        return len(plain) * math.log(rope[_TRAINED] / (turns * math.tau), rope["rope_theta"])
 
     def gain(strength: float) -> float:
         return 1 + 0.1 * strength * math.log(max(rope["factor"], 1))
@@ -77,10 +107,16 @@ def _yarn(rope: Rope, plain: Frequencies) -> tuple[Frequencies, float]:
     return frequencies, rope.get("attention_factor", gain(1))
 
 
+def _longrope(rope: Rope, plain: Frequencies) -> tuple[Frequencies, float]:
+    gain = math.sqrt(1 + math.log(max(rope["factor"], 1), rope[_TRAINED]))
+    return plain / np.array(rope["factors"], np.float64).reshape(plain.shape), rope.get("attention_factor", gain)
+
+
 # Each gives the frequencies, and a gain on the table.
 _SCALINGS: dict[str, Callable[[Rope, Frequencies], tuple[Frequencies, float]]] = {
     "default": lambda rope, plain: (plain, 1),
     "linear": lambda rope, plain: (plain / float(rope["factor"]), 1),
     "llama3": _llama3,
     "yarn": _yarn,
+    "longrope": _longrope,
 }

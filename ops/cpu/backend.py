@@ -10,7 +10,7 @@ from asyncllm.ops.batch import Batch, BatchBuffer
 from asyncllm.ops.cpu.host import Arena, usable_cores
 from asyncllm.ops.cpu.library import DTYPES, Calls, Counts, Field, Kernels, Kind
 from asyncllm.ops.cpu.recording import Recording
-from asyncllm.ops.interface import DRAW_SETTINGS, KVCache, KVLayout, Matrix, Ops, UnsupportedError
+from asyncllm.ops.interface import DRAW_SETTINGS, SILU, Curve, KVCache, KVLayout, Matrix, Ops, UnsupportedError
 from asyncllm.ops.pool import DevicePool
 from asyncllm.ops.program import Forward, Program, Scratch
 
@@ -79,15 +79,31 @@ class CpuOps(Ops):
             self._recorder.recording = None
         return recording
 
-    def embed(self, batch: Batch, table: Matrix, out: Tensor) -> None:
+    def embed(self, batch: Batch, table: Matrix, out: Tensor, scale: float = 1) -> None:
         rows = len(batch.tokens)
-        self._call(Kind.EMBED, rows, batch.tokens, batch.drawn, *_matrix(table), _checked(out, rows, table.inputs))
+        self._call(
+            Kind.EMBED,
+            rows,
+            batch.tokens,
+            batch.drawn,
+            *_matrix(table),
+            float(scale),
+            _checked(out, rows, table.inputs),
+        )
 
-    def add_rms_norm(self, x: Tensor | None, residual: Tensor, weight: Tensor, eps: float, out: Tensor) -> None:
+    def add_norm(
+        self, x: Tensor | None, residual: Tensor, weight: Tensor, eps: float, out: Tensor, bias: Tensor | None = None
+    ) -> None:
         rows, width = residual.shape
         for tensor in (residual, out) if x is None else (x, residual, out):
             _checked(tensor, rows, width)
-        self._call(Kind.ADD_RMS_NORM, rows, x, residual, _checked(weight, width), width, float(eps), out)
+        bias = None if bias is None else _checked(bias, width)
+        self._call(Kind.ADD_NORM, rows, x, residual, _checked(weight, width), bias, width, float(eps), out)
+
+    def head_norm(self, qkv: Tensor, weight: Tensor, eps: float) -> None:
+        (rows, width), (heads, head_size) = qkv.shape, weight.shape
+        _checked(qkv, rows, max(width, heads * head_size))
+        self._call(Kind.HEAD_NORM, rows, qkv, width, _checked(weight, heads, head_size), heads, head_size, float(eps))
 
     def linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
         rows = len(x)
@@ -98,11 +114,13 @@ class CpuOps(Ops):
     def rope_write_kv(self, batch: Batch, qkv: Tensor, rope: Tensor, kv: KVCache, layer: int) -> None:
         rows, width = len(batch.positions), (_query_heads(qkv, kv) + 2 * kv.layout.kv_heads) * kv.layout.head_size
         _checked(qkv, rows, width)
-        _checked(rope, len(rope), kv.layout.head_size)
-        self._call(Kind.ROPE_WRITE_KV, rows, batch.positions, batch.kv_slots, qkv, width, rope, *_layer(kv, layer))
+        rotated = _checked(rope, len(rope), min(rope.shape[1], kv.layout.head_size)).shape[1]
+        self._call(
+            Kind.ROPE_WRITE_KV, rows, batch.positions, batch.kv_slots, qkv, width, rope, rotated, *_layer(kv, layer)
+        )
 
     def attention(
-        self, batch: Batch, qkv: Tensor, kv: KVCache, layer: int, scale: float, window: int, out: Tensor
+        self, batch: Batch, qkv: Tensor, kv: KVCache, layer: int, scale: float, window: int, out: Tensor, cap: float = 0
     ) -> None:
         rows, heads, head_size = len(batch.positions), _query_heads(qkv, kv), kv.layout.head_size
         _checked(qkv, rows, qkv.shape[1])
@@ -110,12 +128,28 @@ class CpuOps(Ops):
         tables = (batch.positions, batch.row_starts, batch.table_starts, batch.block_tables)
         floats = self.kernels.attention_scratch(rows * heads, kv.blocks * kv.layout.block_size, head_size)
         with self._scratch() as scratch:
-            fields = (qkv, heads, *_layer(kv, layer), float(scale), window, out, scratch.take(1, floats), floats)
+            fields = (
+                qkv,
+                heads,
+                *_layer(kv, layer),
+                float(scale),
+                float(cap),
+                window,
+                out,
+                scratch.take(1, floats),
+                floats,
+            )
             self._call(Kind.ATTENTION, rows, *tables, *fields, sequences=len(batch.table_starts))
 
-    def gated_activation(self, gate_up: Tensor, out: Tensor) -> None:
+    def activate(self, x: Tensor, out: Tensor, curve: Curve = SILU) -> None:
         rows, width = out.shape
-        self._call(Kind.GATED_ACTIVATION, rows, _checked(gate_up, rows, 2 * width), width, _checked(out, rows, width))
+        gated = x.shape[1] != width
+        _checked(x, rows, (1 + gated) * width)
+        self._call(Kind.ACTIVATE, rows, x, width, gated, *map(float, curve), _checked(out, rows, width))
+
+    def soft_cap(self, logits: Tensor, cap: float) -> None:
+        rows, vocab = logits.shape
+        self._call(Kind.SOFT_CAP, rows, _checked(logits, rows, vocab), vocab, float(cap))
 
     def keep_logit_rows(self, batch: Batch, x: Tensor, out: Tensor) -> None:
         rows, width = len(batch.logit_rows), x.shape[1]

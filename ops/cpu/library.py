@@ -34,17 +34,19 @@ Field = Tensor | int | float | None
 class Kind(IntEnum):
     PACK = 0
     EMBED = 1
-    ADD_RMS_NORM = 2
+    ADD_NORM = 2
     LINEAR = 3
     ROPE_WRITE_KV = 4
     ATTENTION = 5
-    GATED_ACTIVATION = 6
+    ACTIVATE = 6
     KEEP_ROWS = 7
     LORA_SHRINK = 8
     LORA_EXPAND = 9
     LOG_SOFTMAX = 10
     DRAW = 11
     COPY_KV = 12
+    HEAD_NORM = 13
+    SOFT_CAP = 14
 
 
 class Counts(NamedTuple):

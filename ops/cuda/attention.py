@@ -60,6 +60,7 @@ def _attend(
     splits: int,
     window: int,
     scale: float,
+    squeeze: float,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     HEAD_SIZE: tl.constexpr,
@@ -110,6 +111,8 @@ def _attend(
             place = (slot * KV_HEADS + kv_head)[:, None] * HEAD_SIZE + dim
             written = (key < end_key)[:, None] & (dim < HEAD_SIZE)
             scores = tl.dot(query, tl.trans(tl.load(keys + place, written, 0.0)))
+            if squeeze is not None:  # a soft cap's tanh; `scale` then holds the cap
+                scores = 1 - 2 / (tl.exp2(tl.minimum(scores * squeeze, 64.0)) + 1)
             distance = position[:, None] - key[None, :]
             scores = tl.where((distance >= 0) & (distance < window), scores, -float("inf"))
             top = tl.maximum(peak, tl.ceil(tl.max(scores, 1) * scale))
@@ -177,6 +180,7 @@ def attention(
     layer: int,
     scale: float,
     window: int,
+    cap: float,
     out: Tensor,
 ) -> None:
     """`workspace` gives that many float32s, which stay valid for a recording."""
@@ -203,8 +207,9 @@ def attention(
         "num_warps": 4 if head_size <= 128 else 8,
         "num_stages": 3,
     }
+    scales = (cap * LOG2_E, 2 * scale / cap * LOG2_E) if cap else (scale * LOG2_E, None)
     tables = (batch.positions, batch.row_starts, batch.table_starts, batch.block_tables)
-    arguments = (qkv, kv.data[0, layer], kv.data[1, layer], *tables, partials, out, *sizes, scale * LOG2_E)
+    arguments = (qkv, kv.data[0, layer], kv.data[1, layer], *tables, partials, out, *sizes, *scales)
     runtime.launch_triton(_attend, (programs, lanes), arguments, shared | options)
     if apart:
         merging = (partials, batch.positions, batch.row_starts, out, *sizes)

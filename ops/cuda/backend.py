@@ -15,7 +15,7 @@ from asyncllm.ops.check import failing_ops
 from asyncllm.ops.cuda import attention, matmul
 from asyncllm.ops.cuda.graphs import GraphProgram
 from asyncllm.ops.cuda.runtime import Argument, Direction, Runtime
-from asyncllm.ops.interface import Download, KVCache, KVLayout, Matrix, UnsupportedError
+from asyncllm.ops.interface import SILU, Curve, Download, KVCache, KVLayout, Matrix, UnsupportedError
 from asyncllm.ops.pool import Block, DevicePool
 from asyncllm.ops.program import Forward, Program, Scratch
 from asyncllm.ops.reference import ReferenceOps
@@ -111,20 +111,28 @@ class CudaOps(ReferenceOps):
             return GraphProgram(self.runtime, self.pool, self.dtype, forward, buffer)
         return super().record(forward, buffer)
 
-    def embed(self, batch: Batch, table: Matrix, out: Tensor) -> None:
+    def embed(self, batch: Batch, table: Matrix, out: Tensor, scale: float = 1) -> None:
         width = table.inputs // PACK
-        self._launch("rows.gather_rows", out, width, table.data, batch.tokens, batch.drawn, out, width)
+        self._launch("rows.gather_rows", out, width, table.data, batch.tokens, batch.drawn, out, width, float(scale))
 
     def keep_logit_rows(self, batch: Batch, x: Tensor, out: Tensor) -> None:
         width = x.shape[1] // PACK
-        self._launch("rows.gather_rows", out, width, x, batch.logit_rows, None, out, width)
+        self._launch("rows.gather_rows", out, width, x, batch.logit_rows, None, out, width, 1.0)
 
-    def add_rms_norm(self, x: Tensor | None, residual: Tensor, weight: Tensor, eps: float, out: Tensor) -> None:
+    def add_norm(
+        self, x: Tensor | None, residual: Tensor, weight: Tensor, eps: float, out: Tensor, bias: Tensor | None = None
+    ) -> None:
         width = out.shape[1] // PACK
         if width > NORM_PACKS_A_THREAD * MAX_THREADS:
             raise UnsupportedError(f"a hidden size of {out.shape[1]} is too wide: pass --backend reference")
         threads = -(-width // NORM_PACKS_A_THREAD)
-        self._launch_block_a_row("rows.add_rms_norm", out, threads, x, residual, weight, out, width, float(eps))
+        self._launch_block_a_row("rows.add_norm", out, threads, x, residual, weight, bias, out, width, float(eps))
+
+    def head_norm(self, qkv: Tensor, weight: Tensor, eps: float) -> None:
+        heads, packs = weight.shape[0], weight.shape[1] // PACK
+        lanes = 1 << (packs - 1).bit_length()
+        sizes = (qkv.shape[1] // PACK, heads, packs, lanes)
+        self._launch("rows.head_norm", qkv, heads * lanes, qkv, weight, *sizes, float(eps))
 
     def linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
         if self.exact or x.shape[0] <= FEW_ROWS or matrix.bias is not None:
@@ -138,16 +146,23 @@ class CudaOps(ReferenceOps):
         kv_heads, half = kv.layout.kv_heads, kv.layout.head_size // 2 // PACK
         all_heads = qkv.shape[1] // kv.layout.head_size
         tensors = (qkv, rope, batch.positions, batch.kv_slots, kv.data[0, layer], kv.data[1, layer])
-        self._launch("kv.rope_write_kv", qkv, all_heads * half, *tensors, all_heads - 2 * kv_heads, kv_heads, half)
+        if rope.shape[1] % (2 * PACK):
+            raise UnsupportedError(f"RoPE covers {rope.shape[1]} elements, no multiple of 16: pass --backend reference")
+        sizes = (all_heads - 2 * kv_heads, kv_heads, half, rope.shape[1] // 2 // PACK)
+        self._launch("kv.rope_write_kv", qkv, all_heads * half, *tensors, *sizes)
 
     def attention(
-        self, batch: Batch, qkv: Tensor, kv: KVCache, layer: int, scale: float, window: int, out: Tensor
+        self, batch: Batch, qkv: Tensor, kv: KVCache, layer: int, scale: float, window: int, out: Tensor, cap: float = 0
     ) -> None:
-        attention.attention(self.runtime, self._workspace, batch, qkv, kv, layer, scale, window, out)
+        attention.attention(self.runtime, self._workspace, batch, qkv, kv, layer, scale, window, cap, out)
 
-    def gated_activation(self, gate_up: Tensor, out: Tensor) -> None:
+    def activate(self, x: Tensor, out: Tensor, curve: Curve = SILU) -> None:
         width = out.shape[1] // PACK
-        self._launch("rows.gated_activation", out, width, gate_up, out, width)
+        self._launch("rows.activate", out, width, x, out, width, x.shape[1] != out.shape[1], *map(float, curve))
+
+    def soft_cap(self, logits: Tensor, cap: float) -> None:
+        grid = (-(-logits.numel() // (4 * THREADS)), 1)
+        self.runtime.launch("rows.soft_cap", self.dtype, grid, THREADS, (logits, logits.numel(), float(cap)))
 
     def lora_shrink(self, x: Tensor, a: Tensor, slots: Tensor, scale: float, out: Tensor) -> None:
         slot_count, rank, inputs = a.shape

@@ -15,7 +15,7 @@ import uvloop
 
 from asyncllm import AsyncLLM, RequestOutputKind, SamplingParams
 from asyncllm.models.config import ModelConfig
-from asyncllm.models.llama import matrix_elements
+from asyncllm.models.weights import matrix_elements
 from asyncllm.ops.select import select_device, select_ops
 from asyncllm.ops.timing import measure_bandwidth
 from tests.bench import workloads

@@ -14,7 +14,7 @@ from tests.cuda.host import HostRuntime
 
 ops = CudaOps(HostRuntime(), torch.float16)
 one_row_short = ops.pool.get(3 * 128 * 2).view(torch.float16, 3, 128)
-ops.gated_activation(one_row_short, torch.empty(4, 64, dtype=torch.float16))
+ops.activate(one_row_short, torch.empty(4, 64, dtype=torch.float16))
 """
 
 
@@ -38,7 +38,7 @@ def test_the_lane_catches_a_planted_overrun():
     result = run_sanitized("-c", PLANTED_FAULT)
     assert result.returncode != 0
     assert "heap-buffer-overflow" in result.stderr
-    assert "gated_activation" in result.stderr
+    assert "activate" in result.stderr
 
 
 def test_the_kernels_are_clean():

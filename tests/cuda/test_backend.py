@@ -93,7 +93,7 @@ def test_a_wrong_kernel_is_replaced_with_a_warning_and_a_metric(make_ops, tmp_pa
     (kernels / "lora.cu").write_text("does not compile")
     layout = KVLayout(2, 1, 64, 16, torch.float16)
     monkeypatch.setattr("asyncllm.ops.check.BATCHES", [[(3, 2)]])
-    with pytest.raises(UnsupportedError, match=r"gated_activation failed its check.*--exact"):
+    with pytest.raises(UnsupportedError, match=r"activate failed its check.*--exact"):
         make_ops(runtime=HostRuntime(kernels)).prepare(layout, heads=1)
 
     ops = make_ops(runtime=HostRuntime(kernels), exact=False)
@@ -101,12 +101,12 @@ def test_a_wrong_kernel_is_replaced_with_a_warning_and_a_metric(make_ops, tmp_pa
     with caplog.at_level(logging.WARNING):
         llm = AsyncLLM(str(write_tiny_llama(tmp_path, dtype=torch.float16)), **ENGINE)
     try:
-        assert ops.replaced_kernels == ["gated_activation", "lora_shrink", "lora_expand"]
-        assert "gated_activation failed its check (relative error" in caplog.text
+        assert ops.replaced_kernels == ["activate", "lora_shrink", "lora_expand"]
+        assert "activate failed its check (relative error" in caplog.text
         (metric,) = (one for one in llm.registry.collect() if one.name == "asyncllm:replaced_kernels")
         assert metric.samples[0].value == 3
         out = torch.empty(1, 8, dtype=ops.dtype)
-        ops.gated_activation(torch.ones(1, 16, dtype=ops.dtype), out)
+        ops.activate(torch.ones(1, 16, dtype=ops.dtype), out)
         assert out[0].tolist() == pytest.approx([0.731] * 8, abs=1e-3)
     finally:
         llm.shutdown()

@@ -11,6 +11,7 @@ from asyncllm import AsyncLLM
 from asyncllm.errors import StartupError
 from asyncllm.mocks import MockLmcacheServer
 from tests.checkpoints import write_tiny_llama
+from tests.families import CONFIGS, write_family
 from tests.oracle import finish, load_transformers, mean_error, random_prompt, run_together, scored_tokens
 
 ENGINE = {"device": "cuda", "kv_cache_memory_bytes": 2**28, "max_num_seqs": 48}
@@ -35,6 +36,15 @@ def test_logprobs_agree_with_transformers(model, dtype, bound, exact):
     reference = load_transformers(model)
     for output in run_together(model, PROMPTS[:4], ENGINE | {"dtype": dtype, "exact": exact}, prompt_logprobs=0):
         assert mean_error(reference, output) < bound
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_each_family_agrees_with_transformers_and_is_exact(tmp_path, name):
+    folder, prompts = write_family(tmp_path, name, torch.float16), PROMPTS[3:8]
+    outputs, reference = run_together(folder, prompts, EXACT, prompt_logprobs=0), load_transformers(folder)
+    assert mean_error(reference, outputs[0]) < 0.01
+    chunked = run_together(folder, prompts, EXACT | {"max_num_batched_tokens": 9}, prompt_logprobs=0)
+    assert [*map(scored_tokens, chunked)] == [*map(scored_tokens, outputs)]
 
 
 @pytest.mark.parametrize("params", [{}, SEEDED, {"repetition_penalty": 1.3, "logit_bias": {5: 2}}], ids=str)

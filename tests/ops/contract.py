@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from asyncllm.ops.batch import NO_SLOT, Span
-from asyncllm.ops.interface import NO_TOKEN
+from asyncllm.ops.interface import ACTIVATIONS, NO_TOKEN
 from asyncllm.ops.reference import ReferenceOps
 from tests.ops.steps import (
     NAN,
@@ -72,13 +72,33 @@ def linear(ops, x, weight, dtype=None):
 
 def norm(ops, x, residual):
     residual, out = residual.clone(), poisoned(ops, *residual.shape)
-    ops.add_rms_norm(x, residual, randn(3, residual.shape[1]).to(ops.device), 0.1, out)
+    ops.add_norm(x, residual, randn(3, residual.shape[1]).to(ops.device), 0.1, out)
     return [residual, out]
+
+
+def family_ops(ops, width=584, head_size=96):
+    """What Llama does not use: LayerNorm, a norm in place, norms of heads, GELU with a gate and without, a soft cap."""
+    weight, bias = (randn(seed, width).to(ops.device) for seed in (3, 4))
+    residual, normed, in_place = (
+        activations(ops, 1, 5, width) + 2,
+        poisoned(ops, 5, width),
+        activations(ops, 2, 5, width),
+    )
+    ops.add_norm(activations(ops, 0, 5, width), residual, weight, 0.1, normed, bias)
+    ops.add_norm(None, in_place, weight, 0.1, in_place)
+    qkv = activations(ops, 5, 5, 7 * head_size)
+    ops.head_norm(qkv, randn(6, 5, head_size).to(ops.device), 0.1)
+    activated = [poisoned(ops, 5, width) for _ in range(2)]
+    for parts, out in enumerate(activated, 1):
+        ops.activate(activations(ops, 7, 5, parts * width) * 2, out, ACTIVATIONS["gelu"])
+    logits = (randn(8, 3, 1029) * torch.tensor([[0.1], [3], [1000]])).to(ops.device)
+    ops.soft_cap(logits, 2)
+    return [residual, normed, in_place, qkv, *activated, logits]
 
 
 def gate(ops, gate_up):
     out = poisoned(ops, len(gate_up), gate_up.shape[1] // 2)
-    ops.gated_activation(gate_up, out)
+    ops.activate(gate_up, out)
     return out
 
 
@@ -96,10 +116,10 @@ def expand(ops, rank, outputs, width, offset, add):
     return out
 
 
-def mixed_attention(ops, window=0, padding=0, **shape):
+def mixed_attention(ops, window=0, padding=0, cap=0, **shape):
     sequences = Sequences(ops, [70, 33, 1, 48, 20], **shape)
     sequences.write([(0, 0, 37), (1, 0, 32), (3, 0, 47)])
-    return sequences.attend([(1, 32, 33), (0, 37, 70), (2, 0, 1), (4, 0, 20), (3, 47, 48)], window, padding)
+    return sequences.attend([(1, 32, 33), (0, 37, 70), (2, 0, 1), (4, 0, 20), (3, 47, 48)], window, padding, cap=cap)
 
 
 def rope_and_kv(ops, **shape):
@@ -149,18 +169,18 @@ class OpsContract:
         sequences, out = Sequences(ops, [4]), poisoned(ops, 4, 64)
         sequences.buffer.drawn[:3] = int32s(ops, [9, NO_TOKEN, 31])
         batch = sequences.buffer.load([Span([~2, 5, ~0, ~1], 0, sequences.tables[0], 0)])
-        ops.embed(batch, matrix(ops, 0, 40, 64), out)
-        assert torch.equal(out.float().cpu(), weights(ops, 0, 40, 64)[[31, 5, 9, 0]].float())
+        ops.embed(batch, matrix(ops, 0, 40, 64), out, scale=4)
+        assert torch.equal(out.float().cpu(), 4 * weights(ops, 0, 40, 64)[[31, 5, 9, 0]].float())
 
     # Rows
 
     @pytest.mark.parametrize("width", [64, 584])
     @pytest.mark.parametrize("add", [True, False])
-    def test_add_rms_norm(self, ops, width, add):
+    def test_add_norm(self, ops, width, add):
         check(ops, lambda ops: norm(ops, activations(ops, 0, 9, width) if add else None, activations(ops, 1, 9, width)))
 
     @pytest.mark.parametrize("width", [8, 520])
-    def test_gated_activation(self, ops, width):
+    def test_activate(self, ops, width):
         def compute(ops):
             gate_up = activations(ops, 0, 9, 2 * width)
             gate_up[0, :5] = torch.tensor([0, -96, 96, -1024, 1024])
@@ -172,6 +192,9 @@ class OpsContract:
         x, residual = activations(ops, 0, 21, 592), activations(ops, 1, 21, 592)
         check_alike(ops, norm(ops, x[13:14], residual[13:14])[1], norm(ops, x, residual)[1][13:14])
         check_alike(ops, gate(ops, x[13:14]), gate(ops, x)[13:14])
+
+    def test_the_ops_of_other_families(self, ops):
+        check(ops, family_ops)
 
     def test_keep_logit_rows(self, ops):
         sequences, x, out = Sequences(ops, [5, 3, 2]), activations(ops, 0, 10, 72), poisoned(ops, 3, 72)
@@ -198,7 +221,11 @@ class OpsContract:
 
     # KV and attention
 
-    @pytest.mark.parametrize("shape", [{}, {"heads": 3, "kv_heads": 1, "head_size": 128, "block_size": 32}], ids=str)
+    @pytest.mark.parametrize(
+        "shape",
+        [{}, {"heads": 3, "kv_heads": 1, "head_size": 128, "block_size": 32}, {"rotated": 48}, {"rotated": 0}],
+        ids=str,
+    )
     def test_rope_writes_its_own_slots_and_padding_writes_none(self, ops, shape):
         check(ops, lambda ops: rope_and_kv(ops, **shape), ops.dtype)
 
@@ -213,6 +240,7 @@ class OpsContract:
             {"padding": 3},
             {"window": 1},
             {"window": 21},
+            {"cap": 0.7},
             {"heads": 2},
             {"heads": 9, "kv_heads": 3},
             {"heads": 5, "kv_heads": 1, "head_size": 128, "block_size": 32},

@@ -94,7 +94,7 @@ def write_kv(ops, kv, blocks, values):
 class Sequences:
     """Sequences of the given lengths, in shuffled blocks of a cache that is otherwise full of NaN."""
 
-    def __init__(self, ops, lengths, heads=4, kv_heads=2, head_size=64, block_size=16, seed=0):
+    def __init__(self, ops, lengths, heads=4, kv_heads=2, head_size=64, block_size=16, seed=0, rotated=None):
         self.ops, self.lengths, self.heads = ops, lengths, heads
         self.layout = KVLayout(LAYERS, kv_heads, head_size, block_size, ops.dtype)
         self.width = (heads + 2 * kv_heads) * head_size
@@ -104,7 +104,7 @@ class Sequences:
         self.tables = [array("i", [next(free) for _ in range(need)]) for need in needs]
         self.kv = ops.new_kv(self.layout, len(self.all_blocks))
         write_kv(ops, self.kv, self.all_blocks, torch.tensor(NAN))
-        angles = randn(99, max(lengths), head_size // 2)
+        angles = randn(99, max(lengths), (head_size if rotated is None else rotated) // 2)
         self.rope = torch.cat([angles.cos(), angles.sin()], 1).to(ops.device)
         rows = sum(lengths) + 4
         self.limits = StepLimits(rows, len(lengths) + 4, min(rows, 24), max(lengths), block_size)
@@ -125,12 +125,12 @@ class Sequences:
         self.ops.rope_write_kv(batch, qkv, self.rope, self.kv, layer)
         return batch, qkv
 
-    def attend(self, parts, window=0, padding=0, layer=1):
-        return self.attend_written(*self.write(parts, padding, layer), window, layer)[: -padding or None]
+    def attend(self, parts, window=0, padding=0, layer=1, cap=0):
+        return self.attend_written(*self.write(parts, padding, layer), window, layer, cap)[: -padding or None]
 
-    def attend_written(self, batch, qkv, window=0, layer=1):
+    def attend_written(self, batch, qkv, window=0, layer=1, cap=0):
         out = poisoned(self.ops, len(qkv), self.heads * self.layout.head_size)
-        self.ops.attention(batch, qkv, self.kv, layer, self.layout.head_size**-0.5, window, out)
+        self.ops.attention(batch, qkv, self.kv, layer, self.layout.head_size**-0.5, window, out, cap)
         return out
 
     def read(self):
@@ -154,15 +154,15 @@ class Model(Sequences):
         residual, normed, update, qkv, attended, gate_up, activated = (scratch.take(rows, width) for width in widths)
         ops.embed(batch, self.table, residual)
         for layer in range(LAYERS):
-            ops.add_rms_norm(update if layer else None, residual, self.norm, 1e-5, normed)
+            ops.add_norm(update if layer else None, residual, self.norm, 1e-5, normed)
             ops.linear(normed, self.qkv, qkv)
             ops.rope_write_kv(batch, qkv, self.rope, self.kv, layer)
             ops.attention(batch, qkv, self.kv, layer, self.layout.head_size**-0.5, 0, attended)
             ops.linear(attended, self.gate_up, gate_up)
-            ops.gated_activation(gate_up, activated)
+            ops.activate(gate_up, activated)
             ops.linear(activated, self.down, update)
         if logit_rows:
-            ops.add_rms_norm(update, residual, self.norm, 1e-5, normed)
+            ops.add_norm(update, residual, self.norm, 1e-5, normed)
             ops.keep_logit_rows(batch, normed, update[:logit_rows])
             ops.linear(update[:logit_rows], self.table, self.logits[:logit_rows])
 

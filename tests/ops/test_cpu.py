@@ -170,7 +170,7 @@ def test_a_replay_is_one_native_call_that_takes_no_memory(bf16, monkeypatch):
 
 def test_a_recording_refuses_an_op_that_its_replay_would_overrun(bf16):
     def forward(batch, scratch):
-        bf16.gated_activation(scratch.take(2, 8), scratch.take(2, 4))
+        bf16.activate(scratch.take(2, 8), scratch.take(2, 4))
 
     with pytest.raises(ValueError, match="recorded over 2 rows, but would be replayed over 14"):
         bf16.record(forward, Sequences(bf16, [10]).buffer)

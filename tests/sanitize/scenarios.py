@@ -9,7 +9,7 @@ from asyncllm.engine.runner import Runner
 from asyncllm.kvcache.paged import PagedKV
 from asyncllm.models.checkpoint import Checkpoint
 from asyncllm.models.config import ModelConfig
-from asyncllm.models.llama import Llama
+from asyncllm.models.decoder import Decoder
 from asyncllm.models.loader import Loader
 from asyncllm.ops.batch import StepLimits
 from asyncllm.ops.cpu.backend import CpuOps
@@ -81,7 +81,7 @@ def prompt(sequence, start, end, blocks, draw=None, scored=()):
 def model_steps(kernels, folder, dtype, bypass):
     ops = DumpedOps(kernels, dtype, bypass)
     config = ModelConfig.read(write_tiny_llama(folder, dtype=dtype, **AWKWARD))
-    model = Llama(config, Loader(Checkpoint(folder), ops, None, lambda elements: None), CONTEXT)
+    model = Decoder(config, Loader(Checkpoint(folder), ops, None, lambda elements: None), CONTEXT)
     kv = PagedKV(ops, KVLayout(config.layers, config.kv_heads, config.head_size, 16, dtype), BLOCKS)
     chunks = [kv.take_buffer(2 * 16 * kv.layout.token_bytes) for _ in range(2)]
     steps = Steps(model, kv)
@@ -107,6 +107,8 @@ def model_steps(kernels, folder, dtype, bypass):
     contract.shrink(ops, 5, 39)
     contract.expand(ops, 5, 41, 50, 17, add=True)
     contract.mixed_attention(ops, window=21, padding=2, heads=2, head_size=32, block_size=32)
+    contract.mixed_attention(ops, cap=2, heads=2, head_size=34, rotated=18)
+    contract.family_ops(ops, width=39, head_size=34)
     assert kernels.kinds == set(Kind), f"never run: {set(Kind) - kernels.kinds}"
 
 
@@ -120,7 +122,7 @@ def _plant(kernels, kind, *fields, beside=False):
 
 
 def overrun(kernels):
-    _plant(kernels, Kind.GATED_ACTIVATION, torch.zeros(64), 32, torch.zeros(31))
+    _plant(kernels, Kind.ACTIVATE, torch.zeros(64), 32, torch.zeros(31))
 
 
 def misaligned_weights(kernels):
@@ -131,8 +133,8 @@ def misaligned_weights(kernels):
 def race(kernels):
     gate_up, out = torch.zeros(64), torch.zeros(32)
     for beside in (True, False):
-        _plant(kernels, Kind.GATED_ACTIVATION, gate_up, 32, out, beside=beside)
+        _plant(kernels, Kind.ACTIVATE, gate_up, 32, out, beside=beside)
 
 
 def wrong_result(kernels):
-    _plant(kernels, Kind.GATED_ACTIVATION, torch.ones(64), 32, torch.zeros(32))
+    _plant(kernels, Kind.ACTIVATE, torch.ones(64), 32, torch.zeros(32))

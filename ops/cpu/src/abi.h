@@ -30,16 +30,26 @@ struct Pack {
 struct Embed {
     const int32_t *tokens, *drawn;
     Matrix table;
+    double scale;
     float* out;
 };
 
-struct AddRmsNorm {
+struct AddNorm {
     const float* x;  // may be null
     float* residual;
     const float* weight;
+    const float* bias;  // null for an RMS norm
     int64_t width;
     double eps;
     float* out;
+};
+
+struct HeadNorm {
+    float* qkv;
+    int64_t width;
+    const float* weight;
+    int64_t heads, head_size;
+    double eps;
 };
 
 struct Linear {
@@ -54,6 +64,7 @@ struct RopeWriteKv {
     float* qkv;
     int64_t width;
     const float* rope;
+    int64_t rotated;  // of a head's elements
     Cache cache;
     int64_t layer;
 };
@@ -64,17 +75,24 @@ struct Attention {
     int64_t query_heads;
     Cache cache;
     int64_t layer;
-    double scale;
+    double scale, cap;
     int64_t window;
     float* out;
     float* scratch;  // sized by asyncllm_attention_scratch
     int64_t scratch_floats;
 };
 
-struct GatedActivation {
-    const float* gate_up;
-    int64_t width;
+struct Activate {
+    const float* x;
+    int64_t width, gated;
+    double linear, cubic;
     float* out;
+};
+
+struct SoftCap {
+    float* logits;
+    int64_t vocab;
+    double cap;
 };
 
 struct KeepRows {
@@ -136,17 +154,19 @@ struct CopyKv {
 enum class Kind : int64_t {
     pack,
     embed,
-    add_rms_norm,
+    add_norm,
     linear,
     rope_write_kv,
     attention,
-    gated_activation,
+    activate,
     keep_rows,
     lora_shrink,
     lora_expand,
     log_softmax,
     draw,
     copy_kv,
+    head_norm,
+    soft_cap,
 };
 
 struct Op {
@@ -156,17 +176,19 @@ struct Op {
     union {
         Pack pack;
         Embed embed;
-        AddRmsNorm add_rms_norm;
+        AddNorm add_norm;
         Linear linear;
         RopeWriteKv rope_write_kv;
         Attention attention;
-        GatedActivation gated_activation;
+        Activate activate;
         KeepRows keep_rows;
         LoraShrink lora_shrink;
         LoraExpand lora_expand;
         LogSoftmax log_softmax;
         Draw draw;
         CopyKv copy_kv;
+        HeadNorm head_norm;
+        SoftCap soft_cap;
     };
 };
 

@@ -134,7 +134,8 @@ private:
             for (int64_t r = 0; r < part.size(); ++r) seen[r] = within(seen_by(first + r), index);
             with_constant<kTileRows>(part.size(), [&](auto rows) {
                 const float* queries = own + workspace_.queries + part.first * head_size_;
-                attend_segment<decltype(rows)::value>(segment, seen, queries, own + workspace_.scores, partials);
+                attend_segment<decltype(rows)::value>(segment, seen, queries, op_.cap * kLog2E,
+                                                      own + workspace_.scores, partials);
             });
             for (int64_t r = 0; r < part.size(); ++r)
                 if (seen[r].size() > 0) use(first + r, partials + r * partial_.size);

@@ -12,17 +12,19 @@ void run_as(const Op& op, const Step& step) {
     switch (op.kind) {
         case Kind::pack: return pack<T>(op.pack, step);
         case Kind::embed: return embed<T>(op.embed, step);
-        case Kind::add_rms_norm: return add_rms_norm(op.add_rms_norm, step);
+        case Kind::add_norm: return add_norm(op.add_norm, step);
         case Kind::linear: return linear<T>(op.linear, step);
         case Kind::rope_write_kv: return rope_write_kv<T>(op.rope_write_kv, step);
         case Kind::attention: return Attender<T>(op.attention, step).run();
-        case Kind::gated_activation: return gated_activation(op.gated_activation, step);
+        case Kind::activate: return activate(op.activate, step);
         case Kind::keep_rows: return keep_rows(op.keep_rows, step);
         case Kind::lora_shrink: return lora_shrink<T>(op.lora_shrink, step);
         case Kind::lora_expand: return lora_expand<T>(op.lora_expand, step);
         case Kind::log_softmax: return log_softmax(op.log_softmax, step);
         case Kind::draw: return draw(op.draw, step);
         case Kind::copy_kv: return copy_kv<T>(op.copy_kv, step);
+        case Kind::head_norm: return head_norm(op.head_norm, step);
+        case Kind::soft_cap: return soft_cap(op.soft_cap, step);
     }
 }
 

@@ -31,8 +31,9 @@ ALWAYS_INLINE Rotated rotate(const float* head, const float* rope, int64_t half,
 }
 
 template <class T>
-void write_kv(const float* key, const float* value, const float* rope, const Cache& cache, T* page, int64_t lane) {
-    const int64_t size = cache.head_size, half = size / 2;
+void write_kv(const float* key, const float* value, const float* rope, int64_t half, const Cache& cache, T* page,
+              int64_t lane) {
+    const int64_t size = cache.head_size;
     for (int64_t i = 0; i < half; i += kLanes) {
         const Rotated rotated = rotate(key, rope, half, i);
         T low[kLanes], high[kLanes];
@@ -43,6 +44,7 @@ void write_kv(const float* key, const float* value, const float* rope, const Cac
             page[(half + i + j) * kLanes + lane] = high[j];
         }
     }
+    for (int64_t i = 2 * half; i < size; ++i) narrow(key[i], page[i * kLanes + lane]);
     T* values = page + half_page(cache);
     for (int64_t i = 0; i < size; i += kLanes) store(values + (i + lane) * kLanes, load(value + i, size - i));
 }
@@ -50,9 +52,9 @@ void write_kv(const float* key, const float* value, const float* rope, const Cac
 template <class T>
 void rope_write_kv(const RopeWriteKv& op, const Step& step) {
     const Cache& cache = op.cache;
-    const int64_t size = cache.head_size, half = size / 2, kv_width = cache.heads * size;
+    const int64_t size = cache.head_size, half = op.rotated / 2, kv_width = cache.heads * size;
     for_rows(step, op.width, [&](int64_t row) {
-        const float* rope = op.rope + op.positions[row] * size;
+        const float* rope = op.rope + op.positions[row] * op.rotated;
         float *queries = op.qkv + row * op.width, *keys = queries + op.width - 2 * kv_width;
         for (float* query = queries; query != keys; query += size) {
             for (int64_t i = 0; i < half; i += kLanes) {
@@ -65,7 +67,7 @@ void rope_write_kv(const RopeWriteKv& op, const Step& step) {
         if (slot < 0) return;
         for (int64_t head = 0; head < cache.heads; ++head) {
             T* page = find_page<T>(cache, slot / cache.block_size, op.layer, head, slot % cache.block_size);
-            write_kv(keys + head * size, keys + kv_width + head * size, rope, cache, page, slot % kLanes);
+            write_kv(keys + head * size, keys + kv_width + head * size, rope, half, cache, page, slot % kLanes);
         }
     });
 }

@@ -34,7 +34,7 @@ void embed(const Embed& op, const Step& step) {
         float* out = op.out + row * width;
         if (token >= op.table.outputs) return std::fill(out, out + width, NAN);  // fails that sequence alone
         const T* weights = matrix_row<T>(op.table, token);
-        for (int64_t k = 0; k < width; ++k) out[k] = widen(weights[k * kLanes]);
+        for (int64_t k = 0; k < width; ++k) out[k] = widen(weights[k * kLanes]) * float(op.scale);
     });
 }
 

@@ -12,7 +12,13 @@ float dot(const float* x, const T* y, int64_t width) {
     return sum_of(sum);
 }
 
-inline void add_rms_norm(const AddRmsNorm& op, const Step& step) {
+// `out` may be `x`.
+inline void rms_norm(const float* x, const float* weight, int64_t width, float eps, float* out) {
+    const float scale = 1 / std::sqrt(dot(x, x, width) / width + eps);
+    for (int64_t i = 0; i < width; ++i) out[i] = x[i] * scale * weight[i];
+}
+
+inline void add_norm(const AddNorm& op, const Step& step) {
     const int64_t width = op.width;
     for_rows(step, width, [&, width](int64_t row) {
         float *residual = op.residual + row * width, *out = op.out + row * width;
@@ -20,22 +26,45 @@ inline void add_rms_norm(const AddRmsNorm& op, const Step& step) {
             const float* x = op.x + row * width;
             for (int64_t i = 0; i < width; ++i) residual[i] += x[i];
         }
-        const float scale = 1 / std::sqrt(dot(residual, residual, width) / width + float(op.eps));
-        const float* weight = op.weight;
-        for (int64_t i = 0; i < width; ++i) out[i] = residual[i] * scale * weight[i];
+        if (!op.bias) return rms_norm(residual, op.weight, width, op.eps, out);
+        Vec sum = broadcast(0);
+        for (int64_t i = 0; i < width; i += kLanes) sum = sum + load(residual + i, width - i);
+        const float mean = sum_of(sum) / width;
+        for (int64_t i = 0; i < width; ++i) out[i] = residual[i] - mean;
+        rms_norm(out, op.weight, width, op.eps, out);
+        for (int64_t i = 0; i < width; ++i) out[i] += op.bias[i];
     });
 }
 
-inline void gated_activation(const GatedActivation& op, const Step& step) {
+inline void head_norm(const HeadNorm& op, const Step& step) {
+    for_rows(step, op.width, [&](int64_t row) {
+        float* heads = op.qkv + row * op.width;
+        for (int64_t first = 0; first < op.heads * op.head_size; first += op.head_size)
+            rms_norm(heads + first, op.weight + first, op.head_size, op.eps, heads + first);
+    });
+}
+
+inline void activate(const Activate& op, const Step& step) {
     for_rows(step, op.width, [&](int64_t row) {
         const int64_t width = op.width;
-        const float* gate_up = op.gate_up + row * 2 * width;
+        const bool gated = op.gated;
+        const float* x = op.x + row * (gated ? 2 : 1) * width;
+        const Vec linear = broadcast(-kLog2E * op.linear), cubic = broadcast(-kLog2E * op.cubic);
         float* out = op.out + row * width;
         for (int64_t i = 0; i < width; i += kLanes) {
-            const Vec gate = load(gate_up + i, width - i), up = load(gate_up + width + i, width - i);
-            const Vec decay = exp2(min(broadcast(128), gate * broadcast(-kLog2E)));
-            store(out + i, width - i, gate / (broadcast(1) + decay) * up);
+            const Vec gate = load(x + i, width - i);
+            const Vec decay = exp2(min(broadcast(128), gate * fma(gate * cubic, gate, linear)));
+            const Vec activated = gate / (broadcast(1) + decay);
+            store(out + i, width - i, gated ? activated * load(x + width + i, width - i) : activated);
         }
+    });
+}
+
+inline void soft_cap(const SoftCap& op, const Step& step) {
+    for_rows(step, op.vocab, [&](int64_t row) {
+        float* logits = op.logits + row * op.vocab;
+        for (int64_t i = 0; i < op.vocab; i += kLanes)
+            store(logits + i, op.vocab - i, soft_capped(load(logits + i, op.vocab - i), op.cap));
     });
 }
 

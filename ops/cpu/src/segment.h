@@ -114,8 +114,10 @@ NEVER_INLINE void score(const Segment& segment, Range keys, const float* queries
 }
 
 // Turns one query's scores into weights, and starts its partial with their sum and the best score.
-NEVER_INLINE inline void soften(float* scores, Range keys, PartialLayout layout, float* partial) {
+NEVER_INLINE inline void soften(float* scores, Range keys, float cap, PartialLayout layout, float* partial) {
     const Range pages{keys.first / kLanes * kLanes, round_up(keys.end, kLanes)};
+    if (cap > 0)
+        for (int64_t i = pages.first; i < pages.end; i += kLanes) store(scores + i, soft_capped(load(scores + i), cap));
     std::fill(scores + pages.first, scores + keys.first, -kInfinity);
     std::fill(scores + keys.end, scores + pages.end, -kInfinity);
     Vec bests = broadcast(-kInfinity), sum = broadcast(0);
@@ -144,11 +146,12 @@ NEVER_INLINE void weigh(const Segment& segment, Range keys, const float* weights
 
 // Writes a partial for each query that sees any keys. Neither end of `seen` goes down from one query to the next.
 template <int Rows, class Segment>
-void attend_segment(const Segment& segment, const Range* seen, const float* queries, float* scores, float* partials) {
+void attend_segment(const Segment& segment, const Range* seen, const float* queries, float cap, float* scores,
+                    float* partials) {
     const PartialLayout layout(segment.head_size);
     score<Rows>(segment, {seen[0].first, seen[Rows - 1].end}, queries, scores);
     for (int r = 0; r < Rows; ++r)
-        if (seen[r].size() > 0) soften(scores + r * kSegment, seen[r], layout, partials + r * layout.size);
+        if (seen[r].size() > 0) soften(scores + r * kSegment, seen[r], cap, layout, partials + r * layout.size);
 
     // A hidden value is left out, not weighed by zero, because it may be NaN.
     const auto weigh_alone = [&](int r, Range keys) {

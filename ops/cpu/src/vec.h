@@ -67,6 +67,12 @@ ALWAYS_INLINE Vec exp2(Vec x) {
     return series * low_bits_as_exponent(rounded);
 }
 
+// cap * tanh(x / cap)
+ALWAYS_INLINE Vec soft_capped(Vec x, float cap) {
+    const Vec growth = exp2(min(broadcast(64), x * broadcast(float(2 * kLog2E) / cap)));
+    return broadcast(cap) - broadcast(2 * cap) / (growth + broadcast(1));
+}
+
 // The one inner loop of matmul and attention: sums[r][p] += x[r][k] * panel p's row k, for each k in order.
 // No lane ever meets another, so a sum is the same bits whatever the tile's shape.
 template <int Rows, int Panels, class T, class FetchAhead>

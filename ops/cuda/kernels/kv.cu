@@ -1,20 +1,22 @@
 // Kernels that move keys and values. The cache is [2, layers, slots, kv_heads * head_size]; sizes are in packs.
 #include "common.cuh"
 
-// A thread takes one pack from each half of a head. `keys` and `values` are one layer's.
+// A thread takes two packs of a head: one from each half of its rotated part, which are `apart` packs long, or two
+// neighbours from the rest. `keys` and `values` are one layer's.
 extern "C" __global__ void rope_write_kv(Pack* qkv, const Floats* rope, const int* positions, const int* slots,
-                                         Pack* keys, Pack* values, i64 heads, i64 kv_heads, i64 half) {
+                                         Pack* keys, Pack* values, i64 heads, i64 kv_heads, i64 half, i64 apart) {
   wait_for_previous_kernel();
-  const int head = column() / static_cast<int>(half), piece = column() % static_cast<int>(half);
+  const int head = column() / static_cast<int>(half), pair = column() % static_cast<int>(half);
   const i64 all_heads = heads + 2 * kv_heads;
   if (head >= all_heads) return;
+  const int piece = pair < apart ? pair : 2 * pair, partner = pair < apart ? apart : 1;
   const i64 slot = slots[blockIdx.x], position = positions[blockIdx.x];
   Pack* target = qkv + (blockIdx.x * all_heads + head) * 2 * half + piece;
-  Pack low = target[0], high = target[half];
+  Pack low = target[0], high = target[partner];
 
   const bool is_value = head >= heads + kv_heads;
-  if (!is_value) {
-    const Floats cos = rope[position * 2 * half + piece], sin = rope[position * 2 * half + half + piece];
+  if (!is_value && pair < apart) {
+    const Floats cos = rope[position * 2 * apart + piece], sin = rope[position * 2 * apart + apart + piece];
     const Floats a = widen(low), b = widen(high);
     Floats new_a, new_b;
     for (int j = 0; j < kPack; ++j) {
@@ -30,7 +32,7 @@ extern "C" __global__ void rope_write_kv(Pack* qkv, const Floats* rope, const in
     target = (is_value ? values : keys) + (slot * kv_heads + kv_head) * 2 * half + piece;
   }
   target[0] = low;
-  target[half] = high;
+  target[partner] = high;
 }
 
 // The grid is (blocks of the chunk, planes); a plane is one layer's keys or values.

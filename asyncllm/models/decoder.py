@@ -1,0 +1,54 @@
+"""The one decoder that every family runs on."""
+
+from torch import Tensor
+
+from asyncllm.models.config import ModelConfig
+from asyncllm.models.loader import Loader
+from asyncllm.models.weights import Norm, load_weights
+from asyncllm.ops.batch import Batch
+from asyncllm.ops.interface import ACTIVATIONS, KVCache
+from asyncllm.ops.program import Scratch
+
+
+class Decoder:
+    def __init__(self, config: ModelConfig, loader: Loader, context: int) -> None:
+        self.config = config
+        self.ops = loader.ops
+        self.weights = load_weights(config, loader, context)
+
+    def forward(self, batch: Batch, scratch: Scratch, kv: KVCache, logits: Tensor) -> None:
+        ops, config, weights = self.ops, self.config, self.weights
+        rows, logit_rows = len(batch.tokens), len(batch.logit_rows)
+        residual, normed, update = (scratch.take(rows, config.hidden_size) for _ in range(3))
+        first = weights.layers[0]
+        qkv, attended = scratch.take(rows, first.qkv.outputs), scratch.take(rows, first.attention_out.inputs)
+        up, activated = scratch.take(rows, first.up.outputs), scratch.take(rows, first.down.inputs)
+
+        ops.embed(batch, weights.embedding, residual, config.hidden_size**0.5 if config.family.scales_embedding else 1)
+        if weights.positions:
+            ops.embed(batch._replace(tokens=batch.positions), weights.positions, update)
+        for index, layer in enumerate(weights.layers):
+            self._norm(layer.attention_norm, update if index or weights.positions else None, residual, normed)
+            ops.linear(normed, layer.qkv, qkv)
+            if layer.query_key_norm is not None:
+                ops.head_norm(qkv, layer.query_key_norm, config.norm_eps)
+            ops.rope_write_kv(batch, qkv, layer.rope, kv, index)
+            ops.attention(batch, qkv, kv, index, config.attention_scale, layer.window, attended, config.attention_cap)
+            ops.linear(attended, layer.attention_out, update)
+            self._norm(layer.attention_out_norm, None, update, update)
+
+            self._norm(layer.mlp_norm, update, residual, normed)
+            ops.linear(normed, layer.up, up)
+            ops.activate(up, activated, ACTIVATIONS[config.activation])
+            ops.linear(activated, layer.down, update)
+            self._norm(layer.mlp_out_norm, None, update, update)
+        if logit_rows:
+            self._norm(weights.final_norm, update, residual, normed)
+            ops.keep_logit_rows(batch, normed, update[:logit_rows])
+            ops.linear(update[:logit_rows], weights.head, logits[:logit_rows])
+            if config.logit_cap:
+                ops.soft_cap(logits[:logit_rows], config.logit_cap)
+
+    def _norm(self, norm: Norm | None, x: Tensor | None, residual: Tensor, out: Tensor) -> None:
+        if norm is not None:
+            self.ops.add_norm(x, residual, norm.weight, self.config.norm_eps, out, norm.bias)
