@@ -41,6 +41,7 @@ class Batch(NamedTuple):
     kv_slots: Tensor  # [rows] block * block_size + offset; NO_SLOT on padding, which writes no KV
     adapter_slots: Tensor  # [rows]
     logit_rows: Tensor  # [logit rows] indices of rows
+    logit_adapter_slots: Tensor  # [logit rows]
     row_starts: Tensor  # [sequences + 1] sequence s has rows row_starts[s] up to row_starts[s + 1]
     table_starts: Tensor  # [sequences] where each sequence's blocks begin in block_tables
     block_tables: Tensor
@@ -102,8 +103,9 @@ class BatchBuffer:
             raise ValueError(f"{rows} rows, {sequences} sequences and {logits} logit rows exceed {self.limits}")
         sequences = min(sequences + padding, self.limits.sequences)
         logits = min(logits + padding, self.limits.logit_rows)
-        fields = (tokens, positions, kv_slots, adapter_slots, logit_rows, row_starts, table_starts)
-        fillers = (0, 0, NO_SLOT, NO_SLOT, 0, len(tokens), 0)
+        logit_slots = [adapter_slots[row] for row in logit_rows]
+        fields = (tokens, positions, kv_slots, adapter_slots, logit_rows, logit_slots, row_starts, table_starts)
+        fillers = (0, 0, NO_SLOT, NO_SLOT, 0, NO_SLOT, len(tokens), 0)
         sizes = _field_sizes(rows, sequences, logits)
         for offset, size, values, filler in zip(self._offsets, sizes, fields, fillers, strict=False):
             self._host[offset : offset + size] = values + [filler] * (size - len(values))
@@ -115,4 +117,4 @@ class BatchBuffer:
 
 def _field_sizes(rows: int, sequences: int, logit_rows: int) -> list[int]:
     """Of `Batch`'s fields, up to the block tables."""
-    return [rows, rows, rows, rows, logit_rows, sequences + 1, sequences]
+    return [rows, rows, rows, rows, logit_rows, logit_rows, sequences + 1, sequences]

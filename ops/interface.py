@@ -10,6 +10,7 @@ import numpy as np
 import numpy.typing as npt
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from asyncllm.ops.batch import Batch, BatchBuffer
 from asyncllm.ops.pool import DevicePool, Fence
@@ -28,6 +29,7 @@ DRAW_SETTINGS = np.dtype(
     ]
 )
 NO_TOKEN = -1
+RANK_STEP = 16  # adapters' ranks are padded with zeros to a multiple of this
 
 
 class Curve(NamedTuple):
@@ -54,6 +56,19 @@ class Matrix:
     outputs: int
     inputs: int
     bias: Tensor | None = None  # float32 [outputs]
+
+
+@dataclass(eq=False)
+class AdapterStack:
+    """One module's LoRA adapters, a slot each. Only as much of a slot is read as its own rank needs."""
+
+    a: Tensor  # [slots, room for max_rank * inputs], in the back end's own layout
+    b: Tensor  # [slots, room for outputs * max_rank]
+    ranks: Tensor  # int32 [slots], padded; 0 where the slot's adapter leaves this module alone
+    slots: int
+    max_rank: int  # padded
+    inputs: int
+    outputs: int
 
 
 class KVLayout(NamedTuple):
@@ -125,6 +140,36 @@ class Ops(ABC):
     def new_kv(self, layout: KVLayout, blocks: int) -> KVCache:
         """Host memory is not touched until used. A layout that the kernels can't serve is an `UnsupportedError`."""
 
+    def new_adapters(self, slots: int, max_rank: int, inputs: int, outputs: int) -> AdapterStack:
+        """All slots start empty. Host memory is not touched until it is used."""
+        max_rank = _padded(max_rank)
+        a, b = (
+            torch.empty(slots, max_rank * width, dtype=self.dtype, device=self.device)
+            for width in (inputs, self.adapter_outputs(outputs))
+        )
+        ranks = torch.zeros(slots, dtype=torch.int32, device=self.device)
+        return AdapterStack(a, b, ranks, slots, max_rank, inputs, outputs)
+
+    def fill_adapter(self, stack: AdapterStack, slot: int, halves: tuple[Tensor, Tensor] | None) -> None:
+        """Put `[rank, inputs]` and `[outputs, rank]` in a slot, or empty it. Call it in step order."""
+        rank = _padded(len(halves[0])) if halves else 0
+        if halves:
+            a, b = halves
+            if (a.shape[1], b.shape) != (stack.inputs, (stack.outputs, len(a))) or rank > stack.max_rank:
+                raise ValueError(f"{list(a.shape)} and {list(b.shape)} are no adapter for this stack")
+            for room, half in ((stack.a, pad(a, (0, 0, 0, rank - len(a)))), (stack.b, pad(b, (0, rank - len(a))))):
+                packed = self.pack_adapter(half).flatten()
+                room[slot, : len(packed)] = packed
+        stack.ranks[slot] = rank
+
+    def adapter_outputs(self, outputs: int) -> int:
+        """With the padding that `pack_adapter` adds."""
+        return outputs
+
+    def pack_adapter(self, half: Tensor) -> Tensor:
+        """One half of an adapter, with its elements in the order that the kernels read."""
+        return half
+
     def upload(self, values: npt.NDArray[Any], out: Tensor) -> None:
         """Copy in step order; `values` may be reused at once."""
         out.copy_(torch.from_numpy(values))
@@ -194,15 +239,22 @@ class Ops(ABC):
         """Gather the rows that need logits. Every later op of the step runs over those rows only."""
 
     @abstractmethod
-    def lora_shrink(self, x: Tensor, a: Tensor, slots: Tensor, scale: float, out: Tensor) -> None:
-        """`out[t] = scale * x[t] @ a[slots[t]].T`, for `a` of `[slots, rank, inputs]` and a float32 `out`.
+    def lora_shrink(self, x: Tensor, stack: AdapterStack, slots: Tensor, scale: float, out: Tensor) -> None:
+        """`out[t, :rank] = scale * x[t] @ a[slots[t]].T`, for a float32 `out` of `[rows, stack.max_rank]`.
 
-        Here and in `lora_expand`, a row whose slot is negative or past the last is left untouched.
+        In all three LoRA ops, a row whose slot is negative, past the last or empty is left untouched.
         """
 
     @abstractmethod
-    def lora_expand(self, x: Tensor, b: Tensor, slots: Tensor, offset: int, add: bool, out: Tensor) -> None:
-        """Add or write `x[t] @ b[slots[t]].T` to the columns of `out` from `offset`, clipped to its width."""
+    def lora_lookup(self, batch: Batch, stack: AdapterStack, out: Tensor) -> None:
+        """`lora_shrink` for an embedding, where each row's token stands for a one-hot `x`."""
+
+    @abstractmethod
+    def lora_expand(self, x: Tensor, stack: AdapterStack, slots: Tensor, offset: int, add: bool, out: Tensor) -> None:
+        """Add or write `x[t, :rank] @ b[slots[t]].T` to the columns of `out` from `offset`, clipped to its width.
+
+        `out` holds activations, or logits.
+        """
 
     # Sampling; never recorded
 
@@ -226,3 +278,7 @@ class Ops(ABC):
     @abstractmethod
     def scatter_kv(self, kv: KVCache, blocks: Sequence[int], chunk: Tensor) -> None:
         """The reverse of `gather_kv`. A negative block is skipped."""
+
+
+def _padded(size: int) -> int:
+    return -(-size // RANK_STEP) * RANK_STEP

@@ -1,7 +1,7 @@
 """Every op in plain torch: the definition that the fast back ends are tested against."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
 import numpy as np
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from asyncllm.ops.batch import Batch
-from asyncllm.ops.interface import DRAW_SETTINGS, NO_TOKEN, SILU, Curve, KVCache, KVLayout, Matrix, Ops
+from asyncllm.ops.interface import DRAW_SETTINGS, NO_TOKEN, SILU, AdapterStack, Curve, KVCache, KVLayout, Matrix, Ops
 from asyncllm.ops.pool import DevicePool
 
 WEIGHT_ONE = 2**31  # the sampling weight of the likeliest token
@@ -53,8 +53,7 @@ class ReferenceOps(Ops):
         return KVCache(torch.empty(shape, dtype=layout.dtype, device=self.device), layout, blocks)
 
     def embed(self, batch: Batch, table: Matrix, out: Tensor, scale: float = 1) -> None:
-        drawn = batch.drawn[(~batch.tokens).clamp(min=0)].clamp(min=0)
-        out.copy_(table.data[torch.where(batch.tokens < 0, drawn, batch.tokens)].float() * scale)
+        out.copy_(table.data[_tokens(batch)].float() * scale)
 
     def add_norm(
         self, x: Tensor | None, residual: Tensor, weight: Tensor, eps: float, out: Tensor, bias: Tensor | None = None
@@ -115,16 +114,18 @@ class ReferenceOps(Ops):
     def keep_logit_rows(self, batch: Batch, x: Tensor, out: Tensor) -> None:
         out.copy_(x[batch.logit_rows])
 
-    def lora_shrink(self, x: Tensor, a: Tensor, slots: Tensor, scale: float, out: Tensor) -> None:
-        for slot, weight in enumerate(a):
-            rows = slots == slot
-            out[rows] = scale * (x[rows].float() @ weight.float().T)
+    def lora_shrink(self, x: Tensor, stack: AdapterStack, slots: Tensor, scale: float, out: Tensor) -> None:
+        for rows, a, _ in _adapters(stack, slots):
+            out[rows, : len(a)] = scale * (x[rows].float() @ a.float().T)
 
-    def lora_expand(self, x: Tensor, b: Tensor, slots: Tensor, offset: int, add: bool, out: Tensor) -> None:
-        columns = out[:, offset : offset + b.shape[1]]
-        for slot, weight in enumerate(b):
-            rows = slots == slot
-            delta = x[rows] @ weight[: columns.shape[1]].float().T
+    def lora_lookup(self, batch: Batch, stack: AdapterStack, out: Tensor) -> None:
+        for rows, a, _ in _adapters(stack, batch.adapter_slots):
+            out[rows, : len(a)] = a.T[_tokens(batch)[rows]].float()
+
+    def lora_expand(self, x: Tensor, stack: AdapterStack, slots: Tensor, offset: int, add: bool, out: Tensor) -> None:
+        columns = out[:, offset : offset + stack.outputs]
+        for rows, a, b in _adapters(stack, slots):
+            delta = x[rows, : len(a)] @ b[: columns.shape[1]].float().T
             columns[rows] = (columns[rows] + delta if add else delta).to(out.dtype)
 
     def log_softmax(self, logits: Tensor) -> None:
@@ -141,6 +142,19 @@ class ReferenceOps(Ops):
         for index, block in enumerate(blocks):
             if block >= 0:
                 _by_block(kv.data, kv.layout)[:, :, block] = _by_block(chunk, kv.layout)[:, :, index]
+
+
+def _tokens(batch: Batch) -> Tensor:
+    drawn = batch.drawn[(~batch.tokens).clamp(min=0)].clamp(min=0)
+    return torch.where(batch.tokens < 0, drawn, batch.tokens)
+
+
+def _adapters(stack: AdapterStack, slots: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    """For each slot that is not empty: which rows are its own, its `a` and its `b`."""
+    for slot, rank in enumerate(stack.ranks.tolist()):
+        if rank:
+            a, b = stack.a[slot, : rank * stack.inputs], stack.b[slot, : stack.outputs * rank]
+            yield slots == slot, a.view(rank, -1), b.view(-1, rank)
 
 
 def _rms_norm(x: Tensor, eps: float) -> Tensor:

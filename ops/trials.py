@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from asyncllm.ops.batch import BatchBuffer, Span, StepLimits
-from asyncllm.ops.interface import DRAW_SETTINGS, KVCache, KVLayout, Matrix, Ops
+from asyncllm.ops.interface import DRAW_SETTINGS, AdapterStack, KVCache, KVLayout, Matrix, Ops
 
 # The copies come first: the other trials fill and read the cache through them.
 OP_NAMES = (
     *("scatter_kv", "gather_kv", "embed", "add_norm", "head_norm", "linear", "rope_write_kv", "attention"),
-    *("activate", "soft_cap", "keep_logit_rows", "lora_shrink", "lora_expand", "log_softmax", "draw"),
+    *("activate", "soft_cap", "keep_logit_rows", "lora_shrink", "lora_lookup", "lora_expand", "log_softmax", "draw"),
 )
 RANK = 16
 
@@ -114,15 +114,19 @@ class Trials:
 
     def lora_shrink(self) -> Trial:
         x, out = self._activations(self._shape.width), self._random(torch.float32, self._rows, RANK)
-        a = self._random(self._ops.dtype, len(self._shape.spans), RANK, self._shape.width)
-        run = partial(self._ops.lora_shrink, x, a, self._batch.adapter_slots, 0.5, out)
-        return Trial(run, lambda: [out], x.nbytes + a.nbytes + out.nbytes)
+        stack = self._adapters(self._shape.width, RANK)
+        run = partial(self._ops.lora_shrink, x, stack, self._batch.adapter_slots, 0.5, out)
+        return Trial(run, lambda: [out], x.nbytes + stack.a.nbytes + out.nbytes)
+
+    def lora_lookup(self) -> Trial:
+        stack, out = self._adapters(self._shape.outputs, RANK), self._random(torch.float32, self._rows, RANK)
+        return Trial(partial(self._ops.lora_lookup, self._batch, stack, out), lambda: [out], 2 * out.nbytes)
 
     def lora_expand(self) -> Trial:
         x, out = self._random(torch.float32, self._rows, RANK), self._activations(self._shape.width)
-        b = self._random(self._ops.dtype, len(self._shape.spans), self._shape.width, RANK)
-        run = partial(self._ops.lora_expand, x, b, self._batch.adapter_slots, 0, True, out)
-        return Trial(run, lambda: [out], x.nbytes + b.nbytes + 2 * out.nbytes)
+        stack = self._adapters(RANK, self._shape.width)
+        run = partial(self._ops.lora_expand, x, stack, self._batch.adapter_slots, 0, True, out)
+        return Trial(run, lambda: [out], x.nbytes + stack.b.nbytes + 2 * out.nbytes)
 
     def log_softmax(self) -> Trial:
         logits = self._random(torch.float32, self._rows, self._shape.outputs)
@@ -150,6 +154,13 @@ class Trials:
         matrix = self._ops.new_matrix(self._shape.outputs, self._shape.width)
         self._ops.fill_matrix(matrix, 0, self._random(self._ops.dtype, matrix.outputs, matrix.inputs))
         return matrix
+
+    def _adapters(self, inputs: int, outputs: int) -> AdapterStack:
+        stack = self._ops.new_adapters(len(self._shape.spans), RANK, inputs, outputs)
+        for slot in range(stack.slots):
+            halves = self._random(self._ops.dtype, RANK, inputs), self._random(self._ops.dtype, outputs, RANK)
+            self._ops.fill_adapter(stack, slot, halves)
+        return stack
 
     def _qkv(self) -> Tensor:
         return self._activations((self._shape.heads + 2 * self._shape.layout.kv_heads) * self._shape.layout.head_size)

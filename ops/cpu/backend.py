@@ -5,12 +5,23 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from asyncllm.ops.batch import Batch, BatchBuffer
 from asyncllm.ops.cpu.host import Arena, usable_cores
 from asyncllm.ops.cpu.library import DTYPES, Calls, Counts, Field, Kernels, Kind
 from asyncllm.ops.cpu.recording import Recording
-from asyncllm.ops.interface import DRAW_SETTINGS, SILU, Curve, KVCache, KVLayout, Matrix, Ops, UnsupportedError
+from asyncllm.ops.interface import (
+    DRAW_SETTINGS,
+    SILU,
+    AdapterStack,
+    Curve,
+    KVCache,
+    KVLayout,
+    Matrix,
+    Ops,
+    UnsupportedError,
+)
 from asyncllm.ops.pool import DevicePool
 from asyncllm.ops.program import Forward, Program, Scratch
 
@@ -54,6 +65,12 @@ class CpuOps(Ops):
             raise ValueError(f"{len(rows)} rows from row {first_row} don't fit a matrix of {matrix.outputs}")
         source = _checked(rows.contiguous(), len(rows), matrix.inputs, dtype=self.dtype)
         self._call(Kind.PACK, len(rows), source, first_row, *_matrix(matrix))
+
+    def adapter_outputs(self, outputs: int) -> int:
+        return -(-outputs // LANES) * LANES
+
+    def pack_adapter(self, half: Tensor) -> Tensor:
+        return pad(half, (0, 0, 0, -len(half) % LANES)).reshape(-1, LANES, half.shape[1]).transpose(1, 2)
 
     def new_kv(self, layout: KVLayout, blocks: int) -> KVCache:
         self.prepare(layout, layout.kv_heads)
@@ -158,16 +175,22 @@ class CpuOps(Ops):
         _checked(x, len(batch.tokens), width)
         self._call(Kind.KEEP_ROWS, rows, batch.logit_rows, x, width, _checked(out, rows, width))
 
-    def lora_shrink(self, x: Tensor, a: Tensor, slots: Tensor, scale: float, out: Tensor) -> None:
-        _checked(out, len(x), a.shape[1])
-        self._call(Kind.LORA_SHRINK, len(x), *self._adapters(x, a, slots), float(scale), out)
+    def lora_shrink(self, x: Tensor, stack: AdapterStack, slots: Tensor, scale: float, out: Tensor) -> None:
+        rows = len(x)
+        source, a = (_checked(x, rows, stack.inputs), stack.inputs), _adapters(stack, stack.a, slots, rows)
+        self._call(Kind.LORA_SHRINK, rows, *source, *a, float(scale), _checked(out, rows, stack.max_rank))
 
-    def lora_expand(self, x: Tensor, b: Tensor, slots: Tensor, offset: int, add: bool, out: Tensor) -> None:
+    def lora_lookup(self, batch: Batch, stack: AdapterStack, out: Tensor) -> None:
+        rows = len(batch.tokens)
+        source, a = (batch.tokens, batch.drawn, stack.inputs), _adapters(stack, stack.a, batch.adapter_slots, rows)
+        self._call(Kind.LORA_LOOKUP, rows, *source, *a, _checked(out, rows, stack.max_rank))
+
+    def lora_expand(self, x: Tensor, stack: AdapterStack, slots: Tensor, offset: int, add: bool, out: Tensor) -> None:
         if offset < 0:
             raise ValueError(f"a window of columns can't start at {offset}")
-        width = out.shape[1]
-        _checked(out, len(x), width)
-        self._call(Kind.LORA_EXPAND, len(x), *self._adapters(x, b, slots), offset, add, width, out)
+        rows, width = out.shape
+        source, b = (_checked(x, rows, stack.max_rank), stack.outputs), _adapters(stack, stack.b, slots, rows)
+        self._call(Kind.LORA_EXPAND, rows, *source, *b, offset, add, width, _checked(out, rows, width))
 
     def log_softmax(self, logits: Tensor) -> None:
         rows, vocab = logits.shape
@@ -197,12 +220,6 @@ class CpuOps(Ops):
         )
         self.kernels.run_beside(calls, Counts(len(blocks), 0, 0))
 
-    def _adapters(self, x: Tensor, weights: Tensor, slots: Tensor) -> tuple[Field, ...]:
-        count, outputs, inputs = weights.shape
-        _checked(x, len(x), inputs)
-        _checked(weights, count, outputs, inputs, dtype=self.dtype)
-        return x, weights, count, outputs, inputs, _checked(slots, len(x), dtype=torch.int32)
-
     def _scratch(self) -> Scratch:
         recording = self._recorder.recording
         return Scratch(recording.pin if recording else self.pool, torch.float32, 0)
@@ -224,6 +241,10 @@ def _checked(tensor: Tensor, *shape: int, dtype: torch.dtype = torch.float32) ->
 
 def _matrix(matrix: Matrix) -> tuple[Field, ...]:
     return matrix.data, matrix.outputs, matrix.inputs
+
+
+def _adapters(stack: AdapterStack, half: Tensor, slots: Tensor, rows: int) -> tuple[Field, ...]:
+    return half, stack.ranks, *half.shape, stack.max_rank, _checked(slots, rows, dtype=torch.int32)
 
 
 def _cache(kv: KVCache) -> tuple[Field, ...]:

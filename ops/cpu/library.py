@@ -47,6 +47,7 @@ class Kind(IntEnum):
     COPY_KV = 12
     HEAD_NORM = 13
     SOFT_CAP = 14
+    LORA_LOOKUP = 15
 
 
 class Counts(NamedTuple):

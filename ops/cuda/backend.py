@@ -12,10 +12,10 @@ from torch import Tensor
 
 from asyncllm.ops.batch import Batch, BatchBuffer
 from asyncllm.ops.check import failing_ops
-from asyncllm.ops.cuda import attention, matmul
+from asyncllm.ops.cuda import attention, grouped_lora, matmul
 from asyncllm.ops.cuda.graphs import GraphProgram
 from asyncllm.ops.cuda.runtime import Argument, Direction, Runtime
-from asyncllm.ops.interface import SILU, Curve, Download, KVCache, KVLayout, Matrix, UnsupportedError
+from asyncllm.ops.interface import SILU, AdapterStack, Curve, Download, KVCache, KVLayout, Matrix, UnsupportedError
 from asyncllm.ops.pool import Block, DevicePool
 from asyncllm.ops.program import Forward, Program, Scratch
 from asyncllm.ops.reference import ReferenceOps
@@ -27,6 +27,8 @@ WARP = 32
 MAX_THREADS = 1024
 THREADS = 256
 NORM_PACKS_A_THREAD = 2  # kNormPacksPerThread in rows.cu
+EXPAND_OUTPUTS_A_THREAD = 4  # kOutputsPerThread in lora.cu
+UNGROUPED_ROWS = 256  # more rows than this are mostly prefill, where neighbours share an adapter
 HEAD_SIZES = range(64, 257, 16)
 # Up to here our matmul reads weights faster than cuBLAS, so it serves even when exactness is off.
 FEW_ROWS = 32
@@ -164,16 +166,22 @@ class CudaOps(ReferenceOps):
         grid = (-(-logits.numel() // (4 * THREADS)), 1)
         self.runtime.launch("rows.soft_cap", self.dtype, grid, THREADS, (logits, logits.numel(), float(cap)))
 
-    def lora_shrink(self, x: Tensor, a: Tensor, slots: Tensor, scale: float, out: Tensor) -> None:
-        slot_count, rank, inputs = a.shape
-        self._launch(
-            "lora.lora_shrink", x, rank * WARP, x, a, slots, out, slot_count, rank, inputs // PACK, float(scale)
-        )
+    def lora_shrink(self, x: Tensor, stack: AdapterStack, slots: Tensor, scale: float, out: Tensor) -> None:
+        if not self.exact and x.shape[0] > UNGROUPED_ROWS:
+            return grouped_lora.shrink(self.runtime, x, stack, slots, scale, out)
+        arguments = (x, stack.a, slots, stack.ranks, stack.slots, stack.max_rank, out, stack.inputs // PACK)
+        self._launch("lora.lora_shrink", x, stack.max_rank * WARP, *arguments, float(scale))
 
-    def lora_expand(self, x: Tensor, b: Tensor, slots: Tensor, offset: int, add: bool, out: Tensor) -> None:
-        slot_count, outputs, rank = b.shape
-        sizes = (slot_count, rank, outputs, offset, out.shape[1])
-        self._launch("lora.lora_expand", x, outputs, x, b, slots, out, *sizes, add)
+    def lora_lookup(self, batch: Batch, stack: AdapterStack, out: Tensor) -> None:
+        arguments = (stack.a, batch.adapter_slots, stack.ranks, stack.slots, stack.max_rank, out, stack.inputs)
+        self._launch("lora.lora_lookup", out, stack.max_rank, batch.tokens, batch.drawn, *arguments)
+
+    def lora_expand(self, x: Tensor, stack: AdapterStack, slots: Tensor, offset: int, add: bool, out: Tensor) -> None:
+        if not self.exact and x.shape[0] > UNGROUPED_ROWS:
+            return grouped_lora.expand(self.runtime, x, stack, slots, offset, add, out)
+        arguments = (x, stack.b, slots, stack.ranks, stack.slots, stack.max_rank, out, stack.outputs, offset)
+        threads = -(-stack.outputs // EXPAND_OUTPUTS_A_THREAD)
+        self._launch("lora.lora_expand", x, threads, *arguments, out.shape[1], add, out.dtype == torch.float32)
 
     def log_softmax(self, logits: Tensor) -> None:
         vocab = logits.shape[1]

@@ -13,6 +13,7 @@ from asyncllm.ops.cuda.backend import CudaOps
 from asyncllm.ops.cuda.matmul import row_counts_of_every_tile
 from asyncllm.ops.interface import Matrix
 from tests.cuda.host import HostRuntime
+from tests.ops.contract import PREFILL_SLOTS, expand, shrink
 from tests.ops.steps import Sequences
 
 # The most shared memory that a block may have. sm_80 code is also held to the least of its family (sm_86).
@@ -62,6 +63,8 @@ def main(arch):
         sequences = Sequences(CudaOps(gpu, dtype), [40], heads, 2, head_size)
         for rows in (1, 40):
             sequences.attend([(0, 0, rows)])
+    shrink(CudaOps(gpu, torch.bfloat16), 16, 512, PREFILL_SLOTS)
+    expand(CudaOps(gpu, torch.bfloat16), 16, 512, 1024, 512, True, PREFILL_SLOTS)
     print(*sorted(binary.name for binary in gpu.compiled.values()))
     return gpu
 

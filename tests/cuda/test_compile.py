@@ -38,7 +38,7 @@ def test_triton_kernels_compile_ahead_of_time(arch):
     command = [sys.executable, "-m", "tests.cuda.compile_triton", str(arch)]
     result = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "0"}, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
-    assert set(result.stdout.split()) == {"_attend", "_matmul", "_merge_splits"}
+    assert set(result.stdout.split()) == {"_attend", "_matmul", "_merge_splits", "_shrink", "_expand"}
 
 
 def test_a_compile_error_names_its_line(tmp_path):

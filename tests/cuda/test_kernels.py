@@ -15,6 +15,15 @@ class TestContract(OpsContract):
         return make_ops()
 
 
+class TestGroupedLora:
+    @pytest.fixture
+    def ops(self, make_ops):
+        return make_ops(exact=False)
+
+    test_results = OpsContract.test_lora_over_the_runs_of_a_prefill
+    test_guards = OpsContract.test_lora_leaves_rows_without_an_adapter_untouched
+
+
 @pytest.mark.parametrize("name", [name for name in OP_NAMES if name not in ("linear", "attention", "draw")])
 def test_bfloat16(make_ops, name):
     ops = make_ops(torch.bfloat16)

@@ -5,6 +5,7 @@ Widths are multiples of 8 and heads have 64 or 128 elements, which every back en
 
 import math
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 import torch
@@ -33,6 +34,7 @@ TOLERANCES = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 SENTINEL = 123.0
 # Slot 3 is the first past the last.
 SLOTS = [0, NO_SLOT, 2, 3, 1, 2, 1000, -2, 0]
+PREFILL_SLOTS = [slot for row, slot in enumerate(SLOTS) for _ in range(50 - 5 * row)]
 # A first chunk with no logits, prefill beside decoding, then decoding alone.
 LENGTHS = [41, 19, 3]
 STEPS = [
@@ -102,17 +104,38 @@ def gate(ops, gate_up):
     return out
 
 
-def shrink(ops, rank, inputs):
-    out = torch.full((len(SLOTS), rank), SENTINEL, device=ops.device)
-    a = weights(ops, 1, 3, rank, inputs).to(ops.device)
-    ops.lora_shrink(activations(ops, 0, len(SLOTS), inputs), a, int32s(ops, SLOTS), 0.5, out)
+def adapters(ops, rank, inputs, outputs):
+    """Three slots: of that rank, empty, and of rank 3. Valid adapters lie on both sides, for a kernel that strays."""
+    stack = ops.new_adapters(5, rank, inputs, outputs)
+    stack.a.fill_(NAN)
+    stack.b.fill_(NAN)
+    for slot, own in enumerate([rank, rank, rank, min(rank, 3), rank]):
+        ops.fill_adapter(stack, slot, (weights(ops, slot, own, inputs), weights(ops, slot + 5, outputs, own)))
+    ops.fill_adapter(stack, 2, None)
+    return replace(stack, a=stack.a[1:4], b=stack.b[1:4], ranks=stack.ranks[1:4], slots=3)
+
+
+def shrink(ops, rank, inputs, slots=SLOTS):
+    stack = adapters(ops, rank, inputs, 8)
+    out = torch.full((len(slots), stack.max_rank), SENTINEL, device=ops.device)
+    ops.lora_shrink(activations(ops, 0, 300, inputs)[: len(slots)], stack, int32s(ops, slots), 0.5, out)
     return out
 
 
-def expand(ops, rank, outputs, width, offset, add):
-    out = activations(ops, 2, len(SLOTS), width)
-    b = weights(ops, 1, 3, outputs, rank).to(ops.device)
-    ops.lora_expand(randn(0, len(SLOTS), rank).to(ops.device), b, int32s(ops, SLOTS), offset, add, out)
+def lookup(ops, rank):
+    stack, sequences = adapters(ops, rank, 51, 8), Sequences(ops, [1] * len(SLOTS))
+    out = torch.full((len(SLOTS), stack.max_rank), SENTINEL, device=ops.device)
+    sequences.buffer.drawn[0] = 50
+    spans = [Span([~0 + 5 * row], 0, sequences.tables[row], 0, slot) for row, slot in enumerate(SLOTS)]
+    ops.lora_lookup(sequences.buffer.load(spans), stack, out)
+    return out
+
+
+def expand(ops, rank, outputs, width, offset, add, slots=SLOTS, dtype=None):
+    stack = adapters(ops, rank, 8, outputs)
+    out = activations(ops, 2, 300, width)[: len(slots)].to(dtype)
+    x = randn(0, 300, stack.max_rank)[: len(slots)].to(ops.device)
+    ops.lora_expand(x, stack, int32s(ops, slots), offset, add, out)
     return out
 
 
@@ -204,20 +227,33 @@ class OpsContract:
 
     # LoRA
 
-    @pytest.mark.parametrize("rank", [8, 24])
-    def test_lora_shrink(self, ops, rank):
-        check(ops, lambda ops: shrink(ops, rank, 136), torch.float32)
+    @pytest.mark.parametrize("rank", [8, 40])
+    def test_lora_shrink_and_lookup(self, ops, rank):
+        check(ops, lambda ops: [shrink(ops, rank, 136), lookup(ops, rank)], torch.float32)
 
     @pytest.mark.parametrize("add", [True, False])
     @pytest.mark.parametrize("offset", [0, 16, 56], ids=["first", "inside", "clipped"])
     def test_lora_expand(self, ops, offset, add):
         check(ops, lambda ops: expand(ops, 24, 40, 72, offset, add))
 
+    def test_lora_expand_into_logits(self, ops):
+        check(ops, lambda ops: expand(ops, 24, 1051, 1051, 0, True, dtype=torch.float32), torch.float32)
+
+    def test_lora_over_the_runs_of_a_prefill(self, ops):
+        def compute(ops, slots=PREFILL_SLOTS):
+            return [shrink(ops, 24, 264, slots), expand(ops, 24, 264, 272, 16, True, slots)]
+
+        check(ops, compute, ops.dtype)
+        for few, many in zip(compute(ops, PREFILL_SLOTS[:3]), compute(ops), strict=True):
+            check_alike(ops, few, many[:3])
+
     @pytest.mark.parametrize("add", [True, False])
-    def test_lora_leaves_rows_without_an_adapter_untouched(self, ops, add):
-        without = [row for row, slot in enumerate(SLOTS) if not 0 <= slot < 3]
-        assert (shrink(ops, 8, 64)[without] == SENTINEL).all()
-        assert_same_bits(expand(ops, 8, 40, 72, 16, add)[without], activations(ops, 2, len(SLOTS), 72)[without])
+    @pytest.mark.parametrize("slots", [SLOTS, PREFILL_SLOTS], ids=["decode", "prefill"])
+    def test_lora_leaves_rows_without_an_adapter_untouched(self, ops, slots, add):
+        without = [row for row, slot in enumerate(slots) if slot not in (0, 2)]
+        assert (shrink(ops, 8, 64, slots)[without] == SENTINEL).all()
+        assert (lookup(ops, 8)[[slot not in (0, 2) for slot in SLOTS]] == SENTINEL).all()
+        assert_same_bits(expand(ops, 8, 40, 72, 16, add, slots)[without], activations(ops, 2, 300, 72)[without])
 
     # KV and attention
 

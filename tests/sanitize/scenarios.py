@@ -105,6 +105,8 @@ def model_steps(kernels, folder, dtype, bypass):
     # What this model does not use.
     kernels.overlap = False
     contract.shrink(ops, 5, 39)
+    contract.lookup(ops, 21)
+    contract.expand(ops, 21, 41, 41, 0, add=False, slots=contract.PREFILL_SLOTS)
     contract.expand(ops, 5, 41, 50, 17, add=True)
     contract.mixed_attention(ops, window=21, padding=2, heads=2, head_size=32, block_size=32)
     contract.mixed_attention(ops, cap=2, heads=2, head_size=34, rotated=18)

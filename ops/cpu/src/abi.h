@@ -102,21 +102,33 @@ struct KeepRows {
     float* out;
 };
 
+// One half of each slot's adapter, as the panels of a Matrix of that slot's own rank.
 struct Adapters {
-    const void* weights;  // [slots][outputs][inputs]
-    int64_t slots, outputs, inputs;
+    const void* weights;
+    const int32_t* ranks;
+    int64_t slots, slot_elements, max_rank;
 };
 
 struct LoraShrink {
     const float* x;
+    int64_t inputs;
     Adapters a;
     const int32_t* slots;
     double scale;
     float* out;
 };
 
+struct LoraLookup {
+    const int32_t *tokens, *drawn;
+    int64_t vocab;
+    Adapters a;
+    const int32_t* slots;
+    float* out;
+};
+
 struct LoraExpand {
     const float* x;
+    int64_t outputs;
     Adapters b;
     const int32_t* slots;
     int64_t offset, add, width;
@@ -167,6 +179,7 @@ enum class Kind : int64_t {
     copy_kv,
     head_norm,
     soft_cap,
+    lora_lookup,
 };
 
 struct Op {
@@ -189,6 +202,7 @@ struct Op {
         CopyKv copy_kv;
         HeadNorm head_norm;
         SoftCap soft_cap;
+        LoraLookup lora_lookup;
     };
 };
 

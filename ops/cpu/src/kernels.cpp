@@ -1,5 +1,6 @@
 // Compiled once for each instruction set, into a namespace of that name.
 #include "attention.h"
+#include "lora.h"
 #include "matrix.h"
 #include "rowwise.h"
 #include "sampling.h"
@@ -19,6 +20,7 @@ void run_as(const Op& op, const Step& step) {
         case Kind::activate: return activate(op.activate, step);
         case Kind::keep_rows: return keep_rows(op.keep_rows, step);
         case Kind::lora_shrink: return lora_shrink<T>(op.lora_shrink, step);
+        case Kind::lora_lookup: return lora_lookup<T>(op.lora_lookup, step);
         case Kind::lora_expand: return lora_expand<T>(op.lora_expand, step);
         case Kind::log_softmax: return log_softmax(op.log_softmax, step);
         case Kind::draw: return draw(op.draw, step);

@@ -26,11 +26,15 @@ void pack(const Pack& op, const Step& step) {
     });
 }
 
+inline int32_t token_of(const int32_t* tokens, const int32_t* drawn, int64_t row) {
+    return tokens[row] < 0 ? std::max(drawn[~tokens[row]], 0) : tokens[row];
+}
+
 template <class T>
 void embed(const Embed& op, const Step& step) {
     const int64_t width = op.table.inputs;
     for_rows(step, width, [&](int64_t row) {
-        const int32_t token = op.tokens[row] < 0 ? std::max(op.drawn[~op.tokens[row]], 0) : op.tokens[row];
+        const int32_t token = token_of(op.tokens, op.drawn, row);
         float* out = op.out + row * width;
         if (token >= op.table.outputs) return std::fill(out, out + width, NAN);  // fails that sequence alone
         const T* weights = matrix_row<T>(op.table, token);

@@ -58,5 +58,11 @@ __device__ T block_reduce(T value, Combine combine) {
   return warp_reduce(lane < blockDim.x / kWarp ? by_warp[lane] : T(0), combine);
 }
 
+// This block's entry of `tokens`, where `~i` stands for `drawn[i]`.
+__device__ inline int token_of(const int* tokens, const int* drawn) {
+  const int token = tokens[blockIdx.x];
+  return token < 0 ? Max()(drawn[~token], 0) : token;
+}
+
 // For a grid of (rows, pieces of a row): which piece this thread has.
 __device__ inline int column() { return blockIdx.y * blockDim.x + threadIdx.x; }

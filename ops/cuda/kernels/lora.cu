@@ -1,40 +1,68 @@
-// Punica's two halves of an adapter, with a slot for each row. A row without a valid slot is left untouched.
+// Punica's ops: each row is multiplied by its own slot's adapter. Slots lie `max_rank` ranks apart, and each is
+// compact: `a` is [rank, inputs] and `b` is [outputs, rank].
 #include "common.cuh"
 
-// A warp computes one of a row's `rank` values. `width` is in packs.
-extern "C" __global__ void lora_shrink(const Pack* x, const Pack* a, const int* slots, float* out, i64 slot_count,
-                                       i64 rank, i64 width, float scale) {
+// 0 for a row without an adapter, which is left untouched.
+__device__ inline int rank_of(int slot, const int* ranks, i64 slot_count) {
+  return slot < 0 || slot >= slot_count ? 0 : ranks[slot];
+}
+
+// A warp computes one of a row's values. `width` is in packs.
+extern "C" __global__ void lora_shrink(const Pack* x, const Pack* a, const int* slots, const int* ranks, i64 slot_count,
+                                       i64 max_rank, float* out, i64 width, float scale) {
   wait_for_previous_kernel();
   const int slot = slots[blockIdx.x], r = column() / kWarp, lane = column() % kWarp;
-  if (slot < 0 || slot >= slot_count || r >= rank) return;
+  if (r >= rank_of(slot, ranks, slot_count)) return;
   float sum = 0;
 #pragma unroll 4
   for (int i = lane; i < width; i += kWarp) {
-    const Floats values = widen(x[blockIdx.x * width + i]), weights = widen(a[(slot * rank + r) * width + i]);
+    const Floats values = widen(x[blockIdx.x * width + i]), weights = widen(a[(slot * max_rank + r) * width + i]);
     for (int j = 0; j < kPack; ++j) sum += values.at[j] * weights.at[j];
   }
   sum = warp_reduce(sum, Sum());
-  if (lane == 0) out[blockIdx.x * rank + r] = scale * sum;
+  if (lane == 0) out[blockIdx.x * max_rank + r] = scale * sum;
 }
 
-// A thread computes one output.
-extern "C" __global__ void lora_expand(const float* x, const Element* b, const int* slots, Element* out, i64 slot_count,
-                                       i64 rank, i64 outputs, i64 offset, i64 out_width, i64 add) {
+extern "C" __global__ void lora_lookup(const int* tokens, const int* drawn, const Element* a, const int* slots,
+                                       const int* ranks, i64 slot_count, i64 max_rank, float* out, i64 vocab) {
   wait_for_previous_kernel();
   const int slot = slots[blockIdx.x];
-  if (slot < 0 || slot >= slot_count || column() >= outputs || offset + column() >= out_width) return;
-  const float* values = x + blockIdx.x * rank;
-  const Element* weights = b + (slot * outputs + column()) * rank;
-  float sum = 0;
-  if (rank % kPack == 0) {
-    for (int i = 0; i < rank / kPack; ++i) {
-      const Floats left = reinterpret_cast<const Floats*>(values)[i];
-      const Floats right = widen(reinterpret_cast<const Pack*>(weights)[i]);
-      for (int j = 0; j < kPack; ++j) sum += left.at[j] * right.at[j];
+  if (column() >= rank_of(slot, ranks, slot_count)) return;
+  out[blockIdx.x * max_rank + column()] = widen(a[(slot * max_rank + column()) * vocab + token_of(tokens, drawn)]);
+}
+
+constexpr int kOutputsPerThread = 4;
+
+// A thread computes a few outputs, a block's width apart. `out` holds floats if `wide`.
+extern "C" __global__ void lora_expand(const Floats* x, const Pack* b, const int* slots, const int* ranks,
+                                       i64 slot_count, i64 max_rank, void* out, i64 outputs, i64 offset, i64 out_width,
+                                       i64 add, i64 wide) {
+  wait_for_previous_kernel();
+  const int slot = slots[blockIdx.x], packs = rank_of(slot, ranks, slot_count) / kPack;
+  const int first = blockIdx.y * blockDim.x * kOutputsPerThread + threadIdx.x, end = min(outputs, out_width - offset);
+  if (packs == 0 || first >= end) return;
+  const Pack* weights = b + slot * outputs * (max_rank / kPack);
+  float sums[kOutputsPerThread] = {};
+  for (int i = 0; i < packs; i += 2) {  // ranks are padded to two packs
+#pragma unroll
+    for (int n = 0; n < 2 * kOutputsPerThread; ++n) {
+      const i64 output = min(first + n / 2 * static_cast<int>(blockDim.x), end - 1);
+      const Floats left = x[blockIdx.x * (max_rank / kPack) + i + n % 2];
+      const Floats right = widen(weights[output * packs + i + n % 2]);
+      for (int j = 0; j < kPack; ++j) sums[n / 2] += left.at[j] * right.at[j];
     }
-  } else {
-    for (int r = 0; r < rank; ++r) sum += values[r] * widen(weights[r]);
   }
-  Element& target = out[blockIdx.x * out_width + offset + column()];
-  target = narrow(add ? widen(target) + sum : sum);
+#pragma unroll
+  for (int k = 0; k < kOutputsPerThread; ++k) {
+    const int output = first + k * blockDim.x;
+    if (output >= end) break;
+    const i64 place = blockIdx.x * out_width + offset + output;
+    if (wide) {
+      float& target = static_cast<float*>(out)[place];
+      target = add ? target + sums[k] : sums[k];
+    } else {
+      Element& target = static_cast<Element*>(out)[place];
+      target = narrow(add ? widen(target) + sums[k] : sums[k]);
+    }
+  }
 }

@@ -1,14 +1,11 @@
 // Kernels that treat each row of activations alone. Widths are counted in packs.
 #include "common.cuh"
 
-// A negative index `~i` stands for `drawn[i]`.
 extern "C" __global__ void gather_rows(const Pack* table, const int* indices, const int* drawn, Pack* out, i64 width,
                                        float scale) {
   wait_for_previous_kernel();
   if (column() >= width) return;
-  int index = indices[blockIdx.x];
-  if (index < 0) index = Max()(drawn[~index], 0);
-  Floats values = widen(table[index * width + column()]);
+  Floats values = widen(table[token_of(indices, drawn) * width + column()]);
   for (float& value : values.at) value *= scale;
   out[blockIdx.x * width + column()] = narrow(values);
 }
