@@ -31,6 +31,12 @@ class PagedKV:
     def take_buffer(self, nbytes: int) -> ChunkBuffer:
         return ChunkBuffer(self._ops.host_pool.get(nbytes), nbytes)
 
+    def ready_buffers(self, nbytes: int, count: int) -> None:
+        """Fault in, or pin, that many buffers now. Doing so takes longer than filling them."""
+        for buffer in [self.take_buffer(nbytes) for _ in range(count)]:
+            buffer.block.memory.numpy().fill(0)
+            buffer.release()
+
     def gather(self, blocks: Sequence[int], buffer: ChunkBuffer) -> None:
         """Copy `blocks` to the start of `buffer`, as `[2, layers, tokens, kv_heads * head_size]`."""
         self._ops.gather_kv(self.cache, blocks, self._chunk(blocks, buffer))

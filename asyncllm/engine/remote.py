@@ -10,7 +10,7 @@ from asyncllm.args import AsyncEngineArgs
 from asyncllm.connectors.chunk import ChunkKeys
 from asyncllm.connectors.offloader import Copy, Offloader
 from asyncllm.connectors.registry import display_name
-from asyncllm.connectors.tier import Tier
+from asyncllm.connectors.tier import PARALLEL_CALLS, Tier
 from asyncllm.engine.chunk_format import choose_format
 from asyncllm.engine.core import EngineCore
 from asyncllm.engine.load import Load, LoadHost
@@ -38,6 +38,7 @@ class RemoteKV:
         self.writes = args.kv_role != "kv_consumer"
         self._reads = args.kv_role != "kv_producer"
         self._offloader = Offloader(self.format, runner.kv)
+        runner.kv.ready_buffers(self.format.size, PARALLEL_CALLS)
         self._core, self._pool = core, core.scheduler.blocks
         self._progress: dict[Sequence, _Progress] = {}
         self._loads: dict[Sequence, Load] = {}  # oldest first

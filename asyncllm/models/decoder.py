@@ -34,6 +34,14 @@ class Decoder:
                 ops.head_norm(qkv, layer.query_key_norm, config.norm_eps)
             ops.rope_write_kv(batch, qkv, layer.rope, kv, index)
             ops.attention(batch, qkv, kv, index, config.attention_scale, layer.window, attended, config.attention_cap)
+            if layer is weights.layers[-1]:  # all KV is written, so only the rows that need logits go on
+                if not logit_rows:
+                    return
+                kept = scratch.take(logit_rows, attended.shape[1]), scratch.take(logit_rows, config.hidden_size)
+                ops.keep_logit_rows(batch, attended, kept[0])
+                ops.keep_logit_rows(batch, residual, kept[1])
+                attended, residual = kept
+                normed, update, up, activated = (one[:logit_rows] for one in (normed, update, up, activated))
             ops.linear(attended, layer.attention_out, update)
             self._norm(layer.attention_out_norm, None, update, update)
 
@@ -42,12 +50,10 @@ class Decoder:
             ops.activate(up, activated, ACTIVATIONS[config.activation])
             ops.linear(activated, layer.down, update)
             self._norm(layer.mlp_out_norm, None, update, update)
-        if logit_rows:
-            self._norm(weights.final_norm, update, residual, normed)
-            ops.keep_logit_rows(batch, normed, update[:logit_rows])
-            ops.linear(update[:logit_rows], weights.head, logits[:logit_rows])
-            if config.logit_cap:
-                ops.soft_cap(logits[:logit_rows], config.logit_cap)
+        self._norm(weights.final_norm, update, residual, normed)
+        ops.linear(normed, weights.head, logits[:logit_rows])
+        if config.logit_cap:
+            ops.soft_cap(logits[:logit_rows], config.logit_cap)
 
     def _norm(self, norm: Norm | None, x: Tensor | None, residual: Tensor, out: Tensor) -> None:
         if norm is not None:

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from asyncllm.ops.batch import Batch, BatchBuffer
-from asyncllm.ops.cpu.host import Arena, usable_cores
+from asyncllm.ops.cpu.host import Arena, allocate_huge, usable_cores
 from asyncllm.ops.cpu.library import DTYPES, Calls, Counts, Field, Kernels, Kind
 from asyncllm.ops.cpu.recording import Recording
 from asyncllm.ops.interface import (
@@ -45,7 +45,7 @@ class CpuOps(Ops):
             raise UnsupportedError(f"the CPU kernels hold weights in float32, bfloat16 or float16, not {dtype}")
         self.dtype = dtype
         self.pool = DevicePool()
-        self.host_pool = DevicePool()
+        self.host_pool = DevicePool(allocate_huge)
         self.kernels = Kernels(usable_cores() if threads is None else threads, isa)
         self._arena = Arena()
         self._recorder = _Recorder()

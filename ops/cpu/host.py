@@ -10,6 +10,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from asyncllm.ops.pool import allocate_host
+
 HUGE_PAGE = 2 << 20
 SLAB = 64 << 20
 CACHE_LINE = 64
@@ -44,20 +46,26 @@ def _quotas(root: Path) -> Iterator[float]:
                     yield quota / period
 
 
+def allocate_huge(nbytes: int) -> Tensor:
+    """For chunk buffers, which are filled at once: faulting 4 KiB pages in takes longer than the transfer."""
+    return Arena(slab_bytes=0).take(torch.uint8, nbytes) if nbytes >= HUGE_PAGE else allocate_host(nbytes)
+
+
 class Arena:
     """Zeroed memory that is touched only as it is used. Tensors share slabs, so small ones get huge pages too.
 
     A slab is unmapped with its last tensor.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, slab_bytes: int = SLAB) -> None:
+        self._slab_bytes = slab_bytes
         self._slab: mmap.mmap | None = None
         self._used = 0
 
     def take(self, dtype: torch.dtype, *shape: int) -> Tensor:
         nbytes = math.prod(shape) * dtype.itemsize
         if self._slab is None or self._used + nbytes > len(self._slab):
-            self._slab = mmap.mmap(-1, max(nbytes, SLAB) + HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+            self._slab = mmap.mmap(-1, max(nbytes, self._slab_bytes) + 2 * HUGE_PAGE, flags=mmap.MAP_PRIVATE)
             self._used = -torch.frombuffer(self._slab, dtype=torch.uint8).data_ptr() % HUGE_PAGE
             with contextlib.suppress(AttributeError, OSError):  # not every system has them
                 self._slab.madvise(mmap.MADV_HUGEPAGE)

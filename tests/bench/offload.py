@@ -106,7 +106,7 @@ async def storing(server):
     async def seconds(llm):
         start, prompts = time.perf_counter(), load.prompts()
         await asyncio.gather(*(finish(llm, prompt, max_tokens=load.output_tokens, logprobs=None) for prompt in prompts))
-        while sum_of(llm, "asyncllm:kv_store_queued_bytes"):
+        while llm is offloading and sum_of(llm, "asyncllm:kv_store_queued_bytes"):
             await asyncio.sleep(0.005)
         return time.perf_counter() - start
 
@@ -131,7 +131,7 @@ async def throttled(port, rate):
 
     async def pipe(reader, writer):
         with suppress(ConnectionError):
-            while data := await reader.read(1 << 15):
+            while (data := await reader.read(1 << 15)) and not writer.is_closing():
                 writer.write(data)
                 await asyncio.sleep(len(data) / rate)
         writer.close()
