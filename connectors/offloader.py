@@ -1,13 +1,18 @@
 """Copies between KV blocks and the buffers that stores read and fill. It is driven from one thread at a time."""
 
 import asyncio
+import os
+import sys
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Self
 
 from asyncllm.connectors.chunk import ChunkFormat
 from asyncllm.kvcache.paged import ChunkBuffer, PagedKV
+
+COPY_NICENESS = 5
 
 
 @dataclass
@@ -42,8 +47,8 @@ class Offloader:
         self.copies: dict[bytes, Copy] = {}
         self._format, self._kv = chunk_format, kv
         # Apart, so that a load never waits behind copies that nobody is waiting for.
-        self._scatterer = ThreadPoolExecutor(2, "asyncllm-scatter")
-        self._gatherer = ThreadPoolExecutor(1, "asyncllm-gather")
+        self._scatterer = ThreadPoolExecutor(2, "asyncllm-scatter", _give_way)
+        self._gatherer = ThreadPoolExecutor(1, "asyncllm-gather", _give_way)
 
     def take_buffer(self) -> ChunkBuffer | None:
         """None if memory is short."""
@@ -77,3 +82,10 @@ class Offloader:
             return sound
         finally:
             buffer.release()
+
+
+def _give_way() -> None:
+    """A copy that displaces one of the model's threads stalls every stream. Only Linux has a niceness by thread."""
+    if sys.platform == "linux":
+        with suppress(OSError):
+            os.nice(COPY_NICENESS)
