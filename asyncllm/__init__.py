@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from asyncllm.inputs import TextPrompt, TokensPrompt
     from asyncllm.kv_transfer import KVTransferConfig
     from asyncllm.outputs import CacheReset, CompletionOutput, Logprob, RequestOutput
+    from asyncllm.pooling import PoolingOutput, PoolingParams, PoolingRequestOutput
     from asyncllm.sampling_params import RequestOutputKind, SamplingParams
 
 __all__ = [
@@ -26,6 +27,9 @@ __all__ = [
     "EngineGenerateError",
     "KVTransferConfig",
     "Logprob",
+    "PoolingOutput",
+    "PoolingParams",
+    "PoolingRequestOutput",
     "RequestOutput",
     "RequestOutputKind",
     "RequestStream",
@@ -36,7 +40,7 @@ __all__ = [
     "VLLMValidationError",
 ]
 
-_MODULES = ("errors", "outputs", "sampling_params", "args", "inputs", "async_llm")  # the lightest first
+_MODULES = ("errors", "outputs", "sampling_params", "pooling", "args", "inputs", "async_llm")  # the lightest first
 
 
 def __getattr__(name: str) -> object:

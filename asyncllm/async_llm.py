@@ -13,11 +13,13 @@ from functools import partial
 from typing import Any, Self
 
 import anyio.to_thread
+import torch
 from prometheus_client import CollectorRegistry
 
 from asyncllm.args import AsyncEngineArgs
 from asyncllm.engine.core import EngineCore
 from asyncllm.engine.pace import Pace
+from asyncllm.engine.pooler import Pooler
 from asyncllm.engine.prefetch import prefetch
 from asyncllm.engine.race import grace_seconds
 from asyncllm.engine.remote import RemoteKV
@@ -28,6 +30,7 @@ from asyncllm.inputs import InputChecker, Prompt, PromptType, TokensPrompt
 from asyncllm.models.config import ModelConfig
 from asyncllm.models.folder import find_folder
 from asyncllm.outputs import CacheReset, RequestOutput
+from asyncllm.pooling import PoolingOutput, PoolingParams, PoolingRequestOutput
 from asyncllm.sampling_params import SamplingParams, check_integer, invalid
 from asyncllm.text.tokenizer import Tokenizer
 
@@ -54,6 +57,7 @@ class AsyncLLM:
         self.exact: bool = runner.ops.exact  # whether batching and caching leave every bit of an answer unchanged
         self.served_model_names = args.served_model_names
         self.generation_defaults: dict[str, Any] = dict(config.generation_defaults)
+        self._hidden_size = config.hidden_size
         self._kv_capacity = runner.kv.num_blocks * runner.limits.block_size
         self._checker = InputChecker(self.tokenizer, config.vocab_size, self.max_model_len, args.max_logprobs)
         ends = {*config.eos_token_ids, self.tokenizer.eos_token_id}
@@ -136,6 +140,31 @@ class AsyncLLM:
             async for output in stream:
                 yield output
 
+    async def encode(
+        self,
+        prompt: PromptType,
+        pooling_params: PoolingParams | None = None,
+        request_id: str | None = None,
+        lora_request: object = None,
+        trace_headers: Mapping[str, str] | None = None,
+        priority: int = 0,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+    ) -> AsyncGenerator[PoolingRequestOutput, None]:
+        """Yields the prompt's embedding, once; or nothing, if it is aborted."""
+        if lora_request is not None:
+            raise invalid("lora_request", "None, as this engine serves no adapters", lora_request)
+        if not isinstance(pooling_params, PoolingParams | None):
+            raise invalid("pooling_params", "a PoolingParams", pooling_params)
+        pooler = Pooler(pooling_params or PoolingParams())
+        if (pooler.params.dimensions or 0) > self._hidden_size:
+            raise invalid("dimensions", f"at most the model's {self._hidden_size}", pooler.params.dimensions)
+        prepare = partial(self._checker.prompt, prompt, tokenization_kwargs)
+        with contextlib.closing(await self._add(prepare, _prefill_only(), request_id, priority, pooler)) as stream:
+            done = await anext(stream)
+        if done.outputs[0].finish_reason != "abort":
+            vector, cached = PoolingOutput(torch.from_numpy(pooler.result())), done.num_cached_tokens or 0
+            yield PoolingRequestOutput(done.request_id, vector, done.prompt_token_ids, cached, finished=True)
+
     async def add_request(
         self,
         prompt: PromptType,
@@ -177,8 +206,7 @@ class AsyncLLM:
             async def prepare() -> Prompt:
                 return Prompt(None, checked.token_ids[:length], checked.cache_salt)
 
-            params = SamplingParams(max_tokens=1, temperature=0, detokenize=False)
-            with contextlib.closing(await self._add(prepare, params, None, priority)) as stream:
+            with contextlib.closing(await self._add(prepare, _prefill_only(), None, priority)) as stream:
                 await anext(stream)
 
         count = await prefetch(remote, checked, prefill)
@@ -271,7 +299,12 @@ class AsyncLLM:
                 self._remote, self._closed = None, True
 
     async def _add(
-        self, prepare: Callable[[], Awaitable[Prompt]], params: SamplingParams, request_id: str | None, priority: int
+        self,
+        prepare: Callable[[], Awaitable[Prompt]],
+        params: SamplingParams,
+        request_id: str | None,
+        priority: int,
+        pooler: Pooler | None = None,
     ) -> RequestStream:
         arrived_at = time.monotonic()
         await self.check_health()
@@ -289,7 +322,7 @@ class AsyncLLM:
             aborted = self._tokenizing.pop(ticket, None) is None
         await self.check_health()
         params = self._fit_pool(self._checker.params(params, len(prompt.token_ids)), len(prompt.token_ids))
-        request = Request(request_id, prompt, params, self.tokenizer, arrived_at)
+        request = Request(request_id, prompt, params, self.tokenizer, arrived_at, pooler)
         self._core.add(request, priority)
         if aborted:
             self._core.abort(request)
@@ -313,6 +346,10 @@ class AsyncLLM:
 
 
 AsyncLLMEngine = AsyncLLM
+
+
+def _prefill_only() -> SamplingParams:
+    return SamplingParams(max_tokens=1, temperature=0, detokenize=False)
 
 
 def _running_loop() -> asyncio.AbstractEventLoop | None:

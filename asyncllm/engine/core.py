@@ -84,6 +84,7 @@ class EngineCore:
                 cache_salt=prompt.cache_salt,
                 priority=priority if self._by_priority else 0,
                 scores_prompt=params.prompt_logprobs is not None and index == 0,
+                pooler=request.pooler,
             )
             self._answers[sequence] = Answer(request, index, sequence)
             request.answers.append(self._answers[sequence])

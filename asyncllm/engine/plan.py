@@ -2,9 +2,13 @@
 
 from array import array
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from asyncllm.sampling_params import SamplingParams
+
+if TYPE_CHECKING:
+    from numpy import float32
+    from numpy.typing import NDArray
 
 # Stands for the token that the same sequence draws in the step just before, which may still be running.
 PENDING_TOKEN = -1
@@ -32,10 +36,11 @@ class Work(NamedTuple):
     # For prompt logprobs: the token that follows each row, for every row that does not draw.
     scored: Sequence[int] = ()
     scored_top: int = 0  # how many best tokens to report beside each; -1 for all
+    pooled: int = 0  # how many of its last rows' final hidden states are wanted
 
     @property
     def logit_rows(self) -> int:
-        return len(self.scored) + (self.draw is not None)
+        return max(len(self.scored) + (self.draw is not None), self.pooled)
 
 
 class Score(NamedTuple):
@@ -55,3 +60,4 @@ class Outcome(NamedTuple):
     score: Score | None = None  # of `token`, if its params ask for logprobs
     prompt_scores: Sequence[Score] = ()
     error: str | None = None  # this sequence could not be sampled; the others are unaffected
+    states: "NDArray[float32] | None" = None  # of the pooled rows

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Self
 
 from asyncllm.engine.plan import Score
+from asyncllm.engine.pooler import Pooler
 from asyncllm.engine.sequence import Sequence
 from asyncllm.inputs import Prompt
 from asyncllm.outputs import CompletionOutput, Logprob, RequestOutput
@@ -80,13 +81,20 @@ class Request:
     """An output is built only when it is read, so what a slow reader has missed merges at no cost."""
 
     def __init__(
-        self, request_id: str, prompt: Prompt, params: SamplingParams, tokenizer: Tokenizer, arrived_at: float
+        self,
+        request_id: str,
+        prompt: Prompt,
+        params: SamplingParams,
+        tokenizer: Tokenizer,
+        arrived_at: float,
+        pooler: Pooler | None = None,
     ) -> None:
         self.id = request_id
         self.prompt = prompt
         self.params = params
         self.tokenizer = tokenizer
         self.arrived_at = arrived_at
+        self.pooler = pooler
         self.answers: list[Answer] = []
         self.unfinished = params.n
         self._unread: set[Answer] = set()

@@ -21,7 +21,9 @@ class Runner:
         self.fingerprint = fingerprint
         buffer = BatchBuffer(limits, ops.device, ops.upload)
         self._logits = torch.empty(limits.logit_rows, model.config.vocab_size, dtype=torch.float32, device=ops.device)
-        self._program = ops.record(partial(model.forward, kv=kv.cache, logits=self._logits), buffer)
+        self._states = self._logits.new_empty(limits.logit_rows, model.config.hidden_size, dtype=ops.activation_dtype)
+        forward = partial(model.forward, kv=kv.cache, states=self._states, logits=self._logits)
+        self._program = ops.record(forward, buffer)
         self._sampler = Sampler(ops, model.config.vocab_size, buffer.drawn)
         self._drawn_rows: dict[int, int] = {}
         self._launcher = ThreadPoolExecutor(1, "asyncllm-runner", ops.bind_thread)
@@ -48,7 +50,7 @@ class Runner:
     def _launch(self, works: Sequence[Work], outcomes: Future[list[Outcome]]) -> None:
         try:
             self._program.run(self._spans(works))
-            sampled = self._sampler.sample(works, self._logits)
+            sampled = self._sampler.sample(works, self._states, self._logits)
         except BaseException as error:
             outcomes.set_exception(error)
             return

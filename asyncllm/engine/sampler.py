@@ -24,32 +24,35 @@ class _Scoring(NamedTuple):
 
 
 class Sampled(NamedTuple):
-    """A step's tokens and scores on their way to the host."""
+    """A step's results on their way to the host: a token for each logit row, the pooled states, then the scores."""
 
     works: Sequence[Work]
     scorings: Sequence[_Scoring]
+    hidden_size: int
     download: Download
 
     def outcomes(self) -> list[Outcome]:
         if self.download.fence:
             self.download.fence.synchronize()
         values = self.download.read()
-        rows = sum(work.logit_rows for work in self.works)
-        tokens = values[:rows].tolist()
-        table = np.split(values[rows:], len(self.scorings)) if self.scorings else []
-        scores = {
-            scoring.row: _read_score(line, scoring.top) for scoring, line in zip(self.scorings, table, strict=True)
-        }
+        rows, pooled = sum(work.logit_rows for work in self.works), sum(work.pooled for work in self.works)
+        tokens, scores_start = values[:rows].tolist(), rows + pooled * self.hidden_size
+        states = values[rows:scores_start].view(np.float32).reshape(pooled, self.hidden_size)
+        table = np.split(values[scores_start:], len(self.scorings)) if self.scorings else []
+        scores = {one.row: _read_score(line, one.top) for one, line in zip(self.scorings, table, strict=True)}
         outcomes, row = [], 0
         for work in self.works:
             prompt_scores = [scores[scored] for scored in range(row, row + len(work.scored))]
             first, row = row, row + work.logit_rows
+            own_states = None
+            if work.pooled:
+                own_states, states = states[: work.pooled], states[work.pooled :]
             if NO_TOKEN in tokens[first:row]:
                 outcomes.append(Outcome(error="no token can be drawn: the logits are not finite, or all are banned"))
             elif work.draw:
-                outcomes.append(Outcome(tokens[row - 1], scores.get(row - 1), prompt_scores))
+                outcomes.append(Outcome(tokens[row - 1], scores.get(row - 1), prompt_scores, states=own_states))
             else:
-                outcomes.append(Outcome(prompt_scores=prompt_scores))
+                outcomes.append(Outcome(prompt_scores=prompt_scores, states=own_states))
         return outcomes
 
 
@@ -60,14 +63,17 @@ class Sampler:
         self._vocab_size = vocab_size
         self._drawn = drawn
 
-    def sample(self, works: Sequence[Work], logits: Tensor) -> Sampled:
+    def sample(self, works: Sequence[Work], states: Tensor, logits: Tensor) -> Sampled:
         settings: list[tuple[Any, ...]] = []
         scorings: list[_Scoring] = []
         draws: dict[int, Draw] = {}
+        pooled: list[Tensor] = []
         for work in works:
-            for token in work.scored:
-                scorings.append(_Scoring(len(settings), token, self._top(work.scored_top)))
-                settings.append(_GREEDY)
+            first, top = len(settings), self._top(work.scored_top)
+            scorings += [_Scoring(row, token, top) for row, token in enumerate(work.scored, first)]
+            settings += [_GREEDY] * (work.logit_rows - (work.draw is not None))
+            if work.pooled:
+                pooled.append(states[first : first + work.pooled].float().view(torch.int32).flatten())
             if draw := work.draw:
                 params, position = draw.params, work.start + len(work.tokens)
                 if params.logprobs is not None:
@@ -83,13 +89,14 @@ class Sampler:
         if settings:
             self._edit(logits, draws)
             self._ops.draw(logits, self._upload(np.array(settings, DRAW_SETTINGS).view(np.int32)).view(-1, 8), drawn)
-        if not scorings:
-            return Sampled(works, scorings, self._ops.download(drawn))
-        tokens = torch.where(tokens == _DRAWN, drawn[rows].clamp(min=0), tokens)
-        top = max(scoring.top for scoring in scorings)
-        parts = zip(unedited.split(_SCORED_AT_ONCE), tokens.split(_SCORED_AT_ONCE), strict=True)
-        tables = [self._score(part, part_tokens, top).flatten() for part, part_tokens in parts]
-        return Sampled(works, scorings, self._ops.download(torch.cat([drawn, *tables])))
+        results = [drawn, *pooled]
+        if scorings:
+            tokens = torch.where(tokens == _DRAWN, drawn[rows].clamp(min=0), tokens)
+            top = max(scoring.top for scoring in scorings)
+            parts = zip(unedited.split(_SCORED_AT_ONCE), tokens.split(_SCORED_AT_ONCE), strict=True)
+            results += [self._score(part, part_tokens, top).flatten() for part, part_tokens in parts]
+        download = self._ops.download(torch.cat(results) if len(results) > 1 else drawn)
+        return Sampled(works, scorings, states.shape[1], download)
 
     def _edit(self, logits: Tensor, draws: dict[int, Draw]) -> None:
         """Apply biases, bans and penalties in vLLM's order, each as one sparse update of the whole batch."""

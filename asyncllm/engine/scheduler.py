@@ -122,14 +122,9 @@ class Scheduler:
                 if not sequence.writers:
                     self._release(sequence)
                 continue
-            if sequence.scoring:
-                sequence.prompt_scores += outcome.prompt_scores
-                sequence.scoring = outcome.token is None
-            if outcome.token is not None:
-                sequence.tokens.append(outcome.token)
-            elif outcome.error is None:
-                continue
-            news.append((sequence, outcome))
+            sequence.take(outcome)
+            if outcome.token is not None or outcome.error is not None:
+                news.append((sequence, outcome))
         return news
 
     def reset_prefix_cache(self, preempt: bool = False) -> bool:
@@ -250,9 +245,7 @@ class Scheduler:
         if self.remote:
             self.remote.forget(sequence)
         self._release(sequence)
-        if sequence.scoring:
-            sequence.prompt_scores.clear()
-        sequence.preemptions += 1
+        sequence.preempted()
         self.preemptions += 1
         self.add(sequence)
 

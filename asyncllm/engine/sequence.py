@@ -4,7 +4,8 @@ from array import array
 from collections.abc import Collection
 from enum import Enum, auto
 
-from asyncllm.engine.plan import PENDING_TOKEN, Draw, Score, Work
+from asyncllm.engine.plan import PENDING_TOKEN, Draw, Outcome, Score, Work
+from asyncllm.engine.pooler import Pooler
 from asyncllm.kvcache.identity import DigestChain, root_digest
 from asyncllm.sampling_params import SamplingParams
 
@@ -33,6 +34,7 @@ class Sequence:
         cache_salt: str | None = None,
         priority: int = 0,
         scores_prompt: bool = False,
+        pooler: Pooler | None = None,
     ) -> None:
         assert params.max_tokens is not None
         self.id = sequence_id
@@ -55,7 +57,10 @@ class Sequence:
         self.writers = 0  # steps in flight that write to its blocks
         self.cacheable = not params.skip_writing_prefix_cache
 
-        self.scoring = scores_prompt  # until the first token, every row needs logits
+        self.pooler = pooler
+        self.scoring = scores_prompt or bool(
+            pooler and pooler.needs_every_row
+        )  # until the first token, every row needs logits
         self.prompt_scores: list[Score] = []
         # Where its prompt came from the first time it ran. Resuming after a preemption adds nothing.
         self.local_tokens = 0
@@ -86,10 +91,29 @@ class Sequence:
         self.writers += 1
         tokens = self.tokens[start:end] if start < known else _PENDING_ROW
         draw = self._draw_at(end) if end >= known else None
+        if self.pooler:
+            return Work(self.id, tokens, start, self.blocks, draw, pooled=rows if self.scoring else int(bool(draw)))
         if self.scoring and start < known:
             scored = self.tokens[start + 1 : end + 1]
             return Work(self.id, tokens, start, self.blocks, draw, scored, self.params.prompt_logprobs or 0)
         return Work(self.id, tokens, start, self.blocks, draw)
+
+    def take(self, outcome: Outcome) -> None:
+        if self.pooler and outcome.states is not None:
+            self.pooler.add(outcome.states)
+        if self.scoring:
+            self.prompt_scores += outcome.prompt_scores
+            self.scoring = outcome.token is None
+        if outcome.token is not None:
+            self.tokens.append(outcome.token)
+
+    def preempted(self) -> None:
+        """Its rows will come again."""
+        self.preemptions += 1
+        if self.scoring:
+            self.prompt_scores.clear()
+        if self.pooler:
+            self.pooler.clear()
 
     def _draw_at(self, position: int) -> Draw:
         draw = self._draw

@@ -16,7 +16,8 @@ class Decoder:
         self.ops = loader.ops
         self.weights = load_weights(config, loader, context)
 
-    def forward(self, batch: Batch, scratch: Scratch, kv: KVCache, logits: Tensor) -> None:
+    def forward(self, batch: Batch, scratch: Scratch, kv: KVCache, states: Tensor, logits: Tensor) -> None:
+        """For each logit row, leaves the final hidden state in `states` and the logits in `logits`."""
         ops, config, weights = self.ops, self.config, self.weights
         rows, logit_rows = len(batch.tokens), len(batch.logit_rows)
         residual, normed, update = (scratch.take(rows, config.hidden_size) for _ in range(3))
@@ -50,8 +51,8 @@ class Decoder:
             ops.activate(up, activated, ACTIVATIONS[config.activation])
             ops.linear(activated, layer.down, update)
             self._norm(layer.mlp_out_norm, None, update, update)
-        self._norm(weights.final_norm, update, residual, normed)
-        ops.linear(normed, weights.head, logits[:logit_rows])
+        self._norm(weights.final_norm, update, residual, states[:logit_rows])
+        ops.linear(states[:logit_rows], weights.head, logits[:logit_rows])
         if config.logit_cap:
             ops.soft_cap(logits[:logit_rows], config.logit_cap)
 

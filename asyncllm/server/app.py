@@ -14,9 +14,10 @@ from asyncllm.async_llm import AsyncLLM
 from asyncllm.errors import EngineDeadError, VLLMValidationError
 from asyncllm.server.chat import ChatAnswer, template_options
 from asyncllm.server.completions import CompletionAnswer
+from asyncllm.server.embeddings import embed
 from asyncllm.server.errors import JsonResponse, error_response
-from asyncllm.server.protocol import ChatRequest, CompletionRequest, read_request
-from asyncllm.server.reply import Reply
+from asyncllm.server.protocol import ChatRequest, CompletionRequest, EmbeddingRequest, read_request
+from asyncllm.server.reply import Reply, WhileConnected
 
 
 def create_app(llm: AsyncLLM, *, api_keys: Sequence[str] = (), use_model_defaults: bool = True) -> FastAPI:
@@ -50,6 +51,13 @@ def create_app(llm: AsyncLLM, *, api_keys: Sequence[str] = (), use_model_default
         model = served_name(body.model)
         token_ids = await llm.render_chat(body.messages, **template_options(body))
         return Reply(llm, ChatAnswer(body, model, tokenizer, defaults, token_ids))
+
+    @app.post("/v1/embeddings")
+    async def embeddings(request: Request) -> Response:
+        authorize(request)
+        body = await read_request(request, EmbeddingRequest)
+        model = served_name(body.model)
+        return WhileConnected(lambda _: embed(llm, body, model))
 
     @app.get("/v1/models")
     async def models(request: Request) -> Response:

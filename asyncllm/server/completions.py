@@ -4,12 +4,10 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from asyncllm.inputs import TextPrompt, TokensPrompt
 from asyncllm.outputs import CompletionOutput, RequestOutput
-from asyncllm.sampling_params import invalid
 from asyncllm.server.answer import Answer, Json
 from asyncllm.server.logprobs import Positions, completion_logprobs, prompt_logprobs
-from asyncllm.server.protocol import MAX_CHOICES, CompletionRequest
+from asyncllm.server.protocol import CompletionRequest, read_prompts
 from asyncllm.text.tokenizer import Tokenizer
 
 
@@ -29,7 +27,8 @@ class CompletionAnswer(Answer):
         chosen = {"max_tokens": 1 if self._prompt_only else request.max_tokens, "logprobs": request.logprobs}
         if request.echo and request.prompt_logprobs is None:
             chosen["prompt_logprobs"] = request.logprobs
-        super().__init__(request, model, _prompts(request), request.sampling_params(defaults, **chosen))
+        prompts = read_prompts("prompt", request.prompt, request.cache_salt)
+        super().__init__(request, model, prompts, request.sampling_params(defaults, **chosen))
         self.tokenization_kwargs = {"add_special_tokens": request.add_special_tokens}
 
     def choices(self, prompt_index: int, output: RequestOutput) -> list[Json]:
@@ -62,18 +61,3 @@ class CompletionAnswer(Answer):
         offset = self._offsets.get(index, 0)
         lists, self._offsets[index] = completion_logprobs(self._tokenizer, tokens, positions, offset)
         return lists
-
-
-def _prompts(request: CompletionRequest) -> list[TextPrompt | TokensPrompt]:
-    """`prompt` is a text, a list of token ids, or a list of either."""
-    given = request.prompt
-    several = given if isinstance(given, list) and given and isinstance(given[0], str | list) else [given]
-    if len(several) > MAX_CHOICES:
-        raise invalid("prompt", f"at most {MAX_CHOICES} prompts", len(several))
-    prompts: list[TextPrompt | TokensPrompt] = [
-        TextPrompt(prompt=one) if isinstance(one, str) else TokensPrompt(prompt_token_ids=one) for one in several
-    ]
-    if request.cache_salt is not None:
-        for prompt in prompts:
-            prompt["cache_salt"] = request.cache_salt
-    return prompts

@@ -3,13 +3,14 @@
 import re
 from collections.abc import Mapping
 from dataclasses import fields
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 
 from asyncllm.errors import VLLMValidationError
+from asyncllm.inputs import TextPrompt, TokensPrompt
 from asyncllm.sampling_params import RequestOutputKind, SamplingParams, invalid
 
 MAX_BODY_BYTES = 16 * 2**20
@@ -57,15 +58,27 @@ class StreamOptions(msgspec.Struct):
     continuous_usage_stats: bool | None = None
 
 
-class GenerationRequest(msgspec.Struct, kw_only=True):
-    """What both routes take. A field that `SamplingParams` also has goes to it, and is checked there."""
-
+class ModelRequest(msgspec.Struct, kw_only=True):
     model: str | None = None
-    stream: bool = False
-    stream_options: StreamOptions = msgspec.field(default_factory=StreamOptions)
     request_id: Annotated[str, msgspec.Meta(max_length=MAX_REQUEST_ID_LENGTH)] | None = None
     priority: int = 0
     cache_salt: str | None = None
+
+
+class EmbeddingRequest(ModelRequest, kw_only=True):
+    input: str | list[Any]
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: int | None = None
+    pooling_type: Literal["LAST", "MEAN"] = "LAST"
+    use_activation: bool = True
+    add_special_tokens: bool = True
+
+
+class GenerationRequest(ModelRequest, kw_only=True):
+    """What completions and chats take. A field that `SamplingParams` also has goes to it, and is checked there."""
+
+    stream: bool = False
+    stream_options: StreamOptions = msgspec.field(default_factory=StreamOptions)
     return_token_ids: bool = False
 
     n: int = 1
@@ -124,7 +137,21 @@ class ChatRequest(GenerationRequest, kw_only=True):
     chat_template_kwargs: dict[str, Any] = msgspec.field(default_factory=dict)
 
 
-_Body = TypeVar("_Body", bound=GenerationRequest)
+_Body = TypeVar("_Body", bound=ModelRequest)
+
+
+def read_prompts(field: str, given: str | list[Any], cache_salt: str | None) -> list[TextPrompt | TokensPrompt]:
+    """`given` is a text, a list of token ids, or a list of either."""
+    several = given if isinstance(given, list) and given and isinstance(given[0], str | list) else [given]
+    if len(several) > MAX_CHOICES:
+        raise invalid(field, f"at most {MAX_CHOICES} prompts", len(several))
+    prompts: list[TextPrompt | TokensPrompt] = [
+        TextPrompt(prompt=one) if isinstance(one, str) else TokensPrompt(prompt_token_ids=one) for one in several
+    ]
+    if cache_salt is not None:
+        for prompt in prompts:
+            prompt["cache_salt"] = cache_salt
+    return prompts
 
 
 async def read_request(request: Request, kind: type[_Body]) -> _Body:

@@ -1,6 +1,6 @@
 """Runs one HTTP request on the engine, for as long as its client stays."""
 
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import ExitStack, closing
 from operator import itemgetter
 
@@ -22,31 +22,38 @@ _EVENT_HEADERS = (
 _encode = msgspec.json.Encoder().encode
 
 
-class Reply(Response):
-    """It opens the engine's streams itself, so that they are closed however the response ends."""
+class WhileConnected(Response):
+    """Cancels its work if the client leaves. `work` returns the response to send, or None if it has sent its own."""
 
-    def __init__(self, llm: AsyncLLM, answer: Answer) -> None:
+    def __init__(self, work: Callable[[Send], Awaitable[Response | None]]) -> None:
         super().__init__()
-        self._llm = llm
-        self._answer = answer
+        self._work = work
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async with anyio.create_task_group() as group:
             group.start_soon(_cancel_on_disconnect, receive, group.cancel_scope)
-            whole = await self._run(send)
+            try:
+                whole = await self._work(send)
+            except Exception as error:
+                whole = error_response(error)
             if whole is not None:
                 await whole(scope, receive, send)
             group.cancel_scope.cancel()
 
+
+class Reply(WhileConnected):
+    """It opens the engine's streams itself, so that they are closed however the response ends."""
+
+    def __init__(self, llm: AsyncLLM, answer: Answer) -> None:
+        super().__init__(self._run)
+        self._llm = llm
+        self._answer = answer
+
     async def _run(self, send: Send) -> Response | None:
-        """The response to send, or None once it has been streamed."""
         with ExitStack() as opened:
-            try:
-                streams = await self._open(opened)
-                if not self._answer.request.stream:
-                    return await self._collect(streams)
-            except Exception as error:
-                return error_response(error)
+            streams = await self._open(opened)
+            if not self._answer.request.stream:
+                return await self._collect(streams)
             await self._stream(streams, send)
         return None
 

@@ -1,0 +1,46 @@
+"""POST /v1/embeddings."""
+
+import base64
+import time
+import uuid
+from functools import partial
+
+import anyio
+
+from asyncllm.async_llm import AsyncLLM
+from asyncllm.inputs import PromptType
+from asyncllm.pooling import PoolingParams, PoolingRequestOutput
+from asyncllm.server.errors import JsonResponse
+from asyncllm.server.protocol import EmbeddingRequest, read_prompts
+
+
+async def embed(llm: AsyncLLM, request: EmbeddingRequest, model: str) -> JsonResponse:
+    params = PoolingParams(
+        pooling_type=request.pooling_type, dimensions=request.dimensions, use_activation=request.use_activation
+    )
+    options = {"add_special_tokens": request.add_special_tokens}
+    encode = partial(llm.encode, pooling_params=params, priority=request.priority, tokenization_kwargs=options)
+    response_id = f"embd-{request.request_id or uuid.uuid4().hex}"
+    outputs: dict[int, PoolingRequestOutput] = {}
+
+    async def run(index: int, prompt: PromptType) -> None:
+        async for output in encode(prompt, request_id=f"{response_id}-{index}"):
+            outputs[index] = output
+
+    prompts = read_prompts("input", request.input, request.cache_salt)
+    async with anyio.create_task_group() as group:
+        for index, prompt in enumerate(prompts):
+            group.start_soon(run, index, prompt)
+
+    def written(output: PoolingRequestOutput) -> str | list[float]:
+        vector = output.outputs.data.numpy()
+        if request.encoding_format == "base64":
+            return base64.b64encode(vector.astype("<f4").tobytes()).decode()
+        return list(vector.tolist())
+
+    data = [{"object": "embedding", "index": index, "embedding": written(outputs[index])} for index in sorted(outputs)]
+    tokens = sum(len(output.prompt_token_ids) for output in outputs.values())
+    cached = sum(output.num_cached_tokens for output in outputs.values())
+    usage = {"prompt_tokens": tokens, "total_tokens": tokens, "prompt_tokens_details": {"cached_tokens": cached}}
+    body = {"id": response_id, "object": "list", "created": int(time.time()), "model": model}
+    return JsonResponse(body | {"data": data, "usage": usage})

@@ -1,0 +1,58 @@
+import asyncio
+
+import pytest
+import torch
+
+from asyncllm import AsyncLLM, PoolingParams
+from tests.families import write_family
+from tests.oracle import finish, load_transformers, random_prompt
+
+PROMPTS = [random_prompt(seed, length) for seed, length in enumerate([300, 1, 40, 77])]
+
+
+async def encode(llm, prompt, **params):
+    (output,) = [one async for one in llm.encode({"prompt_token_ids": prompt}, PoolingParams(**params))]
+    return output
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen3", "gemma3", "gpt2"])
+async def test_embeddings_agree_with_transformers(tmp_path, name):
+    folder = write_family(tmp_path, name)
+    with torch.no_grad():
+        states = load_transformers(folder).base_model(torch.tensor(PROMPTS[:1])).last_hidden_state[0]
+    unit = torch.nn.functional.normalize
+    cases = [
+        ({}, unit(states[-1], dim=0)),
+        ({"pooling_type": "MEAN", "use_activation": False}, states.mean(0)),
+        ({"pooling_type": "MEAN", "dimensions": 10}, unit(states.mean(0)[:10], dim=0)),
+    ]
+    async with AsyncLLM(str(folder), device="cpu") as llm:
+        for params, expected in cases:
+            torch.testing.assert_close(
+                (await encode(llm, PROMPTS[0], **params)).outputs.data, expected, atol=2e-5, rtol=0
+            )
+
+
+@pytest.mark.parametrize("pooling_type", ["LAST", "MEAN"])
+async def test_the_same_bits_alone_cached_or_chunked_among_streams_that_preempt(tiny_model, pooling_type):
+    async with AsyncLLM(tiny_model, device="cpu") as llm:
+        alone = [(await encode(llm, prompt, pooling_type=pooling_type)).outputs.data for prompt in PROMPTS]
+        again = await encode(llm, PROMPTS[0], pooling_type=pooling_type)
+    assert again.num_cached_tokens == (288 if pooling_type == "LAST" else 0)
+    assert torch.equal(again.outputs.data, alone[0])
+
+    # The stream outgrows its one block while the first prompt, which has all the others, is half done.
+    async with AsyncLLM(tiny_model, device="cpu", max_num_batched_tokens=13, num_gpu_blocks_override=20) as llm:
+        _, *together = await asyncio.gather(
+            finish(llm, PROMPTS[3][:8], max_tokens=30),
+            *(encode(llm, prompt, pooling_type=pooling_type) for prompt in PROMPTS),
+        )
+        assert llm._core.scheduler.preemptions
+    assert all(torch.equal(output.outputs.data, one) for output, one in zip(together, alone, strict=True))
+
+
+@pytest.mark.parametrize("params", [{"pooling_type": "CLS"}, {"dimensions": 0}, {"dimensions": 65}, {"task": "score"}])
+async def test_bad_params_are_named(tiny_model, params):
+    async with AsyncLLM(tiny_model) as llm:
+        with pytest.raises(ValueError, match=next(iter(params))):
+            await encode(llm, [5], **params)
