@@ -11,9 +11,10 @@ import sys
 import tempfile
 import time
 from contextlib import ExitStack, aclosing, asynccontextmanager, suppress
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
-from statistics import median
+from statistics import mean, median
 
 import uvloop
 
@@ -166,23 +167,21 @@ async def bad_stores(server):
     with socket.socket() as unheard:
         unheard.bind(("127.0.0.1", 0))
         down = f"lm://127.0.0.1:{unheard.getsockname()[1]}"
-        for length in (288, 2080):
+        for length, repeats in ((288, 9), (2080, 3)):
             prompt = tokens(length)
             async with engine(server.url) as llm:
                 await llm.prefetch({"prompt_token_ids": prompt})
             async with throttled(server.port, 1e6) as slow:
-                turns = [
-                    [
-                        await seconds(None, prompt),
-                        await seconds(down, prompt),
-                        await stalled(prompt),
-                        await seconds(slow, prompt),
-                    ]
-                    for _ in range(5)
-                ]
-            none, *bad = (1e3 * median(one) for one in zip(*turns, strict=True))
-            figures = "down {:.0f}, stalled {:.0f}, at 1 MB/s {:.0f}".format(*bad)
-            print(f"First token, {length} tokens, ms: no store {none:.0f} (bound {1.1 * none + 50:.0f}), {figures}")
+                runs = {"down": partial(seconds, down), "stalled": stalled, "at 1 MB/s": partial(seconds, slow)}
+                # Each run is set against the mean of the runs without a store just before and after it.
+                plain, extra = [await seconds(None, prompt)], {name: [] for name in runs}
+                for name in [*runs] * repeats:
+                    bad = await runs[name](prompt)
+                    plain.append(await seconds(None, prompt))
+                    extra[name].append(1e3 * (bad - mean(plain[-2:])))
+            none = 1e3 * median(plain)
+            figures = ", ".join(f"{name} {median(one):+.0f}" for name, one in extra.items())
+            print(f"First token, {length} tokens, ms: no store {none:.0f} (bound {0.1 * none + 50:+.0f}), {figures}")
 
 
 async def gaps(server):
