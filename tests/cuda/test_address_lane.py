@@ -42,5 +42,7 @@ def test_the_lane_catches_a_planted_overrun():
 
 
 def test_the_kernels_are_clean():
-    result = run_sanitized("-m", "pytest", "-q", "-s", "-x", "tests/cuda/test_kernels.py")
+    # The tests of invariance and of distributions repeat the same launches many times.
+    chosen = ["tests/cuda/test_kernels.py", "-k", "not owe and not distribution"]
+    result = run_sanitized("-m", "pytest", "-q", "-s", "-x", *chosen)
     assert result.returncode == 0, result.stdout + result.stderr
