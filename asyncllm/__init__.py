@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from asyncllm.errors import EngineDeadError, EngineGenerateError, StartupError, VLLMValidationError
     from asyncllm.inputs import TextPrompt, TokensPrompt
     from asyncllm.kv_transfer import KVTransferConfig
+    from asyncllm.lora.request import LoRARequest
     from asyncllm.outputs import CacheReset, CompletionOutput, Logprob, RequestOutput
     from asyncllm.pooling import PoolingOutput, PoolingParams, PoolingRequestOutput
     from asyncllm.sampling_params import RequestOutputKind, SamplingParams
@@ -26,6 +27,7 @@ __all__ = [
     "EngineDeadError",
     "EngineGenerateError",
     "KVTransferConfig",
+    "LoRARequest",
     "Logprob",
     "PoolingOutput",
     "PoolingParams",

@@ -7,8 +7,11 @@ from typing import Any
 
 from asyncllm.connectors.registry import check_url, display_name
 from asyncllm.connectors.vllm_keys import check_sharing
-from asyncllm.errors import StartupError
+from asyncllm.errors import StartupError, VLLMValidationError
 from asyncllm.kv_transfer import KVTransferConfig, translate
+from asyncllm.lora.request import LoRARequest, parse_module
+
+MAX_LORA_RANK = 256
 
 
 @dataclass(repr=False)
@@ -42,6 +45,12 @@ class AsyncEngineArgs:
     enable_chunked_prefill: bool = True
     scheduling_policy: str = "fcfs"  # fcfs, priority
 
+    enable_lora: bool = False
+    lora_modules: list[str] | None = None  # to add at start, each as NAME=PATH
+    max_loras: int = 1  # slots: how many adapters can run at once
+    max_lora_rank: int = 16
+    max_cpu_loras: int | None = None  # how many stay in host memory; max_loras, unless set
+
     kv_store: str | list[str] | None = None  # nearest first
     kv_role: str = "kv_both"  # kv_both, kv_producer (only stores), kv_consumer (only loads)
     kv_chunk_size: int = 256
@@ -68,6 +77,12 @@ class AsyncEngineArgs:
         names = self.served_model_name or str(self.model)
         return [names] if isinstance(names, str) else list(names)
 
+    @property
+    def lora_requests(self) -> list[LoRARequest]:
+        """`lora_modules`, with ids from 1."""
+        entries = [self.lora_modules] if isinstance(self.lora_modules, str) else self.lora_modules or ()
+        return [parse_module(entry, lora_id) for lora_id, entry in enumerate(entries, 1)]
+
     def check(self) -> None:
         """Raise a StartupError for what can be seen to be wrong before the model is read.
 
@@ -84,6 +99,21 @@ class AsyncEngineArgs:
             raise _bad("scheduling_policy", "fcfs or priority", self.scheduling_policy)
         self._check_numbers()
         self._check_stores()
+        self._check_adapters()
+
+    def _check_adapters(self) -> None:
+        if self.max_lora_rank > MAX_LORA_RANK:
+            raise _bad("max_lora_rank", f"at most {MAX_LORA_RANK}", self.max_lora_rank)
+        if (self.max_cpu_loras or self.max_loras) < self.max_loras:
+            raise _bad("max_cpu_loras", f"at least max_loras ({self.max_loras})", self.max_cpu_loras)
+        try:
+            requests = self.lora_requests
+        except VLLMValidationError as error:
+            raise StartupError(str(error)) from None
+        if requests and not self.enable_lora:
+            raise StartupError("lora_modules needs enable_lora: pass --enable-lora")
+        if len(set(requests)) < len(requests):
+            raise _bad("lora_modules", "adapters with different names", self.lora_modules)
 
     def _apply_kv_transfer_config(self) -> None:
         for name, value in translate(self.kv_transfer_config, sharing=self.kv_share_with_vllm).items():
@@ -114,8 +144,8 @@ class AsyncEngineArgs:
 
     def _check_numbers(self) -> None:
         optional = ["max_model_len", "kv_cache_memory_bytes", "num_gpu_blocks_override"]
-        optional += ["max_num_seqs", "max_num_batched_tokens", "kv_write_budget_bytes"]
-        for name in ("block_size", "kv_chunk_size", *optional):
+        optional += ["max_num_seqs", "max_num_batched_tokens", "kv_write_budget_bytes", "max_cpu_loras"]
+        for name in ("block_size", "kv_chunk_size", "max_loras", "max_lora_rank", *optional):
             value = getattr(self, name)
             if not (value is None and name in optional) and (type(value) is not int or value < 1):
                 raise _bad(name, "a positive integer", value)

@@ -25,8 +25,10 @@ from asyncllm.engine.race import grace_seconds
 from asyncllm.engine.remote import RemoteKV
 from asyncllm.engine.request import Request, RequestStream
 from asyncllm.engine.startup import start_runner
-from asyncllm.errors import EngineDeadError, VLLMValidationError
+from asyncllm.errors import EngineDeadError, StartupError, VLLMValidationError
 from asyncllm.inputs import InputChecker, Prompt, PromptType, TokensPrompt
+from asyncllm.lora.library import Library
+from asyncllm.lora.request import Adapter, LoRARequest
 from asyncllm.models.config import ModelConfig
 from asyncllm.models.folder import find_folder
 from asyncllm.outputs import CacheReset, RequestOutput
@@ -63,6 +65,12 @@ class AsyncLLM:
         ends = {*config.eos_token_ids, self.tokenizer.eos_token_id}
         eos_token_ids = [i for i in ends if i is not None and 0 <= i < config.vocab_size]
         self._core = core = EngineCore(args, runner, eos_token_ids, Pace(config, runner.ops.device.type))
+        try:
+            for lora_request in args.lora_requests:
+                self._library.add_at_start(lora_request)
+        except VLLMValidationError as error:
+            core.close()
+            raise StartupError(str(error)) from error
         self._remote: RemoteKV | None = None
         if args.kv_stores:
             core.scheduler.remote = self._remote = RemoteKV(args, runner, core, grace)
@@ -97,7 +105,7 @@ class AsyncLLM:
         sampling_params: SamplingParams | None = None,
         request_id: str | None = None,
         *,
-        lora_request: object = None,
+        lora_request: LoRARequest | None = None,
         priority: int = 0,
         tokenization_kwargs: Mapping[str, Any] | None = None,
         prompt_text: str | None = None,
@@ -106,13 +114,11 @@ class AsyncLLM:
         session_id: str | None = None,
     ) -> AsyncGenerator[RequestOutput, None]:
         """Stream a prompt's outputs; closing or cancelling this aborts it. The last three arguments have no effect."""
-        if lora_request is not None:
-            raise invalid("lora_request", "None, as this engine serves no adapters", lora_request)
         if prompt_text is not None and isinstance(prompt, Mapping) and "prompt_token_ids" in prompt:
             prompt = prompt.copy()
             prompt["prompt"] = prompt_text
-        options: dict[str, Any] = {"priority": priority, "tokenization_kwargs": tokenization_kwargs}
-        with contextlib.closing(await self.add_request(prompt, sampling_params, request_id, **options)) as stream:
+        add = partial(self.add_request, lora_request=lora_request, tokenization_kwargs=tokenization_kwargs)
+        with contextlib.closing(await add(prompt, sampling_params, request_id, priority=priority)) as stream:
             async for output in stream:
                 yield output
 
@@ -122,6 +128,7 @@ class AsyncLLM:
         sampling_params: SamplingParams | None = None,
         request_id: str | None = None,
         *,
+        lora_request: LoRARequest | None = None,
         priority: int = 0,
         cache_salt: str | None = None,
         **template_options: Any,
@@ -136,7 +143,9 @@ class AsyncLLM:
 
         if sampling_params is None:
             sampling_params = replace(SamplingParams(max_tokens=None), **self.generation_defaults)
-        with contextlib.closing(await self._add(prepare, sampling_params, request_id, priority)) as stream:
+        with contextlib.closing(
+            await self._add(prepare, sampling_params, request_id, priority, lora_request)
+        ) as stream:
             async for output in stream:
                 yield output
 
@@ -145,21 +154,20 @@ class AsyncLLM:
         prompt: PromptType,
         pooling_params: PoolingParams | None = None,
         request_id: str | None = None,
-        lora_request: object = None,
+        lora_request: LoRARequest | None = None,
         trace_headers: Mapping[str, str] | None = None,
         priority: int = 0,
         tokenization_kwargs: Mapping[str, Any] | None = None,
     ) -> AsyncGenerator[PoolingRequestOutput, None]:
         """Yields the prompt's embedding, once; or nothing, if it is aborted."""
-        if lora_request is not None:
-            raise invalid("lora_request", "None, as this engine serves no adapters", lora_request)
         if not isinstance(pooling_params, PoolingParams | None):
             raise invalid("pooling_params", "a PoolingParams", pooling_params)
         pooler = Pooler(pooling_params or PoolingParams())
         if (pooler.params.dimensions or 0) > self._hidden_size:
             raise invalid("dimensions", f"at most the model's {self._hidden_size}", pooler.params.dimensions)
         prepare = partial(self._checker.prompt, prompt, tokenization_kwargs)
-        with contextlib.closing(await self._add(prepare, _prefill_only(), request_id, priority, pooler)) as stream:
+        stream = await self._add(prepare, _prefill_only(), request_id, priority, lora_request, pooler)
+        with contextlib.closing(stream):
             done = await anext(stream)
         if done.outputs[0].finish_reason != "abort":
             vector, cached = PoolingOutput(torch.from_numpy(pooler.result())), done.num_cached_tokens or 0
@@ -171,12 +179,14 @@ class AsyncLLM:
         params: SamplingParams | None = None,
         request_id: str | None = None,
         *,
+        lora_request: LoRARequest | None = None,
         priority: int = 0,
         tokenization_kwargs: Mapping[str, Any] | None = None,
     ) -> RequestStream:
         """Like `generate`, but bad input raises here, before the stream exists. Close a stream that you leave."""
         prepare = partial(self._checker.prompt, prompt, tokenization_kwargs)
-        return await self._add(prepare, SamplingParams() if params is None else params, request_id, priority)
+        params = SamplingParams() if params is None else params
+        return await self._add(prepare, params, request_id, priority, lora_request)
 
     async def render_chat(self, messages: Messages, **template_options: Any) -> list[int]:
         """The prompt that `chat` would run. It ends where the assistant's turn starts, unless the options differ."""
@@ -191,7 +201,7 @@ class AsyncLLM:
         for one in ids:
             self._core.abort_id(one)
 
-    async def prefetch(self, prompt: PromptType, *, priority: int = 0) -> int:
+    async def prefetch(self, prompt: PromptType, *, lora_request: LoRARequest | None = None, priority: int = 0) -> int:
         """Put the prompt's whole chunks in every store, computing only those that none has.
 
         Returns, once they are written, how many of them every store holds: fewer than all if a store has failed.
@@ -200,13 +210,15 @@ class AsyncLLM:
         self._core.attach()
         if (remote := self._remote) is None or not remote.writes:
             raise VLLMValidationError("prefetch needs a kv_store, and a kv_role that stores", parameter="kv_store")
-        checked = await self._checker.prompt(prompt)
+        checked = await self._adapted(await self._checker.prompt(prompt), lora_request)
 
         async def prefill(length: int) -> None:
             async def prepare() -> Prompt:
                 return Prompt(None, checked.token_ids[:length], checked.cache_salt)
 
-            with contextlib.closing(await self._add(prepare, _prefill_only(), None, priority)) as stream:
+            with contextlib.closing(
+                await self._add(prepare, _prefill_only(), None, priority, checked.adapter)
+            ) as stream:
                 await anext(stream)
 
         count = await prefetch(remote, checked, prefill)
@@ -232,6 +244,52 @@ class AsyncLLM:
 
     def get_tokenizer(self) -> Tokenizer:
         return self.tokenizer
+
+    # Adapters
+
+    async def add_lora(self, lora_request: LoRARequest) -> bool:
+        """Read and check an adapter, off the loop; False if it is known already. Its first use does this too."""
+        return (await self._find_adapter(lora_request))[1]
+
+    async def remove_lora(self, lora_id: int) -> bool:
+        """False if it is not known. Requests that already use it go on."""
+        self._core.slots.unpin(lora_id)
+        self._core.wake()
+        return self._library.adapters.pop(lora_id, None) is not None
+
+    async def list_loras(self) -> set[int]:
+        return set(self._core.library.adapters if self._core.library else ())
+
+    async def pin_lora(self, lora_id: int) -> bool:
+        """From its next use until it is removed, it keeps its slot. False if it is not known."""
+        if adapter := self._library.adapters.get(lora_id):
+            self._core.slots.pin(adapter)
+            self._core.wake()
+        return adapter is not None
+
+    @property
+    def loras(self) -> dict[str, LoRARequest]:
+        """The known adapters by name, ready to be passed as `lora_request`."""
+        return {one.lora_name: one for one in self._library.adapters.values()} if self._core.library else {}
+
+    @property
+    def _library(self) -> Library:
+        if self._core.library is None:
+            raise VLLMValidationError("adapters need enable_lora: pass --enable-lora", parameter="lora_request")
+        return self._core.library
+
+    async def _find_adapter(self, lora_request: LoRARequest) -> tuple[Adapter, bool]:
+        await self.check_health()
+        self._core.attach()
+        adapter, is_new = await self._library.add(lora_request)
+        if is_new and self._core.slots.unpin(adapter.lora_int_id):  # the pin moves to the new weights
+            await self.pin_lora(adapter.lora_int_id)
+        return adapter, is_new
+
+    async def _adapted(self, prompt: Prompt, lora_request: LoRARequest | None) -> Prompt:
+        if lora_request is None:
+            return prompt
+        return prompt._replace(adapter=(await self._find_adapter(lora_request))[0])
 
     # Health and life cycle
 
@@ -304,6 +362,7 @@ class AsyncLLM:
         params: SamplingParams,
         request_id: str | None,
         priority: int,
+        lora_request: LoRARequest | None,
         pooler: Pooler | None = None,
     ) -> RequestStream:
         arrived_at = time.monotonic()
@@ -317,7 +376,7 @@ class AsyncLLM:
         ticket = object()
         self._tokenizing[ticket] = request_id
         try:
-            prompt = await prepare()
+            prompt = await self._adapted(await prepare(), lora_request)
         finally:
             aborted = self._tokenizing.pop(ticket, None) is None
         await self.check_health()

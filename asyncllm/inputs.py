@@ -8,6 +8,8 @@ from typing import Any, NamedTuple, NotRequired, TypedDict
 import anyio.to_thread
 
 from asyncllm.errors import VLLMValidationError
+from asyncllm.kvcache.identity import scoped_salt
+from asyncllm.lora.request import Adapter
 from asyncllm.sampling_params import SamplingParams, check_integer, check_token_ids, invalid
 from asyncllm.text.tokenizer import LONG_TEXT, Tokenizer, check_text
 
@@ -32,6 +34,12 @@ class Prompt(NamedTuple):
     text: str | None
     token_ids: list[int]
     cache_salt: str | None
+    adapter: Adapter | None = None
+
+    @property
+    def kv_salt(self) -> str | None:
+        """All that sets its KV apart, besides the tokens."""
+        return scoped_salt(self.cache_salt, self.adapter.digest if self.adapter else None)
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from asyncllm.lora.request import LoRARequest
+
 
 @dataclass(slots=True)
 class Logprob:
@@ -25,7 +27,7 @@ class CompletionOutput:
     routed_experts: None = None
     finish_reason: str | None = None  # stop, length, abort or error
     stop_reason: int | str | None = None  # the stop string or stop token; None for the model's own end
-    lora_request: Any = None
+    lora_request: LoRARequest | None = None
 
     def finished(self) -> bool:
         return self.finish_reason is not None
@@ -40,7 +42,7 @@ class RequestOutput:
     outputs: list[CompletionOutput]
     finished: bool
     metrics: Any = None
-    lora_request: Any = None
+    lora_request: LoRARequest | None = None
     encoder_prompt: None = None
     encoder_prompt_token_ids: None = None
     num_cached_tokens: int | None = None  # prompt tokens that came from the local cache or the store

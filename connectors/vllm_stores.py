@@ -88,6 +88,7 @@ class _SharedLmcache(LmcacheStore):
     def _place(self, key: bytes) -> Place:
         prefix = prefix_of(key)
         chunks, salt = prefix.chunks(), prefix.salt
-        if salt is not None and not _LEGAL_SALT.fullmatch(salt):
+        # An adapter's salt is hashed here, and a caller must not be able to spell the result.
+        if salt is not None and (salt.startswith(("\0", "asyncllm-")) or not _LEGAL_SALT.fullmatch(salt)):
             salt = f"asyncllm-{sha256(salt.encode()).hexdigest()}"
         return Place(b"".join(chunks), len(chunks) - 1, 1, salt or "")

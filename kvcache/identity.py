@@ -5,6 +5,13 @@ from collections.abc import Sequence
 from hashlib import sha256
 
 
+def scoped_salt(cache_salt: str | None, adapter_digest: bytes | None) -> str | None:
+    """An adapter's KV is salted with its contents, in a form that no caller's own salt can take."""
+    if adapter_digest is not None:
+        return f"\0{adapter_digest.hex()}{cache_salt or ''}"
+    return f"\0{cache_salt}" if cache_salt and cache_salt.startswith("\0") else cache_salt
+
+
 def root_digest(cache_salt: str | None) -> bytes:
     """What a chain starts from: all that sets a request's KV apart from another's, besides its tokens."""
     return sha256(b"unsalted" if cache_salt is None else b"salt:" + cache_salt.encode()).digest()

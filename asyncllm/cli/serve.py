@@ -65,6 +65,14 @@ def serve(
     max_num_batched_tokens: Annotated[int | None, _flag("Scheduler", "Most tokens in a step.")] = None,
     enable_chunked_prefill: Annotated[bool, _flag("Scheduler", "Spread a long prompt over steps.")] = True,
     scheduling_policy: Annotated[str, _flag("Scheduler", "fcfs or priority.")] = Args.scheduling_policy,
+    enable_lora: Annotated[bool, _flag("Adapters", "Serve LoRA adapters.")] = Args.enable_lora,
+    lora_modules: Annotated[list[str] | None, _flag("Adapters", "Adapters to serve, each as NAME=PATH.")] = None,
+    max_loras: Annotated[int, _flag("Adapters", "Most adapters in a step.")] = Args.max_loras,
+    max_lora_rank: Annotated[int, _flag("Adapters", "The highest rank, up to 256.")] = Args.max_lora_rank,
+    max_cpu_loras: Annotated[int | None, _flag("Adapters", "Most adapters kept in host memory.")] = None,
+    allow_lora_updates: Annotated[
+        bool, _flag("Adapters", "Let clients load and unload adapters.", envvar="VLLM_ALLOW_RUNTIME_LORA_UPDATING")
+    ] = False,
 ) -> None:
     """Serve a model over OpenAI's HTTP API."""
     import uvloop
@@ -72,19 +80,23 @@ def serve(
     settings = {field.name: context.params[field.name] for field in fields(Args)}
     settings["served_model_name"] = served_model_name or None
     settings["kv_store"] = kv_store or None
+    settings["lora_modules"] = lora_modules or None
     start_logging(logging.INFO)
     with one_line_errors():
         if generation_config not in ("auto", "vllm"):
             raise StartupError(f"--generation-config must be auto or vllm, got {generation_config!r}")
         if not all(api_key or ()):
             raise StartupError("--api-key is empty: give a key, or leave the flag out")
+        app_options = {
+            "api_keys": api_key or [],
+            "use_model_defaults": generation_config == "auto",
+            "allow_lora_updates": allow_lora_updates,
+        }
         with _bind(host, port) as listener:
-            uvloop.run(_serve(Args(**settings), listener, api_key or [], generation_config == "auto", shutdown_timeout))
+            uvloop.run(_serve(Args(**settings), listener, app_options, shutdown_timeout))
 
 
-async def _serve(
-    args: Args, listener: socket.socket, api_keys: list[str], use_model_defaults: bool, shutdown_timeout: int
-) -> None:
+async def _serve(args: Args, listener: socket.socket, app_options: dict[str, Any], shutdown_timeout: int) -> None:
     # Importing makes a few hundred thousand objects that live for ever. Collecting among them slows the start,
     # and later would stall every stream.
     gc.disable()
@@ -95,7 +107,7 @@ async def _serve(
     gc.freeze()
     gc.enable()
     async with AsyncLLM.from_engine_args(args) as llm:
-        app = create_app(llm, api_keys=api_keys, use_model_defaults=use_model_defaults)
+        app = create_app(llm, **app_options)
         host, port = listener.getsockname()[:2]
         with _address_errors(host, port):
             listener.listen()

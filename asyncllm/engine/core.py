@@ -12,6 +12,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Collection
 from concurrent.futures import Future
+from functools import partial
 from hashlib import blake2b
 
 from asyncllm.args import AsyncEngineArgs
@@ -24,6 +25,10 @@ from asyncllm.engine.scheduler import Scheduler, Step
 from asyncllm.engine.sequence import Sequence, State
 from asyncllm.errors import EngineDeadError, EngineGenerateError
 from asyncllm.kvcache.blocks import BlockPool
+from asyncllm.lora.library import Library
+from asyncllm.lora.request import Adapter
+from asyncllm.lora.slots import Slots
+from asyncllm.lora.targets import AdapterWeights
 
 logger = logging.getLogger(__name__)
 
@@ -38,7 +43,13 @@ class EngineCore:
             prefix_caching=args.enable_prefix_caching,
             chunked_prefill=args.enable_chunked_prefill,
         )
-        self.metrics = Metrics(args, runner.limits, runner.ops, self.scheduler)
+        self.library: Library | None = None
+        if runner.adapters:
+            self.library = Library(
+                runner.adapters.targets, args.max_cpu_loras or args.max_loras, args.served_model_names
+            )
+        self.slots = Slots(args.max_loras if self.library else 0, self._load_slot, self._start, self._fail)
+        self.metrics = Metrics(args, runner.limits, runner.ops, self.scheduler, self.slots)
         self.pace = pace
         self.loop: asyncio.AbstractEventLoop | None = None
         self.error: EngineDeadError | None = None
@@ -81,7 +92,7 @@ class EngineCore:
                 block_size=self._runner.limits.block_size,
                 seed=_child_seed(seed, index),
                 eos_token_ids=self._eos_token_ids,
-                cache_salt=prompt.cache_salt,
+                cache_salt=prompt.kv_salt,
                 priority=priority if self._by_priority else 0,
                 scores_prompt=params.prompt_logprobs is not None and index == 0,
                 pooler=request.pooler,
@@ -89,8 +100,10 @@ class EngineCore:
             self._answers[sequence] = Answer(request, index, sequence)
             request.answers.append(self._answers[sequence])
         self._requests.setdefault(request.id, set()).add(request)
-        # The other answers start at this one's first token, when they can share its prompt's blocks.
-        self.scheduler.add(request.answers[0].sequence)
+        if prompt.adapter:
+            self.slots.enter(request, prompt.adapter, request.answers[0].sequence.rank)
+        else:
+            self._start(request, None)
         self.wake()
 
     def abort_id(self, request_id: str) -> None:
@@ -126,6 +139,8 @@ class EngineCore:
 
     def close(self) -> None:
         """After `stop`: wait for the steps in flight, and let go of the model and its KV. Any thread may do this."""
+        if self.library:
+            self.library.close()
         self._runner.close()
         del self._runner
         self.scheduler.remote = None
@@ -159,6 +174,7 @@ class EngineCore:
                 self._land(*self._steps.popleft())
             if self._resets and self.scheduler.reset_prefix_cache(preempt=True):
                 self._answer_resets(True)
+            self.slots.grant()
             while not self._resets and (step := self.scheduler.plan()):
                 self._submit(step)
         except Exception as cause:
@@ -166,6 +182,21 @@ class EngineCore:
             error = EngineDeadError(f"the engine has failed: {cause!r}")
             error.__cause__ = cause
             self.stop(error)
+
+    def _start(self, request: Request, adapter_slot: int | None) -> None:
+        for answer in request.answers:
+            answer.sequence.adapter_slot = adapter_slot
+        # The other answers start at this one's first token, when they can share its prompt's blocks.
+        self.scheduler.add(request.answers[0].sequence)
+
+    def _load_slot(self, slot: int, adapter: Adapter) -> None:
+        assert self.library is not None
+        self.library.weights(adapter).add_done_callback(lambda read: self.post(partial(self._fill_slot, slot, read)))
+
+    def _fill_slot(self, slot: int, read: Future[AdapterWeights]) -> None:
+        if (error := read.exception()) is None:
+            self._runner.fill_slot(slot, read.result())
+        self.slots.loaded(slot, error)
 
     def _submit(self, step: Step) -> None:
         now, rows = time.monotonic(), self._runner.limits.rows - step.rows_left
@@ -220,6 +251,7 @@ class EngineCore:
         request.unfinished -= 1
         request.notify(answer)
         if not request.unfinished:
+            self.slots.leave(request)
             self._requests[request.id].remove(request)
             if not self._requests[request.id]:
                 del self._requests[request.id]

@@ -4,6 +4,7 @@ The loop only adds to plain numbers. Everything that could fail or take a lock h
 """
 
 import itertools
+import time
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
@@ -13,8 +14,9 @@ from prometheus_client.registry import Collector
 
 from asyncllm.args import AsyncEngineArgs
 from asyncllm.connectors.tier import TierStats
-from asyncllm.engine.request import Answer
+from asyncllm.engine.request import Answer, Request
 from asyncllm.engine.scheduler import Scheduler
+from asyncllm.lora.slots import Slots
 from asyncllm.ops.batch import StepLimits
 from asyncllm.ops.interface import Ops
 
@@ -45,10 +47,12 @@ class _Histogram:
 
 
 class Metrics(Collector):
-    def __init__(self, args: AsyncEngineArgs, limits: StepLimits, ops: Ops, scheduler: Scheduler) -> None:
+    def __init__(
+        self, args: AsyncEngineArgs, limits: StepLimits, ops: Ops, scheduler: Scheduler, slots: Slots[Request]
+    ) -> None:
         self._tiers: list[TierStats] = []
         self._store_calls: dict[tuple[str, str], _Histogram] = {}
-        self._args, self._ops, self._scheduler = args, ops, scheduler
+        self._args, self._ops, self._scheduler, self._slots = args, ops, scheduler, slots
         self._labels = {"model_name": args.served_model_names[0], "engine": "0"}
         self._prompt_tokens = self._local_tokens = self._remote_tokens = self._generated_tokens = 0
         self._finished = dict.fromkeys(("stop", "length", "abort", "error"), 0)
@@ -115,13 +119,16 @@ class Metrics(Collector):
         yield from self._tokens()
         yield from (value.export(self._labels) for value in vars(self).values() if isinstance(value, _Histogram))
         yield from self._device()
+        if self._slots.count:
+            yield self._adapters()
         if self._tiers:
             yield from self._stores()
 
     def _load(self) -> Iterator[Metric]:
         scheduler, blocks = self._scheduler, self._scheduler.blocks
         yield self._gauge("vllm:num_requests_running", "Sequences that hold KV blocks.", len(scheduler.running))
-        yield self._gauge("vllm:num_requests_waiting", "Sequences in the queue.", scheduler.num_waiting)
+        waiting = scheduler.num_waiting + len(self._slots.waiting())
+        yield self._gauge("vllm:num_requests_waiting", "Sequences in the queue, or without a slot.", waiting)
         yield self._gauge(
             "vllm:kv_cache_usage_perc", "The share of blocks held, 0 to 1.", blocks.held / blocks.num_blocks
         )
@@ -136,6 +143,13 @@ class Metrics(Collector):
         info = GaugeMetricFamily("vllm:cache_config_info", "The KV cache's settings, as labels.", labels=list(config))
         info.add_metric(list(config.values()), 1)
         yield info
+
+    def _adapters(self) -> Metric:
+        labels = {"max_lora": str(self._slots.count)}
+        for state, adapters in (("running", self._slots.running()), ("waiting", self._slots.waiting())):
+            labels[f"{state}_lora_adapters"] = ",".join(sorted({adapter.lora_name for adapter in adapters}))
+        info = Metric("vllm:lora_requests_info", "The adapters in use, as labels; the value is the time.", "gauge")
+        return _fill(info, labels, time.time(), "")
 
     def _tokens(self) -> Iterator[Metric]:
         prompt, local, remote = self._prompt_tokens, self._local_tokens, self._remote_tokens

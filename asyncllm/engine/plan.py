@@ -37,6 +37,7 @@ class Work(NamedTuple):
     scored: Sequence[int] = ()
     scored_top: int = 0  # how many best tokens to report beside each; -1 for all
     pooled: int = 0  # how many of its last rows' final hidden states are wanted
+    adapter_slot: int | None = None
 
     @property
     def logit_rows(self) -> int:

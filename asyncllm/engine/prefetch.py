@@ -9,7 +9,7 @@ from asyncllm.inputs import Prompt
 
 async def prefetch(remote: RemoteKV, prompt: Prompt, prefill: Callable[[int], Awaitable[None]]) -> int:
     """Returns how many chunks every tier has. `prefill` runs that many of the prompt's tokens as a request."""
-    chain = remote.format.keys(prompt.token_ids, prompt.cache_salt)
+    chain = remote.format.keys(prompt.token_ids, prompt.kv_salt)
     keys = [chain[index] for index in range(len(prompt.token_ids) // remote.chunk_size)]
     tiers, last_count = remote.tiers, -1
     while keys:

@@ -74,6 +74,7 @@ class Answer:
             None,
             self.finish_reason,
             self.stop_reason,
+            self.request.prompt.adapter,
         )
 
 
@@ -156,6 +157,7 @@ class Request:
             prompt_logprobs,
             [answer.read(delta) for answer in answers],
             not self.unfinished,
+            lora_request=self.prompt.adapter,
             num_cached_tokens=first.local_tokens + first.remote_tokens,
         )
 

@@ -1,6 +1,6 @@
 """Runs planned steps on a model, off the event loop. The only code that knows tensors, models and devices together."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 
@@ -9,8 +9,9 @@ import torch
 from asyncllm.engine.plan import PENDING_TOKEN, Outcome, Work
 from asyncllm.engine.sampler import Sampled, Sampler
 from asyncllm.kvcache.paged import PagedKV
+from asyncllm.lora.targets import AdapterWeights
 from asyncllm.models.decoder import Decoder
-from asyncllm.ops.batch import BatchBuffer, Span, StepLimits
+from asyncllm.ops.batch import NO_SLOT, BatchBuffer, Span, StepLimits
 
 
 class Runner:
@@ -24,6 +25,10 @@ class Runner:
         self._states = self._logits.new_empty(limits.logit_rows, model.config.hidden_size, dtype=ops.activation_dtype)
         forward = partial(model.forward, kv=kv.cache, states=self._states, logits=self._logits)
         self._program = ops.record(forward, buffer)
+        # A recording of their own, so that adapters cost nothing in a step that has none.
+        self.adapters = model.adapters
+        self._adapted_program = ops.record(partial(forward, adapted=True), buffer) if self.adapters else None
+        self._fills: dict[int, AdapterWeights] = {}
         self._sampler = Sampler(ops, model.config.vocab_size, buffer.drawn)
         self._drawn_rows: dict[int, int] = {}
         self._launcher = ThreadPoolExecutor(1, "asyncllm-runner", ops.bind_thread)
@@ -34,22 +39,37 @@ class Runner:
         """Steps run in the order of submission, and once submitted they can't be cancelled."""
         outcomes: Future[list[Outcome]] = Future()
         outcomes.set_running_or_notify_cancel()
-        self._launcher.submit(self._launch, works, outcomes)
+        fills, self._fills = self._fills, {}
+        self._launcher.submit(self._launch, works, fills, outcomes)
         return outcomes
+
+    def fill_slot(self, slot: int, weights: AdapterWeights) -> None:
+        """Steps that have been submitted still see the adapter that was there, and later ones see this."""
+        self._fills[slot] = weights
 
     def stop(self) -> None:
         """Finish the submitted steps and drop the recording."""
         self._launcher.shutdown()
         self._waiter.shutdown()
         self._program.close()
+        if self._adapted_program:
+            self._adapted_program.close()
 
     def close(self) -> None:
         self.stop()
         self.ops.close()
 
-    def _launch(self, works: Sequence[Work], outcomes: Future[list[Outcome]]) -> None:
+    def _launch(
+        self, works: Sequence[Work], fills: Mapping[int, AdapterWeights], outcomes: Future[list[Outcome]]
+    ) -> None:
         try:
-            self._program.run(self._spans(works))
+            program = self._program
+            if self.adapters and self._adapted_program:
+                for slot, weights in fills.items():
+                    self.adapters.fill(slot, weights)
+                if any(work.adapter_slot is not None for work in works):
+                    program = self._adapted_program
+            program.run(self._spans(works))
             sampled = self._sampler.sample(works, self._states, self._logits)
         except BaseException as error:
             outcomes.set_exception(error)
@@ -63,7 +83,8 @@ class Runner:
         spans, drawn_rows, row = [], {}, 0
         for work in works:
             tokens = [~self._drawn_rows[work.sequence_id]] if work.tokens[0] == PENDING_TOKEN else work.tokens
-            spans.append(Span(tokens, work.start, work.blocks, work.logit_rows))
+            slot = NO_SLOT if work.adapter_slot is None else work.adapter_slot
+            spans.append(Span(tokens, work.start, work.blocks, work.logit_rows, slot))
             row += spans[-1].logit_rows
             if work.draw:
                 drawn_rows[work.sequence_id] = row - 1

@@ -57,6 +57,7 @@ class Sequence:
         self.writers = 0  # steps in flight that write to its blocks
         self.cacheable = not params.skip_writing_prefix_cache
 
+        self.adapter_slot: int | None = None
         self.pooler = pooler
         self.scoring = scores_prompt or bool(
             pooler and pooler.needs_every_row
@@ -91,12 +92,12 @@ class Sequence:
         self.writers += 1
         tokens = self.tokens[start:end] if start < known else _PENDING_ROW
         draw = self._draw_at(end) if end >= known else None
+        work = Work(self.id, tokens, start, self.blocks, draw, adapter_slot=self.adapter_slot)
         if self.pooler:
-            return Work(self.id, tokens, start, self.blocks, draw, pooled=rows if self.scoring else int(bool(draw)))
+            return work._replace(pooled=rows if self.scoring else int(bool(draw)))
         if self.scoring and start < known:
-            scored = self.tokens[start + 1 : end + 1]
-            return Work(self.id, tokens, start, self.blocks, draw, scored, self.params.prompt_logprobs or 0)
-        return Work(self.id, tokens, start, self.blocks, draw)
+            return work._replace(scored=self.tokens[start + 1 : end + 1], scored_top=self.params.prompt_logprobs or 0)
+        return work
 
     def take(self, outcome: Outcome) -> None:
         if self.pooler and outcome.states is not None:

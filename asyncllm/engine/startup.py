@@ -14,6 +14,7 @@ from asyncllm.engine.memory import count_blocks, free_bytes
 from asyncllm.engine.runner import Runner
 from asyncllm.errors import StartupError
 from asyncllm.kvcache.paged import PagedKV
+from asyncllm.lora.stacks import AdapterStacks
 from asyncllm.models.checkpoint import Checkpoint, RandomWeights
 from asyncllm.models.config import ModelConfig
 from asyncllm.models.decoder import Decoder
@@ -46,6 +47,7 @@ def start_runner(args: AsyncEngineArgs, folder: Path, config: ModelConfig) -> Ru
         raise StartupError(str(error)) from error
     except torch.OutOfMemoryError as error:
         remedy = "free it, or lower --gpu-memory-utilization, --max-num-batched-tokens or --max-num-seqs"
+        remedy += ", --max-loras or --max-lora-rank" * args.enable_lora
         raise StartupError(f"too little device memory: {remedy} ({str(error).partition('. GPU')[0]})") from error
 
 
@@ -55,7 +57,7 @@ def build_runner(args: AsyncEngineArgs, folder: Path, config: ModelConfig, ops: 
     free_before = free_bytes(ops.device)
     ops.prepare(layout, config.heads)
     digest = xxhash.xxh3_128(config.describe_kv(limits.context) + str(ops.dtype).encode()) if args.kv_store else None
-    model = _load_model(args, folder, config, ops, limits.context, digest)
+    model = _load_model(args, folder, config, ops, limits, digest)
     blocks = count_blocks(args, model, layout, limits, free_before)
     logger.info(
         "Loaded on %s (%s back end, %s%s); the KV pool holds %d tokens",
@@ -79,7 +81,12 @@ def _step_limits(args: AsyncEngineArgs, config: ModelConfig, device: torch.devic
 
 
 def _load_model(
-    args: AsyncEngineArgs, folder: Path, config: ModelConfig, ops: Ops, context: int, digest: xxhash.xxh3_128 | None
+    args: AsyncEngineArgs,
+    folder: Path,
+    config: ModelConfig,
+    ops: Ops,
+    limits: StepLimits,
+    digest: xxhash.xxh3_128 | None,
 ) -> Decoder:
     if args.load_format not in ("auto", "safetensors", "dummy"):
         raise StartupError(f"load_format must be auto, safetensors or dummy, not {args.load_format!r}")
@@ -87,4 +94,8 @@ def _load_model(
     console = Console(stderr=True)
     with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
         task = progress.add_task("Loading weights", total=matrix_elements(config))
-        return Decoder(config, Loader(source, ops, digest, lambda elements: progress.advance(task, elements)), context)
+        loader = Loader(source, ops, digest, lambda elements: progress.advance(task, elements))
+        model = Decoder(config, loader, limits.context)
+    if args.enable_lora:  # before the KV pool is sized, which counts what they take
+        model.adapters = AdapterStacks(config, model.weights, loader, args.max_loras, args.max_lora_rank, limits.rows)
+    return model

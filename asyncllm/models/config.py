@@ -115,6 +115,10 @@ class ModelConfig:
             mlp_bias=bool(config.get("mlp_bias")),
         )
 
+    @property
+    def embedding_scale(self) -> float:
+        return self.hidden_size**0.5 if self.family.scales_embedding else 1
+
     def describe_kv(self, context: int) -> bytes:
         """All that shapes the KV besides the weights and the tokens. Stored chunks are keyed by these very bytes.
 

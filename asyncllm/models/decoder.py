@@ -2,11 +2,12 @@
 
 from torch import Tensor
 
+from asyncllm.lora.stacks import AdapterStacks
 from asyncllm.models.config import ModelConfig
 from asyncllm.models.loader import Loader
 from asyncllm.models.weights import Norm, load_weights
 from asyncllm.ops.batch import Batch
-from asyncllm.ops.interface import ACTIVATIONS, KVCache
+from asyncllm.ops.interface import ACTIVATIONS, KVCache, Matrix
 from asyncllm.ops.program import Scratch
 
 
@@ -15,8 +16,11 @@ class Decoder:
         self.config = config
         self.ops = loader.ops
         self.weights = load_weights(config, loader, context)
+        self.adapters: AdapterStacks | None = None
 
-    def forward(self, batch: Batch, scratch: Scratch, kv: KVCache, states: Tensor, logits: Tensor) -> None:
+    def forward(
+        self, batch: Batch, scratch: Scratch, kv: KVCache, states: Tensor, logits: Tensor, adapted: bool = False
+    ) -> None:
         """For each logit row, leaves the final hidden state in `states` and the logits in `logits`."""
         ops, config, weights = self.ops, self.config, self.weights
         rows, logit_rows = len(batch.tokens), len(batch.logit_rows)
@@ -25,12 +29,21 @@ class Decoder:
         qkv, attended = scratch.take(rows, first.qkv.outputs), scratch.take(rows, first.attention_out.inputs)
         up, activated = scratch.take(rows, first.up.outputs), scratch.take(rows, first.down.inputs)
 
-        ops.embed(batch, weights.embedding, residual, config.hidden_size**0.5 if config.family.scales_embedding else 1)
+        adapters, slots = self.adapters if adapted else None, batch.adapter_slots
+
+        def linear(x: Tensor, matrix: Matrix, out: Tensor) -> None:
+            ops.linear(x, matrix, out)
+            if adapters:
+                adapters.add_to_linear(x, matrix, slots, out)
+
+        ops.embed(batch, weights.embedding, residual, config.embedding_scale)
+        if adapters:
+            adapters.add_to_embedding(batch, residual)
         if weights.positions:
             ops.embed(batch._replace(tokens=batch.positions), weights.positions, update)
         for index, layer in enumerate(weights.layers):
             self._norm(layer.attention_norm, update if index or weights.positions else None, residual, normed)
-            ops.linear(normed, layer.qkv, qkv)
+            linear(normed, layer.qkv, qkv)
             if layer.query_key_norm is not None:
                 ops.head_norm(qkv, layer.query_key_norm, config.norm_eps)
             ops.rope_write_kv(batch, qkv, layer.rope, kv, index)
@@ -41,18 +54,18 @@ class Decoder:
                 kept = scratch.take(logit_rows, attended.shape[1]), scratch.take(logit_rows, config.hidden_size)
                 ops.keep_logit_rows(batch, attended, kept[0])
                 ops.keep_logit_rows(batch, residual, kept[1])
-                attended, residual = kept
+                attended, residual, slots = *kept, batch.logit_adapter_slots
                 normed, update, up, activated = (one[:logit_rows] for one in (normed, update, up, activated))
-            ops.linear(attended, layer.attention_out, update)
+            linear(attended, layer.attention_out, update)
             self._norm(layer.attention_out_norm, None, update, update)
 
             self._norm(layer.mlp_norm, update, residual, normed)
-            ops.linear(normed, layer.up, up)
+            linear(normed, layer.up, up)
             ops.activate(up, activated, ACTIVATIONS[config.activation])
-            ops.linear(activated, layer.down, update)
+            linear(activated, layer.down, update)
             self._norm(layer.mlp_out_norm, None, update, update)
         self._norm(weights.final_norm, update, residual, states[:logit_rows])
-        ops.linear(states[:logit_rows], weights.head, logits[:logit_rows])
+        linear(states[:logit_rows], weights.head, logits[:logit_rows])
         if config.logit_cap:
             ops.soft_cap(logits[:logit_rows], config.logit_cap)
 

@@ -17,6 +17,7 @@ class Loader:
         """`advance` is told how many matrix elements each slab brought."""
         self.source = source
         self.ops = ops
+        self.parts: dict[Matrix, Mapping[str, int]] = {}  # what each matrix was stacked from
         self._digest = digest
         self._advance = advance
 
@@ -26,7 +27,7 @@ class Loader:
     def matrix(self, parts: Mapping[str, int], inputs: int, bias: bool = False, transposed: bool = False) -> Matrix:
         """Stack the modules in `parts`, which gives each one's outputs, so that one product serves them all."""
         matrix = self.ops.new_matrix(sum(parts.values()), inputs)
-        row = 0
+        self.parts[matrix], row = parts, 0
         for module, outputs in parts.items():
             slabs: Iterable[Tensor] = self._read(f"{module}.weight", outputs, inputs)
             if transposed:

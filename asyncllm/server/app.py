@@ -12,6 +12,8 @@ from starlette.exceptions import HTTPException
 
 from asyncllm.async_llm import AsyncLLM
 from asyncllm.errors import EngineDeadError, VLLMValidationError
+from asyncllm.lora.request import LoRARequest
+from asyncllm.server.adapters import add_adapter_routes
 from asyncllm.server.chat import ChatAnswer, template_options
 from asyncllm.server.completions import CompletionAnswer
 from asyncllm.server.embeddings import embed
@@ -20,11 +22,14 @@ from asyncllm.server.protocol import ChatRequest, CompletionRequest, EmbeddingRe
 from asyncllm.server.reply import Reply, WhileConnected
 
 
-def create_app(llm: AsyncLLM, *, api_keys: Sequence[str] = (), use_model_defaults: bool = True) -> FastAPI:
+def create_app(
+    llm: AsyncLLM, *, api_keys: Sequence[str] = (), use_model_defaults: bool = True, allow_lora_updates: bool = False
+) -> FastAPI:
     """An ASGI app that serves `llm`, on the loop that `llm` runs on. The caller still owns `llm`, and closes it.
 
     With `api_keys`, the routes under /v1 need one of them as a bearer token. With `use_model_defaults`, the model's
-    generation_config.json fills in the sampling fields that a request leaves out.
+    generation_config.json fills in the sampling fields that a request leaves out. With `allow_lora_updates`, clients
+    can load adapters from this machine's folders and from the hub, and unload them.
     """
     app = FastAPI(title="asyncllm", openapi_url=None)
     tokenizer = llm.get_tokenizer()
@@ -32,32 +37,39 @@ def create_app(llm: AsyncLLM, *, api_keys: Sequence[str] = (), use_model_default
     authorize = _KeyCheck(api_keys)
     started = int(time.time())
 
-    def served_name(asked: str | None) -> str:
+    if allow_lora_updates:
+        add_adapter_routes(app, llm, authorize)
+
+    def find_model(asked: str | None) -> tuple[str, LoRARequest | None]:
         names = llm.served_model_names
-        if asked and asked not in names:
-            raise HTTPException(404, f"The model {reprlib.repr(asked)} does not exist; this server has {names}")
-        return asked or names[0]
+        if not asked or asked in names:
+            return asked or names[0], None
+        if adapter := llm.loras.get(asked):
+            return asked, adapter
+        others = " and the adapters in /v1/models" if llm.loras else ""
+        raise HTTPException(404, f"The model {reprlib.repr(asked)} does not exist; this server has {names}{others}")
 
     @app.post("/v1/completions")
     async def completions(request: Request) -> Response:
         authorize(request)
         body = await read_request(request, CompletionRequest)
-        return Reply(llm, CompletionAnswer(body, served_name(body.model), tokenizer, defaults))
+        model, adapter = find_model(body.model)
+        return Reply(llm, CompletionAnswer(body, model, tokenizer, defaults), adapter)
 
     @app.post("/v1/chat/completions")
     async def chat_completions(request: Request) -> Response:
         authorize(request)
         body = await read_request(request, ChatRequest)
-        model = served_name(body.model)
+        model, adapter = find_model(body.model)
         token_ids = await llm.render_chat(body.messages, **template_options(body))
-        return Reply(llm, ChatAnswer(body, model, tokenizer, defaults, token_ids))
+        return Reply(llm, ChatAnswer(body, model, tokenizer, defaults, token_ids), adapter)
 
     @app.post("/v1/embeddings")
     async def embeddings(request: Request) -> Response:
         authorize(request)
         body = await read_request(request, EmbeddingRequest)
-        model = served_name(body.model)
-        return WhileConnected(lambda _: embed(llm, body, model))
+        model, adapter = find_model(body.model)
+        return WhileConnected(lambda _: embed(llm, body, model, adapter))
 
     @app.get("/v1/models")
     async def models(request: Request) -> Response:
@@ -65,6 +77,8 @@ def create_app(llm: AsyncLLM, *, api_keys: Sequence[str] = (), use_model_default
         card = {"object": "model", "created": started, "owned_by": "asyncllm", "max_model_len": llm.max_model_len}
         names = llm.served_model_names
         cards = [{"id": name, **card, "root": names[0], "parent": None} for name in names]
+        for name, adapter in llm.loras.items():
+            cards.append({"id": name, **card, "root": adapter.lora_path, "parent": adapter.base_model_name or names[0]})
         return JsonResponse({"object": "list", "data": cards})
 
     @app.get("/health")

@@ -9,12 +9,13 @@ import anyio
 
 from asyncllm.async_llm import AsyncLLM
 from asyncllm.inputs import PromptType
+from asyncllm.lora.request import LoRARequest
 from asyncllm.pooling import PoolingParams, PoolingRequestOutput
 from asyncllm.server.errors import JsonResponse
 from asyncllm.server.protocol import EmbeddingRequest, read_prompts
 
 
-async def embed(llm: AsyncLLM, request: EmbeddingRequest, model: str) -> JsonResponse:
+async def embed(llm: AsyncLLM, request: EmbeddingRequest, model: str, lora_request: LoRARequest | None) -> JsonResponse:
     params = PoolingParams(
         pooling_type=request.pooling_type, dimensions=request.dimensions, use_activation=request.use_activation
     )
@@ -24,7 +25,7 @@ async def embed(llm: AsyncLLM, request: EmbeddingRequest, model: str) -> JsonRes
     outputs: dict[int, PoolingRequestOutput] = {}
 
     async def run(index: int, prompt: PromptType) -> None:
-        async for output in encode(prompt, request_id=f"{response_id}-{index}"):
+        async for output in encode(prompt, request_id=f"{response_id}-{index}", lora_request=lora_request):
             outputs[index] = output
 
     prompts = read_prompts("input", request.input, request.cache_salt)

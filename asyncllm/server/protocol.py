@@ -137,7 +137,16 @@ class ChatRequest(GenerationRequest, kw_only=True):
     chat_template_kwargs: dict[str, Any] = msgspec.field(default_factory=dict)
 
 
-_Body = TypeVar("_Body", bound=ModelRequest)
+class UnloadAdapterRequest(msgspec.Struct, kw_only=True):
+    lora_name: str
+
+
+class LoadAdapterRequest(UnloadAdapterRequest, kw_only=True):
+    lora_path: str
+    load_inplace: bool = False
+
+
+_Body = TypeVar("_Body", bound=msgspec.Struct)
 
 
 def read_prompts(field: str, given: str | list[Any], cache_salt: str | None) -> list[TextPrompt | TokensPrompt]:

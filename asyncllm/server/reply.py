@@ -10,6 +10,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from asyncllm.async_llm import AsyncLLM
+from asyncllm.lora.request import LoRARequest
 from asyncllm.outputs import RequestOutput
 from asyncllm.server.answer import Answer, Json
 from asyncllm.server.errors import JsonResponse, error_body, error_response
@@ -44,10 +45,11 @@ class WhileConnected(Response):
 class Reply(WhileConnected):
     """It opens the engine's streams itself, so that they are closed however the response ends."""
 
-    def __init__(self, llm: AsyncLLM, answer: Answer) -> None:
+    def __init__(self, llm: AsyncLLM, answer: Answer, lora_request: LoRARequest | None) -> None:
         super().__init__(self._run)
         self._llm = llm
         self._answer = answer
+        self._lora_request = lora_request
 
     async def _run(self, send: Send) -> Response | None:
         with ExitStack() as opened:
@@ -65,6 +67,7 @@ class Reply(WhileConnected):
                 prompt,
                 answer.params,
                 f"{answer.id}-{index}",
+                lora_request=self._lora_request,
                 priority=answer.request.priority,
                 tokenization_kwargs=answer.tokenization_kwargs,
             )

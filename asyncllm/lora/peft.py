@@ -1,0 +1,169 @@
+"""Reads an adapter as PEFT saves it. Whatever would not be applied exactly is a `ValueError` that names it."""
+
+import math
+import re
+from collections.abc import Mapping
+from hashlib import sha256
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from asyncllm.lora.targets import HEAD, AdapterWeights, Halves, Target, Targets, short_name
+from asyncllm.models.folder import read_json
+
+CONFIG_FILE = "adapter_config.json"
+WEIGHTS_FILE = "adapter_model.safetensors"
+PREFIX = "base_model.model."
+
+# Any other option must be off, so that one that PEFT adds later is refused and not ignored.
+_APPLIED = {"r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern"}
+_SHOWN_BY_THE_TENSORS = {"target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "fan_in_fan_out"}
+_WITHOUT_EFFECT = {
+    *("auto_mapping", "base_model_name_or_path", "revision", "peft_version", "task_type", "inference_mode"),
+    *("lora_dropout", "runtime_config", "megatron_core", "qalora_group_size", "eva_config", "corda_config"),
+}
+_CHOICES: dict[str, tuple[object, ...]] = {
+    "peft_type": ("LORA",),
+    "bias": ("none",),
+    "init_lora_weights": (True, False, "gaussian", "eva", "orthogonal"),  # the others change the base weights
+}
+
+
+def find_adapter(path: str) -> Path:
+    """A folder, the hub's local cache, or the hub."""
+    folder = Path(path).expanduser()
+    if folder.is_dir():
+        return folder.absolute()
+    if folder.exists() or folder.is_absolute() or path.startswith("."):
+        raise ValueError(f"{path!r} is not a folder: name the one that holds {CONFIG_FILE}")
+
+    from huggingface_hub import snapshot_download, try_to_load_from_cache
+
+    try:
+        cached = try_to_load_from_cache(path, WEIGHTS_FILE)
+        if isinstance(cached, str) and Path(cached).with_name(CONFIG_FILE).exists():
+            return Path(cached).parent
+        return Path(snapshot_download(path, allow_patterns=[CONFIG_FILE, WEIGHTS_FILE]))
+    except Exception as error:  # the hub's client raises its HTTP library's errors as well as its own
+        reason = str(error).strip().partition("\n")[0] or type(error).__name__
+        raise ValueError(f"{path!r} is not a folder, and the hub did not serve it: {reason}") from error
+
+
+def read_adapter(folder: Path, targets: Targets, *, check_base: bool = True) -> tuple[AdapterWeights, bytes]:
+    """The weights as a slot will hold them, and their digest."""
+    for name in (CONFIG_FILE, WEIGHTS_FILE):
+        if not (folder / name).is_file():
+            raise ValueError(f"{folder} has no {name}; only PEFT's safetensors adapters are loaded")
+    config = read_json(folder / CONFIG_FILE)
+    _check_options(config)
+    try:
+        with safe_open(folder / WEIGHTS_FILE, framework="pt") as file:
+            pairs, base_copies = _match(sorted(file.keys()), targets)
+            weights = {
+                name: _read_halves(file, module, targets.modules[name], config, targets)
+                for name, module in sorted(pairs.items())
+            }
+            for key, target in base_copies.items() if check_base else ():
+                _check_base_copy(file, key, target, targets)
+    except (SafetensorError, OSError) as error:
+        raise ValueError(f"can't read {folder / WEIGHTS_FILE}: {error}") from error
+    digest = sha256()
+    for name, halves in weights.items():
+        digest.update(f"{name} {len(halves[0])} ".encode())
+        for half in halves:
+            digest.update(half.view(torch.uint8).numpy().data)
+    return weights, digest.digest()
+
+
+def _check_options(config: Mapping[str, Any]) -> None:
+    for name, value in config.items():
+        if name in _CHOICES:
+            supported = value in _CHOICES[name]
+        else:
+            supported = not value or name in _APPLIED | _SHOWN_BY_THE_TENSORS | _WITHOUT_EFFECT
+        if not supported:
+            raise ValueError(f"{CONFIG_FILE}: {name!r} = {value!r:.80} is not supported")
+
+
+def _keys(module: str, target: Target) -> tuple[str, str]:
+    a, b = ("lora_embedding_A", "lora_embedding_B") if target.is_embedding else ("lora_A.weight", "lora_B.weight")
+    return f"{PREFIX}{module}.{a}", f"{PREFIX}{module}.{b}"
+
+
+def _match(keys: list[str], targets: Targets) -> tuple[dict[str, str], dict[str, Target]]:
+    """The adapter's own name for each module that it changes, and its copies of the model's embedding and head."""
+    pairs: dict[str, str] = {}
+    base_copies: dict[str, Target] = {}
+    left = set(keys)
+    for key in keys:
+        module, marker, _ = key.removeprefix(PREFIX).partition(".lora_")
+        if not marker:
+            module = module.removesuffix(".weight").removesuffix(".base_layer")
+        name = short_name(module)
+        if not key.startswith(PREFIX) or (target := targets.modules.get(name)) is None:
+            continue
+        if marker and name not in pairs and left.issuperset(_keys(module, target)):
+            pairs[name] = module
+            left.difference_update(_keys(module, target))
+        elif not marker and (target.is_embedding or name == HEAD):
+            base_copies[key] = target
+            left.remove(key)
+    if left:
+        raise ValueError(f"{len(left)} of its tensors match nothing in this model, or lack a half: {sorted(left)[:8]}")
+    if not pairs:
+        raise ValueError(f"{WEIGHTS_FILE} holds no LoRA tensors")
+    return pairs, base_copies
+
+
+def _read_halves(file: Any, module: str, target: Target, config: Mapping[str, Any], targets: Targets) -> Halves:
+    rank, alpha = _setting(config, "r", "rank_pattern", module), _setting(config, "lora_alpha", "alpha_pattern", module)
+    if type(rank) is not int or rank < 1 or type(alpha) not in (int, float) or not abs(alpha) < 2**63:
+        raise ValueError(f"{CONFIG_FILE}: r = {rank!r:.40} and lora_alpha = {alpha!r:.40} are not valid for {module}")
+    if rank > targets.max_rank:
+        raise ValueError(f"{module} has rank {rank}, and max_lora_rank is {targets.max_rank}: raise --max-lora-rank")
+    scale = target.scale * alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
+    a_key, b_key = _keys(module, target)
+    a = _aligned(_slice(file, a_key, rank, target.inputs)[:]).to(targets.dtype)
+    b = (_aligned(_slice(file, b_key, target.outputs, rank)[:]).float() * scale).to(targets.dtype)
+    if not (a.isfinite().all() and b.isfinite().all()):
+        raise ValueError(f"the tensors of {module} are not finite in {targets.dtype}")
+    return a, b
+
+
+def _setting(config: Mapping[str, Any], name: str, patterns: str, module: str) -> Any:
+    """The first pattern that matches the end of the module's name wins."""
+    try:
+        for pattern, value in (config.get(patterns) or {}).items():
+            if re.fullmatch(rf"(?:.*\.)?(?:{pattern})", module):
+                return value
+    except (AttributeError, re.error) as error:
+        raise ValueError(f"{CONFIG_FILE}: {patterns} must map regular expressions to numbers") from error
+    return config.get(name, 8)
+
+
+def _check_base_copy(file: Any, key: str, target: Target, targets: Targets) -> None:
+    """PEFT would use the copy in place of the model's own, so the two must be the same."""
+    shape = (target.inputs, target.outputs) if target.is_embedding else (target.outputs, target.inputs)
+    copy, row = _slice(file, key, *shape), 0
+    for slab in targets.source.read(f"{target.stored_as}.weight", shape):
+        ours, theirs = (_aligned(one).to("cpu", targets.dtype) for one in (slab, copy[row : row + len(slab)]))
+        if not torch.equal(ours, theirs):
+            raise ValueError(f"tensor {key} differs from the model's own, and only LoRA tensors can be applied")
+        row += len(slab)
+
+
+def _slice(file: Any, key: str, *shape: int) -> Any:
+    stored = file.get_slice(key)
+    if tuple(stored.get_shape()) != shape:
+        raise ValueError(f"tensor {key} has shape {stored.get_shape()}; the model and {CONFIG_FILE} need {list(shape)}")
+    if stored.get_dtype() not in ("BF16", "F16", "F32"):
+        raise ValueError(f"tensor {key} is {stored.get_dtype()}; only BF16, F16 and F32 are supported")
+    return stored
+
+
+def _aligned(mapped: Tensor) -> Tensor:
+    """A copy, too: the file may be rewritten."""
+    return mapped.view(torch.uint8).clone().view(mapped.dtype)

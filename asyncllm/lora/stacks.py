@@ -1,0 +1,58 @@
+"""The slots' weights on the device, and the ops that add them to a step."""
+
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from asyncllm.lora.targets import HEAD, AdapterWeights, Target, Targets, short_name
+from asyncllm.models.config import ModelConfig
+from asyncllm.models.loader import Loader
+from asyncllm.models.weights import Weights
+from asyncllm.ops.batch import Batch
+from asyncllm.ops.interface import AdapterStack, Matrix
+
+
+class AdapterStacks:
+    """Nothing here ever moves, so recordings and graphs stay valid whatever the slots come to hold."""
+
+    def __init__(
+        self, config: ModelConfig, weights: Weights, loader: Loader, slots: int, max_rank: int, rows: int
+    ) -> None:
+        self._ops = ops = loader.ops
+        self.targets = Targets({}, max_rank, ops.dtype, loader.source)
+        self._stacks: dict[str, AdapterStack] = {}
+        self._windows: dict[Matrix, list[tuple[AdapterStack, int]]] = {}  # each with its first column
+
+        def add(name: str, target: Target) -> AdapterStack:
+            self.targets.modules[name] = target
+            self._stacks[name] = ops.new_adapters(slots, max_rank, target.inputs, target.outputs)
+            return self._stacks[name]
+
+        layers = (one for layer in weights.layers for one in (layer.qkv, layer.attention_out, layer.up, layer.down))
+        for matrix in (*layers, weights.head):
+            parts = loader.parts[matrix]
+            self._windows[matrix] = [
+                (add(HEAD if matrix is weights.head else short_name(name), Target(matrix.inputs, width, name)), first)
+                for (name, width), first in zip(parts.items(), accumulate(parts.values(), initial=0), strict=False)
+            ]
+        (stored_as,) = loader.parts[weights.embedding]
+        embedding = Target(config.vocab_size, config.hidden_size, stored_as, True, config.embedding_scale)
+        self._embedding = add(config.family.names.embedding, embedding)
+        self._low_rank = torch.zeros(rows, self._embedding.max_rank, dtype=torch.float32, device=ops.device)
+
+    def fill(self, slot: int, weights: AdapterWeights) -> None:
+        """Call it in step order."""
+        for name, stack in self._stacks.items():
+            self._ops.fill_adapter(stack, slot, weights.get(name))
+
+    def add_to_embedding(self, batch: Batch, out: Tensor) -> None:
+        low_rank = self._low_rank[: len(out)]
+        self._ops.lora_lookup(batch, self._embedding, low_rank)
+        self._ops.lora_expand(low_rank, self._embedding, batch.adapter_slots, 0, True, out)
+
+    def add_to_linear(self, x: Tensor, matrix: Matrix, slots: Tensor, out: Tensor) -> None:
+        low_rank = self._low_rank[: len(out)]
+        for stack, first_column in self._windows[matrix]:
+            self._ops.lora_shrink(x, stack, slots, 1, low_rank)
+            self._ops.lora_expand(low_rank, stack, slots, first_column, True, out)

@@ -1,0 +1,56 @@
+"""Adapters on a real GPU."""
+
+import asyncio
+
+import pytest
+import torch
+
+from asyncllm import AsyncLLM
+from tests.adapters import ATTENTION, load_peft, run_mixed, write_adapter
+from tests.families import write_family
+from tests.oracle import mean_error, random_prompt, scored_tokens
+
+ENGINE = {"device": "cuda", "kv_cache_memory_bytes": 2**26, "max_num_seqs": 16, "max_lora_rank": 64, "max_loras": 2}
+# The long ones take the grouped kernels.
+PROMPTS = [random_prompt(seed, length) for seed, length in enumerate([300, 40, 280, 17])]
+
+
+def write_adapters(folder, model):
+    options = [{"r": 8}, {"r": 64, "use_rslora": True}, {"r": 20, "targets": ["lm_head"]}]
+    return [*(write_adapter(folder / str(seed), model, seed, **one) for seed, one in enumerate(options)), None]
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma2", "gpt2"])
+@pytest.mark.parametrize("exact", [True, False])
+def test_three_adapters_over_two_slots_agree_with_peft(tmp_path, name, exact):
+    model = write_family(tmp_path / "model", name, torch.float16)
+    folders = write_adapters(tmp_path, model)
+    outputs = run_mixed(model, PROMPTS, folders, ENGINE | {"exact": exact}, prompt_logprobs=0, max_tokens=16)
+    for folder, output in zip(folders, outputs, strict=True):
+        assert mean_error(load_peft(model, folder), output) < 0.02
+
+
+def test_graphs_in_a_mixed_batch_give_the_bits_of_eager_steps_alone(tmp_path):
+    model = write_family(tmp_path / "model", "llama", torch.bfloat16)
+    folders = [*write_adapters(tmp_path, model)[:2], write_adapter(tmp_path / "a", model, 9, ATTENTION), None]
+
+    def scores(**engine_args):
+        outputs = run_mixed(model, PROMPTS, folders, ENGINE | {"exact": True} | engine_args, max_tokens=24)
+        return [*map(scored_tokens, outputs)]
+
+    assert scores() == scores(max_num_seqs=1, enforce_eager=True)
+
+
+def test_the_kv_pool_leaves_room_for_the_slots(tmp_path):
+    model = write_family(tmp_path, "llama", torch.bfloat16)
+
+    async def pool_bytes(**engine_args):
+        async with AsyncLLM(
+            str(model), device="cuda", max_num_seqs=8, gpu_memory_utilization=0.2, **engine_args
+        ) as llm:
+            (info,) = (one for one in llm.registry.collect() if one.name == "vllm:cache_config_info")
+            return int(info.samples[0].labels["num_gpu_blocks"]) * 16 * 512
+
+    plain = asyncio.run(pool_bytes())
+    # A slot of rank 256 takes 2 MiB in this model.
+    assert plain - asyncio.run(pool_bytes(enable_lora=True, max_loras=1024, max_lora_rank=256)) > 2**30
