@@ -14,8 +14,15 @@ if TYPE_CHECKING:
     from asyncllm.inputs import TextPrompt, TokensPrompt
     from asyncllm.kv_transfer import KVTransferConfig
     from asyncllm.lora.request import LoRARequest
-    from asyncllm.outputs import CacheReset, CompletionOutput, Logprob, RequestOutput
-    from asyncllm.pooling import PoolingOutput, PoolingParams, PoolingRequestOutput
+    from asyncllm.outputs import (
+        CacheReset,
+        CompletionOutput,
+        Logprob,
+        PoolingOutput,
+        PoolingRequestOutput,
+        RequestOutput,
+    )
+    from asyncllm.pooling import PoolingParams
     from asyncllm.sampling_params import RequestOutputKind, SamplingParams
 
 __all__ = [

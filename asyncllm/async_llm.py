@@ -31,8 +31,8 @@ from asyncllm.lora.library import Library
 from asyncllm.lora.request import Adapter, LoRARequest
 from asyncllm.models.config import ModelConfig
 from asyncllm.models.folder import find_folder
-from asyncllm.outputs import CacheReset, RequestOutput
-from asyncllm.pooling import PoolingOutput, PoolingParams, PoolingRequestOutput
+from asyncllm.outputs import CacheReset, PoolingOutput, PoolingRequestOutput, RequestOutput
+from asyncllm.pooling import PoolingParams
 from asyncllm.sampling_params import SamplingParams, check_integer, invalid
 from asyncllm.text.tokenizer import Tokenizer
 

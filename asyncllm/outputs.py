@@ -1,9 +1,12 @@
 """What a request yields. The fields, and their order, are vLLM's."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from asyncllm.lora.request import LoRARequest
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 @dataclass(slots=True)
@@ -47,6 +50,20 @@ class RequestOutput:
     encoder_prompt_token_ids: None = None
     num_cached_tokens: int | None = None  # prompt tokens that came from the local cache or the store
     kv_transfer_params: dict[str, Any] | None = field(default=None, kw_only=True)
+
+
+@dataclass(slots=True)
+class PoolingOutput:
+    data: "Tensor"  # float32, on the CPU
+
+
+@dataclass(slots=True)
+class PoolingRequestOutput:
+    request_id: str
+    outputs: PoolingOutput
+    prompt_token_ids: list[int]
+    num_cached_tokens: int
+    finished: bool
 
 
 @dataclass(frozen=True, slots=True)

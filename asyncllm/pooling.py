@@ -1,12 +1,9 @@
-"""Embeddings: how a prompt's final hidden states become one vector, and what the caller gets."""
+"""Embeddings: how a prompt's final hidden states become one vector."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 from asyncllm.sampling_params import check_integer, invalid
-
-if TYPE_CHECKING:
-    from torch import Tensor
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,17 +22,3 @@ class PoolingParams:
             raise invalid("use_activation", "true or false", self.use_activation)
         if self.dimensions is not None:
             check_integer("dimensions", self.dimensions, 1, 2**31 - 1)
-
-
-@dataclass(slots=True)
-class PoolingOutput:
-    data: "Tensor"  # float32, on the CPU
-
-
-@dataclass(slots=True)
-class PoolingRequestOutput:
-    request_id: str
-    outputs: PoolingOutput
-    prompt_token_ids: list[int]
-    num_cached_tokens: int
-    finished: bool

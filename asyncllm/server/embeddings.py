@@ -10,7 +10,8 @@ import anyio
 from asyncllm.async_llm import AsyncLLM
 from asyncllm.inputs import PromptType
 from asyncllm.lora.request import LoRARequest
-from asyncllm.pooling import PoolingParams, PoolingRequestOutput
+from asyncllm.outputs import PoolingRequestOutput
+from asyncllm.pooling import PoolingParams
 from asyncllm.server.errors import JsonResponse
 from asyncllm.server.protocol import EmbeddingRequest, read_prompts
 
