@@ -89,6 +89,6 @@ class _SharedLmcache(LmcacheStore):
         prefix = prefix_of(key)
         chunks, salt = prefix.chunks(), prefix.salt
         # An adapter's salt is hashed here, and a caller must not be able to spell the result.
-        if salt is not None and (salt.startswith(("\0", "asyncllm-")) or not _LEGAL_SALT.fullmatch(salt)):
+        if salt is not None and (salt.startswith("asyncllm-") or not _LEGAL_SALT.fullmatch(salt)):
             salt = f"asyncllm-{sha256(salt.encode()).hexdigest()}"
         return Place(b"".join(chunks), len(chunks) - 1, 1, salt or "")

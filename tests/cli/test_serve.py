@@ -70,6 +70,8 @@ def test_flags_have_the_engines_defaults_and_vllms_spellings(parsed):
     line = "my_model --served_model_name a_1 b --max_model_len=64 --no-enable_prefix_caching --revision=r_1 --exact"
     changed = {"served_model_name": ["a_1", "b"], "max_model_len": 64, "enable_prefix_caching": False}
     assert parsed(line) == replace(defaults, **changed, revision="r_1", exact=True)
+    adapters = {"enable_lora": True, "lora_modules": ["a_1=/x", "b=/y"], "max_loras": 4}
+    assert parsed("my_model --enable-lora --lora-modules a_1=/x b=/y --max_loras 4") == replace(defaults, **adapters)
 
 
 @pytest.mark.parametrize("arguments", [["--help"], ["serve", "--help"]])

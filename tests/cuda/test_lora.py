@@ -7,7 +7,7 @@ from tests.checkpoints import write_tiny_llama
 from tests.cuda.host import HostRuntime
 from tests.oracle import mean_error, random_prompt
 
-ENGINE = {"max_num_seqs": 2, "max_num_batched_tokens": 8, "max_model_len": 32, "num_gpu_blocks_override": 4}
+ENGINE = {"max_num_seqs": 2, "max_num_batched_tokens": 2, "max_model_len": 32, "num_gpu_blocks_override": 4}
 
 
 def test_two_adapters_take_turns_in_a_slot_under_the_same_graphs(make_ops, tmp_path, monkeypatch):
@@ -16,7 +16,7 @@ def test_two_adapters_take_turns_in_a_slot_under_the_same_graphs(make_ops, tmp_p
     monkeypatch.setattr("asyncllm.engine.startup.select_ops", lambda *_, **__: make_ops(runtime=runtime))
     monkeypatch.setattr("asyncllm.ops.cuda.backend.failing_ops", lambda *_: [])
     folders = [*(write_adapter(tmp_path / str(rank), model, rank, deviation=0.1, r=rank) for rank in (16, 3)), None]
-    outputs = run_mixed(model, [random_prompt(0, 3)] * 3, folders, ENGINE | {"max_loras": 1}, max_tokens=3)
+    outputs = run_mixed(model, [random_prompt(0, 2)] * 3, folders, ENGINE | {"max_loras": 1}, max_tokens=2)
     assert runtime.counts["replays"]
     for folder, output in zip(folders, outputs, strict=True):
         assert mean_error(load_peft(model, folder), output) < 0.01

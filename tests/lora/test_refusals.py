@@ -1,0 +1,99 @@
+import json
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from asyncllm import AsyncLLM, LoRARequest, StartupError, VLLMValidationError
+from tests.engine.helpers import PROMPT, run
+
+QUERY = "base_model.model.model.layers.0.self_attn.q_proj"
+A, B = f"{QUERY}.lora_A.weight", f"{QUERY}.lora_B.weight"
+EMBEDDING = "base_model.model.model.embed_tokens.base_layer.weight"
+HEAD = "base_model.model.lm_head.base_layer.weight"
+
+
+async def check_refused(engine, folder, cause, **args):
+    async with engine(**args) as llm:
+        with pytest.raises(VLLMValidationError, match=f"adapter 'bad'.*{cause}"):
+            await run(llm, PROMPT, lora_request=LoRARequest("bad", 1, folder))
+        assert await llm.list_loras() == set()
+        assert (await run(llm, PROMPT)).finished
+
+
+@pytest.mark.parametrize(
+    ("option", "value"),
+    [
+        ("use_dora", True),
+        ("modules_to_save", ["norm"]),
+        ("bias", "all"),
+        ("lora_bias", True),
+        ("peft_type", "IA3"),
+        ("init_lora_weights", "pissa"),
+        ("alora_invocation_tokens", [5]),
+        ("layer_replication", [[0, 2]]),
+        ("not_yet_invented", 1),
+        ("lora_alpha", "8"),
+        ("rank_pattern", {"(": 8}),
+    ],
+)
+async def test_options(engine, own_folder, option, value):
+    file = own_folder / "adapter_config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {option: value}))
+    await check_refused(engine, own_folder, option)
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda all: {f"x.{key}": one for key, one in all.items()}, "match nothing.*x.base_model"),
+        (lambda all: {key.replace("layers.1", "layers.2"): one for key, one in all.items()}, "layers.2"),
+        (lambda all: {key: one for key, one in all.items() if key != B}, "lack a half.*q_proj.lora_A"),
+        (lambda all: all | {f"{QUERY}.lora_magnitude_vector": torch.ones(256)}, "lora_magnitude_vector"),
+        (lambda all: all | {f"{QUERY}.base_layer.weight": torch.ones(256, 64)}, "q_proj.base_layer"),
+        (lambda all: all | {A: torch.ones(8, 65)}, r"\[8, 65\].*\[8, 64\]"),
+        (lambda all: all | {A: all[A].int()}, "I32"),
+        (lambda all: all | {B: all[B] / 0}, "not finite"),
+        (lambda all: all | {EMBEDDING: all[EMBEDDING] + 1}, "embed_tokens.*differs"),
+        (lambda all: all | {HEAD: all[HEAD].flip(0)}, "lm_head.*differs"),
+        (lambda all: all | {EMBEDDING: torch.ones(260, 64)}, r"\[260, 64\]"),
+        (lambda all: {}, "no LoRA tensors"),
+    ],
+)
+async def test_tensors(engine, own_folder, change, cause):
+    file = own_folder / "adapter_model.safetensors"
+    save_file({key: one.clone() for key, one in change(load_file(file)).items()}, file)
+    await check_refused(engine, own_folder, cause)
+
+
+async def test_files_and_rank(engine, own_folder):
+    await check_refused(engine, own_folder, "rank 8.*max_lora_rank is 4", max_lora_rank=4)
+    await check_refused(engine, own_folder / "absent", "is not a folder")
+    (own_folder / "adapter_model.safetensors").write_bytes(b"cut")
+    await check_refused(engine, own_folder, "can't read")
+    (own_folder / "adapter_model.safetensors").rename(own_folder / "adapter_model.bin")
+    await check_refused(engine, own_folder, "only PEFT's safetensors")
+
+
+@pytest.mark.parametrize("fields", [("", 1, "/a"), ("a\n", 1, "/a"), ("a", 0, "/a"), ("a", 1, ""), ("a", 1, "/\0")])
+def test_requests(fields):
+    with pytest.raises(VLLMValidationError, match="lora_"):
+        LoRARequest(*fields)
+
+
+@pytest.mark.parametrize(
+    ("args", "cause"),
+    [
+        ({"max_lora_rank": 257}, "max_lora_rank"),
+        ({"max_loras": 0}, "max_loras"),
+        ({"max_loras": 2, "max_cpu_loras": 1}, "max_cpu_loras"),
+        ({"lora_modules": ["nameless"]}, "NAME=PATH"),
+        ({"lora_modules": ["a=/x", "a=/y"]}, "different names"),
+        ({"lora_modules": ["a=/absent"]}, "is not a folder"),
+        ({"lora_modules": ["a=/x"], "served_model_name": "a"}, "the model's own"),
+        ({"lora_modules": ["a=/x"], "enable_lora": False}, "--enable-lora"),
+    ],
+)
+def test_settings(tiny_model, args, cause):
+    with pytest.raises(StartupError, match=cause):
+        AsyncLLM(tiny_model, **{"enable_lora": True} | args)
