@@ -60,7 +60,7 @@ def _attend(
     splits: int,
     window: int,
     scale: float,
-    squeeze: float,
+    squeeze: float | None,  # under a plain `float`, Triton would take None for a number
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     HEAD_SIZE: tl.constexpr,

@@ -37,6 +37,8 @@ class AbsentGpu(HostRuntime):
         binary = kernel.warmup(*arguments, grid=grid, **options)
         assert binary.asm["cubin"]
         assert binary.metadata.shared <= self.shared_memory_bytes, (binary.name, binary.metadata.shared, options)
+        for name, argument in zip(kernel.arg_names, arguments, strict=False):
+            assert argument is not None or binary.src.signature[name] == "constexpr", f"{name} can't be None"
         self.compiled[binary.hash] = binary
 
     def get_current_target(self):
@@ -63,6 +65,7 @@ def main(arch):
         sequences = Sequences(CudaOps(gpu, dtype), [40], heads, 2, head_size)
         for rows in (1, 40):
             sequences.attend([(0, 0, rows)])
+    sequences.attend([(0, 0, 40)], cap=50)
     shrink(CudaOps(gpu, torch.bfloat16), 16, 512, PREFILL_SLOTS)
     expand(CudaOps(gpu, torch.bfloat16), 16, 512, 1024, 512, True, PREFILL_SLOTS)
     print(*sorted(binary.name for binary in gpu.compiled.values()))
