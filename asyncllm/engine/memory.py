@@ -61,10 +61,11 @@ def _free_during_largest_step(model: Decoder, layout: KVLayout, limits: StepLimi
     runner = Runner(model, PagedKV(ops, layout, 1), limits)
     try:
         length = min(limits.rows, limits.context)
+        blocks = array("i", [0] * -(-length // limits.block_size))
         works: list[Work] = []
         for index in range(min(limits.rows // length, limits.sequences)):
             scored = [0] * min(length, limits.logit_rows - sum(work.logit_rows for work in works))
-            works.append(Work(index, [0] * length, 0, array("i", [0] * length), None, scored, scored_top=1))
+            works.append(Work(index, [0] * length, 0, blocks, None, scored, scored_top=1))
         runner.submit(works).result()
         return torch.cuda.mem_get_info(ops.device)[0]
     finally:
