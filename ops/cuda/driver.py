@@ -1,6 +1,7 @@
 """A real GPU: the CUDA driver for memory and our own kernels, torch for streams, events and graphs."""
 
 import ctypes
+import gc
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -105,12 +106,13 @@ class DriverRuntime:
 
     def capture(self, launches: Callable[[], None]) -> Callable[[], None]:
         graph = torch.cuda.CUDAGraph()
-        # Other threads, such as another engine's, may go on using CUDA meanwhile.
-        graph.capture_begin(capture_error_mode="thread_local")
-        try:
-            launches()
-        finally:
-            graph.capture_end()
+        with _without_garbage_collection():
+            # Other threads, such as another engine's, may go on using CUDA meanwhile.
+            graph.capture_begin(capture_error_mode="thread_local")
+            try:
+                launches()
+            finally:
+                graph.capture_end()
         return graph.replay
 
     def _function(self, kernel: str, dtype: torch.dtype) -> Any:
@@ -129,6 +131,18 @@ class DriverRuntime:
 
     def _release_with(self, owner: object, release: Callable[..., Any], handle: object) -> None:
         weakref.finalize(owner, _call_in, self._context, release, handle).atexit = False
+
+
+@contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """A collection may free device memory, a module or a graph, and on this thread that would ruin a capture."""
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if collecting:
+            gc.enable()
 
 
 def _call_in(context: object, function: Callable[..., Any], *arguments: object) -> Any:

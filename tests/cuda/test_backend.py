@@ -1,12 +1,15 @@
 """Graphs, the check at start and the whole engine, on the host runtime."""
 
+import gc
 import logging
 import shutil
+from unittest.mock import Mock
 
 import pytest
 import torch
 
 from asyncllm import AsyncLLM
+from asyncllm.ops.cuda.driver import DriverRuntime
 from asyncllm.ops.cuda.graphs import GraphProgram
 from asyncllm.ops.cuda.nvrtc import KERNEL_FOLDER
 from asyncllm.ops.interface import KVLayout, UnsupportedError
@@ -58,6 +61,13 @@ def test_a_capture_makes_no_driver_call_thanks_to_pre_growing(make_ops, monkeypa
     assert allocations_in_captures(make_ops()) == 0
     monkeypatch.setattr(DevicePool, "pre_grow", lambda self, demand: 0)
     assert allocations_in_captures(make_ops()) > 0
+
+
+def test_no_garbage_is_collected_in_a_capture(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", Mock())
+    collecting = []
+    object.__new__(DriverRuntime).capture(lambda: collecting.append(gc.isenabled()))
+    assert (collecting, gc.isenabled()) == ([False], True)
 
 
 def test_buckets_share_one_set_of_scratch_until_they_are_closed(make_ops):
@@ -125,8 +135,6 @@ def test_shapes_that_the_kernels_cannot_serve_are_refused(make_ops):
 
 def test_an_old_gpu_is_refused(monkeypatch):
     from types import SimpleNamespace
-
-    from asyncllm.ops.cuda.driver import DriverRuntime
 
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(name="T4", major=7, minor=5))
     with pytest.raises(UnsupportedError, match=r"T4 is sm_75.*sm_80"):
