@@ -106,13 +106,13 @@ def gate(ops, gate_up):
 
 def adapters(ops, rank, inputs, outputs):
     """Three slots: of that rank, empty, and of rank 3. Valid adapters lie on both sides, for a kernel that strays."""
-    stack = ops.new_adapters(5, rank, inputs, outputs)
+    stack = ops.new_adapters(6, rank, inputs, outputs)
     stack.a.fill_(NAN)
     stack.b.fill_(NAN)
-    for slot, own in enumerate([rank, rank, rank, min(rank, 3), rank]):
+    for slot, own in enumerate([rank, rank, rank, rank, min(rank, 3), rank]):
         ops.fill_adapter(stack, slot, (weights(ops, slot, own, inputs), weights(ops, slot + 5, outputs, own)))
-    ops.fill_adapter(stack, 2, None)
-    return replace(stack, a=stack.a[1:4], b=stack.b[1:4], ranks=stack.ranks[1:4], slots=3)
+    ops.fill_adapter(stack, 3, None)
+    return replace(stack, a=stack.a[2:5], b=stack.b[2:5], ranks=stack.ranks[2:5], slots=3)
 
 
 def shrink(ops, rank, inputs, slots=SLOTS):
@@ -248,7 +248,7 @@ class OpsContract:
             check_alike(ops, few, many[:3])
 
     @pytest.mark.parametrize("add", [True, False])
-    @pytest.mark.parametrize("slots", [SLOTS, PREFILL_SLOTS], ids=["decode", "prefill"])
+    @pytest.mark.parametrize("slots", [SLOTS, PREFILL_SLOTS, [-2] * 260], ids=["decode", "prefill", "negative"])
     def test_lora_leaves_rows_without_an_adapter_untouched(self, ops, slots, add):
         without = [row for row, slot in enumerate(slots) if slot not in (0, 2)]
         assert (shrink(ops, 8, 64, slots)[without] == SENTINEL).all()

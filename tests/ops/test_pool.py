@@ -118,7 +118,8 @@ def test_bypass_gives_exact_sizes_and_keeps_nothing(monkeypatch):
         pool.pre_grow({1024: 1})
 
 
-def test_a_second_thread_cannot_enter_while_one_reclaims():
+@pytest.mark.parametrize("method", ["get", "put", "drain", "mark_step", "step_demand", "pre_grow", "stats"])
+def test_a_second_thread_cannot_enter_while_one_reclaims(method):
     """The first thread is held inside the pool by its fence. Unlocked, the second would finish meanwhile."""
     inside, proceed = threading.Event(), threading.Event()
 
@@ -128,11 +129,12 @@ def test_a_second_thread_cannot_enter_while_one_reclaims():
             return proceed.wait(30)
 
     pool = DevicePool()
+    arguments = {"get": [64], "put": [pool.get(64)], "pre_grow": [{64: 1}]}.get(method, [])
     pool.put(pool.get(64), HoldingFence())
     with ThreadPoolExecutor(2) as threads:
         first = threads.submit(pool.get, 64)
         assert inside.wait(30)
-        second = threads.submit(pool.get, 64)
+        second = threads.submit(getattr(pool, method), *arguments)
         try:
             with pytest.raises(TimeoutError):
                 second.result(timeout=0.2)
