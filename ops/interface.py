@@ -117,8 +117,8 @@ class Ops(ABC):
     host_pool: DevicePool  # host memory that the device can copy to and from
     replaced_kernels: Sequence[str] = ()  # ops that failed their check at start, and run on `reference`
 
-    def prepare(self, layout: KVLayout, heads: int) -> None:
-        """Called before the weights load, to refuse or get ready for a model of this shape."""
+    def prepare(self, layout: KVLayout, heads: int, varied: bool = False) -> None:
+        """Called before the weights load, to refuse or get ready for a model. It is `varied` unless plain Llama."""
         if layout.head_size % 2:
             raise UnsupportedError(f"head size {layout.head_size} is not supported: RoPE needs an even one")
 

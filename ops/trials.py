@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from asyncllm.ops.batch import BatchBuffer, Span, StepLimits
-from asyncllm.ops.interface import DRAW_SETTINGS, AdapterStack, KVCache, KVLayout, Matrix, Ops
+from asyncllm.ops.interface import ACTIVATIONS, DRAW_SETTINGS, AdapterStack, KVCache, KVLayout, Matrix, Ops
 
 # The copies come first: the other trials fill and read the cache through them.
 OP_NAMES = (
@@ -26,6 +26,7 @@ class Shape(NamedTuple):
     width: int
     outputs: int  # of the matrix, and so also the vocabulary
     spans: Sequence[tuple[int, int]]  # each sequence's first position and its rows; each has its own adapter
+    varied: bool = False  # with what plain Llama lacks: biases, LayerNorm, GELU, partial RoPE, a window and a cap
 
 
 class Trial(NamedTuple):
@@ -73,7 +74,8 @@ class Trials:
 
     def add_norm(self) -> Trial:
         x, residual, out = (self._activations(self._shape.width) for _ in range(3))
-        run = partial(self._ops.add_norm, x, residual, self._random(torch.float32, x.shape[1]), 1e-5, out)
+        weight, bias = (self._random(torch.float32, x.shape[1]) for _ in range(2))
+        run = partial(self._ops.add_norm, x, residual, weight, 1e-5, out, bias if self._shape.varied else None)
         return Trial(run, lambda: [residual, out], 4 * x.nbytes)
 
     def head_norm(self) -> Trial:
@@ -89,19 +91,21 @@ class Trials:
 
     def rope_write_kv(self) -> Trial:
         qkv, head_size = self._qkv(), self._shape.layout.head_size
-        rope = self._random(torch.float32, self._batch.context, head_size).sin()
+        rope = self._random(torch.float32, self._batch.context, 32 if self._shape.varied else head_size).sin()
         run = partial(self._ops.rope_write_kv, self._batch, qkv, rope, self._kv, self._shape.layout.layers - 1)
         return Trial(run, lambda: [qkv[:, : self._shape.heads * head_size], self._read_kv()], 2 * qkv.nbytes)
 
     def attention(self) -> Trial:
         layout = self._shape.layout
         qkv, out = self._qkv(), self._activations(self._shape.heads * layout.head_size)
-        run = partial(self._ops.attention, self._batch, qkv, self._kv, 0, 2 * layout.head_size**-0.5, 0, out)
+        window, cap = (70, 3) if self._shape.varied else (0, 0)
+        run = partial(self._ops.attention, self._batch, qkv, self._kv, 0, 2 * layout.head_size**-0.5, window, out, cap)
         return Trial(run, lambda: [out], self._chunk.nbytes // layout.layers + 2 * out.nbytes)
 
     def activate(self) -> Trial:
         gate_up, out = self._activations(2 * self._shape.outputs), self._activations(self._shape.outputs)
-        return Trial(partial(self._ops.activate, gate_up, out), lambda: [out], 3 * out.nbytes)
+        curve = ACTIVATIONS["gelu" if self._shape.varied else "silu"]
+        return Trial(partial(self._ops.activate, gate_up, out, curve), lambda: [out], 3 * out.nbytes)
 
     def soft_cap(self) -> Trial:
         logits = self._random(torch.float32, self._rows, self._shape.outputs)
@@ -153,6 +157,7 @@ class Trials:
     def _matrix(self) -> Matrix:
         matrix = self._ops.new_matrix(self._shape.outputs, self._shape.width)
         self._ops.fill_matrix(matrix, 0, self._random(self._ops.dtype, matrix.outputs, matrix.inputs))
+        matrix.bias = 8 * self._random(torch.float32, matrix.outputs) if self._shape.varied else None
         return matrix
 
     def _adapters(self, inputs: int, outputs: int) -> AdapterStack:

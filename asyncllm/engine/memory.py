@@ -17,8 +17,9 @@ from asyncllm.ops.interface import KVLayout
 
 GIB = 2**30
 HOST_KV_BYTES = 4 * GIB
-# On a GPU, for what the profiling step does not run: the offloader's staging and kernels loaded on first use.
+# On a GPU, for what the profiling step does not run: kernels loaded on first use, and a chunk for each copy thread.
 DEVICE_RESERVE_BYTES = GIB // 2
+STAGED_CHUNKS = 4
 
 
 def count_blocks(args: AsyncEngineArgs, model: Decoder, layout: KVLayout, limits: StepLimits, free_before: int) -> int:
@@ -37,13 +38,14 @@ def count_blocks(args: AsyncEngineArgs, model: Decoder, layout: KVLayout, limits
         return max(min(HOST_KV_BYTES, free_before // 4) // block_bytes, 1)
 
     used = free_before - _free_during_largest_step(model, layout, limits)
+    used += DEVICE_RESERVE_BYTES + bool(args.kv_stores) * STAGED_CHUNKS * args.kv_chunk_size * layout.token_bytes
     total = torch.cuda.mem_get_info(model.ops.device)[1]
     allowed = min(int(args.gpu_memory_utilization * total), free_before)
-    blocks = (allowed - used - DEVICE_RESERVE_BYTES) // block_bytes
+    blocks = (allowed - used) // block_bytes
     if blocks < 1:
         raise StartupError(
             f"too little device memory for a KV pool: the weights and a full step need "
-            f"{(used + DEVICE_RESERVE_BYTES) / GIB:.1f} GiB, and {allowed / GIB:.1f} of {total / GIB:.1f} GiB may be "
+            f"{used / GIB:.1f} GiB, and {allowed / GIB:.1f} of {total / GIB:.1f} GiB may be "
             f"used. Raise --gpu-memory-utilization, or lower --max-num-batched-tokens or --max-num-seqs"
         )
     return blocks

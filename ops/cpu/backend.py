@@ -50,7 +50,7 @@ class CpuOps(Ops):
         self._arena = Arena()
         self._recorder = _Recorder()
 
-    def prepare(self, layout: KVLayout, heads: int) -> None:
+    def prepare(self, layout: KVLayout, heads: int, varied: bool = False) -> None:
         super().prepare(layout, heads)
         if layout.block_size < LANES or layout.block_size % LANES:
             raise UnsupportedError(f"on the CPU, block_size must be a multiple of {LANES}, not {layout.block_size}")

@@ -54,13 +54,13 @@ class CudaOps(ReferenceOps):
         self._workspaces: dict[int, Tensor] = {}  # kept for good, since graphs hold their addresses
         self._graphs = graphs and not self.pool.bypass
 
-    def prepare(self, layout: KVLayout, heads: int) -> None:
+    def prepare(self, layout: KVLayout, heads: int, varied: bool = False) -> None:
         remedy = "pass --backend reference or --device cpu"
         if layout.head_size not in HEAD_SIZES:
             raise UnsupportedError(f"head size {layout.head_size} is not a multiple of 16 from 64 to 256: {remedy}")
         if heads > attention.TILE_QUERIES * layout.kv_heads:
             raise UnsupportedError(f"more than {attention.TILE_QUERIES} query heads share a KV head: {remedy}")
-        for name, fault in failing_ops(self, layout, heads):
+        for name, fault in failing_ops(self, layout, heads, varied):
             if self.exact:
                 raise UnsupportedError(f"the CUDA kernel for {name} failed its check ({fault}): drop --exact")
             logger.warning("The CUDA kernel for %s failed its check (%s); the slow reference replaces it", name, fault)

@@ -24,6 +24,13 @@ class TestGroupedLora:
     test_guards = OpsContract.test_lora_leaves_rows_without_an_adapter_untouched
 
 
+@pytest.mark.parametrize("name", ["add_norm", "linear", "rope_write_kv", "attention", "activate", "lora_expand"])
+def test_the_check_at_start_passes_on_what_llama_lacks(make_ops, monkeypatch, name):
+    monkeypatch.setattr("asyncllm.ops.check.BATCHES", [])
+    ops = make_ops(exact=name == "linear")
+    assert worst_error(ops, name, KVLayout(2, 1, 64, 16, ops.dtype), heads=1, varied=True) <= tolerance(ops)
+
+
 @pytest.mark.parametrize("name", [name for name in OP_NAMES if name not in ("linear", "attention", "draw")])
 def test_bfloat16(make_ops, name):
     ops = make_ops(torch.bfloat16)

@@ -23,7 +23,7 @@ class TestContract(OpsContract):
 
 @pytest.mark.parametrize(("heads", "kv_heads", "head_size"), [(32, 8, 128), (9, 3, 64), (4, 4, 96), (7, 1, 256)])
 def test_the_check_at_start_passes(make_ops, heads, kv_heads, head_size):
-    assert list(failing_ops(make_ops(), KVLayout(2, kv_heads, head_size, 16, torch.bfloat16), heads)) == []
+    assert list(failing_ops(make_ops(), KVLayout(2, kv_heads, head_size, 16, torch.bfloat16), heads, varied=True)) == []
 
 
 @pytest.mark.parametrize(("outputs", "inputs"), [(4096, 14336), (28672, 4096)])

@@ -26,9 +26,9 @@ extern "C" __global__ void lora_shrink(const Pack* x, const Pack* a, const int* 
 extern "C" __global__ void lora_lookup(const int* tokens, const int* drawn, const Element* a, const int* slots,
                                        const int* ranks, i64 slot_count, i64 max_rank, float* out, i64 vocab) {
   wait_for_previous_kernel();
-  const int slot = slots[blockIdx.x];
-  if (column() >= rank_of(slot, ranks, slot_count)) return;
-  out[blockIdx.x * max_rank + column()] = widen(a[(slot * max_rank + column()) * vocab + token_of(tokens, drawn)]);
+  const int slot = slots[blockIdx.x], token = token_of(tokens, drawn);
+  if (column() >= rank_of(slot, ranks, slot_count) || token >= vocab) return;
+  out[blockIdx.x * max_rank + column()] = widen(a[(slot * max_rank + column()) * vocab + token]);
 }
 
 constexpr int kOutputsPerThread = 4;
