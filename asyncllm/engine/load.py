@@ -82,12 +82,16 @@ class Load:
 
     async def _fetch_each(self, tier: Tier, indexes: Iterator[int]) -> None:
         for index in indexes:
-            if self.race.wants(index):
+            if self._is_worth_a_get(tier, index):
                 async with tier.turn_to_get():
-                    if self.race.wants(index) and not tier.stats.reads.wait_seconds:
+                    if self._is_worth_a_get(tier, index) and not tier.stats.reads.wait_seconds:
                         await self._fetch(tier, index)
                 self._host.wake()
             self._offers[tier].discard(index)
+
+    def _is_worth_a_get(self, tier: Tier, index: int) -> bool:
+        """Only a get can end the trial of a tier whose gets have failed, and the steps don't wait for one."""
+        return self.race.wants(index) or tier.stats.reads.is_tripped
 
     async def _fetch(self, tier: Tier, index: int) -> None:
         if (buffer := self._host.offloader.take_buffer()) is None:

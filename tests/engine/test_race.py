@@ -201,3 +201,21 @@ async def test_a_chunk_that_lands_buys_time_for_its_own_load_and_later_ones(engi
         before = [each.deadline for each in races]
         await until(lambda: chunks(llm, "loaded"))
         assert [each.deadline > then for each, then in zip(races, before, strict=True)] == [False, True, True]
+
+
+async def test_a_store_whose_gets_failed_is_restored_though_the_steps_always_outrun_it(
+    engine, stored, mock_server, monkeypatch
+):
+    monkeypatch.setattr(health, "BACK_OFF_SECONDS", (0, 0))
+    monkeypatch.setattr(race, "FIRST_STEP_ROWS", len(PROMPT))
+    refusal = mock_server.inject("refuse", on="get")
+    async with engine(enable_prefix_caching=False, kv_role="kv_consumer") as llm:
+        await run(llm, PROMPT)
+        await until(lambda: not llm._remote._tasks)
+        assert store_metric(llm, "breaker_state") == 1
+        refusal.clear()
+        assert (await run(llm, PROMPT)).num_cached_tokens == 0
+        await until(lambda: not llm._remote._tasks)
+        assert store_metric(llm, "breaker_state") == 0
+        result = await run(llm, PROMPT)
+        assert (result.num_cached_tokens, bits(result)) == (96, stored)
