@@ -74,13 +74,16 @@ class Tier:
 
     # Reading
 
-    async def look_up(self, keys: Sequence[bytes], *, insist: bool = False) -> list[bool] | None:
-        """None if it failed, or if the breaker is open and the caller doesn't insist."""
+    async def look_up(
+        self, keys: Sequence[bytes], *, insist: bool = False, is_stale: Callable[[], bool] = lambda: False
+    ) -> list[bool] | None:
+        """None if it failed, went stale in the queue, or if the breaker is open and the caller doesn't insist."""
         if self._closed:
             return None
         session = self._current_session()
+        queues = session.lookups.locked()
         async with session.lookups:
-            if self.stats.reads.wait_seconds and not insist:
+            if (self.stats.reads.wait_seconds and not insist) or (queues and is_stale()):
                 return None
             try:
                 found = await self._call("lookup", self.stats.reads, session.store.contains(keys))

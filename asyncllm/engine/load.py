@@ -60,7 +60,7 @@ class Load:
 
     async def _read(self, tier: Tier, nearer: list[asyncio.Task[None]]) -> None:
         chunks, offers = self.race.chunks, self._offers[tier]
-        found = await tier.look_up([self._keys[index] for index in chunks])
+        found = await tier.look_up([self._keys[index] for index in chunks], is_stale=lambda: self.race.is_over)
         if not found or not any(found):
             return
         offers.difference_update(index for index, present in zip(chunks, found, strict=True) if not present)

@@ -219,3 +219,13 @@ async def test_a_store_whose_gets_failed_is_restored_though_the_steps_always_out
         assert store_metric(llm, "breaker_state") == 0
         result = await run(llm, PROMPT)
         assert (result.num_cached_tokens, bits(result)) == (96, stored)
+
+
+async def test_lookups_that_queue_behind_a_slow_store_end_with_their_requests(engine, mock_server, impatient):
+    stall = mock_server.inject("stall", on="exist")
+    async with engine(kv_role="kv_consumer") as llm:
+        for seed in range(3 * tier.PARALLEL_CALLS):
+            await run(llm, random_prompt(100, seed))
+        stall.clear()
+        await until(lambda: not llm._remote._tasks)
+        assert store_metric(llm, "call_seconds_count", call="lookup") == tier.PARALLEL_CALLS
