@@ -79,7 +79,10 @@ class Race:
         """Skip what has landed, and set how far steps may go. They wait only for a chunk that `is_due`."""
         sequence = self.sequence
         self._skip_landed()
-        rows = max(FIRST_STEP_ROWS, int(FIRST_STEP_SECONDS / self._token_seconds), sequence.planned - self._free_tokens)
+        # From what is computed, or a second step would queue behind the first before the load had its chance.
+        done = sequence.computed
+        reach = done + max(FIRST_STEP_ROWS, int(FIRST_STEP_SECONDS / self._token_seconds), done - self._free_tokens)
+        reach += -reach % self._block_size
         stops: list[int] = []
         for index in range(sequence.planned // self._chunk_size, self.chunks.stop):
             if stops and min(stops) <= index * self._chunk_size:
@@ -88,7 +91,7 @@ class Race:
                 stops.append(self._claims[index].start)
             elif may_come(index) and (span := self._unplanned(index)):
                 waits = now < self.deadline and is_due(index)
-                stops.append(span.start if waits else max(span.start, sequence.planned + rows))
+                stops.append(span.start if waits else max(span.start, reach))
         self.is_over = not stops
         sequence.limit = min(stops) if stops and min(stops) < len(sequence.tokens) else None
 

@@ -94,6 +94,19 @@ def test_a_load_that_lands_under_a_step_takes_only_the_blocks_behind_it(document
     assert (spans(simulation), sequence.tokens) == ([(0, 64), (4096, 32)], expected_tokens(sequence))
 
 
+@pytest.mark.parametrize("token_seconds", [0.001, 0.00035])
+def test_no_step_queues_behind_the_first_against_a_late_load(token_seconds):
+    simulation = Simulation(num_blocks=300, rows=2048, block_size=16)
+    remote = SlowRemote(simulation, chunk_blocks=16, token_seconds=token_seconds)
+    sequence = simulation.add([1] * 4096 + [2] * 32, max_tokens=1)
+    simulation.run()
+    remote.now = 1
+    assert (bool(simulation.plan()), bool(simulation.plan())) == (True, False)
+    remote.deliver()
+    simulation.run()
+    assert (spans(simulation)[1:], sequence.tokens) == ([(4096, 32)], expected_tokens(sequence))
+
+
 def test_what_has_landed_buys_no_long_wait_for_the_last_chunk(document):
     simulation, remote, _ = document
     remote.deliver(*range(1, 16))
