@@ -63,7 +63,7 @@ def translate(config: object, *, sharing: bool = False) -> dict[str, Any]:
     """The fields of `AsyncEngineArgs` that `config` stands for. Logs each setting that has no effect."""
     given = _as_dict(config)
     if not any(given.values()):
-        if "LMCACHE_CONFIG_FILE" in os.environ or "LMCACHE_REMOTE_URL" in os.environ:
+        if config != {} and ("LMCACHE_CONFIG_FILE" in os.environ or "LMCACHE_REMOTE_URL" in os.environ):
             logger.warning("The LMCACHE_* variables have no effect without an LMCache connector in kv_transfer_config")
         return {}
     connector, role = given.pop("kv_connector", None), given.pop("kv_role", None)

@@ -89,6 +89,7 @@ def warm(
         args.check()
         args.kv_store = [url for url in args.kv_stores if not url.lower().startswith("mem:")]
         args.kv_role = "kv_both"
+        args.kv_transfer_config = {}  # spent; the engine's own check would warn again if it were None
         if not args.kv_store:
             raise StartupError("nothing would outlast this command: give a --kv-store other than mem://")
         if not uvloop.run(_warm_all(args, files, Framing(place, system, cache_salt))):

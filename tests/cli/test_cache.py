@@ -141,3 +141,13 @@ def test_the_break_even(speed, verdict, capsys):
     printed = capsys.readouterr().out
     assert "20.0 MB/s" in printed
     assert verdict in printed
+
+
+def test_warm_does_not_call_the_lmcache_variables_that_it_uses_ignored(
+    cache, document, tiny_model, mock_server, monkeypatch, caplog
+):
+    monkeypatch.setenv("LMCACHE_REMOTE_URL", mock_server.url)
+    config = '{"kv_connector": "LMCacheConnectorV1"}'
+    assert cache("warm", document, "--model", tiny_model, "--kv-transfer-config", config).exit_code == 0
+    assert mock_server.chunks
+    assert "no effect" not in caplog.text
