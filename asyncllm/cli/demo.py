@@ -13,6 +13,7 @@ import typer
 from asyncllm.cli.document import QUESTION, write_document
 from asyncllm.cli.report import one_line_errors, start_logging
 from asyncllm.connectors.registry import SCHEMES, display_name
+from asyncllm.errors import StartupError
 from asyncllm.sampling_params import RequestOutputKind, SamplingParams
 
 if TYPE_CHECKING:
@@ -41,6 +42,8 @@ def demo(
     with one_line_errors(), ExitStack() as cleanup:
         if kv_store is None:
             kv_store = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="asyncllm-demo-"))).as_uri()
+        if kv_store.lower().startswith("mem:"):
+            raise StartupError("mem:// ends with its engine, so it can't show a restart: give another --kv-store")
         cold, restarted = uvloop.run(_ask_twice(model, kv_store))
     report(cold, restarted)
 

@@ -61,3 +61,9 @@ def test_a_password_is_not_shown(tmp_path):
         result = run("demo", "--model", write_tiny_llama(tmp_path), "--kv-store", url)
     assert f"keeps its KV in {server.url}" in result.stdout
     assert "hunter" not in result.stdout + result.stderr
+
+
+def test_a_store_that_ends_with_its_engine_is_refused_before_the_model_loads(tmp_path):
+    result = run("demo", "--model", tmp_path, "--kv-store", "mem://?max_size=1GB")
+    assert (result.returncode, result.stdout) == (1, "")
+    assert "mem:// ends with its engine" in result.stderr
