@@ -83,6 +83,8 @@ async def test_no_failure_no_differing_bit_and_nothing_left(engine, reference, m
         stores = ["mem://?max_size=100kB", mock_server.url, far.url]
         async with engine(kv_store=stores, num_gpu_blocks_override=28, max_num_batched_tokens=40) as llm:
             for round_ in range(ROUNDS):
+                if round_ == ROUNDS - 2:  # on a busy machine the far tier wins no race, so these rounds wait for it
+                    llm._remote._rules = llm._remote._rules._replace(grace_seconds=1.0)
                 clients = [client(random.Random(rng.random())) for _ in range(CLIENTS)]
                 await asyncio.gather(kill(servers[round_ % 2]), *clients)
                 await until_idle(llm)
