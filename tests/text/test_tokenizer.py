@@ -1,7 +1,9 @@
 import sys
 import threading
+import tomllib
 
 import pytest
+from packaging.requirements import Requirement
 from transformers import AutoTokenizer
 
 from asyncllm.errors import StartupError
@@ -57,3 +59,10 @@ def test_a_missing_or_broken_tokenizer_is_a_clear_error(tmp_path):
     (tmp_path / "tokenizer.json").write_text("{")
     with pytest.raises(StartupError, match="Can't read the tokenizer"):
         Tokenizer.load(tmp_path)
+
+
+def test_a_plain_install_gets_a_tokenizers_release_that_works(pytestconfig):
+    """Here `transformers` holds the version back, so no other test would notice."""
+    project = tomllib.loads((pytestconfig.rootpath / "pyproject.toml").read_text())["project"]
+    (tokenizers,) = [one for one in map(Requirement, project["dependencies"]) if one.name == "tokenizers"]
+    assert "1.0.0" not in tokenizers.specifier
