@@ -13,7 +13,7 @@ from asyncllm.lora.request import LoRARequest
 from asyncllm.outputs import PoolingRequestOutput
 from asyncllm.pooling import PoolingParams
 from asyncllm.server.errors import JsonResponse
-from asyncllm.server.protocol import EmbeddingRequest, read_prompts
+from asyncllm.server.protocol import EmbeddingRequest, in_turns, read_prompts
 
 
 async def embed(llm: AsyncLLM, request: EmbeddingRequest, model: str, lora_request: LoRARequest | None) -> JsonResponse:
@@ -31,7 +31,7 @@ async def embed(llm: AsyncLLM, request: EmbeddingRequest, model: str, lora_reque
 
     prompts = read_prompts("input", request.input, request.cache_salt)
     async with anyio.create_task_group() as group:
-        for index, prompt in enumerate(prompts):
+        async for index, prompt in in_turns(prompts):
             group.start_soon(run, index, prompt)
 
     def written(output: PoolingRequestOutput) -> str | list[float]:

@@ -1,7 +1,8 @@
 """The request bodies: their fields, their limits, and what they ask of the engine."""
 
+import asyncio
 import re
-from collections.abc import Mapping
+from collections.abc import AsyncIterator, Mapping, Sequence
 from dataclasses import fields
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -10,7 +11,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 
 from asyncllm.errors import VLLMValidationError
-from asyncllm.inputs import TextPrompt, TokensPrompt
+from asyncllm.inputs import PromptType, TextPrompt, TokensPrompt
 from asyncllm.sampling_params import RequestOutputKind, SamplingParams, invalid
 
 MAX_BODY_BYTES = 16 * 2**20
@@ -18,6 +19,7 @@ MAX_CHOICES = 1024  # prompts times n
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
 MAX_REQUEST_ID_LENGTH = 256
+PROMPTS_A_TURN = 16
 
 # Fields of OpenAI's or vLLM's that would change the answer and that we lack, with the values that ask for nothing.
 UNSUPPORTED: dict[str, tuple[object, ...]] = {
@@ -161,6 +163,14 @@ def read_prompts(field: str, given: str | list[Any], cache_salt: str | None) -> 
         for prompt in prompts:
             prompt["cache_salt"] = cache_salt
     return prompts
+
+
+async def in_turns(prompts: Sequence[PromptType]) -> AsyncIterator[tuple[int, PromptType]]:
+    """`enumerate`, with pauses for other requests: short prompts are tokenized on the loop, and many add up."""
+    for index, prompt in enumerate(prompts):
+        if index and not index % PROMPTS_A_TURN:
+            await asyncio.sleep(0)
+        yield index, prompt
 
 
 async def read_request(request: Request, kind: type[_Body]) -> _Body:

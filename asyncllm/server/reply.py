@@ -14,6 +14,7 @@ from asyncllm.lora.request import LoRARequest
 from asyncllm.outputs import RequestOutput
 from asyncllm.server.answer import Answer, Json
 from asyncllm.server.errors import JsonResponse, error_body, error_response
+from asyncllm.server.protocol import in_turns
 
 _EVENT_HEADERS = (
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -62,7 +63,7 @@ class Reply(WhileConnected):
     async def _open(self, opened: ExitStack) -> Sequence[AsyncIterator[RequestOutput]]:
         answer = self._answer
         streams = []
-        for index, prompt in enumerate(answer.prompts):
+        async for index, prompt in in_turns(answer.prompts):
             stream = await self._llm.add_request(
                 prompt,
                 answer.params,

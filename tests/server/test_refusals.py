@@ -1,3 +1,4 @@
+import asyncio
 import json
 import random
 
@@ -119,3 +120,19 @@ async def test_a_key_guards_every_route_under_v1(long_tiny_model):
             assert {response.status_code for response in responses} == {200 if header == b"bearer first" else 401}
         assert (await served.client.models.list()).data
         assert [(await served.http.get(route)).status_code for route in ("/health", "/metrics")] == [200, 200]
+
+
+@pytest.mark.parametrize(("route", "field"), [(COMPLETIONS, "prompt"), ("/v1/embeddings", "input")])
+async def test_the_loop_turns_while_many_short_prompts_are_tokenized(served, monkeypatch, route, field):
+    encode, waiting, queued = served.llm.tokenizer.encode, [], []
+
+    def noted(*args, **options):
+        waiting.append(None)
+        queued.append(len(waiting))
+        asyncio.get_running_loop().call_soon(waiting.clear)
+        return encode(*args, **options)
+
+    monkeypatch.setattr(served.llm.tokenizer, "encode", noted)
+    assert (await served.http.post(route, json={field: ["a"] * 200, "max_tokens": 1})).status_code == 200
+    assert len(queued) == 200
+    assert max(queued) < 50
