@@ -94,7 +94,7 @@ class SamplingParams:
             clamped = (max(-MAX_LOGIT_BIAS, min(bias, MAX_LOGIT_BIAS)) for bias in biases)
             self.logit_bias = dict(zip(tokens, clamped, strict=True))
         if self.allowed_token_ids is not None:
-            self.allowed_token_ids = check_token_ids("allowed_token_ids", self.allowed_token_ids)
+            self.allowed_token_ids = list(dict.fromkeys(check_token_ids("allowed_token_ids", self.allowed_token_ids)))
             if not self.allowed_token_ids:
                 raise invalid("allowed_token_ids", "None or at least one token id", [])
 

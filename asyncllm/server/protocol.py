@@ -18,6 +18,7 @@ MAX_BODY_BYTES = 16 * 2**20
 MAX_CHOICES = 1024  # prompts times n
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
+MAX_STOP_TOKENS = 1024
 MAX_REQUEST_ID_LENGTH = 256
 PROMPTS_A_TURN = 16
 
@@ -96,7 +97,7 @@ class GenerationRequest(ModelRequest, kw_only=True):
     allowed_token_ids: list[int] | None = None
     min_tokens: int | None = None
     stop: _StopString | Annotated[list[_StopString], msgspec.Meta(max_length=MAX_STOP_STRINGS)] | None = None
-    stop_token_ids: list[int] | None = None
+    stop_token_ids: Annotated[list[int], msgspec.Meta(max_length=MAX_STOP_TOKENS)] | None = None
     ignore_eos: bool | None = None
     prompt_logprobs: int | None = None
     skip_special_tokens: bool | None = None

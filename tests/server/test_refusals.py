@@ -22,6 +22,7 @@ BAD_ON_BOTH = [
     ("logit_bias", {"259": 1}),
     ("logit_bias", {"x": 1}),
     ("stop_token_ids", [-1]),
+    ("stop_token_ids", [1] * 1025),
     ("stop", ["a"] * 65),
     ("stop", "a" * 1025),
     ("cache_salt", ""),

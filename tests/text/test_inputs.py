@@ -55,6 +55,7 @@ def test_fields_that_contradict_each_other_are_refused(fields):
 def test_values_are_normalized():
     greedy = SamplingParams(temperature=0, top_p=0.5, top_k=3, min_p=0.5, stop="a", logit_bias={np.int64(1): -math.inf})
     assert (greedy.top_p, greedy.top_k, greedy.min_p, greedy.stop, greedy.logit_bias) == (1, 0, 0, ["a"], {1: -100})
+    assert SamplingParams(allowed_token_ids=[5, 3] * 1000).allowed_token_ids == [5, 3]
     assert SamplingParams(temperature=1e-9).temperature == 0.01
     seeds = [SamplingParams(seed=seed).clone().seed for seed in (0, -1, -2, 2**63, 2**64 - 1)]
     assert seeds == [0, None, 2**64 - 2, 2**63, 2**64 - 1]
