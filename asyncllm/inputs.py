@@ -74,7 +74,7 @@ class InputChecker:
 
     async def chat(self, messages: Sequence[Mapping[str, Any]], **options: Any) -> list[int]:
         """A chat's token ids, rendered off the loop. `options` are those of `Tokenizer.apply_chat_template`."""
-        encode_options = {"add_special_tokens": options.pop("add_special_tokens", False)}
+        encode_options = _encode_options({"add_special_tokens": options.pop("add_special_tokens", None) or False})
         render = partial(self.tokenizer.apply_chat_template, messages, tokenize=False, **options)
         return await anyio.to_thread.run_sync(lambda: self._encode_long(render(), encode_options))
 
@@ -129,6 +129,8 @@ def _encode_options(given: Mapping[str, Any]) -> dict[str, Any]:
     options = {name: value for name, value in given.items() if value is not None}
     if unknown := options.keys() - {"add_special_tokens", "truncation", "max_length"}:
         raise invalid("tokenization_kwargs", "add_special_tokens, truncation or max_length", unknown)
+    if not isinstance(options.get("add_special_tokens", False), bool):
+        raise invalid("add_special_tokens", "True or False", options["add_special_tokens"])
     if "max_length" in options:
         options["max_length"] = check_integer("max_length", options["max_length"], 1)
     return options

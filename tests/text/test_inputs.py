@@ -104,3 +104,10 @@ async def test_every_form_of_prompt_gives_the_same_ids(checker, byte_level):
 async def test_a_bad_prompt_is_refused_with_the_numbers(checker, prompt, error):
     with pytest.raises(VLLMValidationError, match=error):
         await checker.prompt(prompt)
+
+
+async def test_a_bad_tokenizer_option_is_named(checker):
+    with pytest.raises(VLLMValidationError, match=r"^add_special_tokens must be"):
+        await checker.prompt("a", {"add_special_tokens": "no"})
+    with pytest.raises(VLLMValidationError, match=r"^add_special_tokens must be"):
+        await checker.chat([{"role": "user", "content": "a"}], add_special_tokens="no")
