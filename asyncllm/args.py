@@ -97,6 +97,10 @@ class AsyncEngineArgs:
             raise _bad("tensor_parallel_size", "1, as an engine runs on one device", self.tensor_parallel_size)
         if self.scheduling_policy not in ("fcfs", "priority"):
             raise _bad("scheduling_policy", "fcfs or priority", self.scheduling_policy)
+        for name in ("enable_prefix_caching", "enable_chunked_prefill"):
+            if getattr(self, name) is None:  # vLLM's way to ask for the default
+                setattr(self, name, True)
+        self.dtype = str(self.dtype).removeprefix("torch.")  # vLLM takes a torch.dtype too
         self._check_numbers()
         self._check_stores()
         self._check_adapters()

@@ -90,7 +90,7 @@ def _load_model(
 ) -> Decoder:
     if args.load_format not in ("auto", "safetensors", "dummy"):
         raise StartupError(f"load_format must be auto, safetensors or dummy, not {args.load_format!r}")
-    source = RandomWeights(args.seed, ops.device) if args.load_format == "dummy" else Checkpoint(folder)
+    source = RandomWeights(args.seed or 0, ops.device) if args.load_format == "dummy" else Checkpoint(folder)
     console = Console(stderr=True)
     with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
         task = progress.add_task("Loading weights", total=matrix_elements(config))

@@ -4,6 +4,7 @@ import sys
 from dataclasses import replace
 
 import pytest
+import torch
 from prometheus_client import generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -128,6 +129,14 @@ async def test_a_request_is_cut_to_the_pool_or_refused_up_front(tiny_model):
 def test_a_bad_setting_fails_before_the_model_is_sought(bad, tmp_path):
     with pytest.raises(StartupError, match=next(iter(bad))):
         AsyncLLM(str(tmp_path), **bad)
+
+
+async def test_settings_take_the_values_that_vllm_programs_pass(tiny_model):
+    unset = dict.fromkeys(["enable_prefix_caching", "enable_chunked_prefill", "seed"])
+    async with AsyncLLM(
+        tiny_model, dtype=torch.float16, load_format="dummy", max_num_batched_tokens=32, **unset
+    ) as llm:
+        assert [(await run(llm, random_prompt(100))).num_cached_tokens for _ in range(2)] == [0, 96]
 
 
 @pytest.mark.parametrize(("policy", "order"), [("fcfs", [2, 0, 1]), ("priority", [0, 1, 2])])
