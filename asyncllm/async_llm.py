@@ -61,9 +61,11 @@ class AsyncLLM:
         self.generation_defaults: dict[str, Any] = dict(config.generation_defaults)
         self._hidden_size = config.hidden_size
         self._kv_capacity = runner.kv.num_blocks * runner.limits.block_size
-        self._checker = InputChecker(self.tokenizer, config.vocab_size, self.max_model_len, args.max_logprobs)
         ends = {*config.eos_token_ids, self.tokenizer.eos_token_id}
         eos_token_ids = [i for i in ends if i is not None and 0 <= i < config.vocab_size]
+        self._checker = InputChecker(
+            self.tokenizer, config.vocab_size, self.max_model_len, args.max_logprobs, eos_token_ids
+        )
         self._core = core = EngineCore(args, runner, eos_token_ids, Pace(config, runner.ops.device.type))
         try:
             for lora_request in args.lora_requests:

@@ -1,6 +1,6 @@
 """The forms that a prompt takes, and the checks of a request against the model that will run it."""
 
-from collections.abc import Mapping, Sequence, Sized
+from collections.abc import Collection, Mapping, Sequence, Sized
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple, NotRequired, TypedDict
@@ -50,6 +50,7 @@ class InputChecker:
     vocab_size: int
     max_model_len: int
     max_logprobs: int  # -1 for no limit
+    eos_token_ids: Collection[int] = ()
 
     async def prompt(self, prompt: PromptType, tokenization_kwargs: Mapping[str, Any] | None = None) -> Prompt:
         """Long text is tokenized off the loop. `tokenization_kwargs` are those of `Tokenizer.encode`."""
@@ -85,6 +86,7 @@ class InputChecker:
         params = params.clone()
         for name in ("stop_token_ids", "allowed_token_ids", "logit_bias"):
             check_token_ids(name, list(getattr(params, name) or ()), self.vocab_size)
+        self._check_drawable(params)
         most = self.vocab_size if self.max_logprobs == -1 else min(self.max_logprobs, self.vocab_size)
         for name in ("logprobs", "prompt_logprobs"):
             count = getattr(params, name)
@@ -96,6 +98,12 @@ class InputChecker:
             raise invalid("min_tokens", rule, params.min_tokens)
         params.max_tokens = min(params.max_tokens or room, room)
         return params
+
+    def _check_drawable(self, params: SamplingParams) -> None:
+        if params.min_tokens and params.allowed_token_ids:
+            banned = {*(params.stop_token_ids or ()), *(() if params.ignore_eos else self.eos_token_ids)}
+            if banned.issuperset(params.allowed_token_ids):
+                raise invalid("min_tokens", "0 when all allowed_token_ids end the answer", params.min_tokens)
 
     def _encode_long(self, text: str, options: dict[str, Any]) -> list[int]:
         # Tokenizing takes about a hundred times the text's memory, so text that can't fit is refused unread.

@@ -64,7 +64,15 @@ async def test_long_text_is_prepared_off_the_loop_and_can_be_aborted_meanwhile(l
     assert (await task)[-1].outputs[0].finish_reason == "abort"
 
 
-async def test_a_request_that_cannot_be_sampled_fails_alone(llm):
+@pytest.mark.parametrize("fields", [{"allowed_token_ids": [2]}, {"allowed_token_ids": [2, 7], "stop_token_ids": [7]}])
+async def test_a_request_that_bans_every_token_is_refused(llm, fields):
+    with pytest.raises(ValueError, match=r"^min_tokens must be 0"):
+        await llm.add_request("a", SamplingParams(min_tokens=1, **fields))
+    assert (await run(llm, "a", SamplingParams(min_tokens=1, ignore_eos=True, **fields))).finished
+
+
+async def test_a_request_that_cannot_be_sampled_fails_alone(llm, monkeypatch):
+    monkeypatch.setattr("asyncllm.inputs.InputChecker._check_drawable", lambda *_: None)
     other = await llm.add_request("fine", GREEDY)
     all_banned = SamplingParams(n=2, allowed_token_ids=[7], stop_token_ids=[7], min_tokens=4)
     with pytest.raises(EngineGenerateError, match="all are banned"):
