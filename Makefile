@@ -6,7 +6,7 @@ NATIVE := CMakeLists.txt $(shell find ops/cpu -name '*.cpp' -o -name '*.h')
 # A GPU machine may have no network: without a .venv, use the Python that is there.
 GPU_PYTHON ?= $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
 
-.PHONY: install demo lmcache test test-cuda test-gpu sanitize lint bench bench-offload
+.PHONY: install demo lmcache test test-cuda test-gpu sanitize lint bench bench-offload bench-lora
 
 install: .venv/installed
 
@@ -40,6 +40,9 @@ bench-offload: .venv/test-installed
 	tests/lmcache-install.sh
 	tests/redis-install.sh
 	$(BIN)/python -m tests.bench.offload $(ARGS)
+
+bench-lora: .venv/test-installed
+	$(BIN)/python -m tests.bench.lora $(ARGS)
 
 lint: .venv/test-installed
 	$(BIN)/ruff check

@@ -69,7 +69,7 @@ def measure_kernel(ops: Ops, name: str) -> tuple[float, int]:
     elif name in ("log_softmax", "draw"):
         shape = shape._replace(outputs=128256, spans=[(0, 256 if gpu else 8)])
     elif name in ("lora_shrink", "lora_expand"):
-        shape = shape._replace(layout=shape.layout._replace(kv_heads=1), spans=[(0, 1)] * (4096 if gpu else 256))
+        shape = shape._replace(width=65536, spans=[(0, 1)] * (256 if gpu else 32))
     elif name == "embed":
         shape = shape._replace(outputs=shape.spans[0][1])
     with closing(Trials(ops, shape)) as trials:

@@ -6,7 +6,7 @@ from asyncllm.models.config import ModelConfig
 from asyncllm.ops.cpu.host import usable_cores
 
 # Until a step has been timed, the device is taken to be as fast as any of its kind.
-CORE_FLOPS = 150e9
+CORE_FLOPS = 110e9  # with AVX2
 GPU_FLOPS = 1e15
 FULL_SPEED_ROWS = 128  # a shorter step is bound by reading the weights
 

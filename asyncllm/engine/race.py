@@ -14,7 +14,7 @@ from asyncllm.errors import StartupError
 # Steps wait for a load this long, plus a share of the time that computing it would take: all that a bad store costs.
 GRACE_MS = 30
 GRACE_VARIABLE = "ASYNCLLM_KV_GRACE_MS"
-PATIENCE_SHARE = 0.05
+PATIENCE_SHARE = 0.07
 # Each chunk that lands buys more waiting, worth this share of the time that it saves.
 CREDIT_SHARE = 0.5
 # The first step against a late load is short, in case the load is about to land. Later ones double.

@@ -55,7 +55,7 @@ def build_runner(args: AsyncEngineArgs, folder: Path, config: ModelConfig, ops: 
     limits = _step_limits(args, config, ops.device)
     layout = KVLayout(config.layers, config.kv_heads, config.head_size, limits.block_size, ops.dtype)
     free_before = free_bytes(ops.device)
-    ops.prepare(layout, config.heads)
+    ops.prepare(layout, config.heads, varied=args.enable_lora or not config.is_plain_llama)
     digest = xxhash.xxh3_128(config.describe_kv(limits.context) + str(ops.dtype).encode()) if args.kv_store else None
     model = _load_model(args, folder, config, ops, limits, digest)
     blocks = count_blocks(args, model, layout, limits, free_before)

@@ -119,6 +119,12 @@ class ModelConfig:
     def embedding_scale(self) -> float:
         return self.hidden_size**0.5 if self.family.scales_embedding else 1
 
+    @property
+    def is_plain_llama(self) -> bool:
+        biased = self.qkv_bias or self.attention_out_bias or self.mlp_bias
+        whole_rope = self.rope.get("width") == self.head_size
+        return self.activation == "silu" and whole_rope and not (biased or self.attention_cap or any(self.windows))
+
     def describe_kv(self, context: int) -> bytes:
         """All that shapes the KV besides the weights and the tokens. Stored chunks are keyed by these very bytes.
 

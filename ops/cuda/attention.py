@@ -20,7 +20,7 @@ from asyncllm.ops.interface import KVCache
 SPLIT_KEYS = 256
 TILE_QUERIES = 64  # a tile's tokens times the query heads that share a KV head
 MOST_ROWS_SPLIT_APART = 32
-PROGRAMS_A_MULTIPROCESSOR = 8  # what a small batch is spread to, so that the last wave is a small part
+PROGRAMS_A_MULTIPROCESSOR = 4  # what a small batch is spread to, so that the last wave is a small part
 LOG2_E = 1.4426950408889634
 NO_PEAK = tl.constexpr(-1e30)  # finite, so that a row with no key yet makes no NaN
 
@@ -113,8 +113,9 @@ def _attend(
             scores = tl.dot(query, tl.trans(tl.load(keys + place, written, 0.0)))
             if squeeze is not None:  # a soft cap's tanh; `scale` then holds the cap
                 scores = 1 - 2 / (tl.exp2(tl.minimum(scores * squeeze, 64.0)) + 1)
-            distance = position[:, None] - key[None, :]
-            scores = tl.where((distance >= 0) & (distance < window), scores, -float("inf"))
+            if (first + TILE_KEYS > first_position) | (end_key - first > window):  # most tiles hide nothing
+                distance = position[:, None] - key[None, :]
+                scores = tl.where((distance >= 0) & (distance < window), scores, -float("inf"))
             top = tl.maximum(peak, tl.ceil(tl.max(scores, 1) * scale))
             weights = tl.exp2(tl.fma(scores, scale, -top[:, None]))
             rescale = tl.exp2(peak - top)
@@ -205,7 +206,7 @@ def attention(
         "TILE_QUERIES": TILE_QUERIES,
         "TILE_KEYS": 64 if head_size <= 128 else 32,
         "num_warps": 4 if head_size <= 128 else 8,
-        "num_stages": 3,
+        "num_stages": 5 if apart and runtime.shared_memory_bytes >= 160 << 10 else 3,
     }
     scales = (cap * LOG2_E, 2 * scale / cap * LOG2_E) if cap else (scale * LOG2_E, None)
     tables = (batch.positions, batch.row_starts, batch.table_starts, batch.block_tables)

@@ -1,6 +1,7 @@
 """The ops on a GPU: which kernel each one launches, on what grid."""
 
 import logging
+import math
 from collections.abc import Sequence
 from types import MethodType
 from typing import Any
@@ -74,7 +75,10 @@ class CudaOps(ReferenceOps):
     def new_matrix(self, outputs: int, inputs: int) -> Matrix:
         if inputs % PACK:
             raise UnsupportedError(f"a width of {inputs} is not a multiple of {PACK}: pass --backend reference")
-        return super().new_matrix(outputs, inputs)
+        return Matrix(self._allocate(outputs, inputs), outputs, inputs)
+
+    def new_kv(self, layout: KVLayout, blocks: int) -> KVCache:
+        return KVCache(self._allocate(*layout.chunk_shape(blocks * layout.block_size)), layout, blocks)
 
     def upload(self, values: npt.NDArray[Any], out: Tensor) -> None:
         block = self._staging(values.nbytes)
@@ -229,6 +233,10 @@ class CudaOps(ReferenceOps):
         if rows.shape[0]:
             threads = min(max(_whole_warps(threads), 2 * WARP), MAX_THREADS)
             self.runtime.launch(kernel, self.dtype, (rows.shape[0], 1), threads, arguments)
+
+    def _allocate(self, *shape: int) -> Tensor:
+        """From the driver: torch would keep the memory after the engine has closed."""
+        return self.runtime.allocate_device(math.prod(shape) * self.dtype.itemsize).view(self.dtype).view(shape)
 
     def _staging(self, nbytes: int) -> Block:
         return self.host_pool.get(max(1 << nbytes.bit_length(), SMALLEST_STAGING_BYTES))

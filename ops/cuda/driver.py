@@ -37,7 +37,7 @@ class DriverRuntime:
             )
         self.device = device
         self.multiprocessors = properties.multi_processor_count
-        self.overlaps_launches = self._arch >= 90
+        self.overlaps_launches = self.has_tensor_accelerator = self._arch >= 90
         torch.cuda.set_device(device)
         self._step_stream = torch.cuda.Stream(device)
         # A high priority lets a copy's short kernel in between the blocks of a long step.

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import triton.language as tl
 from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from asyncllm.ops.cuda.jit import common_options, jit
 from asyncllm.ops.cuda.runtime import Runtime
@@ -20,14 +21,18 @@ class Tile(NamedTuple):
 
 
 # By the most rows that they serve: a tile for few outputs, which must still fill the GPU, and one for many.
+# Decoding's tile is small enough that the next kernel's blocks fit beside it.
 TILES = {
-    16: (Tile(16, 32, 128, 4, 6), Tile(16, 64, 256, 4, 3)),
+    16: (Tile(16, 16, 128, 2, 6), Tile(16, 16, 128, 2, 6)),
     64: (Tile(64, 32, 128, 4, 6), Tile(64, 64, 128, 4, 4)),
-    256: (Tile(64, 64, 128, 4, 6), Tile(128, 128, 64, 8, 4)),
-    2**31: (Tile(128, 128, 64, 4, 3), Tile(128, 256, 64, 8, 3)),
+    256: (Tile(64, 128, 128, 4, 4), Tile(128, 128, 64, 4, 5)),
+    2**31: (Tile(128, 128, 64, 4, 5), Tile(256, 128, 64, 8, 4)),
 }
+# With more rows than this, the tensor memory accelerator loads the tiles.
+MOST_ROWS_BY_POINTER = 64
 # Tiles of this many rows run side by side, and share their weights through the L2 cache.
 ROW_TILES_A_GROUP = tl.constexpr(8)
+PREFETCHED_LINES = tl.constexpr(8)  # of each row of weights
 
 
 @jit("rows")
@@ -43,34 +48,50 @@ def _matmul(
     TILE_OUTPUTS: tl.constexpr,
     TILE_INPUTS: tl.constexpr,
     WHOLE_INPUT_TILES: tl.constexpr,
+    DESCRIPTORS: tl.constexpr,
+    PREFETCHERS: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     group_tiles = ROW_TILES_A_GROUP * tl.cdiv(outputs, TILE_OUTPUTS)
     first_row_tile = tl.program_id(0) // group_tiles * ROW_TILES_A_GROUP
     row_tiles = tl.minimum(tl.cdiv(rows, TILE_ROWS) - first_row_tile, ROW_TILES_A_GROUP)
     tile = tl.program_id(0) % group_tiles
-    row = (first_row_tile + tile % row_tiles).to(tl.int64) * TILE_ROWS + tl.arange(0, TILE_ROWS)
-    output = (tile // row_tiles).to(tl.int64) * TILE_OUTPUTS + tl.arange(0, TILE_OUTPUTS)
-    step = tl.arange(0, TILE_INPUTS)
-    x_tile = x + row[:, None] * inputs + step[None, :]
-    weight_tile = weight + output[None, :] * inputs + step[:, None]
+    first_row, first_output = (first_row_tile + tile % row_tiles) * TILE_ROWS, tile // row_tiles * TILE_OUTPUTS
+    row = first_row.to(tl.int64) + tl.arange(0, TILE_ROWS)
+    output = first_output.to(tl.int64) + tl.arange(0, TILE_OUTPUTS)
+    if PREFETCHERS > 0:  # the memory would idle while the small kernel before this one runs
+        _prefetch(weight, tl.minimum(output, outputs - 1), inputs, PREFETCHERS)
     if OVERLAP:
         gdc_wait()
         gdc_launch_dependents()
 
     total = tl.zeros((TILE_ROWS, TILE_OUTPUTS), tl.float32)
-    for done in range(0, inputs, TILE_INPUTS):
-        x_mask, weight_mask = row[:, None] < rows, output[None, :] < outputs
-        if not WHOLE_INPUT_TILES:
-            x_mask &= step[None, :] < inputs - done
-            weight_mask &= step[:, None] < inputs - done
-        total = tl.dot(tl.load(x_tile, x_mask, 0.0), tl.load(weight_tile, weight_mask, 0.0), total)
-        x_tile += TILE_INPUTS
-        weight_tile += TILE_INPUTS
+    if DESCRIPTORS:
+        for done in range(0, inputs, TILE_INPUTS):
+            total = tl.dot(x.load([first_row, done]), weight.load([first_output, done]).T, total)
+    else:
+        step = tl.arange(0, TILE_INPUTS)
+        x_tile = x + row[:, None] * inputs + step[None, :]
+        weight_tile = weight + output[None, :] * inputs + step[:, None]
+        for done in range(0, inputs, TILE_INPUTS):
+            x_mask, weight_mask = row[:, None] < rows, output[None, :] < outputs
+            if not WHOLE_INPUT_TILES:
+                x_mask &= step[None, :] < inputs - done
+                weight_mask &= step[:, None] < inputs - done
+            total = tl.dot(tl.load(x_tile, x_mask, 0.0), tl.load(weight_tile, weight_mask, 0.0), total)
+            x_tile += TILE_INPUTS
+            weight_tile += TILE_INPUTS
     if bias is not None:
         total += tl.load(bias + output, output < outputs, 0.0)[None, :]
     inside = (row[:, None] < rows) & (output[None, :] < outputs)
     tl.store(out + row[:, None] * outputs + output[None, :], total.to(out.dtype.element_ty), inside)
+
+
+@jit()
+def _prefetch(weight: tl.tensor, output: tl.tensor, inputs: int, PROGRAMS: tl.constexpr) -> None:
+    if tl.program_id(0) < PROGRAMS:
+        lines = weight + output[:, None] * inputs + tl.minimum(tl.arange(0, PREFETCHED_LINES) * 64, inputs - 1)[None, :]
+        tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [lines], tl.int32, False, 1)
 
 
 def matmul(runtime: Runtime, x: Tensor, matrix: Matrix, out: Tensor) -> None:
@@ -78,15 +99,24 @@ def matmul(runtime: Runtime, x: Tensor, matrix: Matrix, out: Tensor) -> None:
     narrow, wide = next(tiles for most_rows, tiles in TILES.items() if rows <= most_rows)
     tile = wide if _count(wide, rows, matrix) >= runtime.multiprocessors * 2 // 3 else narrow
     stage_bytes = (tile.rows + tile.outputs) * tile.inputs * x.itemsize
+    descriptors = runtime.has_tensor_accelerator and rows > MOST_ROWS_BY_POINTER
     options = common_options(runtime) | {
         "TILE_ROWS": tile.rows,
         "TILE_OUTPUTS": tile.outputs,
         "TILE_INPUTS": tile.inputs,
-        "WHOLE_INPUT_TILES": matrix.inputs % tile.inputs == 0,
+        "WHOLE_INPUT_TILES": descriptors or matrix.inputs % tile.inputs == 0,
+        "DESCRIPTORS": descriptors,
+        "PREFETCHERS": runtime.multiprocessors if runtime.overlaps_launches and rows <= min(TILES) else 0,
         "num_warps": tile.warps,
         "num_stages": min(tile.stages, runtime.shared_memory_bytes // stage_bytes),
     }
-    arguments = (x, matrix.data, matrix.bias, out, rows, matrix.outputs, matrix.inputs)
+    factors = [x, matrix.data]
+    if descriptors:
+        factors = [
+            TensorDescriptor.from_tensor(x, [tile.rows, tile.inputs]),
+            TensorDescriptor.from_tensor(matrix.data, [tile.outputs, tile.inputs]),
+        ]
+    arguments = (*factors, matrix.bias, out, rows, matrix.outputs, matrix.inputs)
     runtime.launch_triton(_matmul, (_count(tile, rows, matrix), 1), arguments, options)
 
 

@@ -23,6 +23,7 @@ class Runtime(Protocol):
     device: torch.device
     multiprocessors: int
     shared_memory_bytes: int  # the most that one block may have
+    has_tensor_accelerator: bool  # TMA
     overlaps_launches: bool  # a kernel may start before the previous one ends: see `wait_for_previous_kernel`
 
     def allocate_device(self, nbytes: int) -> Tensor: ...

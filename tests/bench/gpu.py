@@ -53,6 +53,15 @@ async def wall_seconds(llm, load):
     return time.perf_counter() - start
 
 
+async def decode_rate(llm):
+    """Tokens a second of one stream, from its first token to its last."""
+    load = WORKLOADS["decode"]
+    params = SamplingParams(temperature=0, max_tokens=load.output_tokens, ignore_eos=True)
+    outputs = llm.generate({"prompt_token_ids": load.prompts()[0]}, params)
+    (start, first), *_, (end, last) = [(time.perf_counter(), len(one.outputs[0].token_ids)) async for one in outputs]
+    return (last - first) / (end - start)
+
+
 async def measure_engines(folder, variants):
     """The engines take turns, so that they meet the same clocks and temperatures."""
     engines = {
@@ -64,9 +73,10 @@ async def measure_engines(folder, variants):
         for _ in range(REPEATS + 1):
             for name, llm in engines.items():
                 times[name][workload].append(await wall_seconds(llm, load))
+    rate = statistics.median([await decode_rate(engines["default"]) for _ in range(REPEATS)])
     for llm in engines.values():
         await llm.aclose()
-    return {name: {one: statistics.median(runs[1:]) for one, runs in own.items()} for name, own in times.items()}
+    return rate, {name: {one: statistics.median(runs[1:]) for one, runs in own.items()} for name, own in times.items()}
 
 
 def transformers_decode_seconds(folder):
@@ -93,7 +103,7 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         (write_tiny_llama(folder) / "config.json").write_text(json.dumps(LLAMA_3_8B))
         config = ModelConfig.read(Path(folder))
-        seconds = uvloop.run(measure_engines(folder, {"default": {"exact": False}, "exact": {"exact": True}}))
+        rate, seconds = uvloop.run(measure_engines(folder, {"default": {"exact": False}, "exact": {"exact": True}}))
         gc.collect()
         peer_seconds = transformers_decode_seconds(folder) if peer else None
 
@@ -104,7 +114,6 @@ def main():
         print(f"{workload:10}{default:12.4f}{exact:12.4f}{exact / default - 1:8.1%}")
     # A step reads every matrix but the embedding.
     step_bytes = 2 * (matrix_elements(config) - config.vocab_size * config.hidden_size)
-    rate = WORKLOADS["decode"].output_tokens / seconds["default"]["decode"]
     print(
         f"decode: {rate:.1f} tokens/s, {rate * step_bytes / 1e9:,.0f} GB/s, {rate * step_bytes / bandwidth:.1%} of that"
     )

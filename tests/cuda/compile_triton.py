@@ -28,6 +28,7 @@ class AbsentGpu(HostRuntime):
     def __init__(self, arch):
         super().__init__()
         self.arch, self.overlaps_launches, self.shared_memory_bytes = arch, arch >= 90, SHARED_MEMORY_BYTES[arch]
+        self.has_tensor_accelerator = arch >= 90
         self.compiled = {}
 
     def launch(self, *_):

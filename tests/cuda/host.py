@@ -63,6 +63,7 @@ class HostRuntime:
     device = torch.device("cpu")
     multiprocessors = 4
     shared_memory_bytes = 99 << 10
+    has_tensor_accelerator = True
     overlaps_launches = False
 
     def __init__(self, kernel_folder=KERNEL_FOLDER):
