@@ -27,6 +27,8 @@ class AsyncEngineArgs:
     max_model_len: int | None = None
     seed: int = 0
     max_logprobs: int = 20
+    generation_config: str = "auto"  # auto: the model's own sampling defaults serve chats and HTTP; vllm: they don't
+    disable_log_stats: bool = False  # accepted; the engine logs no statistics
 
     device: str = "auto"  # auto, cpu, cuda, cuda:N
     backend: str = "auto"  # auto, reference
@@ -95,6 +97,10 @@ class AsyncEngineArgs:
             raise _bad("served_model_name", "a name or a list of names", self.served_model_name)
         if self.tensor_parallel_size != 1:
             raise _bad("tensor_parallel_size", "1, as an engine runs on one device", self.tensor_parallel_size)
+        if self.generation_config not in ("auto", "vllm"):
+            raise _bad("generation_config", "auto or vllm", self.generation_config)
+        if self.max_model_len == -1:  # vLLM's way to ask for the longest
+            self.max_model_len = None
         if self.scheduling_policy not in ("fcfs", "priority"):
             raise _bad("scheduling_policy", "fcfs or priority", self.scheduling_policy)
         for name in ("enable_prefix_caching", "enable_chunked_prefill"):

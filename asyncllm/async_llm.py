@@ -51,6 +51,7 @@ class AsyncLLM:
         grace = grace_seconds()
         folder = find_folder(args.model, args.revision, weights=args.load_format != "dummy")
         config = ModelConfig.read(folder)
+        self.generation_defaults = _checked_defaults(config) if args.generation_config == "auto" else {}
         tokenizer_folder = folder if args.tokenizer is None else find_folder(args.tokenizer, weights=False)
         self.tokenizer = Tokenizer.load(tokenizer_folder, args.chat_template)
         runner = start_runner(args, folder, config)
@@ -58,7 +59,6 @@ class AsyncLLM:
         self.max_model_len: int = runner.limits.context
         self.exact: bool = runner.ops.exact  # whether batching and caching leave every bit of an answer unchanged
         self.served_model_names = args.served_model_names
-        self.generation_defaults: dict[str, Any] = dict(config.generation_defaults)
         self._hidden_size = config.hidden_size
         self._kv_capacity = runner.kv.num_blocks * runner.limits.block_size
         ends = {*config.eos_token_ids, self.tokenizer.eos_token_id}
@@ -407,6 +407,15 @@ class AsyncLLM:
 
 
 AsyncLLMEngine = AsyncLLM
+
+
+def _checked_defaults(config: ModelConfig) -> dict[str, Any]:
+    """Checked at start, or every request would be refused for a field that its caller never sent."""
+    try:
+        SamplingParams(**config.generation_defaults)
+    except VLLMValidationError as error:
+        raise StartupError(f"generation_config.json: {error}. Pass --generation-config vllm to ignore it") from error
+    return dict(config.generation_defaults)
 
 
 def _prefill_only() -> SamplingParams:

@@ -41,6 +41,36 @@ class TierStats:
     timed: Callable[[str, float], None] = lambda call, seconds: None
 
 
+class _OnDemand:
+    """Makes the store at its first call, so that a third party's constructor that raises is one more failed call."""
+
+    def __init__(self, open_store: Callable[[], Store]) -> None:
+        self._open_store = open_store
+        self._store: Store | None = None
+        self._closed = False
+
+    async def contains(self, keys: Sequence[bytes]) -> list[bool]:
+        return await self._opened().contains(keys)
+
+    async def get(self, key: bytes, into: memoryview) -> bool:
+        return await self._opened().get(key, into)
+
+    async def put(self, key: bytes, value: memoryview) -> None:
+        await self._opened().put(key, value)
+
+    async def aclose(self) -> None:
+        self._closed = True
+        if self._store is not None:
+            await self._store.aclose()
+
+    def _opened(self) -> Store:
+        if self._closed:
+            raise StoreError("the store is closed")
+        if self._store is None:
+            self._store = self._open_store()
+        return self._store
+
+
 class _Session(NamedTuple):
     """What belongs to one event loop. The task owns the store, so it closes even if the loop ends first."""
 
@@ -152,7 +182,7 @@ class Tier:
         """After `close`, on any loop: write what is queued over a connection of its own, and drop the rest."""
         try:
             if self._queue:
-                async with contextlib.aclosing(self._open_store()) as store, asyncio.timeout(timeout):
+                async with contextlib.aclosing(_OnDemand(self._open_store)) as store, asyncio.timeout(timeout):
                     while self._queue:
                         await self._write_next(store)
         except TimeoutError:
@@ -168,7 +198,7 @@ class Tier:
 
     def _current_session(self) -> _Session:
         if self._session is None or not self._session.is_live:
-            store, has_work, wrote = self._open_store(), asyncio.Event(), asyncio.Event()
+            store, has_work, wrote = _OnDemand(self._open_store), asyncio.Event(), asyncio.Event()
             task = asyncio.create_task(self._serve(store, has_work, wrote), name="asyncllm-store")
             task.add_done_callback(lambda _: wrote.set())
             lookups, gets = asyncio.Semaphore(PARALLEL_CALLS), asyncio.Semaphore(PARALLEL_CALLS)

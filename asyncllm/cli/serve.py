@@ -31,6 +31,7 @@ def serve(
     served_model_name: Annotated[list[str] | None, _flag("Server", "The model's names in the API.")] = None,
     generation_config: Annotated[str, _flag("Server", "Sampling defaults: auto (the model's) or vllm.")] = "auto",
     shutdown_timeout: Annotated[int, _flag("Server", "Seconds that open requests get after SIGTERM.", min=0)] = 5,
+    disable_log_stats: Annotated[bool, typer.Option(hidden=True)] = False,
     enable_prompt_tokens_details: Annotated[bool, typer.Option(hidden=True)] = True,  # they are always reported
     tokenizer: Annotated[str | None, _flag("Model", "Take the tokenizer from this name or folder.")] = None,
     revision: Annotated[str | None, _flag("Model", "A branch, tag or commit on the hub.")] = None,
@@ -83,15 +84,9 @@ def serve(
     settings["lora_modules"] = lora_modules or None
     start_logging(logging.INFO)
     with one_line_errors():
-        if generation_config not in ("auto", "vllm"):
-            raise StartupError(f"--generation-config must be auto or vllm, got {generation_config!r}")
         if not all(api_key or ()):
             raise StartupError("--api-key is empty: give a key, or leave the flag out")
-        app_options = {
-            "api_keys": api_key or [],
-            "use_model_defaults": generation_config == "auto",
-            "allow_lora_updates": allow_lora_updates,
-        }
+        app_options = {"api_keys": api_key or [], "allow_lora_updates": allow_lora_updates}
         with _bind(host, port) as listener:
             uvloop.run(_serve(Args(**settings), listener, app_options, shutdown_timeout))
 

@@ -187,5 +187,8 @@ def _extended_positions(positions: int, rope: Rope) -> int:
     return positions
 
 
-def _token_ids(value: int | list[int] | None) -> frozenset[int]:
-    return frozenset([value] if isinstance(value, int) else value or [])
+def _token_ids(value: object) -> frozenset[int]:
+    ids = value if isinstance(value, list) else [] if value is None else [value]
+    if not all(isinstance(token, int) for token in ids):
+        raise StartupError(f"eos_token_id must be a token id or a list of them, not {value!r}")
+    return frozenset(ids)

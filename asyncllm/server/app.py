@@ -22,18 +22,15 @@ from asyncllm.server.protocol import ChatRequest, CompletionRequest, EmbeddingRe
 from asyncllm.server.reply import Reply, WhileConnected
 
 
-def create_app(
-    llm: AsyncLLM, *, api_keys: Sequence[str] = (), use_model_defaults: bool = True, allow_lora_updates: bool = False
-) -> FastAPI:
+def create_app(llm: AsyncLLM, *, api_keys: Sequence[str] = (), allow_lora_updates: bool = False) -> FastAPI:
     """An ASGI app that serves `llm`, on the loop that `llm` runs on. The caller still owns `llm`, and closes it.
 
-    With `api_keys`, the routes under /v1 need one of them as a bearer token. With `use_model_defaults`, the model's
-    generation_config.json fills in the sampling fields that a request leaves out. With `allow_lora_updates`, clients
-    can load adapters from this machine's folders and from the hub, and unload them.
+    With `api_keys`, the routes under /v1 need one of them as a bearer token. With `allow_lora_updates`, clients can
+    load adapters from this machine's folders and from the hub, and unload them.
     """
     app = FastAPI(title="asyncllm", openapi_url=None)
     tokenizer = llm.get_tokenizer()
-    defaults = llm.generation_defaults if use_model_defaults else {}
+    defaults = llm.generation_defaults
     authorize = _KeyCheck(api_keys)
     started = int(time.time())
 

@@ -14,7 +14,7 @@ from contextlib import ExitStack, aclosing, asynccontextmanager, suppress
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
-from statistics import mean, median
+from statistics import mean, median, quantiles
 
 import uvloop
 
@@ -101,8 +101,8 @@ async def read_rate(server):
 
 
 async def storing(server):
-    """The time includes the last chunk's way to the server."""
-    load, ratios = Workload(4, 512, 16), []
+    """Many short turns, since the machine's speed drifts. The time includes the last chunk's way to the server."""
+    load, turns, ratios, total = Workload(2, 256, 8), 60, [], 0.0
 
     async def seconds(llm):
         start, prompts = time.perf_counter(), load.prompts()
@@ -111,13 +111,17 @@ async def storing(server):
             await asyncio.sleep(0.005)
         return time.perf_counter() - start
 
+    idle = sum(server.process.cpu_times()[:2])
     async with engine() as plain, engine(server.url) as offloading:
-        for turn in range(13):
+        for turn in range(turns):
             times = {llm: await seconds(llm) for llm in [plain, offloading][:: (-1) ** turn]}
             ratios.append(times[plain] / times[offloading])
-        assert sum_of(offloading, "asyncllm:kv_store_chunks_total", outcome="stored") == 13 * 8
-    low, middle, high = sorted(ratios[1:])[2], median(ratios[1:]), sorted(ratios[1:])[-3]
-    print(f"Throughput when all misses and is stored: {middle:.1%} of no store (most runs {low:.1%} to {high:.1%})")
+            total += times[offloading]
+        assert sum_of(offloading, "asyncllm:kv_store_chunks_total", outcome="stored") == turns * load.streams
+    low, middle, high = quantiles(ratios)
+    share = (sum(server.process.cpu_times()[:2]) - idle) / total / len(os.sched_getaffinity(0))
+    print(f"Throughput when all is stored: {middle:.1%} of no store (quartiles {low:.1%} and {high:.1%}),", end=" ")
+    print(f"with the server itself on {share:.1%} of the cores")
 
 
 def sum_of(llm, name, **labels):

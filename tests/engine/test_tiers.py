@@ -90,6 +90,13 @@ async def test_a_stalled_tier_with_a_full_queue_holds_up_no_write_to_another(tie
         stall.clear()
 
 
+async def test_a_store_whose_constructor_raises_fails_no_request(engine, reference, monkeypatch):
+    monkeypatch.setattr("asyncllm.connectors.lm.LmStore.__init__", lambda *_, **__: 1 / 0)
+    async with engine() as llm:
+        assert [bits(await run(llm, PROMPT))] == await reference(PROMPT)
+        assert errors(llm)
+
+
 async def test_the_write_budget_caps_lm_and_no_other_store(engine, stored, mock_server):
     size = len(next(iter(mock_server.chunks.values())))
     async with engine(kv_store=["mem://", mock_server.url], kv_write_budget_bytes=10 * size + 1) as llm:

@@ -38,6 +38,7 @@ def edit_config(folder, **changes):
         ({"quantization_config": {"quant_method": "awq"}}, r"quantized checkpoints \(awq\)"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "is not supported"),
         ({"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ({"eos_token_id": "</s>"}, "eos_token_id must be"),
         ({"hidden_act": "relu"}, "hidden_act 'relu'"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "RoPE kind 'dynamic'"),
         ({"rope_scaling": {"rope_type": "llama3", "factor": 2}}, "needs 'low_freq_factor'"),
@@ -110,6 +111,14 @@ def test_every_eos_id_and_the_sampling_defaults_are_read(tmp_path):
     (folder / "generation_config.json").write_text('{"eos_token_id": [0, 7], "top_p": 0.9, "max_new_tokens": 5}')
     config = ModelConfig.read(folder)
     assert (config.eos_token_ids, config.generation_defaults) == ({0, 2, 7}, {"top_p": 0.9, "max_tokens": 5})
+
+
+def test_sampling_defaults_that_no_request_could_use(tmp_path):
+    (write_tiny_llama(tmp_path) / "generation_config.json").write_text('{"temperature": 3}')
+    assert_refused(tmp_path, "generation_config.json: temperature.*--generation-config vllm")
+    llm = AsyncLLM(str(tmp_path), generation_config="vllm", disable_log_stats=True, max_model_len=-1)
+    llm.shutdown()
+    assert (llm.generation_defaults, llm.max_model_len) == ({}, 4096)
 
 
 def test_a_cached_model_is_found_without_the_hub(real_model, monkeypatch):

@@ -144,7 +144,7 @@ async def test_echo_scores_every_prompt_token_even_with_a_warm_cache(served):
 async def test_the_models_sampling_defaults_fill_what_a_request_leaves_out(tmp_path, use_model_defaults):
     write_tiny_llama(tmp_path)
     (tmp_path / "generation_config.json").write_text(json.dumps({"do_sample": True, "top_k": 1}))
-    async with serving(tmp_path, {"use_model_defaults": use_model_defaults}) as served:
+    async with serving(tmp_path, generation_config="auto" if use_model_defaults else "vllm") as served:
         default, overridden = [await complete(served, n=2, temperature=1, seed=0, top_k=top_k) for top_k in (None, 0)]
     assert (default.choices[0].text == default.choices[1].text) == use_model_defaults
     assert overridden.choices[0].text != overridden.choices[1].text
