@@ -188,7 +188,7 @@ def _extended_positions(positions: int, rope: Rope) -> int:
 
 
 def _token_ids(value: object) -> frozenset[int]:
-    ids = value if isinstance(value, list) else [] if value is None else [value]
+    ids: list[Any] = value if isinstance(value, list) else [] if value is None else [value]
     if not all(isinstance(token, int) for token in ids):
         raise StartupError(f"eos_token_id must be a token id or a list of them, not {value!r}")
     return frozenset(ids)
