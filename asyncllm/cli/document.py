@@ -6,10 +6,10 @@ from itertools import count
 QUESTION = "Question: Who built the Skerry Point lighthouse, and when?"
 
 _HISTORY = """\
-The Skerry Point lighthouse was built in 1874 by the engineer Margaret Holloway. She built it because eleven ships \
-had been wrecked on the Grey Teeth, a reef that lies hidden just under the water at high tide. The tower is made of \
-granite and is 42 metres tall. Its lamp can be seen from 20 miles away. Since it was first lit, no ship has been lost \
-on the reef.
+The Skerry Point lighthouse was built in 1874 by the Northern Harbour Board. The board built it because eleven \
+ships had been wrecked on the Grey Teeth, a reef that lies hidden just under the water at high tide. The tower is made \
+of granite and is 42 metres tall. Its lamp can be seen from 20 miles away. Since it was first lit, no ship has been \
+lost on the reef.
 
 The keeper's log for one winter follows.
 """

@@ -20,7 +20,7 @@ def test_the_real_model_answers_twice_without_the_servers_libraries():
     result = run("demo", without=SERVER_ONLY)
     assert result.returncode == 0, result.stderr
     assert loaded_tokens(result) == [0, 2048]
-    assert result.stdout.count("Margaret Holloway") >= 2
+    assert result.stdout.count("Northern Harbour Board") >= 2
     assert "Same bits (token ids and logprobs): yes" in result.stdout
 
 
