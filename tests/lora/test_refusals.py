@@ -1,11 +1,12 @@
 import json
+import shutil
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
 from asyncllm import AsyncLLM, LoRARequest, StartupError, VLLMValidationError
-from tests.engine.helpers import PROMPT, run
+from tests.engine.helpers import PROMPT, bits, run
 
 QUERY = "base_model.model.model.layers.0.self_attn.q_proj"
 A, B = f"{QUERY}.lora_A.weight", f"{QUERY}.lora_B.weight"
@@ -97,3 +98,16 @@ def test_requests(fields):
 def test_settings(tiny_model, args, cause):
     with pytest.raises(StartupError, match=cause):
         AsyncLLM(tiny_model, **{"enable_lora": True} | args)
+
+
+async def test_a_hub_name_is_found_in_the_cache_and_an_invalid_one_is_refused(engine, folders, tmp_path, monkeypatch):
+    repository, commit = tmp_path / "models--someone--adapter", "a" * 40
+    shutil.copytree(folders[0], repository / "snapshots" / commit)
+    (repository / "refs").mkdir()
+    (repository / "refs" / "main").write_text(commit)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    async with engine() as llm:
+        paths = {1: "someone/adapter", 2: folders[0]}
+        named, local = [bits(await run(llm, PROMPT, lora_request=LoRARequest("a", i, paths[i]))) for i in paths]
+        assert named == local != bits(await run(llm, PROMPT))
+    await check_refused(engine, "not/a/name", "the hub did not serve it")
