@@ -61,9 +61,9 @@ def test_a_store_that_is_well_ahead_of_a_recompute_keeps_the_cores(document):
     assert (spans(simulation), sequence.tokens) == ([(4096, 32)], expected_tokens(sequence))
 
 
-def test_a_silent_store_costs_the_grace_and_a_twentieth_and_the_steps_then_grow(document):
+def test_a_silent_store_costs_the_grace_and_seven_percent_and_the_steps_then_grow(document):
     simulation, remote, sequence = document
-    remote.now = 0.03 + 0.05 * 4.096 - 0.001
+    remote.now = 0.03 + 0.07 * 4.096 - 0.001
     assert not simulation.plan()
     remote.now += 0.002
     simulation.run()
