@@ -14,7 +14,7 @@ from asyncllm.models.loader import Loader
 from asyncllm.ops.batch import StepLimits
 from asyncllm.ops.cpu.backend import CpuOps
 from asyncllm.ops.cpu.library import Calls, Counts, Kind
-from asyncllm.ops.interface import KVLayout
+from asyncllm.ops.interface import SILU, KVLayout
 from asyncllm.ops.pool import DevicePool
 from asyncllm.sampling_params import SamplingParams
 from tests.checkpoints import write_tiny_llama
@@ -124,19 +124,19 @@ def _plant(kernels, kind, *fields, beside=False):
 
 
 def overrun(kernels):
-    _plant(kernels, Kind.ACTIVATE, torch.zeros(64), 32, torch.zeros(31))
+    _plant(kernels, Kind.ACTIVATE, torch.zeros(64), 32, True, *SILU, torch.zeros(31))
 
 
 def misaligned_weights(kernels):
     token, panel = torch.zeros(1, dtype=torch.int32), unaligned(torch.zeros(4, 16, dtype=torch.bfloat16))
-    _plant(kernels, Kind.EMBED, token, token, panel, 16, 4, torch.zeros(4))
+    _plant(kernels, Kind.EMBED, token, token, panel, 16, 4, 1.0, torch.zeros(4))
 
 
 def race(kernels):
     gate_up, out = torch.zeros(64), torch.zeros(32)
     for beside in (True, False):
-        _plant(kernels, Kind.ACTIVATE, gate_up, 32, out, beside=beside)
+        _plant(kernels, Kind.ACTIVATE, gate_up, 32, True, *SILU, out, beside=beside)
 
 
 def wrong_result(kernels):
-    _plant(kernels, Kind.ACTIVATE, torch.ones(64), 32, torch.zeros(32))
+    _plant(kernels, Kind.ACTIVATE, torch.ones(64), 32, True, *SILU, torch.zeros(32))
