@@ -3,16 +3,17 @@
 import math
 import re
 from collections.abc import Mapping
+from functools import partial
 from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
-from torch import Tensor
 
 from asyncllm.lora.targets import HEAD, AdapterWeights, Halves, Target, Targets, short_name
-from asyncllm.models.folder import read_json
+from asyncllm.models.checkpoint import aligned_copy, check_dtype
+from asyncllm.models.folder import locate, read_json
 
 CONFIG_FILE = "adapter_config.json"
 WEIGHTS_FILE = "adapter_model.safetensors"
@@ -34,22 +35,16 @@ _CHOICES: dict[str, tuple[object, ...]] = {
 
 def find_adapter(path: str) -> Path:
     """A folder, the hub's local cache, or the hub."""
-    folder = Path(path).expanduser()
-    if folder.is_dir():
-        return folder.absolute()
-    if folder.exists() or folder.is_absolute() or path.startswith("."):
-        raise ValueError(f"{path!r} is not a folder: name the one that holds {CONFIG_FILE}")
+    return locate(path, CONFIG_FILE, partial(_from_hub, path)).absolute()
 
+
+def _from_hub(name: str) -> Path:
     from huggingface_hub import snapshot_download, try_to_load_from_cache
 
-    try:
-        cached = try_to_load_from_cache(path, WEIGHTS_FILE)
-        if isinstance(cached, str) and Path(cached).with_name(CONFIG_FILE).exists():
-            return Path(cached).parent
-        return Path(snapshot_download(path, allow_patterns=[CONFIG_FILE, WEIGHTS_FILE]))
-    except Exception as error:  # the hub's client raises its HTTP library's errors as well as its own
-        reason = str(error).strip().partition("\n")[0] or type(error).__name__
-        raise ValueError(f"{path!r} is not a folder, and the hub did not serve it: {reason}") from error
+    cached = try_to_load_from_cache(name, WEIGHTS_FILE)
+    if isinstance(cached, str) and Path(cached).with_name(CONFIG_FILE).exists():
+        return Path(cached).parent
+    return Path(snapshot_download(name, allow_patterns=[CONFIG_FILE, WEIGHTS_FILE]))
 
 
 def read_adapter(folder: Path, targets: Targets, *, check_base: bool = True) -> tuple[AdapterWeights, bytes]:
@@ -126,8 +121,8 @@ def _read_halves(file: Any, module: str, target: Target, config: Mapping[str, An
         raise ValueError(f"{module} has rank {rank}, and max_lora_rank is {targets.max_rank}: raise --max-lora-rank")
     scale = target.scale * alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
     a_key, b_key = _keys(module, target)
-    a = _aligned(_slice(file, a_key, rank, target.inputs)[:]).to(targets.dtype)
-    b = (_aligned(_slice(file, b_key, target.outputs, rank)[:]).float() * scale).to(targets.dtype)
+    a = aligned_copy(_slice(file, a_key, rank, target.inputs)[:]).to(targets.dtype)
+    b = (aligned_copy(_slice(file, b_key, target.outputs, rank)[:]).float() * scale).to(targets.dtype)
     if not (a.isfinite().all() and b.isfinite().all()):
         raise ValueError(f"the tensors of {module} are not finite in {targets.dtype}")
     return a, b
@@ -149,7 +144,7 @@ def _check_base_copy(file: Any, key: str, target: Target, targets: Targets) -> N
     shape = (target.inputs, target.outputs) if target.is_embedding else (target.outputs, target.inputs)
     copy, row = _slice(file, key, *shape), 0
     for slab in targets.source.read(f"{target.stored_as}.weight", shape):
-        ours, theirs = (_aligned(one).to("cpu", targets.dtype) for one in (slab, copy[row : row + len(slab)]))
+        ours, theirs = (aligned_copy(one).to("cpu", targets.dtype) for one in (slab, copy[row : row + len(slab)]))
         if not torch.equal(ours, theirs):
             raise ValueError(f"tensor {key} differs from the model's own, and only LoRA tensors can be applied")
         row += len(slab)
@@ -159,11 +154,5 @@ def _slice(file: Any, key: str, *shape: int) -> Any:
     stored = file.get_slice(key)
     if tuple(stored.get_shape()) != shape:
         raise ValueError(f"tensor {key} has shape {stored.get_shape()}; the model and {CONFIG_FILE} need {list(shape)}")
-    if stored.get_dtype() not in ("BF16", "F16", "F32"):
-        raise ValueError(f"tensor {key} is {stored.get_dtype()}; only BF16, F16 and F32 are supported")
+    check_dtype(key, stored.get_dtype())
     return stored
-
-
-def _aligned(mapped: Tensor) -> Tensor:
-    """A copy, too: the file may be rewritten."""
-    return mapped.view(torch.uint8).clone().view(mapped.dtype)

@@ -50,8 +50,7 @@ class Checkpoint:
                     raise StartupError(f"tensor {name} is missing from {self._shards[name]}") from error
                 if tuple(stored.get_shape()) != shape:
                     raise StartupError(f"tensor {name} has shape {stored.get_shape()}; config.json needs {list(shape)}")
-                if stored.get_dtype() not in ("BF16", "F16", "F32"):
-                    raise StartupError(f"tensor {name} is {stored.get_dtype()}; only BF16, F16 and F32 are supported")
+                check_dtype(name, stored.get_dtype())
                 yield stored[first:end]
 
     def _open(self, shard: str) -> Any:
@@ -75,6 +74,16 @@ class RandomWeights:
         for first, end in _slabs(shape):
             slab = torch.empty(end - first, *shape[1:], device=self._generator.device)
             yield slab.normal_(mean, 0.02, generator=self._generator)
+
+
+def check_dtype(name: str, dtype: str) -> None:
+    if dtype not in ("BF16", "F16", "F32"):
+        raise StartupError(f"tensor {name} is {dtype}; only BF16, F16 and F32 are supported")
+
+
+def aligned_copy(mapped: Tensor) -> Tensor:
+    """Torch's kernels assume alignment, which a mapped file doesn't promise. A copy also survives its rewriting."""
+    return mapped.view(torch.uint8).clone().view(mapped.dtype)
 
 
 def _slabs(shape: tuple[int, ...]) -> Iterator[tuple[int, int]]:

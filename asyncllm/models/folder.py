@@ -1,6 +1,8 @@
 """Finds a model's files: in a folder, in the hub's local cache, or on the hub."""
 
 import json
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -32,33 +34,38 @@ def read_index(folder: Path) -> dict[str, str] | None:
     return shards
 
 
-def find_folder(model: str | Path, revision: str | None = None, *, weights: bool = True) -> Path:
-    """A complete cached copy is used as it is, so that a restart needs no network."""
-    folder = Path(model).expanduser()
+def locate(name: str | Path, landmark: str, from_hub: Callable[[], Path]) -> Path:
+    """`name` as a folder, or else what `from_hub` finds. `landmark` is a file that the right folder holds."""
+    folder = Path(name).expanduser()
     if folder.is_dir():
         return folder
-    if folder.exists() or folder.is_absolute() or str(model).startswith("."):
-        raise StartupError(f"{str(model)!r} is not a folder: name the one that holds config.json")
-
-    from huggingface_hub import snapshot_download, try_to_load_from_cache
-
+    if folder.exists() or folder.is_absolute() or str(name).startswith("."):
+        raise StartupError(f"{str(name)!r} is not a folder: name the one that holds {landmark}")
     try:
-        cached = try_to_load_from_cache(str(model), "config.json", revision=revision)
-        if isinstance(cached, str) and _is_complete(Path(cached).parent, weights):
-            return Path(cached).parent
-        # The small files come first and the weights last, so a copy with its weights is a whole one.
-        folder = Path(
-            snapshot_download(
-                str(model), revision=revision, allow_patterns=["*.json", "*.jinja"], ignore_patterns="*/*"
-            )
-        )
-        if weights:
-            snapshot_download(str(model), revision=revision, allow_patterns=_weight_files(folder))
+        return from_hub()
     except StartupError:
         raise
     except Exception as error:  # the hub's client raises its HTTP library's errors as well as its own
         reason = str(error).strip().partition("\n")[0] or type(error).__name__
-        raise StartupError(f"{str(model)!r} is not a folder, and the hub did not serve it: {reason}") from error
+        raise StartupError(f"{str(name)!r} is not a folder, and the hub did not serve it: {reason}") from error
+
+
+def find_folder(model: str | Path, revision: str | None = None, *, weights: bool = True) -> Path:
+    return locate(model, "config.json", partial(_from_hub, str(model), revision, weights))
+
+
+def _from_hub(model: str, revision: str | None, weights: bool) -> Path:
+    """A complete cached copy is used as it is, so that a restart needs no network."""
+    from huggingface_hub import snapshot_download, try_to_load_from_cache
+
+    cached = try_to_load_from_cache(model, "config.json", revision=revision)
+    if isinstance(cached, str) and _is_complete(Path(cached).parent, weights):
+        return Path(cached).parent
+    # The small files come first and the weights last, so a copy with its weights is a whole one.
+    small_files = ["*.json", "*.jinja"]
+    folder = Path(snapshot_download(model, revision=revision, allow_patterns=small_files, ignore_patterns="*/*"))
+    if weights:
+        snapshot_download(model, revision=revision, allow_patterns=_weight_files(folder))
     return folder
 
 

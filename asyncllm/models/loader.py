@@ -6,7 +6,7 @@ import torch
 import xxhash
 from torch import Tensor
 
-from asyncllm.models.checkpoint import WeightSource
+from asyncllm.models.checkpoint import WeightSource, aligned_copy
 from asyncllm.ops.interface import Matrix, Ops
 
 
@@ -45,8 +45,8 @@ class Loader:
 
     def _read(self, name: str, *shape: int) -> Iterator[Tensor]:
         for slab in self.source.read(name, shape):
-            if slab.data_ptr() % slab.itemsize:  # torch's own kernels assume alignment
-                slab = slab.view(torch.uint8).clone().view(slab.dtype)
+            if slab.data_ptr() % slab.itemsize:
+                slab = aligned_copy(slab)
             slab = slab.to(self.ops.dtype)
             if self._digest:
                 self._digest.update(slab.cpu().view(torch.uint8).numpy().data)
