@@ -24,6 +24,7 @@ class AsyncEngineArgs:
     trust_remote_code: bool = False  # accepted, but no code from a model's repository is ever run
     load_format: str = "auto"  # auto, safetensors, dummy
     dtype: str = "auto"  # auto, bfloat16, float16 (half), float32 (float)
+    quantization: str | None = None  # int8, on the CPU
     max_model_len: int | None = None
     seed: int = 0
     max_logprobs: int = 20
@@ -35,6 +36,7 @@ class AsyncEngineArgs:
     exact: bool | None = None
     enforce_eager: bool = False
     tensor_parallel_size: int = 1
+    profile: bool = False  # log where a step's time goes
 
     block_size: int = 16
     gpu_memory_utilization: float = 0.92
@@ -46,6 +48,7 @@ class AsyncEngineArgs:
     max_num_batched_tokens: int | None = None
     enable_chunked_prefill: bool = True
     scheduling_policy: str = "fcfs"  # fcfs, priority
+    speculation: bool = True  # guess tokens from the text so far; only an exact engine does
 
     enable_lora: bool = False
     lora_modules: list[str] | None = None  # to add at start, each as NAME=PATH

@@ -50,6 +50,8 @@ class RequestOutput:
     encoder_prompt_token_ids: None = None
     num_cached_tokens: int | None = None  # prompt tokens that came from the local cache or the store
     kv_transfer_params: dict[str, Any] | None = field(default=None, kw_only=True)
+    # The same, by where they were found: "local", and each store by its URL's safe part.
+    cached_tokens_by_tier: dict[str, int] = field(default_factory=dict, kw_only=True)
 
 
 @dataclass(slots=True)

@@ -39,6 +39,7 @@ def serve(
     trust_remote_code: Annotated[bool, _flag("Model", "Accepted; a model's own code is never run.")] = False,
     load_format: Annotated[str, _flag("Model", "auto, safetensors, or dummy (random weights).")] = Args.load_format,
     dtype: Annotated[str, _flag("Model", "auto, bfloat16, float16 or float32.")] = Args.dtype,
+    quantization: Annotated[str | None, _flag("Model", "int8: quantize at load, on the CPU.")] = None,
     max_model_len: Annotated[int | None, _flag("Model", "Most tokens in a prompt and its answer.")] = None,
     seed: Annotated[int, _flag("Model", "Seeds the requests that bring no seed.")] = Args.seed,
     max_logprobs: Annotated[int, _flag("Model", "Most logprobs a token; -1 for no limit.")] = Args.max_logprobs,
@@ -47,6 +48,7 @@ def serve(
     exact: Annotated[bool | None, _flag("Device", "The same bits however a request is batched or cached.")] = None,
     enforce_eager: Annotated[bool, _flag("Device", "Don't use CUDA graphs.")] = Args.enforce_eager,
     tensor_parallel_size: Annotated[int, _flag("Device", "Only 1 is supported.")] = Args.tensor_parallel_size,
+    profile: Annotated[bool, _flag("Device", "Log where a step's time goes.")] = Args.profile,
     kv_store: Annotated[
         list[str] | None,
         _flag("KV cache", f"Keep KV at a URL: {SCHEMES}. Repeat it for tiers, nearest first."),
@@ -66,6 +68,7 @@ def serve(
     max_num_batched_tokens: Annotated[int | None, _flag("Scheduler", "Most tokens in a step.")] = None,
     enable_chunked_prefill: Annotated[bool, _flag("Scheduler", "Spread a long prompt over steps.")] = True,
     scheduling_policy: Annotated[str, _flag("Scheduler", "fcfs or priority.")] = Args.scheduling_policy,
+    speculation: Annotated[bool, _flag("Scheduler", "Guess tokens from the text so far.")] = Args.speculation,
     enable_lora: Annotated[bool, _flag("Adapters", "Serve LoRA adapters.")] = Args.enable_lora,
     lora_modules: Annotated[list[str] | None, _flag("Adapters", "Adapters to serve, each as NAME=PATH.")] = None,
     max_loras: Annotated[int, _flag("Adapters", "Most adapters in a step.")] = Args.max_loras,

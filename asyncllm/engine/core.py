@@ -96,6 +96,7 @@ class EngineCore:
                 priority=priority if self._by_priority else 0,
                 scores_prompt=params.prompt_logprobs is not None and index == 0,
                 pooler=request.pooler,
+                guide=request.new_guide() if request.new_guide else None,
             )
             self._answers[sequence] = Answer(request, index, sequence)
             request.answers.append(self._answers[sequence])

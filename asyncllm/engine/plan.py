@@ -2,16 +2,23 @@
 
 from array import array
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from asyncllm.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
-    from numpy import float32
+    from numpy import float32, int32
     from numpy.typing import NDArray
 
 # Stands for the token that the same sequence draws in the step just before, which may still be running.
 PENDING_TOKEN = -1
+
+
+class Guide(Protocol):
+    """Holds one answer to a grammar. Only the runner calls it."""
+
+    def allowed(self, generated: Sequence[int]) -> "NDArray[int32]":
+        """A bit for each token that may come next. `generated` is what was drawn since the last call."""
 
 
 class Draw(NamedTuple):
@@ -23,6 +30,8 @@ class Draw(NamedTuple):
     # Only with a penalty: every token so far, none of them pending, and how many are the prompt.
     history: Sequence[int] = ()
     prompt_length: int = 0
+    guide: Guide | None = None
+    unguided: Sequence[int] = ()  # the tokens that `guide` has not been told of
 
 
 class Work(NamedTuple):

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable
 from typing import Self
 
-from asyncllm.engine.plan import Score
+from asyncllm.engine.plan import Guide, Score
 from asyncllm.engine.pooler import Pooler
 from asyncllm.engine.sequence import Sequence
 from asyncllm.inputs import Prompt
@@ -89,6 +89,7 @@ class Request:
         tokenizer: Tokenizer,
         arrived_at: float,
         pooler: Pooler | None = None,
+        new_guide: Callable[[], Guide] | None = None,
     ) -> None:
         self.id = request_id
         self.prompt = prompt
@@ -96,6 +97,7 @@ class Request:
         self.tokenizer = tokenizer
         self.arrived_at = arrived_at
         self.pooler = pooler
+        self.new_guide = new_guide
         self.answers: list[Answer] = []
         self.unfinished = params.n
         self._unread: set[Answer] = set()
@@ -159,6 +161,7 @@ class Request:
             not self.unfinished,
             lora_request=self.prompt.adapter,
             num_cached_tokens=first.local_tokens + first.remote_tokens,
+            cached_tokens_by_tier={"local": first.local_tokens, **first.tokens_by_store},
         )
 
 

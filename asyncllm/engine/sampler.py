@@ -1,6 +1,5 @@
 """Turns a step's logits into tokens and logprobs, on the device, with one copy to the host."""
 
-import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -9,6 +8,7 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
+from asyncllm.engine.edits import edit_logits
 from asyncllm.engine.plan import Draw, Outcome, Score, Work
 from asyncllm.ops.interface import DRAW_SETTINGS, NO_TOKEN, Download, Ops
 
@@ -28,6 +28,7 @@ class Sampled(NamedTuple):
 
     works: Sequence[Work]
     scorings: Sequence[_Scoring]
+    failures: dict[int, str]  # by row
     hidden_size: int
     download: Download
 
@@ -47,7 +48,9 @@ class Sampled(NamedTuple):
             own_states = None
             if work.pooled:
                 own_states, states = states[: work.pooled], states[work.pooled :]
-            if NO_TOKEN in tokens[first:row]:
+            if work.draw and row - 1 in self.failures:
+                outcomes.append(Outcome(error=self.failures[row - 1]))
+            elif NO_TOKEN in tokens[first:row]:
                 outcomes.append(Outcome(error="no token can be drawn: the logits are not finite, or all are banned"))
             elif work.draw:
                 outcomes.append(Outcome(tokens[row - 1], scores.get(row - 1), prompt_scores, states=own_states))
@@ -86,8 +89,8 @@ class Sampler:
         if scorings:
             rows, tokens, _ = self._upload(np.array(scorings, np.int64).T.copy())
             unedited = logits[rows]
+        failures = edit_logits(logits, draws, self._upload)
         if settings:
-            self._edit(logits, draws)
             self._ops.draw(logits, self._upload(np.array(settings, DRAW_SETTINGS).view(np.int32)).view(-1, 8), drawn)
         results = [drawn, *pooled]
         if scorings:
@@ -96,31 +99,7 @@ class Sampler:
             parts = zip(unedited.split(_SCORED_AT_ONCE), tokens.split(_SCORED_AT_ONCE), strict=True)
             results += [self._score(part, part_tokens, top).flatten() for part, part_tokens in parts]
         download = self._ops.download(torch.cat(results) if len(results) > 1 else drawn)
-        return Sampled(works, scorings, states.shape[1], download)
-
-    def _edit(self, logits: Tensor, draws: dict[int, Draw]) -> None:
-        """Apply biases, bans and penalties in vLLM's order, each as one sparse update of the whole batch."""
-        shifts: list[npt.NDArray[np.float64]] = []
-        penalties: list[npt.NDArray[np.float64]] = []
-        for row, draw in draws.items():
-            params, first = draw.params, row * self._vocab_size
-            if params.allowed_token_ids is not None:
-                allowed = self._upload(np.array(params.allowed_token_ids, np.int64))
-                kept = logits[row, allowed]
-                logits[row].fill_(-math.inf)[allowed] = kept
-            if params.logit_bias or draw.banned:
-                shift = {**(params.logit_bias or {}), **dict.fromkeys(draw.banned, -math.inf)}
-                shifts.append(np.array([(first + token, amount) for token, amount in shift.items()], np.float64))
-            if len(draw.history):
-                penalties.append(_penalties(draw, first))
-        flat = logits.view(-1)
-        if shifts:
-            places, amounts = self._upload(np.concatenate(shifts).T.copy())
-            flat[places.long()] += amounts.float()
-        if penalties:
-            places, divisors, amounts = self._upload(np.concatenate(penalties).T.copy())
-            seen = flat[places.long()]
-            flat[places.long()] = (torch.where(seen > 0, seen / divisors, seen * divisors) - amounts).float()
+        return Sampled(works, scorings, failures, states.shape[1], download)
 
     def _score(self, logits: Tensor, tokens: Tensor, top: int) -> Tensor:
         """A line of int32s for each row: token, rank, logprob, then the best tokens and their logprobs."""
@@ -142,15 +121,6 @@ class Sampler:
         out = torch.empty_like(torch.from_numpy(values), device=self._ops.device)
         self._ops.upload(values, out)
         return out
-
-
-def _penalties(draw: Draw, first: int) -> npt.NDArray[np.float64]:
-    """A line for each token seen: its place among all logits, the repetition penalty, and what to subtract."""
-    params, history = draw.params, np.asarray(draw.history, np.int64)
-    seen, indices = np.unique(history, return_inverse=True)
-    generated = np.bincount(indices[draw.prompt_length :], minlength=len(seen))
-    amounts = params.frequency_penalty * generated + params.presence_penalty * (generated > 0)
-    return np.stack([first + seen, np.full(len(seen), params.repetition_penalty), amounts], 1, dtype=np.float64)
 
 
 def _read_score(line: npt.NDArray[np.int32], top: int) -> Score:

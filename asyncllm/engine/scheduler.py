@@ -225,7 +225,7 @@ class Scheduler:
         step.sequences.append(sequence)
         step.rows_left -= rows
         step.logit_rows_left -= work.logit_rows
-        if sequence.penalized and work.draw is not None:
+        if sequence.needs_last_token and work.draw is not None:
             step.needs_result = True
 
     def _advance(self, sequence: Sequence, computed: int) -> None:

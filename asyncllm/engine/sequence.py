@@ -4,7 +4,7 @@ from array import array
 from collections.abc import Collection
 from enum import Enum, auto
 
-from asyncllm.engine.plan import PENDING_TOKEN, Draw, Outcome, Score, Work
+from asyncllm.engine.plan import PENDING_TOKEN, Draw, Guide, Outcome, Score, Work
 from asyncllm.engine.pooler import Pooler
 from asyncllm.kvcache.identity import DigestChain, root_digest
 from asyncllm.sampling_params import SamplingParams
@@ -35,6 +35,7 @@ class Sequence:
         priority: int = 0,
         scores_prompt: bool = False,
         pooler: Pooler | None = None,
+        guide: Guide | None = None,
     ) -> None:
         assert params.max_tokens is not None
         self.id = sequence_id
@@ -45,6 +46,7 @@ class Sequence:
         self.max_length = len(prompt) + params.max_tokens
         self.stop_tokens = frozenset((*(params.stop_token_ids or ()), *(() if params.ignore_eos else eos_token_ids)))
         self.penalized = bool(params.presence_penalty or params.frequency_penalty or params.repetition_penalty != 1)
+        self.needs_last_token = self.penalized or guide is not None  # to say how the next one is drawn
         self.cache_salt = cache_salt
         self.digests = DigestChain(root_digest(cache_salt), self.tokens, block_size)
 
@@ -66,9 +68,10 @@ class Sequence:
         # Where its prompt came from the first time it ran. Resuming after a preemption adds nothing.
         self.local_tokens = 0
         self.remote_tokens = 0
+        self.tokens_by_store: dict[str, int] = {}  # adds up to `remote_tokens`
         self.preemptions = 0
 
-        self._draw = Draw(params, seed)
+        self._draw = Draw(params, seed, guide=guide)
 
     @property
     def reads_cache(self) -> bool:
@@ -122,4 +125,6 @@ class Sequence:
             draw = draw._replace(banned=tuple(self.stop_tokens))
         if self.penalized:
             draw = draw._replace(history=self.tokens.copy(), prompt_length=self.prompt_length)
+        if draw.guide:
+            draw = draw._replace(unguided=self.tokens[max(position - 1, self.prompt_length) :])
         return draw
