@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from asyncllm.async_llm import AsyncLLM
 from asyncllm.inputs import TokensPrompt
 from asyncllm.outputs import CompletionOutput, RequestOutput
 from asyncllm.sampling_params import invalid
@@ -13,6 +14,29 @@ from asyncllm.text.tokenizer import Tokenizer
 
 # Names that steer the rendering itself. With `chat_template`, a client could run a program of its own here.
 _NOT_VARIABLES = {"chat_template", "conversation", "messages", "return_dict", "self", "tokenize", "tools"}
+
+
+class Chats:
+    """One model's chats. A parser that is not named is detected from the chat template and the vocabulary."""
+
+    def __init__(
+        self, llm: AsyncLLM, *, tool_call_parser: str | None = None, reasoning_parser: str | None = None
+    ) -> None:
+        for flag, name, known in (
+            ("--tool-call-parser", tool_call_parser, ("hermes", "llama3_json", "mistral")),
+            ("--reasoning-parser", reasoning_parser, ("deepseek_r1", "qwen3")),
+        ):
+            if name is not None and name not in known:
+                raise ValueError(f"{flag} must be one of {', '.join(known)}, got {name!r}")
+        self._llm = llm
+
+    async def render(self, body: ChatRequest) -> list[int]:
+        """The prompt's token ids."""
+        return await self._llm.render_chat(body.messages, **template_options(body))
+
+    async def answer(self, body: ChatRequest, model_name: str) -> Answer:
+        llm = self._llm
+        return ChatAnswer(body, model_name, llm.get_tokenizer(), llm.generation_defaults, await self.render(body))
 
 
 def template_options(request: ChatRequest) -> Json:
