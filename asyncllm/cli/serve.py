@@ -31,6 +31,9 @@ def serve(
     served_model_name: Annotated[list[str] | None, _flag("Server", "The model's names in the API.")] = None,
     generation_config: Annotated[str, _flag("Server", "Sampling defaults: auto (the model's) or vllm.")] = "auto",
     shutdown_timeout: Annotated[int, _flag("Server", "Seconds that open requests get after SIGTERM.", min=0)] = 5,
+    tool_call_parser: Annotated[str | None, _flag("Server", "How the model writes tool calls; else detected.")] = None,
+    reasoning_parser: Annotated[str | None, _flag("Server", "How the model marks its thinking; else detected.")] = None,
+    enable_auto_tool_choice: Annotated[bool, typer.Option(hidden=True)] = True,  # on whenever the format is known
     disable_log_stats: Annotated[bool, typer.Option(hidden=True)] = False,
     enable_prompt_tokens_details: Annotated[bool, typer.Option(hidden=True)] = True,  # they are always reported
     tokenizer: Annotated[str | None, _flag("Model", "Take the tokenizer from this name or folder.")] = None,
@@ -90,6 +93,7 @@ def serve(
         if not all(api_key or ()):
             raise StartupError("--api-key is empty: give a key, or leave the flag out")
         app_options = {"api_keys": api_key or [], "allow_lora_updates": allow_lora_updates}
+        app_options |= {"tool_call_parser": tool_call_parser, "reasoning_parser": reasoning_parser}
         with _bind(host, port) as listener:
             uvloop.run(_serve(Args(**settings), listener, app_options, shutdown_timeout))
 

@@ -34,14 +34,12 @@ class Answer(ABC):
         kind = self.chunk_object if request.stream else self.whole_object
         self.envelope: Json = {"id": self.id, "object": kind, "created": int(time.time()), "model": model}
         self._begun: set[int] = set()
-        self._prompt_tokens = [0] * len(prompts)
-        self._cached_tokens = [0] * len(prompts)
+        self._latest: dict[int, RequestOutput] = {}  # by prompt
         self._completion_tokens = 0
 
     def choices(self, prompt_index: int, output: RequestOutput) -> list[Json]:
         """Take in an output of one prompt, whole or a delta. A delta with nothing to show gives no choice."""
-        self._prompt_tokens[prompt_index] = len(output.prompt_token_ids)
-        self._cached_tokens[prompt_index] = output.num_cached_tokens or 0
+        self._latest[prompt_index] = output
         choices = []
         for part in output.outputs:
             self._completion_tokens += len(part.token_ids)
@@ -51,8 +49,10 @@ class Answer(ABC):
                 self._begun.add(index)
             elif not (part.text or part.finish_reason or part.logprobs or self.request.return_token_ids):
                 continue
-            choice = self._content(index, output, part, first)
-            choice["index"], choice["finish_reason"] = index, part.finish_reason
+            if (choice := self._content(index, output, part, first)) is None:
+                continue
+            choice["index"] = index
+            choice.setdefault("finish_reason", part.finish_reason)
             if part.finish_reason:
                 choice["stop_reason"] = part.stop_reason
             if self.request.return_token_ids:
@@ -64,15 +64,24 @@ class Answer(ABC):
         """The response's body, or its next chunk."""
         message = {**self.envelope, "choices": choices}
         if with_usage:
-            prompt_tokens = sum(self._prompt_tokens)
-            message["usage"] = {
-                "prompt_tokens": prompt_tokens,
-                "completion_tokens": self._completion_tokens,
-                "total_tokens": prompt_tokens + self._completion_tokens,
-                "prompt_tokens_details": {"cached_tokens": sum(self._cached_tokens)},
-            }
+            message["usage"] = self.usage()
         return message
 
+    def usage(self) -> Json:
+        prompt_tokens = cached = 0
+        by_tier: dict[str, int] = {}
+        for output in self._latest.values():
+            prompt_tokens += len(output.prompt_token_ids)
+            cached += output.num_cached_tokens or 0
+            for tier, count in output.cached_tokens_by_tier.items():
+                by_tier[tier] = by_tier.get(tier, 0) + count
+        return {
+            "prompt_tokens": prompt_tokens,
+            "completion_tokens": self._completion_tokens,
+            "total_tokens": prompt_tokens + self._completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": cached, "cached_tokens_by_tier": by_tier},
+        }
+
     @abstractmethod
-    def _content(self, index: int, output: RequestOutput, part: CompletionOutput, first: bool) -> Json:
-        """The route's own fields of choice `index`."""
+    def _content(self, index: int, output: RequestOutput, part: CompletionOutput, first: bool) -> Json | None:
+        """The route's own fields of choice `index`, which may have a `finish_reason`. None: nothing to show yet."""

@@ -14,15 +14,23 @@ from asyncllm.async_llm import AsyncLLM
 from asyncllm.errors import EngineDeadError, VLLMValidationError
 from asyncllm.lora.request import LoRARequest
 from asyncllm.server.adapters import add_adapter_routes
-from asyncllm.server.chat import ChatAnswer, template_options
+from asyncllm.server.chat import Chats
 from asyncllm.server.completions import CompletionAnswer
 from asyncllm.server.embeddings import embed
 from asyncllm.server.errors import JsonResponse, error_response
+from asyncllm.server.page import add_page
 from asyncllm.server.protocol import ChatRequest, CompletionRequest, EmbeddingRequest, read_request
 from asyncllm.server.reply import Reply, WhileConnected
 
 
-def create_app(llm: AsyncLLM, *, api_keys: Sequence[str] = (), allow_lora_updates: bool = False) -> FastAPI:
+def create_app(
+    llm: AsyncLLM,
+    *,
+    api_keys: Sequence[str] = (),
+    allow_lora_updates: bool = False,
+    tool_call_parser: str | None = None,
+    reasoning_parser: str | None = None,
+) -> FastAPI:
     """An ASGI app that serves `llm`, on the loop that `llm` runs on. The caller still owns `llm`, and closes it.
 
     With `api_keys`, the routes under /v1 need one of them as a bearer token. With `allow_lora_updates`, clients can
@@ -32,6 +40,7 @@ def create_app(llm: AsyncLLM, *, api_keys: Sequence[str] = (), allow_lora_update
     tokenizer = llm.get_tokenizer()
     defaults = llm.generation_defaults
     authorize = _KeyCheck(api_keys)
+    chats = Chats(llm, tool_call_parser=tool_call_parser, reasoning_parser=reasoning_parser)
     started = int(time.time())
 
     if allow_lora_updates:
@@ -58,8 +67,7 @@ def create_app(llm: AsyncLLM, *, api_keys: Sequence[str] = (), allow_lora_update
         authorize(request)
         body = await read_request(request, ChatRequest)
         model, adapter = find_model(body.model)
-        token_ids = await llm.render_chat(body.messages, **template_options(body))
-        return Reply(llm, ChatAnswer(body, model, tokenizer, defaults, token_ids), adapter)
+        return Reply(llm, await chats.answer(body, model), adapter)
 
     @app.post("/v1/embeddings")
     async def embeddings(request: Request) -> Response:
@@ -88,6 +96,7 @@ def create_app(llm: AsyncLLM, *, api_keys: Sequence[str] = (), allow_lora_update
         text = prometheus_client.generate_latest(llm.registry)
         return Response(text, media_type="text/plain; version=0.0.4; charset=utf-8")
 
+    add_page(app)
     for kind in (HTTPException, VLLMValidationError, EngineDeadError, Exception):
         app.add_exception_handler(kind, _handle_error)
     return app

@@ -19,13 +19,13 @@ MAX_CHOICES = 1024  # prompts times n
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
 MAX_STOP_TOKENS = 1024
+MAX_BAD_WORDS = 1024
 MAX_REQUEST_ID_LENGTH = 256
 PROMPTS_A_TURN = 16
 
 # Fields of OpenAI's or vLLM's that would change the answer and that we lack, with the values that ask for nothing.
 UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "audio": (),
-    "bad_words": ([],),
     "best_of": (1,),
     "chat_template": (),
     "function_call": ("none", "auto"),
@@ -39,13 +39,9 @@ UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "modalities": (["text"],),
     "prompt_embeds": (),
     "reasoning_effort": ("none",),
-    "response_format": ({"type": "text"},),
     "return_tokens_as_token_ids": (False,),
     "spaces_between_special_tokens": (True,),
-    "structured_outputs": (),
     "suffix": ("",),
-    "tool_choice": ("none", "auto"),
-    "tools": ([],),
     "truncate_prompt_tokens": (),
     "use_beam_search": (False,),
     "vllm_xargs": ({},),
@@ -95,6 +91,9 @@ class GenerationRequest(ModelRequest, kw_only=True):
     seed: int | None = None
     logit_bias: dict[int, float] | None = None
     allowed_token_ids: list[int] | None = None
+    bad_words: Annotated[list[_StopString], msgspec.Meta(max_length=MAX_BAD_WORDS)] | None = None
+    response_format: dict[str, Any] | None = None
+    structured_outputs: dict[str, Any] | None = None
     min_tokens: int | None = None
     stop: _StopString | Annotated[list[_StopString], msgspec.Meta(max_length=MAX_STOP_STRINGS)] | None = None
     stop_token_ids: Annotated[list[int], msgspec.Meta(max_length=MAX_STOP_TOKENS)] | None = None
@@ -109,8 +108,9 @@ class GenerationRequest(ModelRequest, kw_only=True):
         """The request's own values, and those that its route has `chosen`, over the model's `defaults`."""
         if self.stream and self.prompt_logprobs is not None:
             raise invalid("prompt_logprobs", "left out when stream is true", self.prompt_logprobs)
-        values = {name: getattr(self, name) for name in _SAMPLING_FIELDS} | chosen
-        given = {name: value for name, value in values.items() if value is not None}
+        values = {name: getattr(self, name) for name in _SAMPLING_FIELDS}
+        values["structured_outputs"] = None
+        given = {name: value for name, value in [*values.items(), *chosen.items()] if value is not None}
         kind = RequestOutputKind.DELTA if self.stream else RequestOutputKind.FINAL_ONLY
         return SamplingParams(**{"max_tokens": None, **defaults, **given, "output_kind": kind})
 
@@ -138,6 +138,10 @@ class ChatRequest(GenerationRequest, kw_only=True):
     continue_final_message: bool = False
     documents: list[dict[str, str]] | None = None
     chat_template_kwargs: dict[str, Any] = msgspec.field(default_factory=dict)
+    tools: list[dict[str, Any]] | None = None
+    tool_choice: str | dict[str, Any] | None = None
+    parallel_tool_calls: bool = True
+    include_reasoning: bool = True
 
 
 class UnloadAdapterRequest(msgspec.Struct, kw_only=True):
