@@ -23,7 +23,7 @@ if TYPE_CHECKING:
         RequestOutput,
     )
     from asyncllm.pooling import PoolingParams
-    from asyncllm.sampling_params import RequestOutputKind, SamplingParams
+    from asyncllm.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
 
 __all__ = [
     "AsyncEngineArgs",
@@ -44,6 +44,7 @@ __all__ = [
     "RequestStream",
     "SamplingParams",
     "StartupError",
+    "StructuredOutputsParams",
     "TextPrompt",
     "TokensPrompt",
     "VLLMValidationError",

@@ -3,7 +3,7 @@
 import reprlib
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from enum import Enum
 from numbers import Integral, Real
 from typing import Any
@@ -13,6 +13,8 @@ from asyncllm.errors import VLLMValidationError
 MAX_N = 16384
 MIN_TEMPERATURE = 0.01
 MAX_LOGIT_BIAS = 100.0
+MAX_BAD_WORDS = 1024
+MAX_BAD_WORD_LENGTH = 256
 MAX_COUNT = 2**31 - 1  # counts and token ids reach the kernels as 32-bit integers
 
 
@@ -20,6 +22,57 @@ class RequestOutputKind(Enum):
     CUMULATIVE = 0  # each output holds everything so far
     DELTA = 1  # each output holds what is new
     FINAL_ONLY = 2  # one output, at the end
+
+
+@dataclass
+class StructuredOutputsParams:
+    """What an answer's text must match: exactly one of the first five. Its content is checked when a request starts."""
+
+    json: str | dict[str, Any] | None = None  # a JSON Schema
+    regex: str | None = None
+    choice: list[str] | None = None
+    grammar: str | None = None  # Lark, from `start`; or GBNF, from `root`
+    json_object: bool | None = None
+
+    # These three shape JSON only.
+    disable_any_whitespace: bool = False
+    disable_additional_properties: bool = False
+    whitespace_pattern: str | None = None
+
+    structural_tag: str | None = None  # refused
+    disable_fallback: bool = False  # no effect: there is one back end
+
+    _parameter: str = field(default="structured_outputs", repr=False, compare=False)  # what its errors name
+
+    def __post_init__(self) -> None:
+        if self.structural_tag is not None:
+            raise invalid("structural_tag", "None: it is not supported, but a Lark grammar can do the same", "a tag")
+        for name in ("disable_any_whitespace", "disable_additional_properties", "disable_fallback"):
+            if not isinstance(getattr(self, name), bool):
+                raise invalid(name, "True or False", getattr(self, name))
+        for name in ("regex", "grammar", "whitespace_pattern"):
+            if not isinstance(getattr(self, name), str | None):
+                raise invalid(name, "a string", getattr(self, name))
+        if not isinstance(self.json, str | dict | None):
+            raise invalid("json", "a JSON Schema, as a dict or a string", self.json)
+        if not isinstance(self.json_object, bool | None):
+            raise invalid("json_object", "True, False or None", self.json_object)
+        self.json_object = self.json_object or None
+        if self.choice is not None:
+            if not isinstance(self.choice, list | tuple) or set(map(type, self.choice)) != {str}:
+                raise invalid("choice", "a list of at least one string", self.choice)
+            self.choice = list(self.choice)
+        if len(given := self._given()) != 1:
+            raise invalid("structured_outputs", "exactly one of json, regex, choice, grammar and json_object", given)
+
+    @property
+    def kind(self) -> str:
+        """The name of the field that holds the constraint."""
+        return self._given()[0]
+
+    def _given(self) -> list[str]:
+        kinds = ("json", "regex", "choice", "grammar", "json_object")
+        return [kind for kind in kinds if getattr(self, kind) is not None]
 
 
 @dataclass(kw_only=True)
@@ -37,6 +90,8 @@ class SamplingParams:
     seed: int | None = None  # -1 is None; other negatives are stored modulo 2**64
     logit_bias: dict[int, float] | None = None  # clamped to ±100
     allowed_token_ids: list[int] | None = None
+    bad_words: list[str] | None = None  # stored as a list
+    structured_outputs: StructuredOutputsParams | None = None
 
     max_tokens: int | None = 16  # None fills the context
     min_tokens: int = 0
@@ -48,6 +103,7 @@ class SamplingParams:
     prompt_logprobs: int | None = None
     detokenize: bool = True
     skip_special_tokens: bool = True
+    spaces_between_special_tokens: bool = True  # no effect: no space is ever added
     include_stop_str_in_output: bool = False
     output_kind: RequestOutputKind = RequestOutputKind.CUMULATIVE
 
@@ -55,14 +111,17 @@ class SamplingParams:
     skip_reading_prefix_cache: bool | None = None
     skip_writing_prefix_cache: bool | None = None
 
+    extra_args: dict[str, Any] | None = None  # refused unless empty
+
     def __post_init__(self) -> None:
         self._check_sampling()
         self._check_token_filters()
+        self._check_constraints()
         self._check_ending()
         self._check_output()
 
     def clone(self) -> "SamplingParams":
-        """A checked copy that shares no list or dict with this one."""
+        """A checked copy that shares no list or dict with this one, except a JSON Schema."""
         return replace(self)
 
     def _check_sampling(self) -> None:
@@ -98,6 +157,21 @@ class SamplingParams:
             if not self.allowed_token_ids:
                 raise invalid("allowed_token_ids", "None or at least one token id", [])
 
+    def _check_constraints(self) -> None:
+        words = [] if self.bad_words is None else self.bad_words
+        if not isinstance(words, list | tuple) or len(words) > MAX_BAD_WORDS:
+            raise invalid("bad_words", f"a list of at most {MAX_BAD_WORDS} strings", words)
+        for word in words:
+            if not isinstance(word, str) or len(word) > MAX_BAD_WORD_LENGTH or not word.strip():
+                raise invalid("bad_words", f"strings of up to {MAX_BAD_WORD_LENGTH} characters, none blank", word)
+        self.bad_words = list(words)
+        if self.structured_outputs is not None:
+            if not isinstance(self.structured_outputs, StructuredOutputsParams):
+                raise invalid("structured_outputs", "a StructuredOutputsParams", self.structured_outputs)
+            self.structured_outputs = replace(self.structured_outputs)
+        if self.extra_args not in (None, {}):
+            raise invalid("extra_args", "None or empty: no plug-in reads it", self.extra_args)
+
     def _check_ending(self) -> None:
         if self.max_tokens is not None:
             self.max_tokens = check_integer("max_tokens", self.max_tokens, 1, 2**63 - 1)
@@ -113,7 +187,8 @@ class SamplingParams:
         for name in ("logprobs", "prompt_logprobs"):
             if (count := getattr(self, name)) is not None:
                 setattr(self, name, check_integer(name, count, -1))
-        for name in ("ignore_eos", "detokenize", "skip_special_tokens", "include_stop_str_in_output"):
+        of_text = ("detokenize", "skip_special_tokens", "spaces_between_special_tokens", "include_stop_str_in_output")
+        for name in ("ignore_eos", *of_text):
             if not isinstance(getattr(self, name), bool):
                 raise invalid(name, "True or False", getattr(self, name))
         for name in ("skip_reading_prefix_cache", "skip_writing_prefix_cache"):

@@ -1,0 +1,101 @@
+"""Every kind of constraint as a piece of llguidance's Lark, and the limits on what a request may send."""
+
+import json
+from typing import Any
+
+from asyncllm.errors import VLLMValidationError
+from asyncllm.sampling_params import StructuredOutputsParams, invalid
+
+MAX_CHARACTERS = 2**18  # of a schema, regex, list of choices or grammar
+MAX_DEPTH = 64  # of objects and arrays in a schema
+
+# Whitespace is bounded, or a model that is unsure of the next field would indent for ever.
+_WHITESPACE = r"[ ]|\n[ ]{0,32}|\n\t{1,8}"
+
+_SUBSCHEMAS = ("items", "prefixItems", "additionalItems", "additionalProperties", "allOf", "anyOf", "oneOf")
+_NAMED_SUBSCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
+
+
+def check_schema(schema: object, parameter: str) -> dict[str, Any]:
+    """A copy of a JSON Schema (a dict, or its text) that is within the limits; else an error that names `parameter`.
+
+    Whether llguidance supports its keywords shows only when a grammar that holds it is compiled.
+    """
+    try:
+        text = schema if isinstance(schema, str) else json.dumps(schema, ensure_ascii=False, separators=(",", ":"))
+        _check_size(text, parameter)
+        copy = json.loads(text)
+        json.dumps(copy, allow_nan=False)
+    except RecursionError:
+        raise _too_deep(parameter) from None
+    except VLLMValidationError:
+        raise
+    except (TypeError, ValueError) as error:
+        raise VLLMValidationError(f"{parameter} has a schema that is not JSON: {error}", parameter=parameter) from None
+    if not isinstance(copy, dict):
+        raise invalid(parameter, "a JSON Schema that is an object", copy)
+    level: list[Any] = [copy]
+    for _ in range(MAX_DEPTH):
+        inner = (value for node in level for value in (node.values() if isinstance(node, dict) else node))
+        level = [value for value in inner if isinstance(value, dict | list)]
+    if level:
+        raise _too_deep(parameter)
+    return copy
+
+
+def as_rule(params: StructuredOutputsParams) -> str:
+    """Any constraint as one Lark expression, which defines no name and so fits into the rule of a larger grammar.
+
+    For example, after free text: `f"start: /(?s:.*)/ </think> {as_rule(params)}"`. For a tool's arguments, with the
+    limits checked and whitespace bounded: `as_rule(StructuredOutputsParams(json=schema, _parameter="tools"))`.
+    """
+    from llguidance import regex_to_lark
+
+    parameter = params._parameter
+    if params.regex is not None:
+        return f"/{regex_to_lark(_check_size(params.regex, parameter), 'dw')}/" if params.regex else '""'
+    if params.choice is not None:
+        return _check_size(f"({'|'.join(json.dumps(one, ensure_ascii=False) for one in params.choice)})", parameter)
+    if params.grammar is not None:
+        return f"%lark {{\n{_lark(_check_size(params.grammar, parameter), parameter)}\n}}"
+    schema = check_schema({"type": "object"} if params.json is None else params.json, parameter)
+    if params.disable_additional_properties:
+        _close_objects(schema)
+    spacing: dict[str, Any] = {"whitespace_pattern": params.whitespace_pattern or _WHITESPACE}
+    if params.disable_any_whitespace or params.whitespace_pattern == "":
+        spacing = {"whitespace_flexible": False}
+    return "%json " + json.dumps(schema | {"x-guidance": spacing}, ensure_ascii=False, separators=(",", ":"))
+
+
+def _lark(grammar: str, parameter: str) -> str:
+    from llguidance.gbnf_to_lark import any_to_lark
+
+    try:
+        return any_to_lark(grammar)
+    except Exception as error:  # it raises nothing narrower
+        message = f"{parameter} has a grammar that is neither Lark with a rule `start` nor GBNF: {str(error)[:300]}"
+        raise VLLMValidationError(message, parameter=parameter) from None
+
+
+def _close_objects(schema: object) -> None:
+    if isinstance(schema, list):
+        for one in schema:
+            _close_objects(one)
+    elif isinstance(schema, dict):
+        _close_objects([schema.get(keyword) for keyword in _SUBSCHEMAS])
+        _close_objects(
+            [list(schema[word].values()) for word in _NAMED_SUBSCHEMAS if isinstance(schema.get(word), dict)]
+        )
+        if "properties" in schema or "patternProperties" in schema:
+            schema.setdefault("additionalProperties", False)
+
+
+def _check_size(text: str, parameter: str) -> str:
+    if len(text) > MAX_CHARACTERS:
+        message = f"{parameter} has {len(text)} characters, but at most {MAX_CHARACTERS} are allowed"
+        raise VLLMValidationError(message, parameter=parameter)
+    return text
+
+
+def _too_deep(parameter: str) -> VLLMValidationError:
+    return VLLMValidationError(f"{parameter} has a schema nested more than {MAX_DEPTH} deep", parameter=parameter)
