@@ -41,6 +41,7 @@ class Load:
         self._keys, self._host = keys, host
         self._offers = {tier: set(race.chunks) for tier in tiers}  # the chunks that each may still supply
         self._trusted: list[set[int]] = []  # the offers of those that are not on trial
+        self._supplied: dict[int, tuple[str, int]] = {}  # the store and tokens of each chunk landed, and not skipped
         self._landed_at = time.monotonic()
         nearer: list[asyncio.Task[None]] = []
         for tier in tiers:
@@ -57,6 +58,15 @@ class Load:
             lambda index: any(index in offers for offers in self._trusted),
             now,
         )
+        self._credit_stores()
+
+    def _credit_stores(self) -> None:
+        """A chunk counts once the sequence has skipped it, which it does in order, and not after a preemption."""
+        sequence = self.race.sequence
+        counts = sequence.tokens_by_store
+        while sum(counts.values()) < sequence.remote_tokens:
+            store, tokens = self._supplied.pop(min(self._supplied))
+            counts[store] = counts.get(store, 0) + tokens
 
     async def _read(self, tier: Tier, nearer: list[asyncio.Task[None]]) -> None:
         chunks, offers = self.race.chunks, self._offers[tier]
@@ -137,5 +147,6 @@ class Load:
         elif tokens := self.race.settle(index, landed=True):
             tier.stats.chunks["loaded"] += 1
             tier.stats.hit_tokens += tokens
+            self._supplied[index] = tier.name, tokens
             self._landed_at = time.monotonic()
             self._host.landed(self.race, tokens)
