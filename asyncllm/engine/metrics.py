@@ -74,7 +74,7 @@ class Metrics(Collector):
     def watch(self, tier: TierStats) -> None:
         self._tiers.append(tier)
         for call in ("lookup", "get", "put"):
-            histogram = Histogram("asyncllm:kv_store_call_seconds", "Calls that were answered.", _PER_CALL)
+            histogram = Histogram("asyncllm_kv_store_call_seconds", "Calls that were answered.", _PER_CALL)
             self._store_calls[tier.name, call] = histogram
         tier.timed = partial(self._time_call, tier.name)
 
@@ -154,7 +154,7 @@ class Metrics(Collector):
         yield self._gauge("vllm:num_requests_running", "Sequences that hold KV blocks.", len(running))
         yield self._gauge("vllm:num_requests_waiting", "In the queue, or without a slot.", sum(reasons.values()))
         yield self._gauge("vllm:num_requests_waiting_by_reason", "Deferred: for an adapter's slot.", reasons, "reason")
-        yield self._gauge("asyncllm:num_requests_loading", "Running sequences that a store may still supply.", loading)
+        yield self._gauge("asyncllm_num_requests_loading", "Running sequences that a store may still supply.", loading)
         yield self._gauge("vllm:kv_cache_usage_perc", "The share of blocks held, 0 to 1.", usage)
         yield self._counter("vllm:num_preemptions", "Sequences sent back to the queue.", scheduler.preemptions)
         config = self._labels | {
@@ -204,15 +204,15 @@ class Metrics(Collector):
             (self._gauge, "live_blocks", "Blocks in use."),
         ):
             values = {name: getattr(stats, field) for name, stats in pools.items()}
-            yield family(f"asyncllm:pool_{field}", description, values, "pool")
+            yield family(f"asyncllm_pool_{field}", description, values, "pool")
         replaced = len(self._ops.replaced_kernels)
-        yield self._gauge("asyncllm:replaced_kernels", "Kernels that failed their check at start.", replaced)
+        yield self._gauge("asyncllm_replaced_kernels", "Kernels that failed their check at start.", replaced)
 
     def _stores(self) -> Iterator[Metric]:
         def family(
             kind: str, name: str, description: str, read: Callable[[TierStats], Values], label: str = ""
         ) -> Metric:
-            metric = Metric(f"asyncllm:kv_store_{name}", description, kind)
+            metric = Metric(f"asyncllm_kv_store_{name}", description, kind)
             for tier in self._tiers:
                 fill(metric, self._labels | {"tier": tier.name}, read(tier), label)
             return metric

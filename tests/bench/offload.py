@@ -107,7 +107,7 @@ async def storing(server):
     async def seconds(llm):
         start, prompts = time.perf_counter(), load.prompts()
         await asyncio.gather(*(finish(llm, prompt, max_tokens=load.output_tokens, logprobs=None) for prompt in prompts))
-        while llm is offloading and sum_of(llm, "asyncllm:kv_store_queued_bytes"):
+        while llm is offloading and sum_of(llm, "asyncllm_kv_store_queued_bytes"):
             await asyncio.sleep(0.005)
         return time.perf_counter() - start
 
@@ -117,7 +117,7 @@ async def storing(server):
             times = {llm: await seconds(llm) for llm in [plain, offloading][:: (-1) ** turn]}
             ratios.append(times[plain] / times[offloading])
             total += times[offloading]
-        assert sum_of(offloading, "asyncllm:kv_store_chunks_total", outcome="stored") == turns * load.streams
+        assert sum_of(offloading, "asyncllm_kv_store_chunks_total", outcome="stored") == turns * load.streams
     low, middle, high = quantiles(ratios)
     share = (sum(server.process.cpu_times()[:2]) - idle) / total / len(os.sched_getaffinity(0))
     print(f"Throughput when all is stored: {middle:.1%} of no store (quartiles {low:.1%} and {high:.1%}),", end=" ")

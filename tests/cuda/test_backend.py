@@ -113,7 +113,7 @@ def test_a_wrong_kernel_is_replaced_with_a_warning_and_a_metric(make_ops, tmp_pa
     try:
         assert ops.replaced_kernels == ["activate", "lora_shrink", "lora_lookup", "lora_expand"]
         assert "activate failed its check (relative error" in caplog.text
-        (metric,) = (one for one in llm.registry.collect() if one.name == "asyncllm:replaced_kernels")
+        (metric,) = (one for one in llm.registry.collect() if one.name == "asyncllm_replaced_kernels")
         assert metric.samples[0].value == 4
         out = torch.empty(1, 8, dtype=ops.dtype)
         ops.activate(torch.ones(1, 16, dtype=ops.dtype), out)

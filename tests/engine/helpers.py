@@ -52,7 +52,7 @@ def sources(llm):
 def store_metric(llm, name, **labels):
     """Summed over the tiers, unless `tier` names one."""
     samples = (sample for family in llm.registry.collect() for sample in family.samples)
-    wanted = (sample for sample in samples if sample.name == f"asyncllm:kv_store_{name}")
+    wanted = (sample for sample in samples if sample.name == f"asyncllm_kv_store_{name}")
     return sum(sample.value for sample in wanted if labels.items() <= sample.labels.items())
 
 

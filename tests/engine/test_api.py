@@ -216,5 +216,5 @@ async def test_metrics_count_what_happened(tiny_model):
         families = {one.name: one for one in text_string_to_metric_families(generate_latest(llm.registry).decode())}
         config = families["vllm:cache_config_info"].samples[0].labels
         assert (config["model_name"], config["block_size"], config["num_gpu_blocks"]) == (name, "16", "512")
-        assert metric(llm, "asyncllm:pool_misses_total", pool="scratch") > 0
-        assert metric(llm, "asyncllm:replaced_kernels") == 0
+        assert metric(llm, "asyncllm_pool_misses_total", pool="scratch") > 0
+        assert metric(llm, "asyncllm_replaced_kernels") == 0

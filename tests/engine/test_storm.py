@@ -89,7 +89,7 @@ async def test_no_failure_no_differing_bit_and_nothing_left(engine, reference, m
                 await asyncio.gather(kill(servers[round_ % 2]), *clients)
                 await until_idle(llm)
                 await until(
-                    lambda: not llm._remote._tasks and not metric(llm, "asyncllm:pool_live_blocks", pool="host")
+                    lambda: not llm._remote._tasks and not metric(llm, "asyncllm_pool_live_blocks", pool="host")
                 )
                 if round_ in (1, ROUNDS - 1):
                     for server in servers:

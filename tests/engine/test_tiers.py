@@ -86,7 +86,7 @@ async def test_a_stalled_tier_with_a_full_queue_holds_up_no_write_to_another(tie
             await run(llm, random_prompt(100, seed))
             await until(lambda: not store_metric(llm, "queued_bytes", tier=mock_server.url))
         assert (len(mock_server.chunks), chunks(llm, "dropped", tier=near.url)) == (18, 12)
-        assert metric(llm, "asyncllm:pool_live_blocks", pool="host") == 6
+        assert metric(llm, "asyncllm_pool_live_blocks", pool="host") == 6
         stall.clear()
 
 
