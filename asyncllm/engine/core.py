@@ -132,6 +132,7 @@ class EngineCore:
         if self.error is not None:
             return
         self.error = error
+        self.metrics.stopped()
         for request in itertools.chain.from_iterable(self._requests.values()):
             request.fail(self.dead_error())
         self._requests.clear()
