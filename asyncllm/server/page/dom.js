@@ -1,0 +1,16 @@
+// Strings reach the page only as text nodes, here or through `append` and `textContent`.
+
+export const byId = (id) => document.getElementById(id);
+export const fromTemplate = (id) => byId(id).content.firstElementChild.cloneNode(true);
+
+export function element(tag, className, ...children) {
+  const made = document.createElement(tag);
+  made.className = className;
+  made.append(...children);
+  return made;
+}
+
+/** A list item such as "<b>12</b> computed". `colour` is a class of the style sheet. */
+export const reading = (value, label, colour = "") => element("li", colour, element("b", "", value), ` ${label}`);
+
+export const count = (value) => value.toLocaleString("en", { maximumFractionDigits: value < 100 ? 1 : 0 });
