@@ -2,6 +2,8 @@
 
 import typer
 
+from asyncllm.cli.bench.command import bench
+from asyncllm.cli.chat import chat
 from asyncllm.cli.check import check
 from asyncllm.cli.demo import demo
 from asyncllm.cli.doctor import doctor
@@ -16,6 +18,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.command(cls=VllmSpelling)(serve)
+app.command()(chat)
+app.command(cls=VllmSpelling)(bench)
 app.command(cls=VllmSpelling)(demo)
 app.command(cls=VllmSpelling)(doctor)
 

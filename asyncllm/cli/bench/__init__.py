@@ -1,0 +1,1 @@
+"""`asyncllm bench`: a load generator for any OpenAI server."""

@@ -1,0 +1,127 @@
+"""`asyncllm chat`: talk to any OpenAI server."""
+
+import asyncio
+import io
+import sys
+from contextlib import aclosing, suppress
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from asyncllm.cli.client_flags import (
+    DEFAULT_URL,
+    ApiKey,
+    Model,
+    ServerError,
+    Url,
+    printable,
+    server_errors_end_the_command,
+)
+
+if TYPE_CHECKING:
+    from asyncllm.cli.client import Client
+
+PROMPT = ">>> "
+
+
+def chat(
+    message: Annotated[str | None, typer.Argument(help="Ask this and exit. Piped input goes before it.")] = None,
+    url: Url = DEFAULT_URL,
+    api_key: ApiKey = None,
+    model: Model = None,
+    system: Annotated[str | None, typer.Option("--system", "--system-prompt", help="A system prompt.")] = None,
+    max_tokens: Annotated[int | None, typer.Option(help="Most tokens in an answer.", min=1)] = None,
+    temperature: Annotated[float | None, typer.Option(help="By default, the server's.", min=0)] = None,
+    seed: Annotated[int | None, typer.Option(help="Makes sampling repeatable.")] = None,
+) -> None:
+    """Chat with any OpenAI server. Ctrl-C stops an answer, and Ctrl-D leaves."""
+    from asyncllm.cli.client import Client
+
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # the locale may lack a character
+    if not sys.stdin.isatty():
+        piped = sys.stdin.buffer.read().decode("utf-8-sig", errors="replace")
+        message = "\n\n".join(part for part in (piped, message) if part)
+    with server_errors_end_the_command(), asyncio.Runner() as runner:
+        if message is not None and not message.strip():
+            raise ServerError("the message is empty")
+        client = Client(url, api_key)
+        try:
+            model = model or runner.run(client.first_model())
+            settings = {"model": model, "max_tokens": max_tokens, "temperature": temperature, "seed": seed}
+            talk = Conversation(client, {name: value for name, value in settings.items() if value is not None}, system)
+            if message is None:
+                _note(f"{printable(model)} at {client.address}. Ctrl-C stops an answer, and Ctrl-D leaves.")
+                _converse(runner, talk)
+            else:
+                runner.run(talk.ask(message))
+        finally:
+            runner.run(client.aclose())
+
+
+class Conversation:
+    def __init__(self, client: "Client", settings: dict[str, Any], system: str | None) -> None:
+        self._client, self._settings = client, settings
+        self._messages = [] if system is None else [{"role": "system", "content": system}]
+
+    async def ask(self, message: str) -> None:
+        """Shows the answer as it comes. One that is cut short is remembered as far as it got."""
+        messages = [*self._messages, {"role": "user", "content": message}]
+        answer, finish_reason, screen = "", None, Screen()
+        stream = self._client.stream("chat/completions", self._settings | {"messages": messages})
+        try:
+            async with aclosing(stream):
+                async for piece in stream:
+                    answer += piece.text
+                    finish_reason = piece.finish_reason or finish_reason
+                    screen.show(piece.reasoning, reasoning=True)
+                    screen.show(piece.text, reasoning=False)
+        finally:
+            screen.end_line()
+            if answer:
+                self._messages = [*messages, {"role": "assistant", "content": answer}]
+        if finish_reason == "length":
+            _note("[cut off at the token limit]")
+
+
+class Screen:
+    """The answer goes to standard output. Reasoning goes, dimmed, to standard error."""
+
+    def __init__(self) -> None:
+        self._reasoning = False
+        self._line_is_open = False
+
+    def show(self, text: str, reasoning: bool) -> None:
+        if not (text := printable(text)):
+            return
+        if reasoning != self._reasoning:
+            self.end_line()
+            _note("[reasoning]" if reasoning else "[answer]")
+            self._reasoning = reasoning
+        typer.echo(typer.style(text, dim=True) if reasoning else text, nl=False, err=reasoning)
+        self._line_is_open = not text.endswith("\n")
+
+    def end_line(self) -> None:
+        if self._line_is_open:
+            typer.echo(err=self._reasoning)
+            self._line_is_open = False
+
+
+def _converse(runner: asyncio.Runner, talk: Conversation) -> None:
+    with suppress(ImportError):
+        __import__("readline")  # gives `input` editing and history
+    while True:
+        message = ""
+        try:
+            if (message := input(PROMPT)).strip():
+                runner.run(talk.ask(message))  # at Ctrl-C this cancels the request, and then raises
+        except EOFError:
+            return typer.echo()
+        except KeyboardInterrupt:
+            _note("[stopped]" if message else "\n[Ctrl-D leaves]")
+        except ServerError as error:
+            typer.echo(f"error: {error}", err=True)
+
+
+def _note(text: str) -> None:
+    typer.secho(text, dim=True, err=True)
