@@ -115,6 +115,7 @@ class Ops(ABC):
     activation_dtype: torch.dtype
     pool: DevicePool  # scratch for the model's steps
     host_pool: DevicePool  # host memory that the device can copy to and from
+    quantization = ""  # how matrices are rounded, if they are. It is part of the KV's identity: never reword it
     replaced_kernels: Sequence[str] = ()  # ops that failed their check at start, and run on `reference`
 
     def prepare(self, layout: KVLayout, heads: int, varied: bool = False) -> None:

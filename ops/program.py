@@ -41,6 +41,9 @@ Forward = Callable[[Batch, Scratch], None]
 class Program(Protocol):
     def run(self, spans: Sequence[Span]) -> None: ...
 
+    def kernel_seconds(self) -> dict[str, float]:
+        """Time by op since the last call, where the back end can tell. The first call starts the timing."""
+
     def close(self) -> None: ...
 
 
@@ -58,6 +61,9 @@ class EagerProgram:
         capacity = 0 if self._pool.bypass else self._buffer.limits.rows
         with Scratch(self._pool, self._dtype, capacity) as scratch:
             self._forward(self._buffer.load(spans), scratch)
+
+    def kernel_seconds(self) -> dict[str, float]:
+        return {}
 
     def close(self) -> None:
         """There is nothing to release."""

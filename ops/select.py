@@ -46,10 +46,18 @@ def select_dtype(name: str, stored: str | None, device: torch.device) -> torch.d
 
 
 def select_ops(
-    backend: str, device: torch.device, dtype: torch.dtype, *, exact: bool | None = None, graphs: bool = True
+    backend: str,
+    device: torch.device,
+    dtype: torch.dtype,
+    *,
+    exact: bool | None = None,
+    graphs: bool = True,
+    quantization: str | None = None,
 ) -> Ops:
     if backend not in ("auto", "reference"):
         raise UnsupportedError(f"backend must be auto or reference, not {backend!r}")
+    if quantization is not None:
+        return _quantized_ops(quantization, backend, device, dtype)
     if backend == "auto" and device.type == "cuda":
         try:
             from asyncllm.ops.cuda.backend import CudaOps
@@ -72,6 +80,19 @@ def select_ops(
     if exact:
         raise UnsupportedError("the reference back end is not exact: drop --exact, or use the native kernels")
     return ReferenceOps(dtype, device)
+
+
+def _quantized_ops(quantization: str, backend: str, device: torch.device, dtype: torch.dtype) -> Ops:
+    from asyncllm.ops.cpu.int8 import Int8Ops
+    from asyncllm.ops.cpu.library import is_built
+
+    if quantization != "int8":
+        raise UnsupportedError(f"quantization must be int8, or left out, not {quantization!r}")
+    if device.type != "cpu" or backend != "auto":
+        raise UnsupportedError("int8 runs only on the native CPU kernels: pass --device cpu and no --backend")
+    if not is_built():
+        raise UnsupportedError("int8 needs the native CPU kernels: install a C++ compiler, then reinstall asyncllm")
+    return Int8Ops(dtype)
 
 
 def _has_gpu() -> bool:

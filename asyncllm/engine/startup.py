@@ -37,7 +37,9 @@ def start_runner(args: AsyncEngineArgs, folder: Path, config: ModelConfig) -> Ru
     try:
         device = select_device(args.device)
         dtype = select_dtype(args.dtype, config.dtype, device)
-        ops = select_ops(args.backend, device, dtype, exact=args.exact, graphs=not args.enforce_eager)
+        ops = select_ops(
+            args.backend, device, dtype, exact=args.exact, graphs=not args.enforce_eager, quantization=args.quantization
+        )
         with ExitStack() as on_failure:
             on_failure.callback(ops.close)
             runner = build_runner(args, folder, config, ops)
@@ -56,12 +58,15 @@ def build_runner(args: AsyncEngineArgs, folder: Path, config: ModelConfig, ops: 
     layout = KVLayout(config.layers, config.kv_heads, config.head_size, limits.block_size, ops.dtype)
     free_before = free_bytes(ops.device)
     ops.prepare(layout, config.heads, varied=args.enable_lora or not config.is_plain_llama)
-    digest = xxhash.xxh3_128(config.describe_kv(limits.context) + str(ops.dtype).encode()) if args.kv_store else None
+    if ops.quantization and args.kv_share_with_vllm:
+        raise StartupError("can't share KV with vLLM under --quantization: its keys don't tell the two kinds apart")
+    identity = config.describe_kv(limits.context) + f"{ops.dtype}{ops.quantization}".encode()
+    digest = xxhash.xxh3_128(identity) if args.kv_store else None
     model = _load_model(args, folder, config, ops, limits, digest)
     blocks = count_blocks(args, model, layout, limits, free_before)
     logger.info(
         "Loaded on %s (%s back end, %s%s); the KV pool holds %d tokens",
-        *(ops.device, ops.name, str(ops.dtype).removeprefix("torch."), ", exact" * ops.exact),
+        *(ops.device, ops.name, args.quantization or str(ops.dtype).removeprefix("torch."), ", exact" * ops.exact),
         blocks * limits.block_size,
     )
     return Runner(model, PagedKV(ops, layout, blocks), limits, digest.digest() if digest else b"")

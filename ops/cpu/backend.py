@@ -39,6 +39,8 @@ class CpuOps(Ops):
     exact = True
     device = torch.device("cpu")
     activation_dtype = torch.float32
+    _pack = Kind.PACK
+    _embed = Kind.EMBED
 
     def __init__(self, dtype: torch.dtype, threads: int | None = None, isa: str | None = None) -> None:
         if dtype not in DTYPES:
@@ -64,7 +66,7 @@ class CpuOps(Ops):
         if not 0 <= first_row <= matrix.outputs - len(rows):
             raise ValueError(f"{len(rows)} rows from row {first_row} don't fit a matrix of {matrix.outputs}")
         source = _checked(rows.contiguous(), len(rows), matrix.inputs, dtype=self.dtype)
-        self._call(Kind.PACK, len(rows), source, first_row, *_matrix(matrix))
+        self._call(self._pack, len(rows), source, first_row, *_matrix(matrix))
 
     def adapter_outputs(self, outputs: int) -> int:
         return -(-outputs // LANES) * LANES
@@ -99,7 +101,7 @@ class CpuOps(Ops):
     def embed(self, batch: Batch, table: Matrix, out: Tensor, scale: float = 1) -> None:
         rows = len(batch.tokens)
         self._call(
-            Kind.EMBED,
+            self._embed,
             rows,
             batch.tokens,
             batch.drawn,
@@ -126,7 +128,7 @@ class CpuOps(Ops):
         rows = len(x)
         bias = None if matrix.bias is None else _checked(matrix.bias, matrix.outputs)
         _checked(x, rows, matrix.inputs)
-        self._call(Kind.LINEAR, rows, x, *_matrix(matrix), bias, _checked(out, rows, matrix.outputs))
+        self._linear(x, *_matrix(matrix), bias, _checked(out, rows, matrix.outputs))
 
     def rope_write_kv(self, batch: Batch, qkv: Tensor, rope: Tensor, kv: KVCache, layer: int) -> None:
         rows, width = len(batch.positions), (_query_heads(qkv, kv) + 2 * kv.layout.kv_heads) * kv.layout.head_size
@@ -209,6 +211,9 @@ class CpuOps(Ops):
 
     def scatter_kv(self, kv: KVCache, blocks: Sequence[int], chunk: Tensor) -> None:
         self._copy_kv(kv, blocks, chunk, to_chunk=False)
+
+    def _linear(self, x: Tensor, *fields: Field) -> None:
+        self._call(Kind.LINEAR, len(x), x, *fields)
 
     def _copy_kv(self, kv: KVCache, blocks: Sequence[int], chunk: Tensor, to_chunk: bool) -> None:
         if outside := [block for block in blocks if block >= kv.blocks or (to_chunk and block < 0)]:

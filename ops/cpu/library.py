@@ -24,7 +24,7 @@ _SIGNATURES = {
     "asyncllm_attention_scratch": (c_int64, [c_int64] * 5),
     "asyncllm_start_threads": (c_void_p, [c_int64]),
     "asyncllm_join_threads": (None, [c_void_p]),
-    "asyncllm_run": (None, [c_int64, c_void_p, c_char_p, *[c_int64] * 4]),
+    "asyncllm_run": (None, [c_int64, c_void_p, c_char_p, *[c_int64] * 4, c_void_p]),
 }
 
 # A tensor stands for its address, and None for a null one.
@@ -48,6 +48,9 @@ class Kind(IntEnum):
     HEAD_NORM = 13
     SOFT_CAP = 14
     LORA_LOOKUP = 15
+    PACK_INT8 = 16
+    EMBED_INT8 = 17
+    LINEAR_INT8 = 18
 
 
 class Counts(NamedTuple):
@@ -62,6 +65,7 @@ class Calls:
     def __init__(self) -> None:
         self.fields: list[Sequence[Field]] = []
         self.encoded = b""
+        self.seconds: ctypes.Array[ctypes.c_double] | None = None  # if set, a run adds each op's time to it
 
     def add(self, kind: Kind, dtype: torch.dtype, over_logit_rows: bool, *arguments: Field) -> None:
         fields = (kind, DTYPES.index(dtype), over_logit_rows, *arguments)
@@ -96,11 +100,13 @@ class Kernels:
 
     def run(self, calls: Calls, counts: Counts) -> None:
         with self._lock:
-            self._library.asyncllm_run(self._isa_index, self._pool, calls.encoded, len(calls.fields), *counts)
+            self._library.asyncllm_run(
+                self._isa_index, self._pool, calls.encoded, len(calls.fields), *counts, calls.seconds
+            )
 
     def run_beside(self, calls: Calls, counts: Counts) -> None:
         """On the calling thread alone, whatever the pool is doing."""
-        self._library.asyncllm_run(self._isa_index, None, calls.encoded, len(calls.fields), *counts)
+        self._library.asyncllm_run(self._isa_index, None, calls.encoded, len(calls.fields), *counts, calls.seconds)
 
     def close(self) -> None:
         with self._lock:

@@ -1,5 +1,7 @@
 """A model step as a list of native calls."""
 
+import ctypes
+from collections import defaultdict
 from collections.abc import Sequence
 
 import torch
@@ -30,6 +32,20 @@ class Recording:
         counts = Counts(batch.tokens.shape[0], len(spans), batch.logit_rows.shape[0])
         self._kernels.run(self.calls, counts)
 
+    def kernel_seconds(self) -> dict[str, float]:
+        seconds, self.calls.seconds = self.calls.seconds, (ctypes.c_double * len(self.calls.fields))()
+        totals: dict[str, float] = defaultdict(float)
+        for fields, spent in zip(self.calls.fields, seconds or (), strict=False):
+            totals[_name(fields)] += spent
+        return dict(totals)
+
     def close(self) -> None:
         self.calls = Calls()
         self.pin.release()
+
+
+def _name(fields: Sequence[Field]) -> str:
+    """Products are told apart by their matrices' shapes."""
+    kind = fields[0]
+    assert isinstance(kind, Kind)
+    return kind.name.lower() + (f" {fields[6]} to {fields[5]}" if kind in (Kind.LINEAR, Kind.LINEAR_INT8) else "")

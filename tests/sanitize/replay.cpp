@@ -96,7 +96,8 @@ private:
 
     void run() {
         const auto run_on = [this](const Call* call, ThreadPool* pool) {
-            asyncllm_run(isa_, pool, call->ops.data(), call->ops.size(), call->rows, call->sequences, call->logit_rows);
+            asyncllm_run(isa_, pool, call->ops.data(), call->ops.size(), call->rows, call->sequences, call->logit_rows,
+                         nullptr);
         };
         std::vector<std::thread> beside;
         for (const Call& call : calls_)

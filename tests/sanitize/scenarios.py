@@ -13,13 +13,14 @@ from asyncllm.models.decoder import Decoder
 from asyncllm.models.loader import Loader
 from asyncllm.ops.batch import StepLimits
 from asyncllm.ops.cpu.backend import CpuOps
+from asyncllm.ops.cpu.int8 import Int8Ops
 from asyncllm.ops.cpu.library import Calls, Counts, Kind
 from asyncllm.ops.interface import SILU, KVLayout
 from asyncllm.ops.pool import DevicePool
 from asyncllm.sampling_params import SamplingParams
 from tests.checkpoints import write_tiny_llama
 from tests.ops import contract
-from tests.ops.steps import unaligned
+from tests.ops.steps import Model, unaligned
 
 # No size is a multiple of a vector, so every loop ends on a ragged edge.
 AWKWARD = {
@@ -51,6 +52,10 @@ class DumpedOps(CpuOps):
 
     def fill_matrix(self, matrix, first_row, rows):
         super().fill_matrix(matrix, first_row, unaligned(rows))
+
+
+class DumpedInt8Ops(DumpedOps, Int8Ops):
+    pass
 
 
 class Steps:
@@ -111,6 +116,8 @@ def model_steps(kernels, folder, dtype, bypass):
     contract.mixed_attention(ops, window=21, padding=2, heads=2, head_size=32, block_size=32)
     contract.mixed_attention(ops, cap=2, heads=2, head_size=34, rotated=18)
     contract.family_ops(ops, width=39, head_size=34)
+    int8_steps = [[(0, 0, 29, 7), (1, 0, 2, 2)], [(0, 29, 30, 1)], [(1, 2, 3, 1), (0, 30, 31, 1)]]
+    Model(DumpedInt8Ops(kernels, dtype, bypass), [31, 3], hidden=39, mlp=75, vocab=171, head_size=34).run(int8_steps)
     assert kernels.kinds == set(Kind), f"never run: {set(Kind) - kernels.kinds}"
 
 

@@ -4,6 +4,7 @@
 #include <cpuid.h>
 #endif
 
+#include <chrono>
 #include <exception>
 #include <vector>
 
@@ -11,7 +12,7 @@
 
 namespace asyncllm {
 
-extern const Kernels avx2_kernels, portable_kernels;
+extern const Kernels avx512_kernels, avx2_kernels, neon_kernels, portable_kernels;
 
 namespace {
 
@@ -29,8 +30,18 @@ bool has_avx2() {
 }
 #endif
 
+#ifdef ASYNCLLM_HAS_AVX512
+bool has_avx512() { return has_avx2() && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw"); }
+#endif
+
 // Best first.
 const Isa kIsas[] = {
+#ifdef ASYNCLLM_HAS_AVX512
+    {"avx512", &avx512_kernels, has_avx512},
+#endif
+#ifdef ASYNCLLM_HAS_NEON
+    {"neon", &neon_kernels, [] { return true; }},
+#endif
 #ifdef ASYNCLLM_HAS_AVX2
     {"avx2", &avx2_kernels, has_avx2},
 #endif
@@ -73,11 +84,14 @@ ThreadPool* asyncllm_start_threads(int64_t threads) {
 void asyncllm_join_threads(ThreadPool* pool) { delete pool; }
 
 void asyncllm_run(int64_t isa, ThreadPool* pool, const Op* ops, int64_t count, int64_t rows, int64_t sequences,
-                  int64_t logit_rows) {
+                  int64_t logit_rows, double* seconds) {
+    using Clock = std::chrono::steady_clock;
     const Kernels& kernels = *supported_isa(isa)->kernels;
     for (const Op* op = ops; op != ops + count; ++op) {
         const Step step{pool, op->over_logit_rows ? logit_rows : rows, sequences};
+        const auto began = seconds ? Clock::now() : Clock::time_point();
         if (step.rows > 0) kernels.run(*op, step);
+        if (seconds) seconds[op - ops] += std::chrono::duration<double>(Clock::now() - began).count();
     }
 }
 

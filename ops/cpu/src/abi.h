@@ -9,7 +9,7 @@ class ThreadPool;
 
 enum class Dtype : int64_t { float32, bfloat16, float16 };
 
-// Panels of 16 outputs, each [inputs][16]. The last is padded.
+// Panels of 16 outputs, each [inputs][16], or as int8.h describes. The last is padded.
 struct Matrix {
     void* panels;
     int64_t outputs, inputs;
@@ -57,6 +57,12 @@ struct Linear {
     Matrix matrix;
     const float* bias;  // may be null
     float* out;
+};
+
+struct LinearInt8 {
+    Linear linear;
+    int16_t* integers;  // scratch: [rows][inputs, in whole groups]
+    float* scales;      // scratch: [rows]
 };
 
 struct RopeWriteKv {
@@ -180,6 +186,9 @@ enum class Kind : int64_t {
     head_norm,
     soft_cap,
     lora_lookup,
+    pack_int8,
+    embed_int8,
+    linear_int8,
 };
 
 struct Op {
@@ -191,6 +200,7 @@ struct Op {
         Embed embed;
         AddNorm add_norm;
         Linear linear;
+        LinearInt8 linear_int8;
         RopeWriteKv rope_write_kv;
         Attention attention;
         Activate activate;
@@ -229,9 +239,9 @@ int64_t asyncllm_attention_scratch(int64_t isa, int64_t queries, int64_t context
 // Null if the threads can't be started. The caller of asyncllm_run counts as one of them.
 ThreadPool* asyncllm_start_threads(int64_t threads);
 void asyncllm_join_threads(ThreadPool* pool);
-// A pool serves one call at a time.
+// A pool serves one call at a time. Unless `seconds` is null, each op's time is added to its entry.
 void asyncllm_run(int64_t isa, ThreadPool* pool, const Op* ops, int64_t count, int64_t rows, int64_t sequences,
-                  int64_t logit_rows);
+                  int64_t logit_rows, double* seconds);
 }
 #pragma GCC visibility pop
 

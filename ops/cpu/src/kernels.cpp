@@ -1,5 +1,6 @@
 // Compiled once for each instruction set, into a namespace of that name.
 #include "attention.h"
+#include "int8.h"
 #include "lora.h"
 #include "matrix.h"
 #include "rowwise.h"
@@ -27,6 +28,9 @@ void run_as(const Op& op, const Step& step) {
         case Kind::copy_kv: return copy_kv<T>(op.copy_kv, step);
         case Kind::head_norm: return head_norm(op.head_norm, step);
         case Kind::soft_cap: return soft_cap(op.soft_cap, step);
+        case Kind::pack_int8: return pack_int8<T>(op.pack, step);
+        case Kind::embed_int8: return embed_int8(op.embed, step);
+        case Kind::linear_int8: return linear_int8(op.linear_int8, step);
     }
 }
 

@@ -1,4 +1,4 @@
-// The 16-bit floats, and their conversions one value at a time. Narrowing rounds to the nearest, ties to even.
+// What is done one value at a time, on every instruction set. Narrowing to 16 bits rounds to the nearest, ties to even.
 #pragma once
 
 #include <cmath>
@@ -57,6 +57,20 @@ ALWAYS_INLINE void narrow(float value, Float16& to) {
     else
         rest = (bits - (112u << 23) + 0xFFF + (bits >> 13 & 1)) >> 13;
     to.bits = (bit_cast<uint32_t>(value) >> 16 & 0x8000) | rest;
+}
+
+ALWAYS_INLINE int32_t pair_bits(const int16_t* pair) {
+    int32_t bits;
+    std::memcpy(&bits, pair, sizeof bits);
+    return bits;
+}
+
+template <int Size>
+void transpose_by_element(const char* from, int64_t from_stride, char* to, int64_t to_stride, int64_t rows,
+                          int64_t columns) {
+    for (int64_t row = 0; row < rows; ++row)
+        for (int64_t column = 0; column < columns; ++column)
+            std::memcpy(to + column * to_stride + row * Size, from + row * from_stride + column * Size, Size);
 }
 
 }  // namespace asyncllm::ASYNCLLM_ISA

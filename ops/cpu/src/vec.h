@@ -22,6 +22,12 @@ ALWAYS_INLINE void prefetch(const void* base, int64_t bytes) {
     asm volatile("");  // or GCC finds that a lambda which only prefetches has no effect, and drops it
 }
 
+ALWAYS_INLINE void store(Bfloat16* to, Vec v) {
+    float lanes[kLanes];
+    store(lanes, v);
+    for (int i = 0; i < kLanes; ++i) narrow(lanes[i], to[i]);
+}
+
 template <class T>
 NEVER_INLINE void widen_tail(const T* from, int64_t count, float filler, float* lanes) {
     for (int64_t i = 0; i < kLanes; ++i) lanes[i] = i < count ? widen(from[i]) : filler;
@@ -101,9 +107,7 @@ template <int Size>
 ALWAYS_INLINE void transpose(const char* from, int64_t from_stride, char* to, int64_t to_stride, int64_t rows,
                              int64_t columns) {
     if (rows == kLanes && columns == kLanes) return transpose<Size>(from, from_stride, to, to_stride);
-    for (int64_t row = 0; row < rows; ++row)
-        for (int64_t column = 0; column < columns; ++column)
-            std::memcpy(to + column * to_stride + row * Size, from + row * from_stride + column * Size, Size);
+    transpose_by_element<Size>(from, from_stride, to, to_stride, rows, columns);
 }
 
 }  // namespace asyncllm::ASYNCLLM_ISA

@@ -1,9 +1,7 @@
 // Sixteen floats in two AVX2 registers. vec_portable.h says what each function does.
 #pragma once
 
-#include <immintrin.h>
-
-#include "numbers.h"
+#include "transpose_avx2.h"
 
 namespace asyncllm::ASYNCLLM_ISA {
 
@@ -12,10 +10,6 @@ constexpr int kTileRows = 6, kTilePanels = 4;
 struct Vec {
     __m256 low, high;
 };
-
-ALWAYS_INLINE __m128i load_128(const void* from) { return _mm_loadu_si128(static_cast<const __m128i_u*>(from)); }
-
-ALWAYS_INLINE void store_256(void* to, __m256i v) { _mm256_storeu_si256(static_cast<__m256i_u*>(to), v); }
 
 ALWAYS_INLINE Vec broadcast(float value) { return {_mm256_set1_ps(value), _mm256_set1_ps(value)}; }
 
@@ -42,12 +36,6 @@ ALWAYS_INLINE void store(float* to, Vec v) {
 ALWAYS_INLINE void store(Float16* to, Vec v) {
     constexpr int kNearest = _MM_FROUND_TO_NEAREST_INT;
     store_256(to, _mm256_set_m128i(_mm256_cvtps_ph(v.high, kNearest), _mm256_cvtps_ph(v.low, kNearest)));
-}
-
-ALWAYS_INLINE void store(Bfloat16* to, Vec v) {
-    float lanes[kLanes];
-    store(lanes, v);
-    for (int i = 0; i < kLanes; ++i) narrow(lanes[i], to[i]);
 }
 
 // 2^31 overflows to the "indefinite" integer, whose bits are the unsigned 2^31.
@@ -81,28 +69,27 @@ ALWAYS_INLINE float fold(Vec v, Combine combine) {
     return _mm256_cvtss_f32(v.low);
 }
 
-// Each half of a register holds a row of its own small square, and rounds of interleaving transpose both squares.
-template <int Size>
-ALWAYS_INLINE void transpose(const char* from, int64_t from_stride, char* to, int64_t to_stride) {
-    constexpr int kSide = 16 / Size;
-    for (int row = 0; row < kLanes; row += 2 * kSide) {
-        for (int column = 0; column < kLanes; column += kSide) {
-            __m256i rows[kSide], mixed[kSide];
-            UNROLLED for (int i = 0; i < kSide; ++i) {
-                const char* upper = from + (row + i) * from_stride + column * Size;
-                rows[i] = _mm256_set_m128i(load_128(upper + kSide * from_stride), load_128(upper));
-            }
-            UNROLLED for (int round = 0; round < (Size == 2 ? 3 : 2); ++round) {
-                UNROLLED for (int i = 0; i < kSide / 2; ++i) {
-                    const __m256i a = rows[i], b = rows[i + kSide / 2];
-                    mixed[2 * i] = Size == 2 ? _mm256_unpacklo_epi16(a, b) : _mm256_unpacklo_epi32(a, b);
-                    mixed[2 * i + 1] = Size == 2 ? _mm256_unpackhi_epi16(a, b) : _mm256_unpackhi_epi32(a, b);
-                }
-                UNROLLED for (int i = 0; i < kSide; ++i) rows[i] = mixed[i];
-            }
-            UNROLLED for (int i = 0; i < kSide; ++i) store_256(to + (column + i) * to_stride + row * Size, rows[i]);
-        }
-    }
+// Not __m256i, whose lanes are 64 bits wide: GCC would copy each sum at every step.
+struct Ints {
+    __v8si low, high;
+};
+
+struct Pairs {
+    __m256i low, high;
+};
+
+ALWAYS_INLINE Pairs load_pairs(const int8_t* from) {
+    return {_mm256_cvtepi8_epi16(load_128(from)), _mm256_cvtepi8_epi16(load_128(from + 16))};
+}
+
+ALWAYS_INLINE Ints add_products(Ints sums, Pairs weights, const int16_t* pair) {
+    const __m256i x = _mm256_set1_epi32(pair_bits(pair));
+    return {sums.low + __v8si(_mm256_madd_epi16(weights.low, x)),
+            sums.high + __v8si(_mm256_madd_epi16(weights.high, x))};
+}
+
+ALWAYS_INLINE Vec to_floats(Ints v) {
+    return {_mm256_cvtepi32_ps(__m256i(v.low)), _mm256_cvtepi32_ps(__m256i(v.high))};
 }
 
 }  // namespace asyncllm::ASYNCLLM_ISA

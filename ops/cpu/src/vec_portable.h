@@ -82,9 +82,31 @@ float fold(Vec v, Combine combine) {
 // 16 by 16 elements of `Size` bytes, at any alignment. Strides are in bytes.
 template <int Size>
 void transpose(const char* from, int64_t from_stride, char* to, int64_t to_stride) {
-    for (int row = 0; row < kLanes; ++row)
-        for (int column = 0; column < kLanes; ++column)
-            std::memcpy(to + column * to_stride + row * Size, from + row * from_stride + column * Size, Size);
+    transpose_by_element<Size>(from, from_stride, to, to_stride, kLanes, kLanes);
+}
+
+struct Ints {
+    int32_t lanes[kLanes];
+};
+
+struct Pairs {
+    int8_t lanes[kLanes][2];
+};
+
+inline Pairs load_pairs(const int8_t* from) {
+    Pairs pairs;
+    std::memcpy(&pairs, from, sizeof pairs);
+    return pairs;
+}
+
+// Adds to each lane the dot product of its two weights with `pair`.
+inline Ints add_products(Ints sums, Pairs weights, const int16_t* pair) {
+    for (int i = 0; i < kLanes; ++i) sums.lanes[i] += weights.lanes[i][0] * pair[0] + weights.lanes[i][1] * pair[1];
+    return sums;
+}
+
+inline Vec to_floats(Ints v) {
+    return by_lane([&](int i) { return float(v.lanes[i]); });
 }
 
 }  // namespace asyncllm::ASYNCLLM_ISA

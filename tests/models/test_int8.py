@@ -1,0 +1,58 @@
+import math
+import pydoc_data.topics
+
+import pytest
+
+from asyncllm import AsyncLLM, StartupError
+from asyncllm.models.folder import find_folder
+from asyncllm.text.tokenizer import Tokenizer
+from tests.engine.helpers import SEEDED, bits, random_prompt, run, run_all
+from tests.oracle import load_transformers, mean_error, run_together
+
+INT8 = {"device": "cpu", "quantization": "int8"}
+
+
+def test_the_real_model_stays_close_to_transformers(real_model):
+    folder = find_folder(real_model)
+    prompt = Tokenizer.load(folder, None).encode(pydoc_data.topics.topics["assignment"])[:400]
+    outputs = [run_together(real_model, [prompt], args, prompt_logprobs=0, max_tokens=1)[0] for args in (INT8, {})]
+    quantized, plain = (
+        math.fsum(scores[token].logprob for token, scores in zip(prompt[1:], output.prompt_logprobs[1:], strict=True))
+        for output in outputs
+    )
+    assert 0 < abs(math.exp((plain - quantized) / len(prompt)) - 1) < 0.01
+    assert mean_error(load_transformers(folder), outputs[0]) < 0.06
+
+
+async def test_same_bits_alone_batched_and_chunked(tiny_model):
+    prompts = [random_prompt(length, seed=length) for length in (100, 1, 17, 64)]
+    async with AsyncLLM(tiny_model, enable_prefix_caching=False, **INT8) as llm:
+        assert llm.exact
+        alone = [bits(await run(llm, prompt, SEEDED)) for prompt in prompts]
+    async with AsyncLLM(tiny_model, max_num_batched_tokens=29, **INT8) as llm:
+        assert [bits(result) for result in await run_all(llm, prompts, SEEDED)] == alone
+
+
+async def test_its_stored_chunks_are_its_own(tiny_model, tmp_path):
+    results = []
+    for args in ({}, INT8, INT8, {}):
+        async with AsyncLLM(tiny_model, kv_store=tmp_path.as_uri(), kv_chunk_size=32, **args) as llm:
+            results.append(await run(llm, random_prompt(70), SEEDED))
+    assert [result.num_cached_tokens for result in results] == [0, 0, 64, 64]
+    assert bits(results[0]) == bits(results[3]) != bits(results[1]) == bits(results[2])
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        ({"quantization": "awq"}, "quantization must be int8, or left out, not 'awq'"),
+        ({"backend": "reference"}, "int8 runs only on the native CPU kernels"),
+        (
+            {"kv_store": "lm://127.0.0.1:1", "kv_share_with_vllm": True, "kv_hash_algorithm": "sha256_cbor"},
+            "can't share KV with vLLM under --quantization",
+        ),
+    ],
+)
+def test_refusals(tiny_model, args, message):
+    with pytest.raises(StartupError, match=message):
+        AsyncLLM(tiny_model, **INT8 | args)
