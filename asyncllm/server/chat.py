@@ -1,19 +1,36 @@
 """POST /v1/chat/completions."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import anyio.to_thread
 
 from asyncllm.async_llm import AsyncLLM
+from asyncllm.errors import VLLMValidationError
 from asyncllm.inputs import TokensPrompt
 from asyncllm.outputs import CompletionOutput, RequestOutput
-from asyncllm.sampling_params import invalid
+from asyncllm.sampling_params import MAX_LOGIT_BIAS, SamplingParams, invalid
 from asyncllm.server.answer import Answer, Json
 from asyncllm.server.logprobs import chat_logprobs, prompt_logprobs
 from asyncllm.server.protocol import ChatRequest
+from asyncllm.server.structured import read_constraint
+from asyncllm.text.chat_template import read_texts
+from asyncllm.text.detokenizer import ParamsWithMarkers
 from asyncllm.text.tokenizer import Tokenizer
+from asyncllm.tools.dialect import Dialect
+from asyncllm.tools.formats import PLAIN, CallFormat
+from asyncllm.tools.grammar import constrain
+from asyncllm.tools.history import for_template
+from asyncllm.tools.offer import Offer, read_offer
+from asyncllm.tools.parser import AnswerParser, CallDelta, Delta, Expected
 
 # Names that steer the rendering itself. With `chat_template`, a client could run a program of its own here.
 _NOT_VARIABLES = {"chat_template", "conversation", "messages", "return_dict", "self", "tokenize", "tools"}
+_FEW_MESSAGES = 64
+_PROMPT_END = 16  # tokens: enough for a thought's opener and its newlines, even byte by byte
+
+_Result = TypeVar("_Result")
 
 
 class Chats:
@@ -22,33 +39,79 @@ class Chats:
     def __init__(
         self, llm: AsyncLLM, *, tool_call_parser: str | None = None, reasoning_parser: str | None = None
     ) -> None:
-        for flag, name, known in (
-            ("--tool-call-parser", tool_call_parser, ("hermes", "llama3_json", "mistral")),
-            ("--reasoning-parser", reasoning_parser, ("deepseek_r1", "qwen3")),
-        ):
-            if name is not None and name not in known:
-                raise ValueError(f"{flag} must be one of {', '.join(known)}, got {name!r}")
         self._llm = llm
+        self._tokenizer = llm.get_tokenizer()
+        self._dialect = Dialect(self._tokenizer, tool_call_parser, reasoning_parser)
 
     async def render(self, body: ChatRequest) -> list[int]:
         """The prompt's token ids."""
-        return await self._llm.render_chat(body.messages, **template_options(body))
+        return (await self._read(body))[1]
 
     async def answer(self, body: ChatRequest, model_name: str) -> Answer:
-        llm = self._llm
-        return ChatAnswer(body, model_name, llm.get_tokenizer(), llm.generation_defaults, await self.render(body))
+        if body.echo:
+            raise invalid("echo", "false: only /v1/completions echoes", True)
+        if body.top_logprobs and not body.logprobs:
+            raise invalid("logprobs", "true when top_logprobs is set", False)
+        offer, token_ids = await self._read(body)
 
+        def plan() -> Answer:
+            expected = self._expected(body, offer, token_ids)
+            params = self._params(body, offer, expected)
+            return ChatAnswer(body, model_name, self._tokenizer, token_ids, params, expected, offer)
 
-def template_options(request: ChatRequest) -> Json:
-    if reserved := request.chat_template_kwargs.keys() & _NOT_VARIABLES:
-        raise invalid("chat_template_kwargs", "variables of the template only", min(reserved))
-    prompts = request.add_generation_prompt
-    return {
-        "add_generation_prompt": not request.continue_final_message if prompts is None else prompts,
-        "continue_final_message": request.continue_final_message,
-        "add_special_tokens": request.add_special_tokens,
-        "documents": request.documents,
-    } | request.chat_template_kwargs
+        return await _run(body, plan)
+
+    async def _read(self, body: ChatRequest) -> tuple[Offer, list[int]]:
+        def read() -> tuple[Offer, list[Json]]:
+            offer = read_offer(body.tools, body.tool_choice, body.parallel_tool_calls)
+            return offer, for_template(body.messages, self._dialect)
+
+        offer, messages = await _run(body, read)
+        return offer, await self._llm.render_chat(messages, **_template_options(body))
+
+    def _expected(self, body: ChatRequest, offer: Offer, token_ids: list[int]) -> Expected:
+        thoughts = self._dialect.thoughts
+        thinking = False
+        if thoughts:
+            if body.continue_final_message:
+                begun = "".join(read_texts(body.messages[-1].get("content")))
+                thinking = begun.rfind(thoughts.opener) > begun.rfind(thoughts.closer)
+            end = self._tokenizer.decode(token_ids[-_PROMPT_END:]).rstrip()
+            thinking = thinking or end.endswith(thoughts.opener)
+            thoughts = None if end.endswith(thoughts.closer) else thoughts
+        return Expected(self._call_format(offer), offer.tools.keys(), offer.parallel, thoughts, thinking)
+
+    def _call_format(self, offer: Offer) -> CallFormat | None:
+        if offer.mode == "none":
+            return None
+        support = self._dialect.tools
+        if offer.forced:
+            return support.calls or PLAIN
+        if not support.shows_tools:
+            problem = "this model's chat template ignores tools. Serve it with a --chat-template that shows them"
+        elif not support.calls:
+            problem = "this model's format for calls is not known. Serve it with a --tool-call-parser"
+        else:
+            return support.calls
+        message = f"tool_choice is auto, but {problem}, or set tool_choice to required, none or a function"
+        raise VLLMValidationError(message, parameter="tool_choice")
+
+    def _params(self, body: ChatRequest, offer: Offer, expected: Expected) -> SamplingParams:
+        dialect = self._dialect
+        asked = read_constraint(body.response_format, body.structured_outputs)
+        or_calls = (body.response_format or {}).get("type", "text") != "text"
+        params = body.sampling_params(
+            self._llm.generation_defaults,
+            max_tokens=body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens,
+            logprobs=body.top_logprobs if body.logprobs else None,
+            structured_outputs=constrain(dialect, expected, offer, asked, or_calls=or_calls),
+        )
+        if body.tools and offer.mode == "none" and (unwanted := dialect.tools.calls):
+            # The prompt still shows the tools, so that it stays cached.
+            openers = dict.fromkeys(dialect.tokens([unwanted.opener]), -MAX_LOGIT_BIAS)
+            params.logit_bias = openers | (params.logit_bias or {}) or None
+        markers = dialect.tokens(expected.markers)
+        return ParamsWithMarkers(**vars(params), markers=markers) if markers else params
 
 
 class ChatAnswer(Answer):
@@ -57,33 +120,81 @@ class ChatAnswer(Answer):
     chunk_object = "chat.completion.chunk"
 
     def __init__(
-        self, request: ChatRequest, model: str, tokenizer: Tokenizer, defaults: Mapping[str, Any], token_ids: list[int]
+        self,
+        request: ChatRequest,
+        model: str,
+        tokenizer: Tokenizer,
+        token_ids: list[int],
+        params: SamplingParams,
+        expected: Expected,
+        offer: Offer,
     ) -> None:
-        if request.echo:
-            raise invalid("echo", "false: only /v1/completions echoes", True)
-        if request.top_logprobs and not request.logprobs:
-            raise invalid("logprobs", "true when top_logprobs is set", False)
         self._tokenizer = tokenizer
+        self._calls = expected.calls
+        self._parsers: defaultdict[int, AnswerParser] = defaultdict(lambda: AnswerParser(expected))
+        self._shows_reasoning = request.include_reasoning
+        self._reason_after_calls = "stop" if offer.mode == "named" else "tool_calls"
         self._about_prompt: Json = {"prompt_token_ids": token_ids} if request.return_token_ids else {}
         prompt = TokensPrompt(prompt_token_ids=token_ids)
         if request.cache_salt is not None:
             prompt["cache_salt"] = request.cache_salt
-        params = request.sampling_params(
-            defaults,
-            max_tokens=request.max_tokens if request.max_completion_tokens is None else request.max_completion_tokens,
-            logprobs=request.top_logprobs if request.logprobs else None,
-        )
         super().__init__(request, model, [prompt], params)
 
     def message(self, choices: list[Json], *, with_usage: bool) -> Json:
         about_prompt, self._about_prompt = self._about_prompt, {}  # only the first chunk carries it
         return super().message(choices, with_usage=with_usage) | about_prompt
 
-    def _content(self, index: int, output: RequestOutput, part: CompletionOutput, first: bool) -> Json:
-        said = {"role": "assistant", "content": part.text} if first else {"content": part.text}
+    def _content(self, index: int, output: RequestOutput, part: CompletionOutput, first: bool) -> Json | None:
+        parser, last = self._parsers[index], part.finished()
+        said = self._said(parser.feed(part.text, last=last))
+        if not (said or first or last or part.logprobs or self.request.return_token_ids):
+            return None
+        # Beside calls, no content is null. A stream can't know that until it ends.
+        if not self._calls or (last and not parser.has_calls):
+            said.setdefault("content", "")
+        if first:
+            said = {"role": "assistant", "content": None} | said
         content: Json = {"delta" if self.request.stream else "message": said, "logprobs": None}
+        if part.finish_reason == "stop" and parser.has_calls and parser.calls_are_whole:
+            content["finish_reason"] = self._reason_after_calls
         if (top := self.params.logprobs) is not None:
             content["logprobs"] = chat_logprobs(self._tokenizer, part.token_ids, part.logprobs or (), top)
         if output.prompt_logprobs and part.index == 0:
             self._about_prompt["prompt_logprobs"] = prompt_logprobs(output.prompt_logprobs)
         return content
+
+    def _said(self, delta: Delta) -> Json:
+        said: Json = {"content": delta.content} if delta.content else {}
+        if delta.reasoning and self._shows_reasoning:
+            said["reasoning"] = delta.reasoning
+        if delta.calls:
+            said["tool_calls"] = [self._call(call) for call in delta.calls]
+        return said
+
+    def _call(self, delta: CallDelta) -> Json:
+        call: Json = {"index": delta.number} if self.request.stream else {}
+        if delta.name is None:
+            return call | {"function": {"arguments": delta.arguments}}
+        function = {"name": delta.name, "arguments": delta.arguments}
+        return call | {"id": (self._calls or PLAIN).new_id(), "type": "function", "function": function}
+
+
+async def _run(body: ChatRequest, work: Callable[[], _Result]) -> _Result:
+    """Off the loop if it may have much JSON to read. A plain chat is spared the trip."""
+    heavy = body.tools or body.response_format or body.structured_outputs or len(body.messages) > _FEW_MESSAGES
+    if heavy or any("tool_calls" in message or "tool_call_id" in message for message in body.messages):
+        return await anyio.to_thread.run_sync(work)
+    return work()
+
+
+def _template_options(request: ChatRequest) -> dict[str, Any]:
+    if reserved := request.chat_template_kwargs.keys() & _NOT_VARIABLES:
+        raise invalid("chat_template_kwargs", "variables of the template only", min(reserved))
+    prompts = request.add_generation_prompt
+    return {
+        "add_generation_prompt": not request.continue_final_message if prompts is None else prompts,
+        "continue_final_message": request.continue_final_message,
+        "add_special_tokens": request.add_special_tokens,
+        "documents": request.documents,
+        "tools": request.tools or None,
+    } | request.chat_template_kwargs

@@ -101,9 +101,13 @@ def _read_message(message: object) -> dict[str, Any]:
     """A copy of the message whose content is a list of its texts."""
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise invalid("messages", "dicts that each have a role", message)
-    content = message.get("content")
+    return {**message, "content": read_texts(message.get("content"))}
+
+
+def read_texts(content: object) -> list[str]:
+    """A message's content, which may be null, a string or a list of parts."""
     parts = [] if content is None else content if isinstance(content, list) else [content]
-    return {**message, "content": [_read_part(part) for part in parts]}
+    return [_read_part(part) for part in parts]
 
 
 def _read_part(part: object) -> str:

@@ -1,11 +1,19 @@
 """One answer's tokens to text, as they come."""
 
 import codecs
+from dataclasses import dataclass
 
 from asyncllm.sampling_params import SamplingParams
 from asyncllm.text.tokenizer import Tokenizer
 
 _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
+
+
+@dataclass(kw_only=True)
+class ParamsWithMarkers(SamplingParams):
+    """For text that a parser will read: `skip_special_tokens` spares the tokens that it looks for."""
+
+    markers: frozenset[int] = frozenset()
 
 
 class Detokenizer:
@@ -19,6 +27,8 @@ class Detokenizer:
         self.stop_reason: str | None = None
         self._token_bytes = tokenizer.token_bytes
         self._skipped = tokenizer.special_ids if params.skip_special_tokens else frozenset()
+        if isinstance(params, ParamsWithMarkers):
+            self._skipped -= params.markers
         self._stops = list(params.stop or ())
         self._shows_stop = params.include_stop_str_in_output
         self._tokens_before_stops = params.min_tokens
@@ -39,7 +49,7 @@ class Detokenizer:
             self.stop_reason, self._held = text[start:end], ""
             self._decode(b"", True)  # drops a part of a character that follows the stop string
             return text[: end if self._shows_stop else start]
-        cut = min(_partial_match(text, stop) for stop in self._stops)
+        cut = min(partial_match(text, stop) for stop in self._stops)
         self._held = text[cut:]
         return text[:cut]
 
@@ -54,7 +64,7 @@ class Detokenizer:
         return min(((start + len(stop), start) for start, stop in starts if start >= 0), default=None)
 
 
-def _partial_match(text: str, stop: str) -> int:
+def partial_match(text: str, stop: str) -> int:
     """Where the longest end of `text` that could still grow into `stop` starts."""
     start = text.find(stop[0], max(len(text) - len(stop) + 1, 0))
     while start >= 0 and not stop.startswith(text[start:]):

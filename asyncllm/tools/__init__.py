@@ -1,0 +1,1 @@
+"""Tool calls and reasoning in chats: the models' formats, their parser, and the grammars that enforce them."""

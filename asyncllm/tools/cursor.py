@@ -1,0 +1,75 @@
+"""Reads text that arrives in pieces.
+
+A step is a generator that yields only while the text so far cannot decide it, so where the pieces were cut never
+shows in a result. Nothing is read twice, but for the start of a marker.
+"""
+
+import re
+from collections.abc import Callable, Generator
+from typing import TypeVar
+
+from asyncllm.text.detokenizer import partial_match
+
+_Result = TypeVar("_Result")
+Step = Generator[None, None, _Result]
+Sink = Callable[[str], None]
+
+
+class Cursor:
+    """All that it moves past goes to `sink`."""
+
+    def __init__(self, sink: Sink) -> None:
+        self.sink = sink
+        self._text = ""
+        self._at = 0
+        self._ended = False
+
+    def add(self, text: str, *, last: bool) -> None:
+        self._text, self._at, self._ended = self._text[self._at :] + text, 0, last
+
+    def sees(self, literal: str) -> Step[bool]:
+        """Whether `literal` is next. An empty one never is."""
+        while not self._text.startswith(literal, self._at):
+            if self._ended or not literal.startswith(self._text[self._at : self._at + len(literal)]):
+                return False
+            yield
+        return bool(literal)
+
+    def take(self, literal: str) -> Step[bool]:
+        """Move past `literal`, if it is next."""
+        if found := (yield from self.sees(literal)):
+            self._move(self._at + len(literal))
+        return found
+
+    def take_any(self) -> Step[str]:
+        """Move past one character. Empty at the end."""
+        while self._at == len(self._text) and not self._ended:
+            yield
+        character = self._text[self._at : self._at + 1]
+        self._move(self._at + len(character))
+        return character
+
+    def span(self, characters: re.Pattern[str]) -> Step[None]:
+        """Move past a run, which may be empty, of a pattern like `[abc]+`."""
+        while True:
+            if run := characters.match(self._text, self._at):
+                self._move(run.end())
+            if self._at < len(self._text) or self._ended:
+                return
+            yield
+
+    def until(self, marker: str) -> Step[bool]:
+        """Move up to `marker`. Without one, or if it never comes, move to the end and return false."""
+        while not marker or (found := self._text.find(marker, self._at)) < 0:
+            if self._ended:
+                self._move(len(self._text))
+                return False
+            self._move(max(partial_match(self._text, marker), self._at) if marker else len(self._text))
+            yield
+        self._move(found)
+        return True
+
+    def _move(self, to: int) -> None:
+        if to > self._at:
+            self.sink(self._text[self._at : to])
+            self._at = to

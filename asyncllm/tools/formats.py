@@ -1,0 +1,58 @@
+"""How each family of models writes its tool calls and its thoughts."""
+
+import hashlib
+import re
+import secrets
+from dataclasses import dataclass, replace
+
+ARGS = "[ARGS]"
+CALL_ID = "[CALL_ID]"
+
+
+@dataclass(frozen=True)
+class CallFormat:
+    """A call is `opener`, a JSON object of its name and arguments, and `closer`."""
+
+    opener: str = ""
+    closer: str = ""
+    padding: str = ""  # inside the opener and the closer
+    separator: str = ""
+    arguments_key: str = "arguments"
+    bare: bool = False  # calls that start the answer need no opener
+    listed: bool = False  # one opener, then a JSON list of all the calls
+    name_first: bool = False  # `name[ARGS]{...}` in place of the object
+    inner_markers: tuple[str, ...] = ()
+    short_ids: bool = False  # the template refuses any id but one of nine letters and digits
+    one_a_message: bool = False  # the template refuses an earlier message with several calls
+
+    @property
+    def markers(self) -> list[str]:
+        return [marker for marker in (self.opener, self.closer, *self.inner_markers) if marker]
+
+    def new_id(self) -> str:
+        return self.accepted_id(f"call_{secrets.token_hex(12)}")
+
+    def accepted_id(self, given: str) -> str:
+        """The same id always gives the same one, so that results find their calls and the prompt stays cached."""
+        if not self.short_ids or re.fullmatch("[A-Za-z0-9]{9}", given):
+            return given
+        return hashlib.sha256(given.encode(errors="replace")).hexdigest()[:9]
+
+
+@dataclass(frozen=True)
+class ThoughtFormat:
+    opener: str
+    closer: str
+
+
+HERMES = CallFormat("<tool_call>", "</tool_call>", padding="\n", separator="\n")
+LLAMA = CallFormat("<|python_tag|>", separator="; ", arguments_key="parameters", bare=True, one_a_message=True)
+MISTRAL = CallFormat("[TOOL_CALLS]", separator=", ", listed=True, inner_markers=(ARGS, CALL_ID), short_ids=True)
+MISTRAL_ARGS = replace(MISTRAL, separator="", listed=False, name_first=True)
+PLAIN = CallFormat(separator=", ", bare=True, listed=True)  # for a model that has no format of its own
+
+THINK = ThoughtFormat("<think>", "</think>")
+
+# By vLLM's names.
+CALL_FORMATS = {"hermes": HERMES, "llama3_json": LLAMA, "mistral": MISTRAL}
+THOUGHT_FORMATS = {"deepseek_r1": THINK, "mistral": ThoughtFormat("[THINK]", "[/THINK]"), "qwen3": THINK}
