@@ -10,8 +10,13 @@ import anyio.to_thread
 from asyncllm.errors import VLLMValidationError
 from asyncllm.kvcache.identity import scoped_salt
 from asyncllm.lora.request import Adapter
-from asyncllm.sampling_params import SamplingParams, check_integer, check_token_ids, invalid
+from asyncllm.sampling_params import MAX_COUNT, SamplingParams, check_integer, check_token_ids, invalid
 from asyncllm.text.tokenizer import LONG_TEXT, Tokenizer, check_text
+
+MAX_PROMPT_COPIES = 2**24  # in tokens: each of a request's `n` answers keeps the prompt
+LONG_IDS = 2**14  # from this many on, checking them takes about a millisecond
+
+_ENCODE_OPTIONS = {"add_special_tokens", "truncation", "max_length"}
 
 
 class TextPrompt(TypedDict):
@@ -51,21 +56,22 @@ class InputChecker:
     max_model_len: int
     max_logprobs: int  # -1 for no limit
     eos_token_ids: Collection[int] = ()
+    kv_capacity: int = MAX_COUNT  # in tokens
 
     async def prompt(self, prompt: PromptType, tokenization_kwargs: Mapping[str, Any] | None = None) -> Prompt:
-        """Long text is tokenized off the loop. `tokenization_kwargs` are those of `Tokenizer.encode`."""
+        """A long one is checked and tokenized off the loop. `tokenization_kwargs` are those of `Tokenizer.encode`."""
         fields = _prompt_fields(prompt)
+        check = partial(self._check_prompt, fields, tokenization_kwargs or {})
+        return await anyio.to_thread.run_sync(check) if any(map(_is_long, fields.values())) else check()
+
+    def _check_prompt(self, fields: Mapping[str, Any], tokenization_kwargs: Mapping[str, Any]) -> Prompt:
         text, salt, ids = fields.get("prompt"), fields.get("cache_salt"), fields.get("prompt_token_ids")
         if salt is not None and not check_text("cache_salt", salt):
             raise invalid("cache_salt", "a string that is not empty", salt)
         if text is not None or ids is None:
             check_text("prompt", text)
         if ids is None:
-            options = _encode_options(tokenization_kwargs or {})
-            if len(fields["prompt"]) < LONG_TEXT:
-                ids = self.tokenizer.encode(fields["prompt"], **options)
-            else:
-                ids = await anyio.to_thread.run_sync(self._encode_long, fields["prompt"], options)
+            ids = self._encode(fields["prompt"], _encode_options(tokenization_kwargs))
         if isinstance(ids, Sized) and len(ids) >= self.max_model_len:
             raise self._too_long(f"{len(ids)} tokens")
         ids = check_token_ids("prompt", ids, self.vocab_size)
@@ -75,12 +81,15 @@ class InputChecker:
 
     async def chat(self, messages: Sequence[Mapping[str, Any]], **options: Any) -> list[int]:
         """A chat's token ids, rendered off the loop. `options` are those of `Tokenizer.apply_chat_template`."""
-        encode_options = _encode_options({"add_special_tokens": options.pop("add_special_tokens", None) or False})
+        given = {name: options.pop(name, None) for name in _ENCODE_OPTIONS}
+        encode_options = {"add_special_tokens": False} | _encode_options(given)
+        if encode_options.get("truncation") and "max_length" not in encode_options:
+            raise invalid("max_length", "given with truncation", None)
         render = partial(self.tokenizer.apply_chat_template, messages, tokenize=False, **options)
-        return await anyio.to_thread.run_sync(lambda: self._encode_long(render(), encode_options))
+        return await anyio.to_thread.run_sync(lambda: self._encode(render(), encode_options))
 
     def params(self, params: SamplingParams, prompt_length: int) -> SamplingParams:
-        """A copy whose `max_tokens` is set, and cut to what the context has room for."""
+        """A copy whose `max_tokens` is set, and cut to what the context and the KV pool have room for."""
         if not isinstance(params, SamplingParams):
             raise invalid("sampling_params", "a SamplingParams", params)
         params = params.clone()
@@ -96,8 +105,23 @@ class InputChecker:
         if params.min_tokens > room:
             rule = f"at most {room}: the prompt takes {prompt_length} of the context's {self.max_model_len} tokens"
             raise invalid("min_tokens", rule, params.min_tokens)
-        params.max_tokens = min(params.max_tokens or room, room)
+        params.max_tokens = min(params.max_tokens or room, room, self._room_in_pool(params, prompt_length))
         return params
+
+    def _room_in_pool(self, params: SamplingParams, prompt_length: int) -> int:
+        """An answer that is cut to this can always end."""
+        if params.n * prompt_length > MAX_PROMPT_COPIES:
+            rule = f"at most {MAX_PROMPT_COPIES // prompt_length} for {prompt_length} prompt tokens"
+            raise invalid("n", rule, params.n)
+        room = self.kv_capacity - prompt_length + 1  # the last token needs no KV
+        if room < max(params.min_tokens, 1):
+            name, extra = ("prompt", "") if room < 1 else ("min_tokens", f" and min_tokens is {params.min_tokens}")
+            raise VLLMValidationError(
+                f"prompt has {prompt_length} tokens{extra}, but the whole KV cache holds {self.kv_capacity}: "
+                "send fewer, or raise kv_cache_memory_bytes",
+                parameter=name,
+            )
+        return room
 
     def _check_drawable(self, params: SamplingParams) -> None:
         if params.min_tokens and params.allowed_token_ids:
@@ -105,9 +129,9 @@ class InputChecker:
             if banned.issuperset(params.allowed_token_ids):
                 raise invalid("min_tokens", "0 when all allowed_token_ids end the answer", params.min_tokens)
 
-    def _encode_long(self, text: str, options: dict[str, Any]) -> list[int]:
+    def _encode(self, text: str, options: dict[str, Any]) -> list[int]:
         # Tokenizing takes about a hundred times the text's memory, so text that can't fit is refused unread.
-        may_overflow = len(text) > 16 * self.max_model_len and not options.get("truncation")
+        may_overflow = len(text) > max(16 * self.max_model_len, LONG_TEXT) and not options.get("truncation")
         if may_overflow and len(text) > self.tokenizer.max_chars_per_token * self.max_model_len:
             raise self._too_long(f"{len(text)} characters")
         return self.tokenizer.encode(text, **options)
@@ -118,6 +142,10 @@ class InputChecker:
             "and the answer needs at least 1 of them",
             parameter="prompt",
         )
+
+
+def _is_long(field: object) -> bool:
+    return isinstance(field, Sized) and len(field) >= (LONG_TEXT if isinstance(field, str) else LONG_IDS)
 
 
 def _prompt_fields(prompt: object) -> Mapping[str, Any]:
@@ -135,7 +163,7 @@ def _prompt_fields(prompt: object) -> Mapping[str, Any]:
 
 def _encode_options(given: Mapping[str, Any]) -> dict[str, Any]:
     options = {name: value for name, value in given.items() if value is not None}
-    if unknown := options.keys() - {"add_special_tokens", "truncation", "max_length"}:
+    if unknown := options.keys() - _ENCODE_OPTIONS:
         raise invalid("tokenization_kwargs", "add_special_tokens, truncation or max_length", unknown)
     if not isinstance(options.get("add_special_tokens", False), bool):
         raise invalid("add_special_tokens", "True or False", options["add_special_tokens"])

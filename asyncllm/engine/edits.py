@@ -1,7 +1,7 @@
 """What requests ask to have changed in the logits before a token is drawn."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,22 +13,38 @@ from asyncllm.engine.plan import Draw
 
 Upload = Callable[[npt.NDArray[Any]], Tensor]
 
+# For each byte of a guide's mask, what to add to the logits of its eight tokens.
+_SHIFTS = np.where(np.arange(256)[:, None] >> np.arange(8) & 1, 0, -math.inf).astype(np.float32)
+_MASKED_AT_ONCE = 32  # rows; bounds the temporary tensors
+
 
 def edit_logits(logits: Tensor, draws: Mapping[int, Draw], upload: Upload) -> dict[int, str]:
-    """Apply biases, bans and penalties in vLLM's order. Returns, by row, why no token can be drawn there."""
+    """Apply guides, biases, bans and penalties. Returns, by row, why no token can be drawn there."""
     shifts: list[npt.NDArray[np.float64]] = []
     penalties: list[npt.NDArray[np.float64]] = []
+    masks: dict[int, npt.NDArray[np.int32]] = {}
+    failures: dict[int, str] = {}
     for row, draw in draws.items():
-        params, first = draw.params, row * logits.shape[1]
+        params, first, banned = draw.params, row * logits.shape[1], draw.banned
+        if draw.guide:
+            try:
+                masks[row] = draw.guide.allowed(draw.unguided)
+            except Exception as error:  # whatever it is, the other rows are sound
+                failures[row] = str(error)
+                continue
+            if banned and _allows_only(masks[row], banned):  # a text that can't go on ends, short of min_tokens or not
+                banned = ()
         if params.allowed_token_ids is not None:
             allowed = upload(np.array(params.allowed_token_ids, np.int64))
             kept = logits[row, allowed]
             logits[row].fill_(-math.inf)[allowed] = kept
-        if params.logit_bias or draw.banned:
-            shift = {**(params.logit_bias or {}), **dict.fromkeys(draw.banned, -math.inf)}
+        if params.logit_bias or banned:
+            shift = {**(params.logit_bias or {}), **dict.fromkeys(banned, -math.inf)}
             shifts.append(np.array([(first + token, amount) for token, amount in shift.items()], np.float64))
         if len(draw.history):
             penalties.append(_penalties(draw, first))
+    if masks:
+        _apply_masks(logits, masks, upload)
     flat = logits.view(-1)
     if shifts:
         places, amounts = upload(np.concatenate(shifts).T.copy())
@@ -37,8 +53,31 @@ def edit_logits(logits: Tensor, draws: Mapping[int, Draw], upload: Upload) -> di
         places, divisors, amounts = upload(np.concatenate(penalties).T.copy())
         seen = flat[places.long()]
         flat[places.long()] = (torch.where(seen > 0, seen / divisors, seen * divisors) - amounts).float()
+    return failures
 
-    return {}
+
+def _apply_masks(logits: Tensor, masks: Mapping[int, npt.NDArray[np.int32]], upload: Upload) -> None:
+    """Masks travel as bits, and are expanded on the device."""
+    if logits.is_cpu:  # torch is slower at this, and would wake threads that compete with the kernels'
+        values = logits.numpy()
+        for row, mask in masks.items():
+            values[row] += _SHIFTS.take(mask.view(np.uint8), 0).ravel()[: values.shape[1]]
+    else:
+        _apply_masks_in_torch(logits, masks, upload)
+
+
+def _apply_masks_in_torch(logits: Tensor, masks: Mapping[int, npt.NDArray[np.int32]], upload: Upload) -> None:
+    rows, table = upload(np.array(list(masks), np.int64)), upload(_SHIFTS)
+    packed = upload(np.stack(list(masks.values()))).view(torch.uint8)
+    for some_rows, some in zip(rows.split(_MASKED_AT_ONCE), packed.split(_MASKED_AT_ONCE), strict=True):
+        shifts = table.index_select(0, some.flatten().int()).view(len(some), -1)
+        logits.index_add_(0, some_rows, shifts[:, : logits.shape[1]])
+
+
+def _allows_only(mask: npt.NDArray[np.int32], tokens: Sequence[int]) -> bool:
+    bits = np.unpackbits(mask.view(np.uint8), bitorder="little")
+    bits[list(tokens)] = 0
+    return not bits.any()
 
 
 def _penalties(draw: Draw, first: int) -> npt.NDArray[np.float64]:

@@ -1,13 +1,22 @@
 """Every kind of constraint as a piece of llguidance's Lark, and the limits on what a request may send."""
 
 import json
+import re
 from typing import Any
 
 from asyncllm.errors import VLLMValidationError
 from asyncllm.sampling_params import StructuredOutputsParams, invalid
+from asyncllm.text.tokenizer import check_text
 
 MAX_CHARACTERS = 2**18  # of a schema, regex, list of choices or grammar
 MAX_DEPTH = 64  # of objects and arrays in a schema
+# A run of optional parts costs its square in the step that reaches it, which no trial is sure to find.
+MAX_OPTIONALS = 4096
+# GBNF is translated in Python, in a time that grows with the product of these.
+MAX_GBNF_CHARACTERS, MAX_GBNF_RULES = 2**15, 512
+
+_OPTIONAL = re.compile(r"[?*]|\{[0,]|\(\||\|\)")
+_LARK = re.compile(r"^[ \t]*(%llguidance\b|[?!]?start[ \t]*:(?!:=))", re.MULTILINE)
 
 # Whitespace is bounded, or a model that is unsure of the next field would indent for ever.
 _WHITESPACE = r"[ ]|\n[ ]{0,32}|\n\t{1,8}"
@@ -25,7 +34,7 @@ def check_schema(schema: object, parameter: str) -> dict[str, Any]:
         text = schema if isinstance(schema, str) else json.dumps(schema, ensure_ascii=False, separators=(",", ":"))
         _check_size(text, parameter)
         copy = json.loads(text)
-        json.dumps(copy, allow_nan=False)
+        check_text(parameter, json.dumps(copy, ensure_ascii=False, allow_nan=False))
     except RecursionError:
         raise _too_deep(parameter) from None
     except VLLMValidationError:
@@ -48,16 +57,18 @@ def as_rule(params: StructuredOutputsParams) -> str:
 
     For example, after free text: `f"start: /(?s:.*)/ </think> {as_rule(params)}"`. For a tool's arguments, with the
     limits checked and whitespace bounded: `as_rule(StructuredOutputsParams(json=schema, _parameter="tools"))`.
+    `<name>` is one of the tokenizer's `special_ids`. Any other token, added ones too, is matched by its text.
     """
-    from llguidance import regex_to_lark
-
     parameter = params._parameter
     if params.regex is not None:
-        return f"/{regex_to_lark(_check_size(params.regex, parameter), 'dw')}/" if params.regex else '""'
+        return _regex(_check_size(params.regex, parameter), parameter)
     if params.choice is not None:
-        return _check_size(f"({'|'.join(json.dumps(one, ensure_ascii=False) for one in params.choice)})", parameter)
+        _check_size("|".join(params.choice), parameter)
+        # One regex, because a rule may have only 2,000 alternatives.
+        escaped = (re.sub(r"[^0-9A-Za-z]", lambda found: f"\\x{{{ord(found[0]):x}}}", one) for one in params.choice)
+        return f"/({'|'.join(escaped)})/"
     if params.grammar is not None:
-        return f"%lark {{\n{_lark(_check_size(params.grammar, parameter), parameter)}\n}}"
+        return f"%lark {{\n{as_grammar(params)}\n}}"
     schema = check_schema({"type": "object"} if params.json is None else params.json, parameter)
     if params.disable_additional_properties:
         _close_objects(schema)
@@ -67,11 +78,35 @@ def as_rule(params: StructuredOutputsParams) -> str:
     return "%json " + json.dumps(schema | {"x-guidance": spacing}, ensure_ascii=False, separators=(",", ":"))
 
 
-def _lark(grammar: str, parameter: str) -> str:
-    from llguidance.gbnf_to_lark import any_to_lark
+def as_grammar(params: StructuredOutputsParams) -> str:
+    """Any constraint as a whole Lark grammar."""
+    parameter = params._parameter
+    if params.grammar is None:
+        lark = f"start: {as_rule(params)}"
+    elif not _LARK.search(lark := _check_size(params.grammar, parameter)):
+        lark = _from_gbnf(lark, parameter)
+    if (count := len(_OPTIONAL.findall(lark))) > MAX_OPTIONALS:
+        message = f"{parameter} has {count} optional parts, such as ? and *, but at most {MAX_OPTIONALS} are allowed"
+        raise VLLMValidationError(message, parameter=parameter)
+    return lark
 
+
+def _regex(regex: str, parameter: str) -> str:
+    from llguidance import regex_to_lark
+
+    if (len(regex) - len(regex.rstrip("\\"))) % 2:  # llguidance would drop it
+        raise invalid(parameter, "a regex that does not end in a lone backslash", regex)
+    return f"/{regex_to_lark(regex, 'dw')}/" if regex else '""'
+
+
+def _from_gbnf(grammar: str, parameter: str) -> str:
+    from llguidance.gbnf_to_lark import gbnf_to_lark
+
+    if len(grammar) > MAX_GBNF_CHARACTERS or grammar.count("::=") > MAX_GBNF_RULES:
+        rule = f"Lark with a rule `start`, or GBNF of up to {MAX_GBNF_CHARACTERS} characters and {MAX_GBNF_RULES} rules"
+        raise invalid(parameter, rule, grammar)
     try:
-        return any_to_lark(grammar)
+        return gbnf_to_lark(grammar)
     except Exception as error:  # it raises nothing narrower
         message = f"{parameter} has a grammar that is neither Lark with a rule `start` nor GBNF: {str(error)[:300]}"
         raise VLLMValidationError(message, parameter=parameter) from None
@@ -94,7 +129,7 @@ def _check_size(text: str, parameter: str) -> str:
     if len(text) > MAX_CHARACTERS:
         message = f"{parameter} has {len(text)} characters, but at most {MAX_CHARACTERS} are allowed"
         raise VLLMValidationError(message, parameter=parameter)
-    return text
+    return check_text(parameter, text)
 
 
 def _too_deep(parameter: str) -> VLLMValidationError:

@@ -128,9 +128,19 @@ class Tokenizer:
         tokenize: bool = True,
         return_dict: bool = False,
         chat_template: str | None = None,
+        truncation: bool = False,
+        max_length: int | None = None,
+        padding: bool | str = False,
+        return_tensors: str | None = None,
         **options: Any,
     ) -> Any:
         """Token ids; text if not `tokenize`; an `Encoded` if `return_dict`. `options` go to `ChatTemplate.render`."""
+        if return_tensors is not None:
+            raise invalid("return_tensors", "None: the engine takes lists of token ids", return_tensors)
+        if padding not in (False, True, "longest", "do_not_pad"):  # none of which pads a lone conversation
+            raise invalid("padding", "False: the engine takes no padding", padding)
+        if truncation and max_length is None:
+            raise invalid("max_length", "given with truncation", max_length)
         name = chat_template or ("tool_use" if options.get("tools") and "tool_use" in self._templates else "default")
         template = self._templates.get(name) or (ChatTemplate(chat_template) if chat_template else None)
         if template is None:
@@ -141,7 +151,7 @@ class Tokenizer:
         if not tokenize:
             return text
         # A template writes the special tokens that its model needs, so the tokenizer must add none.
-        encoded = self(text, add_special_tokens=False)
+        encoded = self(text, add_special_tokens=False, truncation=truncation, max_length=max_length)
         return encoded if return_dict else encoded.input_ids
 
     def token_bytes(self, token: int) -> bytes:

@@ -1,0 +1,1 @@
+"""The parts of `AsyncLLM` that are not requests."""
