@@ -1,0 +1,184 @@
+"""`asyncllm bench`. The command always runs where torch can't be imported."""
+
+import json
+import signal
+import subprocess
+import threading
+from dataclasses import replace
+
+import httpx
+import pytest
+
+from asyncllm.cli.bench.load import Timing
+from asyncllm.cli.bench.summary import summarize
+from asyncllm.cli.bench.workloads import Plan, Workload
+from asyncllm.cli.client import Usage
+from tests.cli.scripted import (
+    DONE,
+    ENVIRONMENT,
+    HANG,
+    KEY,
+    client_command,
+    delta,
+    event,
+    real_server,
+    run_client,
+    scripted,
+    usage,
+)
+
+STANDARD_FIELDS = {"model", "messages", "max_tokens", "temperature", "stream", "stream_options"}
+ANSWER = [delta(role="assistant"), delta("three tokens here"), delta(" two more", "length"), usage(10, 5), DONE]
+SMALL = ("--requests", 6, "--input-tokens", 60, "--output-tokens", 8)
+
+
+@pytest.fixture(scope="module")
+def url(tiny_model):
+    with real_server(tiny_model) as url:
+        yield url
+
+
+def bench(url, *arguments, status=0):
+    done = run_client("bench", url, "--api-key", KEY, "--json", *arguments)
+    assert done.returncode == status, done.stderr
+    return json.loads(done.stdout), done.stderr
+
+
+def in_turn(*answers):
+    """A script for the requests after the warm-up."""
+    remaining = iter([ANSWER, *answers])
+    return lambda _: next(remaining)
+
+
+def prompt_tokens_served(url):
+    metrics = httpx.get(f"{url}/metrics", headers={"Authorization": f"Bearer {KEY}"}, trust_env=False).text
+    return sum(float(line.split()[-1]) for line in metrics.splitlines() if line.startswith("vllm:prompt_tokens_total"))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "least_cached", "most_cached"),
+    [
+        (["random"], 0, 0.02),
+        (["shared-document", "--documents", 2], 0.4, 4 / 6),
+        (["multi-turn", "--turns", 3], 0.4, 0.55),
+        (["multi-turn", "--turns", 3, "--completions"], 0.4, 0.55),
+    ],
+)
+def test_workloads_on_our_server(url, arguments, least_cached, most_cached):
+    report, _ = bench(url, *arguments, *SMALL, "--concurrency", 1)
+    assert (report["completed"], report["failed"], report["output_tokens"]) == (6, 0, 48)
+    assert least_cached <= report["cached_share"] <= most_cached
+
+
+def test_the_printed_seed_sends_the_same_prompts_again(url):
+    before = prompt_tokens_served(url)
+    first, _ = bench(url, *SMALL, "--request-rate", 100)
+    assert 0 < prompt_tokens_served(url) - before - first["prompt_tokens"] < 40  # the warm-up's
+    again, _ = bench(url, *SMALL, "--seed", first["settings"]["seed"])
+    assert again["prompt_tokens"] == first["prompt_tokens"]
+    assert first["cached_share"] < 0.02 < 0.9 < again["cached_share"]
+
+
+def test_a_server_with_only_the_standard_fields():
+    with scripted(lambda body: ANSWER if set(body) <= STANDARD_FIELDS else (400, b"unknown field")) as server:
+        done = run_client("bench", server.url, "--requests", 3)
+    assert (done.returncode, done.stderr) == (0, "note: the server refuses ignore_eos, so answers may end early\n")
+    assert "3 completed and 0 failed" in done.stdout
+    assert "Output tokens  5.0 a request" in done.stdout
+    assert "Cached" not in done.stdout
+
+
+def test_tokens_are_not_guessed_without_usage():
+    with scripted(lambda _: [delta("a"), delta("b", "stop")]) as server:
+        done = run_client("bench", server.url, "--requests", 1)
+    assert "unknown: the server did not report usage" in done.stdout
+    assert "Time to first token" in done.stdout
+    assert "Time a token" not in done.stdout
+
+
+def test_failures_are_counted_by_cause():
+    answers = [
+        ANSWER,
+        (503, b'{"detail": "busy"}'),
+        [delta("a")],
+        [event({"error": {"message": "lost"}}), DONE],
+        [HANG],
+    ]
+    with scripted(in_turn(*answers)) as server:
+        report, errors = bench(server.url, "--requests", 5, "--concurrency", 1, "--timeout", 2, status=1)
+    assert (report["completed"], report["failed"], report["output_tokens"]) == (1, 4, 5)
+    assert errors.splitlines() == [
+        "error: 1 failed: HTTP 503 from /v1/chat/completions: busy",
+        "error: 1 failed: the stream ended in the middle of the answer",
+        "error: 1 failed: the answer failed: lost",
+        "error: 1 failed: the server was silent for 2 s",
+    ]
+
+
+def test_a_conversation_carries_its_answers_and_ends_at_a_failure():
+    with scripted(in_turn(ANSWER, (500, b""))) as server:
+        report, _ = bench(server.url, "multi-turn", "--requests", 4, status=1)
+    assert (report["completed"], report["failed"]) == (1, 3)
+    answer = {"role": "assistant", "content": "three tokens here two more"}
+    assert server.bodies[2]["messages"][:2] == [*server.bodies[1]["messages"], answer]
+
+
+def test_concurrency_is_reached_and_not_passed():
+    together, active, counts = threading.Barrier(3, timeout=60), [], []
+
+    def script(body):
+        if body["max_tokens"] > 2:
+            active.append(body)
+            counts.append(len(active))
+            together.wait()
+            active.remove(body)
+        return ANSWER
+
+    with scripted(script) as server:
+        report, _ = bench(server.url, "--requests", 30, "--concurrency", 3)
+    assert (report["completed"], max(counts)) == (30, 3)
+
+
+def test_requests_wait_for_their_time():
+    with scripted(lambda _: ANSWER) as server:
+        report, _ = bench(server.url, "--requests", 5, "--request-rate", 5, "--seed", 1)
+    last = Plan(Workload.RANDOM, 5, 1, 1, 1, 1, 1, 5.0, 1).sessions()[-1]
+    assert report["seconds"] > last.start - 0.01 > 0.3
+
+
+def test_ctrl_c_reports_what_had_ended():
+    with scripted(in_turn(ANSWER, [HANG])) as server:
+        command = client_command("bench", server.url, "--concurrency", 1, "--json")
+        handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # a child would inherit "ignore"
+        with subprocess.Popen(command, stdout=subprocess.PIPE, env=ENVIRONMENT) as process:
+            signal.signal(signal.SIGINT, handler)
+            assert server.hanging.wait(60)
+            process.send_signal(signal.SIGINT)
+            report = json.load(process.stdout)
+    assert (process.returncode, report["completed"], report["interrupted"]) == (130, 1, True)
+
+
+@pytest.mark.parametrize("workload", Workload)
+def test_a_plan_keeps_its_count_and_rate(workload):
+    plan = Plan(workload, 4001, 3, 1, documents=2, turns=4, concurrency=1, request_rate=10.0, seed=0)
+    sessions = plan.sessions()
+    assert sessions == plan.sessions() != replace(plan, seed=1).sessions()
+    assert sum(len(session.messages) for session in sessions) == 4001
+    assert sessions[-1].start == pytest.approx(400, rel=0.1)
+
+
+def test_figures():
+    timings = [
+        Timing([1.0, 1.5, 3.0], 3.0, Usage(100, 9, 50)),
+        Timing([2.0], 2.0, Usage(300, 7, 0)),  # all in one event, which says nothing of a token's time
+        Timing(error="lost"),
+    ]
+    report = summarize(timings, 4.0)
+    assert (report["requests_per_second"], report["output_tokens_per_second"]) == (0.5, 4.0)
+    assert (report["prompt_tokens_per_second"], report["cached_share"], report["errors"]) == (100, 0.125, {"lost": 1})
+    latency = report["latency_ms"]
+    assert latency["time_to_first_token"] == pytest.approx(
+        {"mean": 1500, "p50": 1500, "p90": 1900, "p99": 1990, "max": 2000}
+    )
+    assert (latency["gap"]["p50"], latency["gap"]["max"], latency["end_to_end"]["mean"]) == (1000, 1500, 2500)
+    assert set(latency["time_per_token"].values()) == {250}
