@@ -12,6 +12,16 @@ from asyncllm.kv_transfer import KVTransferConfig, translate
 from asyncllm.lora.request import LoRARequest, parse_module
 
 MAX_LORA_RANK = 256
+MAX_NUM_QUEUED_REQS = 4096  # the HTTP server's default
+# Far above any use. Buffers are sized by these, and a slip of the keyboard would fail deep in an allocation.
+_MOST = {
+    "max_num_batched_tokens": 2**20,
+    "max_num_seqs": 2**14,
+    "block_size": 2**12,
+    "kv_chunk_size": 2**16,
+    "max_loras": 2**10,
+    "max_lora_rank": MAX_LORA_RANK,
+}
 
 
 @dataclass(repr=False)
@@ -29,7 +39,7 @@ class AsyncEngineArgs:
     seed: int = 0
     max_logprobs: int = 20
     generation_config: str = "auto"  # auto: the model's own sampling defaults serve chats and HTTP; vllm: they don't
-    disable_log_stats: bool = False  # accepted; the engine logs no statistics
+    disable_log_stats: bool = False  # for `asyncllm serve`; the library logs no statistics
 
     device: str = "auto"  # auto, cpu, cuda, cuda:N
     backend: str = "auto"  # auto, reference
@@ -96,6 +106,7 @@ class AsyncEngineArgs:
         self._apply_kv_transfer_config()
         if not isinstance(self.model, str | os.PathLike) or not self.model:
             raise _bad("model", "a hub name or a folder", self.model)
+        self._check_types()
         if not all(isinstance(name, str) and name for name in self.served_model_names):
             raise _bad("served_model_name", "a name or a list of names", self.served_model_name)
         if self.tensor_parallel_size != 1:
@@ -114,9 +125,18 @@ class AsyncEngineArgs:
         self._check_stores()
         self._check_adapters()
 
+    def _check_types(self) -> None:
+        for name in ("tokenizer", "chat_template"):
+            if isinstance(path := getattr(self, name), os.PathLike):
+                setattr(self, name, os.fspath(path))
+        for name in ("tokenizer", "chat_template", "revision", "quantization"):
+            if not isinstance(getattr(self, name), str | None):
+                raise _bad(name, "a string", getattr(self, name))
+        for name in ("served_model_name", "lora_modules"):
+            if not isinstance(getattr(self, name), str | list | tuple | None):
+                raise _bad(name, "a string or a list of strings", getattr(self, name))
+
     def _check_adapters(self) -> None:
-        if self.max_lora_rank > MAX_LORA_RANK:
-            raise _bad("max_lora_rank", f"at most {MAX_LORA_RANK}", self.max_lora_rank)
         if (self.max_cpu_loras or self.max_loras) < self.max_loras:
             raise _bad("max_cpu_loras", f"at least max_loras ({self.max_loras})", self.max_cpu_loras)
         try:
@@ -162,6 +182,8 @@ class AsyncEngineArgs:
             value = getattr(self, name)
             if not (value is None and name in optional) and (type(value) is not int or value < 1):
                 raise _bad(name, "a positive integer", value)
+            if value is not None and value > _MOST.get(name, value):
+                raise _bad(name, f"at most {_MOST[name]}", value)
         if type(self.max_logprobs) is not int or self.max_logprobs < -1:
             raise _bad("max_logprobs", "an integer from 0, or -1 for no limit", self.max_logprobs)
         if self.seed is not None and type(self.seed) is not int:

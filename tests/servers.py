@@ -3,9 +3,11 @@
 import os
 import socket
 import subprocess
+import sys
 import tempfile
 import time
 from contextlib import ExitStack
+from pathlib import Path
 
 import psutil
 import pytest
@@ -71,3 +73,13 @@ class ChildServer:
 
     def listening_ports(self):
         return {each.laddr.port for each in self.process.net_connections("tcp4") if each.status == psutil.CONN_LISTEN}
+
+
+class EngineServer(ChildServer):
+    """`asyncllm serve`, at `url`."""
+
+    def __init__(self, *arguments):
+        (self.port,) = free_ports(1)
+        self.url = f"http://127.0.0.1:{self.port}"
+        command = [sys.executable, "-m", "asyncllm", "serve", *map(str, arguments), "--port", str(self.port)]
+        super().__init__(command, [self.port], PYTHONPATH=str(Path(__file__).parents[1]))

@@ -1,21 +1,15 @@
-"""`asyncllm serve`."""
+"""The flags of `asyncllm serve`."""
 
-import gc
 import logging
-import socket
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import fields
 from typing import Annotated, Any
 
 import typer
 
+from asyncllm.args import MAX_NUM_QUEUED_REQS
 from asyncllm.args import AsyncEngineArgs as Args
+from asyncllm.cli.config_file import apply_config
 from asyncllm.cli.report import one_line_errors, start_logging
 from asyncllm.connectors.registry import SCHEMES
-from asyncllm.errors import StartupError
-
-logger = logging.getLogger(__name__)
 
 
 def _flag(panel: str, text: str, **settings: Any) -> Any:
@@ -25,17 +19,31 @@ def _flag(panel: str, text: str, **settings: Any) -> Any:
 def serve(
     context: typer.Context,
     model: Annotated[str, typer.Argument(help="A Hugging Face name, or a folder.")],
+    config: Annotated[
+        str | None, _flag("Server", "A YAML file of flags.", callback=apply_config, is_eager=True)
+    ] = None,
     host: Annotated[str, _flag("Server", "0.0.0.0 lets other machines in.")] = "127.0.0.1",
     port: Annotated[int, _flag("Server", "0 picks a free one.", min=0, max=65535)] = 8000,
-    api_key: Annotated[list[str] | None, _flag("Server", "Bearer tokens for /v1.", envvar="VLLM_API_KEY")] = None,
     served_model_name: Annotated[list[str] | None, _flag("Server", "The model's names in the API.")] = None,
     generation_config: Annotated[str, _flag("Server", "Sampling defaults: auto (the model's) or vllm.")] = "auto",
     shutdown_timeout: Annotated[int, _flag("Server", "Seconds that open requests get after SIGTERM.", min=0)] = 5,
+    max_num_queued_reqs: Annotated[int, _flag("Server", "Most open answers; then 503.", min=1)] = MAX_NUM_QUEUED_REQS,
     tool_call_parser: Annotated[str | None, _flag("Server", "How the model writes tool calls; else detected.")] = None,
     reasoning_parser: Annotated[str | None, _flag("Server", "How the model marks its thinking; else detected.")] = None,
     enable_auto_tool_choice: Annotated[bool, typer.Option(hidden=True)] = True,  # on whenever the format is known
-    disable_log_stats: Annotated[bool, typer.Option(hidden=True)] = False,
+    enable_log_requests: Annotated[bool, _flag("Server", "Log a line for each request, without its text.")] = False,
+    disable_log_stats: Annotated[bool, _flag("Server", "Don't log statistics every 10 seconds.")] = False,
+    enable_request_id_headers: Annotated[bool, typer.Option(hidden=True)] = True,  # they are always sent
     enable_prompt_tokens_details: Annotated[bool, typer.Option(hidden=True)] = True,  # they are always reported
+    api_key: Annotated[list[str] | None, _flag("Access", "Bearer tokens to require.", envvar="VLLM_API_KEY")] = None,
+    ssl_certfile: Annotated[str | None, _flag("Access", "Serve HTTPS with this PEM certificate.")] = None,
+    ssl_keyfile: Annotated[str | None, _flag("Access", "Its private key, unless the same file has it.")] = None,
+    ssl_ca_certs: Annotated[str | None, _flag("Access", "The authorities that sign clients' certificates.")] = None,
+    ssl_cert_reqs: Annotated[int, _flag("Access", "A client's certificate: 1 optional, 2 required.", min=0, max=2)] = 0,
+    allowed_origins: Annotated[str, _flag("Access", "CORS: the web pages that may call, as a JSON list.")] = "[]",
+    allowed_methods: Annotated[str, _flag("Access", "CORS: their methods, as a JSON list.")] = '["*"]',
+    allowed_headers: Annotated[str, _flag("Access", "CORS: their headers, as a JSON list.")] = '["*"]',
+    allow_credentials: Annotated[bool, _flag("Access", "CORS: let them send cookies.")] = False,
     tokenizer: Annotated[str | None, _flag("Model", "Take the tokenizer from this name or folder.")] = None,
     revision: Annotated[str | None, _flag("Model", "A branch, tag or commit on the hub.")] = None,
     chat_template: Annotated[str | None, _flag("Model", "A Jinja template, or a file with one.")] = None,
@@ -82,57 +90,8 @@ def serve(
     ] = False,
 ) -> None:
     """Serve a model over OpenAI's HTTP API."""
-    import uvloop
+    from asyncllm.cli.launch import launch
 
-    settings = {field.name: context.params[field.name] for field in fields(Args)}
-    settings["served_model_name"] = served_model_name or None
-    settings["kv_store"] = kv_store or None
-    settings["lora_modules"] = lora_modules or None
     start_logging(logging.INFO)
     with one_line_errors():
-        if not all(api_key or ()):
-            raise StartupError("--api-key is empty: give a key, or leave the flag out")
-        app_options = {"api_keys": api_key or [], "allow_lora_updates": allow_lora_updates}
-        app_options |= {"tool_call_parser": tool_call_parser, "reasoning_parser": reasoning_parser}
-        with _bind(host, port) as listener:
-            uvloop.run(_serve(Args(**settings), listener, app_options, shutdown_timeout))
-
-
-async def _serve(args: Args, listener: socket.socket, app_options: dict[str, Any], shutdown_timeout: int) -> None:
-    # Importing makes a few hundred thousand objects that live for ever. Collecting among them slows the start,
-    # and later would stall every stream.
-    gc.disable()
-    from asyncllm.async_llm import AsyncLLM
-    from asyncllm.server import create_app
-    from asyncllm.server.run import run_server
-
-    gc.freeze()
-    gc.enable()
-    async with AsyncLLM.from_engine_args(args) as llm:
-        app = create_app(llm, **app_options)
-        host, port = listener.getsockname()[:2]
-        with _address_errors(host, port):
-            listener.listen()
-        logger.info("Serving %s at http://%s:%d", llm.served_model_names[0], f"[{host}]" if ":" in host else host, port)
-        await run_server(app, llm, listener, shutdown_timeout)
-
-
-@contextmanager
-def _bind(host: str, port: int) -> Iterator[socket.socket]:
-    """Bound before the model loads, so that a taken port fails at once. Until `listen`, clients are refused."""
-    with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as listener:
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it
-        if not host:  # the system would take it for every interface
-            raise StartupError("--host is empty: give an address, or leave the flag out")
-        with _address_errors(host, port):
-            listener.bind((host, port))
-        yield listener
-
-
-@contextmanager
-def _address_errors(host: str, port: int) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise StartupError(f"Can't listen on {host}:{port}: {error.strerror}. Pick another --host or --port") from error
+        launch(context.params)

@@ -1,7 +1,6 @@
 """What the two generating routes have in common: choices, their envelope, and the token counts."""
 
 import time
-import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any
@@ -30,7 +29,7 @@ class Answer(ABC):
         self.prompts = prompts
         self.params = params
         self.tokenization_kwargs: Json | None = None
-        self.id = f"{self.id_prefix}-{request.request_id or uuid.uuid4().hex}"
+        self.id = f"{self.id_prefix}-{request.request_id}"
         kind = self.chunk_object if request.stream else self.whole_object
         self.envelope: Json = {"id": self.id, "object": kind, "created": int(time.time()), "model": model}
         self._begun: set[int] = set()

@@ -1,7 +1,6 @@
 """The routes."""
 
-import hashlib
-import hmac
+import importlib.metadata
 import reprlib
 import time
 from collections.abc import Sequence
@@ -9,18 +8,27 @@ from collections.abc import Sequence
 import prometheus_client
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
+from starlette.types import Send
 
+from asyncllm.args import MAX_NUM_QUEUED_REQS
 from asyncllm.async_llm import AsyncLLM
-from asyncllm.errors import EngineDeadError, VLLMValidationError
+from asyncllm.errors import EngineDeadError, StartupError, VLLMValidationError
 from asyncllm.lora.request import LoRARequest
+from asyncllm.server import protocol, shapes
 from asyncllm.server.adapters import add_adapter_routes
+from asyncllm.server.admission import Admission
+from asyncllm.server.answer import Json
 from asyncllm.server.chat import Chats
 from asyncllm.server.completions import CompletionAnswer
 from asyncllm.server.embeddings import embed
-from asyncllm.server.errors import JsonResponse, error_response
+from asyncllm.server.errors import error_response
+from asyncllm.server.keys import KeyCheck
+from asyncllm.server.openapi import add_docs
 from asyncllm.server.page import add_page
-from asyncllm.server.protocol import ChatRequest, CompletionRequest, EmbeddingRequest, read_request
-from asyncllm.server.reply import Reply, WhileConnected
+from asyncllm.server.reply import reply
+from asyncllm.server.routes import Routes
+from asyncllm.server.tokens import detokenize, tokenize
+from asyncllm.server.trace import Tracing
 
 
 def create_app(
@@ -28,97 +36,132 @@ def create_app(
     *,
     api_keys: Sequence[str] = (),
     allow_lora_updates: bool = False,
+    max_num_queued_reqs: int = MAX_NUM_QUEUED_REQS,
+    enable_log_requests: bool = False,
     tool_call_parser: str | None = None,
     reasoning_parser: str | None = None,
 ) -> FastAPI:
     """An ASGI app that serves `llm`, on the loop that `llm` runs on. The caller still owns `llm`, and closes it.
 
-    With `api_keys`, the routes under /v1 need one of them as a bearer token. With `allow_lora_updates`, clients can
-    load adapters from this machine's folders and from the hub, and unload them.
+    The options are the flags of `asyncllm serve`. With `api_keys`, every route that computes or changes anything needs
+    one as a bearer token, and so does any route that is added to the app later.
     """
-    app = FastAPI(title="asyncllm", openapi_url=None)
-    tokenizer = llm.get_tokenizer()
-    defaults = llm.generation_defaults
-    authorize = _KeyCheck(api_keys)
-    chats = Chats(llm, tool_call_parser=tool_call_parser, reasoning_parser=reasoning_parser)
+    if isinstance(api_keys, str) or not all(api_keys):
+        raise StartupError("api_keys must be a list of keys, none of them empty")
+    if type(max_num_queued_reqs) is not int or max_num_queued_reqs < 1:
+        raise StartupError(f"max_num_queued_reqs must be a positive integer, got {max_num_queued_reqs!r}")
+    try:
+        chats = Chats(llm, tool_call_parser=tool_call_parser, reasoning_parser=reasoning_parser)
+    except ValueError as error:
+        raise StartupError(str(error)) from None
+
+    app = FastAPI(title="asyncllm", version=_version(), openapi_url=None)
+    routes, admission = Routes(app), Admission(max_num_queued_reqs)
+    _add_model_routes(routes, llm, chats, admission)
+    if allow_lora_updates:
+        add_adapter_routes(routes, llm)
+    _add_status_routes(routes, llm, admission, app.version)
+    add_docs(app, routes.operations, with_keys=bool(api_keys))
+    add_page(app)
+    for kind in (HTTPException, VLLMValidationError, EngineDeadError, Exception):
+        app.add_exception_handler(kind, _handle_error)
+    if api_keys:
+        app.add_middleware(KeyCheck, keys=api_keys)
+    app.add_middleware(Tracing, log_requests=enable_log_requests)
+    return app
+
+
+def _add_model_routes(routes: Routes, llm: AsyncLLM, chats: Chats, admission: Admission) -> None:
     started = int(time.time())
 
-    if allow_lora_updates:
-        add_adapter_routes(app, llm, authorize)
+    @routes.post("/v1/completions", protocol.CompletionRequest, shapes.Completion, streams=shapes.Completion)
+    async def completions(body: protocol.CompletionRequest, send: Send) -> Json | None:
+        """Continue a prompt, or each of several."""
+        model, adapter = _find_model(llm, body.model)
+        answer = CompletionAnswer(body, model, llm.get_tokenizer(), llm.generation_defaults)
+        with admission.hold(len(answer.prompts) * body.n):
+            return await reply(llm, answer, adapter, send)
 
-    def find_model(asked: str | None) -> tuple[str, LoRARequest | None]:
-        names = llm.served_model_names
-        if not asked or asked in names:
-            return asked or names[0], None
-        if adapter := llm.loras.get(asked):
-            return asked, adapter
-        others = " and the adapters in /v1/models" if llm.loras else ""
-        raise HTTPException(404, f"The model {reprlib.repr(asked)} does not exist; this server has {names}{others}")
+    @routes.post("/v1/chat/completions", protocol.ChatRequest, shapes.Chat, streams=shapes.ChatChunk)
+    async def chat_completions(body: protocol.ChatRequest, send: Send) -> Json | None:
+        """Write the assistant's next message."""
+        model, adapter = _find_model(llm, body.model)
+        with admission.hold(body.n):
+            return await reply(llm, await chats.answer(body, model), adapter, send)
 
-    @app.post("/v1/completions")
-    async def completions(request: Request) -> Response:
-        authorize(request)
-        body = await read_request(request, CompletionRequest)
-        model, adapter = find_model(body.model)
-        return Reply(llm, CompletionAnswer(body, model, tokenizer, defaults), adapter)
+    @routes.post("/v1/embeddings", protocol.EmbeddingRequest, shapes.Embeddings)
+    async def embeddings(body: protocol.EmbeddingRequest, _: Send) -> Json:
+        """Turn each input into a vector."""
+        model, adapter = _find_model(llm, body.model)
+        prompts = protocol.read_prompts("input", body.input, body.cache_salt)
+        with admission.hold(len(prompts)):
+            return await embed(llm, body, prompts, model, adapter)
 
-    @app.post("/v1/chat/completions")
-    async def chat_completions(request: Request) -> Response:
-        authorize(request)
-        body = await read_request(request, ChatRequest)
-        model, adapter = find_model(body.model)
-        return Reply(llm, await chats.answer(body, model), adapter)
+    @routes.post("/tokenize", protocol.TokenizeRequest, shapes.Tokens)
+    async def tokens(body: protocol.TokenizeRequest, _: Send) -> Json:
+        """The token ids of a prompt or of a chat."""
+        _find_model(llm, body.model)
+        with admission.hold(1):
+            return await tokenize(llm, chats, body)
 
-    @app.post("/v1/embeddings")
-    async def embeddings(request: Request) -> Response:
-        authorize(request)
-        body = await read_request(request, EmbeddingRequest)
-        model, adapter = find_model(body.model)
-        return WhileConnected(lambda _: embed(llm, body, model, adapter))
+    @routes.post("/detokenize", protocol.DetokenizeRequest, shapes.Text)
+    async def text(body: protocol.DetokenizeRequest, _: Send) -> Json:
+        """The text of token ids."""
+        _find_model(llm, body.model)
+        with admission.hold(1):
+            return await detokenize(llm, body)
 
-    @app.get("/v1/models")
-    async def models(request: Request) -> Response:
-        authorize(request)
+    @routes.get("/v1/models", shapes.Models)
+    async def models() -> Json:
+        """The model's names, and its adapters."""
         card = {"object": "model", "created": started, "owned_by": "asyncllm", "max_model_len": llm.max_model_len}
         names = llm.served_model_names
         cards = [{"id": name, **card, "root": names[0], "parent": None} for name in names]
         for name, adapter in llm.loras.items():
             cards.append({"id": name, **card, "root": adapter.lora_path, "parent": adapter.base_model_name or names[0]})
-        return JsonResponse({"object": "list", "data": cards})
+        return {"object": "list", "data": cards}
 
-    @app.get("/health")
-    async def health() -> Response:
+
+def _add_status_routes(routes: Routes, llm: AsyncLLM, admission: Admission, release: str) -> None:
+    @routes.get("/ping", also_post=True)
+    @routes.get("/health")
+    async def health() -> None:
+        """200 while the engine runs, and then 503."""
         await llm.check_health()
-        return Response()
 
-    @app.get("/metrics")
+    @routes.get("/load", shapes.Load)
+    async def load() -> Json:
+        """How many requests are open."""
+        return {"server_load": admission.requests}
+
+    @routes.get("/metrics", str)
     async def metrics() -> Response:
+        """The engine's Prometheus metrics."""
         text = prometheus_client.generate_latest(llm.registry)
         return Response(text, media_type="text/plain; version=0.0.4; charset=utf-8")
 
-    add_page(app)
-    for kind in (HTTPException, VLLMValidationError, EngineDeadError, Exception):
-        app.add_exception_handler(kind, _handle_error)
-    return app
+    @routes.get("/version", shapes.Version)
+    async def version() -> Json:
+        """The release of asyncllm."""
+        return {"version": release}
 
 
-class _KeyCheck:
-    """Compares digests, so that the time taken tells nothing of a key, not even its length."""
+def _find_model(llm: AsyncLLM, asked: str | None) -> tuple[str, LoRARequest | None]:
+    names = llm.served_model_names
+    if not asked or asked in names:
+        return asked or names[0], None
+    if adapter := llm.loras.get(asked):
+        return asked, adapter
+    others = " and the adapters in /v1/models" if llm.loras else ""
+    raise HTTPException(404, f"The model {reprlib.repr(asked)} does not exist; this server has {names}{others}")
 
-    def __init__(self, keys: Sequence[str]) -> None:
-        if isinstance(keys, str) or not all(keys):
-            raise ValueError("api_keys must be a list of keys, none of them empty")
-        self._digests = [hashlib.sha256(key.encode()).digest() for key in keys]
 
-    def __call__(self, request: Request) -> None:
-        if not self._digests:
-            return
-        scheme, _, token = request.headers.get("authorization", "").partition(" ")
-        given = hashlib.sha256(token.encode("latin-1")).digest()
-        matches = sum(hmac.compare_digest(given, digest) for digest in self._digests)
-        if not matches or scheme.lower() != "bearer":
-            raise HTTPException(401, "Send a valid key as 'Authorization: Bearer KEY'", {"WWW-Authenticate": "Bearer"})
+def _version() -> str:
+    try:
+        return importlib.metadata.version("asyncllm")
+    except importlib.metadata.PackageNotFoundError:  # run from a checkout that is not installed
+        return "unknown"
 
 
 async def _handle_error(request: Request, error: Exception) -> Response:
-    return error_response(error, error.headers if isinstance(error, HTTPException) else None)
+    return error_response(error)

@@ -1,6 +1,6 @@
 """POST /v1/completions."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -58,6 +58,12 @@ class CompletionAnswer(Answer):
             # A request that was aborted early has not scored all of its prompt.
             scored = self._prompt_logprobs.get(index // self.params.n, ())
             tokens, positions = [*output.prompt_token_ids[: len(scored)], *tokens], [*scored, *positions]
-        offset = self._offsets.get(index, 0)
-        lists, self._offsets[index] = completion_logprobs(self._tokenizer, tokens, positions, offset)
-        return lists
+        offsets, as_ids = self._text_offsets(index, tokens), self.request.return_tokens_as_token_ids
+        return completion_logprobs(self._tokenizer, tokens, positions, offsets, as_ids)
+
+    def _text_offsets(self, index: int, tokens: Sequence[int]) -> Iterator[int]:
+        """Counted as they are written, which is before the choice's next chunk is made."""
+        for token in tokens:
+            yield (offset := self._offsets.get(index, 0))
+            begun = sum(byte & 0xC0 != 0x80 for byte in self._tokenizer.token_bytes(token))  # characters
+            self._offsets[index] = offset + begun

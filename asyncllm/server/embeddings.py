@@ -2,7 +2,7 @@
 
 import base64
 import time
-import uuid
+from collections.abc import Sequence
 from functools import partial
 
 import anyio
@@ -12,27 +12,36 @@ from asyncllm.inputs import PromptType
 from asyncllm.lora.request import LoRARequest
 from asyncllm.outputs import PoolingRequestOutput
 from asyncllm.pooling import PoolingParams
-from asyncllm.server.errors import JsonResponse
-from asyncllm.server.protocol import EmbeddingRequest, in_turns, read_prompts
+from asyncllm.server.answer import Json
+from asyncllm.server.protocol import EmbeddingRequest
+
+PROMPTS_A_TURN = 16  # each task tokenizes a short prompt on the loop, and many add up
 
 
-async def embed(llm: AsyncLLM, request: EmbeddingRequest, model: str, lora_request: LoRARequest | None) -> JsonResponse:
+async def embed(
+    llm: AsyncLLM,
+    request: EmbeddingRequest,
+    prompts: Sequence[PromptType],
+    model: str,
+    lora_request: LoRARequest | None,
+) -> Json:
     params = PoolingParams(
         pooling_type=request.pooling_type, dimensions=request.dimensions, use_activation=request.use_activation
     )
     options = {"add_special_tokens": request.add_special_tokens}
     encode = partial(llm.encode, pooling_params=params, priority=request.priority, tokenization_kwargs=options)
-    response_id = f"embd-{request.request_id or uuid.uuid4().hex}"
+    response_id = f"embd-{request.request_id}"
     outputs: dict[int, PoolingRequestOutput] = {}
 
     async def run(index: int, prompt: PromptType) -> None:
         async for output in encode(prompt, request_id=f"{response_id}-{index}", lora_request=lora_request):
             outputs[index] = output
 
-    prompts = read_prompts("input", request.input, request.cache_salt)
     async with anyio.create_task_group() as group:
-        async for index, prompt in in_turns(prompts):
+        for index, prompt in enumerate(prompts):
             group.start_soon(run, index, prompt)
+            if index % PROMPTS_A_TURN == PROMPTS_A_TURN - 1:
+                await anyio.sleep(0)
 
     def written(output: PoolingRequestOutput) -> str | list[float]:
         vector = output.outputs.data.numpy()
@@ -40,9 +49,9 @@ async def embed(llm: AsyncLLM, request: EmbeddingRequest, model: str, lora_reque
             return base64.b64encode(vector.astype("<f4").tobytes()).decode()
         return list(vector.tolist())
 
-    data = [{"object": "embedding", "index": index, "embedding": written(outputs[index])} for index in sorted(outputs)]
+    data = ({"object": "embedding", "index": index, "embedding": written(outputs[index])} for index in sorted(outputs))
     tokens = sum(len(output.prompt_token_ids) for output in outputs.values())
     cached = sum(output.num_cached_tokens for output in outputs.values())
     usage = {"prompt_tokens": tokens, "total_tokens": tokens, "prompt_tokens_details": {"cached_tokens": cached}}
     body = {"id": response_id, "object": "list", "created": int(time.time()), "model": model}
-    return JsonResponse(body | {"data": data, "usage": usage})
+    return body | {"data": data, "usage": usage}

@@ -1,6 +1,7 @@
-"""Logprobs in the three shapes that clients read."""
+"""Logprobs in the three shapes that clients read. Their lists are iterators, for `encode_in_turns`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 from asyncllm.outputs import Logprob
@@ -12,17 +13,15 @@ Positions = Sequence[dict[int, Logprob] | None]
 
 
 def completion_logprobs(
-    tokenizer: Tokenizer, tokens: Sequence[int], positions: Positions, offset: int
-) -> tuple[dict[str, Any], int]:
-    """OpenAI's four lists for tokens whose text starts at `offset`, and the offset that follows them."""
-    lists: dict[str, Any] = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
-    for token, found in zip(tokens, positions, strict=True):
-        lists["tokens"].append(_name(tokenizer, token))
-        lists["token_logprobs"].append(found and _finite(found[token]))
-        lists["top_logprobs"].append(found and _by_name(tokenizer, found))
-        lists["text_offset"].append(offset)
-        offset += sum(byte & 0xC0 != 0x80 for byte in tokenizer.token_bytes(token))  # the characters it starts
-    return lists, offset
+    tokenizer: Tokenizer, tokens: Sequence[int], positions: Positions, offsets: Iterable[int], as_ids: bool
+) -> dict[str, Any]:
+    name = "token_id:{}".format if as_ids else partial(_name, tokenizer)
+    return {
+        "tokens": map(name, tokens),
+        "token_logprobs": (found and _finite(found[token]) for token, found in zip(tokens, positions, strict=True)),
+        "top_logprobs": (found and _by_name(name, found) for found in positions),
+        "text_offset": offsets,
+    }
 
 
 def chat_logprobs(
@@ -32,25 +31,25 @@ def chat_logprobs(
         spelling = list(tokenizer.token_bytes(token))
         return {"token": _name(tokenizer, token), "logprob": _finite(logprob), "bytes": spelling}
 
-    content = [
+    content = (
         entry(token, found[token]) | {"top_logprobs": [entry(*best) for best in _best_first(found)[:top]]}
         for token, found in zip(tokens, positions, strict=True)
-    ]
+    )
     return {"content": content}
 
 
-def prompt_logprobs(positions: Positions) -> list[dict[int, Logprob] | None]:
+def prompt_logprobs(positions: Positions) -> Iterator[dict[int, Logprob] | None]:
     """vLLM's shape, which is that of the Python API."""
-    return [
+    return (
         found and {token: Logprob(_finite(one), one.rank, one.decoded_token) for token, one in found.items()}
         for found in positions
-    ]
+    )
 
 
-def _by_name(tokenizer: Tokenizer, found: dict[int, Logprob]) -> dict[str, float]:
+def _by_name(name: Callable[[int], str], found: dict[int, Logprob]) -> dict[str, float]:
     named: dict[str, float] = {}
     for token, logprob in _best_first(found):
-        named.setdefault(_name(tokenizer, token), _finite(logprob))  # two tokens can have one spelling
+        named.setdefault(name(token), _finite(logprob))  # two tokens can have one spelling
     return named
 
 

@@ -1,27 +1,27 @@
 """The request bodies: their fields, their limits, and what they ask of the engine."""
 
-import asyncio
-import re
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import fields
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal
 
 import msgspec
-from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect, Request
 
-from asyncllm.errors import VLLMValidationError
-from asyncllm.inputs import PromptType, TextPrompt, TokensPrompt
+from asyncllm.inputs import TextPrompt, TokensPrompt
 from asyncllm.sampling_params import RequestOutputKind, SamplingParams, invalid
+from asyncllm.server.structured import read_constraint
 
-MAX_BODY_BYTES = 16 * 2**20
 MAX_CHOICES = 1024  # prompts times n
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
 MAX_STOP_TOKENS = 1024
 MAX_BAD_WORDS = 1024
 MAX_REQUEST_ID_LENGTH = 256
-PROMPTS_A_TURN = 16
+MAX_BIASED_TOKENS = 4096
+MAX_ALLOWED_TOKENS = 2**16
+MAX_MESSAGES = 2**14
+MAX_SALT_LENGTH = 1024
+MAX_TOKENIZE_CHARACTERS = 2**22  # tokenizing takes about a hundred times a text's memory
+MAX_DETOKENIZE_TOKENS = 2**20
 
 # Fields of OpenAI's or vLLM's that would change the answer and that we lack, with the values that ask for nothing.
 UNSUPPORTED: dict[str, tuple[object, ...]] = {
@@ -39,7 +39,7 @@ UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "modalities": (["text"],),
     "prompt_embeds": (),
     "reasoning_effort": ("none",),
-    "return_tokens_as_token_ids": (False,),
+    "return_tokens_as_token_ids": (False,),  # in a chat
     "spaces_between_special_tokens": (True,),
     "suffix": ("",),
     "truncate_prompt_tokens": (),
@@ -51,6 +51,18 @@ UNSUPPORTED: dict[str, tuple[object, ...]] = {
 _StopString = Annotated[str, msgspec.Meta(max_length=MAX_STOP_LENGTH)]
 _Count = Annotated[int, msgspec.Meta(ge=0)]
 
+# The engine checks the items of these lists, so only OpenAPI is told what they are.
+_TEXT, _TOKENS = {"type": "string"}, {"type": "array", "items": {"type": "integer", "minimum": 0}}
+_PROMPT_FORMS = [_TOKENS, {"items": {"anyOf": [_TEXT, _TOKENS]}}]
+_PART = {"type": "object", "properties": {"type": {"const": "text"}, "text": _TEXT}, "required": ["type", "text"]}
+_MESSAGE = {
+    "properties": {"role": _TEXT, "content": {"anyOf": [_TEXT, {"type": "array", "items": _PART}, {"type": "null"}]}},
+    "required": ["role"],
+}
+_Prompts = str | Annotated[list[Any], msgspec.Meta(extra_json_schema={"anyOf": _PROMPT_FORMS})]
+_Message = Annotated[dict[str, Any], msgspec.Meta(extra_json_schema=_MESSAGE)]
+_Messages = Annotated[list[_Message], msgspec.Meta(max_length=MAX_MESSAGES)]
+
 
 class StreamOptions(msgspec.Struct):
     include_usage: bool | None = None
@@ -60,27 +72,37 @@ class StreamOptions(msgspec.Struct):
 class ModelRequest(msgspec.Struct, kw_only=True):
     model: str | None = None
     request_id: Annotated[str, msgspec.Meta(max_length=MAX_REQUEST_ID_LENGTH)] | None = None
+
+    def own_names(self) -> dict[str, str]:
+        """For errors: the fields of this request that the engine knows by other names."""
+        return {}
+
+
+class EngineRequest(ModelRequest, kw_only=True):
     priority: int = 0
-    cache_salt: str | None = None
+    cache_salt: Annotated[str, msgspec.Meta(max_length=MAX_SALT_LENGTH)] | None = None
 
 
-class EmbeddingRequest(ModelRequest, kw_only=True):
-    input: str | list[Any]
+class EmbeddingRequest(EngineRequest, kw_only=True):
+    input: _Prompts
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = None
     pooling_type: Literal["LAST", "MEAN"] = "LAST"
     use_activation: bool = True
     add_special_tokens: bool = True
 
+    def own_names(self) -> dict[str, str]:
+        return {"prompt": "input"}
 
-class GenerationRequest(ModelRequest, kw_only=True):
+
+class GenerationRequest(EngineRequest, kw_only=True):
     """What completions and chats take. A field that `SamplingParams` also has goes to it, and is checked there."""
 
     stream: bool = False
     stream_options: StreamOptions = msgspec.field(default_factory=StreamOptions)
     return_token_ids: bool = False
 
-    n: int = 1
+    n: Annotated[int, msgspec.Meta(ge=1, le=MAX_CHOICES)] = 1
     temperature: float | None = None
     top_p: float | None = None
     top_k: int | None = None
@@ -89,8 +111,8 @@ class GenerationRequest(ModelRequest, kw_only=True):
     frequency_penalty: float | None = None
     repetition_penalty: float | None = None
     seed: int | None = None
-    logit_bias: dict[int, float] | None = None
-    allowed_token_ids: list[int] | None = None
+    logit_bias: Annotated[dict[int, float], msgspec.Meta(max_length=MAX_BIASED_TOKENS)] | None = None
+    allowed_token_ids: Annotated[list[int], msgspec.Meta(max_length=MAX_ALLOWED_TOKENS)] | None = None
     bad_words: Annotated[list[_StopString], msgspec.Meta(max_length=MAX_BAD_WORDS)] | None = None
     response_format: dict[str, Any] | None = None
     structured_outputs: dict[str, Any] | None = None
@@ -109,7 +131,7 @@ class GenerationRequest(ModelRequest, kw_only=True):
         if self.stream and self.prompt_logprobs is not None:
             raise invalid("prompt_logprobs", "left out when stream is true", self.prompt_logprobs)
         values = {name: getattr(self, name) for name in _SAMPLING_FIELDS}
-        values["structured_outputs"] = None
+        values["structured_outputs"] = read_constraint(self.response_format, self.structured_outputs)
         given = {name: value for name, value in [*values.items(), *chosen.items()] if value is not None}
         kind = RequestOutputKind.DELTA if self.stream else RequestOutputKind.FINAL_ONLY
         return SamplingParams(**{"max_tokens": None, **defaults, **given, "output_kind": kind})
@@ -119,15 +141,16 @@ _SAMPLING_FIELDS = {field.name for field in fields(SamplingParams)} & set(Genera
 
 
 class CompletionRequest(GenerationRequest, kw_only=True):
-    prompt: str | list[Any]
+    prompt: _Prompts
     max_tokens: int | None = 16
     logprobs: _Count | None = None
+    return_tokens_as_token_ids: bool = False
     echo: bool = False
     add_special_tokens: bool = True
 
 
 class ChatRequest(GenerationRequest, kw_only=True):
-    messages: list[dict[str, Any]]
+    messages: _Messages
     max_tokens: int | None = None
     max_completion_tokens: int | None = None
     logprobs: bool = False
@@ -143,6 +166,40 @@ class ChatRequest(GenerationRequest, kw_only=True):
     parallel_tool_calls: bool = True
     include_reasoning: bool = True
 
+    def own_names(self) -> dict[str, str]:
+        names = {"prompt": "messages"}
+        if self.logprobs:
+            names["logprobs"] = "top_logprobs"
+        if self.max_completion_tokens is not None:
+            names["max_tokens"] = "max_completion_tokens"
+        return names
+
+
+class TokenizeRequest(ModelRequest, kw_only=True):
+    """Either `prompt`, or `messages` and the fields that shape a chat's prompt."""
+
+    prompt: Annotated[str, msgspec.Meta(max_length=MAX_TOKENIZE_CHARACTERS)] | None = None
+    messages: _Messages | None = None
+    return_token_strs: bool = False
+    add_special_tokens: bool | None = None  # true for a prompt, false for messages
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+    documents: list[dict[str, str]] | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    tools: list[dict[str, Any]] | None = None
+    tool_choice: str | dict[str, Any] | None = None
+
+    def own_names(self) -> dict[str, str]:
+        return {"prompt": "messages"} if self.prompt is None and self.messages is not None else {}
+
+    def as_chat(self) -> ChatRequest:
+        shared = {name: getattr(self, name, None) for name in ChatRequest.__struct_fields__}
+        return ChatRequest(**{name: value for name, value in shared.items() if value is not None})
+
+
+class DetokenizeRequest(ModelRequest, kw_only=True):
+    tokens: Annotated[list[int], msgspec.Meta(max_length=MAX_DETOKENIZE_TOKENS)]
+
 
 class UnloadAdapterRequest(msgspec.Struct, kw_only=True):
     lora_name: str
@@ -151,9 +208,6 @@ class UnloadAdapterRequest(msgspec.Struct, kw_only=True):
 class LoadAdapterRequest(UnloadAdapterRequest, kw_only=True):
     lora_path: str
     load_inplace: bool = False
-
-
-_Body = TypeVar("_Body", bound=msgspec.Struct)
 
 
 def read_prompts(field: str, given: str | list[Any], cache_salt: str | None) -> list[TextPrompt | TokensPrompt]:
@@ -168,42 +222,3 @@ def read_prompts(field: str, given: str | list[Any], cache_salt: str | None) -> 
         for prompt in prompts:
             prompt["cache_salt"] = cache_salt
     return prompts
-
-
-async def in_turns(prompts: Sequence[PromptType]) -> AsyncIterator[tuple[int, PromptType]]:
-    """`enumerate`, with pauses for other requests: short prompts are tokenized on the loop, and many add up."""
-    for index, prompt in enumerate(prompts):
-        if index and not index % PROMPTS_A_TURN:
-            await asyncio.sleep(0)
-        yield index, prompt
-
-
-async def read_request(request: Request, kind: type[_Body]) -> _Body:
-    try:
-        body = msgspec.json.decode(await _read_body(request), type=dict[str, Any])
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise VLLMValidationError(f"The body must be a JSON object: {error}") from None
-    # Null means "the default", except that a null max_tokens fills the context.
-    body = {name: value for name, value in body.items() if value is not None or name == "max_tokens"}
-    for name in UNSUPPORTED:
-        if name in body and body[name] not in UNSUPPORTED[name]:
-            raise VLLMValidationError(f"{name} is not supported by this server", parameter=name)
-    if header := request.headers.get("x-request-id"):
-        body["request_id"] = header
-    try:
-        return msgspec.convert(body, kind, str_keys=True)
-    except msgspec.ValidationError as error:
-        field = re.search(r"(?:`\$\.|required field `)(\w+)", str(error))
-        raise VLLMValidationError(str(error), parameter=field[1] if field else None) from None
-
-
-async def _read_body(request: Request) -> bytearray:
-    body = bytearray()
-    try:
-        async for chunk in request.stream():
-            body += chunk
-            if len(body) > MAX_BODY_BYTES:
-                raise HTTPException(413, f"The body is over the limit of {MAX_BODY_BYTES} bytes")
-    except ClientDisconnect:
-        raise HTTPException(400, "The client left before it had sent the body") from None
-    return body

@@ -3,6 +3,7 @@
 import asyncio
 import signal
 import socket
+import ssl
 from collections.abc import Generator
 from contextlib import contextmanager
 
@@ -16,7 +17,9 @@ from asyncllm.async_llm import AsyncLLM
 _FAREWELL_SECONDS = 2
 
 
-async def run_server(app: FastAPI, llm: AsyncLLM, listener: socket.socket, shutdown_timeout: int) -> None:
+async def run_server(
+    app: FastAPI, llm: AsyncLLM, listener: socket.socket, tls: ssl.SSLContext | None, shutdown_timeout: int
+) -> None:
     """On SIGTERM or SIGINT, open requests get `shutdown_timeout` seconds; then `llm` closes, which ends the rest."""
     config = uvicorn.Config(
         app,
@@ -27,6 +30,8 @@ async def run_server(app: FastAPI, llm: AsyncLLM, listener: socket.socket, shutd
         access_log=False,
         proxy_headers=False,
     )
+    config.load()
+    config.ssl = tls
     await _Server(config, llm, shutdown_timeout).serve([listener])
 
 

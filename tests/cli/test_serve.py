@@ -53,7 +53,7 @@ def parsed(monkeypatch):
         async def record(args, *_):
             seen.append(args)
 
-        monkeypatch.setattr("asyncllm.cli.serve._serve", record)
+        monkeypatch.setattr("asyncllm.cli.launch._serve", record)
         monkeypatch.setattr("uvloop.run", asyncio.run)  # libuv keeps a pipe open for the life of the process
         monkeypatch.setattr("asyncllm.cli.serve.start_logging", lambda level: None)
         result = CliRunner().invoke(app, ["serve", *line.split(), "--port", "0"], catch_exceptions=False)

@@ -53,10 +53,10 @@ def strict_json(text):
 
 
 @asynccontextmanager
-async def serving(model, app_options=None, **settings):
+async def serving(model, app_options=None, make_app=create_app, **settings):
     """The app on a real uvicorn, on the test's own loop."""
     async with AsyncLLM(str(model), **{"served_model_name": ["tiny", "alias"], **settings}) as llm:
-        config = uvicorn.Config(create_app(llm, **app_options or {}), lifespan="off", ws="none", log_config=None)
+        config = uvicorn.Config(make_app(llm, **app_options or {}), lifespan="off", ws="none", log_config=None)
         config.timeout_graceful_shutdown = 1
         server = uvicorn.Server(config)
         with socket.create_server(("127.0.0.1", 0)) as listener:

@@ -153,7 +153,14 @@ async def test_the_models_sampling_defaults_fill_what_a_request_leaves_out(tmp_p
 @pytest.mark.parametrize("value", [-math.inf, math.nan])
 def test_a_logprob_that_json_cannot_hold_becomes_the_lowest(tiny_model, value):
     tokenizer, positions = Tokenizer.load(tiny_model), [{5: Logprob(value)}]
-    lists, _ = logprobs.completion_logprobs(tokenizer, [5], positions, 0)
-    assert lists["token_logprobs"] == [*lists["top_logprobs"][0].values()] == [-9999]
-    assert logprobs.chat_logprobs(tokenizer, [5], positions, 1)["content"][0]["logprob"] == -9999
-    assert logprobs.prompt_logprobs(positions)[0][5].logprob == -9999
+    lists = logprobs.completion_logprobs(tokenizer, [5], positions, [0], as_ids=False)
+    assert [*lists["token_logprobs"]] == [*next(lists["top_logprobs"]).values()] == [-9999]
+    assert next(logprobs.chat_logprobs(tokenizer, [5], positions, 1)["content"])["logprob"] == -9999
+    assert next(logprobs.prompt_logprobs(positions))[5].logprob == -9999
+
+
+async def test_tokens_can_be_named_by_their_ids(served):
+    body = {"prompt": [5, 6], "echo": True, "max_tokens": 0, "logprobs": 0, "return_tokens_as_token_ids": True}
+    lists = (await served.http.post(ROUTE, json=body)).json()["choices"][0]["logprobs"]
+    assert lists["tokens"] == ["token_id:5", "token_id:6"]
+    assert lists["top_logprobs"] == [None, {"token_id:6": lists["token_logprobs"][1]}]

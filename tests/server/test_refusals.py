@@ -5,8 +5,9 @@ import random
 import openai
 import pytest
 
-from asyncllm.server.protocol import MAX_BODY_BYTES, ChatRequest, CompletionRequest
-from tests.server.conftest import CONTEXT, ENDLESS, serving, strict_json
+from asyncllm.server.body import MAX_BODY_BYTES
+from asyncllm.server.protocol import ChatRequest, CompletionRequest
+from tests.server.conftest import CONTEXT, ENDLESS, strict_json
 
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
 GOOD = {
@@ -27,9 +28,13 @@ BAD_ON_BOTH = [
     ("stop", "a" * 1025),
     ("cache_salt", ""),
     ("prompt_logprobs", 1),
-    ("tools", [{"type": "function", "function": {"name": "f"}}]),
-    ("tool_choice", "required"),
-    ("response_format", {"type": "json_object"}),
+    ("logit_bias", dict.fromkeys(range(4097), 1)),
+    ("allowed_token_ids", [1] * 65537),
+    ("bad_words", ["a"] * 1025),
+    ("cache_salt", "a" * 1025),
+    ("request_id", "a" * 257),
+    ("response_format", {"type": "xml"}),
+    ("guided_json", {}),
     ("best_of", 2),
     ("chat_template", "{{ 1 }}"),
 ]
@@ -47,6 +52,11 @@ BAD = {
         ("messages", []),
         ("messages", [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]),
         ("chat_template_kwargs", {"chat_template": "{{ 1 }}"}),
+        ("messages", [{"role": "user"}] * 16385),
+        ("messages", [{"role": "user", "content": "a" * CONTEXT}]),
+        ("max_completion_tokens", 0),
+        ("tool_choice", "required"),
+        ("return_tokens_as_token_ids", True),
         ("echo", True),
     ],
 }
@@ -62,6 +72,31 @@ async def test_a_bad_field_is_a_400_that_names_it_while_a_stream_goes_on(served,
             assert (error["param"], error["code"], error["type"]) == (name, 400, "BadRequestError")
             assert name in error["message"]
         await served.until(num_requests_running=1, num_requests_waiting=0)
+
+
+@pytest.mark.parametrize(
+    ("route", "body", "field", "words"),
+    [
+        (
+            CHAT,
+            GOOD[CHAT] | {"logprobs": True, "top_logprobs": 21},
+            "top_logprobs",
+            "top_logprobs must be from 0 to 20",
+        ),
+        (CHAT, GOOD[CHAT] | {"top_logprobs": 1}, "logprobs", "logprobs must be true"),
+        (CHAT, GOOD[CHAT] | {"guided_regex": "a"}, "guided_regex", "use structured_outputs.regex"),
+        ("/v1/embeddings", {"input": [999]}, "input", "input must be made of token ids"),
+        ("/tokenize", {}, "prompt", "either prompt or messages"),
+        ("/tokenize", GOOD[CHAT] | {"prompt": "a"}, "prompt", "either prompt or messages"),
+        ("/tokenize", {"messages": []}, "messages", "at least one message"),
+        ("/detokenize", {"tokens": [-1]}, "tokens", "tokens must be made of token ids"),
+        ("/detokenize", {"tokens": [2**32]}, "tokens", "tokens must be made of token ids"),
+    ],
+)
+async def test_an_error_speaks_of_the_requests_own_fields(served, route, body, field, words):
+    error = (await served.http.post(route, json=body)).json()["error"]
+    assert (error["code"], error["param"]) == (400, field)
+    assert words in error["message"]
 
 
 async def test_one_bad_prompt_ends_the_good_ones_beside_it(served):
@@ -110,17 +145,6 @@ async def test_only_the_served_names_exist(served):
         await served.client.completions.create(model="other", prompt="a")
     assert (await served.http.get("/v1/nothing")).json()["error"]["type"] == "NotFoundError"
     assert (await served.http.get(CHAT)).json()["error"]["code"] == 405
-
-
-async def test_a_key_guards_every_route_under_v1(long_tiny_model):
-    async with serving(long_tiny_model, {"api_keys": ["first", "key"]}) as served:
-        for header in (b"", b"Bearer", b"Bearer ke", b"Bearer keys", b"Basic key", b"Bearer \xff", b"bearer first"):
-            headers = {"authorization": header} if header else {}
-            responses = [await served.http.post(route, json=body, headers=headers) for route, body in GOOD.items()]
-            responses.append(await served.http.get("/v1/models", headers=headers))
-            assert {response.status_code for response in responses} == {200 if header == b"bearer first" else 401}
-        assert (await served.client.models.list()).data
-        assert [(await served.http.get(route)).status_code for route in ("/health", "/metrics")] == [200, 200]
 
 
 @pytest.mark.parametrize(("route", "field"), [(COMPLETIONS, "prompt"), ("/v1/embeddings", "input")])

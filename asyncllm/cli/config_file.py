@@ -1,0 +1,64 @@
+"""`--config`: flags from a YAML file. They become the command's defaults, so the command line wins."""
+
+import difflib
+import json
+from pathlib import Path
+from typing import Any
+
+import typer
+
+from asyncllm.cli.report import one_line_errors
+from asyncllm.errors import StartupError
+
+# These flags take JSON, which the file may write as YAML.
+_JSON_FLAGS = {"kv_transfer_config", "lora_modules", "allowed_origins", "allowed_methods", "allowed_headers"}
+
+
+def apply_config(context: typer.Context, path: str | None) -> str | None:
+    if path is not None:
+        with one_line_errors():
+            context.default_map = _defaults(path, context.command.params)
+    return path
+
+
+def _defaults(path: str, params: list[Any]) -> dict[str, Any]:
+    params = [param for param in params if param.name != "config"]
+    by_key = {param.name.replace("_", "-"): param for param in params}
+    opposites = {name.lstrip("-"): param for param in params for name in param.secondary_opts}
+    defaults = {}
+    for written, (value, words) in _read(path).items():
+        key = written.replace("_", "-")
+        if (param := by_key.get(key) or opposites.get(key)) is None:
+            hint = "".join(f". Did you mean {near}?" for near in difflib.get_close_matches(key, by_key, n=1))
+            raise StartupError(f"{path}: {written!r} is not a flag{hint}")
+        if value is None:
+            continue
+        if key in opposites:
+            if not isinstance(value, bool):
+                raise StartupError(f"{path}: {written} must be true or false")
+            words = str(not value)
+        given = value if param.name in _JSON_FLAGS else words
+        items = given if param.multiple and isinstance(given, list) else [given]
+        if param.name in _JSON_FLAGS:
+            items = [item if isinstance(item, str) else json.dumps(item, default=str) for item in items]
+        if not items or not all(isinstance(item, str) for item in items):
+            raise StartupError(f"{path}: {written} must be one value{', or a list of some' * param.multiple}")
+        defaults[param.name] = items if param.multiple else items[0]
+    return defaults
+
+
+def _read(path: str) -> dict[str, tuple[Any, Any]]:
+    """Each key's value as YAML understands it, and as it was written: YAML takes the API key 0123 for the number 83."""
+    import yaml
+
+    try:
+        text = Path(path).read_bytes()
+        values, words = yaml.safe_load(text) or {}, yaml.load(text, yaml.BaseLoader) or {}
+    except OSError as error:
+        raise StartupError(f"Can't read --config {path}: {error.strerror}") from None
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        line = f" at line {mark.line + 1}" if (mark := getattr(error, "problem_mark", None)) else ""
+        raise StartupError(f"{path} is not valid YAML{line}") from None  # YAML's message quotes the file, keys and all
+    if not isinstance(values, dict) or not isinstance(words, dict):
+        raise StartupError(f"{path} must map flags to values, as in 'port: 8000'")
+    return {key: (values.get(key), words[key]) for key in words}

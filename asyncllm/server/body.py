@@ -1,0 +1,106 @@
+"""From a request's bytes to its struct. Size and shape are bounded first: parsing is one call, and can't pause."""
+
+import re
+from array import array
+from itertools import accumulate
+from typing import Any, TypeVar
+
+import msgspec
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+
+from asyncllm.errors import VLLMValidationError
+from asyncllm.sampling_params import invalid
+from asyncllm.server.protocol import UNSUPPORTED
+from asyncllm.server.turns import in_turns
+
+MAX_BODY_BYTES = 16 * 2**20
+MAX_DEPTH = 128
+MAX_VALUES = 2**21
+MAX_CONTAINERS_AND_KEYS = 2**18  # each costs the parser many times what a token id does
+SLICE_BYTES = 2**15
+
+_NOT_MARKS = bytes(set(range(256)) - set(b'"[]{},:'))
+_DEPTH_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
+
+Body = TypeVar("Body", bound=msgspec.Struct)
+
+
+async def read_body(request: Request, kind: type[Body]) -> Body:
+    text = await _receive(request)
+    await check_shape(text)
+    try:
+        given = msgspec.json.decode(text, type=dict[str, Any])
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise VLLMValidationError(f"The body must be a JSON object: {error}") from None
+    for name, harmless in UNSUPPORTED.items():
+        if given.get(name) is not None and given[name] not in harmless and name not in kind.__struct_fields__:
+            instead = f": use structured_outputs.{name.removeprefix('guided_')}" * name.startswith("guided_")
+            raise VLLMValidationError(f"{name} is not supported by this server{instead}", parameter=name)
+    given |= _header_fields(request)
+    # Null means "the default", except that a null max_tokens fills the context.
+    known = given.keys() & kind.__struct_fields__
+    fields = {name: given[name] for name in known if given[name] is not None or name == "max_tokens"}
+    try:
+        return msgspec.convert(fields, kind, str_keys=True)
+    except msgspec.ValidationError as error:
+        field = re.search(r"(?:`\$\.|required field `)(\w+)", str(error))
+        raise VLLMValidationError(str(error), parameter=field[1] if field else None) from None
+
+
+async def check_shape(text: bytes | bytearray) -> None:
+    """Counts the punctuation that is outside strings."""
+    depth = commas = containers_and_keys = 0
+    in_string = escaped = False
+    async for start in in_turns(range(0, len(text), SLICE_BYTES)):
+        plain = text[start + escaped : start + SLICE_BYTES].replace(b"\\\\", b"").replace(b'\\"', b"")
+        escaped = plain.endswith(b"\\")
+        between_quotes = plain.translate(None, _NOT_MARKS).split(b'"')
+        marks = b"".join(between_quotes[in_string::2])
+        in_string ^= len(between_quotes) % 2 == 0
+        steps = marks.translate(_DEPTH_STEPS, b",:")
+        depths = list(accumulate(array("b", steps), initial=depth))
+        depth = depths[-1]
+        commas += marks.count(b",")
+        containers_and_keys += steps.count(1) + marks.count(b":")
+        if max(depths) > MAX_DEPTH:
+            raise VLLMValidationError(f"The body is nested more than {MAX_DEPTH} deep")
+        if commas >= MAX_VALUES:
+            raise _too_large(f"{MAX_VALUES} JSON values")
+        if containers_and_keys > MAX_CONTAINERS_AND_KEYS:
+            raise _too_large(f"{MAX_CONTAINERS_AND_KEYS} JSON arrays, objects and keys")
+
+
+async def _receive(request: Request) -> bytearray:
+    headers = request.headers
+    # Any web page may post a form or plain text to any address. For JSON, its browser must first ask.
+    if "origin" in headers and headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
+        raise HTTPException(415, "A request from a web page needs 'Content-Type: application/json'")
+    if int(headers.get("content-length", 0)) > MAX_BODY_BYTES:
+        raise _too_large(f"{MAX_BODY_BYTES} bytes")
+    text = bytearray()
+    try:
+        async for chunk in request.stream():
+            text += chunk
+            if len(text) > MAX_BODY_BYTES:
+                raise _too_large(f"{MAX_BODY_BYTES} bytes")
+    except ClientDisconnect:
+        raise HTTPException(400, "The client left before it had sent the body") from None
+    return text
+
+
+def _header_fields(request: Request) -> dict[str, object]:
+    """The fields that a router can set without rewriting the body."""
+    fields: dict[str, object] = {}
+    if request_id := request.headers.get("x-request-id"):
+        fields["request_id"] = request_id
+    if priority := request.headers.get("x-vllm-priority"):
+        try:
+            fields["priority"] = int(priority)
+        except ValueError:
+            raise invalid("X-Vllm-Priority", "an integer", priority) from None
+    return fields
+
+
+def _too_large(limit: str) -> HTTPException:
+    return HTTPException(413, f"The body is over the limit of {limit}")

@@ -1,0 +1,63 @@
+"""/openapi.json, made from the structs, and /docs, which shows it with assets of its own."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+from fastapi import FastAPI, Request, Response
+from fastapi.openapi.docs import get_swagger_ui_html
+from starlette.staticfiles import StaticFiles
+
+from asyncllm.server.keys import is_open
+from asyncllm.server.routes import Operation
+from asyncllm.server.shapes import Failure
+
+
+def add_docs(app: FastAPI, operations: Sequence[Operation], *, with_keys: bool) -> None:
+    described: dict[str, Any] = {}
+
+    async def openapi(request: Request) -> Response:
+        if not described:
+            described.update(_describe(operations, with_keys), info={"title": app.title, "version": app.version})
+        servers = [{"url": request.scope.get("root_path") or "/"}]
+        return Response(msgspec.json.encode(described | {"servers": servers}), media_type="application/json")
+
+    async def docs(_: Request) -> Response:
+        return get_swagger_ui_html(  # the addresses are relative, so that they hold under any prefix
+            title=app.title,
+            openapi_url="openapi.json",
+            swagger_js_url="docs/swagger-ui-bundle.js",
+            swagger_css_url="docs/swagger-ui.css",
+            swagger_favicon_url="data:,",
+            swagger_ui_parameters={"validatorUrl": None},
+        )
+
+    app.add_route("/openapi.json", openapi)
+    app.add_route("/docs", docs)
+    app.mount("/docs", StaticFiles(packages=[("fastapi_offline", "static")]))
+
+
+def _describe(operations: Sequence[Operation], with_keys: bool) -> dict[str, Any]:
+    kinds = list({Failure, *(kind for one in operations for kind in (one.takes, one.gives, one.streams) if kind)})
+    references, schemas = msgspec.json.schema_components(kinds, ref_template="#/components/schemas/{name}")
+    reference = dict(zip(kinds, references, strict=True))
+
+    def content(kind: type | None) -> dict[str, Any]:
+        return {"text/plain" if kind is str else "application/json": {"schema": reference[kind]}} if kind else {}
+
+    paths = {}
+    for one in operations:
+        success: dict[str, Any] = {"description": "Success", "content": content(one.gives)}
+        if one.streams:
+            success["description"] += ". With `stream`, each event's data is a chunk or an error, and the last `[DONE]`"
+            success["content"]["text/event-stream"] = {"x-chunk": reference[one.streams]}
+        failure = {"description": "Failure", "content": content(Failure)}
+        entry: dict[str, Any] = {"summary": one.summary, "responses": {"200": success, "default": failure}}
+        if one.takes:
+            entry["requestBody"] = {"required": True, "content": content(one.takes)}
+        if with_keys and not is_open(one.method, one.path):
+            entry["security"] = [{"key": []}]
+        paths[one.path] = {one.method.lower(): entry}
+    schemes = {"key": {"type": "http", "scheme": "bearer"}} if with_keys else {}
+    components = {"schemas": dict(sorted(schemas.items())), "securitySchemes": schemes}
+    return {"openapi": "3.1.0", "paths": paths, "components": components}

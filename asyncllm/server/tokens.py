@@ -1,0 +1,31 @@
+"""POST /tokenize and /detokenize."""
+
+import anyio.to_thread
+
+from asyncllm.async_llm import AsyncLLM
+from asyncllm.errors import VLLMValidationError
+from asyncllm.sampling_params import check_token_ids
+from asyncllm.server.answer import Json
+from asyncllm.server.chat import Chats
+from asyncllm.server.protocol import DetokenizeRequest, TokenizeRequest
+
+
+async def tokenize(llm: AsyncLLM, chats: Chats, request: TokenizeRequest) -> Json:
+    """A prompt may be longer than the context: clients ask in order to learn whether it fits."""
+    tokenizer = llm.get_tokenizer()
+    if (request.prompt is None) == (request.messages is None):
+        raise VLLMValidationError("Send either prompt or messages", parameter="prompt")
+    if request.prompt is None:
+        tokens = await chats.render(request.as_chat())
+    else:
+        special = request.add_special_tokens is not False
+        tokens = await anyio.to_thread.run_sync(tokenizer.encode, request.prompt, special)
+    names = map(tokenizer.convert_ids_to_tokens, tokens) if request.return_token_strs else None
+    return {"count": len(tokens), "max_model_len": llm.max_model_len, "tokens": tokens, "token_strs": names}
+
+
+async def detokenize(llm: AsyncLLM, request: DetokenizeRequest) -> Json:
+    """An id that the tokenizer lacks has no text. Models pad their vocabulary, and can draw one."""
+    tokenizer = llm.get_tokenizer()
+    text = await anyio.to_thread.run_sync(lambda: tokenizer.decode(check_token_ids("tokens", request.tokens)))
+    return {"prompt": text}
