@@ -25,9 +25,10 @@ async function ask() {
   } catch (error) {
     if (running.signal.aborted) answer.note("Stopped");
     else answer.fail(error);
-    if (error.status === 401 || error.status === 404) showModels();
+    if (error.status === 401 || error.status === 404) showModels(); // a new key, or an unloaded adapter
     if (!answer.text && !running.signal.aborted) message.value ||= question.content; // ready for another try
   }
+  if (answer.text && model.hidden) showModels(); // the server was away when the page loaded
   if (answer.text) turns.push(question, { role: "assistant", content: answer.text });
   answer.showCost();
   setRunning(null, answer);
