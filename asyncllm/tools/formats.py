@@ -1,9 +1,11 @@
 """How each family of models writes its tool calls and its thoughts."""
 
 import hashlib
+import json
 import re
 import secrets
 from dataclasses import dataclass, replace
+from typing import Any
 
 ARGS = "[ARGS]"
 CALL_ID = "[CALL_ID]"
@@ -28,6 +30,18 @@ class CallFormat:
     @property
     def markers(self) -> list[str]:
         return [marker for marker in (self.opener, self.closer, *self.inner_markers) if marker]
+
+    def write(self, calls: list[tuple[str, dict[str, Any]]]) -> str:
+        """Names and arguments, as the model would have written them."""
+        if self.name_first:
+            bodies = [name + ARGS + json.dumps(arguments, ensure_ascii=False) for name, arguments in calls]
+        else:
+            objects = ({"name": name, self.arguments_key: arguments} for name, arguments in calls)
+            bodies = [json.dumps(one, ensure_ascii=False) for one in objects]
+        if self.listed:
+            return f"{self.opener}[{self.separator.join(bodies)}]"
+        opener = "" if self.bare else self.opener
+        return self.separator.join(opener + self.padding + body + self.padding + self.closer for body in bodies)
 
     def new_id(self) -> str:
         return self.accepted_id(f"call_{secrets.token_hex(12)}")

@@ -33,7 +33,7 @@ def _with_calls(message: Message, given: list[Any], dialect: Dialect) -> list[Me
     form = dialect.tools.calls or PLAIN
     calls = [_read_call(call, form) for call in given]
     if not dialect.tools.shows_calls:  # or the model would see a result, and not what it had asked
-        written = json.dumps([call["function"] for call in calls], ensure_ascii=False)
+        written = form.write([(call["function"]["name"], call["function"]["arguments"]) for call in calls])
         return [message | {"content": [*filter(None, read_texts(message.get("content"))), written]}]
     if form.one_a_message:
         rest = [{"role": message.get("role"), "tool_calls": [call]} for call in calls[1:]]

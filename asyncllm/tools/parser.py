@@ -199,7 +199,10 @@ class AnswerParser:
         if (yield from self._cursor.take("null")):
             return ""
         if not (yield from self._cursor.sees("{")):
-            return (yield from self._string())
+            quoted = yield from self._string()
+            if quoted and not quoted.lstrip().startswith("{"):
+                raise _Malformed
+            return quoted
         if not (yield from self._braces(calls)):
             raise _Malformed
         return "".join(self._held[start:])

@@ -73,7 +73,8 @@ def test_calls_are_found(form, text, content, calls):
         (HERMES, '<tool_call>{"name": "unknown", "arguments": {}}</tool_call>'),
         (HERMES, '<tool_call>{"name": "f", "argum'),
         (HERMES, '<tool_call>{"name": "\\x"}'),
-        (HERMES, '<tool_call>{"name": "f", "arguments": "\\ud800"}</tool_call>'),
+        (HERMES, '<tool_call>{"name": "f", "arguments": "{\\ud800}"}</tool_call>'),
+        (HERMES, '<tool_call>{"name": "f", "arguments": "words"}</tool_call>'),
         (HERMES, '<tool_call>{"arguments": {"a": 1</tool_call>'),
         (LLAMA, '{"name": "f", "age": 3}'),
         (LLAMA, f"For example {F}"),
@@ -85,6 +86,12 @@ def test_calls_are_found(form, text, content, calls):
 )
 def test_what_is_no_call_stays_content_to_the_character(form, text):
     assert parse_both_ways(text, form) == ("", text, [], True)
+
+
+@pytest.mark.parametrize("form", [HERMES, LLAMA, MISTRAL, MISTRAL_ARGS, PLAIN])
+def test_written_calls_are_read_back(form):
+    text = form.write([("f", json.loads(TRICKY)), ("get.it", {})])
+    assert parse_both_ways(text, form) == ("", "", [("f", TRICKY), BOTH[1]], True)
 
 
 def test_a_call_that_is_cut_off_keeps_its_arguments_so_far():
