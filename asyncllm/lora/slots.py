@@ -4,6 +4,8 @@ A request reaches the scheduler only once it has a slot, and keeps that to its e
 scheduler knows nothing of adapters, and those that wait here are in no other request's way.
 """
 
+import heapq
+import itertools
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
@@ -34,18 +36,26 @@ class Slots(Generic[User]):
         self.count = count
         self._load, self._start, self._fail = load, start, fail
         self._slots = [_Slot[User](index) for index in range(count)]  # the one that was joined longest ago first
-        self._waiting: dict[User, tuple[tuple[int, int], Adapter]] = {}
+        self._waiting: dict[User, Adapter] = {}
+        # The same users, by adapter and in a heap by rank, from which those who have gone drop lazily.
+        self._wanted: dict[bytes | None, dict[User, tuple[int, int]]] = {}
+        self._line: list[tuple[tuple[int, int], int, User]] = []
+        self._arrivals = itertools.count()
         self._seated: dict[User, _Slot[User]] = {}
         self._pins: dict[int, bytes] = {}
         self._changed = False
 
     def enter(self, user: User, adapter: Adapter, rank: tuple[int, int]) -> None:
-        self._waiting[user], self._changed = (rank, adapter), True
+        self._waiting[user], self._changed = adapter, True
+        self._wanted.setdefault(adapter.digest, {})[user] = rank
+        heapq.heappush(self._line, (rank, next(self._arrivals), user))
 
     def leave(self, user: User) -> None:
         if slot := self._seated.pop(user, None):
             del slot.users[user]
-        if self._waiting.pop(user, None) or slot:
+            self._changed = True
+        elif user in self._waiting:
+            self._stop_waiting(user)
             self._changed = True
 
     def pin(self, adapter: Adapter) -> None:
@@ -67,11 +77,15 @@ class Slots(Generic[User]):
         holding = {slot.digest: slot for slot in self._slots}
         draining: _Slot[User] | None = None
         fresh = set()  # these take all who wait for them now, or two adapters in turn would run a request at a time
-        for user, (_, adapter) in sorted(self._waiting.items(), key=lambda entry: entry[1][0]):
-            slot = holding.get(adapter.digest)
-            if slot is None and draining is None:
+        while self._waiting and draining is None:
+            user = self._line[0][2]
+            if (adapter := self._waiting.get(user)) is None:
+                heapq.heappop(self._line)
+                continue
+            if (slot := holding.get(adapter.digest)) is None:
                 if not (movable := [one for one in self._slots if one.digest not in self._pins.values()]):
                     reason = f"adapter {adapter.lora_name!r} can't run, as all {self.count} slots are pinned"
+                    self._stop_waiting(user)
                     self._fail(user, EngineGenerateError(f"{reason}: raise max_loras"))
                 elif slot := next((one for one in movable if not one.users and not one.loading), None):
                     holding.pop(slot.digest, None)
@@ -80,8 +94,12 @@ class Slots(Generic[User]):
                     self._load(slot.index, adapter)
                 else:
                     draining = movable[0]
-            if slot is not None and (slot is not draining or slot in fresh):
-                self._seat(user, adapter, slot)
+            if slot is not None:
+                self._seat(user, slot)
+        open_slots = [slot for slot in self._slots if slot is not draining or slot in fresh]
+        behind = [(rank, user, slot) for slot in open_slots for user, rank in self._wanted.get(slot.digest, {}).items()]
+        for _, user, slot in sorted(behind, key=lambda entry: entry[0]):
+            self._seat(user, slot)
 
     def loaded(self, index: int, error: BaseException | None = None) -> None:
         slot = next(one for one in self._slots if one.index == index)
@@ -100,11 +118,19 @@ class Slots(Generic[User]):
 
     def waiting(self) -> list[Adapter]:
         loading = [one for slot in list(self._slots) if slot.loading for one in list(slot.users.values())]
-        return loading + [adapter for _, adapter in list(self._waiting.values())]
+        return loading + list(self._waiting.values())
 
-    def _seat(self, user: User, adapter: Adapter, slot: _Slot[User]) -> None:
-        del self._waiting[user]
-        self._seated[user], slot.users[user] = slot, adapter
+    def _stop_waiting(self, user: User) -> Adapter:
+        adapter = self._waiting.pop(user)
+        del self._wanted[adapter.digest][user]
+        if not self._wanted[adapter.digest]:
+            del self._wanted[adapter.digest]
+        if len(self._line) > 2 * len(self._waiting):
+            self._line = sorted(entry for entry in self._line if entry[2] in self._waiting)
+        return adapter
+
+    def _seat(self, user: User, slot: _Slot[User]) -> None:
+        self._seated[user], slot.users[user] = slot, self._stop_waiting(user)
         self._slots.remove(slot)
         self._slots.append(slot)
         if not slot.loading:
