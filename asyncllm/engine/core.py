@@ -18,11 +18,12 @@ from hashlib import blake2b
 from asyncllm.args import AsyncEngineArgs
 from asyncllm.engine.metrics import Metrics
 from asyncllm.engine.pace import Pace
-from asyncllm.engine.plan import Outcome
 from asyncllm.engine.request import Answer, Request
-from asyncllm.engine.runner import Runner
-from asyncllm.engine.scheduler import Scheduler, Step
-from asyncllm.engine.sequence import Sequence, State
+from asyncllm.engine.runner import Runner, Submitted
+from asyncllm.engine.scheduler import Scheduler
+from asyncllm.engine.sequence import Sequence
+from asyncllm.engine.speculation import Speculator
+from asyncllm.engine.step import Step
 from asyncllm.errors import EngineDeadError, EngineGenerateError
 from asyncllm.kvcache.blocks import BlockPool
 from asyncllm.lora.library import Library
@@ -43,6 +44,9 @@ class EngineCore:
             prefix_caching=args.enable_prefix_caching,
             chunked_prefill=args.enable_chunked_prefill,
         )
+        self.scheduler.pacer = pace
+        if args.speculation and runner.ops.exact:
+            self.scheduler.drafter = Speculator(pace.slowdown)
         self.library: Library | None = None
         if runner.adapters:
             self.library = Library(
@@ -60,8 +64,9 @@ class EngineCore:
         self._sequence_ids = itertools.count()
         self._requests: dict[str, set[Request]] = {}  # ids need not be unique
         self._answers: dict[Sequence, Answer] = {}
-        self._steps: deque[tuple[Future[list[Outcome]], int]] = deque()  # each with its rows
-        self._step_began = 0.0
+        self._steps: deque[Submitted] = deque()
+        self._last_ended_at = 0.0
+        self._profile = runner.start_profile() if args.profile else None
         self._posted: deque[Callable[[], None]] = deque()
         self._resets: list[asyncio.Future[bool]] = []
         self._turn_is_due = False
@@ -170,15 +175,19 @@ class EngineCore:
         if self.error is not None:
             return
         try:
+            began = time.monotonic()
             while self._posted:
                 self._posted.popleft()()
-            while self._steps and self._steps[0][0].done():
-                self._land(*self._steps.popleft())
+            while self._steps and self._steps[0].done():
+                self._land(self._steps.popleft())
+            landed = time.monotonic()
             if self._resets and self.scheduler.reset_prefix_cache(preempt=True):
                 self._answer_resets(True)
             self.slots.grant()
             while not self._resets and (step := self.scheduler.plan()):
                 self._submit(step)
+            if self._profile:
+                self._profile.turned(began, landed, has_work=bool(self._steps))
         except Exception as cause:
             logger.exception("The engine has failed")
             error = EngineDeadError(f"the engine has failed: {cause!r}")
@@ -201,26 +210,24 @@ class EngineCore:
         self.slots.loaded(slot, error)
 
     def _submit(self, step: Step) -> None:
-        now, rows = time.monotonic(), self._runner.limits.rows - step.rows_left
-        if not self._steps:
-            self._step_began = now
-        outcomes = self._runner.submit(step.work)
-        self._steps.append((outcomes, rows))
-        outcomes.add_done_callback(self._wake_from_thread)
-        self.metrics.stepped(rows)
+        submitted = self._runner.submit(step.work)
+        self._steps.append(submitted)
+        submitted.add_done_callback(self._wake_from_thread)
+        self.metrics.stepped(step.rows)
         for sequence in step.sequences:
             if len(sequence.tokens) == sequence.prompt_length:
                 answer = self._answers[sequence]
-                answer.scheduled_at = answer.scheduled_at or now
+                answer.scheduled_at = answer.scheduled_at or submitted.submitted_at
 
-    def _land(self, outcomes: Future[list[Outcome]], rows: int) -> None:
-        now = time.monotonic()
-        if self._step_began:
-            self.pace.stepped(rows, now - self._step_began)
-        self._step_began = 0.0  # one that queued behind this began at an unknown time
-        for sequence, outcome in self.scheduler.land(outcomes.result()):
-            if sequence.state is State.FINISHED:  # a sibling has just failed
-                continue
+    def _land(self, step: Submitted) -> None:
+        now, outcomes = time.monotonic(), step.result()
+        ended_at = step.ended_at if self._steps else now  # with none behind it, the wait for the loop is its cost too
+        self.pace.stepped(step.works, ended_at - max(step.submitted_at, self._last_ended_at))
+        self._last_ended_at = ended_at
+        for work, outcome in zip(step.works, outcomes, strict=True):
+            if work.drafted:
+                self.metrics.speculated(work.drafted, len(outcome.accepted))
+        for sequence, outcome in self.scheduler.land(outcomes):
             answer = self._answers[sequence]
             if outcome.token is None:
                 self._fail(answer.request, EngineGenerateError(outcome.error))

@@ -38,19 +38,20 @@ class Work(NamedTuple):
     """Consecutive rows of one sequence. The runner reads it on another thread, so nothing in it may change."""
 
     sequence_id: int
-    tokens: Sequence[int]  # may be the one PENDING_TOKEN
+    tokens: Sequence[int]  # the first may be PENDING_TOKEN
     start: int  # the position of the first row
-    blocks: "array[int]"  # typecode "i"; covers every position up to the last row's
+    blocks: "array[int]"  # typecode "i"; covers every position up to the last row's, and may yet grow
     draw: Draw | None  # set when the last row ends the sequence
     # For prompt logprobs: the token that follows each row, for every row that does not draw.
     scored: Sequence[int] = ()
     scored_top: int = 0  # how many best tokens to report beside each; -1 for all
     pooled: int = 0  # how many of its last rows' final hidden states are wanted
     adapter_slot: int | None = None
+    drafted: int = 0  # how many of its last tokens are guesses. Their rows draw too, as does the row before them
 
     @property
     def logit_rows(self) -> int:
-        return max(len(self.scored) + (self.draw is not None), self.pooled)
+        return max(len(self.scored) + self.drafted + (self.draw is not None), self.pooled)
 
 
 class Score(NamedTuple):
@@ -71,3 +72,4 @@ class Outcome(NamedTuple):
     prompt_scores: Sequence[Score] = ()
     error: str | None = None  # this sequence could not be sampled; the others are unaffected
     states: "NDArray[float32] | None" = None  # of the pooled rows
+    accepted: "Sequence[Outcome]" = ()  # what the drafted rows drew, for as long as each one's guess was right

@@ -1,6 +1,8 @@
 """Turns a step's logits into tokens and logprobs, on the device, with one copy to the host."""
 
+import time
 from collections.abc import Sequence
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,71 +29,98 @@ class Sampled(NamedTuple):
     """A step's results on their way to the host: a token for each logit row, the pooled states, then the scores."""
 
     works: Sequence[Work]
+    rows: int
     scorings: Sequence[_Scoring]
     failures: dict[int, str]  # by row
     hidden_size: int
     download: Download
+    draw_seconds: float
 
     def outcomes(self) -> list[Outcome]:
         if self.download.fence:
             self.download.fence.synchronize()
         values = self.download.read()
-        rows, pooled = sum(work.logit_rows for work in self.works), sum(work.pooled for work in self.works)
-        tokens, scores_start = values[:rows].tolist(), rows + pooled * self.hidden_size
-        states = values[rows:scores_start].view(np.float32).reshape(pooled, self.hidden_size)
-        table = np.split(values[scores_start:], len(self.scorings)) if self.scorings else []
-        scores = {one.row: _read_score(line, one.top) for one, line in zip(self.scorings, table, strict=True)}
+        tokens, scores, states = values[: self.rows].tolist(), {}, values[self.rows :]
+        if self.scorings:
+            pooled = sum(work.pooled for work in self.works) * self.hidden_size
+            table = np.split(states[pooled:], len(self.scorings))
+            scores = {one.row: _read_score(line, one.top) for one, line in zip(self.scorings, table, strict=True)}
         outcomes, row = [], 0
         for work in self.works:
-            prompt_scores = [scores[scored] for scored in range(row, row + len(work.scored))]
             first, row = row, row + work.logit_rows
+            if work.drafted:
+                outcomes.append(self._verify(work, first, tokens, scores))
+                continue
+            prompt_scores = [scores[scored] for scored in range(first, first + len(work.scored))] if scores else ()
             own_states = None
             if work.pooled:
-                own_states, states = states[: work.pooled], states[work.pooled :]
+                own_states, states = np.split(states, [work.pooled * self.hidden_size])
+                own_states = own_states.view(np.float32).reshape(work.pooled, self.hidden_size)
             if work.draw and row - 1 in self.failures:
                 outcomes.append(Outcome(error=self.failures[row - 1]))
             elif NO_TOKEN in tokens[first:row]:
                 outcomes.append(Outcome(error="no token can be drawn: the logits are not finite, or all are banned"))
             elif work.draw:
-                outcomes.append(Outcome(tokens[row - 1], scores.get(row - 1), prompt_scores, states=own_states))
+                outcomes.append(Outcome(tokens[row - 1], scores.get(row - 1), prompt_scores, None, own_states))
             else:
                 outcomes.append(Outcome(prompt_scores=prompt_scores, states=own_states))
         return outcomes
 
+    def _verify(self, work: Work, first: int, tokens: list[int], scores: dict[int, Score]) -> Outcome:
+        """A row's draw counts if each row before it drew the next one's guess. One that failed will come again."""
+        run = []
+        for row, guess in enumerate((*work.tokens[1:], None), first):
+            if tokens[row] == NO_TOKEN or row in self.failures:
+                break
+            run.append(Outcome(tokens[row], scores.get(row)))
+            if tokens[row] != guess:
+                break
+        return run[0]._replace(accepted=run[1:]) if run else Outcome()
+
 
 class Sampler:
-    def __init__(self, ops: Ops, vocab_size: int, drawn: Tensor) -> None:
+    def __init__(self, ops: Ops, vocab_size: int, drawn: Tensor, logits: Tensor) -> None:
         """Tokens are left in `drawn`, where the next step finds them without a trip to the host."""
         self._ops = ops
         self._vocab_size = vocab_size
-        self._drawn = drawn
+        settings = drawn.new_empty(len(drawn), DRAW_SETTINGS.itemsize // 4)
+        self._first_rows = cache(lambda rows: (logits[:rows], settings[:rows], drawn[:rows]))  # slicing is slow
 
-    def sample(self, works: Sequence[Work], states: Tensor, logits: Tensor) -> Sampled:
+    def sample(self, works: Sequence[Work], states: Tensor) -> Sampled:
         settings: list[tuple[Any, ...]] = []
         scorings: list[_Scoring] = []
         draws: dict[int, Draw] = {}
         pooled: list[Tensor] = []
         for work in works:
-            first, top = len(settings), self._top(work.scored_top)
-            scorings += [_Scoring(row, token, top) for row, token in enumerate(work.scored, first)]
-            settings += [_GREEDY] * (work.logit_rows - (work.draw is not None))
+            first = len(settings)
+            if work.scored or work.pooled:
+                top = self._top(work.scored_top)
+                scorings += [_Scoring(row, token, top) for row, token in enumerate(work.scored, first)]
+                settings += [_GREEDY] * (work.logit_rows - (work.draw is not None))
             if work.pooled:
                 pooled.append(states[first : first + work.pooled].float().view(torch.int32).flatten())
             if draw := work.draw:
-                params, position = draw.params, work.start + len(work.tokens)
-                if params.logprobs is not None:
-                    scorings.append(_Scoring(len(settings), _DRAWN, self._top(params.logprobs)))
-                draws[len(settings)] = draw
+                params, end = draw.params, work.start + len(work.tokens)
                 top_k = min(max(params.top_k, 0), self._vocab_size)
-                settings.append((draw.seed, position, top_k, params.temperature, params.top_p, params.min_p, 0))
+                for position in range(end - work.drafted, end + 1):
+                    if params.logprobs is not None:
+                        scorings.append(_Scoring(len(settings), _DRAWN, self._top(params.logprobs)))
+                    draws[len(settings)] = draw
+                    settings.append((draw.seed, position, top_k, params.temperature, params.top_p, params.min_p, 0))
 
-        logits, drawn = logits[: len(settings)], self._drawn[: len(settings)]
+        logits, device_settings, drawn = self._first_rows(len(settings))
         if scorings:
             rows, tokens, _ = self._upload(np.array(scorings, np.int64).T.copy())
             unedited = logits[rows]
         failures = edit_logits(logits, draws, self._upload)
+        drawing = 0.0
         if settings:
-            self._ops.draw(logits, self._upload(np.array(settings, DRAW_SETTINGS).view(np.int32)).view(-1, 8), drawn)
+            self._ops.upload(
+                np.array(settings, DRAW_SETTINGS).view(np.int32).reshape(len(settings), -1), device_settings
+            )
+            began = time.monotonic()
+            self._ops.draw(logits, device_settings, drawn)
+            drawing = time.monotonic() - began
         results = [drawn, *pooled]
         if scorings:
             tokens = torch.where(tokens == _DRAWN, drawn[rows].clamp(min=0), tokens)
@@ -99,7 +128,7 @@ class Sampler:
             parts = zip(unedited.split(_SCORED_AT_ONCE), tokens.split(_SCORED_AT_ONCE), strict=True)
             results += [self._score(part, part_tokens, top).flatten() for part, part_tokens in parts]
         download = self._ops.download(torch.cat(results) if len(results) > 1 else drawn)
-        return Sampled(works, scorings, failures, states.shape[1], download)
+        return Sampled(works, len(settings), scorings, failures, states.shape[1], download, drawing)
 
     def _score(self, logits: Tensor, tokens: Tensor, top: int) -> Tensor:
         """A line of int32s for each row: token, rank, logprob, then the best tokens and their logprobs."""

@@ -4,55 +4,16 @@ import heapq
 from array import array
 from bisect import insort
 from collections import deque
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator
 from operator import attrgetter
-from typing import Protocol
 
-from asyncllm.engine.plan import Outcome, Work
+from asyncllm.engine.plan import Outcome
 from asyncllm.engine.promises import Promises
 from asyncllm.engine.sequence import Sequence, State
+from asyncllm.engine.step import Cutter, Drafter, Limits, Pacer, RemoteCache, Step
 from asyncllm.kvcache.blocks import BlockPool
 
 _RANK = attrgetter("rank")
-
-
-class Limits(Protocol):
-    """The most that one step may hold."""
-
-    @property
-    def rows(self) -> int: ...
-    @property
-    def sequences(self) -> int: ...
-    @property
-    def logit_rows(self) -> int: ...
-    @property
-    def block_size(self) -> int: ...
-
-
-class RemoteCache(Protocol):
-    """KV kept outside the pool. No call may block, or call back before it returns."""
-
-    def load(self, sequence: Sequence) -> None:
-        """It has been given blocks. To fill some of them, set its `limit`."""
-
-    def steer(self) -> None:
-        """A step is about to be planned: move the limits, and skip what has been loaded."""
-
-    def save(self, sequence: Sequence) -> None:
-        """More of its blocks are full."""
-
-    def forget(self, sequence: Sequence) -> None:
-        """It has finished, or is giving up its blocks. A load must hold those that it is still writing."""
-
-
-@dataclass(eq=False)
-class Step:
-    rows_left: int
-    logit_rows_left: int
-    work: list[Work] = field(default_factory=list)
-    sequences: list[Sequence] = field(default_factory=list)
-    needs_result: bool = False  # the next step can't be planned without this one's tokens
 
 
 class Scheduler:
@@ -63,6 +24,8 @@ class Scheduler:
     ) -> None:
         self.blocks = blocks
         self.remote: RemoteCache | None = None
+        self.pacer: Pacer | None = None
+        self.drafter: Drafter | None = None
         self.running: list[Sequence] = []  # by rank
         self.num_waiting = 0
         self.preemptions = 0
@@ -94,6 +57,8 @@ class Scheduler:
                 self._release(sequence)
         if self.remote:
             self.remote.forget(sequence)
+        if self.drafter:
+            self.drafter.forget(sequence)
 
     def plan(self) -> Step | None:
         if self.remote:
@@ -103,29 +68,27 @@ class Scheduler:
         step = Step(self._limits.rows, self._limits.logit_rows)
         if self._plan_running(step):
             self._admit_waiting(step)
+            if self.drafter and step.work:
+                self._add_drafts(step, self.drafter.draft(step))
         if not step.work:
             return None
         self._in_flight.append(step)
         return step
 
-    def land(self, outcomes: Iterable[Outcome]) -> list[tuple[Sequence, Outcome]]:
-        """Returns the live sequences that drew a token or failed. The caller must `finish` those that end there."""
+    def land(self, outcomes: Iterable[Outcome]) -> Iterator[tuple[Sequence, Outcome]]:
+        """Yields each token or failure of a live sequence. One that ends there must be finished before the next."""
         step = self._in_flight.popleft()
-        news = []
         for sequence, work, outcome in zip(step.sequences, step.work, outcomes, strict=True):
+            if work.drafted and outcome.token is None:
+                sequence.may_draft = False  # on a GPU a guess's NaN can spoil the rows before it, so try it without
+            else:
+                yield from self._take(sequence, work.start + len(work.tokens) - work.drafted, outcome)
             sequence.writers -= 1
-            if outcome.error is not None:
-                sequence.cacheable = False
-            # A sequence that was aborted never learnt which token its pending row stood for.
-            self._advance(sequence, min(work.start + len(work.tokens), len(sequence.tokens)))
             if sequence.state is State.FINISHED:
                 if not sequence.writers:
                     self._release(sequence)
-                continue
-            sequence.take(outcome)
-            if outcome.token is not None or outcome.error is not None:
-                news.append((sequence, outcome))
-        return news
+            elif work.drafted:
+                self._drop_drafts(sequence)
 
     def reset_prefix_cache(self, preempt: bool = False) -> bool:
         """False while sequences run, unless they are to be preempted, which takes a moment with no writer."""
@@ -146,7 +109,7 @@ class Scheduler:
         step = self._in_flight[-1]
         if len(self._in_flight) > 1 or step.needs_result:
             return False
-        if self._limits.rows - step.rows_left - len(step.work) <= self._limits.rows // 8:
+        if step.is_cut or step.rows - len(step.work) <= self._limits.rows // 8:
             return True
         # Behind a long step only a short one may queue, or the next arrival would wait for both.
         return not self.num_waiting and all(sequence.rows_wanted() <= 1 for sequence in self.running)
@@ -156,6 +119,8 @@ class Scheduler:
         running, preemptions = self.running, self.preemptions
         wanted = [sequence.rows_wanted() for sequence in running]
         streams = wanted.count(1)
+        if streams and (self.num_waiting or max(wanted) > 1):
+            step.cutter = self._cutter(wanted)
         for sequence, rows in zip(running, wanted, strict=False):  # a preemption removes only this one and later ones
             if not rows:
                 continue
@@ -168,6 +133,13 @@ class Scheduler:
             self._add_work(step, sequence, rows, streams)
         return self.preemptions == preemptions
 
+    def _cutter(self, wanted: list[int]) -> Cutter | None:
+        pairs = zip(self.running, wanted, strict=True)
+        streams = [one.planned for one, rows in pairs if rows == 1 and one.planned >= one.prompt_length]
+        if not (streams and self.pacer and self._chunked_prefill):
+            return None
+        return self.pacer.cutter(streams, min(len(self.running) + self.num_waiting, self._seats) - len(streams))
+
     def _grow(self, sequence: Sequence) -> bool:
         while (new := self.blocks.take(1)) is None:
             if self._in_flight:
@@ -176,11 +148,11 @@ class Scheduler:
             self._preempt(victim)
             if victim is sequence:
                 return False
-        sequence.blocks = sequence.blocks + array("i", new)
+        sequence.blocks.extend(new)
         return True
 
     def _admit_waiting(self, step: Step) -> None:
-        while self._waiting and step.rows_left and step.logit_rows_left and len(self.running) < self._seats:
+        while self._waiting and step.has_room and len(self.running) < self._seats:
             sequence = self._waiting[0][1]
             if sequence.state is State.WAITING and not self._admit(sequence, step):
                 return
@@ -217,16 +189,52 @@ class Scheduler:
     def _add_work(self, step: Step, sequence: Sequence, rows: int, streams: int) -> None:
         if rows > 1:  # each of the `streams` that follow is left a row, so that a long prompt stalls none
             rows_left, logit_rows_left = step.rows_left - streams, step.logit_rows_left - streams
-            if min(rows_left, logit_rows_left) <= 0:
+            if min(rows_left, logit_rows_left) <= 0 or step.is_cut:
                 return
-            rows = min(rows, rows_left, logit_rows_left if sequence.scoring else rows)
+            rows = room = min(rows, rows_left, logit_rows_left if sequence.scoring else rows)
+            if step.cutter:
+                rows = step.cutter(sequence.planned, room, sequence.scoring)
+                step.is_cut = rows < room
+            if not rows:
+                return
         work = sequence.plan(rows)
         step.work.append(work)
         step.sequences.append(sequence)
-        step.rows_left -= rows
-        step.logit_rows_left -= work.logit_rows
+        step.count(rows, work.logit_rows)
         if sequence.needs_last_token and work.draw is not None:
             step.needs_result = True
+
+    def _add_drafts(self, step: Step, drafts: dict[int, list[int]]) -> None:
+        """They get only blocks that nobody else asked for, and give back those unused before the next plan."""
+        for index, draft in drafts.items():
+            sequence, work = step.sequences[index], step.work[index]
+            lacking = -(-(sequence.planned + len(draft)) // self._block_size) - len(sequence.blocks)
+            sequence.blocks.extend(self.blocks.take(lacking) or ())
+            if draft := draft[: len(sequence.blocks) * self._block_size - sequence.planned]:
+                step.work[index] = work._replace(tokens=[*work.tokens, *draft], drafted=len(draft))
+                step.count(len(draft), len(draft))
+                step.needs_result = True
+                sequence.planned += len(draft)
+
+    def _drop_drafts(self, sequence: Sequence) -> None:
+        """The rows of wrong guesses lie beyond `computed`, where nothing reads before it has written."""
+        sequence.planned = sequence.computed
+        kept = -(-sequence.computed // self._block_size)
+        self.blocks.release(sequence.blocks[kept:])
+        del sequence.blocks[kept:]
+
+    def _take(self, sequence: Sequence, end: int, first: Outcome) -> Iterator[tuple[Sequence, Outcome]]:
+        """A token at a time, as if each had a step of its own, so that nothing is kept of those behind a stop."""
+        for computed, outcome in enumerate((first, *first.accepted), end):
+            if outcome.error is not None:
+                sequence.cacheable = False
+            # A sequence that was aborted never learnt which token its pending row stood for.
+            self._advance(sequence, min(computed, len(sequence.tokens)))
+            if sequence.state is State.FINISHED:
+                return
+            sequence.take(outcome)
+            if outcome.token is not None or outcome.error is not None:
+                yield sequence, outcome
 
     def _advance(self, sequence: Sequence, computed: int) -> None:
         sequence.computed = computed

@@ -47,11 +47,12 @@ class Sequence:
         self.stop_tokens = frozenset((*(params.stop_token_ids or ()), *(() if params.ignore_eos else eos_token_ids)))
         self.penalized = bool(params.presence_penalty or params.frequency_penalty or params.repetition_penalty != 1)
         self.needs_last_token = self.penalized or guide is not None  # to say how the next one is drawn
+        self.may_draft = not self.needs_last_token
         self.cache_salt = cache_salt
         self.digests = DigestChain(root_digest(cache_salt), self.tokens, block_size)
 
         self.state = State.NEW
-        self.blocks = array("i")  # replaced and never changed, because steps in flight read it
+        self.blocks = array("i")  # steps in flight read it, so no entry that they use may change
         self.planned = 0  # positions whose KV is written, or will be by a step in flight
         self.computed = 0  # positions whose KV is written
         self.limit: int | None = None  # a load may fill the blocks from here on, so steps stop short of it
@@ -102,6 +103,15 @@ class Sequence:
             return work._replace(scored=self.tokens[start + 1 : end + 1], scored_top=self.params.prompt_logprobs or 0)
         return work
 
+    def room_for_drafts(self) -> int:
+        """How many rows may follow the one that was just planned, and draw as it does."""
+        if not self.may_draft or not self.prompt_length < len(self.tokens) <= self.planned:
+            return 0
+        free_to_stop = self.prompt_length + self.params.min_tokens
+        return (
+            (min(free_to_stop, self.max_length) if self.planned < free_to_stop else self.max_length) - self.planned - 1
+        )
+
     def take(self, outcome: Outcome) -> None:
         if self.pooler and outcome.states is not None:
             self.pooler.add(outcome.states)
@@ -124,7 +134,8 @@ class Sequence:
         if position - self.prompt_length < self.params.min_tokens:
             draw = draw._replace(banned=tuple(self.stop_tokens))
         if self.penalized:
-            draw = draw._replace(history=self.tokens.copy(), prompt_length=self.prompt_length)
+            # No copy is needed: the next token to be added is the one that this draws.
+            draw = draw._replace(history=self.tokens, prompt_length=self.prompt_length)
         if draw.guide:
             draw = draw._replace(unguided=self.tokens[max(position - 1, self.prompt_length) :])
         return draw

@@ -1,6 +1,8 @@
 import pytest
 
 from asyncllm import AsyncLLM
+from asyncllm.models.config import ModelConfig
+from asyncllm.models.folder import find_folder
 from tests.engine.helpers import GREEDY, PROMPT, bits, run, until_idle
 
 
@@ -8,6 +10,11 @@ from tests.engine.helpers import GREEDY, PROMPT, bits, run, until_idle
 async def llm(tiny_model):
     async with AsyncLLM(tiny_model) as llm:
         yield llm
+
+
+@pytest.fixture
+def config(real_model):
+    return ModelConfig.read(find_folder(real_model))
 
 
 @pytest.fixture

@@ -1,6 +1,8 @@
 """A scheduler over a pretend model, whose KV is a hash of the prefix, so that any wrong block changes a token."""
 
 import itertools
+import operator
+import random
 from collections import deque
 from typing import NamedTuple
 
@@ -31,15 +33,17 @@ def root_kv(salt):
     return int.from_bytes(root_digest(salt)[:7])
 
 
-def next_token(kv):
-    return hash(tuple(kv)) % VOCABULARY
+def next_token(kv, banned=()):
+    token = hash(tuple(kv)) % VOCABULARY
+    return token + 1 if token in banned else token
 
 
-def expected_tokens(sequence):
+def expected_tokens(sequence, stops=True):
     tokens = sequence.tokens[: sequence.prompt_length]
     while len(tokens) < sequence.max_length:
-        tokens.append(next_token(prefix_kv(sequence.cache_salt, tokens)))
-        if tokens[-1] in sequence.stop_tokens:
+        banned = sequence.stop_tokens if len(tokens) - sequence.prompt_length < sequence.params.min_tokens else ()
+        tokens.append(next_token(prefix_kv(sequence.cache_salt, tokens), banned))
+        if stops and tokens[-1] in sequence.stop_tokens:
             break
     return tokens
 
@@ -57,6 +61,8 @@ class Simulation:
         self.in_flight = deque()
         self.history = []
         self.finished = []
+        self.accepted = self.rejected = 0
+        self.spoils_drafts = False
         self._drawn = {}
         self._ids = itertools.count()
 
@@ -89,11 +95,13 @@ class Simulation:
     def land(self):
         step = self.in_flight.popleft()
         outcomes = [self._run(sequence, work) for sequence, work in zip(step.sequences, step.work, strict=True)]
-        self._drawn = {work.sequence_id: outcome.token for work, outcome in zip(step.work, outcomes, strict=True)}
+        pairs = zip(step.work, outcomes, strict=True)
+        self._drawn = {work.sequence_id: outcome.token for work, outcome in pairs if not work.drafted}
         for sequence, outcome in self.scheduler.land(outcomes):
             if outcome.token in sequence.stop_tokens or len(sequence.tokens) == sequence.max_length:
                 self.scheduler.finish(sequence)
                 self.finished.append(sequence)
+        self.check_blocks()
 
     def run(self):
         for _ in range(100_000):
@@ -118,8 +126,15 @@ class Simulation:
                     assert self.pool._holders[block] == 1
                     assert block not in self.pool._digests
 
+    def check_blocks(self):
+        """A sequence that no step writes holds no block beyond its tokens."""
+        for sequence in self.scheduler.running:
+            if not sequence.writers:
+                assert len(sequence.blocks) <= -(-len(sequence.tokens) // self.limits.block_size)
+
     def _run(self, sequence, work):
-        tokens = [self._drawn[work.sequence_id]] if work.tokens[0] == PENDING_TOKEN else work.tokens
+        tokens = [self._drawn[work.sequence_id] if token == PENDING_TOKEN else token for token in work.tokens]
+        assert work.start + len(tokens) < sequence.max_length
         kv = [self.memory[self.slot(work.blocks, position)] for position in range(work.start)]
         for position, token in enumerate(tokens, work.start):
             kv.append(hash((kv[-1] if kv else root_kv(sequence.cache_salt), token)))
@@ -128,8 +143,40 @@ class Simulation:
             assert len(work.scored) == len(tokens) - (work.draw is not None)
         if work.draw and sequence.penalized:
             assert prefix_kv(sequence.cache_salt, work.draw.history) == kv
+        if work.drafted:
+            return self._verify(work, kv)
         scores = [Score(token, 0.0, 1, [], []) for token in work.scored]
-        return Outcome(next_token(kv) if work.draw else None, None, scores)
+        return Outcome(next_token(kv, work.draw.banned) if work.draw else None, None, scores)
+
+    def _verify(self, work, kv):
+        if self.spoils_drafts:
+            self.memory.update({self.slot(work.blocks, position): -1 for position in range(work.start, len(kv))})
+            return Outcome()
+        drawn = [next_token(kv[:end], work.draw.banned) for end in range(work.start + 1, len(kv) + 1)]
+        right = len(list(itertools.takewhile(bool, map(operator.eq, drawn, work.tokens[1:]))))
+        self.accepted += right
+        self.rejected += work.drafted - right
+        return Outcome(drawn[0], accepted=[Outcome(token) for token in drawn[1 : right + 1]])
+
+
+class Oracle:
+    """A drafter that knows the answers, even past a stop token, and lies at random."""
+
+    def __init__(self, answer, seed=0, honesty=0.8, longest=7):
+        self._answer, self._rng, self._honesty, self._longest = answer, random.Random(seed), honesty, longest
+
+    def draft(self, step):
+        drafts, spare = {}, min(step.rows_left, step.logit_rows_left)
+        for index, sequence in enumerate(step.sequences):
+            room = sequence.room_for_drafts() if len(step.work[index].tokens) == 1 else 0
+            if count := min(room, self._rng.randint(0, self._longest), spare):
+                truth = [*self._answer(sequence), *[1] * count][sequence.planned : sequence.planned + count]
+                drafts[index] = [token if self._rng.random() < self._honesty else token ^ 1 for token in truth]
+                spare -= count
+        return drafts
+
+    def forget(self, sequence):
+        assert sequence.state is State.FINISHED
 
 
 class SlowRemote:

@@ -1,6 +1,7 @@
 """Never slower: a sound store is waited for, and any other is outrun."""
 
 import asyncio
+from array import array
 
 import pytest
 
@@ -10,6 +11,7 @@ from asyncllm.connectors.health import Breaker
 from asyncllm.connectors.lm import LmStore
 from asyncllm.engine import race
 from asyncllm.engine.pace import Pace
+from asyncllm.engine.plan import Work
 from asyncllm.models.config import ModelConfig
 from asyncllm.models.folder import find_folder
 from tests.engine.helpers import (
@@ -118,7 +120,7 @@ def test_the_pace_starts_below_the_truth_and_follows_the_fastest_long_step(tiny_
     pace = Pace(ModelConfig.read(find_folder(tiny_model)), "cpu")
     assert 0 < pace.token_seconds < 1e-5
     for rows, seconds in ((512, 1.024), (1, 0.0001), (256, 5.0)):
-        pace.stepped(rows, seconds)
+        pace.stepped([Work(0, [1] * rows, 0, array("i"), None)], seconds)
     assert pace.token_seconds == 0.002
 
 

@@ -29,6 +29,7 @@ def script(llm, monkeypatch):
     """Makes the sampler draw these tokens, whatever the model says."""
 
     def install(tokens):
+        llm._core.scheduler.drafter = None  # the script says nothing to drafted rows
         runner = llm._core._runner
         submit = type(runner).submit
 
@@ -125,7 +126,7 @@ async def test_n_answers_compute_their_prompt_once(llm):
 
 @pytest.mark.parametrize(("max_tokens", "count"), [(1, 1), (5, 5), (None, 12), (10**9, 12)])
 async def test_max_tokens_is_cut_to_the_context_and_no_row_is_wasted(tiny_model, max_tokens, count):
-    async with AsyncLLM(tiny_model, max_model_len=32) as llm:
+    async with AsyncLLM(tiny_model, max_model_len=32, speculation=False) as llm:
         result = await answer(llm, max_tokens=max_tokens, ignore_eos=True)
         assert (len(result.token_ids), result.finish_reason) == (count, "length")
         assert metric(llm, "vllm:iteration_tokens_total_sum") == len(PROMPT) + count - 1

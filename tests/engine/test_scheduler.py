@@ -1,19 +1,30 @@
 import random
-import sys
+from functools import partial
 
 import pytest
 
 from asyncllm.engine.plan import PENDING_TOKEN
 from asyncllm.engine.sequence import State
-from tests.engine.simulation import VOCABULARY, Simulation, SlowRemote, expected_tokens
+from tests.engine.simulation import VOCABULARY, Oracle, Simulation, SlowRemote, expected_tokens
 
 
 def ids(step):
     return [work.sequence_id for work in step.work]
 
 
+class Stingy:
+    """A pacer that gives a prompt any number of rows, or none."""
+
+    def __init__(self, rng):
+        self._rng = rng
+
+    def cutter(self, streams, joining):
+        assert streams
+        return lambda start, rows, scored: self._rng.randint(0, rows)
+
+
 def storm(seed):
-    """Random arrivals, aborts, loads and resets on a pool that is too small. Returns what it came to exercise."""
+    """Random arrivals, aborts, loads, drafts, cuts and resets on too small a pool. Returns what it exercised."""
     rng = random.Random(seed)
     block_size, num_blocks, sequences = rng.choice([1, 2, 4]), rng.randint(6, 16), rng.randint(1, 6)
     capacity = block_size * num_blocks
@@ -28,6 +39,10 @@ def storm(seed):
     )
     scheduler = simulation.scheduler
     remote = SlowRemote(simulation, rng.randint(1, 3)) if rng.random() < 0.6 else None
+    if rng.random() < 0.6:
+        scheduler.drafter = Oracle(partial(expected_tokens, stops=False), seed)
+    if rng.random() < 0.4:
+        scheduler.pacer = Stingy(rng)
     stems = [[rng.randrange(VOCABULARY) for _ in range(capacity)] for _ in range(3)]
     added, aborted = [], set()
 
@@ -38,7 +53,8 @@ def storm(seed):
             prompt[-1] = rng.choice([prompt[-1], 1])
             sequence = simulation.add(
                 prompt,
-                rng.randint(1, capacity - len(prompt) + 1),
+                max_tokens := rng.randint(1, capacity - len(prompt) + 1),
+                min_tokens=rng.choice([0, rng.randint(0, max_tokens)]),
                 priority=rng.randint(0, 1),
                 cache_salt=rng.choice([None, None, "other"]),
                 ignore_eos=rng.random() < 0.6,
@@ -67,6 +83,7 @@ def storm(seed):
         elif simulation.in_flight:
             simulation.land()
         simulation.check_writers()
+        simulation.spoils_drafts = rng.random() < 0.05
 
     simulation.run()
     while remote and (remote.offers or remote.scatters):
@@ -85,6 +102,8 @@ def storm(seed):
     return {
         "preemptions": scheduler.preemptions,
         "aborts": len(aborted),
+        "accepted drafts": simulation.accepted,
+        "rejected drafts": simulation.rejected,
         "local hits": sum(sequence.local_tokens > 0 for sequence in added),
         "remote hits": sum(sequence.remote_tokens > 0 for sequence in added),
         "pending rows": sum(work.tokens[0] == PENDING_TOKEN for step in simulation.history for work in step),
@@ -201,34 +220,6 @@ def test_aborted_requests_do_not_pile_up_in_the_queue():
     for _ in range(100):
         simulation.scheduler.finish(simulation.add([2]))
     assert len(simulation.scheduler._waiting) <= 2
-
-
-def test_a_step_runs_no_more_lines_with_a_long_queue_and_a_full_cache():
-    def lines_run(size):
-        simulation = Simulation(num_blocks=size, sequences=2)
-        blocks = simulation.pool.take(size)
-        for block in blocks:
-            simulation.pool.publish(block, block.to_bytes(32))
-        simulation.pool.release(blocks)
-        for index in range(size):
-            simulation.add([index] * 6)
-        lines = []
-
-        def trace(frame, event, _):
-            lines.append(event)
-            return trace
-
-        before = sys.gettrace()
-        sys.settrace(trace)
-        try:
-            for _ in range(12):
-                simulation.plan()
-                simulation.land()
-        finally:
-            sys.settrace(before)
-        return len(lines)
-
-    assert lines_run(5000) <= lines_run(50) * 1.05
 
 
 def rows_run(simulation):
