@@ -37,14 +37,15 @@ def chat(*turns):
 async def other_users(http):
     """Traffic for the charts, which span a minute."""
     turns = [("user", f"{DOCUMENT[:300]}\nWrite a poem about that.")]
-    for users in (1, 2, 4, 6, 3, 2, 5, 8, 4, 2, 3, 6, 4, 1):
+    for users in (1, 2, 4, 6, 3, 2, 5, 8, 4, 2, 3, 6, 4, 7, 5, 3, 2, 1):
         posts = (http.post("/v1/chat/completions", json=chat(*turns) | {"min_tokens": 48}) for _ in range(users))
         await asyncio.gather(asyncio.sleep(3), *posts)
 
 
 async def greedily(route):
-    """The same words at each retake."""
-    await route.continue_(post_data=route.request.post_data_json | {"temperature": 0, "max_tokens": 80})
+    """One sentence, so that both answers fit, and the same one at each retake."""
+    fields = {"temperature": 0, "max_tokens": 80, "stop": ".", "include_stop_str_in_output": True}
+    await route.continue_(post_data=route.request.post_data_json | fields)
 
 
 async def main(target):
@@ -53,7 +54,7 @@ async def main(target):
             body = chat(("system", DOCUMENT), ("user", "Summarize it.")) | {"max_tokens": 1}
             httpx.post(f"{url}/v1/chat/completions", json=body, timeout=300).raise_for_status()
         with serving(f"file://{folder}") as url:
-            view = {"viewport": {"width": 1120, "height": 680}, "color_scheme": "dark", "device_scale_factor": 1.25}
+            view = {"viewport": {"width": 1200, "height": 740}, "color_scheme": "dark"}
             async with browser_page(**view) as page, httpx.AsyncClient(base_url=url, timeout=300) as http:
                 await http.get("/health")
                 await page.route("**/chat/completions", greedily)
@@ -66,7 +67,7 @@ async def main(target):
                     await page.fill("#message", question)
                     await page.press("#message", "Enter")
                     await page.wait_for_selector(".answer:last-child[aria-busy=false]", timeout=300_000)
-                    await asyncio.sleep(2)  # for the charts
+                    await asyncio.sleep(1.5)  # for the charts
                 assert "loaded from" in await page.locator(".sources").first.inner_text()
                 size = len(await page.screenshot(path=target))
     assert size < MAX_BYTES, f"{target} has {size} bytes"

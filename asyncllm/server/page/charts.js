@@ -4,6 +4,7 @@ import { scrape } from "./api.js";
 import { byId, count, fromTemplate, reading } from "./dom.js";
 
 const SECONDS = 60;
+const RATE_SECONDS = 3;
 const HIT_RATE_SECONDS = 10; // prompts come in bursts
 
 const added = (name, now, before) => now[`vllm:${name}_total`] - before[`vllm:${name}_total`];
@@ -35,7 +36,7 @@ const CHARTS = [
   const node = fromTemplate("chart");
   node.querySelector("h2").textContent = chart.title;
   byId("charts").append(node);
-  return { unit: "", lookBack: 1, ...chart, node };
+  return { unit: "", lookBack: RATE_SECONDS, ...chart, node };
 });
 
 let scrapes = [];
@@ -50,7 +51,8 @@ function draw({ node, series, unit, lookBack }) {
   });
   const top = unit === "%" ? 100 : roundUp(Math.max(...lines.flat().map(({ y }) => y || 0)));
   const svg = node.querySelector("svg");
-  svg.replaceChildren(svg.firstElementChild, ...lines.flatMap((line, index) => paths(svg, line, top, series[index][1])));
+  const drawn = lines.flatMap((line, index) => paths(svg, line, top, series[index][1]));
+  svg.replaceChildren(svg.firstElementChild, ...drawn);
   node.querySelector(".top").textContent = `0 to ${count(top)}${unit}`;
   const legend = series.map(([label, colour], index) => {
     const value = lines[index].at(-1)?.y;
