@@ -1,8 +1,11 @@
 import asyncio
 import json
+import os
 import re
+import shutil
 import signal
 import socket
+import ssl
 import subprocess
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -13,11 +16,12 @@ import psutil
 import pytest
 from typer.testing import CliRunner
 
-from asyncllm import AsyncEngineArgs
+from asyncllm import AsyncEngineArgs, StartupError
 from asyncllm.cli.main import app
 from asyncllm.mocks import MockLmcacheServer
 from tests.checkpoints import write_tiny_llama
 from tests.cli.conftest import command, run
+from tests.servers import EngineServer
 
 ENDLESS = {"prompt": "a" * 600, "max_tokens": None, "ignore_eos": True, "stream": True}
 
@@ -44,19 +48,26 @@ def assert_clean_exit(process):
 
 
 @pytest.fixture
-def parsed(monkeypatch):
-    """The engine settings that a command line gives."""
+def invoke(monkeypatch):
+    """Runs `serve` up to where the model would load. Gives the result, and then the engine's settings and the flags."""
+    seen = []
 
+    async def record(args, flags, *_):
+        seen[:] = args, flags
+
+    monkeypatch.setattr("asyncllm.cli.launch._serve", record)
+    monkeypatch.setattr("uvloop.run", asyncio.run)  # libuv keeps a pipe open for the life of the process
+    monkeypatch.setattr("asyncllm.cli.serve.start_logging", lambda level: None)
+    return lambda line: (
+        CliRunner().invoke(app, ["serve", *line.split(), "--port", "0"], catch_exceptions=False),
+        *seen,
+    )
+
+
+@pytest.fixture
+def parsed(invoke):
     def parse(line):
-        seen = []
-
-        async def record(args, *_):
-            seen.append(args)
-
-        monkeypatch.setattr("asyncllm.cli.launch._serve", record)
-        monkeypatch.setattr("uvloop.run", asyncio.run)  # libuv keeps a pipe open for the life of the process
-        monkeypatch.setattr("asyncllm.cli.serve.start_logging", lambda level: None)
-        result = CliRunner().invoke(app, ["serve", *line.split(), "--port", "0"], catch_exceptions=False)
+        result, *seen = invoke(line)
         assert result.exit_code == 0, result.output
         return seen[0]
 
@@ -74,6 +85,96 @@ def test_flags_have_the_engines_defaults_and_vllms_spellings(parsed):
     assert parsed("my_model --enable-lora --lora-modules a_1=/x b=/y --max_loras 4") == replace(defaults, **adapters)
 
 
+def test_a_config_file_gives_flags_and_the_command_line_wins(invoke, tmp_path):
+    (tmp_path / "flags.yaml").write_text("""
+        model: from_file
+        port: 1
+        max-model-len: 64
+        max_num_seqs: 4
+        served-model-name: [a, b]
+        api-key: 0123
+        revision: null
+        enable-lora: true
+        no-enable-prefix-caching: true
+        lora-modules: [x=/x, {name: y, path: /y}]
+        allowed-origins: ["http://page.test"]
+        kv-transfer-config: {kv_connector: LMCacheMPConnector, kv_connector_extra_config: {lmcache.mp.port: 7}}
+    """)
+    _, args, flags = invoke(f"--config {tmp_path}/flags.yaml")
+    assert (args.model, args.max_model_len, args.served_model_name, args.revision) == (
+        "from_file",
+        64,
+        ["a", "b"],
+        None,
+    )
+    assert (args.enable_lora, args.enable_prefix_caching, list(flags["api_key"])) == (True, False, ["0123"])
+    assert [(one.lora_name, one.lora_path) for one in args.lora_requests] == [("x", "/x"), ("y", "/y")]
+    assert json.loads(flags["allowed_origins"]) == ["http://page.test"]
+    assert json.loads(args.kv_transfer_config)["kv_connector_extra_config"] == {"lmcache.mp.port": 7}
+    line = f"mine --max_model_len 32 --config {tmp_path}/flags.yaml --served-model-name c --enable-prefix-caching"
+    changed = {"model": "mine", "max_model_len": 32, "served_model_name": ["c"], "enable_prefix_caching": True}
+    assert invoke(line)[1] == replace(args, **changed)
+
+
+@pytest.mark.parametrize(
+    ("text", "flags", "cause"),
+    [
+        ("max-model-length: 1", "", "'max-model-length' is not a flag. Did you mean max-model-len?"),
+        ("config: other.yaml", "", "'config' is not a flag"),
+        ("chat-template: {a: b}", "", "chat-template must be one value"),
+        ("api-key: []", "", "api-key must be one value, or a list of some"),
+        ("seed: many", "", "--seed"),
+        ("- port", "", "must map flags to values"),
+        ("api-key: [secret", "", "is not valid YAML at line 1"),
+        ("", "--config absent.yaml", "Can't read --config absent.yaml"),
+        ("", "--allowed-origins *", "--allowed-origins must be a JSON list"),
+        ("", "--ssl-keyfile key.pem", "need --ssl-certfile"),
+        ("", "--ssl-certfile absent.pem", "Can't use --ssl-certfile absent.pem"),
+        ("", "--ssl-certfile absent.pem --ssl-cert-reqs 2", "needs --ssl-ca-certs"),
+    ],
+)
+def test_a_bad_file_or_flag_is_named_before_the_model_loads(invoke, tmp_path, text, flags, cause):
+    (tmp_path / "flags.yaml").write_text(text)
+    (result,) = invoke(f"mine --config {tmp_path}/flags.yaml {flags}")
+    assert result.exit_code
+    assert cause in re.sub(r"\x1b\[[\d;]*m", "", result.output)
+    assert "secret" not in result.output
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        *[(name, 10**12) for name in ("max_num_batched_tokens", "max_num_seqs", "block_size", "max_loras")],
+        *[(name, {"a": "{{ b }}"}) for name in ("chat_template", "tokenizer", "revision", "served_model_name")],
+    ],
+)
+def test_a_setting_of_the_wrong_size_or_type_is_named(name, value):
+    with pytest.raises(StartupError, match=f"^{name} must be"):
+        AsyncEngineArgs("mine", **{name: value}).check()
+
+
+@pytest.mark.skipif(not shutil.which("openssl") and not os.environ.get("CI"), reason="openssl is not installed")
+def test_tls_with_client_certificates_and_cors(model, tmp_path):
+    cert, key = str(tmp_path / "cert.pem"), str(tmp_path / "key.pem")
+    make = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
+    subprocess.run([*make.split(), "-out", cert, "-keyout", key], check=True, capture_output=True)
+    tls = ["--ssl-certfile", cert, "--ssl-keyfile", key, "--ssl-ca-certs", cert, "--ssl-cert-reqs", 2]
+    with EngineServer(model, *tls, "--api-key", "key", "--allowed-origins", '["http://page.test"]') as server:
+        url, context = f"https://127.0.0.1:{server.port}", ssl.create_default_context(cafile=cert)
+        for address in (server.url, url):  # in the clear, and without a certificate
+            with pytest.raises(httpx.TransportError):
+                httpx.get(f"{address}/health", verify=context, timeout=60)
+        context.load_cert_chain(cert, key)
+        with httpx.Client(base_url=url, verify=context, timeout=60) as http:
+            for origin, status in (("http://page.test", 200), ("http://other.test", 400)):
+                asks = {"access-control-request-method": "POST", "access-control-request-headers": "authorization"}
+                assert http.options("/v1/completions", headers=asks | {"origin": origin}).status_code == status
+            headers = {"origin": "http://page.test", "authorization": "Bearer key"}
+            response = http.post("/v1/completions", json=ENDLESS | {"max_tokens": 2}, headers=headers)
+    assert response.text.endswith("data: [DONE]\n\n")
+    assert response.headers["access-control-allow-origin"] == "http://page.test"
+
+
 @pytest.mark.parametrize("arguments", [["--help"], ["serve", "--help"]])
 def test_help_needs_neither_torch_nor_the_server(arguments):
     result = run(*arguments, without=("torch", "fastapi", "uvicorn", "msgspec"))
@@ -86,6 +187,7 @@ def test_help_needs_neither_torch_nor_the_server(arguments):
     [
         (["--kv-store", "nowhere://x"], "lm://"),
         (["--api-key", ""], "--api-key is empty"),
+        (["--tool-call-parser", "mine", "--enable-auto-tool-choice"], "hermes"),
         (["--host", ""], "--host is empty"),
         (["--generation-config", "mine"], "auto or vllm"),
     ],
@@ -132,6 +234,7 @@ def test_sigterm_lets_a_request_finish_and_flushes_its_kv(model):
             listening = [c.laddr.ip for c in psutil.Process(process.pid).net_connections() if c.status == "LISTEN"]
             assert listening == ["127.0.0.1"]
             assert http.get("/v1/models").status_code == 401
+            assert "access-control-allow-origin" not in http.get("/health", headers={"origin": "http://a.test"}).headers
             with openai.OpenAI(base_url=str(http.base_url.join("/v1")), api_key="two") as client:
                 body = ENDLESS | {"max_tokens": 1000}
                 stream = client.completions.create(model=str(model), prompt=prompt, stream=True, extra_body=body)

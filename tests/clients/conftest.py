@@ -1,0 +1,26 @@
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from tests.servers import not_installed
+
+BIN = Path(__file__).parents[2] / ".venv-clients" / "bin"
+OFFLINE = ("HF_HUB_OFFLINE", "HF_DATASETS_OFFLINE", "HF_HUB_DISABLE_TELEMETRY", "DO_NOT_TRACK")
+
+
+@pytest.fixture
+def tool(tmp_path):
+    """Runs one of the installed tools in `tmp_path`, with no network but our server, and checks that it succeeds."""
+    if not (BIN.parent / "installed").exists():
+        not_installed("the clients' venv", "clients/install.sh")
+    environment = os.environ | dict.fromkeys(OFFLINE, "1") | {"HF_HOME": str(tmp_path / "hf"), "NO_PROXY": "127.0.0.1"}
+
+    def run(name, *arguments):
+        command = [BIN / name, *map(str, arguments)]
+        result = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=280)
+        assert result.returncode == 0, result.stdout[-8000:] + result.stderr[-4000:]
+        return result.stdout
+
+    return run
