@@ -60,7 +60,8 @@ class Profile:
 
 def _log(period: str, totals: dict[str, float], kernels: dict[str, float]) -> None:
     steps, whole = totals["steps"], totals["run"] + totals["sample"] + totals["draw"] + totals["wait"]
-    lines = {f"kernel {name}": seconds for name, seconds in Counter(kernels).most_common() if seconds}
+    longest_first = sorted(kernels.items(), key=lambda kernel: -kernel[1])
+    lines = {f"kernel {name}": seconds for name, seconds in longest_first if seconds}
     lines["kernel draw, and its call"] = totals["draw"]
     lines["runner prepare" if kernels else "runner prepare and launch"] = totals["run"] - sum(kernels.values())
     lines["runner sample"] = totals["sample"]

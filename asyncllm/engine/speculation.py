@@ -27,7 +27,8 @@ class Speculator:
     def draft(self, step: Step) -> dict[int, list[int]]:
         if step.rows > len(step.work):  # a prompt has the spare time
             return {}
-        offers, backlog = {}, BACKLOG_A_STEP
+        offers: dict[int, _Guesses] = {}
+        backlog = BACKLOG_A_STEP
         for index, (sequence, work) in enumerate(zip(step.sequences, step.work, strict=True)):
             if room := min(sequence.room_for_drafts(), LONGEST_DRAFT):
                 if (guesser := self._guessers.get(sequence)) is None:
