@@ -196,3 +196,12 @@ async def test_resuming_from_the_store_adds_to_no_tier(engine, mock_server):
         (result,) = await running
         assert metric(llm, "asyncllm_kv_store_hit_tokens_total", tier=mock_server.url) >= 2 * 96
     assert result.cached_tokens_by_tier == {"local": 0, mock_server.url: 96}
+
+
+async def test_a_speculating_engine_counts_each_token_once(tiny_model):
+    async with AsyncLLM(tiny_model, device="cpu") as llm:
+        await run(llm, [7] * 20, replace(GREEDY, max_tokens=60, logit_bias={7: 100}))
+        accepted = metric(llm, "vllm:spec_decode_num_accepted_tokens_total")
+        assert 0 < accepted <= metric(llm, "vllm:spec_decode_num_draft_tokens_total")
+        assert (metric(llm, "vllm:generation_tokens_total"), totals(llm, "request_generation_tokens")) == (60, (1, 60))
+        assert totals(llm, "inter_token_latency_seconds")[0] == 59 - accepted
