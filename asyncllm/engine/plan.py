@@ -33,6 +33,12 @@ class Draw(NamedTuple):
     guide: Guide | None = None
     unguided: Sequence[int] = ()  # the tokens that `guide` has not been told of
 
+    @property
+    def has_edits(self) -> bool:
+        """Whether `edit_logits` has anything to do for it."""
+        params = self.params
+        return bool(self.banned or self.history or self.guide or params.logit_bias or params.allowed_token_ids)
+
 
 class Work(NamedTuple):
     """Consecutive rows of one sequence. The runner reads it on another thread, so nothing in it may change."""

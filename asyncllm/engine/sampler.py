@@ -89,7 +89,7 @@ class Sampler:
     def sample(self, works: Sequence[Work], states: Tensor) -> Sampled:
         settings: list[tuple[Any, ...]] = []
         scorings: list[_Scoring] = []
-        draws: dict[int, Draw] = {}
+        edited: dict[int, Draw] = {}
         pooled: list[Tensor] = []
         for work in works:
             first = len(settings)
@@ -105,14 +105,15 @@ class Sampler:
                 for position in range(end - work.drafted, end + 1):
                     if params.logprobs is not None:
                         scorings.append(_Scoring(len(settings), _DRAWN, self._top(params.logprobs)))
-                    draws[len(settings)] = draw
+                    if draw.has_edits:
+                        edited[len(settings)] = draw
                     settings.append((draw.seed, position, top_k, params.temperature, params.top_p, params.min_p, 0))
 
         logits, device_settings, drawn = self._first_rows(len(settings))
         if scorings:
             rows, tokens, _ = self._upload(np.array(scorings, np.int64).T.copy())
             unedited = logits[rows]
-        failures = edit_logits(logits, draws, self._upload)
+        failures = edit_logits(logits, edited, self._upload) if edited else {}
         drawing = 0.0
         if settings:
             self._ops.upload(
