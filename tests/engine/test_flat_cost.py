@@ -89,6 +89,13 @@ def test_with_a_long_answer_that_is_being_guessed(config):
     assert nbytes <= few_bytes * 1.2
 
 
+def test_a_block_table_grows_without_being_copied():
+    simulation = Simulation()
+    simulation.add([1], max_tokens=40)
+    simulation.run()
+    assert len({id(step[0].blocks) for step in simulation.history}) == 1
+
+
 async def test_with_a_long_answer_that_has_penalties_stop_strings_and_deltas(llm):
     params = SamplingParams(max_tokens=9999, presence_penalty=1, stop=["abd"], output_kind=RequestOutputKind.DELTA)
     tokens = llm.tokenizer.encode("abc")

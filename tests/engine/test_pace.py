@@ -47,15 +47,17 @@ def test_a_prompt_alone_is_not_cut_and_the_row_limit_holds_either_way(config):
 
 
 def test_a_crowd_of_prompts_loses_no_throughput(config):
-    def seconds(cuts):
+    def serve(cuts):
         timeline = Timeline(config, speculation=False, cuts=cuts)
         timeline.add([1] * 32, [2] * 8)
         timeline.run()
         for _ in range(16):
             timeline.add([1] * 256, [2] * 64)
-        return timeline.run()
+        return timeline.run(), len(timeline.steps)
 
-    assert seconds(cuts=True) < 1.005 * seconds(cuts=False)
+    (seconds, steps), (uncut_seconds, uncut_steps) = serve(cuts=True), serve(cuts=False)
+    assert seconds < 1.005 * uncut_seconds
+    assert uncut_steps < steps <= uncut_steps + 12
 
 
 def test_a_prompt_goes_on_even_where_one_row_takes_too_long(config):
