@@ -1,8 +1,8 @@
 """Write a SmolLM2 checkpoint as GGUF, so that llama.cpp runs the same weights.
 
-    python to_gguf.py HuggingFaceTB/SmolLM2-135M-Instruct out.gguf F16    # or Q8_0
+    python to_gguf.py FOLDER out.gguf F16    # or Q8_0
 
-Needs gguf, safetensors, torch and huggingface_hub.
+Needs gguf, safetensors and torch.
 """
 
 import json
@@ -11,7 +11,6 @@ from pathlib import Path
 
 import gguf
 import torch
-from huggingface_hub import snapshot_download
 from safetensors.torch import load_file
 
 
@@ -39,7 +38,7 @@ def add_tokenizer(writer: gguf.GGUFWriter, folder: Path, config: dict) -> None:
 
 
 def main(model: str, out: str, weight_type: str) -> None:
-    folder = Path(snapshot_download(model, allow_patterns=["*.json", "model.safetensors"], ignore_patterns=["onnx/*"]))
+    folder = Path(model)
     config = json.loads((folder / "config.json").read_text())
     heads = {"q_proj": config["num_attention_heads"], "k_proj": config["num_key_value_heads"]}
 

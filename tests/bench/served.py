@@ -1,0 +1,69 @@
+"""`asyncllm serve` as a child process, with a client light enough to share its cores."""
+
+import http.client
+import json
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import closing, contextmanager, suppress
+
+
+def timed(action):
+    start = time.perf_counter()
+    action()
+    return time.perf_counter() - start
+
+
+class Server:
+    def __init__(self, process, port):
+        self.process, self._port = process, port
+
+    def is_healthy(self):
+        with suppress(OSError), closing(http.client.HTTPConnection("127.0.0.1", self._port)) as connection:
+            connection.request("GET", "/health")
+            return connection.getresponse().status == 200
+        return False
+
+    def stream(self, route, body):
+        """Returns the seconds until the first event, and the events, which are parsed only when they are read."""
+        body = json.dumps(body | {"stream": True, "stream_options": {"include_usage": True}})
+        with closing(http.client.HTTPConnection("127.0.0.1", self._port)) as connection:
+            start = time.perf_counter()
+            connection.request("POST", route, body, {"Content-Type": "application/json"})
+            response = connection.getresponse()
+            text = response.readline()
+            first = time.perf_counter() - start
+            text += response.read()
+        if response.status != 200:
+            raise RuntimeError(f"HTTP {response.status}: {text.decode()}")
+        return first, _events(text)
+
+
+def _events(text):
+    for line in text.split(b"\n"):
+        if line.startswith(b"data: {"):
+            if "error" in (event := json.loads(line[6:])):
+                raise RuntimeError(event["error"])
+            yield event
+
+
+@contextmanager
+def serving(model, *flags, show_log=False):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    command = [sys.executable, "-m", "asyncllm", "serve", model, "--device", "cpu", "--port", str(port), *flags]
+    with tempfile.TemporaryFile("w+") as log:
+        output = sys.stderr if show_log else log
+        with subprocess.Popen(command, stdout=output, stderr=output) as process:
+            try:
+                server = Server(process, port)
+                while not server.is_healthy():
+                    if process.poll() is not None:
+                        log.seek(0)
+                        sys.exit(f"`{' '.join(command[2:])}` did not start:\n{log.read()}")
+                    time.sleep(0.01)
+                yield server
+            finally:
+                process.terminate()
