@@ -60,7 +60,7 @@ class Guides:
             message = f"{parameter} needs stop_token_ids, because this model names no end-of-text token"
             raise VLLMValidationError(message, parameter=parameter)
         lark = await anyio.to_thread.run_sync(as_grammar, constraint)
-        entry = self._cache[lark] = self._cache.pop(lark, None) or _Entry()
+        entry = self._cache[lark] = self._cache.pop(lark, _Entry())
         if len(self._cache) > CACHED_GRAMMARS:
             del self._cache[next(iter(self._cache))]
         async with entry.compiling:

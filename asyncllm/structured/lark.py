@@ -18,8 +18,8 @@ MAX_GBNF_CHARACTERS, MAX_GBNF_RULES = 2**15, 512
 _OPTIONAL = re.compile(r"[?*]|\{[0,]|\(\||\|\)")
 _LARK = re.compile(r"^[ \t]*(%llguidance\b|[?!]?start[ \t]*:(?!:=))", re.MULTILINE)
 
-# Whitespace is bounded, or a model that is unsure of the next field would indent for ever.
-_WHITESPACE = r"[ ]|\n[ ]{0,32}|\n\t{1,8}"
+# A model that wants a banned token draws whitespace instead, for as long as it may.
+_WHITESPACE = "[ ]"
 
 _SUBSCHEMAS = ("items", "prefixItems", "additionalItems", "additionalProperties", "allOf", "anyOf", "oneOf")
 _NAMED_SUBSCHEMAS = ("properties", "patternProperties", "$defs", "definitions")

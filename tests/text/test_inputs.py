@@ -1,8 +1,10 @@
 import math
+import threading
 
 import numpy as np
 import pytest
 
+from asyncllm import inputs
 from asyncllm.errors import VLLMValidationError
 from asyncllm.inputs import InputChecker
 from asyncllm.sampling_params import SamplingParams
@@ -20,6 +22,10 @@ BAD_VALUES = {
     "seed": [2**64, -(2**63) - 1, 0.5],
     "logit_bias": [[1], {"1": 1}, {-1: 1}, {VOCAB: 1}, {1: math.nan}, {1: "1"}],
     "allowed_token_ids": [[], [-1], [VOCAB], 3],
+    "bad_words": ["a", [""], [" "], [1], ["a"] * 1025, ["a" * 257]],
+    "structured_outputs": [{"regex": "a"}],
+    "extra_args": [{"a": 1}, 0],
+    "spaces_between_special_tokens": [None],
     "max_tokens": [0, "4"],
     "min_tokens": [-1, 17],
     "stop": ["", ["a", ""], [1], 1],
@@ -111,3 +117,35 @@ async def test_a_bad_tokenizer_option_is_named(checker):
         await checker.prompt("a", {"add_special_tokens": "no"})
     with pytest.raises(VLLMValidationError, match=r"^add_special_tokens must be"):
         await checker.chat([{"role": "user", "content": "a"}], add_special_tokens="no")
+
+
+def test_options_that_change_nothing_are_taken(checker):
+    params = SamplingParams(extra_args={}, spaces_between_special_tokens=False)
+    assert checker.params(params, 1).bad_words == []
+
+
+@pytest.mark.parametrize("prompt", ["é b " * 20_000, [5] * 20_000], ids=["text", "ids"])
+async def test_a_long_prompt_is_not_read_on_the_loop(byte_level, monkeypatch, prompt):
+    threads = []
+
+    def spy(check):
+        return lambda *args: (threads.append(threading.current_thread()), check(*args))[1]
+
+    for name in ("check_text", "check_token_ids"):
+        monkeypatch.setattr(inputs, name, spy(getattr(inputs, name)))
+    await InputChecker(byte_level, VOCAB, max_model_len=10**6, max_logprobs=20).prompt(prompt)
+    assert threads
+    assert threading.current_thread() not in threads
+
+
+async def test_a_chat_is_truncated_if_asked_and_never_a_tensor(checker, byte_level):
+    chat = [{"role": "user", "content": "Hello there"}]
+    whole = byte_level.apply_chat_template(chat)
+    assert byte_level.apply_chat_template(chat, max_length=5) == whole
+    assert byte_level.apply_chat_template(chat, truncation=True, max_length=5) == whole[:5]
+    assert await checker.chat(chat, truncation=True, max_length=5) == whole[:5]
+    for options in ({"return_tensors": "pt"}, {"padding": "max_length"}, {"truncation": True}):
+        with pytest.raises(VLLMValidationError, match=next(iter(options))):
+            byte_level.apply_chat_template(chat, **options)
+        with pytest.raises(VLLMValidationError, match=next(iter(options))):
+            await checker.chat(chat, **options)
