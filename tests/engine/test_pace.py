@@ -57,7 +57,7 @@ def test_a_crowd_of_prompts_loses_no_throughput(config):
 
     (seconds, steps), (uncut_seconds, uncut_steps) = serve(cuts=True), serve(cuts=False)
     assert seconds < 1.005 * uncut_seconds
-    assert uncut_steps < steps <= uncut_steps + 12
+    assert uncut_steps < steps <= uncut_steps + 16  # at most one more for each prompt
 
 
 def test_a_prompt_goes_on_even_where_one_row_takes_too_long(config):
