@@ -1,18 +1,19 @@
 """`asyncllm bench`. The command always runs where torch can't be imported."""
 
+import asyncio
 import json
 import signal
 import subprocess
-import threading
 from dataclasses import replace
+from types import SimpleNamespace
 
 import httpx
 import pytest
 
-from asyncllm.cli.bench.load import Timing
+from asyncllm.cli.bench.load import Load, Timing
 from asyncllm.cli.bench.summary import summarize
 from asyncllm.cli.bench.workloads import Plan, Workload
-from asyncllm.cli.client import Usage
+from asyncllm.cli.client import Piece, Usage
 from tests.cli.scripted import (
     DONE,
     ENVIRONMENT,
@@ -123,20 +124,19 @@ def test_a_conversation_carries_its_answers_and_ends_at_a_failure():
     assert server.bodies[2]["messages"][:2] == [*server.bodies[1]["messages"], answer]
 
 
-def test_concurrency_is_reached_and_not_passed():
-    together, active, counts = threading.Barrier(3, timeout=60), [], []
+async def test_concurrency_is_reached_and_not_passed():
+    counts = [0]
 
-    def script(body):
-        if body["max_tokens"] > 2:
-            active.append(body)
-            counts.append(len(active))
-            together.wait()
-            active.remove(body)
-        return ANSWER
+    async def stream(*_):
+        counts.append(counts[-1] + 1)
+        for _ in range(100):  # time for every other request to start, if it may
+            await asyncio.sleep(0)
+        counts.append(counts[-1] - 1)
+        yield Piece("a", "", "stop", None)
 
-    with scripted(script) as server:
-        report, _ = bench(server.url, "--requests", 30, "--concurrency", 3)
-    assert (report["completed"], max(counts)) == (30, 3)
+    plan, timings = Plan(Workload.RANDOM, 10, 1, 1, 1, 1, concurrency=3, request_rate=None, seed=0), []
+    await Load(SimpleNamespace(stream=stream), "model", True, 0, True).run(plan, plan.sessions(), timings.append)
+    assert (len(timings), max(counts)) == (10, 3)
 
 
 def test_requests_wait_for_their_time():
