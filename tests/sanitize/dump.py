@@ -6,7 +6,7 @@ A dump is 8-byte words: the size of an Op, the number of threads, then these com
     WRITE region bytes          what Python put there
     CALL beside rows sequences logit_rows count ops count (place region offset)...
     RUN                         the calls so far, each one that is `beside` on a thread of its own
-    CHECK region bytes          what the calls must have left there
+    CHECK region dtype bytes    what the calls must have left there; unless dtype is -1, its NaNs are all alike
     END
 """
 
@@ -15,9 +15,9 @@ import struct
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from torch import Tensor, UntypedStorage
+from torch import Tensor, UntypedStorage, dtype
 
-from asyncllm.ops.cpu.library import Kernels, Kind, op_bytes
+from asyncllm.ops.cpu.library import DTYPES, Kernels, Kind, op_bytes
 
 REGION, WRITE, CALL, RUN, CHECK, END = range(6)
 THREADS = 3
@@ -30,18 +30,23 @@ class Region:
     index: int
     storage: UntypedStorage  # held, so that its address is never another's
     known: bytes | None = None  # what the replay has there
+    used_as: dtype | None = None
 
     def read(self):
         return ctypes.string_at(self.storage.data_ptr(), self.storage.nbytes())
 
 
 class DumpingKernels(Kernels):
-    """While `overlap` is set, KV copies are replayed beside the call that follows them."""
+    """While `overlap` is set, KV copies are replayed beside the call that follows them.
+
+    While `any_nan` is set, a NaN may be replayed as any other: its sign and payload depend on the architecture, and on
+    the order in which a compiler puts the operands.
+    """
 
     def __init__(self, file):
         super().__init__(THREADS, None)
         self.kinds = set()
-        self.overlap = False
+        self.overlap = self.any_nan = False
         self._file = file
         self._regions = {}
         self._touched = {}
@@ -66,6 +71,7 @@ class DumpingKernels(Kernels):
             for word, field in enumerate(fields):
                 if isinstance(field, Tensor) and field.numel():
                     region = self._region(field.untyped_storage())
+                    region.used_as = field.dtype
                     self._touch(region, is_scratch=field is scratch)
                     offset = field.data_ptr() - region.storage.data_ptr()
                     pointers += [index * op_bytes() + 8 * word, region.index, offset]
@@ -76,7 +82,8 @@ class DumpingKernels(Kernels):
     def finish(self):
         self._words(RUN)
         for region, is_scratch in self._touched.items():
-            region.known = None if is_scratch else self._contents(CHECK, region)
+            nans = DTYPES.index(region.used_as) if self.any_nan and region.used_as in DTYPES else -1
+            region.known = None if is_scratch else self._contents(CHECK, region, nans)
         self._touched.clear()
 
     def end(self):
@@ -95,8 +102,8 @@ class DumpingKernels(Kernels):
             self._contents(WRITE, region)
         self._touched[region] = is_scratch or self._touched.get(region, False)
 
-    def _contents(self, command, region):
-        self._words(command, region.index)
+    def _contents(self, command, region, *words):
+        self._words(command, region.index, *words)
         self._file.write(contents := region.read())
         return contents
 
@@ -105,9 +112,9 @@ class DumpingKernels(Kernels):
 
 
 @contextmanager
-def dumping(path):
+def dumping(path, kernels_type=DumpingKernels):
     with open(path, "wb") as file:
-        kernels = DumpingKernels(file)
+        kernels = kernels_type(file)
         try:
             yield kernels
             kernels.end()

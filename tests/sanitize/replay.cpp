@@ -1,9 +1,12 @@
-// Replays a dump of native calls on every instruction set that this CPU has. dump.py describes the format.
+// `replay DUMP [ISA [alone]]` replays native calls on that instruction set, or else on each that this CPU has.
+// `alone` is for a machine without threads. dump.py describes the format.
+#include <algorithm>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
 #include <fstream>
 #include <memory>
+#include <string>
 #include <thread>
 #include <vector>
 
@@ -35,6 +38,28 @@ struct Region {
     }
 };
 
+// Equal bits, or both NaN: greater than infinity in magnitude.
+template <class Bits>
+bool same_but_for_nans(const char* a, const char* b, int64_t bytes, Bits infinity) {
+    for (int64_t at = 0; at + int64_t(sizeof(Bits)) <= bytes; at += sizeof(Bits)) {
+        Bits x, y;
+        std::memcpy(&x, a + at, sizeof x);
+        std::memcpy(&y, b + at, sizeof y);
+        if (x != y && !(Bits(x << 1) >> 1 > infinity && Bits(y << 1) >> 1 > infinity)) return false;
+    }
+    return true;
+}
+
+bool same(const char* a, const char* b, int64_t bytes, Dtype any_nan) {
+    if (std::memcmp(a, b, bytes) == 0) return true;
+    switch (any_nan) {
+        case Dtype::float32: return same_but_for_nans<uint32_t>(a, b, bytes, 0x7F800000);
+        case Dtype::bfloat16: return same_but_for_nans<uint16_t>(a, b, bytes, 0x7F80);
+        case Dtype::float16: return same_but_for_nans<uint16_t>(a, b, bytes, 0x7C00);
+        default: return false;
+    }
+}
+
 struct Call {
     int64_t beside, rows, sequences, logit_rows;
     std::vector<Op> ops;
@@ -42,10 +67,11 @@ struct Call {
 
 class Replay {
 public:
-    Replay(const char* path, int64_t isa) : file_(path, std::ios::binary), isa_(isa) {
+    Replay(const char* path, int64_t isa, bool alone) : file_(path, std::ios::binary), isa_(isa) {
         if (word() != sizeof(Op)) fail(kBadDump, "the dump is from another version of the library");
-        pool_ = asyncllm_start_threads(word());
-        if (!pool_) fail(kBadDump, "can't start the threads");
+        const int64_t threads = word();
+        pool_ = alone ? nullptr : asyncllm_start_threads(threads);
+        if (!pool_ && !alone) fail(kBadDump, "can't start the threads");
     }
 
     ~Replay() { asyncllm_join_threads(pool_); }
@@ -91,6 +117,7 @@ private:
             std::memcpy(reinterpret_cast<char*>(call.ops.data()) + place, &address, sizeof address);
         }
         ops_run_ += call.ops.size();
+        if (!call.ops.empty()) last_kind_ = call.ops.back().kind;
         calls_.push_back(std::move(call));
     }
 
@@ -101,19 +128,20 @@ private:
         };
         std::vector<std::thread> beside;
         for (const Call& call : calls_)
-            if (call.beside) beside.emplace_back(run_on, &call, nullptr);
+            if (call.beside && pool_) beside.emplace_back(run_on, &call, nullptr);
         for (const Call& call : calls_)
-            if (!call.beside) run_on(&call, pool_);
+            if (!call.beside || !pool_) run_on(&call, pool_);
         for (std::thread& thread : beside) thread.join();
         calls_.clear();
     }
 
     void check(const Region& region) {
+        const Dtype any_nan = Dtype(word());
         std::vector<char> expected(region.size);
         read(expected.data(), region.size);
-        if (std::memcmp(expected.data(), region.data, region.size) != 0) {
-            std::fprintf(stderr, "%s, region %td, after %ld ops: ", asyncllm_isa(isa_), &region - regions_.data(),
-                         ops_run_);
+        if (!same(expected.data(), region.data, region.size, any_nan)) {
+            std::fprintf(stderr, "%s, region %td, after %ld ops, the last of kind %d: ", asyncllm_isa(isa_),
+                         &region - regions_.data(), ops_run_, int(last_kind_));
             fail(kDiffers, "a result differs from the dump's (if the kernels have changed, reinstall asyncllm)");
         }
         ++checks_;
@@ -124,6 +152,7 @@ private:
     ThreadPool* pool_;
     std::vector<Region> regions_;
     std::vector<Call> calls_;
+    Kind last_kind_{};
     long ops_run_ = 0, checks_ = 0;
 };
 
@@ -131,7 +160,15 @@ private:
 }  // namespace asyncllm
 
 int main(int count, char** arguments) {
-    for (int dump = 1; dump < count; ++dump)
-        for (int64_t isa = 0; asyncllm::asyncllm_isa(isa); ++isa) asyncllm::Replay(arguments[dump], isa).play();
-    return count > 1 ? 0 : asyncllm::kBadDump;
+    using namespace asyncllm;
+    if (count < 2) fail(kBadDump, "usage: replay DUMP [ISA [alone]]");
+    std::vector<std::string> names;
+    while (const char* name = asyncllm_isa(names.size())) names.push_back(name);
+    std::printf("this CPU has");
+    for (const std::string& name : names) std::printf(" %s", name.c_str());
+    std::printf("\n");
+    std::fflush(stdout);
+    if (count > 2 && !std::count(names.begin(), names.end(), arguments[2])) fail(kBadDump, "no such instruction set");
+    for (size_t isa = 0; isa < names.size(); ++isa)
+        if (count == 2 || names[isa] == arguments[2]) Replay(arguments[1], isa, count > 3).play();
 }

@@ -56,21 +56,24 @@ LANES = {
 }
 
 
-def expect(exit_code, report, *command):
-    done = subprocess.run(
+def run(*command):
+    return subprocess.run(
         command, env=os.environ | OPTIONS, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
     )
+
+
+def expect(done, exit_code=0, report=""):
     if done.returncode != exit_code or report not in done.stdout:
         wanted = f"{exit_code} and {report!r}" if report else exit_code
-        sys.exit(f"{done.stdout}\n{' '.join(map(str, command))}: exit code {done.returncode}, expected {wanted}")
+        sys.exit(f"{done.stdout}\n{' '.join(map(str, done.args))}: exit code {done.returncode}, expected {wanted}")
     return done.stdout
 
 
 def build(name):
     """Returns the command that replays a dump."""
     folder = BUILDS / name
-    expect(0, "", "cmake", "-S", HERE, "-B", folder, f"-DCMAKE_CXX_FLAGS=-O1 -g1 {LANES[name].flags}")
-    expect(0, "", "cmake", "--build", folder, "--parallel")
+    expect(run("cmake", "-S", HERE, "-B", folder, f"-DCMAKE_CXX_FLAGS=-O1 -g1 {LANES[name].flags}"))
+    expect(run("cmake", "--build", folder, "--parallel"))
     # The sanitizers can't always map their shadow memory in a randomised address space. Some containers forbid this.
     fixed = ["setarch", platform.machine(), "-R"]
     allowed = shutil.which("setarch") and subprocess.run([*fixed, "true"], capture_output=True).returncode == 0
@@ -84,12 +87,12 @@ def run_lane(name):
         for fault in lane.faults:
             with dumping(dump) as kernels:
                 fault.plant(kernels)
-            expect(fault.exit_code, fault.report, *replay, dump)
+            expect(run(*replay, dump), fault.exit_code, fault.report)
             print(f"{name}: caught the planted {fault.plant.__name__.replace('_', ' ')}", flush=True)
         for dtype in DTYPES:
             with dumping(dump) as kernels:
                 scenarios.model_steps(kernels, Path(folder, "model"), dtype, lane.bypass)
-            print(f"{name}: clean in {dtype} ({'; '.join(expect(0, '', *replay, dump).splitlines())})", flush=True)
+            print(f"{name}: clean in {dtype} ({'; '.join(expect(run(*replay, dump)).splitlines()[1:])})", flush=True)
 
 
 def main():

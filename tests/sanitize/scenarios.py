@@ -7,6 +7,7 @@ import torch
 from asyncllm.engine.plan import PENDING_TOKEN, Draw, Work
 from asyncllm.engine.runner import Runner
 from asyncllm.kvcache.paged import PagedKV
+from asyncllm.lora.stacks import AdapterStacks
 from asyncllm.models.checkpoint import Checkpoint
 from asyncllm.models.config import ModelConfig
 from asyncllm.models.decoder import Decoder
@@ -20,7 +21,7 @@ from asyncllm.ops.pool import DevicePool
 from asyncllm.sampling_params import SamplingParams
 from tests.checkpoints import write_tiny_llama
 from tests.ops import contract
-from tests.ops.steps import Model, unaligned
+from tests.ops.steps import Model, unaligned, weights
 
 # No size is a multiple of a vector, so every loop ends on a ragged edge.
 AWKWARD = {
@@ -33,10 +34,11 @@ AWKWARD = {
     "attention_bias": True,
     "tie_word_embeddings": True,
 }
-CONTEXT, BLOCKS = 272, 26
+ROWS, CONTEXT, BLOCKS = 201, 272, 26
 # The longest sequence fills its context and the pool's last block, and crosses into a second segment of attention.
 LONG, SHORT, LOADED = (array("i", blocks) for blocks in ([*range(15, -1, -1), 25], [17, 19], [20, 18, 16]))
 SPARE = [21, 22]
+RANKS = [21, 3]  # of the adapters in the slots
 
 GREEDY = Draw(SamplingParams(temperature=0), 0)
 FILTERED = Draw(SamplingParams(temperature=1.5, top_k=700, top_p=0.9, min_p=1e-4, logprobs=2), 1)
@@ -66,7 +68,7 @@ class Steps:
 
     def run(self, *works):
         counts = (sum(len(work.tokens) for work in works), len(works), sum(work.logit_rows for work in works))
-        limits = StepLimits(*(counts if self._model.ops.pool.bypass else (256, 4, 8)), CONTEXT, 16)
+        limits = StepLimits(*(counts if self._model.ops.pool.bypass else (ROWS, 4, 12)), CONTEXT, 16)
         if self._runner is None or self._runner.limits != limits:
             self.stop()
             self._runner = Runner(self._model, self._kv, limits)
@@ -78,15 +80,29 @@ class Steps:
             self._runner.stop()
 
 
-def prompt(sequence, start, end, blocks, draw=None, scored=()):
+def prompt(sequence, start, end, blocks, draw=None, scored=(), **fields):
     tokens = [AWKWARD["vocab_size"] - 1 - 37 * position % 1000 for position in range(start, end)]
-    return Work(sequence, tokens, start, blocks, draw, scored, scored_top=1)
+    return Work(sequence, tokens, start, blocks, draw, scored, scored_top=1, **fields)
+
+
+def add_adapters(model, loader):
+    """The first is on every module, and the second on every other one."""
+    model.adapters = AdapterStacks(model.config, model.weights, loader, len(RANKS), max(RANKS), ROWS)
+    for slot, rank in enumerate(RANKS):
+        targets = list(model.adapters.targets.modules.items())[:: slot + 1]
+        halves = {
+            name: (weights(model.ops, seed, rank, target.inputs), weights(model.ops, seed, target.outputs, rank))
+            for seed, (name, target) in enumerate(targets)
+        }
+        model.adapters.fill(slot, halves)
 
 
 def model_steps(kernels, folder, dtype, bypass):
     ops = DumpedOps(kernels, dtype, bypass)
     config = ModelConfig.read(write_tiny_llama(folder, dtype=dtype, **AWKWARD))
-    model = Decoder(config, Loader(Checkpoint(folder), ops, None, lambda elements: None), CONTEXT)
+    loader = Loader(Checkpoint(folder), ops, None, lambda elements: None)
+    model = Decoder(config, loader, CONTEXT)
+    add_adapters(model, loader)
     kv = PagedKV(ops, KVLayout(config.layers, config.kv_heads, config.head_size, 16, dtype), BLOCKS)
     chunks = [kv.take_buffer(2 * 16 * kv.layout.token_bytes) for _ in range(2)]
     steps = Steps(model, kv)
@@ -104,6 +120,15 @@ def model_steps(kernels, folder, dtype, bypass):
         kv.gather(SPARE, chunks[0])
         steps.run(*(work._replace(tokens=[PENDING_TOKEN], start=work.start + 1) for work in last))
         steps.run(prompt(0, 271, 272, LONG, FILTERED))
+
+        # Adapters beside the base model, then guesses to be checked, up to the context's last position.
+        kv.gather(LONG[:2], chunks[1])
+        adapted = prompt(1, 7, 29, SHORT, PLAIN, adapter_slot=0), prompt(2, 34, 37, LOADED, GREEDY, adapter_slot=1)
+        steps.run(adapted[0], prompt(0, 263, 264, LONG, GREEDY), adapted[1])
+        kv.scatter(SPARE, chunks[1])
+        guessed = prompt(0, 264, 272, LONG, FILTERED, drafted=7)
+        steps.run(prompt(1, 29, 32, SHORT, GREEDY, adapter_slot=0, drafted=2), guessed)
+        steps.run(guessed)
     finally:
         steps.stop()
 
@@ -124,26 +149,26 @@ def model_steps(kernels, folder, dtype, bypass):
 # The faults are only described to the replay: this process never runs them.
 
 
-def _plant(kernels, kind, *fields, beside=False):
+def plant(kernels, kind, *fields, beside=False):
     calls = Calls()
     calls.add(kind, torch.bfloat16, False, *fields)
     kernels.describe(calls, Counts(1, 0, 0), beside)
 
 
 def overrun(kernels):
-    _plant(kernels, Kind.ACTIVATE, torch.zeros(64), 32, True, *SILU, torch.zeros(31))
+    plant(kernels, Kind.ACTIVATE, torch.zeros(64), 32, True, *SILU, torch.zeros(31))
 
 
 def misaligned_weights(kernels):
     token, panel = torch.zeros(1, dtype=torch.int32), unaligned(torch.zeros(4, 16, dtype=torch.bfloat16))
-    _plant(kernels, Kind.EMBED, token, token, panel, 16, 4, 1.0, torch.zeros(4))
+    plant(kernels, Kind.EMBED, token, token, panel, 16, 4, 1.0, torch.zeros(4))
 
 
 def race(kernels):
     gate_up, out = torch.zeros(64), torch.zeros(32)
     for beside in (True, False):
-        _plant(kernels, Kind.ACTIVATE, gate_up, 32, True, *SILU, out, beside=beside)
+        plant(kernels, Kind.ACTIVATE, gate_up, 32, True, *SILU, out, beside=beside)
 
 
 def wrong_result(kernels):
-    _plant(kernels, Kind.ACTIVATE, torch.ones(64), 32, True, *SILU, torch.zeros(32))
+    plant(kernels, Kind.ACTIVATE, torch.ones(64), 32, True, *SILU, torch.zeros(32))

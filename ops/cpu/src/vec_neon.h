@@ -7,7 +7,8 @@
 
 namespace asyncllm::ASYNCLLM_ISA {
 
-constexpr int kTileRows = 5, kTilePanels = 4;
+// GCC loads all of a row's weights before it uses any, and with four panels that takes one register too many.
+constexpr int kTileRows = 5, kTilePanels = 3;
 
 struct Vec {
     float32x4_t parts[4];
