@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 
 from asyncllm.engine.plan import Draw
+from asyncllm.engine.tally import Tally
+from asyncllm.sampling_params import SamplingParams
 
 Upload = Callable[[npt.NDArray[Any]], Tensor]
 
@@ -41,8 +43,8 @@ def edit_logits(logits: Tensor, draws: Mapping[int, Draw], upload: Upload) -> di
         if params.logit_bias or banned:
             shift = {**(params.logit_bias or {}), **dict.fromkeys(banned, -math.inf)}
             shifts.append(np.array([(first + token, amount) for token, amount in shift.items()], np.float64))
-        if len(draw.history):
-            penalties.append(_penalties(draw, first))
+        if draw.tally:
+            penalties.append(_penalties(params, draw.tally, first))
     if masks:
         _apply_masks(logits, masks, upload)
     flat = logits.view(-1)
@@ -80,10 +82,8 @@ def _allows_only(mask: npt.NDArray[np.int32], tokens: Sequence[int]) -> bool:
     return not bits.any()
 
 
-def _penalties(draw: Draw, first: int) -> npt.NDArray[np.float64]:
+def _penalties(params: SamplingParams, tally: Tally, first: int) -> npt.NDArray[np.float64]:
     """A line for each token seen: its place among all logits, the repetition penalty, and what to subtract."""
-    params, history = draw.params, np.asarray(draw.history, np.int64)
-    seen, indices = np.unique(history, return_inverse=True)
-    generated = np.bincount(indices[draw.prompt_length :], minlength=len(seen))
+    seen, generated = map(np.array, tally.count())
     amounts = params.frequency_penalty * generated + params.presence_penalty * (generated > 0)
     return np.stack([first + seen, np.full(len(seen), params.repetition_penalty), amounts], 1, dtype=np.float64)

@@ -4,6 +4,7 @@ from array import array
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
+from asyncllm.engine.tally import Tally
 from asyncllm.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
@@ -27,9 +28,7 @@ class Draw(NamedTuple):
     params: SamplingParams
     seed: int  # 0 to 2**64 - 1
     banned: Sequence[int] = ()  # stop tokens, while short of min_tokens
-    # Only with a penalty: every token so far, none of them pending, and how many are the prompt.
-    history: Sequence[int] = ()
-    prompt_length: int = 0
+    tally: Tally | None = None  # only with a penalty
     guide: Guide | None = None
     unguided: Sequence[int] = ()  # the tokens that `guide` has not been told of
 
@@ -37,7 +36,7 @@ class Draw(NamedTuple):
     def has_edits(self) -> bool:
         """Whether `edit_logits` has anything to do for it."""
         params = self.params
-        return bool(self.banned or self.history or self.guide or params.logit_bias or params.allowed_token_ids)
+        return bool(self.banned or self.tally or self.guide or params.logit_bias or params.allowed_token_ids)
 
 
 class Work(NamedTuple):

@@ -6,6 +6,7 @@ from enum import Enum, auto
 
 from asyncllm.engine.plan import PENDING_TOKEN, Draw, Guide, Outcome, Score, Work
 from asyncllm.engine.pooler import Pooler
+from asyncllm.engine.tally import Tally
 from asyncllm.kvcache.identity import DigestChain, root_digest
 from asyncllm.sampling_params import SamplingParams
 
@@ -72,7 +73,7 @@ class Sequence:
         self.tokens_by_store: dict[str, int] = {}  # adds up to `remote_tokens`
         self.preemptions = 0
 
-        self._draw = Draw(params, seed, guide=guide)
+        self._draw = Draw(params, seed, tally=Tally(self.tokens, len(prompt)) if self.penalized else None, guide=guide)
 
     @property
     def reads_cache(self) -> bool:
@@ -133,9 +134,6 @@ class Sequence:
         draw = self._draw
         if position - self.prompt_length < self.params.min_tokens:
             draw = draw._replace(banned=tuple(self.stop_tokens))
-        if self.penalized:
-            # No copy is needed: the next token to be added is the one that this draws.
-            draw = draw._replace(history=self.tokens, prompt_length=self.prompt_length)
         if draw.guide:
             draw = draw._replace(unguided=self.tokens[max(position - 1, self.prompt_length) :])
         return draw

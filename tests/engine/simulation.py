@@ -142,7 +142,7 @@ class Simulation:
         if work.scored:
             assert len(work.scored) == len(tokens) - (work.draw is not None)
         if work.draw and sequence.penalized:
-            assert prefix_kv(sequence.cache_salt, work.draw.history) == kv
+            assert prefix_kv(sequence.cache_salt, sequence.tokens) == kv
         if work.drafted:
             return self._verify(work, kv)
         scores = [Score(token, 0.0, 1, [], []) for token in work.scored]

@@ -4,7 +4,10 @@ import sys
 import tracemalloc
 from types import SimpleNamespace
 
+import torch
+
 from asyncllm import SamplingParams
+from asyncllm.engine.edits import edit_logits
 from asyncllm.engine.plan import Outcome
 from asyncllm.engine.request import Answer, Request
 from asyncllm.engine.sequence import Sequence
@@ -98,7 +101,7 @@ def test_a_block_table_grows_without_being_copied():
 
 async def test_with_a_long_answer_that_has_penalties_stop_strings_and_deltas(llm):
     params = SamplingParams(max_tokens=9999, presence_penalty=1, stop=["abd"], output_kind=RequestOutputKind.DELTA)
-    tokens = llm.tokenizer.encode("abc")
+    tokens, logits = llm.tokenizer.encode("abc"), torch.zeros(1, 300)
 
     def cost(length):
         request = Request("", Prompt(None, [5], None), params, llm.tokenizer, 0.0)
@@ -107,7 +110,7 @@ async def test_with_a_long_answer_that_has_penalties_stop_strings_and_deltas(llm
 
         def step():
             token = tokens[sequence.planned % 3]
-            sequence.plan(1)
+            edit_logits(logits, {0: sequence.plan(1).draw}, torch.from_numpy)
             sequence.take(Outcome(token))
             assert answer.push(token, None) is None
             request.notify(answer)
