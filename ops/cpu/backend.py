@@ -51,6 +51,7 @@ class CpuOps(Ops):
         self.kernels = Kernels(usable_cores() if threads is None else threads, isa)
         self._arena = Arena()
         self._recorder = _Recorder()
+        self._last_draw: tuple[Tensor, Tensor, Tensor, Calls] | None = None
 
     def prepare(self, layout: KVLayout, heads: int, varied: bool = False) -> None:
         super().prepare(layout, heads)
@@ -82,6 +83,7 @@ class CpuOps(Ops):
 
     def close(self) -> None:
         self.kernels.close()
+        self._last_draw = None
         self._arena.close()
         super().close()
 
@@ -199,12 +201,17 @@ class CpuOps(Ops):
         self._call(Kind.LOG_SOFTMAX, rows, _checked(logits, rows, vocab), vocab)
 
     def draw(self, logits: Tensor, settings: Tensor, out: Tensor) -> None:
+        """The sampler passes the same tensors step after step, and packing the call takes longer than making it."""
         rows, vocab = logits.shape
-        _checked(logits, rows, vocab)
-        _checked(settings, rows, DRAW_SETTINGS.itemsize // 4, dtype=torch.int32)
-        _checked(out, rows, dtype=torch.int32)
-        with self._scratch() as scratch:
-            self._call(Kind.DRAW, rows, logits, vocab, settings, out, scratch.take(self.kernels.threads, vocab))
+        last = self._last_draw
+        if not (last and last[0] is logits and last[1] is settings and last[2] is out):
+            _checked(logits, rows, vocab)
+            _checked(settings, rows, DRAW_SETTINGS.itemsize // 4, dtype=torch.int32)
+            _checked(out, rows, dtype=torch.int32)
+            calls, scratch = Calls(), torch.empty(self.kernels.threads, vocab, dtype=torch.float32)
+            calls.add(Kind.DRAW, self.dtype, False, logits, vocab, settings, out, scratch)
+            self._last_draw = last = (logits, settings, out, calls)
+        self.kernels.run(last[3], Counts(rows, 0, 0))
 
     def gather_kv(self, kv: KVCache, blocks: Sequence[int], chunk: Tensor) -> None:
         self._copy_kv(kv, blocks, chunk, to_chunk=True)
