@@ -59,6 +59,7 @@ async def _serve(
         app = create_app(llm, api_keys=flags["api_key"] or (), **{name: flags[name] for name in _APP_FLAGS})
         if cors["allow_origins"]:  # outermost, as a browser's preflight brings no key
             app.add_middleware(CORSMiddleware, **cors, expose_headers=["X-Request-Id", "Retry-After"])
+        gc.freeze()  # the engine's objects too
         logger.info("Serving %s at %s://%s", llm.served_model_names[0], "https" if tls else "http", listen(listener))
         stats = None if args.disable_log_stats else asyncio.create_task(log_stats(llm))
         try:

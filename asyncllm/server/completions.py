@@ -20,6 +20,7 @@ class CompletionAnswer(Answer):
     ) -> None:
         self._tokenizer = tokenizer
         self._echo = request.echo
+        self._as_ids = request.return_tokens_as_token_ids
         # Evaluation harnesses score a prompt with echo and max_tokens 0. The engine draws one token, which is dropped.
         self._prompt_only = request.echo and request.max_tokens == 0
         self._offsets: dict[int, int] = {}
@@ -58,8 +59,7 @@ class CompletionAnswer(Answer):
             # A request that was aborted early has not scored all of its prompt.
             scored = self._prompt_logprobs.get(index // self.params.n, ())
             tokens, positions = [*output.prompt_token_ids[: len(scored)], *tokens], [*scored, *positions]
-        offsets, as_ids = self._text_offsets(index, tokens), self.request.return_tokens_as_token_ids
-        return completion_logprobs(self._tokenizer, tokens, positions, offsets, as_ids)
+        return completion_logprobs(self._tokenizer, tokens, positions, self._text_offsets(index, tokens), self._as_ids)
 
     def _text_offsets(self, index: int, tokens: Sequence[int]) -> Iterator[int]:
         """Counted as they are written, which is before the choice's next chunk is made."""

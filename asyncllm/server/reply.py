@@ -63,9 +63,12 @@ async def _stream(answer: Answer, streams: Sequence[Stream], send: Send) -> None
     await send({"type": "http.response.start", "status": 200, "headers": list(_EVENT_HEADERS)})
     last = b""
     try:
-        async with anyio.create_task_group() as group:
-            for index, stream in enumerate(streams):
-                group.start_soon(_forward, answer, index, stream, send)
+        if len(streams) == 1:  # nearly always, and not worth a task
+            await _forward(answer, 0, streams[0], send)
+        else:
+            async with anyio.create_task_group() as group:
+                for index, stream in enumerate(streams):
+                    group.start_soon(_forward, answer, index, stream, send)
     except Exception as error:
         last = _EVENT % _encode(error_body(error))
     else:

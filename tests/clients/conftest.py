@@ -16,10 +16,11 @@ def tool(tmp_path):
     if not (BIN.parent / "installed").exists():
         not_installed("the clients' venv", "clients/install.sh")
     environment = os.environ | dict.fromkeys(OFFLINE, "1") | {"HF_HOME": str(tmp_path / "hf"), "NO_PROXY": "127.0.0.1"}
+    environment["OMP_NUM_THREADS"] = "1"  # torch's threads spin, and crawl when they must share cores
 
     def run(name, *arguments):
         command = [BIN / name, *map(str, arguments)]
-        result = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=280)
+        result = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
         assert result.returncode == 0, result.stdout[-8000:] + result.stderr[-4000:]
         return result.stdout
 

@@ -51,6 +51,7 @@ def write_tasks(folder):
     return ",".join(str(folder / f"{name}.yaml") for name in TASKS)
 
 
+@pytest.mark.timeout(900)
 def test_scores_equal_those_of_transformers(tool, real_model, tmp_path):
     model, tasks = find_folder(real_model), write_tasks(tmp_path)
 

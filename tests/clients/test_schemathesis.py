@@ -1,10 +1,12 @@
 import httpx
+import pytest
 
 from tests.servers import EngineServer
 
 CHECKS = "not_a_server_error,content_type_conformance,response_schema_conformance,ignored_auth"
 
 
+@pytest.mark.timeout(900)
 def test_no_request_gets_a_5xx_or_an_answer_of_another_shape(tool, tiny_model):
     """Without the adapter routes, which would look random names up on the hub."""
     with EngineServer(tiny_model, "--max-model-len", 128, "--api-key", "key") as server:
