@@ -11,6 +11,8 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+import torch
+
 from asyncllm.ops.cpu.library import DTYPES
 from tests.emulate import bochs, scenarios
 from tests.sanitize.dump import dumping
@@ -25,21 +27,29 @@ BUILD_OPTIONS = {"x86": [], "arm": CROSS}
 class Lane(NamedTuple):
     build: str
     isas: str  # all that the library must find there. The first is replayed
-    replay: Callable  # given the build's folder, a dump and an instruction set
+    replay: Callable  # given the build's folder, a dump, an instruction set and any peer
     packages: dict[str, str]  # Debian's, by a file or program that each brings
+    float16_peer: str | None = None  # in float16, compare with this on the emulated CPU
+
+
+class Dump(NamedTuple):
+    path: Path
+    dtype: torch.dtype | None = None
+    planted: str | None = None
 
 
 def in_qemu(command, folder, *arguments):
     return run(*command.split(), folder / "replay", *arguments)
 
 
-def in_bochs(folder, *arguments):
-    return bochs.run(folder / "static_replay", *arguments, "alone")
+def in_bochs(folder, dump, isa, *peer):
+    return bochs.run(folder / "static_replay", dump, isa, "alone", *peer)
 
 
 QEMU = {"qemu-x86_64": "qemu-user"}
 LANES = {
-    "avx512": Lane("x86", "avx512 avx2 portable", in_bochs, bochs.PACKAGES),
+    # Bochs 2.7 narrows a tie to float16 away from zero, at any vector width, where a real CPU picks the even one.
+    "avx512": Lane("x86", "avx512 avx2 portable", in_bochs, bochs.PACKAGES, float16_peer="avx2"),
     "neon": Lane(
         "arm",
         "neon portable",
@@ -61,27 +71,30 @@ def build(name):
 
 
 def write_dumps(folder):
-    """Returns, for each dump, what it shows and the exit code that it must bring."""
     dumps = []
     for name, values in scenarios.WRONG_RESULTS.items():
         with dumping(path := folder / f"dump{len(dumps)}") as kernels:
             scenarios.wrong_result(kernels, *values)
-        dumps.append((path, f"caught the planted {name}", DIFFERS))
+        dumps.append(Dump(path, planted=name))
     for dtype in DTYPES:
         with dumping(path := folder / f"dump{len(dumps)}", scenarios.RoomyKernels) as kernels:
             scenarios.everything(kernels, folder / "model", dtype)
-        dumps.append((path, f"the same bits as this CPU's {kernels.isa} in {dtype}", 0))
+        dumps.append(Dump(path, dtype))
     return dumps
 
 
-def replay(name, built, dump, shown, exit_code):
+def replay(name, built, dump):
     lane = LANES[name]
     isa = lane.isas.split()[0]
-    done = lane.replay(built.result(), dump, isa)
-    expect(done, exit_code, f"this CPU has {lane.isas}\n")
-    output = expect(done, exit_code, "a result differs" if exit_code else f"{isa}: ")
-    counts = re.search(r"\d+ ops, \d+ regions compared", output)
-    print(f"{name}: {shown}" + (f" ({counts[0]})" if counts else ""), flush=True)
+    peer = [lane.float16_peer] if lane.float16_peer and dump.dtype == torch.float16 else []
+    done = lane.replay(built.result(), dump.path, isa, *peer)
+    expect(done, DIFFERS if dump.planted else 0, f"this CPU has {lane.isas}\n")
+    if dump.planted:
+        shown = f"caught the planted {dump.planted}"
+    else:
+        counts = re.search(rf"^{isa}: (.*)", done.stdout, re.MULTILINE)[1]
+        shown = f"the same bits as {f'the emulated {peer[0]}' if peer else 'this CPU'} in {dump.dtype} ({counts})"
+    print(f"{name}: {shown}", flush=True)
 
 
 def main():
@@ -96,7 +109,7 @@ def main():
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(len(BUILD_OPTIONS) + 1) as executor:
         builds = {name: executor.submit(build, name) for name in {LANES[name].build for name in names}}
         dumps = write_dumps(Path(folder))
-        jobs = [executor.submit(replay, name, builds[LANES[name].build], *dump) for name in names for dump in dumps]
+        jobs = [executor.submit(replay, name, builds[LANES[name].build], dump) for name in names for dump in dumps]
         for job in jobs:
             job.result()
 

@@ -1,13 +1,17 @@
-// `replay DUMP [ISA [alone]]` replays native calls on that instruction set, or else on each that this CPU has.
-// `alone` is for a machine without threads. dump.py describes the format.
+// `replay DUMP [ISA [alone [PEER]]]` replays native calls on that instruction set, or else on each that this CPU has.
+// `alone` is for a machine without threads. With PEER, results must be that instruction set's here, and not the dump's.
+// dump.py describes the format.
 #include <algorithm>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
 #include <fstream>
+#include <map>
 #include <memory>
+#include <optional>
 #include <string>
 #include <thread>
+#include <utility>
 #include <vector>
 
 #include "abi.h"
@@ -67,7 +71,8 @@ struct Call {
 
 class Replay {
 public:
-    Replay(const char* path, int64_t isa, bool alone) : file_(path, std::ios::binary), isa_(isa) {
+    Replay(const char* path, int64_t isa, bool alone, std::optional<int64_t> peer)
+        : file_(path, std::ios::binary), isa_(isa), peer_(peer) {
         if (word() != sizeof(Op)) fail(kBadDump, "the dump is from another version of the library");
         const int64_t threads = word();
         pool_ = alone ? nullptr : asyncllm_start_threads(threads);
@@ -83,7 +88,7 @@ public:
                 case kWrite: write(regions_.at(word())); break;
                 case kCall: add_call(); break;
                 case kRun: run(); break;
-                case kCheck: check(regions_.at(word())); break;
+                case kCheck: check(word()); break;
                 default: fail(kBadDump, "unknown command");
             }
         }
@@ -113,6 +118,7 @@ private:
         read(call.ops.data(), call.ops.size() * sizeof(Op));
         for (int64_t pointers = word(); pointers > 0; --pointers) {
             const int64_t place = word(), region = word(), offset = word();
+            if (peer_) touched_[region].assign(regions_.at(region).data, regions_.at(region).size);
             const char* address = regions_.at(region).data + offset;
             std::memcpy(reinterpret_cast<char*>(call.ops.data()) + place, &address, sizeof address);
         }
@@ -122,8 +128,18 @@ private:
     }
 
     void run() {
-        const auto run_on = [this](const Call* call, ThreadPool* pool) {
-            asyncllm_run(isa_, pool, call->ops.data(), call->ops.size(), call->rows, call->sequences, call->logit_rows,
+        if (peer_) {
+            run_calls(*peer_);
+            for (auto& [index, before] : touched_) std::swap_ranges(before.begin(), before.end(), regions_[index].data);
+            by_peer_ = std::exchange(touched_, {});
+        }
+        run_calls(isa_);
+        calls_.clear();
+    }
+
+    void run_calls(int64_t isa) {
+        const auto run_on = [isa](const Call* call, ThreadPool* pool) {
+            asyncllm_run(isa, pool, call->ops.data(), call->ops.size(), call->rows, call->sequences, call->logit_rows,
                          nullptr);
         };
         std::vector<std::thread> beside;
@@ -132,23 +148,25 @@ private:
         for (const Call& call : calls_)
             if (!call.beside || !pool_) run_on(&call, pool_);
         for (std::thread& thread : beside) thread.join();
-        calls_.clear();
     }
 
-    void check(const Region& region) {
+    void check(int64_t index) {
+        const Region& region = regions_.at(index);
         const Dtype any_nan = Dtype(word());
         std::vector<char> expected(region.size);
         read(expected.data(), region.size);
-        if (!same(expected.data(), region.data, region.size, any_nan)) {
-            std::fprintf(stderr, "%s, region %td, after %ld ops, the last of kind %d: ", asyncllm_isa(isa_),
-                         &region - regions_.data(), ops_run_, int(last_kind_));
-            fail(kDiffers, "a result differs from the dump's (if the kernels have changed, reinstall asyncllm)");
+        if (!same(peer_ ? by_peer_.at(index).data() : expected.data(), region.data, region.size, any_nan)) {
+            std::fprintf(stderr, "%s, region %ld, after %ld ops, the last of kind %d: ", asyncllm_isa(isa_),
+                         long(index), ops_run_, int(last_kind_));
+            fail(kDiffers, "a result differs (if the kernels have changed, reinstall asyncllm)");
         }
         ++checks_;
     }
 
     std::ifstream file_;
     const int64_t isa_;
+    const std::optional<int64_t> peer_;
+    std::map<int64_t, std::string> touched_, by_peer_;  // regions' contents: before a run, and after the peer's
     ThreadPool* pool_;
     std::vector<Region> regions_;
     std::vector<Call> calls_;
@@ -161,14 +179,19 @@ private:
 
 int main(int count, char** arguments) {
     using namespace asyncllm;
-    if (count < 2) fail(kBadDump, "usage: replay DUMP [ISA [alone]]");
+    if (count < 2) fail(kBadDump, "usage: replay DUMP [ISA [alone [PEER]]]");
     std::vector<std::string> names;
     while (const char* name = asyncllm_isa(names.size())) names.push_back(name);
     std::printf("this CPU has");
     for (const std::string& name : names) std::printf(" %s", name.c_str());
     std::printf("\n");
     std::fflush(stdout);
-    if (count > 2 && !std::count(names.begin(), names.end(), arguments[2])) fail(kBadDump, "no such instruction set");
-    for (size_t isa = 0; isa < names.size(); ++isa)
-        if (count == 2 || names[isa] == arguments[2]) Replay(arguments[1], isa, count > 3).play();
+    const auto index_of = [&](const char* name) -> int64_t {
+        const auto found = std::find(names.begin(), names.end(), name);
+        if (found == names.end()) fail(kBadDump, "no such instruction set");
+        return found - names.begin();
+    };
+    const auto peer = count > 4 ? std::optional(index_of(arguments[4])) : std::nullopt;
+    for (int64_t isa = 0; isa < int64_t(names.size()); ++isa)
+        if (count == 2 || isa == index_of(arguments[2])) Replay(arguments[1], isa, count > 3, peer).play();
 }
