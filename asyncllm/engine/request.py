@@ -13,6 +13,8 @@ from asyncllm.sampling_params import RequestOutputKind, SamplingParams
 from asyncllm.text.detokenizer import Detokenizer
 from asyncllm.text.tokenizer import Tokenizer
 
+SCORES_A_TURN = 64  # describing this many, each with 20 alternatives, takes about a millisecond
+
 
 class Answer:
     """One of a request's `n` answers: its text, its logprobs and why it ended."""
@@ -31,6 +33,7 @@ class Answer:
         self._reported = sequence.prompt_length  # how many of the sequence's tokens the reader has
         self._unread_text: list[str] = []
         self._unread_scores: list[Score] = []
+        self._unread_logprobs: list[dict[int, Logprob]] = []  # the first of those scores, described ahead
         self._text = ""
         self._logprobs: list[dict[int, Logprob]] = []
 
@@ -56,10 +59,14 @@ class Answer:
         if self._detokenizer:
             self._unread_text.append(self._detokenizer.flush())
 
+    async def describe_backlog(self) -> None:
+        await self.request.describe_in_turns(self._unread_scores, self._unread_logprobs)
+
     def read(self, delta: bool) -> CompletionOutput:
         tokens = self.sequence.tokens
         text, start = "".join(self._unread_text), self._reported
-        logprobs = [self.request.describe(score) for score in self._unread_scores]
+        logprobs, self._unread_logprobs = self._unread_logprobs, []
+        logprobs += map(self.request.describe, self._unread_scores[len(logprobs) :])
         self._unread_text, self._unread_scores, self._reported = [], [], len(tokens)
         if not delta:
             self._text += text
@@ -102,6 +109,7 @@ class Request:
         self.unfinished = params.n
         self._unread: set[Answer] = set()
         self._prompt_logprobs: list[dict[int, Logprob] | None] | None = None
+        self._described: list[dict[int, Logprob]] = []  # the first of the prompt's scores
         self._error: Exception | None = None
         self._waiter: asyncio.Future[None] | None = None
 
@@ -124,6 +132,11 @@ class Request:
                 await self._waiter
             finally:
                 self._waiter = None
+        if self.params.prompt_logprobs is not None and self._prompt_logprobs is None:
+            await self.describe_in_turns(self.answers[0].sequence.prompt_scores, self._described)
+        if self.params.logprobs is not None:
+            for answer in self.answers:
+                await answer.describe_backlog()
         if self._error is not None:
             raise self._error
         return self._read() if self._unread else None
@@ -135,6 +148,12 @@ class Request:
         for rank, (token, logprob) in enumerate(zip(score.top_tokens, score.top_logprobs, strict=True), 1):
             entries[token] = Logprob(logprob, rank, text(token))
         return entries
+
+    async def describe_in_turns(self, scores: list[Score], described: list[dict[int, Logprob]]) -> None:
+        """Extends `described` until few `scores` are left, with pauses for other requests."""
+        while len(scores) - len(described) > SCORES_A_TURN:
+            described += map(self.describe, scores[len(described) : len(described) + SCORES_A_TURN])
+            await asyncio.sleep(0)
 
     def _has_output(self) -> bool:
         return bool(self._unread) and not (self.unfinished and self.params.output_kind is RequestOutputKind.FINAL_ONLY)
@@ -151,7 +170,8 @@ class Request:
         first = self.answers[0].sequence
         prompt_logprobs = None if delta else self._prompt_logprobs
         if self.params.prompt_logprobs is not None and self._prompt_logprobs is None and not first.scoring:
-            prompt_logprobs = self._prompt_logprobs = [None, *map(self.describe, first.prompt_scores)]
+            rest = map(self.describe, first.prompt_scores[len(self._described) :])
+            prompt_logprobs = self._prompt_logprobs = [None, *self._described, *rest]
         return RequestOutput(
             self.id,
             self.prompt.text,

@@ -99,6 +99,8 @@ class Tokenizer:
 
     def decode(self, token_ids: int | Iterable[int], skip_special_tokens: bool = False) -> str:
         ids = [int(token) for token in token_ids] if isinstance(token_ids, Iterable) else [token_ids]
+        if len(ids) >= LONG_TEXT:  # only the batch calls release the GIL
+            return str(self._backend.decode_batch([ids], skip_special_tokens=skip_special_tokens)[0])
         return str(self._backend.decode(ids, skip_special_tokens=skip_special_tokens))
 
     def batch_decode(self, rows: Iterable[Iterable[int]], skip_special_tokens: bool = False) -> list[str]:

@@ -85,12 +85,11 @@ async def test_the_loop_turns_while_many_logprobs_are_written(served, monkeypatc
         queued.append(len(waiting))
         return token_bytes(token)
 
-    monkeypatch.setattr(tokenizer, "token_text", str)  # the engine's own use, which is not counted
     monkeypatch.setattr(tokenizer, "token_bytes", noted)
     body = {"prompt": "a" * 1000, "echo": True, "logprobs": 20, "max_tokens": 0, "stream": stream}
     assert (await served.http.post(ROUTE, json=body)).status_code == 200
     assert len(queued) > 1000 * 20
-    assert max(queued) < len(queued) / 2
+    assert max(queued) < len(queued) / 4
 
 
 async def test_iterators_are_written_as_arrays():
