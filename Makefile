@@ -6,7 +6,7 @@ NATIVE := CMakeLists.txt $(shell find ops/cpu -name '*.cpp' -o -name '*.h')
 # A GPU machine may have no network: without a .venv, use the Python that is there.
 GPU_PYTHON ?= $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
 
-.PHONY: install demo lmcache test test-cuda test-gpu sanitize lint bench bench-offload bench-lora
+.PHONY: install demo lmcache test test-clients test-cuda test-gpu sanitize emulate lint bench bench-offload bench-lora
 
 install: .venv/installed
 
@@ -19,7 +19,13 @@ lmcache: .venv/installed
 test: .venv/test-installed
 	tests/lmcache-install.sh
 	tests/redis-install.sh
+	tests/promtool-install.sh
+	tests/chromium-install.sh
 	$(BIN)/python -m pytest $(ARGS)
+
+test-clients: .venv/test-installed
+	tests/clients/install.sh
+	$(BIN)/python -m pytest tests/clients $(ARGS)
 
 test-cuda: .venv/test-installed
 	$(BIN)/python -m pytest tests/cuda $(ARGS)
