@@ -25,14 +25,17 @@ _build_folder = tempfile.TemporaryDirectory()  # until exit, so that a sanitizer
 _interpreter_lock = threading.Lock()  # Triton's interpreter patches its own modules while it runs
 
 
+def kernel_names(source):
+    return re.findall(r"__global__ void\s+(?:__launch_bounds__\(\d+\)\s+)?(\w+)\(", source.read_text())
+
+
 @functools.cache
 def build(source, dtype):
-    names = re.findall(r"__global__ void\s+(?:__launch_bounds__\(\d+\)\s+)?(\w+)\(", source.read_text())
     unit = f'#include "{Path(__file__).with_name("shim.h")}"\n#include "{source}"\n'
-    unit += "".join(f"EXPORT_KERNEL({name})\n" for name in names)
+    unit += "".join(f"EXPORT_KERNEL({name})\n" for name in kernel_names(source))
     flags = [*source_options(dtype), "-std=c++20", "-O1", "-g1", "-shared", "-fPIC", "-fno-strict-aliasing"]
     # A misaligned 16-byte access is a fault on a GPU too.
-    checks = "address,undefined" if os.environ.get(SANITIZE_VARIABLE) else "alignment"
+    checks = os.environ.get(SANITIZE_VARIABLE, "alignment")
     flags += [f"-fsanitize={checks}", "-fno-sanitize-recover=all", f"-I{KERNEL_FOLDER}"]
     library = Path(tempfile.mkdtemp(dir=_build_folder.name), "kernels.so")
     environment = {name: value for name, value in os.environ.items() if name != "LD_PRELOAD"}

@@ -12,6 +12,17 @@
 #include <utility>
 #include <vector>
 
+// To ThreadSanitizer each fiber is a thread, ordered against its block's others by __syncthreads alone. Blocks share
+// their __shared__ variables here, so they follow one another, and a race between two blocks does not show.
+#ifdef __SANITIZE_THREAD__
+#include <sanitizer/tsan_interface.h>
+#define TSAN(call) __tsan_##call
+#else
+#define TSAN(call)
+#endif
+// What stands in for the hardware is no part of a kernel's memory accesses.
+#define HARDWARE __attribute__((no_sanitize("thread")))
+
 #define __global__
 #define __device__
 #define __launch_bounds__(...)
@@ -35,6 +46,7 @@ struct Fiber {
   std::unique_ptr<char[]> stack{new char[kStackBytes]};
   bool done;
   uint64_t offered;
+  void* identity = nullptr;
 };
 
 struct Block {
@@ -43,33 +55,46 @@ struct Block {
   Barrier all, warps[32];
   std::function<void()> body;
   bool progressed;
+  char began, ended, met[2];  // only their addresses matter
 };
 static thread_local Block block;
 
-inline void release_if_complete(Barrier& barrier) {
+HARDWARE inline void release_if_complete(Barrier& barrier) {
   block.progressed = true;
   if (barrier.arrived < barrier.members) return;
   barrier.arrived = 0;
   ++barrier.round;
 }
 
-inline void wait(Barrier& barrier) {
+HARDWARE inline void wait(Barrier& barrier) {
   const unsigned round = barrier.round;
   ++barrier.arrived;
   release_if_complete(barrier);
   while (barrier.round == round) swapcontext(&block.fibers[threadIdx.x].context, &block.scheduler);
 }
 
-inline void run_thread() {
+HARDWARE inline void run_thread() {
+  TSAN(acquire(&block.began));
   block.body();
+  TSAN(release(&block.ended));
   block.fibers[threadIdx.x].done = true;
   // A thread that has returned no longer holds up __syncthreads, but a full-mask shuffle without it is a fault.
   --block.all.members;
   release_if_complete(block.all);
 }
 
+HARDWARE inline void resume(Fiber& fiber) {
+#ifdef __SANITIZE_THREAD__
+  void* scheduler = __tsan_get_current_fiber();
+  if (!fiber.identity) fiber.identity = __tsan_create_fiber(0);
+#endif
+  TSAN(switch_to_fiber(fiber.identity, __tsan_switch_to_fiber_no_sync));
+  swapcontext(&block.scheduler, &fiber.context);
+  TSAN(switch_to_fiber(scheduler, __tsan_switch_to_fiber_no_sync));
+}
+
 // False on a deadlock.
-inline bool run_block(unsigned threads) {
+HARDWARE inline bool run_block(unsigned threads) {
   block.all = {threads};
   for (Barrier& warp : block.warps) warp = {32};
   for (unsigned t = 0; t < threads; ++t) {
@@ -80,6 +105,7 @@ inline bool run_block(unsigned threads) {
     fiber.context.uc_link = &block.scheduler;
     makecontext(&fiber.context, run_thread, 0);
   }
+  TSAN(release(&block.began));
   // Each warp runs as far as it can before the next one starts.
   while (block.all.members) {
     bool any = false;
@@ -87,12 +113,13 @@ inline bool run_block(unsigned threads) {
       do {
         block.progressed = false;
         for (threadIdx.x = first; threadIdx.x < first + 32; ++threadIdx.x)
-          if (!block.fibers[threadIdx.x].done) swapcontext(&block.scheduler, &block.fibers[threadIdx.x].context);
+          if (!block.fibers[threadIdx.x].done) resume(block.fibers[threadIdx.x]);
         any |= block.progressed;
       } while (block.progressed);
     }
     if (!any) return false;
   }
+  TSAN(acquire(&block.ended));
   return true;
 }
 
@@ -127,10 +154,16 @@ int launch(void (*kernel)(Parameters...), unsigned grid_x, unsigned grid_y, unsi
     return shim::launch(name, x, y, threads, arguments, kinds);                                               \
   }
 
-inline void __syncthreads() { shim::wait(shim::block.all); }
+HARDWARE inline void __syncthreads() {
+  // Two in turn, or a thread that has run on to the next barrier would be ordered before one still leaving this.
+  [[maybe_unused]] char* meeting = &shim::block.met[shim::block.all.round % 2];
+  TSAN(release(meeting));
+  shim::wait(shim::block.all);
+  TSAN(acquire(meeting));
+}
 
 template <class T>
-T __shfl_xor_sync(unsigned, T value, int distance) {
+HARDWARE T __shfl_xor_sync(unsigned, T value, int distance) {
   std::memcpy(&shim::block.fibers[threadIdx.x].offered, &value, sizeof value);
   shim::wait(shim::block.warps[threadIdx.x / 32]);
   std::memcpy(&value, &shim::block.fibers[threadIdx.x ^ distance].offered, sizeof value);

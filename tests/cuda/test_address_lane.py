@@ -1,11 +1,7 @@
 """The host run of the kernels again, under AddressSanitizer and with the pool bypassed, so that overruns show."""
 
-import os
-import subprocess
-import sys
-
 from asyncllm.ops.pool import BYPASS_VARIABLE
-from tests.cuda.host import SANITIZE_VARIABLE
+from tests.cuda.sanitized import run_python
 
 PLANTED_FAULT = """
 import torch
@@ -19,19 +15,9 @@ ops.activate(one_row_short, torch.empty(4, 64, dtype=torch.float16))
 
 
 def run_sanitized(*arguments):
-    runtimes = [
-        subprocess.check_output(["g++", f"-print-file-name={name}"], text=True).strip()
-        for name in ("libasan.so", "libstdc++.so")
-    ]
     # CPython frees little at exit, and the kernels allocate nothing: leaks are not this lane's subject.
-    lane = {
-        "LD_PRELOAD": " ".join(runtimes),
-        "ASAN_OPTIONS": "detect_leaks=0",
-        BYPASS_VARIABLE: "1",
-        SANITIZE_VARIABLE: "1",
-    }
-    command = ["setarch", "-R", sys.executable, *arguments]
-    return subprocess.run(command, env=os.environ | lane, capture_output=True, text=True)
+    options = {"ASAN_OPTIONS": "detect_leaks=0", BYPASS_VARIABLE: "1"}
+    return run_python("address,undefined", "libasan.so", options, *arguments)
 
 
 def test_the_lane_catches_a_planted_overrun():

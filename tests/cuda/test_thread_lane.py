@@ -1,0 +1,56 @@
+"""The .cu kernels on the host under ThreadSanitizer, which shows a race within a block even if no result changes."""
+
+import shutil
+
+from asyncllm.ops.cuda.nvrtc import KERNEL_FOLDER
+from tests.cuda.sanitized import run_python
+
+# Every kernel, in blocks of several warps. The first argument is the kernels' folder.
+EVERY_KERNEL = """
+import sys
+from pathlib import Path
+from unittest.mock import patch
+
+import torch
+
+from asyncllm.ops.cuda.backend import CudaOps
+from tests.cuda.host import HostRuntime, kernel_names
+from tests.ops import contract
+from tests.ops.steps import Sequences, activations, draw, poisoned, randn
+
+folder = Path(sys.argv[1])
+ops = CudaOps(HostRuntime(folder), torch.float16, exact=True)
+with patch.object(ops.runtime, "launch", wraps=ops.runtime.launch) as launch:
+    ops.log_softmax(randn(0, 2, 1100))
+    draw(ops, randn(0, 3, 1100), [{"temperature": 0}, {}, {"top_k": 40, "top_p": 0.9, "min_p": 0.001}])
+    contract.family_ops(ops)
+    contract.shrink(ops, 8, 136)
+    contract.lookup(ops, 8)
+    contract.expand(ops, 8, 40, 72, 16, add=True)
+    contract.rope_and_kv(ops)
+    sequences = Sequences(ops, [5])
+    batch = sequences.buffer.load([sequences.span(0, 0, 5, 2)])
+    ops.keep_logit_rows(batch, activations(ops, 0, 5, 584), poisoned(ops, 2, 584))
+kernels = {name for file in folder.glob("*.cu") for name in kernel_names(file)}
+assert kernels == {call.args[0].split(".")[1] for call in launch.call_args_list}
+"""
+
+
+def run_every_kernel(folder):
+    # The sanitizer can't see how OpenMP's threads wait for each other, so PyTorch gets none.
+    options = {"TSAN_OPTIONS": "halt_on_error=1", "OMP_NUM_THREADS": "1"}
+    return run_python("thread", "libtsan.so", options, "-c", EVERY_KERNEL, folder)
+
+
+def test_the_lane_catches_a_missing_barrier(tmp_path):
+    header = shutil.copytree(KERNEL_FOLDER, tmp_path / "kernels") / "common.cuh"
+    header.write_text(header.read_text().replace("__syncthreads();", "", 1))
+    result = run_every_kernel(header.parent)
+    assert result.returncode != 0
+    assert "data race" in result.stderr
+    assert "block_reduce" in result.stderr
+
+
+def test_the_kernels_are_clean():
+    result = run_every_kernel(KERNEL_FOLDER)
+    assert result.returncode == 0, result.stderr
