@@ -13,6 +13,7 @@ struct Piece {
     int64_t head;
     const int32_t* blocks;
     Range queries;
+    Range pages;  // that they see, counted from the start of the sequence
 };
 
 // Where one thread's arrays start, in floats.
@@ -68,7 +69,8 @@ private:
                 return own + workspace_.totals + (query - piece.queries.first) * partial_.size;
             };
             for (int64_t query = piece.queries.first; query < piece.queries.end; ++query) partial_.clear(total(query));
-            attend(piece, segments_of(seen_by(piece)), own,
+            const Piece next = find_piece((tile + 1) % (op_.cache.heads * pieces_));
+            attend(piece, next, segments_of(seen_by(piece)), own,
                    [&](int64_t query, const float* partial) { partial_.merge(total(query), partial); });
             for (int64_t query = piece.queries.first; query < piece.queries.end; ++query)
                 partial_.finish(total(query), head_size_, output(piece.head, query));
@@ -85,7 +87,7 @@ private:
             const Range own = segments_of(seen_by(piece));
             const int64_t segment = tile % segments_;
             if (segment < own.first || segment >= own.end) return;
-            attend(piece, {segment, segment + 1}, op_.scratch + thread * workspace_.size,
+            attend(piece, piece, {segment, segment + 1}, op_.scratch + thread * workspace_.size,
                    [&](int64_t query, const float* partial) {
                        std::memcpy(kept(piece.head, query, segment), partial, partial_.size * sizeof(float));
                    });
@@ -103,7 +105,7 @@ private:
 
     // Calls `use(query, partial)` for each query and each of `segments` that it sees.
     template <class Use>
-    void attend(const Piece& piece, Range segments, float* own, Use use) const {
+    void attend(const Piece& piece, const Piece& next, Range segments, float* own, Use use) const {
         const int64_t width = (op_.query_heads + 2 * op_.cache.heads) * head_size_;
         const float scale = op_.scale * kLog2E;  // scores are in powers of two
         for (int64_t query = piece.queries.first; query < piece.queries.end; ++query) {
@@ -113,7 +115,7 @@ private:
         }
         const Range seen = seen_by(piece);
         for (int64_t segment = segments.first; segment < segments.end; ++segment) {
-            const CachedSegment<T> cached = find_segment(piece, seen, segment);
+            const CachedSegment<T> cached = find_segment(piece, next, segment);
             if (piece.queries.size() < kQueriesWorthWidening) {
                 attend_strips(piece, segment, cached, own, use);
             } else {
@@ -142,28 +144,30 @@ private:
         }
     }
 
-    // Where `seen` has no page the nearest one stands in, which is harmless to prefetch.
-    CachedSegment<T> find_segment(const Piece& piece, Range seen, int64_t index) const {
-        const Cache& cache = op_.cache;
+    // The pages to fetch ahead run on into the piece that this thread will most likely take next.
+    CachedSegment<T> find_segment(const Piece& piece, const Piece& next, int64_t index) const {
         CachedSegment<T> segment;
         segment.head_size = head_size_;
-        segment.half_page = half_page(cache);
-        for (int64_t page = 0; page < 2 * kSegmentPages; ++page) {
-            const int64_t wanted = index * kSegment + page * kLanes;
-            if (page > 0 && wanted >= seen.end) {
-                segment.pages[page] = segment.pages[page - 1];
-                continue;
-            }
-            const uint32_t position = std::max(wanted, seen.first), block_size = cache.block_size;
-            segment.pages[page] =
-                find_page<T>(cache, piece.blocks[position / block_size], op_.layer, piece.head, position % block_size);
+        segment.half_page = half_page(op_.cache);
+        const int64_t first = index * kSegmentPages, lead = std::min(piece.pages.size(), kSegmentPages);
+        const Range own{std::max(piece.pages.first, first), std::min(piece.pages.end, first + kSegmentPages)};
+        for (int64_t page = own.first; page < own.end; ++page) {
+            const int64_t over = page + lead - piece.pages.end;
+            segment.pages[page - first] = page_of(piece, page);
+            segment.ahead[page - first] = over < 0 ? page_of(piece, page + lead)
+                                                   : page_of(next, std::min(next.pages.first + over, next.pages.end - 1));
         }
-        // No earlier segment has asked for the first one's keys.
-        if (index == seen.first / kSegment)
-            for (int64_t key = within(seen, index).first; key < within(seen, index).end; key += kLanes)
+        // It may be that nothing has asked for the first segment's keys.
+        if (own.first == piece.pages.first)
+            for (int64_t page = own.first; page < own.end; ++page)
                 for (int64_t byte = 0; byte < segment.half_page * int64_t(sizeof(T)); byte += kLineBytes)
-                    prefetch(segment.pages[key / kLanes], byte);
+                    prefetch(segment.pages[page - first], byte);
         return segment;
+    }
+
+    const T* page_of(const Piece& piece, int64_t page) const {
+        const uint32_t position = page * kLanes, block_size = op_.cache.block_size;
+        return find_page<T>(op_.cache, piece.blocks[position / block_size], op_.layer, piece.head, position % block_size);
     }
 
     // A sequence's later pieces see more, and come first so that a stage ends on short ones.
@@ -174,7 +178,9 @@ private:
             if (index < pieces) {
                 const Range part = even_part(queries.size(), pieces, pieces - 1 - index);
                 const int32_t* blocks = op_.block_tables + op_.table_starts[sequence];
-                return {tile / pieces_, blocks, {queries.first + part.first, queries.first + part.end}};
+                const Range own{queries.first + part.first, queries.first + part.end};
+                const Range pages{seen_by(own.first).first / kLanes, ceil_div(seen_by(own.end - 1).end, kLanes)};
+                return {tile / pieces_, blocks, own, pages};
             }
             index -= pieces;
         }

@@ -38,11 +38,11 @@ struct PartialLayout {
 };
 
 // A segment read straight from the cache, for when few queries use it. Its pages come from memory while there is
-// arithmetic to do: the values during scoring, and the next segment's keys during weighing.
+// arithmetic to do: the values during scoring, and the keys of the pages `ahead` during weighing.
 template <class T>
 struct CachedSegment {
     int64_t head_size, half_page;
-    const T* pages[2 * kSegmentPages];  // this segment's, then the next one's
+    const T *pages[kSegmentPages], *ahead[kSegmentPages];
 
     static auto prefetcher(const T* panel) {
         return [panel](int64_t k) { prefetch(panel, k * kLanes * sizeof(T)); };
@@ -59,7 +59,7 @@ struct CachedSegment {
             const uint64_t page = key / kLanes, within = (column + key % kLanes) * kLanes;
             end = std::min<uint64_t>((page + 1) * kLanes, keys.end);
             multiply_add(sums, weights + key, kSegment, pages[page] + half_page + within, end - key,
-                         prefetcher(pages[kSegmentPages + page] + within));
+                         prefetcher(ahead[page] + within));
         }
     }
 };
@@ -79,7 +79,7 @@ struct WidenedSegment {
           value_panels(scratch + kSegmentPages * half_page) {
         const int64_t half = half_page;
         for (int64_t page = keys.first / kLanes; page * kLanes < keys.end; ++page) {
-            const T *from = cached.pages[page], *next = cached.pages[page + 1];
+            const T *from = cached.pages[page], *next = cached.ahead[page];
             float *keys_to = key_panels + page * half, *values_to = value_panels + page * kLanes * kLanes;
             for (int64_t square = 0; square < half; square += kLanes * kLanes) {
                 for (int64_t i = 0; i < kLanes * kLanes; i += kLanes) {
