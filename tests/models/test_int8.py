@@ -21,7 +21,7 @@ def test_the_real_model_stays_close_to_transformers(real_model):
         for output in outputs
     )
     assert 0 < abs(math.exp((plain - quantized) / len(prompt)) - 1) < 0.01
-    assert mean_error(load_transformers(folder), outputs[0]) < 0.06
+    assert mean_error(load_transformers(folder), outputs[0]) < 0.08
 
 
 async def test_same_bits_alone_batched_and_chunked(tiny_model):

@@ -3,7 +3,6 @@ from contextlib import closing
 
 import pytest
 import torch
-from torch.nn.functional import pad
 
 from asyncllm.ops.batch import Span
 from asyncllm.ops.cpu.int8 import GROUP, Int8Ops
@@ -19,15 +18,6 @@ def ops(request):
         yield ops
 
 
-def rounded(weight):
-    """The format, spelled out: each group of a row is a bfloat16 scale times integers from -127 to 127."""
-    groups = pad(weight.float(), (0, -weight.shape[1] % GROUP)).view(len(weight), -1, GROUP)
-    scales = (groups.abs().amax(2, keepdim=True).clamp(min=2**-100) / 127).bfloat16().float()
-    integers = (groups * (1 / scales)).round()
-    assert integers.abs().max() <= 127
-    return (integers * scales).flatten(1)[:, : weight.shape[1]]
-
-
 def filled(ops, weight):
     made = ops.new_matrix(*weight.shape)
     ops.fill_matrix(made, 0, weight.to(ops.dtype))
@@ -40,38 +30,62 @@ def read_back(ops, table):
     return out
 
 
-@pytest.mark.parametrize("inputs", [1, 63, 64, 200])
-def test_weights_are_rounded_by_group_however_they_arrive(ops, inputs):
-    weight = (randn(0, 45, inputs) * torch.logspace(-3, 2, inputs)).to(ops.dtype)
-    weight[3] = 0
+def hadamard():
+    turn = torch.ones(1, 1)
+    while len(turn) < GROUP:
+        turn = torch.kron(turn, torch.tensor([[1.0, 1], [1, -1]]))
+    return turn
+
+
+def errors(actual, expected):
+    """Of each row, relative to its length."""
+    return (actual.double() - expected.double()).norm(dim=1) / expected.double().norm(dim=1)
+
+
+@pytest.mark.parametrize("inputs", [1, 31, 32, 200])
+def test_each_group_of_weights_keeps_seven_bits_of_its_own_size_however_it_arrives(ops, inputs):
+    sizes = 10.0 ** (torch.arange(inputs) // GROUP - 3)
+    weight = (randn(0, 45, inputs) * sizes).to(ops.dtype)
     table = ops.new_matrix(45, inputs)
     for first, end in ((21, 45), (0, 5), (5, 21)):
         ops.fill_matrix(table, first, unaligned(weight[first:end]))
-    assert torch.equal(read_back(ops, table), rounded(weight))
+    assert errors(read_back(ops, table) / sizes, weight / sizes).max() < 0.01
+    assert_same_bits(read_back(ops, table), read_back(ops, filled(ops, weight)))
 
 
-def test_no_scale_takes_a_weight_past_127():
-    every = torch.arange(0x3F80_0000, 0x4000_0000, 0x400, dtype=torch.int32).view(torch.float32)[:, None]
-    with closing(Int8Ops(torch.float32)) as ops:
-        product = contract.linear(ops, torch.ones(1, 1), filled(ops, torch.cat([every, -every])))
-    torch.testing.assert_close(product[0], torch.cat([every, -every])[:, 0], rtol=1 / 250, atol=0)
-
-
-@pytest.mark.parametrize(("outputs", "inputs"), [(1, 1), (17, 3), (47, 129), (209, 1301)])
-def test_a_product_loses_only_the_weights_rounding_and_ignores_the_batch(ops, outputs, inputs):
+@pytest.mark.parametrize(("outputs", "inputs"), [(20, 1), (17, 3), (47, 129), (209, 1301)])
+def test_a_product_is_close_and_ignores_the_batch(ops, outputs, inputs):
     x, weight = randn(0, 115, inputs), matrix(ops, 1, outputs, inputs, bias=True)
     whole = contract.linear(ops, x, weight)
-    expected = x.double() @ rounded(weights(ops, 1, outputs, inputs)).double().T + weight.bias
-    torch.testing.assert_close(whole.double(), expected, rtol=0, atol=3e-4)
+    assert errors(whole - weight.bias, x @ weights(ops, 1, outputs, inputs).float().T).max() < 0.025
     for rows in range(1, 20):
         assert_same_bits(contract.linear(ops, x[:rows], weight), whole[:rows])
 
 
-@pytest.mark.parametrize("size", [0, 1e-25, 1, 1e30])
-def test_the_largest_sums_do_not_overflow(ops, size):
-    x = torch.full((2, 4096), size) * torch.tensor([[1.0], [-1.0]])
-    product = contract.linear(ops, x, filled(ops, torch.full((1, 4096), 127.0)))
-    torch.testing.assert_close(product, x[:, :1] * 127 * 4096, rtol=1e-5, atol=0)
+def test_an_outlier_leaves_the_other_groups_their_precision(ops):
+    x, weight = randn(0, 8, 256), weights(ops, 1, 64, 256)
+    x[:, 0], weight[:, :GROUP] = 1000, 0
+    assert errors(contract.linear(ops, x, filled(ops, weight)), x @ weight.float().T).max() < 0.02
+
+
+@pytest.mark.parametrize("isa", supported_isas())
+@pytest.mark.parametrize("size", [1e-25, 1, 1e30])
+def test_no_sum_overflows_when_inputs_line_up_with_the_weights(isa, size):
+    """Once turned, these have from 1 to 32 equal values, in one half of the group or in both."""
+    one_half_first = torch.arange(GROUP).view(2, 8, 2).permute(2, 1, 0).flatten()
+    steps = torch.ones(GROUP, GROUP).tril()
+    turned = torch.cat([steps, steps[:, one_half_first.argsort()], randn(0, 200, GROUP)])
+    weight = torch.cat([turned, -turned]) @ hadamard()
+    with closing(Int8Ops(torch.float32, 2, isa)) as ops:
+        product = contract.linear(ops, weight * size, filled(ops, weight)) / size
+    lengths = weight.norm(dim=1)
+    assert ((product - weight @ weight.T) / lengths / lengths[:, None]).abs().max() < 0.03
+
+
+def test_zeros_stay_zeros(ops):
+    x, weight = randn(0, 2, 70), randn(1, 2, 70)
+    x[0] = weight[0] = 0
+    assert (contract.linear(ops, x, filled(ops, weight)) != 0).tolist() == [[False, False], [False, True]]
 
 
 @pytest.mark.parametrize("broken", [NAN, math.inf, -math.inf])

@@ -9,7 +9,7 @@ class ThreadPool;
 
 enum class Dtype : int64_t { float32, bfloat16, float16 };
 
-// Panels of 16 outputs, each [inputs][16], or as int8.h describes. The last is padded.
+// Panels of 16 outputs, each [inputs][16], or as int8_format.h describes. The last is padded.
 struct Matrix {
     void* panels;
     int64_t outputs, inputs;
@@ -61,8 +61,8 @@ struct Linear {
 
 struct LinearInt8 {
     Linear linear;
-    int16_t* integers;  // scratch: [rows][inputs, in whole groups]
-    float* scales;      // scratch: [rows]
+    void* groups;   // scratch: an InputGroup for each 32 inputs of each row
+    float* scales;  // scratch: [rows]
 };
 
 struct RopeWriteKv {

@@ -154,8 +154,8 @@ private:
         for (int64_t page = own.first; page < own.end; ++page) {
             const int64_t over = page + lead - piece.pages.end;
             segment.pages[page - first] = page_of(piece, page);
-            segment.ahead[page - first] = over < 0 ? page_of(piece, page + lead)
-                                                   : page_of(next, std::min(next.pages.first + over, next.pages.end - 1));
+            const int64_t of_next = std::min(next.pages.first + over, next.pages.end - 1);
+            segment.ahead[page - first] = over < 0 ? page_of(piece, page + lead) : page_of(next, of_next);
         }
         // It may be that nothing has asked for the first segment's keys.
         if (own.first == piece.pages.first)
@@ -167,7 +167,8 @@ private:
 
     const T* page_of(const Piece& piece, int64_t page) const {
         const uint32_t position = page * kLanes, block_size = op_.cache.block_size;
-        return find_page<T>(op_.cache, piece.blocks[position / block_size], op_.layer, piece.head, position % block_size);
+        const int32_t block = piece.blocks[position / block_size];
+        return find_page<T>(op_.cache, block, op_.layer, piece.head, position % block_size);
     }
 
     // A sequence's later pieces see more, and come first so that a stage ends on short ones.

@@ -55,8 +55,8 @@ void lora_lookup(const LoraLookup& op, const Step& step) {
         const int64_t token = token_of(op.tokens, op.drawn, row);
         const int64_t rank = token < op.vocab ? rank_of(op.a, op.slots[row]) : 0;
         for (int64_t column = 0; column < rank; column += kLanes) {
-            const T* panel = static_cast<const T*>(op.a.weights) + op.slots[row] * op.a.slot_elements + column * op.vocab;
-            store(op.out + row * op.a.max_rank + column, load(panel + token * kLanes));
+            const T* slot = static_cast<const T*>(op.a.weights) + op.slots[row] * op.a.slot_elements;
+            store(op.out + row * op.a.max_rank + column, load(slot + column * op.vocab + token * kLanes));
         }
     });
 }

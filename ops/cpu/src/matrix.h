@@ -37,20 +37,24 @@ inline int32_t token_of(const int32_t* tokens, const int32_t* drawn, int64_t row
     return tokens[row] < 0 ? std::max(drawn[~tokens[row]], 0) : tokens[row];
 }
 
-template <class Weight>
-void look_up(const Embed& op, const Step& step, Weight weight) {
+template <class ReadRow>
+void look_up(const Embed& op, const Step& step, ReadRow read_row) {
     const int64_t width = op.table.inputs;
     for_rows(step, width, [&](int64_t row) {
         const int32_t token = token_of(op.tokens, op.drawn, row);
         float* out = op.out + row * width;
         if (token >= op.table.outputs) return std::fill(out, out + width, NAN);  // fails that sequence alone
-        for (int64_t k = 0; k < width; ++k) out[k] = weight(token, k) * float(op.scale);
+        read_row(token, out);
+        for (int64_t k = 0; k < width; ++k) out[k] *= float(op.scale);
     });
 }
 
 template <class T>
 void embed(const Embed& op, const Step& step) {
-    look_up(op, step, [&](int64_t token, int64_t k) { return widen(matrix_row<T>(op.table, token)[k * kLanes]); });
+    look_up(op, step, [&](int64_t token, float* out) {
+        const T* weights = matrix_row<T>(op.table, token);
+        for (int64_t k = 0; k < op.table.inputs; ++k) out[k] = widen(weights[k * kLanes]);
+    });
 }
 
 template <class T>
@@ -58,27 +62,25 @@ struct FloatProduct {
     static constexpr int64_t kRowBytes = kLanes * sizeof(T);
     const Linear& op;
 
-    const char* panels() const { return static_cast<const char*>(op.matrix.panels); }
-    int64_t rows_a_panel() const { return op.matrix.inputs; }
+    Shape shape() const {
+        const int64_t inputs = op.matrix.inputs;
+        return {op, inputs * kRowBytes, inputs, inputs * int64_t(sizeof(float))};
+    }
 
     template <int Rows, int Panels, class FetchAhead>
     NEVER_INLINE void tile(int64_t row, int64_t panel, FetchAhead fetch_ahead) const {
         const int64_t inputs = op.matrix.inputs;
         Vec sums[Rows][Panels];
         UNROLLED for (int r = 0; r < Rows; ++r) UNROLLED for (int p = 0; p < Panels; ++p) sums[r][p] = broadcast(0);
-        multiply_add(sums, op.x + row * inputs, inputs, matrix_row<T>(op.matrix, panel * kLanes), inputs, fetch_ahead);
-
-        // Through memory, so that no sum is live across the calls that a ragged edge makes.
-        alignas(64) float results[Rows][Panels][kLanes];
-        UNROLLED for (int r = 0; r < Rows; ++r) UNROLLED for (int p = 0; p < Panels; ++p)
-            store(results[r][p], sums[r][p]);
-        write_tile(op, row, Rows, panel, Panels, results[0][0]);
+        multiply_add(sums, op.x + row * inputs, inputs, matrix_row<T>(op.matrix, panel * kLanes), inputs,
+                     [&](int64_t k) { fetch_ahead(k * kRowBytes); });
+        write_tile(op, row, panel, sums);
     }
 };
 
 template <class T>
 void linear(const Linear& op, const Step& step) {
-    multiply(FloatProduct<T>{op}, op.matrix.outputs, step);
+    multiply(FloatProduct<T>{op}, step);
 }
 
 }  // namespace asyncllm::ASYNCLLM_ISA

@@ -59,9 +59,9 @@ ALWAYS_INLINE void narrow(float value, Float16& to) {
     to.bits = (bit_cast<uint32_t>(value) >> 16 & 0x8000) | rest;
 }
 
-ALWAYS_INLINE int32_t pair_bits(const int16_t* pair) {
+ALWAYS_INLINE int32_t four_bytes(const void* from) {
     int32_t bits;
-    std::memcpy(&bits, pair, sizeof bits);
+    std::memcpy(&bits, from, sizeof bits);
     return bits;
 }
 

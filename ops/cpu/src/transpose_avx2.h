@@ -9,6 +9,8 @@ namespace asyncllm::ASYNCLLM_ISA {
 
 ALWAYS_INLINE __m128i load_128(const void* from) { return _mm_loadu_si128(static_cast<const __m128i_u*>(from)); }
 
+ALWAYS_INLINE __m256i load_256(const void* from) { return _mm256_loadu_si256(static_cast<const __m256i_u*>(from)); }
+
 ALWAYS_INLINE void store_256(void* to, __m256i v) { _mm256_storeu_si256(static_cast<__m256i_u*>(to), v); }
 
 // Each half of a register holds a row of its own small square, and rounds of interleaving transpose both squares.

@@ -11,7 +11,7 @@ namespace asyncllm::ASYNCLLM_ISA {
 
 constexpr int64_t kLineBytes = 64;
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
-constexpr double kLog2E = 1.4426950408889634, kLn2 = 0.6931471805599453;
+constexpr double kLog2E = 1.4426950408889634;
 
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
@@ -49,6 +49,14 @@ ALWAYS_INLINE void store(float* to, int64_t count, Vec v) {
     std::memcpy(to, lanes, count * sizeof(float));
 }
 
+template <class Combine>
+ALWAYS_INLINE float fold(Vec v, Combine combine) {
+    v = combine(v, swapped<8>(v));
+    v = combine(v, swapped<4>(v));
+    v = combine(v, swapped<2>(v));
+    return first_lane(combine(v, swapped<1>(v)));
+}
+
 ALWAYS_INLINE float sum_of(Vec v) {
     return fold(v, [](Vec a, Vec b) { return a + b; });
 }
@@ -57,19 +65,16 @@ ALWAYS_INLINE float max_of(Vec v) {
     return fold(v, [](Vec a, Vec b) { return max(a, b); });
 }
 
-// The Taylor series of 2^x.
-constexpr double exp2_term(int power) { return power == 0 ? 1 : exp2_term(power - 1) * kLn2 / power; }
-
 // For x up to 128; within 3e-7. Exactly 1 at 0, exactly 0 from -127 down, and NaN for NaN.
 ALWAYS_INLINE Vec exp2(Vec x) {
-    constexpr float kTerms[] = {exp2_term(0), exp2_term(1), exp2_term(2), exp2_term(3),
-                                exp2_term(4), exp2_term(5), exp2_term(6)};
+    // Fitted for the least relative error from -1/2 to 1/2.
+    constexpr float kTerms[] = {1, 0.693147004f, 0.240222424f, 0.0555073358f, 0.00967151299f, 0.00132647273f};
     // Adding this rounds to a whole number, and leaves that number's biased exponent in the low bits.
     const Vec rounder = broadcast(0x1.8p23f + 127);
     x = max(broadcast(-127), x);
     const Vec rounded = x + rounder, fraction = x - (rounded - rounder);
-    Vec series = broadcast(kTerms[6]);
-    UNROLLED for (int power = 5; power >= 0; --power) series = fma(series, fraction, broadcast(kTerms[power]));
+    Vec series = broadcast(kTerms[5]);
+    UNROLLED for (int power = 4; power >= 0; --power) series = fma(series, fraction, broadcast(kTerms[power]));
     return series * low_bits_as_exponent(rounded);
 }
 

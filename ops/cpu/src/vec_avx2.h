@@ -60,36 +60,43 @@ ALWAYS_INLINE Vec low_bits_as_exponent(Vec v) {
             _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_castps_si256(v.high), 23))};
 }
 
-template <class Combine>
-ALWAYS_INLINE float fold(Vec v, Combine combine) {
-    v = combine(v, Vec{v.high, v.high});
-    v = combine(v, Vec{_mm256_permute2f128_ps(v.low, v.low, 1), v.high});
-    v = combine(v, Vec{_mm256_permute_ps(v.low, 0b01001110), v.high});
-    v = combine(v, Vec{_mm256_permute_ps(v.low, 0b10110001), v.high});
-    return _mm256_cvtss_f32(v.low);
+template <int Apart>
+ALWAYS_INLINE Vec swapped(Vec v) {
+    const auto within = [](__m256 half) {
+        if (Apart == 4) return _mm256_permute2f128_ps(half, half, 1);
+        return Apart == 2 ? _mm256_permute_ps(half, 0b01001110) : _mm256_permute_ps(half, 0b10110001);
+    };
+    return Apart == 8 ? Vec{v.high, v.low} : Vec{within(v.low), within(v.high)};
 }
 
+ALWAYS_INLINE float first_lane(Vec v) { return _mm256_cvtss_f32(v.low); }
+
 // Not __m256i, whose lanes are 64 bits wide: GCC would copy each sum at every step.
-struct Ints {
-    __v8si low, high;
+struct Halves {
+    __v16hu low, high;
 };
 
-struct Pairs {
+struct Quads {
     __m256i low, high;
 };
 
-ALWAYS_INLINE Pairs load_pairs(const int8_t* from) {
-    return {_mm256_cvtepi8_epi16(load_128(from)), _mm256_cvtepi8_epi16(load_128(from + 16))};
+ALWAYS_INLINE Halves start_halves(const int16_t* starts) {
+    const auto sums = __v16hu(_mm256_set1_epi32(four_bytes(starts)));
+    return {sums, sums};
 }
 
-ALWAYS_INLINE Ints add_products(Ints sums, Pairs weights, const int16_t* pair) {
-    const __m256i x = _mm256_set1_epi32(pair_bits(pair));
-    return {sums.low + __v8si(_mm256_madd_epi16(weights.low, x)),
-            sums.high + __v8si(_mm256_madd_epi16(weights.high, x))};
+ALWAYS_INLINE Quads load_quads(const uint8_t* from) { return {load_256(from), load_256(from + 32)}; }
+
+ALWAYS_INLINE Halves add_products(Halves sums, Quads weights, const int8_t* quad) {
+    const __m256i x = _mm256_set1_epi32(four_bytes(quad));
+    return {sums.low + __v16hu(_mm256_maddubs_epi16(weights.low, x)),
+            sums.high + __v16hu(_mm256_maddubs_epi16(weights.high, x))};
 }
 
-ALWAYS_INLINE Vec to_floats(Ints v) {
-    return {_mm256_cvtepi32_ps(__m256i(v.low)), _mm256_cvtepi32_ps(__m256i(v.high))};
+ALWAYS_INLINE Vec join_halves(Halves sums, const int16_t* factors) {
+    const __m256i both = _mm256_set1_epi32(four_bytes(factors));
+    return {_mm256_cvtepi32_ps(_mm256_madd_epi16(__m256i(sums.low), both)),
+            _mm256_cvtepi32_ps(_mm256_madd_epi16(__m256i(sums.high), both))};
 }
 
 }  // namespace asyncllm::ASYNCLLM_ISA

@@ -13,8 +13,6 @@ struct Vec {
     __m512 all;
 };
 
-ALWAYS_INLINE __m256i load_256(const void* from) { return _mm256_loadu_si256(static_cast<const __m256i_u*>(from)); }
-
 ALWAYS_INLINE Vec broadcast(float value) { return {_mm512_set1_ps(value)}; }
 
 ALWAYS_INLINE Vec load(const float* from) { return {_mm512_loadu_ps(from)}; }
@@ -47,29 +45,34 @@ ALWAYS_INLINE Vec low_bits_as_exponent(Vec v) {
     return {_mm512_castsi512_ps(_mm512_maskz_slli_epi32(kAll, _mm512_castps_si512(v.all), 23))};
 }
 
-template <class Combine>
-ALWAYS_INLINE float fold(Vec v, Combine combine) {
-    v = combine(v, Vec{_mm512_maskz_shuffle_f32x4(kAll, v.all, v.all, 0b01001110)});
-    v = combine(v, Vec{_mm512_maskz_shuffle_f32x4(kAll, v.all, v.all, 0b10110001)});
-    v = combine(v, Vec{_mm512_maskz_shuffle_ps(kAll, v.all, v.all, 0b01001110)});
-    v = combine(v, Vec{_mm512_maskz_shuffle_ps(kAll, v.all, v.all, 0b10110001)});
-    return v.all[0];
+template <int Apart>
+ALWAYS_INLINE Vec swapped(Vec v) {
+    constexpr int kOrder = Apart == 8 || Apart == 2 ? 0b01001110 : 0b10110001;
+    if (Apart >= 4) return {_mm512_maskz_shuffle_f32x4(kAll, v.all, v.all, kOrder)};
+    return {_mm512_maskz_shuffle_ps(kAll, v.all, v.all, kOrder)};
 }
 
-struct Ints {
-    __v16si all;
+ALWAYS_INLINE float first_lane(Vec v) { return v.all[0]; }
+
+struct Halves {
+    __v32hu all;
 };
 
-struct Pairs {
+struct Quads {
     __m512i all;
 };
 
-ALWAYS_INLINE Pairs load_pairs(const int8_t* from) { return {_mm512_cvtepi8_epi16(load_256(from))}; }
+ALWAYS_INLINE Halves start_halves(const int16_t* starts) { return {__v32hu(_mm512_set1_epi32(four_bytes(starts)))}; }
 
-ALWAYS_INLINE Ints add_products(Ints sums, Pairs weights, const int16_t* pair) {
-    return {sums.all + __v16si(_mm512_madd_epi16(weights.all, _mm512_set1_epi32(pair_bits(pair))))};
+ALWAYS_INLINE Quads load_quads(const uint8_t* from) { return {_mm512_loadu_si512(from)}; }
+
+ALWAYS_INLINE Halves add_products(Halves sums, Quads weights, const int8_t* quad) {
+    return {sums.all + __v32hu(_mm512_maddubs_epi16(weights.all, _mm512_set1_epi32(four_bytes(quad))))};
 }
 
-ALWAYS_INLINE Vec to_floats(Ints v) { return {_mm512_maskz_cvtepi32_ps(kAll, __m512i(v.all))}; }
+ALWAYS_INLINE Vec join_halves(Halves sums, const int16_t* factors) {
+    const __m512i joined = _mm512_madd_epi16(__m512i(sums.all), _mm512_set1_epi32(four_bytes(factors)));
+    return {_mm512_maskz_cvtepi32_ps(kAll, joined)};
+}
 
 }  // namespace asyncllm::ASYNCLLM_ISA

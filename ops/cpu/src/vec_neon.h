@@ -80,47 +80,63 @@ ALWAYS_INLINE Vec low_bits_as_exponent(Vec v) {
     return by_part([&](int i) { return vreinterpretq_f32_u32(vshlq_n_u32(vreinterpretq_u32_f32(v.parts[i]), 23)); });
 }
 
-template <class Combine>
-ALWAYS_INLINE float fold(Vec v, Combine combine) {
-    v = combine(v, by_part([&](int i) { return v.parts[i ^ 2]; }));
-    v = combine(v, by_part([&](int i) { return v.parts[i ^ 1]; }));
-    v = combine(v, by_part([&](int i) { return vextq_f32(v.parts[i], v.parts[i], 2); }));
-    v = combine(v, by_part([&](int i) { return vrev64q_f32(v.parts[i]); }));
-    return vgetq_lane_f32(v.parts[0], 0);
+template <int Apart>
+ALWAYS_INLINE Vec swapped(Vec v) {
+    return by_part([&](int i) {
+        if (Apart >= 4) return v.parts[i ^ Apart / 4];
+        return Apart == 2 ? vextq_f32(v.parts[i], v.parts[i], 2) : vrev64q_f32(v.parts[i]);
+    });
 }
+
+ALWAYS_INLINE float first_lane(Vec v) { return vgetq_lane_f32(v.parts[0], 0); }
 
 template <int Size>
 ALWAYS_INLINE void transpose(const char* from, int64_t from_stride, char* to, int64_t to_stride) {
     transpose_by_element<Size>(from, from_stride, to, to_stride, kLanes, kLanes);
 }
 
-struct Ints {
-    int32x4_t parts[4];
+// By half, then by eight lanes.
+struct Halves {
+    uint16x8_t parts[2][2];
 };
 
-struct Pairs {
-    int16x8_t firsts[2], seconds[2];
+struct Quads {
+    uint16x8_t parts[4][2];
 };
 
-ALWAYS_INLINE Pairs load_pairs(const int8_t* from) {
-    const int8x16x2_t split = vld2q_s8(from);
-    return {{vmovl_s8(vget_low_s8(split.val[0])), vmovl_high_s8(split.val[0])},
-            {vmovl_s8(vget_low_s8(split.val[1])), vmovl_high_s8(split.val[1])}};
+ALWAYS_INLINE Halves start_halves(const int16_t* starts) {
+    const uint16x8_t even = vdupq_n_u16(starts[0]), odd = vdupq_n_u16(starts[1]);
+    return {{{even, even}, {odd, odd}}};
 }
 
-ALWAYS_INLINE Ints add_products(Ints sums, Pairs weights, const int16_t* pair) {
-    const int16x4_t x = vreinterpret_s16_s32(vdup_n_s32(pair_bits(pair)));
-    UNROLLED for (int half = 0; half < 2; ++half) {
-        const int16x8_t firsts = weights.firsts[half], seconds = weights.seconds[half];
-        int32x4_t &low = sums.parts[2 * half], &high = sums.parts[2 * half + 1];
-        low = vmlal_lane_s16(vmlal_lane_s16(low, vget_low_s16(firsts), x, 0), vget_low_s16(seconds), x, 1);
-        high = vmlal_high_lane_s16(vmlal_high_lane_s16(high, firsts, x, 0), seconds, x, 1);
+ALWAYS_INLINE Quads load_quads(const uint8_t* from) {
+    const uint8x16x4_t split = vld4q_u8(from);
+    Quads quads;
+    UNROLLED for (int j = 0; j < 4; ++j) {
+        quads.parts[j][0] = vmovl_u8(vget_low_u8(split.val[j]));
+        quads.parts[j][1] = vmovl_high_u8(split.val[j]);
+    }
+    return quads;
+}
+
+ALWAYS_INLINE Halves add_products(Halves sums, const Quads& weights, const int8_t* quad) {
+    const uint16x8_t x = vreinterpretq_u16_s16(vmovl_s8(vreinterpret_s8_s32(vdup_n_s32(four_bytes(quad)))));
+    UNROLLED for (int i = 0; i < 2; ++i) {
+        uint16x8_t &even = sums.parts[0][i], &odd = sums.parts[1][i];
+        even = vmlaq_laneq_u16(vmlaq_laneq_u16(even, weights.parts[0][i], x, 0), weights.parts[1][i], x, 1);
+        odd = vmlaq_laneq_u16(vmlaq_laneq_u16(odd, weights.parts[2][i], x, 2), weights.parts[3][i], x, 3);
     }
     return sums;
 }
 
-ALWAYS_INLINE Vec to_floats(Ints v) {
-    return by_part([&](int i) { return vcvtq_f32_s32(v.parts[i]); });
+ALWAYS_INLINE Vec join_halves(Halves sums, const int16_t* factors) {
+    return by_part([&](int i) {
+        const auto half = [&](int which) {
+            const int16x8_t eight = vreinterpretq_s16_u16(sums.parts[which][i / 2]);
+            return i % 2 ? vget_high_s16(eight) : vget_low_s16(eight);
+        };
+        return vcvtq_f32_s32(vmlal_n_s16(vmull_n_s16(half(0), factors[0]), half(1), factors[1]));
+    });
 }
 
 }  // namespace asyncllm::ASYNCLLM_ISA

@@ -71,13 +71,13 @@ inline Vec low_bits_as_exponent(Vec v) {
     return by_lane([&](int i) { return bit_cast<float>(bit_cast<uint32_t>(v.lanes[i]) << 23); });
 }
 
-// Combines lanes 8 apart, then 4, 2 and 1.
-template <class Combine>
-float fold(Vec v, Combine combine) {
-    for (int apart = kLanes / 2; apart > 0; apart /= 2)
-        v = combine(v, by_lane([&](int i) { return v.lanes[i ^ apart]; }));
-    return v.lanes[0];
+// Lanes that are `Apart` trade places.
+template <int Apart>
+Vec swapped(Vec v) {
+    return by_lane([&](int i) { return v.lanes[i ^ Apart]; });
 }
+
+inline float first_lane(Vec v) { return v.lanes[0]; }
 
 // 16 by 16 elements of `Size` bytes, at any alignment. Strides are in bytes.
 template <int Size>
@@ -85,28 +85,36 @@ void transpose(const char* from, int64_t from_stride, char* to, int64_t to_strid
     transpose_by_element<Size>(from, from_stride, to, to_stride, kLanes, kLanes);
 }
 
-struct Ints {
-    int32_t lanes[kLanes];
+// Two sums in each lane, which wrap around.
+struct Halves {
+    int16_t lanes[kLanes][2];
 };
 
-struct Pairs {
-    int8_t lanes[kLanes][2];
+struct Quads {
+    uint8_t lanes[kLanes][4];
 };
 
-inline Pairs load_pairs(const int8_t* from) {
-    Pairs pairs;
-    std::memcpy(&pairs, from, sizeof pairs);
-    return pairs;
-}
-
-// Adds to each lane the dot product of its two weights with `pair`.
-inline Ints add_products(Ints sums, Pairs weights, const int16_t* pair) {
-    for (int i = 0; i < kLanes; ++i) sums.lanes[i] += weights.lanes[i][0] * pair[0] + weights.lanes[i][1] * pair[1];
+inline Halves start_halves(const int16_t* starts) {
+    Halves sums;
+    for (auto& lane : sums.lanes) std::memcpy(lane, starts, sizeof lane);
     return sums;
 }
 
-inline Vec to_floats(Ints v) {
-    return by_lane([&](int i) { return float(v.lanes[i]); });
+inline Quads load_quads(const uint8_t* from) {
+    Quads quads;
+    std::memcpy(&quads, from, sizeof quads);
+    return quads;
+}
+
+// Adds to each sum the dot product of a pair of its lane's weights with a pair of `quad`, which must fit in 16 bits.
+inline Halves add_products(Halves sums, Quads weights, const int8_t* quad) {
+    for (int i = 0; i < kLanes; ++i)
+        for (int j = 0; j < 4; ++j) sums.lanes[i][j / 2] += weights.lanes[i][j] * quad[j];
+    return sums;
+}
+
+inline Vec join_halves(Halves sums, const int16_t* factors) {
+    return by_lane([&](int i) { return float(sums.lanes[i][0] * factors[0] + sums.lanes[i][1] * factors[1]); });
 }
 
 }  // namespace asyncllm::ASYNCLLM_ISA
