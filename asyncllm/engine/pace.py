@@ -21,7 +21,7 @@ LONG_STEP_ROWS = 128
 # A shorter step says nothing of the full speed, and a prompt is never cut shorter.
 BUSY_ROWS = {"cpu": 12, "cuda": 512}
 TILE_ROWS = 6  # matmuls are fastest in multiples of this
-STRETCH = 10  # a step that has a prompt may take this many times the streams' usual one
+STRETCH = 8  # a step that has a prompt may take this many times the streams' usual one
 PATIENCE = 100  # drafts that were slow are tried again after this many times the time that they lost
 
 

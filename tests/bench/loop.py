@@ -49,29 +49,29 @@ def report_idle(args, streams):
         print(table)
 
 
-async def report_gap(args):
-    async def arrive():
-        began = time.perf_counter()
-        async for _ in llm.generate({"prompt_token_ids": prompt(args.prompt_tokens)}, params(1)):
-            pass
-        return time.perf_counter() - began
+def report_gap(args):
+    body = {"temperature": 0, "ignore_eos": True}
 
-    async with AsyncLLM(args.model, device="cpu", speculation=False, quantization=args.quantization) as llm:
-        times, arrival = [], None
-        async with contextlib.aclosing(llm.generate({"prompt_token_ids": prompt(32)}, params(None))) as stream:
-            async for _ in stream:
-                times.append(time.perf_counter())
-                if len(times) == args.tokens:
-                    arrival = asyncio.create_task(arrive())
-                if arrival and arrival.done():
-                    break
-        beside, alone = await arrival, await arrive()
-    gaps = [later - earlier for earlier, later in pairwise(times)]
-    usual, longest = median(gaps[: args.tokens - 1]), max(gaps[args.tokens - 1 :])
-    print(
-        f"Longest gap while {args.prompt_tokens} tokens arrive: {longest / usual:.1f}x the usual {1000 * usual:.1f} ms;"
-        f" the prompt took {beside:.2f} s, and {alone:.2f} s alone"
-    )
+    def arrive():
+        return server.stream("/v1/completions", body | {"prompt": prompt(args.prompt_tokens), "max_tokens": 1})[0]
+
+    with serving(args.model, "--no-speculation", *args.serve_flags) as server, ThreadPoolExecutor(1) as other:
+        for _ in range(args.rounds):
+            times, arrival = [], None
+            running = body | {"prompt": prompt(32), "max_tokens": None, "return_token_ids": True}
+            with contextlib.closing(server.event_times("/v1/completions", running)) as stream:
+                for moment in stream:
+                    times.append(moment)
+                    if len(times) == args.tokens:
+                        arrival = other.submit(arrive)
+                    if arrival and arrival.done():
+                        break
+            gaps = [later - earlier for earlier, later in pairwise(times)]
+            usual, longest = median(gaps[: args.tokens - 1]), max(gaps[args.tokens - 1 :])
+            print(
+                f"Longest gap while {args.prompt_tokens} tokens arrive: {longest / usual:.1f}x the usual "
+                f"{1000 * usual:.1f} ms; the prompt took {arrival.result():.2f} s, and {arrive():.2f} s alone"
+            )
 
 
 def answer_at_once(works):
@@ -127,7 +127,7 @@ def main():
         for streams in (1, 32):
             report_idle(args, streams)
     if "gap" in args.only:
-        asyncio.run(report_gap(args))
+        report_gap(args)
     if "growth" in args.only:
         asyncio.run(report_growth(args.rounds))
 

@@ -40,6 +40,13 @@ class Server:
             raise RuntimeError(f"HTTP {response.status}: {text.decode()}")
         return first, _events(text)
 
+    def event_times(self, route, body):
+        """Yields the moment at which each event comes. Closing it leaves the stream."""
+        with closing(http.client.HTTPConnection("127.0.0.1", self._port)) as connection:
+            connection.request("POST", route, json.dumps(body | {"stream": True}), {"Content-Type": "application/json"})
+            with connection.getresponse() as response:
+                yield from (time.perf_counter() for line in response if line.startswith(b"data: {"))
+
 
 def _events(text):
     for line in text.split(b"\n"):
