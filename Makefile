@@ -28,7 +28,7 @@ test-clients: .venv/test-installed
 	$(BIN)/python -m pytest tests/clients $(ARGS)
 
 test-cuda: .venv/test-installed
-	$(BIN)/python -m pytest tests/cuda $(ARGS)
+	$(BIN)/python -m pytest tests/cuda --ignore-glob='*_lane.py' $(ARGS)
 
 test-gpu:
 	$(GPU_PYTHON) -m pytest tests/gpu $(ARGS)
@@ -37,6 +37,11 @@ test-gpu:
 
 sanitize: .venv/test-installed
 	$(BIN)/python -m tests.sanitize.run
+	$(BIN)/python -m pytest tests/cuda/test_*_lane.py
+
+emulate: .venv/test-installed
+	tests/emulate/install.sh
+	$(BIN)/python -m tests.emulate.run $(ARGS)
 
 bench: .venv/test-installed
 	tests/bench/llama-install.sh
