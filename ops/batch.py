@@ -2,6 +2,7 @@
 
 from array import array
 from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -63,6 +64,9 @@ class BatchBuffer:
         *self._offsets, total = accumulate((-(-size // 4) * 4 for size in sizes), initial=0)
         self._host = np.zeros(total, np.int32)
         self._device = torch.empty(total, dtype=torch.int32, device=device)
+        self._words = self._host.data
+        # Python runs with cold caches between two steps, where a slice of a tensor costs tens of microseconds.
+        self._leading = lru_cache(8)(partial(_leading, self._host, self._device))
         self._views: dict[tuple[int, int, int], Batch] = {}
         self.drawn = torch.zeros(limits.logit_rows, dtype=torch.int32, device=device)
 
@@ -108,11 +112,15 @@ class BatchBuffer:
         fillers = (0, 0, NO_SLOT, NO_SLOT, 0, NO_SLOT, len(tokens), 0)
         sizes = _field_sizes(rows, sequences, logits)
         for offset, size, values, filler in zip(self._offsets, sizes, fields, fillers, strict=False):
-            self._host[offset : offset + size] = values + [filler] * (size - len(values))
+            self._words[offset : offset + size] = array("i", values + [filler] * (size - len(values)))
         used = self._offsets[-1] + len(tables)
-        self._host[self._offsets[-1] : used] = tables
-        self._upload(self._host[:used], self._device[:used])
+        self._words[self._offsets[-1] : used] = tables
+        self._upload(*self._leading(used))
         return self.view(rows, sequences, logits)
+
+
+def _leading(host: npt.NDArray[np.int32], device: Tensor, size: int) -> tuple[npt.NDArray[np.int32], Tensor]:
+    return host[:size], device[:size]
 
 
 def _field_sizes(rows: int, sequences: int, logit_rows: int) -> list[int]:

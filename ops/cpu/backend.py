@@ -2,7 +2,9 @@
 
 import threading
 from collections.abc import Sequence
+from typing import Any
 
+import numpy.typing as npt
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
@@ -80,6 +82,9 @@ class CpuOps(Ops):
         layers, heads, head_size, block_size, dtype = layout
         page = (2, -(-head_size // LANES) * LANES, LANES)
         return KVCache(Arena().take(dtype, blocks, layers, heads, block_size // LANES, *page), layout, blocks)
+
+    def upload(self, values: npt.NDArray[Any], out: Tensor) -> None:
+        out.numpy()[...] = values  # torch's own copy is slower, and lets go of the GIL
 
     def close(self) -> None:
         self.kernels.close()
