@@ -55,6 +55,18 @@ def summarize(orders):
     return {"count": count, "total": total, "largest": largest, "skipped": skipped}
 ```'''
 
+_TABLE = """\
+```json
+[
+  {"name": "oak chair", "price": 85, "stock": 14, "room": "kitchen"},
+  {"name": "pine shelf", "price": 40, "stock": 31, "room": "study"},
+  {"name": "glass lamp", "price": 62, "stock": 7, "room": "bedroom"},
+  {"name": "wool rug", "price": 120, "stock": 3, "room": "hall"},
+  {"name": "steel desk", "price": 210, "stock": 9, "room": "study"},
+  {"name": "linen curtain", "price": 35, "stock": 22, "room": "bedroom"}
+]
+```"""
+
 REWRITES = {
     "letter": Rewrite(
         _LETTER, "Rewrite this letter for Mrs. Stone. Keep all else the same.", "Dear Mrs. Stone,", "Hale", "Stone"
@@ -65,6 +77,13 @@ REWRITES = {
         "```python\ndef summarize(sales):",
         "orders",
         "sales",
+    ),
+    "table": Rewrite(
+        _TABLE,
+        "Rename the key `price` to `cost`. Give only the JSON.",
+        '```json\n[\n  {"name": "oak chair", "cost":',
+        "price",
+        "cost",
     ),
 }
 FREE = (
