@@ -1,34 +1,29 @@
-"""The engine's loop: plan steps, hand them to the runner, and turn what comes back into outputs.
+"""The engine's loop: plan steps, hand them to the runner, and give what comes back to the roster.
 
 It is a callback and not a task, so an idle engine leaves nothing on the event loop, and may move to another.
 """
 
 import asyncio
 import contextlib
-import itertools
 import logging
-import random
 import time
 from collections import deque
 from collections.abc import Callable, Collection
 from concurrent.futures import Future
 from functools import partial
-from hashlib import blake2b
 
 from asyncllm.args import AsyncEngineArgs
-from asyncllm.engine.metrics import Metrics
 from asyncllm.engine.pace import Pace
-from asyncllm.engine.request import Answer, Request
+from asyncllm.engine.request import Request
+from asyncllm.engine.roster import Roster
 from asyncllm.engine.runner import Runner, Submitted
 from asyncllm.engine.scheduler import Scheduler
-from asyncllm.engine.sequence import Sequence
 from asyncllm.engine.speculation import Speculator
 from asyncllm.engine.step import Step
-from asyncllm.errors import EngineDeadError, EngineGenerateError
+from asyncllm.errors import EngineDeadError
 from asyncllm.kvcache.blocks import BlockPool
 from asyncllm.lora.library import Library
 from asyncllm.lora.request import Adapter
-from asyncllm.lora.slots import Slots
 from asyncllm.lora.targets import AdapterWeights
 
 logger = logging.getLogger(__name__)
@@ -52,18 +47,12 @@ class EngineCore:
             self.library = Library(
                 runner.adapters.targets, args.max_cpu_loras or args.max_loras, args.served_model_names
             )
-        self.slots = Slots(args.max_loras if self.library else 0, self._load_slot, self._start, self._fail)
-        self.metrics = Metrics(args, runner.limits, runner.ops, self.scheduler, self.slots)
+        self._roster = Roster(args, runner, self.scheduler, eos_token_ids, self._load_slot)
+        self.slots, self.metrics = self._roster.slots, self._roster.metrics
         self.pace = pace
         self.loop: asyncio.AbstractEventLoop | None = None
         self.error: EngineDeadError | None = None
         self._runner = runner
-        self._eos_token_ids = eos_token_ids
-        self._by_priority = args.scheduling_policy == "priority"
-        self._seeds = random.Random(args.seed)
-        self._sequence_ids = itertools.count()
-        self._requests: dict[str, set[Request]] = {}  # ids need not be unique
-        self._answers: dict[Sequence, Answer] = {}
         self._steps: deque[Submitted] = deque()
         self._last_ended_at = 0.0
         self._profile = runner.start_profile() if args.profile else None
@@ -87,41 +76,16 @@ class EngineCore:
             self._wake_from_thread()
 
     def add(self, request: Request, priority: int) -> None:
-        params, prompt = request.params, request.prompt
-        seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
-        for index in range(params.n):
-            sequence = Sequence(
-                next(self._sequence_ids),
-                prompt.token_ids,
-                params,
-                block_size=self._runner.limits.block_size,
-                seed=_child_seed(seed, index),
-                eos_token_ids=self._eos_token_ids,
-                cache_salt=prompt.kv_salt,
-                priority=priority if self._by_priority else 0,
-                scores_prompt=params.prompt_logprobs is not None and index == 0,
-                pooler=request.pooler,
-                guide=request.new_guide() if request.new_guide else None,
-            )
-            self._answers[sequence] = Answer(request, index, sequence)
-            request.answers.append(self._answers[sequence])
-        self._requests.setdefault(request.id, set()).add(request)
-        if prompt.adapter:
-            self.slots.enter(request, prompt.adapter, request.answers[0].sequence.rank)
-        else:
-            self._start(request, None)
+        self._roster.add(request, priority)
         self.wake()
 
     def abort_id(self, request_id: str) -> None:
-        for request in list(self._requests.get(request_id, ())):
+        for request in self._roster.with_id(request_id):
             self.abort(request)
 
-    def abort(self, request: Request, reason: str = "abort") -> None:
+    def abort(self, request: Request) -> None:
         if request.unfinished and self.error is None:
-            now = time.monotonic()
-            for answer in request.answers:
-                if answer.finish_reason is None:
-                    self._finish(answer, reason, now)
+            self._roster.end(request, "abort")
             self.wake()
 
     async def reset_prefix_cache(self, preempt: bool) -> bool:
@@ -137,11 +101,7 @@ class EngineCore:
         if self.error is not None:
             return
         self.error = error
-        self.metrics.stopped()
-        for request in itertools.chain.from_iterable(self._requests.values()):
-            request.fail(self.dead_error())
-        self._requests.clear()
-        self._answers.clear()
+        self._roster.abandon(self.dead_error)
         self._answer_resets(False)
 
     def close(self) -> None:
@@ -194,12 +154,6 @@ class EngineCore:
             error.__cause__ = cause
             self.stop(error)
 
-    def _start(self, request: Request, adapter_slot: int | None) -> None:
-        for answer in request.answers:
-            answer.sequence.adapter_slot = adapter_slot
-        # The other answers start at this one's first token, when they can share its prompt's blocks.
-        self.scheduler.add(request.answers[0].sequence)
-
     def _load_slot(self, slot: int, adapter: Adapter) -> None:
         assert self.library is not None
         self.library.weights(adapter).add_done_callback(lambda read: self.post(partial(self._fill_slot, slot, read)))
@@ -214,10 +168,7 @@ class EngineCore:
         self._steps.append(submitted)
         submitted.add_done_callback(self._wake_from_thread)
         self.metrics.stepped(step.rows)
-        for sequence in step.sequences:
-            if len(sequence.tokens) == sequence.prompt_length:
-                answer = self._answers[sequence]
-                answer.scheduled_at = answer.scheduled_at or submitted.submitted_at
+        self._roster.scheduled(step.sequences, submitted.submitted_at)
 
     def _land(self, step: Submitted) -> None:
         now, outcomes = time.monotonic(), step.result()
@@ -228,50 +179,10 @@ class EngineCore:
             if work.drafted:
                 self.metrics.speculated(work.drafted, len(outcome.accepted))
         for sequence, outcome in self.scheduler.land(outcomes):
-            answer = self._answers[sequence]
-            if outcome.token is None:
-                self._fail(answer.request, EngineGenerateError(outcome.error))
-                continue
-            if not answer.first_token_at and answer.index == 0:
-                for sibling in answer.request.answers[1:]:
-                    self.scheduler.add(sibling.sequence)
-            self.metrics.drew(answer, now)
-            try:
-                reason = answer.push(outcome.token, outcome.score)
-            except Exception as cause:
-                logger.exception("A request has failed")
-                self._fail(answer.request, EngineGenerateError(f"token {outcome.token} has no text: {cause!r}"))
-                continue
-            if reason is None:
-                answer.request.notify(answer)
-            else:
-                self._finish(answer, reason, now)
-
-    def _fail(self, request: Request, error: EngineGenerateError) -> None:
-        request.fail(error)
-        self.abort(request, "error")
-
-    def _finish(self, answer: Answer, reason: str, now: float) -> None:
-        request = answer.request
-        self.scheduler.finish(answer.sequence)
-        del self._answers[answer.sequence]
-        answer.finish(reason)
-        self.metrics.finished(answer, reason, now)
-        request.unfinished -= 1
-        request.notify(answer)
-        if not request.unfinished:
-            self.slots.leave(request)
-            self._requests[request.id].remove(request)
-            if not self._requests[request.id]:
-                del self._requests[request.id]
+            self._roster.deliver(sequence, outcome, now)
 
     def _answer_resets(self, result: bool) -> None:
         while self._resets:
             waiter = self._resets.pop()
             if not waiter.done() and not waiter.get_loop().is_closed():
                 waiter.set_result(result)
-
-
-def _child_seed(seed: int, index: int) -> int:
-    """Hashed, so that the second answer of one seed is not the first answer of the next."""
-    return int.from_bytes(blake2b(f"{seed} {index}".encode(), digest_size=8).digest()) if index else seed

@@ -40,7 +40,7 @@ class Draw(NamedTuple):
 
 
 class Work(NamedTuple):
-    """Consecutive rows of one sequence. The runner reads it on another thread, so nothing in it may change."""
+    """Consecutive rows of one sequence. The runner reads it on another thread, so nothing that it uses may change."""
 
     sequence_id: int
     tokens: Sequence[int]  # the first may be PENDING_TOKEN

@@ -130,7 +130,7 @@ class Scheduler:
                     # Only blocks that no step writes can be taken away, so let the steps drain.
                     step.needs_result = self._in_flight[-1].needs_result = True
                 return False
-            self._add_work(step, sequence, rows, streams)
+            step.add(sequence, rows, streams)
         return self.preemptions == preemptions
 
     def _cutter(self, wanted: list[int]) -> Cutter | None:
@@ -183,38 +183,17 @@ class Scheduler:
         if self.remote and sequence.reads_cache:
             self.remote.load(sequence)
         if rows := sequence.rows_wanted():
-            self._add_work(step, sequence, rows, streams=0)
+            step.add(sequence, rows)
         return True
-
-    def _add_work(self, step: Step, sequence: Sequence, rows: int, streams: int) -> None:
-        if rows > 1:  # each of the `streams` that follow is left a row, so that a long prompt stalls none
-            rows_left, logit_rows_left = step.rows_left - streams, step.logit_rows_left - streams
-            if min(rows_left, logit_rows_left) <= 0 or step.is_cut:
-                return
-            rows = room = min(rows, rows_left, logit_rows_left if sequence.scoring else rows)
-            if step.cutter:
-                rows = step.cutter(sequence.planned, room, sequence.scoring)
-                step.is_cut = rows < room
-            if not rows:
-                return
-        work = sequence.plan(rows)
-        step.work.append(work)
-        step.sequences.append(sequence)
-        step.count(rows, work.logit_rows)
-        if sequence.needs_last_token and work.draw is not None:
-            step.needs_result = True
 
     def _add_drafts(self, step: Step, drafts: dict[int, list[int]]) -> None:
         """They get only blocks that nobody else asked for, and give back those unused before the next plan."""
         for index, draft in drafts.items():
-            sequence, work = step.sequences[index], step.work[index]
+            sequence = step.sequences[index]
             lacking = -(-(sequence.planned + len(draft)) // self._block_size) - len(sequence.blocks)
             sequence.blocks.extend(self.blocks.take(lacking) or ())
             if draft := draft[: len(sequence.blocks) * self._block_size - sequence.planned]:
-                step.work[index] = work._replace(tokens=[*work.tokens, *draft], drafted=len(draft))
-                step.count(len(draft), len(draft))
-                step.needs_result = True
-                sequence.planned += len(draft)
+                step.add_draft(index, draft)
 
     def _drop_drafts(self, sequence: Sequence) -> None:
         """The rows of wrong guesses lie beyond `computed`, where nothing reads before it has written."""

@@ -63,9 +63,8 @@ class Sequence:
 
         self.adapter_slot: int | None = None
         self.pooler = pooler
-        self.scoring = scores_prompt or bool(
-            pooler and pooler.needs_every_row
-        )  # until the first token, every row needs logits
+        # Until the first token, every row needs logits.
+        self.scoring = scores_prompt or bool(pooler and pooler.needs_every_row)
         self.prompt_scores: list[Score] = []
         # Where its prompt came from the first time it ran. Resuming after a preemption adds nothing.
         self.local_tokens = 0
@@ -109,9 +108,8 @@ class Sequence:
         if not self.may_draft or not self.prompt_length < len(self.tokens) <= self.planned:
             return 0
         free_to_stop = self.prompt_length + self.params.min_tokens
-        return (
-            (min(free_to_stop, self.max_length) if self.planned < free_to_stop else self.max_length) - self.planned - 1
-        )
+        end = min(free_to_stop, self.max_length) if self.planned < free_to_stop else self.max_length
+        return end - self.planned - 1
 
     def take(self, outcome: Outcome) -> None:
         if self.pooler and outcome.states is not None:

@@ -73,7 +73,34 @@ class Step:
     def has_room(self) -> bool:
         return self.rows_left > 0 and self.logit_rows_left > 0 and not self.is_cut
 
-    def count(self, rows: int, logit_rows: int) -> None:
+    def add(self, sequence: Sequence, rows: int, streams: int = 0) -> None:
+        """Plan as many of its `rows` as fit. Each of the `streams` that follow is left one, so that none stalls."""
+        if rows > 1:
+            rows_left, logit_rows_left = self.rows_left - streams, self.logit_rows_left - streams
+            if min(rows_left, logit_rows_left) <= 0 or self.is_cut:
+                return
+            rows = room = min(rows, rows_left, logit_rows_left if sequence.scoring else rows)
+            if self.cutter:
+                rows = self.cutter(sequence.planned, room, sequence.scoring)
+                self.is_cut = rows < room
+            if not rows:
+                return
+        work = sequence.plan(rows)
+        self.work.append(work)
+        self.sequences.append(sequence)
+        self._count(rows, work.logit_rows)
+        if sequence.needs_last_token and work.draw is not None:
+            self.needs_result = True
+
+    def add_draft(self, index: int, draft: list[int]) -> None:
+        """Its sequence has the blocks for it."""
+        work = self.work[index]
+        self.work[index] = work._replace(tokens=[*work.tokens, *draft], drafted=len(draft))
+        self.sequences[index].planned += len(draft)
+        self._count(len(draft), len(draft))
+        self.needs_result = True
+
+    def _count(self, rows: int, logit_rows: int) -> None:
         self.rows += rows
         self.rows_left -= rows
         self.logit_rows_left -= logit_rows

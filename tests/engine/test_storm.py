@@ -103,7 +103,8 @@ async def test_no_failure_no_differing_bit_and_nothing_left(engine, reference, m
             )
             assert all(store_metric(llm, "hit_tokens_total", tier=name) for name in ("mem://", *stores[1:]))
             core, remote = llm._core, llm._remote
-            assert not any((core._requests, core._answers, llm._tokenizing, remote._progress, remote._loads))
+            assert not any((core._roster._requests, core._roster._answers, llm._tokenizing))
+            assert not any((remote._progress, remote._loads))
             assert not any((core.scheduler._promises._makers, core.scheduler._promises._deferred))
             early, late = counts
             assert max(late[kind] - early[kind] for kind in (Sequence, Load, Copy)) <= CLIENTS
