@@ -15,8 +15,8 @@ VENV = Path(__file__).parents[1] / ".venv-lmcache"
 class LmServer(ChildServer):
     """Has the mock's `url`, `port`, `connections` and `wait_until`."""
 
-    def __init__(self):
-        command = [VENV / "bin" / "python", "-m", "lmcache.v1.server", "127.0.0.1", "0"]
+    def __init__(self, port):
+        command = [VENV / "bin" / "python", "-m", "lmcache.v1.server", "127.0.0.1", str(port)]
         super().__init__(command, PYTHONPATH=str(VENV / "0.5.6"), LMCACHE_TRACK_USAGE="false", DO_NOT_TRACK="1")
 
     def start(self):
@@ -33,8 +33,8 @@ class LmServer(ChildServer):
 class ZeromqServer(ChildServer):
     """Has the mock's `url`, `port`, `held`, `start`, `stop` and `wait_until`."""
 
-    def __init__(self, arguments, release):
-        self.port, self._http_port = ports = free_ports(2)
+    def __init__(self, arguments, release, ports):
+        self.port, self._http_port = ports
         self.url = f"lmcache://127.0.0.1:{self.port}"
         command = [Path(__file__).with_name("lmcache-serve.sh"), *arguments]
         super().__init__(
@@ -54,16 +54,16 @@ class ZeromqServer(ChildServer):
         }
 
 
-def real_lmcache_server():
+def real_lmcache_server(port=0):
     """The lm:// server, as a context manager."""
     _require_install()
-    return LmServer()
+    return LmServer(port)
 
 
-def real_zeromq_server(*arguments, release="0.5.7.post1"):
+def real_zeromq_server(*arguments, release="0.5.7.post1", ports=None):
     """The lmcache:// server, as a context manager. `arguments` go to `lmcache server`."""
     _require_install()
-    return ZeromqServer(arguments, release)
+    return ZeromqServer(arguments, release, ports or free_ports(2))
 
 
 @contextmanager
