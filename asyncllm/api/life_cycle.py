@@ -52,7 +52,8 @@ class LifeCycle:
             self.tokenizer, config.vocab_size, self.max_model_len, args.max_logprobs, eos_token_ids, kv_capacity
         )
         self._guides = Guides(self.tokenizer, config.vocab_size, eos_token_ids)
-        self._core = core = EngineCore(args, runner, eos_token_ids, Pace(config, runner.ops.device.type))
+        pace = Pace(config, runner.ops.device.type, quantized=bool(runner.ops.quantization))
+        self._core = core = EngineCore(args, runner, eos_token_ids, pace)
         try:
             for lora_request in args.lora_requests:
                 self._library.add_at_start(lora_request)

@@ -9,6 +9,8 @@ from collections import Counter, deque
 from collections.abc import Callable, Collection, Iterable
 from statistics import median_low
 
+import torch
+
 from asyncllm.engine.plan import Work
 from asyncllm.models.config import ModelConfig
 from asyncllm.models.weights import matrix_elements
@@ -16,6 +18,7 @@ from asyncllm.ops.cpu.host import usable_cores
 
 # Until a step has been timed, the device is taken to be as fast as any of its kind.
 CORE_FLOPS = 110e9  # with AVX2
+AVX512_SPEEDUP, INT8_SPEEDUP = 2, 2.2
 GPU_FLOPS = 1e15
 LONG_STEP_ROWS = 128
 # A shorter step says nothing of the full speed, and a prompt is never cut shorter.
@@ -26,14 +29,14 @@ PATIENCE = 100  # drafts that were slow are tried again after this many times th
 
 
 class Pace:
-    def __init__(self, config: ModelConfig, device_type: str) -> None:
+    def __init__(self, config: ModelConfig, device_type: str, quantized: bool = False) -> None:
         self._head = config.vocab_size * config.hidden_size
         self._row = matrix_elements(config) - (1 if config.tied_embeddings else 2) * self._head
         key = 2 * config.heads * config.head_size
         self._keys = [(window or config.max_positions, key * n) for window, n in Counter(config.windows).items()]
         self._busy_rows = BUSY_ROWS[device_type]
 
-        self._effort_seconds = 2 / (CORE_FLOPS * usable_cores() if device_type == "cpu" else GPU_FLOPS)
+        self._effort_seconds = 2 / (_cpu_flops(quantized) if device_type == "cpu" else GPU_FLOPS)
         self._busy_steps: deque[float] = deque(maxlen=8)
         # Of a prompt's token. It errs on the short side, because waits for a store are measured by it.
         self.token_seconds = self._row * self._effort_seconds
@@ -108,3 +111,8 @@ class Pace:
         for window, key in self._keys:
             row += key * min(start + rows / 2, window)
         return rows * row + logit_rows * self._head
+
+
+def _cpu_flops(quantized: bool) -> float:
+    flops = CORE_FLOPS * usable_cores() * (INT8_SPEEDUP if quantized else 1)
+    return flops * (AVX512_SPEEDUP if torch.backends.cpu.get_cpu_capability() == "AVX512" else 1)

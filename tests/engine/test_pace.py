@@ -6,6 +6,8 @@ from statistics import median
 
 import pytest
 
+from asyncllm import AsyncLLM
+from asyncllm.engine.pace import STRETCH, Pace
 from tests.engine.timeline import Timeline, cpu, gpu, int8
 
 
@@ -27,7 +29,7 @@ def test_a_stream_flows_while_a_long_prompt_arrives(config, seconds, device, row
     timeline.run()
     gaps = [later - earlier for earlier, later in pairwise(timeline.times[stream])]
     assert timeline.times[long][0] < timeline.times[stream][-1]
-    assert 7 < max(gaps) / median(gaps) < 12
+    assert max(gaps) / median(gaps) == pytest.approx(STRETCH, rel=0.2)
 
 
 def test_a_prompt_alone_is_not_cut_and_the_row_limit_holds_either_way(config):
@@ -57,7 +59,7 @@ def test_a_crowd_of_prompts_loses_no_throughput(config):
 
     (seconds, steps), (uncut_seconds, uncut_steps) = serve(cuts=True), serve(cuts=False)
     assert seconds < 1.005 * uncut_seconds
-    assert uncut_steps < steps <= uncut_steps + 16  # at most one more for each prompt
+    assert (steps - uncut_steps) / 16 == pytest.approx(1, abs=0.2)  # one more for each prompt
 
 
 def test_a_prompt_goes_on_even_where_one_row_takes_too_long(config):
@@ -67,3 +69,14 @@ def test_a_prompt_goes_on_even_where_one_row_takes_too_long(config):
     timeline.add([3] * 120, [4])
     timeline.run()
     assert prompt_rows(timeline) == [2, *[12] * 10]
+
+
+async def test_the_first_estimate_is_faster_with_int8_and_with_avx512(tiny_model, config, monkeypatch):
+    engine = partial(AsyncLLM, tiny_model, device="cpu")
+    async with engine() as plain, engine(quantization="int8") as quantized:
+        assert plain._core.pace.token_seconds > 2.1 * quantized._core.pace.token_seconds
+    seconds = {}
+    for capability in ("AVX2", "AVX512"):
+        monkeypatch.setattr("torch.backends.cpu.get_cpu_capability", partial(str, capability))
+        seconds[capability] = Pace(config, "cpu").token_seconds
+    assert seconds["AVX2"] == 2 * seconds["AVX512"]
