@@ -28,6 +28,11 @@ class Submitted(Future[list[Outcome]]):
         self.submitted_at = self.ended_at = time.monotonic()
         self.set_running_or_notify_cancel()
 
+    def fail_with(self, job: Future[None]) -> None:
+        """A job fails without running if its thread can't be started, or bound to the device."""
+        if (error := job.exception()) is not None and not self.done():
+            self.set_exception(error)
+
 
 _Held = deque[tuple[Sampled, Submitted]]
 
@@ -60,7 +65,7 @@ class Runner:
         """Steps run in the order of submission, and once submitted they can't be cancelled."""
         self._latest = step = Submitted(works)
         fills, self._fills = self._fills, {}
-        self._launcher.submit(self._launch, step, fills)
+        self._launcher.submit(self._launch, step, fills).add_done_callback(step.fail_with)
         return step
 
     def start_profile(self) -> Profile:
@@ -106,7 +111,7 @@ class Runner:
             step.set_exception(error)
             return
         if sampled.download.fence:
-            self._waiter.submit(_collect, sampled, step)
+            self._waiter.submit(_collect, sampled, step).add_done_callback(step.fail_with)
         else:
             self._held.append((sampled, step))
             if step is self._latest:

@@ -3,12 +3,14 @@ import contextlib
 import gc
 import subprocess
 import sys
+import threading
 import weakref
 from dataclasses import replace
 
 import pytest
 
 from asyncllm import AsyncLLM, EngineDeadError, EngineGenerateError, SamplingParams
+from asyncllm.ops.interface import Download
 from tests.engine.helpers import ENDLESS, GREEDY, bits, gated, metric, outputs, run, until, until_idle
 
 
@@ -153,6 +155,19 @@ def test_shutdown_leaves_no_task_on_a_loop_that_has_only_paused(tiny_model, mock
         loop.run_until_complete(run(llm, "a" * 40))
         llm.shutdown()
         assert (asyncio.all_tasks(loop), len(mock_server.chunks)) == (set(), 2)
+
+
+@pytest.mark.parametrize("thread", ["runner", "waiter"])
+async def test_a_thread_that_cannot_be_bound_to_the_device_fails_the_engine(tiny_model, monkeypatch, thread):
+    def bind_thread(_):
+        if thread in threading.current_thread().name:
+            raise RuntimeError("the device is lost")
+
+    monkeypatch.setattr("asyncllm.ops.cpu.backend.CpuOps.bind_thread", bind_thread)
+    monkeypatch.setattr("asyncllm.ops.cpu.backend.CpuOps.download", lambda *_: Download(object(), None))  # as on a GPU
+    async with AsyncLLM(tiny_model, device="cpu") as llm, asyncio.timeout(30):
+        with pytest.raises(EngineDeadError, match="thread initializer failed"):
+            await run(llm, "a")
 
 
 async def test_a_second_open_loop_is_refused(llm):
