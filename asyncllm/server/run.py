@@ -4,6 +4,7 @@ import asyncio
 import signal
 import socket
 import ssl
+import sys
 from collections.abc import Generator
 from contextlib import contextmanager
 
@@ -12,9 +13,12 @@ import uvicorn
 from fastapi import FastAPI
 
 from asyncllm.async_llm import AsyncLLM
+from asyncllm.server.connection import Connection
 
 # How long a client that has stopped reading or sending may keep its connection, once the engine has closed.
 _FAREWELL_SECONDS = 2
+# A token passes through many waits for the GIL. Beside a thread that renders a long chat, each would take 5 ms.
+_GIL_SWITCH_SECONDS = 0.0005
 
 
 async def run_server(
@@ -23,7 +27,7 @@ async def run_server(
     """On SIGTERM or SIGINT, open requests get `shutdown_timeout` seconds; then `llm` closes, which ends the rest."""
     config = uvicorn.Config(
         app,
-        http="httptools",
+        http=Connection,
         ws="none",
         lifespan="off",
         log_config=None,
@@ -32,6 +36,7 @@ async def run_server(
     )
     config.load()
     config.ssl = tls
+    sys.setswitchinterval(_GIL_SWITCH_SECONDS)
     await _Server(config, llm, shutdown_timeout).serve([listener])
 
 

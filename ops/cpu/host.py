@@ -19,6 +19,8 @@ CACHE_LINE = 64
 
 def usable_cores(root: Path = Path("/")) -> int:
     """The cores that we may run on, or fewer if a cgroup's quota would throttle that many."""
+    if share := os.environ.get("ASYNCLLM_NUM_THREADS"):  # for engines that divide a machine
+        return max(int(share), 1)
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return max(min([cores, *map(math.floor, _quotas(root))]), 1)
 
