@@ -67,6 +67,10 @@ class Offloader:
         """Fill the blocks that are not negative, if the chunk is sound, and release the buffer."""
         return self._scatterer.submit(self._scatter, key, blocks, buffer)
 
+    def verify(self, key: bytes, buffer: ChunkBuffer) -> Future[bool]:
+        """`scatter`, to no blocks."""
+        return self.scatter(key, (), buffer)
+
     def close(self) -> None:
         self._scatterer.shutdown()
         self._gatherer.shutdown()
@@ -77,7 +81,7 @@ class Offloader:
 
     def _scatter(self, key: bytes, blocks: Sequence[int], buffer: ChunkBuffer) -> bool:
         try:
-            if sound := self._format.verify(key, buffer.view):
+            if (sound := self._format.verify(key, buffer.view)) and blocks:
                 self._kv.scatter(blocks, buffer)
             return sound
         finally:

@@ -100,7 +100,7 @@ class Tier:
         self._queue: OrderedDict[bytes, Copy] = OrderedDict()
         self._retrying: set[bytes] = set()
         self._session: _Session | None = None
-        self._closed = False
+        self.is_closed = False
 
     # Reading
 
@@ -108,7 +108,7 @@ class Tier:
         self, keys: Sequence[bytes], *, insist: bool = False, is_stale: Callable[[], bool] = lambda: False
     ) -> list[bool] | None:
         """None if it failed, went stale in the queue, or if the breaker is open and the caller doesn't insist."""
-        if self._closed:
+        if self.is_closed:
             return None
         session = self._current_session()
         queues = session.lookups.locked()
@@ -142,6 +142,9 @@ class Tier:
         """The next store of this chunk replaces whatever is there."""
         self._unreadable.add(key)
 
+    def distrusts(self, key: bytes) -> bool:
+        return key in self._unreadable
+
     # Writing
 
     def needs(self, key: bytes) -> bool:
@@ -160,7 +163,7 @@ class Tier:
     async def until_written(self, keys: Sequence[bytes]) -> None:
         """Or dropped."""
         for key in keys:
-            while key in self._queue and not self._closed:
+            while key in self._queue and not self.is_closed:
                 wrote = self._current_session().wrote
                 wrote.clear()
                 await wrote.wait()
@@ -169,7 +172,7 @@ class Tier:
 
     def close(self) -> list[asyncio.Task[None]]:
         """Returns the task that is closing the store, if there is one."""
-        self._closed = True
+        self.is_closed = True
         return self._disconnect()
 
     def replace_store(self, open_store: Callable[[], Store]) -> None:

@@ -2,7 +2,10 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from itertools import compress
 
+from asyncllm.connectors.offloader import Offloader
+from asyncllm.connectors.tier import Tier
 from asyncllm.engine.remote import RemoteKV
 from asyncllm.inputs import Prompt
 
@@ -13,7 +16,7 @@ async def prefetch(remote: RemoteKV, prompt: Prompt, prefill: Callable[[int], Aw
     keys = [chain[index] for index in range(len(prompt.token_ids) // remote.chunk_size)]
     tiers, last_count = remote.tiers, -1
     while keys:
-        answers = await asyncio.gather(*(tier.look_up(keys, insist=True) for tier in tiers))
+        answers = await asyncio.gather(*(_held(tier, keys, remote.offloader, read=last_count < 0) for tier in tiers))
         found = {tier: answer for tier, answer in zip(tiers, answers, strict=True) if answer is not None}
         tiers, count = list(found), sum(map(sum, found.values()))
         # Queues take only so much at once, so a long prompt needs more rounds. Those find its KV in the local cache.
@@ -24,3 +27,30 @@ async def prefetch(remote: RemoteKV, prompt: Prompt, prefill: Callable[[int], Aw
         for tier in tiers:
             await tier.until_written(keys)
     return 0
+
+
+async def _held(tier: Tier, keys: list[bytes], offloader: Offloader, *, read: bool) -> list[bool] | None:
+    """None if the tier is down. A store also lists chunks that are damaged, which only reading them shows."""
+    if (found := await tier.look_up(keys, insist=True)) is None:
+        return None
+    if read:
+        for key in reversed(list(compress(keys, found))):  # so that an LRU store is left with the first as the newest
+            await _check(tier, key, offloader)
+    return [listed and not tier.distrusts(key) for key, listed in zip(keys, found, strict=True)]
+
+
+async def _check(tier: Tier, key: bytes, offloader: Offloader) -> None:
+    """A chunk that is not seen to be sound is distrusted, and so written again."""
+    if tier.is_closed or tier.stats.reads.wait_seconds or (buffer := offloader.take_buffer()) is None:
+        tier.distrust(key)
+        return
+    verified = None
+    try:
+        if await tier.get(key, buffer.view) and not tier.is_closed:
+            verified = offloader.verify(key, buffer)
+    finally:
+        if verified is None:
+            buffer.release()
+    if verified and not await asyncio.shield(asyncio.wrap_future(verified)):
+        tier.stats.chunks["corrupt"] += 1
+        tier.distrust(key)

@@ -37,7 +37,7 @@ class RemoteKV:
         self.tiers = list(self._urls)
         self.writes = args.kv_role != "kv_consumer"
         self._reads = args.kv_role != "kv_producer"
-        self._offloader = Offloader(self.format, runner.kv)
+        self.offloader = Offloader(self.format, runner.kv)
         runner.kv.ready_buffers(self.format.size, PARALLEL_CALLS)
         self._core, self._pool = core, core.scheduler.blocks
         self._progress: dict[Sequence, _Progress] = {}
@@ -60,7 +60,7 @@ class RemoteKV:
         if tiers := [tier for tier in self.tiers if not tier.stats.reads.wait_seconds]:
             now, core = time.monotonic(), self._core
             race = Race(sequence, self._rules, core.pace.token_seconds, now)
-            host = LoadHost(self._offloader, self._pool, core.post, core.wake, self._landed)
+            host = LoadHost(self.offloader, self._pool, core.post, core.wake, self._landed)
             self._loads[sequence] = load = Load(race, self._track(sequence).keys, tiers, host)
             for task in load.tasks:
                 self._tasks.add(task)
@@ -110,14 +110,14 @@ class RemoteKV:
                 progress.saved[tier] = index + 1
 
     def _copy(self, sequence: Sequence, index: int, key: bytes) -> Copy | None:
-        if key in self._offloader.copies:
-            return self._offloader.copies[key]
-        if (buffer := self._offloader.take_buffer()) is None:
+        if key in self.offloader.copies:
+            return self.offloader.copies[key]
+        if (buffer := self.offloader.take_buffer()) is None:
             return None
         count = self.chunk_size // self._block_size
         blocks = sequence.blocks[index * count : (index + 1) * count].tolist()
         self._pool.hold(blocks)
-        copy = self._offloader.gather(key, blocks, buffer)
+        copy = self.offloader.gather(key, blocks, buffer)
         post, release = self._core.post, partial(self._pool.release, blocks)
         copy.made.add_done_callback(lambda _: post(release))
         return copy
@@ -152,17 +152,17 @@ class RemoteKV:
                     await asyncio.wait(tasks)
             await self._flush(timeout)
         finally:
-            self._offloader.close()
+            self.offloader.close()
 
     def close(self, timeout: float | None) -> None:
         """`aclose` for when the loop can't run meanwhile: a thread flushes."""
         self._cancel_loads()
         self._disconnect()
-        if self._offloader.copies:
+        if self.offloader.copies:
             flusher = threading.Thread(target=lambda: asyncio.run(self._flush(timeout)), name="asyncllm-flush")
             flusher.start()
             flusher.join()
-        self._offloader.close()
+        self.offloader.close()
 
     def _cancel_loads(self) -> list[asyncio.Task[None]]:
         self._cancel_alarm()
