@@ -7,7 +7,8 @@ the loop, and so does the server, whose other clients wait meanwhile.
 import asyncio
 import secrets
 import ssl
-from collections.abc import AsyncIterator, Sequence
+from collections import defaultdict
+from collections.abc import AsyncIterator, Iterable, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -80,14 +81,38 @@ class RedisStore:
         return f"{self._prefix}:{{{key.hex()}}}"
 
     async def _exist(self, names: Sequence[str]) -> list[bool]:
+        """The chunks of a cluster's dead node are misses, unless no node that was asked has answered."""
+        found: dict[str, bool] = {}
+        failure = None
+        async with self._lookups:
+            for group in await self._by_node(names):
+                try:
+                    found |= await self._exist_on_one_node(group)
+                except StoreError as error:
+                    failure = error
+        if failure and (self._closed or not found):
+            raise failure
+        return [found.get(name, False) for name in names]
+
+    async def _by_node(self, names: Sequence[str]) -> Iterable[Sequence[str]]:
+        if not self._settings.cluster:
+            return [names]
+        groups = defaultdict(list)
+        async with self._guarded():
+            await self._client.initialize()
+            for name in names:
+                groups[self._client.get_node_from_key(name).name].append(name)
+        return groups.values()
+
+    async def _exist_on_one_node(self, names: Sequence[str]) -> dict[str, bool]:
         found: list[bool] = []
         for start in range(0, len(names), _LOOKUP_BATCH):
-            async with self._lookups, self._guarded():
+            async with self._guarded():
                 batch = self._client.pipeline(transaction=False)
                 for name in names[start : start + _LOOKUP_BATCH]:
                     batch.exists(name)
                 found += map(bool, await batch.execute())
-        return found
+        return dict(zip(names, found, strict=True))
 
     async def _read(self, name: str, into: memoryview) -> bool:
         """A value that is replaced meanwhile may come out mixed, which the chunk's checksum shows."""

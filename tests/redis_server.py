@@ -37,10 +37,10 @@ class RedisServer(ChildServer):
 
 
 @contextmanager
-def real_redis_cluster(password):
+def real_redis_cluster(password, *arguments):
     """Three primaries."""
     with ExitStack() as stack:
-        arguments = ("--cluster-enabled", "yes", "--requirepass", password)
+        arguments = ("--cluster-enabled", "yes", "--requirepass", password, *arguments)
         nodes = [stack.enter_context(RedisServer(*arguments)) for _ in range(3)]
         for index, node in enumerate(nodes):
             first, last = index * SLOTS // 3, (index + 1) * SLOTS // 3 - 1

@@ -16,7 +16,7 @@ from asyncllm.connectors.registry import open_store, parse_url
 from asyncllm.connectors.store import StoreError
 from tests import redis_server
 from tests.connectors.support import MIB, SPEC, fetch, key, turns, value
-from tests.redis_server import RedisServer
+from tests.redis_server import RedisServer, real_redis_cluster
 
 
 def client(url):
@@ -125,6 +125,24 @@ async def test_a_cluster_spreads_chunks_and_is_recognised(cluster):
     async with client(cluster.url.partition("?")[0]) as store:
         with pytest.raises(StoreError, match=r"add \?cluster=true"):
             await store.contains(keys)
+
+
+def test_a_cluster_s_dead_node_costs_only_its_own_chunks():
+    async def run(nodes):
+        keys = [value(number, 32).obj for number in range(30)]
+        async with client(f"redis://:hunter2@127.0.0.1:{nodes[0].port}?cluster=true") as store:
+            for each in keys:
+                await store.put(each, value(1))
+            lost = b" ".join(nodes[1].ask("KEYS", "*", password="hunter2")).decode()
+            kept = [each.hex() not in lost for each in keys]
+            nodes[1].stop()
+            assert await store.contains(keys) == await store.contains(keys) == kept
+            assert await fetch(store, keys[kept.index(True)]) == value(1)
+            with pytest.raises(StoreError):
+                await store.contains([keys[kept.index(False)]])
+
+    with real_redis_cluster("hunter2", "--cluster-require-full-coverage", "no") as nodes:
+        asyncio.run(run(nodes))
 
 
 async def refusal(url, caplog):
