@@ -5,7 +5,8 @@ from typing import NamedTuple
 BASE = "base"
 ADAPTERS = ["one", "two", "three", "four"]
 COMPLETIONS, CHAT, EMBEDDINGS = "/v1/completions", "/v1/chat/completions", "/v1/embeddings"
-WORDS = "the a river stone light carries under over seven quiet bridge when north and of keeps small ship rain".split()
+SENTENCE = "the a river stone light carries under over seven quiet bridge when north and of keeps small ship rain"
+WORDS = SENTENCE.split()
 SHARED_DOCUMENTS = 12
 
 
