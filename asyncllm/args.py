@@ -10,6 +10,7 @@ from asyncllm.connectors.vllm_keys import check_sharing
 from asyncllm.errors import StartupError, VLLMValidationError
 from asyncllm.kv_transfer import KVTransferConfig, translate
 from asyncllm.lora.request import LoRARequest, parse_module
+from asyncllm.tools.formats import CALL_FORMATS, THOUGHT_FORMATS
 
 MAX_LORA_RANK = 256
 MAX_NUM_QUEUED_REQS = 4096  # the HTTP server's default
@@ -190,6 +191,14 @@ class AsyncEngineArgs:
             raise _bad("seed", "an integer", self.seed)
         if not isinstance(self.gpu_memory_utilization, int | float) or not 0 < self.gpu_memory_utilization <= 1:
             raise _bad("gpu_memory_utilization", "above 0 and at most 1", self.gpu_memory_utilization)
+
+
+def check_parsers(tool_call_parser: str | None, reasoning_parser: str | None) -> None:
+    """The HTTP server's. They can be checked before the model is read."""
+    if tool_call_parser not in (None, *CALL_FORMATS):
+        raise _bad("--tool-call-parser", f"one of {', '.join(CALL_FORMATS)}", tool_call_parser)
+    if reasoning_parser not in (None, *THOUGHT_FORMATS):
+        raise _bad("--reasoning-parser", f"one of {', '.join(THOUGHT_FORMATS)}", reasoning_parser)
 
 
 def _bad(name: str, rule: str, value: object) -> StartupError:

@@ -15,8 +15,11 @@ from asyncllm.text.tokenizer import LONG_TEXT, Tokenizer, check_text
 
 MAX_PROMPT_COPIES = 2**24  # in tokens: each of a request's `n` answers keeps the prompt
 LONG_IDS = 2**14  # from this many on, checking them takes about a millisecond
+MAX_CHARACTERS = 2**22  # of a text that need not fit the context: tokenizing takes a hundred times its memory
+CHARACTERS_A_TOKEN = 5  # prose has fewer
+ALWAYS_READ = 2**17  # characters: so that an error can usually say how many tokens there are
 
-_ENCODE_OPTIONS = {"add_special_tokens", "truncation", "max_length"}
+_ENCODE_OPTIONS = {"add_special_tokens", "truncation", "max_length", "truncation_side"}
 
 
 class TextPrompt(TypedDict):
@@ -70,8 +73,12 @@ class InputChecker:
             raise invalid("cache_salt", "a string that is not empty", salt)
         if text is not None or ids is None:
             check_text("prompt", text)
+        options = _encode_options(tokenization_kwargs)
         if ids is None:
-            ids = self._encode(fields["prompt"], _encode_options(tokenization_kwargs))
+            ids = self._encode(fields["prompt"], options)
+        elif options.get("truncation") and (keep := options.get("max_length")):
+            ids = check_token_ids("prompt", ids)
+            ids = ids[-keep:] if options.get("truncation_side") == "left" else ids[:keep]
         if isinstance(ids, Sized) and len(ids) >= self.max_model_len:
             raise self._too_long(f"{len(ids)} tokens")
         ids = check_token_ids("prompt", ids, self.vocab_size)
@@ -130,9 +137,10 @@ class InputChecker:
                 raise invalid("min_tokens", "0 when all allowed_token_ids end the answer", params.min_tokens)
 
     def _encode(self, text: str, options: dict[str, Any]) -> list[int]:
-        # Tokenizing takes about a hundred times the text's memory, so text that can't fit is refused unread.
-        may_overflow = len(text) > max(16 * self.max_model_len, LONG_TEXT) and not options.get("truncation")
-        if may_overflow and len(text) > self.tokenizer.max_chars_per_token * self.max_model_len:
+        # A text that can't fit is refused before most of it is read.
+        most = MAX_CHARACTERS if options.get("truncation") else ALWAYS_READ
+        most = max(most, CHARACTERS_A_TOKEN * self.max_model_len)
+        if len(text) > most and self.tokenizer.surely_exceeds(text, self.max_model_len):
             raise self._too_long(f"{len(text)} characters")
         return self.tokenizer.encode(text, **options)
 
@@ -164,9 +172,11 @@ def _prompt_fields(prompt: object) -> Mapping[str, Any]:
 def _encode_options(given: Mapping[str, Any]) -> dict[str, Any]:
     options = {name: value for name, value in given.items() if value is not None}
     if unknown := options.keys() - _ENCODE_OPTIONS:
-        raise invalid("tokenization_kwargs", "add_special_tokens, truncation or max_length", unknown)
+        raise invalid("tokenization_kwargs", f"made of {', '.join(sorted(_ENCODE_OPTIONS))}", unknown)
     if not isinstance(options.get("add_special_tokens", False), bool):
         raise invalid("add_special_tokens", "True or False", options["add_special_tokens"])
+    if options.get("truncation_side", "left") not in ("left", "right"):
+        raise invalid("truncation_side", "left or right", options["truncation_side"])
     if "max_length" in options:
         options["max_length"] = check_integer("max_length", options["max_length"], 1)
     return options

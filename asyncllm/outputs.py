@@ -1,5 +1,6 @@
 """What a request yields. The fields, and their order, are vLLM's."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -26,7 +27,7 @@ class CompletionOutput:
     text: str
     token_ids: list[int]
     cumulative_logprob: float | None = None
-    logprobs: list[dict[int, Logprob]] | None = None  # for each token: itself, then the best ones
+    logprobs: Sequence[dict[int, Logprob]] | None = None  # for each token: itself, then the best ones
     routed_experts: None = None
     finish_reason: str | None = None  # stop, length, abort or error
     stop_reason: int | str | None = None  # the stop string or stop token; None for the model's own end
@@ -41,7 +42,7 @@ class RequestOutput:
     request_id: str
     prompt: str | None
     prompt_token_ids: list[int]
-    prompt_logprobs: list[dict[int, Logprob] | None] | None  # the first token has none
+    prompt_logprobs: Sequence[dict[int, Logprob] | None] | None  # the first token has none
     outputs: list[CompletionOutput]
     finished: bool
     metrics: Any = None

@@ -1,9 +1,11 @@
 """A request as its caller sees it: answers that grow, and a stream that reports them."""
 
 import asyncio
+from collections import abc
 from collections.abc import Callable
 from typing import Self
 
+from asyncllm.engine.mapped import Mapped
 from asyncllm.engine.plan import Guide, Score
 from asyncllm.engine.pooler import Pooler
 from asyncllm.engine.sequence import Sequence
@@ -12,8 +14,6 @@ from asyncllm.outputs import CompletionOutput, Logprob, RequestOutput
 from asyncllm.sampling_params import RequestOutputKind, SamplingParams
 from asyncllm.text.detokenizer import Detokenizer
 from asyncllm.text.tokenizer import Tokenizer
-
-SCORES_A_TURN = 64  # describing this many, each with 20 alternatives, takes about a millisecond
 
 
 class Answer:
@@ -33,7 +33,6 @@ class Answer:
         self._reported = sequence.prompt_length  # how many of the sequence's tokens the reader has
         self._unread_text: list[str] = []
         self._unread_scores: list[Score] = []
-        self._unread_logprobs: list[dict[int, Logprob]] = []  # the first of those scores, described ahead
         self._text = ""
         self._logprobs: list[dict[int, Logprob]] = []
 
@@ -59,16 +58,12 @@ class Answer:
         if self._detokenizer:
             self._unread_text.append(self._detokenizer.flush())
 
-    async def describe_backlog(self) -> None:
-        await self.request.describe_in_turns(self._unread_scores, self._unread_logprobs)
-
-    def read(self, delta: bool) -> CompletionOutput:
+    def read(self, kind: RequestOutputKind) -> CompletionOutput:
         tokens = self.sequence.tokens
         text, start = "".join(self._unread_text), self._reported
-        logprobs, self._unread_logprobs = self._unread_logprobs, []
-        logprobs += map(self.request.describe, self._unread_scores[len(logprobs) :])
+        logprobs = self.request.logprobs(self._unread_scores)
         self._unread_text, self._unread_scores, self._reported = [], [], len(tokens)
-        if not delta:
+        if kind is RequestOutputKind.CUMULATIVE:
             self._text += text
             self._logprobs += logprobs
             text, start, logprobs = self._text, self.sequence.prompt_length, self._logprobs.copy()
@@ -107,9 +102,9 @@ class Request:
         self.new_guide = new_guide
         self.answers: list[Answer] = []
         self.unfinished = params.n
+        self.lazy_logprobs = False
         self._unread: set[Answer] = set()
-        self._prompt_logprobs: list[dict[int, Logprob] | None] | None = None
-        self._described: list[dict[int, Logprob]] = []  # the first of the prompt's scores
+        self._prompt_logprobs: abc.Sequence[dict[int, Logprob] | None] | None = None
         self._error: Exception | None = None
         self._waiter: asyncio.Future[None] | None = None
 
@@ -132,28 +127,22 @@ class Request:
                 await self._waiter
             finally:
                 self._waiter = None
-        if self.params.prompt_logprobs is not None and self._prompt_logprobs is None:
-            await self.describe_in_turns(self.answers[0].sequence.prompt_scores, self._described)
-        if self.params.logprobs is not None:
-            for answer in self.answers:
-                await answer.describe_backlog()
         if self._error is not None:
             raise self._error
         return self._read() if self._unread else None
 
-    def describe(self, score: Score) -> dict[int, Logprob]:
+    def logprobs(self, scores: list[Score]) -> abc.Sequence[dict[int, Logprob]]:
+        if self.lazy_logprobs and scores:
+            return Mapped(self._describe, scores)
+        return list(map(self._describe, scores))
+
+    def _describe(self, score: Score) -> dict[int, Logprob]:
         """The token first, then the best ones."""
         text = self.tokenizer.token_text if self.params.detokenize else lambda _: None
         entries = {score.token: Logprob(score.logprob, score.rank, text(score.token))}
         for rank, (token, logprob) in enumerate(zip(score.top_tokens, score.top_logprobs, strict=True), 1):
             entries[token] = Logprob(logprob, rank, text(token))
         return entries
-
-    async def describe_in_turns(self, scores: list[Score], described: list[dict[int, Logprob]]) -> None:
-        """Extends `described` until few `scores` are left, with pauses for other requests."""
-        while len(scores) - len(described) > SCORES_A_TURN:
-            described += map(self.describe, scores[len(described) : len(described) + SCORES_A_TURN])
-            await asyncio.sleep(0)
 
     def _has_output(self) -> bool:
         return bool(self._unread) and not (self.unfinished and self.params.output_kind is RequestOutputKind.FINAL_ONLY)
@@ -170,14 +159,14 @@ class Request:
         first = self.answers[0].sequence
         prompt_logprobs = None if delta else self._prompt_logprobs
         if self.params.prompt_logprobs is not None and self._prompt_logprobs is None and not first.scoring:
-            rest = map(self.describe, first.prompt_scores[len(self._described) :])
-            prompt_logprobs = self._prompt_logprobs = [None, *self._described, *rest]
+            lazy = Mapped(lambda score: score and self._describe(score), [None, *first.prompt_scores])
+            prompt_logprobs = self._prompt_logprobs = lazy if self.lazy_logprobs else list(lazy)
         return RequestOutput(
             self.id,
             self.prompt.text,
             self.prompt.token_ids,
             prompt_logprobs,
-            [answer.read(delta) for answer in answers],
+            [answer.read(self.params.output_kind) for answer in answers],
             not self.unfinished,
             lora_request=self.prompt.adapter,
             num_cached_tokens=first.local_tokens + first.remote_tokens,
@@ -204,6 +193,10 @@ class RequestStream:
         if output is None:
             raise StopAsyncIteration
         return output
+
+    def describe_logprobs_lazily(self) -> None:
+        """For a reader that passes them on one by one. Not for cumulative outputs, which keep them all."""
+        self._request.lazy_logprobs = True
 
     def close(self) -> None:
         self._abort(self._request)

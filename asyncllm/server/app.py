@@ -10,7 +10,7 @@ from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.types import Send
 
-from asyncllm.args import MAX_NUM_QUEUED_REQS
+from asyncllm.args import MAX_NUM_QUEUED_REQS, check_parsers
 from asyncllm.async_llm import AsyncLLM
 from asyncllm.errors import EngineDeadError, StartupError, VLLMValidationError
 from asyncllm.lora.request import LoRARequest
@@ -50,10 +50,8 @@ def create_app(
         raise StartupError("api_keys must be a list of keys, none of them empty")
     if type(max_num_queued_reqs) is not int or max_num_queued_reqs < 1:
         raise StartupError(f"max_num_queued_reqs must be a positive integer, got {max_num_queued_reqs!r}")
-    try:
-        chats = Chats(llm, tool_call_parser=tool_call_parser, reasoning_parser=reasoning_parser)
-    except ValueError as error:
-        raise StartupError(str(error)) from None
+    check_parsers(tool_call_parser, reasoning_parser)
+    chats = Chats(llm, tool_call_parser=tool_call_parser, reasoning_parser=reasoning_parser)
 
     app = FastAPI(title="asyncllm", version=_version(), openapi_url=None)
     routes, admission = Routes(app), Admission(max_num_queued_reqs)
@@ -78,7 +76,7 @@ def _add_model_routes(routes: Routes, llm: AsyncLLM, chats: Chats, admission: Ad
     async def completions(body: protocol.CompletionRequest, send: Send) -> Json | None:
         """Continue a prompt, or each of several."""
         model, adapter = _find_model(llm, body.model)
-        answer = CompletionAnswer(body, model, llm.get_tokenizer(), llm.generation_defaults)
+        answer = CompletionAnswer(body, model, llm)
         with admission.hold(len(answer.prompts) * body.n):
             return await reply(llm, answer, adapter, send)
 

@@ -12,13 +12,14 @@ from starlette.requests import ClientDisconnect, Request
 from asyncllm.errors import VLLMValidationError
 from asyncllm.sampling_params import invalid
 from asyncllm.server.protocol import UNSUPPORTED
-from asyncllm.server.turns import in_turns
+from asyncllm.server.turns import in_turns, pause
 
 MAX_BODY_BYTES = 16 * 2**20
 MAX_DEPTH = 128
 MAX_VALUES = 2**21
 MAX_CONTAINERS_AND_KEYS = 2**18  # each costs the parser many times what a token id does
 SLICE_BYTES = 2**15
+LARGE_BYTES = 2**18  # from here on, decoding and converting each get a turn of their own
 
 _NOT_MARKS = bytes(set(range(256)) - set(b'"[]{},:'))
 _DEPTH_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
@@ -29,10 +30,14 @@ Body = TypeVar("Body", bound=msgspec.Struct)
 async def read_body(request: Request, kind: type[Body]) -> Body:
     text = await _receive(request)
     await check_shape(text)
+    if large := len(text) > LARGE_BYTES:
+        await pause()
     try:
         given = msgspec.json.decode(text, type=dict[str, Any])
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise VLLMValidationError(f"The body must be a JSON object: {error}") from None
+    if large:
+        await pause()
     for name, harmless in UNSUPPORTED.items():
         if given.get(name) is not None and given[name] not in harmless and name not in kind.__struct_fields__:
             instead = f": use structured_outputs.{name.removeprefix('guided_')}" * name.startswith("guided_")

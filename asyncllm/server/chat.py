@@ -67,7 +67,8 @@ class Chats:
             return offer, for_template(body.messages, self._dialect)
 
         offer, messages = await _run(body, read)
-        return offer, await self._llm.render_chat(messages, **_template_options(body))
+        options = _template_options(body) | body.truncation(self._llm.max_model_len)
+        return offer, await self._llm.render_chat(messages, **options)
 
     def _expected(self, body: ChatRequest, offer: Offer, token_ids: list[int]) -> Expected:
         thoughts = self._dialect.thoughts

@@ -1,24 +1,21 @@
 """POST /v1/completions."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any
 
+from asyncllm.async_llm import AsyncLLM
 from asyncllm.outputs import CompletionOutput, RequestOutput
 from asyncllm.server.answer import Answer, Json
 from asyncllm.server.logprobs import Positions, completion_logprobs, prompt_logprobs
 from asyncllm.server.protocol import CompletionRequest, read_prompts
-from asyncllm.text.tokenizer import Tokenizer
 
 
 class CompletionAnswer(Answer):
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
 
-    def __init__(
-        self, request: CompletionRequest, model: str, tokenizer: Tokenizer, defaults: Mapping[str, Any]
-    ) -> None:
-        self._tokenizer = tokenizer
+    def __init__(self, request: CompletionRequest, model: str, llm: AsyncLLM) -> None:
+        self._tokenizer = llm.get_tokenizer()
         self._echo = request.echo
         self._as_ids = request.return_tokens_as_token_ids
         # Evaluation harnesses score a prompt with echo and max_tokens 0. The engine draws one token, which is dropped.
@@ -29,8 +26,9 @@ class CompletionAnswer(Answer):
         if request.echo and request.prompt_logprobs is None:
             chosen["prompt_logprobs"] = request.logprobs
         prompts = read_prompts("prompt", request.prompt, request.cache_salt)
-        super().__init__(request, model, prompts, request.sampling_params(defaults, **chosen))
-        self.tokenization_kwargs = {"add_special_tokens": request.add_special_tokens}
+        super().__init__(request, model, prompts, request.sampling_params(llm.generation_defaults, **chosen))
+        self._truncation = request.truncation(llm.max_model_len)
+        self.tokenization_kwargs = {"add_special_tokens": request.add_special_tokens} | self._truncation
 
     def choices(self, prompt_index: int, output: RequestOutput) -> list[Json]:
         if output.prompt_logprobs:  # a stream reports them once, and each of its n choices echoes them
@@ -45,7 +43,8 @@ class CompletionAnswer(Answer):
         if self.params.logprobs is not None:
             content["logprobs"] = self._logprobs(index, output, part, echoed=first and self._echo)
         if first and self._echo:
-            content["text"] = (output.prompt or self._tokenizer.decode(output.prompt_token_ids)) + part.text
+            given = None if self._truncation else output.prompt
+            content["text"] = (given or self._tokenizer.decode(output.prompt_token_ids)) + part.text
         if first and self.request.return_token_ids:
             content["prompt_token_ids"] = output.prompt_token_ids
         if self.request.prompt_logprobs is not None:
@@ -53,13 +52,10 @@ class CompletionAnswer(Answer):
         return content
 
     def _logprobs(self, index: int, output: RequestOutput, part: CompletionOutput, echoed: bool) -> Json:
-        tokens = part.token_ids
-        positions: Positions = part.logprobs or []
-        if echoed:
-            # A request that was aborted early has not scored all of its prompt.
-            scored = self._prompt_logprobs.get(index // self.params.n, ())
-            tokens, positions = [*output.prompt_token_ids[: len(scored)], *tokens], [*scored, *positions]
-        return completion_logprobs(self._tokenizer, tokens, positions, self._text_offsets(index, tokens), self._as_ids)
+        # A request that was aborted early has not scored all of its prompt.
+        scored = self._prompt_logprobs.get(index // self.params.n, ()) if echoed else ()
+        tokens, parts = output.prompt_token_ids[: len(scored)] + part.token_ids, [scored, part.logprobs or ()]
+        return completion_logprobs(self._tokenizer, tokens, parts, self._text_offsets(index, tokens), self._as_ids)
 
     def _text_offsets(self, index: int, tokens: Sequence[int]) -> Iterator[int]:
         """Counted as they are written, which is before the choice's next chunk is made."""

@@ -14,6 +14,7 @@ from asyncllm.outputs import PoolingRequestOutput
 from asyncllm.pooling import PoolingParams
 from asyncllm.server.answer import Json
 from asyncllm.server.protocol import EmbeddingRequest
+from asyncllm.server.turns import pause
 
 PROMPTS_A_TURN = 16  # each task tokenizes a short prompt on the loop, and many add up
 
@@ -28,7 +29,7 @@ async def embed(
     params = PoolingParams(
         pooling_type=request.pooling_type, dimensions=request.dimensions, use_activation=request.use_activation
     )
-    options = {"add_special_tokens": request.add_special_tokens}
+    options = {"add_special_tokens": request.add_special_tokens} | request.truncation(llm.max_model_len)
     encode = partial(llm.encode, pooling_params=params, priority=request.priority, tokenization_kwargs=options)
     response_id = f"embd-{request.request_id}"
     outputs: dict[int, PoolingRequestOutput] = {}
@@ -41,7 +42,7 @@ async def embed(
         for index, prompt in enumerate(prompts):
             group.start_soon(run, index, prompt)
             if index % PROMPTS_A_TURN == PROMPTS_A_TURN - 1:
-                await anyio.sleep(0)
+                await pause()
 
     def written(output: PoolingRequestOutput) -> str | list[float]:
         vector = output.outputs.data.numpy()

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
+from itertools import chain
 from typing import Any
 
 from asyncllm.outputs import Logprob
@@ -13,13 +14,15 @@ Positions = Sequence[dict[int, Logprob] | None]
 
 
 def completion_logprobs(
-    tokenizer: Tokenizer, tokens: Sequence[int], positions: Positions, offsets: Iterable[int], as_ids: bool
+    tokenizer: Tokenizer, tokens: Sequence[int], parts: Sequence[Positions], offsets: Iterable[int], as_ids: bool
 ) -> dict[str, Any]:
+    """`parts` are the prompt's logprobs and the answer's. One list of both would describe them all at once."""
     name = "token_id:{}".format if as_ids else partial(_name, tokenizer)
+    pairs = zip(tokens, chain(*parts), strict=True)
     return {
         "tokens": map(name, tokens),
-        "token_logprobs": (found and _finite(found[token]) for token, found in zip(tokens, positions, strict=True)),
-        "top_logprobs": (found and _by_name(name, found) for found in positions),
+        "token_logprobs": (found and _finite(found[token]) for token, found in pairs),
+        "top_logprobs": (found and _by_name(name, found) for found in chain(*parts)),
         "text_offset": offsets,
     }
 

@@ -6,21 +6,19 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
-from asyncllm.inputs import TextPrompt, TokensPrompt
-from asyncllm.sampling_params import RequestOutputKind, SamplingParams, invalid
+from asyncllm.inputs import MAX_CHARACTERS, TextPrompt, TokensPrompt
+from asyncllm.sampling_params import MAX_COUNT, RequestOutputKind, SamplingParams, invalid
 from asyncllm.server.structured import read_constraint
 
 MAX_CHOICES = 1024  # prompts times n
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
 MAX_STOP_TOKENS = 1024
-MAX_BAD_WORDS = 1024
 MAX_REQUEST_ID_LENGTH = 256
 MAX_BIASED_TOKENS = 4096
 MAX_ALLOWED_TOKENS = 2**16
 MAX_MESSAGES = 2**14
 MAX_SALT_LENGTH = 1024
-MAX_TOKENIZE_CHARACTERS = 2**22  # tokenizing takes about a hundred times a text's memory
 MAX_DETOKENIZE_TOKENS = 2**20
 
 # Fields of OpenAI's or vLLM's that would change the answer and that we lack, with the values that ask for nothing.
@@ -36,13 +34,15 @@ UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "guided_regex": (),
     "kv_transfer_params": ({},),
     "logits_processors": ([],),
+    "logprob_token_ids": ([],),
     "modalities": (["text"],),
     "prompt_embeds": (),
     "reasoning_effort": ("none",),
+    "repetition_detection": (),
     "return_tokens_as_token_ids": (False,),  # in a chat
     "spaces_between_special_tokens": (True,),
     "suffix": ("",),
-    "truncate_prompt_tokens": (),
+    "thinking_token_budget": (),
     "use_beam_search": (False,),
     "vllm_xargs": ({},),
     "web_search_options": (),
@@ -81,6 +81,22 @@ class ModelRequest(msgspec.Struct, kw_only=True):
 class EngineRequest(ModelRequest, kw_only=True):
     priority: int = 0
     cache_salt: Annotated[str, msgspec.Meta(max_length=MAX_SALT_LENGTH)] | None = None
+    truncate_prompt_tokens: Annotated[int, msgspec.Meta(ge=-1, le=MAX_COUNT)] | None = None
+    truncation_side: Literal["left", "right"] = "left"
+
+    def truncation(self, max_model_len: int) -> dict[str, Any]:
+        """The tokenizer's options for it. -1 keeps as much as leaves room for the answer."""
+        if (keep := self.truncate_prompt_tokens) is None:
+            return {}
+        if keep == -1:
+            keep = max_model_len - max(self._answer_length() or 1, 1)
+        if keep < 1:
+            rule = f"positive, or -1 with max_tokens below the context's {max_model_len}"
+            raise invalid("truncate_prompt_tokens", rule, self.truncate_prompt_tokens)
+        return {"truncation": True, "max_length": keep, "truncation_side": self.truncation_side}
+
+    def _answer_length(self) -> int | None:
+        return None
 
 
 class EmbeddingRequest(EngineRequest, kw_only=True):
@@ -89,6 +105,7 @@ class EmbeddingRequest(EngineRequest, kw_only=True):
     dimensions: int | None = None
     pooling_type: Literal["LAST", "MEAN"] = "LAST"
     use_activation: bool = True
+    truncation_side: Literal["left", "right"] = "right"
     add_special_tokens: bool = True
 
     def own_names(self) -> dict[str, str]:
@@ -113,7 +130,7 @@ class GenerationRequest(EngineRequest, kw_only=True):
     seed: int | None = None
     logit_bias: Annotated[dict[int, float], msgspec.Meta(max_length=MAX_BIASED_TOKENS)] | None = None
     allowed_token_ids: Annotated[list[int], msgspec.Meta(max_length=MAX_ALLOWED_TOKENS)] | None = None
-    bad_words: Annotated[list[_StopString], msgspec.Meta(max_length=MAX_BAD_WORDS)] | None = None
+    bad_words: list[str] | None = None
     response_format: dict[str, Any] | None = None
     structured_outputs: dict[str, Any] | None = None
     min_tokens: int | None = None
@@ -148,6 +165,9 @@ class CompletionRequest(GenerationRequest, kw_only=True):
     echo: bool = False
     add_special_tokens: bool = True
 
+    def _answer_length(self) -> int | None:
+        return self.max_tokens
+
 
 class ChatRequest(GenerationRequest, kw_only=True):
     messages: _Messages
@@ -174,11 +194,14 @@ class ChatRequest(GenerationRequest, kw_only=True):
             names["max_tokens"] = "max_completion_tokens"
         return names
 
+    def _answer_length(self) -> int | None:
+        return self.max_completion_tokens or self.max_tokens
+
 
 class TokenizeRequest(ModelRequest, kw_only=True):
     """Either `prompt`, or `messages` and the fields that shape a chat's prompt."""
 
-    prompt: Annotated[str, msgspec.Meta(max_length=MAX_TOKENIZE_CHARACTERS)] | None = None
+    prompt: Annotated[str, msgspec.Meta(max_length=MAX_CHARACTERS)] | None = None
     messages: _Messages | None = None
     return_token_strs: bool = False
     add_special_tokens: bool | None = None  # true for a prompt, false for messages
@@ -194,6 +217,7 @@ class TokenizeRequest(ModelRequest, kw_only=True):
 
     def as_chat(self) -> ChatRequest:
         shared = {name: getattr(self, name, None) for name in ChatRequest.__struct_fields__}
+        shared["truncate_prompt_tokens"] = MAX_COUNT  # cuts nothing, and lets it be longer than the context
         return ChatRequest(**{name: value for name, value in shared.items() if value is not None})
 
 

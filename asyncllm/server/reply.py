@@ -42,6 +42,7 @@ async def reply(llm: AsyncLLM, answer: Answer, lora_request: LoRARequest | None,
                 priority=answer.request.priority,
                 tokenization_kwargs=answer.tokenization_kwargs,
             )
+            stream.describe_logprobs_lazily()
             streams.append(opened.enter_context(closing(stream)))
         if not answer.request.stream:
             return await _collect(answer, streams)

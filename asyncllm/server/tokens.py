@@ -8,6 +8,7 @@ from asyncllm.sampling_params import check_token_ids
 from asyncllm.server.answer import Json
 from asyncllm.server.chat import Chats
 from asyncllm.server.protocol import DetokenizeRequest, TokenizeRequest
+from asyncllm.server.turns import in_slices
 
 
 async def tokenize(llm: AsyncLLM, chats: Chats, request: TokenizeRequest) -> Json:
@@ -21,7 +22,7 @@ async def tokenize(llm: AsyncLLM, chats: Chats, request: TokenizeRequest) -> Jso
         special = request.add_special_tokens is not False
         tokens = await anyio.to_thread.run_sync(tokenizer.encode, request.prompt, special)
     names = map(tokenizer.convert_ids_to_tokens, tokens) if request.return_token_strs else None
-    return {"count": len(tokens), "max_model_len": llm.max_model_len, "tokens": tokens, "token_strs": names}
+    return {"count": len(tokens), "max_model_len": llm.max_model_len, "tokens": in_slices(tokens), "token_strs": names}
 
 
 async def detokenize(llm: AsyncLLM, request: DetokenizeRequest) -> Json:

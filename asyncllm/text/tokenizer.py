@@ -3,7 +3,6 @@
 import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +14,8 @@ from asyncllm.text.chat_template import ChatTemplate, find_templates
 
 # From this many characters on, tokenizing takes long enough (about a millisecond) to be worth a thread.
 LONG_TEXT = 2048
+_COUNTED_AT_ONCE = 2**15  # characters
+_TOKENS_A_CUT = 32  # more than cutting a text in two can add
 
 _ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
 _FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
@@ -87,15 +88,32 @@ class Tokenizer:
         return Encoded(input_ids=rows, attention_mask=[[1] * len(ids) for ids in rows])
 
     def encode(
-        self, text: str, add_special_tokens: bool = True, truncation: bool = False, max_length: int | None = None
+        self,
+        text: str,
+        add_special_tokens: bool = True,
+        truncation: bool = False,
+        max_length: int | None = None,
+        truncation_side: str = "right",
     ) -> list[int]:
         check_text("prompt", text)
-        if truncation and max_length is not None:
-            added = self._backend.num_special_tokens_to_add(False) if add_special_tokens else 0
-            encoding = self._encode(text, add_special_tokens=False)
-            encoding.truncate(max(max_length - added, 0))
-            return list(self._backend.post_process(encoding, add_special_tokens=add_special_tokens).ids)
-        return list(self._encode(text, add_special_tokens).ids)
+        ids: list[int] = self._encode(text, add_special_tokens).ids
+        if truncation and max_length is not None and len(ids) > max_length:
+            # The library's own truncation keeps what it cuts off, in pieces, and holds the GIL to make them.
+            added = self._encode("a", add_special_tokens).special_tokens_mask
+            first, end = added.index(0), len(ids) - added[::-1].index(0)
+            excess = min(len(ids) - max_length, end - first)
+            start = first if truncation_side == "left" else end - excess
+            del ids[start : start + excess]
+        return ids
+
+    def surely_exceeds(self, text: str, tokens: int) -> bool:
+        """Counts piece by piece, and stops once it knows. A text that is barely over may pass."""
+        for start in range(0, len(text), _COUNTED_AT_ONCE):
+            piece = check_text("prompt", text[start : start + _COUNTED_AT_ONCE])
+            tokens -= len(self._encode(piece, add_special_tokens=False)) - _TOKENS_A_CUT
+            if tokens < 0:
+                return True
+        return False
 
     def decode(self, token_ids: int | Iterable[int], skip_special_tokens: bool = False) -> str:
         ids = [int(token) for token in token_ids] if isinstance(token_ids, Iterable) else [token_ids]
@@ -166,10 +184,6 @@ class Tokenizer:
     def token_text(self, token: int) -> str:
         """`token_bytes` as text, with U+FFFD for a part of a character."""
         return self.token_bytes(token).decode(errors="replace")
-
-    @cached_property
-    def max_chars_per_token(self) -> int:
-        return max(map(len, self.get_vocab()))
 
     def _encode(self, text: str, add_special_tokens: bool) -> Any:
         if len(text) < LONG_TEXT:

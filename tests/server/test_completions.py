@@ -153,7 +153,7 @@ async def test_the_models_sampling_defaults_fill_what_a_request_leaves_out(tmp_p
 @pytest.mark.parametrize("value", [-math.inf, math.nan])
 def test_a_logprob_that_json_cannot_hold_becomes_the_lowest(tiny_model, value):
     tokenizer, positions = Tokenizer.load(tiny_model), [{5: Logprob(value)}]
-    lists = logprobs.completion_logprobs(tokenizer, [5], positions, [0], as_ids=False)
+    lists = logprobs.completion_logprobs(tokenizer, [5], [positions], [0], as_ids=False)
     assert [*lists["token_logprobs"]] == [*next(lists["top_logprobs"]).values()] == [-9999]
     assert next(logprobs.chat_logprobs(tokenizer, [5], positions, 1)["content"])["logprob"] == -9999
     assert next(logprobs.prompt_logprobs(positions))[5].logprob == -9999

@@ -7,7 +7,8 @@ from contextlib import closing
 import pytest
 
 from asyncllm.cli.listener import allow_many_connections
-from asyncllm.server.turns import encode_in_turns
+from asyncllm.engine import request
+from asyncllm.server.turns import SLICE_NUMBERS, encode_in_turns, in_slices
 from tests.server.conftest import ENDLESS, serving, strict_json
 from tests.server.crowd import Crowd, events, post
 
@@ -90,6 +91,31 @@ async def test_the_loop_turns_while_many_logprobs_are_written(served, monkeypatc
     assert (await served.http.post(ROUTE, json=body)).status_code == 200
     assert len(queued) > 1000 * 20
     assert max(queued) < len(queued) / 4
+
+
+@pytest.mark.parametrize("fields", [{"echo": True, "logprobs": 20}, {"prompt_logprobs": 20}])
+async def test_few_logprobs_exist_at_once_for_the_garbage_collector_to_visit(served, monkeypatch, fields):
+    alive, counts = set(), []
+
+    class Counted(request.Logprob):
+        def __init__(self, *values):
+            super().__init__(*values)
+            alive.add(id(self))
+            counts.append(len(alive))
+
+        def __del__(self):
+            alive.discard(id(self))
+
+    monkeypatch.setattr(request, "Logprob", Counted)
+    body = {"prompt": "a" * 100, "max_tokens": 50, "ignore_eos": True} | fields
+    assert (await served.http.post(ROUTE, json=body)).status_code == 200
+    assert len(counts) > 2000
+    assert max(counts) < 200
+
+
+@pytest.mark.parametrize("count", [0, SLICE_NUMBERS, SLICE_NUMBERS + 1])
+async def test_slices_are_written_as_one_array(count):
+    assert strict_json(await encode_in_turns(in_slices(list(range(count))))) == list(range(count))
 
 
 async def test_iterators_are_written_as_arrays():

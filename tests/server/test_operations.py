@@ -10,6 +10,7 @@ from fastapi import FastAPI, Response
 from asyncllm import StartupError
 from asyncllm.server import create_app
 from asyncllm.server.completions import CompletionAnswer
+from tests.cli.conftest import run
 from tests.server.conftest import ENDLESS, serving
 
 ROUTE = "/v1/completions"
@@ -27,6 +28,13 @@ async def test_only_a_whole_bearer_key_is_taken(long_tiny_model):
         for bad in ({"api_keys": "key"}, {"api_keys": [""]}, {"max_num_queued_reqs": 0}, {"tool_call_parser": "mine"}):
             with pytest.raises(StartupError):
                 create_app(served.llm, **bad)
+
+
+@pytest.mark.parametrize("flag", ["--tool-call-parser", "--reasoning-parser"])
+def test_an_unknown_parser_is_refused_before_the_model_is_read(tmp_path, flag):
+    done = run("serve", tmp_path, "--port", 0, flag, "mine", without=("torch",))
+    assert done.returncode == 1
+    assert f"{flag} must be one of" in done.stderr
 
 
 async def test_a_route_needs_the_key_unless_it_is_known_to_be_harmless(long_tiny_model):

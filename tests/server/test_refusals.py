@@ -36,6 +36,9 @@ BAD_ON_BOTH = [
     ("response_format", {"type": "xml"}),
     ("guided_json", {}),
     ("best_of", 2),
+    ("logprob_token_ids", [1]),
+    ("truncate_prompt_tokens", 0),
+    ("truncation_side", "middle"),
     ("chat_template", "{{ 1 }}"),
 ]
 BAD = {

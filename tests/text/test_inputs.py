@@ -98,7 +98,7 @@ async def test_every_form_of_prompt_gives_the_same_ids(checker, byte_level):
         ([1.0], "token ids"),
         ([5] * 100, "100 tokens.* 100 tokens"),
         ("word " * 1000, "1001 tokens"),
-        ("word " * 10_000, "50000 characters"),
+        ("word " * 30_000, "150000 characters"),
         ("\ud800", "surrogate"),
         (None, "a string"),
         ({}, "a string"),
@@ -110,6 +110,20 @@ async def test_every_form_of_prompt_gives_the_same_ids(checker, byte_level):
 async def test_a_bad_prompt_is_refused_with_the_numbers(checker, prompt, error):
     with pytest.raises(VLLMValidationError, match=error):
         await checker.prompt(prompt)
+
+
+async def test_most_of_a_text_that_cannot_fit_is_never_tokenized(byte_level, monkeypatch):
+    checker, read, encode = InputChecker(byte_level, VOCAB, 20_000, 20), [], byte_level._encode
+    monkeypatch.setattr(byte_level, "_encode", lambda text, **more: (read.append(len(text)), encode(text, **more))[1])
+    with pytest.raises(VLLMValidationError, match="1000000 characters"):
+        await checker.prompt("word " * 200_000)
+    assert sum(read) < 200_000
+
+
+async def test_a_text_of_long_tokens_that_just_fits_is_taken(byte_level):
+    text = " internationally" * 20_000  # its pieces end inside words, and so have more tokens than the whole
+    ids = byte_level.encode(text + ".")
+    assert (await InputChecker(byte_level, VOCAB, len(ids) + 2, 20).prompt("." + text)).token_ids[1:] == ids[:-1]
 
 
 async def test_a_bad_tokenizer_option_is_named(checker):

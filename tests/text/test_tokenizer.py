@@ -36,6 +36,8 @@ def test_only_the_caller_truncates_and_nothing_pads(sentencepiece):
     assert sentencepiece.tokenize("a b a b a b", add_special_tokens=True) == ["<s>", *["▁a", "▁b"] * 3]
     cut = sentencepiece.encode("a b a b a b", truncation=True, max_length=3)
     assert sentencepiece.convert_ids_to_tokens(cut) == ["<s>", "▁a", "▁b"]
+    cut = sentencepiece.encode("a a a b b", truncation=True, max_length=3, truncation_side="left")
+    assert sentencepiece.convert_ids_to_tokens(cut) == ["<s>", "▁b", "▁b"]
 
 
 def test_other_threads_run_during_a_long_encode(byte_level):
