@@ -2,19 +2,25 @@
 
 import asyncio
 import gc
+import importlib.util
 import json
 import logging
 import socket
 import ssl
 from collections.abc import Mapping
 from dataclasses import fields
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import uvloop
 
-from asyncllm.args import AsyncEngineArgs
+from asyncllm.args import AsyncEngineArgs, check_parsers
 from asyncllm.cli.listener import bind, listen, tls_context
 from asyncllm.errors import StartupError
+from asyncllm.replicas.cluster import connect
+from asyncllm.replicas.fleet import Fleet
+
+if TYPE_CHECKING:
+    from fastapi import FastAPI
 
 logger = logging.getLogger(__name__)
 
@@ -34,10 +40,15 @@ def launch(flags: Flags) -> None:
         raise StartupError("--api-key is empty: give a key, or leave the flag out")
     settings = {field.name: flags[field.name] for field in fields(AsyncEngineArgs)}
     settings |= {name: list(value) or None for name, value in settings.items() if isinstance(value, tuple | list)}
+    check_parsers(flags["tool_call_parser"], flags["reasoning_parser"])
     cors = _cors_options(flags)
     tls = tls_context(flags["ssl_certfile"], flags["ssl_keyfile"], flags["ssl_ca_certs"], flags["ssl_cert_reqs"])
+    args, fleet = AsyncEngineArgs(**settings), _fleet(flags)
     with bind(flags["host"], flags["port"]) as listener:
-        uvloop.run(_serve(AsyncEngineArgs(**settings), flags, listener, tls, cors))
+        if fleet is None:
+            uvloop.run(_serve(args, flags, listener, tls, cors))
+        else:
+            _serve_replicas(fleet, args, flags, listener, tls, cors)
 
 
 async def _serve(
@@ -46,8 +57,6 @@ async def _serve(
     # Importing makes a few hundred thousand objects that live for ever. Collecting among them slows the start,
     # and later would stall every stream.
     gc.disable()
-    from starlette.middleware.cors import CORSMiddleware
-
     from asyncllm.async_llm import AsyncLLM
     from asyncllm.server import create_app
     from asyncllm.server.run import run_server
@@ -56,17 +65,65 @@ async def _serve(
     gc.freeze()
     gc.enable()
     async with AsyncLLM.from_engine_args(args) as llm:
-        app = create_app(llm, api_keys=flags["api_key"] or (), **{name: flags[name] for name in _APP_FLAGS})
-        if cors["allow_origins"]:  # outermost, as a browser's preflight brings no key
-            app.add_middleware(CORSMiddleware, **cors, expose_headers=["X-Request-Id", "Retry-After"])
-        gc.freeze()  # the engine's objects too
-        logger.info("Serving %s at %s://%s", llm.served_model_names[0], "https" if tls else "http", listen(listener))
+        app = create_app(llm, **_app_options(flags))
+        _open(app, llm.served_model_names[0], listener, tls, cors)
         stats = None if args.disable_log_stats else asyncio.create_task(log_stats(llm))
         try:
             await run_server(app, llm, listener, tls, flags["shutdown_timeout"])
         finally:
             if stats:
                 stats.cancel()
+
+
+def _serve_replicas(
+    fleet: Fleet, args: AsyncEngineArgs, flags: Flags, listener: socket.socket, tls: ssl.SSLContext | None, cors: Flags
+) -> None:
+    args.check()
+    if all(url.startswith("mem:") for url in args.kv_stores):
+        logger.warning("The replicas share no KV: give them a --kv-store that all can reach")
+    # Named for its address, so that a restart replaces what a killed server left on a cluster.
+    name = f"asyncllm-{socket.gethostname()}-{listener.getsockname()[1]}"
+    with connect(fleet) as nodes:
+        from asyncllm.replicas.deployment import deploy
+        from asyncllm.replicas.front import Front
+        from asyncllm.server.run import run_server
+
+        with deploy(name, fleet, fleet.share(nodes, args.device), args, _app_options(flags)) as handle:
+            front = Front(handle, flags["api_key"] or ())
+            _open(front.app, args.served_model_names[0], listener, tls, cors)
+            engine: Any = front  # the server only closes it
+            uvloop.run(run_server(front.app, engine, listener, tls, flags["shutdown_timeout"]))
+
+
+def _open(app: "FastAPI", model: str, listener: socket.socket, tls: ssl.SSLContext | None, cors: Flags) -> None:
+    from starlette.middleware.cors import CORSMiddleware
+
+    if cors["allow_origins"]:  # outermost, as a browser's preflight brings no key
+        app.add_middleware(CORSMiddleware, **cors, expose_headers=["X-Request-Id", "Retry-After"])
+    gc.freeze()  # all that starting has made
+    logger.info("Serving %s at %s://%s", model, "https" if tls else "http", listen(listener))
+
+
+def _app_options(flags: Flags) -> dict[str, Any]:
+    return {"api_keys": flags["api_key"] or ()} | {name: flags[name] for name in _APP_FLAGS}
+
+
+def _fleet(flags: Flags) -> Fleet | None:
+    if flags["replicas"] is None:
+        for field in fields(Fleet):
+            if flags[field.name] not in (None, field.default):
+                raise StartupError(f"--{field.name.replace('_', '-')} needs --replicas")
+        return None
+    if flags["allow_lora_updates"]:
+        raise StartupError("--allow-lora-updates would change only one of the --replicas: use --lora-modules")
+    if flags["device"].startswith("cuda:"):
+        raise StartupError("Ray gives each of the --replicas its GPU: use --device cuda, and CUDA_VISIBLE_DEVICES")
+    fleet = Fleet(**{field.name: flags[field.name] for field in fields(Fleet)})
+    if importlib.util.find_spec("ray") is None:
+        raise StartupError(
+            "--replicas needs Ray Serve: install asyncllm with its ray extra, as in pip install '.[ray]'"
+        )
+    return fleet
 
 
 def _cors_options(flags: Flags) -> Flags:

@@ -10,6 +10,7 @@ from asyncllm.args import AsyncEngineArgs as Args
 from asyncllm.cli.config_file import apply_config
 from asyncllm.cli.report import one_line_errors, start_logging
 from asyncllm.connectors.registry import SCHEMES
+from asyncllm.replicas.fleet import TARGET_ONGOING_REQUESTS
 
 
 def _flag(panel: str, text: str, **settings: Any) -> Any:
@@ -44,6 +45,13 @@ def serve(
     allowed_methods: Annotated[str, _flag("Access", "CORS: their methods, as a JSON list.")] = '["*"]',
     allowed_headers: Annotated[str, _flag("Access", "CORS: their headers, as a JSON list.")] = '["*"]',
     allow_credentials: Annotated[bool, _flag("Access", "CORS: let them send cookies.")] = False,
+    replicas: Annotated[int | None, _flag("Replicas", "Run this many engines on Ray Serve.", min=1)] = None,
+    max_replicas: Annotated[int | None, _flag("Replicas", "Add engines under load, up to this many.", min=1)] = None,
+    target_ongoing_requests: Annotated[
+        int, _flag("Replicas", "The open requests an engine that scaling aims for.", min=1)
+    ] = TARGET_ONGOING_REQUESTS,
+    cpus_per_replica: Annotated[int | None, _flag("Replicas", "Each one's threads; else an even share.", min=1)] = None,
+    ray_address: Annotated[str | None, _flag("Replicas", "A Ray cluster's HOST:PORT; else this machine.")] = None,
     tokenizer: Annotated[str | None, _flag("Model", "Take the tokenizer from this name or folder.")] = None,
     revision: Annotated[str | None, _flag("Model", "A branch, tag or commit on the hub.")] = None,
     chat_template: Annotated[str | None, _flag("Model", "A Jinja template, or a file with one.")] = None,

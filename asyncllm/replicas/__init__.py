@@ -1,0 +1,1 @@
+"""`asyncllm serve --replicas`: engines on Ray Serve, behind one endpoint. Nothing here is public."""

@@ -1,0 +1,199 @@
+"""The one endpoint. It stands in for Ray's HTTP proxy, which routes before it has read the prompt, and can only cut
+a stream whose replica has died."""
+
+import asyncio
+from collections.abc import AsyncIterator, Sequence
+from contextlib import aclosing, suppress
+from typing import Any
+
+import anyio
+import msgspec
+import prometheus_client
+import xxhash
+from fastapi import FastAPI
+from ray.exceptions import RayError
+from ray.serve.exceptions import BackPressureError, RayServeException
+from ray.serve.handle import DeploymentHandle
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import JSONResponse, Response
+from starlette.types import Message, Receive, Scope, Send
+
+from asyncllm.replicas.replica import Call
+from asyncllm.server.admission import RETRY_SECONDS
+from asyncllm.server.body import MAX_BODY_BYTES
+from asyncllm.server.errors import error_body, error_response
+from asyncllm.server.keys import KeyCheck
+from asyncllm.server.trace import Tracing, current_trace
+
+ROUTED_BYTES = 2**15
+POLL_SECONDS = 5
+
+_SCOPE_KEYS = ("type", "http_version", "method", "scheme", "path", "query_string", "headers", "client", "server")
+_EVENTS = b"text/event-stream"
+_NONE = msgspec.Raw()
+
+
+class _Routed(msgspec.Struct):
+    """Left as JSON: the router needs only that equal prompts begin alike."""
+
+    model: msgspec.Raw = _NONE
+    cache_salt: msgspec.Raw = _NONE
+    prompt: msgspec.Raw = _NONE
+    messages: msgspec.Raw = _NONE
+    input: msgspec.Raw = _NONE
+
+
+def routing_text(body: bytes) -> str:
+    """Adapters and salts share no KV, so one character that stands for them comes first."""
+    try:
+        given = msgspec.json.decode(body, type=_Routed)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):  # a replica will say what is wrong
+        return ""
+    space = xxhash.xxh32_intdigest(bytes(given.model) + bytes(given.cache_salt)) % 2**15
+    return chr(space) + str(memoryview(given.prompt or given.messages or given.input)[:ROUTED_BYTES], "latin-1")
+
+
+class Front:
+    """Answers for the whole fleet at /health, /ping, /load and /metrics, and passes the rest to a replica."""
+
+    def __init__(self, handle: DeploymentHandle[Any], api_keys: Sequence[str]) -> None:
+        self._handle = handle
+        self._respond: Any = handle.options(method_name="respond", stream=True)
+        self._open: set[anyio.CancelScope] = set()
+        self.app = FastAPI(openapi_url=None, redirect_slashes=False)
+        self.app.add_route("/health", self._health)
+        self.app.add_route("/ping", self._health, ["GET", "POST"])
+        self.app.add_route("/load", self._load)
+        self.app.add_route("/metrics", self._metrics)
+        self.app.router.default = self._forward
+        if api_keys:  # here too, so that a stranger's prompt reaches neither Ray nor its router's memory
+            self.app.add_middleware(KeyCheck, keys=api_keys)
+        self.app.add_middleware(Tracing, log_requests=False)
+
+    async def aclose(self) -> None:
+        """Ends the open requests, each with an error."""
+        for request in self._open:
+            request.cancel()
+
+    async def _health(self, _: Request) -> Response:
+        with anyio.move_on_after(POLL_SECONDS):
+            while True:
+                check: Any = self._handle.check_health.remote()
+                try:
+                    await check
+                    return Response()
+                except (RayError, RayServeException):
+                    await anyio.sleep(0.05)  # and ask another
+                except asyncio.CancelledError:
+                    check.cancel()
+                    raise
+        return error_response(_unavailable("No replica is healthy"))
+
+    async def _load(self, _: Request) -> Response:
+        return JSONResponse({"server_load": len(self._open)})
+
+    async def _metrics(self, _: Request) -> Response:
+        try:
+            asked = self._handle.broadcast("metrics")
+            results = await asked.results_async(timeout_s=POLL_SECONDS, return_exceptions=True)
+        except (TimeoutError, RayServeException):
+            return error_response(_unavailable(f"The replicas did not all report within {POLL_SECONDS} seconds"))
+        merged = _Merged([result for result in results if not isinstance(result, BaseException)])
+        text = await asyncio.to_thread(prometheus_client.generate_latest, merged)
+        return Response(text, media_type="text/plain; version=0.0.4; charset=utf-8")
+
+    async def _forward(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with suppress(ClientDisconnect):
+            body = await _read(Request(scope, receive))
+            call = Call({key: scope[key] for key in _SCOPE_KEYS}, body, routing_text(body))
+            async with anyio.create_task_group() as group:
+                group.start_soon(_cancel_on_disconnect, receive, group.cancel_scope)
+                await self._relay(call, receive, send)
+                group.cancel_scope.cancel()
+
+    async def _relay(self, call: Call, receive: Receive, send: Send) -> None:
+        cause, streaming = "The server was shut down", False
+        with anyio.CancelScope() as request:
+            self._open.add(request)
+            try:
+                async with aclosing(self._messages(call)) as messages:
+                    held = []  # unless it is a stream, so that a failure still gets its own status
+                    async for message in messages:
+                        if message["type"] == "http.response.start":
+                            message = _with_one_id(message)
+                            streaming = dict(message["headers"]).get(b"content-type", b"").startswith(_EVENTS)
+                        held.append(message)
+                        if streaming or _is_last(message):
+                            while held:
+                                await send(held.pop(0))
+                        if _is_last(message):
+                            return
+            except BackPressureError:
+                cause = "The queue is full, and no replica is taking requests"
+            except (RayError, RayServeException):
+                cause = "The replica that had this request has failed; send it again"
+            finally:
+                self._open.remove(request)
+        if streaming:
+            event = msgspec.json.encode(error_body(_unavailable(cause)))
+            await send({"type": "http.response.body", "body": b"data: %b\n\ndata: [DONE]\n\n" % event})
+        else:
+            await error_response(_unavailable(cause))(call.scope, receive, send)
+
+    async def _messages(self, call: Call) -> AsyncIterator[Message]:
+        response = self._respond.remote(call)
+        ended = False
+        try:
+            async for message in response:
+                ended = _is_last(message)
+                yield message
+        finally:
+            if not ended:
+                response.cancel()
+
+
+class _Merged:
+    """The replicas' metrics as one collector: a scrape may have each family only once."""
+
+    def __init__(self, reports: list[list[prometheus_client.Metric]]) -> None:
+        self._reports = reports
+
+    def collect(self) -> list[prometheus_client.Metric]:
+        families: dict[str, prometheus_client.Metric] = {}
+        for report in self._reports:
+            for family in report:
+                if (first := families.setdefault(family.name, family)) is not family:
+                    first.samples += family.samples
+        return list(families.values())
+
+
+async def _read(request: Request) -> bytes:
+    """The body, or enough for a replica to refuse it as too large."""
+    body = bytearray()
+    if int(request.headers.get("content-length", 0)) <= MAX_BODY_BYTES:
+        async for chunk in request.stream():
+            body += chunk
+            if len(body) > MAX_BODY_BYTES:
+                break
+    return bytes(body)
+
+
+async def _cancel_on_disconnect(receive: Receive, scope: anyio.CancelScope) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
+    scope.cancel()
+
+
+def _is_last(message: Message) -> bool:
+    return message["type"] == "http.response.body" and not message.get("more_body")
+
+
+def _with_one_id(start: Message) -> Message:
+    """The replica's request id, which its log has, takes the place of ours."""
+    current_trace.get().id = dict(start["headers"]).get(b"x-request-id", b"").decode() or current_trace.get().id
+    return {**start, "headers": [header for header in start["headers"] if header[0] != b"x-request-id"]}
+
+
+def _unavailable(message: str) -> HTTPException:
+    return HTTPException(503, message, {"Retry-After": str(RETRY_SECONDS)})

@@ -1,0 +1,110 @@
+"""One engine and its app, in a process that Ray Serve supervises."""
+
+import asyncio
+import gc
+import logging
+import os
+from collections.abc import AsyncIterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import anyio
+import ray
+from prometheus_client import Metric
+from ray import serve
+from ray.serve._private import replica as ray_replica
+from starlette.types import Message, Scope
+
+from asyncllm.args import AsyncEngineArgs
+from asyncllm.async_llm import AsyncLLM
+from asyncllm.cli.report import start_logging
+from asyncllm.ops.cpu.host import usable_cores
+from asyncllm.server import create_app
+from asyncllm.server.stats import log_stats
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass
+class Call:
+    """An HTTP request. Ray's router reads `prompt`."""
+
+    scope: Scope
+    body: bytes
+    prompt: str
+
+
+class Replica:
+    async def __init__(self, args: AsyncEngineArgs, app_options: Mapping[str, Any], threads: int) -> None:
+        self._id = serve.get_replica_context().replica_id.unique_id
+        start_logging(logging.INFO)
+        _listen_on_the_nodes_address()
+        os.environ["ASYNCLLM_NUM_THREADS"] = str(threads)
+        self._llm = AsyncLLM.from_engine_args(args)
+        self._app = create_app(self._llm, **app_options)
+        self._stats = None if args.disable_log_stats else asyncio.create_task(log_stats(self._llm))
+        gc.freeze()
+        logger.info("Replica %s is process %d, on %d cores", self._id, os.getpid(), usable_cores())
+
+    async def respond(self, call: Call) -> AsyncIterator[Message]:
+        """The app's ASGI messages. Cancelling this aborts the request."""
+        # With no buffer, the tokens that come while Ray sends one message merge into the next.
+        sender, messages = anyio.create_memory_object_stream[Message]()
+        unread = [{"type": "http.request", "body": call.body}]
+        left = asyncio.Event()
+
+        async def receive() -> Message:
+            if unread:
+                return unread.pop()
+            await left.wait()
+            return {"type": "http.disconnect"}
+
+        async def send(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                message["headers"] = [*message["headers"], (b"x-replica", self._id.encode())]
+            else:
+                message["body"] = bytes(message.get("body", b""))  # a view can't be pickled
+            with suppress(anyio.BrokenResourceError):  # the client has left
+                await sender.send(message)
+
+        async def run() -> None:
+            with sender:
+                await self._app(call.scope, receive, send)
+
+        running = asyncio.create_task(run())
+        try:
+            async for message in messages:
+                yield message
+            await running
+        finally:
+            left.set()
+            messages.close()
+
+    async def metrics(self) -> list[Metric]:
+        families = list(self._llm.registry.collect())
+        for family in families:
+            family.samples = [each._replace(labels=each.labels | {"replica": self._id}) for each in family.samples]
+        return families
+
+    async def check_health(self) -> None:
+        """Ray replaces a replica that keeps failing this."""
+        await self._llm.check_health()
+
+    async def close(self) -> None:
+        if self._stats:
+            self._stats.cancel()
+        await self._llm.aclose()
+
+    async def __del__(self) -> None:
+        """Ray awaits this once the replica has drained, even if it failed to start."""
+        if hasattr(self, "_stats"):
+            await self.close()
+
+
+def _listen_on_the_nodes_address() -> None:
+    """Once a replica has started, Ray opens a gRPC port for it on every interface, whatever the node is bound to."""
+    add_port = vars(ray_replica)["add_port_to_grpc_server"]
+    host = ray.util.get_node_ip_address()
+    address = f"[{host}]:0" if ":" in host else f"{host}:0"
+    vars(ray_replica)["add_port_to_grpc_server"] = lambda server, _: add_port(server, address)

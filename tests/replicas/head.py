@@ -1,0 +1,29 @@
+"""A user's Ray cluster, on loopback. It prints its address, and answers each line of input with one of JSON."""
+
+import json
+import os
+import sys
+
+from asyncllm.replicas.cluster import LOOPBACK, SETTINGS, start_head
+
+
+def main():
+    os.environ.update(SETTINGS | LOOPBACK)
+    address = start_head(num_cpus=3, log_to_driver=False).address_info["gcs_address"]
+    import ray
+    from ray import serve
+
+    print(json.dumps(address), flush=True)
+    for line in sys.stdin:
+        match line.split():
+            case ["actors"]:
+                answer = [actor["name"] for actor in ray.util.list_named_actors(all_namespaces=True)]
+            case ["close-engine", port]:
+                (name,) = (name for name in serve.status().applications if name.endswith(f"-{port}"))
+                answer = serve.get_app_handle(name).close.remote().result()
+        print(json.dumps(answer), flush=True)
+    ray.shutdown()
+
+
+if __name__ == "__main__":
+    main()

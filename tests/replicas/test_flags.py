@@ -1,0 +1,57 @@
+import pytest
+
+from asyncllm import StartupError
+from asyncllm.replicas.fleet import Fleet, Resources
+from tests.cli.conftest import run
+from tests.servers import free_ports
+
+ADDRESS = "127.0.0.1:6379"  # never dialled
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--replicas 2", "with its ray extra"),
+        ("--max-replicas 2", "--max-replicas needs --replicas"),
+        ("--target-ongoing-requests 3", "--target-ongoing-requests needs --replicas"),
+        ("--replicas 3 --max-replicas 2", "at least --replicas (3), got 2"),
+        ("--replicas 2 --ray-address auto", "HOST:PORT, got 'auto'"),
+        ("--replicas 2 --allow-lora-updates", "use --lora-modules"),
+        ("--replicas 2 --device cuda:1", "use --device cuda"),
+    ],
+)
+def test_what_cannot_work_is_refused_in_one_line(flags, message):
+    result = run("serve", "my_model", "--port", 0, *flags.split(), without=["ray", "torch"])
+    (line,) = result.stderr.splitlines()
+    assert result.returncode == 1
+    assert message in line
+
+
+@pytest.mark.usefixtures("environment")
+def test_a_cluster_that_is_not_there_is_named():
+    address = f"127.0.0.1:{free_ports(1)[0]}"
+    result = run("serve", "my_model", "--port", 0, "--replicas", 1, "--ray-address", address)
+    assert result.stderr.splitlines()[-1].startswith(f"error: Can't join the Ray cluster at {address}")
+
+
+@pytest.mark.parametrize(
+    ("fleet", "nodes", "device", "share"),
+    [
+        (Fleet(2), [(17, 0)], "auto", (8, 0)),
+        (Fleet(2, max_replicas=4), [(16, 0)], "auto", (4, 0)),
+        (Fleet(3), [(2, 0)], "auto", (1, 0)),
+        (Fleet(2, cpus_per_replica=3), [(16, 0)], "auto", (3, 0)),
+        (Fleet(2), [(16, 2)], "auto", (8, 1)),
+        (Fleet(2), [(16, 2)], "cpu", (8, 0)),
+        (Fleet(3, ray_address=ADDRESS), [(0, 0), (12, 0), (12, 0)], "auto", (6, 0)),
+        (Fleet(4, ray_address=ADDRESS), [(64, 0), (16, 4)], "auto", (4, 1)),
+        (Fleet(4, ray_address=ADDRESS), [(0, 0)], "cuda", (1, 1)),
+    ],
+)
+def test_cores_and_gpus_are_divided(fleet, nodes, device, share):
+    assert fleet.share([Resources(*node) for node in nodes], device) == share
+
+
+def test_replicas_do_not_share_a_gpu():
+    with pytest.raises(StartupError, match="3 replicas need a GPU each, and this machine has 2"):
+        Fleet(1, max_replicas=3).share([Resources(16, 2)], "auto")

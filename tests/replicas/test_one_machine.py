@@ -1,0 +1,158 @@
+import ipaddress
+import json
+import socket
+import ssl
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
+
+import openai
+import psutil
+import pytest
+
+from asyncllm.ops.cpu.host import usable_cores
+from asyncllm.server.body import MAX_BODY_BYTES
+from tests.replicas.conftest import CHUNK, KEY, cached, document, events, is_running, serving, wait_for
+
+
+@pytest.fixture(scope="module")
+def pair(model, environment, tmp_path_factory):
+    store = f"file://{tmp_path_factory.mktemp('kv')}"
+    with serving(environment, model, "--replicas", 2, "--target-ongoing-requests", 4, "--kv-store", store) as served:
+        yield served
+
+
+def test_ray_listens_only_on_loopback_and_has_no_dashboard(pair):
+    server = psutil.Process(pair.process.pid)
+    family = [server, *filter(is_running, server.children(recursive=True))]
+    assert {pair.process_of(replica) for replica in pair.running()} < set(family)
+    for process in family:
+        assert not any(word.endswith("dashboard.py") for word in process.cmdline())
+        for connection in process.net_connections():
+            for host, _ in filter(None, (connection.laddr, connection.raddr)):
+                assert ipaddress.ip_address(host.removeprefix("::ffff:")).is_loopback, (process, connection)
+
+
+def test_the_cores_are_divided(pair):
+    for replica in pair.running():
+        assert f"is process {pair.process_of(replica).pid}, on {max(usable_cores() // 2, 1)} cores" in pair.log
+
+
+def test_the_openai_client_streams_what_it_would_get_whole(pair, model):
+    request = {"model": str(model), "messages": [{"role": "user", "content": "Hi"}], "temperature": 0, "max_tokens": 30}
+    with openai.OpenAI(base_url=str(pair.http.base_url.join("/v1")), api_key=KEY) as client:
+        whole = client.chat.completions.create(**request).choices[0].message.content
+        chunks = client.chat.completions.create(**request, stream=True)
+        assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == whole != ""
+        assert [card.id for card in client.models.list()] == [str(model)]
+
+
+def test_keys_limits_errors_and_ids_are_one_servers(pair):
+    def post(status, **request):
+        response = pair.http.post("/v1/completions", **request)
+        assert response.status_code == response.json()["error"]["code"] == status
+        assert len(response.headers.get_list("x-request-id")) == 1
+        return response
+
+    assert "x-replica" not in post(401, json={"prompt": "a"}, headers={"Authorization": "Bearer no"}).headers
+    assert post(400, json={"prompt": "a", "top_p": 7}).json()["error"]["param"] == "top_p"
+    post(400, content=b'{"prompt": ' + b"[" * 100_000)
+    post(404, json={"prompt": "a", "model": "another"})
+    post(413, content=iter([b" " * (MAX_BODY_BYTES + 1)]))
+    response = pair.ask("a", request_id="mine")
+    assert (response.headers["x-request-id"], response.json()["id"]) == ("mine", "cmpl-mine")
+    for path in ("/health", "/load", "/metrics", "/version", "/"):
+        assert pair.http.get(path, headers={"Authorization": ""}).status_code == 200
+
+
+def test_requests_with_one_prefix_go_to_one_replica(pair):
+    homes = {letter: pair.ask(document(letter)).headers["x-replica"] for letter in "abcd"}
+    assert len(set(homes.values())) == 2
+    for number in range(4):
+        for letter, home in homes.items():
+            response = pair.ask(f"{document(letter)} question {number}")
+            assert (response.headers["x-replica"], cached(response)) == (home, (2 * CHUNK, 0))
+
+
+def test_a_document_from_a_busy_replica_is_loaded_by_the_other_with_the_same_bits(pair):
+    prompt = document("e") + " a question"
+    computed = pair.store(prompt)
+    with ExitStack() as stack:
+        # These share too little with the document to load a chunk of it, and enough to be sent to its replica.
+        crowd = [pair.open_stream(stack, prompt[:100])[0] for _ in range(3)]
+        assert set(crowd) == {computed.headers["x-replica"]}
+        loaded = pair.ask(prompt)
+    assert loaded.headers["x-replica"] != computed.headers["x-replica"]
+    assert (cached(computed), cached(loaded)) == ((0, 0), (0, 2 * CHUNK))
+    assert loaded.json()["choices"] == computed.json()["choices"]
+
+
+@pytest.mark.parametrize("stream", [True, False])
+def test_a_client_that_leaves_aborts_its_request(pair, stream):
+    def aborted():
+        return sum(pair.metric("vllm:request_success_total", finished_reason="abort").values())
+
+    pair.wait_until_idle()
+    before = aborted()
+    body = json.dumps({"prompt": "a", "max_tokens": None, "ignore_eos": True, "stream": stream})
+    head = f"POST /v1/completions HTTP/1.1\r\nAuthorization: Bearer {KEY}\r\nContent-Length: {len(body)}\r\n\r\n"
+    with closing(socket.create_connection(("127.0.0.1", pair.http.base_url.port))) as client:
+        client.sendall((head + body).encode())
+        wait_for(lambda: any(pair.running().values()))
+        assert pair.http.get("/load").json() == {"server_load": 1}
+    wait_for(lambda: aborted() == before + 1, timeout=20)
+    assert pair.http.get("/load").json() == {"server_load": 0}
+
+
+def test_a_killed_replica_fails_only_its_own_streams_and_returns_warm(pair):
+    prompts = [document(letter) + " a question" for letter in "fghijk"]
+    computed = [pair.store(prompt) for prompt in prompts]
+    by_replica = {response.headers["x-replica"]: prompt for prompt, response in zip(prompts, computed, strict=True)}
+    victim, survivor = by_replica
+    with ExitStack() as stack:
+        streams = [pair.open_stream(stack, prompt) for prompt in [*by_replica.values()] * 2]
+        assert [replica for replica, _ in streams] == [victim, survivor] * 2
+        pair.process_of(victim).kill()
+        for _, lines in streams[::2]:
+            rest = list(filter(None, lines))
+            assert (events(rest)[-1]["error"]["code"], rest[-1]) == (503, "data: [DONE]")
+        assert {pair.ask(f"{number} is new").headers["x-replica"] for number in range(5)} == {survivor}
+        assert pair.http.get("/health").status_code == 200
+        assert pair.running()[survivor] == 2
+
+    (newcomer,) = wait_for(lambda: pair.running().keys() - {victim, survivor})
+    pair.wait_until_idle()
+    loaded = pair.ask(by_replica[victim])
+    assert (loaded.headers["x-replica"], cached(loaded)) == (newcomer, (0, 2 * CHUNK))
+    assert loaded.json()["choices"] == computed[prompts.index(by_replica[victim])].json()["choices"]
+
+
+def test_sigterm_drains_flushes_and_leaves_no_process(model, environment, mock_server, tmp_path):
+    """Over TLS, which ends at the endpoint."""
+    pem = tmp_path / "server.pem"
+    make = "openssl req -x509 -newkey ed25519 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
+    subprocess.run([*make.split(), "-keyout", pem, "-out", pem], check=True, capture_output=True)
+    flags = ["--replicas", 1, "--kv-store", mock_server.url, "--ssl-certfile", pem, "--shutdown-timeout", 600]
+    with serving(environment, model, *flags, verify=ssl.create_default_context(cafile=pem)) as served:
+        family = psutil.Process(served.process.pid).children(recursive=True)
+        mock_server.inject("delay", on="put", seconds=0.25)  # so that writes are still queued at the end
+        with ExitStack() as stack, ThreadPoolExecutor() as threads:
+            replica, endless = served.open_stream(stack, "a", skip_writing_prefix_cache=True)
+            served.process_of(replica).suspend()
+            answer = threads.submit(served.ask, "b" * 12 * CHUNK)
+            wait_for(lambda: served.http.get("/load").json() == {"server_load": 2})
+            served.process.terminate()
+            wait_for(lambda: not listens(served))
+            served.process_of(replica).resume()
+            assert answer.result().json()["usage"]["completion_tokens"] == 8
+            served.process.terminate()  # the second cuts the wait short
+            assert events(endless)[-1]["error"]["code"] == 503
+        assert served.process.wait(60) == 0
+        assert "Traceback" not in served.log
+    assert len(mock_server.chunks) == 12
+    wait_for(lambda: not any(map(is_running, family)), timeout=20)
+
+
+def listens(served):
+    sockets = psutil.Process(served.process.pid).net_connections()
+    return any(each.status == psutil.CONN_LISTEN and each.laddr.port == served.http.base_url.port for each in sockets)
