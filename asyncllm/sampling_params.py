@@ -16,6 +16,7 @@ MAX_LOGIT_BIAS = 100.0
 MAX_BAD_WORDS = 1024
 MAX_BAD_WORD_LENGTH = 256
 MAX_COUNT = 2**31 - 1  # counts and token ids reach the kernels as 32-bit integers
+CONSTRAINTS = ("json", "regex", "choice", "grammar", "json_object")
 
 
 class RequestOutputKind(Enum):
@@ -43,6 +44,8 @@ class StructuredOutputsParams:
     disable_fallback: bool = False  # no effect: there is one back end
 
     _parameter: str = field(default="structured_outputs", repr=False, compare=False)  # what its errors name
+    # If `grammar` is one that we wrote: the request's own constraints that are inside it.
+    _built_from: tuple["StructuredOutputsParams", ...] = field(default=(), repr=False, compare=False)
 
     def __post_init__(self) -> None:
         if self.structural_tag is not None:
@@ -62,17 +65,8 @@ class StructuredOutputsParams:
             if not isinstance(self.choice, list | tuple) or set(map(type, self.choice)) != {str}:
                 raise invalid("choice", "a list of at least one string", self.choice)
             self.choice = list(self.choice)
-        if len(given := self._given()) != 1:
+        if len(given := [kind for kind in CONSTRAINTS if getattr(self, kind) is not None]) != 1:
             raise invalid("structured_outputs", "exactly one of json, regex, choice, grammar and json_object", given)
-
-    @property
-    def kind(self) -> str:
-        """The name of the field that holds the constraint."""
-        return self._given()[0]
-
-    def _given(self) -> list[str]:
-        kinds = ("json", "regex", "choice", "grammar", "json_object")
-        return [kind for kind in kinds if getattr(self, kind) is not None]
 
 
 @dataclass(kw_only=True)

@@ -4,7 +4,7 @@ from dataclasses import fields
 from typing import Any
 
 from asyncllm.errors import VLLMValidationError
-from asyncllm.sampling_params import StructuredOutputsParams, invalid
+from asyncllm.sampling_params import CONSTRAINTS, StructuredOutputsParams, invalid
 
 _OPTIONS = frozenset(field.name for field in fields(StructuredOutputsParams) if field.repr)
 
@@ -19,7 +19,7 @@ def read_constraint(
     constraint = _read_format(response_format) if response_format is not None else {}
     if not constraint and not given:
         return None
-    if constraint and (clash := given.keys() & {"json", "regex", "choice", "grammar", "json_object"}):
+    if constraint and (clash := given.keys() & CONSTRAINTS):
         raise invalid("structured_outputs", "without a constraint when response_format has one", sorted(clash))
     try:
         parameter = "response_format" if constraint else "structured_outputs"

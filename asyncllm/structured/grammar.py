@@ -9,12 +9,14 @@ import numpy.typing as npt
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from asyncllm.errors import VLLMValidationError
-from asyncllm.structured import trial
 from asyncllm.structured.masks import bitmask
 from asyncllm.text.tokenizer import Tokenizer
 
 # A grammar's answers share one lexer, which grows as they use it. It is compiled afresh after this many tokens.
 TOKENS_PER_COMPILE = 2**16
+
+# Forcing would allow only one way to tokenize a fixed text, which bad_words or a stop token may ban.
+OPTIONS = '\n%llguidance {"no_forcing": true}\n'
 
 _LIMITS = LLParserLimits(verbose_errors=False)  # a verbose error quotes the answer
 
@@ -46,17 +48,9 @@ def read_vocabulary(tokenizer: Tokenizer, vocab_size: int) -> LLTokenizer:
 
 class Grammar:
     def __init__(self, lark: str, vocabulary: LLTokenizer, parameter: str) -> None:
-        """Blocks, without the GIL. Errors name `parameter`."""
-        # Forcing would allow only one way to tokenize a fixed text, which bad_words or a stop token may ban.
-        lark += '\n%llguidance {"no_forcing": true}\n'
-        if not trial.survives(lark):
-            raise VLLMValidationError(
-                f"{parameter} is too complex: its rules or $refs chain too deep, or it takes over "
-                f"{trial.CPU_SECONDS} s or {trial.MEMORY_BYTES >> 20} MiB to compile",
-                parameter=parameter,
-            )
+        """Blocks, without the GIL. `lark` must be harmless or have passed a trial. Errors name `parameter`."""
         self.vocabulary = vocabulary
-        self.start = LLMatcher(vocabulary, lark, log_level=0, limits=_LIMITS)
+        self.start = LLMatcher(vocabulary, lark + OPTIONS, log_level=0, limits=_LIMITS)
         self.tokens_left = TOKENS_PER_COMPILE
         first = self.start.deep_copy()
         first.compute_bitmask()
@@ -65,14 +59,14 @@ class Grammar:
 
 
 class Ending:
-    """When a request's stop tokens may be drawn: once its text is whole, or where the grammar names a special one."""
+    """When a request's stop tokens may be drawn: once its text is whole, or where a special one makes it whole."""
 
     def __init__(self, tokens: Collection[int], vocabulary: LLTokenizer) -> None:
         own_end = vocabulary.eos_token  # also the size of the model's vocabulary
         self.tokens = frozenset(tokens)
         self.only = bitmask(tokens, own_end)
-        plain = [token for token in tokens if not vocabulary.is_special_token(token)]
-        self.others = ~bitmask([*plain, own_end], own_end + 1)[: len(self.only)]
+        self.special = [token for token in tokens if vocabulary.is_special_token(token)]
+        self.others = ~bitmask([*tokens, own_end], own_end + 1)[: len(self.only)]
 
 
 class GrammarGuide:
@@ -91,12 +85,20 @@ class GrammarGuide:
                 matcher.consume_token(token)
         if self._ended:
             return ending.only
-        mask = np.frombuffer(matcher.compute_bitmask(), np.int32, len(ending.only)) & ending.others
+        mask = np.frombuffer(matcher.compute_bitmask(), np.int32, len(ending.only))
         grammar.tokens_left -= 1
         if fault := _fault(matcher):
             grammar.tokens_left = 0  # the shared lexer may be what failed
             raise ValueError(f"the grammar failed: {fault}")
-        return mask | ending.only if matcher.is_accepting() else mask
+        if matcher.is_accepting():
+            return mask & ending.others | ending.only
+        last = [token for token in ending.special if mask[token >> 5] >> (token & 31) & 1 and _ends(matcher, token)]
+        return mask & ending.others | bitmask(last, grammar.vocabulary.eos_token) if last else mask & ending.others
+
+
+def _ends(matcher: LLMatcher, token: int) -> bool:
+    after = matcher.deep_copy()
+    return after.consume_token(token) and after.is_accepting()
 
 
 def _fault(matcher: LLMatcher) -> str | None:

@@ -12,6 +12,8 @@ import anyio.to_thread
 from asyncllm.engine.plan import Guide
 from asyncllm.errors import VLLMValidationError
 from asyncllm.sampling_params import SamplingParams, StructuredOutputsParams
+from asyncllm.structured import trial
+from asyncllm.structured.harmless import is_harmless
 from asyncllm.structured.lark import as_grammar
 from asyncllm.structured.masks import BadWords, BadWordsGuide
 from asyncllm.text.tokenizer import Tokenizer
@@ -41,8 +43,9 @@ class Guides:
         self._vocabulary: LLTokenizer | None = None
         self._reading_vocabulary = threading.Lock()
         self._cache: dict[str, _Entry] = {}  # by Lark text, the least recently used first
-        # Threads of their own, so that slow grammars hold up neither tokenizing nor cached grammars.
-        self._compilers = anyio.CapacityLimiter(COMPILES_AT_ONCE)
+        # Threads of their own, so that slow grammars hold up neither tokenizing nor ordinary grammars.
+        self._ordinary = anyio.CapacityLimiter(COMPILES_AT_ONCE)
+        self._unusual = anyio.CapacityLimiter(COMPILES_AT_ONCE)
 
     async def prepare(self, params: SamplingParams) -> NewGuide | None:
         """What makes each answer's guide; None if they need none."""
@@ -65,10 +68,23 @@ class Guides:
             del self._cache[next(iter(self._cache))]
         async with entry.compiling:
             if entry.grammar is None or entry.grammar.tokens_left <= 0:
-                entry.grammar = await anyio.to_thread.run_sync(self._compile, lark, parameter, limiter=self._compilers)
+                entry.grammar = await anyio.to_thread.run_sync(
+                    lambda: self._compile(lark, parameter) if is_harmless(constraint) else None, limiter=self._ordinary
+                ) or await anyio.to_thread.run_sync(self._try_and_compile, lark, parameter, limiter=self._unusual)
         from asyncllm.structured.grammar import Ending, GrammarGuide
 
         return partial(GrammarGuide, entry.grammar, Ending(ends, entry.grammar.vocabulary))
+
+    def _try_and_compile(self, lark: str, parameter: str) -> "Grammar":
+        from asyncllm.structured.grammar import OPTIONS
+
+        if not trial.survives(lark + OPTIONS):
+            raise VLLMValidationError(
+                f"{parameter} is too complex: its rules or $refs chain too deep, or it takes over "
+                f"{trial.CPU_SECONDS} s or {trial.MEMORY_BYTES >> 20} MiB to compile",
+                parameter=parameter,
+            )
+        return self._compile(lark, parameter)
 
     def _compile(self, lark: str, parameter: str) -> "Grammar":
         from asyncllm.structured.grammar import Grammar, read_vocabulary

@@ -2,10 +2,12 @@
 
 import json
 import re
+from collections.abc import Iterator
 from typing import Any
 
 from asyncllm.errors import VLLMValidationError
 from asyncllm.sampling_params import StructuredOutputsParams, invalid
+from asyncllm.structured.narrow import narrow
 from asyncllm.text.tokenizer import check_text
 
 MAX_CHARACTERS = 2**18  # of a schema, regex, list of choices or grammar
@@ -20,6 +22,8 @@ _LARK = re.compile(r"^[ \t]*(%llguidance\b|[?!]?start[ \t]*:(?!:=))", re.MULTILI
 
 # A model that wants a banned token draws whitespace instead, for as long as it may.
 _WHITESPACE = "[ ]"
+_BLANK = r"[ \t\n\r]|\\[ tnrs]|\\x(20|09|0[aAdD])"
+_ONLY_BLANKS = re.compile(rf"({_BLANK}|\[({_BLANK})+\]|\(\?:|[()|?*+]|\{{[\d,]+\}})*+")
 
 _SUBSCHEMAS = ("items", "prefixItems", "additionalItems", "additionalProperties", "allOf", "anyOf", "oneOf")
 _NAMED_SUBSCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
@@ -55,9 +59,7 @@ def check_schema(schema: object, parameter: str) -> dict[str, Any]:
 def as_rule(params: StructuredOutputsParams) -> str:
     """Any constraint as one Lark expression, which defines no name and so fits into the rule of a larger grammar.
 
-    For example, after free text: `f"start: /(?s:.*)/ </think> {as_rule(params)}"`. For a tool's arguments, with the
-    limits checked and whitespace bounded: `as_rule(StructuredOutputsParams(json=schema, _parameter="tools"))`.
-    `<name>` is one of the tokenizer's `special_ids`. Any other token, added ones too, is matched by its text.
+    For example, after free text: `f"start: /(?s:.*)/ </think> {as_rule(params)}"`.
     """
     parameter = params._parameter
     if params.regex is not None:
@@ -70,12 +72,11 @@ def as_rule(params: StructuredOutputsParams) -> str:
     if params.grammar is not None:
         return f"%lark {{\n{as_grammar(params)}\n}}"
     schema = check_schema({"type": "object"} if params.json is None else params.json, parameter)
-    if params.disable_additional_properties:
-        _close_objects(schema)
-    spacing: dict[str, Any] = {"whitespace_pattern": params.whitespace_pattern or _WHITESPACE}
-    if params.disable_any_whitespace or params.whitespace_pattern == "":
-        spacing = {"whitespace_flexible": False}
-    return "%json " + json.dumps(schema | {"x-guidance": spacing}, ensure_ascii=False, separators=(",", ":"))
+    for one in _subschemas(schema):
+        narrow(one, parameter)
+        if params.disable_additional_properties and ("properties" in one or "patternProperties" in one):
+            one.setdefault("additionalProperties", False)
+    return "%json " + json.dumps(schema | {"x-guidance": _spacing(params)}, ensure_ascii=False, separators=(",", ":"))
 
 
 def as_grammar(params: StructuredOutputsParams) -> str:
@@ -112,17 +113,26 @@ def _from_gbnf(grammar: str, parameter: str) -> str:
         raise VLLMValidationError(message, parameter=parameter) from None
 
 
-def _close_objects(schema: object) -> None:
+def _spacing(params: StructuredOutputsParams) -> dict[str, Any]:
+    pattern = _WHITESPACE if params.whitespace_pattern is None else params.whitespace_pattern
+    if params.disable_any_whitespace or not pattern:
+        return {"whitespace_flexible": False}
+    if not _ONLY_BLANKS.fullmatch(_check_size(pattern, params._parameter)):
+        raise invalid(params._parameter, "given a whitespace_pattern of spaces, tabs and line breaks", pattern)
+    return {"whitespace_pattern": pattern.replace(r"\s", r"[ \t\n\r]")}  # JSON has no other whitespace
+
+
+def _subschemas(schema: object) -> Iterator[dict[str, Any]]:
+    """A schema, and all those in it."""
     if isinstance(schema, list):
         for one in schema:
-            _close_objects(one)
+            yield from _subschemas(one)
     elif isinstance(schema, dict):
-        _close_objects([schema.get(keyword) for keyword in _SUBSCHEMAS])
-        _close_objects(
-            [list(schema[word].values()) for word in _NAMED_SUBSCHEMAS if isinstance(schema.get(word), dict)]
-        )
-        if "properties" in schema or "patternProperties" in schema:
-            schema.setdefault("additionalProperties", False)
+        yield schema
+        yield from _subschemas([schema[word] for word in _SUBSCHEMAS if word in schema])
+        for word in _NAMED_SUBSCHEMAS:
+            if isinstance(schema.get(word), dict):
+                yield from _subschemas(list(schema[word].values()))
 
 
 def _check_size(text: str, parameter: str) -> str:

@@ -1,7 +1,8 @@
 """Tries a grammar in a process of its own.
 
 llguidance recurses along chains of rules or `$ref`s, and some short regexes take it gigabytes. Rust ends the process
-on either, so no grammar enters ours before it has survived here. As a script, this imports nothing of ours.
+on either, so a grammar that is not known to be harmless must survive here before it enters ours. As a script, this
+imports nothing of ours.
 """
 
 import contextlib

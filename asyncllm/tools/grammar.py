@@ -28,16 +28,17 @@ def constrain(
     if calls and offer.forced:
         answer = grammar.calls(calls, offer)
     elif calls and asked and or_calls:
-        answer = f"{as_rule(asked)} | {grammar.calls(calls, offer)}"
+        answer = f"{grammar.embed(asked)} | {grammar.calls(calls, offer)}"
     elif calls and offer.strict:
         answer = grammar.text_or_calls(calls, offer)
     elif asked and expected.thoughts:
-        answer = as_rule(asked)
+        answer = grammar.embed(asked)
     else:
         return asked
     thought = grammar.thought(expected.thoughts, expected.thinking) if expected.thoughts else ""
     lark = "\n".join([f"start: {thought} answer", f"answer: {answer}", *grammar.rules])
-    return StructuredOutputsParams(grammar=lark, _parameter=asked._parameter if asked and not offer.forced else "tools")
+    parameter = asked._parameter if asked and not offer.forced else "tools"
+    return StructuredOutputsParams(grammar=lark, _parameter=parameter, _built_from=tuple(grammar.embedded))
 
 
 class _Grammar:
@@ -46,6 +47,11 @@ class _Grammar:
     def __init__(self, dialect: Dialect) -> None:
         self._token = dialect.token
         self.rules: list[str] = []
+        self.embedded: list[StructuredOutputsParams] = []
+
+    def embed(self, constraint: StructuredOutputsParams) -> str:
+        self.embedded.append(constraint)
+        return as_rule(constraint)
 
     def thought(self, thoughts: ThoughtFormat, opened: bool) -> str:
         rest = f'{self._text_through(thoughts.closer, "thought")} "\\n"? "\\n"?'
@@ -67,7 +73,7 @@ class _Grammar:
         calls = []
         for name, tool in offer.tools.items():
             schema = tool.schema if tool.strict or offer.forced else {"type": "object"}
-            arguments = as_rule(StructuredOutputsParams(json=schema, _parameter="tools"))
+            arguments = self.embed(StructuredOutputsParams(json=schema, _parameter="tools"))
             if form.name_first:
                 calls.append(f"{json.dumps(name)} {self._marker(ARGS)} {arguments}")
             else:

@@ -37,6 +37,10 @@ REFUSED = {
     "deep": ({"json": nested(65)}, "more than 64 deep"),
     "deeper than Python": ({"json": nested(100_000)}, "more than 64 deep"),
     "large": ({"json": {"title": "a" * 2**18}}, "at most 262144"),
+    "rounded const": ({"json": {"items": {"enum": [{"id": 2**53 + 1}]}}}, "integers are within"),
+    "rounded bound": ({"json": {"type": "integer", "minimum": 2**62 + 1}}, "allow a number within"),
+    "no whitespace": ({"json_object": True, "whitespace_pattern": "[ *]"}, "spaces, tabs"),
+    "surrogate as whitespace": ({"json_object": True, "whitespace_pattern": "\ud800"}, "surrogate"),
     "look-ahead": ({"regex": "a(?=b)"}, "look-around"),
     "backslash": ({"regex": "a\\"}, "backslash"),
     "long and invalid": ({"regex": "a" * 10_000 + "("}, "unclosed"),
@@ -113,9 +117,9 @@ def test_a_requests_fields_become_one_constraint():
 
 @pytest.fixture
 def compiled(monkeypatch):
-    """The first line of each grammar that is compiled."""
-    lines = []
-    monkeypatch.setattr(trial, "survives", lambda lark: not lines.append(lark.split("\n")[0]))
+    """Each grammar that is compiled."""
+    lines, build = [], grammar.Grammar
+    monkeypatch.setattr(grammar, "Grammar", lambda lark, *rest: lines.append(lark) or build(lark, *rest))
     return lines
 
 
@@ -142,13 +146,17 @@ async def test_the_vocabulary_is_read_once_and_off_the_loop(llm, monkeypatch):
     assert thread != threading.get_ident()
 
 
-async def test_slow_compiles_hold_up_nobody_and_can_be_aborted(llm):
-    await answers(llm, {"regex": "cached"})
+async def test_slow_compiles_hold_up_nobody_and_can_be_aborted(llm, monkeypatch):
+    await answers(llm, {"regex": "(cached)"})
+    monkeypatch.setattr(trial, "survives", lambda lark: True)
     with gated(trial, "survives") as gate:
-        slow = [asyncio.create_task(run(llm, "Go:", held_to({"regex": f"{i}"}), request_id="slow")) for i in range(45)]
+        slow = [
+            asyncio.create_task(run(llm, "Go:", held_to({"regex": f"({i})"}), request_id="slow")) for i in range(45)
+        ]
         await until(gate.reached.is_set)
         async with asyncio.timeout(20):
-            assert (await answers(llm, {"regex": "cached"}))[0].text == "cached"
+            assert (await answers(llm, {"regex": "(cached)"}))[0].text == "cached"
+            assert (await answers(llm, {"json": {"const": 7}}))[0].text == "7"
             await llm.render_chat([{"role": "user", "content": "Hello"}])
         await llm.abort("slow")
     assert {output.outputs[0].finish_reason for output in await asyncio.gather(*slow)} == {"abort"}

@@ -1,10 +1,15 @@
 """The tiny model's tokens are random, so only the guide can make them match."""
 
 import asyncio
+import calendar
+import datetime
+import itertools
+import json
 import re
 import subprocess
 import sys
 
+import jsonschema
 import numpy as np
 import pytest
 import torch
@@ -13,6 +18,7 @@ from asyncllm import AsyncLLM, EngineGenerateError, SamplingParams, StructuredOu
 from asyncllm.engine import edits
 from asyncllm.structured.lark import as_rule
 from asyncllm.structured.masks import bitmask
+from asyncllm.structured.narrow import narrow
 from tests.checkpoints import write_tiny_llama
 from tests.engine.helpers import GREEDY, bits, metric, random_prompt, run
 from tests.structured.conftest import answers, held_to
@@ -32,6 +38,10 @@ CASES = {
     "token by id": ({"grammar": "start: <[67]> <[68-69]>"}, "a[bc]"),
     "compact json": (CLOSED | {"disable_any_whitespace": True}, r'\{"on":(true|false)\}'),
     "own whitespace": (CLOSED | {"whitespace_pattern": "\t"}, r'\{\t?"on"\t?:\t?(true|false)\t?\}'),
+    "any whitespace": (
+        CLOSED | {"whitespace_pattern": r"[\s]"},
+        r'\{W"on"W:W(true|false)W\}'.replace("W", "[ \t\n\r]?"),
+    ),
     "recursive": ({"json": {"type": "array", "items": {"$ref": "#"}, "maxItems": 1}}, r"(\[ ?)+( ?\])+"),
     "schema as text": ({"json": '{"enum": [1, "é"]}'}, '1|"é"'),
 }
@@ -62,6 +72,43 @@ async def test_stop_tokens_wait_until_the_text_is_whole(llm):
 async def test_a_grammar_may_name_the_token_that_ends_it(llm):
     (answer,) = await answers(llm, {"grammar": 'start: "a" <|im_end|>'})
     assert (answer.text, answer.finish_reason) == ("a", "stop")
+
+
+async def test_a_stop_token_in_the_middle_of_a_grammar_does_not_end_it(llm):
+    (answer,) = await answers(llm, {"grammar": 'start: "a" (<|im_end|> | "-") "b"'}, logit_bias={EOS: 100})
+    assert answer.text == "a-b"
+
+
+@pytest.mark.parametrize(
+    "bounds",
+    [
+        {"exclusiveMinimum": 0, "maximum": 0.5},
+        {"exclusiveMinimum": 1, "exclusiveMaximum": 1.5},
+        {"minimum": -0.5, "exclusiveMaximum": 0},
+        {"minimum": -(2**63), "maximum": 2**63 - 1},
+        {"exclusiveMinimum": 5, "maximum": 3.4e38},
+    ],
+)
+async def test_numbers_stay_within_their_bounds(llm, bounds):
+    schema = {"anyOf": [{"type": "number"} | bounds]}
+    for answer in await answers(llm, {"json": schema}, n=8, logit_bias={EOS: 100}):
+        jsonschema.validate(json.loads(answer.text), schema)
+
+
+@pytest.mark.parametrize("form", ["date", "time", "date-time"])
+async def test_dates_and_times_exist(llm, form):
+    read = datetime.time.fromisoformat if form == "time" else datetime.datetime.fromisoformat
+    for loved in ("0", "6", "92", ""):
+        biases = {token: 100 - 20 * rank for rank, token in enumerate(llm.tokenizer.encode(f"Z{loved}"))}
+        for answer in await answers(llm, {"json": {"type": "string", "format": form}}, n=2, logit_bias=biases):
+            read(json.loads(answer.text))
+
+
+def test_the_days_of_a_date_are_the_calendars():
+    narrow(schema := {"format": "date"}, "json")
+    for year, month, day in itertools.product([4, 1900, 1996, 2000, 2023, 2024], range(14), range(33)):
+        exists = 1 <= month <= 12 and 1 <= day <= calendar.monthrange(year, month)[1]
+        assert bool(re.match(schema["pattern"], f"{year:04}-{month:02}-{day:02}")) == exists
 
 
 async def test_a_stop_string_cuts_the_text(llm):

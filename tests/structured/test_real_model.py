@@ -22,12 +22,14 @@ async def answer(llm, params, chat=CHAT):
 async def test_all_of_200_answers_that_finish_are_valid(real_model):
     schemas = [random_schema(seed // 2) for seed in range(200)]
     async with AsyncLLM(real_model) as llm:
-        await answer(llm, SamplingParams(max_tokens=1))  # all share the prompt's KV
+        chat = [{"role": "user", "content": "Person in JSON"}]  # all but its last token fills blocks, which all share
+        await answer(llm, SamplingParams(max_tokens=1), chat)
+        brief = dict.fromkeys(llm.tokenizer.convert_tokens_to_ids(['"', '",', '"}', "}", "]"]), 5)
         params = [
-            held_to({"json": schema}, seed=seed, temperature=seed % 2, max_tokens=80)
+            held_to({"json": schema}, seed=seed, temperature=seed % 2, max_tokens=50, logit_bias=brief)
             for seed, schema in enumerate(schemas)
         ]
-        results = await asyncio.gather(*(answer(llm, one) for one in params))
+        results = await asyncio.gather(*(answer(llm, one, chat) for one in params))
     finished = [(one.text, schema) for one, schema in zip(results, schemas, strict=True) if one.finish_reason == "stop"]
     for text, schema in finished:
         jsonschema.validate(json.loads(text), schema, format_checker=jsonschema.FormatChecker())

@@ -4,7 +4,7 @@ import pytest
 from llguidance import LLMatcher
 
 from asyncllm.sampling_params import StructuredOutputsParams
-from asyncllm.structured.grammar import read_vocabulary
+from asyncllm.structured.grammar import OPTIONS, read_vocabulary
 from asyncllm.text.tokenizer import Tokenizer
 from asyncllm.tools.dialect import Dialect
 from asyncllm.tools.grammar import constrain
@@ -23,7 +23,7 @@ def checker(family, folder):
         offer = read_offer(tools, choice, parallel)
         expected = Expected(dialect.tools.calls if tools else None, offer.tools, parallel, dialect.thoughts, thinking)
         lark = constrain(dialect, expected, offer, asked, or_calls=True).grammar
-        matcher = LLMatcher(vocabulary, lark + '\n%llguidance {"no_forcing": true}', log_level=0)
+        matcher = LLMatcher(vocabulary, lark + OPTIONS, log_level=0)
         assert not matcher.is_error(), matcher.get_error()
         for piece in [text] if isinstance(text, str) else text:
             for token in tokenizer.encode(piece):

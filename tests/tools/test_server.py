@@ -7,6 +7,7 @@ import openai
 import pytest
 
 from asyncllm.server.chat import Chats
+from asyncllm.structured import trial
 from asyncllm.tools.offer import MAX_TOOLS
 from tests.checkpoints import SPECIAL_TOKENS
 from tests.server.conftest import serving
@@ -209,6 +210,28 @@ async def test_a_thought_is_reasoning_and_may_precede_any_constraint(kind, tmp_p
         choice = await chat(served, mentioned, logit_bias=favouring(served, a=100), max_tokens=1)
         assert summary(choice) == (None, "a", [], "length")
         assert "(So)" in await prompt(served, [*ASK, {"role": "assistant", "content": "Yes", "reasoning": "So"}])
+
+
+async def test_mistral_thinks_in_markers_of_its_own(tmp_path):
+    family = FAMILIES["mistral-args"]
+    family = family._replace(tokens=(*family.tokens, "[THINK]", "[/THINK]"))
+    async with serving(family.write(tmp_path)) as served:
+        # The penalty wears the x down until the thought ends.
+        biases = favouring(served, **{"[THINK]": 100, "x": 90, "[/THINK]": 80})
+        choice = await chat(served, tools=TOOLS, tool_choice=NAMED, logit_bias=biases, frequency_penalty=2)
+        assert (set(choice.message.reasoning), choice.message.content) == ({"x"}, None)
+        check_calls(choice)
+
+
+async def test_ordinary_tools_need_no_trial_and_others_do(tmp_path, monkeypatch):
+    tried = []
+    monkeypatch.setattr(trial, "survives", lambda lark: not tried.append(lark))
+    async with serving(THINKERS["added"].write(tmp_path)) as served:
+        await chat(served, tools=STRICT, response_format=AS_CITY, max_tokens=1)
+        assert not tried
+        await chat(served, tool_choice="required", max_tokens=1, **offering(parameters={"minProperties": 1}))
+        await chat(served, structured_outputs={"regex": "(a)"}, max_tokens=1)
+        assert len(tried) == 2
 
 
 async def test_the_real_model_makes_a_round_trip_with_no_format_of_its_own(real_model):

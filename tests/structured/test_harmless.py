@@ -1,0 +1,76 @@
+"""Which constraints skip the trial, and that the worst of those would pass it."""
+
+import bisect
+
+import pytest
+
+from asyncllm import StructuredOutputsParams
+from asyncllm.structured import trial
+from asyncllm.structured.harmless import MAX_PARTS, is_harmless
+from asyncllm.structured.lark import as_grammar
+from tests.structured.schemas import random_schema
+from tests.structured.test_real_model import Person
+
+
+def chain(link, length):
+    links = {str(i): link({"$ref": f"#/$defs/{i + 1}"}) for i in range(length)}
+    return {"$ref": "#/$defs/0", "$defs": links | {str(length): {}}}
+
+
+def record(field, length):
+    return {"properties": {f"p{i}": field(i) for i in range(length)}}
+
+
+LARGEST = {
+    "refs": lambda n: chain(lambda ref: ref, n),
+    "arrays": lambda n: chain(lambda ref: {"items": ref, "minItems": 100, "maxItems": 100}, n),
+    "objects": lambda n: chain(lambda ref: {"properties": {"a": {"properties": {"b": ref}}}}, n),
+    "forks": lambda n: chain(lambda ref: {"anyOf": [ref, ref]}, n),
+    "optional names": lambda n: {"properties": {f"{i:0256}": {} for i in range(n)}},
+    "ranges": lambda n: record(lambda i: {"minimum": -(2**52) + i, "maximum": 2**53 - i, "multipleOf": 97}, n),
+    "formats": lambda n: record(lambda i: {"format": ["date-time", "uri", "ipv6"][i % 3]}, n),
+    "patterns": lambda n: {"anyOf": [{"pattern": f"{i}?" + ".{1,99}" * 8} for i in range(n)]},
+}
+UNUSUAL = [
+    {"allOf": [{"anyOf": [{}, {}]}] * 2},
+    {"anyOf": [{}], "type": "object"},
+    {"$ref": "#", "properties": {}},
+    {"$ref": "#/default", "default": {"maxItems": 10**9}},
+    {"type": ["object", "object"]},
+    {"required": ["a", "b"], "additionalProperties": {}},
+    {"items": {"maxItems": 10**9}},
+    {"$defs": {"a": {"pattern": "(a{99}){99}"}}},
+    {"prefixItems": [{"pattern": "a{99}{99}"}]},
+    {"additionalProperties": {"pattern": r"\pL"}},
+    {"pattern": "a", "maxLength": 9},
+    {"patternProperties": {}},
+    {"const": "a" * 257},
+    {"enum": [[1]]},
+    {"minimum": 1e-300},
+    {"multipleOf": 0.01},
+    {"properties": {"a": 1}},
+    {"required": [[]], "type": {}, "oneOf": [{"type": []}], "properties": []},
+]
+
+
+def test_ordinary_constraints_are_harmless():
+    schemas = [Person.model_json_schema(), *map(random_schema, range(100))]
+    others = [{"json_object": True}, {"choice": ["tea", "coffee"]}, {"regex": r"[a-z._+-]+@\w{2,9}\.org"}]
+    for constraint in [*({"json": schema} for schema in schemas), *others]:
+        assert is_harmless(StructuredOutputsParams(**constraint)), constraint
+
+
+def test_all_else_is_tried():
+    others = [{"grammar": 'start: "a"'}, {"regex": "a{100}"}, {"json_object": True, "whitespace_pattern": " "}]
+    for constraint in [*({"json": schema} for schema in UNUSUAL), *others, {"choice": ["a"] * (MAX_PARTS + 1)}]:
+        assert not is_harmless(StructuredOutputsParams(**constraint)), constraint
+
+
+@pytest.mark.parametrize("name", LARGEST)
+def test_the_largest_harmless_schemas_survive_a_trial(name):
+    def of(size):
+        return StructuredOutputsParams(json=LARGEST[name](size))
+
+    too_large = bisect.bisect(range(MAX_PARTS + 1), False, key=lambda size: not is_harmless(of(size)))
+    assert 50 < too_large <= MAX_PARTS
+    assert trial.survives(as_grammar(of(too_large - 1)))
