@@ -1,0 +1,59 @@
+"""How an engine and a load end."""
+
+import asyncio
+
+import pytest
+
+from asyncllm import AsyncLLM, EngineDeadError
+from tests.engine.helpers import ENDLESS, GREEDY, PROMPT, chunks, outputs, run, until
+
+
+@pytest.fixture
+def engine(tiny_model, mock_server):
+    return lambda: AsyncLLM(tiny_model, kv_store=mock_server.url, kv_chunk_size=16)
+
+
+async def test_chunks_that_arrive_after_an_abort_are_written_nowhere(engine, mock_server):
+    async with engine() as llm:
+        await run(llm, PROMPT)
+    stall = mock_server.inject("stall", on="get", at=0.5)
+    async with engine() as llm:
+        stream = await llm.add_request(PROMPT, GREEDY)
+        await mock_server.until(lambda: stall.hits)
+        stream.close()
+        stall.clear()
+        await until(lambda: not llm._remote._tasks)
+        assert chunks(llm, "late") == len(mock_server.seen("get")) < 6
+        assert chunks(llm, "loaded") == 0
+
+
+async def test_streams_end_then_stores_flush_then_steps_end_then_memory_goes(engine, monkeypatch):
+    """Each stage uses what the later ones take away. On a GPU, a step that outlived its memory would write to it."""
+    llm, order = engine(), []
+    runner = llm._core._runner
+
+    def note_the_end_of(owner, name, stage):
+        method = getattr(owner, name)
+
+        def call(*args):
+            result = method(*args)
+            if asyncio.iscoroutine(result):
+                return finish(result)
+            order.append(stage)
+
+        async def finish(coroutine):
+            await coroutine
+            order.append(stage)
+
+        monkeypatch.setattr(owner, name, call)
+
+    note_the_end_of(llm._core, "stop", "streams")
+    note_the_end_of(llm._remote, "aclose", "stores")
+    note_the_end_of(runner, "stop", "steps")
+    note_the_end_of(runner.ops, "close", "memory")
+    stream = await llm.add_request(PROMPT, ENDLESS)
+    await anext(stream)
+    await llm.aclose()
+    assert order == ["streams", "stores", "steps", "memory"]
+    with pytest.raises(EngineDeadError):
+        await outputs(stream)
