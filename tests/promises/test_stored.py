@@ -1,0 +1,59 @@
+"""Keys and format are pinned to the bit. The KV itself is pinned only to its precision, since kernels may change."""
+
+import shutil
+
+import pytest
+import torch
+
+from asyncllm.connectors.chunk import TRAILER_SIZE
+from asyncllm.connectors.lm_wire import Layout
+from asyncllm.mocks import MockLmcacheServer
+from asyncllm.mocks.state import Entry
+from tests.promises.stored import CASES, FOLDER, STORED_TOKENS, ask, read_entries, write_checkpoint
+from tests.redis_server import RedisServer
+
+pytestmark = pytest.mark.parametrize("case", CASES)
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return write_checkpoint(tmp_path_factory.mktemp("pinned"))
+
+
+@pytest.fixture(scope="module")
+def redis():
+    with RedisServer() as server:
+        yield server
+
+
+def payloads(folder, case):
+    dtype = getattr(torch, CASES[case]["dtype"])
+    files = folder.glob("*.chunk")
+    return {file.name: torch.frombuffer(bytearray(file.read_bytes()[:-TRAILER_SIZE]), dtype=dtype) for file in files}
+
+
+async def test_a_folder_is_hit_whole(model, case, tmp_path):
+    folder = shutil.copytree(FOLDER / case / "disk", tmp_path / "kv")
+    assert (await ask(model, case, folder.as_uri())).num_cached_tokens == STORED_TOKENS
+
+
+@pytest.mark.parametrize("scheme", ["lm", "lmcache"])
+async def test_an_lmcache_server_is_hit_whole(model, case, scheme):
+    with MockLmcacheServer(scheme=scheme) as mock:
+        for key, value, (*head, shape) in read_entries(case, scheme):
+            mock._state.store(key, Entry(Layout(*head, tuple(shape)), value))
+        assert (await ask(model, case, mock.url)).num_cached_tokens == STORED_TOKENS
+
+
+async def test_redis_is_hit_whole(model, case, redis):
+    for key, value, _ in read_entries(case, "redis"):
+        redis.ask("SET", key, value)
+    assert (await ask(model, case, redis.url)).num_cached_tokens == STORED_TOKENS
+
+
+async def test_each_number_still_means_what_it_did(model, case, tmp_path):
+    """A hit alone would not show another order of layers, heads or rotated pairs. Those differ by about 1."""
+    assert (await ask(model, case, tmp_path.as_uri())).num_cached_tokens == 0
+    old = payloads(FOLDER / case / "disk", case)
+    assert min(payload.std() for payload in old.values()) > 0.5
+    torch.testing.assert_close(payloads(tmp_path, case), old, rtol=0, atol=0.2)
