@@ -47,7 +47,7 @@ async def read_body(request: Request, kind: type[Body]) -> Body:
     known = given.keys() & kind.__struct_fields__
     fields = {name: given[name] for name in known if given[name] is not None or name == "max_tokens"}
     try:
-        return msgspec.convert(fields, kind, str_keys=True)
+        return msgspec.convert(fields, kind, strict=False)  # vLLM takes 20.0 or "20" for 20
     except msgspec.ValidationError as error:
         field = re.search(r"(?:`\$\.|required field `)(\w+)", str(error))
         raise VLLMValidationError(str(error), parameter=field[1] if field else None) from None

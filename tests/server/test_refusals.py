@@ -108,6 +108,13 @@ async def test_one_bad_prompt_ends_the_good_ones_beside_it(served):
     await served.until_aborted()
 
 
+async def test_a_number_may_be_spelled_as_vllm_allows(served):
+    body = {"prompt": "a", "max_tokens": "2", "top_k": 20.0, "ignore_eos": 1}
+    assert (await served.http.post(COMPLETIONS, json=body)).json()["usage"]["completion_tokens"] == 2
+    for name, value in (("top_k", 2.5), ("temperature", "nan"), ("n", "0")):
+        assert (await served.http.post(COMPLETIONS, json=body | {name: value})).json()["error"]["param"] == name
+
+
 async def test_fields_that_ask_for_nothing_are_accepted(served):
     idle = {"tools": [], "tool_choice": "auto", "response_format": {"type": "text"}, "n": None, "user": "me"}
     assert (await served.http.post(CHAT, json=GOOD[CHAT] | idle)).status_code == 200
