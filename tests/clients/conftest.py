@@ -17,6 +17,8 @@ def tool(tmp_path):
         not_installed("the clients' venv", "clients/install.sh")
     environment = os.environ | dict.fromkeys(OFFLINE, "1") | {"HF_HOME": str(tmp_path / "hf"), "NO_PROXY": "127.0.0.1"}
     environment["OMP_NUM_THREADS"] = "1"  # torch's threads spin, and crawl when they must share cores
+    environment["GUIDELLM__MAX_WORKER_PROCESSES"] = "1"  # each imports torch and transformers
+    environment.pop("PYTHONDONTWRITEBYTECODE", None)  # they are installed uncompiled, as most of it is never imported
 
     def run(name, *arguments):
         command = [BIN / name, *map(str, arguments)]
