@@ -18,5 +18,9 @@ class EngineGenerateError(RuntimeError):
     """One request failed; the engine goes on."""
 
 
+class DeadEndError(EngineGenerateError):
+    """The request's own constraints leave its answer no way to go on."""
+
+
 class EngineDeadError(RuntimeError):
     """The engine has failed or was shut down."""

@@ -21,7 +21,7 @@ _MASKED_AT_ONCE = 32  # rows; bounds the temporary tensors
 
 
 def edit_logits(logits: Tensor, draws: Mapping[int, Draw], upload: Upload) -> dict[int, str]:
-    """Apply guides, biases, bans and penalties. Returns, by row, why no token can be drawn there."""
+    """Apply guides, biases, bans and penalties. Returns, by row, why a request's constraints allow no token there."""
     shifts: list[npt.NDArray[np.float64]] = []
     penalties: list[npt.NDArray[np.float64]] = []
     masks: dict[int, npt.NDArray[np.int32]] = {}
@@ -36,6 +36,8 @@ def edit_logits(logits: Tensor, draws: Mapping[int, Draw], upload: Upload) -> di
                 continue
             if banned and _allows_only(masks[row], banned):  # a text that can't go on ends, short of min_tokens or not
                 banned = ()
+            if not _allows_any(masks[row], params.allowed_token_ids, banned):
+                failures[row] = "no token is left that all of this request's constraints allow"
         if params.allowed_token_ids is not None:
             allowed = upload(np.array(params.allowed_token_ids, np.int64))
             kept = logits[row, allowed]
@@ -80,6 +82,13 @@ def _allows_only(mask: npt.NDArray[np.int32], tokens: Sequence[int]) -> bool:
     bits = np.unpackbits(mask.view(np.uint8), bitorder="little")
     bits[list(tokens)] = 0
     return not bits.any()
+
+
+def _allows_any(mask: npt.NDArray[np.int32], allowed: Sequence[int] | None, banned: Sequence[int]) -> bool:
+    if allowed is None:
+        return bool(mask.any())
+    tokens = np.setdiff1d(allowed, banned).astype(np.int64)
+    return bool((mask[tokens >> 5] >> (tokens & 31) & 1).any())
 
 
 def _penalties(params: SamplingParams, tally: Tally, first: int) -> npt.NDArray[np.float64]:

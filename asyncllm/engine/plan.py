@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from asyncllm.engine.tally import Tally
+from asyncllm.errors import EngineGenerateError
 from asyncllm.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
@@ -75,6 +76,6 @@ class Outcome(NamedTuple):
     token: int | None = None
     score: Score | None = None  # of `token`, if its params ask for logprobs
     prompt_scores: Sequence[Score] = ()
-    error: str | None = None  # this sequence could not be sampled; the others are unaffected
+    error: EngineGenerateError | None = None  # this sequence could not be sampled; the others are unaffected
     states: "NDArray[float32] | None" = None  # of the pooled rows
     accepted: "Sequence[Outcome]" = ()  # what the drafted rows drew, for as long as each one's guess was right

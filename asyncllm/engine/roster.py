@@ -79,7 +79,8 @@ class Roster:
         """A token or a failure, as `Scheduler.land` yields them."""
         answer = self._answers[sequence]
         if outcome.token is None:
-            return self._fail(answer.request, EngineGenerateError(outcome.error))
+            assert outcome.error is not None
+            return self._fail(answer.request, outcome.error)
         if not answer.first_token_at and answer.index == 0:
             for sibling in answer.request.answers[1:]:
                 self._scheduler.add(sibling.sequence)

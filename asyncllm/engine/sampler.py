@@ -12,9 +12,11 @@ from torch import Tensor
 
 from asyncllm.engine.edits import edit_logits
 from asyncllm.engine.plan import Draw, Outcome, Score, Work
+from asyncllm.errors import DeadEndError, EngineGenerateError
 from asyncllm.ops.interface import DRAW_SETTINGS, NO_TOKEN, Download, Ops
 
 _GREEDY = (0, 0, 0, 0.0, 1.0, 0.0, 0)
+_NOTHING_DRAWN = "no token can be drawn: the logits are not finite, or all are banned"
 _DRAWN = -1  # as a token to score: the one that the row draws
 _SCORED_AT_ONCE = 32  # bounds the temporary tensors of a long prompt's logprobs
 
@@ -57,9 +59,9 @@ class Sampled(NamedTuple):
                 own_states, states = np.split(states, [work.pooled * self.hidden_size])
                 own_states = own_states.view(np.float32).reshape(work.pooled, self.hidden_size)
             if work.draw and row - 1 in self.failures:
-                outcomes.append(Outcome(error=self.failures[row - 1]))
+                outcomes.append(Outcome(error=DeadEndError(self.failures[row - 1])))
             elif NO_TOKEN in tokens[first:row]:
-                outcomes.append(Outcome(error="no token can be drawn: the logits are not finite, or all are banned"))
+                outcomes.append(Outcome(error=EngineGenerateError(_NOTHING_DRAWN)))
             elif work.draw:
                 outcomes.append(Outcome(tokens[row - 1], scores.get(row - 1), prompt_scores, None, own_states))
             else:

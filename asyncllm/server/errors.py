@@ -9,7 +9,7 @@ import msgspec
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
-from asyncllm.errors import EngineDeadError, EngineGenerateError, VLLMValidationError
+from asyncllm.errors import DeadEndError, EngineDeadError, EngineGenerateError, VLLMValidationError
 from asyncllm.server.trace import current_trace
 
 logger = logging.getLogger(__name__)
@@ -29,6 +29,8 @@ def error_body(error: BaseException, own_names: Mapping[str, str] | None = None)
                 message, parameter = message.replace(parameter, own_names[parameter], 1), own_names[parameter]
         case HTTPException():
             status, message = error.status_code, error.detail
+        case DeadEndError():
+            status = 400
         case EngineDeadError():
             status = 503
         case EngineGenerateError():
