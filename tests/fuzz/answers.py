@@ -1,0 +1,86 @@
+"""The parser of tool calls and thoughts, given any text in any pieces.
+
+It never raises. Every split gives what the whole gives, and nothing but markup is lost.
+"""
+
+import re
+from collections import Counter
+from itertools import pairwise, product
+from random import Random
+from unittest.mock import patch
+
+from asyncllm.tools import formats
+from asyncllm.tools.parser import AnswerParser, Expected
+from tests.fuzz.target import Target
+
+NAMES = {"f", "get.it"}
+CALLS = [formats.HERMES, formats.LLAMA, formats.MISTRAL, formats.MISTRAL_ARGS, formats.PLAIN, None]
+THOUGHTS = [None, *dict.fromkeys(formats.THOUGHT_FORMATS.values())]
+SETTINGS = [  # the input's first byte picks one
+    Expected(calls, NAMES, parallel, thoughts, thinking)
+    for calls, parallel, thoughts, thinking in product(CALLS, [True, False], THOUGHTS, [False, True])
+    if thoughts or not thinking
+]
+WORDS = {marker for expected in SETTINGS for marker in expected.markers}
+WORDS |= {
+    '"name": "f"',
+    '"arguments": ',
+    '"parameters": ',
+    '"id": ',
+    '"type": ',
+    "null",
+    "\\ud800",
+    "\\u0066",
+    "get.it",
+}
+MARKUP = set("".join(WORDS) + "{}[],; \t\r\n")
+# A call's id and type are dropped, and an escape may be read.
+MAY_DROP = re.compile(r'"id"|"type"|\[CALL_ID\]|\\[ubfnrt/]')
+
+
+def parse(pieces, expected):
+    parser, calls = AnswerParser(expected), []
+    deltas = [parser.feed(piece, last=index == len(pieces) - 1) for index, piece in enumerate(pieces)]
+    for number, name, arguments in (call for delta in deltas for call in delta.calls):
+        if name is not None:
+            assert name in NAMES
+            calls.append([name, ""])
+        assert number == len(calls) - 1
+        calls[-1][1] += arguments
+    assert parser.has_calls == bool(calls)
+    return "".join(d.reasoning for d in deltas), "".join(d.content for d in deltas), calls, parser.calls_are_whole
+
+
+def check(data):
+    expected, text = SETTINGS[int.from_bytes(data[:1]) % len(SETTINGS)], data[1:].decode(errors="replace")
+    reasoning, content, calls, _ = whole = parse([text], expected)
+    cuts = [0, *sorted(Random(data).choices(range(len(text) + 1), k=len(text) // 8)), len(text)]
+    assert parse([text[start:end] for start, end in pairwise(cuts)], expected) == whole
+    assert parse([*text, ""], expected) == whole
+
+    kept = reasoning + content + "".join(arguments for _, arguments in calls)
+    kept.encode()  # or no response could carry it
+    assert expected.parallel or len(calls) <= 1
+    if not calls and not (expected.thinking or (expected.thoughts and expected.thoughts.opener in text)):
+        assert content == text
+    elif expected.parallel and not MAY_DROP.search(text):
+        assert _beside_markup(kept) == _beside_markup(text)
+
+
+def _beside_markup(text):
+    return Counter(character for character in text if character not in MARKUP)
+
+
+def seeds():
+    for index, expected in enumerate(SETTINGS):
+        thought = f"{expected.thoughts.opener}Why?{expected.thoughts.closer}\n\n" if expected.thoughts else ""
+        calls = [("f", {"x": [1, {"é": '}"'}]}), ("get.it", {})]
+        yield bytes([index]) + (thought + (expected.calls.write(calls) if expected.calls else "So.")).encode()
+
+
+def lose_backslashes():
+    say = AnswerParser._say
+    return patch.object(AnswerParser, "_say", lambda parser, text: say(parser, text.replace("\\", "")))
+
+
+ANSWERS = Target(check, seeds, lose_backslashes, [word.encode() for word in sorted(WORDS)])
