@@ -5,6 +5,7 @@ Beside it, a second engine is killed while it writes to disk, and restarted, ove
 
 import argparse
 import asyncio
+import signal
 import sys
 import tempfile
 import time
@@ -134,9 +135,11 @@ async def soak(rig, options):
     async with httpx.AsyncClient(timeout=300, limits=limits, trust_env=False, verify=False) as http:
         client = Client(http, rig.reference.url)
         run = Soak(rig, client, options)
-        await run.run()
-    for event, count in sorted(client.events.items()):
-        print(f"{count:>12,} {event}")
+        try:
+            await run.run()
+        finally:
+            for event, count in sorted(client.events.items()):
+                print(f"{count:>12,} {event}")
     print("After the warm-up: {}\nAt the end:        {}".format(*vitals.ends(run.samples)))
     return client.failures
 
@@ -149,6 +152,7 @@ def main():
     parser.add_argument("--duty", type=float, default=1, help="the share of the time with requests open")
     parser.add_argument("--plant", choices=FAULTS, help="give the server a fault, to see the soak fail")
     options = parser.parse_args()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the servers are stopped too
     print(f"Soaking for {options.minutes:g} minutes with --seed {options.seed}", flush=True)
     with tempfile.TemporaryDirectory() as folder, running_rig(Path(folder), options.model, options.plant) as rig:
         failures = asyncio.run(soak(rig, options))
