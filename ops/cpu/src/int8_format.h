@@ -131,8 +131,8 @@ inline float quantize_row(const float* x, int64_t inputs, InputGroup* groups) {
         std::fill_n(groups, ceil_div(inputs, kGroup), InputGroup{});
         return NAN;
     }
-    // A turned pair is at most 32 * sqrt(2) times the largest input, so no group needs more steps than 16 bits hold.
-    const float step = max_of(largest) * (46.0f / 127 / INT16_MAX);
+    // A turned pair is at most 32 times the largest input, so no group needs more steps than 16 bits hold.
+    const float step = max_of(largest) * (33.0f / 127 / INT16_MAX);
     for (int64_t i = 0; i < inputs; i += kBatch * kGroup)
         quantize_groups(x + i, std::min(inputs - i, kBatch * kGroup), 1 / step, groups + i / kGroup);
     return step / kGroup;
