@@ -13,8 +13,8 @@ from tests.isolation import ROOT
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 # Only these parts may import what an extra brings.
 EXTRAS = {"ops/cuda/": "cuda", "asyncllm/replicas/": "ray", "connectors/contract.py": "test"}
-# uvicorn loads this by name.
-NEVER_IMPORTED = {"httptools"}
+# Found by name: the server's HTTP parser, and the files of its /docs page.
+NEVER_IMPORTED = {"httptools", "fastapi-offline"}
 
 
 def names(requirements):
