@@ -1,7 +1,6 @@
 """What Ray Serve is asked to do: route by prefix, scale on the queue, and replace what dies."""
 
 import logging
-import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -45,9 +44,9 @@ def deploy(
         try:
             handle = serve.run(deployment.bind(args, app_options, share.cpus), name=name, route_prefix=None)
         except RuntimeError as error:
-            cause = re.findall(r"^\S*StartupError: (.*)", str(error), re.MULTILINE) or [error]
-            raise StartupError(f"A replica failed to start: {cause[-1]}") from error
+            raise StartupError(f"A replica failed to start: {_cause(name) or error}") from error
         try:
+            handle.check_health.remote().result()  # starts the router, which the first request would wait for
             yield handle
         finally:
             handle.shutdown()
@@ -55,6 +54,13 @@ def deploy(
         serve.delete(name)
         with suppress(ValueError):  # the router's memory, which would outlive us on the user's cluster
             ray.kill(ray.get_actor("LlmPrefixTreeActor", namespace=f"serve::{name}::{Replica.__name__}"))
+
+
+def _cause(name: str) -> str:
+    """The last line of the traceback, which only Ray's status has."""
+    application = serve.status().applications.get(name)
+    report = "".join(each.message for each in application.deployments.values()) if application else ""
+    return report.strip().rpartition("\n")[2].removeprefix("asyncllm.errors.StartupError: ")
 
 
 def _autoscaling(fleet: Fleet) -> AutoscalingConfig:
@@ -83,4 +89,5 @@ def _routing(fleet: Fleet) -> RequestRouterConfig:
         "eviction_threshold_chars": _REMEMBERED_CHARS,
         "eviction_target_chars": _REMEMBERED_CHARS * 9 // 10,
     }
-    return RequestRouterConfig(request_router_class=PrefixCacheAffinityRouter, request_router_kwargs=options)
+    config: dict[str, Any] = {"request_router_class": PrefixCacheAffinityRouter, "request_router_kwargs": options}
+    return RequestRouterConfig(**config)

@@ -2,7 +2,7 @@
 a stream whose replica has died."""
 
 import asyncio
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing, suppress
 from typing import Any
 
@@ -141,7 +141,7 @@ class Front:
         else:
             await error_response(_unavailable(cause))(call.scope, receive, send)
 
-    async def _messages(self, call: Call) -> AsyncIterator[Message]:
+    async def _messages(self, call: Call) -> AsyncGenerator[Message, None]:
         response = self._respond.remote(call)
         ended = False
         try:

@@ -36,7 +36,9 @@ class Call:
 
 
 class Replica:
-    async def __init__(self, args: AsyncEngineArgs, app_options: Mapping[str, Any], threads: int) -> None:
+    """Ray makes it, and calls its methods, on one running loop."""
+
+    def __init__(self, args: AsyncEngineArgs, app_options: Mapping[str, Any], threads: int) -> None:
         self._id = serve.get_replica_context().replica_id.unique_id
         start_logging(logging.INFO)
         _listen_on_the_nodes_address()

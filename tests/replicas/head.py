@@ -20,7 +20,9 @@ def main():
                 answer = [actor["name"] for actor in ray.util.list_named_actors(all_namespaces=True)]
             case ["close-engine", port]:
                 (name,) = (name for name in serve.status().applications if name.endswith(f"-{port}"))
-                answer = serve.get_app_handle(name).close.remote().result()
+                handle = serve.get_app_handle(name)
+                answer = handle.close.remote().result()
+                handle.shutdown()
         print(json.dumps(answer), flush=True)
     ray.shutdown()
 
