@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import KW_ONLY, dataclass, fields
 from typing import Any
 
 from asyncllm.connectors.registry import check_url, display_name
@@ -28,6 +28,7 @@ _MOST = {
 @dataclass(repr=False)
 class AsyncEngineArgs:
     model: str
+    _: KW_ONLY
     tokenizer: str | None = None
     revision: str | None = None
     served_model_name: str | list[str] | None = None

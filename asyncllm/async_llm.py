@@ -46,7 +46,7 @@ class AsyncLLM(AdapterCalls):
         if prompt_text is not None and isinstance(prompt, Mapping) and "prompt_token_ids" in prompt:
             prompt = prompt.copy()
             prompt["prompt"] = prompt_text
-        add = partial(self.add_request, lora_request=lora_request, tokenization_kwargs=tokenization_kwargs)
+        add = partial(self.submit, lora_request=lora_request, tokenization_kwargs=tokenization_kwargs)
         with contextlib.closing(await add(prompt, sampling_params, request_id, priority=priority)) as stream:
             async for output in stream:
                 yield output
@@ -102,7 +102,7 @@ class AsyncLLM(AdapterCalls):
             vector, cached = PoolingOutput(torch.from_numpy(pooler.result())), done.num_cached_tokens or 0
             yield PoolingRequestOutput(done.request_id, vector, done.prompt_token_ids, cached, finished=True)
 
-    async def add_request(
+    async def submit(
         self,
         prompt: PromptType,
         params: SamplingParams | None = None,

@@ -34,7 +34,7 @@ async def reply(llm: AsyncLLM, answer: Answer, lora_request: LoRARequest | None,
     with ExitStack() as opened:
         streams = []
         async for index, prompt in in_turns(enumerate(answer.prompts)):
-            stream = await llm.add_request(
+            stream = await llm.submit(
                 prompt,
                 answer.params,
                 f"{answer.id}-{index}",

@@ -93,7 +93,7 @@ async def test_chat_runs_the_template_and_needs_no_params(tiny_model):
     ],
 )
 async def test_a_bad_request_names_its_field_and_others_go_on(llm, prompt, params, options, parameter):
-    other = await llm.add_request("fine", GREEDY)
+    other = await llm.submit("fine", GREEDY)
     with pytest.raises(VLLMValidationError) as raised:
         await run(llm, prompt, SamplingParams(**params), **options)
     assert raised.value.parameter == parameter
@@ -103,9 +103,9 @@ async def test_a_bad_request_names_its_field_and_others_go_on(llm, prompt, param
 async def test_a_request_is_cut_to_the_pool_or_refused_up_front(tiny_model):
     async with AsyncLLM(tiny_model, num_gpu_blocks_override=4) as llm:
         with pytest.raises(ValueError, match=r"65 tokens.* holds 64"):
-            await llm.add_request(random_prompt(65))
+            await llm.submit(random_prompt(65))
         with pytest.raises(ValueError, match=r"60 tokens and min_tokens is 6.* holds 64"):
-            await llm.add_request(random_prompt(60), SamplingParams(min_tokens=6))
+            await llm.submit(random_prompt(60), SamplingParams(min_tokens=6))
         results = await run_all(llm, [random_prompt(64), random_prompt(60), random_prompt(3)], ENDLESS)
         assert [len(result.outputs[0].token_ids) for result in results] == [1, 5, 62]
 
@@ -154,7 +154,7 @@ async def test_priority_counts_only_under_its_policy(tiny_model, policy, order):
 
 async def test_a_slow_reader_holds_nobody_up_and_gets_one_merged_output(llm):
     params = replace(GREEDY, max_tokens=40, output_kind=RequestOutputKind.DELTA)
-    unread = await llm.add_request("slow", params)
+    unread = await llm.submit("slow", params)
     prompt = await outputs(llm.generate("slow", params))
     (merged,) = await outputs(unread)
     assert merged.finished
@@ -170,7 +170,7 @@ async def test_the_prefix_cache_can_be_reset_and_turned_off(tiny_model):
         assert await llm.reset_prefix_cache()
         assert (await run(llm, prompt)).num_cached_tokens == 0
 
-        stream = await llm.add_request("running", ENDLESS)
+        stream = await llm.submit("running", ENDLESS)
         await anext(stream)
         assert not await llm.reset_prefix_cache()
         assert await llm.reset_prefix_cache(reset_running_requests=True)
@@ -205,7 +205,7 @@ async def test_metrics_count_what_happened(tiny_model):
         assert min(parts) > 0
         assert sum(parts) == pytest.approx(metric(llm, "vllm:e2e_request_latency_seconds_sum"))
 
-        first, _ = [await llm.add_request("a", ENDLESS, "id") for _ in range(2)]
+        first, _ = [await llm.submit("a", ENDLESS, "id") for _ in range(2)]
         await anext(first)
         assert [metric(llm, f"vllm:num_requests_{state}") for state in ("running", "waiting")] == [1, 1]
         assert metric(llm, "vllm:kv_cache_usage_perc") == 1 / 512

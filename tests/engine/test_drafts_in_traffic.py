@@ -71,7 +71,7 @@ async def test_no_answer_and_no_stored_chunk_differs(tiny_model, tmp_path, mock_
         embedding = await embed(llm, cases[0])
 
     async def client(case, whole, leaves_after):
-        stream = await llm.add_request(case.prompt, case.params, lora_request=case.adapter)
+        stream = await llm.submit(case.prompt, case.params, lora_request=case.adapter)
         async for result in stream:
             if len(result.outputs[0].token_ids) >= leaves_after:
                 stream.close()

@@ -27,10 +27,10 @@ async def test_closing_a_generator_aborts_it_and_no_more_steps_run(llm):
     assert (aborts(llm), metric(llm, "vllm:iteration_tokens_total_count")) == (1, steps)
 
 
-@pytest.mark.parametrize("entry", ["generate", "add_request"])
+@pytest.mark.parametrize("entry", ["generate", "submit"])
 async def test_cancelling_a_task_aborts_it_running_or_queued(tiny_model, entry):
     async def read():
-        await outputs(llm.generate("a", ENDLESS) if entry == "generate" else await llm.add_request("a", ENDLESS))
+        await outputs(llm.generate("a", ENDLESS) if entry == "generate" else await llm.submit("a", ENDLESS))
 
     async with AsyncLLM(tiny_model, max_num_seqs=1) as llm:
         tasks = [asyncio.create_task(read()) for _ in range(2)]
@@ -43,7 +43,7 @@ async def test_cancelling_a_task_aborts_it_running_or_queued(tiny_model, entry):
 
 
 async def test_abort_ends_every_stream_of_those_ids_and_no_other(llm):
-    streams = [await llm.add_request("a", replace(ENDLESS, n=2), name) for name in ("ab", "ab", "c", "a")]
+    streams = [await llm.submit("a", replace(ENDLESS, n=2), name) for name in ("ab", "ab", "c", "a")]
     await anext(streams[0])
     await llm.abort("ab")
     await llm.abort(["c", "unknown"])
@@ -69,13 +69,13 @@ async def test_long_text_is_prepared_off_the_loop_and_can_be_aborted_meanwhile(l
 @pytest.mark.parametrize("fields", [{"allowed_token_ids": [2]}, {"allowed_token_ids": [2, 7], "stop_token_ids": [7]}])
 async def test_a_request_that_bans_every_token_is_refused(llm, fields):
     with pytest.raises(ValueError, match=r"^min_tokens must be 0"):
-        await llm.add_request("a", SamplingParams(min_tokens=1, **fields))
+        await llm.submit("a", SamplingParams(min_tokens=1, **fields))
     assert (await run(llm, "a", SamplingParams(min_tokens=1, ignore_eos=True, **fields))).finished
 
 
 async def test_a_request_that_cannot_be_sampled_fails_alone(llm, monkeypatch):
     monkeypatch.setattr("asyncllm.inputs.InputChecker._check_drawable", lambda *_: None)
-    other = await llm.add_request("fine", GREEDY)
+    other = await llm.submit("fine", GREEDY)
     all_banned = SamplingParams(n=2, allowed_token_ids=[7], stop_token_ids=[7], min_tokens=4)
     with pytest.raises(EngineGenerateError, match="all are banned"):
         await run(llm, "a", all_banned)
@@ -87,7 +87,7 @@ async def test_a_request_that_cannot_be_sampled_fails_alone(llm, monkeypatch):
 async def test_an_exception_in_one_requests_text_fails_it_alone(llm, monkeypatch):
     token_bytes = llm.tokenizer.token_bytes
     monkeypatch.setattr(llm.tokenizer, "token_bytes", lambda token: None if token == 7 else token_bytes(token))
-    other = await llm.add_request("fine", SamplingParams(allowed_token_ids=[8]))
+    other = await llm.submit("fine", SamplingParams(allowed_token_ids=[8]))
     with pytest.raises(EngineGenerateError):
         await run(llm, "a", SamplingParams(allowed_token_ids=[7]))
     assert (await outputs(other))[-1].outputs[0].token_ids == [8] * 16
@@ -101,7 +101,7 @@ async def test_if_a_step_fails_every_waiter_gets_the_error_and_health_fails(tiny
         for error in await asyncio.gather(*tasks, return_exceptions=True):
             assert (type(error), type(error.__cause__)) == (EngineDeadError, ZeroDivisionError)
         assert (llm.errored, llm.is_running, llm.is_stopped) == (True, False, True)
-        for call in (llm.check_health(), llm.add_request("a")):
+        for call in (llm.check_health(), llm.submit("a")):
             with pytest.raises(EngineDeadError, match="ZeroDivisionError"):
                 await call
 
@@ -132,7 +132,7 @@ def test_an_engine_made_outside_a_loop_serves_one_loop_after_another(tiny_model,
     llm = AsyncLLM(tiny_model, kv_store=tmp_path.as_uri(), kv_chunk_size=16, enable_prefix_caching=False)
 
     async def leave_steps_in_flight():
-        await anext(await llm.add_request("b" * 40, ENDLESS, "left"))
+        await anext(await llm.submit("b" * 40, ENDLESS, "left"))
 
     async def finish():
         await llm.abort("left")

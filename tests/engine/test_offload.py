@@ -273,7 +273,7 @@ async def test_aborts_during_a_load_that_never_ends_free_every_block(engine, sto
     stall = mock_server.inject("stall", on="get", at=0.5)
     async with engine(num_gpu_blocks_override=7) as llm:
         for _ in range(50):
-            stream = await llm.add_request(PROMPT, GREEDY)
+            stream = await llm.submit(PROMPT, GREEDY)
             await mock_server.until(lambda: stall.hits == tier.PARALLEL_CALLS)
             await until(lambda: metric(llm, "vllm:num_requests_running"))
             stream.close()
@@ -297,7 +297,7 @@ async def test_an_aborted_load_keeps_its_blocks_until_its_scatter_is_over(engine
 
         monkeypatch.setattr(kv, "scatter", scatter)
         monkeypatch.setattr(pool, "release", lambda blocks: (release(blocks), pool.held or released.set()))
-        stream = await llm.add_request(PROMPT, GREEDY)
+        stream = await llm.submit(PROMPT, GREEDY)
         await until(lambda: order and released.is_set())
     assert order == ["scattered"]
 
@@ -307,7 +307,7 @@ async def test_blocks_are_not_reused_before_their_copy_is_made(engine, reference
     async with engine(num_gpu_blocks_override=7) as llm:
         with gated(llm._core._runner.kv, "gather"):
             await run(llm, PROMPT)
-            second = await llm.add_request(other, GREEDY)
+            second = await llm.submit(other, GREEDY)
             await asyncio.sleep(0)
             assert metric(llm, "vllm:num_requests_waiting") == 1
         await outputs(second)
@@ -348,7 +348,7 @@ async def test_chunks_that_found_no_room_are_stored_as_the_answer_grows(engine, 
     monkeypatch.setattr(tier, "QUEUE_BYTES", 0)
     monkeypatch.setattr(tier, "QUEUE_CHUNKS", 2)
     async with engine() as llm:
-        await llm.add_request(PROMPT, ENDLESS)
+        await llm.submit(PROMPT, ENDLESS)
         await mock_server.until(lambda: len(mock_server.chunks) >= 6)
     assert (await cold_run(engine))[0] == 96
 

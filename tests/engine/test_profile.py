@@ -52,7 +52,7 @@ async def test_the_loop_hears_of_a_step_only_once_the_next_is_ready_and_before_t
     runner, ready = llm._core._runner, threading.Semaphore(0)
     spans = runner._spans
     runner._spans = lambda works: (ready.acquire(timeout=30), spans(works))[1]
-    stream = await llm.add_request(PROMPT[:10])
+    stream = await llm.submit(PROMPT[:10])
     await until(lambda: len(llm._core._steps) == 2)
     first = llm._core._steps[0]
     ready.release()

@@ -210,7 +210,7 @@ async def test_a_chunk_that_lands_buys_time_for_its_own_load_and_later_ones(engi
 
         monkeypatch.setattr(LmStore, "contains", all_or_never)
         for prompt in prompts:
-            await llm.add_request(prompt, GREEDY)
+            await llm.submit(prompt, GREEDY)
         await asyncio.sleep(0)
         races = [load.race for load in llm._remote._loads.values()]
         before = [each.deadline for each in races]

@@ -60,7 +60,7 @@ async def test_no_failure_no_differing_bit_and_nothing_left(engine, reference, m
         for _ in range(REQUESTS):
             prompt, kind = rng.randrange(len(prompts)), int(rng.random() < 0.2)
             skips = {f"skip_{verb}_prefix_cache": rng.random() < 0.03 for verb in ("reading", "writing")}
-            stream = await llm.add_request(prompts[prompt], replace(PARAMS[kind], **skips))
+            stream = await llm.submit(prompts[prompt], replace(PARAMS[kind], **skips))
             if rng.random() < 0.1:
                 await asyncio.sleep(rng.random() / 50)
                 stream.close()

@@ -88,7 +88,7 @@ async def test_a_running_request_keeps_its_weights(engine, folders, own_folder, 
     long, own = replace(GREEDY, max_tokens=600), LoRARequest("own", 1, own_folder)
     async with engine(max_loras=2) as llm:
         undisturbed = bits(await run(llm, PROMPT, long, lora_request=own))
-        stream = await llm.add_request(PROMPT, long, lora_request=own)
+        stream = await llm.submit(PROMPT, long, lora_request=own)
         await anext(stream)
         with gated(llm._core._runner._sampler, "sample"):
             shutil.copy(f"{folders[1]}/{WEIGHTS}", own_folder)
@@ -117,12 +117,12 @@ async def test_other_weights_are_never_served_under_an_adapters_name(engine, ada
 
 async def test_those_who_wait_for_a_slot_are_neither_overtaken_nor_in_the_way(engine, adapters, expected):
     async with engine() as llm:
-        holder = await llm.add_request([5], ENDLESS, lora_request=adapters[0])
+        holder = await llm.submit([5], ENDLESS, lora_request=adapters[0])
         await anext(holder)
         with gated(llm._core._runner._sampler, "sample"):
-            waiter = await llm.add_request(PROMPT, GREEDY, lora_request=adapters[1])
-            aborted = await llm.add_request(PROMPT, GREEDY, "gone", lora_request=adapters[2])
-            late = await llm.add_request([5], ENDLESS, lora_request=adapters[0])
+            waiter = await llm.submit(PROMPT, GREEDY, lora_request=adapters[1])
+            aborted = await llm.submit(PROMPT, GREEDY, "gone", lora_request=adapters[2])
+            late = await llm.submit([5], ENDLESS, lora_request=adapters[0])
         await llm.abort("gone")
         assert (await anext(aborted)).outputs[0].finish_reason == "abort"
         assert bits(await run(llm, PROMPT)) == expected[3]

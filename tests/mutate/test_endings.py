@@ -18,7 +18,7 @@ async def test_chunks_that_arrive_after_an_abort_are_written_nowhere(engine, moc
         await run(llm, PROMPT)
     stall = mock_server.inject("stall", on="get", at=0.5)
     async with engine() as llm:
-        stream = await llm.add_request(PROMPT, GREEDY)
+        stream = await llm.submit(PROMPT, GREEDY)
         await mock_server.until(lambda: stall.hits)
         stream.close()
         stall.clear()
@@ -51,7 +51,7 @@ async def test_streams_end_then_stores_flush_then_steps_end_then_memory_goes(eng
     note_the_end_of(llm._remote, "aclose", "stores")
     note_the_end_of(runner, "stop", "steps")
     note_the_end_of(runner.ops, "close", "memory")
-    stream = await llm.add_request(PROMPT, ENDLESS)
+    stream = await llm.submit(PROMPT, ENDLESS)
     await anext(stream)
     await llm.aclose()
     assert order == ["streams", "stores", "steps", "memory"]

@@ -59,7 +59,7 @@ REFUSED = {
 async def test_a_bad_constraint_is_refused_before_the_stream_exists(llm, name):
     constraint, cause = REFUSED[name]
     with pytest.raises(VLLMValidationError, match=cause) as raised:
-        await llm.add_request("Go:", held_to(constraint))
+        await llm.submit("Go:", held_to(constraint))
     assert raised.value.parameter == "structured_outputs"
     assert len(str(raised.value)) < 500
 

@@ -113,7 +113,7 @@ async def test_histograms_count_answers_or_requests(tiny_model):
 
 async def test_the_tokens_of_one_step_have_no_gap_between_them(tiny_model):
     async with AsyncLLM(tiny_model) as llm:
-        stream = await llm.add_request(PROMPT)
+        stream = await llm.submit(PROMPT)
         (answer,) = stream._request.answers
         for now in (1.0, 1.0, 3.0, 3.0, 3.0, 4.0):
             llm._core.metrics.drew(answer, now)
@@ -139,10 +139,10 @@ async def test_gauges_follow_requests_that_are_aborted_in_each_state(engine, moc
         assert (load(llm), adapters_in_use(llm)) == ((0, 0, 0, 0), ("", ""))
         mock_server.inject("stall")
         with gated(llm._core._runner._sampler, "sample"):
-            await llm.add_request(random_prompt(5), ENDLESS, "running", lora_request=first)
-            await llm.add_request(PROMPT, ENDLESS, "loading")
-            await llm.add_request(random_prompt(5), ENDLESS, "queued")
-            await llm.add_request(random_prompt(5), ENDLESS, "deferred", lora_request=second)
+            await llm.submit(random_prompt(5), ENDLESS, "running", lora_request=first)
+            await llm.submit(PROMPT, ENDLESS, "loading")
+            await llm.submit(random_prompt(5), ENDLESS, "queued")
+            await llm.submit(random_prompt(5), ENDLESS, "deferred", lora_request=second)
             await until(lambda: load(llm) == (2, 1, 1, 1))
             assert metric(llm, "vllm:kv_cache_usage_perc") == 8 / llm._core.scheduler.blocks.num_blocks
             assert adapters_in_use(llm) == (first.lora_name, second.lora_name)
@@ -179,7 +179,7 @@ async def test_a_chunk_that_lands_beyond_the_steps_counts_only_if_they_get_there
     monkeypatch.setattr(Load, "_settle", lambda *args: landed.append(settle(*args)))
     async with engine() as llm:
         with gated(llm._core._runner._sampler, "sample"):
-            stream = await llm.add_request(PROMPT, GREEDY, "cut")
+            stream = await llm.submit(PROMPT, GREEDY, "cut")
             await until(lambda: len(landed) == 5)
             await llm.abort("cut")
             result = await anext(stream)

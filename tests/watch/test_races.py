@@ -107,11 +107,11 @@ async def test_shutdown_while_streaming_leaves_no_writer(engine, mock_server, ad
     llm = engine(enable_lora=True, max_loras=1, max_num_seqs=2)
     await llm.add_lora(adapters[1])
     stall = mock_server.inject("stall")
-    streams = [await llm.add_request(PROMPT, ENDLESS)]
-    streams.append(await llm.add_request(random_prompt(5), ENDLESS, lora_request=adapters[0]))
+    streams = [await llm.submit(PROMPT, ENDLESS)]
+    streams.append(await llm.submit(random_prompt(5), ENDLESS, lora_request=adapters[0]))
     await anext(streams[-1])
     with gated(llm._core._runner._sampler, "sample") as gate:
-        streams += [await llm.add_request(random_prompt(5), ENDLESS, lora_request=one) for one in (None, adapters[1])]
+        streams += [await llm.submit(random_prompt(5), ENDLESS, lora_request=one) for one in (None, adapters[1])]
         await until(lambda: gate.reached.is_set() and mock_server.seen("exist"))
         if not blocking:
             closing = asyncio.create_task(llm.aclose(timeout=0))

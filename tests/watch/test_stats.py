@@ -50,7 +50,7 @@ async def test_each_interval_with_work_gets_a_line_of_its_own_numbers(engine, in
 
         with gated(llm._core._runner._sampler, "sample"):
             for _ in range(3):
-                await llm.add_request(random_prompt(5))
+                await llm.submit(random_prompt(5))
             await until(lambda: metric(llm, "vllm:num_requests_running"))
             (line,) = await intervals()
         assert re.fullmatch(r"Prompt 0.0 tokens/s, generation 0.0 tokens/s, running 1, waiting 2, KV cache \S+%", line)
