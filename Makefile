@@ -2,11 +2,14 @@ PYTHON ?= python3
 BIN := .venv/bin
 TORCH ?= torch==2.13.0
 TRITON ?= triton==3.7.*  # what that torch comes with on a GPU
+SOAK_MINUTES ?= 20
+FUZZ_SECONDS ?= 60
 NATIVE := CMakeLists.txt $(shell find ops/cpu -name '*.cpp' -o -name '*.h')
 # A GPU machine may have no network: without a .venv, use the Python that is there.
 GPU_PYTHON ?= $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
 
-.PHONY: install demo lmcache test test-clients test-cuda test-gpu sanitize emulate lint bench bench-offload bench-lora
+.PHONY: install demo lmcache programs lint sanitize emulate mutate soak fuzz bench bench-offload bench-lora
+.PHONY: test test-clients test-replicas test-packaging test-cuda test-gpu
 
 install: .venv/installed
 
@@ -16,12 +19,20 @@ demo: .venv/installed
 lmcache: .venv/installed
 	tests/lmcache-serve.sh
 
-test: .venv/test-installed
+programs: .venv/test-installed
 	tests/lmcache-install.sh
 	tests/redis-install.sh
 	tests/promtool-install.sh
 	tests/chromium-install.sh
+
+test: programs
 	$(BIN)/python -m pytest $(ARGS)
+
+test-replicas: .venv/test-installed
+	$(BIN)/python -m pytest tests/replicas $(ARGS)
+
+test-packaging: .venv/test-installed
+	$(BIN)/python -m pytest tests/packaging $(ARGS)
 
 test-clients: .venv/test-installed
 	tests/clients/install.sh
@@ -42,6 +53,15 @@ sanitize: .venv/test-installed
 emulate: .venv/test-installed
 	tests/emulate/install.sh
 	$(BIN)/python -m tests.emulate.run $(ARGS)
+
+mutate: .venv/test-installed
+	$(BIN)/python -m tests.mutate.run $(ARGS)
+
+soak: programs
+	$(BIN)/python -m tests.soak.run --minutes $(SOAK_MINUTES) $(ARGS)
+
+fuzz: .venv/test-installed
+	$(BIN)/python -m tests.fuzz.run --seconds $(FUZZ_SECONDS) $(ARGS)
 
 bench: .venv/test-installed
 	tests/bench/llama-install.sh

@@ -50,7 +50,7 @@ class ChildServer:
             )
             try:
                 self.process = psutil.Process(self._child.pid)
-                self.wait_until(lambda: (ports := self.listening_ports()) and ports >= self._ports, timeout=600)
+                self.wait_until(lambda: (ports := self.listening_ports()) and ports >= self._ports, timeout=120)
             except BaseException as error:
                 self.stop()
                 log.seek(0)

@@ -91,8 +91,7 @@ def _serve_replicas(
         with deploy(name, fleet, fleet.share(nodes, args.device), args, _app_options(flags)) as handle:
             front = Front(handle, flags["api_key"] or ())
             _open(front.app, args.served_model_names[0], listener, tls, cors)
-            engine: Any = front  # the server only closes it
-            uvloop.run(run_server(front.app, engine, listener, tls, flags["shutdown_timeout"]))
+            uvloop.run(run_server(front.app, front, listener, tls, flags["shutdown_timeout"]))
 
 
 def _open(app: "FastAPI", model: str, listener: socket.socket, tls: ssl.SSLContext | None, cors: Flags) -> None:

@@ -7,12 +7,12 @@ import ssl
 import sys
 from collections.abc import Generator
 from contextlib import contextmanager
+from typing import Protocol
 
 import anyio
 import uvicorn
 from fastapi import FastAPI
 
-from asyncllm.async_llm import AsyncLLM
 from asyncllm.server.connection import Connection
 
 # How long a client that has stopped reading or sending may keep its connection, once the engine has closed.
@@ -21,8 +21,14 @@ _FAREWELL_SECONDS = 2
 _GIL_SWITCH_SECONDS = 0.0005
 
 
+class Closable(Protocol):
+    """An engine, or the replicas' endpoint."""
+
+    async def aclose(self) -> None: ...
+
+
 async def run_server(
-    app: FastAPI, llm: AsyncLLM, listener: socket.socket, tls: ssl.SSLContext | None, shutdown_timeout: int
+    app: FastAPI, llm: Closable, listener: socket.socket, tls: ssl.SSLContext | None, shutdown_timeout: int
 ) -> None:
     """On SIGTERM or SIGINT, open requests get `shutdown_timeout` seconds; then `llm` closes, which ends the rest."""
     config = uvicorn.Config(
@@ -41,7 +47,7 @@ async def run_server(
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, llm: AsyncLLM, shutdown_timeout: int) -> None:
+    def __init__(self, config: uvicorn.Config, llm: Closable, shutdown_timeout: int) -> None:
         super().__init__(config)
         self._llm = llm
         self._shutdown_timeout = shutdown_timeout

@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from asyncllm.ops.interface import UnsupportedError
 from asyncllm.ops.pool import allocate_host
 
 HUGE_PAGE = 2 << 20
@@ -20,7 +21,9 @@ CACHE_LINE = 64
 def usable_cores(root: Path = Path("/")) -> int:
     """The cores that we may run on, or fewer if a cgroup's quota would throttle that many."""
     if share := os.environ.get("ASYNCLLM_NUM_THREADS"):  # for engines that divide a machine
-        return max(int(share), 1)
+        if not share.isdecimal() or int(share) < 1:
+            raise UnsupportedError(f"ASYNCLLM_NUM_THREADS must be a positive integer, not {share!r}")
+        return int(share)
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return max(min([cores, *map(math.floor, _quotas(root))]), 1)
 

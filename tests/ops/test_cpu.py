@@ -253,3 +253,12 @@ def test_threads_follow_affinity_and_quota(tmp_path, monkeypatch, membership, fi
         (tmp_path / path).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / path).write_text(text + "\n")
     assert usable_cores(tmp_path) == cores
+
+
+def test_threads_can_be_set_by_hand(monkeypatch):
+    monkeypatch.setenv("ASYNCLLM_NUM_THREADS", "5")
+    assert usable_cores() == 5
+    for bad in ("0", "two"):
+        monkeypatch.setenv("ASYNCLLM_NUM_THREADS", bad)
+        with pytest.raises(UnsupportedError, match=f"must be a positive integer, not '{bad}'"):
+            usable_cores()
