@@ -80,7 +80,8 @@ class Chats:
             end = self._tokenizer.decode(token_ids[-_PROMPT_END:]).rstrip()
             thinking = thinking or end.endswith(thoughts.opener)
             thoughts = None if end.endswith(thoughts.closer) else thoughts
-        return Expected(self._call_format(offer), offer.tools.keys(), offer.parallel, thoughts, thinking)
+        json_or_calls = (body.response_format or {}).get("type", "text") != "text"
+        return Expected(self._call_format(offer), offer.tools.keys(), offer.parallel, thoughts, thinking, json_or_calls)
 
     def _call_format(self, offer: Offer) -> CallFormat | None:
         if offer.mode == "none":
@@ -100,12 +101,11 @@ class Chats:
     def _params(self, body: ChatRequest, offer: Offer, expected: Expected) -> SamplingParams:
         dialect = self._dialect
         asked = read_constraint(body.response_format, body.structured_outputs)
-        or_calls = (body.response_format or {}).get("type", "text") != "text"
         params = body.sampling_params(
             self._llm.generation_defaults,
             max_tokens=body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens,
             logprobs=body.top_logprobs if body.logprobs else None,
-            structured_outputs=constrain(dialect, expected, offer, asked, or_calls=or_calls),
+            structured_outputs=constrain(dialect, expected, offer, asked),
         )
         if body.tools and offer.mode == "none" and (unwanted := dialect.tools.calls):
             # The prompt still shows the tools, so that it stays cached.

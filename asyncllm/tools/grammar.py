@@ -17,9 +17,10 @@ _JSON_LEXEME = re.compile(r'"[^"]*"|.', re.DOTALL)
 
 
 def constrain(
-    dialect: Dialect, expected: Expected, offer: Offer, asked: StructuredOutputsParams | None, *, or_calls: bool
+    dialect: Dialect, expected: Expected, offer: Offer, asked: StructuredOutputsParams | None
 ) -> StructuredOutputsParams | None:
-    """What the engine must enforce. With `or_calls`, `asked` shapes only an answer that calls nothing."""
+    """What the engine must enforce. With `json_or_calls`, `asked` shapes only an answer that calls nothing."""
+    or_calls = expected.json_or_calls
     if asked and not or_calls and (offer.forced or offer.strict):
         message = "structured_outputs can't be combined with strict tools or a tool_choice that forces a call"
         raise VLLMValidationError(message, parameter="structured_outputs")

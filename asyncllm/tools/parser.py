@@ -38,6 +38,7 @@ class Expected:
     parallel: bool = True  # if not, calls after the first are dropped
     thoughts: ThoughtFormat | None = None
     thinking: bool = False  # the prompt has opened a thought
+    json_or_calls: bool = False  # a grammar allows only these two, and what a JSON reply quotes is no call
 
     @property
     def markers(self) -> list[str]:
@@ -98,6 +99,8 @@ class AnswerParser:
         if calls and calls.bare:
             yield from self._attempt(calls)
         cursor.sink = self._say
+        if calls and self._expected.json_or_calls and not self._begun and not (yield from cursor.sees(calls.opener)):
+            calls = None
         while (yield from cursor.until(calls.opener if calls else "")) and calls:
             yield from self._attempt(calls)
         if not self._begun:
@@ -168,6 +171,8 @@ class AnswerParser:
                 break
         if begun:
             yield from self._close("}")
+        elif arguments is None and self._expected.json_or_calls:
+            raise _Malformed
         else:
             yield from self._expect("}")
             self._begin(name)

@@ -1,5 +1,7 @@
 """What the grammars allow and forbid, tried on llguidance with no model."""
 
+from dataclasses import replace
+
 import pytest
 from llguidance import LLMatcher
 
@@ -22,7 +24,7 @@ def checker(family, folder):
         """`text` may be in pieces, each tokenized alone."""
         offer = read_offer(tools, choice, parallel)
         expected = Expected(dialect.tools.calls if tools else None, offer.tools, parallel, dialect.thoughts, thinking)
-        lark = constrain(dialect, expected, offer, asked, or_calls=True).grammar
+        lark = constrain(dialect, replace(expected, json_or_calls=True), offer, asked).grammar
         matcher = LLMatcher(vocabulary, lark + OPTIONS, log_level=0)
         assert not matcher.is_error(), matcher.get_error()
         for piece in [text] if isinstance(text, str) else text:

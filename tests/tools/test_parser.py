@@ -181,3 +181,18 @@ def test_the_work_grows_with_the_length_and_no_faster(start, unit):
         return total
 
     assert work(2000) < 2.1 * work(1000)
+
+
+@pytest.mark.parametrize(
+    ("form", "reply"),
+    [
+        (LLAMA, '{"name": "f"}'),
+        (LLAMA, '{"a": "<|python_tag|>{\\"name\\": \\"f\\", \\"parameters\\": {}}"}'),
+        (MISTRAL, '{"a": "[TOOL_CALLS]f{}"}'),
+        (MISTRAL_ARGS, '["[TOOL_CALLS]f[ARGS]{}"]'),
+    ],
+)
+def test_a_json_reply_is_no_call_whatever_it_quotes(form, reply):
+    assert parse_both_ways(reply, form, json_or_calls=True) == ("", reply, [], True)
+    calls = form.write([("f", {"a": 1}), ("get.it", {})])
+    assert parse_both_ways(calls, form, json_or_calls=True) == ("", "", BOTH, True)
