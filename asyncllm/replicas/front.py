@@ -24,6 +24,7 @@ from asyncllm.server.admission import RETRY_SECONDS
 from asyncllm.server.body import MAX_BODY_BYTES
 from asyncllm.server.errors import error_body, error_response
 from asyncllm.server.keys import KeyCheck
+from asyncllm.server.routes import METRICS_TYPE, cancel_on_disconnect
 from asyncllm.server.trace import Tracing, current_trace
 
 ROUTED_BYTES = 2**15
@@ -101,14 +102,14 @@ class Front:
             return error_response(_unavailable(f"The replicas did not all report within {POLL_SECONDS} seconds"))
         merged = _Merged([result for result in results if not isinstance(result, BaseException)])
         text = await asyncio.to_thread(prometheus_client.generate_latest, merged)
-        return Response(text, media_type="text/plain; version=0.0.4; charset=utf-8")
+        return Response(text, media_type=METRICS_TYPE)
 
     async def _forward(self, scope: Scope, receive: Receive, send: Send) -> None:
         with suppress(ClientDisconnect):
             body = await _read(Request(scope, receive))
             call = Call({key: scope[key] for key in _SCOPE_KEYS}, body, routing_text(body))
             async with anyio.create_task_group() as group:
-                group.start_soon(_cancel_on_disconnect, receive, group.cancel_scope)
+                group.start_soon(cancel_on_disconnect, receive, group.cancel_scope)
                 await self._relay(call, receive, send)
                 group.cancel_scope.cancel()
 
@@ -177,12 +178,6 @@ async def _read(request: Request) -> bytes:
             if len(body) > MAX_BODY_BYTES:
                 break
     return bytes(body)
-
-
-async def _cancel_on_disconnect(receive: Receive, scope: anyio.CancelScope) -> None:
-    while (await receive())["type"] != "http.disconnect":
-        pass
-    scope.cancel()
 
 
 def _is_last(message: Message) -> bool:

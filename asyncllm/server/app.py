@@ -26,7 +26,7 @@ from asyncllm.server.keys import KeyCheck
 from asyncllm.server.openapi import add_docs
 from asyncllm.server.page import add_page
 from asyncllm.server.reply import reply
-from asyncllm.server.routes import Routes
+from asyncllm.server.routes import METRICS_TYPE, Routes
 from asyncllm.server.tokens import detokenize, tokenize
 from asyncllm.server.trace import Tracing
 
@@ -136,7 +136,7 @@ def _add_status_routes(routes: Routes, llm: AsyncLLM, admission: Admission, rele
     async def metrics() -> Response:
         """The engine's Prometheus metrics."""
         text = prometheus_client.generate_latest(llm.registry)
-        return Response(text, media_type="text/plain; version=0.0.4; charset=utf-8")
+        return Response(text, media_type=METRICS_TYPE)
 
     @routes.get("/version", shapes.Version)
     async def version() -> Json:

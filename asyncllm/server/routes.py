@@ -16,6 +16,7 @@ from asyncllm.server.trace import current_trace
 from asyncllm.server.turns import encode_in_turns
 
 CLIENT_LEFT = 499  # nginx's status for it
+METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 # JSON, plain text, a response, or None from a route that has sent its own.
 Result = dict[str, Any] | str | Response | None
@@ -78,7 +79,7 @@ class _WhileConnected(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async with anyio.create_task_group() as group:
-            group.start_soon(_cancel_on_disconnect, receive, group.cancel_scope)
+            group.start_soon(cancel_on_disconnect, receive, group.cancel_scope)
             try:
                 whole = await _written(await self._work(send))
             except Exception as error:
@@ -96,7 +97,7 @@ async def _written(result: Result) -> Response | None:
     return PlainTextResponse(result) if isinstance(result, str) else result
 
 
-async def _cancel_on_disconnect(receive: Receive, scope: anyio.CancelScope) -> None:
+async def cancel_on_disconnect(receive: Receive, scope: anyio.CancelScope) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass
     scope.cancel()

@@ -1,15 +1,13 @@
 """Which formats a model speaks, found from its chat template and its vocabulary."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from functools import cached_property
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from asyncllm.errors import VLLMValidationError
 from asyncllm.text.tokenizer import Tokenizer
 from asyncllm.tools import formats
 from asyncllm.tools.formats import CallFormat, ThoughtFormat
-
-_Format = TypeVar("_Format")
 
 # A made-up chat: what a template does with it shows more than its source does.
 _PARAMETERS = {"type": "object", "properties": {"a": {"type": "string", "description": "A"}}, "required": ["a"]}
@@ -33,8 +31,8 @@ class Dialect:
 
     def __init__(self, tokenizer: Tokenizer, tool_call_parser: str | None, reasoning_parser: str | None) -> None:
         self._tokenizer = tokenizer
-        self._named_calls = _named("--tool-call-parser", tool_call_parser, formats.CALL_FORMATS)
-        self.thoughts = _named("--reasoning-parser", reasoning_parser, formats.THOUGHT_FORMATS) or self._find_thoughts()
+        self._named_calls = formats.CALL_FORMATS[tool_call_parser] if tool_call_parser else None
+        self.thoughts = formats.THOUGHT_FORMATS[reasoning_parser] if reasoning_parser else self._find_thoughts()
 
     @cached_property
     def tools(self) -> ToolSupport:
@@ -81,9 +79,3 @@ class Dialect:
             return str(self._tokenizer.apply_chat_template(messages, tools=[_TOOL], tokenize=False))
         except VLLMValidationError:
             return None
-
-
-def _named(flag: str, name: str | None, known: Mapping[str, _Format]) -> _Format | None:
-    if name is not None and name not in known:
-        raise ValueError(f"{flag} must be one of {', '.join(known)}, got {name!r}")
-    return None if name is None else known[name]

@@ -37,27 +37,35 @@ def tokens(count):
     return Workload(1, count, 1).prompts()[0]
 
 
-def after_restart(stores, prompt):
+def after_restart(stores, prompt, quantization=None):
     command = [sys.executable, "-m", "tests.bench.restart"]
-    return json.loads(subprocess.check_output(command, input=json.dumps([stores, prompt]).encode()))
+    return json.loads(subprocess.check_output(command, input=json.dumps([stores, prompt, quantization]).encode()))
 
 
-async def restarts(_):
+async def restarts(_, lengths=(2048, 2048 + 128, 4096), quantization=None):
     with ExitStack() as stack:
         urls = {"disk": Path(stack.enter_context(tempfile.TemporaryDirectory())).as_uri()}
         for name, server in {"lm": real_lmcache_server, "lmcache": real_zeromq_server, "redis": RedisServer}.items():
             urls[name] = stack.enter_context(server()).url
-        for length in (2048, 2048 + 128, 4096):
+        for length in lengths:
             document = tokens(length)
-            async with engine(list(urls.values())) as llm:
+            async with engine(list(urls.values()), quantization=quantization) as llm:
                 await llm.prefetch({"prompt_token_ids": document})
             turns = [
-                [after_restart(url, document + tokens(QUESTION_TOKENS))[0] for url in (None, *urls.values())]
+                [
+                    after_restart(url, document + tokens(QUESTION_TOKENS), quantization)[0]
+                    for url in (None, *urls.values())
+                ]
                 for _ in range(REPEATS)
             ]
             cold, *warm = map(median, zip(*turns, strict=True))
             hits = [f"{name} {1e3 * one:.0f} ms ({cold / one:.1f}x)" for name, one in zip(urls, warm, strict=True)]
             print(f"First token after a restart, {length} tokens: cold {cold:.2f} s, {', '.join(hits)}", flush=True)
+
+
+async def restarts_int8(server):
+    print("With int8:")
+    await restarts(server, (4096,), "int8")
 
 
 async def read_rate(server):
@@ -210,7 +218,9 @@ async def gaps(server):
     )
 
 
-BENCHMARKS = {function.__name__: function for function in (restarts, read_rate, storing, bad_stores, gaps)}
+BENCHMARKS = {
+    function.__name__: function for function in (restarts, restarts_int8, read_rate, storing, bad_stores, gaps)
+}
 
 
 def main():

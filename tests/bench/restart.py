@@ -21,8 +21,8 @@ async def first_token(llm, prompt):
     return time.perf_counter() - start, output.num_cached_tokens
 
 
-async def main(stores, prompt):
-    async with engine(stores) as llm:
+async def main(stores, prompt, quantization):
+    async with engine(stores, quantization=quantization) as llm:
         print(json.dumps(await first_token(llm, prompt)))
 
 

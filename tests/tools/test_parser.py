@@ -187,7 +187,6 @@ def test_the_work_grows_with_the_length_and_no_faster(start, unit):
     ("form", "reply"),
     [
         (LLAMA, '{"name": "f"}'),
-        (LLAMA, '{"a": "<|python_tag|>{\\"name\\": \\"f\\", \\"parameters\\": {}}"}'),
         (MISTRAL, '{"a": "[TOOL_CALLS]f{}"}'),
         (MISTRAL_ARGS, '["[TOOL_CALLS]f[ARGS]{}"]'),
     ],

@@ -6,7 +6,7 @@ import jsonschema
 import openai
 import pytest
 
-from asyncllm.server.chat import Chats
+from asyncllm.server import create_app
 from asyncllm.structured import trial
 from asyncllm.tools.offer import MAX_TOOLS
 from tests.checkpoints import SPECIAL_TOKENS
@@ -272,7 +272,7 @@ async def test_a_format_that_is_not_known_needs_a_name(tmp_path):
             await chat(served, tools=TOOLS)
         for flag, known in (("tool_call_parser", "hermes, llama3_json"), ("reasoning_parser", "deepseek_r1")):
             with pytest.raises(ValueError, match=known):
-                Chats(served.llm, **{flag: "other"})
+                create_app(served.llm, **{flag: "other"})
     async with serving(tmp_path, {"tool_call_parser": "hermes"}) as served:
         assert len(calls_of(await chat(served, tools=TOOLS, **family.saying(HERMES_TEXT)))) == 2
 
