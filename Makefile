@@ -2,8 +2,6 @@ PYTHON ?= python3
 BIN := .venv/bin
 TORCH ?= torch==2.13.0
 TRITON ?= triton==3.7.*  # what that torch comes with on a GPU
-SOAK_MINUTES ?= 20
-FUZZ_SECONDS ?= 60
 NATIVE := CMakeLists.txt $(shell find ops/cpu -name '*.cpp' -o -name '*.h')
 # A GPU machine may have no network: without a .venv, use the Python that is there.
 GPU_PYTHON ?= $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
@@ -58,10 +56,10 @@ mutate: .venv/test-installed
 	$(BIN)/python -m tests.mutate.run $(ARGS)
 
 soak: programs
-	$(BIN)/python -m tests.soak.run --minutes $(SOAK_MINUTES) $(ARGS)
+	$(BIN)/python -m tests.soak.run $(ARGS)
 
 fuzz: .venv/test-installed
-	$(BIN)/python -m tests.fuzz.run --seconds $(FUZZ_SECONDS) $(ARGS)
+	$(BIN)/python -m tests.fuzz.run $(ARGS)
 
 bench: .venv/test-installed
 	tests/bench/llama-install.sh
