@@ -16,6 +16,7 @@ SETTINGS = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_AUTO_CONNECT": "0",  # or a thread of Ray's that outlives the shutdown starts a new, default cluster
     "RAY_DEDUP_LOGS": "0",  # or lines that differ only in their numbers are held back
+    "RAY_worker_niceness": "0",  # at Ray's 15, any busy program on the machine starves the replicas
 }
 # Despite its name, on any system this binds Ray to loopback, and stops it from finding its address by a route out.
 LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}

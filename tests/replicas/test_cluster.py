@@ -81,3 +81,7 @@ def test_a_replica_that_cannot_start_ends_the_command_with_its_reason(cluster, m
     result = subprocess.run(line, env=os.environ | cluster.environment, capture_output=True, text=True, timeout=240)
     assert result.returncode == 1
     assert result.stderr.splitlines()[-1].startswith("error: A replica failed to start: kv_cache_memory_bytes is 1,")
+
+
+def test_replicas_run_at_the_commands_own_priority(decode):
+    assert {decode.process_of(replica).nice() for replica in decode.running()} == {os.nice(0)}
