@@ -4,7 +4,6 @@ import asyncio
 import json
 import select
 import socket
-import sys
 import threading
 
 import pytest
@@ -13,6 +12,7 @@ from asyncllm import StructuredOutputsParams, VLLMValidationError
 from asyncllm.server.structured import read_constraint
 from asyncllm.structured import grammar, guides, trial
 from tests.engine.helpers import gated, run, until
+from tests.gil import releases_the_gil
 from tests.structured.conftest import answers, held_to
 
 
@@ -165,14 +165,4 @@ async def test_slow_compiles_hold_up_nobody_and_can_be_aborted(llm, monkeypatch)
 async def test_llguidance_compiles_without_the_gil(llm):
     vocabulary = grammar.read_vocabulary(llm.tokenizer, 259)
     lark = "start: %json " + json.dumps({"properties": {f"p{i}": {"maxLength": i} for i in range(1000)}})
-    done = threading.Event()
-    thread = threading.Thread(target=lambda: (grammar.LLMatcher(vocabulary, lark), done.set()))
-    interval = sys.getswitchinterval()
-    sys.setswitchinterval(100)  # this thread now runs again only if the other gives the GIL up
-    try:
-        thread.start()
-        ran_meanwhile = not done.is_set()
-        thread.join()
-    finally:
-        sys.setswitchinterval(interval)
-    assert ran_meanwhile
+    assert releases_the_gil(lambda: grammar.LLMatcher(vocabulary, lark))

@@ -1,5 +1,3 @@
-import sys
-import threading
 import tomllib
 
 import pytest
@@ -8,6 +6,7 @@ from transformers import AutoTokenizer
 
 from asyncllm.errors import StartupError
 from asyncllm.text.tokenizer import Tokenizer
+from tests.gil import releases_the_gil
 from tests.text.conftest import write_sentencepiece_tokenizer
 
 
@@ -41,18 +40,8 @@ def test_only_the_caller_truncates_and_nothing_pads(sentencepiece):
 
 
 def test_other_threads_run_during_a_long_encode(byte_level):
-    done = threading.Event()
     text = "Some words to tokenize. " * 20_000
-    thread = threading.Thread(target=lambda: (byte_level.encode(text), done.set()))
-    interval = sys.getswitchinterval()
-    sys.setswitchinterval(100)  # this thread now runs again only if the other gives the GIL up
-    try:
-        thread.start()
-        ran_meanwhile = not done.is_set()
-        thread.join()
-    finally:
-        sys.setswitchinterval(interval)
-    assert ran_meanwhile
+    assert releases_the_gil(lambda: byte_level.encode(text))
 
 
 def test_a_missing_or_broken_tokenizer_is_a_clear_error(tmp_path):
