@@ -172,6 +172,7 @@ HARDWARE T __shfl_xor_sync(unsigned, T value, int distance) {
 }
 
 using std::min;
+inline unsigned atomicAdd(unsigned* sum, unsigned amount) { return __atomic_fetch_add(sum, amount, __ATOMIC_RELAXED); }
 inline float __uint_as_float(unsigned bits) { return std::bit_cast<float>(bits); }
 inline unsigned __float_as_uint(float value) { return std::bit_cast<unsigned>(value); }
 inline float rsqrtf(float value) { return 1 / std::sqrt(value); }

@@ -43,56 +43,93 @@ __device__ int best_token(const float* row, int vocab) {
   return ordered > 0x007FFFFFu && ordered < 0xFF800000u ? static_cast<int>(~static_cast<unsigned>(best)) : kNoToken;
 }
 
-// Weights are whole numbers, kept as floats in the logits' place.
-__device__ u64 mass_from(const float* weights, int vocab, float floor) {
-  u64 mass = 0;
-  for_each(weights, vocab, [&](int, float weight) { mass += weight >= floor ? static_cast<unsigned>(weight) : 0; });
-  return block_reduce(mass, Sum());
-}
+constexpr int kBinBits = 10, kBins = 1 << kBinBits;
 
-// The highest floor, from `floor` up, that still leaves `needed` tokens, or that much mass. Non-negative floats
-// order as their bits do, so this bisects those, moving each bound on to the nearest weight that exists.
-template <bool kByMass>
-__device__ float raise_floor(const float* weights, int vocab, float floor, u64 needed) {
-  unsigned low = __float_as_uint(floor), high = __float_as_uint(kWeightOne);
-  while (low < high) {
-    const unsigned middle = high - (high - low) / 2;
-    u64 kept = 0;
-    unsigned least_kept = ~0u, most_dropped = 0;
-    for_each(weights, vocab, [&](int, float weight) {
-      const unsigned bits = __float_as_uint(weight);
-      if (bits >= middle) {
-        kept += kByMass ? static_cast<unsigned>(weight) : 1;
-        least_kept = min(least_kept, bits);
-      } else {
-        most_dropped = Max()(most_dropped, bits);
-      }
-    });
-    if (block_reduce(kept, Sum()) >= needed) {
-      low = ~block_reduce(~least_kept, Max());
-    } else {
-      high = block_reduce(most_dropped, Max());
-    }
+// 64-bit sums in shared memory, whose fast atomic additions have 32 bits.
+struct Histogram {
+  unsigned low[kBins], high[kBins];
+  u64 groups[kBins / kWarp];  // each the sum of 32 neighbouring bins
+
+  __device__ u64 at(int bin) const { return static_cast<u64>(high[bin]) << 32 | low[bin]; }
+
+  __device__ void add(int bin, unsigned amount) {
+    if (atomicAdd(&low[bin], amount) + amount < amount) atomicAdd(&high[bin], 1u);
   }
-  return __uint_as_float(low);
+
+  // `count` is called by every thread, and adds that thread's amounts.
+  template <class Count>
+  __device__ void fill(Count count) {
+    __syncthreads();  // the last round's bins may still be being read
+    for (int bin = threadIdx.x; bin < kBins; bin += blockDim.x) low[bin] = high[bin] = 0;
+    __syncthreads();
+    count();
+    __syncthreads();
+    for (int bin = threadIdx.x; bin < kBins; bin += blockDim.x) {
+      const u64 sum = warp_reduce(at(bin), Sum());
+      if (bin % kWarp == 0) groups[bin / kWarp] = sum;
+    }
+    __syncthreads();
+  }
+
+  __device__ u64 total() const { return warp_reduce(groups[threadIdx.x % kWarp], Sum()); }
+
+  // Counting down from the last bin, the one that brings the sum to `needed`. Those above it are taken off `needed`.
+  __device__ int bin_that_reaches(u64& needed) const {
+    int group = kBins / kWarp - 1;
+    for (; groups[group] < needed; --group) needed -= groups[group];
+    int bin = group * kWarp + kWarp - 1;
+    for (; at(bin) < needed; --bin) needed -= at(bin);
+    return bin;
+  }
+};
+
+// A floor, from `floor` up, that leaves the fewest tokens whose number, or whose mass, is at least `need(total)`.
+// Weights are whole numbers kept as floats, and those order as their bits do. So this is a radix select: each round
+// sorts one range of bits into bins, and the next round looks into the bin where the sum gets there.
+template <bool kByMass, class Need>
+__device__ float raise_floor(Histogram& histogram, const float* weights, int vocab, float floor, Need need) {
+  unsigned first = __float_as_uint(1.0f);
+  u64 needed = 0;
+  for (int shift = 18;; shift -= 9) {  // the weights from 1 to 2^31 span 28 bits
+    const unsigned span = needed ? 1u << (shift + 9) : 1u << 28;
+    histogram.fill([&] {
+      for_each(weights, vocab, [&](int, float weight) {
+        const unsigned offset = __float_as_uint(weight) - first;
+        if (weight >= floor && offset < span) histogram.add(offset >> shift, kByMass ? static_cast<unsigned>(weight) : 1);
+      });
+    });
+    if (!needed) {
+      const u64 total = histogram.total();
+      needed = need(total);
+      if (needed >= total) return floor;
+    }
+    const int bin = histogram.bin_that_reaches(needed);
+    first += bin << shift;
+    const u64 least_member = kByMass ? static_cast<unsigned>(__uint_as_float(first)) : 1;
+    const bool needs_whole_bin = histogram.at(bin) - least_member < needed;
+    if (needs_whole_bin || shift == 0) return Max()(floor, __uint_as_float(first));
+  }
 }
 
-// The token at which the running sum of weights passes `target`. Each round narrows it to one warp's part.
-__device__ int token_at(const float* weights, int vocab, float floor, u64 target) {
+// The token at which the running sum of weights passes the fraction `random` / 2^64 of their total. Each round narrows
+// it to one warp's part.
+__device__ int token_at(const float* weights, int vocab, float floor, u64 random) {
   __shared__ u64 masses[kWarp];
-  const int warp = threadIdx.x / kWarp, warps = blockDim.x / kWarp;
+  const int lane = threadIdx.x % kWarp, warp = threadIdx.x / kWarp, warps = blockDim.x / kWarp;
   int first = 0, end = vocab;
+  u64 target = 0;
   while (end - first > 1) {
     const int part = (end - first + warps - 1) / warps;
     const int own_end = min(first + (warp + 1) * part, end);
     u64 mass = 0;
 #pragma unroll 8
-    for (int i = first + warp * part + threadIdx.x % kWarp; i < own_end; i += kWarp)
+    for (int i = first + warp * part + lane; i < own_end; i += kWarp)
       mass += weights[i] >= floor ? static_cast<unsigned>(weights[i]) : 0;
     mass = warp_reduce(mass, Sum());
     __syncthreads();
-    if (threadIdx.x % kWarp == 0) masses[warp] = mass;
+    if (lane == 0) masses[warp] = mass;
     __syncthreads();
+    if (end - first == vocab) target = __umul64hi(random, warp_reduce(lane < warps ? masses[lane] : 0, Sum()));
     for (int w = 0; target >= masses[w]; ++w) {
       target -= masses[w];
       first += part;
@@ -121,15 +158,16 @@ extern "C" __global__ void __launch_bounds__(1024) draw(float* logits, const Dra
       row[i] = floorf(expf((logit - best) / setting.temperature) * kWeightOne);
     });
     float floor = Max()(floorf(setting.min_p * kWeightOne), 1.0f);
-    if (setting.top_k > 0 && setting.top_k < vocab) floor = raise_floor<false>(row, vocab, floor, setting.top_k);
-    u64 total = mass_from(row, vocab, floor);
-    if (setting.top_p < 1) {
-      const u64 needed = ceil(static_cast<double>(setting.top_p) * total);
-      floor = raise_floor<true>(row, vocab, floor, Max()(needed, 1ull));
-      total = mass_from(row, vocab, floor);
-    }
+    __shared__ Histogram histogram;
+    if (setting.top_k > 0 && setting.top_k < vocab)
+      floor = raise_floor<false>(histogram, row, vocab, floor, [&](u64) { return setting.top_k; });
+    if (setting.top_p < 1)
+      floor = raise_floor<true>(histogram, row, vocab, floor, [&](u64 total) {
+        return Max()(static_cast<u64>(ceil(static_cast<double>(setting.top_p) * total)), 1ull);
+      });
+    __syncthreads();  // from here on, a thread reads weights that others wrote
     const u64 random = mix(mix(setting.seed) + (setting.position + 1ull) * 0x9E3779B97F4A7C15ull);
-    token = token_at(row, vocab, floor, __umul64hi(random, total));
+    token = token_at(row, vocab, floor, random);
   }
   if (threadIdx.x == 0) out[blockIdx.x] = token;
 }
