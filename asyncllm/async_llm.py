@@ -167,7 +167,7 @@ class AsyncLLM(AdapterCalls):
         tiers = ["local", *(tier.name for tier in (remote.tiers if remote else ()))]
         cleared = ["local"] if await self._core.reset_prefix_cache(reset_running_requests) else []
         if cleared and reset_connector and remote and not self.errored:
-            cleared += remote.clear_own_tiers()
+            cleared += self._core.change(remote.clear_own_tiers)
         kept = tuple(name for name in tiers if name not in cleared)
         return CacheReset(not kept if reset_connector else bool(cleared), tuple(cleared), kept)
 

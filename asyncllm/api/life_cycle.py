@@ -12,6 +12,7 @@ from prometheus_client import CollectorRegistry
 
 from asyncllm.args import AsyncEngineArgs
 from asyncllm.engine.core import EngineCore
+from asyncllm.engine.interrupts import running_loop
 from asyncllm.engine.pace import Pace
 from asyncllm.engine.race import grace_seconds
 from asyncllm.engine.remote import RemoteKV
@@ -124,11 +125,13 @@ class LifeCycle:
 
     def shutdown(self, timeout: float | None = None) -> None:
         """`aclose` as a blocking call. It works on the loop, on another thread, and after the loop has closed."""
+        if self._core.is_forked:
+            raise self.dead_error
         loop = self._core.loop
         if not self._closed and loop is not None and not loop.is_closed():
-            if not loop.is_running() and _running_loop() is None:
+            if not loop.is_running() and running_loop() is None:
                 loop.run_until_complete(self.aclose(timeout))
-            elif loop.is_running() and loop is not _running_loop():
+            elif loop.is_running() and loop is not running_loop():
                 closing = asyncio.run_coroutine_threadsafe(self.aclose(timeout), loop)
                 while not closing.done() and loop.is_running():  # a loop that ends meanwhile leaves the rest to us
                     concurrent.futures.wait([closing], timeout=0.1)
@@ -163,10 +166,3 @@ def _checked_defaults(config: ModelConfig) -> dict[str, Any]:
     except VLLMValidationError as error:
         raise StartupError(f"generation_config.json: {error}. Pass --generation-config vllm to ignore it") from error
     return dict(config.generation_defaults)
-
-
-def _running_loop() -> asyncio.AbstractEventLoop | None:
-    try:
-        return asyncio.get_running_loop()
-    except RuntimeError:
-        return None

@@ -6,13 +6,17 @@ It is a callback and not a task, so an idle engine leaves nothing on the event l
 import asyncio
 import contextlib
 import logging
+import os
 import time
+import weakref
 from collections import deque
 from collections.abc import Callable, Collection
 from concurrent.futures import Future
 from functools import partial
+from typing import Any, TypeVar
 
 from asyncllm.args import AsyncEngineArgs
+from asyncllm.engine.interrupts import InterruptGuard
 from asyncllm.engine.pace import Pace
 from asyncllm.engine.request import Request
 from asyncllm.engine.roster import Roster
@@ -27,6 +31,12 @@ from asyncllm.lora.request import Adapter
 from asyncllm.lora.targets import AdapterWeights
 
 logger = logging.getLogger(__name__)
+
+# An interrupt can make the event loop lose a callback. While there is work, a timer this far off makes up for it.
+BACKSTOP_SECONDS = 0.25
+
+_Result = TypeVar("_Result")
+_cores: "weakref.WeakSet[EngineCore]" = weakref.WeakSet()
 
 
 class EngineCore:
@@ -59,14 +69,20 @@ class EngineCore:
         self._posted: deque[Callable[[], None]] = deque()
         self._resets: list[asyncio.Future[bool]] = []
         self._turn_is_due = False
+        self._backstop_at = 0.0
+        self._guard = InterruptGuard(self._fail)
+        self.is_forked = False
+        _cores.add(self)
 
     def attach(self) -> None:
         """Make the running loop the engine's own, if the last one has closed."""
+        if self.is_forked:
+            raise self.dead_error()
         loop = asyncio.get_running_loop()
         if loop is not self.loop:
             if self.loop is not None and not self.loop.is_closed():
                 raise RuntimeError("this engine belongs to another event loop, which is still open")
-            self.loop, self._turn_is_due = loop, False
+            self.loop, self._turn_is_due, self._backstop_at = loop, False, 0.0
             self.wake()
 
     def post(self, callback: Callable[[], None]) -> None:
@@ -75,9 +91,13 @@ class EngineCore:
             self._posted.append(callback)
             self._wake_from_thread()
 
-    def add(self, request: Request, priority: int) -> None:
-        self._roster.add(request, priority)
+    def change(self, change: Callable[..., _Result], *arguments: Any) -> _Result:
+        """Every change to the engine's state goes through here. If one does not run to its end, the engine stops."""
         self.wake()
+        return self._guard.run(change, *arguments)
+
+    def add(self, request: Request, priority: int) -> None:
+        self.change(self._roster.add, request, priority)
 
     def abort_id(self, request_id: str) -> None:
         for request in self._roster.with_id(request_id):
@@ -85,12 +105,11 @@ class EngineCore:
 
     def abort(self, request: Request) -> None:
         if request.unfinished and self.error is None:
-            self._roster.end(request, "abort")
-            self.wake()
+            self.change(self._roster.end, request, "abort")
 
     async def reset_prefix_cache(self, preempt: bool) -> bool:
         if not preempt:
-            return self.scheduler.reset_prefix_cache()
+            return self.change(self.scheduler.reset_prefix_cache)
         done: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
         self._resets.append(done)
         self.wake()
@@ -98,18 +117,15 @@ class EngineCore:
 
     def stop(self, error: EngineDeadError) -> None:
         """Plan no more, and give every waiter the error. The first error stays."""
-        if self.error is not None:
-            return
-        self.error = error
-        self._roster.abandon(self.dead_error)
-        self._answer_resets(False)
+        self._guard.run(self._stop, error)
 
     def close(self) -> None:
         """After `stop`: wait for the steps in flight, and let go of the model and its KV. Any thread may do this."""
         if self.library:
             self.library.close()
-        self._runner.close()
-        del self._runner
+        if runner := vars(self).get("_runner"):  # an interrupted close may be repeated
+            runner.close()
+            del self._runner
         self.scheduler.remote = None
         self._posted.clear()
 
@@ -122,8 +138,18 @@ class EngineCore:
     def wake(self) -> None:
         """Plan again soon. It is deferred, so that requests that arrive together share a step."""
         if not self._turn_is_due and self.loop is not None and not self.loop.is_closed():
+            self._set_backstop(self.loop)
             self._turn_is_due = True
             self.loop.call_soon(self._turn)
+
+    def _set_backstop(self, loop: asyncio.AbstractEventLoop) -> None:
+        if (now := time.monotonic()) >= self._backstop_at:
+            loop.call_later(BACKSTOP_SECONDS, self._backstop)
+            self._backstop_at = now + BACKSTOP_SECONDS
+
+    def _backstop(self) -> None:
+        self._backstop_at = 0.0
+        self._turn()
 
     def _wake_from_thread(self, _: object = None) -> None:
         if self.loop is not None:
@@ -132,27 +158,44 @@ class EngineCore:
 
     def _turn(self) -> None:
         self._turn_is_due = False
-        if self.error is not None:
-            return
-        try:
-            began = time.monotonic()
-            while self._posted:
-                self._posted.popleft()()
-            while self._steps and self._steps[0].done():
-                self._land(self._steps.popleft())
-            landed = time.monotonic()
-            if self._resets and self.scheduler.reset_prefix_cache(preempt=True):
-                self._answer_resets(True)
-            self.slots.grant()
-            while not self._resets and (step := self.scheduler.plan()):
-                self._submit(step)
-            if self._profile:
-                self._profile.turned(began, landed, has_work=bool(self._steps))
-        except Exception as cause:
-            logger.exception("The engine has failed")
-            error = EngineDeadError(f"the engine has failed: {cause!r}")
-            error.__cause__ = cause
-            self.stop(error)
+        if self.error is None:
+            with contextlib.suppress(Exception):  # `_fail` has given it to every waiter
+                self._guard.run(self._land_and_plan)
+
+    def _land_and_plan(self) -> None:
+        began = time.monotonic()
+        while self._posted:
+            self._posted.popleft()()
+        while self._steps and self._steps[0].done():
+            self._land(self._steps.popleft())
+        landed = time.monotonic()
+        if self._resets and self.scheduler.reset_prefix_cache(preempt=True):
+            self._answer_resets(True)
+        self.slots.grant()
+        while not self._resets and (step := self.scheduler.plan()):
+            self._submit(step)
+        if self._profile:
+            self._profile.turned(began, landed, has_work=bool(self._steps))
+        if self.loop and (self._steps or self._roster.has_requests):
+            self._set_backstop(self.loop)
+
+    def _fail(self, cause: BaseException) -> None:
+        if self.error is None:
+            logger.error("The engine has failed", exc_info=cause)
+        error = EngineDeadError(f"the engine has failed: {cause!r}")
+        error.__cause__ = cause
+        self._stop(error)
+
+    def _stop(self, error: EngineDeadError) -> None:
+        self.error = self.error or error
+        self._roster.abandon(self.dead_error)
+        self._answer_resets(False)
+
+    def _disown(self) -> None:
+        """A forked child has a copy of the state, but none of the threads, and no right to the parent's sockets."""
+        self.is_forked, self.error = True, None
+        cause = f"this engine belongs to process {os.getppid()}, and can't be used in a fork of it"
+        self._stop(EngineDeadError(f"{cause}: start the engine after forking, or use multiprocessing's spawn"))
 
     def _load_slot(self, slot: int, adapter: Adapter) -> None:
         assert self.library is not None
@@ -186,3 +229,11 @@ class EngineCore:
             waiter = self._resets.pop()
             if not waiter.done() and not waiter.get_loop().is_closed():
                 waiter.set_result(result)
+
+
+def _disown_all() -> None:
+    for core in list(_cores):
+        core._disown()
+
+
+os.register_at_fork(after_in_child=_disown_all)

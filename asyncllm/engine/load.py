@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from asyncllm.connectors.chunk import ChunkKeys
 from asyncllm.connectors.offloader import Offloader
@@ -31,6 +31,7 @@ class LoadHost(NamedTuple):
     pool: BlockPool
     post: Callable[[Callable[[], None]], None]  # from any thread: run this on the loop, then plan
     wake: Callable[[], None]  # plan again
+    change: Callable[..., Any]  # `EngineCore.change`
     landed: Callable[[Race, int], None]  # told how many tokens a chunk has supplied
 
 
@@ -80,12 +81,15 @@ class Load:
                 break
             await asyncio.wait(nearer, timeout=seconds)
         indexes = iter(sorted(offers, reverse=True))
-        async with asyncio.TaskGroup() as group:
-            for _ in range(min(PARALLEL_CALLS, len(offers))):
-                group.create_task(self._fetch_each(tier, indexes))
+        # Not a task group, which would raise a Ctrl-C that lands in one of its tasks a second time.
+        count = min(PARALLEL_CALLS, len(offers))
+        fetches = [self._fetch_each(tier, indexes) for _ in range(count)]
+        for result in await asyncio.gather(*fetches, return_exceptions=True):
+            if isinstance(result, Exception):
+                raise result
 
     def _read_ended(self, tier: Tier, task: asyncio.Task[None]) -> None:
-        if not task.cancelled() and task.exception() is not None:
+        if not task.cancelled() and isinstance(task.exception(), Exception):
             logger.error("A KV load has failed", exc_info=task.exception())
         self._offers[tier].clear()
         self._host.wake()
@@ -104,20 +108,13 @@ class Load:
         return self.race.wants(index) or tier.stats.reads.is_tripped
 
     async def _fetch(self, tier: Tier, index: int) -> None:
-        if (buffer := self._host.offloader.take_buffer()) is None:
+        if (buffer := await fetch_chunk(tier, self._keys[index], self._host.offloader)) is None:
             return
-        scattered = None
-        try:
-            if not await tier.get(self._keys[index], buffer.view):
-                return
-            if not self.race.wants(index):
-                tier.stats.chunks["late"] += 1
-                return
-            scattered = self._scatter(tier, index, buffer)
-        finally:
-            if scattered is None:
-                buffer.release()
-        await scattered.wait()
+        if self.race.wants(index):
+            await self._host.change(self._scatter, tier, index, buffer).wait()
+        else:
+            tier.stats.chunks["late"] += 1
+            buffer.release()
 
     def _scatter(self, tier: Tier, index: int, buffer: ChunkBuffer) -> asyncio.Event:
         """The scatter holds its blocks itself, and outlives this task: the sequence may end at any moment."""
@@ -150,3 +147,20 @@ class Load:
             self._supplied[index] = tier.name, tokens
             self._landed_at = time.monotonic()
             self._host.landed(self.race, tokens)
+
+
+async def fetch_chunk(tier: Tier, key: bytes, offloader: Offloader) -> ChunkBuffer | None:
+    """A chunk that is not verified yet, in a buffer that the caller must release.
+
+    After an interrupt the buffer is left to the garbage collector, because the store may still be writing to it.
+    """
+    if (buffer := await offloader.take_buffer()) is None:
+        return None
+    try:
+        if await tier.get(key, buffer.view):
+            return buffer
+    except asyncio.CancelledError:
+        buffer.release()
+        raise
+    buffer.release()
+    return None

@@ -6,6 +6,7 @@ from itertools import compress
 
 from asyncllm.connectors.offloader import Offloader
 from asyncllm.connectors.tier import Tier
+from asyncllm.engine.load import fetch_chunk
 from asyncllm.engine.remote import RemoteKV
 from asyncllm.inputs import Prompt
 
@@ -41,16 +42,10 @@ async def _held(tier: Tier, keys: list[bytes], offloader: Offloader, *, read: bo
 
 async def _check(tier: Tier, key: bytes, offloader: Offloader) -> None:
     """A chunk that is not seen to be sound is distrusted, and so written again."""
-    if tier.is_closed or tier.stats.reads.wait_seconds or (buffer := offloader.take_buffer()) is None:
+    if tier.is_closed or tier.stats.reads.wait_seconds or (buffer := await fetch_chunk(tier, key, offloader)) is None:
         tier.distrust(key)
-        return
-    verified = None
-    try:
-        if await tier.get(key, buffer.view) and not tier.is_closed:
-            verified = offloader.verify(key, buffer)
-    finally:
-        if verified is None:
-            buffer.release()
-    if verified and not await asyncio.shield(asyncio.wrap_future(verified)):
+    elif tier.is_closed:
+        buffer.release()
+    elif not await asyncio.shield(asyncio.wrap_future(offloader.verify(key, buffer))):
         tier.stats.chunks["corrupt"] += 1
         tier.distrust(key)

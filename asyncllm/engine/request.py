@@ -9,6 +9,7 @@ from asyncllm.engine.mapped import Mapped
 from asyncllm.engine.plan import Guide, Score
 from asyncllm.engine.pooler import Pooler
 from asyncllm.engine.sequence import Sequence
+from asyncllm.errors import EngineGenerateError
 from asyncllm.inputs import Prompt
 from asyncllm.outputs import CompletionOutput, Logprob, RequestOutput
 from asyncllm.sampling_params import RequestOutputKind, SamplingParams
@@ -188,6 +189,11 @@ class RequestStream:
         try:
             output = await self._request.next_output()
         except asyncio.CancelledError:
+            self.close()
+            raise
+        except (KeyboardInterrupt, SystemExit):
+            # The output that was being built is lost, so what followed it would have a gap.
+            self._request.fail(EngineGenerateError("this stream was interrupted while it was being read"))
             self.close()
             raise
         if output is None:

@@ -66,6 +66,10 @@ class Roster:
         else:
             self._start(request, None)
 
+    @property
+    def has_requests(self) -> bool:
+        return bool(self._requests)
+
     def with_id(self, request_id: str) -> list[Request]:
         return list(self._requests.get(request_id, ()))
 

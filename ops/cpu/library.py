@@ -2,6 +2,7 @@
 
 import ctypes
 import hashlib
+import os
 import struct
 import sys
 import threading
@@ -92,7 +93,7 @@ class Kernels:
         self._pool = self._library.asyncllm_start_threads(threads)
         if not self._pool:
             raise OSError(f"can't start {threads} threads")
-        self._join = weakref.finalize(self, self._library.asyncllm_join_threads, self._pool)
+        self._join = weakref.finalize(self, _join_threads, os.getpid(), self._pool)
         self._join.atexit = False  # a daemon thread may still be in a step
 
     def attention_scratch(self, queries: int, context: int, head_size: int) -> int:
@@ -112,6 +113,11 @@ class Kernels:
         with self._lock:
             self._pool = None
             self._join()
+
+
+def _join_threads(owner: int, pool: int) -> None:
+    if os.getpid() == owner:  # a forked child has none of the threads, and joining them would abort it
+        _require().asyncllm_join_threads(pool)
 
 
 def is_built() -> bool:

@@ -1,0 +1,62 @@
+"""Keeps Ctrl-C, and any other exception, from leaving the engine's state half changed and still in use.
+
+Python raises `KeyboardInterrupt` between any two instructions. One that lands while a step is being planned can leave
+a sequence believing in KV that was never written, and the engine would go on to give wrong tokens and store them.
+"""
+
+import _signal as signal  # the public module converts handlers to enums, which costs ten times the call itself
+import asyncio
+import threading
+from collections.abc import Callable
+from types import FrameType
+from typing import Any, TypeVar
+
+_Result = TypeVar("_Result")
+
+
+class InterruptGuard:
+    """Runs each change of state either to its end, or into `on_torn`, which must stop the engine.
+
+    Ctrl-C is held back until the change is over, so it costs the engine nothing. What can't be held back, such as an
+    exception from another signal's handler, goes to `on_torn`.
+    """
+
+    def __init__(self, on_torn: Callable[[BaseException], None]) -> None:
+        self._on_torn = on_torn
+        self._is_running = False
+
+    def run(self, change: Callable[..., _Result], *arguments: Any) -> _Result:
+        if self._is_running:
+            return change(*arguments)
+        handler = signal.getsignal(signal.SIGINT) if threading.current_thread() is threading.main_thread() else None
+        try:
+            self._is_running = True
+            if callable(handler):
+                signal.signal(signal.SIGINT, self._deferring(handler))
+            try:
+                return change(*arguments)
+            except BaseException as error:
+                self._on_torn(error)
+                raise
+        finally:
+            self._is_running = False
+            if callable(handler):
+                signal.signal(signal.SIGINT, handler)
+
+    def _deferring(self, handler: Callable[[int, FrameType | None], Any]) -> Callable[[int, FrameType | None], None]:
+        def defer(number: int, frame: FrameType | None) -> None:
+            # As a callback of its own, the interrupt comes out of the event loop and unwinds nothing of ours.
+            if self._is_running and (loop := running_loop()):
+                loop.call_soon_threadsafe(handler, number, None)
+            else:
+                signal.signal(signal.SIGINT, handler)
+                handler(number, frame)
+
+        return defer
+
+
+def running_loop() -> asyncio.AbstractEventLoop | None:
+    try:
+        return asyncio.get_running_loop()
+    except RuntimeError:
+        return None
