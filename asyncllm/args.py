@@ -38,7 +38,7 @@ class AsyncEngineArgs:
     dtype: str = "auto"  # auto, bfloat16, float16 (half), float32 (float)
     quantization: str | None = None  # int8, on the CPU
     max_model_len: int | None = None
-    seed: int = 0
+    seed: int | None = None  # for requests that bring none of their own; None differs at each start
     max_logprobs: int = 20
     generation_config: str = "auto"  # auto: the model's own sampling defaults serve chats and HTTP; vllm: they don't
     disable_log_stats: bool = False  # for `asyncllm serve`; the library logs no statistics

@@ -60,7 +60,7 @@ def serve(
     dtype: Annotated[str, _flag("Model", "auto, bfloat16, float16 or float32.")] = Args.dtype,
     quantization: Annotated[str | None, _flag("Model", "int8: quantize at load, on the CPU.")] = None,
     max_model_len: Annotated[int | None, _flag("Model", "Most tokens in a prompt and its answer.")] = None,
-    seed: Annotated[int, _flag("Model", "Seeds the requests that bring no seed.")] = Args.seed,
+    seed: Annotated[int | None, _flag("Model", "Seeds the requests that bring no seed.")] = Args.seed,
     max_logprobs: Annotated[int, _flag("Model", "Most logprobs a token; -1 for no limit.")] = Args.max_logprobs,
     device: Annotated[str, _flag("Device", "auto, cpu, cuda or cuda:N.")] = Args.device,
     backend: Annotated[str, _flag("Device", "auto, or reference for plain torch.")] = Args.backend,

@@ -6,7 +6,7 @@ import logging
 import os
 from collections.abc import AsyncIterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import anyio
@@ -43,7 +43,8 @@ class Replica:
         start_logging(logging.INFO)
         _listen_on_the_nodes_address()
         os.environ["ASYNCLLM_NUM_THREADS"] = str(threads)
-        self._llm = AsyncLLM.from_engine_args(args)
+        # With one seed for all, every replica would draw the same samples.
+        self._llm = AsyncLLM.from_engine_args(replace(args, seed=None))
         self._app = create_app(self._llm, **app_options)
         self._stats = None if args.disable_log_stats else asyncio.create_task(log_stats(self._llm))
         gc.freeze()
