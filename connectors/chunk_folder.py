@@ -3,6 +3,8 @@
 Readers take no lock: a chunk appears by rename, and its modification time is its last use. Writers take turns under a
 lock on the ledger, a file that holds the chunks' total size. A writer that dies can only leave that total too high.
 Nothing is synced to the device: after a power cut, the chunk's checksum decides.
+
+The cap is kept in the folder too, so that a writer which was told none can't cut the folder down to the default.
 """
 
 import errno
@@ -15,10 +17,17 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from asyncllm.connectors.connection import SLICE
+
+DEFAULT_MAX_BYTES = 10 * 2**30
 LEDGER = "asyncllm.usage"
+CAP = "asyncllm.max_size"
 PARTIAL = "asyncllm.partial"
 _CHUNK = re.compile(r"asyncllm-[0-9a-f]{32}-[0-9a-f]+\.chunk")
-_LEDGER_WIDTH = 20
+_NUMBER_WIDTH = 20
+_DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
+# On a full disk, each try first frees the chunk's size. A few suffice unless something else is filling the disk.
+_TRIES_ON_A_FULL_DISK = 4
 
 
 def chunk_name(identity: bytes, key: bytes) -> str:
@@ -29,8 +38,10 @@ def chunk_name(identity: bytes, key: bytes) -> str:
 class ChunkFolder:
     """Any number of threads may read, and one may write."""
 
-    def __init__(self, path: Path, max_bytes: int, lock_timeout: float) -> None:
+    def __init__(self, path: Path, max_bytes: int | None, lock_timeout: float) -> None:
+        """The first write makes `max_bytes` the folder's cap, unless it is None."""
         self._path, self._max_bytes, self._lock_timeout = path, max_bytes, lock_timeout
+        self._has_set_cap = False
         # (last use, name) as of the last scan, oldest last. Whatever was written or used since is newer than all of
         # these, so the list serves until it runs out.
         self._victims: list[tuple[int, str]] | None = None
@@ -38,34 +49,51 @@ class ChunkFolder:
     def has(self, name: str) -> bool:
         return (self._path / name).is_file()
 
-    def read(self, name: str, into: memoryview) -> bool:
-        try:
-            with open(self._path / name, "rb") as file:
-                if os.fstat(file.fileno()).st_size != into.nbytes or file.readinto(into) != into.nbytes:
-                    return False
-                with suppress(OSError):  # a read-only folder still serves
-                    _mark_used(file.fileno())
-                return True
-        except FileNotFoundError:
-            return False
+    def read(self, name: str, size: int) -> Iterator[memoryview]:
+        """The chunk in pieces, each valid until the next. None if it is missing, or has another size."""
+        with suppress(FileNotFoundError), open(self._path / name, "rb", buffering=0) as file:
+            if os.fstat(file.fileno()).st_size != size:
+                return
+            with suppress(OSError):  # a read-only folder still serves
+                _mark_used(file.fileno())
+            piece = memoryview(bytearray(min(size, SLICE)))
+            while size and (count := file.readinto(piece[:size])):
+                yield piece[:count]
+                size -= count
 
     def write(self, name: str, value: memoryview, abandoned: threading.Event) -> None:
-        """Setting `abandoned` ends the wait for another process's lock."""
-        if value.nbytes > self._max_bytes:
-            raise OSError(f"a chunk of {value.nbytes} bytes is larger than max_size, {self._max_bytes} bytes")
+        """Once `abandoned` is set, `value` may change, so it is not stored."""
         with self._locked_ledger(abandoned) as ledger:
-            total = self._make_room(self._recover_total(ledger), self._max_bytes - value.nbytes)
-            _record(ledger, total + value.nbytes)
-            try:
-                total += value.nbytes - self._replace(name, value)
-            finally:
-                _record(ledger, total)
+            total = self._recover_total(ledger)
+            for tries_left in reversed(range(_TRIES_ON_A_FULL_DISK)):
+                try:
+                    if value.nbytes > (cap := self._cap(total)):
+                        raise OSError(f"a chunk of {value.nbytes} bytes is larger than max_size, {cap} bytes")
+                    total = self._make_room(total, cap - value.nbytes)
+                    _record(ledger, total + value.nbytes)
+                    total += value.nbytes - self._replace(name, value, abandoned)
+                    break
+                except OSError as error:
+                    if not (error.errno in _DISK_FULL and total and tries_left):
+                        raise
+                    total = self._make_room(total, max(total - value.nbytes, 0))
+                finally:
+                    _record(ledger, total)
+
+    def _cap(self, total: int) -> int:
+        with _opened(self._path / CAP) as file:
+            cap = _recorded(file)
+            if not cap or (self._max_bytes and not self._has_set_cap):
+                # A folder that is over the default and names no cap was given a larger one, which only its owner knows.
+                cap = self._max_bytes or DEFAULT_MAX_BYTES + (total if total > DEFAULT_MAX_BYTES else 0)
+                _record(file, cap)
+                self._has_set_cap = True
+            return cap
 
     @contextmanager
     def _locked_ledger(self, abandoned: threading.Event) -> Iterator[int]:
         self._path.mkdir(mode=0o700, parents=True, exist_ok=True)
-        ledger = os.open(self._path / LEDGER, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
-        try:
+        with _opened(self._path / LEDGER) as ledger:
             deadline = time.monotonic() + self._lock_timeout
             while not _try_lock(ledger):  # polled, since the holder may be a suspended process
                 if abandoned.wait(0.001) or time.monotonic() > deadline:
@@ -74,16 +102,13 @@ class ChunkFolder:
                 yield ledger
             finally:
                 fcntl.flock(ledger, fcntl.LOCK_UN)  # closing isn't enough if a child was forked meanwhile
-        finally:
-            os.close(ledger)
 
     def _recover_total(self, ledger: int) -> int:
         with suppress(FileNotFoundError):
             (self._path / PARTIAL).unlink()  # we hold the lock, so its writer is dead
             return self._scan()
-        recorded = os.pread(ledger, _LEDGER_WIDTH, 0)
-        trusted = self._victims is not None and len(recorded) == _LEDGER_WIDTH and recorded.isdigit()
-        return int(recorded) if trusted else self._scan()
+        recorded = _recorded(ledger)
+        return self._scan() if recorded is None or self._victims is None else recorded
 
     def _make_room(self, total: int, target: int) -> int:
         while total > target:
@@ -109,7 +134,7 @@ class ChunkFolder:
         self._victims = sorted(((status.st_mtime_ns, name) for name, status in found.items()), reverse=True)
         return sum(status.st_size for status in found.values())
 
-    def _replace(self, name: str, value: memoryview) -> int:
+    def _replace(self, name: str, value: memoryview, abandoned: threading.Event) -> int:
         """Returns the size of the chunk that was there before."""
         partial, path = self._path / PARTIAL, self._path / name
         try:
@@ -118,6 +143,8 @@ class ChunkFolder:
                 file.write(value)
                 file.flush()
                 _mark_used(file.fileno())
+            if abandoned.is_set():
+                raise OSError(errno.ECANCELED, "the write was abandoned")
             replaced = path.stat().st_size if path.is_file() and not path.is_symlink() else 0
             partial.replace(path)
         except OSError:
@@ -134,8 +161,23 @@ def _try_lock(descriptor: int) -> bool:
     return True
 
 
-def _record(ledger: int, total: int) -> None:
-    os.pwrite(ledger, b"%0*d" % (_LEDGER_WIDTH, total), 0)
+@contextmanager
+def _opened(path: Path) -> Iterator[int]:
+    """A file that holds one number."""
+    descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+def _recorded(descriptor: int) -> int | None:
+    digits = os.pread(descriptor, _NUMBER_WIDTH, 0)
+    return int(digits) if len(digits) == _NUMBER_WIDTH and digits.isdigit() else None
+
+
+def _record(descriptor: int, number: int) -> None:
+    os.pwrite(descriptor, b"%0*d" % (_NUMBER_WIDTH, min(number, 10**_NUMBER_WIDTH - 1)), 0)
 
 
 def _mark_used(descriptor: int) -> None:

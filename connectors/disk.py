@@ -1,83 +1,104 @@
-"""The store behind file:///dir: a chunk folder, worked by threads of its own."""
+"""The store behind file:///dir: a chunk folder, worked by threads of its own.
+
+A folder can hang for ever, as a network mount does when its server has gone. So nothing here waits for a thread: a
+call that is cancelled abandons its job, and the process can exit while a thread is stuck.
+"""
 
 import asyncio
 import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, TypeVar
 
 from asyncllm.connectors import chunk
 from asyncllm.connectors.chunk_folder import ChunkFolder, chunk_name
+from asyncllm.connectors.daemon_pool import DaemonPool
 from asyncllm.connectors.store import ChunkSpec, StoreError
 
 _T = TypeVar("_T")
 
 
-class DiskStore:
-    """`max_bytes` caps all chunks in the folder, of every model. `timeout` bounds the wait for another writer."""
+class _Job:
+    """One call's work. Once it is abandoned, it no longer writes to the caller's buffer, and stores nothing."""
 
-    def __init__(self, path: Path, max_bytes: int, spec: ChunkSpec, *, timeout: float = 5.0) -> None:
+    def __init__(self) -> None:
+        self.abandoned = threading.Event()
+        self._copying = threading.Lock()
+
+    def abandon(self) -> None:
+        with self._copying:
+            self.abandoned.set()
+
+    def copy(self, source: memoryview, target: memoryview) -> bool:
+        with self._copying:
+            if not self.abandoned.is_set():
+                target[:] = source
+            return not self.abandoned.is_set()
+
+
+class DiskStore:
+    """`max_bytes` becomes the folder's cap, for the chunks of every model; None keeps the cap that it has.
+
+    `timeout` bounds the wait for another writer.
+    """
+
+    def __init__(self, path: Path, max_bytes: int | None, spec: ChunkSpec, *, timeout: float = 5.0) -> None:
         self._path = path
         self._folder = ChunkFolder(path, max_bytes, timeout)
         self._identity = chunk.identity(spec)
-        self._readers = ThreadPoolExecutor(4, "asyncllm-disk-read")
-        self._writer = ThreadPoolExecutor(1, "asyncllm-disk-write")
-        self._jobs: dict[asyncio.Future[Any], threading.Event] = {}  # each with the event that abandons it
+        self._readers = DaemonPool(4, "asyncllm-disk-read")
+        self._writer = DaemonPool(1, "asyncllm-disk-write")
+        self._calls: set[asyncio.Future[Any]] = set()
+        self._closed = False
 
     async def contains(self, keys: Sequence[bytes]) -> list[bool]:
         names = [chunk_name(self._identity, key) for key in keys]
         return await self._run(self._readers, lambda _: [self._folder.has(name) for name in names])
 
     async def get(self, key: bytes, into: memoryview) -> bool:
-        return await self._run(self._readers, lambda _: self._folder.read(chunk_name(self._identity, key), into))
+        name, into = chunk_name(self._identity, key), into.cast("B")
+        return await self._run(self._readers, lambda job: self._read(name, into, job))
 
     async def put(self, key: bytes, value: memoryview) -> None:
         name = chunk_name(self._identity, key)
-        await self._run(self._writer, lambda abandoned: self._folder.write(name, value, abandoned))
+        await self._run(self._writer, lambda job: self._folder.write(name, value, job.abandoned))
 
     async def aclose(self) -> None:
-        """Calls that have not reached the disk yet fail."""
-        for abandoned in self._jobs.values():
-            abandoned.set()
-        for pool in (self._readers, self._writer):
-            pool.shutdown(wait=False)
-        if self._jobs:
-            await asyncio.wait(self._jobs)
-        for pool in (self._readers, self._writer):
-            pool.shutdown()  # the threads are idle, so joining them doesn't hold up the loop
+        """Calls that are under way fail."""
+        self._closed = True
+        for call in self._calls:
+            call.cancel()
+        self._readers.close()
+        self._writer.close()
 
-    async def _run(self, pool: ThreadPoolExecutor, work: Callable[[threading.Event], _T]) -> _T:
-        abandoned = threading.Event()
-        try:
-            queued = pool.submit(self._work, work, abandoned)
-        except RuntimeError as error:
-            raise self._error("the store is closed") from error
-        job = asyncio.wrap_future(queued)
-        self._jobs[job] = abandoned
-        try:
-            await asyncio.wait([job])
-        except asyncio.CancelledError:
-            abandoned.set()
-            queued.cancel()
-            while not job.done():  # a thread is using the caller's buffer
-                with suppress(asyncio.CancelledError):
-                    await asyncio.wait([job])
-            if not job.cancelled():
-                job.exception()  # nobody is left to hear of it
-            raise
-        finally:
-            del self._jobs[job]
-        return job.result()
+    def _read(self, name: str, into: memoryview, job: _Job) -> bool:
+        """By way of the thread's own memory, since a read that hangs can't be told to let go of its buffer."""
+        done = 0
+        for piece in self._folder.read(name, len(into)):
+            if not job.copy(piece, into[done : done + len(piece)]):
+                break
+            done += len(piece)
+        return done == len(into)
 
-    def _work(self, work: Callable[[threading.Event], _T], abandoned: threading.Event) -> _T:
-        if abandoned.is_set():
+    async def _run(self, pool: DaemonPool, work: Callable[[_Job], _T]) -> _T:
+        if self._closed:
             raise self._error("the store is closed")
+        job = _Job()
+        queued: Future[_T] = pool.submit(lambda: work(job))
+        call = asyncio.wrap_future(queued)
         try:
-            return work(abandoned)
+            self._calls.add(call)
+            await asyncio.wait([call])
+            if call.cancelled():
+                raise self._error("the store is closed")
+            return call.result()
         except OSError as error:
             raise self._error(error.strerror or error) from error
+        finally:
+            job.abandon()
+            call.cancel()
+            self._calls.discard(call)
 
     def _error(self, cause: object) -> StoreError:
         return StoreError(f"chunk folder {str(self._path)!r}: {cause}")

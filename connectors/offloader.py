@@ -1,4 +1,7 @@
-"""Copies between KV blocks and the buffers that stores read and fill. It is driven from one thread at a time."""
+"""Copies between KV blocks and the buffers that stores read and fill. It is driven from one thread at a time.
+
+Buffers are allocated and freed only on its own threads: pinning a chunk's memory for a GPU takes milliseconds.
+"""
 
 import asyncio
 import os
@@ -20,8 +23,7 @@ class Copy:
     """A sealed chunk, shared by the tiers that have yet to write it."""
 
     key: bytes
-    buffer: ChunkBuffer
-    made: Future[None]
+    made: Future[ChunkBuffer]
     forget: Callable[[bytes], object]
     users: int = 0
 
@@ -30,37 +32,44 @@ class Copy:
         return self
 
     async def value(self) -> memoryview:
-        await asyncio.shield(asyncio.wrap_future(self.made))
-        return self.buffer.view
+        return (await asyncio.shield(asyncio.wrap_future(self.made))).view
 
     def release(self) -> None:
         self.users -= 1
         if not self.users:
             self.forget(self.key)
-            self.made.cancel()
-            buffer = self.buffer
-            self.made.add_done_callback(lambda _: buffer.release())
+            _release_when_made(self.made)
 
 
 class Offloader:
-    def __init__(self, chunk_format: ChunkFormat, kv: PagedKV) -> None:
+    def __init__(self, chunk_format: ChunkFormat, kv: PagedKV, ready_buffers: int) -> None:
+        """`ready_buffers` are allocated now, and kept for good."""
         self.copies: dict[bytes, Copy] = {}
-        self._format, self._kv = chunk_format, kv
+        self._format, self._kv, self._ready_buffers = chunk_format, kv, ready_buffers
+        kv.ready_buffers(chunk_format.size, ready_buffers)
         # Apart, so that a load never waits behind copies that nobody is waiting for.
         self._scatterer = ThreadPoolExecutor(2, "asyncllm-scatter", _give_way)
         self._gatherer = ThreadPoolExecutor(1, "asyncllm-gather", _give_way)
 
-    def take_buffer(self) -> ChunkBuffer | None:
+    async def take_buffer(self) -> ChunkBuffer | None:
         """None if memory is short."""
+        if buffer := self._kv.take_idle_buffer(self._format.size):
+            return buffer
+        taken = self._scatterer.submit(self._kv.take_buffer, self._format.size)
         try:
-            return self._kv.take_buffer(self._format.size)
-        except (MemoryError, RuntimeError):  # torch's word for it is the second
+            return await asyncio.wrap_future(taken)
+        except (MemoryError, OSError, RuntimeError):  # torch's word for it is the last
             return None
+        except asyncio.CancelledError:
+            _release_when_made(taken)
+            raise
 
-    def gather(self, key: bytes, blocks: Sequence[int], buffer: ChunkBuffer) -> Copy:
-        """The blocks must not change until the copy is `made`. It takes over the buffer."""
-        made = self._gatherer.submit(self._gather, key, blocks, buffer)
-        self.copies[key] = Copy(key, buffer, made, self.copies.pop)
+    def free_idle_buffers(self) -> None:
+        self._gatherer.submit(self._kv.free_idle_buffers, self._format.size, self._ready_buffers)
+
+    def gather(self, key: bytes, blocks: Sequence[int]) -> Copy:
+        """The blocks must not change until the copy is `made`."""
+        self.copies[key] = Copy(key, self._gatherer.submit(self._gather, key, blocks), self.copies.pop)
         return self.copies[key]
 
     def scatter(self, key: bytes, blocks: Sequence[int], buffer: ChunkBuffer) -> Future[bool]:
@@ -75,9 +84,15 @@ class Offloader:
         self._scatterer.shutdown()
         self._gatherer.shutdown()
 
-    def _gather(self, key: bytes, blocks: Sequence[int], buffer: ChunkBuffer) -> None:
-        self._kv.gather(blocks, buffer)
-        self._format.seal(key, buffer.view)
+    def _gather(self, key: bytes, blocks: Sequence[int]) -> ChunkBuffer:
+        buffer = self._kv.take_buffer(self._format.size)
+        try:
+            self._kv.gather(blocks, buffer)
+            self._format.seal(key, buffer.view)
+        except BaseException:
+            buffer.release()
+            raise
+        return buffer
 
     def _scatter(self, key: bytes, blocks: Sequence[int], buffer: ChunkBuffer) -> bool:
         try:
@@ -86,6 +101,11 @@ class Offloader:
             return sound
         finally:
             buffer.release()
+
+
+def _release_when_made(made: Future[ChunkBuffer]) -> None:
+    if not made.cancel():
+        made.add_done_callback(lambda _: None if made.exception() else made.result().release())
 
 
 def _give_way() -> None:

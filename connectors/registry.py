@@ -17,14 +17,16 @@ from asyncllm.connectors.memory import Memory, MemoryStore
 from asyncllm.connectors.store import ChunkSpec, Opener, Store
 
 if TYPE_CHECKING:
-    from asyncllm.connectors.redis import RedisSettings
+    from asyncllm.connectors.redis_node import RedisSettings
+
+DEFAULT_MEMORY_BYTES = 4 * 2**30
 
 _ENTRY_POINTS = "asyncllm.stores"
 _FORMS = {
     "lm": "lm://HOST:PORT",
     "lmcache": "lmcache://HOST:PORT",
-    "redis": "redis://[[USER]:PASSWORD@]HOST[:PORT][/DB][?ttl=SECONDS&cluster=true]",
-    "rediss": "rediss://[[USER]:PASSWORD@]HOST[:PORT][/DB][?ttl=SECONDS&cluster=true&ca_file=PATH]",
+    "redis": "redis://[[USER]:PASSWORD@]HOST[:PORT][/DB][?password_env=NAME&ttl=SECONDS&cluster=true]",
+    "rediss": "rediss://[[USER]:PASSWORD@]HOST[:PORT][/DB][?password_env=NAME&ttl=SECONDS&cluster=true&ca_file=PATH]",
     "file": "file:///DIR[?max_size=10GiB]",
     "mem": "mem://[?max_size=4GiB]",
 }
@@ -97,11 +99,11 @@ def _parse_redis(url: SplitResult) -> Opener:
 
 
 def redis_settings(url: SplitResult) -> "RedisSettings":
-    from asyncllm.connectors.redis import RedisSettings
+    from asyncllm.connectors.redis_node import RedisSettings
 
     host, port = _address(url, default_port=6379)
     tls = url.scheme == "rediss"
-    options = _options(url, "ttl", "cluster", *(["ca_file"] if tls else []))
+    options = _options(url, "password_env", "ttl", "cluster", *(["ca_file"] if tls else []))
     database, ttl, cluster = url.path.strip("/") or "0", options.get("ttl"), options.get("cluster", "false")
     if not _NUMBER.fullmatch(database):
         raise ValueError("its path must be a database's number")
@@ -111,14 +113,20 @@ def redis_settings(url: SplitResult) -> "RedisSettings":
         raise ValueError("cluster must be true or false")
     if cluster == "true" and int(database):
         raise ValueError("a cluster has only database 0")
-    if url.username and url.password is None:  # some clients would take it for a password
+    password = unquote(url.password or "")
+    if (variable := options.get("password_env")) is not None:
+        if password:
+            raise ValueError("it has both a password and password_env")
+        if not (password := os.environ.get(variable, "").strip("\r\n")):
+            raise ValueError("the environment variable that password_env names is empty or not set")
+    elif url.username and url.password is None:  # some clients would take it for a password
         raise ValueError("a password needs a colon before it, and a user one after it")
     return RedisSettings(
         host,
         port,
         int(database),
         username=unquote(url.username or ""),
-        password=unquote(url.password or ""),
+        password=password,
         tls=tls,
         ca_file=options.get("ca_file"),
         cluster=cluster == "true",
@@ -130,13 +138,13 @@ def _parse_file(url: SplitResult) -> Opener:
     folder = unquote(url.path, errors="surrogateescape")
     if url.netloc not in ("", "localhost") or not os.path.isabs(folder) or "\0" in folder:
         raise ValueError("it needs an absolute path, so three slashes")
-    return partial(DiskStore, Path(folder), _max_size(url, default="10GiB"))
+    return partial(DiskStore, Path(folder), _max_size(url))
 
 
 def _parse_mem(url: SplitResult) -> Opener:
     if url.netloc or url.path.strip("/"):
         raise ValueError("it takes no host or path")
-    return partial(MemoryStore, Memory(_max_size(url, default="4GiB")))
+    return partial(MemoryStore, Memory(_max_size(url) or DEFAULT_MEMORY_BYTES))
 
 
 def _parse_foreign(url: str, parts: SplitResult) -> Opener:
@@ -186,8 +194,10 @@ def _options(url: SplitResult, *allowed: str) -> dict[str, str]:
     return options
 
 
-def _max_size(url: SplitResult, default: str) -> int:
-    if match := _SIZE.fullmatch(_options(url, "max_size").get("max_size", default)):
+def _max_size(url: SplitResult) -> int | None:
+    if (text := _options(url, "max_size").get("max_size")) is None:
+        return None
+    if match := _SIZE.fullmatch(text):
         number, prefix, binary = match.groups()
         unit = (1024 if binary else 1000) ** ("kmgt".index(prefix.lower()) + 1) if prefix else 1
         if size := int(float(number) * unit):

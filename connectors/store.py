@@ -20,6 +20,10 @@ class ProtocolError(StoreError):
     """The peer sent bytes that its protocol doesn't allow."""
 
 
+class PartialOutageError(StoreError):
+    """The part of the store that has this key is down. The rest works, so the store as a whole has not failed."""
+
+
 class Store(Protocol):
     """Made without I/O or a running loop, then used from one loop. A key is a chunk's digest.
 

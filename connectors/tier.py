@@ -12,7 +12,7 @@ from typing import NamedTuple, TypeVar
 
 from asyncllm.connectors.health import Breaker, Notes
 from asyncllm.connectors.offloader import Copy
-from asyncllm.connectors.store import Store, StoreError
+from asyncllm.connectors.store import PartialOutageError, Store, StoreError
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -24,6 +24,9 @@ NOTE_SECONDS = 60.0  # a store may evict, so what it was seen to hold is believe
 QUEUE_BYTES = 256 * 2**20  # or QUEUE_CHUNKS, where that is more
 QUEUE_CHUNKS = 32
 GIVE_UP_FAILURES = 6  # failed writes in a row, after which the queue is not worth its memory
+FLUSH_SECONDS = 5.0  # for the queue at shutdown, and when the event loop ends
+CLOSE_SECONDS = 0.5  # for a store to close its connections
+WARNING_SECONDS = 60.0  # between two warnings about a store that fails now and then
 OUTCOMES = ("loaded", "late", "missing", "corrupt", "stored", "dropped")
 
 
@@ -61,7 +64,9 @@ class _OnDemand:
     async def aclose(self) -> None:
         self._closed = True
         if self._store is not None:
-            await self._store.aclose()
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(CLOSE_SECONDS):
+                    await self._store.aclose()
 
     def _opened(self) -> Store:
         if self._closed:
@@ -100,6 +105,7 @@ class Tier:
         self._queue: OrderedDict[bytes, Copy] = OrderedDict()
         self._retrying: set[bytes] = set()
         self._session: _Session | None = None
+        self._warned_at = -math.inf
         self.is_closed = False
 
     # Reading
@@ -128,6 +134,8 @@ class Tier:
         return self._current_session().gets
 
     async def get(self, key: bytes, into: memoryview) -> bool:
+        if self.is_closed:
+            return False
         try:
             if await self._call("get", self.stats.reads, self._current_session().store.get(key, into)):
                 self.stats.moved["read"] += self._chunk_bytes
@@ -184,14 +192,18 @@ class Tier:
     async def flush(self, timeout: float) -> None:
         """After `close`, on any loop: write what is queued over a connection of its own, and drop the rest."""
         try:
-            if self._queue:
-                async with contextlib.aclosing(_OnDemand(self._open_store)) as store, asyncio.timeout(timeout):
-                    while self._queue:
-                        await self._write_next(store)
-        except TimeoutError:
-            logger.warning("%d KV chunks had not reached %s at the shutdown deadline", len(self._queue), self.name)
+            async with contextlib.aclosing(_OnDemand(self._open_store)) as store:
+                await self._write_all(store, timeout)
         finally:
             self._drop_queue()
+
+    async def _write_all(self, store: Store, timeout: float) -> None:
+        try:
+            async with asyncio.timeout(timeout):
+                while self._queue:
+                    await self._write_next(store)
+        except TimeoutError:
+            logger.warning("%d KV chunks had not reached %s at the shutdown deadline", len(self._queue), self.name)
 
     def _disconnect(self) -> list[asyncio.Task[None]]:
         if self._session is None or not self._session.is_live:
@@ -204,19 +216,27 @@ class Tier:
             store, has_work, wrote = _OnDemand(self._open_store), asyncio.Event(), asyncio.Event()
             task = asyncio.create_task(self._serve(store, has_work, wrote), name="asyncllm-store")
             task.add_done_callback(lambda _: wrote.set())
+            # Ctrl-C may end it. The loop's caller has had that exception, so asyncio need not log it again.
+            task.add_done_callback(lambda done: done.cancelled() or done.exception())
             lookups, gets = asyncio.Semaphore(PARALLEL_CALLS), asyncio.Semaphore(PARALLEL_CALLS)
             self._session = _Session(store, lookups, gets, has_work, wrote, task)
         return self._session
 
     async def _serve(self, store: Store, has_work: asyncio.Event, wrote: asyncio.Event) -> None:
         async with contextlib.aclosing(store):
-            while True:
-                while self._queue:
-                    await asyncio.sleep(self.stats.writes.wait_seconds)
-                    await self._write_next(store)
-                    wrote.set()
-                has_work.clear()
-                await has_work.wait()
+            try:
+                while True:
+                    while self._queue:
+                        await asyncio.sleep(self.stats.writes.wait_seconds)
+                        await self._write_next(store)
+                        wrote.set()
+                    has_work.clear()
+                    await has_work.wait()
+            except asyncio.CancelledError:
+                if not self.is_closed and self._session and self._session.store is store:
+                    # The loop is ending, and a program that never closes its engine has no other chance to flush.
+                    await self._write_all(store, FLUSH_SECONDS)
+                raise
 
     async def _write_next(self, store: Store) -> None:
         """A chunk gets two tries. It stays queued until it is settled, so that a flush can take over at any point."""
@@ -226,6 +246,8 @@ class Tier:
             if key in self._unreadable or not (await self._call("lookup", breaker, store.contains([key])))[0]:
                 await self._call("put", breaker, store.put(key, await copy.value()))
                 self._count_put()
+        except PartialOutageError:
+            self.stats.chunks["dropped"] += 1
         except StoreError:
             if breaker.failures >= GIVE_UP_FAILURES:
                 self._drop_queue()
@@ -265,8 +287,13 @@ class Tier:
         try:
             async with asyncio.timeout(CALL_SECONDS + transfer * self._chunk_bytes / SLOWEST_RATE):
                 result = await call
+        except PartialOutageError:
+            self.stats.errors += 1
+            raise
         except Exception as error:
-            if not (self.stats.reads.failures or self.stats.writes.failures):
+            is_news = not (self.stats.reads.failures or self.stats.writes.failures)
+            if is_news and started - self._warned_at > WARNING_SECONDS:
+                self._warned_at = started
                 # Only a StoreError is known to be free of credentials.
                 cause = str(error) if isinstance(error, StoreError) else type(error).__name__
                 logger.warning("A %s at %s has failed, which fails no request: %r", kind, self.name, cause)

@@ -14,7 +14,8 @@ from asyncllm.connectors.lm_wire import chunk_key, chunk_layout, format_key
 from asyncllm.connectors.lmcache import LmcacheStore
 from asyncllm.connectors.lmcache_session import Place
 from asyncllm.connectors.lmcache_wire import Context
-from asyncllm.connectors.redis import RedisSettings, RedisStore
+from asyncllm.connectors.redis import RedisStore
+from asyncllm.connectors.redis_node import RedisSettings
 from asyncllm.connectors.registry import bare_address, redis_settings
 from asyncllm.connectors.store import ChunkSpec, Opener
 from asyncllm.connectors.vllm_keys import prefix_of

@@ -31,6 +31,14 @@ class PagedKV:
     def take_buffer(self, nbytes: int) -> ChunkBuffer:
         return ChunkBuffer(self._ops.host_pool.get(nbytes), nbytes)
 
+    def take_idle_buffer(self, nbytes: int) -> ChunkBuffer | None:
+        """One that needs no allocation, if there is one."""
+        block = self._ops.host_pool.get_idle(nbytes)
+        return None if block is None else ChunkBuffer(block, nbytes)
+
+    def free_idle_buffers(self, nbytes: int, keep: int) -> None:
+        self._ops.host_pool.trim(nbytes, keep)
+
     def ready_buffers(self, nbytes: int, count: int) -> None:
         """Fault in, or pin, that many buffers now. Doing so takes longer than filling them."""
         for buffer in [self.take_buffer(nbytes) for _ in range(count)]:

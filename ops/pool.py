@@ -90,17 +90,23 @@ class DevicePool:
         self._hits = self._misses = self._retained_bytes = 0
 
     def get(self, nbytes: int) -> Block:
-        wanted = max(nbytes, 1) if self.bypass else size_class(nbytes)
+        if block := self.get_idle(nbytes):
+            return block
+        # The driver may be slow, and other threads should not wait for it.
+        block = Block(self._allocate(self._class_of(nbytes)), self)
+        with self._lock:
+            self._misses += 1
+            return self._lend(block, block.size)
+
+    def get_idle(self, nbytes: int) -> Block | None:
+        """Never calls the allocator."""
+        wanted = self._class_of(nbytes)
         with self._lock:
             self._reclaim_fenced()
             if block := self._take_idle(wanted):
                 self._hits += 1
                 return self._lend(block, wanted)
-        # The driver may be slow, and other threads should not wait for it.
-        block = Block(self._allocate(wanted), self)
-        with self._lock:
-            self._misses += 1
-            return self._lend(block, wanted)
+        return None
 
     def put(self, block: Block, fence: Fence | None = None) -> None:
         with self._lock:
@@ -122,6 +128,14 @@ class DevicePool:
             freed, self._retained_bytes = self._retained_bytes, 0
             self._idle.clear()
             return freed
+
+    def trim(self, nbytes: int, keep: int) -> None:
+        """Free the idle blocks of that size, but for `keep` of them."""
+        with self._lock:
+            idle = self._idle[self._class_of(nbytes)]
+            freed = [idle.pop() for _ in idle[keep:]]
+            self._retained_bytes -= sum(block.size for block in freed)
+        freed.clear()  # outside the lock, as the driver may be slow
 
     def mark_step(self) -> None:
         with self._lock:
@@ -147,6 +161,9 @@ class DevicePool:
         with self._lock:
             classes = sum(1 for blocks in self._idle.values() if blocks)
             return PoolStats(self._hits, self._misses, self._retained_bytes, classes, self._live.total())
+
+    def _class_of(self, nbytes: int) -> int:
+        return max(nbytes, 1) if self.bypass else size_class(nbytes)
 
     def _take_idle(self, wanted: int) -> Block | None:
         for size in _serving_classes(wanted):

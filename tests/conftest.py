@@ -15,11 +15,19 @@ import pytest
 GRACE_SECONDS = 2.0
 
 
+def pytest_addoption(parser):
+    parser.addoption("--every-entry", action="store_true", help="interrupt at every entry to a function, not at one")
+
+
 def pytest_configure(config):
     for name in ("HF_HUB_DISABLE_TELEMETRY", "DO_NOT_TRACK"):
         os.environ.setdefault(name, "1")
-    # On a busy machine a tiny model would outrun a sound store, and hits would vary. Tests of the race undo this.
-    os.environ["ASYNCLLM_KV_GRACE_MS"] = "600000"
+
+
+@pytest.fixture
+def certain_hits(monkeypatch):
+    """For a test that counts loaded tokens. With the grace that ships, a tiny model may outrun a sound store."""
+    monkeypatch.setenv("ASYNCLLM_KV_GRACE_MS", "600000")
 
 
 @pytest.fixture(scope="session")

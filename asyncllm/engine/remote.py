@@ -10,7 +10,7 @@ from asyncllm.args import AsyncEngineArgs
 from asyncllm.connectors.chunk import ChunkKeys
 from asyncllm.connectors.offloader import Copy, Offloader
 from asyncllm.connectors.registry import display_name
-from asyncllm.connectors.tier import PARALLEL_CALLS, Tier
+from asyncllm.connectors.tier import CLOSE_SECONDS, FLUSH_SECONDS, PARALLEL_CALLS, Tier
 from asyncllm.engine.chunk_format import choose_format
 from asyncllm.engine.core import EngineCore
 from asyncllm.engine.load import Load, LoadHost
@@ -18,7 +18,10 @@ from asyncllm.engine.race import Race, Rules
 from asyncllm.engine.runner import Runner
 from asyncllm.engine.sequence import Sequence
 
-FLUSH_SECONDS = 5.0
+# An lm:// server never evicts, so without a budget it would grow until it is killed.
+LM_WRITE_BUDGET_BYTES = 4 * 2**30
+# Buffers that a burst of chunks needed are freed after this long without a new chunk.
+IDLE_BUFFER_SECONDS = 10.0
 
 
 @dataclass
@@ -37,17 +40,17 @@ class RemoteKV:
         self.tiers = list(self._urls)
         self.writes = args.kv_role != "kv_consumer"
         self._reads = args.kv_role != "kv_producer"
-        self.offloader = Offloader(self.format, runner.kv)
-        runner.kv.ready_buffers(self.format.size, PARALLEL_CALLS)
+        self.offloader = Offloader(self.format, runner.kv, PARALLEL_CALLS)
         self._core, self._pool = core, core.scheduler.blocks
         self._progress: dict[Sequence, _Progress] = {}
         self._loads: dict[Sequence, Load] = {}  # oldest first
         self._tasks: set[asyncio.Task[None]] = set()
         self._alarm: asyncio.TimerHandle | None = None
+        self._buffer_timer: asyncio.TimerHandle | None = None
 
     def _open_tier(self, url: str, args: AsyncEngineArgs) -> Tier:
         name = display_name(url)
-        budget = args.kv_write_budget_bytes if name.startswith("lm://") else None
+        budget = (args.kv_write_budget_bytes or LM_WRITE_BUDGET_BYTES) if name.startswith("lm://") else None
         return Tier(name, self.format.opener(url), self.format.size, budget)
 
     # Loading
@@ -60,7 +63,7 @@ class RemoteKV:
         if tiers := [tier for tier in self.tiers if not tier.stats.reads.wait_seconds]:
             now, core = time.monotonic(), self._core
             race = Race(sequence, self._rules, core.pace.token_seconds, now)
-            host = LoadHost(self.offloader, self._pool, core.post, core.wake, self._landed)
+            host = LoadHost(self.offloader, self._pool, core.post, core.wake, core.change, self._landed)
             self._loads[sequence] = load = Load(race, self._track(sequence).keys, tiers, host)
             for task in load.tasks:
                 self._tasks.add(task)
@@ -104,23 +107,32 @@ class RemoteKV:
         for tier, saved in progress.saved.items():
             for index in range(saved, progress.full):
                 if tier.needs(key := progress.keys[index]):
-                    if not tier.has_room or (copy := self._copy(sequence, index, key)) is None:
+                    if not tier.has_room:
                         break  # the next full block tries again
-                    tier.enqueue(copy)
+                    tier.enqueue(self._copy(sequence, index, key))
                 progress.saved[tier] = index + 1
 
-    def _copy(self, sequence: Sequence, index: int, key: bytes) -> Copy | None:
+    def _copy(self, sequence: Sequence, index: int, key: bytes) -> Copy:
         if key in self.offloader.copies:
             return self.offloader.copies[key]
-        if (buffer := self.offloader.take_buffer()) is None:
-            return None
+        self._free_buffers_later()
         count = self.chunk_size // self._block_size
         blocks = sequence.blocks[index * count : (index + 1) * count].tolist()
         self._pool.hold(blocks)
-        copy = self.offloader.gather(key, blocks, buffer)
+        copy = self.offloader.gather(key, blocks)
         post, release = self._core.post, partial(self._pool.release, blocks)
         copy.made.add_done_callback(lambda _: post(release))
         return copy
+
+    def _free_buffers_later(self) -> None:
+        if self._buffer_timer is not None:
+            self._buffer_timer.cancel()
+        self._buffer_timer = asyncio.get_running_loop().call_later(IDLE_BUFFER_SECONDS, self._free_buffers)
+
+    def _free_buffers(self) -> None:
+        self.offloader.free_idle_buffers()
+        if self.offloader.copies:
+            self._free_buffers_later()
 
     def forget(self, sequence: Sequence) -> None:
         if load := self._loads.pop(sequence, None):
@@ -149,7 +161,7 @@ class RemoteKV:
         try:
             for stop in (self._cancel_loads, self._disconnect):
                 if tasks := stop():
-                    await asyncio.wait(tasks)
+                    await asyncio.wait(tasks, timeout=2 * CLOSE_SECONDS)
             await self._flush(timeout)
         finally:
             self.offloader.close()
@@ -166,6 +178,8 @@ class RemoteKV:
 
     def _cancel_loads(self) -> list[asyncio.Task[None]]:
         self._cancel_alarm()
+        if self._buffer_timer is not None:
+            self._buffer_timer.cancel()
         for sequence in list(self._loads):
             self.forget(sequence)
         return [task for task in self._tasks if not task.get_loop().is_closed() and task.cancel()]

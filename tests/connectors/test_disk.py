@@ -10,7 +10,8 @@ from contextlib import aclosing, contextmanager
 
 import pytest
 
-from asyncllm.connectors.chunk_folder import LEDGER, PARTIAL, ChunkFolder, chunk_name
+from asyncllm.connectors import chunk_folder
+from asyncllm.connectors.chunk_folder import CAP, LEDGER, PARTIAL, ChunkFolder, chunk_name
 from asyncllm.connectors.disk import DiskStore
 from asyncllm.connectors.store import StoreError
 from tests.connectors.support import SPEC, fetch, key, turns, value
@@ -85,6 +86,38 @@ async def test_a_smaller_cap_applies_to_the_chunks_of_every_model(tmp_path, stor
     assert held(tmp_path) == [8, 9, 10]
 
 
+async def test_a_writer_that_is_told_no_cap_keeps_the_folders(tmp_path, store, monkeypatch):
+    monkeypatch.setattr(chunk_folder, "DEFAULT_MAX_BYTES", 3000)
+    await fill(store, range(8))
+    async with aclosing(DiskStore(tmp_path, None, SPEC)) as other:
+        await fill(other, range(8, 11))
+    assert held(tmp_path) == list(range(1, 11))
+
+
+@pytest.mark.parametrize(("found", "kept"), [(2, range(3, 6)), (8, range(1, 12))])
+async def test_a_folder_with_no_recorded_cap_is_never_cut_down(tmp_path, store, monkeypatch, found, kept):
+    monkeypatch.setattr(chunk_folder, "DEFAULT_MAX_BYTES", 3000)
+    await fill(store, range(found))
+    (tmp_path / CAP).unlink()
+    async with aclosing(DiskStore(tmp_path, None, SPEC)) as other:
+        await fill(other, range(found, found + 4))
+    assert held(tmp_path) == list(kept)
+
+
+@pytest.mark.parametrize("code", [errno.ENOSPC, errno.EDQUOT])
+async def test_a_full_disk_evicts(tmp_path, store, monkeypatch, code):
+    def replace_on_a_disk_of_four(folder, *arguments):
+        if len(held(tmp_path)) >= 4:
+            raise OSError(code, os.strerror(code))
+        return replace(folder, *arguments)
+
+    replace = ChunkFolder._replace
+    monkeypatch.setattr(ChunkFolder, "_replace", replace_on_a_disk_of_four)
+    await fill(store, range(7))
+    assert held(tmp_path) == [3, 4, 5, 6]
+    assert int((tmp_path / LEDGER).read_text()) == 4000
+
+
 async def test_the_folder_is_scanned_once_a_turnover(store, monkeypatch):
     scans, scandir = [], os.scandir
     monkeypatch.setattr(os, "scandir", lambda path: scans.append(path) or scandir(path))
@@ -132,7 +165,7 @@ async def test_other_files_are_neither_counted_nor_deleted(tmp_path, store):
     assert held(tmp_path) == [*range(20, 30), 101, 102]
 
 
-@pytest.mark.parametrize("name", [LEDGER, PARTIAL])
+@pytest.mark.parametrize("name", [CAP, LEDGER, PARTIAL])
 async def test_a_link_in_the_place_of_a_working_file_is_not_written_through(tmp_path, store, name):
     (tmp_path / "notes.txt").write_text("mine")
     (tmp_path / name).symlink_to("notes.txt")
@@ -194,23 +227,36 @@ async def test_a_writer_that_keeps_the_lock_holds_up_neither_gets_nor_a_close(tm
         assert [type(error) for error in await puts] == [StoreError, StoreError]
 
 
-async def test_a_cancelled_call_returns_only_once_its_thread_has_let_go(store, monkeypatch):
-    loop, entered, release = asyncio.get_running_loop(), asyncio.Event(), threading.Event()
-    monkeypatch.setattr(ChunkFolder, "read", lambda *_: (loop.call_soon_threadsafe(entered.set), release.wait(10)))
-    get = asyncio.create_task(fetch(store, key(1)))
+async def test_a_cancelled_get_does_not_wait_for_a_hung_read_which_then_leaves_the_buffer_alone(store, monkeypatch):
+    loop, entered, release, ended = asyncio.get_running_loop(), asyncio.Event(), threading.Event(), asyncio.Event()
+
+    def hung_read(*_):
+        loop.call_soon_threadsafe(entered.set)
+        release.wait(10)
+        try:
+            yield value(1)
+        finally:
+            loop.call_soon_threadsafe(ended.set)
+
+    monkeypatch.setattr(ChunkFolder, "read", hung_read)
+    buffer = bytearray(1000)
+    get = asyncio.create_task(store.get(key(1), memoryview(buffer)))
     await entered.wait()
-    for _ in range(3):
-        get.cancel()
-        await turns(5)
-    assert not get.done()
+    get.cancel()
+    await turns(5)
+    assert get.cancelled()
     release.set()
-    with pytest.raises(asyncio.CancelledError):
-        await get
+    await ended.wait()
+    assert not any(buffer)
 
 
-async def test_no_thread_outlives_a_close(store):
-    before = set(threading.enumerate())
-    await asyncio.gather(fill(store, range(3)), *(fetch(store, key(1)) for _ in range(8)))
-    assert set(threading.enumerate()) - before
-    await store.aclose()
-    assert not set(threading.enumerate()) - before
+async def test_a_put_that_is_cancelled_in_mid_write_stores_nothing(tmp_path, store, monkeypatch):
+    loop, entered, release = asyncio.get_running_loop(), asyncio.Event(), threading.Event()
+    monkeypatch.setattr(os, "utime", lambda *_, **__: (loop.call_soon_threadsafe(entered.set), release.wait(10)))
+    put = asyncio.create_task(store.put(key(1), value(1)))
+    await entered.wait()
+    put.cancel()
+    await asyncio.wait([put])
+    release.set()
+    await fill(store, [2])
+    assert held(tmp_path) == [2]

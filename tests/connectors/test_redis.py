@@ -10,10 +10,14 @@ import tracemalloc
 from contextlib import aclosing
 
 import pytest
+from redis.crc import key_slot
 
-from asyncllm.connectors.redis import RedisSettings, RedisStore
+from asyncllm.connectors.redis import RedisStore
+from asyncllm.connectors.redis_cluster import NODE_SECONDS
+from asyncllm.connectors.redis_node import RedisSettings
 from asyncllm.connectors.registry import open_store, parse_url
-from asyncllm.connectors.store import StoreError
+from asyncllm.connectors.store import PartialOutageError, StoreError
+from asyncllm.connectors.tier import CALL_SECONDS
 from tests import redis_server
 from tests.connectors.support import MIB, SPEC, fetch, key, turns, value
 from tests.redis_server import RedisServer, real_redis_cluster
@@ -127,7 +131,8 @@ async def test_a_cluster_spreads_chunks_and_is_recognised(cluster):
             await store.contains(keys)
 
 
-def test_a_cluster_s_dead_node_costs_only_its_own_chunks():
+@pytest.mark.parametrize("fault", ["dead", "stalled"])
+def test_a_cluster_s_bad_node_costs_only_its_own_chunks_and_one_warning(fault, caplog):
     async def run(nodes):
         keys = [value(number, 32).obj for number in range(30)]
         async with client(f"redis://:hunter2@127.0.0.1:{nodes[0].port}?cluster=true") as store:
@@ -135,14 +140,50 @@ def test_a_cluster_s_dead_node_costs_only_its_own_chunks():
                 await store.put(each, value(1))
             lost = b" ".join(nodes[1].ask("KEYS", "*", password="hunter2")).decode()
             kept = [each.hex() not in lost for each in keys]
-            nodes[1].stop()
-            assert await store.contains(keys) == await store.contains(keys) == kept
-            assert await fetch(store, keys[kept.index(True)]) == value(1)
-            with pytest.raises(StoreError):
-                await store.contains([keys[kept.index(False)]])
+            nodes[1].stop() if fault == "dead" else nodes[1].process.suspend()
+            async with asyncio.timeout(CALL_SECONDS):
+                assert await store.contains(keys) == kept
+            # Now that the node is known to be down, no call waits for it: 20 waits would take far longer.
+            async with asyncio.timeout(5 * NODE_SECONDS):
+                for _ in range(20):
+                    assert await store.contains(keys) == kept
+                    assert await fetch(store, keys[kept.index(True)]) == value(1)
+                    with pytest.raises(PartialOutageError):
+                        await store.put(keys[kept.index(False)], value(1))
+            if fault == "stalled":
+                nodes[1].process.resume()
+                async with asyncio.timeout(30):
+                    while not all(await store.contains(keys)):
+                        pass
 
     with real_redis_cluster("hunter2", "--cluster-require-full-coverage", "no") as nodes:
         asyncio.run(run(nodes))
+    assert [record.levelname for record in caplog.records] == ["WARNING"]
+
+
+def test_a_key_whose_slot_has_moved_is_followed():
+    async def run(nodes):
+        async with client(f"redis://:hunter2@127.0.0.1:{nodes[0].port}?cluster=true") as store:
+            assert await store.contains([key(1)]) == [False]
+            slot = key_slot(store._name(key(1)).encode())
+            target = nodes[(slot * 3 // redis_server.SLOTS + 1) % 3]
+            for node in (target, *nodes):
+                owner = target.ask("CLUSTER", "MYID", password="hunter2")
+                node.ask("CLUSTER", "SETSLOT", slot, "NODE", owner, password="hunter2")
+            await store.put(key(1), value(1))
+            assert target.ask("DBSIZE", password="hunter2") == 1
+
+    with real_redis_cluster("hunter2") as nodes:
+        asyncio.run(run(nodes))
+
+
+async def test_a_password_from_the_environment(secured, monkeypatch):
+    url = f"redis://127.0.0.1:{secured.port}?password_env=KV_PASSWORD"
+    with pytest.raises(ValueError, match="empty or not set"):
+        parse_url(url)
+    monkeypatch.setenv("KV_PASSWORD", "hunter2\n")
+    async with client(url) as store:
+        assert await store.contains([key(10**6)]) == [False]
 
 
 async def refusal(url, caplog):
@@ -163,7 +204,7 @@ async def refusal(url, caplog):
         ("redis://:hunter3@127.0.0.1:{0.port}", "invalid username-password"),
         ("redis://alice:hunter2@127.0.0.1:{0.port}", "invalid username-password"),
         ("redis://:hunter2@127.0.0.1:{0.port}/99", "out of range"),
-        ("redis://:hunter2@127.0.0.1:{0.port}?cluster=true", "Cluster mode is not enabled"),
+        ("redis://:hunter2@127.0.0.1:{0.port}?cluster=true", "cluster support disabled"),
         ("rediss://:hunter2@127.0.0.1:{0.tls_port}", "certificate verify failed"),
         ("rediss://:hunter2@localhost:{0.tls_port}?ca_file={0.certificate}", "mismatch"),
         ("rediss://:hunter2@127.0.0.1:{0.tls_port}?ca_file={0.certificate}.gone", "No such file"),
