@@ -56,7 +56,7 @@ def test_the_same_bits_with_graphs_or_without_alone_chunked_or_preempted(model, 
     assert answers(model, EXACT | {"num_gpu_blocks_override": 48}, **params) == expected
 
 
-def test_kv_comes_back_from_a_store_with_the_same_bits(model, tmp_path):
+def test_kv_comes_back_from_a_store_with_the_same_bits(model, tmp_path, certain_hits):
     with MockLmcacheServer() as server:
         for url in (tmp_path.as_uri(), server.url):
             (cold,), (warm,) = (run_together(model, PROMPTS[:1], EXACT | {"kv_store": url}, **SEEDED) for _ in range(2))
@@ -64,7 +64,7 @@ def test_kv_comes_back_from_a_store_with_the_same_bits(model, tmp_path):
             assert scored_tokens(warm) == scored_tokens(cold)
 
 
-def test_offload_beside_running_steps_changes_no_bit(model, tmp_path):
+def test_offload_beside_running_steps_changes_no_bit(model, tmp_path, certain_hits):
     prompts = [random_prompt(seed, 200 + 17 * seed) for seed in range(40)]
     settings = EXACT | {"kv_store": tmp_path.as_uri(), "kv_chunk_size": 32, "num_gpu_blocks_override": 300}
     expected = answers(model, EXACT, prompts, max_tokens=40)
