@@ -9,6 +9,7 @@ from typing import Any, Self
 from asyncllm.errors import StartupError
 from asyncllm.models.families import FAMILIES, Family, Settings
 from asyncllm.models.folder import read_json
+from asyncllm.models.pooling import PoolingConfig
 from asyncllm.models.rope import Rope, for_context, read_ropes
 
 _SAMPLING_DEFAULTS = {
@@ -39,6 +40,7 @@ class ModelConfig:
     dtype: str | None
     eos_token_ids: frozenset[int]
     generation_defaults: Mapping[str, Any]  # by SamplingParams' names
+    pooling: PoolingConfig
 
     # These shape the KV.
     hidden_size: int
@@ -95,6 +97,7 @@ class ModelConfig:
                 for theirs, ours in _SAMPLING_DEFAULTS.items()
                 if generation.get(theirs) is not None
             },
+            pooling=PoolingConfig.read(folder),
             hidden_size=hidden,
             intermediate_size=size("intermediate_size", None if family.gated else 4 * hidden),
             layers=layers,

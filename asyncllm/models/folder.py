@@ -12,16 +12,20 @@ WEIGHTS_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path, kind: type = dict) -> Any:
     try:
         content = json.loads(path.read_bytes())
     except OSError as error:
         raise StartupError(f"can't read {path}: {error.strerror}") from error
     except ValueError as error:
         raise StartupError(f"{path} is not valid JSON: {error}") from error
-    if not isinstance(content, dict):
-        raise StartupError(f"{path} must hold a JSON object")
+    if not isinstance(content, kind):
+        raise StartupError(f"{path} must hold a JSON {'object' if kind is dict else 'array'}")
     return content
+
+
+def read_optional_json(path: Path) -> dict[str, Any]:
+    return dict(read_json(path)) if path.exists() else {}
 
 
 def read_index(folder: Path) -> dict[str, str] | None:
