@@ -1,7 +1,8 @@
 """The engine's settings. Names and defaults are vLLM's wherever it has the same setting."""
 
 import os
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, fields
 from typing import Any
 
@@ -13,7 +14,9 @@ from asyncllm.lora.request import LoRARequest, parse_module
 from asyncllm.tools.formats import CALL_FORMATS, THOUGHT_FORMATS
 
 MAX_LORA_RANK = 256
-MAX_NUM_QUEUED_REQS = 4096  # the HTTP server's default
+# The HTTP server's defaults.
+MAX_NUM_QUEUED_REQS = 4096
+REQUEST_MEMORY_BYTES = 512 * 2**20
 # Far above any use. Buffers are sized by these, and a slip of the keyboard would fail deep in an allocation.
 _MOST = {
     "max_num_batched_tokens": 2**20,
@@ -23,6 +26,7 @@ _MOST = {
     "max_loras": 2**10,
     "max_lora_rank": MAX_LORA_RANK,
 }
+_HOST = re.compile(r"\*|(\*\.)?[\w.-]+|[\da-f]*:[\da-f]*:[\da-f:.]*")  # the last is an IPv6 address
 
 
 @dataclass(repr=False)
@@ -200,6 +204,16 @@ def check_parsers(tool_call_parser: str | None, reasoning_parser: str | None) ->
         raise _bad("--tool-call-parser", f"one of {', '.join(CALL_FORMATS)}", tool_call_parser)
     if reasoning_parser not in (None, *THOUGHT_FORMATS):
         raise _bad("--reasoning-parser", f"one of {', '.join(THOUGHT_FORMATS)}", reasoning_parser)
+
+
+def check_limits(max_num_queued_reqs: int, request_memory_bytes: int, allowed_hosts: Sequence[str] | None) -> None:
+    """The HTTP server's too."""
+    if type(max_num_queued_reqs) is not int or max_num_queued_reqs < 1:
+        raise _bad("max_num_queued_reqs", "a positive integer", max_num_queued_reqs)
+    if type(request_memory_bytes) is not int or request_memory_bytes < 2**20:
+        raise _bad("request_memory_bytes", f"an integer from {2**20}", request_memory_bytes)
+    if isinstance(allowed_hosts, str) or not all(map(_HOST.fullmatch, allowed_hosts or ())):
+        raise _bad("allowed_hosts", "a list of names such as llm.example, *.example or *", allowed_hosts)
 
 
 def _bad(name: str, rule: str, value: object) -> StartupError:

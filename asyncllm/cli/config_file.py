@@ -15,9 +15,11 @@ _JSON_FLAGS = {"kv_transfer_config", "lora_modules", "allowed_origins", "allowed
 
 
 def apply_config(context: typer.Context, path: str | None) -> str | None:
+    """The file has the flags of `serve`. Another command takes those that it has too, so that one file suits both."""
     if path is not None:
+        commands = vars(context.find_root().command)["commands"]
         with one_line_errors():
-            context.default_map = _defaults(path, context.command.params)
+            context.default_map = _defaults(path, commands["serve"].params)
     return path
 
 
@@ -25,12 +27,17 @@ def _defaults(path: str, params: list[Any]) -> dict[str, Any]:
     params = [param for param in params if param.name != "config"]
     by_key = {param.name.replace("_", "-"): param for param in params}
     opposites = {name.lstrip("-"): param for param in params for name in param.secondary_opts}
-    defaults = {}
+    defaults, seen = {}, set()
     for written, (value, words) in _read(path).items():
         key = written.replace("_", "-")
         if (param := by_key.get(key) or opposites.get(key)) is None:
             hint = "".join(f". Did you mean {near}?" for near in difflib.get_close_matches(key, by_key, n=1))
             raise StartupError(f"{path}: {written!r} is not a flag{hint}")
+        if param.name in seen:
+            raise StartupError(f"{path}: {written} is set twice, in two spellings")
+        seen.add(param.name)
+        if value is None and param.rich_help_panel == "Access":  # taking it for the default would leave a door open
+            raise StartupError(f"{path}: {written} has no value. Quote one that starts with #, or remove the line")
         if value is None:
             continue
         if key in opposites:
@@ -51,9 +58,21 @@ def _read(path: str) -> dict[str, tuple[Any, Any]]:
     """Each key's value as YAML understands it, and as it was written: YAML takes the API key 0123 for the number 83."""
     import yaml
 
+    class WordsLoader(yaml.BaseLoader):
+        def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+            """PyYAML would keep the last of two equal keys, and say nothing."""
+            names = [key.value for key, _ in node.value]
+            for index, (key, _) in enumerate(node.value):
+                if key.value in names[:index]:
+                    place = f"{path}, line {key.start_mark.line + 1}"
+                    raise StartupError(f"{place}: {key.value} is set twice. Write several values as [a, b]")
+            return super().construct_mapping(node, deep)
+
     try:
         text = Path(path).read_bytes()
-        values, words = yaml.safe_load(text) or {}, yaml.load(text, yaml.BaseLoader) or {}
+        values, words = yaml.safe_load(text) or {}, yaml.load(text, WordsLoader) or {}
+    except StartupError:
+        raise
     except OSError as error:
         raise StartupError(f"Can't read --config {path}: {error.strerror}") from None
     except (yaml.YAMLError, ValueError, RecursionError) as error:

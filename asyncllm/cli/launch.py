@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import importlib.util
+import ipaddress
 import json
 import logging
 import socket
@@ -13,7 +14,8 @@ from typing import TYPE_CHECKING, Any
 
 import uvloop
 
-from asyncllm.args import AsyncEngineArgs, check_parsers
+from asyncllm.args import AsyncEngineArgs, check_limits, check_parsers
+from asyncllm.cli.engine_flags import engine_args
 from asyncllm.cli.listener import bind, listen, tls_context
 from asyncllm.errors import StartupError
 from asyncllm.replicas.cluster import connect
@@ -29,6 +31,7 @@ Flags = Mapping[str, Any]
 _APP_FLAGS = (
     "allow_lora_updates",
     "max_num_queued_reqs",
+    "request_memory_bytes",
     "enable_log_requests",
     "tool_call_parser",
     "reasoning_parser",
@@ -36,14 +39,11 @@ _APP_FLAGS = (
 
 
 def launch(flags: Flags) -> None:
-    if not all(flags["api_key"] or ()):
-        raise StartupError("--api-key is empty: give a key, or leave the flag out")
-    settings = {field.name: flags[field.name] for field in fields(AsyncEngineArgs)}
-    settings |= {name: list(value) or None for name, value in settings.items() if isinstance(value, tuple | list)}
     check_parsers(flags["tool_call_parser"], flags["reasoning_parser"])
+    check_limits(flags["max_num_queued_reqs"], flags["request_memory_bytes"], flags["allowed_hosts"])
     cors = _cors_options(flags)
     tls = tls_context(flags["ssl_certfile"], flags["ssl_keyfile"], flags["ssl_ca_certs"], flags["ssl_cert_reqs"])
-    args, fleet = AsyncEngineArgs(**settings), _fleet(flags)
+    args, fleet = engine_args(flags), _fleet(flags)
     with bind(flags["host"], flags["port"]) as listener:
         if fleet is None:
             uvloop.run(_serve(args, flags, listener, tls, cors))
@@ -65,7 +65,7 @@ async def _serve(
     gc.freeze()
     gc.enable()
     async with AsyncLLM.from_engine_args(args) as llm:
-        app = create_app(llm, **_app_options(flags))
+        app = create_app(llm, **_app_options(flags), allowed_hosts=_allowed_hosts(flags, listener))
         _open(app, llm.served_model_names[0], listener, tls, cors)
         stats = None if args.disable_log_stats else asyncio.create_task(log_stats(llm))
         try:
@@ -88,8 +88,9 @@ def _serve_replicas(
         from asyncllm.replicas.front import Front
         from asyncllm.server.run import run_server
 
-        with deploy(name, fleet, fleet.share(nodes, args.device), args, _app_options(flags)) as handle:
-            front = Front(handle, flags["api_key"] or ())
+        options = _app_options(flags) | {"allowed_hosts": ["*"]}  # the front checks them
+        with deploy(name, fleet, fleet.share(nodes, args.device), args, options) as handle:
+            front = Front(handle, flags["api_key"], _allowed_hosts(flags, listener), flags["request_memory_bytes"])
             _open(front.app, args.served_model_names[0], listener, tls, cors)
             uvloop.run(run_server(front.app, front, listener, tls, flags["shutdown_timeout"]))
 
@@ -104,7 +105,13 @@ def _open(app: "FastAPI", model: str, listener: socket.socket, tls: ssl.SSLConte
 
 
 def _app_options(flags: Flags) -> dict[str, Any]:
-    return {"api_keys": flags["api_key"] or ()} | {name: flags[name] for name in _APP_FLAGS}
+    return {"api_keys": flags["api_key"]} | {name: flags[name] for name in _APP_FLAGS}
+
+
+def _allowed_hosts(flags: Flags, listener: socket.socket) -> list[str]:
+    """Only a server that has no key, and that no other machine can reach, refuses strange names by default."""
+    is_guarded = not flags["api_key"] and ipaddress.ip_address(listener.getsockname()[0]).is_loopback
+    return [flags["host"], *(flags["allowed_hosts"] or (() if is_guarded else ["*"]))]
 
 
 def _fleet(flags: Flags) -> Fleet | None:

@@ -22,4 +22,6 @@ class VllmSpelling(TyperCommand):
             elif flag in lists and spelled[-1] != flag and not args[0].startswith("-"):
                 spelled.append(flag)
             spelled.append(word)
+        if sum(word.partition("=")[0] == "--config" for word in spelled) > 1:
+            ctx.fail("--config is given twice, and only one file can be read")
         return super().parse_args(ctx, spelled)

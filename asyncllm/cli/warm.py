@@ -2,19 +2,20 @@
 
 import logging
 from collections.abc import Callable
-from dataclasses import fields
 from enum import StrEnum
 from functools import partial
 from itertools import takewhile
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, NamedTuple
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 import typer
 
 from asyncllm.args import AsyncEngineArgs as Args
+from asyncllm.cli.config_file import apply_config
+from asyncllm.cli.engine_flags import engine_args, with_engine_flags
 from asyncllm.cli.report import one_line_errors, start_logging
-from asyncllm.connectors.registry import SCHEMES
 from asyncllm.errors import StartupError, VLLMValidationError
+from asyncllm.sampling_params import MAX_COUNT
 
 if TYPE_CHECKING:
     from asyncllm.async_llm import AsyncLLM
@@ -37,55 +38,44 @@ class Framing(NamedTuple):
     system: str | None
     cache_salt: str | None
 
-    def lasting_tokens(self, llm: "AsyncLLM", document: str) -> list[int]:
+    async def lasting_tokens(self, llm: "AsyncLLM", document: str) -> list[int]:
         """The tokens that such a request starts with, whatever its question."""
-        columns = zip(*(self._tokens(llm, document, sequel) for sequel in _SEQUELS), strict=False)
+        columns = zip(*[await self._tokens(llm, document, sequel) for sequel in _SEQUELS], strict=False)
         return [column[0] for column in takewhile(lambda column: len(set(column)) == 1, columns)]
 
-    def _tokens(self, llm: "AsyncLLM", document: str, sequel: str) -> list[int]:
-        tokenizer = llm.get_tokenizer()
+    async def _tokens(self, llm: "AsyncLLM", document: str, sequel: str) -> list[int]:
         if self.place is Place.COMPLETION:
-            return tokenizer.encode(document + sequel)
+            return llm.get_tokenizer().encode(document + sequel)
         turns = {"system": self.system, "user": sequel} | {self.place.value: document + sequel}
         messages = [{"role": role, "content": content} for role, content in turns.items() if content is not None]
-        text = tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
-        return tokenizer.encode(str(text), add_special_tokens=False)
+        return await llm.render_chat(messages, truncation=True, max_length=MAX_COUNT)  # `_store` checks the length
 
 
+@with_engine_flags
 def warm(
     context: typer.Context,
     files: Annotated[list[Path], typer.Argument(help="Documents, in UTF-8.")],
     model: Annotated[str, typer.Option(help="A Hugging Face name, or a folder.")],
-    kv_store: Annotated[list[str] | None, typer.Option(help=f"A URL: {SCHEMES}. It may repeat.")] = None,
+    config: Annotated[
+        str | None, typer.Option(help="The server's YAML file of flags.", callback=apply_config, is_eager=True)
+    ] = None,
     place: Annotated[
         Place, typer.Option("--as", help="Requests have the document at the start of this message, or of a completion.")
     ] = Place.USER,
     system: Annotated[str | None, typer.Option(help="The system message that comes before the user's.")] = None,
     cache_salt: Annotated[str | None, typer.Option(help="The salt that requests will bring.")] = None,
-    kv_transfer_config: str | None = None,
-    kv_share_with_vllm: bool = False,
-    kv_hash_algorithm: str = Args.kv_hash_algorithm,
-    kv_chunk_size: int = Args.kv_chunk_size,
-    kv_cache_memory_bytes: int | None = None,
-    gpu_memory_utilization: float = Args.gpu_memory_utilization,
-    tokenizer: str | None = None,
-    revision: str | None = None,
-    chat_template: str | None = None,
-    dtype: str = Args.dtype,
-    device: str = Args.device,
+    **_engine_flags: Any,
 ) -> None:
-    """Store the KV of documents ahead of time. Give the other flags the values that `serve` has."""
+    """Store the KV of documents ahead of time. Give the engine's flags the values that `serve` has."""
     import uvloop
 
-    settings = {field.name: context.params[field.name] for field in fields(Args) if field.name in context.params}
-    settings["kv_store"] = kv_store or None
     start_logging(logging.WARNING)
     with one_line_errors():
         if system is not None and place is not Place.USER:
             raise StartupError("--system goes only with --as user")
         for path in files:  # all are tried before the model loads
             _read(path)
-        args = Args(**settings)
+        args = engine_args(context.params)
         args.check()
         args.kv_store = [url for url in args.kv_stores if not url.lower().startswith("mem:")]
         args.kv_role = "kv_both"
@@ -120,7 +110,7 @@ async def _warm_all(args: Args, files: list[Path], framing: Framing) -> bool:
         for number, path in enumerate(files, 1):
             document = _read(path)
             try:
-                tokens = framing.lasting_tokens(llm, document)
+                tokens = await framing.lasting_tokens(llm, document)
                 with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
                     bar = progress.add_task(f"File {number} of {len(files)}", total=len(tokens))
                     outcome = await _store(llm, tokens, framing, args, partial(progress.advance, bar))

@@ -3,7 +3,7 @@ a stream whose replica has died."""
 
 import asyncio
 from collections.abc import AsyncGenerator, Sequence
-from contextlib import aclosing, suppress
+from contextlib import aclosing
 from typing import Any
 
 import anyio
@@ -15,20 +15,23 @@ from ray.exceptions import RayError
 from ray.serve.exceptions import BackPressureError, RayServeException
 from ray.serve.handle import DeploymentHandle
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.types import Message, Receive, Scope, Send
 
 from asyncllm.replicas.replica import Call
-from asyncllm.server.admission import RETRY_SECONDS
-from asyncllm.server.body import MAX_BODY_BYTES
+from asyncllm.server.admission import unavailable
+from asyncllm.server.body import receive_body
+from asyncllm.server.budget import Charging, MemoryBudget, current_charge
 from asyncllm.server.errors import error_body, error_response
+from asyncllm.server.hosts import HostCheck
 from asyncllm.server.keys import KeyCheck
 from asyncllm.server.routes import METRICS_TYPE, cancel_on_disconnect
 from asyncllm.server.trace import Tracing, current_trace
 
 ROUTED_BYTES = 2**15
 POLL_SECONDS = 5
+BODY_COPIES = 3  # ours, and those that Ray makes to send it
 
 _SCOPE_KEYS = ("type", "http_version", "method", "scheme", "path", "query_string", "headers", "client", "server")
 _EVENTS = b"text/event-stream"
@@ -58,7 +61,9 @@ def routing_text(body: bytes) -> str:
 class Front:
     """Answers for the whole fleet at /health, /ping, /load and /metrics, and passes the rest to a replica."""
 
-    def __init__(self, handle: DeploymentHandle[Any], api_keys: Sequence[str]) -> None:
+    def __init__(
+        self, handle: DeploymentHandle[Any], api_keys: Sequence[str], hosts: Sequence[str], request_memory_bytes: int
+    ) -> None:
         self._handle = handle
         self._respond: Any = handle.options(method_name="respond", stream=True)
         self._open: set[anyio.CancelScope] = set()
@@ -68,8 +73,10 @@ class Front:
         self.app.add_route("/load", self._load)
         self.app.add_route("/metrics", self._metrics)
         self.app.router.default = self._forward
+        self.app.add_middleware(Charging, budget=MemoryBudget(request_memory_bytes))
         if api_keys:  # here too, so that a stranger's prompt reaches neither Ray nor its router's memory
             self.app.add_middleware(KeyCheck, keys=api_keys)
+        self.app.add_middleware(HostCheck, names=hosts)
         self.app.add_middleware(Tracing, log_requests=False)
 
     async def aclose(self) -> None:
@@ -89,7 +96,7 @@ class Front:
                 except asyncio.CancelledError:
                     check.cancel()
                     raise
-        return error_response(_unavailable("No replica is healthy"))
+        return error_response(unavailable("No replica is healthy"))
 
     async def _load(self, _: Request) -> Response:
         return JSONResponse({"server_load": len(self._open)})
@@ -99,33 +106,38 @@ class Front:
             asked = self._handle.broadcast("metrics")
             results = await asked.results_async(timeout_s=POLL_SECONDS, return_exceptions=True)
         except (TimeoutError, RayServeException):
-            return error_response(_unavailable(f"The replicas did not all report within {POLL_SECONDS} seconds"))
+            return error_response(unavailable(f"The replicas did not all report within {POLL_SECONDS} seconds"))
         merged = _Merged([result for result in results if not isinstance(result, BaseException)])
         text = await asyncio.to_thread(prometheus_client.generate_latest, merged)
         return Response(text, media_type=METRICS_TYPE)
 
     async def _forward(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with suppress(ClientDisconnect):
-            body = await _read(Request(scope, receive))
-            call = Call({key: scope[key] for key in _SCOPE_KEYS}, body, routing_text(body))
-            async with anyio.create_task_group() as group:
-                group.start_soon(cancel_on_disconnect, receive, group.cancel_scope)
-                await self._relay(call, receive, send)
-                group.cancel_scope.cancel()
+        try:
+            body = bytes(await receive_body(Request(scope, receive)))
+            charge = current_charge.get()
+            charge.resize(charge.body_size + BODY_COPIES * len(body))
+        except HTTPException as refusal:
+            return await error_response(refusal)(scope, receive, send)
+        call = Call({key: scope[key] for key in _SCOPE_KEYS}, body, routing_text(body))
+        async with anyio.create_task_group() as group:
+            group.start_soon(cancel_on_disconnect, receive, group.cancel_scope)
+            await self._relay(call, receive, send)
+            group.cancel_scope.cancel()
 
     async def _relay(self, call: Call, receive: Receive, send: Send) -> None:
-        cause, streaming = "The server was shut down", False
+        cause, streaming, has_begun = "The server was shut down", False, False
         with anyio.CancelScope() as request:
             self._open.add(request)
             try:
                 async with aclosing(self._messages(call)) as messages:
-                    held = []  # unless it is a stream, so that a failure still gets its own status
+                    held = []  # the head waits for the body, so that a failure still gets its own status
                     async for message in messages:
                         if message["type"] == "http.response.start":
                             message = _with_one_id(message)
                             streaming = dict(message["headers"]).get(b"content-type", b"").startswith(_EVENTS)
                         held.append(message)
-                        if streaming or _is_last(message):
+                        if streaming or message["type"] == "http.response.body":
+                            has_begun = True
                             while held:
                                 await send(held.pop(0))
                         if _is_last(message):
@@ -137,10 +149,10 @@ class Front:
             finally:
                 self._open.remove(request)
         if streaming:
-            event = msgspec.json.encode(error_body(_unavailable(cause)))
+            event = msgspec.json.encode(error_body(unavailable(cause)))
             await send({"type": "http.response.body", "body": b"data: %b\n\ndata: [DONE]\n\n" % event})
-        else:
-            await error_response(_unavailable(cause))(call.scope, receive, send)
+        elif not has_begun:  # else the connection is cut, which is all that can tell a client of half a body
+            await error_response(unavailable(cause))(call.scope, receive, send)
 
     async def _messages(self, call: Call) -> AsyncGenerator[Message, None]:
         response = self._respond.remote(call)
@@ -169,17 +181,6 @@ class _Merged:
         return list(families.values())
 
 
-async def _read(request: Request) -> bytes:
-    """The body, or enough for a replica to refuse it as too large."""
-    body = bytearray()
-    if int(request.headers.get("content-length", 0)) <= MAX_BODY_BYTES:
-        async for chunk in request.stream():
-            body += chunk
-            if len(body) > MAX_BODY_BYTES:
-                break
-    return bytes(body)
-
-
 def _is_last(message: Message) -> bool:
     return message["type"] == "http.response.body" and not message.get("more_body")
 
@@ -188,7 +189,3 @@ def _with_one_id(start: Message) -> Message:
     """The replica's request id, which its log has, takes the place of ours."""
     current_trace.get().id = dict(start["headers"]).get(b"x-request-id", b"").decode() or current_trace.get().id
     return {**start, "headers": [header for header in start["headers"] if header[0] != b"x-request-id"]}
-
-
-def _unavailable(message: str) -> HTTPException:
-    return HTTPException(503, message, {"Retry-After": str(RETRY_SECONDS)})

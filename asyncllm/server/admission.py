@@ -10,6 +10,10 @@ from asyncllm.errors import VLLMValidationError
 RETRY_SECONDS = 1
 
 
+def unavailable(message: str) -> HTTPException:
+    return HTTPException(503, message, {"Retry-After": str(RETRY_SECONDS)})
+
+
 class Admission:
     """Each answer has a place from before its prompt is tokenized until it is sent or its client leaves."""
 
@@ -25,7 +29,7 @@ class Admission:
             raise VLLMValidationError(f"The request asks for {answers} answers (prompts times n), and {limit}")
         if self._taken + answers > self._places:
             message = f"The queue is full: {self._taken} answers are open, the request adds {answers}, and {limit}"
-            raise HTTPException(503, message, {"Retry-After": str(RETRY_SECONDS)})
+            raise unavailable(message)
         self._taken += answers
         self.requests += 1
         try:

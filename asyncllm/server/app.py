@@ -10,7 +10,7 @@ from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.types import Send
 
-from asyncllm.args import MAX_NUM_QUEUED_REQS, check_parsers
+from asyncllm.args import MAX_NUM_QUEUED_REQS, REQUEST_MEMORY_BYTES, check_limits, check_parsers
 from asyncllm.async_llm import AsyncLLM
 from asyncllm.errors import EngineDeadError, StartupError, VLLMValidationError
 from asyncllm.lora.request import LoRARequest
@@ -18,10 +18,12 @@ from asyncllm.server import protocol, shapes
 from asyncllm.server.adapters import add_adapter_routes
 from asyncllm.server.admission import Admission
 from asyncllm.server.answer import Json
+from asyncllm.server.budget import Charging, MemoryBudget
 from asyncllm.server.chat import Chats
 from asyncllm.server.completions import CompletionAnswer
 from asyncllm.server.embeddings import embed
 from asyncllm.server.errors import error_response
+from asyncllm.server.hosts import HostCheck
 from asyncllm.server.keys import KeyCheck
 from asyncllm.server.openapi import add_docs
 from asyncllm.server.page import add_page
@@ -35,8 +37,10 @@ def create_app(
     llm: AsyncLLM,
     *,
     api_keys: Sequence[str] = (),
+    allowed_hosts: Sequence[str] | None = None,
     allow_lora_updates: bool = False,
     max_num_queued_reqs: int = MAX_NUM_QUEUED_REQS,
+    request_memory_bytes: int = REQUEST_MEMORY_BYTES,
     enable_log_requests: bool = False,
     tool_call_parser: str | None = None,
     reasoning_parser: str | None = None,
@@ -44,12 +48,12 @@ def create_app(
     """An ASGI app that serves `llm`, on the loop that `llm` runs on. The caller still owns `llm`, and closes it.
 
     The options are the flags of `asyncllm serve`. With `api_keys`, every route that computes or changes anything needs
-    one as a bearer token, and so does any route that is added to the app later.
+    one as a bearer token, and so does any route that is added to the app later. Without them, a request that comes in
+    on loopback must be for localhost, an address, or one of `allowed_hosts`.
     """
-    if isinstance(api_keys, str) or not all(api_keys):
+    if isinstance(api_keys, str) or not all(key and key.strip() for key in api_keys):
         raise StartupError("api_keys must be a list of keys, none of them empty")
-    if type(max_num_queued_reqs) is not int or max_num_queued_reqs < 1:
-        raise StartupError(f"max_num_queued_reqs must be a positive integer, got {max_num_queued_reqs!r}")
+    check_limits(max_num_queued_reqs, request_memory_bytes, allowed_hosts)
     check_parsers(tool_call_parser, reasoning_parser)
     chats = Chats(llm, tool_call_parser=tool_call_parser, reasoning_parser=reasoning_parser)
 
@@ -63,8 +67,12 @@ def create_app(
     add_page(app)
     for kind in (HTTPException, VLLMValidationError, EngineDeadError, Exception):
         app.add_exception_handler(kind, _handle_error)
+    app.state.budget = MemoryBudget(request_memory_bytes)
+    app.add_middleware(Charging, budget=app.state.budget)
     if api_keys:
         app.add_middleware(KeyCheck, keys=api_keys)
+    if allowed_hosts is not None or not api_keys:
+        app.add_middleware(HostCheck, names=allowed_hosts)
     app.add_middleware(Tracing, log_requests=enable_log_requests)
     return app
 

@@ -3,14 +3,16 @@
 import re
 from array import array
 from itertools import accumulate
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
+import anyio
 import msgspec
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 
 from asyncllm.errors import VLLMValidationError
 from asyncllm.sampling_params import invalid
+from asyncllm.server.budget import LARGE_UPLOAD_SHARE, current_charge
 from asyncllm.server.protocol import UNSUPPORTED
 from asyncllm.server.turns import in_turns, pause
 
@@ -21,15 +23,31 @@ MAX_CONTAINERS_AND_KEYS = 2**18  # each costs the parser many times what a token
 SLICE_BYTES = 2**15
 LARGE_BYTES = 2**18  # from here on, decoding and converting each get a turn of their own
 
+# A body may fall this far behind the slowest rate, and pause for this long.
+PATIENCE_SECONDS = 30.0
+SLOWEST_BYTES_A_SECOND = 2**14
+
+# Estimates of memory, for the budget.
+REQUEST_BYTES = 2**15  # a connection and its tasks
+VALUE_BYTES = 48
+CONTAINER_BYTES = 160
+RENDERED_COPIES = 2
+TOKEN_BYTES = 16  # for each byte of text, which is at most one token
+
 _NOT_MARKS = bytes(set(range(256)) - set(b'"[]{},:'))
 _DEPTH_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 
 Body = TypeVar("Body", bound=msgspec.Struct)
 
 
+class Shape(NamedTuple):
+    values: int
+    containers_and_keys: int
+
+
 async def read_body(request: Request, kind: type[Body]) -> Body:
-    text = await _receive(request)
-    await check_shape(text)
+    text = await receive_body(request)
+    await _reserve(text, await check_shape(text))
     if large := len(text) > LARGE_BYTES:
         await pause()
     try:
@@ -53,7 +71,7 @@ async def read_body(request: Request, kind: type[Body]) -> Body:
         raise VLLMValidationError(str(error), parameter=field[1] if field else None) from None
 
 
-async def check_shape(text: bytes | bytearray) -> None:
+async def check_shape(text: bytes | bytearray) -> Shape:
     """Counts the punctuation that is outside strings."""
     depth = commas = containers_and_keys = 0
     in_string = escaped = False
@@ -74,23 +92,42 @@ async def check_shape(text: bytes | bytearray) -> None:
             raise _too_large(f"{MAX_VALUES} JSON values")
         if containers_and_keys > MAX_CONTAINERS_AND_KEYS:
             raise _too_large(f"{MAX_CONTAINERS_AND_KEYS} JSON arrays, objects and keys")
+    return Shape(commas + 1, containers_and_keys)
 
 
-async def _receive(request: Request) -> bytearray:
+async def _reserve(text: bytearray, shape: Shape) -> None:
+    """Waits for the memory to parse the body, and to render and tokenize its texts."""
+    # One character outside ASCII can make Python store a whole string at four bytes a character, beside its UTF-8.
+    strings = len(text) * (1 if text.isascii() and b"\\u" not in text else 5)
+    charge = current_charge.get()
+    charge.body_size += strings + VALUE_BYTES * shape.values + CONTAINER_BYTES * shape.containers_and_keys
+    await charge.reserve(charge.body_size + RENDERED_COPIES * strings + TOKEN_BYTES * len(text))
+
+
+async def receive_body(request: Request) -> bytearray:
+    """Its bytes are charged as they come, so that a client that only announces a body takes no room."""
     headers = request.headers
     # Any web page may post a form or plain text to any address. For JSON, its browser must first ask.
     if "origin" in headers and headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
         raise HTTPException(415, "A request from a web page needs 'Content-Type: application/json'")
     if int(headers.get("content-length", 0)) > MAX_BODY_BYTES:
         raise _too_large(f"{MAX_BODY_BYTES} bytes")
-    text = bytearray()
+    text, charge = bytearray(), current_charge.get()
+    charge.body_size = REQUEST_BYTES + sum(CONTAINER_BYTES + len(name) + len(value) for name, value in headers.raw)
+    charge.resize(charge.body_size)
     try:
-        async for chunk in request.stream():
-            text += chunk
-            if len(text) > MAX_BODY_BYTES:
-                raise _too_large(f"{MAX_BODY_BYTES} bytes")
+        with anyio.fail_after(PATIENCE_SECONDS) as sending:
+            async for chunk in request.stream():
+                if len(text) + len(chunk) > MAX_BODY_BYTES:
+                    raise _too_large(f"{MAX_BODY_BYTES} bytes")
+                charge.resize(charge.size + len(chunk), LARGE_UPLOAD_SHARE)
+                text += chunk
+                earned = sending.deadline + len(chunk) / SLOWEST_BYTES_A_SECOND
+                sending.deadline = min(earned, anyio.current_time() + PATIENCE_SECONDS)
     except ClientDisconnect:
         raise HTTPException(400, "The client left before it had sent the body") from None
+    except TimeoutError:
+        raise HTTPException(408, "The body came too slowly", {"Connection": "close"}) from None
     return text
 
 

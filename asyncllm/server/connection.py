@@ -1,38 +1,168 @@
-"""Uvicorn's HTTP connection, which by itself would wait for ever for a client that has stopped reading."""
+"""Uvicorn's HTTP connection, which by itself would wait for ever for a client that has stopped sending or reading."""
 
 import asyncio
+import logging
+import resource
+import time
+from typing import Any
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
+from asyncllm.server.admission import unavailable
+from asyncllm.server.errors import error_response
+
+logger = logging.getLogger(__name__)
+
 STALL_SECONDS = 60.0
+HEAD_SECONDS = 30.0  # to send a request's line and headers; its body has a deadline of its own
+MAX_HEAD_BYTES = 2**15
+MAX_HEADERS = 128
+MAX_PIPELINED = 16
+MAX_UNFINISHED = 8192  # connections that are not being answered
+MAX_UNFINISHED_BYTES = 2**24  # in the heads that they have begun
+SPARE_FILES = 96  # for stores, adapters and the libraries
+SPARE_CONNECTIONS = 16  # that no POST may take, so that probes get through
+WARNING_SECONDS = 60.0
+
+
+class Connections:
+    """Keeps a server within its limit on open files. Room is made by dropping the connection that has waited longest
+    without completing a request, so silent clients can't lock out the others."""
+
+    def __init__(self) -> None:
+        files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        self.most = 2**20 if files == resource.RLIM_INFINITY else max(files - SPARE_FILES, 2 * SPARE_CONNECTIONS)
+        self.open: set[Connection] = set()
+        self._unfinished: dict[Connection, int] = {}  # the oldest first, with the bytes of its head so far
+        self._unfinished_bytes = 0
+        self._warned_at = -WARNING_SECONDS
+
+    @property
+    def has_room_for_a_post(self) -> bool:
+        return len(self.open) - len(self._unfinished) < self.most - SPARE_CONNECTIONS
+
+    def set_unfinished(self, connection: "Connection", head_bytes: int = 0) -> None:
+        self._unfinished_bytes += head_bytes - self._unfinished.get(connection, 0)
+        self._unfinished[connection] = head_bytes
+        while self._unfinished and self._is_crowded():
+            oldest = next(iter(self._unfinished))
+            self.remove(oldest)
+            oldest.transport.abort()
+            if (now := time.monotonic()) > self._warned_at + WARNING_SECONDS:
+                self._warned_at = now
+                logger.warning(
+                    "Dropping connections that are idle or slow to send: %d are open, and `ulimit -n` has room for %d",
+                    len(self.open),
+                    self.most,
+                )
+
+    def set_finished(self, connection: "Connection") -> None:
+        self._unfinished_bytes -= self._unfinished.pop(connection, 0)
+
+    def remove(self, connection: "Connection") -> None:
+        self.set_finished(connection)
+        self.open.discard(connection)
+
+    def _is_crowded(self) -> bool:
+        too_many = len(self.open) > self.most or len(self._unfinished) > MAX_UNFINISHED
+        return too_many or self._unfinished_bytes > MAX_UNFINISHED_BYTES
 
 
 class Connection(HttpToolsProtocol):
-    """Cut off if its buffers are full and nothing leaves them. That ends its request, as any disconnect does."""
+    """Cut off if its next head is late, or if its buffers are full and nothing leaves them.
 
-    _deadline: asyncio.TimerHandle | None = None
+    That ends its request, as any disconnect does.
+    """
+
+    def __init__(self, *arguments: Any, others: Connections, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self._others = others
+        self._head_deadline: asyncio.TimerHandle | None = None
+        self._stall_deadline: asyncio.TimerHandle | None = None
+        self._unparsed_bytes = 0  # since the last head or piece of a body; the parser may be holding them all
+        self._header_bytes = 0
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._others.open.add(self)
+        self._expect_head()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        _cancel(self._head_deadline)
+        _cancel(self._stall_deadline)
+        self._others.remove(self)
+        super().connection_lost(exc)
+
+    def data_received(self, data: bytes) -> None:
+        self._unparsed_bytes += len(data)
+        super().data_received(data)
+        if self._unparsed_bytes and not self.transport.is_closing():
+            if self._unparsed_bytes > MAX_HEAD_BYTES:
+                self.send_400_response(f"The headers are over the limit of {MAX_HEAD_BYTES} bytes")
+            elif self._head_deadline:
+                self._others.set_unfinished(self, self._unparsed_bytes)
+
+    # The parser calls the `on_` methods, and answers an exception from one with a 400.
+
+    def on_message_begin(self) -> None:
+        self._header_bytes = 0
+        super().on_message_begin()
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        self._header_bytes += len(name) + len(value)
+        if self._header_bytes + len(self.url) > MAX_HEAD_BYTES or len(self.headers) >= MAX_HEADERS:
+            raise ValueError("too many headers")
+        super().on_header(name, value)
+
+    def on_headers_complete(self) -> None:
+        if len(self.pipeline) >= MAX_PIPELINED:
+            raise ValueError("too many pipelined requests")
+        _cancel(self._head_deadline)
+        self._head_deadline, self._unparsed_bytes = None, 0
+        self.app = self.config.loaded_app
+        if self.parser.get_method() == b"POST" and not self._others.has_room_for_a_post:
+            self.app = error_response(unavailable("The server has all the connections that `ulimit -n` allows"))
+        super().on_headers_complete()
+
+    def on_body(self, body: bytes) -> None:
+        self._unparsed_bytes = 0
+        super().on_body(body)
+
+    def on_message_complete(self) -> None:
+        self._unparsed_bytes = 0
+        if not self._head_deadline:  # else it was answered before its body had come
+            self._others.set_finished(self)
+        super().on_message_complete()
+
+    def on_response_complete(self) -> None:
+        is_idle = not self.pipeline
+        super().on_response_complete()
+        if is_idle and not self.transport.is_closing():
+            self._expect_head()
 
     def pause_writing(self) -> None:
         super().pause_writing()
-        self._watch()
+        self._watch_for_a_stall()
 
     def resume_writing(self) -> None:
-        self._stop_watching()
+        _cancel(self._stall_deadline)
         super().resume_writing()
 
-    def connection_lost(self, exc: Exception | None) -> None:
-        self._stop_watching()
-        super().connection_lost(exc)
+    def _expect_head(self) -> None:
+        self._head_deadline = self.loop.call_later(HEAD_SECONDS, self.transport.close)
+        self._others.set_unfinished(self)
 
-    def _watch(self) -> None:
-        self._deadline = self.loop.call_later(STALL_SECONDS, self._check, self.transport.get_write_buffer_size())
+    def _watch_for_a_stall(self) -> None:
+        unsent = self.transport.get_write_buffer_size()
+        self._stall_deadline = self.loop.call_later(STALL_SECONDS, self._check_progress, unsent)
 
-    def _check(self, unsent: int) -> None:
+    def _check_progress(self, unsent: int) -> None:
         if self.transport.get_write_buffer_size() < unsent:
-            self._watch()
+            self._watch_for_a_stall()
         else:
             self.transport.abort()
 
-    def _stop_watching(self) -> None:
-        if self._deadline:
-            self._deadline.cancel()
+
+def _cancel(timer: asyncio.TimerHandle | None) -> None:
+    if timer:
+        timer.cancel()

@@ -1,20 +1,24 @@
 """Runs one completion or chat on the engine, and streams or collects its answers."""
 
-from collections.abc import AsyncIterator, Sequence
-from contextlib import ExitStack, closing
-from operator import itemgetter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, aclosing, closing
+from functools import partial
+from operator import call, itemgetter
 
 import anyio
 import msgspec
 from starlette.types import Send
 
 from asyncllm.async_llm import AsyncLLM
+from asyncllm.engine.footprint import held_bytes
+from asyncllm.engine.request import RequestStream
 from asyncllm.lora.request import LoRARequest
-from asyncllm.outputs import RequestOutput
 from asyncllm.server.answer import Answer, Json
+from asyncllm.server.budget import current_charge
 from asyncllm.server.errors import error_body
 from asyncllm.server.trace import current_trace
-from asyncllm.server.turns import encode_in_turns, in_turns
+from asyncllm.server.turns import in_turns
+from asyncllm.server.writing import in_chunks, json_pieces
 
 _EVENT_HEADERS = (
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -22,17 +26,15 @@ _EVENT_HEADERS = (
     (b"x-accel-buffering", b"no"),  # or nginx holds the events back
 )
 _EVENT = b"data: %b\n\n"
-_encode = msgspec.json.Encoder().encode
-
-Stream = AsyncIterator[RequestOutput]
+_encode = msgspec.json.Encoder(enc_hook=call).encode
 
 
 async def reply(llm: AsyncLLM, answer: Answer, lora_request: LoRARequest | None, send: Send) -> Json | None:
     """The whole response, or None once it has been streamed. Cancelling this aborts the request."""
-    trace = current_trace.get()
+    trace, charge = current_trace.get(), current_charge.get()
     trace.note = ", the client left"  # unless this ends in another way
     with ExitStack() as opened:
-        streams = []
+        streams, size = [], charge.body_size
         async for index, prompt in in_turns(enumerate(answer.prompts)):
             stream = await llm.submit(
                 prompt,
@@ -44,13 +46,21 @@ async def reply(llm: AsyncLLM, answer: Answer, lora_request: LoRARequest | None,
             )
             stream.describe_logprobs_lazily()
             streams.append(opened.enter_context(closing(stream)))
+            size += held_bytes(stream._request)
+            charge.resize(max(size, charge.size))  # what was reserved for tokenizing may still be needed
+        charge.resize(size)
         if not answer.request.stream:
-            return await _collect(answer, streams)
-        await _stream(answer, streams, send)
+            with charge.growing(partial(_held_bytes, streams)):
+                return await _collect(answer, streams)
+        await _Events(answer, send).stream(streams, opened.close)
     return None
 
 
-async def _collect(answer: Answer, streams: Sequence[Stream]) -> Json:
+def _held_bytes(streams: Sequence[RequestStream]) -> int:
+    return sum(held_bytes(stream._request) for stream in streams)
+
+
+async def _collect(answer: Answer, streams: Sequence[RequestStream]) -> Json:
     choices = []
     async for index, stream in in_turns(enumerate(streams)):
         async for output in stream:
@@ -60,38 +70,59 @@ async def _collect(answer: Answer, streams: Sequence[Stream]) -> Json:
     return message | {"choices": iter(message["choices"])}
 
 
-async def _stream(answer: Answer, streams: Sequence[Stream], send: Send) -> None:
-    await send({"type": "http.response.start", "status": 200, "headers": list(_EVENT_HEADERS)})
-    last = b""
-    try:
+class _Events:
+    """Server-sent events. Each has one choice, as many clients read only the first."""
+
+    def __init__(self, answer: Answer, send: Send) -> None:
+        self._answer = answer
+        self._send = send
+        self._message = partial(answer.message, with_usage=bool(answer.request.stream_options.continuous_usage_stats))
+        self._is_mid_event = False
+
+    async def stream(self, streams: Sequence[RequestStream], abort: Callable[[], None]) -> None:
+        await self._send({"type": "http.response.start", "status": 200, "headers": list(_EVENT_HEADERS)})
+        answer, last = self._answer, b""
+        try:
+            with current_charge.get().growing(partial(_held_bytes, streams)):
+                await self._forward_all(streams)
+        except Exception as error:
+            abort()  # now, as the client may be slow to take the last event
+            last = b"\n\n" * self._is_mid_event + _EVENT % _encode(error_body(error))
+        else:
+            _note_usage(answer)
+            if answer.request.stream_options.include_usage:
+                last = _EVENT % _encode(answer.message([], with_usage=True))
+        await self._send({"type": "http.response.body", "body": last + _EVENT % b"[DONE]"})
+
+    async def _forward_all(self, streams: Sequence[RequestStream]) -> None:
+        params = self._answer.params
+        is_plain = params.logprobs is None and params.n == 1
+        forward = self._forward_whole if is_plain else partial(self._forward_in_chunks, anyio.Lock(fast_acquire=True))
         if len(streams) == 1:  # nearly always, and not worth a task
-            await _forward(answer, 0, streams[0], send)
-        else:
-            async with anyio.create_task_group() as group:
-                for index, stream in enumerate(streams):
-                    group.start_soon(_forward, answer, index, stream, send)
-    except Exception as error:
-        last = _EVENT % _encode(error_body(error))
-    else:
-        _note_usage(answer)
-        if answer.request.stream_options.include_usage:
-            last = _EVENT % _encode(answer.message([], with_usage=True))
-    await send({"type": "http.response.body", "body": last + _EVENT % b"[DONE]"})
+            return await forward(0, streams[0])
+        async with anyio.create_task_group() as group:
+            for index, stream in enumerate(streams):
+                group.start_soon(forward, index, stream)
 
+    async def _forward_whole(self, index: int, stream: RequestStream) -> None:
+        async for output in stream:
+            for choice in self._answer.choices(index, output):
+                event = _EVENT % _encode(self._message([choice]))
+                await self._send({"type": "http.response.body", "body": event, "more_body": True})
 
-async def _forward(answer: Answer, index: int, stream: Stream, send: Send) -> None:
-    with_usage = bool(answer.request.stream_options.continuous_usage_stats)
-    plain = answer.params.logprobs is None and answer.params.n == 1
-    async for output in stream:
-        events = []  # each has one choice, as many clients read only the first
-        if plain:
-            for choice in answer.choices(index, output):
-                events.append(_EVENT % _encode(answer.message([choice], with_usage=with_usage)))
-        else:
-            async for choice in in_turns(answer.choices(index, output)):
-                events.append(_EVENT % await encode_in_turns(answer.message([choice], with_usage=with_usage)))
-        if events:
-            await send({"type": "http.response.body", "body": b"".join(events), "more_body": True})
+    async def _forward_in_chunks(self, writing: anyio.Lock, index: int, stream: RequestStream) -> None:
+        async for output in stream:
+            async with writing, aclosing(in_chunks(self._pieces(self._answer.choices(index, output)))) as chunks:
+                async for chunk, more in chunks:
+                    if chunk:
+                        await self._send({"type": "http.response.body", "body": chunk, "more_body": True})
+                    self._is_mid_event = more
+
+    def _pieces(self, choices: list[Json]) -> Iterator[bytes]:
+        for choice in choices:
+            yield b"data: "
+            yield from json_pieces(self._message([choice]))
+            yield b"\n\n"
 
 
 def _note_usage(answer: Answer) -> None:

@@ -1,6 +1,7 @@
 """How a function becomes a route: its body is read, its result is written, and it ends if its client leaves."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from contextlib import aclosing
 from typing import Any, NamedTuple
 
 import anyio
@@ -13,7 +14,7 @@ from asyncllm.server.body import Body, read_body
 from asyncllm.server.errors import error_response
 from asyncllm.server.protocol import ModelRequest
 from asyncllm.server.trace import current_trace
-from asyncllm.server.turns import encode_in_turns
+from asyncllm.server.writing import in_chunks, json_pieces
 
 CLIENT_LEFT = 499  # nginx's status for it
 METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -91,9 +92,29 @@ class _WhileConnected(Response):
             await Response(status_code=CLIENT_LEFT)(scope, receive, send)
 
 
+class _Chunked(Response):
+    def __init__(self, first: bytes, rest: AsyncGenerator[tuple[bytes, bool], None]) -> None:
+        self._first = first
+        self._rest = rest
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async with aclosing(self._rest) as rest:
+            headers = [(b"content-type", b"application/json")]
+            await send({"type": "http.response.start", "status": 200, "headers": headers})
+            await send({"type": "http.response.body", "body": self._first, "more_body": True})
+            async for chunk, more in rest:
+                await send({"type": "http.response.body", "body": chunk, "more_body": more})
+
+
 async def _written(result: Result) -> Response | None:
+    """Large JSON is sent in chunks, each made when the client has room for it."""
     if isinstance(result, dict):
-        return Response(memoryview(await encode_in_turns(result)), media_type="application/json")
+        chunks = in_chunks(json_pieces(result))
+        first, more = await anext(chunks)
+        if more:
+            return _Chunked(first, chunks)
+        await chunks.aclose()
+        return Response(first, media_type="application/json")
     return PlainTextResponse(result) if isinstance(result, str) else result
 
 

@@ -7,13 +7,14 @@ import ssl
 import sys
 from collections.abc import Generator
 from contextlib import contextmanager
-from typing import Protocol
+from functools import partial
+from typing import Protocol, cast
 
 import anyio
 import uvicorn
 from fastapi import FastAPI
 
-from asyncllm.server.connection import Connection
+from asyncllm.server.connection import Connection, Connections
 
 # How long a client that has stopped reading or sending may keep its connection, once the engine has closed.
 _FAREWELL_SECONDS = 2
@@ -33,7 +34,7 @@ async def run_server(
     """On SIGTERM or SIGINT, open requests get `shutdown_timeout` seconds; then `llm` closes, which ends the rest."""
     config = uvicorn.Config(
         app,
-        http=Connection,
+        http=cast(type[Connection], partial(Connection, others=Connections())),
         ws="none",
         lifespan="off",
         log_config=None,

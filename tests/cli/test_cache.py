@@ -1,6 +1,7 @@
 """`asyncllm cache warm` and `asyncllm cache check`."""
 
 import asyncio
+import json
 import re
 
 import pytest
@@ -58,6 +59,22 @@ def test_a_later_request_needs_the_very_chunks_that_were_warmed(
     asyncio.run(ask())
     assert set(mock_server.chunks) == warmed
     assert len(warmed) == 9
+
+
+def test_warm_takes_the_servers_file_of_flags(cache, document, tiny_model, mock_server, tmp_path):
+    settings = {"model": tiny_model, "kv_store": mock_server.url, "quantization": "int8", "kv_chunk_size": 128}
+    (tmp_path / "serve.yaml").write_text(json.dumps(settings | {"port": 8001, "api-key": "key"}))
+    result = cache("warm", document, "--config", tmp_path / "serve.yaml", "--as", "completion")
+    assert result.exit_code == 0, result.output
+    warmed = set(mock_server.chunks)
+    mock_server.evict()
+
+    async def prefetch():
+        async with AsyncLLM(**settings) as llm:
+            await llm.prefetch(DOCUMENT)
+
+    asyncio.run(prefetch())
+    assert set(mock_server.chunks) == warmed != set()
 
 
 def test_one_bad_document_fails_the_command_and_spares_the_rest(cache, document, tiny_model, tmp_path):

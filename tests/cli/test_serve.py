@@ -9,6 +9,7 @@ import ssl
 import subprocess
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from unittest.mock import Mock
 
 import httpx
 import openai
@@ -17,6 +18,7 @@ import pytest
 from typer.testing import CliRunner
 
 from asyncllm import AsyncEngineArgs, StartupError
+from asyncllm.cli.launch import _allowed_hosts
 from asyncllm.cli.main import app
 from asyncllm.mocks import MockLmcacheServer
 from tests.checkpoints import write_tiny_llama
@@ -123,10 +125,21 @@ def test_a_config_file_gives_flags_and_the_command_line_wins(invoke, tmp_path):
         ("config: other.yaml", "", "'config' is not a flag"),
         ("chat-template: {a: b}", "", "chat-template must be one value"),
         ("api-key: []", "", "api-key must be one value, or a list of some"),
+        ("api-key: #secret", "", "api-key has no value"),
+        ("ssl-certfile:", "", "ssl-certfile has no value"),
+        ("api-key: ' '", "", "--api-key has no key"),
+        ("", "--api-key --enable-lora", "--api-key has no key"),
+        ("kv-store: mem://\nkv-store: mem://secret", "", "line 2: kv-store is set twice"),
+        ("kv-store: mem://\nkv_store: mem://", "", "kv_store is set twice"),
+        ("exact: true\nno-exact: true", "", "no-exact is set twice"),
+        ("kv-transfer-config: {kv_role: a, kv_role: b}", "", "kv_role is set twice"),
+        ("", "--config other.yaml", "--config is given twice"),
+        ("", "--allowed-hosts http://a", "allowed_hosts must be"),
+        ("", "--request-memory-bytes 512", "request_memory_bytes must be"),
         ("seed: many", "", "--seed"),
         ("- port", "", "must map flags to values"),
         ("api-key: [secret", "", "is not valid YAML at line 1"),
-        ("", "--config absent.yaml", "Can't read --config absent.yaml"),
+        (None, "", "Can't read --config"),
         ("", "--allowed-origins *", "--allowed-origins must be a JSON list"),
         ("", "--ssl-keyfile key.pem", "need --ssl-certfile"),
         ("", "--ssl-certfile absent.pem", "Can't use --ssl-certfile absent.pem"),
@@ -134,11 +147,36 @@ def test_a_config_file_gives_flags_and_the_command_line_wins(invoke, tmp_path):
     ],
 )
 def test_a_bad_file_or_flag_is_named_before_the_model_loads(invoke, tmp_path, text, flags, cause):
-    (tmp_path / "flags.yaml").write_text(text)
+    if text is not None:
+        (tmp_path / "flags.yaml").write_text(text)
     (result,) = invoke(f"mine --config {tmp_path}/flags.yaml {flags}")
     assert result.exit_code
     assert cause in re.sub(r"\x1b\[[\d;]*m", "", result.output)
     assert "secret" not in result.output
+
+
+def test_the_variable_holds_one_key_and_never_none(invoke, monkeypatch, tmp_path):
+    (tmp_path / "flags.yaml").write_text("api-key: from-the-file")
+    for empty in ("", " \n"):
+        monkeypatch.setenv("VLLM_API_KEY", empty)
+        for flags in ("", f"--config {tmp_path}/flags.yaml"):
+            assert "VLLM_API_KEY has no key" in invoke(f"mine {flags}")[0].output
+    assert invoke("mine --api-key given")[2]["api_key"] == ["given"]
+    monkeypatch.setenv("VLLM_API_KEY", "open a door")
+    assert invoke(f"mine --config {tmp_path}/flags.yaml")[2]["api_key"] == ["open a door"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "address", "hosts"),
+    [
+        ("", "127.0.0.1", ["127.0.0.1"]),
+        ("--allowed-hosts a b", "127.0.0.1", ["127.0.0.1", "a", "b"]),
+        ("--api-key key", "127.0.0.1", ["127.0.0.1", "*"]),
+        ("", "0.0.0.0", ["127.0.0.1", "*"]),
+    ],
+)
+def test_only_a_keyless_server_on_loopback_checks_hosts_unless_told(invoke, flags, address, hosts):
+    assert _allowed_hosts(invoke(f"mine {flags}")[2], Mock(getsockname=lambda: (address, 0))) == hosts
 
 
 @pytest.mark.parametrize(
@@ -186,7 +224,7 @@ def test_help_needs_neither_torch_nor_the_server(arguments):
     ("flags", "cause"),
     [
         (["--kv-store", "nowhere://x"], "lm://"),
-        (["--api-key", ""], "--api-key is empty"),
+        (["--api-key", ""], "--api-key has no key"),
         (["--tool-call-parser", "mine", "--enable-auto-tool-choice"], "hermes"),
         (["--host", ""], "--host is empty"),
         (["--generation-config", "mine"], "auto or vllm"),
@@ -212,7 +250,8 @@ def test_sigterm_ends_open_streams_with_an_error_though_the_store_and_a_client_a
         store.inject("stall", on="put")
         process, http = stack.enter_context(serving(model, "--kv-store", store.url, "--shutdown-timeout", 0))
         stuck_client = stack.enter_context(socket.create_connection(("127.0.0.1", http.base_url.port)))
-        stuck_client.sendall(b"POST /v1/completions HTTP/1.1\r\nHost: here\r\nContent-Length: 100\r\n\r\n{")
+        stuck_client.sendall(b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: 100\r\n\r\n{")
+        assert http.get("/health", headers={"host": "page.test"}).status_code == 403
         responses = [stack.enter_context(http.stream("POST", "/v1/completions", json=ENDLESS)) for _ in range(5)]
         streams = [filter(None, response.iter_lines()) for response in responses]
         assert all("choices" in next(stream) for stream in streams)

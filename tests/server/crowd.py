@@ -10,18 +10,23 @@ async def post(port, path, body):
     """The connection, once the response's head has come. `body` is JSON, or its bytes."""
     content = body if isinstance(body, bytes) else json.dumps(body).encode()
     reader, writer = await asyncio.open_connection("127.0.0.1", port, limit=2**24)
-    # The answer to HTTP/1.1 is chunked; `events` skips the lines that frame it.
-    writer.write(b"POST %b HTTP/1.1\r\nHost: here\r\nContent-Length: %d\r\n\r\n" % (path.encode(), len(content)))
+    writer.write(b"POST %b HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n" % (path.encode(), len(content)))
     writer.write(content)
     head = await reader.readuntil(b"\r\n\r\n")
     return int(head.split()[1]), reader, writer
 
 
 async def events(reader):
-    while (line := await reader.readline()) != b"data: [DONE]\n":
-        assert line, "the stream was cut"
-        if line.startswith(b"data: "):
-            yield line[6:]
+    """From a chunked body."""
+    rest = b""
+    while True:
+        size = int(await reader.readline() or b"0", 16)
+        assert size, "the stream was cut"
+        *whole, rest = (rest + (await reader.readexactly(size + 2))[:-2]).split(b"\n\n")
+        for event in whole:
+            if event == b"data: [DONE]":
+                return
+            yield event.removeprefix(b"data: ")
 
 
 class Crowd:

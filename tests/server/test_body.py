@@ -68,7 +68,7 @@ async def test_each_limit_has_its_status_and_its_number(served):
 async def test_a_large_body_is_refused_before_it_is_sent_or_as_it_comes(served):
     reader, writer = await asyncio.open_connection("127.0.0.1", served.http.base_url.port)
     with closing(writer):
-        writer.write(b"POST /v1/completions HTTP/1.1\r\nHost: here\r\nContent-Length: %d\r\n\r\n" % 2**40)
+        writer.write(b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n" % 2**40)
         assert b" 413 " in await asyncio.wait_for(reader.readline(), 20)
 
     async def of_unknown_length():

@@ -8,7 +8,7 @@ import pytest
 
 from asyncllm.cli.listener import allow_many_connections
 from asyncllm.engine import request
-from asyncllm.server.turns import SLICE_NUMBERS, encode_in_turns, in_slices
+from asyncllm.server.writing import SLICE_NUMBERS, in_slices, json_pieces
 from tests.server.conftest import ENDLESS, serving, strict_json
 from tests.server.crowd import Crowd, events, post
 
@@ -114,13 +114,13 @@ async def test_few_logprobs_exist_at_once_for_the_garbage_collector_to_visit(ser
 
 
 @pytest.mark.parametrize("count", [0, SLICE_NUMBERS, SLICE_NUMBERS + 1])
-async def test_slices_are_written_as_one_array(count):
-    assert strict_json(await encode_in_turns(in_slices(list(range(count))))) == list(range(count))
+def test_slices_are_written_as_one_array(count):
+    assert strict_json(b"".join(json_pieces(in_slices(list(range(count)))))) == list(range(count))
 
 
-async def test_iterators_are_written_as_arrays():
-    value = {"a": iter([{"b": iter([]), "c": "\0"}, iter(range(3))]), "\0": [iter("xy"), None]}
-    assert strict_json(await encode_in_turns(value)) == {
+def test_iterators_are_written_as_arrays_and_functions_as_their_results():
+    value = {"a": iter([{"b": iter([]), "c": "\0"}, iter(range(3))]), "\0": [iter("xy"), lambda: None]}
+    assert strict_json(b"".join(json_pieces(value))) == {
         "a": [{"b": [], "c": "\0"}, [0, 1, 2]],
         "\0": [["x", "y"], None],
     }

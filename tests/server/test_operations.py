@@ -19,13 +19,13 @@ OPEN = {"/", "/health", "/ping", "/load", "/metrics", "/version", "/docs", "/ope
 
 
 async def test_only_a_whole_bearer_key_is_taken(long_tiny_model):
-    async with serving(long_tiny_model, {"api_keys": ["first", "key"]}) as served:
+    async with serving(long_tiny_model, {"api_keys": ["first\r\n", "key"]}) as served:
         for header in (b"", b"Bearer", b"Bearer ke", b"Bearer keys", b"Basic key", b"Bearer \xff", b"bearer first"):
             response = await served.http.post(ROUTE, json=SHORT, headers={"authorization": header} if header else {})
             assert response.status_code == (200 if header == b"bearer first" else 401)
             assert response.headers["x-request-id"]
         assert (await served.client.models.list()).data
-        for bad in ({"api_keys": "key"}, {"api_keys": [""]}, {"max_num_queued_reqs": 0}, {"tool_call_parser": "mine"}):
+        for bad in ({"api_keys": "key"}, {"api_keys": [" "]}, {"max_num_queued_reqs": 0}, {"tool_call_parser": "mine"}):
             with pytest.raises(StartupError):
                 create_app(served.llm, **bad)
 
