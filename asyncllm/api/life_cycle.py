@@ -53,9 +53,9 @@ class LifeCycle:
         self._checker = InputChecker(
             self.tokenizer, config.vocab_size, self.max_model_len, args.max_logprobs, eos_token_ids, kv_capacity
         )
-        self._guides = Guides(self.tokenizer, config.vocab_size, eos_token_ids)
         pace = Pace(config, runner.ops.device.type, quantized=bool(runner.ops.quantization))
         self._core = core = EngineCore(args, runner, eos_token_ids, pace)
+        self._guides = Guides(self.tokenizer, config.vocab_size, eos_token_ids, core.wake_from_thread)
         try:
             for lora_request in args.lora_requests:
                 self._library.add_at_start(lora_request)
@@ -150,6 +150,7 @@ class LifeCycle:
     def _free_model(self) -> None:
         with self._freeing:
             if not self._closed:
+                self._guides.close()
                 self._core.close()
                 self._remote, self._closed = None, True
 

@@ -40,7 +40,7 @@ _cores: "weakref.WeakSet[EngineCore]" = weakref.WeakSet()
 
 
 class EngineCore:
-    """Only `post` and `close` may be called from another thread than the loop's."""
+    """Only `post`, `wake_from_thread` and `close` may be called from another thread than the loop's."""
 
     def __init__(self, args: AsyncEngineArgs, runner: Runner, eos_token_ids: Collection[int], pace: Pace) -> None:
         self.scheduler = Scheduler(
@@ -89,7 +89,7 @@ class EngineCore:
         """Run `callback` on the loop, before the next step is planned."""
         if self.error is None:
             self._posted.append(callback)
-            self._wake_from_thread()
+            self.wake_from_thread()
 
     def change(self, change: Callable[..., _Result], *arguments: Any) -> _Result:
         """Every change to the engine's state goes through here. If one does not run to its end, the engine stops."""
@@ -151,7 +151,7 @@ class EngineCore:
         self._backstop_at = 0.0
         self._turn()
 
-    def _wake_from_thread(self, _: object = None) -> None:
+    def wake_from_thread(self, _: object = None) -> None:
         if self.loop is not None:
             with contextlib.suppress(RuntimeError):  # the loop has closed; `attach` catches up
                 self.loop.call_soon_threadsafe(self._turn)
@@ -209,7 +209,7 @@ class EngineCore:
     def _submit(self, step: Step) -> None:
         submitted = self._runner.submit(step.work)
         self._steps.append(submitted)
-        submitted.add_done_callback(self._wake_from_thread)
+        submitted.add_done_callback(self.wake_from_thread)
         self.metrics.stepped(step.rows)
         self._roster.scheduled(step.sequences, submitted.submitted_at)
 

@@ -1,6 +1,7 @@
 """What requests ask to have changed in the logits before a token is drawn."""
 
 import math
+import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -9,8 +10,9 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
-from asyncllm.engine.plan import Draw
+from asyncllm.engine.plan import MASK_WAIT_SECONDS, Draw, Outcome
 from asyncllm.engine.tally import Tally
+from asyncllm.errors import DeadEndError, EngineGenerateError
 from asyncllm.sampling_params import SamplingParams
 
 Upload = Callable[[npt.NDArray[Any]], Tensor]
@@ -18,26 +20,33 @@ Upload = Callable[[npt.NDArray[Any]], Tensor]
 # For each byte of a guide's mask, what to add to the logits of its eight tokens.
 _SHIFTS = np.where(np.arange(256)[:, None] >> np.arange(8) & 1, 0, -math.inf).astype(np.float32)
 _MASKED_AT_ONCE = 32  # rows; bounds the temporary tensors
+_NOTHING_LEFT = "no token is left that all of this request's constraints allow"
 
 
-def edit_logits(logits: Tensor, draws: Mapping[int, Draw], upload: Upload) -> dict[int, str]:
-    """Apply guides, biases, bans and penalties. Returns, by row, why a request's constraints allow no token there."""
+def edit_logits(logits: Tensor, draws: Mapping[int, Draw], upload: Upload) -> dict[int, Outcome]:
+    """Apply guides, biases, bans and penalties. Returns what comes of each row whose draw must not count."""
     shifts: list[npt.NDArray[np.float64]] = []
     penalties: list[npt.NDArray[np.float64]] = []
     masks: dict[int, npt.NDArray[np.int32]] = {}
-    failures: dict[int, str] = {}
+    undrawn: dict[int, Outcome] = {}
+    deadline = time.monotonic() + MASK_WAIT_SECONDS
     for row, draw in draws.items():
         params, first, banned = draw.params, row * logits.shape[1], draw.banned
         if draw.guide:
             try:
-                masks[row] = draw.guide.allowed(draw.unguided)
+                mask = draw.guide.allowed(deadline)
             except Exception as error:  # whatever it is, the other rows are sound
-                failures[row] = str(error)
+                kind = DeadEndError if isinstance(error, DeadEndError) else EngineGenerateError
+                undrawn[row] = Outcome(error=kind(str(error)))
                 continue
-            if banned and _allows_only(masks[row], banned):  # a text that can't go on ends, short of min_tokens or not
+            if mask is None:
+                undrawn[row] = Outcome(is_deferred=True)
+                continue
+            masks[row] = mask
+            if banned and _allows_only(mask, banned):  # a text that can't go on ends, short of min_tokens or not
                 banned = ()
-            if not _allows_any(masks[row], params.allowed_token_ids, banned):
-                failures[row] = "no token is left that all of this request's constraints allow"
+            if not _allows_any(mask, params.allowed_token_ids, banned):
+                undrawn[row] = Outcome(error=DeadEndError(_NOTHING_LEFT))
         if params.allowed_token_ids is not None:
             allowed = upload(np.array(params.allowed_token_ids, np.int64))
             kept = logits[row, allowed]
@@ -57,7 +66,7 @@ def edit_logits(logits: Tensor, draws: Mapping[int, Draw], upload: Upload) -> di
         places, divisors, amounts = upload(np.concatenate(penalties).T.copy())
         seen = flat[places.long()]
         flat[places.long()] = (torch.where(seen > 0, seen / divisors, seen * divisors) - amounts).float()
-    return failures
+    return undrawn
 
 
 def _apply_masks(logits: Tensor, masks: Mapping[int, npt.NDArray[np.int32]], upload: Upload) -> None:

@@ -16,12 +16,22 @@ class Guesser:
     def __init__(self, tokens: list[int]) -> None:
         self._tokens = tokens
         self._followers: dict[int, int] = {}  # by the hash of 1, 2 or 3 tokens: the position behind their latest use
-        self._indexed = 3
+        self._first = self._indexed = 3  # the positions between them are in the index
         self._scored = len(tokens)
         self._source = 0  # the position of the guess for the next token
         self._matched = 0  # how many tokens before it equal the latest ones
         self._hits = [chance * FIRST_GUESSES for chance in FIRST_CHANCES]
         self._tries = [float(FIRST_GUESSES)] * len(FIRST_CHANCES)
+
+    @property
+    def size(self) -> int:
+        """How many tokens are indexed."""
+        return self._indexed - self._first
+
+    def shrink(self) -> None:
+        """Empty the index. `follow` then fills it from the latest tokens, half as many as it had."""
+        self._first = self._indexed = len(self._tokens) - self.size // 2
+        self._followers = {}
 
     def follow(self, backlog: int) -> int:
         """Catch up with the tokens. Indexes at most `backlog` of the older ones, and returns how many that was."""

@@ -14,13 +14,29 @@ if TYPE_CHECKING:
 
 # Stands for the token that the same sequence draws in the step just before, which may still be running.
 PENDING_TOKEN = -1
+# How long a step waits for its guides' masks, all together, once its forward pass is over.
+MASK_WAIT_SECONDS = 0.01
 
 
 class Guide(Protocol):
-    """Holds one answer to a grammar. Only the runner calls it."""
+    """Holds one answer to a grammar. The runner calls `allowed`, which alone may block, and the loop the rest."""
 
-    def allowed(self, generated: Sequence[int]) -> "NDArray[int32]":
-        """A bit for each token that may come next. `generated` is what was drawn since the last call."""
+    @property
+    def is_late(self) -> bool:
+        """Whether steps should go on without this answer for now. The engine is woken when that ends."""
+
+    @property
+    def is_stalled(self) -> bool:
+        """Whether it is late, and may stay so for seconds."""
+
+    def ask(self, generated: Sequence[int]) -> None:
+        """Start on the mask that follows `generated`, which is what was drawn since the last call."""
+
+    def allowed(self, deadline: float) -> "NDArray[int32] | None":
+        """That mask, a bit for each token that may come next. None if it has not come by `deadline`."""
+
+    def close(self) -> None:
+        """The answer has ended."""
 
 
 class Draw(NamedTuple):
@@ -31,7 +47,6 @@ class Draw(NamedTuple):
     banned: Sequence[int] = ()  # stop tokens, while short of min_tokens
     tally: Tally | None = None  # only with a penalty
     guide: Guide | None = None
-    unguided: Sequence[int] = ()  # the tokens that `guide` has not been told of
 
     @property
     def has_edits(self) -> bool:
@@ -79,3 +94,4 @@ class Outcome(NamedTuple):
     error: EngineGenerateError | None = None  # this sequence could not be sampled; the others are unaffected
     states: "NDArray[float32] | None" = None  # of the pooled rows
     accepted: "Sequence[Outcome]" = ()  # what the drafted rows drew, for as long as each one's guess was right
+    is_deferred: bool = False  # its guide's mask was late, so the last row must come again

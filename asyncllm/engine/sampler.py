@@ -12,7 +12,7 @@ from torch import Tensor
 
 from asyncllm.engine.edits import edit_logits
 from asyncllm.engine.plan import Draw, Outcome, Score, Work
-from asyncllm.errors import DeadEndError, EngineGenerateError
+from asyncllm.errors import EngineGenerateError
 from asyncllm.ops.interface import DRAW_SETTINGS, NO_TOKEN, Download, Ops
 
 _GREEDY = (0, 0, 0, 0.0, 1.0, 0.0, 0)
@@ -33,7 +33,7 @@ class Sampled(NamedTuple):
     works: Sequence[Work]
     rows: int
     scorings: Sequence[_Scoring]
-    failures: dict[int, str]  # by row
+    undrawn: dict[int, Outcome]  # by row
     hidden_size: int
     download: Download
     draw_seconds: float
@@ -58,8 +58,8 @@ class Sampled(NamedTuple):
             if work.pooled:
                 own_states, states = np.split(states, [work.pooled * self.hidden_size])
                 own_states = own_states.view(np.float32).reshape(work.pooled, self.hidden_size)
-            if work.draw and row - 1 in self.failures:
-                outcomes.append(Outcome(error=DeadEndError(self.failures[row - 1])))
+            if work.draw and row - 1 in self.undrawn:
+                outcomes.append(self.undrawn[row - 1]._replace(prompt_scores=prompt_scores))
             elif NO_TOKEN in tokens[first:row]:
                 outcomes.append(Outcome(error=EngineGenerateError(_NOTHING_DRAWN)))
             elif work.draw:
@@ -72,7 +72,7 @@ class Sampled(NamedTuple):
         """A row's draw counts if each row before it drew the next one's guess. One that failed will come again."""
         run = []
         for row, guess in enumerate((*work.tokens[1:], None), first):
-            if tokens[row] == NO_TOKEN or row in self.failures:
+            if tokens[row] == NO_TOKEN or row in self.undrawn:
                 break
             run.append(Outcome(tokens[row], scores.get(row)))
             if tokens[row] != guess:
@@ -115,7 +115,7 @@ class Sampler:
         if scorings:
             rows, tokens, _ = self._upload(np.array(scorings, np.int64).T.copy())
             unedited = logits[rows]
-        failures = edit_logits(logits, edited, self._upload) if edited else {}
+        undrawn = edit_logits(logits, edited, self._upload) if edited else {}
         drawing = 0.0
         if settings:
             self._ops.upload(
@@ -131,7 +131,7 @@ class Sampler:
             parts = zip(unedited.split(_SCORED_AT_ONCE), tokens.split(_SCORED_AT_ONCE), strict=True)
             results += [self._score(part, part_tokens, top).flatten() for part, part_tokens in parts]
         download = self._ops.download(torch.cat(results) if len(results) > 1 else drawn)
-        return Sampled(works, len(settings), scorings, failures, states.shape[1], download, drawing)
+        return Sampled(works, len(settings), scorings, undrawn, states.shape[1], download, drawing)
 
     def _score(self, logits: Tensor, tokens: Tensor, top: int) -> Tensor:
         """A line of int32s for each row: token, rank, logprob, then the best tokens and their logprobs."""

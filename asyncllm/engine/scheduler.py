@@ -36,6 +36,7 @@ class Scheduler:
         self._chunked_prefill = chunked_prefill
         self._waiting: list[tuple[tuple[int, int], Sequence]] = []  # a heap, from which the finished drop lazily
         self._promises = Promises(self._enqueue)  # holds the waiting that are not in the heap
+        self._parked: list[Sequence] = []  # and so does this: those that gave way while they were stalled
         self._in_flight: deque[Step] = deque()
 
     def add(self, sequence: Sequence) -> None:
@@ -59,15 +60,21 @@ class Scheduler:
             self.remote.forget(sequence)
         if self.drafter:
             self.drafter.forget(sequence)
+        if sequence.guide:
+            sequence.guide.close()
 
     def plan(self) -> Step | None:
         if self.remote:
             self.remote.steer()
+        if self._parked:
+            self._unpark()
         if self._in_flight and not self._can_plan_ahead():
             return None
         step = Step(self._limits.rows, self._limits.logit_rows)
         if self._plan_running(step):
             self._admit_waiting(step)
+            if self._waiting and step.has_room and self._park_stalled():
+                self._admit_waiting(step)
             if self.drafter and step.work:
                 self._add_drafts(step, self.drafter.draft(step))
         if not step.work:
@@ -81,6 +88,10 @@ class Scheduler:
         for sequence, work, outcome in zip(step.sequences, step.work, outcomes, strict=True):
             if work.drafted and outcome.token is None:
                 sequence.may_draft = False  # on a GPU a guess's NaN can spoil the rows before it, so try it without
+            elif outcome.is_deferred:
+                sequence.redo_last_row()
+                yield from self._take(sequence, sequence.planned, outcome)
+                self._promises.withdraw(sequence)  # nobody should wait for the block that this row ends
             else:
                 yield from self._take(sequence, work.start + len(work.tokens) - work.drafted, outcome)
             sequence.writers -= 1
@@ -158,6 +169,22 @@ class Scheduler:
                 return
             heapq.heappop(self._waiting)
 
+    def _park_stalled(self) -> bool:
+        """Others wait for a seat or for blocks, so take them from those that can't use theirs. False if none did."""
+        stalled = [sequence for sequence in self.running if sequence.is_stalled and not sequence.writers]
+        for sequence in stalled:
+            self._evict(sequence)
+        self._parked += stalled
+        return bool(stalled)
+
+    def _unpark(self) -> None:
+        parked, self._parked = self._parked, []
+        for sequence in parked:
+            if sequence.is_stalled:
+                self._parked.append(sequence)
+            else:
+                self._enqueue(sequence)
+
     def _admit(self, sequence: Sequence, step: Step) -> bool:
         """False if it must stay first in line. It takes all its blocks at once, so as not to give up half way."""
         length, size = len(sequence.tokens), self._block_size
@@ -228,13 +255,18 @@ class Scheduler:
                 self.remote.save(sequence)
 
     def _preempt(self, sequence: Sequence) -> None:
+        self._evict(sequence)
+        self._enqueue(sequence)
+
+    def _evict(self, sequence: Sequence) -> None:
         self.running.remove(sequence)
         if self.remote:
             self.remote.forget(sequence)
         self._release(sequence)
         sequence.preempted()
+        sequence.state = State.WAITING
+        self.num_waiting += 1
         self.preemptions += 1
-        self.add(sequence)
 
     def _release(self, sequence: Sequence) -> None:
         self._promises.withdraw(sequence)

@@ -46,6 +46,7 @@ class Sequence:
         self.prompt_length = len(prompt)
         self.max_length = len(prompt) + params.max_tokens
         self.stop_tokens = frozenset((*(params.stop_token_ids or ()), *(() if params.ignore_eos else eos_token_ids)))
+        self.guide = guide
         self.penalized = bool(params.presence_penalty or params.frequency_penalty or params.repetition_penalty != 1)
         self.needs_last_token = self.penalized or guide is not None  # to say how the next one is drawn
         self.may_draft = not self.needs_last_token
@@ -78,6 +79,10 @@ class Sequence:
     def reads_cache(self) -> bool:
         return not (self.scoring or self.params.skip_reading_prefix_cache)
 
+    @property
+    def is_stalled(self) -> bool:
+        return self.guide is not None and self.guide.is_stalled
+
     def skip_to(self, position: int) -> None:
         """A load has filled the blocks from `computed` up to here, and no step is in flight."""
         if not self.preemptions:
@@ -88,6 +93,8 @@ class Sequence:
         """The known tokens that no step has yet; else one row for the token being drawn, unless that is the last."""
         if self.limit is not None:
             return self.limit - self.planned
+        if self.guide and self.guide.is_late:
+            return max(len(self.tokens) - 1 - self.planned, 0)  # all but the row that draws
         return len(self.tokens) - self.planned or int(self.planned + 1 < self.max_length)
 
     def plan(self, rows: int) -> Work:
@@ -119,6 +126,12 @@ class Sequence:
             self.scoring = outcome.token is None
         if outcome.token is not None:
             self.tokens.append(outcome.token)
+            if self.guide:
+                self.guide.ask((outcome.token,))
+
+    def redo_last_row(self) -> None:
+        """Its last step drew nothing, and no other is in flight. The same row will give the same bits."""
+        self.planned -= 1
 
     def preempted(self) -> None:
         """Its rows will come again."""
@@ -132,6 +145,6 @@ class Sequence:
         draw = self._draw
         if position - self.prompt_length < self.params.min_tokens:
             draw = draw._replace(banned=tuple(self.stop_tokens))
-        if draw.guide:
-            draw = draw._replace(unguided=self.tokens[max(position - 1, self.prompt_length) :])
+        if self.guide and position == self.prompt_length:
+            self.guide.ask(())
         return draw

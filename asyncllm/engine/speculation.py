@@ -3,6 +3,7 @@
 import heapq
 from collections.abc import Callable, Iterator
 from itertools import islice
+from operator import attrgetter
 
 from asyncllm.engine.guesser import Guesser
 from asyncllm.engine.plan import PENDING_TOKEN, Work
@@ -12,6 +13,7 @@ from asyncllm.engine.step import Step
 LONGEST_DRAFT = 16
 LEAST_GAIN = 1.03  # covers what the steps' times don't show: the loop's work while no step is in flight
 BACKLOG_A_STEP = 512  # prompt tokens indexed, for all sequences together
+MOST_INDEXED = 2**17  # tokens, for all sequences together. Each takes up to about 250 bytes
 
 # How many times longer a step takes for that many drafted rows.
 Slowdown = Callable[[int], float]
@@ -37,11 +39,19 @@ class Speculator:
                 # The token that is still being drawn needs no guess, but those behind it rest on one.
                 skipped = work.tokens[0] == PENDING_TOKEN
                 offers[index] = islice(guesser.guesses(), skipped, skipped + room)
+        if offers:
+            self._keep_to_the_cap()
         slowdown = self._slowdown(step.work) if offers else None
         return _choose(offers, step.rows, min(step.rows_left, step.logit_rows_left), slowdown) if slowdown else {}
 
     def forget(self, sequence: Sequence) -> None:
         self._guessers.pop(sequence, None)
+
+    def _keep_to_the_cap(self) -> None:
+        """The longest texts lose their oldest tokens, which can cost a guess but changes no answer."""
+        size = attrgetter("size")
+        while sum(map(size, self._guessers.values())) > MOST_INDEXED:
+            max(self._guessers.values(), key=size).shrink()
 
 
 def _choose(offers: dict[int, _Guesses], rows: int, spare_rows: int, slowdown: Slowdown) -> dict[int, list[int]]:

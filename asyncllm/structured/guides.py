@@ -1,51 +1,61 @@
-"""Prepares a request's guides, off the loop. llguidance is imported when the first grammar comes."""
+"""Prepares a request's guides, off the loop. llguidance's matchers run only in the sandbox."""
 
-import threading
-from collections.abc import Callable, Collection
-from dataclasses import dataclass, field
+import asyncio
+import hashlib
+import time
+import weakref
+import zlib
+from collections.abc import Callable, Collection, Sequence
+from concurrent.futures import Future
 from functools import partial
-from typing import TYPE_CHECKING
 
 import anyio
 import anyio.to_thread
+import numpy as np
+import numpy.typing as npt
 
-from asyncllm.engine.plan import Guide
-from asyncllm.errors import VLLMValidationError
+from asyncllm.engine.plan import MASK_WAIT_SECONDS, Guide
+from asyncllm.errors import DeadEndError, VLLMValidationError
 from asyncllm.sampling_params import SamplingParams, StructuredOutputsParams
-from asyncllm.structured import trial
-from asyncllm.structured.harmless import is_harmless
+from asyncllm.structured.calls import Limits, Rules, Spelling
+from asyncllm.structured.known_cheap import is_known_cheap
+from asyncllm.structured.lanes import Lane, Route, Walk
 from asyncllm.structured.lark import as_grammar
 from asyncllm.structured.masks import BadWords, BadWordsGuide
+from asyncllm.structured.sandbox import Sandbox
 from asyncllm.text.tokenizer import Tokenizer
 
-if TYPE_CHECKING:
-    from llguidance import LLTokenizer
+# A grammar starts in one of the first two lanes, and moves to the third if it passes that lane's limits.
+ORDINARY = Limits(seconds=0.2, memory_bytes=128 * 2**20)
+UNUSUAL = Limits(seconds=0.2, memory_bytes=64 * 2**20)
+COSTLY = Limits(seconds=2.0, memory_bytes=96 * 2**20)
 
-    from asyncllm.structured.grammar import Grammar
-
-CACHED_GRAMMARS = 64
-COMPILES_AT_ONCE = 4
+COSTLY_REMEMBERED = 1024  # grammars whose compiling passed those limits, so that they don't kill a shared worker again
+TRANSLATIONS_AT_ONCE = 2
 
 NewGuide = Callable[[], Guide]
 
 
-@dataclass
-class _Entry:
-    grammar: "Grammar | None" = None
-    compiling: anyio.Lock = field(default_factory=anyio.Lock)
-
-
 class Guides:
-    def __init__(self, tokenizer: Tokenizer, vocab_size: int, eos_token_ids: Collection[int]) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, vocab_size: int, eos_token_ids: Collection[int], wake: Callable[[], None]
+    ) -> None:
+        """Any thread may call `wake`, when a mask that a sequence was left out for has come."""
         self._tokenizer = tokenizer
         self._vocab_size = vocab_size
         self._eos_token_ids = eos_token_ids
-        self._vocabulary: LLTokenizer | None = None
-        self._reading_vocabulary = threading.Lock()
-        self._cache: dict[str, _Entry] = {}  # by Lark text, the least recently used first
-        # Threads of their own, so that slow grammars hold up neither tokenizing nor ordinary grammars.
-        self._ordinary = anyio.CapacityLimiter(COMPILES_AT_ONCE)
-        self._unusual = anyio.CapacityLimiter(COMPILES_AT_ONCE)
+        self._wake = wake
+        self._sandbox = Sandbox(partial(_spell, tokenizer, vocab_size))
+        self._costly = Lane("costly", COSTLY, self._sandbox, None)
+        self._ordinary = Lane("ordinary", ORDINARY, self._sandbox, self._costly)
+        self._unusual = Lane("unusual", UNUSUAL, self._sandbox, self._costly)
+        self._lanes = (self._ordinary, self._unusual, self._costly)
+        for lane in self._lanes:
+            weakref.finalize(self, lane.stop).atexit = False
+        self._known_costly: dict[bytes, None] = {}  # digests, the oldest first
+        # Threads of their own, so that a slow translation holds up neither tokenizing nor ordinary grammars.
+        self._ordinary_threads = anyio.CapacityLimiter(TRANSLATIONS_AT_ONCE)
+        self._unusual_threads = anyio.CapacityLimiter(TRANSLATIONS_AT_ONCE)
 
     async def prepare(self, params: SamplingParams) -> NewGuide | None:
         """What makes each answer's guide; None if they need none."""
@@ -57,39 +67,98 @@ class Guides:
         words = await anyio.to_thread.run_sync(BadWords, params.bad_words, self._tokenizer, self._vocab_size)
         return lambda: BadWordsGuide(words, inner() if inner else None)
 
+    def close(self) -> None:
+        """Blocks until the sandbox's processes and threads have ended."""
+        for lane in self._lanes:
+            lane.stop()
+        self._sandbox.close()
+        for lane in self._lanes:
+            lane.join()
+
     async def _follow(self, constraint: StructuredOutputsParams, stop_token_ids: Collection[int]) -> NewGuide:
         parameter = constraint._parameter
-        if not (ends := {*self._eos_token_ids, *stop_token_ids}):
+        if not (ends := frozenset((*self._eos_token_ids, *stop_token_ids))):
             message = f"{parameter} needs stop_token_ids, because this model names no end-of-text token"
             raise VLLMValidationError(message, parameter=parameter)
-        lark = await anyio.to_thread.run_sync(as_grammar, constraint)
-        entry = self._cache[lark] = self._cache.pop(lark, _Entry())
-        if len(self._cache) > CACHED_GRAMMARS:
-            del self._cache[next(iter(self._cache))]
-        async with entry.compiling:
-            if entry.grammar is None or entry.grammar.tokens_left <= 0:
-                entry.grammar = await anyio.to_thread.run_sync(
-                    lambda: self._compile(lark, parameter) if is_harmless(constraint) else None, limiter=self._ordinary
-                ) or await anyio.to_thread.run_sync(self._try_and_compile, lark, parameter, limiter=self._unusual)
-        from asyncllm.structured.grammar import Ending, GrammarGuide
+        grammar, lane = await self._translate(constraint)
+        digest = hashlib.sha256(grammar).digest()
+        route = Route(Rules(grammar, ends), self._costly if digest in self._known_costly else lane)
+        # The first mask shows a bad grammar before the stream exists, and leaves a good one in the worker's cache.
+        first = Walk(route)
+        route.lane.submit(first)
+        try:
+            await asyncio.wrap_future(first.mask)
+        except DeadEndError as error:
+            raise VLLMValidationError(f"{parameter} can't be used: {error}", parameter=parameter) from None
+        finally:
+            route.lane.forget(first)
+            if route.lane is self._costly:
+                self._known_costly[digest] = None
+                if len(self._known_costly) > COSTLY_REMEMBERED:
+                    del self._known_costly[next(iter(self._known_costly))]
+        return partial(GrammarGuide, route, self._wake)
 
-        return partial(GrammarGuide, entry.grammar, Ending(ends, entry.grammar.vocabulary))
+    async def _translate(self, constraint: StructuredOutputsParams) -> tuple[bytes, Lane]:
+        if grammar := await anyio.to_thread.run_sync(
+            lambda: _packed(constraint) if is_known_cheap(constraint) else None, limiter=self._ordinary_threads
+        ):
+            return grammar, self._ordinary
+        return await anyio.to_thread.run_sync(_packed, constraint, limiter=self._unusual_threads), self._unusual
 
-    def _try_and_compile(self, lark: str, parameter: str) -> "Grammar":
-        from asyncllm.structured.grammar import OPTIONS
 
-        if not trial.survives(lark + OPTIONS):
-            raise VLLMValidationError(
-                f"{parameter} is too complex: its rules or $refs chain too deep, or it takes over "
-                f"{trial.CPU_SECONDS} s or {trial.MEMORY_BYTES >> 20} MiB to compile",
-                parameter=parameter,
-            )
-        return self._compile(lark, parameter)
+class GrammarGuide:
+    """It costs the sandbox nothing until its answer runs, however large `n` is."""
 
-    def _compile(self, lark: str, parameter: str) -> "Grammar":
-        from asyncllm.structured.grammar import Grammar, read_vocabulary
+    def __init__(self, route: Route, wake: Callable[[], None]) -> None:
+        self._route, self._wake = route, wake
+        self._walk: Walk | None = None
+        self._is_late = False
 
-        with self._reading_vocabulary:
-            if self._vocabulary is None:
-                self._vocabulary = read_vocabulary(self._tokenizer, self._vocab_size)
-        return Grammar(lark, self._vocabulary, parameter)
+    @property
+    def is_late(self) -> bool:
+        return self._is_late and self._walk is not None and not self._walk.mask.done()
+
+    @property
+    def is_stalled(self) -> bool:
+        return self.is_late and self._route.lane.next_lane is None
+
+    def ask(self, generated: Sequence[int]) -> None:
+        if (walk := self._walk) is None:
+            walk = self._walk = Walk(self._route)
+        elif generated:
+            walk.mask = Future()
+        else:
+            return
+        walk.tokens += generated
+        self._is_late = False
+        if walk.seconds > MASK_WAIT_SECONDS:  # this one is likely to be as slow, so no step should wait for it
+            self._sit_out(walk)
+        self._route.lane.submit(walk)
+
+    def allowed(self, deadline: float) -> npt.NDArray[np.int32] | None:
+        if (walk := self._walk) is None:  # the request was aborted while its step ran
+            return None
+        try:
+            return np.frombuffer(walk.mask.result(deadline - time.monotonic()), np.int32)
+        except TimeoutError:
+            self._sit_out(walk)
+            return None
+        except DeadEndError as error:
+            raise DeadEndError(f"the grammar failed: {error}") from None
+
+    def close(self) -> None:
+        if self._walk is not None:
+            self._route.lane.forget(self._walk)
+            self._walk = None
+
+    def _sit_out(self, walk: Walk) -> None:
+        self._is_late, wake = True, self._wake
+        walk.mask.add_done_callback(lambda _: wake())
+
+
+def _packed(constraint: StructuredOutputsParams) -> bytes:
+    return zlib.compress(as_grammar(constraint).encode(), level=1)
+
+
+def _spell(tokenizer: Tokenizer, vocab_size: int) -> Spelling:
+    return Spelling(list(map(tokenizer.token_bytes, range(vocab_size))), tokenizer.all_special_ids)

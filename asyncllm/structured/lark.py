@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Iterator
 from typing import Any
+from urllib.parse import unquote
 
 from asyncllm.errors import VLLMValidationError
 from asyncllm.sampling_params import StructuredOutputsParams, invalid
@@ -12,7 +13,7 @@ from asyncllm.text.tokenizer import check_text
 
 MAX_CHARACTERS = 2**18  # of a schema, regex, list of choices or grammar
 MAX_DEPTH = 64  # of objects and arrays in a schema
-# A run of optional parts costs its square in the step that reaches it, which no trial is sure to find.
+# A run of optional parts costs its square in the step that reaches it, so it is refused before an answer starts.
 MAX_OPTIONALS = 4096
 # GBNF is translated in Python, in a time that grows with the product of these.
 MAX_GBNF_CHARACTERS, MAX_GBNF_RULES = 2**15, 512
@@ -27,6 +28,7 @@ _ONLY_BLANKS = re.compile(rf"({_BLANK}|\[({_BLANK})+\]|\(\?:|[()|?*+]|\{{[\d,]+\
 
 _SUBSCHEMAS = ("items", "prefixItems", "additionalItems", "additionalProperties", "allOf", "anyOf", "oneOf")
 _NAMED_SUBSCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
+_USUAL_POINTER = re.compile(r"[\w.-]*|(/(\$defs|definitions|properties)/[^/%]+|/items)*")  # or an anchor's name
 
 
 def check_schema(schema: object, parameter: str) -> dict[str, Any]:
@@ -72,7 +74,7 @@ def as_rule(params: StructuredOutputsParams) -> str:
     if params.grammar is not None:
         return f"%lark {{\n{as_grammar(params)}\n}}"
     schema = check_schema({"type": "object"} if params.json is None else params.json, parameter)
-    for one in _subschemas(schema):
+    for one in _reachable(schema, parameter):
         narrow(one, parameter)
         if params.disable_additional_properties and ("properties" in one or "patternProperties" in one):
             one.setdefault("additionalProperties", False)
@@ -120,6 +122,36 @@ def _spacing(params: StructuredOutputsParams) -> dict[str, Any]:
     if not _ONLY_BLANKS.fullmatch(_check_size(pattern, params._parameter)):
         raise invalid(params._parameter, "given a whitespace_pattern of spaces, tabs and line breaks", pattern)
     return {"whitespace_pattern": pattern.replace(r"\s", r"[ \t\n\r]")}  # JSON has no other whitespace
+
+
+def _reachable(root: dict[str, Any], parameter: str) -> list[dict[str, Any]]:
+    """Every schema that can shape the answer. A `$ref` may point anywhere, such as into OpenAPI's `components`."""
+    found = list(_subschemas(root))
+    seen, usual = set(map(id, found)), len(found)
+    for one in found:  # it grows meanwhile
+        if isinstance(ref := one.get("$ref"), str) and id(target := _point(root, ref)) not in seen:
+            new = [inner for inner in _subschemas(target) if id(inner) not in seen]
+            seen.update(map(id, new))
+            found += new
+    # An inner `$id` moves what pointers start from. That is harmless only while they lead to the usual places.
+    if any(isinstance(one.get("$id"), str) for one in found[1:]):
+        pointers = (one["$ref"].partition("#")[2] for one in found if isinstance(one.get("$ref"), str))
+        if len(found) > usual or not all(map(_USUAL_POINTER.fullmatch, pointers)):
+            raise VLLMValidationError(
+                f"{parameter} has a schema with an inner $id, so each $ref must point into $defs or properties",
+                parameter=parameter,
+            )
+    return found
+
+
+def _point(root: object, ref: str) -> object:
+    """What the JSON Pointer at the end of `ref` names; None if nothing."""
+    for part in unquote(ref.partition("#")[2]).split("/")[1:]:
+        if isinstance(root, list):
+            root = root[int(part)] if re.fullmatch(r"\+?[0-9]{1,9}", part) and int(part) < len(root) else None
+        else:
+            root = root.get(part.replace("~1", "/").replace("~0", "~")) if isinstance(root, dict) else None
+    return root if isinstance(root, dict) else None
 
 
 def _subschemas(schema: object) -> Iterator[dict[str, Any]]:

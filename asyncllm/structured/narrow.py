@@ -1,4 +1,4 @@
-"""Narrows a schema where llguidance would let an invalid number or date through."""
+"""Narrows a schema where llguidance would let an invalid number, date or object through."""
 
 from typing import Any
 
@@ -22,8 +22,20 @@ def narrow(schema: dict[str, Any], parameter: str) -> None:
     """In place, and not in the schemas inside it. What is valid afterwards was valid before."""
     _check_integers([schema.get("const"), schema.get("enum")], parameter)
     _narrow_bounds(schema, parameter)
-    if isinstance(name := schema.get("format"), str) and name in _FORMATS and "pattern" not in schema:
-        schema["pattern"] = _FORMATS[schema.pop("format")]
+    _narrow_format(schema, parameter)
+    _check_property_count(schema, parameter)
+
+
+def _narrow_format(schema: dict[str, Any], parameter: str) -> None:
+    if not (isinstance(name := schema.get("format"), str) and name in _FORMATS):
+        return
+    del schema["format"]
+    if "pattern" not in schema:
+        schema["pattern"] = _FORMATS[name]
+    elif isinstance(others := schema.get("allOf", []), list):
+        schema["allOf"] = [*others, {"pattern": _FORMATS[name]}]
+    else:
+        raise invalid(parameter, "a schema whose allOf is a list", others)
 
 
 def _narrow_bounds(schema: dict[str, Any], parameter: str) -> None:
@@ -40,6 +52,14 @@ def _narrow_bounds(schema: dict[str, Any], parameter: str) -> None:
             gap = min((bounds[other] - bounds[word] for other in others if other in bounds), key=abs, default=1)
             if abs(gap) < 1:
                 schema[word] += gap / 1e6
+
+
+def _check_property_count(schema: dict[str, Any], parameter: str) -> None:
+    """llguidance counts a name again each time that it is repeated, and a reader keeps it once."""
+    least, required = schema.get("minProperties"), schema.get("required")
+    names = {name for name in required if isinstance(name, str)} if isinstance(required, list) else ()
+    if isinstance(least, int | float) and least > len(names) + 1:
+        raise invalid(parameter, "a schema whose minProperties is at most one more than it has required names", least)
 
 
 def _check_integers(value: object, parameter: str) -> None:

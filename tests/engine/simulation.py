@@ -61,12 +61,12 @@ class Simulation:
         self.in_flight = deque()
         self.history = []
         self.finished = []
-        self.accepted = self.rejected = 0
+        self.accepted = self.rejected = self.deferred = 0
         self.spoils_drafts = False
         self._drawn = {}
         self._ids = itertools.count()
 
-    def add(self, prompt, max_tokens=4, *, priority=0, cache_salt=None, ignore_eos=True, **options):
+    def add(self, prompt, max_tokens=4, *, priority=0, cache_salt=None, ignore_eos=True, guide=None, **options):
         params = SamplingParams(max_tokens=max_tokens, ignore_eos=ignore_eos, **options)
         sequence = Sequence(
             next(self._ids),
@@ -77,6 +77,7 @@ class Simulation:
             cache_salt=cache_salt,
             priority=priority,
             scores_prompt=params.prompt_logprobs is not None,
+            guide=guide,
         )
         self.scheduler.add(sequence)
         return sequence
@@ -146,6 +147,11 @@ class Simulation:
         if work.drafted:
             return self._verify(work, kv)
         scores = [Score(token, 0.0, 1, [], []) for token in work.scored]
+        if work.draw and (guide := sequence.guide):
+            if guide.allowed(0) is None:
+                self.deferred += 1
+                return Outcome(prompt_scores=scores, is_deferred=True)
+            assert guide.generated == sequence.tokens[sequence.prompt_length :]
         return Outcome(next_token(kv, work.draw.banned) if work.draw else None, None, scores)
 
     def _verify(self, work, kv):
@@ -177,6 +183,37 @@ class Oracle:
 
     def forget(self, sequence):
         assert sequence.state is State.FINISHED
+
+
+class SlowGuide:
+    """Allows every token, but some of its masks come only when it is told so."""
+
+    def __init__(self, rng):
+        self.generated = None
+        self.is_late = self.is_closed = False
+        self._rng, self._has_mask, self._stalls = rng, False, rng.random() < 0.7
+
+    @property
+    def is_stalled(self):
+        return self.is_late and self._stalls
+
+    def ask(self, generated):
+        if generated or self.generated is None:
+            self.generated = [*(self.generated or ()), *generated]
+            self._has_mask = self._rng.random() < 0.5
+            self.is_late = not self._has_mask and bool(generated) and self._rng.random() < 0.3
+
+    def allowed(self, deadline):
+        assert not self.is_late, "a step has a row that it was told to leave out"
+        self.is_late = not self._has_mask
+        return True if self._has_mask else None
+
+    def arrive(self):
+        self._has_mask, self.is_late = True, False
+
+    def close(self):
+        self.arrive()
+        self.is_closed = True
 
 
 class SlowRemote:

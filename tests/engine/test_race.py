@@ -45,7 +45,7 @@ def document():
 @pytest.fixture
 def impatient(monkeypatch):
     """The default grace, and no deadline to come to the rescue."""
-    monkeypatch.delenv(race.GRACE_VARIABLE)
+    monkeypatch.delenv(race.GRACE_VARIABLE, raising=False)
     monkeypatch.setattr(tier, "CALL_SECONDS", NEVER)
 
 

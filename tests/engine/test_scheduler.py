@@ -5,7 +5,7 @@ import pytest
 
 from asyncllm.engine.plan import PENDING_TOKEN
 from asyncllm.engine.sequence import State
-from tests.engine.simulation import VOCABULARY, Oracle, Simulation, SlowRemote, expected_tokens
+from tests.engine.simulation import VOCABULARY, Oracle, Simulation, SlowGuide, SlowRemote, expected_tokens
 
 
 def ids(step):
@@ -23,8 +23,12 @@ class Stingy:
         return lambda start, rows, scored: self._rng.randint(0, rows)
 
 
+def late_guides(sequences):
+    return [sequence.guide for sequence in sequences if sequence.guide and sequence.guide.is_late]
+
+
 def storm(seed):
-    """Random arrivals, aborts, loads, drafts, cuts and resets on too small a pool. Returns what it exercised."""
+    """Arrivals, aborts, loads, drafts, late masks, cuts and resets on too small a pool. Returns what it exercised."""
     rng = random.Random(seed)
     block_size, num_blocks, sequences = rng.choice([1, 2, 4]), rng.randint(6, 16), rng.randint(1, 6)
     capacity = block_size * num_blocks
@@ -62,6 +66,7 @@ def storm(seed):
                 skip_reading_prefix_cache=rng.random() < 0.05,
                 skip_writing_prefix_cache=rng.random() < 0.05,
                 repetition_penalty=1.5 if rng.random() < 0.1 else 1,
+                guide=SlowGuide(rng) if rng.random() < 0.15 else None,
             )
             added.append(sequence)
         elif move < 0.13 and added:
@@ -78,6 +83,8 @@ def storm(seed):
             remote.settle(rng.randrange(len(remote.scatters)), sound=rng.random() < 0.8)
         elif move < 0.37 and remote:
             remote.now += 0.02
+        elif move < 0.42 and (late := late_guides(added)):
+            rng.choice(late).arrive()
         elif move < 0.7:
             simulation.plan()
         elif simulation.in_flight:
@@ -86,12 +93,13 @@ def storm(seed):
         simulation.spoils_drafts = rng.random() < 0.05
 
     simulation.run()
-    while remote and (remote.offers or remote.scatters):
-        remote.settle() if remote.scatters else remote.deliver()
+    while (late := late_guides(added)) or (remote and (remote.offers or remote.scatters)):
+        late[0].arrive() if late else remote.settle() if remote.scatters else remote.deliver()
         simulation.run()
 
     for sequence in added:
         assert sequence.state is State.FINISHED
+        assert not sequence.guide or sequence.guide.is_closed
         expected = expected_tokens(sequence)
         assert sequence.tokens == (expected[: len(sequence.tokens)] if sequence in aborted else expected)
         assert sequence.local_tokens + sequence.remote_tokens < sequence.prompt_length
@@ -104,6 +112,7 @@ def storm(seed):
         "aborts": len(aborted),
         "accepted drafts": simulation.accepted,
         "rejected drafts": simulation.rejected,
+        "deferred rows": simulation.deferred,
         "local hits": sum(sequence.local_tokens > 0 for sequence in added),
         "remote hits": sum(sequence.remote_tokens > 0 for sequence in added),
         "pending rows": sum(work.tokens[0] == PENDING_TOKEN for step in simulation.history for work in step),

@@ -8,6 +8,7 @@ from itertools import islice
 import pytest
 
 from asyncllm import AsyncLLM
+from asyncllm.engine import speculation
 from asyncllm.engine.guesser import Guesser
 from asyncllm.engine.plan import PENDING_TOKEN
 from asyncllm.engine.speculation import BACKLOG_A_STEP, Speculator
@@ -189,6 +190,19 @@ def test_a_long_prompt_is_indexed_a_little_at_a_time_and_after_its_first_token(c
     assert not guessers
 
 
+def test_all_indexes_together_keep_to_a_cap_and_to_the_latest_tokens(config, monkeypatch):
+    monkeypatch.setattr(speculation, "MOST_INDEXED", 1000)
+    timeline = Timeline(config, int8)
+    for start in (0, 2000):
+        prompt = list(range(start, start + 2000))
+        timeline.add(prompt, [*range(9000 + start, 9040 + start), *prompt[-60:]])
+    guessers, entries = timeline.scheduler.drafter._guessers, []
+    while timeline.run(1):
+        entries.append(sum(len(guesser._followers) for guesser in guessers.values()))
+    assert 1000 < max(entries) <= 3 * 1000
+    assert sum(work.drafted for works in timeline.steps for work in works) > 60
+
+
 def free_text(seed, length=200):
     """Words by Zipf's law, and now and then a short phrase again: guesses are right about as often as in prose."""
     rng, tokens = random.Random(seed), []
@@ -199,8 +213,8 @@ def free_text(seed, length=200):
 
 
 def speedup(config, seconds, cases, device="cpu"):
-    def decoding(speculation):
-        timeline = Timeline(config, seconds, device, speculation)
+    def decoding(drafts):
+        timeline = Timeline(config, seconds, device, drafts)
         sequences = [timeline.add(*case) for case in cases]
         timeline.run()
         return timeline.now - timeline.times[sequences[0]][0]

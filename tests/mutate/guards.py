@@ -27,6 +27,16 @@ KEY = OFFLOAD + "test_a_key_covers_all_that_shapes_the_kv_and_nothing_else"
 ADAPTER_KEY = "tests/lora/test_serving.py::test_stored_kv_is_keyed_by_contents"
 CHUNK = "tests/connectors/test_chunk.py::"
 SHUTDOWN = "tests/mutate/test_endings.py::test_streams_end_then_stores_flush_then_steps_end_then_memory_goes"
+SCHEDULER = "tests/engine/test_scheduler.py::"
+STORM = SCHEDULER + "test_every_request_ends_right_and_no_block_leaks_or_has_two_writers"
+BLOCKS = "tests/engine/test_blocks.py::"
+RACE = "tests/engine/test_race.py::"
+INTERRUPTS = "tests/engine/test_interrupts.py::"
+SANDBOX = "tests/structured/test_sandbox.py::"
+EACH_LIMIT = SANDBOX + "test_each_limit_holds_at_the_first_mask_and_at_a_later_one"
+LATE_MASK = SANDBOX + "test_a_late_mask_holds_up_nobody_and_changes_no_bit[None]"
+CONSTRAINTS = "tests/structured/test_constraints.py::"
+DATES = CONSTRAINTS + "test_a_date_exists_beside_a_pattern_and_wherever_a_ref_finds_it"
 SCRAPE = "tests/watch/test_races.py::test_a_scrape_from_another_thread_sees_all_of_an_event_or_none"
 
 # Upper bounds move by one. Without any, a kernel would read wild memory, and the result would vary.
@@ -88,5 +98,76 @@ GUARDS = [
 
     Guard("draft-acceptance", "asyncllm/engine/sampler.py", "tokens[row] != guess", "guess is None",
           "tests/engine/test_speculation.py::test_the_same_bits_whatever_is_guessed[{}-greedy]"),
+    Guard("draft-index-cap", "asyncllm/engine/speculation.py", "self._keep_to_the_cap()", "pass",
+          "tests/engine/test_speculation.py::test_all_indexes_together_keep_to_a_cap_and_to_the_latest_tokens"),
+
+    Guard("scheduler-writer-keeps", "asyncllm/engine/scheduler.py",
+          "remove(sequence)\n            if not sequence.writers:", "remove(sequence)\n            if True:", STORM),
+    Guard("scheduler-drain-first", "asyncllm/engine/scheduler.py", "if self._in_flight:\n                return False",
+          "if False:\n                return False", STORM),
+    Guard("scheduler-last-token", "asyncllm/engine/scheduler.py", "(length - 1) // size", "length // size",
+          SCHEDULER + "test_what_a_second_request_finds_in_the_cache"),
+    Guard("scheduler-needs-result", "asyncllm/engine/scheduler.py", " or step.needs_result", "", STORM),
+    Guard("scheduler-wrong-drafts", "asyncllm/engine/scheduler.py", "self._drop_drafts(sequence)", "pass", STORM),
+    Guard("scheduler-reset", "asyncllm/engine/scheduler.py",
+          "step.sequences:\n                sequence.cacheable = False", "step.sequences:\n                pass",
+          SCHEDULER + "test_a_step_that_lands_after_a_reset_does_not_refill_the_cache"),
+    Guard("scheduler-redo-row", "asyncllm/engine/scheduler.py", "sequence.redo_last_row()", "pass", STORM),
+    Guard("scheduler-late-promise", "asyncllm/engine/scheduler.py", "self._promises.withdraw(sequence)  #", "pass  #",
+          LATE_MASK),
+    Guard("scheduler-park", "asyncllm/engine/scheduler.py", "self._park_stalled():", "False:",
+          SANDBOX + "test_a_stalled_answer_gives_its_seat_to_one_that_waits"),
+
+    Guard("blocks-shared-room", "kvcache/blocks.py", " + sum(block in self._cached for block in shared)", "",
+          BLOCKS + "test_cached_blocks_that_are_to_be_shared_do_not_count_as_room"),
+    Guard("blocks-readers", "kvcache/blocks.py", "self._holders[block] += 1", "pass", STORM),
+    Guard("blocks-held-not-cached", "kvcache/blocks.py", "del self._cached[block]", "pass", STORM),
+    Guard("blocks-evicted-unfound", "kvcache/blocks.py", "del self._index[self._digests.pop(block)]",
+          "self._digests.pop(block)", STORM),
+    Guard("blocks-tail-first", "kvcache/blocks.py", "reversed(blocks)", "blocks",
+          BLOCKS + "test_the_least_recently_used_goes_first_and_a_tail_before_its_head"),
+    Guard("blocks-reset", "kvcache/blocks.py", "self._index.clear()", "pass", STORM),
+
+    Guard("race-stop-at-claim", "asyncllm/engine/race.py", "stops.append(self._claims[index].start)", "pass", STORM),
+    Guard("race-untouched-block", "asyncllm/engine/race.py", "-(-self.sequence.planned // self._block_size)",
+          "(self.sequence.planned // self._block_size)", STORM),
+    Guard("race-failed-chunk", "asyncllm/engine/race.py", "if landed and not", "if not", STORM),
+    Guard("race-skip-after-steps", "asyncllm/engine/race.py", "sequence.computed != span.start", "False", STORM),
+    Guard("race-last-token", "asyncllm/engine/race.py", "len(sequence.tokens) - 1)", "len(sequence.tokens))",
+          SCHEDULER + "test_a_sequence_that_is_loading_holds_nobody_up"),
+    Guard("race-deadline", "asyncllm/engine/race.py", "now < self.deadline and ", "",
+          RACE + "test_a_silent_store_costs_the_grace_and_seven_percent_and_the_steps_then_grow"),
+
+    Guard("interrupt-deferred", "asyncllm/engine/interrupts.py", "self._deferring(handler))", "handler)",
+          "tests/mutate/test_torn_changes.py::test_ctrl_c_waits_for_the_end_of_a_change"),
+    Guard("interrupt-torn", "asyncllm/engine/interrupts.py", "self._on_torn(error)", "pass",
+          "tests/mutate/test_torn_changes.py::test_a_change_that_is_cut_short_stops_the_engine"),
+    Guard("interrupt-fork", "asyncllm/engine/core.py", "os.register_at_fork(after_in_child=_disown_all)", "",
+          INTERRUPTS + "test_a_forked_child_gets_a_clear_error_and_the_parent_goes_on[generate-used]"),
+
+    Guard("grammar-time", "asyncllm/structured/worker.py", "limit + REPLAY_SECONDS * len(call.tokens)", "0",
+          EACH_LIMIT + "[time]"),
+    Guard("grammar-memory", "asyncllm/structured/worker.py", "_data_bytes() + limits.memory_bytes", "2**32",
+          EACH_LIMIT + "[memory]"),
+    Guard("grammar-blame", "asyncllm/structured/lanes.py", "if was_used:", "if False:",
+          SANDBOX + "test_a_worker_that_fills_up_is_replaced_and_nobody_is_blamed"),
+    Guard("grammar-fair-turns", "asyncllm/structured/lanes.py", "self._clock + reply.seconds", "self._clock",
+          SANDBOX + "test_a_cheap_mask_does_not_queue_behind_every_costly_one"),
+    Guard("grammar-forget", "asyncllm/engine/scheduler.py", "sequence.guide.close()", "pass",
+          SANDBOX + "test_only_running_answers_have_matchers"),
+    Guard("grammar-lone-answer", "asyncllm/structured/grammar.py", "_compiled.cache_clear()", "raise",
+          SANDBOX + "test_a_long_answer_is_rebuilt_though_llguidance_has_no_budget_for_it_in_one_go"),
+    Guard("grammar-no-wait", "asyncllm/structured/guides.py", "deadline - time.monotonic()", "30", LATE_MASK),
+    Guard("grammar-wake", "asyncllm/structured/guides.py", "lambda _: wake()", "lambda _: None",
+          SANDBOX + "test_a_late_mask_wakes_the_engine"),
+    Guard("grammar-ctrl-c", "asyncllm/structured/sandbox.py", "start_new_session=True", "start_new_session=False",
+          SANDBOX + "test_the_processes_are_light_outlive_ctrl_c_and_end_with_a_killed_engine"),
+    Guard("grammar-date-pattern", "asyncllm/structured/narrow.py", '[*others, {"pattern": _FORMATS[name]}]',
+          '[*others, {"format": name}]', DATES + "[pattern]"),
+    Guard("grammar-ref-anywhere", "asyncllm/structured/lark.py", "found += new", "pass", DATES + "[components]"),
+    Guard("bad-words-unspaced", "asyncllm/structured/masks.py", "yield tokens[len(line_break) :]", "pass",
+          CONSTRAINTS + "test_a_bad_word_is_banned_without_the_space_that_its_tokenizer_adds"),
+    Guard("bad-words-padding", "asyncllm/structured/masks.py", ", *padding]", "]",
+          CONSTRAINTS + "test_the_bits_past_the_vocabulary_are_not_taken_for_tokens"),
 ]
 # fmt: on

@@ -1,18 +1,18 @@
-"""What is refused, what is cached, and that nobody else waits for it."""
+"""What is refused, and what is cached."""
 
 import asyncio
 import json
 import select
 import socket
 import threading
+import zlib
 
 import pytest
 
-from asyncllm import StructuredOutputsParams, VLLMValidationError
+from asyncllm import AsyncLLM, StructuredOutputsParams, VLLMValidationError
 from asyncllm.server.structured import read_constraint
-from asyncllm.structured import grammar, guides, trial
-from tests.engine.helpers import gated, run, until
-from tests.gil import releases_the_gil
+from asyncllm.structured import grammar, guides
+from asyncllm.structured.calls import Rules, Spelling
 from tests.structured.conftest import answers, held_to
 
 
@@ -39,6 +39,9 @@ REFUSED = {
     "large": ({"json": {"title": "a" * 2**18}}, "at most 262144"),
     "rounded const": ({"json": {"items": {"enum": [{"id": 2**53 + 1}]}}}, "integers are within"),
     "rounded bound": ({"json": {"type": "integer", "minimum": 2**62 + 1}}, "allow a number within"),
+    "no such date": ({"json": {"type": "string", "format": "date", "pattern": "^2023-02-29"}}, "Unsatisfiable"),
+    "repeated names": ({"json": {"type": "object", "minProperties": 2}}, "minProperties"),
+    "moved pointer": ({"json": {"items": {"$id": "a:b", "$ref": "#/x", "x": {"format": "date"}}}}, "inner \\$id"),
     "no whitespace": ({"json_object": True, "whitespace_pattern": "[ *]"}, "spaces, tabs"),
     "surrogate as whitespace": ({"json_object": True, "whitespace_pattern": "\ud800"}, "surrogate"),
     "look-ahead": ({"regex": "a(?=b)"}, "look-around"),
@@ -78,10 +81,6 @@ async def test_a_ref_is_never_fetched(llm, tmp_path):
         assert not select.select([listener], [], [], 0)[0]
 
 
-def test_a_trial_is_bounded_in_time_and_memory():
-    assert not trial.survives(f"start: /{'a?' * 50_000}/")
-
-
 @pytest.mark.parametrize(
     "fields",
     [
@@ -115,54 +114,24 @@ def test_a_requests_fields_become_one_constraint():
         assert raised.value.parameter == ("structured_outputs" if structured_outputs else "response_format")
 
 
-@pytest.fixture
-def compiled(monkeypatch):
-    """Each grammar that is compiled."""
-    lines, build = [], grammar.Grammar
-    monkeypatch.setattr(grammar, "Grammar", lambda lark, *rest: lines.append(lark) or build(lark, *rest))
-    return lines
+def test_the_last_grammars_are_compiled_once(monkeypatch):
+    compiled, build = [], grammar.LLMatcher
+
+    def record(vocabulary, lark, **options):
+        compiled.append(lark)
+        return build(vocabulary, lark, **options)
+
+    monkeypatch.setattr(grammar, "LLMatcher", record)
+    vocabulary, most = grammar.read_vocabulary(Spelling([b"a"], []), 1), grammar.CACHED_GRAMMARS
+    for count in [*range(most), *range(most), most, 0]:
+        grammar.Matcher(Rules(zlib.compress(f"start: /a{{{count}}}/".encode()), frozenset()), vocabulary)
+    assert len(compiled) == most + 2
 
 
-async def test_the_last_grammars_are_compiled_once(llm, compiled, monkeypatch):
-    monkeypatch.setattr(guides, "CACHED_GRAMMARS", 2)
-    await asyncio.gather(*(answers(llm, {"regex": "a"}) for _ in range(8)))
-    for regex in "bacab":
-        await answers(llm, {"regex": regex})
-    assert compiled == [f"start: /{regex}/" for regex in "abcb"]
-
-
-async def test_a_much_used_grammar_is_compiled_afresh(llm, compiled, monkeypatch):
-    monkeypatch.setattr(grammar, "TOKENS_PER_COMPILE", 10)
-    for _ in range(3):
-        await answers(llm, {"regex": "a{5}"})
-    assert len(compiled) == 2
-
-
-async def test_the_vocabulary_is_read_once_and_off_the_loop(llm, monkeypatch):
-    threads, read = [], grammar.read_vocabulary
-    monkeypatch.setattr(grammar, "read_vocabulary", lambda *args: threads.append(threading.get_ident()) or read(*args))
-    await asyncio.gather(*(answers(llm, {"regex": regex}) for regex in "abcd"))
+async def test_the_vocabulary_is_read_once_and_off_the_loop(tiny_model, monkeypatch):
+    threads, spell = [], guides._spell
+    monkeypatch.setattr(guides, "_spell", lambda *args: threads.append(threading.get_ident()) or spell(*args))
+    async with AsyncLLM(tiny_model) as llm:
+        await asyncio.gather(*(answers(llm, {"regex": regex}) for regex in ("a", "b", "(c)", "(d)")))
     (thread,) = threads
     assert thread != threading.get_ident()
-
-
-async def test_slow_compiles_hold_up_nobody_and_can_be_aborted(llm, monkeypatch):
-    await answers(llm, {"regex": "(cached)"})
-    monkeypatch.setattr(trial, "survives", lambda lark: True)
-    with gated(trial, "survives") as gate:
-        slow = [
-            asyncio.create_task(run(llm, "Go:", held_to({"regex": f"({i})"}), request_id="slow")) for i in range(45)
-        ]
-        await until(gate.reached.is_set)
-        async with asyncio.timeout(20):
-            assert (await answers(llm, {"regex": "(cached)"}))[0].text == "cached"
-            assert (await answers(llm, {"json": {"const": 7}}))[0].text == "7"
-            await llm.render_chat([{"role": "user", "content": "Hello"}])
-        await llm.abort("slow")
-    assert {output.outputs[0].finish_reason for output in await asyncio.gather(*slow)} == {"abort"}
-
-
-async def test_llguidance_compiles_without_the_gil(llm):
-    vocabulary = grammar.read_vocabulary(llm.tokenizer, 259)
-    lark = "start: %json " + json.dumps({"properties": {f"p{i}": {"maxLength": i} for i in range(1000)}})
-    assert releases_the_gil(lambda: grammar.LLMatcher(vocabulary, lark))

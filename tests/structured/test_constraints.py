@@ -35,6 +35,10 @@ CASES = {
     "lark": ({"grammar": '?start: "(" N ("+" N)? ")"\nN: /[0-9]/'}, r"\(\d(\+\d)?\)"),
     "gbnf": ({"grammar": 'root ::= key "=" [x-z] # why\nkey ::= "b"'}, "b=[x-z]"),
     "json in lark": ({"grammar": 'start: "<" %json {"type": "boolean"} <|im_start|> ">"'}, r"<(true|false)\s*>"),
+    "without a word": (
+        {"grammar": "start: TEXT\nTEXT: /[ab]{4}/ & ~/(?s:.*)ab(?s:.*)/"},
+        "b*a*",
+    ),
     "token by id": ({"grammar": "start: <[67]> <[68-69]>"}, "a[bc]"),
     "compact json": (CLOSED | {"disable_any_whitespace": True}, r'\{"on":(true|false)\}'),
     "own whitespace": (CLOSED | {"whitespace_pattern": "\t"}, r'\{\t?"on"\t?:\t?(true|false)\t?\}'),
@@ -102,6 +106,24 @@ async def test_dates_and_times_exist(llm, form):
         biases = {token: 100 - 20 * rank for rank, token in enumerate(llm.tokenizer.encode(f"Z{loved}"))}
         for answer in await answers(llm, {"json": {"type": "string", "format": form}}, n=2, logit_bias=biases):
             read(json.loads(answer.text))
+
+
+DATE = {"type": "string", "format": "date"}
+
+
+@pytest.mark.parametrize(
+    ("schema", "ending"),
+    [
+        (DATE | {"pattern": "-02-29$"}, "-02-29"),
+        (DATE | {"pattern": "-02-", "allOf": [{"pattern": "29$"}]}, "-02-29"),
+        ({"$ref": "#/components/a%20b/0", "components": {"a b": [DATE]}}, ""),
+    ],
+    ids=["pattern", "patterns", "components"],
+)
+async def test_a_date_exists_beside_a_pattern_and_wherever_a_ref_finds_it(llm, schema, ending):
+    for biases in ({}, {llm.tokenizer.encode("0")[0]: 100}):
+        for answer in await answers(llm, {"json": schema}, n=4, logit_bias=biases):
+            assert datetime.date.fromisoformat(json.loads(answer.text)).isoformat().endswith(ending)
 
 
 def test_the_days_of_a_date_are_the_calendars():
@@ -193,6 +215,22 @@ async def test_bad_words_ban_a_words_last_token_also_inside_a_grammar(llm):
     for params in (free, held):
         text = "/".join(answer.text for answer in (await run(llm, "aa", params)).outputs)
         assert ("aab" in text, "c" in text, "bab" in text) == (False, False, True)
+
+
+async def test_a_bad_word_is_banned_without_the_space_that_its_tokenizer_adds(tmp_path):
+    write_sentencepiece_tokenizer(write_tiny_llama(tmp_path, vocab_size=268))
+    async with AsyncLLM(str(tmp_path)) as llm:
+        *banned, other = llm.tokenizer.convert_tokens_to_ids(["a", "▁a", "c"])
+        params = SamplingParams(bad_words=["a"], logit_bias=dict.fromkeys(banned, 100) | {other: 50}, max_tokens=4)
+        assert (await run(llm, "b", params)).outputs[0].token_ids == [other] * 4
+
+
+async def test_the_bits_past_the_vocabulary_are_not_taken_for_tokens(tmp_path):
+    """With all else banned, a stop token ends the answer short of `min_tokens`."""
+    async with AsyncLLM(str(write_tiny_llama(tmp_path, vocab_size=130))) as llm:
+        params = SamplingParams(bad_words=["a"], stop_token_ids=[i for i in range(130) if i != 67], min_tokens=3)
+        (answer,) = (await run(llm, [5], params)).outputs
+        assert (len(answer.token_ids), answer.finish_reason) == (1, "stop")
 
 
 def test_masks_are_applied_alike_in_numpy_and_in_torch():

@@ -1,4 +1,4 @@
-"""Recognizes ordinary constraints, which need no trial. Whatever is not listed here gets one.
+"""Recognizes ordinary constraints, which have a lane of the sandbox to themselves. All else is unusual.
 
 llguidance's costs run away where it intersects or copies schemas, unrolls a count, nests repeats or follows a long
 chain. Without those, its time, memory and stack grow only with the size of a constraint, and that is bounded here.
@@ -33,7 +33,7 @@ class _Unusual(Exception):
     pass
 
 
-def is_harmless(params: StructuredOutputsParams) -> bool:
+def is_known_cheap(params: StructuredOutputsParams) -> bool:
     try:
         return sum(map(_parts, params._built_from or [params])) <= MAX_PARTS
     except _Unusual:

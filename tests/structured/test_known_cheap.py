@@ -1,13 +1,12 @@
-"""Which constraints skip the trial, and that the worst of those would pass it."""
+"""Which constraints take the ordinary lane, and that the sandbox has room for the worst of those."""
 
 import bisect
 
 import pytest
 
 from asyncllm import StructuredOutputsParams
-from asyncllm.structured import trial
-from asyncllm.structured.harmless import MAX_PARTS, is_harmless
-from asyncllm.structured.lark import as_grammar
+from asyncllm.structured.known_cheap import MAX_PARTS, is_known_cheap
+from tests.structured.conftest import held_to
 from tests.structured.schemas import random_schema
 from tests.structured.test_real_model import Person
 
@@ -53,24 +52,24 @@ UNUSUAL = [
 ]
 
 
-def test_ordinary_constraints_are_harmless():
+def test_ordinary_constraints_are_known_cheap():
     schemas = [Person.model_json_schema(), *map(random_schema, range(100))]
     others = [{"json_object": True}, {"choice": ["tea", "coffee"]}, {"regex": r"[a-z._+-]+@\w{2,9}\.org"}]
     for constraint in [*({"json": schema} for schema in schemas), *others]:
-        assert is_harmless(StructuredOutputsParams(**constraint)), constraint
+        assert is_known_cheap(StructuredOutputsParams(**constraint)), constraint
 
 
-def test_all_else_is_tried():
+def test_all_else_is_unusual():
     others = [{"grammar": 'start: "a"'}, {"regex": "a{100}"}, {"json_object": True, "whitespace_pattern": " "}]
     for constraint in [*({"json": schema} for schema in UNUSUAL), *others, {"choice": ["a"] * (MAX_PARTS + 1)}]:
-        assert not is_harmless(StructuredOutputsParams(**constraint)), constraint
+        assert not is_known_cheap(StructuredOutputsParams(**constraint)), constraint
 
 
 @pytest.mark.parametrize("name", LARGEST)
-def test_the_largest_harmless_schemas_survive_a_trial(name):
+async def test_the_largest_ordinary_schemas_are_accepted(llm, name):
     def of(size):
         return StructuredOutputsParams(json=LARGEST[name](size))
 
-    too_large = bisect.bisect(range(MAX_PARTS + 1), False, key=lambda size: not is_harmless(of(size)))
+    too_large = bisect.bisect(range(MAX_PARTS + 1), False, key=lambda size: not is_known_cheap(of(size)))
     assert 50 < too_large <= MAX_PARTS
-    assert trial.survives(as_grammar(of(too_large - 1)))
+    assert await llm._guides.prepare(held_to({"json": LARGEST[name](too_large - 1)}))
