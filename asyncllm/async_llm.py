@@ -11,18 +11,20 @@ from typing import Any
 import torch
 
 from asyncllm.api.adapters import AdapterCalls
+from asyncllm.chat.thinking import without_thoughts
 from asyncllm.engine.pooler import Pooler
 from asyncllm.engine.prefetch import prefetch
 from asyncllm.engine.request import Request, RequestStream
 from asyncllm.errors import VLLMValidationError
 from asyncllm.inputs import Prompt, PromptType, TokensPrompt
 from asyncllm.lora.request import LoRARequest
+from asyncllm.models.config import ModelConfig
 from asyncllm.outputs import CacheReset, PoolingOutput, PoolingRequestOutput, RequestOutput
 from asyncllm.pooling import PoolingParams
 from asyncllm.sampling_params import SamplingParams, check_integer, invalid
 from asyncllm.text.tokenizer import Tokenizer
 
-Messages = Sequence[Mapping[str, Any]]
+Messages = Sequence[Any]  # dicts, dataclasses or pydantic models
 
 
 class AsyncLLM(AdapterCalls):
@@ -72,6 +74,8 @@ class AsyncLLM(AdapterCalls):
 
         if sampling_params is None:
             sampling_params = replace(SamplingParams(max_tokens=None), **self.generation_defaults)
+        if template_options.get("reasoning_effort") == "none" and isinstance(sampling_params, SamplingParams):
+            sampling_params = without_thoughts(sampling_params, self._checker.dialect)
         with contextlib.closing(
             await self._add(prepare, sampling_params, request_id, priority, lora_request)
         ) as stream:
@@ -91,11 +95,15 @@ class AsyncLLM(AdapterCalls):
         """Yields the prompt's embedding, once; or nothing, if it is aborted."""
         if not isinstance(pooling_params, PoolingParams | None):
             raise invalid("pooling_params", "a PoolingParams", pooling_params)
-        pooler = Pooler(pooling_params or PoolingParams())
-        if (pooler.params.dimensions or 0) > self._hidden_size:
-            raise invalid("dimensions", f"at most the model's {self._hidden_size}", pooler.params.dimensions)
+        params = _pooling_for(self._config, pooling_params or PoolingParams())
+        pooler = Pooler(params)
+        prefill = replace(
+            _prefill_only(),
+            skip_reading_prefix_cache=params.skip_reading_prefix_cache,
+            skip_writing_prefix_cache=params.skip_writing_prefix_cache,
+        )
         prepare = partial(self._checker.prompt, prompt, tokenization_kwargs)
-        stream = await self._add(prepare, _prefill_only(), request_id, priority, lora_request, pooler)
+        stream = await self._add(prepare, prefill, request_id, priority, lora_request, pooler)
         with contextlib.closing(stream):
             done = await anext(stream)
         if done.outputs[0].finish_reason != "abort":
@@ -208,6 +216,17 @@ class AsyncLLM(AdapterCalls):
 
 
 AsyncLLMEngine = AsyncLLM
+
+
+def _pooling_for(config: ModelConfig, asked: PoolingParams) -> PoolingParams:
+    """What the request leaves open is taken from the checkpoint."""
+    own = config.pooling
+    if own.unsupported:
+        raise VLLMValidationError(own.unsupported, parameter="model")
+    if (asked.dimensions or 0) > config.hidden_size:
+        raise invalid("dimensions", f"at most the model's {config.hidden_size}", asked.dimensions)
+    normalize = own.normalize is not False if asked.use_activation is None else asked.use_activation
+    return replace(asked, pooling_type=asked.pooling_type or own.type or "LAST", use_activation=normalize)
 
 
 def _prefill_only() -> SamplingParams:

@@ -2,16 +2,18 @@
 
 from collections.abc import Collection, Mapping, Sequence, Sized
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple, NotRequired, TypedDict
 
 import anyio.to_thread
 
+from asyncllm.chat.prompt import render_prompt
 from asyncllm.errors import VLLMValidationError
 from asyncllm.kvcache.identity import scoped_salt
 from asyncllm.lora.request import Adapter
 from asyncllm.sampling_params import MAX_COUNT, SamplingParams, check_integer, check_token_ids, invalid
 from asyncllm.text.tokenizer import LONG_TEXT, Tokenizer, check_text
+from asyncllm.tools.dialect import Dialect
 
 MAX_PROMPT_COPIES = 2**24  # in tokens: each of a request's `n` answers keeps the prompt
 LONG_IDS = 2**14  # from this many on, checking them takes about a millisecond
@@ -61,6 +63,10 @@ class InputChecker:
     eos_token_ids: Collection[int] = ()
     kv_capacity: int = MAX_COUNT  # in tokens
 
+    @cached_property
+    def dialect(self) -> Dialect:
+        return Dialect(self.tokenizer)
+
     async def prompt(self, prompt: PromptType, tokenization_kwargs: Mapping[str, Any] | None = None) -> Prompt:
         """A long one is checked and tokenized off the loop. `tokenization_kwargs` are those of `Tokenizer.encode`."""
         fields = _prompt_fields(prompt)
@@ -86,13 +92,13 @@ class InputChecker:
             raise VLLMValidationError("prompt is empty: it needs at least 1 token", parameter="prompt")
         return Prompt(text, ids, salt)
 
-    async def chat(self, messages: Sequence[Mapping[str, Any]], **options: Any) -> list[int]:
-        """A chat's token ids, rendered off the loop. `options` are those of `Tokenizer.apply_chat_template`."""
+    async def chat(self, messages: Sequence[Any], dialect: Dialect | None = None, /, **options: Any) -> list[int]:
+        """A chat's token ids, rendered off the loop. `options` are those of `render_prompt` and of the tokenizer."""
         given = {name: options.pop(name, None) for name in _ENCODE_OPTIONS}
         encode_options = {"add_special_tokens": False} | _encode_options(given)
         if encode_options.get("truncation") and "max_length" not in encode_options:
             raise invalid("max_length", "given with truncation", None)
-        render = partial(self.tokenizer.apply_chat_template, messages, tokenize=False, **options)
+        render = partial(render_prompt, dialect or self.dialect, messages, **options)
         return await anyio.to_thread.run_sync(lambda: self._encode(render(), encode_options))
 
     def params(self, params: SamplingParams, prompt_length: int) -> SamplingParams:
@@ -131,10 +137,10 @@ class InputChecker:
         return room
 
     def _check_drawable(self, params: SamplingParams) -> None:
-        if params.min_tokens and params.allowed_token_ids:
+        if params.min_tokens:
             banned = {*(params.stop_token_ids or ()), *(() if params.ignore_eos else self.eos_token_ids)}
-            if banned.issuperset(params.allowed_token_ids):
-                raise invalid("min_tokens", "0 when all allowed_token_ids end the answer", params.min_tokens)
+            if banned.issuperset(params.allowed_token_ids or range(self.vocab_size)):
+                raise invalid("min_tokens", "0 when every token that is allowed ends the answer", params.min_tokens)
 
     def _encode(self, text: str, options: dict[str, Any]) -> list[int]:
         # A text that can't fit is refused before most of it is read.

@@ -8,6 +8,7 @@ from asyncllm.pooling import PoolingParams
 
 class Pooler:
     def __init__(self, params: PoolingParams) -> None:
+        """`params` leave nothing to the checkpoint any more."""
         self.params = params
         self.needs_every_row = params.pooling_type == "MEAN"
         self._total: npt.NDArray[np.float64] | None = None
@@ -24,6 +25,6 @@ class Pooler:
     def result(self) -> npt.NDArray[np.float32]:
         assert self._total is not None
         vector = self._total[: self.params.dimensions] / self._rows
-        if self.params.use_activation is not False:
+        if self.params.use_activation:
             vector /= max(float(np.sqrt(np.square(vector).sum())), 1e-12)
         return vector.astype(np.float32)

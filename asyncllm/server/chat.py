@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import anyio.to_thread
 
 from asyncllm.async_llm import AsyncLLM
+from asyncllm.chat.thinking import without_thoughts
 from asyncllm.errors import VLLMValidationError
 from asyncllm.inputs import TokensPrompt
 from asyncllm.outputs import CompletionOutput, RequestOutput
@@ -21,13 +22,9 @@ from asyncllm.text.tokenizer import Tokenizer
 from asyncllm.tools.dialect import Dialect
 from asyncllm.tools.formats import PLAIN, CallFormat
 from asyncllm.tools.grammar import constrain
-from asyncllm.tools.history import for_template
 from asyncllm.tools.offer import Offer, read_offer
 from asyncllm.tools.parser import AnswerParser, CallDelta, Delta, Expected
 
-# Names that steer the rendering itself. With `chat_template`, a client could run a program of its own here.
-_NOT_VARIABLES = {"chat_template", "conversation", "messages", "return_dict", "self", "tokenize", "tools"}
-_FEW_MESSAGES = 64
 _PROMPT_END = 16  # tokens: enough for a thought's opener and its newlines, even byte by byte
 
 _Result = TypeVar("_Result")
@@ -62,13 +59,9 @@ class Chats:
         return await _run(body, plan)
 
     async def _read(self, body: ChatRequest) -> tuple[Offer, list[int]]:
-        def read() -> tuple[Offer, list[Json]]:
-            offer = read_offer(body.tools, body.tool_choice, body.parallel_tool_calls)
-            return offer, for_template(body.messages, self._dialect)
-
-        offer, messages = await _run(body, read)
-        options = _template_options(body) | body.truncation(self._llm.max_model_len)
-        return offer, await self._llm.render_chat(messages, **options)
+        offer = await _run(body, lambda: read_offer(body.tools, body.tool_choice, body.parallel_tool_calls))
+        options = _template_options(body, offer) | body.truncation(self._llm.max_model_len)
+        return offer, await self._llm._checker.chat(body.messages, self._dialect, **options)
 
     def _expected(self, body: ChatRequest, offer: Offer, token_ids: list[int]) -> Expected:
         thoughts = self._dialect.thoughts
@@ -79,7 +72,8 @@ class Chats:
                 thinking = begun.rfind(thoughts.opener) > begun.rfind(thoughts.closer)
             end = self._tokenizer.decode(token_ids[-_PROMPT_END:]).rstrip()
             thinking = thinking or end.endswith(thoughts.opener)
-            thoughts = None if end.endswith(thoughts.closer) else thoughts
+            if end.endswith(thoughts.closer) or (body.reasoning_effort == "none" and not thinking):
+                thoughts = None
         json_or_calls = (body.response_format or {}).get("type", "text") != "text"
         return Expected(self._call_format(offer), offer.tools.keys(), offer.parallel, thoughts, thinking, json_or_calls)
 
@@ -87,23 +81,19 @@ class Chats:
         if offer.mode == "none":
             return None
         support = self._dialect.tools
-        if offer.forced:
-            return support.calls or PLAIN
-        if not support.shows_tools:
-            problem = "this model's chat template ignores tools. Serve it with a --chat-template that shows them"
-        elif not support.calls:
-            problem = "this model's format for calls is not known. Serve it with a --tool-call-parser"
-        else:
-            return support.calls
-        message = f"tool_choice is auto, but {problem}, or set tool_choice to required, none or a function"
-        raise VLLMValidationError(message, parameter="tool_choice")
+        if support.is_native and not support.calls and not offer.forced:
+            raise VLLMValidationError(
+                "tool_choice is auto, but this model's format for calls is not known. "
+                "Serve it with a --tool-call-parser, or set tool_choice to required, none or a function",
+                parameter="tool_choice",
+            )
+        return support.calls or PLAIN
 
     def _params(self, body: ChatRequest, offer: Offer, expected: Expected) -> SamplingParams:
         dialect = self._dialect
         asked = read_constraint(body.response_format, body.structured_outputs)
         params = body.sampling_params(
             self._llm.generation_defaults,
-            max_tokens=body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens,
             logprobs=body.top_logprobs if body.logprobs else None,
             structured_outputs=constrain(dialect, expected, offer, asked),
         )
@@ -111,6 +101,8 @@ class Chats:
             # The prompt still shows the tools, so that it stays cached.
             openers = dict.fromkeys(dialect.tokens([unwanted.opener]), -MAX_LOGIT_BIAS)
             params.logit_bias = openers | (params.logit_bias or {}) or None
+        if body.reasoning_effort == "none":
+            params = without_thoughts(params, dialect)
         markers = dialect.tokens(expected.markers)
         return ParamsWithMarkers(**vars(params), markers=markers) if markers else params
 
@@ -182,20 +174,19 @@ class ChatAnswer(Answer):
 
 async def _run(body: ChatRequest, work: Callable[[], _Result]) -> _Result:
     """Off the loop if it may have much JSON to read. A plain chat is spared the trip."""
-    heavy = body.tools or body.response_format or body.structured_outputs or len(body.messages) > _FEW_MESSAGES
-    if heavy or any("tool_calls" in message or "tool_call_id" in message for message in body.messages):
+    if body.tools or body.response_format or body.structured_outputs:
         return await anyio.to_thread.run_sync(work)
     return work()
 
 
-def _template_options(request: ChatRequest) -> dict[str, Any]:
-    if reserved := request.chat_template_kwargs.keys() & _NOT_VARIABLES:
-        raise invalid("chat_template_kwargs", "variables of the template only", min(reserved))
+def _template_options(request: ChatRequest, offer: Offer) -> dict[str, Any]:
     prompts = request.add_generation_prompt
     return {
         "add_generation_prompt": not request.continue_final_message if prompts is None else prompts,
         "continue_final_message": request.continue_final_message,
         "add_special_tokens": request.add_special_tokens,
         "documents": request.documents,
-        "tools": request.tools or None,
-    } | request.chat_template_kwargs
+        "tools": request.tools,
+        "reasoning_effort": request.reasoning_effort,
+        "chat_template_kwargs": request.chat_template_kwargs,
+    } | ({"tool_choice": "none"} if request.tools and offer.mode == "none" else {})

@@ -19,10 +19,10 @@ class CompletionAnswer(Answer):
         self._echo = request.echo
         self._as_ids = request.return_tokens_as_token_ids
         # Evaluation harnesses score a prompt with echo and max_tokens 0. The engine draws one token, which is dropped.
-        self._prompt_only = request.echo and request.max_tokens == 0
+        self._prompt_only = request.echo and request.answer_length() == 0
         self._offsets: dict[int, int] = {}
         self._prompt_logprobs: dict[int, Positions] = {}
-        chosen = {"max_tokens": 1 if self._prompt_only else request.max_tokens, "logprobs": request.logprobs}
+        chosen = {"max_tokens": 1 if self._prompt_only else request.answer_length(), "logprobs": request.logprobs}
         if request.echo and request.prompt_logprobs is None:
             chosen["prompt_logprobs"] = request.logprobs
         prompts = read_prompts("prompt", request.prompt, request.cache_salt)

@@ -11,7 +11,6 @@ from asyncllm.async_llm import AsyncLLM
 from asyncllm.inputs import PromptType
 from asyncllm.lora.request import LoRARequest
 from asyncllm.outputs import PoolingRequestOutput
-from asyncllm.pooling import PoolingParams
 from asyncllm.server.answer import Json
 from asyncllm.server.protocol import EmbeddingRequest
 from asyncllm.server.turns import pause
@@ -26,9 +25,7 @@ async def embed(
     model: str,
     lora_request: LoRARequest | None,
 ) -> Json:
-    params = PoolingParams(
-        pooling_type=request.pooling_type, dimensions=request.dimensions, use_activation=request.use_activation
-    )
+    params = request.pooling_params()
     options = {"add_special_tokens": request.add_special_tokens} | request.truncation(llm.max_model_len)
     encode = partial(llm.encode, pooling_params=params, priority=request.priority, tokenization_kwargs=options)
     response_id = f"embd-{request.request_id}"

@@ -2,13 +2,22 @@
 
 from collections.abc import Mapping
 from dataclasses import fields
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import msgspec
 
 from asyncllm.inputs import MAX_CHARACTERS, TextPrompt, TokensPrompt
+from asyncllm.pooling import PoolingParams
 from asyncllm.sampling_params import MAX_COUNT, RequestOutputKind, SamplingParams, invalid
 from asyncllm.server.structured import read_constraint
+from asyncllm.server.unsupported import (
+    OF_DETOKENIZING,
+    OF_EMBEDDINGS,
+    OF_GENERATION,
+    OF_PROMPTS,
+    Unsupported,
+    refuse_unsupported,
+)
 
 MAX_CHOICES = 1024  # prompts times n
 MAX_STOP_STRINGS = 64
@@ -37,7 +46,7 @@ UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "logprob_token_ids": ([],),
     "modalities": (["text"],),
     "prompt_embeds": (),
-    "reasoning_effort": ("none",),
+    "reasoning_effort": (),
     "repetition_detection": (),
     "return_tokens_as_token_ids": (False,),  # in a chat
     "spaces_between_special_tokens": (True,),
@@ -49,6 +58,7 @@ UNSUPPORTED: dict[str, tuple[object, ...]] = {
 }
 
 _StopString = Annotated[str, msgspec.Meta(max_length=MAX_STOP_LENGTH)]
+_Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 _Count = Annotated[int, msgspec.Meta(ge=0)]
 
 # The engine checks the items of these lists, so only OpenAPI is told what they are.
@@ -73,6 +83,14 @@ class ModelRequest(msgspec.Struct, kw_only=True):
     model: str | None = None
     request_id: Annotated[str, msgspec.Meta(max_length=MAX_REQUEST_ID_LENGTH)] | None = None
 
+    unsupported: ClassVar[Unsupported] = {}
+
+    @classmethod
+    def check_fields(cls, given: Mapping[str, Any]) -> None:
+        """Refuses a body that has a field which this route lacks, and which would change the answer."""
+        lacked = {name: harmless for name, harmless in cls.unsupported.items() if name not in cls.__struct_fields__}
+        refuse_unsupported(given, lacked)
+
     def own_names(self) -> dict[str, str]:
         """For errors: the fields of this request that the engine knows by other names."""
         return {}
@@ -83,19 +101,21 @@ class EngineRequest(ModelRequest, kw_only=True):
     cache_salt: Annotated[str, msgspec.Meta(max_length=MAX_SALT_LENGTH)] | None = None
     truncate_prompt_tokens: Annotated[int, msgspec.Meta(ge=-1, le=MAX_COUNT)] | None = None
     truncation_side: Literal["left", "right"] = "left"
+    skip_reading_prefix_cache: bool | None = None
+    skip_writing_prefix_cache: bool | None = None
 
     def truncation(self, max_model_len: int) -> dict[str, Any]:
         """The tokenizer's options for it. -1 keeps as much as leaves room for the answer."""
         if (keep := self.truncate_prompt_tokens) is None:
             return {}
         if keep == -1:
-            keep = max_model_len - max(self._answer_length() or 1, 1)
+            keep = max_model_len - max(self.answer_length() or 1, 1)
         if keep < 1:
             rule = f"positive, or -1 with max_tokens below the context's {max_model_len}"
             raise invalid("truncate_prompt_tokens", rule, self.truncate_prompt_tokens)
         return {"truncation": True, "max_length": keep, "truncation_side": self.truncation_side}
 
-    def _answer_length(self) -> int | None:
+    def answer_length(self) -> int | None:
         return None
 
 
@@ -103,13 +123,19 @@ class EmbeddingRequest(EngineRequest, kw_only=True):
     input: _Prompts
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = None
-    pooling_type: Literal["LAST", "MEAN"] = "LAST"
-    use_activation: bool = True
+    pooling_type: Literal["LAST", "MEAN"] | None = None
+    use_activation: bool | None = None
     truncation_side: Literal["left", "right"] = "right"
     add_special_tokens: bool = True
 
+    unsupported = OF_EMBEDDINGS
+
     def own_names(self) -> dict[str, str]:
         return {"prompt": "input"}
+
+    def pooling_params(self) -> PoolingParams:
+        names = {field.name for field in fields(PoolingParams)} & set(self.__struct_fields__)
+        return PoolingParams(**{name: getattr(self, name) for name in names})
 
 
 class GenerationRequest(EngineRequest, kw_only=True):
@@ -133,6 +159,8 @@ class GenerationRequest(EngineRequest, kw_only=True):
     bad_words: list[str] | None = None
     response_format: dict[str, Any] | None = None
     structured_outputs: dict[str, Any] | None = None
+    max_tokens: int | None = None
+    max_completion_tokens: int | None = None
     min_tokens: int | None = None
     stop: _StopString | Annotated[list[_StopString], msgspec.Meta(max_length=MAX_STOP_STRINGS)] | None = None
     stop_token_ids: Annotated[list[int], msgspec.Meta(max_length=MAX_STOP_TOKENS)] | None = None
@@ -140,14 +168,21 @@ class GenerationRequest(EngineRequest, kw_only=True):
     prompt_logprobs: int | None = None
     skip_special_tokens: bool | None = None
     include_stop_str_in_output: bool | None = None
-    skip_reading_prefix_cache: bool | None = None
-    skip_writing_prefix_cache: bool | None = None
+
+    unsupported = OF_GENERATION
+
+    def own_names(self) -> dict[str, str]:
+        return {} if self.max_completion_tokens is None else {"max_tokens": "max_completion_tokens"}
+
+    def answer_length(self) -> int | None:
+        return self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
 
     def sampling_params(self, defaults: Mapping[str, Any], **chosen: Any) -> SamplingParams:
         """The request's own values, and those that its route has `chosen`, over the model's `defaults`."""
         if self.stream and self.prompt_logprobs is not None:
             raise invalid("prompt_logprobs", "left out when stream is true", self.prompt_logprobs)
         values = {name: getattr(self, name) for name in _SAMPLING_FIELDS}
+        values["max_tokens"] = self.answer_length()
         values["structured_outputs"] = read_constraint(self.response_format, self.structured_outputs)
         given = {name: value for name, value in [*values.items(), *chosen.items()] if value is not None}
         kind = RequestOutputKind.DELTA if self.stream else RequestOutputKind.FINAL_ONLY
@@ -165,14 +200,9 @@ class CompletionRequest(GenerationRequest, kw_only=True):
     echo: bool = False
     add_special_tokens: bool = True
 
-    def _answer_length(self) -> int | None:
-        return self.max_tokens
-
 
 class ChatRequest(GenerationRequest, kw_only=True):
     messages: _Messages
-    max_tokens: int | None = None
-    max_completion_tokens: int | None = None
     logprobs: bool = False
     top_logprobs: _Count = 0
     echo: bool = False
@@ -184,18 +214,14 @@ class ChatRequest(GenerationRequest, kw_only=True):
     tools: list[dict[str, Any]] | None = None
     tool_choice: str | dict[str, Any] | None = None
     parallel_tool_calls: bool = True
+    reasoning_effort: _Effort | None = None
     include_reasoning: bool = True
 
     def own_names(self) -> dict[str, str]:
-        names = {"prompt": "messages"}
+        names = super().own_names() | {"prompt": "messages"}
         if self.logprobs:
             names["logprobs"] = "top_logprobs"
-        if self.max_completion_tokens is not None:
-            names["max_tokens"] = "max_completion_tokens"
         return names
-
-    def _answer_length(self) -> int | None:
-        return self.max_completion_tokens or self.max_tokens
 
 
 class TokenizeRequest(ModelRequest, kw_only=True):
@@ -211,6 +237,9 @@ class TokenizeRequest(ModelRequest, kw_only=True):
     chat_template_kwargs: dict[str, Any] | None = None
     tools: list[dict[str, Any]] | None = None
     tool_choice: str | dict[str, Any] | None = None
+    reasoning_effort: _Effort | None = None
+
+    unsupported = OF_PROMPTS
 
     def own_names(self) -> dict[str, str]:
         return {"prompt": "messages"} if self.prompt is None and self.messages is not None else {}
@@ -223,6 +252,8 @@ class TokenizeRequest(ModelRequest, kw_only=True):
 
 class DetokenizeRequest(ModelRequest, kw_only=True):
     tokens: Annotated[list[int], msgspec.Meta(max_length=MAX_DETOKENIZE_TOKENS)]
+
+    unsupported = OF_DETOKENIZING
 
 
 class UnloadAdapterRequest(msgspec.Struct, kw_only=True):

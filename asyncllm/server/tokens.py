@@ -1,6 +1,7 @@
 """POST /tokenize and /detokenize."""
 
 import anyio.to_thread
+import msgspec
 
 from asyncllm.async_llm import AsyncLLM
 from asyncllm.errors import VLLMValidationError
@@ -9,6 +10,7 @@ from asyncllm.server.answer import Json
 from asyncllm.server.chat import Chats
 from asyncllm.server.protocol import DetokenizeRequest, TokenizeRequest
 from asyncllm.server.turns import in_slices
+from asyncllm.server.unsupported import OF_PROMPTS, refuse_unsupported
 
 
 async def tokenize(llm: AsyncLLM, chats: Chats, request: TokenizeRequest) -> Json:
@@ -19,6 +21,7 @@ async def tokenize(llm: AsyncLLM, chats: Chats, request: TokenizeRequest) -> Jso
     if request.prompt is None:
         tokens = await chats.render(request.as_chat())
     else:
+        refuse_unsupported(msgspec.structs.asdict(request) | {"prompt": None}, OF_PROMPTS, "without messages")
         special = request.add_special_tokens is not False
         tokens = await anyio.to_thread.run_sync(tokenizer.encode, request.prompt, special)
     names = map(tokenizer.convert_ids_to_tokens, tokens) if request.return_token_strs else None

@@ -1,21 +1,20 @@
 """Chat messages to prompt text, by the model's Jinja template, in a sandbox and as `transformers` renders it."""
 
-import json
 import os
 from collections.abc import Mapping, Sequence
-from datetime import datetime
-from functools import cached_property
+from functools import lru_cache
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NamedTuple
 
 import jinja2
-import jinja2.ext
-import jinja2.parser
-import jinja2.sandbox
 from jinja2 import nodes
 
 from asyncllm.errors import StartupError, VLLMValidationError
 from asyncllm.sampling_params import invalid
+from asyncllm.text.template_sandbox import SANDBOX, plain_data
+
+# Clients and templates each use one of these for an earlier message's reasoning.
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 
 # Put after the final message's text, to find where that ends once rendered. Templates that trim remove its space.
 _END_MARK = "ASYNCLLM_FINAL_MESSAGE_ENDS "
@@ -29,7 +28,7 @@ class ChatTemplate:
 
     def render(
         self,
-        conversation: Sequence[Mapping[str, Any]],
+        conversation: Sequence[Any],
         /,
         *,
         add_generation_prompt: bool = False,
@@ -38,36 +37,35 @@ class ChatTemplate:
     ) -> str:
         if add_generation_prompt and continue_final_message:
             raise invalid("add_generation_prompt", "false when continue_final_message is true", True)
-        if not isinstance(conversation, list | tuple) or not conversation:
-            raise invalid("messages", "a list of at least one message", conversation)
-        messages = [_read_message(message) for message in conversation]
+        messages = read_messages(conversation)
         if continue_final_message:
             messages[-1]["content"] = [*messages[-1]["content"][:-1], "".join(messages[-1]["content"][-1:]) + _END_MARK]
         try:
+            template, needs_parts = _compile(self._source)
             for message in messages:
-                message["content"] = self._shape(message["content"])
-            text = self._compiled.render(
+                texts = message["content"]
+                message["content"] = _as_parts(texts) if needs_parts else "\n".join(texts)
+            text = template.render(
                 {"tools": None, "documents": None}
-                | variables
-                | {"messages": messages, "add_generation_prompt": add_generation_prompt}
+                | plain_data(variables)
+                | {"messages": messages, "add_generation_prompt": bool(add_generation_prompt)}
             )
         except Exception as error:  # a template is a program, and can raise anything
             raise VLLMValidationError(f"The chat template failed: {error}", parameter="messages") from error
         return _cut_at_mark(text) if continue_final_message else text
 
-    def _shape(self, texts: list[str]) -> str | list[dict[str, str]]:
-        return [{"type": "text", "text": text} for text in texts] if self._needs_parts else "\n".join(texts)
 
-    @cached_property
-    def _compiled(self) -> jinja2.Template:
-        return _environment().from_string(self._source)
+class _Compiled(NamedTuple):
+    template: jinja2.Template
+    needs_parts: bool  # it loops over a message's content, and never asks if that is a string
 
-    @cached_property
-    def _needs_parts(self) -> bool:
-        """Whether the template loops over a message's content and never asks if that is a string."""
-        tree = _environment().parse(self._source)
-        loops = any(_is_content(loop.iter) for loop in tree.find_all(nodes.For))
-        return loops and not any(test.name == "string" for test in tree.find_all(nodes.Test))
+
+@lru_cache(maxsize=16)
+def _compile(source: str) -> _Compiled:
+    tree = SANDBOX.parse(source)
+    loops = any(_is_content(loop.iter) for loop in tree.find_all(nodes.For))
+    needs_parts = loops and not any(test.name == "string" for test in tree.find_all(nodes.Test))
+    return _Compiled(SANDBOX.from_string(tree), needs_parts)
 
 
 def find_templates(folder: Path, config: Mapping[str, Any], override: str | None) -> dict[str, str]:
@@ -91,17 +89,31 @@ def _read_override(override: str) -> str:
     else:
         raise StartupError(f"--chat-template {override!r} is neither a file nor a Jinja template")
     try:
-        _environment().from_string(source)
+        _compile(source)
     except jinja2.TemplateSyntaxError as error:
         raise StartupError(f"--chat-template has an error on line {error.lineno}: {error.message}") from error
     return source
 
 
-def _read_message(message: object) -> dict[str, Any]:
-    """A copy of the message whose content is a list of its texts."""
-    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-        raise invalid("messages", "dicts that each have a role", message)
-    return {**message, "content": read_texts(message.get("content"))}
+def read_messages(conversation: object) -> list[dict[str, Any]]:
+    """Copies in plain data, each with a list of its texts for content, and its reasoning under every name."""
+    if not isinstance(conversation, list | tuple) or not conversation:
+        raise invalid("messages", "a list of at least one message", conversation)
+    return [_read_message(message) for message in conversation]
+
+
+def _read_message(given: object) -> dict[str, Any]:
+    message = plain_data(given)
+    if not isinstance(message, dict) or not isinstance(message.get("role"), str):
+        raise invalid("messages", "dicts that each have a role", given)
+    # Templates ask whether a key is there, and clients send back every field of an answer, null or not.
+    message = {key: value for key, value in message.items() if value is not None}
+    thoughts = [message[key] for key in REASONING_KEYS if key in message]
+    if not all(isinstance(thought, str) for thought in thoughts):
+        raise invalid("messages", "given reasoning as a string", thoughts)
+    if thoughts:
+        message |= dict.fromkeys(REASONING_KEYS, next(filter(None, thoughts), ""))
+    return message | {"content": read_texts(message.get("content"))}
 
 
 def read_texts(content: object) -> list[str]:
@@ -110,11 +122,15 @@ def read_texts(content: object) -> list[str]:
     return [_read_part(part) for part in parts]
 
 
+def _as_parts(texts: Sequence[str]) -> list[dict[str, str]]:
+    return [{"type": "text", "text": text} for text in texts]
+
+
 def _read_part(part: object) -> str:
     if isinstance(part, Mapping):
-        if part.get("type") != "text":
-            raise invalid("messages", "text only: every content part needs the type 'text'", part.get("type"))
-        part = part.get("text")
+        if (kind := part.get("type")) not in ("text", "refusal"):
+            raise invalid("messages", "text only: every content part needs the type 'text'", kind)
+        part = part.get(kind)
     if not isinstance(part, str):
         raise invalid("messages", "text, as a string or as text parts", part)
     return part
@@ -135,34 +151,3 @@ def _is_content(node: nodes.Node | None) -> bool:
         case nodes.Filter():
             return _is_content(node.node)
     return False
-
-
-class _GenerationTag(jinja2.ext.Extension):
-    """`{% generation %}` marks the assistant's text for training. Here it renders its body and no more."""
-
-    def __init__(self, environment: jinja2.Environment) -> None:
-        super().__init__(environment)
-        self.tags = {"generation"}
-
-    def parse(self, parser: jinja2.parser.Parser) -> list[nodes.Node]:
-        next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
-
-
-def _environment() -> jinja2.Environment:
-    environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, jinja2.ext.loopcontrols]
-    )
-    environment.filters["tojson"] = _to_json
-    environment.globals["raise_exception"] = _raise
-    environment.globals["strftime_now"] = lambda form: datetime.now().strftime(form)
-    return environment
-
-
-def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
-    """Jinja's own filter escapes HTML and sorts keys, which no model was trained on."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
-
-
-def _raise(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)

@@ -1,5 +1,6 @@
 """Which formats a model speaks, found from its chat template and its vocabulary."""
 
+import json
 from collections.abc import Iterable
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -12,48 +13,45 @@ from asyncllm.tools.formats import CallFormat, ThoughtFormat
 # A made-up chat: what a template does with it shows more than its source does.
 _PARAMETERS = {"type": "object", "properties": {"a": {"type": "string", "description": "A"}}, "required": ["a"]}
 _TOOL = {"type": "function", "function": {"name": "probed_tool", "description": "B", "parameters": _PARAMETERS}}
-_CALL = {"id": "123456789", "type": "function", "function": {"name": "probed_tool", "arguments": {"a": "probed_text"}}}
-_CHAT: list[dict[str, Any]] = [
-    {"role": "user", "content": "C"},
-    {"role": "assistant", "content": "", "tool_calls": [_CALL]},
-    {"role": "tool", "content": "D", "tool_call_id": "123456789", "name": "probed_tool"},
-]
+_ARGUMENTS = {"a": "probed_text"}
+_QUESTION = {"role": "user", "content": "C"}
 
 
 class ToolSupport(NamedTuple):
     calls: CallFormat | None
-    shows_tools: bool  # whether the template puts the offered tools into the prompt
-    shows_calls: bool  # and earlier calls
+    is_native: bool  # whether the template shows tools or calls, so that the model has learned some format for them
 
 
 class Dialect:
     """A format that is not named is detected."""
 
-    def __init__(self, tokenizer: Tokenizer, tool_call_parser: str | None, reasoning_parser: str | None) -> None:
-        self._tokenizer = tokenizer
+    def __init__(
+        self, tokenizer: Tokenizer, tool_call_parser: str | None = None, reasoning_parser: str | None = None
+    ) -> None:
+        self.tokenizer = tokenizer
         self._named_calls = formats.CALL_FORMATS[tool_call_parser] if tool_call_parser else None
         self.thoughts = formats.THOUGHT_FORMATS[reasoning_parser] if reasoning_parser else self._find_thoughts()
 
     @cached_property
     def tools(self) -> ToolSupport:
         """It runs the template, so first ask off the loop."""
-        offered, called = self._render(_CHAT[:1]), self._render(_CHAT)
-        calls = self._named_calls or self._find_calls(called or offered or "")
-        if calls is formats.MISTRAL and self._is_name_first(called or ""):
+        offered = self._render([_QUESTION])
+        called = self._render(_round_trip(_ARGUMENTS)) or self._render(_round_trip(json.dumps(_ARGUMENTS)))
+        calls = self._named_calls or self._find_calls(called or offered)
+        if calls is formats.MISTRAL and self._is_name_first(called):
             calls = formats.MISTRAL_ARGS
-        # A template that fails here is left to fail, in its own words, on a real request.
-        return ToolSupport(calls, offered is None or "probed_tool" in offered, "probed_text" in (called or ""))
+        return ToolSupport(calls, "probed_tool" in offered or "probed_text" in called)
 
     def token(self, marker: str) -> int | None:
         """The token that is all of `marker`."""
-        token: int | None = self._tokenizer.convert_tokens_to_ids(marker)
-        return token if token is not None and self._tokenizer.convert_ids_to_tokens(token) == marker else None
+        token: int | None = self.tokenizer.convert_tokens_to_ids(marker)
+        return token if token is not None and self.tokenizer.convert_ids_to_tokens(token) == marker else None
 
     def tokens(self, markers: Iterable[str]) -> frozenset[int]:
         return frozenset(token for token in map(self.token, markers) if token is not None)
 
     def _find_thoughts(self) -> ThoughtFormat | None:
-        template = self._tokenizer.chat_template or ""
+        template = self.tokenizer.chat_template or ""
         for thoughts in formats.THOUGHT_FORMATS.values():
             if thoughts.opener in template or thoughts.closer in template or self.token(thoughts.closer) is not None:
                 return thoughts
@@ -74,8 +72,14 @@ class Dialect:
     def _is_name_first(self, called: str) -> bool:
         return formats.ARGS in called if "probed_text" in called else self.token(formats.ARGS) is not None
 
-    def _render(self, messages: list[dict[str, Any]]) -> str | None:
+    def _render(self, messages: list[dict[str, Any]]) -> str:
         try:
-            return str(self._tokenizer.apply_chat_template(messages, tools=[_TOOL], tokenize=False))
+            return str(self.tokenizer.apply_chat_template(messages, tools=[_TOOL], tokenize=False))
         except VLLMValidationError:
-            return None
+            return ""
+
+
+def _round_trip(arguments: object) -> list[dict[str, Any]]:
+    call = {"id": "123456789", "type": "function", "function": {"name": "probed_tool", "arguments": arguments}}
+    result = {"role": "tool", "content": "D", "tool_call_id": "123456789", "name": "probed_tool"}
+    return [_QUESTION, {"role": "assistant", "content": "", "tool_calls": [call]}, result]

@@ -25,13 +25,12 @@ class CallFormat:
     name_first: bool = False  # `name[ARGS]{...}` in place of the object
     inner_markers: tuple[str, ...] = ()
     short_ids: bool = False  # the template refuses any id but one of nine letters and digits
-    one_a_message: bool = False  # the template refuses an earlier message with several calls
 
     @property
     def markers(self) -> list[str]:
         return [marker for marker in (self.opener, self.closer, *self.inner_markers) if marker]
 
-    def write(self, calls: list[tuple[str, dict[str, Any]]]) -> str:
+    def write(self, calls: list[tuple[str, Any]]) -> str:
         """Names and arguments, as the model would have written them."""
         if self.name_first:
             bodies = [name + ARGS + json.dumps(arguments, ensure_ascii=False) for name, arguments in calls]
@@ -60,7 +59,7 @@ class ThoughtFormat:
 
 
 HERMES = CallFormat("<tool_call>", "</tool_call>", padding="\n", separator="\n")
-LLAMA = CallFormat("<|python_tag|>", separator="; ", arguments_key="parameters", bare=True, one_a_message=True)
+LLAMA = CallFormat("<|python_tag|>", separator="; ", arguments_key="parameters", bare=True)
 MISTRAL = CallFormat("[TOOL_CALLS]", separator=", ", listed=True, inner_markers=(ARGS, CALL_ID), short_ids=True)
 MISTRAL_ARGS = replace(MISTRAL, separator="", listed=False, name_first=True)
 PLAIN = CallFormat(separator=", ", bare=True, listed=True)  # for a model that has no format of its own

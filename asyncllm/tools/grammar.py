@@ -65,6 +65,9 @@ class _Grammar:
     def text_or_calls(self, form: CallFormat, offer: Offer) -> str:
         after = self._after_opener(form, offer)
         if form.bare:
+            if not form.opener:
+                self.rules.append(f"REPLY: {_NO_JSON_FIRST}")
+                return f"REPLY | {after}"
             self.rules.append(f"REPLY: {_without(form.opener)} & {_NO_JSON_FIRST}")
             return f"REPLY | {self._marker(form.opener)}? {after}"
         self.rules.append(f"REPLY: {_without(form.opener)}")

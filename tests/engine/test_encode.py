@@ -1,9 +1,12 @@
 import asyncio
+import json
+from functools import partial
 
 import pytest
 import torch
 
-from asyncllm import AsyncLLM, PoolingParams
+from asyncllm import AsyncLLM, PoolingParams, VLLMValidationError
+from tests.checkpoints import write_tiny_llama
 from tests.families import write_family
 from tests.oracle import finish, load_transformers, random_prompt
 
@@ -56,3 +59,36 @@ async def test_bad_params_are_named(tiny_model, params):
     async with AsyncLLM(tiny_model) as llm:
         with pytest.raises(ValueError, match=next(iter(params))):
             await encode(llm, [5], **params)
+
+
+def with_modules(folder, mode, *kinds):
+    """The files that sentence-transformers adds to a checkpoint."""
+    paths = {"Transformer": "", "Pooling": "1_Pooling"} | {kind: f"2_{kind}" for kind in kinds}
+    modules = [{"type": f"sentence_transformers.models.{kind}", "path": path} for kind, path in paths.items()]
+    (write_tiny_llama(folder) / "modules.json").write_text(json.dumps(modules))
+    (folder / "1_Pooling").mkdir()
+    (folder / "1_Pooling" / "config.json").write_text(json.dumps({"pooling_mode": mode}))
+    return str(folder)
+
+
+@pytest.mark.parametrize("kinds", [(), ("Normalize",)])
+async def test_the_checkpoints_pooling_is_the_default(tmp_path, kinds):
+    folder = with_modules(tmp_path, "mean", *kinds)
+    with torch.no_grad():
+        states = load_transformers(folder).base_model(torch.tensor(PROMPTS[2:3])).last_hidden_state[0]
+    unit = partial(torch.nn.functional.normalize, dim=0)
+    cases = [
+        ({}, unit(states.mean(0)) if kinds else states.mean(0)),
+        ({"pooling_type": "LAST", "use_activation": not kinds}, states[-1] if kinds else unit(states[-1])),
+    ]
+    async with AsyncLLM(folder, device="cpu", dtype="float32") as llm:
+        for params, expected in cases:
+            vector = (await encode(llm, PROMPTS[2], **params)).outputs.data
+            torch.testing.assert_close(vector, expected, atol=2e-5, rtol=0)
+
+
+async def test_a_module_that_we_lack_refuses_embeddings_only(tmp_path):
+    async with AsyncLLM(with_modules(tmp_path, "mean", "Dense")) as llm:
+        with pytest.raises(VLLMValidationError, match="Dense"):
+            await encode(llm, [5], pooling_type="LAST")
+        assert [output async for output in llm.generate([5])][-1].finished

@@ -2,8 +2,8 @@ import asyncio
 
 import pytest
 
-from tests.engine.test_encode import encode
-from tests.server.conftest import CONTEXT
+from tests.engine.test_encode import encode, with_modules
+from tests.server.conftest import CONTEXT, serving
 
 
 async def test_floats_and_base64_equal_the_python_api(served):
@@ -38,3 +38,27 @@ async def test_a_disconnect_aborts(served):
     post.cancel()
     await served.until_aborted()
     assert await served.metric("generation_tokens_total") == 0
+
+
+async def test_the_checkpoints_pooling_is_the_default(tmp_path):
+    async with serving(with_modules(tmp_path, "mean")) as served:
+        expected = await encode(served.llm, [5, 6, 7], pooling_type="MEAN", use_activation=False)
+        (one,) = (await served.client.embeddings.create(model="tiny", input=[5, 6, 7])).data
+    assert one.embedding == expected.outputs.data.tolist()
+
+
+@pytest.mark.parametrize("over_http", [True, False])
+async def test_an_input_can_be_kept_out_of_every_cache_and_from_reading_them(tiny_model, tmp_path, over_http):
+    async def cached(served, **skips):
+        if not over_http:
+            return (await encode(served.llm, [5] * 300, **skips)).num_cached_tokens
+        response = await served.http.post("/v1/embeddings", json={"input": [5] * 300} | skips)
+        return response.json()["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+    async with serving(tiny_model, kv_store=tmp_path.as_uri()) as served:
+        assert [await cached(served, skip_writing_prefix_cache=True) for _ in range(2)] == [0, 0]
+    assert not list(tmp_path.rglob("*.chunk"))
+    async with serving(tiny_model, kv_store=tmp_path.as_uri()) as served:
+        assert [await cached(served), await cached(served)] == [0, 288]
+        assert await cached(served, skip_reading_prefix_cache=True) == 0
+    assert list(tmp_path.rglob("*.chunk"))

@@ -7,7 +7,7 @@ import openai
 import pytest
 
 from asyncllm.server import create_app
-from asyncllm.structured import trial
+from asyncllm.structured import guides
 from asyncllm.tools.offer import MAX_TOOLS
 from tests.checkpoints import SPECIAL_TOKENS
 from tests.server.conftest import serving
@@ -223,15 +223,16 @@ async def test_mistral_thinks_in_markers_of_its_own(tmp_path):
         check_calls(choice)
 
 
-async def test_ordinary_tools_need_no_trial_and_others_do(tmp_path, monkeypatch):
-    tried = []
-    monkeypatch.setattr(trial, "survives", lambda lark: not tried.append(lark))
+async def test_ordinary_tools_are_known_to_be_cheap_and_others_are_not(tmp_path, monkeypatch):
+    verdicts, judge = [], guides.is_known_cheap
+    monkeypatch.setattr(guides, "is_known_cheap", lambda asked: verdicts.append(judge(asked)) or verdicts[-1])
     async with serving(THINKERS["added"].write(tmp_path)) as served:
         await chat(served, tools=STRICT, response_format=AS_CITY, max_tokens=1)
-        assert not tried
+        assert set(verdicts) == {True}
+        verdicts.clear()
         await chat(served, tool_choice="required", max_tokens=1, **offering(parameters={"minProperties": 1}))
         await chat(served, structured_outputs={"regex": "(a)"}, max_tokens=1)
-        assert len(tried) == 2
+        assert set(verdicts) == {False}
 
 
 async def test_the_real_model_makes_a_round_trip_with_no_format_of_its_own(real_model):
@@ -261,8 +262,23 @@ async def test_the_real_model_makes_a_round_trip_with_no_format_of_its_own(real_
         assert '[{"name": "weather", "arguments": {"city": "Paris"}}]' in text
         assert "Sunny, 21 C" in text
         assert reply.choices[0].message.content
-        with pytest.raises(openai.BadRequestError, match="chat template ignores tools"):
-            await chat(served, tools=TOOLS)
+        assert json.dumps(CITY, ensure_ascii=False) in text
+
+
+async def test_auto_works_on_a_template_that_ignores_tools(tiny_model):
+    async with serving(tiny_model) as served:
+        text = await prompt(served, ASK, tools=TOOLS)
+        assert json.dumps(WEATHER["function"], ensure_ascii=False) in text
+        assert '[{"name": ' in text
+        assert '[{"name": ' not in await prompt(served, ASK, tools=TOOLS, tool_choice="none")
+        choice = await chat(served, tools=TOOLS, **Family("").saying(f"[{FIRST}, {SECOND}]"))
+        assert summary(choice) == (None, None, [("weather", ZURICH), ("time", "{}")], "tool_calls")
+        assert summary(await chat(served, tools=TOOLS, **Family("").saying("[1] Hi"))) == (None, "[1] Hi", [], "stop")
+
+        to_call = favouring(served, **{"[": 100})
+        check_calls(await chat(served, tools=STRICT, logit_bias=to_call, parallel_tool_calls=False))
+        reply = await chat(served, tools=STRICT, logit_bias=favouring(served, a=100), max_tokens=3)
+        assert summary(reply) == (None, "aaa", [], "length")
 
 
 async def test_a_format_that_is_not_known_needs_a_name(tmp_path):
@@ -320,7 +336,7 @@ async def test_bad_requests_name_their_field(tmp_path):
             after(tool_calls=[1]),
             after(tool_call_id=1),
             after(reasoning=[]),
-            *map(after_call, ['{"a": ', "[1]", "[" * 100_000, 1]),
+            after_call(1),
         ],
     }
     async with serving(FAMILIES["mistral"].write(tmp_path)) as served:

@@ -1,0 +1,1 @@
+"""From a conversation to a prompt that has every part of it, whatever the model's chat template leaves out."""

@@ -1,0 +1,150 @@
+"""A conversation, read from any of the shapes that clients send, and written in the one that templates expect."""
+
+import json
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, TypeVar
+
+from asyncllm.sampling_params import invalid
+from asyncllm.text.chat_template import read_messages
+from asyncllm.text.template_sandbox import plain_data
+from asyncllm.tools.formats import CallFormat
+
+Json = dict[str, Any]
+_Value = TypeVar("_Value")
+
+INSTRUCTING = ("system", "developer")
+
+
+class Call(NamedTuple):
+    id: str | None
+    name: str
+    arguments: Json | str  # a string if it is no JSON object, as when max_tokens cut it off
+
+
+@dataclass(frozen=True)
+class Message:
+    role: str
+    texts: tuple[str, ...] = ()
+    name: str | None = None
+    calls: tuple[Call, ...] = ()
+    call_id: str | None = None  # of the call that this is the result of
+    call_name: str | None = None
+    rest: Json = field(default_factory=dict)  # its reasoning, and keys that only some template knows
+
+
+@dataclass(frozen=True)
+class Conversation:
+    messages: list[Message]
+    tools: list[Json]
+    documents: list[Json]
+    call_format: CallFormat
+    may_call: bool = True
+    arguments_as_text: bool = False
+
+    @classmethod
+    def read(cls, messages: object, tools: object, documents: object, call_format: CallFormat) -> "Conversation":
+        read = list(_paired([_read_message(message, index) for index, message in enumerate(read_messages(messages))]))
+        return cls(read, _read_dicts("tools", tools), _read_dicts("documents", documents), call_format)
+
+    def speaks_by_name(self) -> list[bool]:
+        """For each message, whether its name tells the model something. One assistant needs none, and would copy it."""
+        several = len({one.name for one in self.messages if one.role == "assistant" and one.name}) > 1
+        return [bool(one.name) and one.role != "tool" and (several or one.role != "assistant") for one in self.messages]
+
+    def for_template(self) -> Json:
+        """Arguments of `Tokenizer.apply_chat_template`."""
+        messages = [self._written(message) for message in self.messages]
+        return {"conversation": messages, "tools": self.tools or None, "documents": self.documents or None}
+
+    def _written(self, message: Message) -> Json:
+        written = {"role": message.role, "content": message.texts, "name": message.name} | message.rest
+        if message.calls:
+            written["tool_calls"] = [self._written_call(call) for call in message.calls]
+        if message.role == "tool" or message.call_id is not None:
+            written["tool_call_id"] = self._written_id(message.call_id)
+        return written
+
+    def _written_call(self, call: Call) -> Json:
+        arguments = call.arguments
+        if self.arguments_as_text and not isinstance(arguments, str):
+            arguments = json.dumps(arguments, ensure_ascii=False)
+        written = {"type": "function", "function": {"name": call.name, "arguments": arguments}}
+        return written if (call_id := self._written_id(call.id)) is None else {"id": call_id} | written
+
+    def _written_id(self, call_id: str | None) -> str | None:
+        return self.call_format.accepted_id(call_id or "") if self.call_format.short_ids else call_id
+
+
+def _read_message(given: Json, index: int) -> Message:
+    """What is left of `given` goes to the template as it is."""
+    if "audio" in given:
+        raise invalid("messages", "text only, with no audio", given["audio"])
+    role, texts, refusal = given.pop("role"), given.pop("content"), _pop_text(given, "refusal")
+    calls = given.pop("tool_calls", [])
+    if not isinstance(calls, list):
+        raise invalid("messages", "given tool_calls as a list", calls)
+    if "function_call" in given:  # OpenAI's older form, which has no ids
+        calls.append({"id": f"call_{index}", "function": given.pop("function_call")})
+    return Message(
+        role,
+        (*texts, refusal) if refusal else tuple(texts),
+        _pop_text(given, "name"),
+        tuple(map(_read_call, calls)),
+        _pop_text(given, "tool_call_id"),
+        rest=given,
+    )
+
+
+def _pop_text(given: Json, key: str) -> str | None:
+    if not isinstance(value := given.pop(key, None), str | None):
+        raise invalid("messages", f"given a string for {key}", value)
+    return value
+
+
+def _read_call(call: object) -> Call:
+    function = call.get("function", call) if isinstance(call, dict) else None  # some templates take them unwrapped
+    if isinstance(call, dict) and isinstance(function, dict) and isinstance(function.get("name"), str):
+        return Call(_pop_text(call, "id"), function["name"], _read_arguments(function.get("arguments")))
+    raise invalid("messages", 'given tool_calls of the form {"function": {"name": ..., "arguments": ...}}', call)
+
+
+def _read_arguments(given: object) -> Json | str:
+    if isinstance(given, dict | None):
+        return _checked_json("messages", given or {})
+    if not isinstance(given, str):
+        raise invalid("messages", "given tool_calls whose arguments are a JSON object, or its text", given)
+    with suppress(ValueError, RecursionError):
+        if isinstance(arguments := json.loads(given.strip() or "null"), dict | None):
+            return arguments or {}
+    return given
+
+
+def _paired(messages: list[Message]) -> Iterator[Message]:
+    """Each result learns which tool it came from."""
+    names: dict[str | None, str] = {}
+    latest_id = None
+    for message in messages:
+        for call in message.calls:
+            names[latest_id := call.id] = call.name
+        if message.role == "function":  # the result of the latest function_call
+            message = replace(message, role="tool", call_id=message.call_id or latest_id)
+        if message.role == "tool":
+            message = replace(message, call_name=message.name or (message.call_id and names.get(message.call_id)))
+        yield message
+
+
+def _read_dicts(name: str, given: object) -> list[Json]:
+    listed = [] if given is None else plain_data(given)
+    if not isinstance(listed, list) or not all(isinstance(one, dict) for one in listed):
+        raise invalid(name, "a list of dicts", given)
+    return _checked_json(name, listed)
+
+
+def _checked_json(name: str, value: _Value) -> _Value:
+    try:
+        json.dumps(value)
+    except TypeError:
+        raise invalid(name, "made of JSON's types", value) from None
+    return value

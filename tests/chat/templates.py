@@ -1,0 +1,50 @@
+"""Chats with a marker in each part, and the real templates that the `trl` package ships."""
+
+import json
+import re
+from pathlib import Path
+
+import tokenizers
+
+from asyncllm.text.tokenizer import Tokenizer
+from asyncllm.tools.dialect import Dialect
+from tests.servers import not_installed
+
+FOLDER = Path(__file__).parents[2] / ".venv-trl" / "trl" / "chat_templates"
+SPECIAL = {"bos_token": "<s>", "eos_token": "</s>"}
+
+
+def real_templates():
+    if not (paths := sorted(FOLDER.glob("*.jinja"))):
+        not_installed("trl", "trl-install.sh")
+    return {path.stem: path.read_text(encoding="utf-8") for path in paths}
+
+
+def dialect_of(template):
+    """With no vocabulary: enough to render."""
+    return Dialect(Tokenizer(tokenizers.Tokenizer(tokenizers.models.BPE()), SPECIAL, {"default": template}))
+
+
+def markers(value):
+    """Each names the kind of part that it is in."""
+    return re.findall(r"zz[a-z]+\d", json.dumps(value))
+
+
+def said(role, number=1, **more):
+    return {"role": role, "content": f"zz{role}{number}"} | more
+
+
+def calls(*numbers, content=None):
+    functions = {n: {"name": f"zzcall{n}", "arguments": json.dumps({f"zzkey{n}": f"zzvalue{n}"})} for n in numbers}
+    listed = [{"id": f"id_{n}", "type": "function", "function": function} for n, function in functions.items()]
+    return {"role": "assistant", "content": content, "tool_calls": listed}
+
+
+def result(number):
+    return {"role": "tool", "tool_call_id": f"id_{number}", "content": f"zzresult{number}"}
+
+
+def tool(number):
+    parameters = {"type": "object", "properties": {f"zzparameter{number}": {"type": "string", "description": "A"}}}
+    function = {"name": f"zztool{number}", "description": f"zzdescription{number}", "parameters": parameters}
+    return {"type": "function", "function": function}
