@@ -6,7 +6,7 @@ import warnings
 import torch
 
 from asyncllm import AsyncLLM, LoRARequest, SamplingParams
-from tests.oracle import load_transformers
+from tests.oracle import keeping_rows, load_transformers
 
 ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
 
@@ -55,11 +55,13 @@ def run_mixed(model, prompts, folders, engine_args=(), **params):
     """Each prompt with its adapter, or with None for the base model, all at once."""
 
     async def run():
-        async with AsyncLLM(str(model), **{"enable_lora": True, "max_loras": 4} | dict(engine_args)) as llm:
+        defaults = {"enable_lora": True, "max_loras": 4, "max_logprobs": -1}
+        async with AsyncLLM(str(model), **defaults | dict(engine_args)) as llm:
             requests = requests_for(folders)
             for request in filter(None, requests):
                 await llm.add_lora(request)
             pairs = zip(prompts, requests, strict=True)
             return await asyncio.gather(*(finish_with(llm, *pair, **params) for pair in pairs))
 
-    return asyncio.run(run())
+    with keeping_rows(params):
+        return asyncio.run(run())

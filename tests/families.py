@@ -32,8 +32,8 @@ CONFIGS = {
     },
     "phi3": _SIZES | {"model_type": "phi3", "sliding_window": 24},
     "phi4 mini": _SIZES
-    | {"model_type": "phi3", "partial_rotary_factor": 0.75, "original_max_position_embeddings": 32}
-    | {"rope_scaling": _LONGROPE, "tie_word_embeddings": True},
+    | {"model_type": "phi3", "partial_rotary_factor": 0.75, "original_max_position_embeddings": 512}
+    | {"max_position_embeddings": 2048, "rope_scaling": _LONGROPE, "tie_word_embeddings": True},
     "gpt2": {"model_type": "gpt2", "vocab_size": 259, "n_embd": 128, "n_layer": 2, "n_head": 2, "n_positions": 512},
 }
 

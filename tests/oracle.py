@@ -2,10 +2,35 @@
 
 import asyncio
 import random
+from contextlib import nullcontext
+from unittest.mock import patch
 
+import numpy as np
 import torch
 
 from asyncllm import AsyncLLM, SamplingParams
+from asyncllm.engine import sampler
+
+# The params that `max_error` needs: the whole vocabulary's logprobs, at every position.
+WHOLE_ROWS = {"logprobs": -1, "prompt_logprobs": -1}
+
+
+class _LogprobWithRow(float):
+    """A token's logprob, with the logprobs of the whole vocabulary at its position as `row`."""
+
+
+def keeping_rows(params):
+    """Under WHOLE_ROWS each row comes out as one array. An object for each entry would take gigabytes."""
+    read_score = sampler._read_score
+
+    def keep(line, top):
+        score = read_score(line, top)
+        logprob = _LogprobWithRow(score.logprob)
+        logprob.row = np.full(top, np.nan, np.float32)
+        logprob.row[score.top_tokens] = score.top_logprobs
+        return score._replace(logprob=logprob, top_tokens=[], top_logprobs=[])
+
+    return patch.object(sampler, "_read_score", keep) if params.get("logprobs") == -1 else nullcontext()
 
 
 def random_prompt(seed, length, vocab_size=259):
@@ -20,10 +45,11 @@ async def finish(llm, prompt, **params):
 
 def run_together(model, prompts, engine_args=(), **params):
     async def run():
-        async with AsyncLLM(str(model), **dict(engine_args)) as llm:
+        async with AsyncLLM(str(model), **{"max_logprobs": -1} | dict(engine_args)) as llm:
             return await asyncio.gather(*(finish(llm, prompt, **params) for prompt in prompts))
 
-    return asyncio.run(run())
+    with keeping_rows(params):
+        return asyncio.run(run())
 
 
 def scored_tokens(output):
@@ -50,7 +76,14 @@ def transformers_logprobs(reference, output):
     return logits[-len(scored_tokens(output)) :].log_softmax(-1).cpu()
 
 
+def max_error(reference, output):
+    """The worst logprob of any token at any position, for an output run with WHOLE_ROWS. A NaN passes no bound."""
+    rows = torch.from_numpy(np.stack([logprob.row for _, logprob in scored_tokens(output)]))
+    return float((rows - transformers_logprobs(reference, output)).abs().max())
+
+
 def mean_error(reference, output):
+    """Over the chosen tokens. Beside `max_error` it shows a small bias that rounding's worst case would hide."""
     tokens, logprobs = zip(*scored_tokens(output), strict=True)
     expected = transformers_logprobs(reference, output).gather(1, torch.tensor(tokens)[:, None])[:, 0]
     return float((torch.tensor(logprobs) - expected).abs().mean())

@@ -1,8 +1,6 @@
-"""Sizes the KV pool."""
+"""Checks that the weights fit, and sizes the KV pool from what they leave."""
 
-import os
 from array import array
-from pathlib import Path
 
 import torch
 
@@ -11,15 +9,34 @@ from asyncllm.engine.plan import Work
 from asyncllm.engine.runner import Runner
 from asyncllm.errors import StartupError
 from asyncllm.kvcache.paged import PagedKV
+from asyncllm.models.config import ModelConfig
 from asyncllm.models.decoder import Decoder
+from asyncllm.models.weights import matrix_elements
 from asyncllm.ops.batch import StepLimits
-from asyncllm.ops.interface import KVLayout
+from asyncllm.ops.cpu.host import HostMemory, host_memory
+from asyncllm.ops.interface import KVLayout, Ops
 
 GIB = 2**30
 HOST_KV_BYTES = 4 * GIB
+# On the CPU, for the server's budget of request bytes, and a step's buffers.
+HOST_RESERVE_BYTES = GIB + GIB // 4
+HOST_REMEDY = "raise the limit (the container's, or ulimit -v), or use a smaller model or --quantization int8"
 # On a GPU, for what the profiling step does not run: kernels loaded on first use, and a chunk for each copy thread.
 DEVICE_RESERVE_BYTES = GIB // 2
 STAGED_CHUNKS = 4
+
+
+def check_weights_fit(config: ModelConfig, ops: Ops) -> None:
+    """Past a cgroup's limit no allocation fails: the kernel kills the process, with no message."""
+    if ops.device.type != "cpu":
+        return
+    sample = ops.new_matrix(64, 64)  # each back end has its own format
+    needed = matrix_elements(config) * sample.data.nbytes // (sample.outputs * sample.inputs)
+    if needed > (memory := host_memory()).available:
+        raise StartupError(
+            f"too little memory: the weights need {needed / GIB:.1f} GiB, and {memory.available / GIB:.1f} of "
+            f"{memory.total / GIB:.1f} GiB are available. Free some, {HOST_REMEDY}"
+        )
 
 
 def count_blocks(args: AsyncEngineArgs, model: Decoder, layout: KVLayout, limits: StepLimits, free_before: int) -> int:
@@ -28,14 +45,14 @@ def count_blocks(args: AsyncEngineArgs, model: Decoder, layout: KVLayout, limits
     if asked := (args.num_gpu_blocks_override or 0) * block_bytes or args.kv_cache_memory_bytes:
         if asked < block_bytes:
             raise StartupError(f"kv_cache_memory_bytes is {asked}, and one block needs {block_bytes}")
-        if asked > free_before:
+        if asked > (left := free_bytes(model.ops.device)):
             raise StartupError(
                 f"too little device memory for a KV pool of {asked / GIB:.1f} GiB, as there are only "
-                f"{free_before / GIB:.1f}: lower --kv-cache-memory-bytes or --num-gpu-blocks-override"
+                f"{left / GIB:.1f} beside the weights: lower --kv-cache-memory-bytes or --num-gpu-blocks-override"
             )
         return asked // block_bytes
     if model.ops.device.type == "cpu":
-        return max(min(HOST_KV_BYTES, free_before // 4) // block_bytes, 1)
+        return max(_host_pool_bytes(host_memory()) // block_bytes, 1)
 
     used = free_before - _free_during_largest_step(model, layout, limits)
     used += DEVICE_RESERVE_BYTES + bool(args.kv_stores) * STAGED_CHUNKS * args.kv_chunk_size * layout.token_bytes
@@ -53,9 +70,15 @@ def count_blocks(args: AsyncEngineArgs, model: Decoder, layout: KVLayout, limits
 
 def free_bytes(device: torch.device) -> int:
     if device.type == "cpu":
-        return _host_bytes()
+        return host_memory().available
     torch.cuda.empty_cache()
     return torch.cuda.mem_get_info(device)[0]
+
+
+def _host_pool_bytes(memory: HostMemory) -> int:
+    """Where the reserve would leave little or nothing, the pool still gets a quarter of what there is."""
+    left = memory.available
+    return min(HOST_KV_BYTES, memory.total // 4, max(left - HOST_RESERVE_BYTES, left // 4))
 
 
 def _free_during_largest_step(model: Decoder, layout: KVLayout, limits: StepLimits) -> int:
@@ -72,14 +95,3 @@ def _free_during_largest_step(model: Decoder, layout: KVLayout, limits: StepLimi
         return torch.cuda.mem_get_info(ops.device)[0]
     finally:
         runner.stop()
-
-
-def _host_bytes() -> int:
-    """The machine's memory, or the container's if that is less."""
-    physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    for limit_file in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
-        try:
-            return min(physical, int(Path(limit_file).read_text()))
-        except (OSError, ValueError):
-            continue
-    return physical

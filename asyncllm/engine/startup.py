@@ -1,6 +1,9 @@
 """From settings and a model's folder to a runner."""
 
+import errno
 import logging
+import os
+import re
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -10,7 +13,7 @@ from rich.console import Console
 from rich.progress import Progress
 
 from asyncllm.args import AsyncEngineArgs
-from asyncllm.engine.memory import count_blocks, free_bytes
+from asyncllm.engine.memory import HOST_REMEDY, check_weights_fit, count_blocks, free_bytes
 from asyncllm.engine.runner import Runner
 from asyncllm.errors import StartupError
 from asyncllm.kvcache.paged import PagedKV
@@ -34,9 +37,11 @@ MIN_LOGIT_ROWS = 128
 
 
 def start_runner(args: AsyncEngineArgs, folder: Path, config: ModelConfig) -> Runner:
+    if config.generation_refusal and args.generation_config == "auto":
+        raise StartupError(f"{config.generation_refusal}. Pass --generation-config vllm to ignore the model's defaults")
     try:
         device = select_device(args.device)
-        dtype = select_dtype(args.dtype, config.dtype, device)
+        dtype = _choose_dtype(args, config, device)
         ops = select_ops(
             args.backend, device, dtype, exact=args.exact, graphs=not args.enforce_eager, quantization=args.quantization
         )
@@ -51,6 +56,11 @@ def start_runner(args: AsyncEngineArgs, folder: Path, config: ModelConfig) -> Ru
         remedy = "free it, or lower --gpu-memory-utilization, --max-num-batched-tokens or --max-num-seqs"
         remedy += ", --max-loras or --max-lora-rank" * args.enable_lora
         raise StartupError(f"too little device memory: {remedy} ({str(error).partition('. GPU')[0]})") from error
+    except (MemoryError, OSError, RuntimeError, StartupError) as error:
+        if not _is_out_of_host_memory(error):
+            raise
+        cause = str(error) if "thread" in str(error) else "an allocation failed"
+        raise StartupError(f"too little memory ({cause}): {HOST_REMEDY}") from error
 
 
 def build_runner(args: AsyncEngineArgs, folder: Path, config: ModelConfig, ops: Ops) -> Runner:
@@ -62,6 +72,7 @@ def build_runner(args: AsyncEngineArgs, folder: Path, config: ModelConfig, ops: 
         raise StartupError("can't share KV with vLLM under --quantization: its keys don't tell the two kinds apart")
     identity = config.describe_kv(limits.context) + f"{ops.dtype}{ops.quantization}".encode()
     digest = xxhash.xxh3_128(identity) if args.kv_store else None
+    check_weights_fit(config, ops)
     model = _load_model(args, folder, config, ops, limits, digest)
     blocks = count_blocks(args, model, layout, limits, free_before)
     logger.info(
@@ -72,8 +83,24 @@ def build_runner(args: AsyncEngineArgs, folder: Path, config: ModelConfig, ops: 
     return Runner(model, PagedKV(ops, layout, blocks), limits, digest.digest() if digest else b"")
 
 
+def _choose_dtype(args: AsyncEngineArgs, config: ModelConfig, device: torch.device) -> torch.dtype:
+    """The CPU keeps activations in float32 whatever the weights' type, so only a GPU can overflow."""
+    dtype = select_dtype(args.dtype, config.dtype, device)
+    if dtype != torch.float16 or device.type == "cpu" or not config.family.overflows_float16:
+        return dtype
+    if args.dtype != "auto":
+        raise StartupError(f"{config.family.model_type} models overflow in float16 on a GPU: pass --dtype bfloat16")
+    return torch.bfloat16
+
+
+def _is_out_of_host_memory(error: Exception) -> bool:
+    """Torch and safetensors give the system's error only as text, and a thread without a stack gives none."""
+    symptoms = rf"{os.strerror(errno.ENOMEM)}|can't start \w+ thread"
+    return isinstance(error, MemoryError) or re.search(symptoms, str(error)) is not None
+
+
 def _step_limits(args: AsyncEngineArgs, config: ModelConfig, device: torch.device) -> StepLimits:
-    context = args.max_model_len or config.max_positions
+    context = args.max_model_len or config.default_context
     if context > config.max_positions:
         raise StartupError(f"max_model_len is {context}, but the model has only {config.max_positions} positions")
     rows = args.max_num_batched_tokens or max(STEP_ROWS[device.type], args.max_num_seqs or 0)

@@ -13,7 +13,8 @@ from safetensors import SafetensorError, safe_open
 
 from asyncllm.lora.targets import HEAD, AdapterWeights, Halves, Target, Targets, short_name
 from asyncllm.models.checkpoint import aligned_copy, check_dtype
-from asyncllm.models.folder import locate, read_json
+from asyncllm.models.files import read_json
+from asyncllm.models.folder import locate
 
 CONFIG_FILE = "adapter_config.json"
 WEIGHTS_FILE = "adapter_model.safetensors"
@@ -55,7 +56,8 @@ def read_adapter(folder: Path, targets: Targets, *, check_base: bool = True) -> 
     config = read_json(folder / CONFIG_FILE)
     _check_options(config)
     try:
-        with safe_open(folder / WEIGHTS_FILE, framework="pt") as file:
+        # The library's default, a mapping, leaks two Python objects for each tensor that is read.
+        with safe_open(folder / WEIGHTS_FILE, framework="pt", backend="pread") as file:
             pairs, base_copies = _match(sorted(file.keys()), targets)
             weights = {
                 name: _read_halves(file, module, targets.modules[name], config, targets)
@@ -121,8 +123,8 @@ def _read_halves(file: Any, module: str, target: Target, config: Mapping[str, An
         raise ValueError(f"{module} has rank {rank}, and max_lora_rank is {targets.max_rank}: raise --max-lora-rank")
     scale = target.scale * alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
     a_key, b_key = _keys(module, target)
-    a = aligned_copy(_slice(file, a_key, rank, target.inputs)[:]).to(targets.dtype)
-    b = (aligned_copy(_slice(file, b_key, target.outputs, rank)[:]).float() * scale).to(targets.dtype)
+    a = _slice(file, a_key, rank, target.inputs)[:].to(targets.dtype)
+    b = (_slice(file, b_key, target.outputs, rank)[:].float() * scale).to(targets.dtype)
     if not (a.isfinite().all() and b.isfinite().all()):
         raise ValueError(f"the tensors of {module} are not finite in {targets.dtype}")
     return a, b

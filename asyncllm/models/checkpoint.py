@@ -9,7 +9,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from asyncllm.errors import StartupError
-from asyncllm.models.folder import WEIGHTS_FILE, read_index
+from asyncllm.models.files import WEIGHTS_FILE, read_index
 
 SLAB_ELEMENTS = 8 << 20
 

@@ -7,10 +7,11 @@ from pathlib import Path
 from typing import Any, Self
 
 from asyncllm.errors import StartupError
-from asyncllm.models.families import FAMILIES, Family, Settings
-from asyncllm.models.folder import read_json
+from asyncllm.models.families import FAMILIES, OPTIONS, Family, Settings
+from asyncllm.models.fields import CONFIG_FIELDS, GENERATION_FIELDS
+from asyncllm.models.files import read_json
 from asyncllm.models.pooling import PoolingConfig
-from asyncllm.models.rope import Rope, for_context, read_ropes
+from asyncllm.models.rope import Rope, for_context, read_ropes, short_context
 
 _SAMPLING_DEFAULTS = {
     "temperature": "temperature",
@@ -21,13 +22,6 @@ _SAMPLING_DEFAULTS = {
     "max_new_tokens": "max_tokens",
 }
 _ACTIVATIONS = {"silu": "silu", "swish": "silu", "gelu_pytorch_tanh": "gelu", "gelu_new": "gelu", "gelu_fast": "gelu"}
-# Settings that would change the arithmetic in a way that we don't implement, and the value that we do.
-_REQUIRED = {
-    "scale_attn_weights": True,
-    "scale_attn_by_inverse_layer_idx": False,
-    "add_cross_attention": False,
-    "use_bidirectional_attention": False,
-}
 
 
 @dataclass(frozen=True)
@@ -40,6 +34,7 @@ class ModelConfig:
     dtype: str | None
     eos_token_ids: frozenset[int]
     generation_defaults: Mapping[str, Any]  # by SamplingParams' names
+    generation_refusal: str | None  # names a default that we can't apply
     pooling: PoolingConfig
 
     # These shape the KV.
@@ -62,9 +57,16 @@ class ModelConfig:
 
     @classmethod
     def read(cls, folder: Path) -> Self:
-        family, config = _read_settings(folder)
-        generation_file = folder / "generation_config.json"
-        generation = read_json(generation_file) if generation_file.exists() else {}
+        if (folder / "adapter_config.json").exists():
+            raise StartupError(
+                f"{folder} holds a LoRA adapter (adapter_config.json): serve its base model, with --enable-lora "
+                "--lora-modules NAME=PATH. If it is already merged into the weights, remove that file"
+            )
+        stored = read_json(folder / "config.json")
+        family, config = _read_settings(stored)
+        # Older checkpoints keep their generation settings in config.json.
+        generation_file = "generation_config.json" if (folder / "generation_config.json").exists() else "config.json"
+        generation = config if generation_file == "config.json" else read_json(folder / generation_file)
 
         def size(name: str, default: int | None = None) -> int:
             value = config.get(name, default)
@@ -84,6 +86,8 @@ class ModelConfig:
         if heads % kv_heads:
             raise StartupError(f"config.json: {heads} attention heads can't share {kv_heads} key/value heads evenly")
         rope, window_rope = ({}, {}) if family.names.positions else read_ropes(config, head_size)
+        if rope and rope["width"] != head_size and "partial_rotary_factor" not in family.options:
+            raise StartupError(f"config.json: partial_rotary_factor is not supported for {family.model_type} models")
         return cls(
             family=family,
             vocab_size=size("vocab_size"),
@@ -91,12 +95,9 @@ class ModelConfig:
             tied_embeddings=bool(config.get("tie_word_embeddings")),
             logit_cap=number("final_logit_softcapping", 0),
             dtype=config.get("dtype", config.get("torch_dtype")),
-            eos_token_ids=_token_ids(config.get("eos_token_id")) | _token_ids(generation.get("eos_token_id")),
-            generation_defaults={
-                ours: generation[theirs]
-                for theirs, ours in _SAMPLING_DEFAULTS.items()
-                if generation.get(theirs) is not None
-            },
+            eos_token_ids=frozenset().union(*(_eos_token_ids(one) for one in (stored, config, generation))),
+            generation_defaults=_generation_defaults(generation),
+            generation_refusal=GENERATION_FIELDS.refusal(generation_file, generation),
             pooling=PoolingConfig.read(folder),
             hidden_size=hidden,
             intermediate_size=size("intermediate_size", None if family.gated else 4 * hidden),
@@ -117,6 +118,11 @@ class ModelConfig:
             attention_out_bias=bool(config.get("attention_bias")),
             mlp_bias=bool(config.get("mlp_bias")),
         )
+
+    @property
+    def default_context(self) -> int:
+        """Past its trained length a LongRoPE model takes its long factors, which are wrong for a short text."""
+        return min(short_context(self.rope) or self.max_positions, self.max_positions)
 
     @property
     def embedding_scale(self) -> float:
@@ -140,12 +146,14 @@ class ModelConfig:
         return json.dumps({name: value for name, value in settings.items() if value}, sort_keys=True).encode()
 
 
-def _read_settings(folder: Path) -> tuple[Family, Settings]:
+def _read_settings(stored: Settings) -> tuple[Family, Settings]:
     """The settings come under Llama's names, with the family's defaults, and without nulls."""
-    stored = read_json(folder / "config.json")
     family = _find_family(stored)
     text_model = stored.get("text_config")
-    config = {**family.defaults, **stored, **(text_model if isinstance(text_model, dict) else {}), **family.fixed}
+    config = {**stored, **(text_model if isinstance(text_model, dict) else {})}
+    # Other engines rotate a part of each head for any family, so that one is kept, to be refused.
+    foreign = set(OPTIONS) - {*family.options, "partial_rotary_factor"}
+    config = {**family.defaults, **{name: config[name] for name in config.keys() - foreign}, **family.fixed}
     config |= {ours: config[theirs] for ours, theirs in family.aliases.items() if config.get(theirs) is not None}
     config = {name: value for name, value in config.items() if value is not None}
     if quantization := config.get("quantization_config"):
@@ -155,22 +163,32 @@ def _read_settings(folder: Path) -> tuple[Family, Settings]:
         raise StartupError(
             f"hidden_act {config['hidden_act']!r} is not supported; these are: {', '.join(_ACTIVATIONS)}"
         )
-    for name, value in _REQUIRED.items():
-        if config.get(name, value) != value:
-            raise StartupError(f"config.json: {name} = {config[name]!r} is not supported")
+    if refusal := CONFIG_FIELDS.refusal("config.json", config):
+        raise StartupError(refusal)
     return family, config
 
 
 def _find_family(config: Settings) -> Family:
-    """A checkpoint of the bare decoder, as embedding models are saved, belongs to its family too."""
-    architectures = config.get("architectures")
+    """A checkpoint of the bare decoder belongs to its family too. One with another head, as for rewards, does not."""
+    architectures, model_type = config.get("architectures"), config.get("model_type")
     architecture = str(architectures[0]) if isinstance(architectures, list) and architectures else None
     for name, family in FAMILIES.items():
-        bare = architecture is None or architecture.endswith("Model")
-        if architecture == name or (bare and config.get("model_type") == family.model_type):
+        if architecture in (name, family.bare_architecture) or (not architecture and model_type == family.model_type):
+            # `transformers` goes by the type, and vLLM by the architecture. A model that also sees images has a
+            # type of its own, which its text model's extends.
+            if model_type is not None and family.model_type not in (model_type, f"{model_type}_text"):
+                raise StartupError(f"config.json: model_type {model_type!r} and architecture {architecture!r} disagree")
             return family
-    unknown = architecture or config.get("model_type")
-    raise StartupError(f"architecture {unknown!r} is not supported; these are: {', '.join(FAMILIES)}")
+    raise StartupError(
+        f"architecture {architecture or model_type!r} is not supported; these are: {', '.join(FAMILIES)}"
+    )
+
+
+def _generation_defaults(generation: Settings) -> dict[str, Any]:
+    defaults = {ours: generation.get(theirs) for theirs, ours in _SAMPLING_DEFAULTS.items()}
+    if generation.get("do_sample") is False:
+        defaults["temperature"] = 0.0
+    return {name: value for name, value in defaults.items() if value is not None}
 
 
 def _sliding_layers(family: Family, config: Settings, layers: int) -> list[bool]:
@@ -190,7 +208,8 @@ def _extended_positions(positions: int, rope: Rope) -> int:
     return positions
 
 
-def _token_ids(value: object) -> frozenset[int]:
+def _eos_token_ids(settings: Settings) -> frozenset[int]:
+    value = settings.get("eos_token_id")
     ids: list[Any] = value if isinstance(value, list) else [] if value is None else [value]
     if not all(isinstance(token, int) for token in ids):
         raise StartupError(f"eos_token_id must be a token id or a list of them, not {value!r}")

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, Literal, Self
 
 from asyncllm.errors import StartupError
-from asyncllm.models.folder import read_json, read_optional_json
+from asyncllm.models.files import parse_json, read_json, read_optional_json
 
 _TYPES: dict[str, Literal["LAST", "MEAN"]] = {"lasttoken": "LAST", "mean": "MEAN"}
 _DEFAULT_FOLDER = "1_Pooling"
@@ -62,7 +62,7 @@ def _read_modules(folder: Path) -> list[tuple[str, str]]:
     if not (folder / "modules.json").exists():
         return []
     try:
-        modules = [(module["type"], str(module["path"])) for module in read_json(folder / "modules.json", list)]
+        modules = [(module["type"], str(module["path"])) for module in parse_json(folder / "modules.json")]
         modules = [
             (kind.rpartition(".")[2] if kind.startswith("sentence_transformers.") else kind, path)
             for kind, path in modules

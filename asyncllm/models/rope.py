@@ -8,6 +8,7 @@ import numpy as np
 import numpy.typing as npt
 
 from asyncllm.errors import StartupError
+from asyncllm.models.fields import ROPE_FIELDS
 
 Rope = Mapping[str, Any]
 Frequencies = npt.NDArray[np.float64]
@@ -30,6 +31,8 @@ def read_ropes(config: Mapping[str, Any], head_size: int) -> tuple[Rope, Rope]:
 
 def _read(nested: Rope, config: Mapping[str, Any], head_size: int) -> Rope:
     """One form for all spellings: `rope_type`, `rope_theta`, the `width` that is rotated, and the kind's own."""
+    if refusal := ROPE_FIELDS.refusal("config.json's RoPE settings", nested):
+        raise StartupError(refusal)
     rope = {name: value for name, value in nested.items() if value is not None}
     kind = rope.pop("rope_type", rope.pop("type", None))
     if kind is None and "factor" in rope:
@@ -58,6 +61,11 @@ def _read(nested: Rope, config: Mapping[str, Any], head_size: int) -> Rope:
     except (TypeError, ValueError, ArithmeticError) as error:
         raise StartupError(f"config.json: the {kind} RoPE settings are not valid: {error}") from error
     return {name: float(value) if type(value) is int else value for name, value in rope.items()}
+
+
+def short_context(rope: Rope) -> int | None:
+    """The longest context that gets LongRoPE's short factors; None for any other kind."""
+    return int(rope[_TRAINED]) if rope.get("rope_type") == "longrope" else None
 
 
 def for_context(rope: Rope, context: int) -> Rope:

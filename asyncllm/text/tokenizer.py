@@ -1,6 +1,5 @@
 """A model's tokenizer, with the part of the `transformers` interface that programs written for vLLM use."""
 
-import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -11,13 +10,13 @@ import tokenizers
 from asyncllm.errors import StartupError, VLLMValidationError
 from asyncllm.sampling_params import invalid
 from asyncllm.text.chat_template import ChatTemplate, find_templates
+from asyncllm.text.tokenizer_config import configure, named_tokens, read_config
 
 # From this many characters on, tokenizing takes long enough (about a millisecond) to be worth a thread.
 LONG_TEXT = 2048
 _COUNTED_AT_ONCE = 2**15  # characters
 _TOKENS_A_CUT = 32  # more than cutting a text in two can add
 
-_ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
 _FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 # Byte-level vocabularies spell a printable byte as itself, and the others, in order, from U+0100.
@@ -52,10 +51,9 @@ class Tokenizer:
         self._decoder = backend.decoder.__getstate__().decode() if backend.decoder else ""
 
         self.chat_template = templates.get("default")
-        self.special_tokens_map = {role: _content(config[role]) for role in _ROLES if config.get(role)}
-        # Some tokenizer.json files leave it to the config to say that these are special.
-        marked = {token.content for token in backend.get_added_tokens_decoder().values() if token.special}
-        backend.add_special_tokens([token for token in self.special_tokens_map.values() if token not in marked])
+        self.special_tokens_map = {role: token.content for role, token in named_tokens(config).items()}
+        self._truncation_side: str = config.get("truncation_side") or "right"
+        self._max_length: int | None = config.get("model_max_length", config.get("max_len"))
         self.bos_token, self.bos_token_id = self._special("bos_token")
         self.eos_token, self.eos_token_id = self._special("eos_token")
         self.pad_token, self.pad_token_id = self._special("pad_token")
@@ -72,7 +70,10 @@ class Tokenizer:
             raise StartupError(f"{folder} has no tokenizer.json: name a model that has one with --tokenizer")
         try:
             backend = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
-            config = _read_json(folder / "special_tokens_map.json") | _read_json(folder / "tokenizer_config.json")
+            config = read_config(folder, backend)
+            configure(backend, config)
+        except StartupError:
+            raise
         except Exception as error:  # the tokenizers library raises nothing narrower
             raise StartupError(f"Can't read the tokenizer in {folder}: {error}") from error
         return cls(backend, config, find_templates(folder, config, chat_template))
@@ -93,16 +94,17 @@ class Tokenizer:
         add_special_tokens: bool = True,
         truncation: bool = False,
         max_length: int | None = None,
-        truncation_side: str = "right",
+        truncation_side: str | None = None,
     ) -> list[int]:
         check_text("prompt", text)
         ids: list[int] = self._encode(text, add_special_tokens).ids
+        max_length = self._max_length if max_length is None else max_length
         if truncation and max_length is not None and len(ids) > max_length:
             # The library's own truncation keeps what it cuts off, in pieces, and holds the GIL to make them.
             added = self._encode("a", add_special_tokens).special_tokens_mask
             first, end = added.index(0), len(ids) - added[::-1].index(0)
             excess = min(len(ids) - max_length, end - first)
-            start = first if truncation_side == "left" else end - excess
+            start = first if (truncation_side or self._truncation_side) == "left" else end - excess
             del ids[start : start + excess]
         return ids
 
@@ -217,11 +219,3 @@ def check_text(name: str, text: object) -> str:
         except UnicodeEncodeError as error:
             raise invalid(name, "valid Unicode, with no lone surrogate", text[error.start]) from None
     return text
-
-
-def _content(token: str | Mapping[str, str]) -> str:
-    return token if isinstance(token, str) else token["content"]
-
-
-def _read_json(path: Path) -> dict[str, Any]:
-    return dict(json.loads(path.read_bytes())) if path.is_file() else {}

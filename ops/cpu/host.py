@@ -1,11 +1,14 @@
-"""What this machine gives us: cores, and memory in huge pages."""
+"""What this machine gives us: cores, an amount of memory, and huge pages."""
 
 import contextlib
 import math
 import mmap
 import os
+import re
+import resource
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,6 +21,11 @@ SLAB = 64 << 20
 CACHE_LINE = 64
 
 
+class HostMemory(NamedTuple):
+    total: int
+    available: int  # what this process can still take
+
+
 def usable_cores(root: Path = Path("/")) -> int:
     """The cores that we may run on, or fewer if a cgroup's quota would throttle that many."""
     if share := os.environ.get("ASYNCLLM_NUM_THREADS"):  # for engines that divide a machine
@@ -28,27 +36,66 @@ def usable_cores(root: Path = Path("/")) -> int:
     return max(min([cores, *map(math.floor, _quotas(root))]), 1)
 
 
+def host_memory(root: Path = Path("/")) -> HostMemory:
+    """The tightest of the machine's memory, our cgroups' limits and our rlimits."""
+    physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    machine, process = _counters(root / "proc/meminfo"), _counters(root / "proc/self/status")
+    bounds = [HostMemory(machine.get("MemTotal", physical), machine.get("MemAvailable", physical))]
+    bounds += _cgroup_memory(root)
+    for kind, counter in ((resource.RLIMIT_AS, "VmSize"), (resource.RLIMIT_DATA, "VmData")):
+        if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
+            bounds.append(HostMemory(limit, limit - process.get(counter, 0)))
+    return HostMemory(min(one.total for one in bounds), max(min(one.available for one in bounds), 0))
+
+
+def _cgroup_memory(root: Path) -> Iterator[HostMemory]:
+    for folder, is_v2 in _cgroups(root, "memory"):
+        # A group's usage includes files that it has read, such as the checkpoint, which the kernel drops at need.
+        stat, prefix = _counters(folder / "memory.stat"), "" if is_v2 else "total_"
+        page_cache = stat.get(f"{prefix}active_file", 0) + stat.get(f"{prefix}inactive_file", 0)
+        usage = _integers(folder, "memory.current" if is_v2 else "memory.usage_in_bytes")
+        for name in ("memory.max", "memory.high") if is_v2 else ("memory.limit_in_bytes",):
+            for limit in _integers(folder, name):
+                yield HostMemory(limit, limit - max(sum(usage) - page_cache, 0))
+
+
 def _quotas(root: Path) -> Iterator[float]:
+    for folder, is_v2 in _cgroups(root, "cpu"):
+        match _integers(folder, "cpu.max") if is_v2 else _integers(folder, "cpu.cfs_quota_us", "cpu.cfs_period_us"):
+            case [quota, period] if quota > 0:
+                yield quota / period
+
+
+def _cgroups(root: Path, controller: str) -> Iterator[tuple[Path, bool]]:
+    """The folders of this process's cgroup and of its ancestors, each with whether it is of version 2."""
     try:
         memberships = (root / "proc/self/cgroup").read_text().splitlines()
     except OSError:
         return
     for membership in memberships:
         _, controllers, group = membership.split(":", 2)
-        if not controllers:
-            mount, files = "sys/fs/cgroup", ["cpu.max"]
-        elif "cpu" in controllers.split(","):
-            mount, files = "sys/fs/cgroup/cpu", ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
-        else:
-            continue
-        # A parent's quota binds too, and in a container the group's own folder is the mount itself.
-        own = Path(group.lstrip("/"))
-        for folder in (own, *own.parents):
-            with contextlib.suppress(OSError, ValueError):  # no such file, or "max"
-                words = " ".join((root / mount / folder / name).read_text() for name in files).split()
-                quota, period = map(int, words)
-                if quota > 0:
-                    yield quota / period
+        if not controllers or controller in controllers.split(","):
+            mount = root / "sys/fs/cgroup" / (controller if controllers else "")
+            # A parent's limit binds too, and in a container the group's own folder is the mount itself.
+            own = Path(group.lstrip("/"))
+            yield from ((mount / folder, not controllers) for folder in (own, *own.parents))
+
+
+def _integers(folder: Path, *names: str) -> list[int]:
+    """Empty if a file is missing, or says "max", which means no limit."""
+    try:
+        return [int(word) for name in names for word in (folder / name).read_text().split()]
+    except (OSError, ValueError):
+        return []
+
+
+def _counters(file: Path) -> dict[str, int]:
+    """The lines of the form `name 123` or `Name: 123 kB`, in bytes."""
+    try:
+        lines = re.findall(r"^(\w+):?[ \t]+(\d+)( kB)?$", file.read_text(errors="replace"), re.MULTILINE)
+    except OSError:
+        return {}
+    return {name: int(count) * (1024 if unit else 1) for name, count, unit in lines}
 
 
 def allocate_huge(nbytes: int) -> Tensor:

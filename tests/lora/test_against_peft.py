@@ -3,16 +3,16 @@ import torch
 
 from tests.adapters import ATTENTION, load_peft, run_mixed, write_adapter
 from tests.families import write_family
-from tests.oracle import mean_error, random_prompt, run_together, scored_tokens
+from tests.oracle import WHOLE_ROWS, max_error, random_prompt, run_together, scored_tokens
 
 CPU = {"device": "cpu", "max_lora_rank": 256}
 PROMPT = random_prompt(0, 70)
 
 
 def check_mixed(model, folders, **engine_args):
-    outputs = run_mixed(model, [PROMPT] * len(folders), folders, CPU | engine_args, prompt_logprobs=0)
+    outputs = run_mixed(model, [PROMPT] * len(folders), folders, CPU | engine_args, **WHOLE_ROWS)
     for folder, output in zip(folders, outputs, strict=True):
-        assert mean_error(load_peft(model, folder), output) < 1e-4
+        assert max_error(load_peft(model, folder), output) < 1e-4
     assert len({tuple(scored_tokens(output)) for output in outputs}) == len(folders)
 
 

@@ -7,7 +7,15 @@ from safetensors.torch import load_file, save_file
 
 from asyncllm.models.folder import find_folder
 from tests.checkpoints import write_tiny_llama
-from tests.oracle import load_transformers, mean_error, random_prompt, run_together, scored_tokens
+from tests.oracle import (
+    WHOLE_ROWS,
+    load_transformers,
+    max_error,
+    mean_error,
+    random_prompt,
+    run_together,
+    scored_tokens,
+)
 
 PROMPT = random_prompt(0, 512)
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 128}
@@ -15,11 +23,13 @@ YARN = {"factor": 4.0, "original_max_position_embeddings": 1024}
 
 
 def run(folder, **engine_args):
-    return run_together(folder, [PROMPT], {"device": "cpu"} | engine_args, prompt_logprobs=0, max_tokens=4)[0]
+    return run_together(folder, [PROMPT], {"device": "cpu"} | engine_args, max_tokens=4, **WHOLE_ROWS)[0]
 
 
 def assert_agrees(folder, **engine_args):
-    assert mean_error(load_transformers(folder), run(folder, **engine_args)) < 1e-4
+    reference, output = load_transformers(folder), run(folder, **engine_args)
+    assert max_error(reference, output) < 4e-4
+    assert mean_error(reference, output) < 1e-4
 
 
 def rewrite_weights(folder, change):
@@ -34,17 +44,32 @@ def test_the_real_model(real_model):
     folder = find_folder(real_model)
     text = "The lighthouse keeper rose at four, trimmed the lamp, and wrote the wind and the tide in his book. "
     prompt = AutoTokenizer.from_pretrained(folder).encode(text * 3 + "At noon the supply boat")
-    (output,) = run_together(real_model, [prompt], {"device": "cpu"}, prompt_logprobs=0, max_tokens=48)
-    error = mean_error(load_transformers(folder), output)
-    print(f"mean logprob error: {error:.5f}")
-    assert error < 0.02
+    (output,) = run_together(real_model, [prompt], {"device": "cpu"}, max_tokens=48, **WHOLE_ROWS)
+    reference = load_transformers(folder)
+    assert max_error(reference, output) < 0.35
+    assert mean_error(reference, output) < 0.02
 
 
 @pytest.mark.parametrize("backend", ["auto", "reference"])
-@pytest.mark.parametrize(("dtype", "bound"), [(torch.float32, 1e-4), (torch.float16, 2e-3), (torch.bfloat16, 2e-2)])
-def test_each_dtype_on_each_back_end(tmp_path, backend, dtype, bound):
+@pytest.mark.parametrize(
+    ("dtype", "worst", "mean"),
+    [(torch.float32, 2e-4, 1e-4), (torch.float16, 0.025, 2e-3), (torch.bfloat16, 0.16, 2e-2)],
+)
+def test_each_dtype_on_each_back_end(tmp_path, backend, dtype, worst, mean):
     folder = write_tiny_llama(tmp_path, dtype=dtype)
-    assert mean_error(load_transformers(folder), run(folder, backend=backend)) < bound
+    reference, output = load_transformers(folder), run(folder, backend=backend)
+    assert max_error(reference, output) < worst
+    assert mean_error(reference, output) < mean
+
+
+@pytest.mark.parametrize("fault", [0.01, float("nan")])
+def test_the_oracle_sees_one_wrong_entry_of_a_token_that_was_not_chosen(tmp_path, fault):
+    folder = write_tiny_llama(tmp_path, dtype=torch.float32)
+    reference, output = load_transformers(folder), run(folder)
+    token, logprob = scored_tokens(output)[300]
+    logprob.row[token - 1] += fault
+    assert mean_error(reference, output) < 1e-4
+    assert not max_error(reference, output) < 0.009
 
 
 def test_a_checkpoint_can_be_widened(tmp_path):

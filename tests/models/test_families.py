@@ -4,11 +4,20 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from asyncllm import AsyncLLM, StartupError
 from asyncllm.models.config import ModelConfig
 from asyncllm.models.folder import find_folder
 from tests.families import CONFIGS, write_family
 from tests.models.test_against_transformers import rewrite_weights
-from tests.oracle import load_transformers, mean_error, random_prompt, run_together, scored_tokens
+from tests.oracle import (
+    WHOLE_ROWS,
+    load_transformers,
+    max_error,
+    mean_error,
+    random_prompt,
+    run_together,
+    scored_tokens,
+)
 
 CPU = {"device": "cpu"}
 PROMPTS = [random_prompt(seed, length) for seed, length in enumerate([300, 40, 77])]
@@ -22,12 +31,12 @@ def scores(folder, prompts=PROMPTS, **engine_args):
 @pytest.mark.parametrize(("backend", "respelt"), [("auto", False), ("auto", True), ("reference", False)])
 def test_logprobs_agree_with_transformers(tmp_path, name, backend, respelt):
     folder = write_family(tmp_path, name, respelt=respelt)
-    (output,) = run_together(folder, PROMPTS[:1], CPU | {"backend": backend}, prompt_logprobs=0)
-    assert mean_error(load_transformers(folder), output) < 1e-4
+    (output,) = run_together(folder, PROMPTS[:1], CPU | {"backend": backend}, **WHOLE_ROWS)
+    assert max_error(load_transformers(folder), output) < 1e-4
 
 
 @pytest.mark.parametrize("name", CONFIGS)
-def test_the_same_bits_alone_chunked_preempted_and_from_a_store(tmp_path, name):
+def test_the_same_bits_alone_chunked_preempted_and_from_a_store(tmp_path, name, certain_hits):
     folder = write_family(tmp_path, name, torch.bfloat16)
     expected, store = scores(folder, max_num_seqs=1), {"kv_store": (tmp_path / "kv").as_uri(), "kv_chunk_size": 32}
     assert scores(folder, max_num_batched_tokens=23, num_gpu_blocks_override=22, **store) == expected
@@ -35,12 +44,45 @@ def test_the_same_bits_alone_chunked_preempted_and_from_a_store(tmp_path, name):
     assert (warm.num_cached_tokens, scored_tokens(warm)) == (288, expected[0])
 
 
-def test_longrope_takes_its_short_factors_for_a_short_context_and_keys_the_kv_by_them(tmp_path):
+@pytest.mark.parametrize(("engine_args", "length"), [({}, 20), ({"max_model_len": 2048}, 520)], ids=["short", "long"])
+def test_longrope_takes_its_long_factors_only_when_asked_for_a_long_context(tmp_path, engine_args, length):
     folder = write_family(tmp_path, "phi4 mini")
-    (output,) = run_together(folder, [PROMPTS[0][:20]], CPU | {"max_model_len": 32}, prompt_logprobs=0)
-    assert mean_error(load_transformers(folder), output) < 1e-4
-    describe = ModelConfig.read(folder).describe_kv
-    assert describe(16) == describe(32) != describe(33) == describe(512)
+    (output,) = run_together(folder, [random_prompt(0, length)], CPU | engine_args, **WHOLE_ROWS)
+    assert max_error(load_transformers(folder), output) < 1e-4
+
+
+def test_longrope_defaults_to_its_trained_length_and_keys_the_kv_by_its_factors(tmp_path):
+    config = ModelConfig.read(write_family(tmp_path, "phi4 mini"))
+    assert (config.default_context, config.max_positions) == (512, 2048)
+    assert config.describe_kv(16) == config.describe_kv(512) != config.describe_kv(513) == config.describe_kv(2048)
+
+
+@pytest.mark.parametrize("name", ["gemma2", "gemma3"])
+def test_gemma_is_kept_from_float16_on_a_gpu(tmp_path, monkeypatch, name):
+    class ChosenError(Exception):
+        pass
+
+    def select_ops(backend, device, dtype, **_):
+        raise ChosenError(str(dtype))
+
+    monkeypatch.setattr("asyncllm.engine.startup.select_device", torch.device)
+    monkeypatch.setattr("asyncllm.engine.startup.select_ops", select_ops)
+    gemma, llama = (str(write_family(tmp_path / one, one, torch.float16)) for one in (name, "llama"))
+    with pytest.raises(StartupError, match="overflow in float16 on a GPU: pass --dtype bfloat16"):
+        AsyncLLM(gemma, device="cuda", dtype="half")
+    for model, dtype in [(gemma, "bfloat16"), (llama, "float16")]:
+        with pytest.raises(ChosenError, match=f"torch.{dtype}"):
+            AsyncLLM(model, device="cuda")
+
+
+def test_on_the_cpu_a_residual_past_float16s_range_is_right(tmp_path):
+    folder = write_family(tmp_path, "gemma3", torch.float16)
+    large = {"model.layers.0.post_feedforward_layernorm.weight": torch.full((128,), 60000, dtype=torch.float16)}
+    rewrite_weights(folder, lambda weights: weights | large)
+    reference = load_transformers(folder)
+    assert reference(torch.tensor(PROMPTS[1:2]), output_hidden_states=True).hidden_states[1].abs().max() > 2 * 65504
+    (output,) = run_together(folder, PROMPTS[1:2], CPU, **WHOLE_ROWS)
+    assert max_error(reference, output) < 0.005
 
 
 def test_the_text_model_of_a_gemma_that_also_sees_images(tmp_path):
@@ -70,7 +112,10 @@ def test_real_weights(real_folder):
     from transformers import AutoTokenizer
 
     prompt = AutoTokenizer.from_pretrained(real_folder).encode("The tide came in at four, and the ferry left at")
-    (output,) = run_together(real_folder, [prompt], CPU, prompt_logprobs=0, max_tokens=24)
-    error = mean_error(load_transformers(real_folder), output)
-    print(f"mean logprob error: {error:.5f}")
-    assert error < 0.02
+    (output,) = run_together(real_folder, [prompt], CPU, max_tokens=24, **WHOLE_ROWS)
+    reference = load_transformers(real_folder)
+    assert (
+        max_error(reference, output)
+        < {"float32": 0.003, "bfloat16": 0.35}[ModelConfig.read(real_folder).dtype or "float32"]
+    )
+    assert mean_error(reference, output) < 0.02

@@ -7,7 +7,7 @@ from asyncllm import AsyncLLM, StartupError
 from asyncllm.models.folder import find_folder
 from asyncllm.text.tokenizer import Tokenizer
 from tests.engine.helpers import SEEDED, bits, random_prompt, run, run_all
-from tests.oracle import load_transformers, mean_error, run_together
+from tests.oracle import WHOLE_ROWS, load_transformers, max_error, mean_error, run_together
 
 INT8 = {"device": "cpu", "quantization": "int8"}
 
@@ -15,13 +15,18 @@ INT8 = {"device": "cpu", "quantization": "int8"}
 def test_the_real_model_stays_close_to_transformers(real_model):
     folder = find_folder(real_model)
     prompt = Tokenizer.load(folder, None).encode(pydoc_data.topics.topics["assignment"])[:400]
-    outputs = [run_together(real_model, [prompt], args, prompt_logprobs=0, max_tokens=1)[0] for args in (INT8, {})]
+    outputs = [
+        run_together(real_model, [prompt], args, max_tokens=1, **params)[0]
+        for args, params in [(INT8, WHOLE_ROWS), ({}, {"prompt_logprobs": 0})]
+    ]
     quantized, plain = (
         math.fsum(scores[token].logprob for token, scores in zip(prompt[1:], output.prompt_logprobs[1:], strict=True))
         for output in outputs
     )
     assert 0 < abs(math.exp((plain - quantized) / len(prompt)) - 1) < 0.01
-    assert mean_error(load_transformers(folder), outputs[0]) < 0.08
+    reference = load_transformers(folder)
+    assert max_error(reference, outputs[0]) < 2.5
+    assert mean_error(reference, outputs[0]) < 0.08
 
 
 async def test_same_bits_alone_batched_and_chunked(tiny_model):
@@ -33,7 +38,7 @@ async def test_same_bits_alone_batched_and_chunked(tiny_model):
         assert [bits(result) for result in await run_all(llm, prompts, SEEDED)] == alone
 
 
-async def test_its_stored_chunks_are_its_own(tiny_model, tmp_path):
+async def test_its_stored_chunks_are_its_own(tiny_model, tmp_path, certain_hits):
     results = []
     for args in ({}, INT8, INT8, {}):
         async with AsyncLLM(tiny_model, kv_store=tmp_path.as_uri(), kv_chunk_size=32, **args) as llm:

@@ -95,6 +95,7 @@ def test_damaged_or_missing_files(tmp_path):
     file.write_bytes(content[:-100])
     assert_refused(folder, "can't read .*model.safetensors")
 
+    file.unlink()
     index = folder / "model.safetensors.index.json"
     index.write_text(json.dumps({"weight_map": dict.fromkeys(weights, "b.safetensors")}))
     assert_refused(folder, "shard b.safetensors, named by the index, is missing")
