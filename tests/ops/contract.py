@@ -13,6 +13,7 @@ import torch
 from asyncllm.ops.batch import NO_SLOT, Span
 from asyncllm.ops.interface import ACTIVATIONS, NO_TOKEN
 from asyncllm.ops.reference import ReferenceOps
+from tests.ops.formulas import FormulaOps
 from tests.ops.steps import (
     NAN,
     Model,
@@ -50,9 +51,14 @@ def assert_close(actual, expected, precision):
     torch.testing.assert_close(actual.float().cpu(), expected.float(), rtol=tolerance, atol=tolerance, equal_nan=True)
 
 
+def oracle_for(ops):
+    """The reference judges the other back ends, but not itself."""
+    return FormulaOps(ops.dtype) if type(ops) is ReferenceOps else ReferenceOps(ops.dtype)
+
+
 def check(ops, compute, precision=None):
-    """`compute(ops)` returns a tensor, or a list of them, that must be close to the reference's."""
-    actual, expected = compute(ops), compute(ReferenceOps(ops.dtype))
+    """`compute(ops)` returns a tensor, or a list of them, that must be close to the oracle's."""
+    actual, expected = compute(ops), compute(oracle_for(ops))
     for pair in zip(actual, expected, strict=True) if isinstance(actual, list) else [(actual, expected)]:
         assert_close(*pair, precision or ops.activation_dtype)
 
@@ -380,7 +386,7 @@ class OpsContract:
         logits[::2] = logits[::2].round()  # ties, which a filter keeps or drops together
         logits[::3, ::5] = -math.inf
         rows = [setting | {"seed": (2**64 - 1) // (row + 1), "position": 1000 * row} for row in range(12)]
-        assert draw(ops, logits, rows) == draw(ReferenceOps(ops.dtype), logits, rows)
+        assert draw(ops, logits, rows) == draw(oracle_for(ops), logits, rows)
 
     @pytest.mark.parametrize("varied", ["seed", "position"])
     def test_draws_follow_the_filtered_distribution(self, ops, varied):

@@ -1,0 +1,167 @@
+"""The oracle for the reference back end: each op a row at a time in float64, by torch's own layers where it has one.
+
+It shares no code with the reference, and keeps its KV and adapters in other forms.
+"""
+
+import numpy as np
+import torch
+from torch.nn import functional
+
+from asyncllm.ops.interface import ACTIVATIONS, DRAW_SETTINGS, NO_TOKEN, SILU, KVCache, Matrix, Ops
+from asyncllm.ops.pool import DevicePool
+
+CURVES = {ACTIVATIONS["silu"]: functional.silu, ACTIVATIONS["gelu"]: lambda x: functional.gelu(x, approximate="tanh")}
+
+
+def splitmix64(state):
+    """The generator as its authors define it: the state steps, and each output is a mix of it."""
+    while True:
+        state = (state + 0x9E3779B97F4A7C15) % 2**64
+        yield mixed(state)
+
+
+def mixed(word):
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
+        word = (word ^ (word >> shift)) * factor % 2**64
+    return word
+
+
+def tokens_of(batch):
+    return [token if token >= 0 else max(int(batch.drawn[~token]), 0) for token in batch.tokens.tolist()]
+
+
+def adapter_rows(stack, slots):
+    """Each row that has an adapter, with that adapter's two matrices."""
+    for row, slot in enumerate(slots.tolist()):
+        if 0 <= slot < stack.slots and (rank := int(stack.ranks[slot])):
+            a = stack.a[slot, : rank * stack.inputs].reshape(rank, stack.inputs)
+            b = stack.b[slot, : stack.outputs * rank].reshape(stack.outputs, rank)
+            yield row, a.double(), b.double()
+
+
+def kept_probabilities(logits, setting):
+    """Each filter sees what the one before it left, and keeps or drops equal tokens together."""
+    chances = (logits.double() / float(setting["temperature"])).softmax(0).numpy()
+    chances[chances < float(setting["min_p"]) * chances.max()] = 0
+    if setting["top_k"] > 0:
+        chances[(chances[None] > chances[:, None]).sum(1) >= setting["top_k"]] = 0
+    chances /= chances.sum()
+    if setting["top_p"] < 1:
+        chances[((chances[None] > chances[:, None]) * chances).sum(1) >= setting["top_p"]] = 0
+    return chances / chances.sum()
+
+
+class FormulaOps(Ops):
+    name = "formulas"
+    exact = True
+    device = torch.device("cpu")
+    activation_dtype = torch.float32
+
+    def __init__(self, dtype):
+        self.dtype, self.pool, self.host_pool = dtype, DevicePool(), DevicePool()
+
+    def new_matrix(self, outputs, inputs):
+        return Matrix(torch.empty(outputs, inputs, dtype=torch.float64), outputs, inputs)
+
+    def fill_matrix(self, matrix, first_row, rows):
+        matrix.data[first_row : first_row + len(rows)] = rows
+
+    def new_kv(self, layout, blocks):
+        shape = (blocks, layout.block_size, layout.layers, 2, layout.kv_heads, layout.head_size)
+        return KVCache(torch.empty(shape, dtype=layout.dtype), layout, blocks)
+
+    def embed(self, batch, table, out, scale=1):
+        for row, token in enumerate(tokens_of(batch)):
+            out[row] = table.data[token] * scale
+
+    def add_norm(self, x, residual, weight, eps, out, bias=None):
+        if x is not None:
+            residual[:] = residual.double() + x.double()
+        if bias is None:
+            out[:] = functional.rms_norm(residual.double(), weight.shape, weight.double(), eps)
+        else:
+            out[:] = functional.layer_norm(residual.double(), weight.shape, weight.double(), bias.double(), eps)
+
+    def head_norm(self, qkv, weight, eps):
+        for head, own in zip(qkv.split(weight.shape[1], 1), weight, strict=False):
+            head[:] = functional.rms_norm(head.double(), own.shape, own.double(), eps)
+
+    def linear(self, x, matrix, out):
+        for row, values in enumerate(x.double()):
+            out[row] = (matrix.data * values).sum(1) + (0 if matrix.bias is None else matrix.bias)
+
+    def rope_write_kv(self, batch, qkv, rope, kv, layer):
+        _, kv_heads, head_size, block_size, _ = kv.layout
+        pairs = rope.shape[1] // 2
+        for row, (position, slot) in enumerate(zip(batch.positions.tolist(), batch.kv_slots.tolist(), strict=True)):
+            heads, turn = qkv[row].double().view(-1, head_size), rope[position].double()
+            queries, keys, values = heads.split([len(heads) - 2 * kv_heads, kv_heads, kv_heads])
+            for part in (queries, keys):  # a rotation is a product of complex numbers
+                turned = (part[:, :pairs] + 1j * part[:, pairs : 2 * pairs]) * (turn[:pairs] + 1j * turn[pairs:])
+                part[:, :pairs], part[:, pairs : 2 * pairs] = turned.real, turned.imag
+            qkv[row, : queries.numel()] = queries.flatten()
+            if slot >= 0:
+                kv.data[slot // block_size, slot % block_size, layer] = torch.stack([keys, values])
+
+    def attention(self, batch, qkv, kv, layer, scale, window, out, cap=0):
+        _, kv_heads, head_size, block_size, _ = kv.layout
+        starts = batch.row_starts.tolist()
+        for sequence, table in enumerate(batch.table_starts.tolist()):
+            for row in range(starts[sequence], starts[sequence + 1]):
+                length = int(batch.positions[row]) + 1
+                blocks = batch.block_tables[table : table + -(-length // block_size)].long()
+                history = kv.data[blocks, :, layer].flatten(0, 1)[:length][-window:].double()
+                queries = qkv[row, : out.shape[1]].double().view(-1, head_size)
+                for head, query in enumerate(queries):
+                    keys, values = history[:, :, head * kv_heads // len(queries)].unbind(1)
+                    scores = keys @ query * scale
+                    weights = (cap * (scores / cap).tanh() if cap else scores).exp()
+                    out[row, head * head_size : (head + 1) * head_size] = weights @ values / weights.sum()
+
+    def activate(self, x, out, curve=SILU):
+        gate, *up = x.double().split(out.shape[1], 1)
+        out[:] = CURVES[curve](gate) * (up[0] if up else 1)
+
+    def soft_cap(self, logits, cap):
+        logits[:] = cap * (2 * (2 * logits.double() / cap).sigmoid() - 1)
+
+    def keep_logit_rows(self, batch, x, out):
+        for kept, row in enumerate(batch.logit_rows.tolist()):
+            out[kept] = x[row]
+
+    def lora_shrink(self, x, stack, slots, scale, out):
+        for row, a, _ in adapter_rows(stack, slots):
+            out[row, : len(a)] = a @ x[row].double() * scale
+
+    def lora_lookup(self, batch, stack, out):
+        one_hot = functional.one_hot(torch.tensor(tokens_of(batch)), stack.inputs)
+        self.lora_shrink(one_hot, stack, batch.adapter_slots, 1, out)
+
+    def lora_expand(self, x, stack, slots, offset, add, out):
+        for row, a, b in adapter_rows(stack, slots):
+            delta = (b @ x[row, : len(a)].double())[: out.shape[1] - offset]
+            columns = out[row, offset : offset + len(delta)]
+            columns[:] = delta + columns if add else delta
+
+    def log_softmax(self, logits):
+        logits[:] = logits.double() - logits.double().logsumexp(1, keepdim=True)
+
+    def draw(self, logits, settings, out):
+        for row, setting in enumerate(settings.numpy().view(DRAW_SETTINGS).ravel()):
+            if not np.isfinite(logits[row].numpy().max()):
+                out[row] = NO_TOKEN
+            elif setting["temperature"] == 0:
+                out[row] = int(logits[row].numpy().argmax())
+            else:
+                stream = splitmix64(mixed(int(setting["seed"])))
+                uniform = [next(stream) for _ in range(setting["position"] + 1)][-1] / 2**64
+                out[row] = int((kept_probabilities(logits[row], setting).cumsum() <= uniform).sum())
+
+    def gather_kv(self, kv, blocks, chunk):
+        for block, part in zip(blocks, chunk.split(kv.layout.block_size, 2), strict=True):
+            part[:] = kv.data[block].permute(2, 1, 0, 3, 4).flatten(3)
+
+    def scatter_kv(self, kv, blocks, chunk):
+        for block, part in zip(blocks, chunk.split(kv.layout.block_size, 2), strict=True):
+            if block >= 0:
+                kv.data[block] = part.permute(2, 1, 0, 3).unflatten(3, kv.data.shape[-2:])
