@@ -56,7 +56,7 @@ async def test_local_kv_is_keyed_by_contents(engine, adapters, own_folder, expec
 
 
 @pytest.mark.parametrize(("scheme", "shared"), [("lm", False), ("lm", True), ("lmcache", True)])
-async def test_stored_kv_is_keyed_by_contents(engine, adapters, scheme, shared):
+async def test_stored_kv_is_keyed_by_contents(engine, adapters, scheme, shared, certain_hits):
     choices = [*adapters[:2], None]
     async with engine(enable_prefix_caching=False) as llm:
         expected = [bits(await run(llm, CHUNK, lora_request=one)) for one in choices]
@@ -68,7 +68,7 @@ async def test_stored_kv_is_keyed_by_contents(engine, adapters, scheme, shared):
             assert (result.num_cached_tokens, bits(result)) == (cached, expected[index])
 
 
-async def test_prefetch_chat_and_encode_take_an_adapter(engine, adapters, expected):
+async def test_prefetch_chat_and_encode_take_an_adapter(engine, adapters, expected, certain_hits):
     async with engine(kv_store="mem://", kv_chunk_size=32) as llm:
         assert await llm.prefetch(PROMPT, lora_request=adapters[0]) == 3
         await until_idle(llm)
@@ -197,7 +197,7 @@ def test_a_step_without_an_adapter_runs_no_lora_op(tiny_model, folders, monkeypa
     assert calls
 
 
-async def test_a_caller_cannot_spell_an_adapters_salt_on_lmcache(engine, adapters):
+async def test_a_caller_cannot_spell_an_adapters_salt_on_lmcache(engine, adapters, certain_hits):
     with MockLmcacheServer(scheme="lmcache") as server:
         store = {"kv_store": server.url, "kv_share_with_vllm": True}
         async with engine(**store) as llm:
