@@ -46,7 +46,6 @@ class LifeCycle:
         self.exact: bool = runner.ops.exact  # whether batching and caching leave every bit of an answer unchanged
         self.served_model_names = args.served_model_names
         self._config = config
-        self._hidden_size = config.hidden_size
         kv_capacity = runner.kv.num_blocks * runner.limits.block_size
         ends = {*config.eos_token_ids, self.tokenizer.eos_token_id}
         eos_token_ids = [i for i in ends if i is not None and 0 <= i < config.vocab_size]

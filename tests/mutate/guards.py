@@ -34,6 +34,7 @@ RACE = "tests/engine/test_race.py::"
 INTERRUPTS = "tests/engine/test_interrupts.py::"
 SANDBOX = "tests/structured/test_sandbox.py::"
 EACH_LIMIT = SANDBOX + "test_each_limit_holds_at_the_first_mask_and_at_a_later_one"
+TURNS = SANDBOX + "test_a_cheap_mask_does_not_queue_behind_every_costly_or_new_one"
 LATE_MASK = SANDBOX + "test_a_late_mask_holds_up_nobody_and_changes_no_bit[None]"
 CONSTRAINTS = "tests/structured/test_constraints.py::"
 DATES = CONSTRAINTS + "test_a_date_exists_beside_a_pattern_and_wherever_a_ref_finds_it"
@@ -149,10 +150,10 @@ GUARDS = [
           EACH_LIMIT + "[time]"),
     Guard("grammar-memory", "asyncllm/structured/worker.py", "_data_bytes() + limits.memory_bytes", "2**32",
           EACH_LIMIT + "[memory]"),
-    Guard("grammar-blame", "asyncllm/structured/lanes.py", "if was_used:", "if False:",
+    Guard("grammar-blame", "asyncllm/structured/lanes.py", "if may_be_innocent:", "if False:",
           SANDBOX + "test_a_worker_that_fills_up_is_replaced_and_nobody_is_blamed"),
-    Guard("grammar-fair-turns", "asyncllm/structured/lanes.py", "self._clock + reply.seconds", "self._clock",
-          SANDBOX + "test_a_cheap_mask_does_not_queue_behind_every_costly_one"),
+    Guard("grammar-fair-turns", "asyncllm/structured/lanes.py", "self._clock + reply.seconds", "self._clock", TURNS),
+    Guard("grammar-first-turns", "asyncllm/structured/lanes.py", "self._first_turn(walk) if", "self._clock if", TURNS),
     Guard("grammar-forget", "asyncllm/engine/scheduler.py", "sequence.guide.close()", "pass",
           SANDBOX + "test_only_running_answers_have_matchers"),
     Guard("grammar-lone-answer", "asyncllm/structured/grammar.py", "_compiled.cache_clear()", "raise",

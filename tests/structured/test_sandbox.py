@@ -76,7 +76,7 @@ def calls(monkeypatch):
 def deaths(monkeypatch):
     """The lane of each worker that has died."""
     seen, died = [], lanes.Lane._worker_died
-    monkeypatch.setattr(lanes.Lane, "_worker_died", lambda lane, walk: seen.append(lane.name) or died(lane, walk))
+    monkeypatch.setattr(lanes.Lane, "_worker_died", lambda lane, *rest: seen.append(lane.name) or died(lane, *rest))
     return seen
 
 
@@ -198,7 +198,7 @@ async def test_a_stalled_answer_gives_its_seat_to_one_that_waits(tiny_model):
         await until_idle(llm)
 
 
-async def test_a_cheap_mask_does_not_queue_behind_every_costly_one(llm, calls):
+async def test_a_cheap_mask_does_not_queue_behind_every_costly_or_new_one(llm, calls):
     lane = llm._guides._unusual
     await answers(llm, UNUSUAL)
 
@@ -219,6 +219,10 @@ async def test_a_cheap_mask_does_not_queue_behind_every_costly_one(llm, calls):
     calls.clear()
     await ask([*crowd, cheap])
     assert calls[0][1].answer == cheap.id
+    new, small = [walk("|".join(f"{k}m{i}" for i in range(3000))) for k in range(4)], walk("b")
+    calls.clear()
+    await ask([*new, small, cheap])
+    assert {cheap.id, small.id} <= {call.answer for _, call in calls[:3]}
 
 
 async def test_only_running_answers_have_matchers(tiny_model, monkeypatch):
