@@ -22,6 +22,7 @@ programs: .venv/test-installed
 	tests/redis-install.sh
 	tests/promtool-install.sh
 	tests/chromium-install.sh
+	tests/trl-install.sh
 
 test: programs
 	$(BIN)/python -m pytest $(ARGS)

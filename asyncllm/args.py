@@ -119,8 +119,6 @@ class AsyncEngineArgs:
             raise _bad("tensor_parallel_size", "1, as an engine runs on one device", self.tensor_parallel_size)
         if self.generation_config not in ("auto", "vllm"):
             raise _bad("generation_config", "auto or vllm", self.generation_config)
-        if self.max_model_len == -1:  # vLLM's way to ask for the longest
-            self.max_model_len = None
         if self.scheduling_policy not in ("fcfs", "priority"):
             raise _bad("scheduling_policy", "fcfs or priority", self.scheduling_policy)
         for name in ("enable_prefix_caching", "enable_chunked_prefill"):
@@ -186,6 +184,8 @@ class AsyncEngineArgs:
         optional += ["max_num_seqs", "max_num_batched_tokens", "kv_write_budget_bytes", "max_cpu_loras"]
         for name in ("block_size", "kv_chunk_size", "max_loras", "max_lora_rank", *optional):
             value = getattr(self, name)
+            if name == "max_model_len" and value == -1:  # vLLM's way to ask for the longest
+                continue
             if not (value is None and name in optional) and (type(value) is not int or value < 1):
                 raise _bad(name, "a positive integer", value)
             if value is not None and value > _MOST.get(name, value):

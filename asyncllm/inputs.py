@@ -17,7 +17,7 @@ from asyncllm.tools.dialect import Dialect
 
 MAX_PROMPT_COPIES = 2**24  # in tokens: each of a request's `n` answers keeps the prompt
 LONG_IDS = 2**14  # from this many on, checking them takes about a millisecond
-MAX_CHARACTERS = 2**22  # of a text that need not fit the context: tokenizing takes a hundred times its memory
+MAX_CHARACTERS = 2**22  # of a text that need not fit the context: tokenizing it takes seconds
 CHARACTERS_A_TOKEN = 5  # prose has fewer
 ALWAYS_READ = 2**17  # characters: so that an error can usually say how many tokens there are
 
@@ -146,7 +146,7 @@ class InputChecker:
         # A text that can't fit is refused before most of it is read.
         most = MAX_CHARACTERS if options.get("truncation") else ALWAYS_READ
         most = max(most, CHARACTERS_A_TOKEN * self.max_model_len)
-        if len(text) > most and self.tokenizer.surely_exceeds(text, self.max_model_len):
+        if len(text) > most and self.tokenizer.has_more_tokens(text, self.max_model_len):
             raise self._too_long(f"{len(text)} characters")
         return self.tokenizer.encode(text, **options)
 

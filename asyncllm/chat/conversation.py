@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeVar
 
+from asyncllm.chat.json_limit import JsonLimit
 from asyncllm.sampling_params import invalid
 from asyncllm.text.chat_template import read_messages
 from asyncllm.text.template_sandbox import plain_data
@@ -45,8 +46,10 @@ class Conversation:
 
     @classmethod
     def read(cls, messages: object, tools: object, documents: object, call_format: CallFormat) -> "Conversation":
-        read = list(_paired([_read_message(message, index) for index, message in enumerate(read_messages(messages))]))
-        return cls(read, _read_dicts("tools", tools), _read_dicts("documents", documents), call_format)
+        limit = JsonLimit()
+        read = [_read_message(message, index, limit) for index, message in enumerate(read_messages(messages))]
+        listed = _read_dicts("tools", tools, limit), _read_dicts("documents", documents, limit)
+        return cls(list(_paired(read)), *listed, call_format)
 
     def speaks_by_name(self) -> list[bool]:
         """For each message, whether its name tells the model something. One assistant needs none, and would copy it."""
@@ -77,7 +80,7 @@ class Conversation:
         return self.call_format.accepted_id(call_id or "") if self.call_format.short_ids else call_id
 
 
-def _read_message(given: Json, index: int) -> Message:
+def _read_message(given: Json, index: int, limit: JsonLimit) -> Message:
     """What is left of `given` goes to the template as it is."""
     if "audio" in given:
         raise invalid("messages", "text only, with no audio", given["audio"])
@@ -91,7 +94,7 @@ def _read_message(given: Json, index: int) -> Message:
         role,
         (*texts, refusal) if refusal else tuple(texts),
         _pop_text(given, "name"),
-        tuple(map(_read_call, calls)),
+        tuple(_read_call(call, limit) for call in calls),
         _pop_text(given, "tool_call_id"),
         rest=given,
     )
@@ -103,18 +106,21 @@ def _pop_text(given: Json, key: str) -> str | None:
     return value
 
 
-def _read_call(call: object) -> Call:
+def _read_call(call: object, limit: JsonLimit) -> Call:
     function = call.get("function", call) if isinstance(call, dict) else None  # some templates take them unwrapped
     if isinstance(call, dict) and isinstance(function, dict) and isinstance(function.get("name"), str):
-        return Call(_pop_text(call, "id"), function["name"], _read_arguments(function.get("arguments")))
+        arguments = _read_arguments(function.get("arguments"), limit)
+        limit.count("messages", arguments)
+        return Call(_pop_text(call, "id"), function["name"], arguments)
     raise invalid("messages", 'given tool_calls of the form {"function": {"name": ..., "arguments": ...}}', call)
 
 
-def _read_arguments(given: object) -> Json | str:
+def _read_arguments(given: object, limit: JsonLimit) -> Json | str:
     if isinstance(given, dict | None):
         return _checked_json("messages", given or {})
     if not isinstance(given, str):
         raise invalid("messages", "given tool_calls whose arguments are a JSON object, or its text", given)
+    limit.count_text(given)
     with suppress(ValueError, RecursionError):
         if isinstance(arguments := json.loads(given.strip() or "null"), dict | None):
             return arguments or {}
@@ -135,10 +141,11 @@ def _paired(messages: list[Message]) -> Iterator[Message]:
         yield message
 
 
-def _read_dicts(name: str, given: object) -> list[Json]:
+def _read_dicts(name: str, given: object, limit: JsonLimit) -> list[Json]:
     listed = [] if given is None else plain_data(given)
     if not isinstance(listed, list) or not all(isinstance(one, dict) for one in listed):
         raise invalid(name, "a list of dicts", given)
+    limit.count(name, listed)
     return _checked_json(name, listed)
 
 

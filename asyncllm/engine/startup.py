@@ -100,7 +100,7 @@ def _is_out_of_host_memory(error: Exception) -> bool:
 
 
 def _step_limits(args: AsyncEngineArgs, config: ModelConfig, device: torch.device) -> StepLimits:
-    context = args.max_model_len or config.default_context
+    context = config.max_positions if args.max_model_len == -1 else args.max_model_len or config.default_context
     if context > config.max_positions:
         raise StartupError(f"max_model_len is {context}, but the model has only {config.max_positions} positions")
     rows = args.max_num_batched_tokens or max(STEP_ROWS[device.type], args.max_num_seqs or 0)

@@ -13,7 +13,7 @@ from starlette.requests import ClientDisconnect, Request
 from asyncllm.errors import VLLMValidationError
 from asyncllm.sampling_params import invalid
 from asyncllm.server.budget import LARGE_UPLOAD_SHARE, current_charge
-from asyncllm.server.protocol import UNSUPPORTED
+from asyncllm.server.protocol import ModelRequest
 from asyncllm.server.turns import in_turns, pause
 
 MAX_BODY_BYTES = 16 * 2**20
@@ -56,10 +56,8 @@ async def read_body(request: Request, kind: type[Body]) -> Body:
         raise VLLMValidationError(f"The body must be a JSON object: {error}") from None
     if large:
         await pause()
-    for name, harmless in UNSUPPORTED.items():
-        if given.get(name) is not None and given[name] not in harmless and name not in kind.__struct_fields__:
-            instead = f": use structured_outputs.{name.removeprefix('guided_')}" * name.startswith("guided_")
-            raise VLLMValidationError(f"{name} is not supported by this server{instead}", parameter=name)
+    if issubclass(kind, ModelRequest):
+        kind.check_fields(given)
     given |= _header_fields(request)
     # Null means "the default", except that a null max_tokens fills the context.
     known = given.keys() & kind.__struct_fields__
@@ -100,8 +98,9 @@ async def _reserve(text: bytearray, shape: Shape) -> None:
     # One character outside ASCII can make Python store a whole string at four bytes a character, beside its UTF-8.
     strings = len(text) * (1 if text.isascii() and b"\\u" not in text else 5)
     charge = current_charge.get()
-    charge.body_size += strings + VALUE_BYTES * shape.values + CONTAINER_BYTES * shape.containers_and_keys
-    await charge.reserve(charge.body_size + RENDERED_COPIES * strings + TOKEN_BYTES * len(text))
+    parsed = strings + VALUE_BYTES * shape.values + CONTAINER_BYTES * shape.containers_and_keys
+    charge.body_size += parsed
+    await charge.reserve(charge.body_size + RENDERED_COPIES * parsed + TOKEN_BYTES * len(text))
 
 
 async def receive_body(request: Request) -> bytearray:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 
 from asyncllm.async_llm import AsyncLLM
 from asyncllm.outputs import CompletionOutput, RequestOutput
@@ -39,12 +40,13 @@ class CompletionAnswer(Answer):
         return super().choices(prompt_index, output)
 
     def _content(self, index: int, output: RequestOutput, part: CompletionOutput, first: bool) -> Json:
+        """What repeats the prompt is given as a function, so that only the choice being written holds a copy."""
         content: Json = {"text": part.text, "logprobs": None}
         if self.params.logprobs is not None:
-            content["logprobs"] = self._logprobs(index, output, part, echoed=first and self._echo)
+            content["logprobs"] = partial(self._logprobs, index, output, part, echoed=first and self._echo)
         if first and self._echo:
             given = None if self._truncation else output.prompt
-            content["text"] = (given or self._tokenizer.decode(output.prompt_token_ids)) + part.text
+            content["text"] = lambda: (given or self._tokenizer.decode(output.prompt_token_ids)) + part.text
         if first and self.request.return_token_ids:
             content["prompt_token_ids"] = output.prompt_token_ids
         if self.request.prompt_logprobs is not None:

@@ -12,10 +12,12 @@ from asyncllm.inputs import PromptType
 from asyncllm.lora.request import LoRARequest
 from asyncllm.outputs import PoolingRequestOutput
 from asyncllm.server.answer import Json
+from asyncllm.server.budget import current_charge
 from asyncllm.server.protocol import EmbeddingRequest
 from asyncllm.server.turns import pause
 
 PROMPTS_A_TURN = 16  # each task tokenizes a short prompt on the loop, and many add up
+INPUT_BYTES = 2**16  # its request in the engine, and its vector
 
 
 async def embed(
@@ -25,7 +27,8 @@ async def embed(
     model: str,
     lora_request: LoRARequest | None,
 ) -> Json:
-    params = request.pooling_params()
+    params, charge = request.pooling_params(), current_charge.get()
+    charge.resize(charge.size + INPUT_BYTES * len(prompts))
     options = {"add_special_tokens": request.add_special_tokens} | request.truncation(llm.max_model_len)
     encode = partial(llm.encode, pooling_params=params, priority=request.priority, tokenization_kwargs=options)
     response_id = f"embd-{request.request_id}"

@@ -1,4 +1,4 @@
-"""Logprobs in the three shapes that clients read. Their lists are iterators, for `encode_in_turns`."""
+"""Logprobs in the three shapes that clients read. Their lists are iterators, for `json_pieces`."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial

@@ -30,33 +30,6 @@ MAX_MESSAGES = 2**14
 MAX_SALT_LENGTH = 1024
 MAX_DETOKENIZE_TOKENS = 2**20
 
-# Fields of OpenAI's or vLLM's that would change the answer and that we lack, with the values that ask for nothing.
-UNSUPPORTED: dict[str, tuple[object, ...]] = {
-    "audio": (),
-    "best_of": (1,),
-    "chat_template": (),
-    "function_call": ("none", "auto"),
-    "functions": ([],),
-    "guided_choice": (),
-    "guided_grammar": (),
-    "guided_json": (),
-    "guided_regex": (),
-    "kv_transfer_params": ({},),
-    "logits_processors": ([],),
-    "logprob_token_ids": ([],),
-    "modalities": (["text"],),
-    "prompt_embeds": (),
-    "reasoning_effort": (),
-    "repetition_detection": (),
-    "return_tokens_as_token_ids": (False,),  # in a chat
-    "spaces_between_special_tokens": (True,),
-    "suffix": ("",),
-    "thinking_token_budget": (),
-    "use_beam_search": (False,),
-    "vllm_xargs": ({},),
-    "web_search_options": (),
-}
-
 _StopString = Annotated[str, msgspec.Meta(max_length=MAX_STOP_LENGTH)]
 _Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 _Count = Annotated[int, msgspec.Meta(ge=0)]
@@ -185,6 +158,8 @@ class GenerationRequest(EngineRequest, kw_only=True):
         values["max_tokens"] = self.answer_length()
         values["structured_outputs"] = read_constraint(self.response_format, self.structured_outputs)
         given = {name: value for name, value in [*values.items(), *chosen.items()] if value is not None}
+        if self.n > 1 and defaults.get("temperature") == 0:  # asking for several answers is asking to sample
+            given.setdefault("temperature", SamplingParams.temperature)
         kind = RequestOutputKind.DELTA if self.stream else RequestOutputKind.FINAL_ONLY
         return SamplingParams(**{"max_tokens": None, **defaults, **given, "output_kind": kind})
 

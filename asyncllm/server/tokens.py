@@ -7,10 +7,13 @@ from asyncllm.async_llm import AsyncLLM
 from asyncllm.errors import VLLMValidationError
 from asyncllm.sampling_params import check_token_ids
 from asyncllm.server.answer import Json
+from asyncllm.server.budget import current_charge
 from asyncllm.server.chat import Chats
 from asyncllm.server.protocol import DetokenizeRequest, TokenizeRequest
-from asyncllm.server.turns import in_slices
 from asyncllm.server.unsupported import OF_PROMPTS, refuse_unsupported
+from asyncllm.server.writing import in_slices
+
+DECODED_COPIES = 8  # of the text, at the peak of decoding it
 
 
 async def tokenize(llm: AsyncLLM, chats: Chats, request: TokenizeRequest) -> Json:
@@ -31,5 +34,10 @@ async def tokenize(llm: AsyncLLM, chats: Chats, request: TokenizeRequest) -> Jso
 async def detokenize(llm: AsyncLLM, request: DetokenizeRequest) -> Json:
     """An id that the tokenizer lacks has no text. Models pad their vocabulary, and can draw one."""
     tokenizer = llm.get_tokenizer()
-    text = await anyio.to_thread.run_sync(lambda: tokenizer.decode(check_token_ids("tokens", request.tokens)))
+    tokens = await anyio.to_thread.run_sync(check_token_ids, "tokens", request.tokens)
+    # A few bytes of id can spell a hundred of text.
+    spelled = await anyio.to_thread.run_sync(lambda: sum(map(len, map(tokenizer.token_bytes, tokens))))
+    charge = current_charge.get()
+    charge.resize(max(charge.size, charge.body_size + DECODED_COPIES * spelled))
+    text = await anyio.to_thread.run_sync(tokenizer.decode, tokens)
     return {"prompt": text}

@@ -1,7 +1,8 @@
 """A model's tokenizer, with the part of the `transformers` interface that programs written for vLLM use."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import accumulate, chain
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +11,11 @@ import tokenizers
 from asyncllm.errors import StartupError, VLLMValidationError
 from asyncllm.sampling_params import invalid
 from asyncllm.text.chat_template import ChatTemplate, find_templates
+from asyncllm.text.pieces import PieceEncoder
 from asyncllm.text.tokenizer_config import configure, named_tokens, read_config
 
 # From this many characters on, tokenizing takes long enough (about a millisecond) to be worth a thread.
 LONG_TEXT = 2048
-_COUNTED_AT_ONCE = 2**15  # characters
-_TOKENS_A_CUT = 32  # more than cutting a text in two can add
 
 _FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
@@ -46,6 +46,10 @@ class Tokenizer:
         backend.no_truncation()
         backend.no_padding()
         self._backend = backend
+        self._pieces = PieceEncoder(backend)
+        # Prompts share these, since an integer of its own would take four times the room of its place in a list.
+        self._ids = list(range(backend.get_vocab_size(with_added_tokens=True)))
+        self._opening, self._closing = _added_around(backend)
         self._templates = {name: ChatTemplate(source) for name, source in templates.items()}
         self._bytes: dict[int, bytes] = {}
         self._decoder = backend.decoder.__getstate__().decode() if backend.decoder else ""
@@ -96,26 +100,20 @@ class Tokenizer:
         max_length: int | None = None,
         truncation_side: str | None = None,
     ) -> list[int]:
-        check_text("prompt", text)
-        ids: list[int] = self._encode(text, add_special_tokens).ids
+        ids = list(chain.from_iterable(self._encode(text)))
+        opening, closing = (self._opening, self._closing) if add_special_tokens else ([], [])
         max_length = self._max_length if max_length is None else max_length
-        if truncation and max_length is not None and len(ids) > max_length:
+        if truncation and max_length is not None:
             # The library's own truncation keeps what it cuts off, in pieces, and holds the GIL to make them.
-            added = self._encode("a", add_special_tokens).special_tokens_mask
-            first, end = added.index(0), len(ids) - added[::-1].index(0)
-            excess = min(len(ids) - max_length, end - first)
-            start = first if (truncation_side or self._truncation_side) == "left" else end - excess
-            del ids[start : start + excess]
+            kept = min(max(max_length - len(opening) - len(closing), 0), len(ids))
+            ids = ids[len(ids) - kept :] if (truncation_side or self._truncation_side) == "left" else ids[:kept]
+        ids[:0] = opening
+        ids += closing
         return ids
 
-    def surely_exceeds(self, text: str, tokens: int) -> bool:
-        """Counts piece by piece, and stops once it knows. A text that is barely over may pass."""
-        for start in range(0, len(text), _COUNTED_AT_ONCE):
-            piece = check_text("prompt", text[start : start + _COUNTED_AT_ONCE])
-            tokens -= len(self._encode(piece, add_special_tokens=False)) - _TOKENS_A_CUT
-            if tokens < 0:
-                return True
-        return False
+    def has_more_tokens(self, text: str, tokens: int) -> bool:
+        """Stops counting once it knows."""
+        return any(count > tokens for count in accumulate(map(len, self._encode(text))))
 
     def decode(self, token_ids: int | Iterable[int], skip_special_tokens: bool = False) -> str:
         ids = [int(token) for token in token_ids] if isinstance(token_ids, Iterable) else [token_ids]
@@ -187,11 +185,12 @@ class Tokenizer:
         """`token_bytes` as text, with U+FFFD for a part of a character."""
         return self.token_bytes(token).decode(errors="replace")
 
-    def _encode(self, text: str, add_special_tokens: bool) -> Any:
-        if len(text) < LONG_TEXT:
-            return self._backend.encode(text, add_special_tokens=add_special_tokens)
-        # Only the batch calls release the GIL.
-        return self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0]
+    def _encode(self, text: str) -> Iterator[list[int]]:
+        is_short, shared = len(check_text("prompt", text)) < LONG_TEXT, self._ids
+        for ids in (
+            [self._backend.encode(text, add_special_tokens=False).ids] if is_short else self._pieces.encode(text)
+        ):
+            yield [shared[token] if token < len(shared) else token for token in ids]  # a vocabulary may have holes
 
     def _spell(self, token: int) -> bytes:
         piece: str | None = self._backend.id_to_token(token)
@@ -208,6 +207,13 @@ class Tokenizer:
     def _special(self, role: str) -> tuple[str | None, int | None]:
         token = self.special_tokens_map.get(role)
         return token, None if token is None else self._backend.token_to_id(token)
+
+
+def _added_around(backend: tokenizers.Tokenizer) -> tuple[list[int], list[int]]:
+    """The special tokens that go before a text, and after it."""
+    encoding = backend.encode("a")
+    own = [index for index, is_added in enumerate(encoding.special_tokens_mask) if not is_added]
+    return (encoding.ids[: own[0]], encoding.ids[own[-1] + 1 :]) if own else (encoding.ids, [])
 
 
 def check_text(name: str, text: object) -> str:

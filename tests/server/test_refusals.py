@@ -49,6 +49,7 @@ BAD = {
             for bad in (None, "", [], [[]], [259], [-1], ["a", 1], [1, "a"], [1] * CONTEXT, ["a"] * 1025)
         ],
         ("logprobs", 21),
+        ("messages", GOOD[CHAT]["messages"]),
     ],
     CHAT: [
         *BAD_ON_BOTH,
@@ -61,6 +62,7 @@ BAD = {
         ("tool_choice", "required"),
         ("return_tokens_as_token_ids", True),
         ("echo", True),
+        ("prompt", "a"),
     ],
 }
 

@@ -113,15 +113,15 @@ async def test_a_bad_prompt_is_refused_with_the_numbers(checker, prompt, error):
 
 
 async def test_most_of_a_text_that_cannot_fit_is_never_tokenized(byte_level, monkeypatch):
-    checker, read, encode = InputChecker(byte_level, VOCAB, 20_000, 20), [], byte_level._encode
-    monkeypatch.setattr(byte_level, "_encode", lambda text, **more: (read.append(len(text)), encode(text, **more))[1])
+    checker, read, encode = InputChecker(byte_level, VOCAB, 20_000, 20), [], byte_level._pieces._piece
+    monkeypatch.setattr(byte_level._pieces, "_piece", lambda *given: read.append(given[-1]) or encode(*given))
     with pytest.raises(VLLMValidationError, match="1000000 characters"):
         await checker.prompt("word " * 200_000)
-    assert sum(read) < 200_000
+    assert 0 < sum(read) < 200_000
 
 
 async def test_a_text_of_long_tokens_that_just_fits_is_taken(byte_level):
-    text = " internationally" * 20_000  # its pieces end inside words, and so have more tokens than the whole
+    text = " internationally" * 20_000
     ids = byte_level.encode(text + ".")
     assert (await InputChecker(byte_level, VOCAB, len(ids) + 2, 20).prompt("." + text)).token_ids[1:] == ids[:-1]
 

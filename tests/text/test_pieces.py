@@ -34,7 +34,7 @@ def backend(request, real_folder, tmp_path_factory):
 
 
 def in_pieces(backend, text):
-    return list(pieces.encode_in_pieces(backend, text))
+    return list(pieces.PieceEncoder(backend).encode(text))
 
 
 def test_prose_has_the_ids_of_the_whole(backend):
