@@ -1,6 +1,7 @@
 """Runs prompts through the engine, and scores the same tokens with `transformers`."""
 
 import asyncio
+import copy
 import random
 from contextlib import nullcontext
 from unittest.mock import patch
@@ -73,13 +74,19 @@ def transformers_logprobs(reference, output):
     tokens = [*output.prompt_token_ids, *output.outputs[0].token_ids]
     with torch.no_grad():
         logits = reference(torch.tensor([tokens[:-1]], device=reference.device)).logits[0]
-    return logits[-len(scored_tokens(output)) :].log_softmax(-1).cpu()
+    return logits[-len(scored_tokens(output)) :].float().log_softmax(-1).cpu()
 
 
 def max_error(reference, output):
     """The worst logprob of any token at any position, for an output run with WHOLE_ROWS. A NaN passes no bound."""
     rows = torch.from_numpy(np.stack([logprob.row for _, logprob in scored_tokens(output)]))
     return float((rows - transformers_logprobs(reference, output)).abs().max())
+
+
+def rounding_error(reference, output, dtype):
+    """The `max_error` of `transformers` itself in 16 bits: a yardstick for a device whose activations have as few."""
+    narrow = transformers_logprobs(copy.deepcopy(reference).to(dtype), output)
+    return float((narrow - transformers_logprobs(reference, output)).abs().max())
 
 
 def mean_error(reference, output):

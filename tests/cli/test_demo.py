@@ -24,6 +24,7 @@ def test_the_real_model_answers_twice_without_the_servers_libraries():
     assert "Same bits (token ids and logprobs): yes" in result.stdout
 
 
+@pytest.mark.usefixtures("certain_hits")
 def test_a_store_that_has_seen_the_demo_still_starts_cold(tmp_path):
     with MockLmcacheServer() as store:
         for _ in range(2):

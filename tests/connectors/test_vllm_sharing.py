@@ -138,6 +138,7 @@ async def test_a_folder_keeps_its_checksum_and_hides_shared_chunks_from_other_en
     assert (await read(tmp_path.as_uri(), tokens)).count(None) == 1
 
 
+@pytest.mark.usefixtures("certain_hits")
 async def test_an_engine_shares_the_kv_that_transformers_computes(server, lmcache, tokens, tiny_model, caplog):
     engine = partial(AsyncLLM, tiny_model, kv_share_with_vllm=True, kv_chunk_size=64, kv_store=["mem://", server.url])
     async with engine() as llm:

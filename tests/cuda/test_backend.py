@@ -78,6 +78,7 @@ def test_buckets_share_one_set_of_scratch_until_they_are_closed(make_ops):
     assert ops.pool.stats().live_blocks == 0
 
 
+@pytest.mark.usefixtures("certain_hits")
 def test_a_tiny_model_generates_the_right_tokens_and_offloads(make_ops, tmp_path, monkeypatch):
     runtime, folder = (
         HostRuntime(),

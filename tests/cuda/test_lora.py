@@ -5,7 +5,7 @@ import torch
 from tests.adapters import load_peft, run_mixed, write_adapter
 from tests.checkpoints import write_tiny_llama
 from tests.cuda.host import HostRuntime
-from tests.oracle import mean_error, random_prompt
+from tests.oracle import WHOLE_ROWS, max_error, mean_error, random_prompt
 
 ENGINE = {"max_num_seqs": 2, "max_num_batched_tokens": 2, "max_model_len": 32, "num_gpu_blocks_override": 4}
 
@@ -16,8 +16,11 @@ def test_two_adapters_take_turns_in_a_slot_under_the_same_graphs(make_ops, tmp_p
     monkeypatch.setattr("asyncllm.engine.startup.select_ops", lambda *_, **__: make_ops(runtime=runtime))
     monkeypatch.setattr("asyncllm.ops.cuda.backend.failing_ops", lambda *_: [])
     folders = [*(write_adapter(tmp_path / str(rank), model, rank, deviation=0.1, r=rank) for rank in (16, 3)), None]
-    outputs = run_mixed(model, [random_prompt(0, 2)] * 3, folders, ENGINE | {"max_loras": 1}, max_tokens=2)
+    outputs = run_mixed(
+        model, [random_prompt(0, 2)] * 3, folders, ENGINE | {"max_loras": 1}, max_tokens=2, **WHOLE_ROWS
+    )
     assert runtime.counts["replays"]
     for folder, output in zip(folders, outputs, strict=True):
         assert mean_error(load_peft(model, folder), output) < 0.01
+        assert max_error(load_peft(model, folder), output) < 0.03
     assert mean_error(load_peft(model, None), outputs[0]) > 0.05

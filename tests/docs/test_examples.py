@@ -100,6 +100,7 @@ def test_an_example_runs(where, localize, request, tiny_model):
                 value.close()
 
 
+@pytest.mark.usefixtures("certain_hits")
 def test_the_quick_start_hits_its_store(localize, capsys):
     (example,) = (fence.content for fence in fences("docs/quick-start.md", "python") if "kv_store" in fence.content)
     exec(localize(example), {})

@@ -53,6 +53,7 @@ def oracle(results):
 
 
 @pytest.mark.parametrize("variant", ["adapters", "int8", "a window"])
+@pytest.mark.usefixtures("certain_hits")
 async def test_no_answer_and_no_stored_chunk_differs(tiny_model, tmp_path, mock_server, variant):
     rng, model, adapters = random.Random(0), tiny_model, [None]
     args = {"max_model_len": 90, "kv_chunk_size": 16, "quantization": "int8" if variant == "int8" else None}

@@ -128,6 +128,7 @@ async def test_closing_fails_the_waiters_frees_the_model_and_may_be_repeated(tin
     assert kv() is None
 
 
+@pytest.mark.usefixtures("certain_hits")
 def test_an_engine_made_outside_a_loop_serves_one_loop_after_another(tiny_model, tmp_path):
     llm = AsyncLLM(tiny_model, kv_store=tmp_path.as_uri(), kv_chunk_size=16, enable_prefix_caching=False)
 
@@ -189,4 +190,6 @@ async def main():
 uvloop.run(main())
 """
     result = subprocess.run([sys.executable, "-c", code, tiny_model, mock_server.url], capture_output=True, timeout=120)
-    assert (result.returncode, result.stderr) == (0, b"")
+    assert result.returncode == 0
+    assert b"had not reached" in result.stderr
+    assert b"Traceback" not in result.stderr

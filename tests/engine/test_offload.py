@@ -38,6 +38,7 @@ from tests.engine.helpers import (
 )
 
 
+@pytest.mark.usefixtures("certain_hits")
 async def test_a_hit_is_counted_and_not_stored_again(engine, stored, mock_server):
     async with engine() as llm:
         assert bits(await run(llm, PROMPT)) == stored
@@ -45,6 +46,7 @@ async def test_a_hit_is_counted_and_not_stored_again(engine, stored, mock_server
     assert [metric(llm, f"vllm:external_prefix_cache_{kind}_total") for kind in ("queries", "hits")] == [100, 96]
 
 
+@pytest.mark.usefixtures("certain_hits")
 async def test_generated_tokens_are_stored_too(engine, reference):
     async with engine() as llm:
         first = await run(llm, PROMPT[:10], replace(GREEDY, max_tokens=60))
@@ -58,6 +60,7 @@ async def test_prompt_logprobs_bypass_the_store(engine, stored):
     assert (result.num_cached_tokens, len(result.prompt_logprobs)) == (0, 100)
 
 
+@pytest.mark.usefixtures("certain_hits")
 async def test_a_key_covers_all_that_shapes_the_kv_and_nothing_else(engine, stored, tmp_path):
     for args in (
         {"dtype": "float16"},
@@ -72,6 +75,7 @@ async def test_a_key_covers_all_that_shapes_the_kv_and_nothing_else(engine, stor
     assert await cold_run(engine, model=moved, kv_chunk_size=32, block_size=32) == (96, stored)
 
 
+@pytest.mark.usefixtures("certain_hits")
 async def test_another_process_stores_and_a_shutdown_after_its_loop_flushes(engine, tiny_model, mock_server):
     code = """
 import sys, uvloop
@@ -89,6 +93,7 @@ llm.shutdown()
     assert (await cold_run(engine, {"prompt": "a" * 100, "cache_salt": "tenant"}))[0] == 96
 
 
+@pytest.mark.usefixtures("certain_hits")
 async def test_an_engine_may_start_before_its_store(engine, stored, mock_server):
     mock_server.stop()
     async with engine(enable_prefix_caching=False) as llm:
@@ -102,6 +107,7 @@ async def test_an_engine_may_start_before_its_store(engine, stored, mock_server)
         assert (await run(llm, PROMPT)).num_cached_tokens == 96
 
 
+@pytest.mark.usefixtures("certain_hits")
 async def test_after_an_error_a_local_hit_is_stored_again(engine, mock_server):
     async with engine() as llm:
         await run(llm, PROMPT)
@@ -114,6 +120,7 @@ async def test_after_an_error_a_local_hit_is_stored_again(engine, mock_server):
     assert (await cold_run(engine))[0] == 96
 
 
+@pytest.mark.usefixtures("certain_hits")
 async def test_a_store_that_keeps_failing_is_left_alone_for_a_while(engine, stored, mock_server, monkeypatch):
     monkeypatch.setattr(health, "BACK_OFF_SECONDS", (NEVER, NEVER))
     mock_server.inject("refuse", on="exist")
@@ -139,6 +146,7 @@ async def test_one_failed_put_costs_no_chunk_and_a_chunk_that_always_fails_no_ot
         assert (chunks(llm, "stored"), chunks(llm, "dropped"), len(mock_server.chunks)) == (5, 1, 5)
 
 
+@pytest.mark.usefixtures("certain_hits")
 async def test_a_read_only_disk_drops_stores_and_nothing_else(engine, tmp_path, monkeypatch):
     _, expected = await cold_run(engine, kv_store=tmp_path.as_uri())
 
@@ -153,6 +161,7 @@ async def test_a_read_only_disk_drops_stores_and_nothing_else(engine, tmp_path, 
     assert (result.num_cached_tokens, bits(result), chunks(llm, "dropped")) == (96, expected, 6)
 
 
+@pytest.mark.usefixtures("certain_hits")
 async def test_a_value_of_the_wrong_length_is_a_counted_miss_and_is_repaired(engine, stored, mock_server):
     state, key = mock_server._state, list(mock_server.chunks)[2]
     layout, value = state.entries[key]
@@ -163,6 +172,7 @@ async def test_a_value_of_the_wrong_length_is_a_counted_miss_and_is_repaired(eng
     assert await cold_run(engine) == (96, stored)
 
 
+@pytest.mark.usefixtures("certain_hits")
 async def test_a_reply_that_comes_after_its_deadline_is_never_taken_for_another(
     engine, stored, mock_server, monkeypatch
 ):
@@ -178,6 +188,7 @@ async def test_a_reply_that_comes_after_its_deadline_is_never_taken_for_another(
         assert ((await request).num_cached_tokens, bits(await request), chunks(llm, "corrupt")) == (80, stored, 0)
 
 
+@pytest.mark.usefixtures("certain_hits")
 async def test_a_store_that_takes_nothing_still_serves_what_it_has(engine, stored, mock_server, monkeypatch):
     monkeypatch.setattr(health, "BACK_OFF_SECONDS", (NEVER, NEVER))
     mock_server.inject("refuse", on="put")
@@ -193,12 +204,14 @@ async def test_a_failure_of_our_own_copying_fails_no_request(engine, stored, mon
         raise RuntimeError("out of memory")
 
     async with engine() as llm:
+        monkeypatch.setattr(llm._core._runner.kv, "take_idle_buffer", lambda _: None)
         monkeypatch.setattr(llm._core._runner.kv, method, fail)
         assert bits((await run_all(llm, [PROMPT, random_prompt(40, seed=1)]))[0]) == stored
         await until_idle(llm)
 
 
 @pytest.mark.parametrize("kind", ["cut", "corrupt", "evict", "stall"])
+@pytest.mark.usefixtures("certain_hits")
 async def test_the_chunks_on_both_sides_of_a_bad_one_are_kept(engine, stored, mock_server, monkeypatch, kind):
     monkeypatch.setattr(tier, "PARALLEL_CALLS", 1)
     monkeypatch.setattr(tier, "CALL_SECONDS", 1.0)
@@ -209,6 +222,7 @@ async def test_the_chunks_on_both_sides_of_a_bad_one_are_kept(engine, stored, mo
 
 
 @pytest.mark.parametrize("method", ["contains", "get", "put"])
+@pytest.mark.usefixtures("certain_hits")
 async def test_every_call_has_a_deadline_whatever_the_store(engine, stored, monkeypatch, method):
     monkeypatch.setattr(tier, "CALL_SECONDS", 0.1)
     monkeypatch.setattr(LmStore, method, lambda *_: asyncio.Event().wait())
@@ -218,6 +232,7 @@ async def test_every_call_has_a_deadline_whatever_the_store(engine, stored, monk
         assert errors(llm) > 0
 
 
+@pytest.mark.usefixtures("certain_hits")
 async def test_a_load_never_writes_to_a_shared_block(engine, monkeypatch):
     await cold_run(engine, kv_chunk_size=48)
     async with engine(kv_chunk_size=48) as llm:
@@ -228,6 +243,7 @@ async def test_a_load_never_writes_to_a_shared_block(engine, monkeypatch):
     assert sorted(written) == [[False, True, True], [True, True, True]]
 
 
+@pytest.mark.usefixtures("certain_hits")
 async def test_a_chunk_that_was_stored_corrupt_is_repaired(engine, mock_server):
     mock_server.inject("corrupt", on="put", nth=3)
     _, expected = await cold_run(engine)
@@ -237,6 +253,7 @@ async def test_a_chunk_that_was_stored_corrupt_is_repaired(engine, mock_server):
     assert await cold_run(engine) == (96, expected)
 
 
+@pytest.mark.usefixtures("certain_hits")
 async def test_a_chunk_that_the_store_evicted_is_stored_again(engine, mock_server):
     async with engine(enable_prefix_caching=False) as llm:
         await run(llm, PROMPT)
@@ -256,6 +273,7 @@ async def test_a_note_that_the_store_has_a_chunk_expires(engine, mock_server, mo
             assert len(mock_server.chunks) == 6
 
 
+@pytest.mark.usefixtures("certain_hits")
 async def test_a_stalled_load_holds_up_no_other_request(engine, stored, mock_server, monkeypatch):
     monkeypatch.setattr(tier, "CALL_SECONDS", NEVER)
     stall = mock_server.inject("stall", on="get")
@@ -268,6 +286,7 @@ async def test_a_stalled_load_holds_up_no_other_request(engine, stored, mock_ser
         assert ((await waiting).num_cached_tokens, bits(await waiting)) == (96, stored)
 
 
+@pytest.mark.usefixtures("certain_hits")
 async def test_aborts_during_a_load_that_never_ends_free_every_block(engine, stored, mock_server, monkeypatch):
     monkeypatch.setattr(tier, "CALL_SECONDS", NEVER)
     stall = mock_server.inject("stall", on="get", at=0.5)
@@ -284,6 +303,7 @@ async def test_aborts_during_a_load_that_never_ends_free_every_block(engine, sto
         assert bits(await run(llm, PROMPT)) == stored
 
 
+@pytest.mark.usefixtures("certain_hits")
 async def test_an_aborted_load_keeps_its_blocks_until_its_scatter_is_over(engine, stored, monkeypatch):
     monkeypatch.setattr(tier, "PARALLEL_CALLS", 1)
     async with engine() as llm:
@@ -302,6 +322,7 @@ async def test_an_aborted_load_keeps_its_blocks_until_its_scatter_is_over(engine
     assert order == ["scattered"]
 
 
+@pytest.mark.usefixtures("certain_hits")
 async def test_blocks_are_not_reused_before_their_copy_is_made(engine, reference):
     other = random_prompt(100, seed=1)
     async with engine(num_gpu_blocks_override=7) as llm:
@@ -316,6 +337,7 @@ async def test_blocks_are_not_reused_before_their_copy_is_made(engine, reference
     ]
 
 
+@pytest.mark.usefixtures("certain_hits")
 async def test_slow_stores_hold_no_blocks(engine, reference, mock_server, monkeypatch):
     monkeypatch.setattr(tier, "CALL_SECONDS", NEVER)
     prompts = [random_prompt(50, seed) for seed in range(6)]
@@ -344,6 +366,7 @@ async def test_a_full_queue_drops_and_a_stuck_store_cannot_stop_shutdown(engine,
         assert (chunks(llm, "dropped"), store_metric(llm, "queued_bytes")) == (6, 0)
 
 
+@pytest.mark.usefixtures("certain_hits")
 async def test_chunks_that_found_no_room_are_stored_as_the_answer_grows(engine, mock_server, monkeypatch):
     monkeypatch.setattr(tier, "QUEUE_BYTES", 0)
     monkeypatch.setattr(tier, "QUEUE_CHUNKS", 2)
@@ -354,6 +377,7 @@ async def test_chunks_that_found_no_room_are_stored_as_the_answer_grows(engine, 
 
 
 @pytest.mark.parametrize("how", ["aclose", "shutdown"])
+@pytest.mark.usefixtures("certain_hits")
 async def test_closing_flushes_past_a_put_that_is_stuck(engine, mock_server, monkeypatch, how):
     monkeypatch.setattr(tier, "CALL_SECONDS", NEVER)
     stall = mock_server.inject("stall", on="put", nth=1, at=0.5)
@@ -367,6 +391,7 @@ async def test_closing_flushes_past_a_put_that_is_stuck(engine, mock_server, mon
     assert await cold_run(engine) == (96, expected)
 
 
+@pytest.mark.usefixtures("certain_hits")
 async def test_prompt_tokens_are_counted_once_across_preemptions(engine, reference):
     prompts, params = [random_prompt(40, seed) for seed in range(6)], replace(GREEDY, max_tokens=100)
     async with engine(num_gpu_blocks_override=16, enable_prefix_caching=False) as llm:

@@ -41,6 +41,7 @@ async def test_alone_batched_chunked_preempted_and_after_a_local_hit(tiny_model,
             assert metric(llm, "vllm:num_preemptions_total") > 0
 
 
+@pytest.mark.usefixtures("certain_hits")
 async def test_after_a_remote_hit_at_every_boundary_and_split(tiny_model, store_url):
     options = {"kv_store": store_url, "kv_chunk_size": 32}
     hits = {31: 0, 32: 31, 33: 32, 65: 64, 100: 96}
@@ -67,6 +68,7 @@ async def test_after_a_remote_hit_at_every_boundary_and_split(tiny_model, store_
             assert [now - then for now, then in zip(sources(llm), before, strict=True)] == [4, local, 96 - local]
 
 
+@pytest.mark.usefixtures("certain_hits")
 async def test_on_the_real_model(real_model, tmp_path):
     text = "The lighthouse keeper climbed the stairs at dusk, trimmed the wick and wrote the weather in his log. "
     prompt, params = text * 3 + "Then, one night, he", replace(SEEDED, max_tokens=20)

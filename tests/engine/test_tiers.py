@@ -43,6 +43,7 @@ def hit_tokens(llm, *servers):
     return [store_metric(llm, "hit_tokens_total", tier=server.url) for server in servers]
 
 
+@pytest.mark.usefixtures("certain_hits")
 async def test_a_hit_fills_the_nearer_tier_which_then_serves_it(tiered, stored, near, mock_server):
     async with tiered() as llm:
         assert (bits(await run(llm, PROMPT)), hit_tokens(llm, near, mock_server)) == (stored, [0, 96])
@@ -55,6 +56,7 @@ async def test_a_hit_fills_the_nearer_tier_which_then_serves_it(tiered, stored, 
     assert (moved, store_metric(llm, "call_seconds_count", tier=near.url, call="get")) == ([5 * size, size], 5)
 
 
+@pytest.mark.usefixtures("certain_hits")
 async def test_a_farther_tier_supplies_and_repairs_a_chunk_that_is_corrupt_in_a_nearer(tiered, near, mock_server):
     near.inject("corrupt", on="put", nth=2)
     _, expected = await cold_run(tiered)
@@ -64,6 +66,7 @@ async def test_a_farther_tier_supplies_and_repairs_a_chunk_that_is_corrupt_in_a_
 
 
 @pytest.mark.parametrize("command", ["exist", "get"])
+@pytest.mark.usefixtures("certain_hits")
 async def test_a_stalled_near_tier_holds_up_no_read_of_a_farther(
     tiered, stored, near, mock_server, monkeypatch, command
 ):
@@ -97,6 +100,7 @@ async def test_a_store_whose_constructor_raises_fails_no_request(engine, referen
         assert errors(llm)
 
 
+@pytest.mark.usefixtures("certain_hits")
 async def test_the_write_budget_caps_lm_and_no_other_store(engine, stored, mock_server):
     size = len(next(iter(mock_server.chunks.values())))
     async with engine(kv_store=["mem://", mock_server.url], kv_write_budget_bytes=10 * size + 1) as llm:
@@ -107,6 +111,7 @@ async def test_the_write_budget_caps_lm_and_no_other_store(engine, stored, mock_
         assert (await run(llm, PROMPT)).num_cached_tokens == 96
 
 
+@pytest.mark.usefixtures("certain_hits")
 async def test_a_store_that_evicts_gives_plain_misses_and_its_later_chunks_are_used(engine, stored, mock_server):
     size = len(next(iter(mock_server.chunks.values())))
     async with engine(kv_store=f"mem://?max_size={4 * size}", enable_prefix_caching=False) as llm:
@@ -116,6 +121,7 @@ async def test_a_store_that_evicts_gives_plain_misses_and_its_later_chunks_are_u
     assert (result.num_cached_tokens, bits(result), errors(llm)) == (64, stored, 0)
 
 
+@pytest.mark.usefixtures("certain_hits")
 async def test_requests_that_arrive_together_load_their_prefix_once(engine, stored, reference, mock_server):
     prompts = [PROMPT[:96] + random_prompt(5, seed) for seed in range(1, 9)]
     async with engine() as llm:
@@ -123,6 +129,7 @@ async def test_requests_that_arrive_together_load_their_prefix_once(engine, stor
         assert (sources(llm), len(mock_server.seen("get"))) == ((8 * 5, 7 * 96, 96), 6)
 
 
+@pytest.mark.usefixtures("certain_hits")
 async def test_a_producer_only_stores_and_a_consumer_only_loads(engine, stored, mock_server):
     other = random_prompt(100, seed=1)
     assert await cold_run(engine, kv_role="kv_producer") == (0, stored)
@@ -132,6 +139,7 @@ async def test_a_producer_only_stores_and_a_consumer_only_loads(engine, stored, 
         assert len(mock_server.chunks) == held
 
 
+@pytest.mark.usefixtures("certain_hits")
 async def test_a_request_may_skip_reading_or_writing(tiered, stored, near):
     async with tiered() as llm:
         unwritten = await run(llm, PROMPT, replace(GREEDY, skip_writing_prefix_cache=True))
@@ -145,6 +153,7 @@ async def test_a_request_may_skip_reading_or_writing(tiered, stored, near):
         SamplingParams(skip_writing_prefix_cache="no")
 
 
+@pytest.mark.usefixtures("certain_hits")
 async def test_prefetch_returns_once_every_tier_has_more_chunks_than_a_queue_takes(
     tiered, near, mock_server, monkeypatch
 ):
@@ -184,6 +193,7 @@ async def test_prefetch_is_refused_where_it_can_do_nothing_and_ends_with_the_eng
         await waiting
 
 
+@pytest.mark.usefixtures("certain_hits")
 async def test_a_reset_says_which_tiers_it_cleared(engine, mock_server):
     async with engine(kv_store=["mem://", mock_server.url]) as llm:
         await llm.prefetch(PROMPT)

@@ -12,7 +12,17 @@ from asyncllm.errors import StartupError
 from asyncllm.mocks import MockLmcacheServer
 from tests.checkpoints import write_tiny_llama
 from tests.families import CONFIGS, write_family
-from tests.oracle import finish, load_transformers, mean_error, random_prompt, run_together, scored_tokens
+from tests.oracle import (
+    WHOLE_ROWS,
+    finish,
+    load_transformers,
+    max_error,
+    mean_error,
+    random_prompt,
+    rounding_error,
+    run_together,
+    scored_tokens,
+)
 
 ENGINE = {"device": "cuda", "kv_cache_memory_bytes": 2**28, "max_num_seqs": 48}
 EXACT = ENGINE | {"exact": True}
@@ -34,15 +44,17 @@ def answers(model, engine_args, prompts=PROMPTS, **params):
 @pytest.mark.parametrize("exact", [True, False])
 def test_logprobs_agree_with_transformers(model, dtype, bound, exact):
     reference = load_transformers(model)
-    for output in run_together(model, PROMPTS[:4], ENGINE | {"dtype": dtype, "exact": exact}, prompt_logprobs=0):
+    for output in run_together(model, PROMPTS[:4], ENGINE | {"dtype": dtype, "exact": exact}, **WHOLE_ROWS):
+        assert max_error(reference, output) < 2 * rounding_error(reference, output, getattr(torch, dtype))
         assert mean_error(reference, output) < bound
 
 
 @pytest.mark.parametrize("name", CONFIGS)
 def test_each_family_agrees_with_transformers_and_is_exact(tmp_path, name):
-    folder, prompts = write_family(tmp_path, name, torch.float16), PROMPTS[3:8]
-    outputs, reference = run_together(folder, prompts, EXACT, prompt_logprobs=0), load_transformers(folder)
-    assert mean_error(reference, outputs[0]) < 0.01
+    dtype = torch.bfloat16 if name.startswith("gemma") else torch.float16  # Gemma overflows float16
+    folder, prompts = write_family(tmp_path, name, dtype), PROMPTS[3:8]
+    outputs, reference = run_together(folder, prompts, EXACT, **WHOLE_ROWS), load_transformers(folder)
+    assert max_error(reference, outputs[0]) < 2 * rounding_error(reference, outputs[0], dtype)
     chunked = run_together(folder, prompts, EXACT | {"max_num_batched_tokens": 9}, prompt_logprobs=0)
     assert [*map(scored_tokens, chunked)] == [*map(scored_tokens, outputs)]
 
@@ -133,8 +145,8 @@ def test_what_cannot_run_is_refused_with_a_remedy(tmp_path, config, engine_args,
 
 def test_the_reference_back_end_serves_what_the_kernels_refuse(tmp_path):
     folder = write_tiny_llama(tmp_path, dtype=torch.float32, head_dim=32)
-    (output,) = run_together(folder, PROMPTS[3:4], ENGINE | {"backend": "reference", "dtype": "float32"})
-    assert mean_error(load_transformers(folder), output) < 1e-3
+    (output,) = run_together(folder, PROMPTS[3:4], ENGINE | {"backend": "reference", "dtype": "float32"}, **WHOLE_ROWS)
+    assert max_error(load_transformers(folder), output) < 1e-3
 
 
 def test_doctor_finds_the_gpu_and_no_fault():

@@ -8,7 +8,7 @@ import torch
 from asyncllm import AsyncLLM
 from tests.adapters import ATTENTION, load_peft, run_mixed, write_adapter
 from tests.families import write_family
-from tests.oracle import mean_error, random_prompt, scored_tokens
+from tests.oracle import WHOLE_ROWS, max_error, random_prompt, rounding_error, scored_tokens
 
 ENGINE = {"device": "cuda", "kv_cache_memory_bytes": 2**26, "max_num_seqs": 16, "max_lora_rank": 64, "max_loras": 2}
 # The long ones take the grouped kernels.
@@ -23,11 +23,13 @@ def write_adapters(folder, model):
 @pytest.mark.parametrize("name", ["llama", "gemma2", "gpt2"])
 @pytest.mark.parametrize("exact", [True, False])
 def test_three_adapters_over_two_slots_agree_with_peft(tmp_path, name, exact):
-    model = write_family(tmp_path / "model", name, torch.float16)
+    dtype = torch.bfloat16 if name.startswith("gemma") else torch.float16  # Gemma overflows float16
+    model = write_family(tmp_path / "model", name, dtype)
     folders = write_adapters(tmp_path, model)
-    outputs = run_mixed(model, PROMPTS, folders, ENGINE | {"exact": exact}, prompt_logprobs=0, max_tokens=16)
+    outputs = run_mixed(model, PROMPTS, folders, ENGINE | {"exact": exact}, **WHOLE_ROWS, max_tokens=16)
     for folder, output in zip(folders, outputs, strict=True):
-        assert mean_error(load_peft(model, folder), output) < 0.02
+        reference = load_peft(model, folder)
+        assert max_error(reference, output) < 2 * rounding_error(reference, output, dtype)
 
 
 def test_graphs_in_a_mixed_batch_give_the_bits_of_eager_steps_alone(tmp_path):

@@ -54,21 +54,23 @@ def hashed(name, *shape):
 
 
 def write_checkpoint(folder):
-    """The model, with an adapter in the same folder."""
+    """The model, with an adapter in a folder within."""
     write_tiny_llama(folder, **CONFIG)
     (folder / "config.json").write_text(json.dumps(CONFIG))
     shapes = {name: tensor.shape for name, tensor in load_file(folder / "model.safetensors").items()}
     save_file({name: hashed(name, *shape) for name, shape in shapes.items()}, folder / "model.safetensors")
 
     options = {"peft_type": "LORA", "r": 4, "lora_alpha": 8, "target_modules": ["k_proj", "v_proj"]}
-    (folder / "adapter_config.json").write_text(json.dumps(options))
+    (folder / "adapter").mkdir(exist_ok=True)
+    (folder / "adapter/adapter_config.json").write_text(json.dumps(options))
     halves = {
         f"base_model.model.model.layers.{layer}.self_attn.{module}.lora_{half}.weight": shape
         for layer in range(2)
         for module in options["target_modules"]
         for half, shape in (("A", (4, 32)), ("B", (16, 4)))
     }
-    save_file({name: hashed(name, *shape) for name, shape in halves.items()}, folder / "adapter_model.safetensors")
+    tensors = {name: hashed(name, *shape) for name, shape in halves.items()}
+    save_file(tensors, folder / "adapter/adapter_model.safetensors")
     return folder
 
 
@@ -76,7 +78,7 @@ async def ask(model, case, url):
     """A fresh engine's output. It has flushed when this returns."""
     args = dict(CASES[case], device="cpu", kv_store=url, kv_chunk_size=CHUNK_SIZE)
     prompt = {"prompt_token_ids": PROMPT, "cache_salt": args.pop("cache_salt", None)}
-    adapter = LoRARequest("any", 1, str(model)) if args.get("enable_lora") else None
+    adapter = LoRARequest("any", 1, f"{model}/adapter") if args.get("enable_lora") else None
     async with AsyncLLM(str(model), **args) as llm:
         return [one async for one in llm.generate(prompt, SamplingParams(max_tokens=1), lora_request=adapter)][-1]
 

@@ -14,6 +14,8 @@ from tests.redis_server import RedisServer
 
 pytestmark = pytest.mark.parametrize("case", CASES)
 
+pytestmark = pytest.mark.usefixtures("certain_hits")
+
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):

@@ -33,7 +33,8 @@ def environment():
     if importlib.util.find_spec("ray") is None:
         (pytest.fail if os.environ.get("CI") else pytest.skip)("the ray extra is not installed")
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:  # pytest's is too long for a socket's path
-        yield {"RAY_TMPDIR": folder, "PYTHONPATH": str(Path(__file__).parents[2])}
+        # These tests count loaded tokens, and with the grace that ships a tiny model may outrun a sound store.
+        yield {"RAY_TMPDIR": folder, "PYTHONPATH": str(Path(__file__).parents[2]), "ASYNCLLM_KV_GRACE_MS": "600000"}
 
 
 def wait_for(condition, timeout=120):

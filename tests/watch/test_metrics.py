@@ -158,6 +158,7 @@ async def test_gauges_follow_requests_that_are_aborted_in_each_state(engine, moc
         assert metric(llm, "vllm:request_success_total", finished_reason="abort") == 4
 
 
+@pytest.mark.usefixtures("certain_hits")
 async def test_an_answer_tells_what_each_tier_supplied(engine, mock_server):
     with MockLmcacheServer() as near:
         async with engine(kv_store=near.url) as llm:
@@ -171,6 +172,7 @@ async def test_an_answer_tells_what_each_tier_supplied(engine, mock_server):
         assert result.num_cached_tokens == 96
 
 
+@pytest.mark.usefixtures("certain_hits")
 async def test_a_chunk_that_lands_beyond_the_steps_counts_only_if_they_get_there(engine, mock_server, monkeypatch):
     async with engine() as llm:
         await llm.prefetch(PROMPT)
@@ -186,6 +188,7 @@ async def test_a_chunk_that_lands_beyond_the_steps_counts_only_if_they_get_there
         assert (result.num_cached_tokens, result.cached_tokens_by_tier) == (0, {"local": 0})
 
 
+@pytest.mark.usefixtures("certain_hits")
 async def test_resuming_from_the_store_adds_to_no_tier(engine, mock_server):
     async with engine() as llm:
         await llm.prefetch(PROMPT)

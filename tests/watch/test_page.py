@@ -90,6 +90,7 @@ async def give_document(page):
     await page.focus("#message")
 
 
+@pytest.mark.usefixtures("certain_hits")
 async def test_each_answer_shows_its_speed_and_where_its_prompt_came_from(engine, mock_server):
     async with engine() as llm:
         await llm.prefetch({"prompt_token_ids": await llm.render_chat([{"role": "system", "content": DOCUMENT}])})
