@@ -152,7 +152,7 @@ GUARDS = [
           EACH_LIMIT + "[memory]"),
     Guard("grammar-blame", "asyncllm/structured/lanes.py", "if may_be_innocent:", "if False:",
           SANDBOX + "test_a_worker_that_fills_up_is_replaced_and_nobody_is_blamed"),
-    Guard("grammar-fair-turns", "asyncllm/structured/lanes.py", "self._clock + reply.seconds", "self._clock", TURNS),
+    Guard("grammar-fair-turns", "asyncllm/structured/lanes.py", "(turn, walk.seconds, ", "(0, 0, ", TURNS),
     Guard("grammar-first-turns", "asyncllm/structured/lanes.py", "self._first_turn(walk) if", "self._clock if", TURNS),
     Guard("grammar-forget", "asyncllm/engine/scheduler.py", "sequence.guide.close()", "pass",
           SANDBOX + "test_only_running_answers_have_matchers"),
