@@ -6,7 +6,7 @@ NATIVE := CMakeLists.txt $(shell find ops/cpu -name '*.cpp' -o -name '*.h')
 # A GPU machine may have no network: without a .venv, use the Python that is there.
 GPU_PYTHON ?= $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
 
-.PHONY: install demo lmcache programs lint sanitize emulate mutate soak fuzz bench bench-offload bench-lora
+.PHONY: install demo lmcache programs lint sanitize emulate mutate soak overload fuzz bench bench-offload bench-lora
 .PHONY: test test-clients test-replicas test-packaging test-cuda test-gpu
 
 install: .venv/installed
@@ -58,6 +58,10 @@ mutate: .venv/test-installed
 
 soak: programs
 	$(BIN)/python -m tests.soak.run $(ARGS)
+
+overload: .venv/test-installed
+	$(BIN)/python -m tests.soak.overload $(ARGS)
+	$(BIN)/python -m tests.soak.leaks
 
 fuzz: .venv/test-installed
 	$(BIN)/python -m tests.fuzz.run $(ARGS)
