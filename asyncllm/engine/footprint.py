@@ -1,6 +1,6 @@
 """Estimates the host memory that a request holds, for the server's budget. The figures are CPython's, rounded up."""
 
-from asyncllm.engine.request import Answer, Request
+from asyncllm.engine.request import Answer, Request, RequestStream
 from asyncllm.sampling_params import RequestOutputKind, SamplingParams
 
 REQUEST_BYTES = 2**13
@@ -15,8 +15,9 @@ TABLE_ENTRY_BYTES = 128  # in a set or a dict
 BAD_WORDS_MASK_BYTES, BAD_WORD_BYTES, BAD_CHARACTER_BYTES = 2**15, 2**10, 96
 
 
-def held_bytes(request: Request) -> int:
+def held_bytes(stream: RequestStream) -> int:
     """As of now, except that the prompt's logprobs count from the start."""
+    request = stream._request
     params, prompt_length = request.params, len(request.prompt.token_ids)
     prompt = prompt_length * (2 * ID_BYTES + _score_bytes(request, params.prompt_logprobs))
     return REQUEST_BYTES + prompt + _params_bytes(params) + sum(map(_answer_bytes, request.answers))
@@ -35,7 +36,7 @@ def _answer_bytes(answer: Answer) -> int:
     length = len(sequence.tokens)
     drawn = length - sequence.prompt_length
     # A reader of deltas takes their text and logprobs away.
-    kept = length - answer._reported if params.output_kind is RequestOutputKind.DELTA else drawn
+    kept = answer.unread_tokens if params.output_kind is RequestOutputKind.DELTA else drawn
     size = ANSWER_BYTES + SEQUENCE_TOKEN_BYTES * length + DRAWN_ID_BYTES * drawn
     size += kept * (UNREAD_TEXT_BYTES + _score_bytes(answer.request, params.logprobs))
     return size + PENALTY_TOKEN_BYTES * length * (sequence.penalized and drawn > 0)

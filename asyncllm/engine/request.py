@@ -1,8 +1,10 @@
 """A request as its caller sees it: answers that grow, and a stream that reports them."""
 
 import asyncio
+import weakref
 from collections import abc
 from collections.abc import Callable
+from functools import partial
 from typing import Self
 
 from asyncllm.engine.mapped import Mapped
@@ -21,7 +23,8 @@ class Answer:
     """One of a request's `n` answers: its text, its logprobs and why it ended."""
 
     def __init__(self, request: "Request", index: int, sequence: Sequence) -> None:
-        self.request = request
+        # In a cycle, a finished request's memory would wait for the garbage collector, which does not count bytes.
+        self._request = weakref.ref(request)
         self.index = index
         self.sequence = sequence
         self.finish_reason: str | None = None
@@ -36,6 +39,16 @@ class Answer:
         self._unread_scores: list[Score] = []
         self._text = ""
         self._logprobs: list[dict[int, Logprob]] = []
+
+    @property
+    def request(self) -> "Request":
+        request = self._request()
+        assert request is not None
+        return request
+
+    @property
+    def unread_tokens(self) -> int:
+        return len(self.sequence.tokens) - self._reported
 
     def push(self, token: int, score: Score | None) -> str | None:
         """Take in the sequence's latest token. Returns the reason to finish, if it gives one."""
@@ -104,6 +117,7 @@ class Request:
         self.answers: list[Answer] = []
         self.unfinished = params.n
         self.lazy_logprobs = False
+        self._describe = partial(_describe, tokenizer if params.detokenize else None)
         self._unread: set[Answer] = set()
         self._prompt_logprobs: abc.Sequence[dict[int, Logprob] | None] | None = None
         self._error: Exception | None = None
@@ -137,14 +151,6 @@ class Request:
             return Mapped(self._describe, scores)
         return list(map(self._describe, scores))
 
-    def _describe(self, score: Score) -> dict[int, Logprob]:
-        """The token first, then the best ones."""
-        text = self.tokenizer.token_text if self.params.detokenize else lambda _: None
-        entries = {score.token: Logprob(score.logprob, score.rank, text(score.token))}
-        for rank, (token, logprob) in enumerate(zip(score.top_tokens, score.top_logprobs, strict=True), 1):
-            entries[token] = Logprob(logprob, rank, text(token))
-        return entries
-
     def _has_output(self) -> bool:
         return bool(self._unread) and not (self.unfinished and self.params.output_kind is RequestOutputKind.FINAL_ONLY)
 
@@ -160,7 +166,8 @@ class Request:
         first = self.answers[0].sequence
         prompt_logprobs = None if delta else self._prompt_logprobs
         if self.params.prompt_logprobs is not None and self._prompt_logprobs is None and not first.scoring:
-            lazy = Mapped(lambda score: score and self._describe(score), [None, *first.prompt_scores])
+            describe = self._describe
+            lazy = Mapped(lambda score: score and describe(score), [None, *first.prompt_scores])
             prompt_logprobs = self._prompt_logprobs = lazy if self.lazy_logprobs else list(lazy)
         return RequestOutput(
             self.id,
@@ -173,6 +180,15 @@ class Request:
             num_cached_tokens=first.local_tokens + first.remote_tokens,
             cached_tokens_by_tier={"local": first.local_tokens, **first.tokens_by_store},
         )
+
+
+def _describe(tokenizer: Tokenizer | None, score: Score) -> dict[int, Logprob]:
+    """The token first, then the best ones."""
+    text = (lambda _: None) if tokenizer is None else tokenizer.token_text
+    entries = {score.token: Logprob(score.logprob, score.rank, text(score.token))}
+    for rank, (token, logprob) in enumerate(zip(score.top_tokens, score.top_logprobs, strict=True), 1):
+        entries[token] = Logprob(logprob, rank, text(token))
+    return entries
 
 
 class RequestStream:

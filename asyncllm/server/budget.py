@@ -5,6 +5,7 @@ ahead is charged before it is allocated. How long an answer will be can't, so an
 """
 
 import asyncio
+import gc
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -22,6 +23,7 @@ MEASURE_SECONDS = 0.5
 # stop early too, which keeps room for the answers that have begun.
 LARGE_UPLOAD_SHARE, LARGE_SHARE, ORDINARY_SHARE = 1 / 2, 3 / 4, 7 / 8
 LARGE_FROM = 1 / 128  # of the budget
+GARBAGE_SHARE = 1 / 8
 
 
 class MemoryBudget:
@@ -31,6 +33,7 @@ class MemoryBudget:
         self.waiting: dict[Charge, tuple[int, asyncio.Event]] = {}  # in the order of arrival, with the size asked for
         self._growing: dict[Charge, tuple[Callable[[], int], anyio.CancelScope]] = {}
         self._timer: asyncio.TimerHandle | None = None
+        self._garbage = 0
 
     def full(self) -> HTTPException:
         return unavailable(f"Open requests hold too much memory: request_memory_bytes is {self.total}")
@@ -44,6 +47,14 @@ class MemoryBudget:
                     del self.waiting[waiter]
                     self.set_size(waiter, wanted)
                     granted.set()
+
+    def note_garbage(self, size: int) -> None:
+        """An exception can leave a request's memory in a reference cycle. Python collects those by the number of new
+        objects, whatever their size, so a few large ones could pile up far past the budget."""
+        self._garbage += size
+        if self._garbage > self.total * GARBAGE_SHARE:
+            self._garbage = 0
+            asyncio.get_running_loop().call_soon(gc.collect)
 
     def fits(self, charge: "Charge", size: int, large_share: float = LARGE_SHARE) -> bool:
         share = large_share if size > self.total * LARGE_FROM else ORDINARY_SHARE
@@ -62,6 +73,8 @@ class MemoryBudget:
                 self._timer.cancel()
                 self._timer = None
         if scope.cancelled_caught:
+            self.note_garbage(charge.size)
+            self.set_size(charge, charge.body_size)  # or the next largest would be ended for the same excess
             raise self.full()
         self.set_size(charge, measure())
 
@@ -82,6 +95,7 @@ class Charge:
     def __init__(self, budget: MemoryBudget) -> None:
         self.size = 0
         self.body_size = 0  # of `size`, what the request and its parsed body hold until the end
+        self.has_ended_well = False
         self._budget = budget
 
     def resize(self, size: int, large_share: float = LARGE_SHARE) -> None:
@@ -132,4 +146,6 @@ class Charging:
             await self._app(scope, receive, send)
         finally:
             current_charge.reset(token)
+            if not charge.has_ended_well:
+                self._budget.note_garbage(charge.size)
             self._budget.set_size(charge, 0)

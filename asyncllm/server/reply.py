@@ -1,7 +1,7 @@
 """Runs one completion or chat on the engine, and streams or collects its answers."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, aclosing, closing
+from collections.abc import Iterator, Sequence
+from contextlib import aclosing
 from functools import partial
 from operator import call, itemgetter
 
@@ -31,33 +31,48 @@ _encode = msgspec.json.Encoder(enc_hook=call).encode
 
 async def reply(llm: AsyncLLM, answer: Answer, lora_request: LoRARequest | None, send: Send) -> Json | None:
     """The whole response, or None once it has been streamed. Cancelling this aborts the request."""
-    trace, charge = current_trace.get(), current_charge.get()
+    trace = current_trace.get()
     trace.note = ", the client left"  # unless this ends in another way
-    with ExitStack() as opened:
-        streams, size = [], charge.body_size
-        async for index, prompt in in_turns(enumerate(answer.prompts)):
-            stream = await llm.submit(
-                prompt,
-                answer.params,
-                f"{answer.id}-{index}",
-                lora_request=lora_request,
-                priority=answer.request.priority,
-                tokenization_kwargs=answer.tokenization_kwargs,
-            )
-            stream.describe_logprobs_lazily()
-            streams.append(opened.enter_context(closing(stream)))
-            size += held_bytes(stream._request)
-            charge.resize(max(size, charge.size))  # what was reserved for tokenizing may still be needed
-        charge.resize(size)
+    streams: list[RequestStream] = []
+    try:
+        await _submit(llm, answer, lora_request, streams)
         if not answer.request.stream:
-            with charge.growing(partial(_held_bytes, streams)):
+            with current_charge.get().growing(partial(_held_bytes, streams)):
                 return await _collect(answer, streams)
-        await _Events(answer, send).stream(streams, opened.close)
+        await _Events(answer, send).stream(streams)
+    finally:
+        _close(streams)
     return None
 
 
+async def _submit(
+    llm: AsyncLLM, answer: Answer, lora_request: LoRARequest | None, streams: list[RequestStream]
+) -> None:
+    charge = current_charge.get()
+    size = charge.body_size
+    async for index, prompt in in_turns(enumerate(answer.prompts)):
+        stream = await llm.submit(
+            prompt,
+            answer.params,
+            f"{answer.id}-{index}",
+            lora_request=lora_request,
+            priority=answer.request.priority,
+            tokenization_kwargs=answer.tokenization_kwargs,
+        )
+        streams.append(stream)
+        stream.describe_logprobs_lazily()
+        size += held_bytes(stream)
+        charge.resize(max(size, charge.size))  # what was reserved for tokenizing may still be needed
+    charge.resize(size)
+
+
+def _close(streams: list[RequestStream]) -> None:
+    while streams:
+        streams.pop().close()
+
+
 def _held_bytes(streams: Sequence[RequestStream]) -> int:
-    return sum(held_bytes(stream._request) for stream in streams)
+    return sum(map(held_bytes, streams))
 
 
 async def _collect(answer: Answer, streams: Sequence[RequestStream]) -> Json:
@@ -79,14 +94,14 @@ class _Events:
         self._message = partial(answer.message, with_usage=bool(answer.request.stream_options.continuous_usage_stats))
         self._is_mid_event = False
 
-    async def stream(self, streams: Sequence[RequestStream], abort: Callable[[], None]) -> None:
+    async def stream(self, streams: list[RequestStream]) -> None:
         await self._send({"type": "http.response.start", "status": 200, "headers": list(_EVENT_HEADERS)})
         answer, last = self._answer, b""
         try:
             with current_charge.get().growing(partial(_held_bytes, streams)):
                 await self._forward_all(streams)
         except Exception as error:
-            abort()  # now, as the client may be slow to take the last event
+            _close(streams)  # now, as the client may be slow to take the last event
             last = b"\n\n" * self._is_mid_event + _EVENT % _encode(error_body(error))
         else:
             _note_usage(answer)

@@ -11,6 +11,7 @@ from starlette.responses import PlainTextResponse, Response
 from starlette.types import Receive, Scope, Send
 
 from asyncllm.server.body import Body, read_body
+from asyncllm.server.budget import current_charge
 from asyncllm.server.errors import error_response
 from asyncllm.server.protocol import ModelRequest
 from asyncllm.server.trace import current_trace
@@ -83,6 +84,7 @@ class _WhileConnected(Response):
             group.start_soon(cancel_on_disconnect, receive, group.cancel_scope)
             try:
                 whole = await _written(await self._work(send))
+                current_charge.get().has_ended_well = True
             except Exception as error:
                 whole = error_response(error, self._own_names)
             if whole is not None:

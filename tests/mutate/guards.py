@@ -39,6 +39,14 @@ LATE_MASK = SANDBOX + "test_a_late_mask_holds_up_nobody_and_changes_no_bit[None]
 CONSTRAINTS = "tests/structured/test_constraints.py::"
 DATES = CONSTRAINTS + "test_a_date_exists_beside_a_pattern_and_wherever_a_ref_finds_it"
 SCRAPE = "tests/watch/test_races.py::test_a_scrape_from_another_thread_sees_all_of_an_event_or_none"
+PROMPT = "tests/chat/test_prompt.py::"
+TEMPLATES = "tests/text/test_template_sandbox.py::"
+BUDGET = "tests/server/test_budget.py::"
+CONNECTION = "tests/server/test_connection.py::"
+HELD = CONNECTION + "test_what_a_connection_can_make_the_server_hold_is_bounded"
+BAD_FILE = "tests/cli/test_serve.py::test_a_bad_file_or_flag_is_named_before_the_model_loads"
+PIECES = "tests/text/test_pieces.py::"
+BOUNDS = "tests/engine/test_store_bounds.py::"
 
 # Upper bounds move by one. Without any, a kernel would read wild memory, and the result would vary.
 # fmt: off
@@ -170,5 +178,80 @@ GUARDS = [
           CONSTRAINTS + "test_a_bad_word_is_banned_without_the_space_that_its_tokenizer_adds"),
     Guard("bad-words-padding", "asyncllm/structured/masks.py", ", *padding]", "]",
           CONSTRAINTS + "test_the_bits_past_the_vocabulary_are_not_taken_for_tokens"),
+
+    Guard("chat-missing-part", "asyncllm/chat/skeleton.py", "if number not in found", "if False",
+          PROMPT + "test_what_cannot_reach_the_prompt_is_refused_by_name"),
+    Guard("chat-developer", "asyncllm/chat/prompt.py", "chat = developer_as_system(chat)", "pass",
+          PROMPT + "test_a_chat_is_reworded_only_as_far_as_its_template_needs"),
+    Guard("chat-thought-ban", "asyncllm/chat/thinking.py", "if dialect.thoughts:", "if False:",
+          "tests/chat/test_entry_points.py::test_with_no_effort_a_model_that_wants_to_think_cannot"),
+    Guard("sandbox-dict", "asyncllm/text/template_sandbox.py", "dict=_Dict(), ", "",
+          TEMPLATES + "test_what_transformers_forbids_is_forbidden"),
+    Guard("sandbox-plain-data", "asyncllm/text/chat_template.py", "plain_data(variables)", "variables",
+          TEMPLATES + "test_no_method_of_a_callers_object_can_be_reached"),
+    Guard("embedding-skip-writing", "asyncllm/async_llm.py", "=params.skip_writing_prefix_cache", "=None",
+          "tests/server/test_embeddings.py::test_an_input_can_be_kept_out_of_every_cache_and_from_reading_them"),
+    Guard("chat-json-limit", "asyncllm/chat/json_limit.py", "if self._values_left < 0:", "if False:",
+          "tests/chat/test_json_limit.py"),
+
+    Guard("config-is-causal", "asyncllm/models/fields.py", '"is_causal": (True,),', "",
+          "tests/models/test_fields.py::test_what_would_compute_something_else_is_refused"),
+    Guard("longrope-default", "asyncllm/engine/startup.py", "or config.default_context", "or config.max_positions",
+          "tests/models/test_families.py::test_longrope_takes_its_long_factors_only_when_asked_for_a_long_context"),
+    Guard("pool-after-weights", "asyncllm/engine/memory.py", "left = memory.available", "left = memory.total",
+          "tests/engine/test_memory.py::test_the_pool_is_sized_from_what_the_weights_leave"),
+    Guard("adapter-leak", "asyncllm/lora/peft.py", ', backend="pread"', "",
+          "tests/lora/test_reading.py::test_reading_an_adapter_again_and_again_leaks_nothing"),
+    Guard("added-tokens", "asyncllm/text/tokenizer_config.py", 'config["added_tokens_decoder"] or {}', "{}",
+          "tests/text/test_tokenizer_config.py::test_settings"),
+
+    Guard("door-host", "asyncllm/server/app.py", "allowed_hosts is not None or not api_keys", "allowed_hosts",
+          "tests/server/test_hosts.py::test_only_local_names_are_answered_by_default"),
+    Guard("door-variable", "asyncllm/cli/serve.py", '"VLLM_API_KEY" in os.environ', "False",
+          "tests/cli/test_serve.py::test_the_variable_holds_one_key_and_never_none"),
+    Guard("door-null-key", "asyncllm/cli/config_file.py", '== "Access"', '== ""', BAD_FILE),
+    Guard("config-twice", "asyncllm/cli/config_file.py", "if key.value in names[:index]:", "if False:", BAD_FILE),
+
+    Guard("budget-upload", "asyncllm/server/body.py", "charge.size + len(chunk), LARGE_UPLOAD_SHARE",
+          "charge.size + len(chunk)", BUDGET + "test_stalled_uploads_get_half_of_the_budget_and_others_go_on"),
+    Guard("budget-deadline", "asyncllm/server/body.py", "min(earned, anyio.current_time() + PATIENCE_SECONDS)",
+          "earned", BUDGET + "test_a_body_has_a_deadline[False]"),
+    Guard("budget-trickle", "asyncllm/server/body.py", "min(earned, anyio.current_time() + PATIENCE_SECONDS)",
+          "anyio.current_time() + PATIENCE_SECONDS", BUDGET + "test_a_body_has_a_deadline[True]"),
+    Guard("budget-wait", "asyncllm/server/budget.py", "if not granted.is_set():", "if False:",
+          BUDGET + "test_a_long_text_waits_for_the_memory_to_be_tokenized[False]"),
+    Guard("budget-queue", "asyncllm/server/reply.py", "size += held_bytes(stream)", "pass",
+          BUDGET + "test_queued_requests_fill_the_budget_and_one_that_never_fits_is_told_so"),
+    Guard("budget-growth", "asyncllm/server/budget.py", "key=lambda one: -one.size", "key=lambda one: one.size",
+          BUDGET + "test_the_largest_request_ends_when_answers_outgrow_the_budget[False]"),
+    Guard("budget-no-cycle", "asyncllm/engine/request.py", "weakref.ref(request)", "lambda: request",
+          BUDGET + "test_a_waiting_request_holds_no_more_than_its_charge_and_frees_it_at_once[long prompt]"),
+    Guard("budget-garbage", "asyncllm/server/budget.py", "call_soon(gc.collect)", "call_soon(int)",
+          BUDGET + "test_what_cancelled_requests_leave_in_cycles_is_collected"),
+    Guard("connection-head-deadline", "asyncllm/server/connection.py", "(HEAD_SECONDS, self", "(60, self",
+          CONNECTION + "test_a_head_has_a_deadline[first]"),
+    Guard("connection-head-size", "asyncllm/server/connection.py", "self._unparsed_bytes > MAX_HEAD_BYTES", "False",
+          HELD + "[one endless header]"),
+    Guard("connection-pipeline", "asyncllm/server/connection.py", "len(self.pipeline) >= MAX_PIPELINED", "False",
+          HELD + "[many pipelined]"),
+    Guard("connection-room", "asyncllm/server/connection.py", "len(self.open) > self.most or ", "",
+          CONNECTION + "test_stalled_clients_make_room_for_others[half a body]"),
+    Guard("pieces-agree", "asyncllm/text/pieces.py", "places != [place for place in following.head if place in middle]",
+          "False", PIECES + "test_long_runs_across_the_cuts_have_the_ids_of_the_whole"),
+    Guard("pieces-white-space", "asyncllm/text/pieces.py", "one.isspace() or ", "",
+          PIECES + "test_white_space_that_a_later_line_break_regroups_is_not_cut"),
+    Guard("pieces-accents", "asyncllm/text/pieces.py", " or unicodedata.combining(one)", "",
+          PIECES + "test_accents_that_a_later_one_reorders_are_not_cut"),
+
+    Guard("store-hung-exit", "connectors/daemon_pool.py", "daemon=True", "daemon=False",
+          BOUNDS + "test_sigterm_ends_a_server_whose_folder_hangs"),
+    Guard("store-lm-budget", "asyncllm/engine/remote.py", " or LM_WRITE_BUDGET_BYTES", "",
+          BOUNDS + "test_lm_has_a_write_budget_by_default"),
+    Guard("store-loop-ends", "connectors/tier.py", "await self._write_all(store, FLUSH_SECONDS)", "pass",
+          BOUNDS + "test_queued_chunks_are_written_when_the_loop_ends"),
+    Guard("store-full-disk", "connectors/chunk_folder.py", "error.errno in _DISK_FULL and", "False and",
+          "tests/connectors/test_disk.py::test_a_full_disk_evicts"),
+    Guard("store-folder-cap", "connectors/chunk_folder.py", "cap = _recorded(file)", "cap = None",
+          "tests/connectors/test_disk.py::test_a_writer_that_is_told_no_cap_keeps_the_folders"),
 ]
 # fmt: on

@@ -13,6 +13,7 @@ def engine(tiny_model, mock_server):
     return lambda: AsyncLLM(tiny_model, kv_store=mock_server.url, kv_chunk_size=16)
 
 
+@pytest.mark.usefixtures("certain_hits")
 async def test_chunks_that_arrive_after_an_abort_are_written_nowhere(engine, mock_server):
     async with engine() as llm:
         await run(llm, PROMPT)

@@ -4,6 +4,7 @@ import asyncio
 import gc
 import json
 import tracemalloc
+import weakref
 from contextlib import ExitStack, asynccontextmanager, closing
 
 import pytest
@@ -141,7 +142,7 @@ async def test_a_large_response_is_never_whole(long_tiny_model, monkeypatch, str
         {"prompt": "😀" + "a" * 200_000, "truncate_prompt_tokens": 10},
         {"prompt": [100_000] * 50_000 + [1], "truncate_prompt_tokens": 1},
         {"prompt": "a" * 10_000, "n": 8},
-        {"prompt": ["a"] * 16, "allowed_token_ids": list(range(256)), "logit_bias": dict.fromkeys(range(256), 1)},
+        {"allowed_token_ids": list(range(256)), "logit_bias": dict.fromkeys(range(256), 1)},
         {"n": 16, "stop_token_ids": list(range(200)), "bad_words": [f"word {number}" * 9 for number in range(200)]},
         {"messages": [{"role": "user", "content": "a"}] * 500},
     ],
@@ -160,8 +161,7 @@ async def test_a_waiting_request_holds_no_more_than_its_charge_and_frees_it_at_o
 
     async with with_budget(long_tiny_model, 512 * MIB, max_num_seqs=1) as (served, memory):
         with ExitStack() as first, ExitStack() as measured:
-            # With its step never done, the first request keeps the others waiting and allocates nothing itself.
-            served.llm._core.scheduler.plan = lambda: None
+            served.llm._core.scheduler.plan = lambda: None  # so that all of them wait
             await open_some(first, 1)
             before = memory.used
             gc.collect()
@@ -178,3 +178,17 @@ async def test_a_waiting_request_holds_no_more_than_its_charge_and_frees_it_at_o
                 gc.enable()
     assert held < charged < 8 * held
     assert left < 8 * 2**16
+
+
+async def test_what_cancelled_requests_leave_in_cycles_is_collected(long_tiny_model, monkeypatch, request):
+    body, alive = ENDLESS | {"prompt": ["a" * 5000] * 4, "stream": True}, weakref.WeakSet()
+    async with with_budget(long_tiny_model, 16 * MIB) as (served, memory):
+        add = served.llm._core.add
+        monkeypatch.setattr(served.llm._core, "add", lambda one, priority: alive.add(one) or add(one, priority))
+        monkeypatch.setattr(served.llm._core.scheduler, "plan", lambda: None)
+        request.addfinalizer(gc.enable)
+        gc.disable()
+        for _ in range(12):
+            (await post(served.http.base_url.port, ROUTE, body))[2].close()
+            await until(served, lambda: memory.used == 0)
+        assert len(alive) <= 4 * 4

@@ -62,6 +62,13 @@ def test_accents_that_a_later_one_reorders_are_not_cut(backend, monkeypatch):
     assert [token for run in in_pieces(backend, text) for token in run] == whole
 
 
+def test_white_space_that_a_later_line_break_regroups_is_not_cut(backend, monkeypatch):
+    monkeypatch.setattr(pieces, "PIECE", 2 * pieces.OVERLAP)
+    text = "a\n" + " " * 5000 + "\nb"
+    whole = backend.encode(text, add_special_tokens=False).ids
+    assert [token for run in in_pieces(backend, text) for token in run] == whole
+
+
 def test_a_text_with_no_place_to_cut_is_refused(backend, monkeypatch):
     monkeypatch.setattr(pieces, "LONGEST_PIECE", pieces.PIECE)
     with pytest.raises(VLLMValidationError, match="no place to cut"):
