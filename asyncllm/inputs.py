@@ -69,7 +69,7 @@ class InputChecker:
 
     async def prompt(self, prompt: PromptType, tokenization_kwargs: Mapping[str, Any] | None = None) -> Prompt:
         """A long one is checked and tokenized off the loop. `tokenization_kwargs` are those of `Tokenizer.encode`."""
-        fields = _prompt_fields(prompt)
+        fields = prompt_fields(prompt)
         check = partial(self._check_prompt, fields, tokenization_kwargs or {})
         return await anyio.to_thread.run_sync(check) if any(map(_is_long, fields.values())) else check()
 
@@ -162,7 +162,7 @@ def _is_long(field: object) -> bool:
     return isinstance(field, Sized) and len(field) >= (LONG_TEXT if isinstance(field, str) else LONG_IDS)
 
 
-def _prompt_fields(prompt: object) -> Mapping[str, Any]:
+def prompt_fields(prompt: object) -> Mapping[str, Any]:
     if isinstance(prompt, str):
         return {"prompt": prompt}
     if isinstance(prompt, list):

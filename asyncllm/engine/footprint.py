@@ -1,6 +1,7 @@
 """Estimates the host memory that a request holds, for the server's budget. The figures are CPython's, rounded up."""
 
 from asyncllm.engine.request import Answer, Request, RequestStream
+from asyncllm.inputs import MAX_PROMPT_COPIES, PromptType, prompt_fields
 from asyncllm.sampling_params import RequestOutputKind, SamplingParams
 
 REQUEST_BYTES = 2**13
@@ -21,6 +22,13 @@ def held_bytes(stream: RequestStream) -> int:
     params, prompt_length = request.params, len(request.prompt.token_ids)
     prompt = prompt_length * (2 * ID_BYTES + _score_bytes(request, params.prompt_logprobs))
     return REQUEST_BYTES + prompt + _params_bytes(params) + sum(map(_answer_bytes, request.answers))
+
+
+def most_copied_bytes(prompt: PromptType, answers: int, max_model_len: int) -> int:
+    """What the answers' copies of a prompt will take, before it is tokenized. A character is rarely several tokens."""
+    fields = prompt_fields(prompt)
+    length = len(fields.get("prompt_token_ids") or fields.get("prompt") or ())
+    return SEQUENCE_TOKEN_BYTES * min(answers * min(length, max_model_len), MAX_PROMPT_COPIES)
 
 
 def _params_bytes(params: SamplingParams) -> int:

@@ -113,7 +113,7 @@ class Front:
 
     async def _forward(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            body = bytes(await receive_body(Request(scope, receive)))
+            body = await receive_body(Request(scope, receive))
             charge = current_charge.get()
             charge.resize(charge.body_size + BODY_COPIES * len(body))
         except HTTPException as refusal:

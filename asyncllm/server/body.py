@@ -69,7 +69,7 @@ async def read_body(request: Request, kind: type[Body]) -> Body:
         raise VLLMValidationError(str(error), parameter=field[1] if field else None) from None
 
 
-async def check_shape(text: bytes | bytearray) -> Shape:
+async def check_shape(text: bytes) -> Shape:
     """Counts the punctuation that is outside strings."""
     depth = commas = containers_and_keys = 0
     in_string = escaped = False
@@ -93,7 +93,7 @@ async def check_shape(text: bytes | bytearray) -> Shape:
     return Shape(commas + 1, containers_and_keys)
 
 
-async def _reserve(text: bytearray, shape: Shape) -> None:
+async def _reserve(text: bytes, shape: Shape) -> None:
     """Waits for the memory to parse the body, and to render and tokenize its texts."""
     # One character outside ASCII can make Python store a whole string at four bytes a character, beside its UTF-8.
     strings = len(text) * (1 if text.isascii() and b"\\u" not in text else 5)
@@ -103,7 +103,7 @@ async def _reserve(text: bytearray, shape: Shape) -> None:
     await charge.reserve(charge.body_size + RENDERED_COPIES * parsed + TOKEN_BYTES * len(text))
 
 
-async def receive_body(request: Request) -> bytearray:
+async def receive_body(request: Request) -> bytes:
     """Its bytes are charged as they come, so that a client that only announces a body takes no room."""
     headers = request.headers
     # Any web page may post a form or plain text to any address. For JSON, its browser must first ask.
@@ -111,23 +111,23 @@ async def receive_body(request: Request) -> bytearray:
         raise HTTPException(415, "A request from a web page needs 'Content-Type: application/json'")
     if int(headers.get("content-length", 0)) > MAX_BODY_BYTES:
         raise _too_large(f"{MAX_BODY_BYTES} bytes")
-    text, charge = bytearray(), current_charge.get()
+    chunks, size, charge = [], 0, current_charge.get()  # one growing buffer would leave holes in the heap
     charge.body_size = REQUEST_BYTES + sum(CONTAINER_BYTES + len(name) + len(value) for name, value in headers.raw)
     charge.resize(charge.body_size)
     try:
         with anyio.fail_after(PATIENCE_SECONDS) as sending:
             async for chunk in request.stream():
-                if len(text) + len(chunk) > MAX_BODY_BYTES:
+                if (size := size + len(chunk)) > MAX_BODY_BYTES:
                     raise _too_large(f"{MAX_BODY_BYTES} bytes")
-                charge.resize(charge.size + len(chunk), LARGE_UPLOAD_SHARE)
-                text += chunk
+                charge.resize(charge.size + len(chunk) + VALUE_BYTES, LARGE_UPLOAD_SHARE)
+                chunks.append(chunk)
                 earned = sending.deadline + len(chunk) / SLOWEST_BYTES_A_SECOND
                 sending.deadline = min(earned, anyio.current_time() + PATIENCE_SECONDS)
     except ClientDisconnect:
         raise HTTPException(400, "The client left before it had sent the body") from None
     except TimeoutError:
         raise HTTPException(408, "The body came too slowly", {"Connection": "close"}) from None
-    return text
+    return b"".join(chunks)
 
 
 def _header_fields(request: Request) -> dict[str, object]:

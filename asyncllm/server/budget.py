@@ -5,7 +5,9 @@ ahead is charged before it is allocated. How long an answer will be can't, so an
 """
 
 import asyncio
+import ctypes
 import gc
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -25,6 +27,8 @@ LARGE_UPLOAD_SHARE, LARGE_SHARE, ORDINARY_SHARE = 1 / 2, 3 / 4, 7 / 8
 LARGE_FROM = 1 / 128  # of the budget
 GARBAGE_SHARE = 1 / 8
 
+_malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)  # only glibc has it
+
 
 class MemoryBudget:
     def __init__(self, total: int) -> None:
@@ -33,7 +37,7 @@ class MemoryBudget:
         self.waiting: dict[Charge, tuple[int, asyncio.Event]] = {}  # in the order of arrival, with the size asked for
         self._growing: dict[Charge, tuple[Callable[[], int], anyio.CancelScope]] = {}
         self._timer: asyncio.TimerHandle | None = None
-        self._garbage = 0
+        self._garbage = self._freed = 0
 
     def full(self) -> HTTPException:
         return unavailable(f"Open requests hold too much memory: request_memory_bytes is {self.total}")
@@ -42,6 +46,7 @@ class MemoryBudget:
         growth, charge.size = size - charge.size, size
         self.used += growth
         if growth < 0:
+            self._note_freed(-growth)
             for waiter, (wanted, granted) in list(self.waiting.items()):
                 if self.fits(waiter, wanted):
                     del self.waiting[waiter]
@@ -55,6 +60,13 @@ class MemoryBudget:
         if self._garbage > self.total * GARBAGE_SHARE:
             self._garbage = 0
             asyncio.get_running_loop().call_soon(gc.collect)
+
+    def _note_freed(self, size: int) -> None:
+        """glibc keeps freed memory for the thread that had it, so each kind of large request would add its own peak."""
+        self._freed += size * (size > self.total * LARGE_FROM)
+        if self._freed > self.total * GARBAGE_SHARE and _malloc_trim:
+            self._freed = 0
+            threading.Thread(target=_malloc_trim, args=[0], name="asyncllm-trim").start()
 
     def fits(self, charge: "Charge", size: int, large_share: float = LARGE_SHARE) -> bool:
         share = large_share if size > self.total * LARGE_FROM else ORDINARY_SHARE

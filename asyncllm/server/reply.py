@@ -10,7 +10,7 @@ import msgspec
 from starlette.types import Send
 
 from asyncllm.async_llm import AsyncLLM
-from asyncllm.engine.footprint import held_bytes
+from asyncllm.engine.footprint import held_bytes, most_copied_bytes
 from asyncllm.engine.request import RequestStream
 from asyncllm.lora.request import LoRARequest
 from asyncllm.server.answer import Answer, Json
@@ -51,6 +51,8 @@ async def _submit(
     charge = current_charge.get()
     size = charge.body_size
     async for index, prompt in in_turns(enumerate(answer.prompts)):
+        if answer.params.n > 1:  # each answer copies the prompt, which is too much to do first and refuse after
+            await charge.reserve(max(size + most_copied_bytes(prompt, answer.params.n, llm.max_model_len), charge.size))
         stream = await llm.submit(
             prompt,
             answer.params,

@@ -14,8 +14,8 @@ from asyncllm.text.chat_template import ChatTemplate, find_templates
 from asyncllm.text.pieces import PieceEncoder
 from asyncllm.text.tokenizer_config import configure, named_tokens, read_config
 
-# From this many characters on, tokenizing takes long enough (about a millisecond) to be worth a thread.
-LONG_TEXT = 2048
+# From this many characters on, tokenizing takes long enough (up to half a millisecond) to be worth a thread.
+LONG_TEXT = 512
 
 _FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 

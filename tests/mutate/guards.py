@@ -212,8 +212,8 @@ GUARDS = [
     Guard("door-null-key", "asyncllm/cli/config_file.py", '== "Access"', '== ""', BAD_FILE),
     Guard("config-twice", "asyncllm/cli/config_file.py", "if key.value in names[:index]:", "if False:", BAD_FILE),
 
-    Guard("budget-upload", "asyncllm/server/body.py", "charge.size + len(chunk), LARGE_UPLOAD_SHARE",
-          "charge.size + len(chunk)", BUDGET + "test_stalled_uploads_get_half_of_the_budget_and_others_go_on"),
+    Guard("budget-upload", "asyncllm/server/body.py", "VALUE_BYTES, LARGE_UPLOAD_SHARE", "VALUE_BYTES",
+          BUDGET + "test_stalled_uploads_get_half_of_the_budget_and_others_go_on"),
     Guard("budget-deadline", "asyncllm/server/body.py", "min(earned, anyio.current_time() + PATIENCE_SECONDS)",
           "earned", BUDGET + "test_a_body_has_a_deadline[False]"),
     Guard("budget-trickle", "asyncllm/server/body.py", "min(earned, anyio.current_time() + PATIENCE_SECONDS)",

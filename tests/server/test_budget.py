@@ -82,7 +82,8 @@ async def test_a_long_text_waits_for_the_memory_to_be_tokenized(tiny_model, monk
         assert (await waiting).status_code == (200 if freed else 503)
 
 
-async def test_queued_requests_fill_the_budget_and_one_that_never_fits_is_told_so(long_tiny_model):
+async def test_queued_requests_fill_the_budget_and_one_that_never_fits_is_told_so(long_tiny_model, monkeypatch):
+    monkeypatch.setattr(budget, "WAIT_SECONDS", 0.01)
     large = ENDLESS | {"prompt": "a" * 2000, "n": 128, "stream": True}
     async with with_budget(long_tiny_model, 16 * MIB, max_num_seqs=1) as (served, _):
         with ExitStack() as stack:
