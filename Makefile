@@ -25,7 +25,7 @@ programs: .venv/test-installed
 	tests/trl-install.sh
 
 test: programs
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal $(ARGS)
 
 test-replicas: .venv/test-installed
 	$(BIN)/python -m pytest tests/replicas $(ARGS)

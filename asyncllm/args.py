@@ -26,7 +26,7 @@ _MOST = {
     "max_loras": 2**10,
     "max_lora_rank": MAX_LORA_RANK,
 }
-_HOST = re.compile(r"\*|(\*\.)?[\w.-]+|[\da-f]*:[\da-f]*:[\da-f:.]*")  # the last is an IPv6 address
+_HOST = re.compile(r"\*|(\*\.)?[\w.-]+|[\da-f]*:[\da-f]*:[\da-f:.]*", re.I)  # the last is an IPv6 address
 
 
 @dataclass(repr=False)

@@ -223,6 +223,8 @@ def _pooling_for(config: ModelConfig, asked: PoolingParams) -> PoolingParams:
     own = config.pooling
     if own.unsupported:
         raise VLLMValidationError(own.unsupported, parameter="model")
+    if own.unknown and asked.pooling_type is None:
+        raise VLLMValidationError(own.unknown, parameter="pooling_type")
     if (asked.dimensions or 0) > config.hidden_size:
         raise invalid("dimensions", f"at most the model's {config.hidden_size}", asked.dimensions)
     normalize = own.normalize is not False if asked.use_activation is None else asked.use_activation

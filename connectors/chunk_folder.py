@@ -28,6 +28,8 @@ _NUMBER_WIDTH = 20
 _DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 # On a full disk, each try first frees the chunk's size. A few suffice unless something else is filling the disk.
 _TRIES_ON_A_FULL_DISK = 4
+# If that did not help, the next round waits this long, and then ever longer, or the folder would be emptied in vain.
+_FIRST_PAUSE_SECONDS = 10.0
 
 
 def chunk_name(identity: bytes, key: bytes) -> str:
@@ -42,6 +44,7 @@ class ChunkFolder:
         """The first write makes `max_bytes` the folder's cap, unless it is None."""
         self._path, self._max_bytes, self._lock_timeout = path, max_bytes, lock_timeout
         self._has_set_cap = False
+        self._evicts_again_at, self._eviction_pause = 0.0, _FIRST_PAUSE_SECONDS
         # (last use, name) as of the last scan, oldest last. Whatever was written or used since is newer than all of
         # these, so the list serves until it runs out.
         self._victims: list[tuple[int, str]] | None = None
@@ -72,9 +75,14 @@ class ChunkFolder:
                     total = self._make_room(total, cap - value.nbytes)
                     _record(ledger, total + value.nbytes)
                     total += value.nbytes - self._replace(name, value, abandoned)
+                    self._evicts_again_at, self._eviction_pause = 0.0, _FIRST_PAUSE_SECONDS
                     break
                 except OSError as error:
-                    if not (error.errno in _DISK_FULL and total and tries_left):
+                    if not (error.errno in _DISK_FULL and total and time.monotonic() >= self._evicts_again_at):
+                        raise
+                    if not tries_left:
+                        self._evicts_again_at = time.monotonic() + self._eviction_pause
+                        self._eviction_pause *= 2
                         raise
                     total = self._make_room(total, max(total - value.nbytes, 0))
                 finally:

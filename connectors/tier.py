@@ -26,6 +26,7 @@ QUEUE_CHUNKS = 32
 GIVE_UP_FAILURES = 6  # failed writes in a row, after which the queue is not worth its memory
 FLUSH_SECONDS = 5.0  # for the queue at shutdown, and when the event loop ends
 CLOSE_SECONDS = 0.5  # for a store to close its connections
+STUCK_SECONDS = 30.0  # with work waiting and no call begun, beyond a call's deadline
 WARNING_SECONDS = 60.0  # between two warnings about a store that fails now and then
 OUTCOMES = ("loaded", "late", "missing", "corrupt", "stored", "dropped")
 
@@ -106,6 +107,7 @@ class Tier:
         self._retrying: set[bytes] = set()
         self._session: _Session | None = None
         self._warned_at = -math.inf
+        self._moved_at: dict[str, float] = {}  # when writes, gets and lookups were last seen to move, or to be idle
         self.is_closed = False
 
     # Reading
@@ -164,9 +166,15 @@ class Tier:
         return self.stats.queued_bytes + self._chunk_bytes <= cap
 
     def enqueue(self, copy: Copy) -> None:
+        session = self._current_session()
         self._queue[copy.key] = copy.use()
         self.stats.queued_bytes += self._chunk_bytes
-        self._current_session().has_work.set()
+        session.has_work.set()
+
+    def keep_writing(self) -> None:
+        """For a queue that is full: if its writer is stuck, another takes over."""
+        if self._queue and not self.is_closed:
+            self._current_session()
 
     async def until_written(self, keys: Sequence[bytes]) -> None:
         """Or dropped."""
@@ -211,8 +219,20 @@ class Tier:
         self._session.task.cancel()
         return [self._session.task]
 
+    def _is_stuck(self, session: _Session) -> bool:
+        """Ctrl-C inside asyncio's own code can lose a task's wake-up or a semaphore's permit, and nothing tells us."""
+        now = time.monotonic()
+        waiting = {"write": bool(self._queue), "get": session.gets.locked(), "lookup": session.lookups.locked()}
+        self._moved_at |= {kind: now for kind, has_work in waiting.items() if not has_work}
+        return now - min(self._moved_at.values()) > STUCK_SECONDS + CALL_SECONDS + self._chunk_bytes / SLOWEST_RATE
+
     def _current_session(self) -> _Session:
+        if self._session is not None and self._session.is_live and self._is_stuck(self._session):
+            self._disconnect()
+            self._session.wrote.set()
+            self._session = None
         if self._session is None or not self._session.is_live:
+            self._moved_at = dict.fromkeys(("write", "get", "lookup"), time.monotonic())
             store, has_work, wrote = _OnDemand(self._open_store), asyncio.Event(), asyncio.Event()
             task = asyncio.create_task(self._serve(store, has_work, wrote), name="asyncllm-store")
             task.add_done_callback(lambda _: wrote.set())
@@ -284,6 +304,7 @@ class Tier:
     async def _call(self, kind: str, breaker: Breaker, call: Awaitable[T]) -> T:
         """Put a deadline on a call to the store, and turn every failure into a StoreError."""
         transfer, started = kind != "lookup", time.monotonic()
+        self._moved_at["write" if breaker is self.stats.writes else kind] = started
         try:
             async with asyncio.timeout(CALL_SECONDS + transfer * self._chunk_bytes / SLOWEST_RATE):
                 result = await call

@@ -1,9 +1,10 @@
 """A conversation, read from any of the shapes that clients send, and written in the one that templates expect."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from itertools import groupby
 from typing import Any, NamedTuple, TypeVar
 
 from asyncllm.chat.json_limit import JsonLimit
@@ -49,7 +50,7 @@ class Conversation:
         limit = JsonLimit()
         read = [_read_message(message, index, limit) for index, message in enumerate(read_messages(messages))]
         listed = _read_dicts("tools", tools, limit), _read_dicts("documents", documents, limit)
-        return cls(list(_paired(read)), *listed, call_format)
+        return cls(_in_call_order(_paired(read)), *listed, call_format)
 
     def speaks_by_name(self) -> list[bool]:
         """For each message, whether its name tells the model something. One assistant needs none, and would copy it."""
@@ -82,8 +83,9 @@ class Conversation:
 
 def _read_message(given: Json, index: int, limit: JsonLimit) -> Message:
     """What is left of `given` goes to the template as it is."""
-    if "audio" in given:
-        raise invalid("messages", "text only, with no audio", given["audio"])
+    for media in ("audio", "images"):
+        if given.get(media):
+            raise invalid("messages", f"text only, with no {media}", given[media])
     role, texts, refusal = given.pop("role"), given.pop("content"), _pop_text(given, "refusal")
     calls = given.pop("tool_calls", [])
     if not isinstance(calls, list):
@@ -139,6 +141,20 @@ def _paired(messages: list[Message]) -> Iterator[Message]:
         if message.role == "tool":
             message = replace(message, call_name=message.name or (message.call_id and names.get(message.call_id)))
         yield message
+
+
+def _in_call_order(messages: Iterable[Message]) -> list[Message]:
+    """Most templates show no ids, so a model can tell whose result is whose only by their order."""
+    ordered: list[Message] = []
+    places: dict[str | None, int] = {}
+    for are_results, run in groupby(messages, lambda message: message.role == "tool"):
+        if are_results:
+            ordered += sorted(run, key=lambda result: places.get(result.call_id, len(places)))
+        else:
+            ordered += (others := list(run))
+            ids = (call.id for message in others for call in message.calls)
+            places = {call_id: place for place, call_id in enumerate(dict.fromkeys(ids))}
+    return ordered
 
 
 def _read_dicts(name: str, given: object, limit: JsonLimit) -> list[Json]:

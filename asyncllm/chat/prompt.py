@@ -9,8 +9,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from asyncllm.chat.conversation import Conversation, Message
-from asyncllm.chat.fallbacks import FALLBACKS, Fallback, developer_as_system
+from asyncllm.chat.conversation import INSTRUCTING, Conversation, Message
+from asyncllm.chat.fallbacks import FALLBACKS, Fallback, developer_as_system, user_speaks_first
 from asyncllm.chat.options import template_variables
 from asyncllm.chat.skeleton import Part, Skeleton
 from asyncllm.chat.thinking import close_thought, effort_variables
@@ -21,7 +21,7 @@ from asyncllm.tools.formats import PLAIN
 Render = Callable[..., str]  # takes a conversation, and more of the template's variables
 
 _QUESTION = Message("user", ("Why?",))
-_NO_ROLE = "unheard"
+_MADE_UP_ROLE = "unheard"
 
 
 def render_prompt(
@@ -51,6 +51,8 @@ def render_prompt(
             variables = variables | effort_variables(reasoning_effort, dialect, variables, question)
         if any(message.role == "developer" for message in chat.messages) and not _knows_developer(render, chat):
             chat = developer_as_system(chat)
+        if _takes_opener_for_user(render, chat):
+            chat = user_speaks_first(chat)
         prompt = render(_apply(_needed_fallbacks(render, Skeleton(chat)), chat))
     except RecursionError:
         raise VLLMValidationError("messages or tools are nested too deep", parameter="messages") from None
@@ -59,7 +61,7 @@ def render_prompt(
 
 
 def _needed_fallbacks(render: Render, skeleton: Skeleton) -> list[Fallback]:
-    """A template that raises does not say at what, so they are added until it all shows, then taken back if idle."""
+    """Adds fallbacks until every marker appears, then drops those that were not needed."""
 
     def attempt(chat: Conversation) -> list[Part] | VLLMValidationError:
         try:
@@ -104,9 +106,18 @@ def _knows_developer(render: Render, chat: Conversation) -> bool:
     """Many templates write whatever role they are given, though their model has never seen it."""
     developer, unknown = (
         (_try_short(render, _only(chat, Message(role, ("Obey.",)), _QUESTION)) or "").lower()
-        for role in ("developer", _NO_ROLE)
+        for role in ("developer", _MADE_UP_ROLE)
     )
-    return "obey." in developer and developer != unknown.replace(_NO_ROLE, "developer")
+    return "obey." in developer and developer != unknown.replace(_MADE_UP_ROLE, "developer")
+
+
+def _takes_opener_for_user(render: Render, chat: Conversation) -> bool:
+    """Some templates put the first message in a user's turn, whoever said it. No marker goes missing then."""
+    role = next((message.role for message in chat.messages if message.role not in INSTRUCTING), "user")
+    if role == "user":
+        return False
+    own, users = (_try_short(render, _only(chat, Message(one, ("Hello.",)), _QUESTION)) for one in (role, "user"))
+    return own is not None and own == users
 
 
 def _only(chat: Conversation, *messages: Message) -> Conversation:

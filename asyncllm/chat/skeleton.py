@@ -18,7 +18,7 @@ class Part(NamedTuple):
 
 
 class Skeleton:
-    """Only texts and names are replaced, so the template takes the branches that it will for the real thing."""
+    """Only texts and names are replaced, so the template sees the roles and calls that it will in the real thing."""
 
     def __init__(self, conversation: Conversation) -> None:
         self._parts: list[Part] = []

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 from typing import Annotated, Any
 
 import typer
@@ -72,6 +73,6 @@ def _api_keys(context: typer.Context) -> list[str]:
     if "VLLM_API_KEY" in os.environ and not (source and source.name == "COMMANDLINE"):
         keys, name = [os.environ["VLLM_API_KEY"]], "VLLM_API_KEY"
     # `--api-key $UNSET --enable-lora` would make the next flag the key.
-    if any(not key.strip() or key.startswith("--") for key in keys):
+    if any(not key.strip() or re.fullmatch(r"--.*|-[a-z]{1,3}", key) for key in keys):
         raise StartupError(f"{name} has no key: give one, or leave {name} out to serve without")
     return list(keys)

@@ -108,6 +108,7 @@ class RemoteKV:
             for index in range(saved, progress.full):
                 if tier.needs(key := progress.keys[index]):
                     if not tier.has_room:
+                        tier.keep_writing()
                         break  # the next full block tries again
                     tier.enqueue(self._copy(sequence, index, key))
                 progress.saved[tier] = index + 1

@@ -36,7 +36,7 @@ class Scheduler:
         self._chunked_prefill = chunked_prefill
         self._waiting: list[tuple[tuple[int, int], Sequence]] = []  # a heap, from which the finished drop lazily
         self._promises = Promises(self._enqueue)  # holds the waiting that are not in the heap
-        self._parked: list[Sequence] = []  # and so does this: those that gave way while they were stalled
+        self._parked: list[Sequence] = []  # waiting too: evicted while their grammar's mask was slow
         self._in_flight: deque[Step] = deque()
 
     def add(self, sequence: Sequence) -> None:

@@ -176,7 +176,12 @@ def _find_family(config: Settings) -> Family:
         if architecture in (name, family.bare_architecture) or (not architecture and model_type == family.model_type):
             # `transformers` goes by the type, and vLLM by the architecture. A model that also sees images has a
             # type of its own, which its text model's extends.
-            if model_type is not None and family.model_type not in (model_type, f"{model_type}_text"):
+            if model_type not in (
+                None,
+                family.model_type,
+                family.model_type.removesuffix("_text"),
+                *family.other_types,
+            ):
                 raise StartupError(f"config.json: model_type {model_type!r} and architecture {architecture!r} disagree")
             return family
     raise StartupError(

@@ -47,6 +47,7 @@ class Family:
     gated: bool = True
     transposed: bool = False  # a layer's matrices are stored as [inputs, outputs]
     overflows_float16: bool = False  # its residual stream grows past float16's range
+    other_types: tuple[str, ...] = ()  # values of `model_type` under which `transformers` computes the same
 
 
 _QUERY_KEY_NORMS = ("self_attn.q_norm", "self_attn.k_norm")
@@ -103,6 +104,7 @@ FAMILIES = {
     "MistralForCausalLM": Family(
         "mistral",
         "MistralModel",
+        other_types=("ministral",),
         options=("layer_types",),
         defaults={"max_position_embeddings": 131072, "num_key_value_heads": 8, "sliding_window": 4096},
         slides=lambda config, layer: True,

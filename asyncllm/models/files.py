@@ -1,13 +1,17 @@
 """The names of a checkpoint's files, and its JSON."""
 
 import json
-from pathlib import Path
+from pathlib import Path, PosixPath
 from typing import Any
 
 from asyncllm.errors import StartupError
 
 WEIGHTS_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
+
+
+class UnconfirmedFolder(PosixPath):
+    """A hub model in the cache, when the hub could not say what files it has. A missing one may yet exist."""
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -2,20 +2,19 @@
 
 import contextlib
 import json
-import logging
 import re
 from glob import escape
 from pathlib import Path
 
 from huggingface_hub import model_info, snapshot_download, try_to_load_from_cache
 
-from asyncllm.models.files import WEIGHTS_FILE, read_index
+from asyncllm.errors import StartupError
+from asyncllm.models.files import WEIGHTS_FILE, UnconfirmedFolder, read_index
 
-logger = logging.getLogger(__name__)
+# How long a start waits for the hub when the cache could serve without it, and when it could not.
+LISTING_SECONDS, PATIENT_SECONDS = 3.0, 60.0
 
-# How long a start waits for the hub when the cache could serve without it.
-LISTING_SECONDS = 3.0
-
+_LANDMARKS = ["config.json", "tokenizer.json"]
 _SIDE_FILES = re.compile(
     r"(config|generation_config|adapter_config|model\.safetensors\.index)\.json"
     r"|(tokenizer|tokenizer_config|special_tokens_map|added_tokens)\.json"
@@ -26,34 +25,40 @@ _SIDE_FILES = re.compile(
 
 def fetch_model(model: str, revision: str | None, weights: bool) -> Path:
     """A cached copy is completed at its own commit. Once it is known to be whole, a start needs no network."""
-    cached = try_to_load_from_cache(model, "config.json", revision=revision)
-    if isinstance(cached, str) and _can_start(folder := Path(cached).parent, weights):
-        if (files := _cached_listing(model, folder)) is None:
-            return folder
-    else:
-        # By the revision's name, so that the cache learns which commit it stands for.
-        folder = _download(model, revision, ["config.json", "tokenizer.json"])
-        files = _fetch_listing(model, folder, timeout=None)
+    cached = (try_to_load_from_cache(model, name, revision=revision) for name in _LANDMARKS)
+    folder = next((Path(file).parent for file in cached if isinstance(file, str)), None)
+    # By the revision's name, so that the cache learns which commit it stands for.
+    folder = folder or _download(model, revision, _LANDMARKS)
+    if (files := _listing(model, folder, weights)) is None:
+        return UnconfirmedFolder(folder)
     _complete(model, folder, list(filter(_SIDE_FILES.fullmatch, files)))
     if weights:
         _complete(model, folder, [WEIGHTS_FILE] if WEIGHTS_FILE in files else _weight_files(folder))
     return folder
 
 
-def _cached_listing(model: str, folder: Path) -> list[str] | None:
-    """The files of a cached commit, which the hub is asked for only once. None if it can't be."""
+def _listing(model: str, folder: Path, weights: bool) -> list[str] | None:
+    """The files of a cached commit, which the hub is asked for only once. None if it can't be, and need not be."""
     with contextlib.suppress(OSError, ValueError):
         return list(json.loads(_listing_file(folder).read_bytes()))
+    # Without these a model would run past its end of text, or lose its chat template, and nothing would show why.
+    needed = ["tokenizer_config.json"] if (folder / "tokenizer.json").exists() else []
+    needed += ["generation_config.json", *_weight_files(folder)] if weights else []
+    # The cache also remembers the files that the hub has said it lacks.
+    unknown = [name for name in needed if try_to_load_from_cache(model, name, revision=folder.name) is None]
+    can_start = not unknown and all((folder / name).exists() for name in _LANDMARKS)
     try:
-        return _fetch_listing(model, folder, LISTING_SECONDS)
+        return _fetch_listing(model, folder, LISTING_SECONDS if can_start else PATIENT_SECONDS)
     except Exception as error:  # the hub's client raises its HTTP library's errors as well as its own
-        if try_to_load_from_cache(model, "generation_config.json", revision=folder.name) is None:
-            cause = type(error).__name__
-            logger.warning("The cached %s has no generation_config.json, and the hub can't be asked (%s)", model, cause)
+        if unknown:
+            raise StartupError(
+                f"the cached {model} has no {unknown[0]}, and the hub can't be asked for it ({type(error).__name__}): "
+                f"start once with the hub in reach, or name the folder {folder} to use it as it is"
+            ) from error
         return None
 
 
-def _fetch_listing(model: str, folder: Path, timeout: float | None) -> list[str]:
+def _fetch_listing(model: str, folder: Path, timeout: float) -> list[str]:
     files = [one.rfilename for one in model_info(model, revision=folder.name, timeout=timeout).siblings or ()]
     with contextlib.suppress(OSError):  # a cache may be read-only
         _listing_file(folder).parent.mkdir(exist_ok=True)
@@ -77,8 +82,3 @@ def _download(model: str, revision: str | None, files: list[str]) -> Path:
 
 def _weight_files(folder: Path) -> list[str]:
     return sorted(set((read_index(folder) or {"": WEIGHTS_FILE}).values()))
-
-
-def _can_start(folder: Path, weights: bool) -> bool:
-    needed = ["tokenizer.json", "tokenizer_config.json", *(_weight_files(folder) if weights else [])]
-    return all((folder / name).exists() for name in needed)

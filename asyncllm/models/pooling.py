@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, Literal, Self
 
 from asyncllm.errors import StartupError
-from asyncllm.models.files import parse_json, read_json, read_optional_json
+from asyncllm.models.files import UnconfirmedFolder, parse_json, read_json, read_optional_json
 
 _TYPES: dict[str, Literal["LAST", "MEAN"]] = {"lasttoken": "LAST", "mean": "MEAN"}
 _DEFAULT_FOLDER = "1_Pooling"
@@ -32,6 +32,7 @@ class PoolingConfig:
     type: Literal["LAST", "MEAN"] | None = None
     normalize: bool | None = None
     unsupported: str | None = None  # why embedding requests must be refused; the model can still generate
+    unknown: str | None = None  # why those must be that name no type themselves
 
     @classmethod
     def read(cls, folder: Path) -> Self:
@@ -39,17 +40,22 @@ class PoolingConfig:
         kinds = [kind for kind, _ in modules]
         path = dict(modules).get("Pooling", _DEFAULT_FOLDER)
         if not modules and not (folder / path / "config.json").exists():
-            return cls()
+            return cls._missing("modules.json", None) if isinstance(folder, UnconfirmedFolder) else cls()
         if modules and kinds not in (["Transformer", "Pooling"], ["Transformer", "Pooling", "Normalize"]):
             return cls._lacking(f"the modules {', '.join(kinds)} (modules.json)")
         if not (folder / path / "config.json").exists():
-            return cls._lacking(f"{path}/config.json, which is missing")
+            return cls._missing(f"{path}/config.json", "Normalize" in kinds)
         modes = _modes(read_json(folder / path / "config.json"))
         if len(modes) != 1 or modes[0] not in _TYPES:
             return cls._lacking(f"{' and '.join(modes)} pooling ({path}/config.json)")
         if setting := _unsupported_setting(folder):
             return cls._lacking(setting)
         return cls(_TYPES[modes[0]], "Normalize" in kinds if modules else None)
+
+    @classmethod
+    def _missing(cls, file: str, normalize: bool | None) -> Self:
+        remedy = "pass pooling_type, or for a hub model start once with the hub in reach"
+        return cls(normalize=normalize, unknown=f"This model's pooling is not known, as {file} is missing: {remedy}")
 
     @classmethod
     def _lacking(cls, what: str) -> Self:

@@ -42,7 +42,8 @@ def deploy(
     serve.start(proxy_location="Disabled", logging_config=_LOGGING)
     try:
         try:
-            handle = serve.run(deployment.bind(args, app_options, share.cpus), name=name, route_prefix=None)
+            application = deployment.bind(args, app_options, share.cpus, fleet.most)
+            handle = serve.run(application, name=name, route_prefix=None)
         except RuntimeError as error:
             raise StartupError(f"A replica failed to start: {_cause(name) or error}") from error
         try:

@@ -116,12 +116,14 @@ class Front:
             body = await receive_body(Request(scope, receive))
             charge = current_charge.get()
             charge.resize(charge.body_size + BODY_COPIES * len(body))
+            charge.end_receiving()
         except HTTPException as refusal:
             return await error_response(refusal)(scope, receive, send)
         call = Call({key: scope[key] for key in _SCOPE_KEYS}, body, routing_text(body))
         async with anyio.create_task_group() as group:
             group.start_soon(cancel_on_disconnect, receive, group.cancel_scope)
             await self._relay(call, receive, send)
+            charge.has_ended_well = True
             group.cancel_scope.cancel()
 
     async def _relay(self, call: Call, receive: Receive, send: Send) -> None:

@@ -38,10 +38,11 @@ class Call:
 class Replica:
     """Ray makes it, and calls its methods, on one running loop."""
 
-    def __init__(self, args: AsyncEngineArgs, app_options: Mapping[str, Any], threads: int) -> None:
+    def __init__(self, args: AsyncEngineArgs, app_options: Mapping[str, Any], threads: int, most_replicas: int) -> None:
         self._id = serve.get_replica_context().replica_id.unique_id
         start_logging(logging.INFO)
         _listen_on_the_nodes_address()
+        os.environ["ASYNCLLM_NUM_ENGINES"] = str(max(min(most_replicas, usable_cores() // threads), 1))
         os.environ["ASYNCLLM_NUM_THREADS"] = str(threads)
         # With one seed for all, every replica would draw the same samples.
         self._llm = AsyncLLM.from_engine_args(replace(args, seed=None))

@@ -12,7 +12,7 @@ from starlette.requests import ClientDisconnect, Request
 
 from asyncllm.errors import VLLMValidationError
 from asyncllm.sampling_params import invalid
-from asyncllm.server.budget import LARGE_UPLOAD_SHARE, current_charge
+from asyncllm.server.budget import current_charge
 from asyncllm.server.protocol import ModelRequest
 from asyncllm.server.turns import in_turns, pause
 
@@ -46,6 +46,10 @@ class Shape(NamedTuple):
 
 
 async def read_body(request: Request, kind: type[Body]) -> Body:
+    headers = request.headers
+    # Any web page may post a form or plain text to any address. For JSON, its browser must first ask.
+    if "origin" in headers and headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
+        raise HTTPException(415, "A request from a web page needs 'Content-Type: application/json'")
     text = await receive_body(request)
     await _reserve(text, await check_shape(text))
     if large := len(text) > LARGE_BYTES:
@@ -101,14 +105,12 @@ async def _reserve(text: bytes, shape: Shape) -> None:
     parsed = strings + VALUE_BYTES * shape.values + CONTAINER_BYTES * shape.containers_and_keys
     charge.body_size += parsed
     await charge.reserve(charge.body_size + RENDERED_COPIES * parsed + TOKEN_BYTES * len(text))
+    charge.end_receiving()
 
 
 async def receive_body(request: Request) -> bytes:
     """Its bytes are charged as they come, so that a client that only announces a body takes no room."""
     headers = request.headers
-    # Any web page may post a form or plain text to any address. For JSON, its browser must first ask.
-    if "origin" in headers and headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
-        raise HTTPException(415, "A request from a web page needs 'Content-Type: application/json'")
     if int(headers.get("content-length", 0)) > MAX_BODY_BYTES:
         raise _too_large(f"{MAX_BODY_BYTES} bytes")
     chunks, size, charge = [], 0, current_charge.get()  # one growing buffer would leave holes in the heap
@@ -119,7 +121,7 @@ async def receive_body(request: Request) -> bytes:
             async for chunk in request.stream():
                 if (size := size + len(chunk)) > MAX_BODY_BYTES:
                     raise _too_large(f"{MAX_BODY_BYTES} bytes")
-                charge.resize(charge.size + len(chunk) + VALUE_BYTES, LARGE_UPLOAD_SHARE)
+                charge.receive(len(chunk) + VALUE_BYTES)
                 chunks.append(chunk)
                 earned = sending.deadline + len(chunk) / SLOWEST_BYTES_A_SECOND
                 sending.deadline = min(earned, anyio.current_time() + PATIENCE_SECONDS)

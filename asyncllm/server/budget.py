@@ -23,8 +23,11 @@ MEASURE_SECONDS = 0.5
 
 # How full a request may make the budget. Large ones stop early, which keeps room for ordinary requests, and those
 # stop early too, which keeps room for the answers that have begun.
-LARGE_UPLOAD_SHARE, LARGE_SHARE, ORDINARY_SHARE = 1 / 2, 3 / 4, 7 / 8
+LARGE_SHARE, ORDINARY_SHARE = 3 / 4, 7 / 8
 LARGE_FROM = 1 / 128  # of the budget
+# The most for all bodies that have yet to be parsed, and for one reservation. Together they fit LARGE_SHARE, so
+# requests that hold their bodies while they wait can't keep each other from starting.
+BODIES_SHARE = RESERVATION_SHARE = LARGE_SHARE / 2
 GARBAGE_SHARE = 1 / 8
 
 _malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)  # only glibc has it
@@ -34,6 +37,7 @@ class MemoryBudget:
     def __init__(self, total: int) -> None:
         self.total = total
         self.used = 0
+        self.in_bodies = 0  # of `used`
         self.waiting: dict[Charge, tuple[int, asyncio.Event]] = {}  # in the order of arrival, with the size asked for
         self._growing: dict[Charge, tuple[Callable[[], int], anyio.CancelScope]] = {}
         self._timer: asyncio.TimerHandle | None = None
@@ -68,8 +72,8 @@ class MemoryBudget:
             self._freed = 0
             threading.Thread(target=_malloc_trim, args=[0], name="asyncllm-trim").start()
 
-    def fits(self, charge: "Charge", size: int, large_share: float = LARGE_SHARE) -> bool:
-        share = large_share if size > self.total * LARGE_FROM else ORDINARY_SHARE
+    def fits(self, charge: "Charge", size: int) -> bool:
+        share = LARGE_SHARE if size > self.total * LARGE_FROM else ORDINARY_SHARE
         return size <= charge.size or self.used - charge.size + size <= self.total * share
 
     @contextmanager
@@ -86,7 +90,7 @@ class MemoryBudget:
                 self._timer = None
         if scope.cancelled_caught:
             self.note_garbage(charge.size)
-            self.set_size(charge, charge.body_size)  # or the next largest would be ended for the same excess
+            self.set_size(charge, charge.body_size)  # now, so that the next check does not end a second request too
             raise self.full()
         self.set_size(charge, measure())
 
@@ -109,21 +113,34 @@ class Charge:
         self.body_size = 0  # of `size`, what the request and its parsed body hold until the end
         self.has_ended_well = False
         self._budget = budget
+        self._received = 0
 
-    def resize(self, size: int, large_share: float = LARGE_SHARE) -> None:
+    def receive(self, size: int) -> None:
+        """More of its body. It must leave room for one as large, so stalled uploads never shut out a smaller one."""
+        budget, most = self._budget, self._budget.total * BODIES_SHARE
+        if 2 * (self._received + size) > most:
+            raise self._too_large(self._received + size)
+        if budget.in_bodies + self._received + 2 * size > most:
+            raise budget.full()
+        self.resize(self.size + size)
+        self._received += size
+        budget.in_bodies += size
+
+    def end_receiving(self) -> None:
+        self._budget.in_bodies -= self._received
+        self._received = 0
+
+    def resize(self, size: int) -> None:
         """Raises a 503 if the others leave no room, or a 413 if there would be none without them."""
         budget = self._budget
-        if not budget.fits(self, size, large_share):
-            if size <= budget.total * large_share:
-                raise budget.full()
-            problem = f"The request needs about {size} bytes of memory, and request_memory_bytes is {budget.total}"
-            raise HTTPException(413, f"{problem}: send less, or ask for fewer answers or logprobs")
+        if not budget.fits(self, size):
+            raise budget.full() if size <= budget.total * LARGE_SHARE else self._too_large(size)
         budget.set_size(self, size)
 
     async def reserve(self, size: int) -> None:
-        """For the memory of short work, such as tokenizing, which is worth waiting for."""
+        """For short work, such as tokenizing, which is worth a wait. `size` is a worst case, so it may be cut."""
         budget = self._budget
-        size = min(size, int(budget.total * LARGE_UPLOAD_SHARE))  # or it could never start on a busy server
+        size = max(min(size, int(budget.total * RESERVATION_SHARE)), self.size)
         if budget.fits(self, size):
             return budget.set_size(self, size)
         budget.waiting[self] = size, (granted := asyncio.Event())
@@ -140,6 +157,10 @@ class Charge:
         """Follows `measure`. If answers outgrow the budget, the largest requests end with a 503."""
         with self._budget.measuring(self, lambda: self.body_size + measure()):
             yield
+
+    def _too_large(self, size: int) -> HTTPException:
+        problem = f"The request needs over {size} bytes, too many for a request_memory_bytes of {self._budget.total}"
+        return HTTPException(413, f"{problem}: send less, or ask for fewer answers or logprobs")
 
 
 current_charge: ContextVar[Charge] = ContextVar("current_charge")
@@ -158,6 +179,7 @@ class Charging:
             await self._app(scope, receive, send)
         finally:
             current_charge.reset(token)
+            charge.end_receiving()
             if not charge.has_ended_well:
                 self._budget.note_garbage(charge.size)
             self._budget.set_size(charge, 0)

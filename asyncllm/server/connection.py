@@ -18,10 +18,11 @@ HEAD_SECONDS = 30.0  # to send a request's line and headers; its body has a dead
 MAX_HEAD_BYTES = 2**15
 MAX_HEADERS = 128
 MAX_PIPELINED = 16
-MAX_UNFINISHED = 8192  # connections that are not being answered
-MAX_UNFINISHED_BYTES = 2**24  # in the heads that they have begun
+MAX_AWAITED = 8192  # connections whose next request has not come whole
+MAX_AWAITED_BYTES = 2**24  # in the heads that they have begun
 SPARE_FILES = 96  # for stores, adapters and the libraries
-SPARE_CONNECTIONS = 16  # that no POST may take, so that probes get through
+SPARE_CONNECTIONS = 16  # kept for probes
+PROBES = (b"/health", b"/ping", b"/load", b"/metrics")
 WARNING_SECONDS = 60.0
 
 
@@ -33,39 +34,48 @@ class Connections:
         files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         self.most = 2**20 if files == resource.RLIM_INFINITY else max(files - SPARE_FILES, 2 * SPARE_CONNECTIONS)
         self.open: set[Connection] = set()
-        self._unfinished: dict[Connection, int] = {}  # the oldest first, with the bytes of its head so far
-        self._unfinished_bytes = 0
+        self._admitted: set[Connection] = (
+            set()
+        )  # from a request's head to the end of its response, unless it is a probe
+        self._awaited: dict[Connection, int] = {}  # the oldest first, with the bytes of its head so far
+        self._awaited_bytes = 0
         self._warned_at = -WARNING_SECONDS
 
-    @property
-    def has_room_for_a_post(self) -> bool:
-        return len(self.open) - len(self._unfinished) < self.most - SPARE_CONNECTIONS
+    def await_request(self, connection: "Connection", head_bytes: int = 0) -> None:
+        self._admitted.discard(connection)
+        self._awaited_bytes += head_bytes - self._awaited.get(connection, 0)
+        self._awaited[connection] = head_bytes
+        while self._awaited and self._is_crowded():
+            self._drop(next(iter(self._awaited)))
 
-    def set_unfinished(self, connection: "Connection", head_bytes: int = 0) -> None:
-        self._unfinished_bytes += head_bytes - self._unfinished.get(connection, 0)
-        self._unfinished[connection] = head_bytes
-        while self._unfinished and self._is_crowded():
-            oldest = next(iter(self._unfinished))
-            self.remove(oldest)
-            oldest.transport.abort()
-            if (now := time.monotonic()) > self._warned_at + WARNING_SECONDS:
-                self._warned_at = now
-                logger.warning(
-                    "Dropping connections that are idle or slow to send: %d are open, and `ulimit -n` has room for %d",
-                    len(self.open),
-                    self.most,
-                )
+    def admit(self, connection: "Connection") -> bool:
+        """False if it would take a connection that is kept for probes."""
+        if connection not in self._admitted and len(self._admitted) >= self.most - SPARE_CONNECTIONS:
+            if (uploading := next((one for one in self._awaited if one in self._admitted), None)) is None:
+                return False
+            self._drop(uploading)
+        self._admitted.add(connection)
+        return True
 
-    def set_finished(self, connection: "Connection") -> None:
-        self._unfinished_bytes -= self._unfinished.pop(connection, 0)
+    def request_received(self, connection: "Connection") -> None:
+        self._awaited_bytes -= self._awaited.pop(connection, 0)
 
     def remove(self, connection: "Connection") -> None:
-        self.set_finished(connection)
+        self.request_received(connection)
+        self._admitted.discard(connection)
         self.open.discard(connection)
 
     def _is_crowded(self) -> bool:
-        too_many = len(self.open) > self.most or len(self._unfinished) > MAX_UNFINISHED
-        return too_many or self._unfinished_bytes > MAX_UNFINISHED_BYTES
+        too_many = len(self.open) > self.most or len(self._awaited) > MAX_AWAITED
+        return too_many or self._awaited_bytes > MAX_AWAITED_BYTES
+
+    def _drop(self, connection: "Connection") -> None:
+        self.remove(connection)
+        connection.transport.abort()
+        if (now := time.monotonic()) > self._warned_at + WARNING_SECONDS:
+            self._warned_at = now
+            message = "Dropping connections that are idle or slow to send: %d are open, and `ulimit -n` has room for %d"
+            logger.warning(message, len(self.open), self.most)
 
 
 class Connection(HttpToolsProtocol):
@@ -74,9 +84,9 @@ class Connection(HttpToolsProtocol):
     That ends its request, as any disconnect does.
     """
 
-    def __init__(self, *arguments: Any, others: Connections, **options: Any) -> None:
+    def __init__(self, *arguments: Any, all_connections: Connections, **options: Any) -> None:
         super().__init__(*arguments, **options)
-        self._others = others
+        self._all = all_connections
         self._head_deadline: asyncio.TimerHandle | None = None
         self._stall_deadline: asyncio.TimerHandle | None = None
         self._unparsed_bytes = 0  # since the last head or piece of a body; the parser may be holding them all
@@ -84,13 +94,13 @@ class Connection(HttpToolsProtocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        self._others.open.add(self)
+        self._all.open.add(self)
         self._expect_head()
 
     def connection_lost(self, exc: Exception | None) -> None:
         _cancel(self._head_deadline)
         _cancel(self._stall_deadline)
-        self._others.remove(self)
+        self._all.remove(self)
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
@@ -100,7 +110,7 @@ class Connection(HttpToolsProtocol):
             if self._unparsed_bytes > MAX_HEAD_BYTES:
                 self.send_400_response(f"The headers are over the limit of {MAX_HEAD_BYTES} bytes")
             elif self._head_deadline:
-                self._others.set_unfinished(self, self._unparsed_bytes)
+                self._all.await_request(self, self._unparsed_bytes)
 
     # The parser calls the `on_` methods, and answers an exception from one with a 400.
 
@@ -120,7 +130,7 @@ class Connection(HttpToolsProtocol):
         _cancel(self._head_deadline)
         self._head_deadline, self._unparsed_bytes = None, 0
         self.app = self.config.loaded_app
-        if self.parser.get_method() == b"POST" and not self._others.has_room_for_a_post:
+        if self.url not in PROBES and not self._all.admit(self):
             self.app = error_response(unavailable("The server has all the connections that `ulimit -n` allows"))
         super().on_headers_complete()
 
@@ -131,7 +141,7 @@ class Connection(HttpToolsProtocol):
     def on_message_complete(self) -> None:
         self._unparsed_bytes = 0
         if not self._head_deadline:  # else it was answered before its body had come
-            self._others.set_finished(self)
+            self._all.request_received(self)
         super().on_message_complete()
 
     def on_response_complete(self) -> None:
@@ -150,7 +160,7 @@ class Connection(HttpToolsProtocol):
 
     def _expect_head(self) -> None:
         self._head_deadline = self.loop.call_later(HEAD_SECONDS, self.transport.close)
-        self._others.set_unfinished(self)
+        self._all.await_request(self)
 
     def _watch_for_a_stall(self) -> None:
         unsent = self.transport.get_write_buffer_size()

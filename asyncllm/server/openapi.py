@@ -1,16 +1,23 @@
 """/openapi.json, made from the structs, and /docs, which shows it with assets of its own."""
 
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
+from functools import cache, partial
+from importlib.resources import files
 from typing import Any
 
 import msgspec
 from fastapi import FastAPI, Request, Response
 from fastapi.openapi.docs import get_swagger_ui_html
-from starlette.staticfiles import StaticFiles
+from starlette.responses import StreamingResponse
+from starlette.routing import Route, Router
 
+from asyncllm.server.budget import current_charge
 from asyncllm.server.keys import is_open
 from asyncllm.server.routes import Operation
 from asyncllm.server.shapes import Failure
+
+_ASSETS = {"swagger-ui-bundle.js": "text/javascript", "swagger-ui.css": "text/css"}
+_SLICE_BYTES = 2**16
 
 
 def add_docs(app: FastAPI, operations: Sequence[Operation], *, with_keys: bool) -> None:
@@ -34,7 +41,25 @@ def add_docs(app: FastAPI, operations: Sequence[Operation], *, with_keys: bool) 
 
     app.add_route("/openapi.json", openapi)
     app.add_route("/docs", docs)
-    app.mount("/docs", StaticFiles(packages=[("fastapi_offline", "static")]))
+    app.mount("/docs", Router([Route(f"/{name}", partial(_send_asset, name)) for name in _ASSETS]))
+
+
+async def _send_asset(name: str, _: Request) -> Response:
+    """Anyone may ask for these, and then not read them. So they hold no open file, and their buffers are charged."""
+    charge, content = current_charge.get(), _read_asset(name)
+    charge.resize(4 * _SLICE_BYTES)
+    charge.has_ended_well = True
+
+    async def slices() -> AsyncIterator[bytes]:
+        for start in range(0, len(content), _SLICE_BYTES):
+            yield content[start : start + _SLICE_BYTES]
+
+    return StreamingResponse(slices(), media_type=_ASSETS[name])
+
+
+@cache
+def _read_asset(name: str) -> bytes:
+    return (files("fastapi_offline") / "static" / name).read_bytes()
 
 
 def _describe(operations: Sequence[Operation], with_keys: bool) -> dict[str, Any]:

@@ -98,6 +98,7 @@ class EmbeddingRequest(EngineRequest, kw_only=True):
     dimensions: int | None = None
     pooling_type: Literal["LAST", "MEAN"] | None = None
     use_activation: bool | None = None
+    normalize: bool | None = None  # other servers' name for it
     truncation_side: Literal["left", "right"] = "right"
     add_special_tokens: bool = True
 
@@ -108,7 +109,10 @@ class EmbeddingRequest(EngineRequest, kw_only=True):
 
     def pooling_params(self) -> PoolingParams:
         names = {field.name for field in fields(PoolingParams)} & set(self.__struct_fields__)
-        return PoolingParams(**{name: getattr(self, name) for name in names})
+        values = {name: getattr(self, name) for name in names}
+        if self.use_activation is None:
+            values["use_activation"] = self.normalize
+        return PoolingParams(**values)
 
 
 class GenerationRequest(EngineRequest, kw_only=True):

@@ -52,7 +52,7 @@ async def _submit(
     size = charge.body_size
     async for index, prompt in in_turns(enumerate(answer.prompts)):
         if answer.params.n > 1:  # each answer copies the prompt, which is too much to do first and refuse after
-            await charge.reserve(max(size + most_copied_bytes(prompt, answer.params.n, llm.max_model_len), charge.size))
+            await charge.reserve(size + most_copied_bytes(prompt, answer.params.n, llm.max_model_len))
         stream = await llm.submit(
             prompt,
             answer.params,

@@ -34,7 +34,7 @@ async def run_server(
     """On SIGTERM or SIGINT, open requests get `shutdown_timeout` seconds; then `llm` closes, which ends the rest."""
     config = uvicorn.Config(
         app,
-        http=cast(type[Connection], partial(Connection, others=Connections())),
+        http=cast(type[Connection], partial(Connection, all_connections=Connections())),
         ws="none",
         lifespan="off",
         log_config=None,

@@ -1,6 +1,6 @@
 """Fields that a route lacks and that would change its answer: OpenAI's, vLLM's, and those of our other routes.
 
-Each table has the values that ask for nothing. A field that is in no table can't change the answer, and is ignored.
+Each table has the values that ask for nothing. A field that is in no table is ignored.
 """
 
 from collections.abc import Mapping
@@ -13,16 +13,18 @@ Unsupported = Mapping[str, tuple[object, ...]]
 # What makes up a prompt. A route refuses those that it has no field for.
 OF_PROMPTS: Unsupported = {
     "chat_template": (),
-    "chat_template_kwargs": ({},),
     "documents": ([],),
+    "enable_thinking": (),
     "functions": ([],),
     "input": (),
     "messages": ([],),
     "prompt": ("",),
     "prompt_embeds": (),
     "reasoning": ({},),
-    "reasoning_effort": (),
+    "reasoning_effort": ("none",),
     "suffix": ("",),
+    "system": ("",),
+    "thinking": (),
     "tools": ([],),
     "truncate_prompt_tokens": (),
 }
@@ -40,6 +42,7 @@ OF_GENERATION: Unsupported = {
     "kv_transfer_params": ({},),
     "logits_processors": ([],),
     "logprob_token_ids": ([],),
+    "max_new_tokens": (),
     "modalities": (["text"],),
     "moderation": (),
     "repetition_detection": (),
@@ -58,8 +61,9 @@ OF_EMBEDDINGS: Unsupported = {
     **OF_PROMPTS,
     "embed_dtype": ("float32",),
     "endianness": ("little", "native"),
+    "instruction": ("",),
     "kv_transfer_params": ({},),
-    "normalize": (),
+    "prompt_name": (),
     "stream": (False,),
     "task": ("embed",),
     "vllm_xargs": ({},),
@@ -69,8 +73,8 @@ OF_DETOKENIZING: Unsupported = {"skip_special_tokens": (False,)}
 _INSTEAD = {
     "functions": "tools",
     "function_call": "tool_choice",
-    "normalize": "use_activation",
-    "reasoning": "reasoning_effort",
+    "max_new_tokens": "max_tokens",
+    **dict.fromkeys(("enable_thinking", "reasoning", "thinking"), "reasoning_effort"),
     **{name: f"structured_outputs.{name.removeprefix('guided_')}" for name in OF_GENERATION if "guided_" in name},
 }
 

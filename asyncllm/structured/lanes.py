@@ -62,7 +62,7 @@ class Lane:
         # The rest belongs to the thread.
         self._queue: list[tuple[float, float, int, Walk]] = []
         self._clock = 0.0
-        self._first_turns: dict[int, float] = {}  # the latest one, by the order of a grammar's size
+        self._first_turns: dict[int, float] = {}  # the last one given out, for each power-of-two size of grammar
         self._worker: Worker | None = None
         self._is_used = False  # whether the worker has answered a call
         self._known: dict[int, int] = {}  # by answer, how many of its tokens the worker has

@@ -61,7 +61,8 @@ class PieceEncoder:
         """The token where the next piece takes over, as (its index in `piece`, the next piece, its index there)."""
         middle = range(piece.end - 3 * OVERLAP // 4, piece.end - OVERLAP // 4)
         # How white space is split, and how accents are ordered, can depend on what comes after any amount of them.
-        if all(one.isspace() or unicodedata.combining(one) for one in text[middle.stop : piece.end]):
+        end = unicodedata.normalize("NFKD", text[middle.stop : piece.end])
+        if all(one.isspace() or unicodedata.combining(one) for one in end):
             return None
         # Digits are grouped from the start of their word, so that is the better place to start.
         starts = [place for place in (*piece.last_words, *piece.tail) if place < middle.start - OVERLAP // 8]

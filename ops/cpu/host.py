@@ -28,10 +28,8 @@ class HostMemory(NamedTuple):
 
 def usable_cores(root: Path = Path("/")) -> int:
     """The cores that we may run on, or fewer if a cgroup's quota would throttle that many."""
-    if share := os.environ.get("ASYNCLLM_NUM_THREADS"):  # for engines that divide a machine
-        if not share.isdecimal() or int(share) < 1:
-            raise UnsupportedError(f"ASYNCLLM_NUM_THREADS must be a positive integer, not {share!r}")
-        return int(share)
+    if share := _count("ASYNCLLM_NUM_THREADS"):  # for engines that divide a machine
+        return share
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return max(min([cores, *map(math.floor, _quotas(root))]), 1)
 
@@ -42,10 +40,21 @@ def host_memory(root: Path = Path("/")) -> HostMemory:
     machine, process = _counters(root / "proc/meminfo"), _counters(root / "proc/self/status")
     bounds = [HostMemory(machine.get("MemTotal", physical), machine.get("MemAvailable", physical))]
     bounds += _cgroup_memory(root)
+    if engines := _count("ASYNCLLM_NUM_ENGINES"):  # another's KV pool is untouched at first, so it looks available
+        share = min(one.total for one in bounds) // engines
+        bounds.append(HostMemory(share, share - process.get("RssAnon", 0)))
     for kind, counter in ((resource.RLIMIT_AS, "VmSize"), (resource.RLIMIT_DATA, "VmData")):
         if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
             bounds.append(HostMemory(limit, limit - process.get(counter, 0)))
     return HostMemory(min(one.total for one in bounds), max(min(one.available for one in bounds), 0))
+
+
+def _count(variable: str) -> int | None:
+    if not (text := os.environ.get(variable)):
+        return None
+    if not text.isdecimal() or int(text) < 1:
+        raise UnsupportedError(f"{variable} must be a positive integer, not {text!r}")
+    return int(text)
 
 
 def _cgroup_memory(root: Path) -> Iterator[HostMemory]:

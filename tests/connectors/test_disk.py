@@ -118,6 +118,18 @@ async def test_a_full_disk_evicts(tmp_path, store, monkeypatch, code):
     assert int((tmp_path / LEDGER).read_text()) == 4000
 
 
+async def test_a_disk_that_stays_full_does_not_empty_the_folder(tmp_path, store, monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    await fill(store, range(5))
+    monkeypatch.setattr(ChunkFolder, "_replace", refuse)
+    for number in range(5, 9):
+        with pytest.raises(StoreError):
+            await fill(store, [number])
+    assert held(tmp_path) == [3, 4]
+
+
 async def test_the_folder_is_scanned_once_a_turnover(store, monkeypatch):
     scans, scandir = [], os.scandir
     monkeypatch.setattr(os, "scandir", lambda path: scans.append(path) or scandir(path))

@@ -77,6 +77,14 @@ def test_an_rlimit_counts(tmp_path, monkeypatch, kind, left):
     assert host_memory(write_root(tmp_path, {})) == (5 * GIB, left * GIB)
 
 
+def test_engines_that_share_a_machine_divide_its_memory(tmp_path, monkeypatch):
+    root = write_root(tmp_path, {})
+    total = host_memory(root).total
+    (root / "proc/self/status").write_text(f"RssAnon: {2**20} kB")
+    monkeypatch.setenv("ASYNCLLM_NUM_ENGINES", "8")
+    assert host_memory(root) == (total // 8, total // 8 - GIB)
+
+
 @pytest.fixture
 def start(tmp_path, monkeypatch):
     """Starts a runner where `before` bytes are available until the weights are loaded, and `after` from then on."""

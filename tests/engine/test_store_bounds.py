@@ -5,6 +5,7 @@ import fcntl
 import signal
 import threading
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 
 import httpx
 import pytest
@@ -14,7 +15,7 @@ from asyncllm.connectors import tier
 from asyncllm.connectors.lm import LmStore
 from asyncllm.connectors.store import PartialOutageError
 from asyncllm.engine import remote
-from tests.engine.helpers import PROMPT, bits, chunks, errors, random_prompt, run, until, until_idle
+from tests.engine.helpers import GREEDY, PROMPT, bits, chunks, errors, random_prompt, run, until, until_idle
 from tests.servers import EngineServer
 
 
@@ -109,3 +110,22 @@ def test_queued_chunks_are_written_when_the_loop_ends(tiny_model, mock_server):
         mock_server.wait_until(lambda: len(mock_server.chunks) == 6)
     finally:
         llm.shutdown()
+
+
+@pytest.mark.parametrize("lost", ["wake-up", "permits"])
+async def test_a_tier_recovers_from_what_an_interrupt_can_lose(engine, stored, monkeypatch, lost):
+    monkeypatch.setattr(tier, "STUCK_SECONDS", 0.2 - tier.CALL_SECONDS)
+    monkeypatch.setattr(tier, "QUEUE_BYTES", 0)
+    monkeypatch.setattr(tier, "QUEUE_CHUNKS", 2)
+    async with engine(enable_prefix_caching=False) as llm, asyncio.timeout(20):
+        session = llm._remote.tiers[0]._current_session()
+        if lost == "wake-up":
+            await asyncio.sleep(0)  # for the writer to start waiting
+            monkeypatch.setattr(session.has_work, "set", lambda: None)
+            while not chunks(llm, "stored"):
+                await run(llm, random_prompt(100, seed=1), replace(GREEDY, skip_reading_prefix_cache=True))
+        else:
+            for _ in range(tier.PARALLEL_CALLS):
+                await session.gets.acquire()
+            while not chunks(llm, "loaded"):
+                assert bits(await run(llm, PROMPT)) == stored

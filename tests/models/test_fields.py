@@ -146,3 +146,9 @@ def test_a_generation_default_that_we_lack_is_refused_unless_all_are_ignored(fol
     (folder / "generation_config.json").write_text('{"suppress_tokens": [7]}')
     assert_refused(folder, r"generation_config.json: suppress_tokens = \[7\].*--generation-config vllm")
     AsyncLLM(str(folder), device="cpu", generation_config="vllm").shutdown()
+
+
+def test_mistrals_architecture_may_have_the_type_that_transformers_gives_it_with_layer_types(tmp_path):
+    settings = {"architectures": ["MistralForCausalLM"], "model_type": "ministral", "sliding_window": 24}
+    write_tiny_llama(tmp_path, num_hidden_layers=2, layer_types=["full_attention", "sliding_attention"], **settings)
+    assert ModelConfig.read(tmp_path).family.model_type == "mistral"

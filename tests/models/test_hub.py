@@ -1,9 +1,11 @@
 """The real client of the hub, against a small hub on loopback."""
 
+import asyncio
 import hashlib
 import json
 import shutil
 import threading
+from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from urllib.parse import unquote, urlsplit
 
@@ -11,7 +13,7 @@ import huggingface_hub
 import pytest
 from huggingface_hub import constants, hf_api, hf_hub_download
 
-from asyncllm import StartupError
+from asyncllm import AsyncLLM, PoolingParams, StartupError, VLLMValidationError
 from asyncllm.models.config import ModelConfig
 from asyncllm.models.folder import find_folder
 from asyncllm.text.tokenizer import Tokenizer
@@ -108,18 +110,38 @@ def test_a_file_that_has_gone_from_the_cache_is_fetched_again(hub):
 
 
 @pytest.mark.parametrize("fault", ["offline", "silent"])
-def test_a_cache_serves_without_the_hub_and_is_completed_later(hub, monkeypatch, caplog, fault):
-    fill_as_automodel_does()
-    with monkeypatch.context() as faulty:
-        if fault == "offline":
-            faulty.setattr(constants, "HF_HUB_OFFLINE", True)
-        else:
-            faulty.setattr("asyncllm.models.hub.LISTING_SECONDS", 0.05)
+def test_without_the_hub_a_cache_serves_only_what_it_is_known_to_serve_rightly(hub, monkeypatch, fault):
+    @contextmanager
+    def without_the_hub():
+        with monkeypatch.context() as faulty:
+            faulty.setattr(constants, "HF_HUB_OFFLINE", fault == "offline")
+            for name in ("LISTING_SECONDS", "PATIENT_SECONDS"):
+                faulty.setattr(f"asyncllm.models.hub.{name}", 0.05)
             hub.may_answer.clear()
-        assert ModelConfig.read(find_folder(NAME)).eos_token_ids == {2}
-    assert "has no generation_config.json" in caplog.text
-    hub.may_answer.set()
-    assert ModelConfig.read(find_folder(NAME)).eos_token_ids == {2, 9}
+            yield
+        hub.may_answer.set()
+
+    async def embed(**params):
+        async with AsyncLLM(NAME) as llm:
+            return [output async for output in llm.encode("a", PoolingParams(**params))]
+
+    fill_as_automodel_does()
+    with without_the_hub(), pytest.raises(StartupError, match=r"has no generation_config\.json"):
+        find_folder(NAME)
+    hf_hub_download(NAME, "generation_config.json")
+    with without_the_hub():
+        assert asyncio.run(embed(pooling_type="MEAN"))
+        with pytest.raises(VLLMValidationError, match="pooling is not known"):
+            asyncio.run(embed())
+    assert ModelConfig.read(find_folder(NAME)).pooling.type == "MEAN"
+
+
+@pytest.mark.parametrize("absent", ["tokenizer.json", "tokenizer_config.json", "config.json"])
+def test_a_repository_that_lacks_a_file_starts_again_offline(hub, monkeypatch, absent):
+    del hub.files[absent]
+    folder = find_folder(NAME, weights=False)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert find_folder(NAME, weights=False) == folder
 
 
 @pytest.mark.parametrize("both", [False, True])

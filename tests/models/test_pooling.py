@@ -51,7 +51,6 @@ def test_what_is_honoured(tmp_path, files, expected):
         ({"pooling": {"pooling_mode": ["mean", "max"]}}, "mean and max pooling"),
         ({"pooling": MEAN, "modules": modules("Transformer", "Pooling", "Dense")}, "Dense"),
         ({"pooling": MEAN, "modules": modules("Transformer", "Pooling", package="own_code")}, "own_code.Pooling"),
-        ({"modules": PLAIN}, "1_Pooling/config.json, which is missing"),
         ({"pooling": MEAN, "config_sentence_transformers": PROMPTS | {"default_prompt_name": "query"}}, "'Query: '"),
         ({"pooling": MEAN, "config_sentence_transformers": {"truncate_dim": 8}}, "truncate_dim"),
         ({"pooling": MEAN, "sentence_bert_config": {"do_lower_case": True}}, "do_lower_case"),

@@ -12,9 +12,7 @@ from asyncllm.mocks.state import Entry
 from tests.promises.stored import CASES, FOLDER, STORED_TOKENS, ask, read_entries, write_checkpoint
 from tests.redis_server import RedisServer
 
-pytestmark = pytest.mark.parametrize("case", CASES)
-
-pytestmark = pytest.mark.usefixtures("certain_hits")
+pytestmark = [pytest.mark.parametrize("case", CASES), pytest.mark.usefixtures("certain_hits")]
 
 
 @pytest.fixture(scope="module")

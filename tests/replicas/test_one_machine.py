@@ -47,6 +47,11 @@ def test_the_openai_client_streams_what_it_would_get_whole(pair, model):
         assert [card.id for card in client.models.list()] == [str(model)]
 
 
+def test_a_browser_gets_the_page(pair):
+    for path in ("/page/chat.js", "/docs/swagger-ui-bundle.js", "/v1/models"):
+        assert pair.http.get(path, headers={"origin": "http://localhost"}).status_code == 200
+
+
 def test_keys_limits_errors_and_ids_are_one_servers(pair):
     def post(status, **request):
         response = pair.http.post("/v1/completions", **request)

@@ -31,7 +31,7 @@ async def with_budget(model, size, **settings):
     async with serving(model, make_app=make_app, **settings) as served, asyncio.timeout(60):
         memory = apps[0].state.budget
         yield served, memory
-        await until(served, lambda: memory.used == 0)
+        await until(served, lambda: memory.used == memory.in_bodies == 0)
 
 
 async def until(served, condition):
@@ -45,13 +45,13 @@ async def upload(served, stack, announced, sent):
     return reader, writer
 
 
-async def test_stalled_uploads_get_half_of_the_budget_and_others_go_on(tiny_model):
+async def test_stalled_uploads_get_a_part_of_the_budget_and_others_go_on(tiny_model):
     async with with_budget(tiny_model, 16 * MIB) as (served, memory):
         with ExitStack() as stack:
-            for count in range(1, 4):
-                await upload(served, stack, 3 * MIB, 2 * MIB)
-                await until(served, lambda count=count: memory.used > count * 2 * MIB)
-            reader, _ = await upload(served, stack, 3 * MIB, 2 * MIB)
+            for count in range(1, 5):
+                await upload(served, stack, 3 * MIB, MIB)
+                await until(served, lambda count=count: memory.in_bodies > count * MIB)
+            reader, _ = await upload(served, stack, 3 * MIB, 3 * MIB // 2)
             head = await reader.readuntil(b"\r\n\r\n")
             assert b" 503 " in head
             assert b"retry-after: 1" in head
@@ -71,15 +71,41 @@ async def test_a_body_has_a_deadline(tiny_model, monkeypatch, trickles):
 
 
 @pytest.mark.parametrize("freed", [True, False])
-async def test_a_long_text_waits_for_the_memory_to_be_tokenized(tiny_model, monkeypatch, freed):
+async def test_a_long_text_waits_for_the_memory_to_be_tokenized(long_tiny_model, monkeypatch, freed):
     monkeypatch.setattr(budget, "WAIT_SECONDS", 60 if freed else 0.05)
-    async with with_budget(tiny_model, 16 * MIB) as (served, memory):
-        with ExitStack() as stack:
-            await upload(served, stack, 8 * MIB, 7 * MIB)
-            await until(served, lambda: memory.used > 7 * MIB)
+    async with with_budget(long_tiny_model, 16 * MIB) as (served, memory):
+        async with served.http.stream("POST", ROUTE, json=ENDLESS | {"prompt": "a" * 2000, "n": 200, "stream": True}):
             waiting = asyncio.create_task(served.http.post("/tokenize", json={"prompt": "a" * 400_000}))
             await until(served, lambda: memory.waiting if freed else waiting.done())
         assert (await waiting).status_code == (200 if freed else 503)
+
+
+async def test_bodies_that_fill_their_share_together_are_all_served(tiny_model):
+    content = json.dumps(SHORT | {"user": "a" * (MIB - 100)}).encode()
+    async with with_budget(tiny_model, 16 * MIB) as (served, memory):
+        with ExitStack() as stack:
+            clients = [await upload(served, stack, len(content) + 1, 0) for _ in range(4)]
+            for _, writer in clients:
+                writer.write(content)
+            await until(served, lambda: memory.in_bodies > 4 * len(content))
+            for _, writer in clients:
+                writer.write(b" ")
+            assert [(await reader.readline()).split()[1] for reader, _ in clients] == [b"200"] * 4
+
+
+async def test_unread_assets_are_charged(tiny_model):
+    async with with_budget(tiny_model, MIB) as (served, _):
+        script = await served.http.get("/docs/swagger-ui-bundle.js")
+        assert (script.headers["content-type"].split(";")[0], len(script.content) > MIB) == ("text/javascript", True)
+        with ExitStack() as stack:
+            statuses = set()
+            for _ in range(8):
+                reader, writer = await asyncio.open_connection("127.0.0.1", served.http.base_url.port)
+                stack.enter_context(closing(writer))
+                writer.write(b"GET /docs/swagger-ui-bundle.js HTTP/1.1\r\nHost: localhost\r\n\r\n" * 16)
+                statuses.add((await reader.readline()).split()[1])
+                writer.transport.pause_reading()
+            assert statuses == {b"200", b"503"}
 
 
 async def test_queued_requests_fill_the_budget_and_one_that_never_fits_is_told_so(long_tiny_model, monkeypatch):

@@ -1,6 +1,7 @@
 """Clients that stop reading or sending, on the server that `asyncllm serve` runs."""
 
 import asyncio
+import json
 import resource
 import signal
 import socket
@@ -107,6 +108,24 @@ async def test_open_requests_leave_connections_for_probes(long_tiny_model, few_f
             assert (await served.http.get("/health")).status_code == 200
 
 
+async def test_requests_whose_heads_all_come_first_leave_connections_for_probes(long_tiny_model, few_files):
+    content = json.dumps(ENDLESS | {"stream": True}).encode()
+    head = UPLOAD.replace(b"100", b"%d" % len(content)).replace(b"\r\n\r\n{", b"\r\nExpect: 100-continue\r\n\r\n")
+    async with running(long_tiny_model, max_num_seqs=1) as served:
+        with ExitStack() as stack:
+            clients = []
+            for _ in range(32):
+                reader, writer = await asyncio.open_connection("127.0.0.1", served.http.base_url.port)
+                stack.enter_context(closing(writer)).write(head)
+                assert b" 100 " in await reader.readuntil(b"\r\n\r\n")
+                clients.append((reader, writer))
+            for reader, writer in clients[16:]:
+                writer.write(content)
+                assert b" 200 " in await reader.readline()
+            await asyncio.gather(*(until_closed(reader) for reader, _ in clients[:16]))
+            assert (await served.http.get("/health")).status_code == 200
+
+
 async def test_a_stalled_client_loses_its_request_and_its_place(long_tiny_model, monkeypatch):
     monkeypatch.setattr(connection, "STALL_SECONDS", 0.1)
     name = "a" * 2**18  # in each event, so that a few fill the sockets' buffers
@@ -125,7 +144,7 @@ async def test_a_client_that_reads_at_all_is_kept():
     loop, transport = Mock(), Mock(**{"get_extra_info.return_value": None})
     transport.get_write_buffer_size.side_effect = [9, 8, 8, 8, 9]
     config = uvicorn.Config(Mock(), log_config=None)
-    watched = connection.Connection(config, ServerState(), {}, loop, others=connection.Connections())
+    watched = connection.Connection(config, ServerState(), {}, loop, all_connections=connection.Connections())
     watched.connection_made(transport)
     watched.pause_writing()
     for cut in (False, True):

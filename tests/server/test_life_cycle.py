@@ -63,10 +63,11 @@ async def test_health_answers_while_a_long_text_is_tokenized(served, monkeypatch
 
     monkeypatch.setattr(Tokenizer, "encode", held_encode)
     text = "word " * 1000
-    body = {"prompt": text, "messages": [{"role": "user", "content": text}], "max_tokens": 1}
-    request = asyncio.create_task(served.http.post(route, json=body))
-    while not entered.is_set():
+    body = {"messages": [{"role": "user", "content": text}]} if "chat" in route else {"prompt": text}
+    request = asyncio.create_task(served.http.post(route, json=body | {"max_tokens": 1}))
+    while not (entered.is_set() or request.done()):
         await served.http.get("/health")
     assert (await served.http.get("/health")).status_code == 200
+    assert not request.done()
     release.set()
     assert (await request).status_code == 200

@@ -13,7 +13,8 @@ from tests.server.conftest import ENDLESS, serving, strict_json
 from tests.server.crowd import Crowd, events, post
 
 ROUTE = "/v1/completions"
-SHORT = {"prompt": "a", "messages": [{"role": "user", "content": "a"}], "input": "a", "max_tokens": 1}
+SHORT = {"prompt": "a", "max_tokens": 1}
+OTHERS = {"/v1/chat/completions": {"messages": [{"role": "user", "content": "a"}]}, "/v1/embeddings": {"input": "a"}}
 STREAM = ENDLESS | {"stream": True}
 
 
@@ -29,8 +30,8 @@ async def test_a_full_queue_refuses_at_once_and_has_room_again_after_an_abort(lo
         async with served.http.stream("POST", ROUTE, json=STREAM | {"n": 2}):
             assert (await post(ROUTE, json=SHORT | {"prompt": ["a", "b"]})).status_code == 503
             async with served.http.stream("POST", ROUTE, json=STREAM):
-                for route in (ROUTE, "/v1/chat/completions", "/v1/embeddings"):
-                    refusal = await post(route, json=SHORT | {"stream": True})
+                for route, body in (OTHERS | {ROUTE: SHORT | {"stream": True}}).items():
+                    refusal = await post(route, json=body)
                     assert (refusal.status_code, refusal.headers["retry-after"]) == (503, "1")
                     assert refusal.json()["error"]["type"] == "Service Unavailable"
                 assert (await served.http.get("/health")).status_code == 200

@@ -23,7 +23,7 @@ OF_A_CHATS_FRAME = {"add_generation_prompt", "continue_final_message", "parallel
     ("kind", "others", "idle"),
     [
         (ChatRequest, [ChatParams, CompletionRequest], set()),
-        (CompletionRequest, [CompletionParams, ChatParams, ChatRequest], OF_A_CHATS_FRAME),
+        (CompletionRequest, [CompletionParams, ChatParams, ChatRequest], OF_A_CHATS_FRAME | {"chat_template_kwargs"}),
         (EmbeddingRequest, [EmbeddingCreateParams], set()),
     ],
 )
@@ -38,13 +38,15 @@ def test_each_field_of_the_official_client_and_of_the_other_route_is_classed(kin
         (CompletionRequest, "messages", [{"role": "user", "content": "a"}]),
         (CompletionRequest, "tools", [{"type": "function"}]),
         (CompletionRequest, "top_logprobs", 2),
-        (CompletionRequest, "reasoning_effort", "none"),
-        (CompletionRequest, "chat_template_kwargs", {"enable_thinking": False}),
+        (CompletionRequest, "reasoning_effort", "low"),
+        (ChatRequest, "enable_thinking", False),
+        (ChatRequest, "system", "Be brief."),
+        (ChatRequest, "max_new_tokens", 2),
         (ChatRequest, "prompt", "a"),
         (ChatRequest, "verbosity", "low"),
         (ChatRequest, "structural_tag", "{}"),
         (EmbeddingRequest, "messages", [{"role": "user", "content": "a"}]),
-        (EmbeddingRequest, "normalize", False),
+        (EmbeddingRequest, "prompt_name", "query"),
         (EmbeddingRequest, "embed_dtype", "float16"),
         (TokenizeRequest, "truncate_prompt_tokens", 5),
         (TokenizeRequest, "chat_template", "{{ 1 }}"),
@@ -68,6 +70,10 @@ def test_a_field_that_would_change_the_answer_is_refused(kind, name, value):
 )
 def test_one_that_cannot_is_accepted(kind, body):
     assert kind.check_fields(body) is None
+
+
+def test_normalize_is_use_activation():
+    assert EmbeddingRequest(input="a", normalize=False).pooling_params().use_activation is False
 
 
 async def test_completions_take_the_newer_name_for_their_length(served):

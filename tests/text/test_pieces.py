@@ -55,9 +55,9 @@ def test_long_runs_across_the_cuts_have_the_ids_of_the_whole(backend, seed, monk
     assert [token for run in runs for token in run] == backend.encode(text, add_special_tokens=False).ids
 
 
-def test_accents_that_a_later_one_reorders_are_not_cut(backend, monkeypatch):
+@pytest.mark.parametrize("text", ["e" + "\u0301" * 5000 + "\u0323", "\u0f73" * 5000], ids=["plain", "composed"])
+def test_accents_that_a_later_one_reorders_are_not_cut(backend, monkeypatch, text):
     monkeypatch.setattr(pieces, "PIECE", 2 * pieces.OVERLAP)
-    text = "e" + "\u0301" * 5000 + "\u0323"
     whole = backend.encode(text, add_special_tokens=False).ids
     assert [token for run in in_pieces(backend, text) for token in run] == whole
 
