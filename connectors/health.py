@@ -21,7 +21,7 @@ class Notes:
     def add(self, key: bytes) -> None:
         self._times[key] = time.monotonic()
         self._times.move_to_end(key)
-        if len(self._times) > MAX_NOTES:
+        while self._times and (len(self._times) > MAX_NOTES or next(iter(self._times)) not in self):
             self._times.popitem(last=False)
 
     def discard(self, key: bytes) -> None:

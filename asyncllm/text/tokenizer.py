@@ -16,6 +16,8 @@ from asyncllm.text.tokenizer_config import configure, named_tokens, read_config
 
 # From this many characters on, tokenizing takes long enough (up to half a millisecond) to be worth a thread.
 LONG_TEXT = 512
+# The library remembers 10,000 words on each thread that calls it, which can come to 64 MiB a thread.
+CACHED_WORDS = 512
 
 _FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
@@ -45,6 +47,8 @@ class Tokenizer:
         # What a tokenizer.json says about these is left over from training.
         backend.no_truncation()
         backend.no_padding()
+        if isinstance(backend.model, tokenizers.models.BPE | tokenizers.models.Unigram):
+            backend.model._resize_cache(CACHED_WORDS)
         self._backend = backend
         self._pieces = PieceEncoder(backend)
         # Prompts share these, since an integer of its own would take four times the room of its place in a list.

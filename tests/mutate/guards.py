@@ -244,6 +244,8 @@ GUARDS = [
           CONNECTION + "test_stalled_clients_make_room_for_others[half a body]"),
     Guard("pieces-agree", "asyncllm/text/pieces.py", "places != [place for place in following.head if place in middle]",
           "False", PIECES + "test_long_runs_across_the_cuts_have_the_ids_of_the_whole"),
+    Guard("tokenizer-cache", "asyncllm/text/tokenizer.py", "backend.model._resize_cache(CACHED_WORDS)", "pass",
+          "tests/text/test_tokenizer.py::test_new_words_do_not_pile_up_in_the_librarys_cache"),
     Guard("pieces-white-space", "asyncllm/text/pieces.py", "one.isspace() or ", "",
           PIECES + "test_white_space_that_a_later_line_break_regroups_is_not_cut"),
     Guard("pieces-accents", "asyncllm/text/pieces.py", " or unicodedata.combining(one)", "",

@@ -1,3 +1,5 @@
+import ctypes
+import random
 import tomllib
 
 import pytest
@@ -57,3 +59,16 @@ def test_a_plain_install_gets_a_tokenizers_release_that_works(pytestconfig):
     project = tomllib.loads((pytestconfig.rootpath / "pyproject.toml").read_text())["project"]
     (tokenizers,) = [one for one in map(Requirement, project["dependencies"]) if one.name == "tokenizers"]
     assert "1.0.0" not in tokenizers.specifier
+
+
+def test_new_words_do_not_pile_up_in_the_librarys_cache(real_folder):
+    class Usage(ctypes.Structure):
+        _fields_ = (("before", ctypes.c_size_t * 7), ("allocated", ctypes.c_size_t), ("after", ctypes.c_size_t * 2))
+
+    usage = ctypes.CDLL(None).mallinfo2
+    usage.restype = Usage
+    tokenizer, rng = Tokenizer.load(real_folder), random.Random(0)
+    before = usage().allocated
+    for _ in range(3000):
+        tokenizer.encode("".join(rng.choices("qxzjkv", k=200)))
+    assert usage().allocated - before < 2**23
