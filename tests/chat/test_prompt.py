@@ -183,3 +183,14 @@ def test_an_effort_that_cannot_be_had_is_refused(ending, options):
     with pytest.raises(VLLMValidationError) as raised:
         render(ANY_ROLE + ending, [ASK], **options)
     assert raised.value.parameter == "reasoning_effort"
+
+
+@pytest.mark.parametrize("template", [ANY_ROLE, THREE_ROLES], ids=["as they are", "reworded"])
+def test_results_are_shown_in_the_order_of_their_calls(template):
+    prompt = render(template, [ASK, calls(1, 2), result(2), result(1)])
+    assert prompt.index("zzresult1") < prompt.index("zzresult2")
+
+
+def test_a_greeting_is_not_taken_for_the_users():
+    template = looping("<{{ 'user' if loop.first else m.role }}>{{ m.content }}")
+    assert render(template, [said("assistant"), ASK]) == "<user><assistant>zzassistant1<user>zzuser1"

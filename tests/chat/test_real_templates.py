@@ -147,12 +147,6 @@ def test_each_result_follows_its_call_where_a_template_takes_one_a_message(templ
     ]
 
 
-@pytest.mark.parametrize("name", ["qwen2_5", "phi3", "smollm2"])
-def test_results_are_shown_in_the_order_of_their_calls(templates, name):
-    prompt = ours(dialect_of(templates[name]), [ASK, calls(1, 2), result(2), result(1)])
-    assert re.findall(r"zzresult\d", prompt) == ["zzresult1", "zzresult2"]
-
-
 def test_a_greeting_stays_the_assistants_where_tools_go_in_the_first_turn(templates):
     prompt = ours(dialect_of(templates["llama3_1"]), [said("system"), said("assistant"), ASK], tools=[tool(1)])
     assert "assistant<|end_header_id|>\n\nzzassistant1" in prompt
