@@ -13,7 +13,7 @@ import os
 import re
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -30,6 +30,9 @@ _DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 _TRIES_ON_A_FULL_DISK = 4
 # If that did not help, the next round waits this long, and then ever longer, or the folder would be emptied in vain.
 _FIRST_PAUSE_SECONDS = 10.0
+
+# Runs a quick write to a reader's buffer and gives its count of bytes; or gives 0, if the reader has given up.
+IfWanted = Callable[[Callable[[], int]], int]
 
 
 def chunk_name(identity: bytes, key: bytes) -> str:
@@ -52,17 +55,18 @@ class ChunkFolder:
     def has(self, name: str) -> bool:
         return (self._path / name).is_file()
 
-    def read(self, name: str, size: int) -> Iterator[memoryview]:
-        """The chunk in pieces, each valid until the next. None if it is missing, or has another size."""
+    def read(self, name: str, into: memoryview, if_wanted: IfWanted) -> bool:
+        """False if the chunk is missing, has another size, or is no longer wanted."""
         with suppress(FileNotFoundError), open(self._path / name, "rb", buffering=0) as file:
-            if os.fstat(file.fileno()).st_size != size:
-                return
+            if os.fstat(file.fileno()).st_size != len(into):
+                return False
             with suppress(OSError):  # a read-only folder still serves
                 _mark_used(file.fileno())
-            piece = memoryview(bytearray(min(size, SLICE)))
-            while size and (count := file.readinto(piece[:size])):
-                yield piece[:count]
-                size -= count
+            done = 0
+            while done < len(into) and (count := _read_at(file.fileno(), done, into[done : done + SLICE], if_wanted)):
+                done += count
+            return done == len(into)
+        return False
 
     def write(self, name: str, value: memoryview, abandoned: threading.Event) -> None:
         """Once `abandoned` is set, `value` may change, so it is not stored."""
@@ -159,6 +163,20 @@ class ChunkFolder:
             partial.unlink(missing_ok=True)
             raise
         return replaced
+
+
+def _read_at(descriptor: int, offset: int, into: memoryview, if_wanted: IfWanted) -> int:
+    """A read that hangs can't be told to let go of its buffer. So only cached bytes go straight there."""
+    with suppress(OSError):  # it is not cached, or this file system can't tell
+        if count := if_wanted(lambda: os.preadv(descriptor, [into], offset, os.RWF_NOWAIT)):
+            return count
+    piece = os.pread(descriptor, len(into), offset)
+
+    def copy() -> int:
+        into[: len(piece)] = piece
+        return len(piece)
+
+    return if_wanted(copy)
 
 
 def _try_lock(descriptor: int) -> bool:

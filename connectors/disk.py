@@ -30,11 +30,9 @@ class _Job:
         with self._copying:
             self.abandoned.set()
 
-    def copy(self, source: memoryview, target: memoryview) -> bool:
+    def if_wanted(self, write: Callable[[], int]) -> int:
         with self._copying:
-            if not self.abandoned.is_set():
-                target[:] = source
-            return not self.abandoned.is_set()
+            return 0 if self.abandoned.is_set() else write()
 
 
 class DiskStore:
@@ -58,7 +56,7 @@ class DiskStore:
 
     async def get(self, key: bytes, into: memoryview) -> bool:
         name, into = chunk_name(self._identity, key), into.cast("B")
-        return await self._run(self._readers, lambda job: self._read(name, into, job))
+        return await self._run(self._readers, lambda job: self._folder.read(name, into, job.if_wanted))
 
     async def put(self, key: bytes, value: memoryview) -> None:
         name = chunk_name(self._identity, key)
@@ -71,15 +69,6 @@ class DiskStore:
             call.cancel()
         self._readers.close()
         self._writer.close()
-
-    def _read(self, name: str, into: memoryview, job: _Job) -> bool:
-        """By way of the thread's own memory, since a read that hangs can't be told to let go of its buffer."""
-        done = 0
-        for piece in self._folder.read(name, len(into)):
-            if not job.copy(piece, into[done : done + len(piece)]):
-                break
-            done += len(piece)
-        return done == len(into)
 
     async def _run(self, pool: DaemonPool, work: Callable[[_Job], _T]) -> _T:
         if self._closed:

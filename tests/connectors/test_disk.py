@@ -242,14 +242,16 @@ async def test_a_writer_that_keeps_the_lock_holds_up_neither_gets_nor_a_close(tm
 async def test_a_cancelled_get_does_not_wait_for_a_hung_read_which_then_leaves_the_buffer_alone(store, monkeypatch):
     loop, entered, release, ended = asyncio.get_running_loop(), asyncio.Event(), threading.Event(), asyncio.Event()
 
-    def hung_read(*_):
+    def hung_read(*arguments):
         loop.call_soon_threadsafe(entered.set)
         release.wait(10)
         try:
-            yield value(1)
+            return read(*arguments)
         finally:
             loop.call_soon_threadsafe(ended.set)
 
+    read = ChunkFolder.read
+    await fill(store, [1])
     monkeypatch.setattr(ChunkFolder, "read", hung_read)
     buffer = bytearray(1000)
     get = asyncio.create_task(store.get(key(1), memoryview(buffer)))
@@ -260,6 +262,16 @@ async def test_a_cancelled_get_does_not_wait_for_a_hung_read_which_then_leaves_t
     release.set()
     await ended.wait()
     assert not any(buffer)
+
+
+async def test_a_chunk_that_the_kernel_has_not_cached_is_read_all_the_same(store, monkeypatch):
+    def would_block(*_):
+        raise BlockingIOError
+
+    await fill(store, [1])
+    monkeypatch.setattr(os, "preadv", would_block)
+    assert await store.get(key(1), buffer := memoryview(bytearray(1000)))
+    assert buffer == value(1)
 
 
 async def test_a_put_that_is_cancelled_in_mid_write_stores_nothing(tmp_path, store, monkeypatch):

@@ -261,6 +261,9 @@ GUARDS = [
           BOUNDS + "test_a_tier_recovers_from_what_an_interrupt_can_lose"),
     Guard("store-evicts-in-vain", "connectors/chunk_folder.py", " and time.monotonic() >= self._evicts_again_at", "",
           "tests/connectors/test_disk.py::test_a_disk_that_stays_full_does_not_empty_the_folder"),
+    Guard("store-late-read", "connectors/disk.py", "0 if self.abandoned.is_set() else write()", "write()",
+          "tests/connectors/test_disk.py::"
+          "test_a_cancelled_get_does_not_wait_for_a_hung_read_which_then_leaves_the_buffer_alone"),
     Guard("store-full-disk", "connectors/chunk_folder.py", "error.errno in _DISK_FULL and", "False and",
           "tests/connectors/test_disk.py::test_a_full_disk_evicts"),
     Guard("store-folder-cap", "connectors/chunk_folder.py", "cap = _recorded(file)", "cap = None",

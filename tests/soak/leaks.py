@@ -15,7 +15,7 @@ from tests.servers import EngineServer, free_ports
 from tests.soak.overload import MIB, resident
 
 MOST_GROWTH = 0.01
-WARM_UP = 0.2  # of the requests
+WARM_UP = 0.3  # of the requests: the allocators take about 15,000 to reach their high-water mark
 CLIENTS, SAMPLES = 8, 10
 TOOL = {"type": "function", "function": {"name": "add", "parameters": {"properties": {"a": {"type": "integer"}}}}}
 

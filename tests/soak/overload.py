@@ -24,7 +24,7 @@ KV_POOL, ALLOWANCE = 256 * MIB, 1024 * MIB
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
 PROSE = (inspect.getdoc(json) + " ") * 2000
 ENDLESS = {"max_tokens": None, "ignore_eos": True, "stream": True}
-# Behind its literal, one mask would take gigabytes.
+# Behind its literal, one mask takes more than any lane of the sandbox allows.
 GRAMMAR = {"grammar": f'start: ALL\nALL: "{"x" * 300}" {"PART " * 400}\nPART: /{"a?" * 50}/'}
 
 
