@@ -39,10 +39,14 @@ class Lane(NamedTuple):
     faults: list[Fault]
 
 
+# GCC 12 takes the address sanitizer's stack frames to be aligned for AVX-512, which they are not, and its own moves
+# then crash. This turns them into unaligned moves. Our misaligned accesses are still caught, as the lane proves.
+UNALIGNED_MOVES = " -Wa,-muse-unaligned-vector-move" * (platform.machine() == "x86_64")
+
 WRONG_RESULT = Fault(scenarios.wrong_result, DIFFERS, "a result differs")
 LANES = {
     "address": Lane(
-        "-fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all",
+        "-fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all" + UNALIGNED_MOVES,
         bypass=True,
         faults=[
             Fault(scenarios.overrun, ADDRESS, "124-byte region"),
