@@ -161,6 +161,7 @@ class EngineCore:
         if self.error is None:
             with contextlib.suppress(Exception):  # `_fail` has given it to every waiter
                 self._guard.run(self._land_and_plan)
+        self._guard.deliver()  # now, since the loop may be about to stop
 
     def _land_and_plan(self) -> None:
         began = time.monotonic()

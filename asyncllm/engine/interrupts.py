@@ -8,6 +8,7 @@ import _signal as signal  # the public module converts handlers to enums, which 
 import asyncio
 import threading
 from collections.abc import Callable
+from functools import partial
 from types import FrameType
 from typing import Any, TypeVar
 
@@ -24,6 +25,7 @@ class InterruptGuard:
     def __init__(self, on_torn: Callable[[BaseException], None]) -> None:
         self._on_torn = on_torn
         self._is_running = False
+        self._held_back: list[Callable[[], object]] = []
 
     def run(self, change: Callable[..., _Result], *arguments: Any) -> _Result:
         if self._is_running:
@@ -43,11 +45,17 @@ class InterruptGuard:
             if callable(handler):
                 signal.signal(signal.SIGINT, handler)
 
+    def deliver(self) -> None:
+        """Lets a Ctrl-C through that was held back. Call it only where there is nothing left to unwind."""
+        if self._held_back:
+            self._held_back.pop()()
+
     def _deferring(self, handler: Callable[[int, FrameType | None], Any]) -> Callable[[int, FrameType | None], None]:
         def defer(number: int, frame: FrameType | None) -> None:
             # As a callback of its own, the interrupt comes out of the event loop and unwinds nothing of ours.
             if self._is_running and (loop := running_loop()):
-                loop.call_soon_threadsafe(handler, number, None)
+                self._held_back.append(partial(handler, number, None))
+                loop.call_soon_threadsafe(self.deliver)
             else:
                 signal.signal(signal.SIGINT, handler)
                 handler(number, frame)

@@ -47,13 +47,16 @@ class Load:
         nearer: list[asyncio.Task[None]] = []
         for tier in tiers:
             task = asyncio.create_task(self._read(tier, nearer.copy()), name="asyncllm-load")
-            task.add_done_callback(partial(self._read_ended, tier))
+            task.add_done_callback(self._read_ended)
             self.tasks.append(task)
             if not tier.stats.reads.is_tripped:
                 nearer.append(task)
                 self._trusted.append(self._offers[tier])
 
     def steer(self, now: float) -> None:
+        for offers, task in zip(self._offers.values(), self.tasks, strict=True):
+            if task.done():  # seen here and not in its callback, which an interrupt can cut short
+                offers.clear()
         self.race.steer(
             lambda index: any(index in offers for offers in self._offers.values()),
             lambda index: any(index in offers for offers in self._trusted),
@@ -88,10 +91,9 @@ class Load:
             if isinstance(result, Exception):
                 raise result
 
-    def _read_ended(self, tier: Tier, task: asyncio.Task[None]) -> None:
+    def _read_ended(self, task: asyncio.Task[None]) -> None:
         if not task.cancelled() and isinstance(task.exception(), Exception):
             logger.error("A KV load has failed", exc_info=task.exception())
-        self._offers[tier].clear()
         self._host.wake()
 
     async def _fetch_each(self, tier: Tier, indexes: Iterator[int]) -> None:

@@ -13,6 +13,7 @@ import pytest
 
 from asyncllm import AsyncLLM, EngineDeadError, EngineGenerateError
 from asyncllm.engine import core
+from asyncllm.engine.load import Load
 from tests.engine.helpers import SEEDED, bits, metric, outputs, random_prompt, run, run_all
 from tests.engine.simulation import Oracle
 from tests.isolation import ROOT
@@ -162,6 +163,25 @@ def test_ctrl_c_in_any_function_leaves_the_engine_sound(scenario, request):
 @pytest.mark.timeout(0)
 def test_an_exception_in_any_function_leaves_it_sound_or_dead(scenario, request):
     assert set(interrupt_at(scenario, raise_interrupt, entries(request))) == {True, False}
+
+
+def test_an_interrupt_as_any_load_ends_holds_up_no_request(scenario):
+    for nth in range(1, 5):
+        assert scenario.play(Tripwire((Load._read_ended.__code__, nth), press_ctrl_c))
+
+
+def test_ctrl_c_in_the_loops_last_turn_is_not_kept_for_its_next_run(tiny_model, monkeypatch):
+    llm = AsyncLLM(tiny_model)
+    with contextlib.closing(asyncio.new_event_loop()) as loop:
+        loop.run_until_complete(run(llm, "a"))
+        with monkeypatch.context() as patch:
+            patch.setattr(llm._core.slots, "grant", lambda: (patch.undo(), press_ctrl_c()))
+            llm._core.wake()
+            loop.stop()
+            with pytest.raises(KeyboardInterrupt):
+                loop.run_forever()
+        loop.run_until_complete(run(llm, "a"))
+        llm.shutdown()
 
 
 async def test_a_stream_that_is_interrupted_in_mid_read_does_not_go_on_with_a_gap(llm, monkeypatch):

@@ -151,6 +151,8 @@ GUARDS = [
           "tests/mutate/test_torn_changes.py::test_ctrl_c_waits_for_the_end_of_a_change"),
     Guard("interrupt-torn", "asyncllm/engine/interrupts.py", "self._on_torn(error)", "pass",
           "tests/mutate/test_torn_changes.py::test_a_change_that_is_cut_short_stops_the_engine"),
+    Guard("interrupt-last-turn", "asyncllm/engine/core.py", "self._guard.deliver()", "pass",
+          INTERRUPTS + "test_ctrl_c_in_the_loops_last_turn_is_not_kept_for_its_next_run"),
     Guard("interrupt-fork", "asyncllm/engine/core.py", "os.register_at_fork(after_in_child=_disown_all)", "",
           INTERRUPTS + "test_a_forked_child_gets_a_clear_error_and_the_parent_goes_on[generate-used]"),
 
