@@ -115,6 +115,9 @@ class Scenario:
                     interrupts += 1
         finally:
             sys.settrace(None)
+        # An interrupt in the loop's last round leaves asyncio's own stop queued, which would end the next run early.
+        loop.stop()
+        loop.run_forever()
         assert all(task.done() for task in tasks), "the engine hangs"
         return interrupts
 
