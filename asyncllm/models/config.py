@@ -176,12 +176,8 @@ def _find_family(config: Settings) -> Family:
         if architecture in (name, family.bare_architecture) or (not architecture and model_type == family.model_type):
             # `transformers` goes by the type, and vLLM by the architecture. A model that also sees images has a
             # type of its own, which its text model's extends.
-            if model_type not in (
-                None,
-                family.model_type,
-                family.model_type.removesuffix("_text"),
-                *family.other_types,
-            ):
+            agreeing = (None, family.model_type, family.model_type.removesuffix("_text"), *family.other_types)
+            if model_type not in agreeing:
                 raise StartupError(f"config.json: model_type {model_type!r} and architecture {architecture!r} disagree")
             return family
     raise StartupError(

@@ -137,6 +137,10 @@ class Charge:
             raise budget.full() if size <= budget.total * LARGE_SHARE else self._too_large(size)
         budget.set_size(self, size)
 
+    def grow_to(self, size: int) -> None:
+        """Like `resize`, but what was reserved stays, since the work that it is for may not be over."""
+        self.resize(max(size, self.size))
+
     async def reserve(self, size: int) -> None:
         """For short work, such as tokenizing, which is worth a wait. `size` is a worst case, so it may be cut."""
         budget = self._budget

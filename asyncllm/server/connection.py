@@ -34,9 +34,8 @@ class Connections:
         files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         self.most = 2**20 if files == resource.RLIM_INFINITY else max(files - SPARE_FILES, 2 * SPARE_CONNECTIONS)
         self.open: set[Connection] = set()
-        self._admitted: set[Connection] = (
-            set()
-        )  # from a request's head to the end of its response, unless it is a probe
+        # From a request's head to the end of its response, unless it is a probe.
+        self._admitted: set[Connection] = set()
         self._awaited: dict[Connection, int] = {}  # the oldest first, with the bytes of its head so far
         self._awaited_bytes = 0
         self._warned_at = -WARNING_SECONDS

@@ -64,7 +64,7 @@ async def _submit(
         streams.append(stream)
         stream.describe_logprobs_lazily()
         size += held_bytes(stream)
-        charge.resize(max(size, charge.size))  # what was reserved for tokenizing may still be needed
+        charge.grow_to(size)
     charge.resize(size)
 
 

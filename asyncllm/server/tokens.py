@@ -38,6 +38,6 @@ async def detokenize(llm: AsyncLLM, request: DetokenizeRequest) -> Json:
     # A few bytes of id can spell a hundred of text.
     spelled = await anyio.to_thread.run_sync(lambda: sum(map(len, map(tokenizer.token_bytes, tokens))))
     charge = current_charge.get()
-    charge.resize(max(charge.size, charge.body_size + DECODED_COPIES * spelled))
+    charge.grow_to(charge.body_size + DECODED_COPIES * spelled)
     text = await anyio.to_thread.run_sync(tokenizer.decode, tokens)
     return {"prompt": text}

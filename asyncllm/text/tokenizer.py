@@ -191,9 +191,8 @@ class Tokenizer:
 
     def _encode(self, text: str) -> Iterator[list[int]]:
         is_short, shared = len(check_text("prompt", text)) < LONG_TEXT, self._ids
-        for ids in (
-            [self._backend.encode(text, add_special_tokens=False).ids] if is_short else self._pieces.encode(text)
-        ):
+        runs = [self._backend.encode(text, add_special_tokens=False).ids] if is_short else self._pieces.encode(text)
+        for ids in runs:
             yield [shared[token] if token < len(shared) else token for token in ids]  # a vocabulary may have holes
 
     def _spell(self, token: int) -> bytes:
