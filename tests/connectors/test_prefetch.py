@@ -8,6 +8,8 @@ from asyncllm import AsyncLLM, EngineDeadError
 from asyncllm.connectors import tier
 from tests.engine.helpers import NEVER, PROMPT, chunks, cold_run
 
+pytestmark = pytest.mark.usefixtures("certain_hits")
+
 
 @pytest.fixture
 def engine(tiny_model):
