@@ -15,14 +15,14 @@ demo: .venv/installed
 	$(BIN)/asyncllm demo $(ARGS)
 
 lmcache: .venv/installed
-	tests/lmcache-serve.sh
+	scripts/serve-lmcache.sh
 
 programs: .venv/test-installed
-	tests/lmcache-install.sh
-	tests/redis-install.sh
-	tests/promtool-install.sh
-	tests/chromium-install.sh
-	tests/trl-install.sh
+	scripts/install-lmcache.sh
+	scripts/install-redis.sh
+	scripts/install-promtool.sh
+	scripts/install-chromium.sh
+	scripts/install-trl.sh
 
 test: programs
 	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal $(ARGS)
@@ -34,7 +34,7 @@ test-packaging: .venv/test-installed
 	$(BIN)/python -m pytest tests/packaging $(ARGS)
 
 test-clients: .venv/test-installed
-	tests/clients/install.sh
+	scripts/install-clients.sh
 	$(BIN)/python -m pytest tests/clients $(ARGS)
 
 test-cuda: .venv/test-installed
@@ -43,14 +43,14 @@ test-cuda: .venv/test-installed
 test-gpu:
 	$(GPU_PYTHON) -m pytest tests/gpu $(ARGS)
 	$(GPU_PYTHON) -m asyncllm doctor --device cuda
-	$(GPU_PYTHON) -m tests.bench.gpu
+	$(GPU_PYTHON) -m benchmarks.gpu
 
 sanitize: .venv/test-installed
 	$(BIN)/python -m tests.sanitize.run
 	$(BIN)/python -m pytest tests/cuda/test_*_lane.py
 
 emulate: .venv/test-installed
-	tests/emulate/install.sh
+	scripts/install-emulators.sh
 	$(BIN)/python -m tests.emulate.run $(ARGS)
 
 mutate: .venv/test-installed
@@ -67,16 +67,16 @@ fuzz: .venv/test-installed
 	$(BIN)/python -m tests.fuzz.run $(ARGS)
 
 bench: .venv/test-installed
-	tests/bench/llama-install.sh
-	$(BIN)/python -m tests.bench.cpu $(ARGS)
+	scripts/install-llama.sh
+	$(BIN)/python -m benchmarks.cpu $(ARGS)
 
 bench-offload: .venv/test-installed
-	tests/lmcache-install.sh
-	tests/redis-install.sh
-	$(BIN)/python -m tests.bench.offload $(ARGS)
+	scripts/install-lmcache.sh
+	scripts/install-redis.sh
+	$(BIN)/python -m benchmarks.offload $(ARGS)
 
 bench-lora: .venv/test-installed
-	$(BIN)/python -m tests.bench.lora $(ARGS)
+	$(BIN)/python -m benchmarks.lora $(ARGS)
 
 lint: .venv/test-installed
 	$(BIN)/ruff check

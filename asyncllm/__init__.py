@@ -7,14 +7,14 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from asyncllm.args import AsyncEngineArgs
-    from asyncllm.async_llm import AsyncLLM, AsyncLLMEngine
-    from asyncllm.engine.request import RequestStream
-    from asyncllm.errors import EngineDeadError, EngineGenerateError, StartupError, VLLMValidationError
-    from asyncllm.inputs import TextPrompt, TokensPrompt
-    from asyncllm.kv_transfer import KVTransferConfig
-    from asyncllm.lora.request import LoRARequest
-    from asyncllm.outputs import (
+    from asyncllm.config.engine_args import AsyncEngineArgs
+    from asyncllm.config.kv_transfer import KVTransferConfig
+    from asyncllm.engine.requests.request import RequestStream
+    from asyncllm.llm import AsyncLLM, AsyncLLMEngine
+    from asyncllm.types.errors import EngineDeadError, EngineGenerateError, StartupError, VLLMValidationError
+    from asyncllm.types.inputs import TextPrompt, TokensPrompt
+    from asyncllm.types.lora_request import LoRARequest
+    from asyncllm.types.outputs import (
         CacheReset,
         CompletionOutput,
         Logprob,
@@ -22,8 +22,8 @@ if TYPE_CHECKING:
         PoolingRequestOutput,
         RequestOutput,
     )
-    from asyncllm.pooling import PoolingParams
-    from asyncllm.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
+    from asyncllm.types.pooling_params import PoolingParams
+    from asyncllm.types.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
 
 __all__ = [
     "AsyncEngineArgs",
@@ -50,7 +50,11 @@ __all__ = [
     "VLLMValidationError",
 ]
 
-_MODULES = ("errors", "outputs", "sampling_params", "pooling", "args", "inputs", "async_llm")  # the lightest first
+# Searched in this order, which puts the ones that import torch last.
+_MODULES = (
+    *(f"types.{name}" for name in ("errors", "outputs", "sampling_params", "pooling_params", "inputs", "lora_request")),
+    *("config.kv_transfer", "config.engine_args", "llm"),
+)
 
 
 def __getattr__(name: str) -> object:

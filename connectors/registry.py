@@ -11,13 +11,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 from urllib.parse import SplitResult, unquote, urlsplit
 
-from asyncllm.connectors.disk import DiskStore
-from asyncllm.connectors.lm import LmStore
-from asyncllm.connectors.memory import Memory, MemoryStore
 from asyncllm.connectors.store import ChunkSpec, Opener, Store
+from asyncllm.connectors.stores.disk import DiskStore
+from asyncllm.connectors.stores.lmcache_tcp.store import LmStore
+from asyncllm.connectors.stores.memory import Memory, MemoryStore
 
 if TYPE_CHECKING:
-    from asyncllm.connectors.redis_node import RedisSettings
+    from asyncllm.connectors.stores.redis.node import RedisSettings
 
 DEFAULT_MEMORY_BYTES = 4 * 2**30
 
@@ -87,19 +87,19 @@ def _parse_lm(url: SplitResult) -> Opener:
 
 
 def _parse_lmcache(url: SplitResult) -> Opener:
-    from asyncllm.connectors.lmcache import LmcacheStore
+    from asyncllm.connectors.stores.lmcache_zmq.store import LmcacheStore
 
     return partial(LmcacheStore, *bare_address(url))
 
 
 def _parse_redis(url: SplitResult) -> Opener:
-    from asyncllm.connectors.redis import RedisStore
+    from asyncllm.connectors.stores.redis.store import RedisStore
 
     return partial(RedisStore, redis_settings(url))
 
 
 def redis_settings(url: SplitResult) -> "RedisSettings":
-    from asyncllm.connectors.redis_node import RedisSettings
+    from asyncllm.connectors.stores.redis.node import RedisSettings
 
     host, port = _address(url, default_port=6379)
     tls = url.scheme == "rediss"

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from asyncllm.ops.interface import KVLayout, Ops
+from asyncllm.ops.backend import Ops
+from asyncllm.ops.operands import KVLayout
 from asyncllm.ops.pool import Block
 
 

@@ -21,9 +21,9 @@ class MockLmcacheServer:
     def __init__(self, port: int = 0, *, scheme: Literal["lm", "lmcache"] = "lm") -> None:
         """Port 0 takes a free port at the first start, and keeps it. `scheme` picks the protocol."""
         if scheme == "lm":
-            from asyncllm.mocks.lm_protocol import serve
+            from asyncllm.mocks.lmcache_tcp import serve
         elif scheme == "lmcache":
-            from asyncllm.mocks.lmcache_protocol import serve
+            from asyncllm.mocks.lmcache_zmq import serve
         else:
             raise ValueError(f"unknown scheme {scheme!r}; choose from lm, lmcache")
         self._scheme, self._speak = scheme, serve

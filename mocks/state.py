@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import NamedTuple
 
-from asyncllm.connectors.lm_wire import Layout
+from asyncllm.connectors.stores.lmcache_tcp.wire import Layout
 from asyncllm.mocks.faults import Fault, Strike
 from asyncllm.mocks.listener import Peer
 from asyncllm.mocks.monitor import Monitor

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import torch
 
-from asyncllm.ops.interface import Ops, UnsupportedError
-from asyncllm.ops.reference import ReferenceOps
+from asyncllm.ops.backend import Ops, UnsupportedError
+from asyncllm.ops.reference.backend import ReferenceOps
 
 logger = logging.getLogger(__name__)
 

@@ -33,7 +33,7 @@ def certain_hits(monkeypatch):
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
     """The folder of a tiny seeded Llama, as a string. Don't change its files."""
-    from tests.checkpoints import write_tiny_llama
+    from tests.tiny_models import write_tiny_llama
 
     return str(write_tiny_llama(tmp_path_factory.mktemp("tiny-llama")))
 
@@ -41,8 +41,8 @@ def tiny_model(tmp_path_factory):
 @pytest.fixture(scope="session")
 def real_model():
     """The real model's name. It is fetched here, so that no test is blamed for the hub client's sockets."""
-    from asyncllm.models.folder import find_folder
-    from tests.checkpoints import REAL_MODEL
+    from asyncllm.checkpoints.folder import find_folder
+    from tests.tiny_models import REAL_MODEL
 
     find_folder(REAL_MODEL)
     return REAL_MODEL

@@ -4,7 +4,7 @@ import json
 
 import torch
 
-from tests.checkpoints import write_tiny_llama
+from tests.tiny_models import write_tiny_llama
 
 _SIZES = {"vocab_size": 259, "hidden_size": 128, "intermediate_size": 96, "num_hidden_layers": 2}
 _SIZES |= {"num_attention_heads": 2, "num_key_value_heads": 1, "max_position_embeddings": 512}

@@ -1,4 +1,4 @@
-"""LMCache's real servers, as installed by lmcache-install.sh. They run with telemetry off."""
+"""LMCache's real servers, as installed by install-lmcache.sh. They run with telemetry off."""
 
 import json
 import os
@@ -36,7 +36,7 @@ class ZeromqServer(ChildServer):
     def __init__(self, arguments, release, ports):
         self.port, self._http_port = ports
         self.url = f"lmcache://127.0.0.1:{self.port}"
-        command = [Path(__file__).with_name("lmcache-serve.sh"), *arguments]
+        command = [VENV.with_name("scripts") / "serve-lmcache.sh", *arguments]
         super().__init__(
             command, ports, RELEASE=release, PORT=str(self.port), HTTP_PORT=str(self._http_port), SIZE_GB="1"
         )
@@ -88,4 +88,4 @@ def real_client(release, hash_seed):
 
 def _require_install():
     if not (VENV / "installed").exists():
-        not_installed("the real LMCache server", "lmcache-install.sh")
+        not_installed("the real LMCache server", "install-lmcache.sh")

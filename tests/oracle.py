@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from asyncllm import AsyncLLM, SamplingParams
-from asyncllm.engine import sampler
+from asyncllm.worker import sampler
 
 # The params that `max_error` needs: the whole vocabulary's logprobs, at every position.
 WHOLE_ROWS = {"logprobs": -1, "prompt_logprobs": -1}

@@ -1,4 +1,4 @@
-"""Real Redis and Valkey servers, as found or installed by redis-install.sh."""
+"""Real Redis and Valkey servers, as found or installed by install-redis.sh."""
 
 import shutil
 from contextlib import ExitStack, contextmanager
@@ -19,9 +19,11 @@ class RedisServer(ChildServer):
     def __init__(self, *arguments, program="redis-server"):
         path = shutil.which(program) or shutil.which(HOME / program / "bin" / program)
         if path is None and program == "valkey-server":
-            pytest.skip("valkey-server is not installed: put it or micromamba on PATH, and run tests/redis-install.sh")
+            pytest.skip(
+                "valkey-server is not installed: put it or micromamba on PATH, and run scripts/install-redis.sh"
+            )
         if path is None:
-            not_installed(program, "redis-install.sh")
+            not_installed(program, "install-redis.sh")
         self.port, self.bus_port, self.tls_port = free_ports(3)
         self.url = f"redis://127.0.0.1:{self.port}"
         ports = {"--port": self.port, "--cluster-port": self.bus_port}

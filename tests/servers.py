@@ -15,7 +15,7 @@ import pytest
 
 def not_installed(what, script):
     """Skips the test, or under CI fails it."""
-    (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{what} is not installed: run tests/{script}")
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{what} is not installed: run scripts/{script}")
 
 
 def free_ports(count):

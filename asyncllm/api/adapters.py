@@ -1,8 +1,8 @@
 """The calls that manage an engine's LoRA adapters."""
 
 from asyncllm.api.life_cycle import LifeCycle
-from asyncllm.inputs import Prompt
-from asyncllm.lora.request import Adapter, LoRARequest
+from asyncllm.types.inputs import Prompt
+from asyncllm.types.lora_request import Adapter, LoRARequest
 
 
 class AdapterCalls(LifeCycle):

@@ -10,21 +10,24 @@ from typing import Any, Self
 import anyio.to_thread
 from prometheus_client import CollectorRegistry
 
-from asyncllm.args import AsyncEngineArgs
+from asyncllm.chat.encoder import ChatEncoder
+from asyncllm.chat.tools.chat_format import ChatFormat
+from asyncllm.checkpoints.folder import find_folder
+from asyncllm.config.engine_args import AsyncEngineArgs
 from asyncllm.engine.core import EngineCore
 from asyncllm.engine.interrupts import running_loop
-from asyncllm.engine.pace import Pace
-from asyncllm.engine.race import grace_seconds
-from asyncllm.engine.remote import RemoteKV
-from asyncllm.engine.startup import start_runner
-from asyncllm.errors import EngineDeadError, StartupError, VLLMValidationError
-from asyncllm.inputs import InputChecker
-from asyncllm.lora.library import Library
+from asyncllm.engine.offload.kv_offload import KVOffload
+from asyncllm.engine.offload.race import grace_seconds
+from asyncllm.engine.requests.input_checker import InputChecker
+from asyncllm.engine.scheduling.cost_model import StepCostModel
+from asyncllm.lora.registry import AdapterRegistry
 from asyncllm.models.config import ModelConfig
-from asyncllm.models.folder import find_folder
-from asyncllm.sampling_params import SamplingParams
 from asyncllm.structured.guides import Guides
+from asyncllm.text.prompt_encoder import PromptEncoder
 from asyncllm.text.tokenizer import Tokenizer
+from asyncllm.types.errors import EngineDeadError, StartupError, VLLMValidationError
+from asyncllm.types.sampling_params import SamplingParams
+from asyncllm.worker.startup import start_runner
 
 
 class LifeCycle:
@@ -49,10 +52,10 @@ class LifeCycle:
         kv_capacity = runner.kv.num_blocks * runner.limits.block_size
         ends = {*config.eos_token_ids, self.tokenizer.eos_token_id}
         eos_token_ids = [i for i in ends if i is not None and 0 <= i < config.vocab_size]
-        self._checker = InputChecker(
-            self.tokenizer, config.vocab_size, self.max_model_len, args.max_logprobs, eos_token_ids, kv_capacity
-        )
-        pace = Pace(config, runner.ops.device.type, quantized=bool(runner.ops.quantization))
+        encoder = PromptEncoder(self.tokenizer, self.max_model_len)
+        self._chats = ChatEncoder(encoder, ChatFormat(self.tokenizer))
+        self._checker = InputChecker(encoder, config.vocab_size, args.max_logprobs, eos_token_ids, kv_capacity)
+        pace = StepCostModel(config, runner.ops.device.type, quantized=bool(runner.ops.quantization))
         self._core = core = EngineCore(args, runner, eos_token_ids, pace)
         self._guides = Guides(self.tokenizer, config.vocab_size, eos_token_ids, core.wake_from_thread)
         try:
@@ -61,9 +64,9 @@ class LifeCycle:
         except VLLMValidationError as error:
             core.close()
             raise StartupError(str(error)) from error
-        self._remote: RemoteKV | None = None
+        self._remote: KVOffload | None = None
         if args.kv_stores:
-            core.scheduler.remote = self._remote = RemoteKV(args, runner, core, grace)
+            core.scheduler.remote = self._remote = KVOffload(args, runner, core, grace)
             for tier in self._remote.tiers:
                 core.metrics.watch(tier.stats)
         self.registry = CollectorRegistry(auto_describe=False)
@@ -154,7 +157,7 @@ class LifeCycle:
                 self._remote, self._closed = None, True
 
     @property
-    def _library(self) -> Library:
+    def _library(self) -> AdapterRegistry:
         if self._core.library is None:
             raise VLLMValidationError("adapters need enable_lora: pass --enable-lora", parameter="lora_request")
         return self._core.library

@@ -8,10 +8,10 @@ from itertools import groupby
 from typing import Any, NamedTuple, TypeVar
 
 from asyncllm.chat.json_limit import JsonLimit
-from asyncllm.sampling_params import invalid
+from asyncllm.chat.tools.formats import CallFormat
 from asyncllm.text.chat_template import read_messages
 from asyncllm.text.template_sandbox import plain_data
-from asyncllm.tools.formats import CallFormat
+from asyncllm.types.sampling_params import invalid
 
 Json = dict[str, Any]
 _Value = TypeVar("_Value")

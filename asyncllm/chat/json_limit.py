@@ -1,6 +1,6 @@
 """Bounds the JSON in a chat, which a template can blow up: indented, a deep array takes hundreds of bytes an item."""
 
-from asyncllm.errors import VLLMValidationError
+from asyncllm.types.errors import VLLMValidationError
 
 MAX_NESTED_VALUES = 2**21  # a value counts once for each array or object that it is in
 MAX_ARGUMENT_MARKS = 2**18

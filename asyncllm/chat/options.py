@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import fields
 from typing import Any
 
-from asyncllm.errors import VLLMValidationError
-from asyncllm.sampling_params import SamplingParams, invalid
+from asyncllm.types.errors import VLLMValidationError
+from asyncllm.types.sampling_params import SamplingParams, invalid
 
 # The field of SamplingParams for each of its own names, and for those of OpenAI's API and of transformers.
 _SAMPLING = {field.name: field.name for field in fields(SamplingParams)} | {

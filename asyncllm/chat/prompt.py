@@ -14,9 +14,9 @@ from asyncllm.chat.fallbacks import FALLBACKS, Fallback, developer_as_system, us
 from asyncllm.chat.options import template_variables
 from asyncllm.chat.skeleton import Part, Skeleton
 from asyncllm.chat.thinking import close_thought, effort_variables
-from asyncllm.errors import VLLMValidationError
-from asyncllm.tools.dialect import Dialect
-from asyncllm.tools.formats import PLAIN
+from asyncllm.chat.tools.chat_format import ChatFormat
+from asyncllm.chat.tools.formats import PLAIN
+from asyncllm.types.errors import VLLMValidationError
 
 Render = Callable[..., str]  # takes a conversation, and more of the template's variables
 
@@ -25,7 +25,7 @@ _MADE_UP_ROLE = "unheard"
 
 
 def render_prompt(
-    dialect: Dialect,
+    dialect: ChatFormat,
     messages: Sequence[Any],
     /,
     *,

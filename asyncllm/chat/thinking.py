@@ -3,16 +3,16 @@
 from collections.abc import Callable
 from typing import Any
 
-from asyncllm.errors import VLLMValidationError
-from asyncllm.sampling_params import MAX_LOGIT_BIAS, SamplingParams, invalid
-from asyncllm.tools.dialect import Dialect
-from asyncllm.tools.formats import ThoughtFormat
+from asyncllm.chat.tools.chat_format import ChatFormat
+from asyncllm.chat.tools.formats import ThoughtFormat
+from asyncllm.types.errors import VLLMValidationError
+from asyncllm.types.sampling_params import MAX_LOGIT_BIAS, SamplingParams, invalid
 
 _SWITCHES = ("enable_thinking", "thinking")
 
 
 def effort_variables(
-    effort: object, dialect: Dialect, given: dict[str, Any], render: Callable[..., str | None]
+    effort: object, dialect: ChatFormat, given: dict[str, Any], render: Callable[..., str | None]
 ) -> dict[str, Any]:
     """What to add to the variables `given`. `render` takes more of them, and gives a short chat's prompt or None."""
     switches = dict.fromkeys(_SWITCHES, effort != "none")
@@ -35,7 +35,7 @@ def close_thought(prompt: str, thoughts: ThoughtFormat | None) -> str:
     return prompt + (f"\n{thoughts.closer}\n\n" if prompt.endswith("\n") else thoughts.closer)
 
 
-def without_thoughts(params: SamplingParams, dialect: Dialect) -> SamplingParams:
+def without_thoughts(params: SamplingParams, dialect: ChatFormat) -> SamplingParams:
     """A copy under which the model can't open a thought of its own."""
     params = params.clone()
     if dialect.thoughts:

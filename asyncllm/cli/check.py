@@ -13,12 +13,12 @@ from urllib.parse import quote, unquote, urlsplit
 
 import typer
 
-from asyncllm.args import AsyncEngineArgs as Args
 from asyncllm.cli.report import one_line_errors, start_logging
+from asyncllm.config.engine_args import AsyncEngineArgs as Args
 from asyncllm.connectors import chunk
 from asyncllm.connectors.registry import SCHEMES, display_name, open_store
 from asyncllm.connectors.store import ChunkSpec, Store, StoreError
-from asyncllm.errors import StartupError
+from asyncllm.types.errors import StartupError
 
 # Always the same 4 MiB under the same key, so that a store that can't delete gains nothing from a second check.
 PROBE = ChunkSpec("cache check", "bfloat16", (2, 16, 256, 256))
@@ -128,11 +128,11 @@ async def _probe(store: Store, scheme: str) -> Speed:
 
 
 async def _time_prefill(args: Args) -> Prefill:
-    from asyncllm.async_llm import AsyncLLM
+    from asyncllm.checkpoints.folder import find_folder
+    from asyncllm.llm import AsyncLLM
     from asyncllm.models.config import ModelConfig
-    from asyncllm.models.folder import find_folder
     from asyncllm.ops.select import select_device, select_dtype
-    from asyncllm.sampling_params import SamplingParams
+    from asyncllm.types.sampling_params import SamplingParams
 
     async with AsyncLLM.from_engine_args(args) as llm:
         config = ModelConfig.read(find_folder(args.model))

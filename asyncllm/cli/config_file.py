@@ -8,7 +8,7 @@ from typing import Any
 import typer
 
 from asyncllm.cli.report import one_line_errors
-from asyncllm.errors import StartupError
+from asyncllm.types.errors import StartupError
 
 # These flags take JSON, which the file may write as YAML.
 _JSON_FLAGS = {"kv_transfer_config", "lora_modules", "allowed_origins", "allowed_methods", "allowed_headers"}

@@ -13,11 +13,11 @@ import typer
 from asyncllm.cli.document import QUESTION, write_document
 from asyncllm.cli.report import one_line_errors, start_logging
 from asyncllm.connectors.registry import SCHEMES, display_name
-from asyncllm.errors import StartupError
-from asyncllm.sampling_params import RequestOutputKind, SamplingParams
+from asyncllm.types.errors import StartupError
+from asyncllm.types.sampling_params import RequestOutputKind, SamplingParams
 
 if TYPE_CHECKING:
-    from asyncllm.async_llm import AsyncLLM
+    from asyncllm.llm import AsyncLLM
 
 DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DOCUMENT_TOKENS = 2048
@@ -67,7 +67,7 @@ def report(cold: Run, restarted: Run) -> None:
 
 
 async def _ask_twice(model: str, kv_store: str) -> tuple[Run, Run]:
-    from asyncllm.async_llm import AsyncLLM
+    from asyncllm.llm import AsyncLLM
 
     salt = uuid.uuid4().hex  # a store that has seen the demo before has nothing under this
     typer.secho(f"1. A new engine computes the document, and keeps its KV in {display_name(kv_store)}", bold=True)

@@ -15,11 +15,12 @@ def doctor(
     """Check each kernel against the reference, and time it beside the device's bandwidth."""
     import torch
 
-    from asyncllm.ops.check import failing_ops
-    from asyncllm.ops.interface import KVLayout, UnsupportedError
+    from asyncllm.ops.backend import UnsupportedError
+    from asyncllm.ops.operands import KVLayout
     from asyncllm.ops.select import select_device, select_dtype, select_ops
-    from asyncllm.ops.timing import measure_bandwidth, measure_kernel
-    from asyncllm.ops.trials import OP_NAMES
+    from asyncllm.ops.selftest.check import failing_ops
+    from asyncllm.ops.selftest.timing import measure_bandwidth, measure_kernel
+    from asyncllm.ops.selftest.trials import OP_NAMES
 
     try:
         chosen = select_device(device)

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from asyncllm.args import AsyncEngineArgs as Args
+from asyncllm.config.engine_args import AsyncEngineArgs as Args
 from asyncllm.connectors.registry import SCHEMES
 
 

@@ -14,12 +14,12 @@ from typing import TYPE_CHECKING, Any
 
 import uvloop
 
-from asyncllm.args import AsyncEngineArgs, check_limits, check_parsers
 from asyncllm.cli.engine_flags import engine_args
 from asyncllm.cli.listener import bind, listen, tls_context
-from asyncllm.errors import StartupError
+from asyncllm.config.engine_args import AsyncEngineArgs, check_limits, check_parsers
 from asyncllm.replicas.cluster import connect
 from asyncllm.replicas.fleet import Fleet
+from asyncllm.types.errors import StartupError
 
 if TYPE_CHECKING:
     from fastapi import FastAPI
@@ -57,10 +57,10 @@ async def _serve(
     # Importing makes a few hundred thousand objects that live for ever. Collecting among them slows the start,
     # and later would stall every stream.
     gc.disable()
-    from asyncllm.async_llm import AsyncLLM
+    from asyncllm.llm import AsyncLLM
     from asyncllm.server import create_app
+    from asyncllm.server.admin.stats import log_stats
     from asyncllm.server.run import run_server
-    from asyncllm.server.stats import log_stats
 
     gc.freeze()
     gc.enable()

@@ -6,7 +6,7 @@ import ssl
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from asyncllm.errors import StartupError
+from asyncllm.types.errors import StartupError
 
 OPEN_FILES = 65536
 

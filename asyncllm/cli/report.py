@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 import typer
 
-from asyncllm.errors import StartupError, VLLMValidationError
+from asyncllm.types.errors import StartupError, VLLMValidationError
 
 
 def start_logging(level: int) -> None:

@@ -7,12 +7,12 @@ from typing import Annotated, Any
 
 import typer
 
-from asyncllm.args import MAX_NUM_QUEUED_REQS, REQUEST_MEMORY_BYTES
 from asyncllm.cli.config_file import apply_config
 from asyncllm.cli.engine_flags import flag, with_engine_flags
 from asyncllm.cli.report import one_line_errors, start_logging
-from asyncllm.errors import StartupError
+from asyncllm.config.engine_args import MAX_NUM_QUEUED_REQS, REQUEST_MEMORY_BYTES
 from asyncllm.replicas.fleet import TARGET_ONGOING_REQUESTS
+from asyncllm.types.errors import StartupError
 
 
 @with_engine_flags

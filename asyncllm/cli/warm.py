@@ -10,16 +10,16 @@ from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 import typer
 
-from asyncllm.args import AsyncEngineArgs as Args
 from asyncllm.cli.config_file import apply_config
 from asyncllm.cli.engine_flags import engine_args, with_engine_flags
 from asyncllm.cli.report import one_line_errors, start_logging
-from asyncllm.errors import StartupError, VLLMValidationError
-from asyncllm.sampling_params import MAX_COUNT
+from asyncllm.config.engine_args import AsyncEngineArgs as Args
+from asyncllm.types.errors import StartupError, VLLMValidationError
+from asyncllm.types.sampling_params import MAX_COUNT
 
 if TYPE_CHECKING:
-    from asyncllm.async_llm import AsyncLLM
-    from asyncllm.inputs import TokensPrompt
+    from asyncllm.llm import AsyncLLM
+    from asyncllm.types.inputs import TokensPrompt
 
 CHUNKS_A_STEP = 8  # of the progress bar
 _SEQUELS = ("\n\nWhat", "\nWho", " Why", "?")  # a document's last tokens can merge with what follows
@@ -103,7 +103,7 @@ async def _warm_all(args: Args, files: list[Path], framing: Framing) -> bool:
     from rich.console import Console
     from rich.progress import Progress
 
-    from asyncllm.async_llm import AsyncLLM
+    from asyncllm.llm import AsyncLLM
 
     console, failures = Console(stderr=True), 0
     async with AsyncLLM.from_engine_args(args) as llm:

@@ -15,20 +15,20 @@ from concurrent.futures import Future
 from functools import partial
 from typing import Any, TypeVar
 
-from asyncllm.args import AsyncEngineArgs
+from asyncllm.config.engine_args import AsyncEngineArgs
 from asyncllm.engine.interrupts import InterruptGuard
-from asyncllm.engine.pace import Pace
-from asyncllm.engine.request import Request
-from asyncllm.engine.roster import Roster
-from asyncllm.engine.runner import Runner, Submitted
-from asyncllm.engine.scheduler import Scheduler
-from asyncllm.engine.speculation import Speculator
-from asyncllm.engine.step import Step
-from asyncllm.errors import EngineDeadError
+from asyncllm.engine.requests.request import Request
+from asyncllm.engine.requests.tracker import RequestTracker
+from asyncllm.engine.scheduling.cost_model import StepCostModel
+from asyncllm.engine.scheduling.scheduler import Scheduler
+from asyncllm.engine.scheduling.speculation import Speculator
+from asyncllm.engine.scheduling.step import Step
 from asyncllm.kvcache.blocks import BlockPool
-from asyncllm.lora.library import Library
-from asyncllm.lora.request import Adapter
+from asyncllm.lora.registry import AdapterRegistry
 from asyncllm.lora.targets import AdapterWeights
+from asyncllm.types.errors import EngineDeadError
+from asyncllm.types.lora_request import Adapter
+from asyncllm.worker.runner import Runner, Submitted
 
 logger = logging.getLogger(__name__)
 
@@ -42,7 +42,9 @@ _cores: "weakref.WeakSet[EngineCore]" = weakref.WeakSet()
 class EngineCore:
     """Only `post`, `wake_from_thread` and `close` may be called from another thread than the loop's."""
 
-    def __init__(self, args: AsyncEngineArgs, runner: Runner, eos_token_ids: Collection[int], pace: Pace) -> None:
+    def __init__(
+        self, args: AsyncEngineArgs, runner: Runner, eos_token_ids: Collection[int], pace: StepCostModel
+    ) -> None:
         self.scheduler = Scheduler(
             runner.limits,
             BlockPool(runner.kv.num_blocks),
@@ -52,12 +54,12 @@ class EngineCore:
         self.scheduler.pacer = pace
         if args.speculation and runner.ops.exact:
             self.scheduler.drafter = Speculator(pace.slowdown)
-        self.library: Library | None = None
+        self.library: AdapterRegistry | None = None
         if runner.adapters:
-            self.library = Library(
+            self.library = AdapterRegistry(
                 runner.adapters.targets, args.max_cpu_loras or args.max_loras, args.served_model_names
             )
-        self._roster = Roster(args, runner, self.scheduler, eos_token_ids, self._load_slot)
+        self._roster = RequestTracker(args, runner, self.scheduler, eos_token_ids, self._load_slot)
         self.slots, self.metrics = self._roster.slots, self._roster.metrics
         self.pace = pace
         self.loop: asyncio.AbstractEventLoop | None = None

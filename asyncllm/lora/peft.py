@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 
-from asyncllm.lora.targets import HEAD, AdapterWeights, Halves, Target, Targets, short_name
-from asyncllm.models.checkpoint import aligned_copy, check_dtype
-from asyncllm.models.files import read_json
-from asyncllm.models.folder import locate
+from asyncllm.checkpoints.files import read_json
+from asyncllm.checkpoints.folder import locate
+from asyncllm.checkpoints.safetensors import aligned_copy, check_dtype
+from asyncllm.lora.targets import HEAD, AdapterWeights, LoraPair, Target, Targets, short_name
 
 CONFIG_FILE = "adapter_config.json"
 WEIGHTS_FILE = "adapter_model.safetensors"
@@ -115,7 +115,7 @@ def _match(keys: list[str], targets: Targets) -> tuple[dict[str, str], dict[str,
     return pairs, base_copies
 
 
-def _read_halves(file: Any, module: str, target: Target, config: Mapping[str, Any], targets: Targets) -> Halves:
+def _read_halves(file: Any, module: str, target: Target, config: Mapping[str, Any], targets: Targets) -> LoraPair:
     rank, alpha = _setting(config, "r", "rank_pattern", module), _setting(config, "lora_alpha", "alpha_pattern", module)
     if type(rank) is not int or rank < 1 or type(alpha) not in (int, float) or not abs(alpha) < 2**63:
         raise ValueError(f"{CONFIG_FILE}: r = {rank!r:.40} and lora_alpha = {alpha!r:.40} are not valid for {module}")

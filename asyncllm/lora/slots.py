@@ -10,8 +10,8 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
-from asyncllm.errors import EngineGenerateError, VLLMValidationError
-from asyncllm.lora.request import Adapter
+from asyncllm.types.errors import EngineGenerateError, VLLMValidationError
+from asyncllm.types.lora_request import Adapter
 
 User = TypeVar("User", bound=Hashable)
 

@@ -10,7 +10,7 @@ from asyncllm.models.config import ModelConfig
 from asyncllm.models.loader import Loader
 from asyncllm.models.weights import Weights
 from asyncllm.ops.batch import Batch
-from asyncllm.ops.interface import AdapterStack, Matrix
+from asyncllm.ops.operands import AdapterStack, Matrix
 
 
 class AdapterStacks:

@@ -5,13 +5,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from asyncllm.models.checkpoint import WeightSource
+from asyncllm.checkpoints.safetensors import WeightSource
 from asyncllm.models.weights import HEADS, PREFIXES
 
 HEAD = HEADS[0]
 
-Halves = tuple[Tensor, Tensor]  # `[rank, inputs]`, and `[outputs, rank]` with the scale folded in
-AdapterWeights = dict[str, Halves]  # by the module's short name
+LoraPair = tuple[Tensor, Tensor]  # `[rank, inputs]`, and `[outputs, rank]` with the scale folded in
+AdapterWeights = dict[str, LoraPair]  # by the module's short name
 
 
 class Target(NamedTuple):

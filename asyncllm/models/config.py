@@ -6,12 +6,12 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, Self
 
-from asyncllm.errors import StartupError
+from asyncllm.checkpoints.files import read_json
 from asyncllm.models.families import FAMILIES, OPTIONS, Family, Settings
 from asyncllm.models.fields import CONFIG_FIELDS, GENERATION_FIELDS
-from asyncllm.models.files import read_json
 from asyncllm.models.pooling import PoolingConfig
 from asyncllm.models.rope import Rope, for_context, read_ropes, short_context
+from asyncllm.types.errors import StartupError
 
 _SAMPLING_DEFAULTS = {
     "temperature": "temperature",

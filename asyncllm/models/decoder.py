@@ -7,7 +7,8 @@ from asyncllm.models.config import ModelConfig
 from asyncllm.models.loader import Loader
 from asyncllm.models.weights import Norm, load_weights
 from asyncllm.ops.batch import Batch
-from asyncllm.ops.interface import ACTIVATIONS, KVCache, Matrix
+from asyncllm.ops.kernels import ACTIVATIONS
+from asyncllm.ops.operands import KVCache, Matrix
 from asyncllm.ops.program import Scratch
 
 

@@ -1,6 +1,6 @@
 """What we do with each field of config.json and generation_config.json."""
 
-from asyncllm.field_table import FieldTable
+from asyncllm.types.field_table import FieldTable
 
 # fmt: off
 CONFIG_FIELDS = FieldTable(

@@ -6,8 +6,9 @@ import torch
 import xxhash
 from torch import Tensor
 
-from asyncllm.models.checkpoint import WeightSource, aligned_copy
-from asyncllm.ops.interface import Matrix, Ops
+from asyncllm.checkpoints.safetensors import WeightSource, aligned_copy
+from asyncllm.ops.backend import Ops
+from asyncllm.ops.operands import Matrix
 
 
 class Loader:

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from asyncllm.errors import StartupError
-from asyncllm.models.files import UnconfirmedFolder, parse_json, read_json, read_optional_json
+from asyncllm.checkpoints.files import UnconfirmedFolder, parse_json, read_json, read_optional_json
+from asyncllm.types.errors import StartupError
 
 _TYPES: dict[str, Literal["LAST", "MEAN"]] = {"lasttoken": "LAST", "mean": "MEAN"}
 _DEFAULT_FOLDER = "1_Pooling"

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from asyncllm.errors import StartupError
 from asyncllm.models.fields import ROPE_FIELDS
+from asyncllm.types.errors import StartupError
 
 Rope = Mapping[str, Any]
 Frequencies = npt.NDArray[np.float64]

@@ -8,7 +8,7 @@ from torch import Tensor
 from asyncllm.models.config import ModelConfig
 from asyncllm.models.loader import Loader
 from asyncllm.models.rope import for_context, rope_table
-from asyncllm.ops.interface import Matrix
+from asyncllm.ops.operands import Matrix
 
 # What comes before the decoder's own names: in a language model, in one that also sees images, and in a bare decoder.
 PREFIXES = ("model.", "transformer.", "language_model.model.", "model.language_model.", "")

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from asyncllm.errors import StartupError
 from asyncllm.replicas.fleet import Fleet, Resources
+from asyncllm.types.errors import StartupError
 
 # Ray reads these as it is imported, and its processes inherit them.
 SETTINGS = {

@@ -10,10 +10,10 @@ from ray import serve
 from ray.serve.config import AutoscalingConfig, RequestRouterConfig
 from ray.serve.handle import DeploymentHandle
 
-from asyncllm.args import AsyncEngineArgs
-from asyncllm.errors import StartupError
+from asyncllm.config.engine_args import AsyncEngineArgs
 from asyncllm.replicas.fleet import Fleet, Resources
 from asyncllm.replicas.replica import Replica
+from asyncllm.types.errors import StartupError
 
 _REMEMBERED_CHARS = 2**22  # of prompts, for each replica: about a million tokens
 _LOGGING = {"log_level": "WARNING", "enable_access_log": False}
@@ -61,7 +61,7 @@ def _cause(name: str) -> str:
     """The last line of the traceback, which only Ray's status has."""
     application = serve.status().applications.get(name)
     report = "".join(each.message for each in application.deployments.values()) if application else ""
-    return report.strip().rpartition("\n")[2].removeprefix("asyncllm.errors.StartupError: ")
+    return report.strip().rpartition("\n")[2].removeprefix("asyncllm.types.errors.StartupError: ")
 
 
 def _autoscaling(fleet: Fleet) -> AutoscalingConfig:

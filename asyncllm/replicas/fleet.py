@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from asyncllm.errors import StartupError
+from asyncllm.types.errors import StartupError
 
 TARGET_ONGOING_REQUESTS = 16
 

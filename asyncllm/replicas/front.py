@@ -20,14 +20,14 @@ from starlette.responses import JSONResponse, Response
 from starlette.types import Message, Receive, Scope, Send
 
 from asyncllm.replicas.replica import Call
-from asyncllm.server.admission import unavailable
-from asyncllm.server.body import receive_body
-from asyncllm.server.budget import Charging, MemoryBudget, current_charge
-from asyncllm.server.errors import error_body, error_response
-from asyncllm.server.hosts import HostCheck
-from asyncllm.server.keys import KeyCheck
-from asyncllm.server.routes import METRICS_TYPE, cancel_on_disconnect
-from asyncllm.server.trace import Tracing, current_trace
+from asyncllm.server.http.admission import unavailable
+from asyncllm.server.http.auth import KeyCheck
+from asyncllm.server.http.body import receive_body
+from asyncllm.server.http.budget import Charging, MemoryBudget, current_charge
+from asyncllm.server.http.errors import error_body, error_response
+from asyncllm.server.http.hosts import HostCheck
+from asyncllm.server.http.routes import METRICS_TYPE, cancel_on_disconnect
+from asyncllm.server.http.trace import Tracing, current_trace
 
 ROUTED_BYTES = 2**15
 POLL_SECONDS = 5

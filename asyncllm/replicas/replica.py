@@ -16,12 +16,12 @@ from ray import serve
 from ray.serve._private import replica as ray_replica
 from starlette.types import Message, Scope
 
-from asyncllm.args import AsyncEngineArgs
-from asyncllm.async_llm import AsyncLLM
 from asyncllm.cli.report import start_logging
+from asyncllm.config.engine_args import AsyncEngineArgs
+from asyncllm.llm import AsyncLLM
 from asyncllm.ops.cpu.host import usable_cores
 from asyncllm.server import create_app
-from asyncllm.server.stats import log_stats
+from asyncllm.server.admin.stats import log_stats
 
 logger = logging.getLogger(__name__)
 

@@ -10,27 +10,28 @@ from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.types import Send
 
-from asyncllm.args import MAX_NUM_QUEUED_REQS, REQUEST_MEMORY_BYTES, check_limits, check_parsers
-from asyncllm.async_llm import AsyncLLM
-from asyncllm.errors import EngineDeadError, StartupError, VLLMValidationError
-from asyncllm.lora.request import LoRARequest
-from asyncllm.server import protocol, shapes
-from asyncllm.server.adapters import add_adapter_routes
-from asyncllm.server.admission import Admission
-from asyncllm.server.answer import Json
-from asyncllm.server.budget import Charging, MemoryBudget
-from asyncllm.server.chat import Chats
-from asyncllm.server.completions import CompletionAnswer
-from asyncllm.server.embeddings import embed
-from asyncllm.server.errors import error_response
-from asyncllm.server.hosts import HostCheck
-from asyncllm.server.keys import KeyCheck
+from asyncllm.config.engine_args import MAX_NUM_QUEUED_REQS, REQUEST_MEMORY_BYTES, check_limits, check_parsers
+from asyncllm.llm import AsyncLLM
+from asyncllm.server.admin.adapters import add_adapter_routes
+from asyncllm.server.admin.tokenize import detokenize, tokenize
+from asyncllm.server.http.admission import Admission
+from asyncllm.server.http.auth import KeyCheck
+from asyncllm.server.http.budget import Charging, MemoryBudget
+from asyncllm.server.http.errors import error_response
+from asyncllm.server.http.hosts import HostCheck
+from asyncllm.server.http.routes import METRICS_TYPE, Routes
+from asyncllm.server.http.trace import Tracing
+from asyncllm.server.openai import requests as protocol
+from asyncllm.server.openai import responses as shapes
+from asyncllm.server.openai.chat import Chats
+from asyncllm.server.openai.choices import Json
+from asyncllm.server.openai.completions import CompletionAnswer
+from asyncllm.server.openai.embeddings import embed
+from asyncllm.server.openai.generation import reply
 from asyncllm.server.openapi import add_docs
 from asyncllm.server.page import add_page
-from asyncllm.server.reply import reply
-from asyncllm.server.routes import METRICS_TYPE, Routes
-from asyncllm.server.tokens import detokenize, tokenize
-from asyncllm.server.trace import Tracing
+from asyncllm.types.errors import EngineDeadError, StartupError, VLLMValidationError
+from asyncllm.types.lora_request import LoRARequest
 
 
 def create_app(

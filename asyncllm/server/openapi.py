@@ -11,10 +11,10 @@ from fastapi.openapi.docs import get_swagger_ui_html
 from starlette.responses import StreamingResponse
 from starlette.routing import Route, Router
 
-from asyncllm.server.budget import current_charge
-from asyncllm.server.keys import is_open
-from asyncllm.server.routes import Operation
-from asyncllm.server.shapes import Failure
+from asyncllm.server.http.auth import is_open
+from asyncllm.server.http.budget import current_charge
+from asyncllm.server.http.routes import Operation
+from asyncllm.server.openai.responses import Failure
 
 _ASSETS = {"swagger-ui-bundle.js": "text/javascript", "swagger-ui.css": "text/css"}
 _SLICE_BYTES = 2**16

@@ -14,7 +14,7 @@ import anyio
 import uvicorn
 from fastapi import FastAPI
 
-from asyncllm.server.connection import Connection, Connections
+from asyncllm.server.http.connection import Connection, Connections
 
 # How long a client that has stopped reading or sending may keep its connection, once the engine has closed.
 _FAREWELL_SECONDS = 2

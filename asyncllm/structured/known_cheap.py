@@ -8,9 +8,9 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from asyncllm.sampling_params import StructuredOutputsParams
 from asyncllm.structured.lark import check_schema
 from asyncllm.structured.narrow import MAX_EXACT
+from asyncllm.types.sampling_params import StructuredOutputsParams
 
 MAX_PARTS = 512  # schemas, choices and values of enums. A schema that leads to others takes stack, and counts twice
 _MAX_TEXT = 256  # characters of a name, choice or value

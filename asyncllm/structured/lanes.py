@@ -14,9 +14,9 @@ from concurrent.futures import Future, InvalidStateError
 from dataclasses import dataclass, field
 from queue import SimpleQueue
 
-from asyncllm.errors import DeadEndError, EngineDeadError, EngineGenerateError
 from asyncllm.structured.calls import BATCH_SECONDS, Batch, Call, Limits, Reply, Rules
 from asyncllm.structured.sandbox import Sandbox, Worker
+from asyncllm.types.errors import DeadEndError, EngineDeadError, EngineGenerateError
 
 REBUILDS_A_BATCH = 8  # these calls are large, and a worker drops those that it has no time for
 

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from typing import Any
 from urllib.parse import unquote
 
-from asyncllm.errors import VLLMValidationError
-from asyncllm.sampling_params import StructuredOutputsParams, invalid
 from asyncllm.structured.narrow import narrow
 from asyncllm.text.tokenizer import check_text
+from asyncllm.types.errors import VLLMValidationError
+from asyncllm.types.sampling_params import StructuredOutputsParams, invalid
 
 MAX_CHARACTERS = 2**18  # of a schema, regex, list of choices or grammar
 MAX_DEPTH = 64  # of objects and arrays in a schema

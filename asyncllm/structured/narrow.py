@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from asyncllm.sampling_params import invalid
+from asyncllm.types.sampling_params import invalid
 
 MAX_EXACT = 2**53  # llguidance holds each number as a double
 

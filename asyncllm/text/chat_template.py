@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import jinja2
 from jinja2 import nodes
 
-from asyncllm.errors import StartupError, VLLMValidationError
-from asyncllm.sampling_params import invalid
 from asyncllm.text.template_sandbox import SANDBOX, plain_data
+from asyncllm.types.errors import StartupError, VLLMValidationError
+from asyncllm.types.sampling_params import invalid
 
 # Clients and templates each use one of these for an earlier message's reasoning.
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")

@@ -3,8 +3,8 @@
 import codecs
 from dataclasses import dataclass
 
-from asyncllm.sampling_params import SamplingParams
 from asyncllm.text.tokenizer import Tokenizer
+from asyncllm.types.sampling_params import SamplingParams
 
 _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 

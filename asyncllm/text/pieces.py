@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import tokenizers
 
-from asyncllm.errors import VLLMValidationError
+from asyncllm.types.errors import VLLMValidationError
 
 PIECE = 2**15  # characters
 OVERLAP = 2**10

@@ -8,11 +8,11 @@ from typing import Any
 
 import tokenizers
 
-from asyncllm.errors import StartupError, VLLMValidationError
-from asyncllm.sampling_params import invalid
 from asyncllm.text.chat_template import ChatTemplate, find_templates
 from asyncllm.text.pieces import PieceEncoder
 from asyncllm.text.tokenizer_config import configure, named_tokens, read_config
+from asyncllm.types.errors import StartupError, VLLMValidationError
+from asyncllm.types.sampling_params import invalid
 
 # From this many characters on, tokenizing takes long enough (up to half a millisecond) to be worth a thread.
 LONG_TEXT = 512

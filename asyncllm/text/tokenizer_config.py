@@ -7,8 +7,8 @@ from typing import Any
 
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 
-from asyncllm.errors import StartupError
-from asyncllm.field_table import FieldTable
+from asyncllm.types.errors import StartupError
+from asyncllm.types.field_table import FieldTable
 
 _ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
 

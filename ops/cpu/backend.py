@@ -9,21 +9,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from asyncllm.ops.backend import Ops, UnsupportedError
 from asyncllm.ops.batch import Batch, BatchBuffer
 from asyncllm.ops.cpu.host import Arena, allocate_huge, usable_cores
 from asyncllm.ops.cpu.library import DTYPES, Calls, Counts, Field, Kernels, Kind
 from asyncllm.ops.cpu.recording import Recording
-from asyncllm.ops.interface import (
-    DRAW_SETTINGS,
-    SILU,
-    AdapterStack,
-    Curve,
-    KVCache,
-    KVLayout,
-    Matrix,
-    Ops,
-    UnsupportedError,
-)
+from asyncllm.ops.kernels import DRAW_SETTINGS, SILU, Curve
+from asyncllm.ops.operands import AdapterStack, KVCache, KVLayout, Matrix
 from asyncllm.ops.pool import DevicePool
 from asyncllm.ops.program import Forward, Program, Scratch
 
@@ -205,7 +197,7 @@ class CpuOps(Ops):
         rows, vocab = logits.shape
         self._call(Kind.LOG_SOFTMAX, rows, _checked(logits, rows, vocab), vocab)
 
-    def draw(self, logits: Tensor, settings: Tensor, out: Tensor) -> None:
+    def sample(self, logits: Tensor, settings: Tensor, out: Tensor) -> None:
         """The sampler passes the same tensors step after step, and packing the call takes longer than making it."""
         rows, vocab = logits.shape
         last = self._last_draw

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from asyncllm.ops.cpu.backend import LANES, CpuOps
 from asyncllm.ops.cpu.library import Field, Kind
-from asyncllm.ops.interface import Matrix
+from asyncllm.ops.operands import Matrix
 
 GROUP = 32
 _WEIGHT_GROUP_BYTES = LANES * (GROUP + 2)

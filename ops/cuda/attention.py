@@ -15,7 +15,7 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from asyncllm.ops.batch import Batch
 from asyncllm.ops.cuda.jit import common_options, jit
 from asyncllm.ops.cuda.runtime import Runtime
-from asyncllm.ops.interface import KVCache
+from asyncllm.ops.operands import KVCache
 
 SPLIT_KEYS = 256
 TILE_QUERIES = 64  # a tile's tokens times the query heads that share a KV head

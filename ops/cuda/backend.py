@@ -11,15 +11,17 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
+from asyncllm.ops.backend import Download, UnsupportedError
 from asyncllm.ops.batch import Batch, BatchBuffer
-from asyncllm.ops.check import failing_ops
 from asyncllm.ops.cuda import attention, grouped_lora, matmul
 from asyncllm.ops.cuda.graphs import GraphProgram
 from asyncllm.ops.cuda.runtime import Argument, Direction, Runtime
-from asyncllm.ops.interface import SILU, AdapterStack, Curve, Download, KVCache, KVLayout, Matrix, UnsupportedError
+from asyncllm.ops.kernels import SILU, Curve
+from asyncllm.ops.operands import AdapterStack, KVCache, KVLayout, Matrix
 from asyncllm.ops.pool import Block, DevicePool
 from asyncllm.ops.program import Forward, Program, Scratch
-from asyncllm.ops.reference import ReferenceOps
+from asyncllm.ops.reference.backend import ReferenceOps
+from asyncllm.ops.selftest.check import failing_ops
 
 logger = logging.getLogger(__name__)
 
@@ -191,7 +193,7 @@ class CudaOps(ReferenceOps):
         vocab = logits.shape[1]
         self._launch_block_a_row("sample.log_softmax", logits, vocab // 16, logits, vocab)
 
-    def draw(self, logits: Tensor, settings: Tensor, out: Tensor) -> None:
+    def sample(self, logits: Tensor, settings: Tensor, out: Tensor) -> None:
         vocab = logits.shape[1]
         self._launch_block_a_row("sample.draw", logits, vocab // 16, logits, settings, out, vocab)
 

@@ -6,9 +6,10 @@ The sums come in another order than in lora.cu, so these serve only when exactne
 import triton.language as tl
 from torch import Tensor
 
+from asyncllm.ops.backend import RANK_STEP
 from asyncllm.ops.cuda.jit import jit
 from asyncllm.ops.cuda.runtime import Runtime
-from asyncllm.ops.interface import RANK_STEP, AdapterStack
+from asyncllm.ops.operands import AdapterStack
 
 TILE_ROWS = tl.constexpr(32)
 TILE_WIDTH = tl.constexpr(256)

@@ -9,7 +9,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from asyncllm.ops.cuda.jit import common_options, jit
 from asyncllm.ops.cuda.runtime import Runtime
-from asyncllm.ops.interface import Matrix
+from asyncllm.ops.operands import Matrix
 
 
 class Tile(NamedTuple):

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import tokenizers
 
+from asyncllm.chat.tools.chat_format import ChatFormat
 from asyncllm.text.tokenizer import Tokenizer
-from asyncllm.tools.dialect import Dialect
 from tests.servers import not_installed
 
 FOLDER = Path(__file__).parents[2] / ".venv-trl" / "trl" / "chat_templates"
@@ -16,13 +16,13 @@ SPECIAL = {"bos_token": "<s>", "eos_token": "</s>"}
 
 def real_templates():
     if not (paths := sorted(FOLDER.glob("*.jinja"))):
-        not_installed("trl", "trl-install.sh")
+        not_installed("trl", "install-trl.sh")
     return {path.stem: path.read_text(encoding="utf-8") for path in paths}
 
 
 def dialect_of(template):
     """With no vocabulary: enough to render."""
-    return Dialect(Tokenizer(tokenizers.Tokenizer(tokenizers.models.BPE()), SPECIAL, {"default": template}))
+    return ChatFormat(Tokenizer(tokenizers.Tokenizer(tokenizers.models.BPE()), SPECIAL, {"default": template}))
 
 
 def markers(value):

@@ -7,8 +7,8 @@ import pytest
 from asyncllm import AsyncLLM, SamplingParams, VLLMValidationError
 from tests.chat.templates import calls, markers, result, said, tool
 from tests.chat.test_prompt import ALTERNATING, ANY_ROLE, THREE_ROLES
+from tests.chat.tools.models import FAMILIES, THINKERS
 from tests.server.conftest import serving
-from tests.tools.models import FAMILIES, THINKERS
 
 ASK = [said("user")]
 CHAT = "/v1/chat/completions"

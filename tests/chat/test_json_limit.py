@@ -4,7 +4,7 @@ import pytest
 
 from asyncllm import VLLMValidationError
 from asyncllm.chat.conversation import Conversation
-from asyncllm.tools.formats import PLAIN
+from asyncllm.chat.tools.formats import PLAIN
 
 QUESTION = {"role": "user", "content": "Why?"}
 

@@ -6,7 +6,7 @@ import pytest
 from openai.types.chat import ChatCompletionMessage
 
 from asyncllm.chat.prompt import render_prompt
-from asyncllm.errors import VLLMValidationError
+from asyncllm.types.errors import VLLMValidationError
 from tests.chat.templates import calls, dialect_of, result, said, tool
 
 ASK = said("user")

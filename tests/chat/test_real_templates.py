@@ -8,7 +8,7 @@ import pytest
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from asyncllm.chat.prompt import render_prompt
-from asyncllm.errors import VLLMValidationError
+from asyncllm.types.errors import VLLMValidationError
 from tests.chat.templates import SPECIAL, calls, dialect_of, markers, real_templates, result, said, tool
 
 ASK, AGAIN = said("user"), said("user", 2)

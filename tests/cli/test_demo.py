@@ -5,9 +5,9 @@ import typer
 
 from asyncllm.cli.demo import Run, report
 from asyncllm.mocks import MockLmcacheServer
-from tests.checkpoints import write_tiny_llama
 from tests.cli.conftest import run
 from tests.redis_server import RedisServer
+from tests.tiny_models import write_tiny_llama
 
 SERVER_ONLY = ("fastapi", "starlette", "uvicorn", "msgspec", "transformers")
 

@@ -21,9 +21,9 @@ from asyncllm import AsyncEngineArgs, StartupError
 from asyncllm.cli.launch import _allowed_hosts
 from asyncllm.cli.main import app
 from asyncllm.mocks import MockLmcacheServer
-from tests.checkpoints import write_tiny_llama
 from tests.cli.conftest import command, run
 from tests.servers import EngineServer
+from tests.tiny_models import write_tiny_llama
 
 ENDLESS = {"prompt": "a" * 600, "max_tokens": None, "ignore_eos": True, "stream": True}
 

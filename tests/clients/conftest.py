@@ -14,7 +14,7 @@ OFFLINE = ("HF_HUB_OFFLINE", "HF_DATASETS_OFFLINE", "HF_HUB_DISABLE_TELEMETRY", 
 def tool(tmp_path):
     """Runs one of the installed tools in `tmp_path`, with no network but our server, and checks that it succeeds."""
     if not (BIN.parent / "installed").exists():
-        not_installed("the clients' venv", "clients/install.sh")
+        not_installed("the clients' venv", "install-clients.sh")
     environment = os.environ | dict.fromkeys(OFFLINE, "1") | {"HF_HOME": str(tmp_path / "hf"), "NO_PROXY": "127.0.0.1"}
     environment["OMP_NUM_THREADS"] = "1"  # torch's threads spin, and crawl when they must share cores
     environment["GUIDELLM__MAX_WORKER_PROCESSES"] = "1"  # each imports torch and transformers

@@ -5,7 +5,7 @@ import json
 import pytest
 import yaml
 
-from asyncllm.models.folder import find_folder
+from asyncllm.checkpoints.folder import find_folder
 from tests.servers import EngineServer
 
 # The first choice is the right one.

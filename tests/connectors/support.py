@@ -4,8 +4,8 @@ import socket
 import uuid
 
 from asyncllm.connectors.contract import key as key
-from asyncllm.connectors.lm_wire import REPLY_SIZE, Command, Reply, Request
 from asyncllm.connectors.store import ChunkSpec
+from asyncllm.connectors.stores.lmcache_tcp.wire import REPLY_SIZE, Command, Reply, Request
 
 SPEC = ChunkSpec("0123abcd", "bfloat16", (2, 3, 16, 8))
 MIB = 1 << 20

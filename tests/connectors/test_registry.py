@@ -5,9 +5,9 @@ from contextlib import aclosing
 
 import pytest
 
-from asyncllm.connectors.lm import LmStore
 from asyncllm.connectors.registry import check_url, display_name, open_store
 from asyncllm.connectors.store import StoreError
+from asyncllm.connectors.stores.lmcache_tcp.store import LmStore
 from tests.connectors.support import SPEC, key, value
 
 

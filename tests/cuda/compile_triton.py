@@ -11,7 +11,7 @@ from triton.backends.compiler import GPUTarget
 
 from asyncllm.ops.cuda.backend import CudaOps
 from asyncllm.ops.cuda.matmul import row_counts_of_every_tile
-from asyncllm.ops.interface import Matrix
+from asyncllm.ops.operands import Matrix
 from tests.cuda.host import HostRuntime
 from tests.ops.contract import PREFILL_SLOTS, expand, shrink
 from tests.ops.steps import Sequences

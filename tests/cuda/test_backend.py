@@ -9,16 +9,17 @@ import pytest
 import torch
 
 from asyncllm import AsyncLLM
+from asyncllm.ops.backend import UnsupportedError
 from asyncllm.ops.cuda.driver import DriverRuntime
 from asyncllm.ops.cuda.graphs import GraphProgram
 from asyncllm.ops.cuda.nvrtc import KERNEL_FOLDER
-from asyncllm.ops.interface import KVLayout, UnsupportedError
+from asyncllm.ops.operands import KVLayout
 from asyncllm.ops.pool import DevicePool
 from asyncllm.ops.program import EagerProgram
-from tests.checkpoints import write_tiny_llama
 from tests.cuda.host import HostRuntime
 from tests.ops.steps import Model, assert_same_bits
 from tests.oracle import load_transformers, random_prompt, run_together, scored_tokens, transformers_logprobs
+from tests.tiny_models import write_tiny_llama
 
 ENGINE = {"max_num_seqs": 4, "max_num_batched_tokens": 16, "max_model_len": 64, "num_gpu_blocks_override": 8}
 
@@ -84,7 +85,7 @@ def test_a_tiny_model_generates_the_right_tokens_and_offloads(make_ops, tmp_path
         HostRuntime(),
         write_tiny_llama(tmp_path, dtype=torch.float16, num_attention_heads=2, num_key_value_heads=1),
     )
-    monkeypatch.setattr("asyncllm.engine.startup.select_ops", lambda *_, **__: make_ops(runtime=runtime))
+    monkeypatch.setattr("asyncllm.worker.startup.select_ops", lambda *_, **__: make_ops(runtime=runtime))
     monkeypatch.setattr("asyncllm.ops.cuda.backend.failing_ops", lambda *_: [])  # slow here, and tested below
     prompts = [random_prompt(seed, length) for seed, length in enumerate([21, 3, 1])]
     engine_args = ENGINE | {"kv_store": (tmp_path / "store").as_uri(), "kv_chunk_size": 16}
@@ -103,12 +104,12 @@ def test_a_wrong_kernel_is_replaced_with_a_warning_and_a_metric(make_ops, tmp_pa
     (kernels / "rows.cu").write_text((kernels / "rows.cu").read_text().replace("__expf(-gate", "__expf(gate"))
     (kernels / "lora.cu").write_text("does not compile")
     layout = KVLayout(2, 1, 64, 16, torch.float16)
-    monkeypatch.setattr("asyncllm.ops.check.BATCHES", [[(3, 2)]])
+    monkeypatch.setattr("asyncllm.ops.selftest.check.BATCHES", [[(3, 2)]])
     with pytest.raises(UnsupportedError, match=r"activate failed its check.*--exact"):
         make_ops(runtime=HostRuntime(kernels)).prepare(layout, heads=1)
 
     ops = make_ops(runtime=HostRuntime(kernels), exact=False)
-    monkeypatch.setattr("asyncllm.engine.startup.select_ops", lambda *_, **__: ops)
+    monkeypatch.setattr("asyncllm.worker.startup.select_ops", lambda *_, **__: ops)
     with caplog.at_level(logging.WARNING):
         llm = AsyncLLM(str(write_tiny_llama(tmp_path, dtype=torch.float16)), **ENGINE)
     try:

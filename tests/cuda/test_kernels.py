@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from asyncllm.ops.check import tolerance, worst_error
-from asyncllm.ops.interface import KVLayout
-from asyncllm.ops.trials import OP_NAMES
+from asyncllm.ops.operands import KVLayout
+from asyncllm.ops.selftest.check import tolerance, worst_error
+from asyncllm.ops.selftest.trials import OP_NAMES
 from tests.ops.contract import OpsContract
 
 
@@ -26,12 +26,12 @@ class TestGroupedLora:
 
 @pytest.mark.parametrize("name", ["add_norm", "linear", "rope_write_kv", "attention", "activate", "lora_expand"])
 def test_the_check_at_start_passes_on_what_llama_lacks(make_ops, monkeypatch, name):
-    monkeypatch.setattr("asyncllm.ops.check.BATCHES", [])
+    monkeypatch.setattr("asyncllm.ops.selftest.check.BATCHES", [])
     ops = make_ops(exact=name == "linear")
     assert worst_error(ops, name, KVLayout(2, 1, 64, 16, ops.dtype), heads=1, varied=True) <= tolerance(ops)
 
 
-@pytest.mark.parametrize("name", [name for name in OP_NAMES if name not in ("linear", "attention", "draw")])
+@pytest.mark.parametrize("name", [name for name in OP_NAMES if name not in ("linear", "attention", "sample")])
 def test_bfloat16(make_ops, name):
     ops = make_ops(torch.bfloat16)
     assert worst_error(ops, name, KVLayout(2, 2, 96, 16, ops.dtype), heads=4) <= tolerance(ops)

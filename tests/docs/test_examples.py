@@ -14,9 +14,9 @@ from fastapi.testclient import TestClient
 import asyncllm
 from asyncllm.mocks import MockLmcacheServer
 from tests.adapters import write_adapter
-from tests.checkpoints import REAL_MODEL
 from tests.docs.pages import PAGES, fences
 from tests.servers import EngineServer
+from tests.tiny_models import REAL_MODEL
 
 EXAMPLES = {f"{page}:{fence.map[0] + 1}": fence.content for page in PAGES for fence in fences(page, "python")}
 ADDRESS = re.compile(r"""(?<=["'])(\w+)://([^/"']*)""")

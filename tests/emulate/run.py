@@ -105,7 +105,7 @@ def main():
         sys.exit("the emulated lanes need Linux on x86-64")
     needed = {"cmake": "cmake", "g++": "g++"} | {k: v for name in names for k, v in LANES[name].packages.items()}
     if lacking := {package for file, package in needed.items() if not (shutil.which(file) or Path(file).is_file())}:
-        sys.exit(f"install Debian's {' '.join(sorted(lacking))}, as tests/emulate/install.sh does")
+        sys.exit(f"install Debian's {' '.join(sorted(lacking))}, as scripts/install-emulators.sh does")
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(len(BUILD_OPTIONS) + 1) as executor:
         builds = {name: executor.submit(build, name) for name in {LANES[name].build for name in names}}
         dumps = write_dumps(Path(folder))

@@ -6,7 +6,7 @@ import torch
 
 from asyncllm.ops.batch import Span
 from asyncllm.ops.cpu.library import Kind
-from asyncllm.ops.interface import ACTIVATIONS
+from asyncllm.ops.kernels import ACTIVATIONS
 from tests.ops import contract
 from tests.ops.steps import NAN, Sequences, draw, int32s, matrix, poisoned, randn, read_kv
 from tests.sanitize.dump import THREADS, DumpingKernels

@@ -1,8 +1,8 @@
 import pytest
 
 from asyncllm import AsyncLLM
+from asyncllm.checkpoints.folder import find_folder
 from asyncllm.models.config import ModelConfig
-from asyncllm.models.folder import find_folder
 from tests.engine.helpers import GREEDY, PROMPT, bits, run, until_idle
 
 

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from asyncllm import AsyncLLM, PoolingParams, VLLMValidationError
-from tests.checkpoints import write_tiny_llama
 from tests.families import write_family
 from tests.oracle import finish, load_transformers, random_prompt
+from tests.tiny_models import write_tiny_llama
 
 PROMPTS = [random_prompt(seed, length) for seed, length in enumerate([300, 1, 40, 77])]
 

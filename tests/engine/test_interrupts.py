@@ -13,9 +13,9 @@ import pytest
 
 from asyncllm import AsyncLLM, EngineDeadError, EngineGenerateError
 from asyncllm.engine import core
-from asyncllm.engine.load import Load
+from asyncllm.engine.offload.load import Load
 from tests.engine.helpers import SEEDED, bits, metric, outputs, random_prompt, run, run_all
-from tests.engine.simulation import Oracle
+from tests.engine.scheduling.simulation import Oracle
 from tests.isolation import ROOT
 
 PARAMS = replace(SEEDED, max_tokens=20)

@@ -10,7 +10,7 @@ from dataclasses import replace
 import pytest
 
 from asyncllm import AsyncLLM, EngineDeadError, EngineGenerateError, SamplingParams
-from asyncllm.ops.interface import Download
+from asyncllm.ops.backend import Download
 from tests.engine.helpers import ENDLESS, GREEDY, bits, gated, metric, outputs, run, until, until_idle
 
 
@@ -74,7 +74,7 @@ async def test_a_request_that_bans_every_token_is_refused(llm, fields):
 
 
 async def test_a_request_that_cannot_be_sampled_fails_alone(llm, monkeypatch):
-    monkeypatch.setattr("asyncllm.inputs.InputChecker._check_drawable", lambda *_: None)
+    monkeypatch.setattr("asyncllm.engine.requests.input_checker.InputChecker._check_drawable", lambda *_: None)
     other = await llm.submit("fine", GREEDY)
     all_banned = SamplingParams(n=2, allowed_token_ids=[7], stop_token_ids=[7], min_tokens=4)
     with pytest.raises(EngineGenerateError, match="all are banned"):

@@ -9,8 +9,8 @@ from itertools import pairwise, product
 from random import Random
 from unittest.mock import patch
 
-from asyncllm.tools import formats
-from asyncllm.tools.parser import AnswerParser, Expected
+from asyncllm.chat.tools import formats
+from asyncllm.chat.tools.parser import AnswerParser, Expected
 from tests.fuzz.target import Target
 
 NAMES = {"f", "get.it"}

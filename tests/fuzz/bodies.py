@@ -12,8 +12,8 @@ from unittest.mock import patch
 
 from starlette.exceptions import HTTPException
 
-from asyncllm.errors import VLLMValidationError
-from asyncllm.server import body
+from asyncllm.server.http import body
+from asyncllm.types.errors import VLLMValidationError
 from tests.fuzz.target import Target
 
 LIMITS = {"MAX_DEPTH": 4, "MAX_VALUES": 8, "MAX_CONTAINERS_AND_KEYS": 10}

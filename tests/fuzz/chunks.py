@@ -9,8 +9,8 @@ from pathlib import Path
 from unittest.mock import patch
 
 from asyncllm.connectors import chunk
-from asyncllm.connectors.chunk_folder import LEDGER, PARTIAL, ChunkFolder, chunk_name
 from asyncllm.connectors.store import ChunkSpec
+from asyncllm.connectors.stores.chunk_folder import LEDGER, PARTIAL, ChunkFolder, chunk_name
 from tests.fuzz.target import Target
 
 SPEC = ChunkSpec("model", "bfloat16", (2, 1, 4, 2))

@@ -10,11 +10,14 @@ from functools import partial
 from io import BytesIO
 from unittest.mock import patch
 
-from asyncllm.connectors import chunk, connection_pool, lm, zmtp
-from asyncllm.connectors.connection import SLICE, Connection
-from asyncllm.connectors.lmcache_wire import NOT_RETRIEVED, REFUSAL
+from asyncllm.connectors import chunk
 from asyncllm.connectors.registry import open_store
 from asyncllm.connectors.store import StoreError
+from asyncllm.connectors.stores import connection_pool
+from asyncllm.connectors.stores.connection import SLICE, Connection
+from asyncllm.connectors.stores.lmcache_tcp import store as lm
+from asyncllm.connectors.stores.lmcache_zmq import zmtp
+from asyncllm.connectors.stores.lmcache_zmq.wire import NOT_RETRIEVED, REFUSAL
 from asyncllm.mocks import MockLmcacheServer
 from tests.fuzz.chunks import KEY, SPEC, sealed
 from tests.fuzz.target import Target

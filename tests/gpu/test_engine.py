@@ -8,9 +8,8 @@ import pytest
 import torch
 
 from asyncllm import AsyncLLM
-from asyncllm.errors import StartupError
 from asyncllm.mocks import MockLmcacheServer
-from tests.checkpoints import write_tiny_llama
+from asyncllm.types.errors import StartupError
 from tests.families import CONFIGS, write_family
 from tests.oracle import (
     WHOLE_ROWS,
@@ -23,6 +22,7 @@ from tests.oracle import (
     run_together,
     scored_tokens,
 )
+from tests.tiny_models import write_tiny_llama
 
 ENGINE = {"device": "cuda", "kv_cache_memory_bytes": 2**28, "max_num_seqs": 48}
 EXACT = ENGINE | {"exact": True}

@@ -11,7 +11,7 @@ import torch
 
 from asyncllm import AsyncLLM, PoolingParams, SamplingParams, StructuredOutputsParams
 from tests.engine.helpers import GREEDY, SEEDED, bits, metric, run, run_all
-from tests.engine.simulation import Oracle
+from tests.engine.scheduling.simulation import Oracle
 from tests.gpu.trained import trained_slice
 from tests.oracle import load_transformers
 

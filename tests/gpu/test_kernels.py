@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from asyncllm.ops.batch import BatchBuffer, Span, StepLimits
-from asyncllm.ops.check import failing_ops
-from asyncllm.ops.interface import KVLayout
-from asyncllm.ops.reference import ReferenceOps
+from asyncllm.ops.operands import KVLayout
+from asyncllm.ops.reference.backend import ReferenceOps
+from asyncllm.ops.selftest.check import failing_ops
 from tests.ops.contract import OpsContract, check, linear
 from tests.ops.steps import Sequences, activations, assert_same_bits, draw, matrix, randn, read_kv, write_kv
 

@@ -11,8 +11,8 @@ from pathlib import Path
 
 from safetensors.torch import load_file, save_file
 
-from asyncllm.models.folder import find_folder
-from tests.checkpoints import REAL_MODEL
+from asyncllm.checkpoints.folder import find_folder
+from tests.tiny_models import REAL_MODEL
 
 FOLDER = Path(__file__).parents[2] / "build" / "trained-slice"
 LAYERS, VOCAB_SIZE = 4, 8192

@@ -6,9 +6,9 @@ from contextlib import closing
 from pathlib import Path
 
 from asyncllm import AsyncEngineArgs
-from asyncllm.engine.startup import start_runner
 from asyncllm.lora.peft import read_adapter
 from asyncllm.models.config import ModelConfig
+from asyncllm.worker.startup import start_runner
 
 
 def test_reading_an_adapter_again_and_again_leaks_nothing(tiny_model, folders):

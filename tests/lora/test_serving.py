@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 
 from asyncllm import EngineGenerateError, LoRARequest, VLLMValidationError
 from asyncllm.kvcache.identity import scoped_salt
-from asyncllm.lora import library
+from asyncllm.lora import registry as library
 from asyncllm.mocks import MockLmcacheServer
 from tests.adapters import run_mixed
 from tests.engine.helpers import (
@@ -189,7 +189,7 @@ async def test_500_adapters_over_8_slots(engine, own_folder, tmp_path, monkeypat
 
 
 def test_a_step_without_an_adapter_runs_no_lora_op(tiny_model, folders, monkeypatch):
-    monkeypatch.setattr("asyncllm.ops.reference.ReferenceOps.lora_shrink", lambda *_: calls.append(1))
+    monkeypatch.setattr("asyncllm.ops.reference.backend.ReferenceOps.lora_shrink", lambda *_: calls.append(1))
     calls = []
     run_mixed(tiny_model, [PROMPT], [None], {"backend": "reference", "device": "cpu"})
     assert not calls

@@ -5,8 +5,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from asyncllm.models.folder import find_folder
-from tests.checkpoints import write_tiny_llama
+from asyncllm.checkpoints.folder import find_folder
 from tests.oracle import (
     WHOLE_ROWS,
     load_transformers,
@@ -16,6 +15,7 @@ from tests.oracle import (
     run_together,
     scored_tokens,
 )
+from tests.tiny_models import write_tiny_llama
 
 PROMPT = random_prompt(0, 512)
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 128}
@@ -141,5 +141,5 @@ def test_tensors_at_unaligned_offsets(tmp_path, backend, dtype):
 
 
 def test_a_tensor_read_in_many_slabs(tmp_path, monkeypatch):
-    monkeypatch.setattr("asyncllm.models.checkpoint.SLAB_ELEMENTS", 50 * 64)
+    monkeypatch.setattr("asyncllm.checkpoints.safetensors.SLAB_ELEMENTS", 50 * 64)
     assert_agrees(write_tiny_llama(tmp_path, dtype=torch.float32))

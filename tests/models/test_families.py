@@ -5,8 +5,8 @@ import torch
 from safetensors.torch import load_file
 
 from asyncllm import AsyncLLM, StartupError
+from asyncllm.checkpoints.folder import find_folder
 from asyncllm.models.config import ModelConfig
-from asyncllm.models.folder import find_folder
 from tests.families import CONFIGS, write_family
 from tests.models.test_against_transformers import rewrite_weights
 from tests.oracle import (
@@ -65,8 +65,8 @@ def test_gemma_is_kept_from_float16_on_a_gpu(tmp_path, monkeypatch, name):
     def select_ops(backend, device, dtype, **_):
         raise ChosenError(str(dtype))
 
-    monkeypatch.setattr("asyncllm.engine.startup.select_device", torch.device)
-    monkeypatch.setattr("asyncllm.engine.startup.select_ops", select_ops)
+    monkeypatch.setattr("asyncllm.worker.startup.select_device", torch.device)
+    monkeypatch.setattr("asyncllm.worker.startup.select_ops", select_ops)
     gemma, llama = (str(write_family(tmp_path / one, one, torch.float16)) for one in (name, "llama"))
     with pytest.raises(StartupError, match="overflow in float16 on a GPU: pass --dtype bfloat16"):
         AsyncLLM(gemma, device="cuda", dtype="half")

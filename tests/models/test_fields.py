@@ -15,10 +15,10 @@ from asyncllm import AsyncLLM, StartupError
 from asyncllm.models.config import ModelConfig
 from asyncllm.models.families import FAMILIES
 from asyncllm.models.fields import CONFIG_FIELDS, GENERATION_FIELDS, ROPE_FIELDS
-from tests.checkpoints import write_tiny_llama
 from tests.families import write_family
-from tests.models.test_startup import assert_refused, edit_config
 from tests.oracle import WHOLE_ROWS, load_transformers, max_error, random_prompt, run_together
+from tests.tiny_models import write_tiny_llama
+from tests.worker.test_startup import assert_refused, edit_config
 
 # A field need not be declared: `is_causal` is only ever looked up.
 LOOKED_UP = r'(?:getattr|hasattr)\(\s*(?:self\.|\w+_)?config,\s*"([a-z]\w*)"'

@@ -4,7 +4,7 @@ import pydoc_data.topics
 import pytest
 
 from asyncllm import AsyncLLM, StartupError
-from asyncllm.models.folder import find_folder
+from asyncllm.checkpoints.folder import find_folder
 from asyncllm.text.tokenizer import Tokenizer
 from tests.engine.helpers import SEEDED, bits, random_prompt, run, run_all
 from tests.oracle import WHOLE_ROWS, load_transformers, max_error, mean_error, run_together

@@ -11,8 +11,8 @@ import pytest
 import torch
 
 from asyncllm.ops.batch import NO_SLOT, Span
-from asyncllm.ops.interface import ACTIVATIONS, NO_TOKEN
-from asyncllm.ops.reference import ReferenceOps
+from asyncllm.ops.kernels import ACTIVATIONS, NO_TOKEN
+from asyncllm.ops.reference.backend import ReferenceOps
 from tests.ops.formulas import FormulaOps
 from tests.ops.steps import (
     NAN,

@@ -7,7 +7,9 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from asyncllm.ops.interface import ACTIVATIONS, DRAW_SETTINGS, NO_TOKEN, SILU, KVCache, Matrix, Ops
+from asyncllm.ops.backend import Ops
+from asyncllm.ops.kernels import ACTIVATIONS, NO_TOKEN, SAMPLE_SETTINGS, SILU
+from asyncllm.ops.operands import KVCache, Matrix
 from asyncllm.ops.pool import DevicePool
 
 CURVES = {ACTIVATIONS["silu"]: functional.silu, ACTIVATIONS["gelu"]: lambda x: functional.gelu(x, approximate="tanh")}
@@ -146,8 +148,8 @@ class FormulaOps(Ops):
     def log_softmax(self, logits):
         logits[:] = logits.double() - logits.double().logsumexp(1, keepdim=True)
 
-    def draw(self, logits, settings, out):
-        for row, setting in enumerate(settings.numpy().view(DRAW_SETTINGS).ravel()):
+    def sample(self, logits, settings, out):
+        for row, setting in enumerate(settings.numpy().view(SAMPLE_SETTINGS).ravel()):
             if not np.isfinite(logits[row].numpy().max()):
                 out[row] = NO_TOKEN
             elif setting["temperature"] == 0:

@@ -7,7 +7,8 @@ import numpy as np
 import torch
 
 from asyncllm.ops.batch import BatchBuffer, Span, StepLimits
-from asyncllm.ops.interface import DRAW_SETTINGS, KVLayout
+from asyncllm.ops.kernels import SAMPLE_SETTINGS
+from asyncllm.ops.operands import KVLayout
 
 NAN = float("nan")
 LAYERS = 2
@@ -57,7 +58,7 @@ def unaligned(values):
 
 def draw_settings(ops, rows):
     """`rows` are dicts of the fields that differ from plain sampling."""
-    table = np.zeros(len(rows), DRAW_SETTINGS)
+    table = np.zeros(len(rows), SAMPLE_SETTINGS)
     for index, row in enumerate(rows):
         for name, value in ({"temperature": 1, "top_p": 1} | row).items():
             table[name][index] = value
@@ -66,7 +67,7 @@ def draw_settings(ops, rows):
 
 def draw(ops, logits, rows):
     out = int32s(ops, [-7] * len(rows))
-    ops.draw(logits.to(ops.device, copy=True), draw_settings(ops, rows), out)
+    ops.sample(logits.to(ops.device, copy=True), draw_settings(ops, rows), out)
     return out.tolist()
 
 

@@ -6,12 +6,13 @@ import psutil
 import pytest
 import torch
 
+from asyncllm.ops.backend import UnsupportedError
 from asyncllm.ops.batch import Span
 from asyncllm.ops.cpu.backend import CpuOps
 from asyncllm.ops.cpu.host import usable_cores
 from asyncllm.ops.cpu.library import DTYPES, supported_isas
-from asyncllm.ops.interface import KVLayout, UnsupportedError
-from asyncllm.ops.reference import ReferenceOps
+from asyncllm.ops.operands import KVLayout
+from asyncllm.ops.reference.backend import ReferenceOps
 from tests.ops import contract
 from tests.ops.contract import LENGTHS, STEPS, OpsContract, check
 from tests.ops.steps import (

@@ -5,7 +5,7 @@ from itertools import islice
 import pytest
 import torch
 
-from asyncllm.ops.reference import ReferenceOps
+from asyncllm.ops.reference.backend import ReferenceOps
 from tests.ops.contract import OpsContract
 from tests.ops.formulas import splitmix64
 

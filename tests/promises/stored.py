@@ -16,8 +16,8 @@ from safetensors.torch import load_file, save_file
 
 from asyncllm import AsyncLLM, LoRARequest, SamplingParams
 from asyncllm.mocks import MockLmcacheServer
-from tests.checkpoints import write_tiny_llama
 from tests.redis_server import RedisServer
+from tests.tiny_models import write_tiny_llama
 
 FOLDER = Path(__file__).with_name("chunks")
 CHUNK_SIZE, STORED_TOKENS = 16, 32

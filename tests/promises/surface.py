@@ -19,8 +19,8 @@ import typer
 import asyncllm
 from asyncllm.cli.main import app
 from asyncllm.server import create_app
-from tests.checkpoints import write_tiny_llama
 from tests.isolation import ROOT
+from tests.tiny_models import write_tiny_llama
 
 RECORD = Path(__file__).with_name("surface.txt")
 HEADER = "# What asyncllm promises to keep. `python -m tests.promises.surface` adds to it; no line may go.\n"

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from asyncllm.connectors.chunk import TRAILER_SIZE
-from asyncllm.connectors.lm_wire import Layout
+from asyncllm.connectors.stores.lmcache_tcp.wire import Layout
 from asyncllm.mocks import MockLmcacheServer
 from asyncllm.mocks.state import Entry
 from tests.promises.stored import CASES, FOLDER, STORED_TOKENS, ask, read_entries, write_checkpoint

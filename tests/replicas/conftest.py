@@ -15,8 +15,8 @@ import psutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.checkpoints import write_tiny_llama
 from tests.cli.conftest import command
+from tests.tiny_models import write_tiny_llama
 
 KEY = "sesame"
 ENDLESS = {"max_tokens": None, "ignore_eos": True, "stream": True}

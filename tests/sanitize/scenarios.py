@@ -4,11 +4,9 @@ from array import array
 
 import torch
 
-from asyncllm.engine.plan import PENDING_TOKEN, Draw, Work
-from asyncllm.engine.runner import Runner
+from asyncllm.checkpoints.safetensors import Checkpoint
 from asyncllm.kvcache.paged import PagedKV
 from asyncllm.lora.stacks import AdapterStacks
-from asyncllm.models.checkpoint import Checkpoint
 from asyncllm.models.config import ModelConfig
 from asyncllm.models.decoder import Decoder
 from asyncllm.models.loader import Loader
@@ -16,12 +14,15 @@ from asyncllm.ops.batch import StepLimits
 from asyncllm.ops.cpu.backend import CpuOps
 from asyncllm.ops.cpu.int8 import Int8Ops
 from asyncllm.ops.cpu.library import Calls, Counts, Kind
-from asyncllm.ops.interface import SILU, KVLayout
+from asyncllm.ops.kernels import SILU
+from asyncllm.ops.operands import KVLayout
 from asyncllm.ops.pool import DevicePool
-from asyncllm.sampling_params import SamplingParams
-from tests.checkpoints import write_tiny_llama
+from asyncllm.types.sampling_params import SamplingParams
+from asyncllm.worker.messages import PENDING_TOKEN, SampleSpec, SequenceInput
+from asyncllm.worker.runner import Runner
 from tests.ops import contract
 from tests.ops.steps import Model, unaligned, weights
+from tests.tiny_models import write_tiny_llama
 
 # No size is a multiple of a vector, so every loop ends on a ragged edge.
 AWKWARD = {
@@ -40,9 +41,9 @@ LONG, SHORT, LOADED = (array("i", blocks) for blocks in ([*range(15, -1, -1), 25
 SPARE = [21, 22]
 RANKS = [21, 3]  # of the adapters in the slots
 
-GREEDY = Draw(SamplingParams(temperature=0), 0)
-FILTERED = Draw(SamplingParams(temperature=1.5, top_k=700, top_p=0.9, min_p=1e-4, logprobs=2), 1)
-PLAIN = Draw(SamplingParams(), 2**64 - 1)
+GREEDY = SampleSpec(SamplingParams(temperature=0), 0)
+FILTERED = SampleSpec(SamplingParams(temperature=1.5, top_k=700, top_p=0.9, min_p=1e-4, logprobs=2), 1)
+PLAIN = SampleSpec(SamplingParams(), 2**64 - 1)
 
 
 class DumpedOps(CpuOps):
@@ -82,7 +83,7 @@ class Steps:
 
 def prompt(sequence, start, end, blocks, draw=None, scored=(), **fields):
     tokens = [AWKWARD["vocab_size"] - 1 - 37 * position % 1000 for position in range(start, end)]
-    return Work(sequence, tokens, start, blocks, draw, scored, scored_top=1, **fields)
+    return SequenceInput(sequence, tokens, start, blocks, draw, scored, scored_top=1, **fields)
 
 
 def add_adapters(model, loader):

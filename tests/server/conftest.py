@@ -12,7 +12,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from asyncllm import AsyncLLM
 from asyncllm.server import create_app
-from tests.checkpoints import write_tiny_llama
+from tests.tiny_models import write_tiny_llama
 
 CONTEXT = 65536
 # No test waits for this to end.

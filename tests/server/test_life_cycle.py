@@ -4,7 +4,7 @@ import threading
 import openai
 import pytest
 
-from asyncllm.server.protocol import MAX_CHOICES
+from asyncllm.server.openai.requests import MAX_CHOICES
 from asyncllm.text.tokenizer import Tokenizer
 from tests.server.conftest import ENDLESS, serving
 

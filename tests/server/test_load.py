@@ -7,8 +7,8 @@ from contextlib import closing
 import pytest
 
 from asyncllm.cli.listener import allow_many_connections
-from asyncllm.engine import request
-from asyncllm.server.writing import SLICE_NUMBERS, in_slices, json_pieces
+from asyncllm.engine.requests import request
+from asyncllm.server.http.json_writer import SLICE_NUMBERS, in_slices, json_pieces
 from tests.server.conftest import ENDLESS, serving, strict_json
 from tests.server.crowd import Crowd, events, post
 

@@ -9,7 +9,7 @@ from fastapi import FastAPI, Response
 
 from asyncllm import StartupError
 from asyncllm.server import create_app
-from asyncllm.server.completions import CompletionAnswer
+from asyncllm.server.openai.completions import CompletionAnswer
 from tests.cli.conftest import run
 from tests.server.conftest import ENDLESS, serving
 

@@ -5,8 +5,8 @@ import random
 import openai
 import pytest
 
-from asyncllm.server.body import MAX_BODY_BYTES
-from asyncllm.server.protocol import ChatRequest, CompletionRequest
+from asyncllm.server.http.body import MAX_BODY_BYTES
+from asyncllm.server.openai.requests import ChatRequest, CompletionRequest
 from tests.server.conftest import CONTEXT, ENDLESS, strict_json
 
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"

@@ -10,9 +10,9 @@ from random import Random
 import httpx
 
 from tests.adapters import write_adapter
-from tests.checkpoints import write_tiny_llama
 from tests.servers import EngineServer, free_ports
 from tests.soak.overload import MIB, resident
+from tests.tiny_models import write_tiny_llama
 
 MOST_GROWTH = 0.01
 WARM_UP = 0.3  # of the requests: the allocators take about 15,000 to reach their high-water mark

@@ -16,8 +16,8 @@ import httpx
 import psutil
 
 from asyncllm.cli.listener import allow_many_connections
-from tests.checkpoints import REAL_MODEL
 from tests.servers import EngineServer
+from tests.tiny_models import REAL_MODEL
 
 MIB = 2**20
 KV_POOL, ALLOWANCE = 256 * MIB, 1024 * MIB

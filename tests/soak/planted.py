@@ -21,7 +21,7 @@ def wrong_bit():
 
 def leak():
     """Memory and a descriptor for each answer."""
-    from asyncllm.engine.metrics import Metrics
+    from asyncllm.engine.metrics.collector import Metrics
 
     finished, kept = Metrics.finished, []
 

@@ -11,10 +11,10 @@ from typing import NamedTuple
 from transformers import AutoConfig, AutoTokenizer
 
 from tests.adapters import ATTENTION, write_adapter
-from tests.checkpoints import write_tiny_llama
 from tests.lmcache_server import real_lmcache_server, real_zeromq_server
 from tests.servers import ChildServer
 from tests.soak.traffic import ADAPTERS, BASE, WORDS
+from tests.tiny_models import write_tiny_llama
 
 CONTEXT = 1536
 # About half of the shared documents, so that the disk evicts and the farther tiers are asked.

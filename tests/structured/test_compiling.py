@@ -10,7 +10,7 @@ import zlib
 import pytest
 
 from asyncllm import AsyncLLM, StructuredOutputsParams, VLLMValidationError
-from asyncllm.server.structured import read_constraint
+from asyncllm.server.openai.structured import read_constraint
 from asyncllm.structured import grammar, guides
 from asyncllm.structured.calls import Rules, Spelling
 from tests.structured.conftest import answers, held_to

@@ -15,14 +15,14 @@ import pytest
 import torch
 
 from asyncllm import AsyncLLM, EngineGenerateError, SamplingParams, StructuredOutputsParams, VLLMValidationError
-from asyncllm.engine import edits
 from asyncllm.structured.lark import as_rule
 from asyncllm.structured.masks import bitmask
 from asyncllm.structured.narrow import narrow
-from tests.checkpoints import write_tiny_llama
+from asyncllm.worker import logits_processors as edits
 from tests.engine.helpers import GREEDY, bits, metric, random_prompt, run
 from tests.structured.conftest import answers, held_to
 from tests.text.conftest import write_sentencepiece_tokenizer
+from tests.tiny_models import write_tiny_llama
 
 EOS = 2
 FLAG = {"type": "object", "properties": {"on": {"type": "boolean"}}, "required": ["on"]}

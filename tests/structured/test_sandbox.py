@@ -15,9 +15,9 @@ from pathlib import Path
 import pytest
 
 from asyncllm import AsyncLLM, EngineDeadError, EngineGenerateError, VLLMValidationError
-from asyncllm.errors import DeadEndError
 from asyncllm.structured import grammar, guides, lanes, sandbox, worker
 from asyncllm.structured.calls import Limits, Rules, Spelling
+from asyncllm.types.errors import DeadEndError
 from tests.engine.helpers import GREEDY, bits, gated, metric, outputs, random_prompt, run, until, until_idle
 from tests.server.conftest import serving
 from tests.structured.conftest import answers, held_to

@@ -4,9 +4,9 @@ import pytest
 import tokenizers
 from tokenizers import decoders, models, normalizers, processors
 
-from asyncllm.models.folder import find_folder
+from asyncllm.checkpoints.folder import find_folder
 from asyncllm.text.tokenizer import Tokenizer
-from tests.checkpoints import REAL_MODEL
+from tests.tiny_models import REAL_MODEL
 
 
 def write_sentencepiece_tokenizer(folder, **config):

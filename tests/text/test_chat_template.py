@@ -1,9 +1,9 @@
 import pytest
 from transformers import AutoTokenizer
 
-from asyncllm.errors import StartupError, VLLMValidationError
 from asyncllm.text.chat_template import ChatTemplate
 from asyncllm.text.tokenizer import Tokenizer
+from asyncllm.types.errors import StartupError, VLLMValidationError
 from tests.text.conftest import write_sentencepiece_tokenizer
 
 CHAT = [

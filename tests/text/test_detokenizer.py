@@ -2,8 +2,8 @@ import random
 
 import pytest
 
-from asyncllm.sampling_params import SamplingParams
 from asyncllm.text.detokenizer import Detokenizer
+from asyncllm.types.sampling_params import SamplingParams
 
 
 def run(tokenizer, tokens, **params):

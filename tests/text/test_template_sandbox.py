@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 from transformers.utils.chat_template_utils import _compile_jinja_template, render_jinja_template
 
-from asyncllm.errors import VLLMValidationError
 from asyncllm.text.chat_template import ChatTemplate
 from asyncllm.text.template_sandbox import SANDBOX
+from asyncllm.types.errors import VLLMValidationError
 
 CHAT = [{"role": "user", "content": "a"}]
 

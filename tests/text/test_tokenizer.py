@@ -6,8 +6,8 @@ import pytest
 from packaging.requirements import Requirement
 from transformers import AutoTokenizer
 
-from asyncllm.errors import StartupError
 from asyncllm.text.tokenizer import Tokenizer
+from asyncllm.types.errors import StartupError
 from tests.gil import releases_the_gil
 from tests.text.conftest import write_sentencepiece_tokenizer
 

@@ -7,12 +7,12 @@ import pytest
 import transformers
 from transformers import AutoTokenizer
 
-from asyncllm.errors import StartupError
 from asyncllm.text.tokenizer import Tokenizer
 from asyncllm.text.tokenizer_config import TOKENIZER_FIELDS
-from tests.checkpoints import write_tiny_llama
+from asyncllm.types.errors import StartupError
 from tests.models.test_fields import TAKEN, found, unclassed
 from tests.text.conftest import write_sentencepiece_tokenizer
+from tests.tiny_models import write_tiny_llama
 
 TEXTS = ["a b", " a  b", "<s>a</s> b</s>c", "a <x> b<y>c <x>", "ab<|im_end|> c <|endoftext|>", "b <z> a"]
 NEXT = 268  # the first id after the SentencePiece vocabulary

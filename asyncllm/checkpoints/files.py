@@ -1,0 +1,43 @@
+"""The names of a checkpoint's files, and its JSON."""
+
+import json
+from pathlib import Path, PosixPath
+from typing import Any
+
+from asyncllm.types.errors import StartupError
+
+WEIGHTS_FILE = "model.safetensors"
+INDEX_FILE = "model.safetensors.index.json"
+
+
+class UnconfirmedFolder(PosixPath):
+    """A hub model in the cache, when the hub could not say what files it has. A missing one may yet exist."""
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    if not isinstance(content := parse_json(path), dict):
+        raise StartupError(f"{path} must hold a JSON object")
+    return content
+
+
+def read_optional_json(path: Path) -> dict[str, Any]:
+    return read_json(path) if path.exists() else {}
+
+
+def parse_json(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except OSError as error:
+        raise StartupError(f"can't read {path}: {error.strerror}") from error
+    except ValueError as error:
+        raise StartupError(f"{path} is not valid JSON: {error}") from error
+
+
+def read_index(folder: Path) -> dict[str, str] | None:
+    """Which shard holds each tensor; None for a checkpoint in one file, which wins over an index left beside it."""
+    if (folder / WEIGHTS_FILE).exists() or not (folder / INDEX_FILE).exists():
+        return None
+    shards = read_json(folder / INDEX_FILE).get("weight_map")
+    if not isinstance(shards, dict) or not all(isinstance(shard, str) for shard in shards.values()):
+        raise StartupError(f"{folder / INDEX_FILE} has no weight_map from tensor names to files")
+    return shards

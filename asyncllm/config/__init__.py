@@ -1,0 +1,1 @@
+"""Settings, with vLLM's and LMCache's spellings of them."""

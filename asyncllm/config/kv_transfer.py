@@ -1,0 +1,181 @@
+"""From vLLM's `kv_transfer_config`, and the LMCache settings behind it, to our own settings.
+
+A message names a setting and never quotes a value that could hold a password.
+"""
+
+import json
+import logging
+import math
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field, is_dataclass
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+from asyncllm.config.lmcache_settings import Settings
+from asyncllm.connectors.registry import check_url
+from asyncllm.types.errors import StartupError
+
+logger = logging.getLogger(__name__)
+
+# For settings that we have no switch for: the value that asks for what we do anyway.
+_ALREADY_SO = {
+    "remote_serde": "naive",
+    "cache_policy": "lru",
+    "save_decode_cache": "true",
+    "save_unfull_chunk": "false",
+    "use_layerwise": "false",
+    "enable_async_loading": "true",
+    "enable_blending": "false",
+    "enable_controller": "false",
+    "enable_p2p": "false",
+    "enable_pd": "false",
+    "min_retrieve_tokens": "0",
+    "track_usage": "false",
+    "mp.save_decode_cache": "true",
+    "mp_transfer_mode": "engine_driven",
+    "kv_load_failure_policy": "recompute",
+    "kv_parallel_size": "1",
+}
+
+
+@dataclass
+class KVTransferConfig:
+    """vLLM's class of this name. Only the first three fields have an effect."""
+
+    kv_connector: str | None = None
+    kv_role: str | None = None
+    kv_connector_extra_config: dict[str, Any] = field(default_factory=dict, repr=False)
+    kv_connector_module_path: str | None = None
+    kv_load_failure_policy: str | None = None
+    engine_id: str | None = None
+    kv_buffer_device: str | None = None
+    kv_buffer_size: float | None = None
+    kv_rank: int | None = None
+    kv_parallel_size: int | None = None
+    kv_ip: str | None = None
+    kv_port: int | None = None
+
+
+def translate(config: object, *, sharing: bool = False) -> dict[str, Any]:
+    """The fields of `AsyncEngineArgs` that `config` stands for. Logs each setting that has no effect."""
+    given = _as_dict(config)
+    if not any(given.values()):
+        if config != {} and ("LMCACHE_CONFIG_FILE" in os.environ or "LMCACHE_REMOTE_URL" in os.environ):
+            logger.warning("The LMCACHE_* variables have no effect without an LMCache connector in kv_transfer_config")
+        return {}
+    connector, role = given.pop("kv_connector", None), given.pop("kv_role", None)
+    read = _CONNECTORS.get(str(connector).removesuffix("Dynamic"))
+    if read is None:
+        raise StartupError(f"kv_connector must be {' or '.join(_CONNECTORS)}, got {connector!r}")
+    extra = given.pop("kv_connector_extra_config", None) or {}
+    if not isinstance(extra, Mapping):
+        raise StartupError("kv_connector_extra_config must be an object")
+    if str(given.get("kv_connector_module_path")).startswith("lmcache."):  # where vLLM finds the same connector
+        del given["kv_connector_module_path"]
+
+    settings = Settings(extra)
+    result = read(settings, sharing) | ({"kv_role": role} if role is not None else {})
+    settings.add(given, "{}")
+    if ignored := settings.unused(_ALREADY_SO):
+        logger.warning("These vLLM and LMCache settings have no effect here: %s", ", ".join(ignored))
+    return result
+
+
+def _as_dict(config: object) -> dict[str, Any]:
+    if config is None:
+        return {}
+    if isinstance(config, str):
+        try:
+            config = json.loads(config)
+        except (ValueError, RecursionError) as error:
+            raise StartupError(f"kv_transfer_config is not valid JSON: {error}") from None
+    if is_dataclass(config):  # ours, or vLLM's
+        config = vars(config)
+    if not isinstance(config, Mapping):
+        raise StartupError(f"kv_transfer_config must be an object or a KVTransferConfig, not {type(config).__name__}")
+    return dict(config)
+
+
+def _in_process(settings: Settings, sharing: bool) -> dict[str, Any]:
+    result: dict[str, Any] = {"kv_store": _host_tier(settings) + _disk_tier(settings) + _remote_tier(settings)}
+    if not result["kv_store"]:
+        logger.warning("LMCache's settings switch off every store")
+    if (size := settings.number("chunk_size")) is not None:
+        if size < 1 or size != int(size):
+            raise settings.error("chunk_size", f"must be a positive integer, got {size:g}")
+        result["kv_chunk_size"] = int(size)
+    if sharing:
+        for name in ("remote_serde", "use_layerwise"):
+            if not settings.agrees(name, _ALREADY_SO[name]):
+                raise settings.error(name, f"must be {_ALREADY_SO[name]} to share KV with vLLM")
+        if algorithm := settings.text("pre_caching_hash_algorithm"):
+            result["kv_hash_algorithm"] = algorithm.removesuffix("_64bit")
+    return result
+
+
+def _host_tier(settings: Settings) -> list[str]:
+    enabled, size = settings.boolean("local_cpu"), settings.number("max_local_cpu_size")
+    return [] if enabled is False or size == 0 else [f"mem://?max_size={_bytes(5.0 if size is None else size)}"]
+
+
+def _disk_tier(settings: Settings) -> list[str]:
+    paths, size = settings.text("local_disk"), settings.number("max_local_disk_size")
+    if paths and not size:
+        logger.warning("local_disk has no effect, here or in LMCache, until max_local_disk_size is above 0")
+    if not paths or not size:
+        return []
+    folder = _first_of(paths, "local_disk").removeprefix("file://")
+    return [f"{_folder_url(folder)}?max_size={_bytes(size)}"]
+
+
+def _remote_tier(settings: Settings) -> list[str]:
+    if not (url := settings.text("remote_url")):
+        return []
+    if match := re.fullmatch(r"fs://[^/]*(/.*)", url):
+        return [_folder_url(_first_of(match[1], "remote_url"))]
+    if match := re.fullmatch(r"redis-cluster://((?:.*@)?[^,]*).*", url):  # one node tells of the others
+        url = f"redis://{match[1]}?cluster=true"
+    return [_checked(url, settings, "remote_url")]
+
+
+def _separate_server(settings: Settings, sharing: bool) -> dict[str, Any]:
+    if addresses := settings.text(name := "mp.server_urls"):
+        address = _first_of(addresses, name)
+    else:
+        host = settings.text(name := "mp.host") or "localhost"
+        port = settings.text("mp.port") or "5555"
+        if not re.fullmatch(r"\d{1,5}", port, re.ASCII):
+            raise settings.error("mp.port", "must be a port's number")
+        address = f"{host}:{port}"
+    if "://" in (address := address.removeprefix("tcp://")):
+        raise settings.error(name, "must be a tcp:// address")
+    return {"kv_store": [_checked(f"lmcache://{address}", settings, name)]}
+
+
+def _first_of(values: str, name: str) -> str:
+    first, *others = [value.strip() for value in values.split(",")]
+    if any(others):
+        logger.warning("Only the first entry of %s is used", name)
+    return first
+
+
+def _folder_url(path: str) -> str:
+    return f"file://{quote(os.fsencode(Path(os.path.expanduser(path)).absolute()))}"
+
+
+def _bytes(gibibytes: float) -> int:
+    return math.ceil(gibibytes * 2**30)
+
+
+def _checked(url: str, settings: Settings, name: str) -> str:
+    try:
+        check_url(url)
+    except ValueError as error:
+        raise settings.error(name, f"can't be used: {error}") from None
+    return url
+
+
+_CONNECTORS = {"LMCacheConnectorV1": _in_process, "LMCacheMPConnector": _separate_server}

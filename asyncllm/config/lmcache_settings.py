@@ -1,0 +1,128 @@
+"""LMCache's settings as people write them: in its YAML file, in `LMCACHE_*` variables, and in vLLM's extra config."""
+
+import codecs
+import logging
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from asyncllm.types.errors import StartupError
+
+logger = logging.getLogger(__name__)
+
+_BOOLEANS = dict.fromkeys(["true", "1", "yes", "on"], "true") | dict.fromkeys(["false", "0", "no", "off"], "false")
+_NUMBER = re.compile(r"\+?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?", re.ASCII | re.IGNORECASE)
+_MAX_NUMBER = 1e8
+_PASTED_SPACES = re.compile(r"(?:^|(?<=:))[ \N{NO-BREAK SPACE}]+", re.MULTILINE)  # as copied from a web page
+_HINTS = {"\t": "; use spaces, not tabs", "`": "; take out the ``` lines"}
+
+
+class _Entry(NamedTuple):
+    value: object
+    label: str  # what its author called it
+
+
+class Settings:
+    """Later sources win, as in LMCache. Each setting is taken once; the rest are `unused`."""
+
+    def __init__(self, extra_config: Mapping[Any, Any]) -> None:
+        self._entries: dict[str, _Entry] = {}
+        variables = {name: value for name, value in os.environ.items() if name.startswith("LMCACHE_")}
+        if path := _clean(variables.pop("LMCACHE_CONFIG_FILE", None)):
+            self.add(_read_file(path), "{} (in LMCACHE_CONFIG_FILE)")
+        for name, value in variables.items():
+            self._entries[name.removeprefix("LMCACHE_").lower()] = _Entry(value, name)
+        for name, value in extra_config.items():
+            key = name.removeprefix("lmcache.") if str(name).startswith("lmcache.") else f"extra {name}"
+            self._entries[key] = _Entry(value, f"{_shown(name)} (in kv_connector_extra_config)")
+
+    def add(self, values: Mapping[Any, Any], label: str) -> None:
+        self._entries |= {str(name): _Entry(value, label.format(_shown(name))) for name, value in values.items()}
+
+    def text(self, name: str) -> str | None:
+        """A list comes joined by commas."""
+        if (entry := self._entries.get(name)) is None:
+            return None
+        self._entries[name] = entry._replace(value=None)
+        values = entry.value if isinstance(entry.value, list | tuple) else [entry.value]
+        if any(isinstance(value, Mapping | list) for value in values):
+            raise self.error(name, "must be a plain value")
+        text = ",".join(filter(None, map(_clean, values)))
+        if not text.isprintable():
+            raise self.error(name, "holds a character that can't be printed")
+        return text or None
+
+    def boolean(self, name: str) -> bool | None:
+        if (text := self.text(name)) is None:
+            return None
+        if text.lower() not in _BOOLEANS:
+            raise self.error(name, "must be true or false")
+        return _BOOLEANS[text.lower()] == "true"
+
+    def number(self, name: str) -> float | None:
+        if (text := self.text(name)) is None:
+            return None
+        if not _NUMBER.fullmatch(text) or float(text) > _MAX_NUMBER:
+            raise self.error(name, f"must be a number from 0 to {_MAX_NUMBER:.0f}, with no unit or comma")
+        return float(text)
+
+    def agrees(self, name: str, wanted: str | None) -> bool:
+        """Whether a setting is absent, taken, or has the value `wanted`."""
+        text = _clean(self._entries[name].value) if name in self._entries else None
+        return text is None or wanted in (text.lower(), _BOOLEANS.get(text.lower(), text))
+
+    def unused(self, harmless: Mapping[str, str]) -> list[str]:
+        return [entry.label for name, entry in self._entries.items() if not self.agrees(name, harmless.get(name))]
+
+    def error(self, name: str, fault: str) -> StartupError:
+        return StartupError(f"{self._entries[name].label if name in self._entries else name} {fault}")
+
+
+def _clean(value: object) -> str | None:
+    """Files of variables often leave quotes and line ends in a value."""
+    if isinstance(value, Mapping | list):
+        return "(nested)" if value else None
+    text = str(value).strip()
+    if len(text) > 1 and text[0] == text[-1] and text[0] in "'\"":
+        text = text[1:-1].strip()
+    return None if text.lower() in ("", "none", "null") else text
+
+
+def _shown(name: object) -> str:
+    """After a missing space or an `=`, a value is part of its name."""
+    return re.split(r"[^\w.-]", str(name))[0] or "(an odd name)"
+
+
+def _read_file(path: str) -> dict[Any, Any]:
+    import yaml
+
+    where = f"LMCACHE_CONFIG_FILE ({path})"
+    try:
+        text = _PASTED_SPACES.sub(lambda run: " " * len(run[0]), _decode(Path(os.path.expanduser(path)).read_bytes()))
+        documents = [document for document in yaml.safe_load_all(text) if document is not None]
+    except OSError as error:
+        raise StartupError(f"can't read {where}: {error.strerror}") from None
+    except yaml.MarkedYAMLError as error:
+        mark = error.problem_mark or error.context_mark
+        place = f" at line {mark.line + 1}, column {mark.column + 1}" if mark else ""
+        hint = _HINTS.get(text[mark.index : mark.index + 1], "") if mark else ""
+        raise StartupError(f"{where} is not valid YAML{place}{hint}") from None
+    except (yaml.YAMLError, ValueError, RecursionError):
+        raise StartupError(f"{where} is not valid YAML, or not text") from None
+    if len(documents) > 1 or not all(isinstance(document, dict) for document in documents):
+        raise StartupError(f"{where} must hold one YAML mapping, in lines such as `chunk_size: 256`")
+    if not documents:
+        logger.warning("%s is empty, so LMCache's defaults apply", where)
+    return documents[0] if documents else {}
+
+
+def _decode(data: bytes) -> str:
+    """Windows may have saved it."""
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return data.decode("utf-16")
+    try:
+        return data.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        return data.decode("cp1252")

@@ -1,0 +1,1 @@
+"""A request from its checked input to its last output."""

@@ -1,0 +1,235 @@
+"""The engine's Python interface. A program written for vLLM's `AsyncLLM` runs on it with new imports."""
+
+import contextlib
+import time
+import uuid
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+
+from asyncllm.api.adapters import AdapterCalls
+from asyncllm.chat.thinking import without_thoughts
+from asyncllm.engine.offload.prefetch import prefetch
+from asyncllm.engine.requests.pooler import Pooler
+from asyncllm.engine.requests.request import Request, RequestStream
+from asyncllm.models.config import ModelConfig
+from asyncllm.text.tokenizer import Tokenizer
+from asyncllm.types.errors import VLLMValidationError
+from asyncllm.types.inputs import Prompt, PromptType, TokensPrompt
+from asyncllm.types.lora_request import LoRARequest
+from asyncllm.types.outputs import CacheReset, PoolingOutput, PoolingRequestOutput, RequestOutput
+from asyncllm.types.pooling_params import PoolingParams
+from asyncllm.types.sampling_params import SamplingParams, check_integer, invalid
+
+Messages = Sequence[Any]  # dicts, dataclasses or pydantic models
+
+
+class AsyncLLM(AdapterCalls):
+    """Loads a model, which blocks, and then serves it on the event loop that first calls it."""
+
+    async def generate(
+        self,
+        prompt: PromptType,
+        sampling_params: SamplingParams | None = None,
+        request_id: str | None = None,
+        *,
+        lora_request: LoRARequest | None = None,
+        priority: int = 0,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+        prompt_text: str | None = None,
+        trace_headers: Mapping[str, str] | None = None,
+        data_parallel_rank: int | None = None,
+        session_id: str | None = None,
+    ) -> AsyncGenerator[RequestOutput, None]:
+        """Stream a prompt's outputs; closing or cancelling this aborts it. The last three arguments have no effect."""
+        if prompt_text is not None and isinstance(prompt, Mapping) and "prompt_token_ids" in prompt:
+            prompt = prompt.copy()
+            prompt["prompt"] = prompt_text
+        add = partial(self.submit, lora_request=lora_request, tokenization_kwargs=tokenization_kwargs)
+        with contextlib.closing(await add(prompt, sampling_params, request_id, priority=priority)) as stream:
+            async for output in stream:
+                yield output
+
+    async def chat(
+        self,
+        messages: Messages,
+        sampling_params: SamplingParams | None = None,
+        request_id: str | None = None,
+        *,
+        lora_request: LoRARequest | None = None,
+        priority: int = 0,
+        cache_salt: str | None = None,
+        **template_options: Any,
+    ) -> AsyncGenerator[RequestOutput, None]:
+        """`generate` for a conversation. Without params: the model's own sampling defaults, and no length limit."""
+
+        async def prepare() -> Prompt:
+            prompt = TokensPrompt(prompt_token_ids=await self.render_chat(messages, **template_options))
+            if cache_salt is not None:
+                prompt["cache_salt"] = cache_salt
+            return await self._checker.prompt(prompt)
+
+        if sampling_params is None:
+            sampling_params = replace(SamplingParams(max_tokens=None), **self.generation_defaults)
+        if template_options.get("reasoning_effort") == "none" and isinstance(sampling_params, SamplingParams):
+            sampling_params = without_thoughts(sampling_params, self._chats.dialect)
+        with contextlib.closing(
+            await self._add(prepare, sampling_params, request_id, priority, lora_request)
+        ) as stream:
+            async for output in stream:
+                yield output
+
+    async def encode(
+        self,
+        prompt: PromptType,
+        pooling_params: PoolingParams | None = None,
+        request_id: str | None = None,
+        lora_request: LoRARequest | None = None,
+        trace_headers: Mapping[str, str] | None = None,
+        priority: int = 0,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+    ) -> AsyncGenerator[PoolingRequestOutput, None]:
+        """Yields the prompt's embedding, once; or nothing, if it is aborted."""
+        if not isinstance(pooling_params, PoolingParams | None):
+            raise invalid("pooling_params", "a PoolingParams", pooling_params)
+        params = _pooling_for(self._config, pooling_params or PoolingParams())
+        pooler = Pooler(params)
+        prefill = replace(
+            _prefill_only(),
+            skip_reading_prefix_cache=params.skip_reading_prefix_cache,
+            skip_writing_prefix_cache=params.skip_writing_prefix_cache,
+        )
+        prepare = partial(self._checker.prompt, prompt, tokenization_kwargs)
+        stream = await self._add(prepare, prefill, request_id, priority, lora_request, pooler)
+        with contextlib.closing(stream):
+            done = await anext(stream)
+        if done.outputs[0].finish_reason != "abort":
+            vector, cached = PoolingOutput(torch.from_numpy(pooler.result())), done.num_cached_tokens or 0
+            yield PoolingRequestOutput(done.request_id, vector, done.prompt_token_ids, cached, finished=True)
+
+    async def submit(
+        self,
+        prompt: PromptType,
+        params: SamplingParams | None = None,
+        request_id: str | None = None,
+        *,
+        lora_request: LoRARequest | None = None,
+        priority: int = 0,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+    ) -> RequestStream:
+        """Like `generate`, but bad input raises here, before the stream exists. Close a stream that you leave."""
+        prepare = partial(self._checker.prompt, prompt, tokenization_kwargs)
+        params = SamplingParams() if params is None else params
+        return await self._add(prepare, params, request_id, priority, lora_request)
+
+    async def render_chat(self, messages: Messages, **template_options: Any) -> list[int]:
+        """The prompt that `chat` would run. It ends where the assistant's turn starts, unless the options differ."""
+        options = {"add_generation_prompt": not template_options.get("continue_final_message")} | template_options
+        return await self._chats.encode(messages, **options)
+
+    async def abort(self, request_id: str | Iterable[str]) -> None:
+        """End the streams of these requests, with the reason `abort`. Unknown ids are ignored."""
+        self._core.attach()
+        ids = {request_id} if isinstance(request_id, str) else set(request_id)
+        self._tokenizing = {ticket: one for ticket, one in self._tokenizing.items() if one not in ids}
+        for one in ids:
+            self._core.abort_id(one)
+
+    async def prefetch(self, prompt: PromptType, *, lora_request: LoRARequest | None = None, priority: int = 0) -> int:
+        """Put the prompt's whole chunks in every store, computing only those that none has.
+
+        Returns, once they are written, how many of them every store holds: fewer than all if a store has failed.
+        """
+        await self.check_health()
+        self._core.attach()
+        if (remote := self._remote) is None or not remote.writes:
+            raise VLLMValidationError("prefetch needs a kv_store, and a kv_role that stores", parameter="kv_store")
+        checked = await self._adapted(await self._checker.prompt(prompt), lora_request)
+
+        async def prefill(length: int) -> None:
+            async def prepare() -> Prompt:
+                return Prompt(None, checked.token_ids[:length], checked.cache_salt)
+
+            with contextlib.closing(
+                await self._add(prepare, _prefill_only(), None, priority, checked.adapter)
+            ) as stream:
+                await anext(stream)
+
+        count = await prefetch(remote, checked, prefill)
+        await self.check_health()
+        return count
+
+    async def reset_prefix_cache(
+        self, reset_running_requests: bool = False, reset_connector: bool = False
+    ) -> CacheReset:
+        """Empty the local cache. The result is false while requests run, unless they are to be preempted for it.
+
+        `reset_connector` empties mem:// too. Other stores are shared and never emptied, so with one it is false.
+        """
+        await self.check_health()
+        self._core.attach()
+        remote = self._remote
+        tiers = ["local", *(tier.name for tier in (remote.tiers if remote else ()))]
+        cleared = ["local"] if await self._core.reset_prefix_cache(reset_running_requests) else []
+        if cleared and reset_connector and remote and not self.errored:
+            cleared += self._core.change(remote.clear_own_tiers)
+        kept = tuple(name for name in tiers if name not in cleared)
+        return CacheReset(not kept if reset_connector else bool(cleared), tuple(cleared), kept)
+
+    def get_tokenizer(self) -> Tokenizer:
+        return self.tokenizer
+
+    async def _add(
+        self,
+        prepare: Callable[[], Awaitable[Prompt]],
+        params: SamplingParams,
+        request_id: str | None,
+        priority: int,
+        lora_request: LoRARequest | None,
+        pooler: Pooler | None = None,
+    ) -> RequestStream:
+        arrived_at = time.monotonic()
+        await self.check_health()
+        self._core.attach()
+        if request_id is None:
+            request_id = uuid.uuid4().hex
+        elif not isinstance(request_id, str):
+            raise invalid("request_id", "a string", request_id)
+        priority = check_integer("priority", priority, -(2**63), 2**63 - 1)
+        ticket = object()
+        self._tokenizing[ticket] = request_id
+        try:
+            prompt = await self._adapted(await prepare(), lora_request)
+            params = self._checker.params(params, len(prompt.token_ids))
+            new_guide = await self._guides.prepare(params)
+        finally:
+            aborted = self._tokenizing.pop(ticket, None) is None
+        await self.check_health()
+        request = Request(request_id, prompt, params, self.tokenizer, arrived_at, pooler, new_guide)
+        self._core.add(request, priority)
+        if aborted:
+            self._core.abort(request)
+        return RequestStream(request, self._core.abort)
+
+
+AsyncLLMEngine = AsyncLLM
+
+
+def _pooling_for(config: ModelConfig, asked: PoolingParams) -> PoolingParams:
+    """What the request leaves open is taken from the checkpoint."""
+    own = config.pooling
+    if own.unsupported:
+        raise VLLMValidationError(own.unsupported, parameter="model")
+    if own.unknown and asked.pooling_type is None:
+        raise VLLMValidationError(own.unknown, parameter="pooling_type")
+    if (asked.dimensions or 0) > config.hidden_size:
+        raise invalid("dimensions", f"at most the model's {config.hidden_size}", asked.dimensions)
+    normalize = own.normalize is not False if asked.use_activation is None else asked.use_activation
+    return replace(asked, pooling_type=asked.pooling_type or own.type or "LAST", use_activation=normalize)
+
+
+def _prefill_only() -> SamplingParams:
+    return SamplingParams(max_tokens=1, temperature=0, detokenize=False)

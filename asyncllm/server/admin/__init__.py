@@ -1,0 +1,1 @@
+"""What operators use: adapters, tokenizing and the statistics line."""

@@ -1,0 +1,42 @@
+"""API keys. A route needs one unless it is listed here, so a new route is never open by oversight."""
+
+import hashlib
+import hmac
+import re
+from collections.abc import Sequence
+
+from starlette.datastructures import Headers
+from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from asyncllm.server.http.errors import error_response
+
+# What probes, scrapers and a browser's address bar ask for. None of it computes or changes anything.
+_OPEN = re.compile(r"GET /(health|ping|load|metrics|version|openapi\.json|docs|(docs|page)/[\w.-]+)?|POST /ping")
+
+
+def is_open(method: str, path: str) -> bool:
+    return bool(_OPEN.fullmatch(f"{'GET' if method == 'HEAD' else method} {path}"))
+
+
+class KeyCheck:
+    """Middleware. It compares digests, so that the time taken tells nothing of a key, not even its length."""
+
+    def __init__(self, app: ASGIApp, keys: Sequence[str]) -> None:
+        self._app = app
+        # HTTP drops the white space around a header's value, so no client could send it.
+        self._digests = [hashlib.sha256(key.strip().encode()).digest() for key in keys]
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan" or self._admits(scope):
+            return await self._app(scope, receive, send)
+        refusal = HTTPException(401, "Send a valid key as 'Authorization: Bearer KEY'", {"WWW-Authenticate": "Bearer"})
+        await error_response(refusal)(scope, receive, send)
+
+    def _admits(self, scope: Scope) -> bool:
+        if is_open(scope.get("method", ""), scope["path"].removeprefix(scope.get("root_path", ""))):
+            return True
+        scheme, _, token = Headers(scope=scope).get("authorization", "").partition(" ")
+        given = hashlib.sha256(token.encode("latin-1")).digest()
+        matches = sum(hmac.compare_digest(given, digest) for digest in self._digests)
+        return matches > 0 and scheme.lower() == "bearer"

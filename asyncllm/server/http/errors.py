@@ -1,0 +1,51 @@
+"""Every failure as OpenAI's error body."""
+
+import logging
+from collections.abc import Mapping
+from http import HTTPStatus
+from typing import Any
+
+import msgspec
+from starlette.exceptions import HTTPException
+from starlette.responses import Response
+
+from asyncllm.server.http.trace import current_trace
+from asyncllm.types.errors import DeadEndError, EngineDeadError, EngineGenerateError, VLLMValidationError
+
+logger = logging.getLogger(__name__)
+
+_TYPES = {400: "BadRequestError", 404: "NotFoundError", 500: "InternalServerError"}
+
+
+def error_body(error: BaseException, own_names: Mapping[str, str] | None = None) -> dict[str, Any]:
+    """`own_names` has the request's field for each that the engine knows by another name."""
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    message, parameter, trace = str(error), None, current_trace.get(None)
+    match error:
+        case VLLMValidationError():
+            status, parameter = 400, error.parameter
+            if parameter and own_names and parameter in own_names:
+                message, parameter = message.replace(parameter, own_names[parameter], 1), own_names[parameter]
+        case HTTPException():
+            status, message = error.status_code, error.detail
+        case DeadEndError():
+            status = 400
+        case EngineDeadError():
+            status = 503
+        case EngineGenerateError():
+            logger.error("Request %s failed: %r", trace, message)
+            status = 500
+        case _:
+            logger.error("Request %s failed", trace, exc_info=error)
+            status, message = 500, "The server failed on this request; its log has the cause"
+    kind = _TYPES.get(status) or HTTPStatus(status).phrase
+    if trace:
+        trace.note = f", {kind}"
+    return {"error": {"message": message, "type": kind, "param": parameter, "code": status}}
+
+
+def error_response(error: BaseException, own_names: Mapping[str, str] | None = None) -> Response:
+    body = error_body(error, own_names)
+    headers = error.headers if isinstance(error, HTTPException) else None
+    return Response(msgspec.json.encode(body), body["error"]["code"], headers, "application/json")

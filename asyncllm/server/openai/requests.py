@@ -1,0 +1,259 @@
+"""The request bodies: their fields, their limits, and what they ask of the engine."""
+
+from collections.abc import Mapping
+from dataclasses import fields
+from typing import Annotated, Any, ClassVar, Literal
+
+import msgspec
+
+from asyncllm.server.openai.structured import read_constraint
+from asyncllm.server.openai.unsupported import (
+    OF_DETOKENIZING,
+    OF_EMBEDDINGS,
+    OF_GENERATION,
+    OF_PROMPTS,
+    Unsupported,
+    refuse_unsupported,
+)
+from asyncllm.text.prompt_encoder import MAX_CHARACTERS
+from asyncllm.types.inputs import TextPrompt, TokensPrompt
+from asyncllm.types.pooling_params import PoolingParams
+from asyncllm.types.sampling_params import MAX_COUNT, RequestOutputKind, SamplingParams, invalid
+
+MAX_CHOICES = 1024  # prompts times n
+MAX_STOP_STRINGS = 64
+MAX_STOP_LENGTH = 1024
+MAX_STOP_TOKENS = 1024
+MAX_REQUEST_ID_LENGTH = 256
+MAX_BIASED_TOKENS = 4096
+MAX_ALLOWED_TOKENS = 2**16
+MAX_MESSAGES = 2**14
+MAX_SALT_LENGTH = 1024
+MAX_DETOKENIZE_TOKENS = 2**20
+
+_StopString = Annotated[str, msgspec.Meta(max_length=MAX_STOP_LENGTH)]
+_Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+_Count = Annotated[int, msgspec.Meta(ge=0)]
+
+# The engine checks the items of these lists, so only OpenAPI is told what they are.
+_TEXT, _TOKENS = {"type": "string"}, {"type": "array", "items": {"type": "integer", "minimum": 0}}
+_PROMPT_FORMS = [_TOKENS, {"items": {"anyOf": [_TEXT, _TOKENS]}}]
+_PART = {"type": "object", "properties": {"type": {"const": "text"}, "text": _TEXT}, "required": ["type", "text"]}
+_MESSAGE = {
+    "properties": {"role": _TEXT, "content": {"anyOf": [_TEXT, {"type": "array", "items": _PART}, {"type": "null"}]}},
+    "required": ["role"],
+}
+_Prompts = str | Annotated[list[Any], msgspec.Meta(extra_json_schema={"anyOf": _PROMPT_FORMS})]
+_Message = Annotated[dict[str, Any], msgspec.Meta(extra_json_schema=_MESSAGE)]
+_Messages = Annotated[list[_Message], msgspec.Meta(max_length=MAX_MESSAGES)]
+
+
+class StreamOptions(msgspec.Struct):
+    include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
+
+
+class ModelRequest(msgspec.Struct, kw_only=True):
+    model: str | None = None
+    request_id: Annotated[str, msgspec.Meta(max_length=MAX_REQUEST_ID_LENGTH)] | None = None
+
+    unsupported: ClassVar[Unsupported] = {}
+
+    @classmethod
+    def check_fields(cls, given: Mapping[str, Any]) -> None:
+        """Refuses a body that has a field which this route lacks, and which would change the answer."""
+        lacked = {name: harmless for name, harmless in cls.unsupported.items() if name not in cls.__struct_fields__}
+        refuse_unsupported(given, lacked)
+
+    def own_names(self) -> dict[str, str]:
+        """For errors: the fields of this request that the engine knows by other names."""
+        return {}
+
+
+class EngineRequest(ModelRequest, kw_only=True):
+    priority: int = 0
+    cache_salt: Annotated[str, msgspec.Meta(max_length=MAX_SALT_LENGTH)] | None = None
+    truncate_prompt_tokens: Annotated[int, msgspec.Meta(ge=-1, le=MAX_COUNT)] | None = None
+    truncation_side: Literal["left", "right"] = "left"
+    skip_reading_prefix_cache: bool | None = None
+    skip_writing_prefix_cache: bool | None = None
+
+    def truncation(self, max_model_len: int) -> dict[str, Any]:
+        """The tokenizer's options for it. -1 keeps as much as leaves room for the answer."""
+        if (keep := self.truncate_prompt_tokens) is None:
+            return {}
+        if keep == -1:
+            keep = max_model_len - max(self.answer_length() or 1, 1)
+        if keep < 1:
+            rule = f"positive, or -1 with max_tokens below the context's {max_model_len}"
+            raise invalid("truncate_prompt_tokens", rule, self.truncate_prompt_tokens)
+        return {"truncation": True, "max_length": keep, "truncation_side": self.truncation_side}
+
+    def answer_length(self) -> int | None:
+        return None
+
+
+class EmbeddingRequest(EngineRequest, kw_only=True):
+    input: _Prompts
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: int | None = None
+    pooling_type: Literal["LAST", "MEAN"] | None = None
+    use_activation: bool | None = None
+    normalize: bool | None = None  # other servers' name for it
+    truncation_side: Literal["left", "right"] = "right"
+    add_special_tokens: bool = True
+
+    unsupported = OF_EMBEDDINGS
+
+    def own_names(self) -> dict[str, str]:
+        return {"prompt": "input"}
+
+    def pooling_params(self) -> PoolingParams:
+        names = {field.name for field in fields(PoolingParams)} & set(self.__struct_fields__)
+        values = {name: getattr(self, name) for name in names}
+        if self.use_activation is None:
+            values["use_activation"] = self.normalize
+        return PoolingParams(**values)
+
+
+class GenerationRequest(EngineRequest, kw_only=True):
+    """What completions and chats take. A field that `SamplingParams` also has goes to it, and is checked there."""
+
+    stream: bool = False
+    stream_options: StreamOptions = msgspec.field(default_factory=StreamOptions)
+    return_token_ids: bool = False
+
+    n: Annotated[int, msgspec.Meta(ge=1, le=MAX_CHOICES)] = 1
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repetition_penalty: float | None = None
+    seed: int | None = None
+    logit_bias: Annotated[dict[int, float], msgspec.Meta(max_length=MAX_BIASED_TOKENS)] | None = None
+    allowed_token_ids: Annotated[list[int], msgspec.Meta(max_length=MAX_ALLOWED_TOKENS)] | None = None
+    bad_words: list[str] | None = None
+    response_format: dict[str, Any] | None = None
+    structured_outputs: dict[str, Any] | None = None
+    max_tokens: int | None = None
+    max_completion_tokens: int | None = None
+    min_tokens: int | None = None
+    stop: _StopString | Annotated[list[_StopString], msgspec.Meta(max_length=MAX_STOP_STRINGS)] | None = None
+    stop_token_ids: Annotated[list[int], msgspec.Meta(max_length=MAX_STOP_TOKENS)] | None = None
+    ignore_eos: bool | None = None
+    prompt_logprobs: int | None = None
+    skip_special_tokens: bool | None = None
+    include_stop_str_in_output: bool | None = None
+
+    unsupported = OF_GENERATION
+
+    def own_names(self) -> dict[str, str]:
+        return {} if self.max_completion_tokens is None else {"max_tokens": "max_completion_tokens"}
+
+    def answer_length(self) -> int | None:
+        return self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
+
+    def sampling_params(self, defaults: Mapping[str, Any], **chosen: Any) -> SamplingParams:
+        """The request's own values, and those that its route has `chosen`, over the model's `defaults`."""
+        if self.stream and self.prompt_logprobs is not None:
+            raise invalid("prompt_logprobs", "left out when stream is true", self.prompt_logprobs)
+        values = {name: getattr(self, name) for name in _SAMPLING_FIELDS}
+        values["max_tokens"] = self.answer_length()
+        values["structured_outputs"] = read_constraint(self.response_format, self.structured_outputs)
+        given = {name: value for name, value in [*values.items(), *chosen.items()] if value is not None}
+        if self.n > 1 and defaults.get("temperature") == 0:  # asking for several answers is asking to sample
+            given.setdefault("temperature", SamplingParams.temperature)
+        kind = RequestOutputKind.DELTA if self.stream else RequestOutputKind.FINAL_ONLY
+        return SamplingParams(**{"max_tokens": None, **defaults, **given, "output_kind": kind})
+
+
+_SAMPLING_FIELDS = {field.name for field in fields(SamplingParams)} & set(GenerationRequest.__struct_fields__)
+
+
+class CompletionRequest(GenerationRequest, kw_only=True):
+    prompt: _Prompts
+    max_tokens: int | None = 16
+    logprobs: _Count | None = None
+    return_tokens_as_token_ids: bool = False
+    echo: bool = False
+    add_special_tokens: bool = True
+
+
+class ChatRequest(GenerationRequest, kw_only=True):
+    messages: _Messages
+    logprobs: bool = False
+    top_logprobs: _Count = 0
+    echo: bool = False
+    add_special_tokens: bool = False
+    add_generation_prompt: bool | None = None  # true, unless continue_final_message is
+    continue_final_message: bool = False
+    documents: list[dict[str, str]] | None = None
+    chat_template_kwargs: dict[str, Any] = msgspec.field(default_factory=dict)
+    tools: list[dict[str, Any]] | None = None
+    tool_choice: str | dict[str, Any] | None = None
+    parallel_tool_calls: bool = True
+    reasoning_effort: _Effort | None = None
+    include_reasoning: bool = True
+
+    def own_names(self) -> dict[str, str]:
+        names = super().own_names() | {"prompt": "messages"}
+        if self.logprobs:
+            names["logprobs"] = "top_logprobs"
+        return names
+
+
+class TokenizeRequest(ModelRequest, kw_only=True):
+    """Either `prompt`, or `messages` and the fields that shape a chat's prompt."""
+
+    prompt: Annotated[str, msgspec.Meta(max_length=MAX_CHARACTERS)] | None = None
+    messages: _Messages | None = None
+    return_token_strs: bool = False
+    add_special_tokens: bool | None = None  # true for a prompt, false for messages
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+    documents: list[dict[str, str]] | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    tools: list[dict[str, Any]] | None = None
+    tool_choice: str | dict[str, Any] | None = None
+    reasoning_effort: _Effort | None = None
+
+    unsupported = OF_PROMPTS
+
+    def own_names(self) -> dict[str, str]:
+        return {"prompt": "messages"} if self.prompt is None and self.messages is not None else {}
+
+    def as_chat(self) -> ChatRequest:
+        shared = {name: getattr(self, name, None) for name in ChatRequest.__struct_fields__}
+        shared["truncate_prompt_tokens"] = MAX_COUNT  # cuts nothing, and lets it be longer than the context
+        return ChatRequest(**{name: value for name, value in shared.items() if value is not None})
+
+
+class DetokenizeRequest(ModelRequest, kw_only=True):
+    tokens: Annotated[list[int], msgspec.Meta(max_length=MAX_DETOKENIZE_TOKENS)]
+
+    unsupported = OF_DETOKENIZING
+
+
+class UnloadAdapterRequest(msgspec.Struct, kw_only=True):
+    lora_name: str
+
+
+class LoadAdapterRequest(UnloadAdapterRequest, kw_only=True):
+    lora_path: str
+    load_inplace: bool = False
+
+
+def read_prompts(field: str, given: str | list[Any], cache_salt: str | None) -> list[TextPrompt | TokensPrompt]:
+    """`given` is a text, a list of token ids, or a list of either."""
+    several = given if isinstance(given, list) and given and isinstance(given[0], str | list) else [given]
+    if len(several) > MAX_CHOICES:
+        raise invalid(field, f"at most {MAX_CHOICES} prompts", len(several))
+    prompts: list[TextPrompt | TokensPrompt] = [
+        TextPrompt(prompt=one) if isinstance(one, str) else TokensPrompt(prompt_token_ids=one) for one in several
+    ]
+    if cache_salt is not None:
+        for prompt in prompts:
+            prompt["cache_salt"] = cache_salt
+    return prompts

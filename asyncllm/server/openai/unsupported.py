@@ -1,0 +1,86 @@
+"""Fields that a route lacks and that would change its answer: OpenAI's, vLLM's, and those of our other routes.
+
+Each table has the values that ask for nothing. A field that is in no table is ignored.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+from asyncllm.types.errors import VLLMValidationError
+
+Unsupported = Mapping[str, tuple[object, ...]]
+
+# What makes up a prompt. A route refuses those that it has no field for.
+OF_PROMPTS: Unsupported = {
+    "chat_template": (),
+    "documents": ([],),
+    "enable_thinking": (),
+    "functions": ([],),
+    "input": (),
+    "messages": ([],),
+    "prompt": ("",),
+    "prompt_embeds": (),
+    "reasoning": ({},),
+    "reasoning_effort": ("none",),
+    "suffix": ("",),
+    "system": ("",),
+    "thinking": (),
+    "tools": ([],),
+    "truncate_prompt_tokens": (),
+}
+OF_GENERATION: Unsupported = {
+    **OF_PROMPTS,
+    "audio": (),
+    "best_of": (1,),
+    "function_call": ("none", "auto"),
+    "guided_choice": (),
+    "guided_grammar": (),
+    "guided_json": (),
+    "guided_regex": (),
+    "guided_whitespace_pattern": (),
+    "include_reasoning": (True,),
+    "kv_transfer_params": ({},),
+    "logits_processors": ([],),
+    "logprob_token_ids": ([],),
+    "max_new_tokens": (),
+    "modalities": (["text"],),
+    "moderation": (),
+    "repetition_detection": (),
+    "return_tokens_as_token_ids": (False,),
+    "spaces_between_special_tokens": (True,),
+    "structural_tag": (),
+    "thinking_token_budget": (),
+    "tool_choice": ("none", "auto"),
+    "top_logprobs": (0,),
+    "use_beam_search": (False,),
+    "verbosity": ("medium",),
+    "vllm_xargs": ({},),
+    "web_search_options": (),
+}
+OF_EMBEDDINGS: Unsupported = {
+    **OF_PROMPTS,
+    "embed_dtype": ("float32",),
+    "endianness": ("little", "native"),
+    "instruction": ("",),
+    "kv_transfer_params": ({},),
+    "prompt_name": (),
+    "stream": (False,),
+    "task": ("embed",),
+    "vllm_xargs": ({},),
+}
+OF_DETOKENIZING: Unsupported = {"skip_special_tokens": (False,)}
+
+_INSTEAD = {
+    "functions": "tools",
+    "function_call": "tool_choice",
+    "max_new_tokens": "max_tokens",
+    **dict.fromkeys(("enable_thinking", "reasoning", "thinking"), "reasoning_effort"),
+    **{name: f"structured_outputs.{name.removeprefix('guided_')}" for name in OF_GENERATION if "guided_" in name},
+}
+
+
+def refuse_unsupported(given: Mapping[str, Any], unsupported: Unsupported, where: str = "on this route") -> None:
+    for name, harmless in unsupported.items():
+        if given.get(name) is not None and given[name] not in harmless:
+            instead = f": use {_INSTEAD[name]}" if name in _INSTEAD else ""
+            raise VLLMValidationError(f"{name} is not supported {where}{instead}", parameter=name)

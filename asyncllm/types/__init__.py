@@ -1,0 +1,1 @@
+"""The data that callers pass and get back. It imports nothing else of the engine."""

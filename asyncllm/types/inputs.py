@@ -1,0 +1,49 @@
+"""The forms that a prompt takes."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple, NotRequired, TypedDict
+
+from asyncllm.kvcache.identity import scoped_salt
+from asyncllm.types.lora_request import Adapter
+from asyncllm.types.sampling_params import invalid
+
+
+class TextPrompt(TypedDict):
+    prompt: str
+    cache_salt: NotRequired[str]
+
+
+class TokensPrompt(TypedDict):
+    prompt_token_ids: list[int]
+    prompt: NotRequired[str]  # only reported back
+    cache_salt: NotRequired[str]
+
+
+PromptType = str | list[int] | TextPrompt | TokensPrompt
+
+
+class Prompt(NamedTuple):
+    """A prompt that the model can run."""
+
+    text: str | None
+    token_ids: list[int]
+    cache_salt: str | None
+    adapter: Adapter | None = None
+
+    @property
+    def kv_salt(self) -> str | None:
+        """All that sets its KV apart, besides the tokens."""
+        return scoped_salt(self.cache_salt, self.adapter.digest if self.adapter else None)
+
+
+def prompt_fields(prompt: object) -> Mapping[str, Any]:
+    if isinstance(prompt, str):
+        return {"prompt": prompt}
+    if isinstance(prompt, list):
+        return {"prompt_token_ids": prompt}
+    if not isinstance(prompt, Mapping):
+        raise invalid("prompt", "a string, a TextPrompt or a TokensPrompt", prompt)
+    for key, value in prompt.items():
+        if value is not None and key not in TokensPrompt.__annotations__:
+            raise invalid("prompt", "a dict of prompt, prompt_token_ids and cache_salt only", key)
+    return prompt

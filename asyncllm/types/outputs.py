@@ -1,0 +1,81 @@
+"""What a request yields. The fields, and their order, are vLLM's."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from asyncllm.types.lora_request import LoRARequest
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+@dataclass(slots=True)
+class Logprob:
+    """A token's log probability before any penalty, bias, temperature or filter. Ranks count from 1."""
+
+    logprob: float
+    rank: int | None = None
+    decoded_token: str | None = None
+
+
+@dataclass(slots=True)
+class CompletionOutput:
+    """One of a request's `n` answers."""
+
+    index: int
+    text: str
+    token_ids: list[int]
+    cumulative_logprob: float | None = None
+    logprobs: Sequence[dict[int, Logprob]] | None = None  # for each token: itself, then the best ones
+    routed_experts: None = None
+    finish_reason: str | None = None  # stop, length, abort or error
+    stop_reason: int | str | None = None  # the stop string or stop token; None for the model's own end
+    lora_request: LoRARequest | None = None
+
+    def finished(self) -> bool:
+        return self.finish_reason is not None
+
+
+@dataclass(slots=True)
+class RequestOutput:
+    request_id: str
+    prompt: str | None
+    prompt_token_ids: list[int]
+    prompt_logprobs: Sequence[dict[int, Logprob] | None] | None  # the first token has none
+    outputs: list[CompletionOutput]
+    finished: bool
+    metrics: Any = None
+    lora_request: LoRARequest | None = None
+    encoder_prompt: None = None
+    encoder_prompt_token_ids: None = None
+    num_cached_tokens: int | None = None  # prompt tokens that came from the local cache or the store
+    kv_transfer_params: dict[str, Any] | None = field(default=None, kw_only=True)
+    # The same, by where they were found: "local", and each store by its URL's safe part.
+    cached_tokens_by_tier: dict[str, int] = field(default_factory=dict, kw_only=True)
+
+
+@dataclass(slots=True)
+class PoolingOutput:
+    data: "Tensor"  # float32, on the CPU
+
+
+@dataclass(slots=True)
+class PoolingRequestOutput:
+    request_id: str
+    outputs: PoolingOutput
+    prompt_token_ids: list[int]
+    num_cached_tokens: int
+    finished: bool
+
+
+@dataclass(frozen=True, slots=True)
+class CacheReset:
+    """The tiers that a reset emptied and those that it left: "local", and each store by its URL's safe part."""
+
+    success: bool  # whether it emptied all that it was asked to
+    cleared: tuple[str, ...]
+    kept: tuple[str, ...]
+
+    def __bool__(self) -> bool:
+        return self.success

@@ -1,0 +1,1 @@
+"""All that touches tensors while the engine runs: the executor, the model runner and sampling."""

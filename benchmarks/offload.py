@@ -1,0 +1,236 @@
+"""Offload on the real servers, on the CPU, with the engine's own prefix cache cold. Each figure is a median."""
+
+import argparse
+import asyncio
+import json
+import logging
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import ExitStack, aclosing, asynccontextmanager, suppress
+from functools import partial
+from itertools import pairwise
+from pathlib import Path
+from statistics import mean, median, quantiles
+
+import uvloop
+
+from asyncllm import RequestOutputKind, SamplingParams
+from asyncllm.connectors.registry import open_store
+from asyncllm.connectors.store import ChunkSpec
+from asyncllm.connectors.stores.lmcache_tcp import wire as lm_wire
+from benchmarks.restart import engine, first_token
+from benchmarks.workloads import Workload
+from tests.lmcache_server import VENV, real_lmcache_server, real_zeromq_server
+from tests.oracle import finish
+from tests.redis_server import RedisServer
+
+QUESTION_TOKENS = 32
+CHUNK_BYTES = 5_898_240
+REPEATS = 3
+
+
+def tokens(count):
+    return Workload(1, count, 1).prompts()[0]
+
+
+def after_restart(stores, prompt, quantization=None):
+    command = [sys.executable, "-m", "benchmarks.restart"]
+    return json.loads(subprocess.check_output(command, input=json.dumps([stores, prompt, quantization]).encode()))
+
+
+async def restarts(_, lengths=(2048, 2048 + 128, 4096), quantization=None):
+    with ExitStack() as stack:
+        urls = {"disk": Path(stack.enter_context(tempfile.TemporaryDirectory())).as_uri()}
+        for name, server in {"lm": real_lmcache_server, "lmcache": real_zeromq_server, "redis": RedisServer}.items():
+            urls[name] = stack.enter_context(server()).url
+        for length in lengths:
+            document = tokens(length)
+            async with engine(list(urls.values()), quantization=quantization) as llm:
+                await llm.prefetch({"prompt_token_ids": document})
+            turns = [
+                [
+                    after_restart(url, document + tokens(QUESTION_TOKENS), quantization)[0]
+                    for url in (None, *urls.values())
+                ]
+                for _ in range(REPEATS)
+            ]
+            cold, *warm = map(median, zip(*turns, strict=True))
+            hits = [f"{name} {1e3 * one:.0f} ms ({cold / one:.1f}x)" for name, one in zip(urls, warm, strict=True)]
+            print(f"First token after a restart, {length} tokens: cold {cold:.2f} s, {', '.join(hits)}", flush=True)
+
+
+async def restarts_int8(server):
+    print("With int8:")
+    await restarts(server, (4096,), "int8")
+
+
+async def read_rate(server):
+    spec = ChunkSpec("bench", "bfloat16", (2, 30, 256, 192))
+    keys, buffers = [b"\xff" + os.urandom(7) for _ in range(16)], [memoryview(bytearray(CHUNK_BYTES)) for _ in range(4)]
+    names = [lm_wire.chunk_key(spec, key) for key in keys]
+
+    async def ours():
+        async def read(share, buffer):
+            assert all([await store.get(key, buffer) for key in share])
+
+        start = time.perf_counter()
+        await asyncio.gather(*(read(keys[index::4], buffer) for index, buffer in enumerate(buffers)))
+        return time.perf_counter() - start
+
+    def bare():
+        start = time.perf_counter()
+        for name in names:
+            plain.sendall(lm_wire.Request(lm_wire.Command.GET, name).pack())
+            plain.recv(lm_wire.REPLY_SIZE, socket.MSG_WAITALL)
+            rest = buffers[0]
+            while rest:
+                rest = rest[plain.recv_into(rest) :]
+        return time.perf_counter() - start
+
+    def theirs():
+        print(*names, file=peer.stdin, flush=True)
+        return float(peer.stdout.readline())
+
+    command = [VENV / "bin/python", "-P", Path(__file__).with_name("lmcache_reader.py"), server.url]
+    settings = os.environ | {"PYTHONPATH": str(VENV / "0.5.6"), "LMCACHE_TRACK_USAGE": "false", "DO_NOT_TRACK": "1"}
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL, "text": True}
+    async with aclosing(open_store(server.url, spec)) as store:
+        for key in keys:
+            await store.put(key, memoryview(os.urandom(CHUNK_BYTES)))
+        plain = socket.create_connection(("127.0.0.1", server.port))
+        with plain, subprocess.Popen(command, env=settings, **pipes) as peer:
+            turns = [(theirs(), await ours(), bare()) for _ in range(21)]
+    lmcache, own, loop = (len(keys) * CHUNK_BYTES / median(one) / 1e6 for one in zip(*turns, strict=True))
+    print(f"lm:// read rate: {own:.0f} MB/s, {own / lmcache:.2f}x LMCache's client, {own / loop:.0%} of recv_into")
+
+
+async def storing(server):
+    """Many short turns, since the machine's speed drifts. The time includes the last chunk's way to the server."""
+    load, turns, ratios, total = Workload(2, 256, 8), 60, [], 0.0
+
+    async def seconds(llm):
+        start, prompts = time.perf_counter(), load.prompts()
+        await asyncio.gather(*(finish(llm, prompt, max_tokens=load.output_tokens, logprobs=None) for prompt in prompts))
+        while llm is offloading and sum_of(llm, "asyncllm_kv_store_queued_bytes"):
+            await asyncio.sleep(0.005)
+        return time.perf_counter() - start
+
+    idle = sum(server.process.cpu_times()[:2])
+    async with engine() as plain, engine(server.url) as offloading:
+        for turn in range(turns):
+            times = {llm: await seconds(llm) for llm in [plain, offloading][:: (-1) ** turn]}
+            ratios.append(times[plain] / times[offloading])
+            total += times[offloading]
+        assert sum_of(offloading, "asyncllm_kv_store_chunks_total", outcome="stored") == turns * load.streams
+    low, middle, high = quantiles(ratios)
+    share = (sum(server.process.cpu_times()[:2]) - idle) / total / len(os.sched_getaffinity(0))
+    print(f"Throughput when all is stored: {middle:.1%} of no store (quartiles {low:.1%} and {high:.1%}),", end=" ")
+    print(f"with the server itself on {share:.1%} of the cores")
+
+
+def sum_of(llm, name, **labels):
+    samples = [sample for metric in llm.registry.collect() for sample in metric.samples if sample.name == name]
+    assert samples, name
+    return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
+
+
+@asynccontextmanager
+async def throttled(port, rate):
+    """A proxy that passes `rate` bytes a second each way on each connection."""
+
+    async def pipe(reader, writer):
+        with suppress(ConnectionError):
+            while (data := await reader.read(1 << 15)) and not writer.is_closing():
+                writer.write(data)
+                await asyncio.sleep(len(data) / rate)
+        writer.close()
+
+    async def serve(client_reader, client_writer):
+        with suppress(asyncio.CancelledError):
+            reader, writer = await asyncio.open_connection("127.0.0.1", port)
+            await asyncio.gather(pipe(client_reader, writer), pipe(reader, client_writer))
+
+    proxy = await asyncio.start_server(serve, "127.0.0.1", 0)
+    yield f"lm://127.0.0.1:{proxy.sockets[0].getsockname()[1]}"
+    proxy.close()
+
+
+async def bad_stores(server):
+    """Each is a new engine's first request, so that no breaker has tripped yet."""
+
+    async def seconds(url, prompt):
+        llm = engine(url)
+        try:
+            return (await first_token(llm, prompt))[0]
+        finally:
+            await llm.aclose(timeout=0)
+
+    async def stalled(prompt):
+        server.process.suspend()
+        try:
+            return await seconds(server.url, prompt)
+        finally:
+            server.process.resume()
+
+    with socket.socket() as unheard:
+        unheard.bind(("127.0.0.1", 0))
+        down = f"lm://127.0.0.1:{unheard.getsockname()[1]}"
+        for length, repeats in ((288, 9), (2080, 3)):
+            prompt = tokens(length)
+            async with engine(server.url) as llm:
+                await llm.prefetch({"prompt_token_ids": prompt})
+            async with throttled(server.port, 1e6) as slow:
+                runs = {"down": partial(seconds, down), "stalled": stalled, "at 1 MB/s": partial(seconds, slow)}
+                # Each run is set against the mean of the runs without a store just before and after it.
+                plain, extra = [await seconds(None, prompt)], {name: [] for name in runs}
+                for name in [*runs] * repeats:
+                    bad = await runs[name](prompt)
+                    plain.append(await seconds(None, prompt))
+                    extra[name].append(1e3 * (bad - mean(plain[-2:])))
+            none = 1e3 * median(plain)
+            figures = ", ".join(f"{name} {median(one):+.0f}" for name, one in extra.items())
+            print(f"First token, {length} tokens, ms: no store {none:.0f} (bound {0.1 * none + 50:+.0f}), {figures}")
+
+
+async def gaps(server):
+    document, ratios = tokens(4096), []
+    params = SamplingParams(max_tokens=1000, ignore_eos=True, temperature=0, output_kind=RequestOutputKind.DELTA)
+    async with engine(server.url) as llm:
+        await llm.prefetch({"prompt_token_ids": document})
+    for _ in range(7):
+        async with (
+            engine(server.url) as llm,
+            aclosing(llm.generate({"prompt_token_ids": tokens(32)}, params)) as stream,
+        ):
+            counts = llm._remote.tiers[0].stats.chunks  # a scrape for each token would itself be a load
+            usual = [await anext(stream) and time.perf_counter() for _ in range(40)]
+            loading, during = asyncio.create_task(first_token(llm, document + tokens(1))), usual[-1:]
+            while counts["loaded"] < 16 and not loading.done():
+                during.append(await anext(stream) and time.perf_counter())
+            assert (await loading)[1] == 4096
+        ratios.append(max(b - a for a, b in pairwise(during)) / median(b - a for a, b in pairwise(usual)))
+    print(
+        f"A stream's longest gap during a 94 MB load: {median(ratios):.1f}x its usual (worst of 7: {max(ratios):.1f}x)"
+    )
+
+
+BENCHMARKS = {
+    function.__name__: function for function in (restarts, restarts_int8, read_rate, storing, bad_stores, gaps)
+}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("benchmarks", nargs="*", help=", ".join(BENCHMARKS))
+    logging.getLogger("asyncllm").setLevel(logging.ERROR)
+    for name in parser.parse_args().benchmarks or BENCHMARKS:
+        with real_lmcache_server() as server:
+            uvloop.run(BENCHMARKS[name](server))
+
+
+if __name__ == "__main__":
+    main()

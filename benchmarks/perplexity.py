@@ -1,0 +1,89 @@
+"""What int8 costs in quality: perplexity beside bfloat16's, on text that comes with Python."""
+
+import argparse
+import ast
+import asyncio
+import math
+import sys
+import sysconfig
+from pathlib import Path
+from pydoc_data.topics import topics
+from statistics import fmean, stdev
+
+from asyncllm import AsyncLLM, SamplingParams
+from tests.tiny_models import REAL_MODEL
+
+LIBRARY = Path(sysconfig.get_path("stdlib"))
+CODE = ("heapq.py", "textwrap.py", "fractions.py", "calendar.py", "shutil.py", "json/decoder.py")
+ESSAYS = ("difflib", "statistics", "pickletools", "turtle", "timeit", "unittest", "doctest", "pdb", "random", "heapq")
+
+
+def sources():
+    """Each kind of text, with its share of the windows."""
+
+    def docstrings(module):
+        file = next(path for path in (LIBRARY / f"{module}.py", LIBRARY / module / "__init__.py") if path.exists())
+        nodes = ast.walk(ast.parse(file.read_bytes()))
+        kinds = (ast.Module, ast.ClassDef, ast.FunctionDef)
+        return "\n\n".join(filter(None, (ast.get_docstring(node) for node in nodes if isinstance(node, kinds))))
+
+    return {
+        "manual": ("\n\n".join(dict.fromkeys(topics.values())), 0.45),
+        "docstrings": ("\n\n".join(map(docstrings, ESSAYS)), 0.25),
+        "code": ("\n\n".join((LIBRARY / name).read_text(encoding="utf-8") for name in CODE), 0.2),
+        "licences": ((LIBRARY / "LICENSE.txt").read_text(encoding="utf-8"), 0.1),
+    }
+
+
+def cut_windows(tokenizer, total, length):
+    """(kind, tokens) pairs that are spread evenly over each text, and don't overlap."""
+    opening, windows = tokenizer.encode(""), []  # a model that expects a first token has it in every window
+    for kind, (text, share) in sources().items():
+        tokens = tokenizer.encode(text, add_special_tokens=False)
+        count = min(math.ceil(total * share / (length - 1)), len(tokens) // length)
+        starts = [index * len(tokens) // count for index in range(count)]
+        windows += [(kind, opening + tokens[start : start + length - len(opening)]) for start in starts]
+    return windows
+
+
+async def score(llm, windows):
+    """For each window, the logprob of every token but the first."""
+    params, scores = SamplingParams(max_tokens=1, temperature=0, prompt_logprobs=0), []
+    for _, tokens in windows:
+        *_, output = [output async for output in llm.generate({"prompt_token_ids": tokens}, params)]
+        scores.append([at[token].logprob for token, at in zip(tokens[1:], output.prompt_logprobs[1:], strict=True)])
+    return scores
+
+
+def report(windows, exact, quantized):
+    print(f"{'':12}{'tokens':>8}{'bfloat16':>10}{'int8':>10}{'change':>9}{'mean |difference| of logprobs':>32}")
+    for name in (*dict.fromkeys(kind for kind, _ in windows), "all"):
+        chosen = [index for index, (kind, _) in enumerate(windows) if name in (kind, "all")]
+        before, after = ([value for index in chosen for value in scores[index]] for scores in (exact, quantized))
+        old, new = math.exp(-fmean(before)), math.exp(-fmean(after))
+        difference = fmean(abs(a - b) for a, b in zip(before, after, strict=True))
+        print(f"{name:12}{len(before):8,}{old:10.3f}{new:10.3f}{new / old - 1:+9.2%}{difference:32.4f}")
+    changes = [fmean(before) - fmean(after) for before, after in zip(exact, quantized, strict=True)]
+    print(f"The change's standard error, over {len(windows)} windows: {stdev(changes) / len(changes) ** 0.5:.2%}")
+
+
+async def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default=REAL_MODEL)
+    parser.add_argument("--tokens", type=int, default=20_000, help="score at least this many")
+    parser.add_argument("--window", type=int, default=1024, help="tokens in a prompt")
+    args = parser.parse_args()
+    async with AsyncLLM(args.model, device="cpu", dtype="bfloat16") as llm:
+        windows = cut_windows(llm.get_tokenizer(), args.tokens, min(args.window, llm.max_model_len - 1))
+        if (found := sum(len(tokens) - 1 for _, tokens in windows)) < args.tokens:
+            parser.error(f"the texts give only {found} tokens")
+        exact = await score(llm, windows)
+    async with AsyncLLM(args.model, device="cpu", dtype="bfloat16", quantization="int8") as llm:
+        quantized = await score(llm, windows)
+    report(windows, exact, quantized)
+    if exact == quantized:
+        sys.exit("error: the logprobs are identical, so nothing was quantized")
+
+
+if __name__ == "__main__":
+    asyncio.run(main())

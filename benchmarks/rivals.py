@@ -1,0 +1,102 @@
+"""What a CPU time is set against: llama.cpp, and the machine's ceilings."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+HERE = Path(__file__).parent
+ROOT = HERE.parents[1]
+PEER = ROOT / ".venv-llama"
+QUIET_CORES = 0.05  # what other programs may use: llama.cpp's threads wait for each other, so one displaced stalls all
+
+
+@contextmanager
+def _answering(command, **environment):
+    """A child that answers a line of JSON with another, and sleeps in between."""
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, cwd=ROOT, env=os.environ | environment, **pipes) as child:
+
+        def ask(question=0):
+            print(json.dumps(question), file=child.stdin, flush=True)
+            return json.loads(child.stdout.readline() or sys.exit(f"{command[-1]} ended with {child.wait()}"))
+
+        try:
+            yield ask
+        finally:
+            child.kill()
+
+
+class Setting(NamedTuple):
+    """A way to run llama.cpp."""
+
+    weights: str
+    flash_attention: int
+    micro_batch: int
+
+    def __str__(self):
+        return f"{self.weights}, {'flash' if self.flash_attention else 'plain'}, {self.micro_batch}"
+
+
+def settings_for(load, weight_types):
+    micro_batches = (512, 128) if load.streams * load.prompt_tokens > 128 else (512,)
+    return [Setting(weights, flash, size) for weights in weight_types for size in micro_batches for flash in (0, 1)]
+
+
+def gguf_file(model, folder, weights):
+    """Written on first use."""
+    path = PEER / f"{Path(model).name}-{weights}.gguf"
+    if not path.exists():
+        print(f"Writing {path}", file=sys.stderr)
+        partial = path.with_suffix(".partial")
+        subprocess.run([PEER / "bin/python", HERE / "to_gguf.py", folder, partial, weights], check=True)
+        partial.rename(path)
+    return path
+
+
+@contextmanager
+def llama_cpp(model, folder, weight_types):
+    """Yields a function from a workload and a setting to seconds."""
+    if not PEER.exists():
+        sys.exit("llama.cpp is not installed: run scripts/install-llama.sh")
+    files = {weights: str(gguf_file(model, folder, weights)) for weights in weight_types}
+    command = [PEER / "bin/python", "-m", "benchmarks.llama_peer"]
+    with _answering(command, GLIBC_TUNABLES="glibc.malloc.hugetlb=1") as ask:  # huge pages, as we have
+        yield lambda load, setting: ask([files[setting.weights], load, setting.flash_attention, setting.micro_batch])
+
+
+@contextmanager
+def ceiling_meter():
+    """Yields a function that measures the ceilings, in under a second."""
+    with tempfile.TemporaryDirectory() as folder:
+        program = Path(folder, "ceilings")
+        subprocess.run(["g++", "-O3", "-march=native", "-pthread", HERE / "ceilings.cpp", "-o", program], check=True)
+        with _answering([program]) as ask:
+            yield ask
+
+
+def floor_seconds(config, load, ceilings, int8):
+    """Each step takes the longer of its bytes over the bandwidth and its arithmetic over the multiply-add rate.
+
+    Under int8 a weight counts as one byte, and its product at the integer rate. Attention stays as it is.
+    """
+    head = config.vocab_size * config.hidden_size
+    attended = config.layers * config.head_size
+    body = config.hidden_size * (
+        2 * (config.heads + config.kv_heads) * attended + 3 * config.layers * config.intermediate_size
+    )
+    float_rate = ceilings["fma_gflop_s"]
+    weight_bytes, weight_rate = (1, ceilings["int8_gop_s"] or float_rate) if int8 else (2, float_rate)
+
+    def step(first, end):
+        of_weights = ((end - first) * body + head) / weight_rate
+        of_attention = (end - first) * (first + end + 1) * config.heads * attended / float_rate
+        nbytes = weight_bytes * (body + head) + load.streams * 4 * first * config.kv_heads * attended
+        return max(2 * load.streams * (of_weights + of_attention), nbytes / ceilings["read_gb_s"]) / 1e9
+
+    decoded = range(load.prompt_tokens, load.prompt_tokens + load.output_tokens - 1)
+    return step(0, load.prompt_tokens) + sum(step(position, position + 1) for position in decoded)

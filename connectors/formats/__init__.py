@@ -1,0 +1,1 @@
+"""How a chunk is named and laid out: our own way, and vLLM's."""

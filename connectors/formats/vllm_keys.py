@@ -1,0 +1,143 @@
+"""The names that vLLM with LMCache gives to chunks."""
+
+import os
+import pickle
+import struct
+import subprocess
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache
+from hashlib import sha256
+from typing import Self
+from urllib.parse import urlsplit
+from weakref import WeakValueDictionary
+
+import xxhash
+
+from asyncllm.connectors.stores.lmcache_tcp.wire import MAX_KEY_SIZE, format_key
+from asyncllm.kvcache.identity import DigestChain, root_digest
+
+HASHING_SCHEMES = {"lm", "redis", "rediss"}  # the client hashes the tokens
+SHARING_SCHEMES = HASHING_SCHEMES | {"lmcache"}
+
+_UNSEEDED = "vllm-none-hash"
+_MAX_MODEL_SIZE = MAX_KEY_SIZE - len(format_key("", f"{-(2**63):x}", "bfloat16"))
+
+
+def _cbor(value: object) -> bytes:
+    import cbor2
+
+    return cbor2.dumps(value, canonical=True)
+
+
+_HASHES: dict[str, Callable[[object], int]] = {
+    "builtin": hash,
+    "sha256": lambda value: int.from_bytes(sha256(pickle.dumps(value, protocol=5)).digest()[:8]),
+    "sha256_cbor": lambda value: int.from_bytes(sha256(_cbor(value)).digest()[:8]),
+    "xxhash_cbor": lambda value: int.from_bytes(xxhash.xxh3_128_digest(_cbor(value))[:8]),
+}
+
+
+def check_sharing(model: str, algorithm: str, urls: Sequence[str]) -> None:
+    """Raise a ValueError if no vLLM could arrive at the same keys."""
+    schemes = {urlsplit(url).scheme for url in urls}
+    if not schemes & SHARING_SCHEMES:
+        raise ValueError("it takes an lm://, lmcache://, redis:// or rediss:// store")
+    if not isinstance(algorithm, str) or algorithm not in _HASHES:
+        raise ValueError(f"the hash algorithm must be one of {', '.join(_HASHES)}, got {algorithm!r}")
+    if "@" in model or not model.isprintable():
+        raise ValueError(f"LMCache's keys can't hold the model name {model!r}; give both engines another")
+    if "lm" in schemes and (size := len(model.encode())) > _MAX_MODEL_SIZE:
+        raise ValueError(f"lm:// has room for a model name of {_MAX_MODEL_SIZE} bytes, not {size}")
+    if schemes & HASHING_SCHEMES and not algorithm.startswith("sha256") and not _is_number(_seed()):
+        raise ValueError(
+            f"with the hash algorithm {algorithm}, vLLM's keys differ in every process until PYTHONHASHSEED is a "
+            "number; start both engines with PYTHONHASHSEED=0"
+        )
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Prefix:
+    """A prompt up to the end of a chunk."""
+
+    before: "Prefix | None"
+    tokens: bytes  # of that chunk, as big-endian 32-bit words
+    hash: int  # LMCache's, which knows nothing of the salt
+    salt: str | None
+
+    def chunks(self) -> list[bytes]:
+        prefix: Prefix | None = self
+        chunks = []
+        while prefix is not None:
+            chunks.append(prefix.tokens)
+            prefix = prefix.before
+        return chunks[::-1]
+
+
+class SharedKey(bytes):
+    """Our own digest, so that the engine never relies on LMCache's 64 bits. It carries what a server wants instead."""
+
+    prefix: Prefix
+
+    def __new__(cls, digest: bytes, prefix: Prefix) -> Self:
+        key = super().__new__(cls, digest)
+        key.prefix = prefix
+        return key
+
+
+def prefix_of(key: bytes) -> Prefix:
+    if not isinstance(key, SharedKey):
+        raise TypeError("a store that is shared with vLLM takes only the keys of its format")
+    return key.prefix
+
+
+class Hasher:
+    def __init__(self, algorithm: str, chunk_size: int) -> None:
+        self.chunk_size = chunk_size
+        self._hash = _HASHES[algorithm]
+        self._first = _builtin_hash_of_seed(_seed()) if algorithm == "builtin" else self._hash(_seed())
+        # Keys outlive their requests, so requests with a common start must not each keep its tokens.
+        self._alive: WeakValueDictionary[bytes, Prefix] = WeakValueDictionary()
+
+    def extend(self, before: Prefix | None, digest: bytes, tokens: Sequence[int], salt: str | None) -> SharedKey:
+        if (prefix := self._alive.get(digest)) is None:
+            value = self._hash((self._first if before is None else before.hash, tuple(tokens), ()))
+            self._alive[digest] = prefix = Prefix(before, struct.pack(f">{len(tokens)}I", *tokens), value, salt)
+        return SharedKey(digest, prefix)
+
+
+class SharedKeys:
+    """The keys of a growing token list."""
+
+    def __init__(self, hasher: Hasher, tokens: Sequence[int], cache_salt: str | None) -> None:
+        self._hasher, self._tokens, self._salt = hasher, tokens, cache_salt
+        self._digests = DigestChain(root_digest(cache_salt), tokens, hasher.chunk_size)
+        self._keys: list[SharedKey] = []
+
+    def __getitem__(self, index: int) -> bytes:
+        keys, size = self._keys, self._hasher.chunk_size
+        for new in range(len(keys), index + 1):
+            tokens = self._tokens[new * size : (new + 1) * size]
+            keys.append(self._hasher.extend(keys[-1].prefix if keys else None, self._digests[new], tokens, self._salt))
+        return keys[index]
+
+
+def _seed() -> str:
+    return os.environ.get("PYTHONHASHSEED", _UNSEEDED)
+
+
+def _is_number(seed: str) -> bool:
+    return seed.isascii() and seed.isdigit() and int(seed) < 2**32
+
+
+@cache
+def _builtin_hash_of_seed(seed: str) -> int:
+    """A string's hash depends on the seed that Python started with, and ours may have been set later.
+
+    Tuples of integers hash alike under every seed.
+    """
+    if not _is_number(seed):
+        return 0  # only lmcache:// is allowed to get here, and that server does its own hashing
+    command = [sys.executable, "-S", "-c", f"print(hash({seed!r}))"]
+    return int(subprocess.check_output(command, env=os.environ | {"PYTHONHASHSEED": seed}))

@@ -1,0 +1,95 @@
+"""The three stores that can be shared with vLLM, filing bare payloads where LMCache's own clients do."""
+
+import re
+import struct
+from collections.abc import Sequence
+from functools import partial
+from hashlib import sha256
+from urllib.parse import urlsplit
+
+from msgspec.structs import replace
+
+from asyncllm.connectors.formats.vllm_keys import prefix_of
+from asyncllm.connectors.registry import bare_address, redis_settings
+from asyncllm.connectors.store import ChunkSpec, Opener
+from asyncllm.connectors.stores.lmcache_tcp.store import LmStore
+from asyncllm.connectors.stores.lmcache_tcp.wire import chunk_key, chunk_layout, format_key
+from asyncllm.connectors.stores.lmcache_zmq.session import Place
+from asyncllm.connectors.stores.lmcache_zmq.store import LmcacheStore
+from asyncllm.connectors.stores.lmcache_zmq.wire import Context
+from asyncllm.connectors.stores.redis.node import RedisSettings
+from asyncllm.connectors.stores.redis.store import RedisStore
+
+_LEGAL_SALT = re.compile(r"[^@/\\\0]{1,128}")
+
+
+def shared_opener(url: str, model_name: str) -> Opener:
+    parts = urlsplit(url)
+    if parts.scheme == "lm":
+        return partial(_SharedLm, model_name, *bare_address(parts))
+    if parts.scheme == "lmcache":
+        return partial(_SharedLmcache, model_name, *bare_address(parts))
+    return partial(_SharedRedis, model_name, redis_settings(parts))
+
+
+def shared_name(model_name: str, spec: ChunkSpec, key: bytes) -> str:
+    """LMCache leaves the salt out of these names, so a salted chunk gets one of ours."""
+    prefix = prefix_of(key)
+    return format_key(model_name, f"{prefix.hash:x}", spec.dtype) if prefix.salt is None else chunk_key(spec, key)
+
+
+class _SharedLm(LmStore):
+    def __init__(self, model_name: str, host: str, port: int, spec: ChunkSpec) -> None:
+        self._model_name = model_name
+        super().__init__(host, port, spec)
+
+    def _name(self, key: bytes) -> str:
+        return shared_name(self._model_name, self._spec, key)
+
+
+class _SharedRedis(RedisStore):
+    """A chunk is two strings. The one that describes it is written last, and says that it exists."""
+
+    def __init__(self, model_name: str, settings: RedisSettings, spec: ChunkSpec) -> None:
+        self._model_name = model_name
+        super().__init__(settings, spec)
+
+    async def contains(self, keys: Sequence[bytes]) -> list[bool]:
+        return await self._exist([f"{self._name(key)}metadata" for key in keys])
+
+    async def get(self, key: bytes, into: memoryview) -> bool:
+        name, expected = self._name(key), self._metadata(into)
+        found = memoryview(bytearray(len(expected)))
+        if not await self._read(f"{name}metadata", found) or found != expected:
+            return False
+        return await self._read(f"{name}kv_bytes", into.cast("B"))
+
+    async def put(self, key: bytes, value: memoryview) -> None:
+        await self._write(f"{self._name(key)}kv_bytes", value.cast("B"))
+        await self._write(f"{self._name(key)}metadata", self._metadata(value))
+
+    def _name(self, key: bytes) -> str:
+        return shared_name(self._model_name, self._spec, key)
+
+    def _metadata(self, payload: memoryview) -> memoryview:
+        length, format, dtype, shape = chunk_layout(self._spec, payload.nbytes)
+        return memoryview(struct.pack("<7i", length, format, dtype, *shape))
+
+
+class _SharedLmcache(LmcacheStore):
+    def __init__(self, model_name: str, host: str, port: int, spec: ChunkSpec) -> None:
+        self._model_name = model_name
+        super().__init__(host, port, spec)
+
+    def _context(self, spec: ChunkSpec) -> Context:
+        _, layers, tokens, width = spec.shape
+        shape = {"num_layers": layers, "num_physical_slots": tokens, "hidden_dim_size": width, "use_mla": False}
+        return replace(super()._context(spec), model_name=self._model_name, **shape)
+
+    def _place(self, key: bytes) -> Place:
+        prefix = prefix_of(key)
+        chunks, salt = prefix.chunks(), prefix.salt
+        # An adapter's salt is hashed here, and a caller must not be able to spell the result.
+        if salt is not None and (salt.startswith("asyncllm-") or not _LEGAL_SALT.fullmatch(salt)):
+            salt = f"asyncllm-{sha256(salt.encode()).hexdigest()}"
+        return Place(b"".join(chunks), len(chunks) - 1, 1, salt or "")

@@ -1,0 +1,1 @@
+"""The store behind lm://, LMCache's plain TCP protocol."""

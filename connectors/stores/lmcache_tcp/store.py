@@ -1,0 +1,118 @@
+"""The store behind lm://host:port: a client of LMCache's server."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
+from typing import TypeVar
+
+from asyncllm.connectors.store import ChunkSpec, ProtocolError, StoreError
+from asyncllm.connectors.stores.connection import Connection
+from asyncllm.connectors.stores.connection_pool import ConnectionPool
+from asyncllm.connectors.stores.lmcache_tcp.wire import (
+    REPLY_SIZE,
+    Command,
+    Layout,
+    Reply,
+    Request,
+    chunk_key,
+    chunk_layout,
+)
+
+_T = TypeVar("_T")
+
+# The server stops reading while its replies go unread, so the replies to a batch must fit the socket's buffer.
+_LOOKUP_BATCH = 256
+
+
+class _UnusableValueError(Exception):
+    """A miss that leaves the connection out of step."""
+
+
+class LmStore:
+    """`timeout` bounds a connect, the wait for a reply, and each MiB of a transfer."""
+
+    def __init__(self, host: str, port: int, spec: ChunkSpec, *, timeout: float = 5.0) -> None:
+        self._host, self._port, self._spec = host, port, spec
+        # Each kind of call has its own share of the connections, so none queues behind another kind.
+        self._lookups, self._gets, self._puts = asyncio.Semaphore(2), asyncio.Semaphore(4), asyncio.Semaphore(2)
+        self._pool = ConnectionPool(host, port, timeout)
+
+    async def contains(self, keys: Sequence[bytes]) -> list[bool]:
+        found: list[bool] = []
+        for start in range(0, len(keys), _LOOKUP_BATCH):
+            requests = [self._request(Command.EXIST, key) for key in keys[start : start + _LOOKUP_BATCH]]
+            found += await self._call(self._lookups, partial(_exist, requests))
+        return found
+
+    async def get(self, key: bytes, into: memoryview) -> bool:
+        request, layout = self._request(Command.GET, key), chunk_layout(self._spec, into.nbytes)
+        try:
+            return await self._call(self._gets, partial(_get, request, layout, into.cast("B")))
+        except _UnusableValueError:
+            return False
+
+    async def put(self, key: bytes, value: memoryview) -> None:
+        header = Request(Command.PUT, self._name(key), chunk_layout(self._spec, value.nbytes)).pack()
+        if not await self._call(self._puts, partial(_put, header, value.cast("B"), self._request(Command.EXIST, key))):
+            raise self._error("the server did not keep a chunk")
+
+    async def aclose(self) -> None:
+        """Calls that are under way fail."""
+        self._pool.close()
+
+    def _name(self, key: bytes) -> str:
+        return chunk_key(self._spec, key)
+
+    def _request(self, command: Command, key: bytes) -> bytes:
+        return Request(command, self._name(key)).pack()
+
+    async def _call(self, share: asyncio.Semaphore, exchange: Callable[[Connection], Awaitable[_T]]) -> _T:
+        async with share:
+            try:
+                return await self._pool.run(exchange)
+            except (OSError, ProtocolError) as error:
+                raise self._error("the store is closed" if self._pool.closed else error) from error
+
+    def _error(self, cause: object) -> StoreError:
+        return StoreError(f"LMCache server at {self._host}:{self._port}: {str(cause) or type(cause).__name__}")
+
+
+async def _exist(requests: list[bytes], connection: Connection) -> list[bool]:
+    await connection.send(b"".join(requests))
+    replies = await _receive_replies(connection, len(requests))
+    if any(reply.layout.length for reply in replies):
+        raise ProtocolError("the reply to a lookup announces a value")
+    return [reply.found for reply in replies]
+
+
+async def _get(request: bytes, layout: Layout, into: memoryview, connection: Connection) -> bool:
+    await connection.send(request)
+    (reply,) = await _receive_replies(connection, 1)
+    if not reply.found:
+        return False
+    if reply.layout != layout:
+        raise _UnusableValueError
+    received = connection.received
+    try:
+        await connection.receive(into)
+    except ConnectionError:
+        if connection.received == received:
+            raise _UnusableValueError from None  # a key that some client poisoned; the server itself is well
+        raise
+    return True
+
+
+async def _put(header: bytes, value: memoryview, confirmation: bytes, connection: Connection) -> bool:
+    # An orderly close in mid-value makes the server poison the key; a reset leaves the key as it was.
+    connection.reset_on_close(True)
+    await connection.send(header)
+    await connection.send(value)
+    (kept,) = await _exist([confirmation], connection)
+    connection.reset_on_close(False)
+    return kept
+
+
+async def _receive_replies(connection: Connection, count: int) -> list[Reply]:
+    headers = bytearray(count * REPLY_SIZE)
+    await connection.receive(headers)
+    return [Reply.unpack(headers[start : start + REPLY_SIZE]) for start in range(0, len(headers), REPLY_SIZE)]

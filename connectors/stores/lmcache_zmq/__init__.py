@@ -1,0 +1,1 @@
+"""The store behind lmcache://, LMCache's ZeroMQ protocol."""

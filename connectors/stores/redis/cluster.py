@@ -1,0 +1,136 @@
+"""A Redis cluster, in which a node that is dead or stalled costs only its own keys.
+
+redis-py's cluster client makes every command wait while it looks for the slots again, and may ask the stalled node for
+them. Here each node has a breaker of its own, and only a background task ever talks to one that has failed.
+"""
+
+import asyncio
+import logging
+from collections import defaultdict
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any, TypeVar
+
+from redis.crc import key_slot
+
+from asyncllm.connectors.store import PartialOutageError, StoreError
+from asyncllm.connectors.stores.redis.node import RedisNode, RedisSettings, UnreachableError, Word, WrongNodeError
+from asyncllm.connectors.tiers.health import Breaker
+
+logger = logging.getLogger(__name__)
+
+# Shorter than a tier's deadline, so that the other nodes' answers still count when one stalls.
+NODE_SECONDS = 1.0
+
+_Result = TypeVar("_Result")
+_Address = tuple[str, int]
+
+
+class RedisCluster:
+    """Has the calls of a `RedisNode`. A command goes to the node of its first key."""
+
+    def __init__(self, settings: RedisSettings, timeout: float) -> None:
+        self._settings, self._timeout = settings, min(timeout, NODE_SECONDS)
+        self._nodes: dict[_Address, RedisNode] = {}
+        self._owners: list[tuple[range, _Address]] = []  # of the slots
+        self._down: dict[_Address, Breaker] = {}
+        self._probes: dict[_Address, asyncio.Task[None]] = {}
+        self._mapping = asyncio.Lock()
+        self._closed = False
+
+    async def command(self, *words: Word) -> Any:
+        async def send() -> Any:
+            return await self._ask(self._owner(str(words[1])), lambda node: node.command(*words))
+
+        return await self._with_map(send)
+
+    async def exist(self, names: Sequence[str]) -> dict[str, bool]:
+        """Without the names on nodes that are down, unless that is all of them."""
+        return await self._with_map(lambda: self._exist(names))
+
+    async def aclose(self) -> None:
+        self._closed = True
+        if probes := [probe for probe in self._probes.values() if probe.cancel()]:
+            await asyncio.wait(probes)
+        for node in list(self._nodes.values()):
+            await node.aclose()
+
+    async def _exist(self, names: Sequence[str]) -> dict[str, bool]:
+        by_owner = defaultdict(list)
+        for name in names:
+            by_owner[self._owner(name)].append(name)
+        asked = (self._ask(owner, partial(RedisNode.exist, names=own)) for owner, own in by_owner.items())
+        answers = await asyncio.gather(*asked, return_exceptions=True)
+        found = {name: held for answer in answers if isinstance(answer, dict) for name, held in answer.items()}
+        for error in (answer for answer in answers if isinstance(answer, BaseException)):
+            if not (found and isinstance(error, PartialOutageError)):
+                raise error
+        return found
+
+    async def _with_map(self, call: Callable[[], Awaitable[_Result]]) -> _Result:
+        if self._owners:
+            with suppress(WrongNodeError):
+                return await call()
+        stale = self._owners
+        async with self._mapping:
+            if self._owners is stale:
+                await self._map_slots()
+        return await call()
+
+    async def _map_slots(self) -> None:
+        known = dict.fromkeys([*self._nodes, (self._settings.host, self._settings.port)])
+        *preferred, last = sorted(known, key=lambda address: address in self._down)
+        for address in preferred:
+            with suppress(UnreachableError):
+                return await self._map_slots_by(address)
+        await self._map_slots_by(last)
+
+    async def _map_slots_by(self, address: _Address) -> None:
+        slots = await self._node(address).command("CLUSTER", "SLOTS")
+        # A node that does not know its own host leaves it out.
+        self._owners = [
+            (range(first, last + 1), (host.decode() if host else address[0], port))
+            for first, last, (host, port, *_), *_ in slots
+        ]
+
+    def _owner(self, name: str) -> _Address | None:
+        slot = key_slot(name.encode())
+        return next((owner for slots, owner in self._owners if slot in slots), None)
+
+    def _node(self, address: _Address) -> RedisNode:
+        if self._closed:
+            raise StoreError("Redis cluster: the store is closed")
+        if address not in self._nodes:
+            self._nodes[address] = RedisNode(replace(self._settings, host=address[0], port=address[1]), self._timeout)
+        return self._nodes[address]
+
+    async def _ask(self, address: _Address | None, call: Callable[[RedisNode], Awaitable[_Result]]) -> _Result:
+        if address is None:
+            raise WrongNodeError("Redis cluster: no node has a key's slot")
+        node = self._node(address)
+        if address not in self._down:
+            try:
+                return await call(node)
+            except UnreachableError as error:
+                if address not in self._down:
+                    logger.warning("A node of the cluster is down, so its chunks are misses: %r", str(error))
+                    self._down[address] = Breaker()
+        elif not self._down[address].wait_seconds and address not in self._probes:
+            self._probes[address] = asyncio.create_task(self._probe(address), name="asyncllm-redis-probe")
+        kind = StoreError if all(owner in self._down for _, owner in self._owners) else PartialOutageError
+        raise kind(f"Redis server at {address[0]}:{address[1]}: it is down")
+
+    async def _probe(self, address: _Address) -> None:
+        try:
+            await self._node(address).command("PING")
+        except StoreError:
+            self._down[address].fail(transfer=False)
+            with suppress(StoreError):  # a replica may have taken its place
+                await self._map_slots()
+        else:
+            del self._down[address]
+            logger.info("The cluster's node at %s:%d works again", *address)
+        finally:
+            del self._probes[address]

@@ -1,0 +1,141 @@
+"""One Redis or Valkey server: commands with a deadline, and errors that never show the password."""
+
+import asyncio
+import ssl
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from redis.asyncio import Redis, SSLConnection
+from redis.asyncio.retry import Retry
+from redis.backoff import NoBackoff
+from redis.credentials import UsernamePasswordCredentialProvider
+from redis.exceptions import ConnectionError as RedisConnectionError
+from redis.exceptions import MovedError, RedisError
+
+from asyncllm.connectors.store import StoreError
+from asyncllm.connectors.stores.connection import SLICE
+
+_LOOKUP_BATCH = 256
+
+Word = str | bytes | int
+
+
+@dataclass(frozen=True)
+class RedisSettings:
+    host: str
+    port: int
+    database: int = 0
+    username: str = field(default="", repr=False)
+    password: str = field(default="", repr=False)
+    tls: bool = False
+    ca_file: str | None = None
+    cluster: bool = False
+    ttl: int | None = None
+
+
+class UnreachableError(StoreError):
+    """The server refused the connection, or stalled."""
+
+
+class WrongNodeError(StoreError):
+    """The key belongs to another node of a cluster."""
+
+
+class RedisNode:
+    """`timeout` bounds each command, with the connect that it may need."""
+
+    def __init__(self, settings: RedisSettings, timeout: float) -> None:
+        self._settings, self._timeout = settings, timeout
+        self._client = _make_client(settings)
+        self._deadlines: set[asyncio.Timeout] = set()
+        self._idle = asyncio.Event()
+        self._closed = False
+        self._tls: ssl.SSLContext | None = None
+        self._making_tls = asyncio.Lock()
+
+    async def command(self, *words: Word) -> Any:
+        async with self._guarded():
+            return await self._client.execute_command(*words)
+
+    async def exist(self, names: Sequence[str]) -> dict[str, bool]:
+        found: list[int] = []
+        for start in range(0, len(names), _LOOKUP_BATCH):
+            async with self._guarded():
+                batch = self._client.pipeline(transaction=False)
+                for name in names[start : start + _LOOKUP_BATCH]:
+                    batch.exists(name)
+                found += await batch.execute()
+        return dict(zip(names, map(bool, found), strict=True))
+
+    async def aclose(self) -> None:
+        """Commands that are under way fail."""
+        self._closed = True
+        if self._deadlines:  # left to run, they would connect again
+            self._idle.clear()
+            for deadline in self._deadlines:
+                if not deadline.expired():
+                    deadline.reschedule(0)
+            await self._idle.wait()
+        with suppress(RedisError, OSError):
+            await self._client.aclose()
+
+    @asynccontextmanager
+    async def _guarded(self) -> AsyncIterator[None]:
+        if self._closed:
+            raise self._explain(None)
+        deadline = asyncio.timeout(self._timeout)
+        self._deadlines.add(deadline)
+        try:
+            async with deadline:
+                if self._settings.tls and self._tls is None:
+                    await self._make_tls()
+                yield
+        except (RedisError, OSError) as error:
+            raise self._explain(error) from None  # the cause may quote the password
+        finally:
+            self._deadlines.remove(deadline)
+            if not self._deadlines:
+                self._idle.set()
+
+    async def _make_tls(self) -> None:
+        """redis-py would load the certificates on the loop, unless a context with the same settings is alive."""
+        async with self._making_tls:
+            if self._tls is None:
+                unused = SSLConnection(ssl_ca_certs=self._settings.ca_file, ssl_check_hostname=True)
+                self._tls = await asyncio.to_thread(unused.ssl_context.get)
+
+    def _explain(self, error: Exception | None) -> StoreError:
+        settings = self._settings
+        server = f"Redis server at {settings.host}:{settings.port}"
+        if self._closed:
+            return StoreError(f"{server}: the store is closed")
+        if isinstance(error, TimeoutError):
+            return UnreachableError(f"{server}: the server stalled for {self._timeout:g} s")
+        if isinstance(error, MovedError):
+            advice = "a key has moved" if settings.cluster else "it is part of a cluster; add ?cluster=true to the URL"
+            return WrongNodeError(f"{server}: {advice}")
+        text = str(error).partition(", with args")[0]  # a server echoes a command that it doesn't know, even AUTH
+        for secret in filter(None, (settings.password, settings.username)):
+            text = text.replace(secret, "***")
+        kind = UnreachableError if isinstance(error, RedisConnectionError | OSError) else StoreError
+        return kind(f"{server}: {text or type(error).__name__}")
+
+
+def _make_client(settings: RedisSettings) -> Any:
+    options: dict[str, Any] = {
+        "host": settings.host,
+        "port": settings.port,
+        "db": settings.database,
+        "protocol": 2,
+        "socket_read_size": SLICE,
+        "socket_connect_timeout": None,  # the command's deadline covers it
+        "socket_timeout": None,  # redis-py would use wait_for, which on Python 3.11 can swallow a cancellation
+        "retry": Retry(NoBackoff(), 1, (RedisConnectionError,)),  # a connection may have died in the pool
+    }
+    if settings.username or settings.password:  # unlike a plain password, a provider stays out of redis-py's reprs
+        options["credential_provider"] = UsernamePasswordCredentialProvider(settings.username, settings.password)
+    if settings.tls:
+        options |= {"ssl": True, "ssl_ca_certs": settings.ca_file, "ssl_check_hostname": True}
+    return Redis(**options)

@@ -1,0 +1,135 @@
+"""The signature of each op. A model is written once over these, and every back end implements them."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from asyncllm.ops.batch import Batch
+from asyncllm.ops.operands import AdapterStack, KVCache, Matrix
+
+# One row's settings for `Ops.sample`, passed to it as eight int32s.
+SAMPLE_SETTINGS = np.dtype(
+    [
+        ("seed", "<u8"),
+        ("position", "<i4"),
+        ("top_k", "<i4"),
+        ("temperature", "<f4"),
+        ("top_p", "<f4"),
+        ("min_p", "<f4"),
+        ("unused", "<i4"),
+    ]
+)
+NO_TOKEN = -1
+
+
+class Activation(NamedTuple):
+    """The activation `x * sigmoid(linear * x + cubic * x**3)`."""
+
+    linear: float
+    cubic: float
+
+
+_GELU_SLOPE = 2 * math.sqrt(2 / math.pi)
+SILU = Activation(1.0, 0.0)
+ACTIVATIONS = {"silu": SILU, "gelu": Activation(_GELU_SLOPE, 0.044715 * _GELU_SLOPE)}  # GELU in its tanh form
+
+
+class Kernels(ABC):
+    """Activations are contiguous `[rows, width]` tensors; vectors and logits are float32; sums are taken in float32.
+
+    In an `exact` back end a row's result does not depend on what else is in the batch.
+    """
+
+    # The model's step
+
+    @abstractmethod
+    def embed(self, batch: Batch, table: Matrix, out: Tensor, scale: float = 1) -> None:
+        """Look up each row's token, times `scale`. One that was to be drawn and is NO_TOKEN reads as token 0."""
+
+    @abstractmethod
+    def add_norm(
+        self, x: Tensor | None, residual: Tensor, weight: Tensor, eps: float, out: Tensor, bias: Tensor | None = None
+    ) -> None:
+        """`residual += x`, then `out` is its RMS norm, or with a `bias` its LayerNorm. `out` may be `residual`."""
+
+    @abstractmethod
+    def head_norm(self, qkv: Tensor, weight: Tensor, eps: float) -> None:
+        """RMS-norm a row's leading heads in place, one for each row of `weight`."""
+
+    @abstractmethod
+    def linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
+        """`out = x @ matrix.T + bias`."""
+
+    @abstractmethod
+    def rope_write_kv(self, batch: Batch, qkv: Tensor, rope: Tensor, kv: KVCache, layer: int) -> None:
+        """Rotate the queries in place, and write rotated keys and values to each row's slot.
+
+        `qkv` holds query, key and value heads in turn. Row p of `rope` is position p's cosines, then its
+        sines. Only as many of a head's elements as it has are rotated, the first half paired with the second.
+        """
+
+    @abstractmethod
+    def attention(
+        self, batch: Batch, qkv: Tensor, kv: KVCache, layer: int, scale: float, window: int, out: Tensor, cap: float = 0
+    ) -> None:
+        """Causal attention of the queries over the cache. A `window` above 0 keeps that many latest positions.
+
+        A `cap` above 0 bounds the scaled scores, as `soft_cap` does.
+        """
+
+    @abstractmethod
+    def activate(self, x: Tensor, out: Tensor, curve: Activation = SILU) -> None:
+        """`out = curve(x)`; or `curve(gate) * up`, if a row of `x` is twice as wide and holds those two."""
+
+    @abstractmethod
+    def soft_cap(self, logits: Tensor, cap: float) -> None:
+        """`logits = cap * tanh(logits / cap)`."""
+
+    @abstractmethod
+    def keep_logit_rows(self, batch: Batch, x: Tensor, out: Tensor) -> None:
+        """Gather the rows that need logits. Every later op of the step runs over those rows only."""
+
+    @abstractmethod
+    def lora_shrink(self, x: Tensor, stack: AdapterStack, slots: Tensor, scale: float, out: Tensor) -> None:
+        """`out[t, :rank] = scale * x[t] @ a[slots[t]].T`, for a float32 `out` of `[rows, stack.max_rank]`.
+
+        In all three LoRA ops, a row whose slot is negative, past the last or empty is left untouched.
+        """
+
+    @abstractmethod
+    def lora_lookup(self, batch: Batch, stack: AdapterStack, out: Tensor) -> None:
+        """`lora_shrink` for an embedding, where each row's token stands for a one-hot `x`."""
+
+    @abstractmethod
+    def lora_expand(self, x: Tensor, stack: AdapterStack, slots: Tensor, offset: int, add: bool, out: Tensor) -> None:
+        """Add or write `x[t, :rank] @ b[slots[t]].T` to the columns of `out` from `offset`, clipped to its width.
+
+        `out` holds activations, or logits.
+        """
+
+    # Sampling; never recorded
+
+    @abstractmethod
+    def log_softmax(self, logits: Tensor) -> None:
+        """In place, by row."""
+
+    @abstractmethod
+    def sample(self, logits: Tensor, settings: Tensor, out: Tensor) -> None:
+        """Pick a token for each row, by SAMPLE_SETTINGS, overwriting `logits`. `ReferenceOps` spells out how.
+
+        A row that holds a NaN, or whose best logit is not finite, gives NO_TOKEN.
+        """
+
+    # Offload. These block until done, and may be called from any thread while a step runs on other blocks.
+
+    @abstractmethod
+    def gather_kv(self, kv: KVCache, blocks: Sequence[int], chunk: Tensor) -> None:
+        """Copy `blocks` to `chunk`, which is in `host_pool` memory and has `KVLayout.chunk_shape`."""
+
+    @abstractmethod
+    def scatter_kv(self, kv: KVCache, blocks: Sequence[int], chunk: Tensor) -> None:
+        """The reverse of `gather_kv`. A negative block is skipped."""

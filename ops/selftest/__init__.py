@@ -1,0 +1,1 @@
+"""What `asyncllm doctor` and the check at start run."""

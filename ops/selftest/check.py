@@ -1,0 +1,61 @@
+"""Checks a back end's kernels against `reference`, on its own device."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+
+import torch
+from torch import Tensor
+
+from asyncllm.ops.backend import Ops
+from asyncllm.ops.operands import KVLayout
+from asyncllm.ops.reference.backend import ReferenceOps
+from asyncllm.ops.selftest.trials import OP_NAMES, Shape, Trials
+
+# A few decoding rows and a mixed batch, which kernels treat differently.
+BATCHES = ([(290, 1), (0, 2)], [(240, 40), (5, 1), (0, 30)])
+VARIED_BATCHES = ([(290, 1), (0, 2)], [(0, 250), (5, 1), (0, 30)])
+
+
+def failing_ops(ops: Ops, layout: KVLayout, heads: int, varied: bool = False) -> Iterator[tuple[str, str]]:
+    """Yields each failing op with its fault. An op that the caller then replaces can't fail the later ones."""
+    for name in OP_NAMES:
+        try:
+            error = worst_error(ops, name, layout, heads, varied)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as crash:  # a compiler or a driver can raise anything
+            yield name, f"{type(crash).__name__}: {str(crash).strip().rpartition(chr(10))[2]}"
+            continue
+        if not error <= tolerance(ops):
+            yield name, f"relative error {error:.1e}"
+
+
+def tolerance(ops: Ops) -> float:
+    """A few roundings of a 16-bit result."""
+    return 2 * max(torch.finfo(ops.dtype).eps, torch.finfo(torch.float16).eps)
+
+
+def worst_error(ops: Ops, name: str, layout: KVLayout, heads: int, varied: bool = False) -> float:
+    """The largest relative error of any row, or NaN."""
+    reference = ReferenceOps(ops.dtype, ops.device)
+    errors = []
+    plain = Shape(layout._replace(layers=2), heads, width=512, outputs=304, spans=())
+    shapes = [plain._replace(spans=spans) for spans in BATCHES]
+    shapes += [plain._replace(spans=spans, varied=True) for spans in VARIED_BATCHES if varied]
+    for shape in shapes:
+        for got, wanted in zip(_results(ops, shape, name), _results(reference, shape, name), strict=True):
+            if not wanted.is_floating_point():
+                errors.append((got != wanted).any().cpu().double())
+                continue
+            got, wanted = got.cpu().double(), wanted.cpu().double()
+            errors.append(((got - wanted).norm(dim=-1) / wanted.norm(dim=-1)).max())
+    return float(torch.stack(errors).max())
+
+
+def _results(ops: Ops, shape: Shape, name: str) -> Sequence[Tensor]:
+    with closing(Trials(ops, shape)) as trials:
+        trial = getattr(trials, name)()
+        if ops.device.type == "cuda":  # kernels read weights early, and these have only just been written
+            torch.cuda.synchronize(ops.device)
+        trial.run()
+        return list(trial.results())

@@ -1,0 +1,276 @@
+"""A scheduler over a pretend model, whose KV is a hash of the prefix, so that any wrong block changes a token."""
+
+import itertools
+import operator
+import random
+from collections import deque
+from typing import NamedTuple
+
+from asyncllm.engine.offload.race import Race, Rules
+from asyncllm.engine.scheduling.scheduler import Scheduler
+from asyncllm.engine.scheduling.sequence import Sequence, State
+from asyncllm.kvcache.blocks import BlockPool
+from asyncllm.kvcache.identity import root_digest
+from asyncllm.types.sampling_params import SamplingParams
+from asyncllm.worker.messages import PENDING_TOKEN, SequenceResult, TokenLogprobs
+
+VOCABULARY = 11
+EOS = 0
+
+
+class Limits(NamedTuple):
+    rows: int = 64
+    sequences: int = 8
+    logit_rows: int = 8
+    block_size: int = 4
+
+
+def prefix_kv(salt, tokens):
+    return list(itertools.accumulate(tokens, lambda state, token: hash((state, token)), initial=root_kv(salt)))[1:]
+
+
+def root_kv(salt):
+    return int.from_bytes(root_digest(salt)[:7])
+
+
+def next_token(kv, banned=()):
+    token = hash(tuple(kv)) % VOCABULARY
+    return token + 1 if token in banned else token
+
+
+def expected_tokens(sequence, stops=True):
+    tokens = sequence.tokens[: sequence.prompt_length]
+    while len(tokens) < sequence.max_length:
+        banned = sequence.stop_tokens if len(tokens) - sequence.prompt_length < sequence.params.min_tokens else ()
+        tokens.append(next_token(prefix_kv(sequence.cache_salt, tokens), banned))
+        if stops and tokens[-1] in sequence.stop_tokens:
+            break
+    return tokens
+
+
+class Simulation:
+    """A step runs only when it lands, which is the latest that a real one could."""
+
+    def __init__(self, num_blocks=64, prefix_caching=True, chunked_prefill=True, **limits):
+        self.limits = Limits(**limits)
+        self.pool = BlockPool(num_blocks)
+        self.scheduler = Scheduler(
+            self.limits, self.pool, prefix_caching=prefix_caching, chunked_prefill=chunked_prefill
+        )
+        self.memory = {}
+        self.in_flight = deque()
+        self.history = []
+        self.finished = []
+        self.accepted = self.rejected = self.deferred = 0
+        self.spoils_drafts = False
+        self._drawn = {}
+        self._ids = itertools.count()
+
+    def add(self, prompt, max_tokens=4, *, priority=0, cache_salt=None, ignore_eos=True, guide=None, **options):
+        params = SamplingParams(max_tokens=max_tokens, ignore_eos=ignore_eos, **options)
+        sequence = Sequence(
+            next(self._ids),
+            list(prompt),
+            params,
+            block_size=self.limits.block_size,
+            eos_token_ids=[EOS],
+            cache_salt=cache_salt,
+            priority=priority,
+            scores_prompt=params.prompt_logprobs is not None,
+            guide=guide,
+        )
+        self.scheduler.add(sequence)
+        return sequence
+
+    def plan(self):
+        if step := self.scheduler.plan():
+            assert sum(len(work.tokens) for work in step.work) <= self.limits.rows
+            assert sum(work.logit_rows for work in step.work) <= self.limits.logit_rows
+            assert len({work.sequence_id for work in step.work}) == len(step.work) <= self.limits.sequences
+            self.in_flight.append(step)
+            self.history.append(step.work)
+            assert len(self.in_flight) <= 2
+            self.check_writers()
+        return step
+
+    def land(self):
+        step = self.in_flight.popleft()
+        outcomes = [self._run(sequence, work) for sequence, work in zip(step.sequences, step.work, strict=True)]
+        pairs = zip(step.work, outcomes, strict=True)
+        self._drawn = {work.sequence_id: outcome.token for work, outcome in pairs if not work.drafted}
+        for sequence, outcome in self.scheduler.land(outcomes):
+            if outcome.token in sequence.stop_tokens or len(sequence.tokens) == sequence.max_length:
+                self.scheduler.finish(sequence)
+                self.finished.append(sequence)
+        self.check_blocks()
+
+    def run(self):
+        for _ in range(100_000):
+            while self.plan():
+                pass
+            if not self.in_flight:
+                return
+            self.land()
+        raise AssertionError("the steps never end")
+
+    def slot(self, blocks, position):
+        return blocks[position // self.limits.block_size], position % self.limits.block_size
+
+    def check_writers(self):
+        """A block that a step in flight writes is held, and by its writer alone."""
+        writers = {}
+        for step in self.in_flight:
+            for work in step.work:
+                for position in range(work.start, work.start + len(work.tokens)):
+                    block, _ = self.slot(work.blocks, position)
+                    assert writers.setdefault(block, work.sequence_id) == work.sequence_id
+                    assert self.pool._holders[block] == 1
+                    assert block not in self.pool._digests
+
+    def check_blocks(self):
+        """A sequence that no step writes holds no block beyond its tokens."""
+        for sequence in self.scheduler.running:
+            if not sequence.writers:
+                assert len(sequence.blocks) <= -(-len(sequence.tokens) // self.limits.block_size)
+
+    def _run(self, sequence, work):
+        tokens = [self._drawn[work.sequence_id] if token == PENDING_TOKEN else token for token in work.tokens]
+        assert work.start + len(tokens) < sequence.max_length
+        kv = [self.memory[self.slot(work.blocks, position)] for position in range(work.start)]
+        for position, token in enumerate(tokens, work.start):
+            kv.append(hash((kv[-1] if kv else root_kv(sequence.cache_salt), token)))
+            self.memory[self.slot(work.blocks, position)] = kv[-1]
+        if work.scored:
+            assert len(work.scored) == len(tokens) - (work.draw is not None)
+        if work.draw and sequence.penalized:
+            assert prefix_kv(sequence.cache_salt, sequence.tokens) == kv
+        if work.drafted:
+            return self._verify(work, kv)
+        scores = [TokenLogprobs(token, 0.0, 1, [], []) for token in work.scored]
+        if work.draw and (guide := sequence.guide):
+            if guide.allowed(0) is None:
+                self.deferred += 1
+                return SequenceResult(prompt_scores=scores, is_deferred=True)
+            assert guide.generated == sequence.tokens[sequence.prompt_length :]
+        return SequenceResult(next_token(kv, work.draw.banned) if work.draw else None, None, scores)
+
+    def _verify(self, work, kv):
+        if self.spoils_drafts:
+            self.memory.update({self.slot(work.blocks, position): -1 for position in range(work.start, len(kv))})
+            return SequenceResult()
+        drawn = [next_token(kv[:end], work.draw.banned) for end in range(work.start + 1, len(kv) + 1)]
+        right = len(list(itertools.takewhile(bool, map(operator.eq, drawn, work.tokens[1:]))))
+        self.accepted += right
+        self.rejected += work.drafted - right
+        return SequenceResult(drawn[0], accepted=[SequenceResult(token) for token in drawn[1 : right + 1]])
+
+
+class Oracle:
+    """A drafter that knows the answers, even past a stop token, and lies at random."""
+
+    def __init__(self, answer, seed=0, honesty=0.8, longest=7):
+        self._answer, self._rng, self._honesty, self._longest = answer, random.Random(seed), honesty, longest
+
+    def draft(self, step):
+        drafts, spare = {}, min(step.rows_left, step.logit_rows_left)
+        for index, sequence in enumerate(step.sequences):
+            room = sequence.room_for_drafts() if len(step.work[index].tokens) == 1 else 0
+            if count := min(room, self._rng.randint(0, self._longest), spare):
+                truth = [*self._answer(sequence), *[1] * count][sequence.planned : sequence.planned + count]
+                drafts[index] = [token if self._rng.random() < self._honesty else token ^ 1 for token in truth]
+                spare -= count
+        return drafts
+
+    def forget(self, sequence):
+        assert sequence.state is State.FINISHED
+
+
+class SlowGuide:
+    """Allows every token, but some of its masks come only when it is told so."""
+
+    def __init__(self, rng):
+        self.generated = None
+        self.is_late = self.is_closed = False
+        self._rng, self._has_mask, self._stalls = rng, False, rng.random() < 0.7
+
+    @property
+    def is_stalled(self):
+        return self.is_late and self._stalls
+
+    def ask(self, generated):
+        if generated or self.generated is None:
+            self.generated = [*(self.generated or ()), *generated]
+            self._has_mask = self._rng.random() < 0.5
+            self.is_late = not self._has_mask and bool(generated) and self._rng.random() < 0.3
+
+    def allowed(self, deadline):
+        assert not self.is_late, "a step has a row that it was told to leave out"
+        self.is_late = not self._has_mask
+        return True if self._has_mask else None
+
+    def arrive(self):
+        self._has_mask, self.is_late = True, False
+
+    def close(self):
+        self.arrive()
+        self.is_closed = True
+
+
+class SlowRemote:
+    """A remote cache that has every chunk, and races for each when it is told to. Its clock moves only by hand."""
+
+    def __init__(self, simulation, chunk_blocks=2, token_seconds=0.001):
+        size = simulation.limits.block_size
+        self.rules = Rules(chunk_blocks * size, size, grace_seconds=0.03)
+        self.now = 0.0
+        self.offers = {}  # by race: the chunks that may still come
+        self.scatters = []
+        self._simulation, self._token_seconds = simulation, token_seconds
+        simulation.scheduler.remote = self
+
+    def load(self, sequence):
+        race = Race(sequence, self.rules, self._token_seconds, self.now)
+        self.offers[race] = set(race.chunks)
+        self.steer()
+
+    def steer(self):
+        for race, offers in list(self.offers.items()):
+            race.steer(offers.__contains__, offers.__contains__, self.now)
+            if race.is_over:
+                del self.offers[race]
+
+    def save(self, sequence):
+        assert sequence.state is not State.FINISHED
+
+    def forget(self, sequence):
+        for race in [race for race in self.offers if race.sequence is sequence]:
+            race.is_over = True
+            del self.offers[race]
+
+    def arrive(self, race, index):
+        """A chunk's bytes have come. From now until `settle`, its blocks hold rubbish."""
+        self.offers[race].discard(index)
+        if race.wants(index):
+            size, blocks = self.rules.block_size, race.claim(index)
+            values = prefix_kv(race.sequence.cache_salt, race.sequence.tokens)[index * self.rules.chunk_size :]
+            slots = [(block, offset) for block in blocks for offset in range(size)]
+            writes = {slot: value for slot, value in zip(slots, values, strict=False) if slot[0] >= 0}
+            held = [block for block in blocks if block >= 0]
+            self._simulation.pool.hold(held)
+            self._simulation.memory.update(dict.fromkeys(writes, -1))
+            self.scatters.append((race, index, held, writes))
+
+    def settle(self, place=0, sound=True):
+        race, index, held, writes = self.scatters.pop(place)
+        if sound:
+            self._simulation.memory.update(writes)
+        self._simulation.pool.release(held)
+        race.credit(race.settle(index, sound), self.now)
+
+    def deliver(self, *indexes):
+        """The oldest race's chunks; by default all that are left."""
+        race = next(iter(self.offers))
+        for index in indexes or list(self.offers[race]):
+            self.arrive(race, index)
+        while self.scatters:
+            self.settle()
