@@ -1,25 +1,31 @@
 """The engine's Python interface. A program written for vLLM's `AsyncLLM` runs on it with new imports."""
 
 import contextlib
+import importlib
 import time
 import uuid
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import torch
 
-from asyncllm.api.adapters import AdapterCalls
+from asyncllm.chat.encoder import ChatEncoder
 from asyncllm.chat.thinking import without_thoughts
+from asyncllm.chat.tools.chat_format import ChatFormat
+from asyncllm.config.engine_args import AsyncEngineArgs
+from asyncllm.engine.build import build_engine
 from asyncllm.engine.offload.prefetch import prefetch
-from asyncllm.engine.requests.pooler import Pooler
-from asyncllm.engine.requests.request import Request, RequestStream
+from asyncllm.engine.requests.request import RequestStream
+from asyncllm.engine.scheduling.pooler import Pooler
+from asyncllm.engine.tuning import Tuning
+from asyncllm.lora.registry import AdapterRegistry
 from asyncllm.models.config import ModelConfig
 from asyncllm.text.tokenizer import Tokenizer
-from asyncllm.types.errors import VLLMValidationError
+from asyncllm.types.errors import EngineDeadError, VLLMValidationError
 from asyncllm.types.inputs import Prompt, PromptType, TokensPrompt
-from asyncllm.types.lora_request import LoRARequest
+from asyncllm.types.lora_request import Adapter, LoRARequest
 from asyncllm.types.outputs import CacheReset, PoolingOutput, PoolingRequestOutput, RequestOutput
 from asyncllm.types.pooling_params import PoolingParams
 from asyncllm.types.sampling_params import SamplingParams, check_integer, invalid
@@ -27,8 +33,41 @@ from asyncllm.types.sampling_params import SamplingParams, check_integer, invali
 Messages = Sequence[Any]  # dicts, dataclasses or pydantic models
 
 
-class AsyncLLM(AdapterCalls):
+class AsyncLLM:
     """Loads a model, which blocks, and then serves it on the event loop that first calls it."""
+
+    def __init__(self, model: str, **engine_args: Any) -> None:
+        """`engine_args` are the fields of `AsyncEngineArgs`."""
+        tuning = engine_args.pop("_tuning", Tuning())  # tests shorten timeouts and queues through it
+        args = AsyncEngineArgs(model, **engine_args)
+        args.check()
+        self._engine = engine = build_engine(args, tuning)
+        self._core, self._loop, encoder = engine.core, engine.core.loop, engine.checker.encoder
+        self._chats = ChatEncoder(encoder, ChatFormat(encoder.tokenizer))
+        self._preparing: dict[object, str] = {}  # the ids of requests that have not reached the core yet
+
+        self.tokenizer = encoder.tokenizer
+        self.max_model_len: int = encoder.max_model_len
+        self.exact: bool = engine.exact  # whether batching and caching leave every bit of an answer unchanged
+        self.served_model_names = args.served_model_names
+        self.generation_defaults = engine.generation_defaults
+        self.registry = engine.metrics
+        # anyio would import this on the event loop at the first long prompt, which takes longer than a cache hit.
+        with contextlib.suppress(ImportError):
+            importlib.import_module("anyio._backends._asyncio")
+
+    @classmethod
+    def from_engine_args(
+        cls,
+        engine_args: AsyncEngineArgs,
+        start_engine_loop: bool = True,
+        usage_context: object = None,
+        stat_loggers: object = None,
+    ) -> Self:
+        """The other arguments are vLLM's, and have no effect: read metrics from `registry`."""
+        return cls(**vars(engine_args))
+
+    # Requests
 
     async def generate(
         self,
@@ -70,7 +109,7 @@ class AsyncLLM(AdapterCalls):
             prompt = TokensPrompt(prompt_token_ids=await self.render_chat(messages, **template_options))
             if cache_salt is not None:
                 prompt["cache_salt"] = cache_salt
-            return await self._checker.prompt(prompt)
+            return await self._engine.checker.prompt(prompt)
 
         if sampling_params is None:
             sampling_params = replace(SamplingParams(max_tokens=None), **self.generation_defaults)
@@ -95,14 +134,14 @@ class AsyncLLM(AdapterCalls):
         """Yields the prompt's embedding, once; or nothing, if it is aborted."""
         if not isinstance(pooling_params, PoolingParams | None):
             raise invalid("pooling_params", "a PoolingParams", pooling_params)
-        params = _pooling_for(self._config, pooling_params or PoolingParams())
+        params = _pooling_for(self._engine.config, pooling_params or PoolingParams())
         pooler = Pooler(params)
         prefill = replace(
             _prefill_only(),
             skip_reading_prefix_cache=params.skip_reading_prefix_cache,
             skip_writing_prefix_cache=params.skip_writing_prefix_cache,
         )
-        prepare = partial(self._checker.prompt, prompt, tokenization_kwargs)
+        prepare = partial(self._engine.checker.prompt, prompt, tokenization_kwargs)
         stream = await self._add(prepare, prefill, request_id, priority, lora_request, pooler)
         with contextlib.closing(stream):
             done = await anext(stream)
@@ -121,7 +160,7 @@ class AsyncLLM(AdapterCalls):
         tokenization_kwargs: Mapping[str, Any] | None = None,
     ) -> RequestStream:
         """Like `generate`, but bad input raises here, before the stream exists. Close a stream that you leave."""
-        prepare = partial(self._checker.prompt, prompt, tokenization_kwargs)
+        prepare = partial(self._engine.checker.prompt, prompt, tokenization_kwargs)
         params = SamplingParams() if params is None else params
         return await self._add(prepare, params, request_id, priority, lora_request)
 
@@ -132,11 +171,17 @@ class AsyncLLM(AdapterCalls):
 
     async def abort(self, request_id: str | Iterable[str]) -> None:
         """End the streams of these requests, with the reason `abort`. Unknown ids are ignored."""
-        self._core.attach()
+        self._loop.attach()
         ids = {request_id} if isinstance(request_id, str) else set(request_id)
-        self._tokenizing = {ticket: one for ticket, one in self._tokenizing.items() if one not in ids}
+        self._preparing = {ticket: one for ticket, one in self._preparing.items() if one not in ids}
         for one in ids:
-            self._core.abort_id(one)
+            for request in self._core.tracker.with_id(one):
+                self._core.abort(request)
+
+    def get_tokenizer(self) -> Tokenizer:
+        return self.tokenizer
+
+    # Caches
 
     async def prefetch(self, prompt: PromptType, *, lora_request: LoRARequest | None = None, priority: int = 0) -> int:
         """Put the prompt's whole chunks in every store, computing only those that none has.
@@ -144,10 +189,10 @@ class AsyncLLM(AdapterCalls):
         Returns, once they are written, how many of them every store holds: fewer than all if a store has failed.
         """
         await self.check_health()
-        self._core.attach()
-        if (remote := self._remote) is None or not remote.writes:
+        self._loop.attach()
+        if (offload := self._engine.offload) is None or not offload.writes:
             raise VLLMValidationError("prefetch needs a kv_store, and a kv_role that stores", parameter="kv_store")
-        checked = await self._adapted(await self._checker.prompt(prompt), lora_request)
+        checked = await self._with_adapter(await self._engine.checker.prompt(prompt), lora_request)
 
         async def prefill(length: int) -> None:
             async def prepare() -> Prompt:
@@ -158,7 +203,7 @@ class AsyncLLM(AdapterCalls):
             ) as stream:
                 await anext(stream)
 
-        count = await prefetch(remote, checked, prefill)
+        count = await prefetch(offload, checked, prefill)
         await self.check_health()
         return count
 
@@ -170,17 +215,96 @@ class AsyncLLM(AdapterCalls):
         `reset_connector` empties mem:// too. Other stores are shared and never emptied, so with one it is false.
         """
         await self.check_health()
-        self._core.attach()
-        remote = self._remote
-        tiers = ["local", *(tier.name for tier in (remote.tiers if remote else ()))]
+        self._loop.attach()
+        offload = self._engine.offload
+        tiers = ["local", *(tier.name for tier in (offload.tiers if offload else ()))]
         cleared = ["local"] if await self._core.reset_prefix_cache(reset_running_requests) else []
-        if cleared and reset_connector and remote and not self.errored:
-            cleared += self._core.change(remote.clear_own_tiers)
+        if cleared and reset_connector and offload and not self.errored:
+            cleared += self._loop.change(offload.clear_own_tiers)
         kept = tuple(name for name in tiers if name not in cleared)
         return CacheReset(not kept if reset_connector else bool(cleared), tuple(cleared), kept)
 
-    def get_tokenizer(self) -> Tokenizer:
-        return self.tokenizer
+    # Adapters
+
+    async def add_lora(self, lora_request: LoRARequest) -> bool:
+        """Read and check an adapter, on a thread. False if it is known already. Its first use does this too."""
+        return (await self._find_adapter(lora_request))[1]
+
+    async def remove_lora(self, lora_id: int) -> bool:
+        """False if it is not known. Requests that already use it go on."""
+        self._core.tracker.slots.unpin(lora_id)
+        self._loop.wake()
+        return self._adapters.adapters.pop(lora_id, None) is not None
+
+    async def list_loras(self) -> set[int]:
+        return set(self._adapters.adapters if self._engine.adapters else ())
+
+    async def pin_lora(self, lora_id: int) -> bool:
+        """From its next use until it is removed, it keeps its slot. False if it is not known."""
+        if adapter := self._adapters.adapters.get(lora_id):
+            self._core.tracker.slots.pin(adapter)
+            self._loop.wake()
+        return adapter is not None
+
+    @property
+    def loras(self) -> dict[str, LoRARequest]:
+        """The known adapters by name, ready to be passed as `lora_request`."""
+        return {one.lora_name: one for one in self._adapters.adapters.values()} if self._engine.adapters else {}
+
+    # Health and shutdown
+
+    async def check_health(self) -> None:
+        if self.errored:
+            raise self.dead_error
+
+    @property
+    def errored(self) -> bool:
+        return self._loop.error is not None
+
+    @property
+    def is_running(self) -> bool:
+        return not self.errored
+
+    @property
+    def is_stopped(self) -> bool:
+        return self.errored
+
+    @property
+    def dead_error(self) -> EngineDeadError:
+        return self._loop.dead_error()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.aclose()
+
+    async def aclose(self, timeout: float | None = None) -> None:
+        """End open streams with an error, flush to the store for up to `timeout` seconds, and free the model."""
+        await self._engine.shutdown.aclose(timeout)
+
+    def shutdown(self, timeout: float | None = None) -> None:
+        """`aclose` as a blocking call. It works on the loop, on another thread, and after the loop has closed."""
+        self._engine.shutdown.close(timeout)
+
+    @property
+    def _adapters(self) -> AdapterRegistry:
+        if self._engine.adapters is None:
+            raise VLLMValidationError("adapters need enable_lora: pass --enable-lora", parameter="lora_request")
+        return self._engine.adapters
+
+    async def _find_adapter(self, lora_request: LoRARequest) -> tuple[Adapter, bool]:
+        await self.check_health()
+        self._loop.attach()
+        adapter, is_new = await self._adapters.add(lora_request)
+        if is_new and self._core.tracker.slots.unpin(adapter.lora_int_id):  # its id was pinned with other weights
+            await self.pin_lora(adapter.lora_int_id)
+        return adapter, is_new
+
+    async def _with_adapter(self, prompt: Prompt, lora_request: LoRARequest | None) -> Prompt:
+        if lora_request is None:
+            return prompt
+        return prompt._replace(adapter=(await self._find_adapter(lora_request))[0])
 
     async def _add(
         self,
@@ -193,23 +317,23 @@ class AsyncLLM(AdapterCalls):
     ) -> RequestStream:
         arrived_at = time.monotonic()
         await self.check_health()
-        self._core.attach()
+        self._loop.attach()
         if request_id is None:
             request_id = uuid.uuid4().hex
         elif not isinstance(request_id, str):
             raise invalid("request_id", "a string", request_id)
         priority = check_integer("priority", priority, -(2**63), 2**63 - 1)
-        ticket = object()
-        self._tokenizing[ticket] = request_id
+        ticket = object()  # `abort` takes it away, if it is called while the prompt is being tokenized
+        self._preparing[ticket] = request_id
         try:
-            prompt = await self._adapted(await prepare(), lora_request)
-            params = self._checker.params(params, len(prompt.token_ids))
-            new_guide = await self._guides.prepare(params)
+            prompt = await self._with_adapter(await prepare(), lora_request)
+            params = self._engine.checker.params(params, len(prompt.token_ids))
+            new_guide = await self._engine.guides.prepare(params)
         finally:
-            aborted = self._tokenizing.pop(ticket, None) is None
+            aborted = self._preparing.pop(ticket, None) is None
         await self.check_health()
-        request = Request(request_id, prompt, params, self.tokenizer, arrived_at, pooler, new_guide)
-        self._core.add(request, priority)
+        request = self._engine.requests.make(request_id, prompt, params, priority, arrived_at, pooler, new_guide)
+        self._core.add(request)
         if aborted:
             self._core.abort(request)
         return RequestStream(request, self._core.abort)

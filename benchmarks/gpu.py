@@ -16,7 +16,7 @@ import uvloop
 
 from asyncllm import AsyncLLM, RequestOutputKind, SamplingParams
 from asyncllm.models.config import ModelConfig
-from asyncllm.models.weights import matrix_elements
+from asyncllm.models.spec import ModelSpec
 from asyncllm.ops.select import select_device, select_ops
 from asyncllm.ops.selftest.timing import measure_bandwidth, seconds
 from benchmarks import workloads
@@ -93,7 +93,7 @@ async def idle_share(llm, load):
 async def measure_workloads(folder, bandwidth, flops):
     config = ModelConfig.read(Path(folder))
     head = config.vocab_size * config.hidden_size
-    layers = matrix_elements(config) - 2 * head
+    layers = ModelSpec(config).matrix_elements - 2 * head
     async with start(folder, exact=False) as default, start(folder, exact=True) as exact:
         report(f"{'workload':10}{'default, s':>12}{'exact':>8}{'top-p':>8}")
         times = {}

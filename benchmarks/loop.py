@@ -7,14 +7,13 @@ import random
 import re
 import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import pairwise
 from statistics import median
 
 from asyncllm import AsyncLLM, SamplingParams
 from asyncllm.types.sampling_params import RequestOutputKind
-from asyncllm.worker.messages import SequenceResult
-from asyncllm.worker.runner import Submitted
+from asyncllm.worker.messages import SequenceResult, StepResult
 from benchmarks.served import serving
 from tests.tiny_models import REAL_MODEL, write_tiny_llama
 
@@ -74,9 +73,9 @@ def report_gap(args):
             )
 
 
-def answer_at_once(works):
-    step = Submitted(works)
-    step.set_result([SequenceResult(random.randrange(3, 259) if work.draw else None) for work in works])
+def answer_at_once(inputs):
+    step, results = Future(), [SequenceResult(random.randrange(3, 259) if one.sample else None) for one in inputs]
+    step.set_result(StepResult(results, time.monotonic()))
     return step
 
 
@@ -90,7 +89,7 @@ async def token_seconds(model, requests=100, cached_blocks=1000, tokens=100):
             pass
 
     async with AsyncLLM(model, device="cpu", max_num_seqs=8, num_gpu_blocks_override=cached_blocks) as llm:
-        llm._core._runner.submit = answer_at_once
+        llm._core._executor.submit = answer_at_once
         await asyncio.gather(*(read(800, 1) for _ in range(cached_blocks // 50)))
         began = time.thread_time()
         await asyncio.gather(*(read(16, tokens) for _ in range(requests)))

@@ -29,6 +29,11 @@ class PagedKV:
         self.num_blocks = num_blocks
         self.cache = ops.new_kv(layout, num_blocks)
 
+    def close(self) -> None:
+        """Let go of the pool's memory, though others may still refer to this object."""
+        self.cache = self.cache._replace(data=self.cache.data.new_empty(0), blocks=0)
+        self.num_blocks = 0
+
     def take_buffer(self, nbytes: int) -> ChunkBuffer:
         return ChunkBuffer(self._ops.host_pool.get(nbytes), nbytes)
 

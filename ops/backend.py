@@ -10,9 +10,11 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from asyncllm.ops.batch import BatchBuffer
+from asyncllm.ops.host import Memory, host_memory, usable_cores
 from asyncllm.ops.kernels import Kernels
 from asyncllm.ops.operands import AdapterStack, KVCache, KVLayout, Matrix
 from asyncllm.ops.pool import DevicePool, Fence
+from asyncllm.ops.profile import GPU_PROFILE, DeviceProfile, cpu_profile
 from asyncllm.ops.program import EagerProgram, Forward, Program
 
 RANK_STEP = 16  # adapters' ranks are padded with zeros to a multiple of this
@@ -50,7 +52,21 @@ class Ops(Kernels):
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
 
+    def profile(self) -> DeviceProfile:
+        if self.device.type == "cuda":
+            return GPU_PROFILE
+        return cpu_profile(usable_cores(), torch.backends.cpu.get_cpu_capability() == "AVX512")
+
     # Memory
+
+    def memory(self, release_cached: bool = True) -> Memory:
+        """Without `release_cached`, what torch keeps for reuse counts as taken, which shows the peak of a step."""
+        if self.device.type == "cpu":
+            return host_memory()
+        if release_cached:
+            torch.cuda.empty_cache()
+        available, total = torch.cuda.mem_get_info(self.device)
+        return Memory(total, available)
 
     @abstractmethod
     def new_matrix(self, outputs: int, inputs: int) -> Matrix: ...

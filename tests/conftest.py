@@ -48,6 +48,22 @@ def real_model():
     return REAL_MODEL
 
 
+@pytest.fixture(scope="session")
+def real_folder():
+    """The real model's files, without its weights."""
+    from asyncllm.checkpoints.folder import find_folder
+    from tests.tiny_models import REAL_MODEL
+
+    return find_folder(REAL_MODEL, weights=False)
+
+
+@pytest.fixture(scope="session")
+def byte_level(real_folder):
+    from asyncllm.text.tokenizer import Tokenizer
+
+    return Tokenizer.load(real_folder)
+
+
 @pytest.fixture
 def mock_server():
     from asyncllm.mocks import MockLmcacheServer

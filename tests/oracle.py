@@ -22,7 +22,7 @@ class _LogprobWithRow(float):
 
 def keeping_rows(params):
     """Under WHOLE_ROWS each row comes out as one array. An object for each entry would take gigabytes."""
-    read_score = sampler._read_score
+    read_score = sampler._read_logprobs
 
     def keep(line, top):
         score = read_score(line, top)
@@ -31,7 +31,7 @@ def keeping_rows(params):
         logprob.row[score.top_tokens] = score.top_logprobs
         return score._replace(logprob=logprob, top_tokens=[], top_logprobs=[])
 
-    return patch.object(sampler, "_read_score", keep) if params.get("logprobs") == -1 else nullcontext()
+    return patch.object(sampler, "_read_logprobs", keep) if params.get("logprobs") == -1 else nullcontext()
 
 
 def random_prompt(seed, length, vocab_size=259):

@@ -1,1 +1,1 @@
-"""The loop, the scheduler and the runner."""
+"""Plans steps, submits them to an executor, and turns the results into outputs. `build.py` connects the parts."""

@@ -1,6 +1,6 @@
 """Keeps Ctrl-C, and any other exception, from leaving the engine's state half changed and still in use.
 
-Python raises `KeyboardInterrupt` between any two instructions. One that lands while a step is being planned can leave
+Python raises `KeyboardInterrupt` between any two instructions. One that comes while a step is being planned can leave
 a sequence believing in KV that was never written, and the engine would go on to give wrong tokens and store them.
 """
 
@@ -16,7 +16,7 @@ _Result = TypeVar("_Result")
 
 
 class InterruptGuard:
-    """Runs each change of state either to its end, or into `on_torn`, which must stop the engine.
+    """Runs a change of state to its end. If it is cut short, `on_torn` is called, and must stop the engine.
 
     Ctrl-C is held back until the change is over, so it costs the engine nothing. What can't be held back, such as an
     exception from another signal's handler, goes to `on_torn`.
@@ -46,13 +46,13 @@ class InterruptGuard:
                 signal.signal(signal.SIGINT, handler)
 
     def deliver(self) -> None:
-        """Lets a Ctrl-C through that was held back. Call it only where there is nothing left to unwind."""
+        """Raise a Ctrl-C that was held back. Call it only from the event loop's own callbacks, outside any change."""
         if self._held_back:
             self._held_back.pop()()
 
     def _deferring(self, handler: Callable[[int, FrameType | None], Any]) -> Callable[[int, FrameType | None], None]:
         def defer(number: int, frame: FrameType | None) -> None:
-            # As a callback of its own, the interrupt comes out of the event loop and unwinds nothing of ours.
+            # Raised from a callback of its own, it comes out of the event loop and cuts none of our code short.
             if self._is_running and (loop := running_loop()):
                 self._held_back.append(partial(handler, number, None))
                 loop.call_soon_threadsafe(self.deliver)

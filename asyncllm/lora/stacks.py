@@ -6,9 +6,8 @@ import torch
 from torch import Tensor
 
 from asyncllm.lora.targets import HEAD, AdapterWeights, Target, Targets, short_name
-from asyncllm.models.config import ModelConfig
+from asyncllm.models.decoder import Decoder
 from asyncllm.models.loader import Loader
-from asyncllm.models.weights import Weights
 from asyncllm.ops.batch import Batch
 from asyncllm.ops.operands import AdapterStack, Matrix
 
@@ -16,10 +15,10 @@ from asyncllm.ops.operands import AdapterStack, Matrix
 class AdapterStacks:
     """Nothing here ever moves, so recordings and graphs stay valid whatever the slots come to hold."""
 
-    def __init__(
-        self, config: ModelConfig, weights: Weights, loader: Loader, slots: int, max_rank: int, rows: int
-    ) -> None:
-        self._ops = ops = loader.ops
+    def __init__(self, model: Decoder, loader: Loader, slots: int, max_rank: int, rows: int) -> None:
+        """`loader` is the one that has loaded `model`, and so knows the checkpoint's names for its matrices."""
+        config = model.config
+        self._ops = ops = model.ops
         self.targets = Targets({}, max_rank, ops.dtype, loader.source)
         self._stacks: dict[str, AdapterStack] = {}
         self._windows: dict[Matrix, list[tuple[AdapterStack, int]]] = {}  # each with its first column
@@ -29,14 +28,15 @@ class AdapterStacks:
             self._stacks[name] = ops.new_adapters(slots, max_rank, target.inputs, target.outputs)
             return self._stacks[name]
 
-        layers = (one for layer in weights.layers for one in (layer.qkv, layer.attention_out, layer.up, layer.down))
-        for matrix in (*layers, weights.head):
-            parts = loader.parts[matrix]
+        parts = (part for layer in model.layers for part in (layer.mixer, layer.feed_forward))
+        for matrix in (*(matrix for part in parts for matrix in part.matrices), model.head):
+            modules = loader.modules[matrix]
+            first_columns = accumulate(modules.values(), initial=0)
             self._windows[matrix] = [
-                (add(HEAD if matrix is weights.head else short_name(name), Target(matrix.inputs, width, name)), first)
-                for (name, width), first in zip(parts.items(), accumulate(parts.values(), initial=0), strict=False)
+                (add(HEAD if matrix is model.head else short_name(name), Target(matrix.inputs, width, name)), first)
+                for (name, width), first in zip(modules.items(), first_columns, strict=False)
             ]
-        (stored_as,) = loader.parts[weights.embedding]
+        (stored_as,) = loader.modules[model.embedding]
         embedding = Target(config.vocab_size, config.hidden_size, stored_as, True, config.embedding_scale)
         self._embedding = add(config.family.names.embedding, embedding)
         self._low_rank = torch.zeros(rows, self._embedding.max_rank, dtype=torch.float32, device=ops.device)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from asyncllm.checkpoints.safetensors import WeightSource
-from asyncllm.models.weights import HEADS, PREFIXES
+from asyncllm.models.decoder import HEADS, PREFIXES
 
 HEAD = HEADS[0]
 

@@ -1,75 +1,86 @@
-"""The one decoder that every family runs on."""
+"""The one decoder that every family runs on: an embedding, a loop over the layers, and a head."""
+
+from typing import NamedTuple
 
 from torch import Tensor
 
-from asyncllm.lora.stacks import AdapterStacks
 from asyncllm.models.config import ModelConfig
-from asyncllm.models.loader import Loader
-from asyncllm.models.weights import Norm, load_weights
+from asyncllm.models.layers.forward_pass import Adapters, ForwardPass
+from asyncllm.models.layers.norm import load_norm
+from asyncllm.models.layers.parts import FeedForward, Mixer
+from asyncllm.models.loader import Loader, MatrixSpec
+from asyncllm.models.spec import ModelSpec
 from asyncllm.ops.batch import Batch
-from asyncllm.ops.kernels import ACTIVATIONS
 from asyncllm.ops.operands import KVCache, Matrix
 from asyncllm.ops.program import Scratch
 
+# What comes before the decoder's own names: in a language model, in one that also sees images, and in a bare decoder.
+PREFIXES = ("model.", "transformer.", "language_model.model.", "model.language_model.", "")
+HEADS = ("lm_head", "language_model.lm_head")
+
+
+class Layer(NamedTuple):
+    mixer: Mixer
+    feed_forward: FeedForward
+
 
 class Decoder:
-    def __init__(self, config: ModelConfig, loader: Loader, context: int) -> None:
-        self.config = config
+    def __init__(self, spec: ModelSpec, loader: Loader) -> None:
+        self.config = config = spec.config
         self.ops = loader.ops
-        self.weights = load_weights(config, loader, context)
-        self.adapters: AdapterStacks | None = None
+        names = config.family.names
+        prefix = next((one for one in PREFIXES if f"{one}{names.final_norm}.weight" in loader.source), PREFIXES[0])
+        self.embedding, self.head = _load_embedding_and_head(config, loader, prefix + names.embedding)
+        self._positions = None
+        if names.positions:
+            self._positions = _load_table(config, loader, prefix + names.positions, config.max_positions)
+        self.layers = []
+        for index, (mixer, feed_forward) in enumerate(spec.layers):
+            layer = f"{prefix}{names.layers}.{index}."
+            self.layers.append(Layer(mixer.load(loader, layer), feed_forward.load(loader, layer)))
+        self._final_norm = load_norm(config, loader, prefix + names.final_norm)
 
     def forward(
-        self, batch: Batch, scratch: Scratch, kv: KVCache, states: Tensor, logits: Tensor, adapted: bool = False
+        self,
+        batch: Batch,
+        scratch: Scratch,
+        kv: KVCache,
+        states: Tensor,
+        logits: Tensor,
+        adapters: Adapters | None = None,
     ) -> None:
         """For each logit row, leaves the final hidden state in `states` and the logits in `logits`."""
-        ops, config, weights = self.ops, self.config, self.weights
-        rows, logit_rows = len(batch.tokens), len(batch.logit_rows)
-        residual, normed, update = (scratch.take(rows, config.hidden_size) for _ in range(3))
-        first = weights.layers[0]
-        qkv, attended = scratch.take(rows, first.qkv.outputs), scratch.take(rows, first.attention_out.inputs)
-        up, activated = scratch.take(rows, first.up.outputs), scratch.take(rows, first.down.inputs)
-
-        adapters, slots = self.adapters if adapted else None, batch.adapter_slots
-
-        def linear(x: Tensor, matrix: Matrix, out: Tensor) -> None:
-            ops.linear(x, matrix, out)
-            if adapters:
-                adapters.add_to_linear(x, matrix, slots, out)
-
-        ops.embed(batch, weights.embedding, residual, config.embedding_scale)
-        if adapters:
-            adapters.add_to_embedding(batch, residual)
-        if weights.positions:
-            ops.embed(batch._replace(tokens=batch.positions), weights.positions, update)
-        for index, layer in enumerate(weights.layers):
-            self._norm(layer.attention_norm, update if index or weights.positions else None, residual, normed)
-            linear(normed, layer.qkv, qkv)
-            if layer.query_key_norm is not None:
-                ops.head_norm(qkv, layer.query_key_norm, config.norm_eps)
-            ops.rope_write_kv(batch, qkv, layer.rope, kv, index)
-            ops.attention(batch, qkv, kv, index, config.attention_scale, layer.window, attended, config.attention_cap)
-            if layer is weights.layers[-1]:  # all KV is written, so only the rows that need logits go on
+        config, logit_rows = self.config, len(batch.logit_rows)
+        step = ForwardPass(self.ops, batch, scratch, kv, config.hidden_size, adapters)
+        step.embed(self.embedding, config.embedding_scale, self._positions)
+        for layer in self.layers:
+            mixed = layer.mixer.mix(step)
+            if layer is self.layers[-1]:  # all KV is written by now, so only the rows that need logits go on
                 if not logit_rows:
                     return
-                kept = scratch.take(logit_rows, attended.shape[1]), scratch.take(logit_rows, config.hidden_size)
-                ops.keep_logit_rows(batch, attended, kept[0])
-                ops.keep_logit_rows(batch, residual, kept[1])
-                attended, residual, slots = *kept, batch.logit_adapter_slots
-                normed, update, up, activated = (one[:logit_rows] for one in (normed, update, up, activated))
-            linear(attended, layer.attention_out, update)
-            self._norm(layer.attention_out_norm, None, update, update)
-
-            self._norm(layer.mlp_norm, update, residual, normed)
-            linear(normed, layer.up, up)
-            ops.activate(up, activated, ACTIVATIONS[config.activation])
-            linear(activated, layer.down, update)
-            self._norm(layer.mlp_out_norm, None, update, update)
-        self._norm(weights.final_norm, update, residual, states[:logit_rows])
-        linear(states[:logit_rows], weights.head, logits[:logit_rows])
+                mixed = step.keep_logit_rows(mixed)
+            layer.mixer.project(step, mixed)
+            layer.feed_forward.forward(step)
+        step.linear(step.normed(self._final_norm, states[:logit_rows]), self.head, logits[:logit_rows])
         if config.logit_cap:
-            ops.soft_cap(logits[:logit_rows], config.logit_cap)
+            self.ops.soft_cap(logits[:logit_rows], config.logit_cap)
 
-    def _norm(self, norm: Norm | None, x: Tensor | None, residual: Tensor, out: Tensor) -> None:
-        if norm is not None:
-            self.ops.add_norm(x, residual, norm.weight, self.config.norm_eps, out, norm.bias)
+
+def _load_table(config: ModelConfig, loader: Loader, module: str, rows: int) -> Matrix:
+    return loader.matrix(MatrixSpec((module,), (rows,), config.hidden_size))
+
+
+def _load_embedding_and_head(config: ModelConfig, loader: Loader, embedding: str) -> tuple[Matrix, Matrix]:
+    """A tied checkpoint may hold either name, or both. If both are there and differ, `transformers` unties them."""
+
+    def load(module: str) -> Matrix:
+        return _load_table(config, loader, module, config.vocab_size)
+
+    head = next((one for one in HEADS if f"{one}.weight" in loader.source), HEADS[0])
+    stored = [module for module in (embedding, head) if f"{module}.weight" in loader.source]
+    if config.tied_embeddings and (
+        len(stored) < 2 or loader.equal(f"{embedding}.weight", f"{head}.weight", config.vocab_size, config.hidden_size)
+    ):
+        shared = load(stored[0] if stored else embedding)
+        return shared, shared
+    return load(embedding), load(head)

@@ -1,45 +1,80 @@
-"""Moves weights from a source into a back end, and digests them on the way."""
+"""Moves weights from a checkpoint into a back end, and digests them on the way.
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+The digest is part of every stored chunk's key. It takes the tensors in the order that they are read, so a change to
+that order would orphan all stored KV of the model.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
 
 import torch
 import xxhash
 from torch import Tensor
 
 from asyncllm.checkpoints.safetensors import WeightSource, aligned_copy
+from asyncllm.models.rope import Rope, for_context, rope_table
 from asyncllm.ops.backend import Ops
 from asyncllm.ops.operands import Matrix
 
 
+class MatrixSpec(NamedTuple):
+    """Modules that read the same input are stacked into one matrix, so that one product serves them all."""
+
+    modules: tuple[str, ...]  # one for each of `outputs`, or a single one that the checkpoint has already stacked
+    outputs: tuple[int, ...]
+    inputs: int
+    bias: bool = False
+    transposed: bool = False  # stored as [inputs, outputs]
+
+    @property
+    def elements(self) -> int:
+        return sum(self.outputs) * self.inputs
+
+
 class Loader:
     def __init__(
-        self, source: WeightSource, ops: Ops, digest: xxhash.xxh3_128 | None, advance: Callable[[int], None]
+        self,
+        source: WeightSource,
+        ops: Ops,
+        context: int,
+        digest: xxhash.xxh3_128 | None = None,
+        advance: Callable[[int], None] = lambda elements: None,
     ) -> None:
-        """`advance` is told how many matrix elements each slab brought."""
+        """`advance` is told how many more matrix elements have been loaded, for a progress bar."""
         self.source = source
         self.ops = ops
-        self.parts: dict[Matrix, Mapping[str, int]] = {}  # what each matrix was stacked from
-        self._digest = digest
-        self._advance = advance
+        self.modules: dict[Matrix, dict[str, int]] = {}  # the name and outputs of each module in a matrix
+        self._context, self._digest, self._advance = context, digest, advance
+        self._rope_tables: list[tuple[Rope, Tensor]] = []
 
     def vector(self, name: str, size: int) -> Tensor:
         return torch.cat([slab.to(self.ops.device, torch.float32, copy=True) for slab in self._read(name, size)])
 
-    def matrix(self, parts: Mapping[str, int], inputs: int, bias: bool = False, transposed: bool = False) -> Matrix:
-        """Stack the modules in `parts`, which gives each one's outputs, so that one product serves them all."""
-        matrix = self.ops.new_matrix(sum(parts.values()), inputs)
-        self.parts[matrix], row = parts, 0
-        for module, outputs in parts.items():
-            slabs: Iterable[Tensor] = self._read(f"{module}.weight", outputs, inputs)
-            if transposed:
-                slabs = [torch.cat(list(self._read(f"{module}.weight", inputs, outputs))).T.contiguous()]
+    def matrix(self, spec: MatrixSpec, prefix: str = "") -> Matrix:
+        sizes = spec.outputs if len(spec.modules) > 1 else [sum(spec.outputs)]
+        modules = {prefix + module: size for module, size in zip(spec.modules, sizes, strict=True)}
+        matrix, row = self.ops.new_matrix(sum(sizes), spec.inputs), 0
+        self.modules[matrix] = modules
+        for module, outputs in modules.items():
+            slabs: Iterable[Tensor] = self._read(f"{module}.weight", outputs, spec.inputs)
+            if spec.transposed:
+                slabs = [torch.cat(list(self._read(f"{module}.weight", spec.inputs, outputs))).T.contiguous()]
             for slab in slabs:
                 self.ops.fill_matrix(matrix, row, slab)
                 row += len(slab)
                 self._advance(slab.numel())
-        if bias:
-            matrix.bias = torch.cat([self.vector(f"{module}.bias", outputs) for module, outputs in parts.items()])
+        if spec.bias:
+            matrix.bias = torch.cat([self.vector(f"{module}.bias", outputs) for module, outputs in modules.items()])
         return matrix
+
+    def rope_table(self, rope: Rope) -> Tensor:
+        """Layers with the same settings share one table."""
+        for known, table in self._rope_tables:
+            if known == rope:
+                return table
+        table = torch.from_numpy(rope_table(for_context(rope, self._context), self._context)).to(self.ops.device)
+        self._rope_tables.append((rope, table))
+        return table
 
     def equal(self, first: str, second: str, *shape: int) -> bool:
         return all(map(torch.equal, self._read(first, *shape), self._read(second, *shape)))

@@ -52,7 +52,7 @@ def start_head(**options: Any) -> Any:
 def _start(fleet: Fleet) -> list[Resources]:
     # Without a token, any user of this machine could run code through Ray's ports.
     os.environ.update(LOOPBACK, RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex(32))
-    from asyncllm.ops.cpu.host import usable_cores
+    from asyncllm.ops.host import usable_cores
 
     cores = usable_cores()
     # Ray only counts cores, so replicas may outnumber them.

@@ -19,7 +19,7 @@ from starlette.types import Message, Scope
 from asyncllm.cli.report import start_logging
 from asyncllm.config.engine_args import AsyncEngineArgs
 from asyncllm.llm import AsyncLLM
-from asyncllm.ops.cpu.host import usable_cores
+from asyncllm.ops.host import usable_cores
 from asyncllm.server import create_app
 from asyncllm.server.admin.stats import log_stats
 

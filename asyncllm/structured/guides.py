@@ -15,6 +15,7 @@ import numpy as np
 import numpy.typing as npt
 
 from asyncllm.structured.calls import Limits, Rules, Spelling
+from asyncllm.structured.guide import MASK_WAIT_SECONDS, Guide
 from asyncllm.structured.known_cheap import is_known_cheap
 from asyncllm.structured.lanes import Lane, Route, Walk
 from asyncllm.structured.lark import as_grammar
@@ -23,7 +24,6 @@ from asyncllm.structured.sandbox import Sandbox
 from asyncllm.text.tokenizer import Tokenizer
 from asyncllm.types.errors import DeadEndError, VLLMValidationError
 from asyncllm.types.sampling_params import SamplingParams, StructuredOutputsParams
-from asyncllm.worker.messages import MASK_WAIT_SECONDS, Guide
 
 # A grammar starts in one of the first two lanes, and moves to the third if it passes that lane's limits.
 ORDINARY = Limits(seconds=0.2, memory_bytes=128 * 2**20)

@@ -7,8 +7,8 @@ from functools import cached_property
 import numpy as np
 import numpy.typing as npt
 
+from asyncllm.structured.guide import Guide
 from asyncllm.text.tokenizer import Tokenizer, check_text
-from asyncllm.worker.messages import Guide
 
 _TOKEN_BYTES = array("i").itemsize
 

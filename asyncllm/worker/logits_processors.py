@@ -1,4 +1,4 @@
-"""What requests ask to have changed in the logits before a token is drawn."""
+"""Changes the logits before sampling, as requests ask: grammar masks, allowed tokens, biases, bans and penalties."""
 
 import math
 import time
@@ -10,52 +10,56 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
-from asyncllm.engine.scheduling.token_counts import TokenCounts
+from asyncllm.structured.guide import MASK_WAIT_SECONDS
 from asyncllm.types.errors import DeadEndError, EngineGenerateError
-from asyncllm.types.sampling_params import SamplingParams
-from asyncllm.worker.messages import MASK_WAIT_SECONDS, SampleSpec, SequenceResult
+from asyncllm.worker.messages import Penalties, SampleSpec, SequenceResult
 
 Upload = Callable[[npt.NDArray[Any]], Tensor]
+# Given a sequence's id and a deadline, returns a bit for each token that may come next, or None if it is not ready.
+# A mask is not part of the step's input, because it is computed while the forward pass runs.
+MaskSource = Callable[[int, float], npt.NDArray[np.int32] | None]
 
-# For each byte of a guide's mask, what to add to the logits of its eight tokens.
+# For each value of a mask's byte: what to add to the logits of its eight tokens.
 _SHIFTS = np.where(np.arange(256)[:, None] >> np.arange(8) & 1, 0, -math.inf).astype(np.float32)
 _MASKED_AT_ONCE = 32  # rows; bounds the temporary tensors
 _NOTHING_LEFT = "no token is left that all of this request's constraints allow"
 
 
-def edit_logits(logits: Tensor, draws: Mapping[int, SampleSpec], upload: Upload) -> dict[int, SequenceResult]:
-    """Apply guides, biases, bans and penalties. Returns what comes of each row whose draw must not count."""
+def process_logits(
+    logits: Tensor, specs: Mapping[int, tuple[int, SampleSpec]], mask_source: MaskSource, upload: Upload
+) -> dict[int, SequenceResult]:
+    """`specs` has a sequence's id and spec for each row to change. Returns the rows whose sample must be ignored."""
     shifts: list[npt.NDArray[np.float64]] = []
     penalties: list[npt.NDArray[np.float64]] = []
     masks: dict[int, npt.NDArray[np.int32]] = {}
-    undrawn: dict[int, SequenceResult] = {}
+    unsampled: dict[int, SequenceResult] = {}
     deadline = time.monotonic() + MASK_WAIT_SECONDS
-    for row, draw in draws.items():
-        params, first, banned = draw.params, row * logits.shape[1], draw.banned
-        if draw.guide:
+    for row, (sequence_id, spec) in specs.items():
+        first, banned = row * logits.shape[1], spec.banned
+        if spec.is_guided:
             try:
-                mask = draw.guide.allowed(deadline)
-            except Exception as error:  # whatever it is, the other rows are sound
+                mask = mask_source(sequence_id, deadline)
+            except Exception as error:  # one request's grammar must not fail the other rows
                 kind = DeadEndError if isinstance(error, DeadEndError) else EngineGenerateError
-                undrawn[row] = SequenceResult(error=kind(str(error)))
+                unsampled[row] = SequenceResult(error=kind(str(error)))
                 continue
             if mask is None:
-                undrawn[row] = SequenceResult(is_deferred=True)
+                unsampled[row] = SequenceResult(is_deferred=True)
                 continue
             masks[row] = mask
-            if banned and _allows_only(mask, banned):  # a text that can't go on ends, short of min_tokens or not
+            if banned and _allows_only(mask, banned):  # where a grammar allows only the end, min_tokens gives way
                 banned = ()
-            if not _allows_any(mask, params.allowed_token_ids, banned):
-                undrawn[row] = SequenceResult(error=DeadEndError(_NOTHING_LEFT))
-        if params.allowed_token_ids is not None:
-            allowed = upload(np.array(params.allowed_token_ids, np.int64))
+            if not _allows_any(mask, spec.allowed_token_ids, banned):
+                unsampled[row] = SequenceResult(error=DeadEndError(_NOTHING_LEFT))
+        if spec.allowed_token_ids is not None:
+            allowed = upload(np.array(spec.allowed_token_ids, np.int64))
             kept = logits[row, allowed]
             logits[row].fill_(-math.inf)[allowed] = kept
-        if params.logit_bias or banned:
-            shift = {**(params.logit_bias or {}), **dict.fromkeys(banned, -math.inf)}
+        if spec.logit_bias or banned:
+            shift = {**(spec.logit_bias or {}), **dict.fromkeys(banned, -math.inf)}
             shifts.append(np.array([(first + token, amount) for token, amount in shift.items()], np.float64))
-        if draw.tally:
-            penalties.append(_penalties(params, draw.tally, first))
+        if spec.penalties:
+            penalties.append(_penalty_table(spec.penalties, first))
     if masks:
         _apply_masks(logits, masks, upload)
     flat = logits.view(-1)
@@ -66,7 +70,7 @@ def edit_logits(logits: Tensor, draws: Mapping[int, SampleSpec], upload: Upload)
         places, divisors, amounts = upload(np.concatenate(penalties).T.copy())
         seen = flat[places.long()]
         flat[places.long()] = (torch.where(seen > 0, seen / divisors, seen * divisors) - amounts).float()
-    return undrawn
+    return unsampled
 
 
 def _apply_masks(logits: Tensor, masks: Mapping[int, npt.NDArray[np.int32]], upload: Upload) -> None:
@@ -100,8 +104,8 @@ def _allows_any(mask: npt.NDArray[np.int32], allowed: Sequence[int] | None, bann
     return bool((mask[tokens >> 5] >> (tokens & 31) & 1).any())
 
 
-def _penalties(params: SamplingParams, tally: TokenCounts, first: int) -> npt.NDArray[np.float64]:
-    """A line for each token seen: its place among all logits, the repetition penalty, and what to subtract."""
-    seen, generated = map(np.array, tally.count())
-    amounts = params.frequency_penalty * generated + params.presence_penalty * (generated > 0)
-    return np.stack([first + seen, np.full(len(seen), params.repetition_penalty), amounts], 1, dtype=np.float64)
+def _penalty_table(penalties: Penalties, first: int) -> npt.NDArray[np.float64]:
+    """A line for each token seen: its index among all rows' logits, the repetition penalty, and what to subtract."""
+    tokens, counts = np.array(penalties.tokens), np.array(penalties.counts)
+    amounts = penalties.frequency * counts + penalties.presence * (counts > 0)
+    return np.stack([first + tokens, np.full(len(tokens), penalties.repetition), amounts], 1, dtype=np.float64)

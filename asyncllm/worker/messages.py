@@ -1,78 +1,70 @@
-"""The plain data that the scheduler hands to the runner, and gets back."""
+"""What the engine sends to an executor, and what it gets back. All of it is plain data that can be pickled."""
 
 from array import array
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, NamedTuple, Self
 
-from asyncllm.engine.scheduling.token_counts import TokenCounts
 from asyncllm.types.errors import EngineGenerateError
 from asyncllm.types.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
-    from numpy import float32, int32
+    from numpy import float32
     from numpy.typing import NDArray
 
-# Stands for the token that the same sequence draws in the step just before, which may still be running.
+# Stands for the token that the same sequence samples in the previous step, which may still be running.
 PENDING_TOKEN = -1
-# How long a step waits for its guides' masks, all together, once its forward pass is over.
-MASK_WAIT_SECONDS = 0.01
 
 
-class Guide(Protocol):
-    """Holds one answer to a grammar. The runner calls `allowed`, which alone may block, and the loop the rest."""
-
-    @property
-    def is_late(self) -> bool:
-        """Whether steps should go on without this answer for now. The engine is woken when that ends."""
-
-    @property
-    def is_stalled(self) -> bool:
-        """Whether it is late, and may stay so for seconds."""
-
-    def ask(self, generated: Sequence[int]) -> None:
-        """Start on the mask that follows `generated`, which is what was drawn since the last call."""
-
-    def allowed(self, deadline: float) -> "NDArray[int32] | None":
-        """That mask, a bit for each token that may come next. None if it has not come by `deadline`."""
-
-    def close(self) -> None:
-        """The answer has ended."""
+class Penalties(NamedTuple):
+    repetition: float
+    frequency: float
+    presence: float
+    tokens: "array[int]"  # each distinct token of the prompt and the answer
+    counts: "array[int]"  # how often the answer has each of them
 
 
 class SampleSpec(NamedTuple):
     """How to pick a sequence's next token."""
 
-    params: SamplingParams
     seed: int  # 0 to 2**64 - 1
-    banned: Sequence[int] = ()  # stop tokens, while short of min_tokens
-    tally: TokenCounts | None = None  # only with a penalty
-    guide: Guide | None = None
+    temperature: float
+    top_k: int
+    top_p: float
+    min_p: float
+    logprobs: int | None  # how many of the best tokens to report; -1 for all
+    logit_bias: Mapping[int, float] | None
+    allowed_token_ids: Sequence[int] | None
+    is_guided: bool = False  # the sampler must fetch a mask of the allowed tokens from its `MaskSource`
+    banned: Sequence[int] = ()  # the stop tokens, while the answer is shorter than min_tokens
+    penalties: Penalties | None = None
+
+    @classmethod
+    def of(cls, params: SamplingParams, seed: int, is_guided: bool = False) -> Self:
+        filters = params.temperature, params.top_k, params.top_p, params.min_p
+        return cls(seed, *filters, params.logprobs, params.logit_bias, params.allowed_token_ids, is_guided)
 
     @property
-    def has_edits(self) -> bool:
-        """Whether `edit_logits` has anything to do for it."""
-        params = self.params
-        return bool(self.banned or self.tally or self.guide or params.logit_bias or params.allowed_token_ids)
+    def changes_logits(self) -> bool:
+        return bool(self.banned or self.penalties or self.is_guided or self.logit_bias or self.allowed_token_ids)
 
 
 class SequenceInput(NamedTuple):
-    """Consecutive rows of one sequence. The runner reads it on another thread, so nothing that it uses may change."""
+    """One sequence's consecutive rows in a step. It is read on another thread, so what it uses must not change."""
 
     sequence_id: int
     tokens: Sequence[int]  # the first may be PENDING_TOKEN
     start: int  # the position of the first row
-    blocks: "array[int]"  # typecode "i"; covers every position up to the last row's, and may yet grow
-    draw: SampleSpec | None  # set when the last row ends the sequence
-    # For prompt logprobs: the token that follows each row, for every row that does not draw.
-    scored: Sequence[int] = ()
-    scored_top: int = 0  # how many best tokens to report beside each; -1 for all
-    pooled: int = 0  # how many of its last rows' final hidden states are wanted
+    blocks: "array[int]"  # the block table, up to the last row at least. Entries may be appended meanwhile
+    sample: SampleSpec | None  # set when the last row is the sequence's last, so that a token follows it
+    prompt_targets: Sequence[int] = ()  # for prompt logprobs: the token that follows each row that does not sample
+    prompt_top: int = 0  # how many of the best tokens to report beside each of those; -1 for all
+    pooled: int = 0  # for embeddings: how many of the last rows must return their final hidden states
     adapter_slot: int | None = None
-    drafted: int = 0  # how many of its last tokens are guesses. Their rows draw too, as does the row before them
+    drafted: int = 0  # how many of the last tokens are guesses. Their rows sample too, as does the row before them
 
     @property
     def logit_rows(self) -> int:
-        return max(len(self.scored) + self.drafted + (self.draw is not None), self.pooled)
+        return max(len(self.prompt_targets) + self.drafted + (self.sample is not None), self.pooled)
 
 
 class TokenLogprobs(NamedTuple):
@@ -86,12 +78,17 @@ class TokenLogprobs(NamedTuple):
 
 
 class SequenceResult(NamedTuple):
-    """What came of one `SequenceInput`."""
+    """The answer to one `SequenceInput`."""
 
     token: int | None = None
-    score: TokenLogprobs | None = None  # of `token`, if its params ask for logprobs
-    prompt_scores: Sequence[TokenLogprobs] = ()
+    logprobs: TokenLogprobs | None = None  # of `token`, if they were asked for
+    prompt_logprobs: Sequence[TokenLogprobs] = ()
     error: EngineGenerateError | None = None  # this sequence could not be sampled; the others are unaffected
     states: "NDArray[float32] | None" = None  # of the pooled rows
-    accepted: "Sequence[SequenceResult]" = ()  # what the drafted rows drew, for as long as each one's guess was right
-    is_deferred: bool = False  # its guide's mask was late, so the last row must come again
+    accepted: "Sequence[SequenceResult]" = ()  # a further token for each leading guess of the draft that was right
+    is_deferred: bool = False  # the mask was late, so nothing was sampled and the last row must run again
+
+
+class StepResult(NamedTuple):
+    results: list[SequenceResult]  # in the order of the inputs
+    ended_at: float  # by `time.monotonic`

@@ -9,46 +9,47 @@ from asyncllm.ops.program import Program
 
 logger = logging.getLogger(__name__)
 
-INTERVAL_SECONDS = 10.0
 
+class Profiler:
+    """The runner's thread calls `record_step`, and the event loop `record_turn`. They add to different totals."""
 
-class Profile:
-    """The runner's thread calls `stepped`, and the loop's `turned`. Neither writes what the other adds to."""
-
-    def __init__(self, programs: Sequence[Program]) -> None:
-        self._programs = programs
+    def __init__(self, programs: Sequence[Program], interval_seconds: float) -> None:
+        self._programs, self._interval_seconds = programs, interval_seconds
         self._kernels: Counter[str] = Counter()
-        self._kernel_seconds()  # switches their timing on
-        self._totals = dict.fromkeys(("steps", "rows", "run", "sample", "draw", "wait", "land", "plan"), 0.0)
+        self._kernel_seconds()  # the first call switches the programs' timing on
+        self._totals = dict.fromkeys(("steps", "rows", "run", "sample", "draw", "wait", "complete", "plan"), 0.0)
         self._logged = self._totals.copy()
         self._logged_at = time.monotonic()
         self._last_ended: float | None = None
 
-    def stepped(self, rows: int, began: float, ran: float, drawing: float) -> None:
+    def record_step(self, rows: int, began: float, ran: float, sampling_kernel_seconds: float) -> None:
+        """The model ran from `began` to `ran`, and the sampler from then until now."""
         totals, ended = self._totals, time.monotonic()
         totals["steps"] += 1
         totals["rows"] += rows
         totals["wait"] += began - (self._last_ended or began)
         totals["run"] += ran - began
-        totals["sample"] += ended - ran - drawing
-        totals["draw"] += drawing
+        totals["sample"] += ended - ran - sampling_kernel_seconds
+        totals["draw"] += sampling_kernel_seconds
         self._last_ended = ended
-        if ended - self._logged_at > INTERVAL_SECONDS:
+        if ended - self._logged_at > self._interval_seconds:
             recent = {name: total - self._logged[name] for name, total in totals.items()}
             _log(f"the last {ended - self._logged_at:.0f} s", recent, self._kernel_seconds())
             self._logged, self._logged_at = totals.copy(), ended
 
-    def turned(self, began: float, landed: float, has_work: bool) -> None:
-        self._totals["land"] += landed - began
-        self._totals["plan"] += time.monotonic() - landed
-        if not has_work:
+    def record_turn(self, began: float, completed: float, has_work: bool) -> None:
+        """The loop took in finished steps from `began` to `completed`, and planned from then until now."""
+        self._totals["complete"] += completed - began
+        self._totals["plan"] += time.monotonic() - completed
+        if not has_work:  # the time until the next request is not a wait for a plan
             self._last_ended = None
 
     def close(self) -> None:
-        """After the last step, and before the programs close."""
+        """Call it after the last step, and before the programs close."""
         self._kernel_seconds()
         if self._totals["steps"]:
             _log("the whole run", self._totals, dict(self._kernels))
+        self._programs = ()
 
     def _kernel_seconds(self) -> dict[str, float]:
         recent: Counter[str] = Counter()
@@ -69,7 +70,7 @@ def _log(period: str, totals: dict[str, float], kernels: dict[str, float]) -> No
     if kernels:
         lines["runner idle, in all"] = whole - sum(kernels.values()) - totals["draw"]
     lines["loop plan (overlaps)"] = totals["plan"]
-    lines["loop land, detokenize (overlaps)"] = totals["land"]
+    lines["loop take in results (overlaps)"] = totals["complete"]
     table = "".join(
         f"\n  {name:34}{1000 * seconds / steps:9.3f} ms{seconds / whole:8.1%}" for name, seconds in lines.items()
     )

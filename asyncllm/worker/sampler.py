@@ -13,133 +13,141 @@ from torch import Tensor
 from asyncllm.ops.backend import Download, Ops
 from asyncllm.ops.kernels import NO_TOKEN, SAMPLE_SETTINGS
 from asyncllm.types.errors import EngineGenerateError
-from asyncllm.worker.logits_processors import edit_logits
+from asyncllm.worker.logits_processors import MaskSource, process_logits
 from asyncllm.worker.messages import SampleSpec, SequenceInput, SequenceResult, TokenLogprobs
 
 _GREEDY = (0, 0, 0, 0.0, 1.0, 0.0, 0)
-_NOTHING_DRAWN = "no token can be drawn: the logits are not finite, or all are banned"
-_DRAWN = -1  # as a token to score: the one that the row draws
-_SCORED_AT_ONCE = 32  # bounds the temporary tensors of a long prompt's logprobs
+_NOTHING_SAMPLED = "no token can be drawn: the logits are not finite, or all are banned"
+_SAMPLED_TOKEN = -1  # in a `_LogprobQuery`: whichever token the row samples
+_LOGPROB_ROWS_AT_ONCE = 32  # bounds the temporary tensors of a long prompt's logprobs
 
 
-class _Scoring(NamedTuple):
+class _LogprobQuery(NamedTuple):
     row: int
     token: int
     top: int
 
 
-class Sampled(NamedTuple):
-    """A step's results on their way to the host: a token for each logit row, the pooled states, then the scores."""
+class SampledStep(NamedTuple):
+    """A step's results on their way to the host.
 
-    works: Sequence[SequenceInput]
+    They travel as one array of int32s: a token for each logit row, then the pooled states, then the logprobs.
+    """
+
+    inputs: Sequence[SequenceInput]
     rows: int
-    scorings: Sequence[_Scoring]
-    undrawn: dict[int, SequenceResult]  # by row
+    queries: Sequence[_LogprobQuery]
+    unsampled: dict[int, SequenceResult]  # by row
     hidden_size: int
     download: Download
-    draw_seconds: float
+    kernel_seconds: float
 
-    def outcomes(self) -> list[SequenceResult]:
+    def results(self) -> list[SequenceResult]:
+        """Blocks until the device is done."""
         if self.download.fence:
             self.download.fence.synchronize()
         values = self.download.read()
-        tokens, scores, states = values[: self.rows].tolist(), {}, values[self.rows :]
-        if self.scorings:
-            pooled = sum(work.pooled for work in self.works) * self.hidden_size
-            table = np.split(states[pooled:], len(self.scorings))
-            scores = {one.row: _read_score(line, one.top) for one, line in zip(self.scorings, table, strict=True)}
-        outcomes, row = [], 0
-        for work in self.works:
-            first, row = row, row + work.logit_rows
-            if work.drafted:
-                outcomes.append(self._verify(work, first, tokens, scores))
+        tokens, logprobs, states = values[: self.rows].tolist(), {}, values[self.rows :]
+        if self.queries:
+            pooled = sum(one.pooled for one in self.inputs) * self.hidden_size
+            lines = zip(self.queries, np.split(states[pooled:], len(self.queries)), strict=True)
+            logprobs = {query.row: _read_logprobs(line, query.top) for query, line in lines}
+        results, row = [], 0
+        for one in self.inputs:
+            first, row = row, row + one.logit_rows
+            if one.drafted:
+                results.append(self._verify(one, first, tokens, logprobs))
                 continue
-            prompt_scores = [scores[scored] for scored in range(first, first + len(work.scored))] if scores else ()
+            of_prompt = [logprobs[first + index] for index in range(len(one.prompt_targets))] if logprobs else ()
             own_states = None
-            if work.pooled:
-                own_states, states = np.split(states, [work.pooled * self.hidden_size])
-                own_states = own_states.view(np.float32).reshape(work.pooled, self.hidden_size)
-            if work.draw and row - 1 in self.undrawn:
-                outcomes.append(self.undrawn[row - 1]._replace(prompt_scores=prompt_scores))
+            if one.pooled:
+                own_states, states = np.split(states, [one.pooled * self.hidden_size])
+                own_states = own_states.view(np.float32).reshape(one.pooled, self.hidden_size)
+            if one.sample and row - 1 in self.unsampled:
+                results.append(self.unsampled[row - 1]._replace(prompt_logprobs=of_prompt))
             elif NO_TOKEN in tokens[first:row]:
-                outcomes.append(SequenceResult(error=EngineGenerateError(_NOTHING_DRAWN)))
-            elif work.draw:
-                outcomes.append(SequenceResult(tokens[row - 1], scores.get(row - 1), prompt_scores, None, own_states))
+                results.append(SequenceResult(error=EngineGenerateError(_NOTHING_SAMPLED)))
+            elif one.sample:
+                results.append(SequenceResult(tokens[row - 1], logprobs.get(row - 1), of_prompt, None, own_states))
             else:
-                outcomes.append(SequenceResult(prompt_scores=prompt_scores, states=own_states))
-        return outcomes
+                results.append(SequenceResult(prompt_logprobs=of_prompt, states=own_states))
+        return results
 
     def _verify(
-        self, work: SequenceInput, first: int, tokens: list[int], scores: dict[int, TokenLogprobs]
+        self, one: SequenceInput, first: int, tokens: list[int], logprobs: dict[int, TokenLogprobs]
     ) -> SequenceResult:
-        """A row's draw counts if each row before it drew the next one's guess. One that failed will come again."""
+        """Accept tokens up to the first that differs from its guess. The rows behind it had the wrong input.
+
+        A row that could not be sampled ends the run too. The scheduler will run it again without a draft.
+        """
         run = []
-        for row, guess in enumerate((*work.tokens[1:], None), first):
-            if tokens[row] == NO_TOKEN or row in self.undrawn:
+        for row, guess in enumerate((*one.tokens[1:], None), first):
+            if tokens[row] == NO_TOKEN or row in self.unsampled:
                 break
-            run.append(SequenceResult(tokens[row], scores.get(row)))
+            run.append(SequenceResult(tokens[row], logprobs.get(row)))
             if tokens[row] != guess:
                 break
         return run[0]._replace(accepted=run[1:]) if run else SequenceResult()
 
 
 class Sampler:
-    def __init__(self, ops: Ops, vocab_size: int, drawn: Tensor, logits: Tensor) -> None:
-        """Tokens are left in `drawn`, where the next step finds them without a trip to the host."""
+    def __init__(self, ops: Ops, vocab_size: int, sampled: Tensor, logits: Tensor, masks: MaskSource) -> None:
+        """Tokens are left in `sampled`, where the next step finds them without a trip to the host."""
         self._ops = ops
         self._vocab_size = vocab_size
-        settings = drawn.new_empty(len(drawn), SAMPLE_SETTINGS.itemsize // 4)
-        self._first_rows = cache(lambda rows: (logits[:rows], settings[:rows], drawn[:rows]))  # slicing is slow
+        self._masks = masks
+        settings = sampled.new_empty(len(sampled), SAMPLE_SETTINGS.itemsize // 4)
+        # Slicing a tensor is slow, and a few row counts come up again and again.
+        self._first_rows = cache(lambda rows: (logits[:rows], settings[:rows], sampled[:rows]))
 
-    def sample(self, works: Sequence[SequenceInput], states: Tensor) -> Sampled:
-        settings: list[tuple[Any, ...]] = []
-        scorings: list[_Scoring] = []
-        edited: dict[int, SampleSpec] = {}
+    def sample(self, inputs: Sequence[SequenceInput], states: Tensor) -> SampledStep:
+        settings: list[tuple[Any, ...]] = []  # for each logit row
+        queries: list[_LogprobQuery] = []
+        processed: dict[int, tuple[int, SampleSpec]] = {}
         pooled: list[Tensor] = []
-        for work in works:
+        for one in inputs:
             first = len(settings)
-            if work.scored or work.pooled:
-                top = self._top(work.scored_top)
-                scorings += [_Scoring(row, token, top) for row, token in enumerate(work.scored, first)]
-                settings += [_GREEDY] * (work.logit_rows - (work.draw is not None))
-            if work.pooled:
-                pooled.append(states[first : first + work.pooled].float().view(torch.int32).flatten())
-            if draw := work.draw:
-                params, end = draw.params, work.start + len(work.tokens)
-                top_k = min(max(params.top_k, 0), self._vocab_size)
-                for position in range(end - work.drafted, end + 1):
-                    if params.logprobs is not None:
-                        scorings.append(_Scoring(len(settings), _DRAWN, self._top(params.logprobs)))
-                    if draw.has_edits:
-                        edited[len(settings)] = draw
-                    settings.append((draw.seed, position, top_k, params.temperature, params.top_p, params.min_p, 0))
+            if one.prompt_targets or one.pooled:
+                top = self._top(one.prompt_top)
+                queries += [_LogprobQuery(row, token, top) for row, token in enumerate(one.prompt_targets, first)]
+                settings += [_GREEDY] * (one.logit_rows - (one.sample is not None))
+            if one.pooled:
+                pooled.append(states[first : first + one.pooled].float().view(torch.int32).flatten())
+            if spec := one.sample:
+                end, top_k = one.start + len(one.tokens), min(max(spec.top_k, 0), self._vocab_size)
+                for position in range(end - one.drafted, end + 1):
+                    if spec.logprobs is not None:
+                        queries.append(_LogprobQuery(len(settings), _SAMPLED_TOKEN, self._top(spec.logprobs)))
+                    if spec.changes_logits:
+                        processed[len(settings)] = one.sequence_id, spec
+                    settings.append((spec.seed, position, top_k, spec.temperature, spec.top_p, spec.min_p, 0))
 
-        logits, device_settings, drawn = self._first_rows(len(settings))
-        if scorings:
-            rows, tokens, _ = self._upload(np.array(scorings, np.int64).T.copy())
-            unedited = logits[rows]
-        undrawn = edit_logits(logits, edited, self._upload) if edited else {}
-        drawing = 0.0
+        logits, device_settings, sampled = self._first_rows(len(settings))
+        if queries:  # logprobs are those of the raw logits, so copy these before they are changed
+            rows, tokens, _ = self._upload(np.array(queries, np.int64).T.copy())
+            raw = logits[rows]
+        unsampled = process_logits(logits, processed, self._masks, self._upload) if processed else {}
+        kernel_seconds = 0.0
         if settings:
-            self._ops.upload(
-                np.array(settings, SAMPLE_SETTINGS).view(np.int32).reshape(len(settings), -1), device_settings
-            )
+            packed = np.array(settings, SAMPLE_SETTINGS).view(np.int32).reshape(len(settings), -1)
+            self._ops.upload(packed, device_settings)
             began = time.monotonic()
-            self._ops.sample(logits, device_settings, drawn)
-            drawing = time.monotonic() - began
-        results = [drawn, *pooled]
-        if scorings:
-            tokens = torch.where(tokens == _DRAWN, drawn[rows].clamp(min=0), tokens)
-            top = max(scoring.top for scoring in scorings)
-            parts = zip(unedited.split(_SCORED_AT_ONCE), tokens.split(_SCORED_AT_ONCE), strict=True)
-            results += [self._score(part, part_tokens, top).flatten() for part, part_tokens in parts]
-        download = self._ops.download(torch.cat(results) if len(results) > 1 else drawn)
-        return Sampled(works, len(settings), scorings, undrawn, states.shape[1], download, drawing)
+            self._ops.sample(logits, device_settings, sampled)
+            kernel_seconds = time.monotonic() - began
+        results = [sampled, *pooled]
+        if queries:
+            tokens = torch.where(tokens == _SAMPLED_TOKEN, sampled[rows].clamp(min=0), tokens)
+            top = max(query.top for query in queries)
+            parts = zip(raw.split(_LOGPROB_ROWS_AT_ONCE), tokens.split(_LOGPROB_ROWS_AT_ONCE), strict=True)
+            results += [self._logprobs(part, part_tokens, top).flatten() for part, part_tokens in parts]
+        download = self._ops.download(torch.cat(results) if len(results) > 1 else sampled)
+        return SampledStep(inputs, len(settings), queries, unsampled, states.shape[1], download, kernel_seconds)
 
-    def _score(self, logits: Tensor, tokens: Tensor, top: int) -> Tensor:
+    def _logprobs(self, logits: Tensor, tokens: Tensor, top: int) -> Tensor:
         """A line of int32s for each row: token, rank, logprob, then the best tokens and their logprobs."""
         tokens = tokens[:, None]
-        # Distinct keys in the order of the logits, lower ids first: `topk` would break ties by batch size.
+        # How `topk` breaks ties depends on the batch size. So it gets keys with no ties: each logit as an integer
+        # of the same order in the high half, and the token's id in the low half, where the lower id wins.
         bits = (logits + 0.0).view(torch.int32)
         keys = (bits ^ (bits >> 31 & 0x7FFFFFFF)).long() << 32
         keys -= torch.arange(self._vocab_size, device=logits.device)
@@ -158,7 +166,7 @@ class Sampler:
         return out
 
 
-def _read_score(line: npt.NDArray[np.int32], top: int) -> TokenLogprobs:
+def _read_logprobs(line: npt.NDArray[np.int32], top: int) -> TokenLogprobs:
     best, logprobs = line[3:].reshape(2, -1)[:, :top]
     logprob = float(line[2:3].view(np.float32)[0])
     return TokenLogprobs(int(line[0]), logprob, int(line[1]), best.tolist(), logprobs.view(np.float32).tolist())

@@ -34,7 +34,8 @@ class Notes:
 class Breaker:
     """Trips on a run of failures. It is then open for `wait_seconds`, and after that on trial until a call ends."""
 
-    def __init__(self) -> None:
+    def __init__(self, back_off_seconds: tuple[float, float] = BACK_OFF_SECONDS) -> None:
+        self._back_off_seconds = back_off_seconds
         self.failures = 0  # in a row
         self._transfers_fail = False
         self._back_off = self._retry_at = 0.0
@@ -53,7 +54,7 @@ class Breaker:
             return
         self.failures += 1
         if self.is_tripped:
-            first, longest = BACK_OFF_SECONDS
+            first, longest = self._back_off_seconds
             self._back_off = min(2 * self._back_off or first, longest)
             self._retry_at = time.monotonic() + self._back_off
 

@@ -11,38 +11,41 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, TypeVar
 
 from asyncllm.connectors.store import PartialOutageError, Store, StoreError
-from asyncllm.connectors.tiers.health import Breaker, Notes
+from asyncllm.connectors.tiers.health import BACK_OFF_SECONDS, Breaker, Notes
 from asyncllm.connectors.tiers.offloader import Copy
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
-CALL_SECONDS = 2.0  # a call's deadline, to which the time for its bytes at SLOWEST_RATE is added
-SLOWEST_RATE = 10e6
-PARALLEL_CALLS = 4  # lookups, and as many gets
-NOTE_SECONDS = 60.0  # a store may evict, so what it was seen to hold is believed only this long
-QUEUE_BYTES = 256 * 2**20  # or QUEUE_CHUNKS, where that is more
-QUEUE_CHUNKS = 32
+SLOWEST_RATE = 10e6  # bytes a second
 GIVE_UP_FAILURES = 6  # failed writes in a row, after which the queue is not worth its memory
 FLUSH_SECONDS = 5.0  # for the queue at shutdown, and when the event loop ends
 CLOSE_SECONDS = 0.5  # for a store to close its connections
-STUCK_SECONDS = 30.0  # with work waiting and no call begun, beyond a call's deadline
 WARNING_SECONDS = 60.0  # between two warnings about a store that fails now and then
 OUTCOMES = ("loaded", "late", "missing", "corrupt", "stored", "dropped")
+
+
+class TierLimits(NamedTuple):
+    call_seconds: float = 2.0  # a call's deadline, to which the time for its bytes at SLOWEST_RATE is added
+    parallel_calls: int = 4  # lookups, and as many gets
+    note_seconds: float = 60.0  # a store may evict, so what it was seen to hold is believed only this long
+    queue_bytes: int = 256 * 2**20  # or `queue_chunks`, where that is more
+    queue_chunks: int = 32
+    stuck_seconds: float = 30.0  # with work waiting and no call begun, beyond a call's deadline
+    back_off_seconds: tuple[float, float] = BACK_OFF_SECONDS
 
 
 @dataclass
 class TierStats:
     name: str
+    # Apart, because a store that is full or read-only still serves what it has.
+    reads: Breaker
+    writes: Breaker
     chunks: dict[str, int] = field(default_factory=lambda: dict.fromkeys(OUTCOMES, 0))
     moved: dict[str, int] = field(default_factory=lambda: {"read": 0, "write": 0})  # bytes
     hit_tokens: int = 0
     errors: int = 0
     queued_bytes: int = 0
-    # Apart, because a store that is full or read-only still serves what it has.
-    reads: Breaker = field(default_factory=Breaker)
-    writes: Breaker = field(default_factory=Breaker)
-    timed: Callable[[str, float], None] = lambda call, seconds: None
 
 
 class _OnDemand:
@@ -95,13 +98,21 @@ class _Session(NamedTuple):
 class Tier:
     """Whatever the store does, the cost is a miss or a dropped chunk."""
 
-    def __init__(self, name: str, open_store: Callable[[], Store], chunk_bytes: int, budget: int | None = None) -> None:
-        """`budget` is the most bytes that it ever writes."""
-        self.name = name
-        self.stats = TierStats(name)
+    def __init__(
+        self,
+        name: str,
+        open_store: Callable[[], Store],
+        chunk_bytes: int,
+        budget: int | None,
+        limits: TierLimits,
+        time_call: Callable[[str, float], None],
+    ) -> None:
+        """`budget` is the most bytes that it ever writes. `time_call` is told each answered call's kind and time."""
+        self.name, self.limits, self._time_call = name, limits, time_call
+        self.stats = TierStats(name, Breaker(limits.back_off_seconds), Breaker(limits.back_off_seconds))
         self._open_store, self._chunk_bytes = open_store, chunk_bytes
         self._budget = math.inf if budget is None else budget
-        self._held = Notes(NOTE_SECONDS)
+        self._held = Notes(self.limits.note_seconds)
         self._unreadable = Notes(math.inf)  # the store may claim to have these, so they are written without asking
         self._queue: OrderedDict[bytes, Copy] = OrderedDict()
         self._retrying: set[bytes] = set()
@@ -162,8 +173,8 @@ class Tier:
 
     @property
     def has_room(self) -> bool:
-        cap = min(max(QUEUE_BYTES, QUEUE_CHUNKS * self._chunk_bytes), self._budget - self.stats.moved["write"])
-        return self.stats.queued_bytes + self._chunk_bytes <= cap
+        cap = max(self.limits.queue_bytes, self.limits.queue_chunks * self._chunk_bytes)
+        return self.stats.queued_bytes + self._chunk_bytes <= min(cap, self._budget - self.stats.moved["write"])
 
     def enqueue(self, copy: Copy) -> None:
         session = self._current_session()
@@ -224,7 +235,8 @@ class Tier:
         now = time.monotonic()
         waiting = {"write": bool(self._queue), "get": session.gets.locked(), "lookup": session.lookups.locked()}
         self._moved_at |= {kind: now for kind, has_work in waiting.items() if not has_work}
-        return now - min(self._moved_at.values()) > STUCK_SECONDS + CALL_SECONDS + self._chunk_bytes / SLOWEST_RATE
+        longest_call = self.limits.call_seconds + self._chunk_bytes / SLOWEST_RATE
+        return now - min(self._moved_at.values()) > self.limits.stuck_seconds + longest_call
 
     def _current_session(self) -> _Session:
         if self._session is not None and self._session.is_live and self._is_stuck(self._session):
@@ -238,7 +250,7 @@ class Tier:
             task.add_done_callback(lambda _: wrote.set())
             # Ctrl-C may end it. The loop's caller has had that exception, so asyncio need not log it again.
             task.add_done_callback(lambda done: done.cancelled() or done.exception())
-            lookups, gets = asyncio.Semaphore(PARALLEL_CALLS), asyncio.Semaphore(PARALLEL_CALLS)
+            lookups, gets = (asyncio.Semaphore(self.limits.parallel_calls) for _ in range(2))
             self._session = _Session(store, lookups, gets, has_work, wrote, task)
         return self._session
 
@@ -306,7 +318,7 @@ class Tier:
         transfer, started = kind != "lookup", time.monotonic()
         self._moved_at["write" if breaker is self.stats.writes else kind] = started
         try:
-            async with asyncio.timeout(CALL_SECONDS + transfer * self._chunk_bytes / SLOWEST_RATE):
+            async with asyncio.timeout(self.limits.call_seconds + transfer * self._chunk_bytes / SLOWEST_RATE):
                 result = await call
         except PartialOutageError:
             self.stats.errors += 1
@@ -325,5 +337,5 @@ class Tier:
         if breaker.is_tripped and transfer:
             logger.info("%s works again", self.name)
         breaker.succeed(transfer)
-        self.stats.timed(kind, time.monotonic() - started)
+        self._time_call(kind, time.monotonic() - started)
         return result

@@ -11,10 +11,10 @@ from torch.nn.functional import pad
 
 from asyncllm.ops.backend import Ops, UnsupportedError
 from asyncllm.ops.batch import Batch, BatchBuffer
-from asyncllm.ops.cpu.host import Arena, allocate_huge, usable_cores
 from asyncllm.ops.cpu.library import DTYPES, Calls, Counts, Field, Kernels, Kind
 from asyncllm.ops.cpu.recording import Recording
-from asyncllm.ops.kernels import DRAW_SETTINGS, SILU, Curve
+from asyncllm.ops.host import Arena, allocate_huge, usable_cores
+from asyncllm.ops.kernels import SAMPLE_SETTINGS, SILU, Activation
 from asyncllm.ops.operands import AdapterStack, KVCache, KVLayout, Matrix
 from asyncllm.ops.pool import DevicePool
 from asyncllm.ops.program import Forward, Program, Scratch
@@ -159,7 +159,7 @@ class CpuOps(Ops):
             )
             self._call(Kind.ATTENTION, rows, *tables, *fields, sequences=len(batch.table_starts))
 
-    def activate(self, x: Tensor, out: Tensor, curve: Curve = SILU) -> None:
+    def activate(self, x: Tensor, out: Tensor, curve: Activation = SILU) -> None:
         rows, width = out.shape
         gated = x.shape[1] != width
         _checked(x, rows, (1 + gated) * width)
@@ -203,7 +203,7 @@ class CpuOps(Ops):
         last = self._last_draw
         if not (last and last[0] is logits and last[1] is settings and last[2] is out):
             _checked(logits, rows, vocab)
-            _checked(settings, rows, DRAW_SETTINGS.itemsize // 4, dtype=torch.int32)
+            _checked(settings, rows, SAMPLE_SETTINGS.itemsize // 4, dtype=torch.int32)
             _checked(out, rows, dtype=torch.int32)
             calls, scratch = Calls(), torch.empty(self.kernels.threads, vocab, dtype=torch.float32)
             calls.add(Kind.DRAW, self.dtype, False, logits, vocab, settings, out, scratch)

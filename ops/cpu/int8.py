@@ -6,7 +6,9 @@ from torch import Tensor
 from asyncllm.ops.cpu.backend import LANES, CpuOps
 from asyncllm.ops.cpu.library import Field, Kind
 from asyncllm.ops.operands import Matrix
+from asyncllm.ops.profile import DeviceProfile
 
+SPEEDUP = 2.2
 GROUP = 32
 _WEIGHT_GROUP_BYTES = LANES * (GROUP + 2)
 _INPUT_GROUP_BYTES = GROUP + 8
@@ -18,6 +20,10 @@ class Int8Ops(CpuOps):
     quantization = "int8, in turned groups of 32"
     _pack = Kind.PACK_INT8
     _embed = Kind.EMBED_INT8
+
+    def profile(self) -> DeviceProfile:
+        plain = super().profile()
+        return plain._replace(peak_flops=SPEEDUP * plain.peak_flops)
 
     def new_matrix(self, outputs: int, inputs: int) -> Matrix:
         panels = self._arena.take(torch.int8, -(-outputs // LANES), -(-inputs // GROUP), _WEIGHT_GROUP_BYTES)

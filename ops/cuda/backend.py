@@ -16,7 +16,7 @@ from asyncllm.ops.batch import Batch, BatchBuffer
 from asyncllm.ops.cuda import attention, grouped_lora, matmul
 from asyncllm.ops.cuda.graphs import GraphProgram
 from asyncllm.ops.cuda.runtime import Argument, Direction, Runtime
-from asyncllm.ops.kernels import SILU, Curve
+from asyncllm.ops.kernels import SILU, Activation
 from asyncllm.ops.operands import AdapterStack, KVCache, KVLayout, Matrix
 from asyncllm.ops.pool import Block, DevicePool
 from asyncllm.ops.program import Forward, Program, Scratch
@@ -164,7 +164,7 @@ class CudaOps(ReferenceOps):
     ) -> None:
         attention.attention(self.runtime, self._workspace, batch, qkv, kv, layer, scale, window, cap, out)
 
-    def activate(self, x: Tensor, out: Tensor, curve: Curve = SILU) -> None:
+    def activate(self, x: Tensor, out: Tensor, curve: Activation = SILU) -> None:
         width = out.shape[1] // PACK
         self._launch("rows.activate", out, width, x, out, width, x.shape[1] != out.shape[1], *map(float, curve))
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from asyncllm.ops.backend import Ops
 from asyncllm.ops.batch import Batch
-from asyncllm.ops.kernels import DRAW_SETTINGS, NO_TOKEN, SILU, Curve
+from asyncllm.ops.kernels import NO_TOKEN, SAMPLE_SETTINGS, SILU, Activation
 from asyncllm.ops.operands import AdapterStack, KVCache, KVLayout, Matrix
 from asyncllm.ops.pool import DevicePool
 
@@ -105,7 +105,7 @@ class ReferenceOps(Ops):
             scores = (cap * torch.tanh(scores / cap) if cap else scores).masked_fill(hidden, -math.inf)
             out[first:end] = torch.einsum("hgqk,khd->qhgd", scores.softmax(-1), values).flatten(1)
 
-    def activate(self, x: Tensor, out: Tensor, curve: Curve = SILU) -> None:
+    def activate(self, x: Tensor, out: Tensor, curve: Activation = SILU) -> None:
         gate, up = x.float().tensor_split([out.shape[1]], -1)
         activated = gate * torch.sigmoid(curve.linear * gate + curve.cubic * gate**3)
         out.copy_(activated * up if up.shape[1] else activated)
@@ -134,7 +134,7 @@ class ReferenceOps(Ops):
         logits.copy_(logits.log_softmax(-1))
 
     def sample(self, logits: Tensor, settings: Tensor, out: Tensor) -> None:
-        rows = zip(logits.cpu(), settings.cpu().numpy().view(DRAW_SETTINGS).ravel(), strict=True)
+        rows = zip(logits.cpu(), settings.cpu().numpy().view(SAMPLE_SETTINGS).ravel(), strict=True)
         out.copy_(torch.tensor([_draw_row(row, setting) for row, setting in rows]))
 
     def gather_kv(self, kv: KVCache, blocks: Sequence[int], chunk: Tensor) -> None:

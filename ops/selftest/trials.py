@@ -11,7 +11,7 @@ from torch import Tensor
 
 from asyncllm.ops.backend import Ops
 from asyncllm.ops.batch import BatchBuffer, Span, StepLimits
-from asyncllm.ops.kernels import ACTIVATIONS, DRAW_SETTINGS
+from asyncllm.ops.kernels import ACTIVATIONS, SAMPLE_SETTINGS
 from asyncllm.ops.operands import AdapterStack, KVCache, KVLayout, Matrix
 
 # The copies come first: the other trials fill and read the cache through them.
@@ -141,7 +141,7 @@ class Trials:
     def sample(self) -> Trial:
         logits = 4 * self._random(torch.float32, self._rows, self._shape.outputs)
         lines = [(row, 3, row % 3 * 8, row % 4 / 2, 1 - row % 5 / 10, 0, 0) for row in range(self._rows)]
-        settings = torch.from_numpy(np.array(lines, DRAW_SETTINGS).view(np.int32)).view(-1, 8).to(self._ops.device)
+        settings = torch.from_numpy(np.array(lines, SAMPLE_SETTINGS).view(np.int32)).view(-1, 8).to(self._ops.device)
         out, overwritten = self._batch.drawn, torch.empty_like(logits)
         return Trial(
             lambda: self._ops.sample(overwritten.copy_(logits), settings, out), lambda: [out], 3 * logits.nbytes

@@ -13,7 +13,7 @@ ENGINE = {"max_num_seqs": 2, "max_num_batched_tokens": 2, "max_model_len": 32, "
 def test_two_adapters_take_turns_in_a_slot_under_the_same_graphs(make_ops, tmp_path, monkeypatch):
     sizes = {"num_hidden_layers": 1, "num_attention_heads": 1, "num_key_value_heads": 1}
     runtime, model = HostRuntime(), write_tiny_llama(tmp_path / "model", dtype=torch.float16, **sizes)
-    monkeypatch.setattr("asyncllm.worker.startup.select_ops", lambda *_, **__: make_ops(runtime=runtime))
+    monkeypatch.setattr("asyncllm.engine.build.select_ops", lambda *_, **__: make_ops(runtime=runtime))
     monkeypatch.setattr("asyncllm.ops.cuda.backend.failing_ops", lambda *_: [])
     folders = [*(write_adapter(tmp_path / str(rank), model, rank, deviation=0.1, r=rank) for rank in (16, 3)), None]
     outputs = run_mixed(

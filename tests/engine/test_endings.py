@@ -4,13 +4,8 @@ import asyncio
 
 import pytest
 
-from asyncllm import AsyncLLM, EngineDeadError
+from asyncllm import EngineDeadError
 from tests.engine.helpers import ENDLESS, GREEDY, PROMPT, chunks, outputs, run, until
-
-
-@pytest.fixture
-def engine(tiny_model, mock_server):
-    return lambda: AsyncLLM(tiny_model, kv_store=mock_server.url, kv_chunk_size=16)
 
 
 @pytest.mark.usefixtures("certain_hits")
@@ -23,7 +18,7 @@ async def test_chunks_that_arrive_after_an_abort_are_written_nowhere(engine, moc
         await mock_server.until(lambda: stall.hits)
         stream.close()
         stall.clear()
-        await until(lambda: not llm._remote._tasks)
+        await until(lambda: not llm._engine.offload._tasks)
         assert chunks(llm, "late") == len(mock_server.seen("get")) < 6
         assert chunks(llm, "loaded") == 0
 
@@ -31,7 +26,7 @@ async def test_chunks_that_arrive_after_an_abort_are_written_nowhere(engine, moc
 async def test_streams_end_then_stores_flush_then_steps_end_then_memory_goes(engine, monkeypatch):
     """Each stage uses what the later ones take away. On a GPU, a step that outlived its memory would write to it."""
     llm, order = engine(), []
-    runner = llm._core._runner
+    executor = llm._core._executor
 
     def note_the_end_of(owner, name, stage):
         method = getattr(owner, name)
@@ -48,10 +43,10 @@ async def test_streams_end_then_stores_flush_then_steps_end_then_memory_goes(eng
 
         monkeypatch.setattr(owner, name, call)
 
-    note_the_end_of(llm._core, "stop", "streams")
-    note_the_end_of(llm._remote, "aclose", "stores")
-    note_the_end_of(runner, "stop", "steps")
-    note_the_end_of(runner.ops, "close", "memory")
+    note_the_end_of(llm._loop, "stop", "streams")
+    note_the_end_of(llm._engine.offload, "aclose", "stores")
+    note_the_end_of(executor, "stop", "steps")
+    note_the_end_of(executor.runner.ops, "close", "memory")
     stream = await llm.submit(PROMPT, ENDLESS)
     await anext(stream)
     await llm.aclose()

@@ -12,8 +12,8 @@ from dataclasses import replace
 import pytest
 
 from asyncllm import AsyncLLM, EngineDeadError, EngineGenerateError
-from asyncllm.engine import core
-from asyncllm.engine.offload.load import Load
+from asyncllm.engine.offload.load import ChunkLoad
+from asyncllm.engine.tuning import Tuning
 from tests.engine.helpers import SEEDED, bits, metric, outputs, random_prompt, run, run_all
 from tests.engine.scheduling.simulation import Oracle
 from tests.isolation import ROOT
@@ -83,8 +83,8 @@ class Scenario:
         store.mkdir()
         for file in (self._folder / "start").glob("*.chunk"):
             (store / file.name).write_bytes(file.read_bytes())
-        llm = AsyncLLM(self._model, kv_store=store.as_uri(), **ENGINE)
-        llm._core.scheduler.drafter = Oracle(lambda one: self._texts[tuple(one.tokens[: one.prompt_length])])
+        llm = AsyncLLM(self._model, kv_store=store.as_uri(), **ENGINE, _tuning=Tuning(backstop_seconds=0.01))
+        llm._core.scheduler._drafter = Oracle(lambda one: self._texts[tuple(one.tokens[: one.prompt_length])])
         with contextlib.closing(asyncio.new_event_loop()) as loop:
             try:
                 tasks = [loop.create_task(run(llm, prompt, PARAMS)) for prompt in PROMPTS]
@@ -127,7 +127,6 @@ class Scenario:
 
 @pytest.fixture
 def scenario(tiny_model, tmp_path, monkeypatch, caplog, certain_hits):
-    monkeypatch.setattr(core, "BACKSTOP_SECONDS", 0.01)
     monkeypatch.setenv("ASYNCLLM_NUM_THREADS", "1")
     caplog.set_level(logging.CRITICAL)
     return Scenario(tiny_model, tmp_path)
@@ -170,7 +169,7 @@ def test_an_exception_in_any_function_leaves_it_sound_or_dead(scenario, request)
 
 def test_an_interrupt_as_any_load_ends_holds_up_no_request(scenario):
     for nth in range(1, 5):
-        assert scenario.play(Tripwire((Load._read_ended.__code__, nth), press_ctrl_c))
+        assert scenario.play(Tripwire((ChunkLoad._read_ended.__code__, nth), press_ctrl_c))
 
 
 def test_ctrl_c_in_the_loops_last_turn_is_not_kept_for_its_next_run(tiny_model, monkeypatch):
@@ -178,8 +177,8 @@ def test_ctrl_c_in_the_loops_last_turn_is_not_kept_for_its_next_run(tiny_model, 
     with contextlib.closing(asyncio.new_event_loop()) as loop:
         loop.run_until_complete(run(llm, "a"))
         with monkeypatch.context() as patch:
-            patch.setattr(llm._core.slots, "grant", lambda: (patch.undo(), press_ctrl_c()))
-            llm._core.wake()
+            patch.setattr(llm._core.tracker.slots, "grant", lambda: (patch.undo(), press_ctrl_c()))
+            llm._loop.wake()
             loop.stop()
             with pytest.raises(KeyboardInterrupt):
                 loop.run_forever()
@@ -203,7 +202,7 @@ def test_a_forked_child_gets_a_clear_error_and_the_parent_goes_on(tiny_model, us
     def child():
         with pytest.raises(EngineDeadError, match="start the engine after forking"):
             asyncio.run(run(llm, "a")) if call == "generate" else llm.shutdown()
-        llm._core._runner.ops.kernels._join()  # as collecting the engine would
+        llm._core._executor.runner.ops.kernels._join()  # as collecting the engine would
 
     llm = AsyncLLM(tiny_model)
     try:

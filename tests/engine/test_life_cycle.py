@@ -97,7 +97,7 @@ async def test_if_a_step_fails_every_waiter_gets_the_error_and_health_fails(tiny
     async with AsyncLLM(tiny_model, max_num_seqs=2) as llm:
         tasks = [asyncio.create_task(run(llm, "a", ENDLESS)) for _ in range(4)]
         await until(lambda: metric(llm, "vllm:generation_tokens_total"))
-        llm._core._runner._spans = lambda _: 1 / 0
+        llm._core._executor.runner._spans = lambda _: 1 / 0
         for error in await asyncio.gather(*tasks, return_exceptions=True):
             assert (type(error), type(error.__cause__)) == (EngineDeadError, ZeroDivisionError)
         assert (llm.errored, llm.is_running, llm.is_stopped) == (True, False, True)
@@ -109,7 +109,7 @@ async def test_if_a_step_fails_every_waiter_gets_the_error_and_health_fails(tiny
 @pytest.mark.parametrize("how", ["aclose", "shutdown", "shutdown on a thread"])
 async def test_closing_fails_the_waiters_frees_the_model_and_may_be_repeated(tiny_model, tmp_path, how):
     llm = AsyncLLM(tiny_model, kv_store=tmp_path.as_uri(), kv_chunk_size=16)
-    kv = weakref.ref(llm._core._runner.kv)
+    kv = weakref.ref(llm._core._executor.runner.kv.cache.data)
     tasks = [asyncio.create_task(run(llm, "a" * 40, ENDLESS)) for _ in range(5)]
     await until(lambda: metric(llm, "vllm:generation_tokens_total"))
     if how == "aclose":

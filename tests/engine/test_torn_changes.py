@@ -32,6 +32,6 @@ async def test_a_change_that_is_cut_short_stops_the_engine(tiny_model):
 
     async with AsyncLLM(tiny_model) as llm:
         with pytest.raises(SystemExit):
-            llm._core.change(change)
+            llm._loop.change(change)
         with pytest.raises(EngineDeadError):
             await run(llm, "a")

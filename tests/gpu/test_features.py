@@ -59,7 +59,7 @@ def test_drafts_change_no_bit(model, params):
 
     async def speculate(llm):
         guessed = await run_all(llm, TEXTS, params)
-        llm._core.scheduler.drafter = Oracle(lambda one: texts[tuple(one.tokens[: one.prompt_length])])
+        llm._core.scheduler._drafter = Oracle(lambda one: texts[tuple(one.tokens[: one.prompt_length])])
         foretold = await run_all(llm, TEXTS, params)
         assert metric(llm, "vllm:spec_decode_num_accepted_tokens_total") > 10
         return guessed, foretold

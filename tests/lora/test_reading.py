@@ -2,19 +2,16 @@
 
 import gc
 import sys
-from contextlib import closing
 from pathlib import Path
 
-from asyncllm import AsyncEngineArgs
+from asyncllm import AsyncLLM
 from asyncllm.lora.peft import read_adapter
-from asyncllm.models.config import ModelConfig
-from asyncllm.worker.startup import start_runner
 
 
 def test_reading_an_adapter_again_and_again_leaks_nothing(tiny_model, folders):
-    args, model = AsyncEngineArgs(tiny_model, device="cpu", enable_lora=True), Path(tiny_model)
-    with closing(start_runner(args, model, ModelConfig.read(model))) as runner:
-        targets = runner.adapters.targets
+    llm = AsyncLLM(tiny_model, device="cpu", enable_lora=True)
+    llm.shutdown()
+    targets = llm._engine.adapters._targets
 
     def objects_after(reads):
         for _ in range(reads):

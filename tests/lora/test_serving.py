@@ -90,7 +90,7 @@ async def test_a_running_request_keeps_its_weights(engine, folders, own_folder, 
         undisturbed = bits(await run(llm, PROMPT, long, lora_request=own))
         stream = await llm.submit(PROMPT, long, lora_request=own)
         await anext(stream)
-        with gated(llm._core._runner._sampler, "sample"):
+        with gated(llm._core._executor.runner._sampler, "sample"):
             shutil.copy(f"{folders[1]}/{WEIGHTS}", own_folder)
             assert not await llm.add_lora(own)
             assert await llm.add_lora(replace(own, load_inplace=True))
@@ -119,7 +119,7 @@ async def test_those_who_wait_for_a_slot_are_neither_overtaken_nor_in_the_way(en
     async with engine() as llm:
         holder = await llm.submit([5], ENDLESS, lora_request=adapters[0])
         await anext(holder)
-        with gated(llm._core._runner._sampler, "sample"):
+        with gated(llm._core._executor.runner._sampler, "sample"):
             waiter = await llm.submit(PROMPT, GREEDY, lora_request=adapters[1])
             aborted = await llm.submit(PROMPT, GREEDY, "gone", lora_request=adapters[2])
             late = await llm.submit([5], ENDLESS, lora_request=adapters[0])

@@ -9,8 +9,8 @@ import torch
 from asyncllm.ops.backend import UnsupportedError
 from asyncllm.ops.batch import Span
 from asyncllm.ops.cpu.backend import CpuOps
-from asyncllm.ops.cpu.host import usable_cores
 from asyncllm.ops.cpu.library import DTYPES, supported_isas
+from asyncllm.ops.host import usable_cores
 from asyncllm.ops.operands import KVLayout
 from asyncllm.ops.reference.backend import ReferenceOps
 from tests.ops import contract

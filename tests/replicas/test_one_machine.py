@@ -10,7 +10,7 @@ import openai
 import psutil
 import pytest
 
-from asyncllm.ops.cpu.host import usable_cores
+from asyncllm.ops.host import usable_cores
 from asyncllm.server.http.body import MAX_BODY_BYTES
 from tests.replicas.conftest import CHUNK, KEY, cached, document, events, is_running, serving, wait_for
 

@@ -1,6 +1,8 @@
 """What the sanitizers are shown: the real model's steps, and faults that they must catch."""
 
+import copy
 from array import array
+from functools import partial
 
 import torch
 
@@ -10,6 +12,7 @@ from asyncllm.lora.stacks import AdapterStacks
 from asyncllm.models.config import ModelConfig
 from asyncllm.models.decoder import Decoder
 from asyncllm.models.loader import Loader
+from asyncllm.models.spec import ModelSpec
 from asyncllm.ops.batch import StepLimits
 from asyncllm.ops.cpu.backend import CpuOps
 from asyncllm.ops.cpu.int8 import Int8Ops
@@ -18,6 +21,7 @@ from asyncllm.ops.kernels import SILU
 from asyncllm.ops.operands import KVLayout
 from asyncllm.ops.pool import DevicePool
 from asyncllm.types.sampling_params import SamplingParams
+from asyncllm.worker.executor import ThreadExecutor
 from asyncllm.worker.messages import PENDING_TOKEN, SampleSpec, SequenceInput
 from asyncllm.worker.runner import Runner
 from tests.ops import contract
@@ -41,9 +45,9 @@ LONG, SHORT, LOADED = (array("i", blocks) for blocks in ([*range(15, -1, -1), 25
 SPARE = [21, 22]
 RANKS = [21, 3]  # of the adapters in the slots
 
-GREEDY = SampleSpec(SamplingParams(temperature=0), 0)
-FILTERED = SampleSpec(SamplingParams(temperature=1.5, top_k=700, top_p=0.9, min_p=1e-4, logprobs=2), 1)
-PLAIN = SampleSpec(SamplingParams(), 2**64 - 1)
+GREEDY = SampleSpec.of(SamplingParams(temperature=0), 0)
+FILTERED = SampleSpec.of(SamplingParams(temperature=1.5, top_k=700, top_p=0.9, min_p=1e-4, logprobs=2), 1)
+PLAIN = SampleSpec.of(SamplingParams(), 2**64 - 1)
 
 
 class DumpedOps(CpuOps):
@@ -64,49 +68,55 @@ class DumpedInt8Ops(DumpedOps, Int8Ops):
 class Steps:
     """A pooled lane has one recording. A bypassed one records for each size of step, so that no buffer has slack."""
 
-    def __init__(self, model, kv):
-        self._model, self._kv, self._runner = model, kv, None
+    def __init__(self, model, adapters, kv):
+        self._model, self._adapters, self._kv, self._executor, self._limits = model, adapters, kv, None, None
 
-    def run(self, *works):
-        counts = (sum(len(work.tokens) for work in works), len(works), sum(work.logit_rows for work in works))
+    def run(self, *inputs):
+        counts = (
+            sum(len(planned.tokens) for planned in inputs),
+            len(inputs),
+            sum(planned.logit_rows for planned in inputs),
+        )
         limits = StepLimits(*(counts if self._model.ops.pool.bypass else (ROWS, 4, 12)), CONTEXT, 16)
-        if self._runner is None or self._runner.limits != limits:
+        if self._limits != limits:
             self.stop()
-            self._runner = Runner(self._model, self._kv, limits)
-        outcomes = self._runner.submit(works).result()
-        assert not any(outcome.error for outcome in outcomes), outcomes
+            make_runner = partial(Runner, self._model, self._adapters, copy.copy(self._kv), limits)
+            self._executor, self._limits = ThreadExecutor(self._model.ops, make_runner), limits
+        results = self._executor.submit(inputs).result().results
+        assert not any(result.error for result in results), results
 
     def stop(self):
-        if self._runner:
-            self._runner.stop()
+        if self._executor:
+            self._executor.stop()
 
 
 def prompt(sequence, start, end, blocks, draw=None, scored=(), **fields):
     tokens = [AWKWARD["vocab_size"] - 1 - 37 * position % 1000 for position in range(start, end)]
-    return SequenceInput(sequence, tokens, start, blocks, draw, scored, scored_top=1, **fields)
+    return SequenceInput(sequence, tokens, start, blocks, draw, scored, prompt_top=1, **fields)
 
 
-def add_adapters(model, loader):
+def load_adapters(model, loader):
     """The first is on every module, and the second on every other one."""
-    model.adapters = AdapterStacks(model.config, model.weights, loader, len(RANKS), max(RANKS), ROWS)
+    adapters = AdapterStacks(model, loader, len(RANKS), max(RANKS), ROWS)
     for slot, rank in enumerate(RANKS):
-        targets = list(model.adapters.targets.modules.items())[:: slot + 1]
+        targets = list(adapters.targets.modules.items())[:: slot + 1]
         halves = {
             name: (weights(model.ops, seed, rank, target.inputs), weights(model.ops, seed, target.outputs, rank))
             for seed, (name, target) in enumerate(targets)
         }
-        model.adapters.fill(slot, halves)
+        adapters.fill(slot, halves)
+    return adapters
 
 
 def model_steps(kernels, folder, dtype, bypass):
     ops = DumpedOps(kernels, dtype, bypass)
     config = ModelConfig.read(write_tiny_llama(folder, dtype=dtype, **AWKWARD))
-    loader = Loader(Checkpoint(folder), ops, None, lambda elements: None)
-    model = Decoder(config, loader, CONTEXT)
-    add_adapters(model, loader)
+    loader = Loader(Checkpoint(folder), ops, CONTEXT)
+    model = Decoder(ModelSpec(config), loader)
+    adapters = load_adapters(model, loader)
     kv = PagedKV(ops, KVLayout(config.layers, config.kv_heads, config.head_size, 16, dtype), BLOCKS)
     chunks = [kv.take_buffer(2 * 16 * kv.layout.token_bytes) for _ in range(2)]
-    steps = Steps(model, kv)
+    steps = Steps(model, adapters, kv)
     kernels.overlap = True
     try:
         steps.run(prompt(0, 0, 201, LONG))
@@ -119,7 +129,7 @@ def model_steps(kernels, folder, dtype, bypass):
         last = [prompt(2, 32, 33, LOADED, GREEDY), prompt(0, 269, 270, LONG, FILTERED), prompt(1, 6, 7, SHORT, PLAIN)]
         steps.run(*last)
         kv.gather(SPARE, chunks[0])
-        steps.run(*(work._replace(tokens=[PENDING_TOKEN], start=work.start + 1) for work in last))
+        steps.run(*(planned._replace(tokens=[PENDING_TOKEN], start=planned.start + 1) for planned in last))
         steps.run(prompt(0, 271, 272, LONG, FILTERED))
 
         # Adapters beside the base model, then guesses to be checked, up to the context's last position.

@@ -18,7 +18,7 @@ from asyncllm import AsyncLLM, EngineGenerateError, SamplingParams, StructuredOu
 from asyncllm.structured.lark import as_rule
 from asyncllm.structured.masks import bitmask
 from asyncllm.structured.narrow import narrow
-from asyncllm.worker import logits_processors as edits
+from asyncllm.worker import logits_processors
 from tests.engine.helpers import GREEDY, bits, metric, random_prompt, run
 from tests.structured.conftest import answers, held_to
 from tests.text.conftest import write_sentencepiece_tokenizer
@@ -240,7 +240,7 @@ def test_masks_are_applied_alike_in_numpy_and_in_torch():
     expected = logits.clone()
     for row, tokens in kept.items():
         expected[row, np.setdiff1d(np.arange(size), tokens)] = -torch.inf
-    for apply in (edits._apply_masks, edits._apply_masks_in_torch):
+    for apply in (logits_processors._apply_masks, logits_processors._apply_masks_in_torch):
         edited = logits.clone()
         apply(edited, {row: bitmask(tokens, size) for row, tokens in kept.items()}, torch.tensor)
         assert torch.equal(edited, expected)

@@ -72,4 +72,4 @@ async def test_the_largest_ordinary_schemas_are_accepted(llm, name):
 
     too_large = bisect.bisect(range(MAX_PARTS + 1), False, key=lambda size: not is_known_cheap(of(size)))
     assert 50 < too_large <= MAX_PARTS
-    assert await llm._guides.prepare(held_to({"json": LARGEST[name](too_large - 1)}))
+    assert await llm._engine.guides.prepare(held_to({"json": LARGEST[name](too_large - 1)}))

@@ -43,7 +43,7 @@ def is_alive(pid):
 
 
 def processes(llm):
-    server = llm._guides._sandbox._server.process.pid
+    server = llm._engine.guides._sandbox._server.process.pid
     return [server, *map(int, Path(f"/proc/{server}/task/{server}/children").read_text().split())]
 
 
@@ -128,7 +128,7 @@ async def test_a_worker_that_fills_up_is_replaced_and_nobody_is_blamed(tiny_mode
             assert (await answers(llm, {"choice": choices}))[0].text in choices
             if deaths:
                 break
-        assert (deaths, llm._guides._costly._worker) == (["unusual"], None)
+        assert (deaths, llm._engine.guides._costly._worker) == (["unusual"], None)
 
 
 @pytest.mark.parametrize("victim", ["worker", "all"])
@@ -162,10 +162,10 @@ async def test_a_late_mask_holds_up_nobody_and_changes_no_bit(llm, prompt_logpro
     params = held_to(UNUSUAL, logprobs=2, prompt_logprobs=prompt_logprobs, bad_words=["a1"], presence_penalty=1)
     expected = await run(llm, prompt, params)
     await llm.reset_prefix_cache()
-    new_guide = await llm._guides.prepare(params)
-    with frozen(llm._guides._unusual):
+    new_guide = await llm._engine.guides.prepare(params)
+    with frozen(llm._engine.guides._unusual):
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(llm._guides, "prepare", lambda _: asyncio.sleep(0, new_guide))
+            patch.setattr(llm._engine.guides, "prepare", lambda _: asyncio.sleep(0, new_guide))
             late = asyncio.create_task(outputs(await llm.submit(prompt, params)))
         async with asyncio.timeout(20):
             for other in (GREEDY, held_to(ORDINARY)):
@@ -177,9 +177,9 @@ async def test_a_late_mask_holds_up_nobody_and_changes_no_bit(llm, prompt_logpro
 
 
 async def test_a_late_mask_wakes_the_engine(llm, monkeypatch):
-    monkeypatch.setattr(llm._core, "_set_backstop", lambda loop: None)
+    monkeypatch.setattr(llm._loop, "_set_backstop", lambda loop: None)
     stream = await llm.submit("Go:", held_to(UNUSUAL))
-    with frozen(llm._guides._unusual):
+    with frozen(llm._engine.guides._unusual):
         await until(lambda: llm._core.scheduler.running and not llm._core._steps)
     async with asyncio.timeout(10):
         assert (await outputs(stream))[-1].finished
@@ -187,10 +187,10 @@ async def test_a_late_mask_wakes_the_engine(llm, monkeypatch):
 
 async def test_a_stalled_answer_gives_its_seat_to_one_that_waits(tiny_model):
     async with AsyncLLM(tiny_model, max_num_seqs=1) as llm:
-        llm._guides._unusual, params = llm._guides._costly, held_to(UNUSUAL, logprobs=2)
+        llm._engine.guides._unusual, params = llm._engine.guides._costly, held_to(UNUSUAL, logprobs=2)
         expected = await run(llm, "Go:", params)
         stream = await llm.submit("Go:", params)
-        with frozen(llm._guides._costly):
+        with frozen(llm._engine.guides._costly):
             async with asyncio.timeout(10):
                 assert (await run(llm, "Go:")).finished
         assert bits((await outputs(stream))[-1]) == bits(expected)
@@ -199,7 +199,7 @@ async def test_a_stalled_answer_gives_its_seat_to_one_that_waits(tiny_model):
 
 
 async def test_a_cheap_mask_does_not_queue_behind_every_costly_or_new_one(llm, calls):
-    lane = llm._guides._unusual
+    lane = llm._engine.guides._unusual
     await answers(llm, UNUSUAL)
 
     def walk(regex):
@@ -241,11 +241,11 @@ async def test_each_constraint_takes_its_lane(llm, calls):
 
 async def test_slow_compiles_hold_up_nobody_and_can_be_aborted(llm):
     await answers(llm, UNUSUAL, max_tokens=1)
-    with frozen(llm._guides._unusual):
+    with frozen(llm._engine.guides._unusual):
         slow = [
             asyncio.create_task(run(llm, "Go:", held_to({"regex": f"({i})"}), request_id="slow")) for i in range(45)
         ]
-        await until(lambda: llm._guides._unusual._inbox.qsize())
+        await until(lambda: llm._engine.guides._unusual._inbox.qsize())
         async with asyncio.timeout(20):
             assert (await answers(llm, {"json": {"const": 7}}))[0].text == "7"
             await llm.render_chat([{"role": "user", "content": "Hello"}])
@@ -255,13 +255,13 @@ async def test_slow_compiles_hold_up_nobody_and_can_be_aborted(llm):
 
 
 async def test_shutdown_ends_the_processes_and_whoever_waits_for_them(llm):
-    assert llm._guides._sandbox._server is None
+    assert llm._engine.guides._sandbox._server is None
     for constraint in (ORDINARY, UNUSUAL):
         await answers(llm, constraint, max_tokens=1)
     pids = processes(llm)
-    with frozen(llm._guides._unusual):
+    with frozen(llm._engine.guides._unusual):
         waiting = [asyncio.create_task(answers(llm, {"regex": f"({i})"})) for i in range(20)]
-        await until(lambda: llm._guides._unusual._inbox.qsize())
+        await until(lambda: llm._engine.guides._unusual._inbox.qsize())
         await llm.aclose()
         assert [os.path.exists(f"/proc/{pid}") for pid in pids] == [False] * 3
     assert set(map(type, await asyncio.gather(*waiting, return_exceptions=True))) == {EngineDeadError}

@@ -4,9 +4,7 @@ import pytest
 import tokenizers
 from tokenizers import decoders, models, normalizers, processors
 
-from asyncllm.checkpoints.folder import find_folder
 from asyncllm.text.tokenizer import Tokenizer
-from tests.tiny_models import REAL_MODEL
 
 
 def write_sentencepiece_tokenizer(folder, **config):
@@ -27,16 +25,6 @@ def write_sentencepiece_tokenizer(folder, **config):
     base = {"tokenizer_class": "PreTrainedTokenizerFast", "bos_token": "<s>", "eos_token": "</s>"}
     (folder / "tokenizer_config.json").write_text(json.dumps(base | config))
     return folder
-
-
-@pytest.fixture(scope="session")
-def real_folder():
-    return find_folder(REAL_MODEL, weights=False)
-
-
-@pytest.fixture(scope="session")
-def byte_level(real_folder):
-    return Tokenizer.load(real_folder)
 
 
 @pytest.fixture(scope="session")

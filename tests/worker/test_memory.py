@@ -5,14 +5,17 @@ import subprocess
 import sys
 
 import pytest
-import torch
 
-from asyncllm.config.engine_args import AsyncEngineArgs
+from asyncllm import AsyncLLM
+from asyncllm.engine import build
 from asyncllm.models.config import ModelConfig
-from asyncllm.models.weights import matrix_elements
-from asyncllm.ops.cpu.host import HostMemory, host_memory
+from asyncllm.models.decoder import Decoder
+from asyncllm.models.spec import ModelSpec
+from asyncllm.ops import backend
+from asyncllm.ops.cpu.backend import CpuOps
+from asyncllm.ops.host import Memory, host_memory
 from asyncllm.types.errors import StartupError
-from asyncllm.worker import memory, startup
+from asyncllm.worker import memory
 from tests.tiny_models import write_tiny_llama
 
 GIB = 2**30
@@ -41,17 +44,12 @@ def write_root(root, files):
 
 
 @pytest.mark.parametrize(("sequences", "context"), [(1, 64), (4, 64), (256, 20)])
-def test_the_profiling_step_fits_any_limits(tmp_path, monkeypatch, sequences, context):
-    def count_blocks(args, model, layout, limits, free_before):
-        return memory._free_during_largest_step(model, layout, limits)
-
-    monkeypatch.setattr(startup, "count_blocks", count_blocks)
-    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (7, 9))
-    folder = write_tiny_llama(tmp_path)
-    args = AsyncEngineArgs(str(folder), device="cpu", max_num_seqs=sequences, max_model_len=context)
-    runner = startup.start_runner(args, folder, ModelConfig.read(folder))
-    runner.close()
-    assert runner.kv.num_blocks == 7
+def test_the_profiling_step_fits_any_limits(tiny_model, monkeypatch, sequences, context):
+    monkeypatch.setattr(memory, "count_blocks", lambda settings, ops, layout, before, peak: peak().available)
+    monkeypatch.setattr(CpuOps, "memory", lambda ops, release_cached=True: Memory(GIB, GIB if release_cached else 7))
+    llm = AsyncLLM(tiny_model, device="cpu", max_num_seqs=sequences, max_model_len=context)
+    llm.shutdown()
+    assert llm._core.scheduler.blocks.num_blocks == 7
 
 
 @pytest.mark.parametrize(
@@ -87,21 +85,21 @@ def test_engines_that_share_a_machine_divide_its_memory(tmp_path, monkeypatch):
 
 @pytest.fixture
 def start(tmp_path, monkeypatch):
-    """Starts a runner where `before` bytes are available until the weights are loaded, and `after` from then on."""
+    """Gives the pool's size, where `before` bytes are available until the weights are loaded, and then `after`."""
 
     def start(total, before, after, **engine_args):
         def load_model(*arguments):
-            monkeypatch.setattr(memory, "host_memory", lambda: HostMemory(total, after))
-            return real_load_model(*arguments)
+            monkeypatch.setattr(backend, "host_memory", lambda: Memory(total, after))
+            return Decoder(*arguments)
 
-        monkeypatch.setattr(memory, "host_memory", lambda: HostMemory(total, before))
-        monkeypatch.setattr(startup, "_load_model", load_model)
-        args = AsyncEngineArgs(str(folder), device="cpu", **engine_args)
-        runner = startup.start_runner(args, folder, ModelConfig.read(folder))
-        runner.close()
-        return runner.kv.num_blocks * runner.kv.layout.block_size * runner.kv.layout.token_bytes
+        monkeypatch.setattr(backend, "host_memory", lambda: Memory(total, before))
+        monkeypatch.setattr(build, "Decoder", load_model)
+        llm = AsyncLLM(str(folder), device="cpu", **engine_args)
+        layout = llm._core._executor.runner.kv.layout
+        llm.shutdown()
+        return llm._core.scheduler.blocks.num_blocks * layout.block_size * layout.token_bytes
 
-    folder, real_load_model = write_tiny_llama(tmp_path), startup._load_model
+    folder = write_tiny_llama(tmp_path)
     return start
 
 
@@ -116,7 +114,7 @@ def test_a_pool_that_was_asked_for_must_fit_beside_the_weights(start):
 
 
 def test_weights_that_cannot_fit_are_refused_by_their_size_in_memory(start, tmp_path):
-    elements = matrix_elements(ModelConfig.read(tmp_path))
+    elements = ModelSpec(ModelConfig.read(tmp_path)).matrix_elements
     for engine_args, size in [({}, 2), ({"quantization": "int8"}, 34 / 32), ({"backend": "reference"}, 4)]:
         assert start(GIB, int(size * elements) + 1, GIB, **engine_args)
         with pytest.raises(StartupError, match=r"the weights need.*--quantization int8"):

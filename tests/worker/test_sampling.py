@@ -29,17 +29,17 @@ def script(llm, monkeypatch):
     """Makes the sampler draw these tokens, whatever the model says."""
 
     def install(tokens):
-        llm._core.scheduler.drafter = None  # the script says nothing to drafted rows
-        runner = llm._core._runner
-        submit = type(runner).submit
+        llm._core.scheduler._drafter = None  # the script says nothing to drafted rows
+        executor = llm._core._executor
+        submit = type(executor).submit
 
-        def force(work):
-            if work.draw is None:
-                return work
-            token = tokens[work.start + len(work.tokens) - len(PROMPT)]
-            return work._replace(draw=work.draw._replace(params=replace(work.draw.params, allowed_token_ids=[token])))
+        def force(planned):
+            if planned.sample is None:
+                return planned
+            token = tokens[planned.start + len(planned.tokens) - len(PROMPT)]
+            return planned._replace(sample=planned.sample._replace(allowed_token_ids=[token]))
 
-        monkeypatch.setattr(runner, "submit", lambda works: submit(runner, [force(work) for work in works]))
+        monkeypatch.setattr(executor, "submit", lambda inputs: submit(executor, list(map(force, inputs))))
 
     return install
 

@@ -10,7 +10,7 @@ Values = float | Mapping[str, float]
 
 
 class Histogram:
-    """Several times cheaper to add to than the client's own, which takes two locks."""
+    """Several times cheaper to add to than `prometheus_client`'s, which takes two locks."""
 
     def __init__(self, name: str, description: str, bounds: Iterable[float]) -> None:
         self._name, self._description = name, description
@@ -23,7 +23,7 @@ class Histogram:
         self._sum += value
 
     def export(self, labels: dict[str, str], family: Metric | None = None) -> Metric:
-        """Into a new family, unless it is to join one."""
+        """Add its samples to `family`, or to a new one."""
         family = family or Metric(self._name, self._description, "histogram")
         totals = list(itertools.accumulate(self._counts))
         for bound, total in zip([*map(str, self._bounds), "+Inf"], totals, strict=True):

@@ -1,105 +1,108 @@
-"""The scheduler's `RemoteCache`: it starts a load for each sequence that could use one, and stores full chunks."""
+"""The scheduler's `Offload`: it starts a load for each sequence that could use one, and saves each full chunk."""
 
 import asyncio
 import threading
 import time
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
-from asyncllm.config.engine_args import AsyncEngineArgs
-from asyncllm.connectors.chunk import ChunkKeys
-from asyncllm.connectors.registry import display_name
+from asyncllm.connectors.chunk import ChunkFormat, ChunkKeys
 from asyncllm.connectors.tiers.offloader import Copy, Offloader
-from asyncllm.connectors.tiers.tier import CLOSE_SECONDS, FLUSH_SECONDS, PARALLEL_CALLS, Tier
-from asyncllm.engine.core import EngineCore
-from asyncllm.engine.offload.chunk_format import choose_format
-from asyncllm.engine.offload.load import Load, LoadHost
-from asyncllm.engine.offload.race import Race, Rules
+from asyncllm.connectors.tiers.tier import CLOSE_SECONDS, FLUSH_SECONDS, Tier
+from asyncllm.engine.loop import EngineLoop
+from asyncllm.engine.offload.load import ChunkLoad, LoadContext
+from asyncllm.engine.offload.race import Race, RaceRules
 from asyncllm.engine.scheduling.sequence import Sequence
-from asyncllm.worker.runner import Runner
+from asyncllm.kvcache.blocks import BlockPool
 
-# An lm:// server never evicts, so without a budget it would grow until it is killed.
-LM_WRITE_BUDGET_BYTES = 4 * 2**30
-# Buffers that a burst of chunks needed are freed after this long without a new chunk.
-IDLE_BUFFER_SECONDS = 10.0
+
+class OffloadSettings(NamedTuple):
+    rules: RaceRules
+    reads: bool
+    writes: bool
+    hedge_share: float
+    idle_buffer_seconds: float
 
 
 @dataclass
 class _Progress:
     keys: ChunkKeys
-    saved: dict[Tier, int]  # how many chunks each tier has taken, or has no need of
-    full: int = 0
+    saved: dict[Tier, int]  # how many of the leading chunks each tier has queued, or already has
+    full: int = 0  # how many chunks are computed
 
 
 class KVOffload:
-    def __init__(self, args: AsyncEngineArgs, runner: Runner, core: EngineCore, grace_seconds: float) -> None:
-        self.format = choose_format(args, runner)
-        self.chunk_size, self._block_size = args.kv_chunk_size, args.block_size
-        self._rules = Rules(self.chunk_size, self._block_size, grace_seconds)
-        self._urls = {self._open_tier(url, args): url for url in args.kv_stores}
-        self.tiers = list(self._urls)
-        self.writes = args.kv_role != "kv_consumer"
-        self._reads = args.kv_role != "kv_producer"
-        self.offloader = Offloader(self.format, runner.kv, PARALLEL_CALLS)
-        self._core, self._pool = core, core.scheduler.blocks
+    def __init__(
+        self,
+        settings: OffloadSettings,
+        chunk_format: ChunkFormat,
+        urls: Mapping[Tier, str],
+        offloader: Offloader,
+        pool: BlockPool,
+        loop: EngineLoop,
+        token_seconds: Callable[[], float],
+    ) -> None:
+        """`urls` has the tiers, nearest first. `token_seconds` says how long a step takes for a prompt's token."""
+        self.format, self.offloader, self.tiers = chunk_format, offloader, list(urls)
+        self.chunk_size, self.writes = settings.rules.chunk_size, settings.writes
+        self._settings, self._urls, self._pool, self._loop = settings, urls, pool, loop
+        self._token_seconds = token_seconds
+        self._load_context = LoadContext(offloader, pool, loop, settings.hedge_share, self._credit)
         self._progress: dict[Sequence, _Progress] = {}
-        self._loads: dict[Sequence, Load] = {}  # oldest first
+        self._loads: dict[Sequence, ChunkLoad] = {}  # oldest first
         self._tasks: set[asyncio.Task[None]] = set()
-        self._alarm: asyncio.TimerHandle | None = None
+        self._deadline_timer: asyncio.TimerHandle | None = None
         self._buffer_timer: asyncio.TimerHandle | None = None
-
-    def _open_tier(self, url: str, args: AsyncEngineArgs) -> Tier:
-        name = display_name(url)
-        budget = (args.kv_write_budget_bytes or LM_WRITE_BUDGET_BYTES) if name.startswith("lm://") else None
-        return Tier(name, self.format.opener(url), self.format.size, budget)
 
     # Loading
 
     def load(self, sequence: Sequence) -> None:
-        length, computed = len(sequence.tokens), sequence.computed
-        lacks_only_last_block = computed > 0 and length - computed <= self._block_size
-        if not self._reads or computed // self.chunk_size == length // self.chunk_size or lacks_only_last_block:
+        rules, length, computed = self._settings.rules, len(sequence.tokens), sequence.computed
+        lacks_a_chunk = computed // self.chunk_size < length // self.chunk_size
+        lacks_only_last_block = computed > 0 and length - computed <= rules.block_size
+        if not self._settings.reads or not lacks_a_chunk or lacks_only_last_block:
             return
         if tiers := [tier for tier in self.tiers if not tier.stats.reads.wait_seconds]:
-            now, core = time.monotonic(), self._core
-            race = Race(sequence, self._rules, core.pace.token_seconds, now)
-            host = LoadHost(self.offloader, self._pool, core.post, core.wake, core.change, self._landed)
-            self._loads[sequence] = load = Load(race, self._track(sequence).keys, tiers, host)
+            now = time.monotonic()
+            race = Race(sequence, rules, self._token_seconds(), now)
+            self._loads[sequence] = load = ChunkLoad(race, self._track(sequence).keys, tiers, self._load_context)
             for task in load.tasks:
                 self._tasks.add(task)
                 task.add_done_callback(self._tasks.discard)
-            load.steer(now)
-            core.wake()  # for `steer` to set the alarm
+            load.update_race(now)
+            self._loop.wake()  # so that `update_loads` sets a timer for the race's deadline
 
-    def steer(self) -> None:
-        if not self._loads and self._alarm is None:
+    def update_loads(self) -> None:
+        if not self._loads and self._deadline_timer is None:
             return
         now = time.monotonic()
         for sequence, load in list(self._loads.items()):
-            load.steer(now)
+            load.update_race(now)
             if load.race.is_over:
                 del self._loads[sequence]
-        self._cancel_alarm()
+        self._cancel_deadline_timer()
         if deadlines := [load.race.deadline for load in self._loads.values() if load.race.deadline > now]:
-            self._alarm = asyncio.get_running_loop().call_later(min(deadlines) - now, self._core.wake)
+            self._deadline_timer = asyncio.get_running_loop().call_later(min(deadlines) - now, self._loop.wake)
 
-    def _landed(self, race: Race, tokens: int) -> None:
-        """Later loads queue behind this one, as their prefills would, so its progress buys them time too."""
+    def _credit(self, race: Race, tokens: int) -> None:
+        """Later loads are queued behind this one, so its progress moves their deadlines out too."""
         now = time.monotonic()
         for load in reversed(self._loads.values()):
             load.race.credit(tokens, now)
             if load.race is race:
                 return
 
-    def _cancel_alarm(self) -> None:
-        if self._alarm is not None:
-            self._alarm.cancel()
-            self._alarm = None
+    def _cancel_deadline_timer(self) -> None:
+        if self._deadline_timer is not None:
+            self._deadline_timer.cancel()
+            self._deadline_timer = None
 
-    # Storing
+    # Saving
 
     def save(self, sequence: Sequence) -> None:
-        """Loaded chunks come here too, which is how a hit fills the tiers that lack it."""
+        """Loaded chunks come here too, which is how a hit in one tier fills the others."""
         if not self.writes or sequence.computed < self.chunk_size:
             return
         progress = self._track(sequence)
@@ -109,26 +112,28 @@ class KVOffload:
                 if tier.needs(key := progress.keys[index]):
                     if not tier.has_room:
                         tier.keep_writing()
-                        break  # the next full block tries again
+                        break  # it is tried again when the sequence fills its next block
                     tier.enqueue(self._copy(sequence, index, key))
                 progress.saved[tier] = index + 1
 
     def _copy(self, sequence: Sequence, index: int, key: bytes) -> Copy:
+        """The copy holds its blocks until it is made, because the sequence may end before that."""
         if key in self.offloader.copies:
             return self.offloader.copies[key]
         self._free_buffers_later()
-        count = self.chunk_size // self._block_size
+        count = self.chunk_size // self._settings.rules.block_size
         blocks = sequence.blocks[index * count : (index + 1) * count].tolist()
         self._pool.hold(blocks)
         copy = self.offloader.gather(key, blocks)
-        post, release = self._core.post, partial(self._pool.release, blocks)
+        post, release = self._loop.post, partial(self._pool.release, blocks)
         copy.made.add_done_callback(lambda _: post(release))
         return copy
 
     def _free_buffers_later(self) -> None:
         if self._buffer_timer is not None:
             self._buffer_timer.cancel()
-        self._buffer_timer = asyncio.get_running_loop().call_later(IDLE_BUFFER_SECONDS, self._free_buffers)
+        seconds = self._settings.idle_buffer_seconds
+        self._buffer_timer = asyncio.get_running_loop().call_later(seconds, self._free_buffers)
 
     def _free_buffers(self) -> None:
         self.offloader.free_idle_buffers()
@@ -137,7 +142,7 @@ class KVOffload:
 
     def forget(self, sequence: Sequence) -> None:
         if load := self._loads.pop(sequence, None):
-            load.race.is_over = True
+            load.race.cancel()
         if progress := self._progress.pop(sequence, None):
             for tier, saved in progress.saved.items():
                 tier.stats.chunks["dropped"] += sum(tier.needs(progress.keys[i]) for i in range(saved, progress.full))
@@ -151,14 +156,14 @@ class KVOffload:
     # Life cycle
 
     def clear_own_tiers(self) -> list[str]:
-        """Empty the tiers that no other engine shares, and name them."""
+        """Empty the tiers that no other engine shares, and return their names."""
         own = [tier for tier in self.tiers if tier.name.startswith("mem://")]
         for tier in own:
             tier.replace_store(self.format.opener(self._urls[tier]))
         return [tier.name for tier in own]
 
     async def aclose(self, timeout: float | None) -> None:
-        """Store what is queued, within `timeout`."""
+        """Write what is queued, for up to `timeout` seconds."""
         try:
             for stop in (self._cancel_loads, self._disconnect):
                 if tasks := stop():
@@ -168,7 +173,7 @@ class KVOffload:
             self.offloader.close()
 
     def close(self, timeout: float | None) -> None:
-        """`aclose` for when the loop can't run meanwhile: a thread flushes."""
+        """A blocking `aclose`, for when the engine's event loop can't run. It writes on a loop of its own."""
         self._cancel_loads()
         self._disconnect()
         if self.offloader.copies:
@@ -178,7 +183,7 @@ class KVOffload:
         self.offloader.close()
 
     def _cancel_loads(self) -> list[asyncio.Task[None]]:
-        self._cancel_alarm()
+        self._cancel_deadline_timer()
         if self._buffer_timer is not None:
             self._buffer_timer.cancel()
         for sequence in list(self._loads):

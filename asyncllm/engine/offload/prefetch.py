@@ -11,37 +11,37 @@ from asyncllm.engine.offload.load import fetch_chunk
 from asyncllm.types.inputs import Prompt
 
 
-async def prefetch(remote: KVOffload, prompt: Prompt, prefill: Callable[[int], Awaitable[None]]) -> int:
+async def prefetch(offload: KVOffload, prompt: Prompt, prefill: Callable[[int], Awaitable[None]]) -> int:
     """Returns how many chunks every tier has. `prefill` runs that many of the prompt's tokens as a request."""
-    chain = remote.format.keys(prompt.token_ids, prompt.kv_salt)
-    keys = [chain[index] for index in range(len(prompt.token_ids) // remote.chunk_size)]
-    tiers, last_count = remote.tiers, -1
+    chain = offload.format.keys(prompt.token_ids, prompt.kv_salt)
+    keys = [chain[index] for index in range(len(prompt.token_ids) // offload.chunk_size)]
+    tiers, last_count = offload.tiers, -1
     while keys:
-        answers = await asyncio.gather(*(_held(tier, keys, remote.offloader, read=last_count < 0) for tier in tiers))
+        answers = await asyncio.gather(*(_held(tier, keys, offload.offloader, read=last_count < 0) for tier in tiers))
         found = {tier: answer for tier, answer in zip(tiers, answers, strict=True) if answer is not None}
         tiers, count = list(found), sum(map(sum, found.values()))
-        # Queues take only so much at once, so a long prompt needs more rounds. Those find its KV in the local cache.
+        # A long prompt overflows the write queues, and needs more rounds. Those find its KV in the local cache.
         if count == len(keys) * len(tiers) or count <= last_count:
-            return sum(map(all, zip(*found.values(), strict=True))) if tiers == remote.tiers else 0
+            return sum(map(all, zip(*found.values(), strict=True))) if tiers == offload.tiers else 0
         last_count = count
-        await prefill(len(keys) * remote.chunk_size)
+        await prefill(len(keys) * offload.chunk_size)
         for tier in tiers:
             await tier.until_written(keys)
     return 0
 
 
 async def _held(tier: Tier, keys: list[bytes], offloader: Offloader, *, read: bool) -> list[bool] | None:
-    """None if the tier is down. A store also lists chunks that are damaged, which only reading them shows."""
+    """Which chunks it has, or None if it is down. A lookup lists damaged chunks too: only `read` finds those."""
     if (found := await tier.look_up(keys, insist=True)) is None:
         return None
     if read:
-        for key in reversed(list(compress(keys, found))):  # so that an LRU store is left with the first as the newest
+        for key in reversed(list(compress(keys, found))):  # last to first, as a load reads them
             await _check(tier, key, offloader)
     return [listed and not tier.distrusts(key) for key, listed in zip(keys, found, strict=True)]
 
 
 async def _check(tier: Tier, key: bytes, offloader: Offloader) -> None:
-    """A chunk that is not seen to be sound is distrusted, and so written again."""
+    """Read the chunk and verify it. If that fails in any way, the tier is told to write it again."""
     if tier.is_closed or tier.stats.reads.wait_seconds or (buffer := await fetch_chunk(tier, key, offloader)) is None:
         tier.distrust(key)
     elif tier.is_closed:

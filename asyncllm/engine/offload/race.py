@@ -1,7 +1,16 @@
-"""Who fills which of a prompt's blocks: the steps, from the front, or a load. A state machine, told the time.
+"""Decides, for each block of a prompt, whether a step computes it or a load from a store fills it.
 
-A block goes to whoever gets there first, and never to both. Steps own all that is `planned`. The load claims a chunk
-only once its bytes are here, and the steps stop short of a claim until it is settled, and then skip it.
+Waiting for a store is only worth it if the store is faster than computing, and nobody knows that in advance. So both
+start on the same prompt: the steps from its front, and the load from its back. They race until they meet.
+
+1. At first the steps wait, since a healthy store is far faster and would be slowed by sharing the cores. They wait only
+   until a deadline, which is all that a dead store can cost. Each chunk that arrives moves the deadline out.
+2. After the deadline the steps start, with a short one first in case the load was only a little late.
+3. No block is written by both. The steps own every position that is `planned`. The load claims a chunk's blocks only
+   once its bytes have arrived, and only those that the steps don't own. The steps stop short of a claim until its copy
+   has settled. Then they skip it, or compute it if it was corrupt.
+
+This is a state machine: it does no I/O, and is told the time.
 """
 
 import os
@@ -11,13 +20,13 @@ from typing import NamedTuple
 from asyncllm.engine.scheduling.sequence import Sequence
 from asyncllm.types.errors import StartupError
 
-# Steps wait for a load this long, plus a share of the time that computing it would take: all that a bad store costs.
+# The first deadline is the grace, plus a share of the time that computing the prompt would take.
 GRACE_MS = 30
 GRACE_VARIABLE = "ASYNCLLM_KV_GRACE_MS"
 PATIENCE_SHARE = 0.07
-# Each chunk that lands buys more waiting, worth this share of the time that it saves.
+# A chunk that arrives moves the deadline out by this share of the time that it has saved.
 CREDIT_SHARE = 0.5
-# The first step against a late load is short, in case the load is about to land. Later ones double.
+# The first step after the deadline takes about this long. Each later one doubles what has been computed.
 FIRST_STEP_SECONDS = 0.025
 FIRST_STEP_ROWS = 64
 
@@ -29,59 +38,65 @@ def grace_seconds() -> float:
     return int(text) / 1000
 
 
-class Rules(NamedTuple):
+class RaceRules(NamedTuple):
     chunk_size: int
     block_size: int
     grace_seconds: float
+    first_step_rows: int = FIRST_STEP_ROWS  # at least
 
 
 class Race:
-    def __init__(self, sequence: Sequence, rules: Rules, token_seconds: float, now: float) -> None:
-        chunk_size, block_size, self._grace = rules
+    def __init__(self, sequence: Sequence, rules: RaceRules, token_seconds: float, now: float) -> None:
+        """`token_seconds` is how long the steps take for one token."""
+        self._chunk_size, self._block_size, self._grace, self._first_step_rows = rules
+        self._token_seconds = token_seconds
         self.sequence = sequence
-        self.chunks = range(sequence.planned // chunk_size, len(sequence.tokens) // chunk_size)
+        self.chunks = range(sequence.planned // self._chunk_size, len(sequence.tokens) // self._chunk_size)
         self.is_over = False
-        self._chunk_size, self._block_size, self._token_seconds = chunk_size, block_size, token_seconds
-        # The last token is always computed, for its logits.
-        self._end = min(self.chunks.stop * chunk_size, len(sequence.tokens) - 1)
+        # The last token is always computed, since no store has its logits.
+        self._end = min(self.chunks.stop * self._chunk_size, len(sequence.tokens) - 1)
         self.patience = self._grace + PATIENCE_SHARE * token_seconds * (self._end - sequence.planned)
         self.deadline = now + self.patience
-        self._claims: dict[int, range] = {}  # positions, by chunk
-        self._landed: set[int] = set()
-        self._claimed_tokens = 0  # that the sequence has yet to skip
-        self._free_tokens = sequence.planned  # that it has without computing them
+        self._claims: dict[int, range] = {}  # by chunk: the positions that the load owns
+        self._loaded: dict[int, str] = {}  # the claims that are filled but not yet skipped, each with its store
+        self._claimed_tokens = 0
+        self._skipped_tokens = sequence.planned  # that came from the local cache or from the load
 
     def wants(self, index: int) -> bool:
         return not self.is_over and index not in self._claims and bool(self._unplanned(index))
 
     def claim(self, index: int) -> list[int]:
-        """For a chunk that it `wants`: the blocks to fill, with -1 for each that is shared or that the steps have."""
+        """Take a chunk that it `wants`. Returns its blocks, with -1 for each that the load must leave alone."""
         span = self._claims[index] = self._unplanned(index)
         self._claimed_tokens += len(span)
         count, first = self._chunk_size // self._block_size, span.start // self._block_size
         return [-1] * (first - index * count) + self.sequence.blocks[first : (index + 1) * count].tolist()
 
-    def settle(self, index: int, landed: bool) -> int:
-        """Nothing writes to a claim's blocks any more. Returns the tokens that it has supplied."""
-        if landed and not self.is_over:
-            self._landed.add(index)
+    def settle(self, index: int, store: str | None) -> int:
+        """A claim's copy has ended. `store` is None if it failed. Returns how many tokens it has supplied."""
+        if store is not None and not self.is_over:
+            self._loaded[index] = store
             return len(self._claims[index])
         self._claimed_tokens -= len(self._claims.pop(index))
         return 0
 
     def credit(self, tokens: int, now: float) -> None:
-        """It never waits longer for what is left than a share of the time to compute that."""
-        left = self._end - self.sequence.planned - self._claimed_tokens
+        """Move the deadline out for loaded tokens, but never further than the tokens still missing are worth."""
+        missing = self._end - self.sequence.planned - self._claimed_tokens
         worth = CREDIT_SHARE * self._token_seconds
-        self.deadline = min(self.deadline + worth * tokens, now + self._grace + worth * left)
+        self.deadline = min(self.deadline + worth * tokens, now + self._grace + worth * missing)
 
-    def steer(self, may_come: Callable[[int], bool], is_due: Callable[[int], bool], now: float) -> None:
-        """Skip what has landed, and set how far steps may go. They wait only for a chunk that `is_due`."""
+    def update(self, may_come: Callable[[int], bool], is_expected: Callable[[int], bool], now: float) -> None:
+        """Skip what has been loaded, and set how far the steps may go.
+
+        A chunk `may_come` from any store, and `is_expected` if that store is healthy. Steps wait only for those.
+        """
         sequence = self.sequence
-        self._skip_landed()
-        # From what is computed, or a second step would queue behind the first before the load had its chance.
+        self._skip_loaded()
+        # Counted from `computed` and not `planned`, so that the load gets a chance between one step and the next.
         done = sequence.computed
-        reach = done + max(FIRST_STEP_ROWS, int(FIRST_STEP_SECONDS / self._token_seconds), done - self._free_tokens)
+        first_step = max(self._first_step_rows, int(FIRST_STEP_SECONDS / self._token_seconds))
+        reach = done + max(first_step, done - self._skipped_tokens)
         reach += -reach % self._block_size
         stops: list[int] = []
         for index in range(sequence.planned // self._chunk_size, self.chunks.stop):
@@ -90,22 +105,25 @@ class Race:
             if index in self._claims:
                 stops.append(self._claims[index].start)
             elif may_come(index) and (span := self._unplanned(index)):
-                waits = now < self.deadline and is_due(index)
+                waits = now < self.deadline and is_expected(index)
                 stops.append(span.start if waits else max(span.start, reach))
         self.is_over = not stops
-        sequence.limit = min(stops) if stops and min(stops) < len(sequence.tokens) else None
+        sequence.load_boundary = min(stops) if stops and min(stops) < len(sequence.tokens) else None
 
-    def _skip_landed(self) -> None:
+    def cancel(self) -> None:
+        """The sequence is giving up its blocks. Chunks that still arrive are not wanted."""
+        self.is_over, self.sequence.load_boundary = True, None
+
+    def _skip_loaded(self) -> None:
         sequence = self.sequence
-        while (index := sequence.planned // self._chunk_size) in self._landed:
+        while (index := sequence.planned // self._chunk_size) in self._loaded:
             span = self._claims[index]
-            if sequence.computed != span.start:
+            if sequence.computed != span.start:  # a step is still writing the blocks before it
                 return
-            self._landed.remove(index)
             del self._claims[index]
             self._claimed_tokens -= len(span)
-            self._free_tokens += len(span)
-            sequence.skip_to(span.stop)
+            self._skipped_tokens += len(span)
+            sequence.skip_loaded(span.stop, self._loaded.pop(index))
 
     def _unplanned(self, index: int) -> range:
         """The chunk's positions, from the first block that no step has touched."""

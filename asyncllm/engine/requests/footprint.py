@@ -7,21 +7,21 @@ from asyncllm.types.sampling_params import RequestOutputKind, SamplingParams
 
 REQUEST_BYTES = 2**13
 ANSWER_BYTES = 2**12
-ID_BYTES = 8  # in a list. A prompt's integers are shared with the tokenizer, or with whoever sent them
+ID_BYTES = 8  # a list's entry alone: a prompt's integers already exist, in the tokenizer or in the caller
 SEQUENCE_TOKEN_BYTES = 16  # an id, and its share of a block's digest and table entry
-DRAWN_ID_BYTES = 32
+GENERATED_ID_BYTES = 32
 UNREAD_TEXT_BYTES = 80
 PENALTY_TOKEN_BYTES = 128
-SCORE_BYTES, TOP_LOGPROB_BYTES = 320, 80
+LOGPROB_BYTES, TOP_LOGPROB_BYTES = 320, 80
 TABLE_ENTRY_BYTES = 128  # in a set or a dict
 BAD_WORDS_MASK_BYTES, BAD_WORD_BYTES, BAD_CHARACTER_BYTES = 2**15, 2**10, 96
 
 
 def held_bytes(stream: RequestStream) -> int:
-    """As of now, except that the prompt's logprobs count from the start."""
+    """What the request holds now. Its prompt's logprobs are counted in full even before they are computed."""
     request = stream._request
     params, prompt_length = request.params, len(request.prompt.token_ids)
-    prompt = prompt_length * (2 * ID_BYTES + _score_bytes(request, params.prompt_logprobs))
+    prompt = prompt_length * (2 * ID_BYTES + _logprob_bytes(request, params.prompt_logprobs))
     return REQUEST_BYTES + prompt + _params_bytes(params) + sum(map(_answer_bytes, request.answers))
 
 
@@ -43,15 +43,15 @@ def _params_bytes(params: SamplingParams) -> int:
 def _answer_bytes(answer: Answer) -> int:
     sequence, params = answer.sequence, answer.request.params
     length = len(sequence.tokens)
-    drawn = length - sequence.prompt_length
-    # A reader of deltas takes their text and logprobs away.
-    kept = answer.unread_tokens if params.output_kind is RequestOutputKind.DELTA else drawn
-    size = ANSWER_BYTES + SEQUENCE_TOKEN_BYTES * length + DRAWN_ID_BYTES * drawn
-    size += kept * (UNREAD_TEXT_BYTES + _score_bytes(answer.request, params.logprobs))
-    return size + PENALTY_TOKEN_BYTES * length * (sequence.penalized and drawn > 0)
+    generated = length - sequence.prompt_length
+    # With delta outputs, text and logprobs are kept only until they are read.
+    kept = answer.unread_tokens if params.output_kind is RequestOutputKind.DELTA else generated
+    size = ANSWER_BYTES + SEQUENCE_TOKEN_BYTES * length + GENERATED_ID_BYTES * generated
+    size += kept * (UNREAD_TEXT_BYTES + _logprob_bytes(answer.request, params.logprobs))
+    return size + PENALTY_TOKEN_BYTES * length * (sequence.penalized and generated > 0)
 
 
-def _score_bytes(request: Request, top: int | None) -> int:
+def _logprob_bytes(request: Request, top: int | None) -> int:
     if top is None:
         return 0
-    return SCORE_BYTES + TOP_LOGPROB_BYTES * (request.tokenizer.vocab_size if top == -1 else top)
+    return LOGPROB_BYTES + TOP_LOGPROB_BYTES * (request.tokenizer.vocab_size if top == -1 else top)

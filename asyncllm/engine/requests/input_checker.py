@@ -74,7 +74,7 @@ class InputChecker:
         return params
 
     def _room_in_pool(self, params: SamplingParams, prompt_length: int) -> int:
-        """An answer that is cut to this can always end."""
+        """The most tokens that an answer can have and still fit the KV pool when it runs alone."""
         if params.n * prompt_length > MAX_PROMPT_COPIES:
             rule = f"at most {MAX_PROMPT_COPIES // prompt_length} for {prompt_length} prompt tokens"
             raise invalid("n", rule, params.n)

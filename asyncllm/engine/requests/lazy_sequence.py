@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 _Item = TypeVar("_Item")
 
 
-class Mapped(Sequence[_Item]):
+class LazySequence(Sequence[_Item]):
     def __init__(self, make: Callable[[Any], _Item], sources: Sequence[object]) -> None:
         self._make = make
         self._sources = sources
@@ -23,4 +23,4 @@ class Mapped(Sequence[_Item]):
 
     def __getitem__(self, index: int | slice) -> Any:
         found: Any = self._sources[index]
-        return Mapped(self._make, found) if isinstance(index, slice) else self._make(found)
+        return LazySequence(self._make, found) if isinstance(index, slice) else self._make(found)

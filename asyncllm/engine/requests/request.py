@@ -7,8 +7,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Self
 
-from asyncllm.engine.requests.lazy_sequence import Mapped
-from asyncllm.engine.requests.pooler import Pooler
+from asyncllm.engine.requests.lazy_sequence import LazySequence
 from asyncllm.engine.scheduling.sequence import Sequence
 from asyncllm.text.detokenizer import Detokenizer
 from asyncllm.text.tokenizer import Tokenizer
@@ -16,14 +15,14 @@ from asyncllm.types.errors import EngineGenerateError
 from asyncllm.types.inputs import Prompt
 from asyncllm.types.outputs import CompletionOutput, Logprob, RequestOutput
 from asyncllm.types.sampling_params import RequestOutputKind, SamplingParams
-from asyncllm.worker.messages import Guide, TokenLogprobs
+from asyncllm.worker.messages import TokenLogprobs
 
 
 class Answer:
     """One of a request's `n` answers: its text, its logprobs and why it ended."""
 
     def __init__(self, request: "Request", index: int, sequence: Sequence) -> None:
-        # In a cycle, a finished request's memory would wait for the garbage collector, which does not count bytes.
+        # A weak reference avoids a cycle, so a finished request is freed at once and not by a later collection.
         self._request = weakref.ref(request)
         self.index = index
         self.sequence = sequence
@@ -36,7 +35,7 @@ class Answer:
         self._cumulative_logprob = None if params.logprobs is None else 0.0
         self._reported = sequence.prompt_length  # how many of the sequence's tokens the reader has
         self._unread_text: list[str] = []
-        self._unread_scores: list[TokenLogprobs] = []
+        self._unread_logprobs: list[TokenLogprobs] = []
         self._text = ""
         self._logprobs: list[dict[int, Logprob]] = []
 
@@ -50,12 +49,12 @@ class Answer:
     def unread_tokens(self) -> int:
         return len(self.sequence.tokens) - self._reported
 
-    def push(self, token: int, score: TokenLogprobs | None) -> str | None:
+    def push(self, token: int, entry: TokenLogprobs | None) -> str | None:
         """Take in the sequence's latest token. Returns the reason to finish, if it gives one."""
         sequence = self.sequence
-        if score is not None:
-            self._unread_scores.append(score)
-            self._cumulative_logprob = (self._cumulative_logprob or 0.0) + score.logprob
+        if entry is not None:
+            self._unread_logprobs.append(entry)
+            self._cumulative_logprob = (self._cumulative_logprob or 0.0) + entry.logprob
         stops = token in sequence.stop_tokens
         if self._detokenizer and (not stops or sequence.params.include_stop_str_in_output):
             self._unread_text.append(self._detokenizer.push(token))
@@ -75,8 +74,8 @@ class Answer:
     def read(self, kind: RequestOutputKind) -> CompletionOutput:
         tokens = self.sequence.tokens
         text, start = "".join(self._unread_text), self._reported
-        logprobs = self.request.logprobs(self._unread_scores)
-        self._unread_text, self._unread_scores, self._reported = [], [], len(tokens)
+        logprobs = self.request.logprobs(self._unread_logprobs)
+        self._unread_text, self._unread_logprobs, self._reported = [], [], len(tokens)
         if kind is RequestOutputKind.CUMULATIVE:
             self._text += text
             self._logprobs += logprobs
@@ -104,17 +103,14 @@ class Request:
         params: SamplingParams,
         tokenizer: Tokenizer,
         arrived_at: float,
-        pooler: Pooler | None = None,
-        new_guide: Callable[[], Guide] | None = None,
+        sequences: abc.Iterable[Sequence],
     ) -> None:
         self.id = request_id
         self.prompt = prompt
         self.params = params
         self.tokenizer = tokenizer
         self.arrived_at = arrived_at
-        self.pooler = pooler
-        self.new_guide = new_guide
-        self.answers: list[Answer] = []
+        self.answers = [Answer(self, index, sequence) for index, sequence in enumerate(sequences)]
         self.unfinished = params.n
         self.lazy_logprobs = False
         self._describe = partial(_describe, tokenizer if params.detokenize else None)
@@ -133,7 +129,7 @@ class Request:
         self._wake()
 
     async def next_output(self) -> RequestOutput | None:
-        """None after the last."""
+        """Waits for the next output. None after the last."""
         while self._error is None and self.unfinished and not self._has_output():
             if self._waiter is not None:
                 raise RuntimeError("another task is already reading this stream")
@@ -146,10 +142,10 @@ class Request:
             raise self._error
         return self._read() if self._unread else None
 
-    def logprobs(self, scores: list[TokenLogprobs]) -> abc.Sequence[dict[int, Logprob]]:
-        if self.lazy_logprobs and scores:
-            return Mapped(self._describe, scores)
-        return list(map(self._describe, scores))
+    def logprobs(self, entries: list[TokenLogprobs]) -> abc.Sequence[dict[int, Logprob]]:
+        if self.lazy_logprobs and entries:
+            return LazySequence(self._describe, entries)
+        return list(map(self._describe, entries))
 
     def _has_output(self) -> bool:
         return bool(self._unread) and not (self.unfinished and self.params.output_kind is RequestOutputKind.FINAL_ONLY)
@@ -165,9 +161,9 @@ class Request:
         self._unread.clear()
         first = self.answers[0].sequence
         prompt_logprobs = None if delta else self._prompt_logprobs
-        if self.params.prompt_logprobs is not None and self._prompt_logprobs is None and not first.scoring:
+        if self.params.prompt_logprobs is not None and self._prompt_logprobs is None and not first.needs_all_logits:
             describe = self._describe
-            lazy = Mapped(lambda score: score and describe(score), [None, *first.prompt_scores])
+            lazy = LazySequence(lambda entry: entry and describe(entry), [None, *first.prompt_logprobs])
             prompt_logprobs = self._prompt_logprobs = lazy if self.lazy_logprobs else list(lazy)
         return RequestOutput(
             self.id,
@@ -182,13 +178,13 @@ class Request:
         )
 
 
-def _describe(tokenizer: Tokenizer | None, score: TokenLogprobs) -> dict[int, Logprob]:
-    """The token first, then the best ones."""
+def _describe(tokenizer: Tokenizer | None, entry: TokenLogprobs) -> dict[int, Logprob]:
+    """vLLM's form of logprobs: the chosen token first, then the best ones."""
     text = (lambda _: None) if tokenizer is None else tokenizer.token_text
-    entries = {score.token: Logprob(score.logprob, score.rank, text(score.token))}
-    for rank, (token, logprob) in enumerate(zip(score.top_tokens, score.top_logprobs, strict=True), 1):
-        entries[token] = Logprob(logprob, rank, text(token))
-    return entries
+    described = {entry.token: Logprob(entry.logprob, entry.rank, text(entry.token))}
+    for rank, (token, logprob) in enumerate(zip(entry.top_tokens, entry.top_logprobs, strict=True), 1):
+        described[token] = Logprob(logprob, rank, text(token))
+    return described
 
 
 class RequestStream:
@@ -217,7 +213,7 @@ class RequestStream:
         return output
 
     def describe_logprobs_lazily(self) -> None:
-        """For a reader that passes them on one by one. Not for cumulative outputs, which keep them all."""
+        """Make each token's logprobs only when they are read. It does not help cumulative outputs, which keep all."""
         self._request.lazy_logprobs = True
 
     def close(self) -> None:

@@ -1,70 +1,48 @@
-"""The requests that have not ended: how each one starts, takes its tokens and ends."""
+"""Keeps the requests that have not ended: it starts each one, passes it its tokens, and ends it."""
 
 import itertools
 import logging
-import random
 import time
-from collections.abc import Callable, Collection, Iterable
-from hashlib import blake2b
+from collections.abc import Callable, Iterable
 
-from asyncllm.config.engine_args import AsyncEngineArgs
-from asyncllm.engine.metrics.collector import Metrics
+import numpy as np
+import numpy.typing as npt
+
+from asyncllm.engine.adapter_loader import AdapterLoader
+from asyncllm.engine.metrics.recorder import MetricsRecorder
 from asyncllm.engine.requests.request import Answer, Request
 from asyncllm.engine.scheduling.scheduler import Scheduler
 from asyncllm.engine.scheduling.sequence import Sequence
 from asyncllm.lora.slots import Slots
+from asyncllm.structured.guide import Guide
 from asyncllm.types.errors import EngineGenerateError
 from asyncllm.types.lora_request import Adapter
 from asyncllm.worker.messages import SequenceResult
-from asyncllm.worker.runner import Runner
 
 logger = logging.getLogger(__name__)
+
+
+class GuideTable(dict[int, Guide]):
+    """The guides of the unfinished sequences, by their ids. The sampler's thread fetches masks through it."""
+
+    def mask(self, sequence_id: int, deadline: float) -> npt.NDArray[np.int32] | None:
+        guide = self.get(sequence_id)  # it is gone if the request was aborted while its step ran
+        return None if guide is None else guide.allowed(deadline)
 
 
 class RequestTracker:
     def __init__(
         self,
-        args: AsyncEngineArgs,
-        runner: Runner,
         scheduler: Scheduler,
-        eos_token_ids: Collection[int],
-        load_slot: Callable[[int, Adapter], None],
+        metrics: MetricsRecorder,
+        guides: GuideTable,
+        adapter_loader: AdapterLoader | None,
+        adapter_slots: int,
     ) -> None:
-        self.slots = Slots(args.max_loras if runner.adapters else 0, load_slot, self._start, self._fail)
-        self.metrics = Metrics(args, runner.limits, runner.ops, scheduler, self.slots)
-        self._scheduler = scheduler
-        self._block_size = runner.limits.block_size
-        self._eos_token_ids = eos_token_ids
-        self._by_priority = args.scheduling_policy == "priority"
-        self._seeds = random.Random(args.seed)
-        self._sequence_ids = itertools.count()
+        self.slots = Slots(adapter_slots, self._load_adapter, self._start, self._fail)
+        self._scheduler, self._metrics, self._guides, self._adapter_loader = scheduler, metrics, guides, adapter_loader
         self._requests: dict[str, set[Request]] = {}  # ids need not be unique
         self._answers: dict[Sequence, Answer] = {}
-
-    def add(self, request: Request, priority: int) -> None:
-        params, prompt = request.params, request.prompt
-        seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
-        for index in range(params.n):
-            sequence = Sequence(
-                next(self._sequence_ids),
-                prompt.token_ids,
-                params,
-                block_size=self._block_size,
-                seed=_child_seed(seed, index),
-                eos_token_ids=self._eos_token_ids,
-                cache_salt=prompt.kv_salt,
-                priority=priority if self._by_priority else 0,
-                scores_prompt=params.prompt_logprobs is not None and index == 0,
-                pooler=request.pooler,
-                guide=request.new_guide() if request.new_guide else None,
-            )
-            self._answers[sequence] = Answer(request, index, sequence)
-            request.answers.append(self._answers[sequence])
-        self._requests.setdefault(request.id, set()).add(request)
-        if prompt.adapter:
-            self.slots.enter(request, prompt.adapter, request.answers[0].sequence.rank)
-        else:
-            self._start(request, None)
 
     @property
     def has_requests(self) -> bool:
@@ -73,27 +51,39 @@ class RequestTracker:
     def with_id(self, request_id: str) -> list[Request]:
         return list(self._requests.get(request_id, ()))
 
-    def scheduled(self, sequences: Iterable[Sequence], now: float) -> None:
+    def add(self, request: Request) -> None:
+        self._requests.setdefault(request.id, set()).add(request)
+        for answer in request.answers:
+            self._answers[answer.sequence] = answer
+            if guide := answer.sequence.guide:
+                self._guides[answer.sequence.id] = guide
+        if adapter := request.prompt.adapter:
+            self.slots.enter(request, adapter, request.answers[0].sequence.order)
+        else:
+            self._start(request, None)
+
+    def mark_scheduled(self, sequences: Iterable[Sequence], now: float) -> None:
         for sequence in sequences:
             if len(sequence.tokens) == sequence.prompt_length:
                 answer = self._answers[sequence]
                 answer.scheduled_at = answer.scheduled_at or now
 
-    def deliver(self, sequence: Sequence, outcome: SequenceResult, now: float) -> None:
-        """A token or a failure, as `Scheduler.land` yields them."""
+    def deliver(self, sequence: Sequence, result: SequenceResult, now: float) -> None:
+        """Take a token or a failure, as `Scheduler.complete_step` yields them."""
         answer = self._answers[sequence]
-        if outcome.token is None:
-            assert outcome.error is not None
-            return self._fail(answer.request, outcome.error)
+        if result.token is None:
+            assert result.error is not None
+            return self._fail(answer.request, result.error)
         if not answer.first_token_at and answer.index == 0:
             for sibling in answer.request.answers[1:]:
-                self._scheduler.add(sibling.sequence)
-        self.metrics.drew(answer, now)
+                self._scheduler.add(sibling.sequence, sequence.adapter_slot)
+        self._metrics.record_token(answer, now)
+        answer.first_token_at, answer.last_token_at = answer.first_token_at or now, now
         try:
-            reason = answer.push(outcome.token, outcome.score)
+            reason = answer.push(result.token, result.logprobs)
         except Exception as cause:
             logger.exception("A request has failed")
-            return self._fail(answer.request, EngineGenerateError(f"token {outcome.token} has no text: {cause!r}"))
+            return self._fail(answer.request, EngineGenerateError(f"token {result.token} has no text: {cause!r}"))
         if reason is None:
             answer.request.notify(answer)
         else:
@@ -105,19 +95,21 @@ class RequestTracker:
             if answer.finish_reason is None:
                 self._finish(answer, reason, now)
 
-    def abandon(self, new_error: Callable[[], Exception]) -> None:
-        """For an engine that has stopped: fail every request, and leave the scheduler as it is."""
-        self.metrics.stopped()
+    def fail_all(self, new_error: Callable[[], Exception]) -> None:
+        """For an engine that has stopped. It leaves the scheduler alone, whose state may be broken."""
         for request in itertools.chain.from_iterable(self._requests.values()):
             request.fail(new_error())
         self._requests.clear()
         self._answers.clear()
+        self._guides.clear()
+
+    def _load_adapter(self, slot: int, adapter: Adapter) -> None:
+        assert self._adapter_loader is not None
+        self._adapter_loader.load(slot, adapter, self.slots.loaded)
 
     def _start(self, request: Request, adapter_slot: int | None) -> None:
-        for answer in request.answers:
-            answer.sequence.adapter_slot = adapter_slot
-        # The other answers start at this one's first token, when they can share its prompt's blocks.
-        self._scheduler.add(request.answers[0].sequence)
+        """Only the first answer starts now. The others start at its first token, and share its prompt's blocks."""
+        self._scheduler.add(request.answers[0].sequence, adapter_slot)
 
     def _fail(self, request: Request, error: EngineGenerateError) -> None:
         request.fail(error)
@@ -127,8 +119,9 @@ class RequestTracker:
         request = answer.request
         self._scheduler.finish(answer.sequence)
         del self._answers[answer.sequence]
+        self._guides.pop(answer.sequence.id, None)
         answer.finish(reason)
-        self.metrics.finished(answer, reason, now)
+        self._metrics.record_finish(answer, reason, now)
         request.unfinished -= 1
         request.notify(answer)
         if not request.unfinished:
@@ -136,8 +129,3 @@ class RequestTracker:
             self._requests[request.id].remove(request)
             if not self._requests[request.id]:
                 del self._requests[request.id]
-
-
-def _child_seed(seed: int, index: int) -> int:
-    """Hashed, so that the second answer of one seed is not the first answer of the next."""
-    return int.from_bytes(blake2b(f"{seed} {index}".encode(), digest_size=8).digest()) if index else seed

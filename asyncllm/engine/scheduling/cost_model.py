@@ -1,118 +1,106 @@
-"""How long steps take, learnt from those that have run. It is told their times, and reads no clock.
+"""Predicts how long a step will take, from the times of earlier steps. It is told those times, and reads no clock.
 
-A step's effort is its count of multiply-adds. It takes the longer of a floor, which is mostly reading the weights,
-and its effort at full speed; a little more where the two are close.
+A step has two costs. It must read all the weights once, however few rows it has. And it must do its arithmetic, which
+grows with the rows. The two overlap, so a step takes about the longer of them, and a little more when they are close.
+The model is the 4-norm of the two times. Steps that only decode show the first, and long steps the second.
+
+Three decisions rest on it: how much of a prompt to add to a step without making the decoding sequences stutter, whether
+draft tokens would pay, and how long to wait for a store instead of computing.
 """
 
 from bisect import bisect_right
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable, Collection, Iterable
 from statistics import median_low
 
-import torch
-
-from asyncllm.models.config import ModelConfig
-from asyncllm.models.weights import matrix_elements
-from asyncllm.ops.cpu.host import usable_cores
+from asyncllm.engine.scheduling.step import PrefillLimit
+from asyncllm.models.cost import ModelCost
+from asyncllm.ops.profile import DeviceProfile
 from asyncllm.worker.messages import SequenceInput
 
-# Until a step has been timed, the device is taken to be as fast as any of its kind.
-CORE_FLOPS = 110e9  # with AVX2
-AVX512_SPEEDUP, INT8_SPEEDUP = 2, 2.2
-GPU_FLOPS = 1e15
 LONG_STEP_ROWS = 128
-# A shorter step says nothing of the full speed, and a prompt is never cut shorter.
-BUSY_ROWS = {"cpu": 12, "cuda": 512}
-TILE_ROWS = 6  # matmuls are fastest in multiples of this
-STRETCH = 8  # a step that has a prompt may take this many times the streams' usual one
-PATIENCE = 100  # drafts that were slow are tried again after this many times the time that they lost
+MAX_STRETCH = 8  # a step with a prompt in it may take this many times as long as one that only decodes
+DRAFT_RETRY_FACTOR = 100  # after drafts have cost extra time, they are tried again once this many times that has passed
 
 
 class StepCostModel:
-    def __init__(self, config: ModelConfig, device_type: str, quantized: bool = False) -> None:
-        self._head = config.vocab_size * config.hidden_size
-        self._row = matrix_elements(config) - (1 if config.tied_embeddings else 2) * self._head
-        key = 2 * config.heads * config.head_size
-        self._keys = [(window or config.max_positions, key * n) for window, n in Counter(config.windows).items()]
-        self._busy_rows = BUSY_ROWS[device_type]
+    def __init__(self, model: ModelCost, device: DeviceProfile) -> None:
+        self._model, self._device = model, device
+        # Noise only ever makes a step slower, so both speeds are the best of the recent ones.
+        self._flop_seconds = 1 / device.peak_flops
+        self._recent_flop_seconds: deque[float] = deque(maxlen=8)
+        self.token_seconds = 2 * model.per_token * self._flop_seconds  # to compute one token of a prompt
+        self._recent_token_seconds: deque[float] = deque(maxlen=8)
+        self._weight_read_seconds: deque[float] = deque(maxlen=7)
+        # What steps with drafts took beyond the prediction. No step queues behind one, and a GPU has no graph for it.
+        self._draft_overheads = deque([0.0] * 5, maxlen=5)
+        self._seconds_without_drafts = 0.0
 
-        self._effort_seconds = 2 / (_cpu_flops(quantized) if device_type == "cpu" else GPU_FLOPS)
-        self._busy_steps: deque[float] = deque(maxlen=8)
-        # Of a prompt's token. It errs on the short side, because waits for a store are measured by it.
-        self.token_seconds = self._row * self._effort_seconds
-        self._long_steps: deque[float] = deque(maxlen=8)
-        self._floors: deque[float] = deque(maxlen=7)
-        # What steps with drafts took beyond their effort: they stall the pipeline, and on a GPU they have no graph.
-        self._tolls = deque([0.0] * 5, maxlen=5)
-        self._seconds_undrafted = 0.0
-
-    def stepped(self, works: Collection[SequenceInput], seconds: float) -> None:
-        rows, effort = sum(len(work.tokens) for work in works), self._effort_of(works)
+    def record_step(self, inputs: Collection[SequenceInput], seconds: float) -> None:
+        rows, flops = sum(len(one.tokens) for one in inputs), self._step_flops(inputs)
         if seconds <= 0:
             return
-        if any(work.drafted for work in works):
-            return self._drafted(effort, seconds)
+        if any(one.drafted for one in inputs):
+            return self._record_draft_step(flops, seconds)
         if rows >= LONG_STEP_ROWS:
-            self._long_steps.append(seconds / rows)
-            self.token_seconds = min(self._long_steps)
-        if rows >= self._busy_rows:
-            self._busy_steps.append(seconds / effort)
-            self._effort_seconds = min(self._busy_steps)
-        if rows == len(works):
-            self._effort_seconds = min(self._effort_seconds, seconds / effort)
-            self._floors.append(max(seconds**4 - (effort * self._effort_seconds) ** 4, 0) ** 0.25)
-        self._seconds_undrafted += seconds
-        if self._seconds_undrafted > PATIENCE * max(self._tolls):
-            self._seconds_undrafted = 0.0
-            self._tolls.append(0.0)
+            self._recent_token_seconds.append(seconds / rows)
+            self.token_seconds = min(self._recent_token_seconds)
+        if rows >= self._device.saturating_rows:
+            self._recent_flop_seconds.append(seconds / flops)
+            self._flop_seconds = min(self._recent_flop_seconds)
+        if rows == len(inputs):  # it only decoded: take out the arithmetic, and the rest was reading the weights
+            self._flop_seconds = min(self._flop_seconds, seconds / flops)
+            self._weight_read_seconds.append(max(seconds**4 - (flops * self._flop_seconds) ** 4, 0) ** 0.25)
+        self._seconds_without_drafts += seconds
+        if self._seconds_without_drafts > DRAFT_RETRY_FACTOR * max(self._draft_overheads):
+            self._seconds_without_drafts = 0.0
+            self._draft_overheads.append(0.0)
 
-    def slowdown(self, works: list[SequenceInput]) -> Callable[[int], float] | None:
-        """How many times longer a step of streams would take with that many drafted rows."""
-        if not self._floors:
+    def draft_slowdown(self, inputs: list[SequenceInput]) -> Callable[[int], float] | None:
+        """How many times longer this decoding step would take, by the number of draft rows added. None if unknown."""
+        if not self._weight_read_seconds:
             return None
-        effort, floor, toll = self._effort_of(works), median_low(self._floors), median_low(self._tolls)
-        plain = self._seconds(effort, floor)
-        return lambda rows: (self._seconds(effort * (1 + rows / len(works)), floor) + toll) / plain
+        flops, overhead = self._step_flops(inputs), median_low(self._draft_overheads)
+        reading = median_low(self._weight_read_seconds)
+        plain = self._seconds(flops, reading)
+        return lambda rows: (self._seconds(flops * (1 + rows / len(inputs)), reading) + overhead) / plain
 
-    def cutter(self, streams: Collection[int], joining: int) -> Callable[[int, int, bool], int] | None:
-        """The scheduler's `Pacer`. A crowd of prompts gets longer steps, as its own streams will soon make them."""
-        if not self._floors:
+    def prefill_limit(self, decoding: Collection[int], joining: int) -> PrefillLimit | None:
+        """The usual step is taken to include the `joining` sequences, so a crowd of prompts gets longer steps."""
+        if not self._weight_read_seconds:
             return None
-        effort, rows_so_far = sum(self._effort(position, 1, 1) for position in streams), len(streams)
-        usual = self._seconds(effort + (joining - 1) * self._effort(0, 1, 1), median_low(self._floors))
-        left = STRETCH * usual / self._effort_seconds - effort if self._busy_steps else 0
+        flops, step_rows = sum(self._flops(position, 1, 1) for position in decoding), len(decoding)
+        usual = self._seconds(flops + (joining - 1) * self._flops(0, 1, 1), median_low(self._weight_read_seconds))
+        flops_left = MAX_STRETCH * usual / self._flop_seconds - flops if self._recent_flop_seconds else 0
 
-        def cut(start: int, wanted: int, scored: bool) -> int:
-            nonlocal left, rows_so_far
-            rows = bisect_right(range(1, wanted + 1), left, key=lambda rows: self._effort(start, rows, rows * scored))
-            if rows < wanted:
-                rows -= (rows_so_far + rows) % TILE_ROWS
-                rows = min(max(rows, self._busy_rows + len(streams) - rows_so_far, 0), wanted)
-            left -= self._effort(start, rows, rows * scored)
-            rows_so_far += rows
+        def limit(start: int, wanted: int, all_logits: bool) -> int:
+            nonlocal flops_left, step_rows
+            options = range(1, wanted + 1)
+            rows = bisect_right(options, flops_left, key=lambda rows: self._flops(start, rows, rows * all_logits))
+            if rows < wanted:  # round down to whole tiles, but keep the device busy so that the prompt does advance
+                rows -= (step_rows + rows) % self._device.row_multiple
+                rows = min(max(rows, self._device.saturating_rows + len(decoding) - step_rows, 0), wanted)
+            flops_left -= self._flops(start, rows, rows * all_logits)
+            step_rows += rows
             return rows
 
-        return cut
+        return limit
 
-    def _drafted(self, effort: float, seconds: float) -> None:
-        floor = median_low(self._floors or [0.0])
-        if seconds < floor:  # else one that was timed on a busy machine would last for as long as drafts do
-            self._floors.append(seconds)
-        self._tolls.append(max(seconds - self._seconds(effort, floor), 0))
+    def _record_draft_step(self, flops: float, seconds: float) -> None:
+        reading = median_low(self._weight_read_seconds or [0.0])
+        # While every step has drafts, only this can correct a time that was measured when the machine was busy.
+        if seconds < reading:
+            self._weight_read_seconds.append(seconds)
+        self._draft_overheads.append(max(seconds - self._seconds(flops, reading), 0))
 
-    def _seconds(self, effort: float, floor: float) -> float:
-        return float((floor**4 + (effort * self._effort_seconds) ** 4) ** 0.25)
+    def _seconds(self, flops: float, weight_read_seconds: float) -> float:
+        return float((weight_read_seconds**4 + (flops * self._flop_seconds) ** 4) ** 0.25)
 
-    def _effort_of(self, works: Iterable[SequenceInput]) -> float:
-        return sum(self._effort(work.start, len(work.tokens), work.logit_rows) for work in works)
+    def _step_flops(self, inputs: Iterable[SequenceInput]) -> float:
+        return sum(self._flops(one.start, len(one.tokens), one.logit_rows) for one in inputs)
 
-    def _effort(self, start: int, rows: int, logit_rows: int) -> float:
-        row: float = self._row
-        for window, key in self._keys:
-            row += key * min(start + rows / 2, window)
-        return rows * row + logit_rows * self._head
-
-
-def _cpu_flops(quantized: bool) -> float:
-    flops = CORE_FLOPS * usable_cores() * (INT8_SPEEDUP if quantized else 1)
-    return flops * (AVX512_SPEEDUP if torch.backends.cpu.get_cpu_capability() == "AVX512" else 1)
+    def _flops(self, start: int, rows: int, logit_rows: int) -> float:
+        per_row: float = self._model.per_token
+        for window, per_key in self._model.per_key:
+            per_row += per_key * min(start + rows / 2, window)
+        return 2 * (rows * per_row + logit_rows * self._model.per_logit_row)

@@ -1,13 +1,15 @@
-"""Guesses how a text goes on from where it has said the same before, and learns how often that is right."""
+"""Guesses a text's next tokens by finding its last few tokens earlier in the text, and copying what followed there.
+
+The longer the match, the likelier the guess. How much likelier differs between texts, so each text keeps its own hit
+rate for each class of match length: 1, 2 to 3, 4 to 7, and so on.
+"""
 
 from collections.abc import Iterator
 
 LONGEST_MATCH = 32  # longer ones count as this long
-# Guesses are scored by the length of their match: 1, 2 to 3, 4 to 7, and so on. Until a text has scores of its own,
-# it has these chances, worth this many guesses.
-FIRST_CHANCES = (0.0, 0.15, 0.35, 0.65, 0.8, 0.9, 0.95)
-FIRST_GUESSES = 4
-MEMORY = 0.95  # of the score so far, at each new guess: a text may go from quoting to inventing
+PRIOR_CHANCES = (0.0, 0.15, 0.35, 0.65, 0.8, 0.9, 0.95)  # the hit rates that a new text starts with
+PRIOR_WEIGHT = 4  # they count as this many guesses
+DECAY = 0.95  # older guesses count for less, because a text may go from quoting to inventing
 
 
 class NgramProposer:
@@ -20,8 +22,8 @@ class NgramProposer:
         self._scored = len(tokens)
         self._source = 0  # the position of the guess for the next token
         self._matched = 0  # how many tokens before it equal the latest ones
-        self._hits = [chance * FIRST_GUESSES for chance in FIRST_CHANCES]
-        self._tries = [float(FIRST_GUESSES)] * len(FIRST_CHANCES)
+        self._hits = [chance * PRIOR_WEIGHT for chance in PRIOR_CHANCES]
+        self._tries = [float(PRIOR_WEIGHT)] * len(PRIOR_CHANCES)
 
     @property
     def size(self) -> int:
@@ -29,12 +31,12 @@ class NgramProposer:
         return self._indexed - self._first
 
     def shrink(self) -> None:
-        """Empty the index. `follow` then fills it from the latest tokens, half as many as it had."""
+        """Halve the index: empty it, and let `catch_up` index the newer half again."""
         self._first = self._indexed = len(self._tokens) - self.size // 2
         self._followers = {}
 
-    def follow(self, backlog: int) -> int:
-        """Catch up with the tokens. Indexes at most `backlog` of the older ones, and returns how many that was."""
+    def catch_up(self, backlog: int) -> int:
+        """Take in the new tokens, and index at most `backlog` older ones. Returns how many older ones that was."""
         new = len(self._tokens) - self._scored
         self._score()
         indexed = self._index(new + backlog)
@@ -46,7 +48,7 @@ class NgramProposer:
         """The tokens to come, each with the chance that it and all before it are right. It may never end."""
         chance, matched = 1.0, self._matched
         while matched:
-            for position in range(self._source, self._scored):  # a match that runs into the end is a loop
+            for position in range(self._source, self._scored):  # on reaching the end, the text repeats
                 kind = min(matched, LONGEST_MATCH).bit_length()
                 chance *= self._hits[kind] / self._tries[kind]
                 matched += 1
@@ -59,8 +61,8 @@ class NgramProposer:
             if not self._matched:
                 break
             kind, hit = min(self._matched, LONGEST_MATCH).bit_length(), tokens[position] == tokens[self._source]
-            self._hits[kind] = self._hits[kind] * MEMORY + hit
-            self._tries[kind] = self._tries[kind] * MEMORY + 1
+            self._hits[kind] = self._hits[kind] * DECAY + hit
+            self._tries[kind] = self._tries[kind] * DECAY + 1
             self._source, self._matched = self._source + 1, self._matched + 1 if hit else 0
         self._scored = len(tokens)
 

@@ -1,4 +1,8 @@
-"""Blocks that a running sequence is about to fill, so that others with its prefix wait for them and don't repeat it."""
+"""Tracks the blocks that running sequences are about to fill.
+
+When many requests with one long prefix arrive together, none finds it in the cache yet. The first computes it, and the
+others wait here until they can share its blocks.
+"""
 
 from collections.abc import Callable, Iterable
 
@@ -7,33 +11,34 @@ from asyncllm.engine.scheduling.sequence import Sequence
 
 class PendingPrefixes:
     def __init__(self, resume: Callable[[Sequence], None]) -> None:
-        """`resume` gets each deferred sequence once its block has been filled, or never will be."""
+        """`resume` gets each deferred sequence once the block that it waits for is filled, or never will be."""
         self._resume = resume
-        self._makers: dict[bytes, Sequence] = {}
-        self._made: dict[Sequence, list[bytes]] = {}
+        self._producers: dict[bytes, Sequence] = {}  # by a block's digest
+        self._announced: dict[Sequence, list[bytes]] = {}
         self._deferred: dict[bytes, list[Sequence]] = {}
 
-    def make(self, sequence: Sequence, digests: Iterable[bytes]) -> None:
-        self._made[sequence] = made = [digest for digest in digests if digest not in self._makers]
-        self._makers.update(dict.fromkeys(made, sequence))
+    def announce(self, sequence: Sequence, digests: Iterable[bytes]) -> None:
+        self._announced[sequence] = own = [digest for digest in digests if digest not in self._producers]
+        self._producers.update(dict.fromkeys(own, sequence))
 
     def defer(self, sequence: Sequence, digests: Iterable[bytes]) -> bool:
-        """True if the leading digests are promised. Nobody waits for a less urgent sequence."""
+        """True if it should wait for the leading digests. No sequence waits for a less urgent one."""
         last = None
         for digest in digests:
-            if digest not in self._makers or self._makers[digest].rank > sequence.rank:
+            if digest not in self._producers or self._producers[digest].order > sequence.order:
                 break
             last = digest
         if last is not None:
             self._deferred.setdefault(last, []).append(sequence)
         return last is not None
 
-    def end(self, digest: bytes) -> None:
-        if self._makers.pop(digest, None) is not None:
+    def resolve(self, digest: bytes) -> None:
+        if self._producers.pop(digest, None) is not None:
             for sequence in self._deferred.pop(digest, ()):
                 self._resume(sequence)
 
     def withdraw(self, sequence: Sequence) -> None:
-        for digest in self._made.pop(sequence, ()):
-            if self._makers.get(digest) is sequence:
-                self.end(digest)
+        """It will not fill the rest of its blocks, or not soon."""
+        for digest in self._announced.pop(sequence, ()):
+            if self._producers.get(digest) is sequence:
+                self.resolve(digest)

@@ -1,4 +1,13 @@
-"""Which rows each step computes, and which blocks they use. A state machine: no tensors, loop or clock."""
+"""Decides which rows each step computes, and which KV blocks they use. It has no tensors, event loop or clock.
+
+Up to two steps are in flight, so that the device never waits for Python. The second is planned while the first is
+still running, and names its input as "the token that the first will sample". Two rules follow from that:
+
+- A block can't be freed or shared while a step in flight writes to it. So a finished sequence keeps its blocks until
+  its last step is complete, and a sequence is preempted only when no step is in flight.
+- Some plans depend on the sampled token: a penalty, a grammar, or a draft that may be wrong. Such a step is marked
+  `needs_result`, and nothing is planned behind it.
+"""
 
 import heapq
 from array import array
@@ -8,40 +17,47 @@ from collections.abc import Iterable, Iterator
 from operator import attrgetter
 
 from asyncllm.engine.scheduling.pending_prefixes import PendingPrefixes
+from asyncllm.engine.scheduling.seams import Drafter, Limits, Offload, PrefillLimiter
 from asyncllm.engine.scheduling.sequence import Sequence, State
-from asyncllm.engine.scheduling.step import Cutter, Drafter, Limits, Pacer, RemoteCache, Step
+from asyncllm.engine.scheduling.step import PrefillLimit, Step
 from asyncllm.kvcache.blocks import BlockPool
 from asyncllm.worker.messages import SequenceResult
 
-_RANK = attrgetter("rank")
+_ORDER = attrgetter("order")
 
 
 class Scheduler:
-    """`plan` hands out steps, at most two at a time, and `land` takes their outcomes in the same order."""
+    """`plan` hands out steps, and `complete_step` takes their results in the same order."""
 
     def __init__(
-        self, limits: Limits, blocks: BlockPool, *, prefix_caching: bool = True, chunked_prefill: bool = True
+        self,
+        limits: Limits,
+        blocks: BlockPool,
+        *,
+        prefix_caching: bool = True,
+        chunked_prefill: bool = True,
+        offload: Offload | None = None,
+        prefill_limiter: PrefillLimiter | None = None,
+        drafter: Drafter | None = None,
     ) -> None:
         self.blocks = blocks
-        self.remote: RemoteCache | None = None
-        self.pacer: Pacer | None = None
-        self.drafter: Drafter | None = None
-        self.running: list[Sequence] = []  # by rank
+        self.running: list[Sequence] = []  # sorted by `order`
         self.num_waiting = 0
         self.preemptions = 0
         self._limits = limits
         self._block_size = limits.block_size
-        self._seats = min(limits.sequences, limits.rows, limits.logit_rows)
-        self._prefix_caching = prefix_caching
-        self._chunked_prefill = chunked_prefill
-        self._waiting: list[tuple[tuple[int, int], Sequence]] = []  # a heap, from which the finished drop lazily
-        self._promises = PendingPrefixes(self._enqueue)  # holds the waiting that are not in the heap
-        self._parked: list[Sequence] = []  # waiting too: evicted while their grammar's mask was slow
+        self._max_running = min(limits.sequences, limits.rows, limits.logit_rows)
+        self._prefix_caching, self._chunked_prefill = prefix_caching, chunked_prefill
+        self._offload, self._prefill_limiter, self._drafter = offload, prefill_limiter, drafter
         self._in_flight: deque[Step] = deque()
+        # A waiting sequence is in one of these three. A finished one stays in the heap until it comes to the top.
+        self._waiting: list[tuple[tuple[int, int], Sequence]] = []
+        self._pending_prefixes = PendingPrefixes(self._enqueue)
+        self._parked: list[Sequence] = []  # preempted because their grammar's mask is seconds away
 
-    def add(self, sequence: Sequence) -> None:
-        """Alone, it must fit the pool at its full length."""
-        sequence.state = State.WAITING
+    def add(self, sequence: Sequence, adapter_slot: int | None = None) -> None:
+        """At its full length, the sequence must fit the empty pool."""
+        sequence.state, sequence.adapter_slot = State.WAITING, adapter_slot
         self._enqueue(sequence)
         self.num_waiting += 1
 
@@ -54,56 +70,62 @@ class Scheduler:
                 self._waiting = sorted(entry for entry in self._waiting if entry[1].state is State.WAITING)
         elif state is State.RUNNING:
             self.running.remove(sequence)
-            if not sequence.writers:
+            if not sequence.steps_in_flight:
                 self._release(sequence)
-        if self.remote:
-            self.remote.forget(sequence)
-        if self.drafter:
-            self.drafter.forget(sequence)
+        if self._offload:
+            self._offload.forget(sequence)
+        if self._drafter:
+            self._drafter.forget(sequence)
         if sequence.guide:
             sequence.guide.close()
 
     def plan(self) -> Step | None:
-        if self.remote:
-            self.remote.steer()
+        if self._offload:
+            self._offload.update_loads()
         if self._parked:
             self._unpark()
         if self._in_flight and not self._can_plan_ahead():
             return None
-        step = Step(self._limits.rows, self._limits.logit_rows)
-        if self._plan_running(step):
+        wanted = [sequence.rows_wanted() for sequence in self.running]
+        step = Step(self._limits.rows, self._limits.logit_rows, self._prefill_limit(wanted))
+        if self._plan_running(step, wanted):
             self._admit_waiting(step)
-            if self._waiting and step.has_room and self._park_stalled():
+            if self._waiting and step.has_room and self._park_stalled(step):
                 self._admit_waiting(step)
-            if self.drafter and step.work:
-                self._add_drafts(step, self.drafter.draft(step))
-        if not step.work:
+            if self._drafter and step.inputs:
+                self._add_drafts(step, self._drafter.draft(step))
+        if not step.inputs:
             return None
+        for sequence in step.sequences:
+            sequence.steps_in_flight += 1
         self._in_flight.append(step)
         return step
 
-    def land(self, outcomes: Iterable[SequenceResult]) -> Iterator[tuple[Sequence, SequenceResult]]:
-        """Yields each token or failure of a live sequence. One that ends there must be finished before the next."""
+    def complete_step(self, results: Iterable[SequenceResult]) -> Iterator[tuple[Sequence, SequenceResult]]:
+        """Take in the oldest step's results, and yield each new token or failure.
+
+        If a token ends its sequence, the caller must `finish` that before it asks for the next.
+        """
         step = self._in_flight.popleft()
-        for sequence, work, outcome in zip(step.sequences, step.work, outcomes, strict=True):
-            if work.drafted and outcome.token is None:
-                sequence.may_draft = False  # on a GPU a guess's NaN can spoil the rows before it, so try it without
-            elif outcome.is_deferred:
-                sequence.redo_last_row()
-                yield from self._take(sequence, sequence.planned, outcome)
-                self._promises.withdraw(sequence)  # nobody should wait for the block that this row ends
+        for sequence, planned, result in zip(step.sequences, step.inputs, results, strict=True):
+            if planned.drafted and result.token is None:
+                sequence.may_draft = False  # on a GPU, a NaN in a guessed row can spoil the rows before it
+            elif result.is_deferred:
+                sequence.rewind_to(sequence.planned - 1)
+                yield from self._take(sequence, sequence.planned, result)
+                self._pending_prefixes.withdraw(sequence)  # its last block may now be long in coming
             else:
-                yield from self._take(sequence, work.start + len(work.tokens) - work.drafted, outcome)
-            sequence.writers -= 1
+                yield from self._take(sequence, planned.start + len(planned.tokens) - planned.drafted, result)
+            sequence.steps_in_flight -= 1
             if sequence.state is State.FINISHED:
-                if not sequence.writers:
+                if not sequence.steps_in_flight:
                     self._release(sequence)
-            elif work.drafted:
+            elif planned.drafted:
                 self._drop_drafts(sequence)
 
     def reset_prefix_cache(self, preempt: bool = False) -> bool:
-        """False while sequences run, unless they are to be preempted, which takes a moment with no writer."""
-        if any(sequence.writers or not preempt for sequence in self.running):
+        """False while sequences are running. With `preempt`, false only while they have a step in flight."""
+        if any(sequence.steps_in_flight or not preempt for sequence in self.running):
             return False
         while self.running:
             self._preempt(self.running[-1])
@@ -113,45 +135,44 @@ class Scheduler:
         self.blocks.clear_cache()
         return True
 
-    def _enqueue(self, sequence: Sequence) -> None:
-        heapq.heappush(self._waiting, (sequence.rank, sequence))
+    # Planning
 
     def _can_plan_ahead(self) -> bool:
         step = self._in_flight[-1]
         if len(self._in_flight) > 1 or step.needs_result:
             return False
-        if step.is_cut or step.rows - len(step.work) <= self._limits.rows // 8:
+        if step.is_out_of_time or step.rows - len(step.inputs) <= self._limits.rows // 8:
             return True
-        # Behind a long step only a short one may queue, or the next arrival would wait for both.
+        # The step in flight is long. With a second long one behind it, a new request would have to wait for both.
         return not self.num_waiting and all(sequence.rows_wanted() <= 1 for sequence in self.running)
 
-    def _plan_running(self, step: Step) -> bool:
+    def _prefill_limit(self, wanted: list[int]) -> PrefillLimit | None:
+        """A step needs one only if it may have both a prompt and decoding sequences."""
+        may_have_prompt = self.num_waiting or max(wanted, default=0) > 1
+        if not (may_have_prompt and self._prefill_limiter and self._chunked_prefill):
+            return None
+        pairs = zip(self.running, wanted, strict=True)
+        decoding = [one.planned for one, rows in pairs if rows == 1 and one.planned >= one.prompt_length]
+        joining = min(len(self.running) + self.num_waiting, self._max_running) - len(decoding)
+        return self._prefill_limiter.prefill_limit(decoding, joining) if decoding else None
+
+    def _plan_running(self, step: Step, wanted: list[int]) -> bool:
         """False if blocks ran short."""
-        running, preemptions = self.running, self.preemptions
-        wanted = [sequence.rows_wanted() for sequence in running]
-        streams = wanted.count(1)
-        if streams and (self.num_waiting or max(wanted) > 1):
-            step.cutter = self._cutter(wanted)
-        for sequence, rows in zip(running, wanted, strict=False):  # a preemption removes only this one and later ones
+        preemptions, decoding = self.preemptions, wanted.count(1)
+        # A preemption shortens `running`, but only from its end, so the pairs stay right.
+        for sequence, rows in zip(self.running, wanted, strict=False):
             if not rows:
                 continue
-            streams -= rows == 1
+            decoding -= rows == 1
             if sequence.planned == len(sequence.blocks) * self._block_size and not self._grow(sequence):
-                if self._in_flight:
-                    # Only blocks that no step writes can be taken away, so let the steps drain.
+                if self._in_flight:  # let the steps drain, so that the next plan can preempt
                     step.needs_result = self._in_flight[-1].needs_result = True
                 return False
-            step.add(sequence, rows, streams)
+            step.add(sequence, rows, reserved=decoding)
         return self.preemptions == preemptions
 
-    def _cutter(self, wanted: list[int]) -> Cutter | None:
-        pairs = zip(self.running, wanted, strict=True)
-        streams = [one.planned for one, rows in pairs if rows == 1 and one.planned >= one.prompt_length]
-        if not (streams and self.pacer and self._chunked_prefill):
-            return None
-        return self.pacer.cutter(streams, min(len(self.running) + self.num_waiting, self._seats) - len(streams))
-
     def _grow(self, sequence: Sequence) -> bool:
+        """Give it one more block, preempting the least urgent sequences if need be."""
         while (new := self.blocks.take(1)) is None:
             if self._in_flight:
                 return False
@@ -163,15 +184,41 @@ class Scheduler:
         return True
 
     def _admit_waiting(self, step: Step) -> None:
-        while self._waiting and step.has_room and len(self.running) < self._seats:
+        while self._waiting and step.has_room and len(self.running) < self._max_running:
             sequence = self._waiting[0][1]
             if sequence.state is State.WAITING and not self._admit(sequence, step):
                 return
             heapq.heappop(self._waiting)
 
-    def _park_stalled(self) -> bool:
-        """Others wait for a seat or for blocks, so take them from those that can't use theirs. False if none did."""
-        stalled = [sequence for sequence in self.running if sequence.is_stalled and not sequence.writers]
+    def _admit(self, sequence: Sequence, step: Step) -> bool:
+        """False if it must stay first in line. It takes the whole prompt's blocks now, so it can't stall half way."""
+        length, size = len(sequence.tokens), self._block_size
+        # The last token is always computed, since no cache has its logits.
+        readable = (length - 1) // size if self._prefix_caching and sequence.reads_cache else 0
+        digest = sequence.digests.__getitem__
+        shared = self.blocks.find(map(digest, range(readable)))
+        if self._pending_prefixes.defer(sequence, map(digest, range(len(shared), readable))):
+            return True
+        if not self._chunked_prefill and length - len(shared) * size > step.rows_left and step.inputs:
+            return False
+        blocks = self.blocks.take(-(-length // size) - len(shared), shared)
+        if blocks is None:
+            return False
+        sequence.state, sequence.blocks = State.RUNNING, array("i", blocks)
+        sequence.start_at(len(shared) * size)
+        self.num_waiting -= 1
+        insort(self.running, sequence, key=_ORDER)
+        if self._prefix_caching and sequence.cacheable:
+            self._pending_prefixes.announce(sequence, map(digest, range(len(shared), length // size)))
+        if self._offload and sequence.reads_cache:
+            self._offload.load(sequence)
+        if rows := sequence.rows_wanted():
+            step.add(sequence, rows)
+        return True
+
+    def _park_stalled(self, step: Step) -> bool:
+        """Others are waiting, so make room by preempting sequences that can't run anyway. False if there are none."""
+        stalled = [one for one in self.running if one.is_stalled and not (one.steps_in_flight or one in step.sequences)]
         for sequence in stalled:
             self._evict(sequence)
         self._parked += stalled
@@ -185,36 +232,8 @@ class Scheduler:
             else:
                 self._enqueue(sequence)
 
-    def _admit(self, sequence: Sequence, step: Step) -> bool:
-        """False if it must stay first in line. It takes all its blocks at once, so as not to give up half way."""
-        length, size = len(sequence.tokens), self._block_size
-        readable = (length - 1) // size if self._prefix_caching and sequence.reads_cache else 0
-        digest = sequence.digests.__getitem__
-        shared = self.blocks.find(map(digest, range(readable)))
-        if self._promises.defer(sequence, map(digest, range(len(shared), readable))):
-            return True
-        if not self._chunked_prefill and length - len(shared) * size > step.rows_left and step.work:
-            return False
-        blocks = self.blocks.take(-(-length // size) - len(shared), shared)
-        if blocks is None:
-            return False
-        sequence.blocks = array("i", blocks)
-        sequence.planned = sequence.computed = len(shared) * size
-        if not sequence.preemptions:
-            sequence.local_tokens = sequence.computed
-        self.num_waiting -= 1
-        insort(self.running, sequence, key=_RANK)
-        sequence.state = State.RUNNING
-        if self._prefix_caching and sequence.cacheable:
-            self._promises.make(sequence, map(digest, range(len(shared), length // size)))
-        if self.remote and sequence.reads_cache:
-            self.remote.load(sequence)
-        if rows := sequence.rows_wanted():
-            step.add(sequence, rows)
-        return True
-
     def _add_drafts(self, step: Step, drafts: dict[int, list[int]]) -> None:
-        """They get only blocks that nobody else asked for, and give back those unused before the next plan."""
+        """Drafts come last, so they get only blocks that nobody else needs. They never preempt."""
         for index, draft in drafts.items():
             sequence = step.sequences[index]
             lacking = -(-(sequence.planned + len(draft)) // self._block_size) - len(sequence.blocks)
@@ -222,37 +241,44 @@ class Scheduler:
             if draft := draft[: len(sequence.blocks) * self._block_size - sequence.planned]:
                 step.add_draft(index, draft)
 
+    # Taking in results
+
+    def _take(self, sequence: Sequence, end: int, first: SequenceResult) -> Iterator[tuple[Sequence, SequenceResult]]:
+        """Accepted guesses are taken one at a time, so that those behind a stop token leave no trace."""
+        for computed, result in enumerate((first, *first.accepted), end):
+            if result.error is not None:
+                sequence.cacheable = False
+            sequence.mark_computed(computed)
+            self._publish(sequence)
+            if sequence.state is State.FINISHED:
+                return
+            sequence.take(result)
+            if result.token is not None or result.error is not None:
+                yield sequence, result
+
+    def _publish(self, sequence: Sequence) -> None:
+        """Offer its newly full blocks to the prefix cache and to the stores."""
+        full = sequence.computed // self._block_size
+        if full > sequence.published_blocks and sequence.cacheable:
+            if self._prefix_caching:
+                for index in range(sequence.published_blocks, full):
+                    self.blocks.publish(sequence.blocks[index], sequence.digests[index])
+                    self._pending_prefixes.resolve(sequence.digests[index])
+            sequence.published_blocks = full
+            if self._offload and sequence.state is not State.FINISHED:
+                self._offload.save(sequence)
+
     def _drop_drafts(self, sequence: Sequence) -> None:
-        """The rows of wrong guesses lie beyond `computed`, where nothing reads before it has written."""
-        sequence.planned = sequence.computed
+        """Wrong guesses' KV need not be erased. It lies beyond `computed`, and is overwritten before it is read."""
+        sequence.rewind_to(sequence.computed)
         kept = -(-sequence.computed // self._block_size)
         self.blocks.release(sequence.blocks[kept:])
         del sequence.blocks[kept:]
 
-    def _take(self, sequence: Sequence, end: int, first: SequenceResult) -> Iterator[tuple[Sequence, SequenceResult]]:
-        """A token at a time, as if each had a step of its own, so that nothing is kept of those behind a stop."""
-        for computed, outcome in enumerate((first, *first.accepted), end):
-            if outcome.error is not None:
-                sequence.cacheable = False
-            # A sequence that was aborted never learnt which token its pending row stood for.
-            self._advance(sequence, min(computed, len(sequence.tokens)))
-            if sequence.state is State.FINISHED:
-                return
-            sequence.take(outcome)
-            if outcome.token is not None or outcome.error is not None:
-                yield sequence, outcome
+    # Giving up blocks
 
-    def _advance(self, sequence: Sequence, computed: int) -> None:
-        sequence.computed = computed
-        full = computed // self._block_size
-        if full > sequence.full_blocks and sequence.cacheable:
-            if self._prefix_caching:
-                for index in range(sequence.full_blocks, full):
-                    self.blocks.publish(sequence.blocks[index], sequence.digests[index])
-                    self._promises.end(sequence.digests[index])
-            sequence.full_blocks = full
-            if self.remote and sequence.state is not State.FINISHED:
-                self.remote.save(sequence)
+    def _enqueue(self, sequence: Sequence) -> None:
+        heapq.heappush(self._waiting, (sequence.order, sequence))
 
     def _preempt(self, sequence: Sequence) -> None:
         self._evict(sequence)
@@ -260,16 +286,15 @@ class Scheduler:
 
     def _evict(self, sequence: Sequence) -> None:
         self.running.remove(sequence)
-        if self.remote:
-            self.remote.forget(sequence)
+        if self._offload:
+            self._offload.forget(sequence)
         self._release(sequence)
-        sequence.preempted()
+        sequence.preempt()
         sequence.state = State.WAITING
         self.num_waiting += 1
         self.preemptions += 1
 
     def _release(self, sequence: Sequence) -> None:
-        self._promises.withdraw(sequence)
+        self._pending_prefixes.withdraw(sequence)
         self.blocks.release(sequence.blocks)
-        sequence.blocks, sequence.limit = array("i"), None
-        sequence.planned = sequence.computed = sequence.full_blocks = 0
+        sequence.blocks, sequence.published_blocks = array("i"), 0

@@ -3,12 +3,14 @@
 from array import array
 from collections.abc import Collection
 from enum import Enum, auto
+from functools import cached_property
 
-from asyncllm.engine.requests.pooler import Pooler
+from asyncllm.engine.scheduling.pooler import Pooler
 from asyncllm.engine.scheduling.token_counts import TokenCounts
 from asyncllm.kvcache.identity import DigestChain, root_digest
+from asyncllm.structured.guide import Guide
 from asyncllm.types.sampling_params import SamplingParams
-from asyncllm.worker.messages import PENDING_TOKEN, Guide, SampleSpec, SequenceInput, SequenceResult, TokenLogprobs
+from asyncllm.worker.messages import PENDING_TOKEN, Penalties, SampleSpec, SequenceInput, SequenceResult, TokenLogprobs
 
 _PENDING_ROW = (PENDING_TOKEN,)
 
@@ -21,7 +23,10 @@ class State(Enum):
 
 
 class Sequence:
-    """`computed` catches up with `planned`, and `planned` with the tokens. There are no other phases."""
+    """There are no prefill and decode phases. `planned` catches up with the tokens, and `computed` with `planned`.
+
+    Each group of fields below has one owner, and only that owner assigns to them.
+    """
 
     def __init__(
         self,
@@ -34,119 +39,148 @@ class Sequence:
         eos_token_ids: Collection[int] = (),
         cache_salt: str | None = None,
         priority: int = 0,
-        scores_prompt: bool = False,
+        wants_prompt_logprobs: bool = False,
         pooler: Pooler | None = None,
         guide: Guide | None = None,
     ) -> None:
         assert params.max_tokens is not None
+        # These never change.
         self.id = sequence_id
-        self.rank = (priority, sequence_id)  # the lowest goes first, and is preempted last
+        self.order = (priority, sequence_id)  # the lowest is scheduled first, and preempted last
         self.params = params
-        self.tokens = prompt.copy()
         self.prompt_length = len(prompt)
         self.max_length = len(prompt) + params.max_tokens
         self.stop_tokens = frozenset((*(params.stop_token_ids or ()), *(() if params.ignore_eos else eos_token_ids)))
-        self.guide = guide
-        self.penalized = bool(params.presence_penalty or params.frequency_penalty or params.repetition_penalty != 1)
-        self.needs_last_token = self.penalized or guide is not None  # to say how the next one is drawn
-        self.may_draft = not self.needs_last_token
         self.cache_salt = cache_salt
-        self.digests = DigestChain(root_digest(cache_salt), self.tokens, block_size)
+        self.guide, self.pooler = guide, pooler
+        self.penalized = bool(params.presence_penalty or params.frequency_penalty or params.repetition_penalty != 1)
+        self.needs_last_token = self.penalized or guide is not None  # to know how the next one is sampled
+        self._sample = SampleSpec.of(params, seed, is_guided=guide is not None)
 
-        self.state = State.NEW
-        self.blocks = array("i")  # steps in flight read it, so no entry that they use may change
+        # Its progress, which only its own methods change.
+        self.tokens = prompt.copy()
+        self.digests = DigestChain(root_digest(cache_salt), self.tokens, block_size)
         self.planned = 0  # positions whose KV is written, or will be by a step in flight
         self.computed = 0  # positions whose KV is written
-        self.limit: int | None = None  # a load may fill the blocks from here on, so steps stop short of it
-        self.full_blocks = 0  # how many blocks the caches have been offered
-        self.writers = 0  # steps in flight that write to its blocks
-        self.cacheable = not params.skip_writing_prefix_cache
-
-        self.adapter_slot: int | None = None
-        self.pooler = pooler
-        # Until the first token, every row needs logits.
-        self.scoring = scores_prompt or bool(pooler and pooler.needs_every_row)
-        self.prompt_scores: list[TokenLogprobs] = []
-        # Where its prompt came from the first time it ran. Resuming after a preemption adds nothing.
-        self.local_tokens = 0
-        self.remote_tokens = 0
-        self.tokens_by_store: dict[str, int] = {}  # adds up to `remote_tokens`
+        self.needs_all_logits = wants_prompt_logprobs or bool(pooler and pooler.needs_every_row)  # of the prompt
+        self.prompt_logprobs: list[TokenLogprobs] = []
         self.preemptions = 0
+        # Where the prompt's KV came from when it first ran. Resuming after a preemption adds nothing.
+        self.local_tokens = 0
+        self.tokens_by_store: dict[str, int] = {}
 
-        self._draw = SampleSpec(
-            params, seed, tally=TokenCounts(self.tokens, len(prompt)) if self.penalized else None, guide=guide
-        )
+        # The scheduler's.
+        self.state = State.NEW
+        self.adapter_slot: int | None = None
+        self.blocks = array("i")  # steps in flight read it, so no entry that they use may change
+        self.published_blocks = 0  # how many full blocks the caches have been offered
+        self.steps_in_flight = 0  # that write to its blocks
+        self.cacheable = not params.skip_writing_prefix_cache
+        self.may_draft = not self.needs_last_token
+
+        # The race's. A load from a store may fill the blocks from this position on, so steps stop short of it.
+        self.load_boundary: int | None = None
 
     @property
     def reads_cache(self) -> bool:
-        return not (self.scoring or self.params.skip_reading_prefix_cache)
+        return not (self.needs_all_logits or self.params.skip_reading_prefix_cache)
 
     @property
     def is_stalled(self) -> bool:
         return self.guide is not None and self.guide.is_stalled
 
-    def skip_to(self, position: int) -> None:
-        """A load has filled the blocks from `computed` up to here, and no step is in flight."""
-        if not self.preemptions:
-            self.remote_tokens += position - self.computed
-        self.planned = self.computed = position
+    @property
+    def remote_tokens(self) -> int:
+        return sum(self.tokens_by_store.values())
 
     def rows_wanted(self) -> int:
-        """The known tokens that no step has yet; else one row for the token being drawn, unless that is the last."""
-        if self.limit is not None:
-            return self.limit - self.planned
+        """The known tokens that no step has yet. If there are none, one row for the token that is being sampled."""
+        if self.load_boundary is not None:
+            return self.load_boundary - self.planned
         if self.guide and self.guide.is_late:
-            return max(len(self.tokens) - 1 - self.planned, 0)  # all but the row that draws
+            return max(len(self.tokens) - 1 - self.planned, 0)  # the last row can't sample without its mask
         return len(self.tokens) - self.planned or int(self.planned + 1 < self.max_length)
 
-    def plan(self, rows: int) -> SequenceInput:
-        start, known = self.planned, len(self.tokens)
-        self.planned = end = start + rows
-        self.writers += 1
-        tokens = self.tokens[start:end] if start < known else _PENDING_ROW
-        draw = self._draw_at(end) if end >= known else None
-        work = SequenceInput(self.id, tokens, start, self.blocks, draw, adapter_slot=self.adapter_slot)
-        if self.pooler:
-            return work._replace(pooled=rows if self.scoring else int(bool(draw)))
-        if self.scoring and start < known:
-            return work._replace(scored=self.tokens[start + 1 : end + 1], scored_top=self.params.prompt_logprobs or 0)
-        return work
-
     def room_for_drafts(self) -> int:
-        """How many rows may follow the one that was just planned, and draw as it does."""
+        """How many guesses may follow the row that was just planned.
+
+        They all share that row's `SampleSpec`, so they stop at min_tokens, where the stop tokens' ban is lifted.
+        """
         if not self.may_draft or not self.prompt_length < len(self.tokens) <= self.planned:
             return 0
         free_to_stop = self.prompt_length + self.params.min_tokens
         end = min(free_to_stop, self.max_length) if self.planned < free_to_stop else self.max_length
         return end - self.planned - 1
 
-    def take(self, outcome: SequenceResult) -> None:
-        if self.pooler and outcome.states is not None:
-            self.pooler.add(outcome.states)
-        if self.scoring:
-            self.prompt_scores += outcome.prompt_scores
-            self.scoring = outcome.token is None
-        if outcome.token is not None:
-            self.tokens.append(outcome.token)
+    def start_at(self, position: int) -> None:
+        """It has been given blocks, and the local prefix cache has filled them up to `position`."""
+        if not self.preemptions:
+            self.local_tokens = position
+        self.planned = self.computed = position
+
+    def skip_loaded(self, position: int, store: str) -> None:
+        """A load from `store` has filled the blocks from `computed` to `position`. No step is in flight."""
+        if not self.preemptions:
+            self.tokens_by_store[store] = self.tokens_by_store.get(store, 0) + position - self.computed
+        self.planned = self.computed = position
+
+    def plan(self, rows: int) -> SequenceInput:
+        start, known = self.planned, len(self.tokens)
+        self.planned = end = start + rows
+        tokens = self.tokens[start:end] if start < known else _PENDING_ROW
+        sample = self._sample_at(end) if end >= known else None
+        planned = SequenceInput(self.id, tokens, start, self.blocks, sample, adapter_slot=self.adapter_slot)
+        if self.pooler:
+            return planned._replace(pooled=rows if self.needs_all_logits else int(bool(sample)))
+        if self.needs_all_logits and start < known:
+            targets = self.tokens[start + 1 : end + 1]
+            return planned._replace(prompt_targets=targets, prompt_top=self.params.prompt_logprobs or 0)
+        return planned
+
+    def plan_draft(self, planned: SequenceInput, draft: list[int]) -> SequenceInput:
+        self.planned += len(draft)
+        return planned._replace(tokens=[*planned.tokens, *draft], drafted=len(draft))
+
+    def rewind_to(self, position: int) -> None:
+        """The rows from here on must be planned again. No other step is in flight."""
+        self.planned = position
+
+    def mark_computed(self, position: int) -> None:
+        # An aborted sequence never takes in the token that its last planned row stood for.
+        self.computed = min(position, len(self.tokens))
+
+    def take(self, result: SequenceResult) -> None:
+        if self.pooler and result.states is not None:
+            self.pooler.add(result.states)
+        if self.needs_all_logits:
+            self.prompt_logprobs += result.prompt_logprobs
+            self.needs_all_logits = result.token is None
+        if result.token is not None:
+            self.tokens.append(result.token)
             if self.guide:
-                self.guide.ask((outcome.token,))
+                self.guide.ask((result.token,))
 
-    def redo_last_row(self) -> None:
-        """Its last step drew nothing, and no other is in flight. The same row will give the same bits."""
-        self.planned -= 1
-
-    def preempted(self) -> None:
-        """Its rows will come again."""
+    def preempt(self) -> None:
+        """It has lost its blocks, so all of its rows will come again."""
         self.preemptions += 1
-        if self.scoring:
-            self.prompt_scores.clear()
+        self.planned = self.computed = 0
+        if self.needs_all_logits:
+            self.prompt_logprobs.clear()
         if self.pooler:
             self.pooler.clear()
 
-    def _draw_at(self, position: int) -> SampleSpec:
-        draw = self._draw
-        if position - self.prompt_length < self.params.min_tokens:
-            draw = draw._replace(banned=tuple(self.stop_tokens))
+    @cached_property
+    def _token_counts(self) -> TokenCounts:
+        """Made on first use, so that a long queue takes no memory for it."""
+        return TokenCounts(self.tokens, self.prompt_length)
+
+    def _sample_at(self, position: int) -> SampleSpec:
+        sample, params = self._sample, self.params
+        if position - self.prompt_length < params.min_tokens:
+            sample = sample._replace(banned=tuple(self.stop_tokens))
+        if self.penalized:
+            strengths = params.repetition_penalty, params.frequency_penalty, params.presence_penalty
+            sample = sample._replace(penalties=Penalties(*strengths, *self._token_counts.count()))
         if self.guide and position == self.prompt_length:
             self.guide.ask(())
-        return draw
+        return sample

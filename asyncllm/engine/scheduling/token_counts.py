@@ -1,25 +1,24 @@
-"""What an answer's penalties need to know of its tokens, kept up as they come."""
+"""Counts a sequence's tokens for the repetition, frequency and presence penalties."""
 
 from array import array
 
 
 class TokenCounts:
-    """Only the runner calls it, and only for the draw of the next token, so `tokens` can't grow meanwhile."""
+    """Follows a growing list of tokens, at a constant cost for each new one."""
 
     def __init__(self, tokens: list[int], prompt_length: int) -> None:
-        self._tokens, self._prompt_length = tokens, prompt_length
-        self._counted = 0
-        self._places: dict[int, int] = {}
-        self._seen, self._generated = array("q"), array("q")
+        self._tokens, self._counted = tokens, prompt_length
+        self._distinct = array("q", dict.fromkeys(tokens[:prompt_length]))
+        self._places = {token: place for place, token in enumerate(self._distinct)}
+        self._generated = array("q", [0]) * len(self._distinct)
 
     def count(self) -> "tuple[array[int], array[int]]":
-        """Each distinct token, and how often it was generated."""
-        for position in range(self._counted, len(self._tokens)):
-            token = self._tokens[position]
-            place = self._places.setdefault(token, len(self._seen))
-            if place == len(self._seen):
-                self._seen.append(token)
+        """Each distinct token, and how often it was generated. The next call changes both arrays in place."""
+        for token in self._tokens[self._counted :]:
+            place = self._places.setdefault(token, len(self._distinct))
+            if place == len(self._distinct):
+                self._distinct.append(token)
                 self._generated.append(0)
-            self._generated[place] += position >= self._prompt_length
+            self._generated[place] += 1
         self._counted = len(self._tokens)
-        return self._seen, self._generated
+        return self._distinct, self._generated

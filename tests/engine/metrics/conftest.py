@@ -1,13 +1,7 @@
 import pytest
 
-from asyncllm import AsyncLLM, LoRARequest
+from asyncllm import LoRARequest
 from tests.adapters import write_adapter
-
-
-@pytest.fixture
-def engine(tiny_model, mock_server):
-    """Makes a cold engine on the mock."""
-    return lambda **args: AsyncLLM(tiny_model, **({"kv_store": mock_server.url, "kv_chunk_size": 16} | args))
 
 
 @pytest.fixture(scope="session")

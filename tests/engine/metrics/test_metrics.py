@@ -7,7 +7,7 @@ import pytest
 from prometheus_client import generate_latest
 
 from asyncllm import AsyncLLM
-from asyncllm.engine.offload.load import Load
+from asyncllm.engine.offload.load import ChunkLoad
 from asyncllm.mocks import MockLmcacheServer
 from tests.engine.helpers import ENDLESS, GREEDY, PROMPT, SEEDED, gated, metric, random_prompt, run, run_all, until
 from tests.engine.metrics.scrapes import labels_of, scrape
@@ -116,7 +116,8 @@ async def test_the_tokens_of_one_step_have_no_gap_between_them(tiny_model):
         stream = await llm.submit(PROMPT)
         (answer,) = stream._request.answers
         for now in (1.0, 1.0, 3.0, 3.0, 3.0, 4.0):
-            llm._core.metrics.drew(answer, now)
+            llm._core._metrics.record_token(answer, now)
+            answer.first_token_at, answer.last_token_at = 1.0, now
         assert (metric(llm, "vllm:generation_tokens_total"), metric(llm, "vllm:prompt_tokens_total")) == (6, 100)
         assert totals(llm, "inter_token_latency_seconds") == (2, 3)
 
@@ -124,7 +125,7 @@ async def test_the_tokens_of_one_step_have_no_gap_between_them(tiny_model):
 async def test_drafts_are_counted_by_position(tiny_model):
     async with AsyncLLM(tiny_model) as llm:
         for drafted, accepted in ((3, 2), (4, 0), (1, 1)):
-            llm._core.metrics.speculated(drafted, accepted)
+            llm._core._metrics.record_draft(drafted, accepted)
         name = "vllm:spec_decode_num_{}_total".format
         assert [metric(llm, name(one)) for one in ("drafts", "draft_tokens", "accepted_tokens")] == [3, 8, 3]
         places = [metric(llm, name("accepted_tokens_per_pos"), position=str(at)) for at in range(5)]
@@ -138,7 +139,7 @@ async def test_gauges_follow_requests_that_are_aborted_in_each_state(engine, moc
         await llm.add_lora(second)
         assert (load(llm), adapters_in_use(llm)) == ((0, 0, 0, 0), ("", ""))
         mock_server.inject("stall")
-        with gated(llm._core._runner._sampler, "sample"):
+        with gated(llm._core._executor.runner._sampler, "sample"):
             await llm.submit(random_prompt(5), ENDLESS, "running", lora_request=first)
             await llm.submit(PROMPT, ENDLESS, "loading")
             await llm.submit(random_prompt(5), ENDLESS, "queued")
@@ -177,10 +178,10 @@ async def test_a_chunk_that_lands_beyond_the_steps_counts_only_if_they_get_there
     async with engine() as llm:
         await llm.prefetch(PROMPT)
     mock_server.evict(next(iter(mock_server.chunks)))
-    landed, settle = [], Load._settle
-    monkeypatch.setattr(Load, "_settle", lambda *args: landed.append(settle(*args)))
+    landed, settle = [], ChunkLoad._settle
+    monkeypatch.setattr(ChunkLoad, "_settle", lambda *args: landed.append(settle(*args)))
     async with engine() as llm:
-        with gated(llm._core._runner._sampler, "sample"):
+        with gated(llm._core._executor.runner._sampler, "sample"):
             stream = await llm.submit(PROMPT, GREEDY, "cut")
             await until(lambda: len(landed) == 5)
             await llm.abort("cut")

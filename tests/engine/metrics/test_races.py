@@ -15,7 +15,7 @@ from asyncllm.lora import slots
 from tests.engine.helpers import ENDLESS, PROMPT, gated, metric, outputs, random_prompt, run, until
 from tests.engine.metrics.scrapes import labels_of, scrape
 
-RECORDERS = {"stepped", "drew", "speculated", "finished", "_time_call"}
+RECORDERS = {"record_step", "record_token", "record_draft", "record_finish", "record_store_call"}
 
 
 @contextmanager
@@ -43,7 +43,7 @@ class Interrupter:
     def __init__(self, llm, thread):
         self.met, self.torn = set(), set()
         self._llm, self._thread = llm, thread
-        self._lock, llm._core.metrics._lock = llm._core.metrics._lock, self
+        self._lock, llm._core._metrics.lock = llm._core._metrics.lock, self
         self._done_or_waiting = threading.Event()
         self._scrapes = []
 
@@ -80,14 +80,14 @@ async def test_a_scrape_from_another_thread_sees_all_of_an_event_or_none(engine)
             interrupter = Interrupter(llm, thread)
             with tracing([metrics, samples], interrupter.on_event):
                 await run(llm, PROMPT[:20])
-                llm._core.metrics.speculated(3, 2)
+                llm._core._metrics.record_draft(3, 2)
     assert (interrupter.met, interrupter.torn) == (RECORDERS, set())
 
 
 async def test_requests_may_arrive_at_any_line_of_a_scrape(engine, adapters):
     async with engine(enable_lora=True) as llm:
         await llm.add_lora(adapters[0])
-        (adapter,), queue, users = llm.loras.values(), llm._core.slots, []
+        (adapter,), queue, users = llm.loras.values(), llm._core.tracker.slots, []
 
         def arrive(*_):
             if len(users) < 1000:
@@ -111,7 +111,7 @@ async def test_shutdown_while_streaming_leaves_no_writer(engine, mock_server, ad
     streams = [await llm.submit(PROMPT, ENDLESS)]
     streams.append(await llm.submit(random_prompt(5), ENDLESS, lora_request=adapters[0]))
     await anext(streams[-1])
-    with gated(llm._core._runner._sampler, "sample") as gate:
+    with gated(llm._core._executor.runner._sampler, "sample") as gate:
         streams += [await llm.submit(random_prompt(5), ENDLESS, lora_request=one) for one in (None, adapters[1])]
         await until(lambda: gate.reached.is_set() and mock_server.seen("exist"))
         if not blocking:

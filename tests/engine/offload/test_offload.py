@@ -13,7 +13,8 @@ import pytest
 from asyncllm.connectors.store import StoreError
 from asyncllm.connectors.stores.chunk_folder import ChunkFolder
 from asyncllm.connectors.stores.lmcache_tcp.store import LmStore
-from asyncllm.connectors.tiers import health, tier
+from asyncllm.connectors.tiers import health
+from asyncllm.connectors.tiers.tier import TierLimits
 from asyncllm.mocks.state import Entry
 from tests.engine.helpers import (
     ENDLESS,
@@ -121,8 +122,8 @@ async def test_after_an_error_a_local_hit_is_stored_again(engine, mock_server):
 
 
 @pytest.mark.usefixtures("certain_hits")
-async def test_a_store_that_keeps_failing_is_left_alone_for_a_while(engine, stored, mock_server, monkeypatch):
-    monkeypatch.setattr(health, "BACK_OFF_SECONDS", (NEVER, NEVER))
+async def test_a_store_that_keeps_failing_is_left_alone_for_a_while(engine, stored, mock_server, tune):
+    tune(back_off_seconds=(NEVER, NEVER))
     mock_server.inject("refuse", on="exist")
     async with engine(enable_prefix_caching=False, kv_role="kv_consumer") as llm:
         assert [bits(await run(llm, PROMPT)) for _ in range(6)] == [stored] * 6
@@ -173,11 +174,8 @@ async def test_a_value_of_the_wrong_length_is_a_counted_miss_and_is_repaired(eng
 
 
 @pytest.mark.usefixtures("certain_hits")
-async def test_a_reply_that_comes_after_its_deadline_is_never_taken_for_another(
-    engine, stored, mock_server, monkeypatch
-):
-    monkeypatch.setattr(tier, "PARALLEL_CALLS", 1)
-    monkeypatch.setattr(tier, "CALL_SECONDS", 1.0)
+async def test_a_reply_that_comes_after_its_deadline_is_never_taken_for_another(engine, stored, mock_server, tune):
+    tune(parallel_calls=1, call_seconds=1.0)
     stall = mock_server.inject("stall", on="get", nth=1)
     later = mock_server.inject("stall", on="get", nth=2)
     async with engine() as llm:
@@ -189,8 +187,8 @@ async def test_a_reply_that_comes_after_its_deadline_is_never_taken_for_another(
 
 
 @pytest.mark.usefixtures("certain_hits")
-async def test_a_store_that_takes_nothing_still_serves_what_it_has(engine, stored, mock_server, monkeypatch):
-    monkeypatch.setattr(health, "BACK_OFF_SECONDS", (NEVER, NEVER))
+async def test_a_store_that_takes_nothing_still_serves_what_it_has(engine, stored, mock_server, tune):
+    tune(back_off_seconds=(NEVER, NEVER))
     mock_server.inject("refuse", on="put")
     async with engine() as llm:
         await run(llm, random_prompt(40, seed=1))
@@ -204,17 +202,16 @@ async def test_a_failure_of_our_own_copying_fails_no_request(engine, stored, mon
         raise RuntimeError("out of memory")
 
     async with engine() as llm:
-        monkeypatch.setattr(llm._core._runner.kv, "take_idle_buffer", lambda _: None)
-        monkeypatch.setattr(llm._core._runner.kv, method, fail)
+        monkeypatch.setattr(llm._core._executor.runner.kv, "take_idle_buffer", lambda _: None)
+        monkeypatch.setattr(llm._core._executor.runner.kv, method, fail)
         assert bits((await run_all(llm, [PROMPT, random_prompt(40, seed=1)]))[0]) == stored
         await until_idle(llm)
 
 
 @pytest.mark.parametrize("kind", ["cut", "corrupt", "evict", "stall"])
 @pytest.mark.usefixtures("certain_hits")
-async def test_the_chunks_on_both_sides_of_a_bad_one_are_kept(engine, stored, mock_server, monkeypatch, kind):
-    monkeypatch.setattr(tier, "PARALLEL_CALLS", 1)
-    monkeypatch.setattr(tier, "CALL_SECONDS", 1.0)
+async def test_the_chunks_on_both_sides_of_a_bad_one_are_kept(engine, stored, mock_server, tune, kind):
+    tune(parallel_calls=1, call_seconds=1.0)
     mock_server.inject(kind, on="get", nth=3, at=0.5)
     assert await cold_run(engine) == (80, stored)
     assert mock_server.seen("put").count(mock_server.seen("get")[2]) > 1  # in case its key is poisoned
@@ -223,8 +220,8 @@ async def test_the_chunks_on_both_sides_of_a_bad_one_are_kept(engine, stored, mo
 
 @pytest.mark.parametrize("method", ["contains", "get", "put"])
 @pytest.mark.usefixtures("certain_hits")
-async def test_every_call_has_a_deadline_whatever_the_store(engine, stored, monkeypatch, method):
-    monkeypatch.setattr(tier, "CALL_SECONDS", 0.1)
+async def test_every_call_has_a_deadline_whatever_the_store(engine, stored, monkeypatch, tune, method):
+    tune(call_seconds=0.1)
     monkeypatch.setattr(LmStore, method, lambda *_: asyncio.Event().wait())
     async with engine() as llm:
         assert bits((await run_all(llm, [PROMPT, random_prompt(40, seed=1)]))[0]) == stored
@@ -237,7 +234,7 @@ async def test_a_load_never_writes_to_a_shared_block(engine, monkeypatch):
     await cold_run(engine, kv_chunk_size=48)
     async with engine(kv_chunk_size=48) as llm:
         await run(llm, PROMPT[:17])
-        kv, written = llm._core._runner.kv, []
+        kv, written = llm._core._executor.runner.kv, []
         monkeypatch.setattr(kv, "scatter", lambda blocks, _: written.append([block >= 0 for block in blocks]))
         await run(llm, PROMPT)
     assert sorted(written) == [[False, True, True], [True, True, True]]
@@ -263,8 +260,8 @@ async def test_a_chunk_that_the_store_evicted_is_stored_again(engine, mock_serve
     assert (await cold_run(engine))[0] == 96
 
 
-async def test_a_note_that_the_store_has_a_chunk_expires(engine, mock_server, monkeypatch):
-    monkeypatch.setattr(tier, "NOTE_SECONDS", 0)
+async def test_a_note_that_the_store_has_a_chunk_expires(engine, mock_server, tune):
+    tune(note_seconds=0)
     async with engine() as llm:
         for _ in range(2):
             mock_server.evict()
@@ -274,12 +271,12 @@ async def test_a_note_that_the_store_has_a_chunk_expires(engine, mock_server, mo
 
 
 @pytest.mark.usefixtures("certain_hits")
-async def test_a_stalled_load_holds_up_no_other_request(engine, stored, mock_server, monkeypatch):
-    monkeypatch.setattr(tier, "CALL_SECONDS", NEVER)
+async def test_a_stalled_load_holds_up_no_other_request(engine, stored, mock_server, tune):
+    tune(call_seconds=NEVER)
     stall = mock_server.inject("stall", on="get")
     async with engine() as llm:
         waiting = asyncio.create_task(run(llm, PROMPT))
-        await mock_server.until(lambda: stall.hits == tier.PARALLEL_CALLS)
+        await mock_server.until(lambda: stall.hits == TierLimits().parallel_calls)
         assert (await run(llm, random_prompt(50, seed=1))).finished
         assert not waiting.done()
         stall.clear()
@@ -287,13 +284,13 @@ async def test_a_stalled_load_holds_up_no_other_request(engine, stored, mock_ser
 
 
 @pytest.mark.usefixtures("certain_hits")
-async def test_aborts_during_a_load_that_never_ends_free_every_block(engine, stored, mock_server, monkeypatch):
-    monkeypatch.setattr(tier, "CALL_SECONDS", NEVER)
+async def test_aborts_during_a_load_that_never_ends_free_every_block(engine, stored, mock_server, tune):
+    tune(call_seconds=NEVER)
     stall = mock_server.inject("stall", on="get", at=0.5)
     async with engine(num_gpu_blocks_override=7) as llm:
         for _ in range(50):
             stream = await llm.submit(PROMPT, GREEDY)
-            await mock_server.until(lambda: stall.hits == tier.PARALLEL_CALLS)
+            await mock_server.until(lambda: stall.hits == TierLimits().parallel_calls)
             await until(lambda: metric(llm, "vllm:num_requests_running"))
             stream.close()
             assert (await outputs(stream))[-1].outputs[0].finish_reason == "abort"
@@ -304,11 +301,11 @@ async def test_aborts_during_a_load_that_never_ends_free_every_block(engine, sto
 
 
 @pytest.mark.usefixtures("certain_hits")
-async def test_an_aborted_load_keeps_its_blocks_until_its_scatter_is_over(engine, stored, monkeypatch):
-    monkeypatch.setattr(tier, "PARALLEL_CALLS", 1)
+async def test_an_aborted_load_keeps_its_blocks_until_its_scatter_is_over(engine, stored, monkeypatch, tune):
+    tune(parallel_calls=1)
     async with engine() as llm:
         loop, order = asyncio.get_running_loop(), []
-        kv, pool = llm._core._runner.kv, llm._core.scheduler.blocks
+        kv, pool = llm._core._executor.runner.kv, llm._core.scheduler.blocks
         released, release = threading.Event(), pool.release
 
         def scatter(*_):
@@ -326,7 +323,7 @@ async def test_an_aborted_load_keeps_its_blocks_until_its_scatter_is_over(engine
 async def test_blocks_are_not_reused_before_their_copy_is_made(engine, reference):
     other = random_prompt(100, seed=1)
     async with engine(num_gpu_blocks_override=7) as llm:
-        with gated(llm._core._runner.kv, "gather"):
+        with gated(llm._core._executor.runner.kv, "gather"):
             await run(llm, PROMPT)
             second = await llm.submit(other, GREEDY)
             await asyncio.sleep(0)
@@ -338,8 +335,8 @@ async def test_blocks_are_not_reused_before_their_copy_is_made(engine, reference
 
 
 @pytest.mark.usefixtures("certain_hits")
-async def test_slow_stores_hold_no_blocks(engine, reference, mock_server, monkeypatch):
-    monkeypatch.setattr(tier, "CALL_SECONDS", NEVER)
+async def test_slow_stores_hold_no_blocks(engine, reference, mock_server, tune):
+    tune(call_seconds=NEVER)
     prompts = [random_prompt(50, seed) for seed in range(6)]
     stall = mock_server.inject("stall", on="put")
     async with engine(num_gpu_blocks_override=8) as llm:
@@ -350,10 +347,8 @@ async def test_slow_stores_hold_no_blocks(engine, reference, mock_server, monkey
         assert sources(llm)[2] == 6 * 48
 
 
-async def test_a_full_queue_drops_and_a_stuck_store_cannot_stop_shutdown(engine, mock_server, monkeypatch):
-    monkeypatch.setattr(tier, "CALL_SECONDS", NEVER)
-    monkeypatch.setattr(tier, "QUEUE_BYTES", 0)
-    monkeypatch.setattr(tier, "QUEUE_CHUNKS", 2)
+async def test_a_full_queue_drops_and_a_stuck_store_cannot_stop_shutdown(engine, mock_server, tune):
+    tune(call_seconds=NEVER, queue_bytes=0, queue_chunks=2)
     mock_server.inject("stall", on="put")
     for on_the_loop in (True, False):
         llm = engine()
@@ -367,9 +362,8 @@ async def test_a_full_queue_drops_and_a_stuck_store_cannot_stop_shutdown(engine,
 
 
 @pytest.mark.usefixtures("certain_hits")
-async def test_chunks_that_found_no_room_are_stored_as_the_answer_grows(engine, mock_server, monkeypatch):
-    monkeypatch.setattr(tier, "QUEUE_BYTES", 0)
-    monkeypatch.setattr(tier, "QUEUE_CHUNKS", 2)
+async def test_chunks_that_found_no_room_are_stored_as_the_answer_grows(engine, mock_server, tune):
+    tune(queue_bytes=0, queue_chunks=2)
     async with engine() as llm:
         await llm.submit(PROMPT, ENDLESS)
         await mock_server.until(lambda: len(mock_server.chunks) >= 6)
@@ -378,8 +372,8 @@ async def test_chunks_that_found_no_room_are_stored_as_the_answer_grows(engine, 
 
 @pytest.mark.parametrize("how", ["aclose", "shutdown"])
 @pytest.mark.usefixtures("certain_hits")
-async def test_closing_flushes_past_a_put_that_is_stuck(engine, mock_server, monkeypatch, how):
-    monkeypatch.setattr(tier, "CALL_SECONDS", NEVER)
+async def test_closing_flushes_past_a_put_that_is_stuck(engine, mock_server, tune, how):
+    tune(call_seconds=NEVER)
     stall = mock_server.inject("stall", on="put", nth=1, at=0.5)
     llm = engine()
     expected = bits(await run(llm, PROMPT))

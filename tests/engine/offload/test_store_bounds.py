@@ -13,8 +13,7 @@ import pytest
 from asyncllm import AsyncLLM
 from asyncllm.connectors.store import PartialOutageError
 from asyncllm.connectors.stores.lmcache_tcp.store import LmStore
-from asyncllm.connectors.tiers import tier
-from asyncllm.engine.offload import kv_offload as remote
+from asyncllm.connectors.tiers.tier import TierLimits
 from tests.engine.helpers import GREEDY, PROMPT, bits, chunks, errors, random_prompt, run, until, until_idle
 from tests.servers import EngineServer
 
@@ -39,15 +38,15 @@ async def folder(engine, tmp_path):
     return tmp_path
 
 
-async def test_a_hung_folder_trips_the_breaker_and_leaves_no_task(engine, folder, reference, monkeypatch):
-    monkeypatch.setattr(tier, "CALL_SECONDS", 0.05)
+async def test_a_hung_folder_trips_the_breaker_and_leaves_no_task(engine, folder, reference, tune):
+    tune(call_seconds=0.05)
     (expected,) = await reference(PROMPT)
     with hung(folder):
         async with engine(kv_store=folder.as_uri(), enable_prefix_caching=False) as llm, asyncio.timeout(20):
-            (disk,) = llm._remote.tiers
+            (disk,) = llm._engine.offload.tiers
             while not disk.stats.reads.is_tripped:
                 assert bits(await run(llm, PROMPT)) == expected
-            await until(lambda: not llm._remote._tasks)
+            await until(lambda: not llm._engine.offload._tasks)
 
 
 async def test_sigterm_ends_a_server_whose_folder_hangs(tiny_model, folder):
@@ -58,8 +57,8 @@ async def test_sigterm_ends_a_server_whose_folder_hangs(tiny_model, folder):
         assert server.process.wait(30) == 0  # the lease would hold it for 45 s
 
 
-async def test_lm_has_a_write_budget_by_default(engine, stored, mock_server, monkeypatch):
-    monkeypatch.setattr(remote, "LM_WRITE_BUDGET_BYTES", 4 * len(next(iter(mock_server.chunks.values()))))
+async def test_lm_has_a_write_budget_by_default(engine, stored, mock_server, tune):
+    tune(lm_write_budget_bytes=4 * len(next(iter(mock_server.chunks.values()))))
     async with engine() as llm:
         await run(llm, random_prompt(100, seed=1))
         await until_idle(llm)
@@ -74,13 +73,13 @@ async def test_a_node_that_is_down_trips_no_breaker_and_logs_no_flood(engine, mo
     async with engine() as llm:
         await run(llm, PROMPT)
         await until_idle(llm)
-        assert (errors(llm), chunks(llm, "dropped"), llm._remote.tiers[0].stats.writes.failures) == (6, 6, 0)
+        assert (errors(llm), chunks(llm, "dropped"), llm._engine.offload.tiers[0].stats.writes.failures) == (6, 6, 0)
     assert not caplog.records
 
 
 @pytest.mark.usefixtures("certain_hits")
-async def test_chunk_buffers_are_allocated_off_the_loop_and_freed_when_idle(engine, stored, monkeypatch):
-    monkeypatch.setattr(remote, "IDLE_BUFFER_SECONDS", 0.01)
+async def test_chunk_buffers_are_allocated_off_the_loop_and_freed_when_idle(engine, stored, monkeypatch, tune):
+    tune(idle_buffer_seconds=0.01)
     writing, put, threads = asyncio.Event(), LmStore.put, set()
 
     async def held_put(*arguments):
@@ -89,7 +88,7 @@ async def test_chunk_buffers_are_allocated_off_the_loop_and_freed_when_idle(engi
 
     monkeypatch.setattr(LmStore, "put", held_put)
     async with engine() as llm:
-        kv, stats = llm._core._runner.kv, llm._core._runner.ops.host_pool.stats
+        kv, stats = llm._core._executor.runner.kv, llm._core._executor.runner.ops.host_pool.stats
         take, at_rest = kv.take_buffer, stats().retained_bytes
         monkeypatch.setattr(kv, "take_idle_buffer", lambda _: None)
         monkeypatch.setattr(kv, "take_buffer", lambda size: threads.add(threading.current_thread()) or take(size))
@@ -113,19 +112,17 @@ def test_queued_chunks_are_written_when_the_loop_ends(tiny_model, mock_server):
 
 
 @pytest.mark.parametrize("lost", ["wake-up", "permits"])
-async def test_a_tier_recovers_from_what_an_interrupt_can_lose(engine, stored, monkeypatch, lost):
-    monkeypatch.setattr(tier, "STUCK_SECONDS", 0.2 - tier.CALL_SECONDS)
-    monkeypatch.setattr(tier, "QUEUE_BYTES", 0)
-    monkeypatch.setattr(tier, "QUEUE_CHUNKS", 2)
+async def test_a_tier_recovers_from_what_an_interrupt_can_lose(engine, stored, monkeypatch, tune, lost):
+    tune(stuck_seconds=0.2 - TierLimits().call_seconds, queue_bytes=0, queue_chunks=2)
     async with engine(enable_prefix_caching=False) as llm, asyncio.timeout(20):
-        session = llm._remote.tiers[0]._current_session()
+        session = llm._engine.offload.tiers[0]._current_session()
         if lost == "wake-up":
             await asyncio.sleep(0)  # for the writer to start waiting
             monkeypatch.setattr(session.has_work, "set", lambda: None)
             while not chunks(llm, "stored"):
                 await run(llm, random_prompt(100, seed=1), replace(GREEDY, skip_reading_prefix_cache=True))
         else:
-            for _ in range(tier.PARALLEL_CALLS):
+            for _ in range(TierLimits().parallel_calls):
                 await session.gets.acquire()
             while not chunks(llm, "loaded"):
                 assert bits(await run(llm, PROMPT)) == stored

@@ -6,10 +6,8 @@ import random
 from collections import Counter
 from dataclasses import replace
 
-from asyncllm.connectors.tiers import health, tier
 from asyncllm.connectors.tiers.offloader import Copy
 from asyncllm.engine.offload import race
-from asyncllm.engine.offload.load import Load
 from asyncllm.engine.scheduling.sequence import Sequence
 from asyncllm.mocks import MockLmcacheServer
 from tests.engine.helpers import (
@@ -47,10 +45,9 @@ def live_objects():
     return Counter(map(type, gc.get_objects()))
 
 
-async def test_no_failure_no_differing_bit_and_nothing_left(engine, reference, mock_server, monkeypatch):
+async def test_no_failure_no_differing_bit_and_nothing_left(engine, reference, mock_server, monkeypatch, tune):
     monkeypatch.setenv(race.GRACE_VARIABLE, "15")
-    monkeypatch.setattr(health, "BACK_OFF_SECONDS", (0.001, 0.01))
-    monkeypatch.setattr(tier, "CALL_SECONDS", 0.3)
+    tune(back_off_seconds=(0.001, 0.01), call_seconds=0.3)
     rng = random.Random(0)
     prompts = [random_prompt(length, seed) for seed in range(8) for length in (20, 48, 75, 127)]
     expected = [await reference(*prompts, params=params) for params in PARAMS]
@@ -84,12 +81,13 @@ async def test_no_failure_no_differing_bit_and_nothing_left(engine, reference, m
         async with engine(kv_store=stores, num_gpu_blocks_override=28, max_num_batched_tokens=40) as llm:
             for round_ in range(ROUNDS):
                 if round_ == ROUNDS - 2:  # on a busy machine the far tier wins no race, so these rounds wait for it
-                    llm._remote._rules = llm._remote._rules._replace(grace_seconds=1.0)
+                    settings = llm._engine.offload._settings
+                    llm._engine.offload._settings = settings._replace(rules=settings.rules._replace(grace_seconds=1.0))
                 clients = [client(random.Random(rng.random())) for _ in range(CLIENTS)]
                 await asyncio.gather(kill(servers[round_ % 2]), *clients)
                 await until_idle(llm)
                 await until(
-                    lambda: not llm._remote._tasks and not metric(llm, "asyncllm_pool_live_blocks", pool="host")
+                    lambda: not llm._engine.offload._tasks and not metric(llm, "asyncllm_pool_live_blocks", pool="host")
                 )
                 if round_ in (1, ROUNDS - 1):
                     for server in servers:
@@ -102,10 +100,10 @@ async def test_no_failure_no_differing_bit_and_nothing_left(engine, reference, m
                 min(*sources(llm), metric(llm, "vllm:num_preemptions_total"), errors(llm), chunks(llm, "corrupt")) > 0
             )
             assert all(store_metric(llm, "hit_tokens_total", tier=name) for name in ("mem://", *stores[1:]))
-            core, remote = llm._core, llm._remote
-            assert not any((core._roster._requests, core._roster._answers, llm._tokenizing))
-            assert not any((remote._progress, remote._loads))
-            assert not any((core.scheduler._promises._makers, core.scheduler._promises._deferred))
+            core, offload = llm._core, llm._engine.offload
+            assert not any((core.tracker._requests, core.tracker._answers, llm._preparing))
+            assert not any((offload._progress, offload._loads))
+            assert not any((core.scheduler._pending_prefixes._producers, core.scheduler._pending_prefixes._deferred))
             early, late = counts
-            assert max(late[kind] - early[kind] for kind in (Sequence, Load, Copy)) <= CLIENTS
+            assert max(late[kind] - early[kind] for kind in (Sequence, ChunkLoad, Copy)) <= CLIENTS
             assert late.total() - early.total() < 1500  # less than one object a request

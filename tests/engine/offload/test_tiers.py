@@ -6,8 +6,6 @@ from dataclasses import replace
 import pytest
 
 from asyncllm import AsyncEngineArgs, CacheReset, EngineDeadError, SamplingParams, StartupError, VLLMValidationError
-from asyncllm.connectors.tiers import health, tier
-from asyncllm.engine.offload import load
 from asyncllm.mocks import MockLmcacheServer
 from tests.engine.helpers import (
     GREEDY,
@@ -67,22 +65,17 @@ async def test_a_farther_tier_supplies_and_repairs_a_chunk_that_is_corrupt_in_a_
 
 @pytest.mark.parametrize("command", ["exist", "get"])
 @pytest.mark.usefixtures("certain_hits")
-async def test_a_stalled_near_tier_holds_up_no_read_of_a_farther(
-    tiered, stored, near, mock_server, monkeypatch, command
-):
+async def test_a_stalled_near_tier_holds_up_no_read_of_a_farther(tiered, stored, near, mock_server, tune, command):
     await cold_run(tiered)
-    monkeypatch.setattr(tier, "CALL_SECONDS", NEVER)
-    monkeypatch.setattr(load, "HEDGE_SHARE", 1e-4)
+    tune(call_seconds=NEVER, hedge_share=1e-4)
     stall = near.inject("stall", on=command)
     async with tiered() as llm, asyncio.timeout(30):
         assert (bits(await run(llm, PROMPT)), hit_tokens(llm, near, mock_server)) == (stored, [0, 96])
         stall.clear()
 
 
-async def test_a_stalled_tier_with_a_full_queue_holds_up_no_write_to_another(tiered, near, mock_server, monkeypatch):
-    monkeypatch.setattr(tier, "CALL_SECONDS", NEVER)
-    monkeypatch.setattr(tier, "QUEUE_BYTES", 0)
-    monkeypatch.setattr(tier, "QUEUE_CHUNKS", 6)
+async def test_a_stalled_tier_with_a_full_queue_holds_up_no_write_to_another(tiered, near, mock_server, tune):
+    tune(call_seconds=NEVER, queue_bytes=0, queue_chunks=6)
     stall = near.inject("stall", on="put")
     async with tiered() as llm:
         for seed in range(3):
@@ -154,11 +147,8 @@ async def test_a_request_may_skip_reading_or_writing(tiered, stored, near):
 
 
 @pytest.mark.usefixtures("certain_hits")
-async def test_prefetch_returns_once_every_tier_has_more_chunks_than_a_queue_takes(
-    tiered, near, mock_server, monkeypatch
-):
-    monkeypatch.setattr(tier, "QUEUE_BYTES", 0)
-    monkeypatch.setattr(tier, "QUEUE_CHUNKS", 2)
+async def test_prefetch_returns_once_every_tier_has_more_chunks_than_a_queue_takes(tiered, near, mock_server, tune):
+    tune(queue_bytes=0, queue_chunks=2)
     mock_server.inject("delay", on="put", seconds=0.01)
     async with tiered() as llm:
         assert (await llm.prefetch(PROMPT), len(near.chunks), len(mock_server.chunks)) == (6, 6, 6)
@@ -169,8 +159,8 @@ async def test_prefetch_returns_once_every_tier_has_more_chunks_than_a_queue_tak
     assert (await cold_run(tiered))[0] == 96
 
 
-async def test_prefetch_counts_only_what_every_tier_has(tiered, near, mock_server, monkeypatch):
-    monkeypatch.setattr(health, "BACK_OFF_SECONDS", (0.001, 0.001))
+async def test_prefetch_counts_only_what_every_tier_has(tiered, near, mock_server, tune):
+    tune(back_off_seconds=(0.001, 0.001))
     async with tiered() as llm:
         assert await llm.prefetch(PROMPT[:32]) == 2
         near.inject("refuse", on="put")
@@ -179,12 +169,12 @@ async def test_prefetch_counts_only_what_every_tier_has(tiered, near, mock_serve
         assert (await llm.prefetch(PROMPT), len(mock_server.chunks)) == (0, 6)
 
 
-async def test_prefetch_is_refused_where_it_can_do_nothing_and_ends_with_the_engine(engine, mock_server, monkeypatch):
+async def test_prefetch_is_refused_where_it_can_do_nothing_and_ends_with_the_engine(engine, mock_server, tune):
     for args in ({"kv_store": None}, {"kv_role": "kv_consumer"}):
         async with engine(**args) as llm:
             with pytest.raises(VLLMValidationError, match="prefetch needs a kv_store"):
                 await llm.prefetch(PROMPT)
-    monkeypatch.setattr(tier, "CALL_SECONDS", NEVER)
+    tune(call_seconds=NEVER)
     stall, llm = mock_server.inject("stall", on="put"), engine()
     waiting = asyncio.create_task(llm.prefetch(PROMPT))
     await mock_server.until(lambda: stall.hits)

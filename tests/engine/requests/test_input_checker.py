@@ -4,8 +4,11 @@ import threading
 import numpy as np
 import pytest
 
+from asyncllm.chat.encoder import ChatEncoder
+from asyncllm.chat.tools.chat_format import ChatFormat
+from asyncllm.engine.requests import input_checker
 from asyncllm.engine.requests.input_checker import InputChecker
-from asyncllm.types import inputs
+from asyncllm.text.prompt_encoder import PromptEncoder
 from asyncllm.types.errors import VLLMValidationError
 from asyncllm.types.sampling_params import SamplingParams
 
@@ -37,9 +40,17 @@ BAD_VALUES = {
 }
 
 
+def checker_for(tokenizer, max_model_len):
+    return InputChecker(PromptEncoder(tokenizer, max_model_len), VOCAB, max_logprobs=20)
+
+
+async def chat_ids(checker, messages, **options):
+    return await ChatEncoder(checker.encoder, ChatFormat(checker.encoder.tokenizer)).encode(messages, **options)
+
+
 @pytest.fixture
 def checker(byte_level):
-    return InputChecker(byte_level, vocab_size=VOCAB, max_model_len=100, max_logprobs=20)
+    return checker_for(byte_level, 100)
 
 
 @pytest.mark.parametrize("name", BAD_VALUES)
@@ -113,7 +124,7 @@ async def test_a_bad_prompt_is_refused_with_the_numbers(checker, prompt, error):
 
 
 async def test_most_of_a_text_that_cannot_fit_is_never_tokenized(byte_level, monkeypatch):
-    checker, read, encode = InputChecker(byte_level, VOCAB, 20_000, 20), [], byte_level._pieces._piece
+    checker, read, encode = checker_for(byte_level, 20_000), [], byte_level._pieces._piece
     monkeypatch.setattr(byte_level._pieces, "_piece", lambda *given: read.append(given[-1]) or encode(*given))
     with pytest.raises(VLLMValidationError, match="1000000 characters"):
         await checker.prompt("word " * 200_000)
@@ -123,14 +134,14 @@ async def test_most_of_a_text_that_cannot_fit_is_never_tokenized(byte_level, mon
 async def test_a_text_of_long_tokens_that_just_fits_is_taken(byte_level):
     text = " internationally" * 20_000
     ids = byte_level.encode(text + ".")
-    assert (await InputChecker(byte_level, VOCAB, len(ids) + 2, 20).prompt("." + text)).token_ids[1:] == ids[:-1]
+    assert (await checker_for(byte_level, len(ids) + 2).prompt("." + text)).token_ids[1:] == ids[:-1]
 
 
 async def test_a_bad_tokenizer_option_is_named(checker):
     with pytest.raises(VLLMValidationError, match=r"^add_special_tokens must be"):
         await checker.prompt("a", {"add_special_tokens": "no"})
     with pytest.raises(VLLMValidationError, match=r"^add_special_tokens must be"):
-        await checker.chat([{"role": "user", "content": "a"}], add_special_tokens="no")
+        await chat_ids(checker, [{"role": "user", "content": "a"}], add_special_tokens="no")
 
 
 def test_options_that_change_nothing_are_taken(checker):
@@ -146,8 +157,8 @@ async def test_a_long_prompt_is_not_read_on_the_loop(byte_level, monkeypatch, pr
         return lambda *args: (threads.append(threading.current_thread()), check(*args))[1]
 
     for name in ("check_text", "check_token_ids"):
-        monkeypatch.setattr(inputs, name, spy(getattr(inputs, name)))
-    await InputChecker(byte_level, VOCAB, max_model_len=10**6, max_logprobs=20).prompt(prompt)
+        monkeypatch.setattr(input_checker, name, spy(getattr(input_checker, name)))
+    await checker_for(byte_level, 10**6).prompt(prompt)
     assert threads
     assert threading.current_thread() not in threads
 
@@ -157,9 +168,9 @@ async def test_a_chat_is_truncated_if_asked_and_never_a_tensor(checker, byte_lev
     whole = byte_level.apply_chat_template(chat)
     assert byte_level.apply_chat_template(chat, max_length=5) == whole
     assert byte_level.apply_chat_template(chat, truncation=True, max_length=5) == whole[:5]
-    assert await checker.chat(chat, truncation=True, max_length=5) == whole[:5]
+    assert await chat_ids(checker, chat, truncation=True, max_length=5) == whole[:5]
     for options in ({"return_tensors": "pt"}, {"padding": "max_length"}, {"truncation": True}):
         with pytest.raises(VLLMValidationError, match=next(iter(options))):
             byte_level.apply_chat_template(chat, **options)
         with pytest.raises(VLLMValidationError, match=next(iter(options))):
-            await checker.chat(chat, **options)
+            await chat_ids(checker, chat, **options)

@@ -6,7 +6,7 @@ import random
 from collections import deque
 from typing import NamedTuple
 
-from asyncllm.engine.offload.race import Race, Rules
+from asyncllm.engine.offload.race import Race, RaceRules
 from asyncllm.engine.scheduling.scheduler import Scheduler
 from asyncllm.engine.scheduling.sequence import Sequence, State
 from asyncllm.kvcache.blocks import BlockPool
@@ -76,7 +76,7 @@ class Simulation:
             eos_token_ids=[EOS],
             cache_salt=cache_salt,
             priority=priority,
-            scores_prompt=params.prompt_logprobs is not None,
+            wants_prompt_logprobs=params.prompt_logprobs is not None,
             guide=guide,
         )
         self.scheduler.add(sequence)
@@ -84,22 +84,22 @@ class Simulation:
 
     def plan(self):
         if step := self.scheduler.plan():
-            assert sum(len(work.tokens) for work in step.work) <= self.limits.rows
-            assert sum(work.logit_rows for work in step.work) <= self.limits.logit_rows
-            assert len({work.sequence_id for work in step.work}) == len(step.work) <= self.limits.sequences
+            assert sum(len(planned.tokens) for planned in step.inputs) <= self.limits.rows
+            assert sum(planned.logit_rows for planned in step.inputs) <= self.limits.logit_rows
+            assert len({planned.sequence_id for planned in step.inputs}) == len(step.inputs) <= self.limits.sequences
             self.in_flight.append(step)
-            self.history.append(step.work)
+            self.history.append(step.inputs)
             assert len(self.in_flight) <= 2
             self.check_writers()
         return step
 
-    def land(self):
+    def complete(self):
         step = self.in_flight.popleft()
-        outcomes = [self._run(sequence, work) for sequence, work in zip(step.sequences, step.work, strict=True)]
-        pairs = zip(step.work, outcomes, strict=True)
-        self._drawn = {work.sequence_id: outcome.token for work, outcome in pairs if not work.drafted}
-        for sequence, outcome in self.scheduler.land(outcomes):
-            if outcome.token in sequence.stop_tokens or len(sequence.tokens) == sequence.max_length:
+        results = [self._run(sequence, planned) for sequence, planned in zip(step.sequences, step.inputs, strict=True)]
+        pairs = zip(step.inputs, results, strict=True)
+        self._drawn = {planned.sequence_id: result.token for planned, result in pairs if not planned.drafted}
+        for sequence, result in self.scheduler.complete_step(results):
+            if result.token in sequence.stop_tokens or len(sequence.tokens) == sequence.max_length:
                 self.scheduler.finish(sequence)
                 self.finished.append(sequence)
         self.check_blocks()
@@ -110,7 +110,7 @@ class Simulation:
                 pass
             if not self.in_flight:
                 return
-            self.land()
+            self.complete()
         raise AssertionError("the steps never end")
 
     def slot(self, blocks, position):
@@ -120,48 +120,48 @@ class Simulation:
         """A block that a step in flight writes is held, and by its writer alone."""
         writers = {}
         for step in self.in_flight:
-            for work in step.work:
-                for position in range(work.start, work.start + len(work.tokens)):
-                    block, _ = self.slot(work.blocks, position)
-                    assert writers.setdefault(block, work.sequence_id) == work.sequence_id
+            for planned in step.inputs:
+                for position in range(planned.start, planned.start + len(planned.tokens)):
+                    block, _ = self.slot(planned.blocks, position)
+                    assert writers.setdefault(block, planned.sequence_id) == planned.sequence_id
                     assert self.pool._holders[block] == 1
                     assert block not in self.pool._digests
 
     def check_blocks(self):
         """A sequence that no step writes holds no block beyond its tokens."""
         for sequence in self.scheduler.running:
-            if not sequence.writers:
+            if not sequence.steps_in_flight:
                 assert len(sequence.blocks) <= -(-len(sequence.tokens) // self.limits.block_size)
 
-    def _run(self, sequence, work):
-        tokens = [self._drawn[work.sequence_id] if token == PENDING_TOKEN else token for token in work.tokens]
-        assert work.start + len(tokens) < sequence.max_length
-        kv = [self.memory[self.slot(work.blocks, position)] for position in range(work.start)]
-        for position, token in enumerate(tokens, work.start):
+    def _run(self, sequence, planned):
+        tokens = [self._drawn[planned.sequence_id] if token == PENDING_TOKEN else token for token in planned.tokens]
+        assert planned.start + len(tokens) < sequence.max_length
+        kv = [self.memory[self.slot(planned.blocks, position)] for position in range(planned.start)]
+        for position, token in enumerate(tokens, planned.start):
             kv.append(hash((kv[-1] if kv else root_kv(sequence.cache_salt), token)))
-            self.memory[self.slot(work.blocks, position)] = kv[-1]
-        if work.scored:
-            assert len(work.scored) == len(tokens) - (work.draw is not None)
-        if work.draw and sequence.penalized:
+            self.memory[self.slot(planned.blocks, position)] = kv[-1]
+        if planned.prompt_targets:
+            assert len(planned.prompt_targets) == len(tokens) - (planned.sample is not None)
+        if planned.sample and sequence.penalized:
             assert prefix_kv(sequence.cache_salt, sequence.tokens) == kv
-        if work.drafted:
-            return self._verify(work, kv)
-        scores = [TokenLogprobs(token, 0.0, 1, [], []) for token in work.scored]
-        if work.draw and (guide := sequence.guide):
+        if planned.drafted:
+            return self._verify(planned, kv)
+        scores = [TokenLogprobs(token, 0.0, 1, [], []) for token in planned.prompt_targets]
+        if planned.sample and (guide := sequence.guide):
             if guide.allowed(0) is None:
                 self.deferred += 1
-                return SequenceResult(prompt_scores=scores, is_deferred=True)
+                return SequenceResult(prompt_logprobs=scores, is_deferred=True)
             assert guide.generated == sequence.tokens[sequence.prompt_length :]
-        return SequenceResult(next_token(kv, work.draw.banned) if work.draw else None, None, scores)
+        return SequenceResult(next_token(kv, planned.sample.banned) if planned.sample else None, None, scores)
 
-    def _verify(self, work, kv):
+    def _verify(self, planned, kv):
         if self.spoils_drafts:
-            self.memory.update({self.slot(work.blocks, position): -1 for position in range(work.start, len(kv))})
+            self.memory.update({self.slot(planned.blocks, position): -1 for position in range(planned.start, len(kv))})
             return SequenceResult()
-        drawn = [next_token(kv[:end], work.draw.banned) for end in range(work.start + 1, len(kv) + 1)]
-        right = len(list(itertools.takewhile(bool, map(operator.eq, drawn, work.tokens[1:]))))
+        drawn = [next_token(kv[:end], planned.sample.banned) for end in range(planned.start + 1, len(kv) + 1)]
+        right = len(list(itertools.takewhile(bool, map(operator.eq, drawn, planned.tokens[1:]))))
         self.accepted += right
-        self.rejected += work.drafted - right
+        self.rejected += planned.drafted - right
         return SequenceResult(drawn[0], accepted=[SequenceResult(token) for token in drawn[1 : right + 1]])
 
 
@@ -174,7 +174,7 @@ class Oracle:
     def draft(self, step):
         drafts, spare = {}, min(step.rows_left, step.logit_rows_left)
         for index, sequence in enumerate(step.sequences):
-            room = sequence.room_for_drafts() if len(step.work[index].tokens) == 1 else 0
+            room = sequence.room_for_drafts() if len(step.inputs[index].tokens) == 1 else 0
             if count := min(room, self._rng.randint(0, self._longest), spare):
                 truth = [*self._answer(sequence), *[1] * count][sequence.planned : sequence.planned + count]
                 drafts[index] = [token if self._rng.random() < self._honesty else token ^ 1 for token in truth]
@@ -216,26 +216,26 @@ class SlowGuide:
         self.is_closed = True
 
 
-class SlowRemote:
+class SlowOffload:
     """A remote cache that has every chunk, and races for each when it is told to. Its clock moves only by hand."""
 
     def __init__(self, simulation, chunk_blocks=2, token_seconds=0.001):
         size = simulation.limits.block_size
-        self.rules = Rules(chunk_blocks * size, size, grace_seconds=0.03)
+        self.rules = RaceRules(chunk_blocks * size, size, grace_seconds=0.03)
         self.now = 0.0
         self.offers = {}  # by race: the chunks that may still come
         self.scatters = []
         self._simulation, self._token_seconds = simulation, token_seconds
-        simulation.scheduler.remote = self
+        simulation.scheduler._offload = self
 
     def load(self, sequence):
         race = Race(sequence, self.rules, self._token_seconds, self.now)
         self.offers[race] = set(race.chunks)
-        self.steer()
+        self.update_loads()
 
-    def steer(self):
+    def update_loads(self):
         for race, offers in list(self.offers.items()):
-            race.steer(offers.__contains__, offers.__contains__, self.now)
+            race.update(offers.__contains__, offers.__contains__, self.now)
             if race.is_over:
                 del self.offers[race]
 
@@ -244,7 +244,7 @@ class SlowRemote:
 
     def forget(self, sequence):
         for race in [race for race in self.offers if race.sequence is sequence]:
-            race.is_over = True
+            race.cancel()
             del self.offers[race]
 
     def arrive(self, race, index):
@@ -265,7 +265,7 @@ class SlowRemote:
         if sound:
             self._simulation.memory.update(writes)
         self._simulation.pool.release(held)
-        race.credit(race.settle(index, sound), self.now)
+        race.credit(race.settle(index, "store" if sound else None), self.now)
 
     def deliver(self, *indexes):
         """The oldest race's chunks; by default all that are left."""

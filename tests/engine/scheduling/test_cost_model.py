@@ -5,14 +5,17 @@ from itertools import pairwise
 from statistics import median
 
 import pytest
+import torch
 
 from asyncllm import AsyncLLM
-from asyncllm.engine.scheduling.cost_model import STRETCH, StepCostModel
+from asyncllm.engine.scheduling.cost_model import MAX_STRETCH, StepCostModel
+from asyncllm.models.spec import ModelSpec
+from asyncllm.ops.reference.backend import ReferenceOps
 from tests.engine.scheduling.timeline import Timeline, cpu, gpu, int8
 
 
 def prompt_rows(timeline):
-    return [len(work.tokens) for works in timeline.steps for work in works if len(work.tokens) > 1]
+    return [len(planned.tokens) for inputs in timeline.steps for planned in inputs if len(planned.tokens) > 1]
 
 
 @pytest.mark.parametrize(
@@ -29,7 +32,7 @@ def test_a_stream_flows_while_a_long_prompt_arrives(config, seconds, device, row
     timeline.run()
     gaps = [later - earlier for earlier, later in pairwise(timeline.times[stream])]
     assert timeline.times[long][0] < timeline.times[stream][-1]
-    assert max(gaps) / median(gaps) == pytest.approx(STRETCH, rel=0.2)
+    assert max(gaps) / median(gaps) == pytest.approx(MAX_STRETCH, rel=0.2)
 
 
 def test_a_prompt_alone_is_not_cut_and_the_row_limit_holds_either_way(config):
@@ -63,7 +66,7 @@ def test_a_crowd_of_prompts_loses_no_throughput(config):
 
 
 def test_a_prompt_goes_on_even_where_one_row_takes_too_long(config):
-    timeline = Timeline(config, lambda works: 1.0 if len(works) > 1 else 0.001, speculation=False)
+    timeline = Timeline(config, lambda inputs: 1.0 if len(inputs) > 1 else 0.001, speculation=False)
     timeline.add([1] * 2, [2] * 100)
     timeline.run(10)
     timeline.add([3] * 120, [4])
@@ -74,9 +77,9 @@ def test_a_prompt_goes_on_even_where_one_row_takes_too_long(config):
 async def test_the_first_estimate_is_faster_with_int8_and_with_avx512(tiny_model, config, monkeypatch):
     engine = partial(AsyncLLM, tiny_model, device="cpu")
     async with engine() as plain, engine(quantization="int8") as quantized:
-        assert plain._core.pace.token_seconds > 2.1 * quantized._core.pace.token_seconds
+        assert plain._core._cost_model.token_seconds > 2.1 * quantized._core._cost_model.token_seconds
     seconds = {}
     for capability in ("AVX2", "AVX512"):
         monkeypatch.setattr("torch.backends.cpu.get_cpu_capability", partial(str, capability))
-        seconds[capability] = StepCostModel(config, "cpu").token_seconds
+        seconds[capability] = StepCostModel(ModelSpec(config).cost, ReferenceOps(torch.float32).profile()).token_seconds
     assert seconds["AVX2"] == 2 * seconds["AVX512"]

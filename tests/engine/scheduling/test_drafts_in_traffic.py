@@ -90,11 +90,11 @@ async def test_no_answer_and_no_stored_chunk_differs(tiny_model, tmp_path, mock_
             assert await llm.reset_prefix_cache(reset_running_requests=True)
 
     args |= {"num_gpu_blocks_override": 14, "max_num_batched_tokens": 40}
-    eager = Speculator(lambda works: lambda rows: 1 + rows / 1000)
+    eager = Speculator(lambda inputs: lambda rows: 1 + rows / 1000)
     with MockLmcacheServer() as store:
         async with AsyncLLM(model, kv_store=store.url, **args) as llm:
             for drafter in (oracle(expected), eager, oracle(expected)):
-                llm._core.scheduler.drafter = drafter
+                llm._core.scheduler._drafter = drafter
                 clients = (client(*pair, rng.randint(1, 100)) for pair in zip(cases, expected, strict=True))
                 await asyncio.gather(meddle(), *clients)
                 await until_idle(llm)
@@ -103,4 +103,4 @@ async def test_no_answer_and_no_stored_chunk_differs(tiny_model, tmp_path, mock_
             assert min(*sources(llm), metric(llm, "vllm:num_preemptions_total")) > 0
             assert metric(llm, "vllm:request_success_total", finished_reason="abort")
         assert store.chunks.items() <= mock_server.chunks.items()
-    assert not eager._guessers
+    assert not eager._proposers

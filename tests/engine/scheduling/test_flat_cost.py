@@ -7,12 +7,12 @@ from types import SimpleNamespace
 import torch
 
 from asyncllm import SamplingParams
-from asyncllm.engine.requests.request import Answer, Request
+from asyncllm.engine.requests.request import Request
 from asyncllm.engine.scheduling.sequence import Sequence
 from asyncllm.lora.slots import Slots
 from asyncllm.types.inputs import Prompt
 from asyncllm.types.sampling_params import RequestOutputKind
-from asyncllm.worker.logits_processors import edit_logits
+from asyncllm.worker.logits_processors import process_logits
 from asyncllm.worker.messages import SequenceResult
 from tests.engine.scheduling.simulation import Simulation
 from tests.engine.scheduling.timeline import Timeline
@@ -56,7 +56,7 @@ def test_with_a_long_queue_and_a_full_cache():
         simulation.pool.release(blocks)
         for index in range(size):
             simulation.add([index] * 6)
-        return lines_run(lambda: (simulation.plan(), simulation.land()), 12)
+        return lines_run(lambda: (simulation.plan(), simulation.complete()), 12)
 
     assert cost(5000) <= cost(50) * 1.05
 
@@ -104,13 +104,13 @@ async def test_with_a_long_answer_that_has_penalties_stop_strings_and_deltas(llm
     tokens, logits = llm.tokenizer.encode("abc"), torch.zeros(1, 300)
 
     def cost(length):
-        request = Request("", Prompt(None, [5], None), params, llm.tokenizer, 0.0)
         sequence = Sequence(0, [5], params, block_size=16)
-        request.answers.append(answer := Answer(request, 0, sequence))
+        request = Request("", Prompt(None, [5], None), params, llm.tokenizer, 0.0, [sequence])
+        (answer,) = request.answers
 
         def step():
             token = tokens[sequence.planned % 3]
-            edit_logits(logits, {0: sequence.plan(1).draw}, torch.from_numpy)
+            process_logits(logits, {0: (0, sequence.plan(1).sample)}, None, torch.from_numpy)
             sequence.take(SequenceResult(token))
             assert answer.push(token, None) is None
             request.notify(answer)

@@ -5,11 +5,11 @@ import pytest
 
 from asyncllm.engine.scheduling.sequence import State
 from asyncllm.worker.messages import PENDING_TOKEN
-from tests.engine.scheduling.simulation import VOCABULARY, Oracle, Simulation, SlowGuide, SlowRemote, expected_tokens
+from tests.engine.scheduling.simulation import VOCABULARY, Oracle, Simulation, SlowGuide, SlowOffload, expected_tokens
 
 
 def ids(step):
-    return [work.sequence_id for work in step.work]
+    return [planned.sequence_id for planned in step.inputs]
 
 
 class Stingy:
@@ -42,9 +42,9 @@ def storm(seed):
         block_size=block_size,
     )
     scheduler = simulation.scheduler
-    remote = SlowRemote(simulation, rng.randint(1, 3)) if rng.random() < 0.6 else None
+    offload = SlowOffload(simulation, rng.randint(1, 3)) if rng.random() < 0.6 else None
     if rng.random() < 0.6:
-        scheduler.drafter = Oracle(partial(expected_tokens, stops=False), seed)
+        scheduler._drafter = Oracle(partial(expected_tokens, stops=False), seed)
     if rng.random() < 0.4:
         scheduler.pacer = Stingy(rng)
     stems = [[rng.randrange(VOCABULARY) for _ in range(capacity)] for _ in range(3)]
@@ -76,25 +76,25 @@ def storm(seed):
                 aborted.add(victim)
         elif move < 0.14:
             scheduler.reset_prefix_cache(preempt=rng.random() < 0.5)
-        elif move < 0.25 and remote and remote.offers:
-            race = rng.choice(list(remote.offers))
-            remote.arrive(race, rng.choice(race.chunks))
-        elif move < 0.33 and remote and remote.scatters:
-            remote.settle(rng.randrange(len(remote.scatters)), sound=rng.random() < 0.8)
-        elif move < 0.37 and remote:
-            remote.now += 0.02
+        elif move < 0.25 and offload and offload.offers:
+            race = rng.choice(list(offload.offers))
+            offload.arrive(race, rng.choice(race.chunks))
+        elif move < 0.33 and offload and offload.scatters:
+            offload.settle(rng.randrange(len(offload.scatters)), sound=rng.random() < 0.8)
+        elif move < 0.37 and offload:
+            offload.now += 0.02
         elif move < 0.42 and (late := late_guides(added)):
             rng.choice(late).arrive()
         elif move < 0.7:
             simulation.plan()
         elif simulation.in_flight:
-            simulation.land()
+            simulation.complete()
         simulation.check_writers()
         simulation.spoils_drafts = rng.random() < 0.05
 
     simulation.run()
-    while (late := late_guides(added)) or (remote and (remote.offers or remote.scatters)):
-        late[0].arrive() if late else remote.settle() if remote.scatters else remote.deliver()
+    while (late := late_guides(added)) or (offload and (offload.offers or offload.scatters)):
+        late[0].arrive() if late else offload.settle() if offload.scatters else offload.deliver()
         simulation.run()
 
     for sequence in added:
@@ -104,7 +104,7 @@ def storm(seed):
         assert sequence.tokens == (expected[: len(sequence.tokens)] if sequence in aborted else expected)
         assert sequence.local_tokens + sequence.remote_tokens < sequence.prompt_length
         if sequence.params.prompt_logprobs is not None and sequence not in aborted:
-            assert [score.token for score in sequence.prompt_scores] == expected[1 : sequence.prompt_length]
+            assert [score.token for score in sequence.prompt_logprobs] == expected[1 : sequence.prompt_length]
     assert (scheduler.running, scheduler.num_waiting, simulation.pool.held) == ([], 0, 0)
     assert sorted(simulation.pool.take(num_blocks)) == list(range(num_blocks))
     return {
@@ -114,8 +114,8 @@ def storm(seed):
         "rejected drafts": simulation.rejected,
         "deferred rows": simulation.deferred,
         "local hits": sum(sequence.local_tokens > 0 for sequence in added),
-        "remote hits": sum(sequence.remote_tokens > 0 for sequence in added),
-        "pending rows": sum(work.tokens[0] == PENDING_TOKEN for step in simulation.history for work in step),
+        "offload hits": sum(sequence.remote_tokens > 0 for sequence in added),
+        "pending rows": sum(planned.tokens[0] == PENDING_TOKEN for step in simulation.history for planned in step),
     }
 
 
@@ -147,10 +147,10 @@ def test_two_long_steps_are_never_in_flight():
     simulation.add([1] * 100)
     assert simulation.plan()
     assert not simulation.plan()
-    simulation.land()
+    simulation.complete()
     short = simulation.add([2, 3])
     assert short.id in ids(simulation.plan())
-    assert [len(work.tokens) for work in simulation.plan().work] == [1, 1]
+    assert [len(planned.tokens) for planned in simulation.plan().inputs] == [1, 1]
 
 
 def test_a_long_prompt_leaves_a_row_for_each_stream():
@@ -159,7 +159,7 @@ def test_a_long_prompt_leaves_a_row_for_each_stream():
     simulation.plan()
     simulation.add([2] * 200, priority=0)
     simulation.run()
-    assert all(stream.id in [work.sequence_id for work in step] for step in simulation.history[:10])
+    assert all(stream.id in [planned.sequence_id for planned in step] for step in simulation.history[:10])
 
 
 def test_the_lowest_priority_number_goes_first_and_ties_go_by_arrival():
@@ -183,7 +183,7 @@ def test_without_chunking_a_prompt_waits_for_a_step_that_holds_it_whole():
     simulation.add([1] * 40, max_tokens=1)
     simulation.add([2] * 40, max_tokens=1)
     simulation.run()
-    assert [[len(work.tokens) for work in step] for step in simulation.history] == [[40], [40]]
+    assert [[len(planned.tokens) for planned in step] for step in simulation.history] == [[40], [40]]
 
 
 @pytest.mark.parametrize(
@@ -201,12 +201,12 @@ def test_what_a_second_request_finds_in_the_cache(length, options, hit):
 
 def test_a_sequence_that_is_loading_holds_nobody_up():
     simulation = Simulation()
-    remote = SlowRemote(simulation)
+    offload = SlowOffload(simulation)
     loading, other = simulation.add([1] * 24), simulation.add([2] * 3)
     simulation.run()
     assert simulation.finished == [other]
-    remote.deliver()
-    assert len(simulation.plan().work[0].tokens) == 1
+    offload.deliver()
+    assert len(simulation.plan().inputs[0].tokens) == 1
     assert loading.remote_tokens == 23
 
 
@@ -217,7 +217,7 @@ def test_a_step_that_lands_after_a_reset_does_not_refill_the_cache():
     assert not simulation.scheduler.reset_prefix_cache()
     simulation.scheduler.finish(first)
     assert simulation.scheduler.reset_prefix_cache()
-    simulation.land()
+    simulation.complete()
     second = simulation.add([1] * 12)
     simulation.run()
     assert second.local_tokens == 0
@@ -232,7 +232,7 @@ def test_aborted_requests_do_not_pile_up_in_the_queue():
 
 
 def rows_run(simulation):
-    return sum(len(work.tokens) for step in simulation.history for work in step)
+    return sum(len(planned.tokens) for step in simulation.history for planned in step)
 
 
 def test_requests_that_arrive_together_compute_their_prefix_once():
@@ -245,18 +245,18 @@ def test_requests_that_arrive_together_compute_their_prefix_once():
 
 def test_one_that_waits_for_a_prefix_holds_nobody_up_and_takes_over_after_an_abort():
     simulation = Simulation()
-    remote = SlowRemote(simulation)
+    offload = SlowOffload(simulation)
     first, second, other = simulation.add([1] * 20), simulation.add([1] * 20), simulation.add([2] * 3)
     simulation.run()
-    assert (simulation.finished, [race.sequence for race in remote.offers]) == ([other], [first])
+    assert (simulation.finished, [race.sequence for race in offload.offers]) == ([other], [first])
     simulation.scheduler.finish(first)
     simulation.run()
-    assert [race.sequence for race in remote.offers] == [second]
+    assert [race.sequence for race in offload.offers] == [second]
 
 
 def test_nobody_waits_for_the_prefix_of_a_less_urgent_request():
     simulation = Simulation()
-    SlowRemote(simulation)
+    SlowOffload(simulation)
     simulation.add([1] * 20, priority=1)
     simulation.plan()
     urgent = simulation.add([1] * 20, priority=0)

@@ -36,7 +36,7 @@ def drafts(llm):
 
 def foretell(llm, results, **options):
     texts = {tuple(one.prompt_token_ids): one.prompt_token_ids + one.outputs[0].token_ids for one in results}
-    llm._core.scheduler.drafter = Oracle(lambda one: texts[tuple(one.tokens[: one.prompt_length])], **options)
+    llm._core.scheduler._drafter = Oracle(lambda one: texts[tuple(one.tokens[: one.prompt_length])], **options)
 
 
 @pytest.fixture
@@ -77,7 +77,7 @@ async def test_tokens_behind_a_stop_reach_no_output_count_or_cache(plain, engine
     end = max(index for index in range(5, 16) if tokens[index] not in tokens[:index])
     params = replace(params, **({"stop_token_ids": [tokens[end]]} if kind == "token" else {"stop": [text[end]]}))
     async with engine() as llm:
-        llm._core.scheduler.drafter = oracle = Oracle(None)
+        llm._core.scheduler._drafter = oracle = Oracle(None)
         oracle.draft = lambda step: {0: tokens[1:30]} if step.sequences[0].planned == len(prompt) + 1 else {}
         assert everything(await run(llm, prompt, params)) == everything(await run(plain, prompt, params))
         assert (drafts(llm), metric(llm, "vllm:generation_tokens_total")) == ([29, 29], end + 1)
@@ -88,17 +88,17 @@ async def test_tokens_behind_a_stop_reach_no_output_count_or_cache(plain, engine
 async def test_a_guess_that_makes_nans_harms_no_answer_and_no_later_user_of_its_block(plain, tiny_model):
     expected = await run_all(plain, PROMPTS, LONG)
     async with AsyncLLM(tiny_model, num_gpu_blocks_override=8) as llm:
-        runner = llm._core._runner
+        runner = llm._core._executor.runner
         runner.kv.cache.data.fill_(float("nan"))
         sample = runner._sampler.sample
 
-        def spoil_rejected_rows(works, states):
-            sampled = sample(works, states)
-            for work, outcome in zip(works, sampled.outcomes(), strict=True):
-                end = work.start + len(work.tokens)
-                for position in range(end - work.drafted + len(outcome.accepted), end):
+        def spoil_rejected_rows(inputs, states):
+            sampled = sample(inputs, states)
+            for planned, result in zip(inputs, sampled.results(), strict=True):
+                end = planned.start + len(planned.tokens)
+                for position in range(end - planned.drafted + len(result.accepted), end):
                     block, buffer = (
-                        work.blocks[position // 16],
+                        planned.blocks[position // 16],
                         runner.kv.take_buffer(16 * runner.kv.layout.token_bytes),
                     )
                     runner.kv.gather([block], buffer)
@@ -117,8 +117,8 @@ async def test_a_guess_that_makes_nans_harms_no_answer_and_no_later_user_of_its_
 @pytest.mark.parametrize("always", [False, True])
 async def test_a_row_that_fails_beside_drafts_is_tried_again_without(plain, llm, monkeypatch, always):
     expected = await run(plain, PROMPTS[1], LONG)
-    ops = llm._core._runner.ops
-    draw = ops.draw
+    ops = llm._core._executor.runner.ops
+    draw = ops.sample
 
     def fail_at_position_24(logits, settings, out):
         draw(logits, settings, out)
@@ -137,7 +137,7 @@ async def test_a_row_that_fails_beside_drafts_is_tried_again_without(plain, llm,
 
 async def test_an_engine_that_is_not_exact_never_drafts(tiny_model):
     async with AsyncLLM(tiny_model, backend="reference") as llm:
-        assert (llm.exact, llm._core.scheduler.drafter) == (False, None)
+        assert (llm.exact, llm._core.scheduler._drafter) == (False, None)
 
 
 async def test_the_same_bits_on_the_real_model(real_model):
@@ -145,9 +145,9 @@ async def test_the_same_bits_on_the_real_model(real_model):
     prompt = text + text.replace("weather", "wind") + text.replace("wrote", "noted") + "The lighthouse keeper"
     async with AsyncLLM(real_model) as llm:
         for params in (replace(GREEDY, max_tokens=24), replace(SEEDED, max_tokens=24, temperature=0.6)):
-            llm._core.scheduler.drafter = None
+            llm._core.scheduler._drafter = None
             expected = await run(llm, prompt, params)
-            llm._core.scheduler.drafter = Speculator(lambda works: lambda rows: 1 + rows / 20)
+            llm._core.scheduler._drafter = Speculator(lambda inputs: lambda rows: 1 + rows / 20)
             assert everything(await run(llm, prompt, params)) == everything(expected)
         drafted, accepted = drafts(llm)
         assert drafted > accepted > 10
@@ -157,50 +157,49 @@ def test_drafts_preempt_nobody():
     """Two sequences of two blocks fill the pool, and a wrong draft reaches for a third."""
     simulation = Simulation(num_blocks=4)
     guessed, other = simulation.add([1] * 3, max_tokens=12), simulation.add([2], max_tokens=5)
-    simulation.scheduler.drafter = oracle = Oracle(None)
+    simulation.scheduler._drafter = oracle = Oracle(None)
     oracle.draft = lambda step: {0: [99] * 6} if 4 <= guessed.planned <= 7 else {}
     while other not in simulation.finished:
         simulation.plan()
-        simulation.land()
+        simulation.complete()
     assert (simulation.scheduler.preemptions, simulation.rejected) == (0, 6 + 6 + 6 + 1)
 
 
 def test_a_guesser_quotes_runs_on_in_a_loop_and_learns_from_what_comes():
     tokens = [9, 9, 9, 1, 2, 3, 4, 5, 8, 1, 2]
-    guesser = NgramProposer(tokens)
-    guesser.follow(100)
-    chances, guesses = zip(*islice(guesser.guesses(), 9), strict=True)
+    proposer = NgramProposer(tokens)
+    proposer.catch_up(100)
+    chances, guesses = zip(*islice(proposer.guesses(), 9), strict=True)
     assert (guesses, chances) == ((3, 4, 5, 8, 1, 2, 3, 4, 5), tuple(sorted(chances, reverse=True)))
     for token in range(100, 110):
         for tail in ([token], [1, 2]):
             tokens += tail
-            guesser.follow(0)
-    assert next(guesser.guesses())[0] < chances[0] / 2
+            proposer.catch_up(0)
+    assert next(proposer.guesses())[0] < chances[0] / 2
 
 
 def test_a_long_prompt_is_indexed_a_little_at_a_time_and_after_its_first_token(config):
     timeline = Timeline(config)
     sequence = timeline.add(list(range(4096)), list(range(5000, 5020)))
-    guessers = timeline.scheduler.drafter._guessers
+    proposers = timeline.scheduler._drafter._proposers
     timeline.run(8)
-    assert (len(timeline.times[sequence]), guessers) == (1, {})
+    assert (len(timeline.times[sequence]), proposers) == (1, {})
     timeline.run(1)
-    assert 0 < guessers[sequence]._indexed < 2 * BACKLOG_A_STEP
+    assert 0 < proposers[sequence]._indexed < 2 * BACKLOG_A_STEP
     timeline.run()
-    assert not guessers
+    assert not proposers
 
 
-def test_all_indexes_together_keep_to_a_cap_and_to_the_latest_tokens(config, monkeypatch):
-    monkeypatch.setattr(speculation, "MOST_INDEXED", 1000)
-    timeline = Timeline(config, int8)
+def test_all_indexes_together_keep_to_a_cap_and_to_the_latest_tokens(config):
+    timeline = Timeline(config, most_indexed=1000, int8)
     for start in (0, 2000):
         prompt = list(range(start, start + 2000))
         timeline.add(prompt, [*range(9000 + start, 9040 + start), *prompt[-60:]])
-    guessers, entries = timeline.scheduler.drafter._guessers, []
+    proposers, entries = timeline.scheduler._drafter._proposers, []
     while timeline.run(1):
-        entries.append(sum(len(guesser._followers) for guesser in guessers.values()))
+        entries.append(sum(len(proposer._followers) for proposer in proposers.values()))
     assert 1000 < max(entries) <= 3 * 1000
-    assert sum(work.drafted for works in timeline.steps for work in works) > 60
+    assert sum(planned.drafted for inputs in timeline.steps for planned in inputs) > 60
 
 
 def free_text(seed, length=200):
@@ -237,10 +236,10 @@ def test_free_text_loses_next_to_nothing(config, seconds, streams):
 
 def test_it_backs_off_where_drafts_are_slow_and_returns_when_they_are_not(config):
     launch = [0.2]
-    timeline = Timeline(config, lambda works: gpu(works, launch[0]), "cuda")
+    timeline = Timeline(config, lambda inputs: gpu(inputs, launch[0]), "cuda")
     sequence = timeline.add([1, 2, 3, 4] * 20, [1, 2, 3, 4] * 5000)
     timeline.run(2000)
-    assert sum(works[0].drafted > 0 for works in timeline.steps) == 3
+    assert sum(inputs[0].drafted > 0 for inputs in timeline.steps) == 3
     launch[0] = 0
     timeline.run(13_000)
     assert timeline.steps[-2][0].drafted > 8
@@ -251,12 +250,12 @@ def test_text_with_nothing_to_guess_keeps_two_steps_in_flight(config):
     timeline = Timeline(config)
     timeline.add(list(range(30)), list(range(100, 200)))
     timeline.run()
-    assert [list(works[0].tokens) for works in timeline.steps[1:]] == [[PENDING_TOKEN]] * 99
+    assert [list(inputs[0].tokens) for inputs in timeline.steps[1:]] == [[PENDING_TOKEN]] * 99
 
 
 def test_a_sequence_with_a_penalty_never_drafts():
     simulation = Simulation()
-    simulation.scheduler.drafter = Oracle(expected_tokens)
+    simulation.scheduler._drafter = Oracle(expected_tokens)
     simulation.add([1, 2], max_tokens=12, presence_penalty=1)
     simulation.run()
     assert simulation.accepted == simulation.rejected == 0

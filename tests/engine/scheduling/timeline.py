@@ -1,4 +1,4 @@
-"""The scheduler, pace and speculation over given answers, with steps that take the time of a formula."""
+"""The scheduler, cost_model and speculation over given answers, with steps that take the time of a formula."""
 
 import itertools
 from collections import deque
@@ -6,36 +6,46 @@ from collections import deque
 from asyncllm.engine.scheduling.cost_model import StepCostModel
 from asyncllm.engine.scheduling.scheduler import Scheduler
 from asyncllm.engine.scheduling.sequence import Sequence
-from asyncllm.engine.scheduling.speculation import Speculator
+from asyncllm.engine.scheduling.speculation import MOST_INDEXED, Speculator
 from asyncllm.kvcache.blocks import BlockPool
+from asyncllm.models.spec import ModelSpec
+from asyncllm.ops.profile import GPU_PROFILE, cpu_profile
 from asyncllm.types.sampling_params import SamplingParams
 from asyncllm.worker.messages import SequenceResult
 from tests.engine.scheduling.simulation import Limits
 
+PROFILES = {"cpu": cpu_profile(cores=2, has_avx512=True), "cuda": GPU_PROFILE}
 
-def cpu(works, floor=0.009, row=0.00125):
+
+def cpu(inputs, floor=0.009, row=0.00125):
     """SmolLM2-135M on two cores."""
-    rows, logit_rows = sum(len(work.tokens) for work in works), sum(work.logit_rows for work in works)
-    attended = sum(len(work.tokens) * (work.start + len(work.tokens) / 2) for work in works)
+    rows, logit_rows = sum(len(planned.tokens) for planned in inputs), sum(planned.logit_rows for planned in inputs)
+    attended = sum(len(planned.tokens) * (planned.start + len(planned.tokens) / 2) for planned in inputs)
     return max(floor, row * (rows + 0.36 * logit_rows)) + 0.0001 * logit_rows + 0.45e-6 * attended
 
 
-def int8(works):
-    return cpu(works, 0.0045, 0.000625)
+def int8(inputs):
+    return cpu(inputs, 0.0045, 0.000625)
 
 
-def gpu(works, launch=0.002):
+def gpu(inputs, launch=0.002):
     """Only a step of one row a sequence has a graph."""
-    rows = sum(len(work.tokens) for work in works)
-    return max(0.005, 0.00005 * rows) + launch * (rows > len(works))
+    rows = sum(len(planned.tokens) for planned in inputs)
+    return max(0.005, 0.00005 * rows) + launch * (rows > len(inputs))
 
 
 class Timeline:
-    def __init__(self, config, seconds=cpu, device="cpu", speculation=True, cuts=True, rows=512):
-        self.pace = StepCostModel(config, device)
-        self.scheduler = Scheduler(Limits(rows, 256, 256, 16), BlockPool(100_000), prefix_caching=False)
-        self.scheduler.pacer = self.pace if cuts else None
-        self.scheduler.drafter = Speculator(self.pace.slowdown) if speculation else None
+    def __init__(
+        self, config, seconds=cpu, device="cpu", speculation=True, cuts=True, rows=512, most_indexed=MOST_INDEXED
+    ):
+        self.cost_model = StepCostModel(ModelSpec(config).cost, PROFILES[device])
+        self.scheduler = Scheduler(
+            Limits(rows, 256, 256, 16),
+            BlockPool(100_000),
+            prefix_caching=False,
+            prefill_limiter=self.cost_model if cuts else None,
+            drafter=Speculator(self.cost_model.draft_slowdown, most_indexed) if speculation else None,
+        )
         self.now = 0.0
         self.times = {}  # by sequence: when each token came
         self.steps = []
@@ -55,22 +65,24 @@ class Timeline:
                 self._in_flight.append(step)
             if not self._in_flight:
                 break
-            works = self._in_flight.popleft().work
-            stall = 0 if self._in_flight else 0.0003 + 0.00005 * len(works)
-            seconds = self._seconds(works) + stall
+            inputs = self._in_flight.popleft().inputs
+            stall = 0 if self._in_flight else 0.0003 + 0.00005 * len(inputs)
+            seconds = self._seconds(inputs) + stall
             self.now += seconds
-            self.steps.append(works)
-            self.pace.stepped(works, seconds)
-            for sequence, _ in self.scheduler.land(map(self._outcome, works)):
+            self.steps.append(inputs)
+            self.cost_model.record_step(inputs, seconds)
+            for sequence, _ in self.scheduler.complete_step(map(self._result, inputs)):
                 self.times[sequence].append(self.now)
                 if len(sequence.tokens) == sequence.max_length:
                     self.scheduler.finish(sequence)
         return self.now - began
 
-    def _outcome(self, work):
-        if work.draw is None:
+    def _result(self, planned):
+        if planned.sample is None:
             return SequenceResult()
-        end = work.start + len(work.tokens)
-        drawn = self._texts[work.sequence_id][end - work.drafted : end + 1]
-        right = next((index for index in range(work.drafted) if work.tokens[index + 1] != drawn[index]), work.drafted)
+        end = planned.start + len(planned.tokens)
+        drawn = self._texts[planned.sequence_id][end - planned.drafted : end + 1]
+        right = next(
+            (index for index in range(planned.drafted) if planned.tokens[index + 1] != drawn[index]), planned.drafted
+        )
         return SequenceResult(drawn[0], accepted=[SequenceResult(token) for token in drawn[1 : right + 1]])

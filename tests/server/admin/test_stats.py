@@ -40,7 +40,7 @@ async def test_each_interval_with_work_gets_a_line_of_its_own_numbers(engine, in
 
         for _ in range(2):
             await run(llm, PROMPT)
-        llm._core.metrics.speculated(4, 1)
+        llm._core._metrics.record_draft(4, 1)
         await until(lambda: not metric(llm, "vllm:kv_cache_usage_perc"))
         assert await intervals() == [
             "Prompt 20.0 tokens/s, generation 1.6 tokens/s, running 0, waiting 0, KV cache 0.0%, "
@@ -48,7 +48,7 @@ async def test_each_interval_with_work_gets_a_line_of_its_own_numbers(engine, in
         ]
         assert await intervals() == []
 
-        with gated(llm._core._runner._sampler, "sample"):
+        with gated(llm._core._executor.runner._sampler, "sample"):
             for _ in range(3):
                 await llm.submit(random_prompt(5))
             await until(lambda: metric(llm, "vllm:num_requests_running"))

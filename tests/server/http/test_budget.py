@@ -213,7 +213,7 @@ async def test_what_cancelled_requests_leave_in_cycles_is_collected(long_tiny_mo
     body, alive = ENDLESS | {"prompt": ["a" * 5000] * 4, "stream": True}, weakref.WeakSet()
     async with with_budget(long_tiny_model, 16 * MIB) as (served, memory):
         add = served.llm._core.add
-        monkeypatch.setattr(served.llm._core, "add", lambda one, priority: alive.add(one) or add(one, priority))
+        monkeypatch.setattr(served.llm._core, "add", lambda one: alive.add(one) or add(one))
         monkeypatch.setattr(served.llm._core.scheduler, "plan", lambda: None)
         request.addfinalizer(gc.enable)
         gc.disable()

@@ -55,7 +55,7 @@ async def script(page, *events):
 @contextmanager
 def paced(llm):
     """Gives a function that allows so many more steps."""
-    sampler, permits = llm._core._runner._sampler, threading.Semaphore(0)
+    sampler, permits = llm._core._executor.runner._sampler, threading.Semaphore(0)
     sample = sampler.sample
     sampler.sample = lambda *args: permits.acquire(timeout=30) and sample(*args)
     try:

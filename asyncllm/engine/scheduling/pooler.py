@@ -1,4 +1,4 @@
-"""Sums one prompt's hidden states as its steps land."""
+"""Turns one prompt's hidden states into its embedding, as its steps complete."""
 
 import numpy as np
 import numpy.typing as npt
@@ -8,7 +8,7 @@ from asyncllm.types.pooling_params import PoolingParams
 
 class Pooler:
     def __init__(self, params: PoolingParams) -> None:
-        """`params` leave nothing to the checkpoint any more."""
+        """`params` must be complete: the checkpoint's defaults have been filled in."""
         self.params = params
         self.needs_every_row = params.pooling_type == "MEAN"
         self._total: npt.NDArray[np.float64] | None = None

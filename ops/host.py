@@ -21,7 +21,7 @@ SLAB = 64 << 20
 CACHE_LINE = 64
 
 
-class HostMemory(NamedTuple):
+class Memory(NamedTuple):
     total: int
     available: int  # what this process can still take
 
@@ -34,19 +34,19 @@ def usable_cores(root: Path = Path("/")) -> int:
     return max(min([cores, *map(math.floor, _quotas(root))]), 1)
 
 
-def host_memory(root: Path = Path("/")) -> HostMemory:
+def host_memory(root: Path = Path("/")) -> Memory:
     """The tightest of the machine's memory, our cgroups' limits and our rlimits."""
     physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     machine, process = _counters(root / "proc/meminfo"), _counters(root / "proc/self/status")
-    bounds = [HostMemory(machine.get("MemTotal", physical), machine.get("MemAvailable", physical))]
+    bounds = [Memory(machine.get("MemTotal", physical), machine.get("MemAvailable", physical))]
     bounds += _cgroup_memory(root)
     if engines := _count("ASYNCLLM_NUM_ENGINES"):  # another's KV pool is untouched at first, so it looks available
         share = min(one.total for one in bounds) // engines
-        bounds.append(HostMemory(share, share - process.get("RssAnon", 0)))
+        bounds.append(Memory(share, share - process.get("RssAnon", 0)))
     for kind, counter in ((resource.RLIMIT_AS, "VmSize"), (resource.RLIMIT_DATA, "VmData")):
         if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
-            bounds.append(HostMemory(limit, limit - process.get(counter, 0)))
-    return HostMemory(min(one.total for one in bounds), max(min(one.available for one in bounds), 0))
+            bounds.append(Memory(limit, limit - process.get(counter, 0)))
+    return Memory(min(one.total for one in bounds), max(min(one.available for one in bounds), 0))
 
 
 def _count(variable: str) -> int | None:
@@ -57,7 +57,7 @@ def _count(variable: str) -> int | None:
     return int(text)
 
 
-def _cgroup_memory(root: Path) -> Iterator[HostMemory]:
+def _cgroup_memory(root: Path) -> Iterator[Memory]:
     for folder, is_v2 in _cgroups(root, "memory"):
         # A group's usage includes files that it has read, such as the checkpoint, which the kernel drops at need.
         stat, prefix = _counters(folder / "memory.stat"), "" if is_v2 else "total_"
@@ -65,7 +65,7 @@ def _cgroup_memory(root: Path) -> Iterator[HostMemory]:
         usage = _integers(folder, "memory.current" if is_v2 else "memory.usage_in_bytes")
         for name in ("memory.max", "memory.high") if is_v2 else ("memory.limit_in_bytes",):
             for limit in _integers(folder, name):
-                yield HostMemory(limit, limit - max(sum(usage) - page_cache, 0))
+                yield Memory(limit, limit - max(sum(usage) - page_cache, 0))
 
 
 def _quotas(root: Path) -> Iterator[float]:

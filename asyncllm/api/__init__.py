@@ -1,1 +1,0 @@
-"""The parts of `AsyncLLM` that are not requests."""

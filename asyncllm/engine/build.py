@@ -1,0 +1,244 @@
+"""Makes an engine's parts and connects them. Only this file sees all of `AsyncEngineArgs`."""
+
+import logging
+import os
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import xxhash
+from prometheus_client import CollectorRegistry
+
+from asyncllm.checkpoints.folder import find_folder
+from asyncllm.config.engine_args import AsyncEngineArgs
+from asyncllm.connectors.chunk import ChunkFormat
+from asyncllm.connectors.formats.sealed import SealedFormat
+from asyncllm.connectors.registry import display_name
+from asyncllm.connectors.store import ChunkSpec
+from asyncllm.connectors.tiers.offloader import Offloader
+from asyncllm.connectors.tiers.tier import Tier
+from asyncllm.engine.adapter_loader import AdapterLoader
+from asyncllm.engine.core import EngineCore
+from asyncllm.engine.loop import EngineLoop
+from asyncllm.engine.metrics.collector import CacheInfo, MetricsCollector
+from asyncllm.engine.metrics.recorder import MetricsRecorder
+from asyncllm.engine.offload.kv_offload import KVOffload, OffloadSettings
+from asyncllm.engine.offload.race import RaceRules, grace_seconds
+from asyncllm.engine.requests.factory import RequestFactory
+from asyncllm.engine.requests.input_checker import InputChecker
+from asyncllm.engine.requests.tracker import GuideTable, RequestTracker
+from asyncllm.engine.scheduling.cost_model import StepCostModel
+from asyncllm.engine.scheduling.scheduler import Scheduler
+from asyncllm.engine.scheduling.speculation import Speculator
+from asyncllm.engine.shutdown import Shutdown
+from asyncllm.engine.tuning import Tuning
+from asyncllm.kvcache.blocks import BlockPool
+from asyncllm.kvcache.paged import PagedKV
+from asyncllm.lora.registry import AdapterRegistry
+from asyncllm.lora.stacks import AdapterStacks
+from asyncllm.lora.targets import Targets
+from asyncllm.models.config import ModelConfig
+from asyncllm.models.decoder import Decoder
+from asyncllm.models.loader import Loader
+from asyncllm.models.spec import ModelSpec
+from asyncllm.ops.backend import Ops
+from asyncllm.ops.batch import StepLimits
+from asyncllm.ops.host import Memory
+from asyncllm.ops.select import select_device, select_ops
+from asyncllm.structured.guides import Guides
+from asyncllm.text.prompt_encoder import PromptEncoder
+from asyncllm.text.tokenizer import Tokenizer
+from asyncllm.types.errors import StartupError, VLLMValidationError
+from asyncllm.types.sampling_params import SamplingParams
+from asyncllm.worker import memory, startup
+from asyncllm.worker.executor import ThreadExecutor
+from asyncllm.worker.logits_processors import MaskSource
+from asyncllm.worker.runner import Runner
+
+logger = logging.getLogger(__name__)
+
+
+class Engine(NamedTuple):
+    """The parts that `AsyncLLM` calls."""
+
+    config: ModelConfig
+    generation_defaults: dict[str, Any]
+    exact: bool
+    checker: InputChecker
+    guides: Guides
+    requests: RequestFactory
+    core: EngineCore
+    adapters: AdapterRegistry | None
+    offload: KVOffload | None
+    metrics: CollectorRegistry
+    shutdown: Shutdown
+
+
+class _Worker(NamedTuple):
+    executor: ThreadExecutor
+    kv: PagedKV
+    limits: StepLimits
+    adapter_targets: Targets | None
+    kv_digest: str  # of all that shapes the KV besides the tokens; empty without a store
+
+
+def build_engine(args: AsyncEngineArgs, tuning: Tuning) -> Engine:
+    """`args` must have passed their `check`. Whatever else can be refused is refused before the weights are read."""
+    rules = RaceRules(args.kv_chunk_size, args.block_size, grace_seconds(), tuning.first_step_rows)
+    folder = find_folder(args.model, args.revision, weights=args.load_format != "dummy")
+    config = ModelConfig.read(folder)
+    defaults = _generation_defaults(config) if args.generation_config == "auto" else {}
+    tokenizer_folder = folder if args.tokenizer is None else find_folder(args.tokenizer, weights=False)
+    tokenizer = Tokenizer.load(tokenizer_folder, args.chat_template)
+    ends = {*config.eos_token_ids, tokenizer.eos_token_id}
+    eos_token_ids = [token for token in ends if token is not None and 0 <= token < config.vocab_size]
+
+    spec, guide_table = ModelSpec(config), GuideTable()
+    with startup.explained_failures(args.enable_lora), ExitStack() as on_failure:
+        ops = _select_ops(args, config)
+        on_failure.callback(ops.close)
+        worker = _build_worker(args, tuning, folder, spec, ops, guide_table.mask)
+        on_failure.callback(worker.executor.stop)
+        adapters = _build_adapter_registry(args, worker.adapter_targets) if worker.adapter_targets else None
+        on_failure.pop_all()
+    executor, limits = worker.executor, worker.limits
+
+    # The parts wake the loop, and the loop runs the core that is made of them. So it names the core before that exists.
+    loop = EngineLoop(lambda: core.turn(), lambda: core.fail_all(), tuning.backstop_seconds)
+    blocks, cost_model = BlockPool(worker.kv.num_blocks), StepCostModel(spec.cost, ops.profile())
+    recorder = MetricsRecorder(limits.context, [display_name(url) for url in args.kv_stores])
+    offload = None
+    if args.kv_stores:
+        chunk_format = _choose_chunk_format(args, worker)
+        tiers = {_open_tier(url, args, tuning, chunk_format, recorder): url for url in args.kv_stores}
+        reads, writes = args.kv_role != "kv_producer", args.kv_role != "kv_consumer"
+        settings = OffloadSettings(rules, reads, writes, tuning.hedge_share, tuning.idle_buffer_seconds)
+        offloader = Offloader(chunk_format, worker.kv, tuning.tier.parallel_calls)
+        offload = KVOffload(settings, chunk_format, tiers, offloader, blocks, loop, lambda: cost_model.token_seconds)
+    scheduler = Scheduler(
+        limits,
+        blocks,
+        prefix_caching=args.enable_prefix_caching,
+        chunked_prefill=args.enable_chunked_prefill,
+        offload=offload,
+        prefill_limiter=cost_model,
+        # Without exact kernels, a draft's extra rows would change the answer's bits.
+        drafter=Speculator(cost_model.draft_slowdown) if args.speculation and ops.exact else None,
+    )
+    adapter_loader = AdapterLoader(adapters, executor, loop) if adapters else None
+    tracker = RequestTracker(scheduler, recorder, guide_table, adapter_loader, args.max_loras if adapters else 0)
+    core = EngineCore(loop, scheduler, tracker, executor, cost_model, recorder, executor.runner.profiler)
+
+    cache_info = CacheInfo(args.block_size, blocks.num_blocks, args.enable_prefix_caching, args.gpu_memory_utilization)
+    tier_stats = [tier.stats for tier in offload.tiers] if offload else []
+    metrics = CollectorRegistry(auto_describe=False)
+    metrics.register(MetricsCollector(args.served_model_names[0], cache_info, recorder, core, ops, tier_stats))
+
+    encoder, kv_tokens = PromptEncoder(tokenizer, limits.context), blocks.num_blocks * limits.block_size
+    checker = InputChecker(encoder, config.vocab_size, args.max_logprobs, eos_token_ids, kv_tokens)
+    guides = Guides(tokenizer, config.vocab_size, eos_token_ids, loop.wake_from_thread)
+    by_priority = args.scheduling_policy == "priority"
+    requests = RequestFactory(tokenizer, limits.block_size, eos_token_ids, args.seed, by_priority)
+    shutdown = Shutdown(loop, offload, [part.close for part in (guides, adapters, executor) if part])
+    return Engine(config, defaults, ops.exact, checker, guides, requests, core, adapters, offload, metrics, shutdown)
+
+
+def _generation_defaults(config: ModelConfig) -> dict[str, Any]:
+    """Checked at start, or every request would be refused for a field that its caller never sent."""
+    try:
+        SamplingParams(**config.generation_defaults)
+    except VLLMValidationError as error:
+        raise StartupError(f"generation_config.json: {error}. Pass --generation-config vllm to ignore it") from error
+    if config.generation_refusal:
+        raise StartupError(f"{config.generation_refusal}. Pass --generation-config vllm to ignore the model's defaults")
+    return dict(config.generation_defaults)
+
+
+def _select_ops(args: AsyncEngineArgs, config: ModelConfig) -> Ops:
+    device = select_device(args.device)
+    dtype, graphs = startup.choose_dtype(args.dtype, config, device), not args.enforce_eager
+    return select_ops(args.backend, device, dtype, exact=args.exact, graphs=graphs, quantization=args.quantization)
+
+
+def _build_worker(
+    args: AsyncEngineArgs, tuning: Tuning, folder: Path, spec: ModelSpec, ops: Ops, masks: MaskSource
+) -> _Worker:
+    config = spec.config
+    limits = startup.step_limits(
+        startup.choose_context(args.max_model_len, config),
+        args.block_size,
+        ops.profile().step_rows,
+        rows=args.max_num_batched_tokens,
+        sequences=args.max_num_seqs,
+        chunked=args.enable_chunked_prefill,
+    )
+    layout, before_loading = spec.kv_layout(limits.block_size, ops.dtype), ops.memory()
+    ops.prepare(layout, config.heads, varied=args.enable_lora or not config.is_plain_llama)
+    if ops.quantization and args.kv_share_with_vllm:
+        raise StartupError("can't share KV with vLLM under --quantization: its keys don't tell the two kinds apart")
+    memory.check_weights_fit(ops, spec.matrix_elements)
+
+    identity = config.describe_kv(limits.context) + f"{ops.dtype}{ops.quantization}".encode()
+    digest = xxhash.xxh3_128(identity) if args.kv_stores else None
+    source = startup.open_weights(args.load_format, folder, args.seed or 0, ops.device)
+    with startup.progress_bar(spec.matrix_elements) as advance:
+        loader = Loader(source, ops, limits.context, digest, advance)
+        model = Decoder(spec, loader)
+    # Made before the KV pool is sized, since it gets what these leave.
+    stacks = AdapterStacks(model, loader, args.max_loras, args.max_lora_rank, limits.rows) if args.enable_lora else None
+
+    def peak() -> Memory:
+        trial = ThreadExecutor(ops, partial(Runner, model, stacks, PagedKV(ops, layout, 1), limits))
+        return memory.memory_after_largest_step(trial, ops, limits)
+
+    pool = memory.PoolSettings(
+        args.num_gpu_blocks_override,
+        args.kv_cache_memory_bytes,
+        args.gpu_memory_utilization,
+        chunk_tokens=args.kv_chunk_size if args.kv_stores else 0,
+    )
+    kv = PagedKV(ops, layout, memory.count_blocks(pool, ops, layout, before_loading, peak))
+    logger.info(
+        "Loaded on %s (%s back end, %s%s); the KV pool holds %d tokens",
+        *(ops.device, ops.name, args.quantization or str(ops.dtype).removeprefix("torch."), ", exact" * ops.exact),
+        kv.num_blocks * limits.block_size,
+    )
+    seconds = tuning.profile_seconds if args.profile else None
+    executor = ThreadExecutor(ops, partial(Runner, model, stacks, kv, limits, masks=masks, profile_seconds=seconds))
+    return _Worker(executor, kv, limits, stacks.targets if stacks else None, digest.hexdigest() if digest else "")
+
+
+def _build_adapter_registry(args: AsyncEngineArgs, targets: Targets) -> AdapterRegistry:
+    registry = AdapterRegistry(targets, args.max_cpu_loras or args.max_loras, args.served_model_names)
+    try:
+        for request in args.lora_requests:
+            registry.add_at_start(request)
+    except VLLMValidationError as error:
+        registry.close()
+        raise StartupError(str(error)) from error
+    return registry
+
+
+def _choose_chunk_format(args: AsyncEngineArgs, worker: _Worker) -> ChunkFormat:
+    layout = worker.kv.layout
+    spec = ChunkSpec(worker.kv_digest, str(layout.dtype).removeprefix("torch."), layout.chunk_shape(args.kv_chunk_size))
+    if not args.kv_share_with_vllm:
+        return SealedFormat(spec)
+    from asyncllm.connectors.formats.vllm import VllmFormat
+
+    logger.warning(
+        "Sharing KV with vLLM: chunks have no checksum and their keys no digest of the weights, so whatever is "
+        "stored under the model name %r is taken on trust",
+        name := os.fspath(args.model),
+    )
+    return VllmFormat(spec, name, args.kv_hash_algorithm)
+
+
+def _open_tier(
+    url: str, args: AsyncEngineArgs, tuning: Tuning, chunk_format: ChunkFormat, recorder: MetricsRecorder
+) -> Tier:
+    name = display_name(url)
+    budget = (args.kv_write_budget_bytes or tuning.lm_write_budget_bytes) if name.startswith("lm://") else None
+    time_call = partial(recorder.record_store_call, name)
+    return Tier(name, chunk_format.opener(url), chunk_format.size, budget, tuning.tier, time_call)

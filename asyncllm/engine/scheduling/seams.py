@@ -1,0 +1,52 @@
+"""What the scheduler is given. Offload, the cost model and speculation take part in planning only through these."""
+
+from typing import Protocol
+
+from asyncllm.engine.scheduling.sequence import Sequence
+from asyncllm.engine.scheduling.step import PrefillLimit, Step
+
+
+class Limits(Protocol):
+    """The most that one step may hold."""
+
+    @property
+    def rows(self) -> int: ...
+    @property
+    def sequences(self) -> int: ...
+    @property
+    def logit_rows(self) -> int: ...
+    @property
+    def block_size(self) -> int: ...
+
+
+class Offload(Protocol):
+    """KV kept outside the pool. No call may block, or call the scheduler back before it returns."""
+
+    def load(self, sequence: Sequence) -> None:
+        """The sequence has just been given its blocks. To fill some of them, set its `load_boundary`."""
+
+    def update_loads(self) -> None:
+        """A step is about to be planned. Skip what has been loaded, and move each `load_boundary`."""
+
+    def save(self, sequence: Sequence) -> None:
+        """More of the sequence's blocks are full."""
+
+    def forget(self, sequence: Sequence) -> None:
+        """It is giving up its blocks. Clear its `load_boundary`, and hold any block that is still being filled."""
+
+
+class PrefillLimiter(Protocol):
+    """Keeps a long prompt from making a step so slow that the decoding sequences in it stutter."""
+
+    def prefill_limit(self, decoding: list[int], joining: int) -> PrefillLimit | None:
+        """For one step. `decoding` has the positions of those sequences, and `joining` more will be decoding soon."""
+
+
+class Drafter(Protocol):
+    """Guesses tokens for a step to check. A wrong guess costs time, and changes no answer."""
+
+    def draft(self, step: Step) -> dict[int, list[int]]:
+        """By index in the step: guesses to follow a single row, within `room_for_drafts` and the step's spare rows."""
+
+    def forget(self, sequence: Sequence) -> None:
+        """The sequence has finished."""

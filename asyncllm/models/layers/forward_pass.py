@@ -1,0 +1,75 @@
+"""The state that one pass through the model hands from part to part."""
+
+from typing import Protocol
+
+from torch import Tensor
+
+from asyncllm.models.layers.norm import Norm
+from asyncllm.ops.backend import Ops
+from asyncllm.ops.batch import Batch
+from asyncllm.ops.operands import KVCache, Matrix
+from asyncllm.ops.program import Scratch
+
+
+class Adapters(Protocol):
+    """Adds each row's LoRA adapter to what the base model has computed."""
+
+    def add_to_embedding(self, batch: Batch, out: Tensor) -> None: ...
+
+    def add_to_linear(self, x: Tensor, matrix: Matrix, slots: Tensor, out: Tensor) -> None: ...
+
+
+class ForwardPass:
+    """A part's result waits in `update`, and the next norm adds it to `residual`. That saves a trip through memory."""
+
+    def __init__(
+        self, ops: Ops, batch: Batch, scratch: Scratch, kv: KVCache, hidden_size: int, adapters: Adapters | None
+    ) -> None:
+        self.ops, self.batch, self.kv = ops, batch, kv
+        self._scratch, self._hidden_size, self._adapters = scratch, hidden_size, adapters
+        self._rows, self._adapter_slots = len(batch.tokens), batch.adapter_slots
+        self._buffers: dict[tuple[str, int], Tensor] = {}
+        self._residual = scratch.take(self._rows, hidden_size)
+        self._update: Tensor | None = None
+
+    def buffer(self, name: str, width: int) -> Tensor:
+        """Room for an activation. Layers that ask for the same name and width share it."""
+        if (buffer := self._buffers.get((name, width))) is None:
+            buffer = self._buffers[name, width] = self._scratch.take(self._rows, width)
+        return buffer
+
+    def embed(self, tokens: Matrix, scale: float, positions: Matrix | None) -> None:
+        self.ops.embed(self.batch, tokens, self._residual, scale)
+        if self._adapters:
+            self._adapters.add_to_embedding(self.batch, self._residual)
+        if positions:
+            self._update = self.buffer("update", self._hidden_size)
+            self.ops.embed(self.batch._replace(tokens=self.batch.positions), positions, self._update)
+
+    def normed(self, norm: Norm, out: Tensor | None = None) -> Tensor:
+        """Add the waiting update to the residual stream, and return the norm of the sum."""
+        out = self.buffer("normed", self._hidden_size) if out is None else out
+        self.ops.add_norm(self._update, self._residual, norm.weight, norm.eps, out, norm.bias)
+        return out
+
+    def linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> Tensor:
+        self.ops.linear(x, matrix, out)
+        if self._adapters:
+            self._adapters.add_to_linear(x, matrix, self._adapter_slots, out)
+        return out
+
+    def update(self, x: Tensor, matrix: Matrix, norm: Norm | None) -> None:
+        """End a part with its output projection, and with the norm that some families put after it."""
+        self._update = update = self.linear(x, matrix, self.buffer("update", self._hidden_size))
+        if norm is not None:
+            self.ops.add_norm(None, update, norm.weight, norm.eps, update, norm.bias)
+
+    def keep_logit_rows(self, mixed: Tensor) -> Tensor:
+        """Go on with only the rows that need logits. Returns those rows of `mixed`."""
+        self._rows = rows = len(self.batch.logit_rows)
+        kept, residual = self._scratch.take(rows, mixed.shape[1]), self._scratch.take(rows, self._hidden_size)
+        self.ops.keep_logit_rows(self.batch, mixed, kept)
+        self.ops.keep_logit_rows(self.batch, self._residual, residual)
+        self._residual, self._adapter_slots = residual, self.batch.logit_adapter_slots
+        self._buffers = {key: buffer[:rows] for key, buffer in self._buffers.items()}
+        return kept

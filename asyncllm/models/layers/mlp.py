@@ -1,0 +1,59 @@
+"""The dense feed-forward part, with or without a gate."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from asyncllm.models.config import ModelConfig
+from asyncllm.models.cost import PartCost
+from asyncllm.models.layers.forward_pass import ForwardPass
+from asyncllm.models.layers.norm import Norm, load_norm
+from asyncllm.models.loader import Loader, MatrixSpec
+from asyncllm.ops.kernels import ACTIVATIONS, Activation
+from asyncllm.ops.operands import Matrix
+
+
+@dataclass(frozen=True)
+class MlpSpec:
+    config: ModelConfig
+
+    @cached_property
+    def matrices(self) -> tuple[MatrixSpec, MatrixSpec]:
+        config, family = self.config, self.config.family
+        hidden, inner = config.hidden_size, config.intermediate_size
+        return (
+            MatrixSpec(family.names.up, (inner,) * (1 + family.gated), hidden, config.mlp_bias, family.transposed),
+            MatrixSpec((family.names.down,), (hidden,), inner, config.mlp_bias, family.transposed),
+        )
+
+    @property
+    def cost(self) -> PartCost:
+        return PartCost(sum(matrix.elements for matrix in self.matrices))
+
+    def load(self, loader: Loader, prefix: str) -> "Mlp":
+        config, names, (up, down) = self.config, self.config.family.names, self.matrices
+        return Mlp(
+            ACTIVATIONS[config.activation],
+            norm=load_norm(config, loader, prefix + names.mlp_norm),
+            up=loader.matrix(up, prefix),
+            down=loader.matrix(down, prefix),
+            out_norm=load_norm(config, loader, prefix + names.mlp_out_norm) if names.mlp_out_norm else None,
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Mlp:
+    activation: Activation
+    norm: Norm
+    up: Matrix  # with a gate: the gate's rows, then the up projection's
+    down: Matrix
+    out_norm: Norm | None
+
+    @property
+    def matrices(self) -> tuple[Matrix, Matrix]:
+        return self.up, self.down
+
+    def forward(self, step: ForwardPass) -> None:
+        up = step.linear(step.normed(self.norm), self.up, step.buffer("up", self.up.outputs))
+        activated = step.buffer("activated", self.down.inputs)
+        step.ops.activate(up, activated, self.activation)
+        step.update(activated, self.down, self.out_norm)

@@ -1,0 +1,64 @@
+"""A layer is a mixer, which moves information between tokens, and a feed-forward part, which works on each alone.
+
+Each part comes in two forms. Its spec is made from the config alone, and declares the part's weights, cache and cost,
+so that memory can be checked before anything is read. Loading the spec gives the part that runs.
+
+A part reads the residual stream through its own norm, and leaves its result in the pass's `update`.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+from torch import Tensor
+
+from asyncllm.models.cost import PartCost
+from asyncllm.models.layers.forward_pass import ForwardPass
+from asyncllm.models.loader import Loader, MatrixSpec
+from asyncllm.ops.operands import Matrix
+
+
+class KVShape(NamedTuple):
+    """What a mixer caches for each token."""
+
+    kv_heads: int
+    head_size: int
+
+
+class Mixer(Protocol):
+    """It runs in two halves, because the last layer needs the second only for the rows that get logits."""
+
+    @property
+    def matrices(self) -> Sequence[Matrix]:
+        """Those that an adapter may change."""
+
+    def mix(self, step: ForwardPass) -> Tensor:
+        """Write the cache, and return each row's mix of earlier tokens."""
+
+    def project(self, step: ForwardPass, mixed: Tensor) -> None: ...
+
+
+class FeedForward(Protocol):
+    @property
+    def matrices(self) -> Sequence[Matrix]: ...
+
+    def forward(self, step: ForwardPass) -> None: ...
+
+
+class PartSpec(Protocol):
+    @property
+    def matrices(self) -> Sequence[MatrixSpec]: ...
+
+    @property
+    def cost(self) -> PartCost: ...
+
+
+class MixerSpec(PartSpec, Protocol):
+    @property
+    def cache(self) -> KVShape: ...
+
+    def load(self, loader: Loader, prefix: str) -> Mixer:
+        """`prefix` starts the names of this layer's tensors."""
+
+
+class FeedForwardSpec(PartSpec, Protocol):
+    def load(self, loader: Loader, prefix: str) -> FeedForward: ...

@@ -1,0 +1,45 @@
+"""Which parts each layer of a model has, and what they add up to. All of it is known before a weight is read."""
+
+from collections import Counter
+from typing import NamedTuple
+
+import torch
+
+from asyncllm.models.config import ModelConfig
+from asyncllm.models.cost import ModelCost
+from asyncllm.models.layers.attention import AttentionSpec
+from asyncllm.models.layers.mlp import MlpSpec
+from asyncllm.models.layers.parts import FeedForwardSpec, MixerSpec
+from asyncllm.ops.operands import KVLayout
+
+
+class LayerSpec(NamedTuple):
+    mixer: MixerSpec
+    feed_forward: FeedForwardSpec
+
+
+class ModelSpec:
+    def __init__(self, config: ModelConfig) -> None:
+        self.config = config
+        self.layers = [LayerSpec(AttentionSpec(config, index), MlpSpec(config)) for index in range(config.layers)]
+        self._parts = [part for layer in self.layers for part in (layer.mixer, layer.feed_forward)]
+        self._head_elements = config.vocab_size * config.hidden_size
+
+    @property
+    def matrix_elements(self) -> int:
+        """How many weights the layers, the embedding and the head hold. A tied embedding and head count once."""
+        in_layers = sum(matrix.elements for part in self._parts for matrix in part.matrices)
+        return in_layers + (1 if self.config.tied_embeddings else 2) * self._head_elements
+
+    @property
+    def cost(self) -> ModelCost:
+        costs, per_key = [part.cost for part in self._parts], Counter[int]()
+        for cost in costs:
+            if cost.per_key:
+                per_key[cost.window or self.config.max_positions] += cost.per_key
+        return ModelCost(sum(cost.per_token for cost in costs), self._head_elements, tuple(per_key.items()))
+
+    def kv_layout(self, block_size: int, dtype: torch.dtype) -> KVLayout:
+        """The pool is one array, so every layer must cache the same shape."""
+        (shape,) = {layer.mixer.cache for layer in self.layers}
+        return KVLayout(len(self.layers), shape.kv_heads, shape.head_size, block_size, dtype)

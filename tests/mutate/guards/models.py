@@ -1,0 +1,17 @@
+from tests.mutate.guard import Guard
+
+OFFLOAD = "tests/engine/offload/test_offload.py::"
+KEY = OFFLOAD + "test_a_key_covers_all_that_shapes_the_kv_and_nothing_else"
+ADAPTER_KEY = "tests/lora/test_serving.py::test_stored_kv_is_keyed_by_contents"
+
+# fmt: off
+GUARDS = [
+    Guard("key-weights", "asyncllm/models/loader.py", "if self._digest:", "if False:", KEY),
+    Guard("key-adapter", "asyncllm/lora/peft.py", "digest.update(half.view(torch.uint8).numpy().data)", "pass",
+          ADAPTER_KEY),
+    Guard("config-is-causal", "asyncllm/models/fields.py", '"is_causal": (True,),', "",
+          "tests/models/test_fields.py::test_what_would_compute_something_else_is_refused"),
+    Guard("adapter-leak", "asyncllm/lora/peft.py", ', backend="pread"', "",
+          "tests/lora/test_reading.py::test_reading_an_adapter_again_and_again_leaks_nothing"),
+]
+# fmt: on
