@@ -25,9 +25,9 @@ from asyncllm.engine.metrics.collector import CacheInfo, MetricsCollector
 from asyncllm.engine.metrics.recorder import MetricsRecorder
 from asyncllm.engine.offload.kv_offload import KVOffload, OffloadSettings
 from asyncllm.engine.offload.race import RaceRules, grace_seconds
+from asyncllm.engine.request_tracker import GuideTable, RequestTracker
 from asyncllm.engine.requests.factory import RequestFactory
 from asyncllm.engine.requests.input_checker import InputChecker
-from asyncllm.engine.requests.tracker import GuideTable, RequestTracker
 from asyncllm.engine.scheduling.cost_model import StepCostModel
 from asyncllm.engine.scheduling.scheduler import Scheduler
 from asyncllm.engine.scheduling.speculation import Speculator
@@ -133,11 +133,12 @@ def build_engine(args: AsyncEngineArgs, tuning: Tuning) -> Engine:
     cache_info = CacheInfo(args.block_size, blocks.num_blocks, args.enable_prefix_caching, args.gpu_memory_utilization)
     tier_stats = [tier.stats for tier in offload.tiers] if offload else []
     metrics = CollectorRegistry(auto_describe=False)
-    metrics.register(MetricsCollector(args.served_model_names[0], cache_info, recorder, core, ops, tier_stats))
+    name = args.served_model_names[0]
+    metrics.register(MetricsCollector(name, cache_info, recorder, loop, scheduler, tracker.slots, ops, tier_stats))
 
     encoder, kv_tokens = PromptEncoder(tokenizer, limits.context), blocks.num_blocks * limits.block_size
     checker = InputChecker(encoder, config.vocab_size, args.max_logprobs, eos_token_ids, kv_tokens)
-    guides = Guides(tokenizer, config.vocab_size, eos_token_ids, loop.wake_from_thread)
+    guides = Guides(tokenizer, config.vocab_size, eos_token_ids, loop.wake_from_thread, tuning.lanes)
     by_priority = args.scheduling_policy == "priority"
     requests = RequestFactory(tokenizer, limits.block_size, eos_token_ids, args.seed, by_priority)
     shutdown = Shutdown(loop, offload, [part.close for part in (guides, adapters, executor) if part])

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from asyncllm.engine.loop import EngineLoop
 from asyncllm.engine.metrics.recorder import MetricsRecorder
+from asyncllm.engine.request_tracker import RequestTracker
 from asyncllm.engine.requests.request import Request
-from asyncllm.engine.requests.tracker import RequestTracker
 from asyncllm.engine.scheduling.cost_model import StepCostModel
 from asyncllm.engine.scheduling.scheduler import Scheduler
 from asyncllm.engine.scheduling.step import Step

@@ -8,6 +8,7 @@ import zlib
 from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Future
 from functools import partial
+from typing import NamedTuple
 
 import anyio
 import anyio.to_thread
@@ -25,20 +26,28 @@ from asyncllm.text.tokenizer import Tokenizer
 from asyncllm.types.errors import DeadEndError, VLLMValidationError
 from asyncllm.types.sampling_params import SamplingParams, StructuredOutputsParams
 
-# A grammar starts in one of the first two lanes, and moves to the third if it passes that lane's limits.
-ORDINARY = Limits(seconds=0.2, memory_bytes=128 * 2**20)
-UNUSUAL = Limits(seconds=0.2, memory_bytes=64 * 2**20)
-COSTLY = Limits(seconds=2.0, memory_bytes=96 * 2**20)
-
 COSTLY_REMEMBERED = 1024  # grammars whose compiling passed those limits, so that they don't kill a shared worker again
 TRANSLATIONS_AT_ONCE = 2
 
 NewGuide = Callable[[], Guide]
 
 
+class LaneLimits(NamedTuple):
+    """A grammar starts in one of the first two lanes, and moves to the third if it passes that lane's limits."""
+
+    ordinary: Limits = Limits(seconds=0.2, memory_bytes=128 * 2**20)
+    unusual: Limits = Limits(seconds=0.2, memory_bytes=64 * 2**20)
+    costly: Limits = Limits(seconds=2.0, memory_bytes=96 * 2**20)
+
+
 class Guides:
     def __init__(
-        self, tokenizer: Tokenizer, vocab_size: int, eos_token_ids: Collection[int], wake: Callable[[], None]
+        self,
+        tokenizer: Tokenizer,
+        vocab_size: int,
+        eos_token_ids: Collection[int],
+        wake: Callable[[], None],
+        limits: LaneLimits,
     ) -> None:
         """Any thread may call `wake`, when a mask that a sequence was left out for has come."""
         self._tokenizer = tokenizer
@@ -46,9 +55,9 @@ class Guides:
         self._eos_token_ids = eos_token_ids
         self._wake = wake
         self._sandbox = Sandbox(partial(_spell, tokenizer, vocab_size))
-        self._costly = Lane("costly", COSTLY, self._sandbox, None)
-        self._ordinary = Lane("ordinary", ORDINARY, self._sandbox, self._costly)
-        self._unusual = Lane("unusual", UNUSUAL, self._sandbox, self._costly)
+        self._costly = Lane("costly", limits.costly, self._sandbox, None)
+        self._ordinary = Lane("ordinary", limits.ordinary, self._sandbox, self._costly)
+        self._unusual = Lane("unusual", limits.unusual, self._sandbox, self._costly)
         self._lanes = (self._ordinary, self._unusual, self._costly)
         for lane in self._lanes:
             weakref.finalize(self, lane.stop).atexit = False

@@ -8,9 +8,12 @@ from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
 from asyncllm.connectors.tiers.tier import TierStats
-from asyncllm.engine.core import EngineCore
+from asyncllm.engine.loop import EngineLoop
 from asyncllm.engine.metrics.export import Values, fill
 from asyncllm.engine.metrics.recorder import MetricsRecorder
+from asyncllm.engine.requests.request import Request
+from asyncllm.engine.scheduling.scheduler import Scheduler
+from asyncllm.lora.slots import Slots
 from asyncllm.ops.backend import Ops
 
 
@@ -29,12 +32,15 @@ class MetricsCollector(Collector):
         model_name: str,
         cache_info: CacheInfo,
         recorder: MetricsRecorder,
-        core: EngineCore,
+        loop: EngineLoop,
+        scheduler: Scheduler,
+        slots: Slots[Request],
         ops: Ops,
         tiers: Sequence[TierStats],
     ) -> None:
         self._labels = {"model_name": model_name, "engine": "0"}
-        self._cache_info, self._recorder, self._core, self._ops, self._tiers = cache_info, recorder, core, ops, tiers
+        self._cache_info, self._recorder, self._ops, self._tiers = cache_info, recorder, ops, tiers
+        self._loop, self._scheduler, self._slots = loop, scheduler, slots
 
     def collect(self) -> list[Metric]:
         with self._recorder.lock:
@@ -45,7 +51,7 @@ class MetricsCollector(Collector):
 
     def _load(self) -> Iterator[Metric]:
         # A stopped engine leaves its queues as they were, but it has no load.
-        scheduler, slots, live = self._core.scheduler, self._core.tracker.slots, self._core.loop.error is None
+        scheduler, slots, live = self._scheduler, self._slots, self._loop.error is None
         blocks = scheduler.blocks
         running = list(scheduler.running) if live else []
         adapters = {"running": slots.running() if live else [], "waiting": slots.waiting() if live else []}

@@ -9,8 +9,7 @@ from contextlib import contextmanager
 import pytest
 
 from asyncllm import EngineDeadError
-from asyncllm.engine.metrics import collector as metrics
-from asyncllm.engine.metrics import export as samples
+from asyncllm.engine.metrics import export, recorder
 from asyncllm.lora import slots
 from tests.engine.helpers import ENDLESS, PROMPT, gated, metric, outputs, random_prompt, run, until
 from tests.engine.metrics.scrapes import labels_of, scrape
@@ -78,7 +77,7 @@ async def test_a_scrape_from_another_thread_sees_all_of_an_event_or_none(engine)
     async with engine() as llm:
         with ThreadPoolExecutor(1) as thread:
             interrupter = Interrupter(llm, thread)
-            with tracing([metrics, samples], interrupter.on_event):
+            with tracing([recorder, export], interrupter.on_event):
                 await run(llm, PROMPT[:20])
                 llm._core._metrics.record_draft(3, 2)
     assert (interrupter.met, interrupter.torn) == (RECORDERS, set())

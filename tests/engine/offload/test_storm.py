@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from asyncllm.connectors.tiers.offloader import Copy
 from asyncllm.engine.offload import race
+from asyncllm.engine.offload.load import ChunkLoad
 from asyncllm.engine.scheduling.sequence import Sequence
 from asyncllm.mocks import MockLmcacheServer
 from tests.engine.helpers import (

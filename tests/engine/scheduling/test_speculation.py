@@ -8,7 +8,6 @@ from itertools import islice
 import pytest
 
 from asyncllm import AsyncLLM
-from asyncllm.engine.scheduling import speculation
 from asyncllm.engine.scheduling.ngram_proposer import NgramProposer
 from asyncllm.engine.scheduling.speculation import BACKLOG_A_STEP, Speculator
 from asyncllm.ops.kernels import NO_TOKEN
@@ -191,7 +190,7 @@ def test_a_long_prompt_is_indexed_a_little_at_a_time_and_after_its_first_token(c
 
 
 def test_all_indexes_together_keep_to_a_cap_and_to_the_latest_tokens(config):
-    timeline = Timeline(config, most_indexed=1000, int8)
+    timeline = Timeline(config, int8, most_indexed=1000)
     for start in (0, 2000):
         prompt = list(range(start, start + 2000))
         timeline.add(prompt, [*range(9000 + start, 9040 + start), *prompt[-60:]])
