@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from asyncllm.ops.batch import BatchBuffer
+from asyncllm.ops.errors import UnsupportedError
 from asyncllm.ops.host import Memory, host_memory, usable_cores
 from asyncllm.ops.kernels import Kernels
 from asyncllm.ops.operands import AdapterStack, KVCache, KVLayout, Matrix
@@ -18,10 +19,6 @@ from asyncllm.ops.profile import GPU_PROFILE, DeviceProfile, cpu_profile
 from asyncllm.ops.program import EagerProgram, Forward, Program
 
 RANK_STEP = 16  # adapters' ranks are padded with zeros to a multiple of this
-
-
-class UnsupportedError(ValueError):
-    """This device or back end can't do what was asked. The message names the remedy."""
 
 
 class Download(NamedTuple):

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from asyncllm.ops.backend import UnsupportedError
+from asyncllm.ops.errors import UnsupportedError
 from asyncllm.ops.pool import allocate_host
 
 HUGE_PAGE = 2 << 20

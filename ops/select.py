@@ -7,7 +7,8 @@ from pathlib import Path
 
 import torch
 
-from asyncllm.ops.backend import Ops, UnsupportedError
+from asyncllm.ops.backend import Ops
+from asyncllm.ops.errors import UnsupportedError
 from asyncllm.ops.reference.backend import ReferenceOps
 
 logger = logging.getLogger(__name__)

@@ -15,7 +15,7 @@ def doctor(
     """Check each kernel against the reference, and time it beside the device's bandwidth."""
     import torch
 
-    from asyncllm.ops.backend import UnsupportedError
+    from asyncllm.ops.errors import UnsupportedError
     from asyncllm.ops.operands import KVLayout
     from asyncllm.ops.select import select_device, select_dtype, select_ops
     from asyncllm.ops.selftest.check import failing_ops

@@ -13,8 +13,8 @@ from rich.progress import Progress
 
 from asyncllm.checkpoints.safetensors import Checkpoint, RandomWeights, WeightSource
 from asyncllm.models.config import ModelConfig
-from asyncllm.ops.backend import UnsupportedError
 from asyncllm.ops.batch import StepLimits
+from asyncllm.ops.errors import UnsupportedError
 from asyncllm.ops.select import select_dtype
 from asyncllm.types.errors import StartupError
 from asyncllm.worker.memory import HOST_REMEDY

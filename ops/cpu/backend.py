@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from asyncllm.ops.backend import Ops, UnsupportedError
+from asyncllm.ops.backend import Ops
 from asyncllm.ops.batch import Batch, BatchBuffer
 from asyncllm.ops.cpu.library import DTYPES, Calls, Counts, Field, Kernels, Kind
 from asyncllm.ops.cpu.recording import Recording
+from asyncllm.ops.errors import UnsupportedError
 from asyncllm.ops.host import Arena, allocate_huge, usable_cores
 from asyncllm.ops.kernels import SAMPLE_SETTINGS, SILU, Activation
 from asyncllm.ops.operands import AdapterStack, KVCache, KVLayout, Matrix

@@ -11,11 +11,12 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
-from asyncllm.ops.backend import Download, UnsupportedError
+from asyncllm.ops.backend import Download
 from asyncllm.ops.batch import Batch, BatchBuffer
 from asyncllm.ops.cuda import attention, grouped_lora, matmul
 from asyncllm.ops.cuda.graphs import GraphProgram
 from asyncllm.ops.cuda.runtime import Argument, Direction, Runtime
+from asyncllm.ops.errors import UnsupportedError
 from asyncllm.ops.kernels import SILU, Activation
 from asyncllm.ops.operands import AdapterStack, KVCache, KVLayout, Matrix
 from asyncllm.ops.pool import Block, DevicePool

@@ -11,9 +11,9 @@ import torch
 from cuda.bindings import driver
 from torch import Tensor
 
-from asyncllm.ops.backend import UnsupportedError
 from asyncllm.ops.cuda.nvrtc import KERNEL_FOLDER, cached_cubin
 from asyncllm.ops.cuda.runtime import Argument, Direction, Grid, PackedArguments
+from asyncllm.ops.errors import UnsupportedError
 from asyncllm.ops.pool import Fence
 
 OLDEST_ARCH = 80

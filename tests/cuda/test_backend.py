@@ -9,10 +9,10 @@ import pytest
 import torch
 
 from asyncllm import AsyncLLM
-from asyncllm.ops.backend import UnsupportedError
 from asyncllm.ops.cuda.driver import DriverRuntime
 from asyncllm.ops.cuda.graphs import GraphProgram
 from asyncllm.ops.cuda.nvrtc import KERNEL_FOLDER
+from asyncllm.ops.errors import UnsupportedError
 from asyncllm.ops.operands import KVLayout
 from asyncllm.ops.pool import DevicePool
 from asyncllm.ops.program import EagerProgram

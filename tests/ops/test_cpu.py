@@ -6,10 +6,10 @@ import psutil
 import pytest
 import torch
 
-from asyncllm.ops.backend import UnsupportedError
 from asyncllm.ops.batch import Span
 from asyncllm.ops.cpu.backend import CpuOps
 from asyncllm.ops.cpu.library import DTYPES, supported_isas
+from asyncllm.ops.errors import UnsupportedError
 from asyncllm.ops.host import usable_cores
 from asyncllm.ops.operands import KVLayout
 from asyncllm.ops.reference.backend import ReferenceOps

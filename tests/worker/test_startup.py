@@ -13,7 +13,7 @@ from asyncllm import AsyncEngineArgs, AsyncLLM, StartupError
 from asyncllm.checkpoints.folder import find_folder
 from asyncllm.models.config import ModelConfig
 from asyncllm.ops import select
-from asyncllm.ops.backend import UnsupportedError
+from asyncllm.ops.errors import UnsupportedError
 from asyncllm.worker.startup import start_runner
 from tests.models.test_against_transformers import rewrite_weights
 from tests.oracle import run_together, scored_tokens
