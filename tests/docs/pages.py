@@ -1,4 +1,4 @@
-"""The manual, parsed."""
+"""Lists the manual's pages, and parses their Markdown."""
 
 from markdown_it import MarkdownIt
 
@@ -8,7 +8,7 @@ PAGES = [path.relative_to(ROOT).as_posix() for path in (ROOT / "README.md", *sor
 
 
 def tokens(page):
-    """In order, with the inline ones after their block."""
+    """Yields the page's Markdown tokens in order, each block followed by its inline tokens."""
     for block in MarkdownIt("commonmark").enable("table").parse((ROOT / page).read_text()):
         yield block
         yield from block.children or ()

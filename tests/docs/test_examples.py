@@ -40,7 +40,7 @@ def cleanup():
 
 @pytest.fixture
 def localize(request, tiny_model, tmp_path, cleanup, monkeypatch):
-    """Points an example's model, folders and addresses at ours. An address of another kind fails the test."""
+    """Replaces an example's model, folders and URLs with the test's own. An unknown URL scheme fails the test."""
     monkeypatch.chdir(tmp_path)
 
     def address(match):
@@ -64,7 +64,7 @@ def localize(request, tiny_model, tmp_path, cleanup, monkeypatch):
 
 
 def taken_for_granted(source, request, model):
-    """A fragment may use these names without making them."""
+    """Makes the objects that an example uses without defining them, such as `llm` or `client`."""
     names = [node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Name)]
     missing = {node.id for node in names} - {node.id for node in names if isinstance(node.ctx, ast.Store)}
     makers = {

@@ -1,4 +1,4 @@
-"""Whatever the manual names exists: pages, headings, files, flags and make targets."""
+"""Whatever the manual names exists: pages, headings, files, modules, flags and make targets."""
 
 import itertools
 import re
@@ -39,7 +39,7 @@ def code(page):
 
 
 def anchors(page):
-    """As GitHub makes them."""
+    """The anchors that GitHub makes from the page's headings."""
     headings = (text for start, text in itertools.pairwise(tokens(page)) if start.type == "heading_open")
     return {re.sub(r"[^\w\- ]", "", heading.content.lower()).replace(" ", "-") for heading in headings}
 
@@ -55,22 +55,29 @@ def test_links_resolve(page):
 
 
 def test_files_exist(page):
-    folders = "asyncllm|connectors|docs|kvcache|mocks|ops|tests"
+    folders = "asyncllm|benchmarks|connectors|docs|kvcache|mocks|ops|scripts|tests"
     paths = {path for piece in code(page) for path in re.findall(rf"(?<!\S)(?:{folders})/[\w/.-]*", piece)}
     missing = sorted(path for path in paths if not (ROOT / path).exists())
     assert not missing, f"{page} names {missing}"
 
 
+def test_modules_exist(page):
+    pattern = r"(?<!\S)(?:benchmarks|tests)(?:\.\w+)+"
+    modules = {module for piece in code(page) for module in re.findall(pattern, piece)}
+    missing = sorted(module for module in modules if not (ROOT / f"{module.replace('.', '/')}.py").exists())
+    assert not missing, f"{page} names {missing}"
+
+
 def test_flags_exist(page):
-    """A flag that stands alone must be some command's, or a test script's. Other programs' commands are passed over."""
-    scripts = "".join(file.read_text() for file in ROOT.glob("tests/*/*.py"))
+    """A flag named without a command must belong to one of our commands or scripts. Other programs are not checked."""
+    scripts = "".join(file.read_text() for file in (*ROOT.glob("tests/**/*.py"), *ROOT.glob("benchmarks/*.py")))
     anyones = set(re.findall(r'add_argument\(\s*"(--[\w-]+)"', scripts)).union(*FLAGS.values())
     unknown = set()
     for piece in code(page):
         flags = {flag.replace("_", "-") for flag in FLAG.findall(piece)}
         if own := [known for path, known in FLAGS.items() if re.search(rf"\b{path} ", piece)]:
             unknown |= flags - own[0]
-        elif re.match(r"-|make |\S*python -m tests", piece):
+        elif re.match(r"-|make |\S*python -m (benchmarks|tests)", piece):
             unknown |= flags - anyones - FOREIGN_FLAGS.get(page, set())
     assert not unknown, f"{page} names {sorted(unknown)}"
 
