@@ -1,5 +1,5 @@
 // The machine's ceilings for inference: memory read bandwidth, and the multiply-add rates of fp32 and int8.
-// Measures them anew for each line that it reads.
+// It measures them again, and prints a line of JSON, for each line that it reads from standard input.
 #include <sched.h>
 #include <sys/mman.h>
 #ifdef __AVX2__
@@ -83,7 +83,8 @@ double fma_gflop_s() {
   });
 }
 
-// Bytes multiplied and added, in the fewest instructions: no widening, and no scales. 0 where no instruction is known for it.
+// The peak rate of 8-bit multiply-adds, without the widening and scaling that a real kernel needs.
+// Returns 0 on a CPU without AVX2.
 double int8_gop_s() {
 #ifdef __AVX2__
   constexpr long kSteps = 10'000'000;
@@ -93,7 +94,7 @@ double int8_gop_s() {
     for (long i = 0; i < kSteps; ++i)
 #pragma GCC unroll 10
       for (int c = 0; c < kChains; ++c) {
-        asm volatile("" : "+v"(bytes));  // or the product would be computed once
+        asm volatile("" : "+v"(bytes));  // keeps the compiler from hoisting the product out of the loop
 #if defined(__AVX512VNNI__)
         chain[c] = Words(_mm512_dpbusd_epi32(__m512i(chain[c]), __m512i(bytes), __m512i(bytes)));
 #elif defined(__AVX512F__)

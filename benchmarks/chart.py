@@ -35,7 +35,7 @@ def draw(report):
     loads = report["workloads"]
     variants = list(next(iter(loads.values()))["variants"])
     highest = max(result["ratio"]["max"] for load in loads.values() for result in load["variants"].values())
-    ticks = math.ceil(2 * max(highest, 1))  # of 0.5
+    ticks = math.ceil(2 * max(highest, 1))  # one tick for each 0.5 of the ratio
     band = max(len(variants), 2) * BAR + GAP
     bottom = TOP + len(loads) * band
 

@@ -1,7 +1,7 @@
-"""`asyncllm serve` over HTTP beside llama.cpp, in turns, with the machine's ceilings, start-up time and memory.
+"""Compares `asyncllm serve` with llama.cpp and with the machine's peak rates, and measures start-up time and memory.
 
-A ratio is llama.cpp's time over ours in the same round. llama.cpp runs with several settings. Those that fall far
-behind are dropped, and the one with the best median is reported.
+The two take turns, and a ratio is llama.cpp's time divided by ours in the same round. llama.cpp runs with several
+settings. Those that fall far behind are dropped, and the one with the best median is reported.
 """
 
 import argparse
@@ -27,7 +27,8 @@ from benchmarks.served import serving, timed
 from benchmarks.workloads import WARM_UP, WORKLOADS, Workload
 from tests.tiny_models import REAL_MODEL
 
-FAR_BEHIND_RATIO, FAR_BEHIND_SECONDS = 1.25, 1.0  # it takes both, so that one hiccup drops no setting
+# A setting is dropped only if it trails the best by both of these, so that one short pause can't drop it.
+FAR_BEHIND_RATIO, FAR_BEHIND_SECONDS = 1.25, 1.0
 
 
 class Variant(NamedTuple):
@@ -56,7 +57,7 @@ def our_seconds(server, load):
 
 
 def others_cpu_seconds():
-    """A counter of the time that the cores spend outside this run."""
+    """The CPU time that other programs have used on our cores. Only the difference of two readings has meaning."""
     cores, this = psutil.cpu_times(percpu=True), psutil.Process()
     busy = sum(cores[core].user + cores[core].nice + cores[core].system for core in this.cpu_affinity())
     return busy - sum(sum(process.cpu_times()[:2]) for process in (this, *this.children()))
@@ -67,7 +68,7 @@ def spread(values):
 
 
 def contenders(peer_times, variants):
-    """The settings that might still be the best against some variant."""
+    """Keeps the llama.cpp settings that could still be the fastest to compare with one of our variants."""
     best_times, kept = {setting: min(times) for setting, times in peer_times.items()}, set()
     for variant in variants:
         pool = {each: best for each, best in best_times.items() if each.weights in VARIANTS[variant].against}
@@ -77,7 +78,7 @@ def contenders(peer_times, variants):
 
 
 def run_rounds(load, rounds, servers, settings, peer_seconds, measure_ceilings):
-    """Our turns come in the middle of the peer's, and every other round runs backwards, so that drift cancels."""
+    """Our turns come amid llama.cpp's, and every other round runs backwards, to cancel drift in the machine's speed."""
     ours, ceilings = ({variant: [] for variant in servers} for _ in range(2))
     everything = running = {setting: [] for setting in settings}
     for number in range(rounds):
@@ -123,7 +124,7 @@ def row(name, variant, result):
 
 
 def peer_settings(args, name, load, weight_types):
-    """All of them, unless an earlier run has found the best."""
+    """The llama.cpp settings to try: all of them, or only the best of the run that `--settings-from` names."""
     if args.no_peer:
         return []
     earlier = args.settings_from.get(name, {}).get("variants", {})

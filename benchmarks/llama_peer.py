@@ -1,6 +1,6 @@
-"""llama.cpp at its best: in process, with a KV cache cut to the workload. Runs in its own environment.
+"""Times llama.cpp in process, with a KV cache sized for the workload. It runs in its own virtual environment.
 
-Reads lines of JSON, each a GGUF file, a workload and settings, and answers each with the wall seconds.
+Each line of input is a JSON list of a GGUF file, a workload and settings. It prints the seconds that each one took.
 """
 
 import json
@@ -34,7 +34,7 @@ def new_context(model, load, flash_attention, micro_batch):
     params.n_threads = params.n_threads_batch = len(os.sched_getaffinity(0))
     params.flash_attn_type = flash_attention
     params.n_ubatch = micro_batch
-    params.kv_unified = False  # or each stream would attend over the others' cells too
+    params.kv_unified = False  # otherwise each sequence's attention also scans the other sequences' KV
     return llama.llama_init_from_model(model, params)
 
 
@@ -61,7 +61,7 @@ def wall_seconds(model, context, batch, load):
         for sequence, prompt in enumerate(load.prompts())
         for position, token in enumerate(prompt)
     ]
-    step(context, batch, vocab, [(0, 0, 1000, True)])  # wakes its threads
+    step(context, batch, vocab, [(0, 0, 1000, True)])  # wakes llama.cpp's threads before the timing starts
     llama.llama_memory_clear(llama.llama_get_memory(context), False)
     start, last = time.perf_counter(), {}
     for offset in range(0, len(rows), BATCH_TOKENS):
@@ -82,7 +82,7 @@ def main():
         model, load = load_model(gguf), Workload(*sizes)
         while contexts and load != last_load:
             llama.llama_free(contexts.popitem()[1])
-        if (key := (gguf, *settings)) not in contexts:  # kept, so that later rounds find their memory touched
+        if (key := (gguf, *settings)) not in contexts:  # reused, so that later rounds have no page faults
             contexts[key] = new_context(model, load, *settings)
         last_load = load
         print(json.dumps(wall_seconds(model, contexts[key], batch, load)), flush=True)

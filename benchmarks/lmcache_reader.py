@@ -1,4 +1,4 @@
-"""LMCache's own lm:// client, in LMCache's environment: for each line of keys, prints the seconds to read them."""
+"""Prints how long LMCache's own lm:// client takes to read each input line's keys. Runs in LMCache's environment."""
 
 import asyncio
 import sys

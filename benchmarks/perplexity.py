@@ -1,4 +1,4 @@
-"""What int8 costs in quality: perplexity beside bfloat16's, on text that comes with Python."""
+"""Compares the perplexity of int8 with that of bfloat16, on text that comes with Python."""
 
 import argparse
 import ast
@@ -37,7 +37,7 @@ def sources():
 
 def cut_windows(tokenizer, total, length):
     """(kind, tokens) pairs that are spread evenly over each text, and don't overlap."""
-    opening, windows = tokenizer.encode(""), []  # a model that expects a first token has it in every window
+    opening, windows = tokenizer.encode(""), []  # a model that expects a BOS token gets it in every window
     for kind, (text, share) in sources().items():
         tokens = tokenizer.encode(text, add_special_tokens=False)
         count = min(math.ceil(total * share / (length - 1)), len(tokens) // length)

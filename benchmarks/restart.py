@@ -1,4 +1,4 @@
-"""A new process and a new engine: prints the seconds to the first token of one prompt, and its cached tokens."""
+"""Starts an engine in a new process, and prints one prompt's time to first token and its number of cached tokens."""
 
 import json
 import sys

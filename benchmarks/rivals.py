@@ -1,4 +1,4 @@
-"""What a CPU time is set against: llama.cpp, and the machine's ceilings."""
+"""The baselines of the CPU benchmark: llama.cpp, and the machine's peak bandwidth and arithmetic (its ceilings)."""
 
 import json
 import os
@@ -12,12 +12,14 @@ from typing import NamedTuple
 HERE = Path(__file__).parent
 ROOT = HERE.parents[1]
 PEER = ROOT / ".venv-llama"
-QUIET_CORES = 0.05  # what other programs may use: llama.cpp's threads wait for each other, so one displaced stalls all
+# The most that other programs may use during a fair run. llama.cpp's threads wait for each other, so they all stall
+# when one loses its core.
+QUIET_CORES = 0.05
 
 
 @contextmanager
 def _answering(command, **environment):
-    """A child that answers a line of JSON with another, and sleeps in between."""
+    """Starts a child process, and yields a function that sends it a line of JSON and returns its reply."""
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with subprocess.Popen(command, cwd=ROOT, env=os.environ | environment, **pipes) as child:
 
@@ -48,7 +50,7 @@ def settings_for(load, weight_types):
 
 
 def gguf_file(model, folder, weights):
-    """Written on first use."""
+    """The path of the model's GGUF file, which is converted from `folder` on first use."""
     path = PEER / f"{Path(model).name}-{weights}.gguf"
     if not path.exists():
         print(f"Writing {path}", file=sys.stderr)
@@ -60,12 +62,12 @@ def gguf_file(model, folder, weights):
 
 @contextmanager
 def llama_cpp(model, folder, weight_types):
-    """Yields a function from a workload and a setting to seconds."""
+    """Yields a function that runs a workload on llama.cpp with a setting, and returns the seconds that it took."""
     if not PEER.exists():
         sys.exit("llama.cpp is not installed: run scripts/install-llama.sh")
     files = {weights: str(gguf_file(model, folder, weights)) for weights in weight_types}
     command = [PEER / "bin/python", "-m", "benchmarks.llama_peer"]
-    with _answering(command, GLIBC_TUNABLES="glibc.malloc.hugetlb=1") as ask:  # huge pages, as we have
+    with _answering(command, GLIBC_TUNABLES="glibc.malloc.hugetlb=1") as ask:  # asyncllm uses huge pages too
         yield lambda load, setting: ask([files[setting.weights], load, setting.flash_attention, setting.micro_batch])
 
 
@@ -80,9 +82,9 @@ def ceiling_meter():
 
 
 def floor_seconds(config, load, ceilings, int8):
-    """Each step takes the longer of its bytes over the bandwidth and its arithmetic over the multiply-add rate.
+    """The workload's roofline time: each step is bound by the memory bandwidth or by the multiply-add rate.
 
-    Under int8 a weight counts as one byte, and its product at the integer rate. Attention stays as it is.
+    With int8, a weight is one byte and is multiplied at the integer rate. Attention still runs at the float rate.
     """
     head = config.vocab_size * config.hidden_size
     attended = config.layers * config.head_size

@@ -1,4 +1,4 @@
-"""`asyncllm serve` as a child process, with a client light enough to share its cores."""
+"""Runs `asyncllm serve` as a child process. The client does little work, because it shares the server's cores."""
 
 import http.client
 import json
@@ -41,7 +41,7 @@ class Server:
         return first, _events(text)
 
     def event_times(self, route, body):
-        """Yields the moment at which each event comes. Closing it leaves the stream."""
+        """Yields the time at which each event arrives. Closing the generator disconnects."""
         with closing(http.client.HTTPConnection("127.0.0.1", self._port)) as connection:
             connection.request("POST", route, json.dumps(body | {"stream": True}), {"Content-Type": "application/json"})
             with connection.getresponse() as response:

@@ -1,6 +1,6 @@
-"""What speculation gains on rewriting a text and loses on free text: two servers, in turns, over HTTP.
+"""Measures what speculation gains on rewriting a text and loses on free text, with two servers that take turns.
 
-A ratio is the time without speculation over the time with it. Both servers must give the same tokens.
+A ratio is the time without speculation divided by the time with it. Both servers must give the same tokens.
 """
 
 import argparse
@@ -31,7 +31,7 @@ class Turn(NamedTuple):
 
 
 def trials(number, max_tokens):
-    """By workload, its trials for round `number`. A trial is a list of requests that are sent at once."""
+    """Each workload's trials for round `number`. A trial is a list of requests that are sent at once."""
     begun = {"continue_final_message": True, "add_generation_prompt": False, "max_tokens": max_tokens or 256}
     free = [{"messages": [{"role": "user", "content": text}], "max_tokens": max_tokens or 128} for text in FREE]
     sampled = [body | SAMPLED | {"seed": number * len(free) + index} for index, body in enumerate(free)]
@@ -59,7 +59,7 @@ def take_turn(server, bodies):
 
 
 def describe_rewrites(pairs):
-    """Shows that the workload is what it claims to be."""
+    """Prints each rewrite's gain, and whether the model really reproduced the text and made the edit."""
     for index, (name, rewrite) in enumerate(REWRITES.items()):
         (text,), (tokens,) = pairs[index][0].texts, pairs[index][0].tokens
         answer = rewrite.opening + text
@@ -85,7 +85,7 @@ def ratios_of(pairs):
 
 
 def measure(args):
-    """By workload, pairs of turns: without speculation, and with it."""
+    """Returns each workload's pairs of turns, in which the first ran without speculation and the second with it."""
     pairs = {name: [] for name in args.workloads}
     with (
         serving(args.model, "--no-speculation", *args.serve_flags) as plain,

@@ -1,4 +1,4 @@
-"""Whether the server stays responsive under a crowd and beside large requests: `python -m benchmarks.streams`."""
+"""Measures how responsive the server stays with many open streams, and while it handles large requests."""
 
 import argparse
 import asyncio
@@ -32,7 +32,7 @@ LARGE = {
 
 
 def probe_health(url):
-    """Until no request is open. It runs in a process of its own, where the crowd's clients can't delay it."""
+    """Times /health until no request is open. It runs in its own process, where the other clients can't delay it."""
     seconds = []
     with httpx.Client(base_url=url, timeout=60) as http:
         while http.get("/load").json()["server_load"]:
@@ -48,7 +48,7 @@ async def crowd(server, options):
     with ProcessPoolExecutor(1, get_context("spawn")) as pool:
         await loop.run_in_executor(pool, probe_health, server.url)  # only starts the process
         _, _, first = await post(server.port, COMPLETIONS, ENDLESS | {"prompt": ["a"] * SEATS})
-        with closing(first):  # it keeps every seat until all the others are open
+        with closing(first):  # this request fills the batch, so no other finishes before all are open
             probing = loop.run_in_executor(pool, probe_health, server.url)
             await clients.open()
         usages = await clients.finish()
@@ -60,7 +60,7 @@ async def crowd(server, options):
 
 
 async def longest_gap(port, large):
-    """Of a stream, while the large request is sent and answered."""
+    """Returns a stream's longest gap between events while the large request is handled, and that request's status."""
     content = large and json.dumps(large[1]).encode()
     _, reader, writer = await post(port, COMPLETIONS, ENDLESS)
 

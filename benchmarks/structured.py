@@ -1,7 +1,7 @@
-"""What a JSON Schema costs: `python -m benchmarks.structured`.
+"""Measures how much a JSON Schema slows generation.
 
-Each free answer is as long as its constrained twin. The machine's speed drifts, so the two take turns, and each ratio
-is the median of its own pairs.
+Each constrained answer is paired with an unconstrained one of the same length. The machine's speed drifts, so the two
+take turns, and the reported ratio is the median over the pairs.
 """
 
 import argparse

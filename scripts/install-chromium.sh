@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Make Chromium available to the page's tests. Safe to repeat. Finding none is an error only under CI.
+# Make Chromium available to the page's tests. Safe to repeat. Failing to get it is an error only under CI.
 set -euo pipefail
 
 from_debian() {

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Install the tools that tests/clients runs against the server, into .venv-clients. Safe to repeat.
-# They borrow torch and transformers from .venv, where pip would download a CUDA build.
+# They use the torch and transformers of .venv, because pip would otherwise download a CUDA build of torch.
 set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
 home=$root/.venv-clients

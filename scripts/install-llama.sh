@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Builds llama.cpp for this CPU into .venv-llama (several minutes, once).
+# Build llama.cpp for this CPU into .venv-llama. The first run takes several minutes. Safe to repeat.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 peer=.venv-llama

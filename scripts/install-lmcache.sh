@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Install LMCache's real servers into .venv-lmcache. Does nothing if they are there already.
-# It borrows torch from $PYTHON (.venv's by default), and pins its other packages apart from that one's.
+# They use the torch of $PYTHON (by default, .venv's), but get their own versions of the other packages.
 set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
 python=${PYTHON:-$root/.venv/bin/python}
@@ -12,7 +12,7 @@ if [ "$(cat "$venv/installed" 2>/dev/null)" = "$stamp" ] && [ -x "$venv/bin/pyth
 
 echo "Installing LMCache into $venv" >&2
 "$python" -m venv --clear --without-pip "$venv"
-# pip, too, comes from the borrowed folder. It never removes a package from outside the venv that it runs in.
+# pip also comes from $PYTHON's packages. That is safe, because pip removes nothing outside the venv that it runs in.
 echo "$borrowed" >"$("$venv/bin/python" -c 'import sysconfig; print(sysconfig.get_path("purelib"))')/borrowed.pth"
 install() { "$venv/bin/python" -m pip install --quiet --disable-pip-version-check --no-warn-conflicts --no-compile "$@"; }
 

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Make promtool available to the tests. Safe to repeat.
-# One on PATH is used as it is; any other goes into .venv-promtool. Finding none is an error only under CI.
+# If it is not on PATH, it is installed into .venv-promtool. Failing to get it is an error only under CI.
 set -euo pipefail
 home=$(cd "$(dirname "$0")/.." && pwd)/.venv-promtool
 
@@ -9,7 +9,8 @@ have() { command -v promtool >/dev/null || "$home/bin/promtool" --version >/dev/
 from_debian() (
   command -v apt-get >/dev/null || exit
   [ "$(id -u)" != 0 ] || apt-get update -qq
-  # Unpacked and not installed, which would start a service. Later releases have promtool in a package of its own.
+  # The package is only unpacked, because installing it would start a service.
+  # Newer Debian releases have promtool in a package of its own, and older ones have it in prometheus.
   mkdir -p "$home/bin" && cd "$home" || exit
   apt-get download -qq promtool 2>/dev/null || apt-get download -qq prometheus || exit
   dpkg-deb --fsys-tarfile ./*.deb | tar -x --directory bin --strip-components 3 ./usr/bin/promtool && rm ./*.deb

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# Make redis-server, and valkey-server where conda-forge can be had, available to the tests. Safe to repeat.
-# A server on PATH is used as it is; any other goes into .venv-redis. Finding none is an error only under CI.
+# Make redis-server, and valkey-server if conda-forge is reachable, available to the tests. Safe to repeat.
+# A server that is not on PATH is installed into .venv-redis. Failing to get Redis is an error only under CI.
 set -euo pipefail
 home=$(cd "$(dirname "$0")/.." && pwd)/.venv-redis
 
@@ -14,7 +14,8 @@ from_conda_forge() {
 
 from_debian() {
   command -v apt-get >/dev/null && [ "$(id -u)" = 0 ] || return
-  # redis-tools has the program, which goes by the name it is called by. The redis-server package would start a service.
+  # The redis-server package would start a service. redis-check-rdb, from redis-tools, is the same binary, and acts as
+  # the server when it is called by that name.
   apt-get update -qq && apt-get install -qq --yes --no-install-recommends redis-tools || return
   mkdir -p "$home/redis-server/bin"
   ln -sf "$(command -v redis-check-rdb)" "$home/redis-server/bin/redis-server"

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Fetch the real chat templates that the trl package ships, into .venv-trl. None of its code is run. Safe to repeat.
-# Failing to is an error only under CI.
+# Failing to fetch them is an error only under CI.
 set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
 home=$root/.venv-trl
