@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 HERE = Path(__file__).parent
-ROOT = HERE.parents[1]
+ROOT = HERE.parent
 PEER = ROOT / ".venv-llama"
 # The most that other programs may use during a fair run. llama.cpp's threads wait for each other, so they all stall
 # when one loses its core.
