@@ -14,7 +14,6 @@ import weakref
 from collections.abc import Callable
 from pathlib import Path
 
-import asyncllm
 from asyncllm.structured.calls import Batch, Limits, Reply, Spelling, receive, send
 
 _MAIN = "import sys; sys.path[:] = sys.argv[1:]; from asyncllm.structured.worker import main; main()"
@@ -77,7 +76,7 @@ class _ForkServer:
     def __init__(self) -> None:
         self._control, theirs = socket.socketpair()
         # Without `site`, so that nothing starts in it but what it needs.
-        command = [sys.executable, "-I", "-S", "-c", _MAIN, *sys.path, str(Path(asyncllm.__file__).parents[1])]
+        command = [sys.executable, "-I", "-S", "-c", _MAIN, *sys.path, str(Path(__file__).parents[2])]
         variables = os.environ | {"RUST_BACKTRACE": "0"}  # printing one needs memory, which may be what ran out
         with theirs:
             try:

@@ -1,9 +1,11 @@
-"""Tokenizes a long text in overlapping pieces, to the ids that it has as a whole.
+"""Tokenizes a long text in overlapping pieces, and gives the same ids as tokenizing it whole would.
 
-The library needs over a hundred bytes for each byte of text, so a few whole texts at once would take gigabytes.
+The `tokenizers` library needs over a hundred bytes of memory for each byte of text, so a few whole prompts at once
+could take gigabytes.
 
-A piece's tokens are right except near its two ends. Each piece therefore starts at a token of the one before, well
-before that one's end, and takes over in the middle of their overlap, where the two must agree token for token.
+Cutting a text changes only the tokens near the cut. So each piece starts well before the end of the previous one, at
+one of its token boundaries, and the output switches to the new piece in the middle of their overlap. The two pieces
+must agree there token for token. If they don't, the earlier piece is doubled in length, and a later cut is tried.
 """
 
 import threading
@@ -15,9 +17,7 @@ import tokenizers
 
 from asyncllm.types.errors import VLLMValidationError
 
-PIECE = 2**15  # characters
-OVERLAP = 2**10
-LONGEST_PIECE = 2**18  # a piece grows while the next can't take over from it
+OVERLAP = 2**10  # characters
 PIECES_AT_ONCE = 2
 
 
@@ -25,51 +25,58 @@ class _Piece(NamedTuple):
     start: int
     end: int
     ids: list[int]
-    head: dict[int, int]  # for each place in the text near its start where a token begins, that token's index
-    tail: dict[int, int]  # likewise near its end
-    last_words: list[int]  # the places in `tail` where the pre-tokenizer cuts
+    # These two map the text offset at which a token begins to that token's index in `ids`.
+    head: dict[int, int]  # for the piece's first OVERLAP characters
+    tail: dict[int, int]  # for its last OVERLAP characters
+    word_starts: list[int]  # the offsets in `tail` at which the pre-tokenizer starts a word
 
 
 class PieceEncoder:
-    """For any number of threads. It makes only the library's batch calls, as those alone release the GIL."""
+    """Thread-safe. It makes only the library's batch calls, because only those release the GIL."""
 
-    def __init__(self, backend: tokenizers.Tokenizer) -> None:
-        self._backend = backend
-        self._turns = threading.BoundedSemaphore(PIECES_AT_ONCE)
+    def __init__(self, backend: tokenizers.Tokenizer, piece_length: int = 2**15, max_piece_length: int = 2**18) -> None:
+        """Lengths are in characters. A text is refused if a piece reaches `max_piece_length` with no safe cut."""
+        self._backend, self._piece_length, self._max_piece_length = backend, piece_length, max_piece_length
+        self._semaphore = threading.BoundedSemaphore(PIECES_AT_ONCE)
 
     def encode(self, text: str) -> Iterator[list[int]]:
-        """Consecutive runs of the text's ids, without the special tokens that go around them."""
-        if len(text) <= PIECE:
-            with self._turns:
+        """Yields the text's ids, one list for each piece, without special tokens such as BOS."""
+        if len(text) <= self._piece_length:
+            with self._semaphore:
                 ids = self._backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
             yield ids
             return
-        piece, first = self._piece(text, 0, PIECE), 0
+        piece, first = self._piece(text, 0, self._piece_length), 0
         while piece.end < len(text):
             if joint := self._join(text, piece):
                 end, following, start = joint
                 yield piece.ids[first:end]
                 piece, first = following, start
-            elif piece.end - piece.start < LONGEST_PIECE:
+            elif piece.end - piece.start < self._max_piece_length:
                 piece = self._piece(text, piece.start, 2 * (piece.end - piece.start))
             else:
-                problem = f"the {LONGEST_PIECE} characters from {piece.start} on have no place to cut between words"
-                raise VLLMValidationError(f"prompt can't be tokenized: {problem}", parameter="prompt")
+                span = f"the {self._max_piece_length} characters from {piece.start} on"
+                message = f"prompt can't be tokenized: {span} have no place to cut between words"
+                raise VLLMValidationError(message, parameter="prompt")
         yield piece.ids[first:]
 
     def _join(self, text: str, piece: _Piece) -> tuple[int, _Piece, int] | None:
-        """The token where the next piece takes over, as (its index in `piece`, the next piece, its index there)."""
+        """Tokenize the piece that follows `piece`, and find the token at which the output can switch to it.
+
+        Returns that token's index in `piece`, the new piece, and the token's index there. None if no cut is safe.
+        """
         middle = range(piece.end - 3 * OVERLAP // 4, piece.end - OVERLAP // 4)
-        # How white space is split, and how accents are ordered, can depend on what comes after any amount of them.
+        # If the piece ends in a run of white space or of accents, text past its end can change how the whole run is
+        # split or ordered. Both pieces could then agree and still be wrong.
         end = unicodedata.normalize("NFKD", text[middle.stop : piece.end])
         if all(one.isspace() or unicodedata.combining(one) for one in end):
             return None
-        # Digits are grouped from the start of their word, so that is the better place to start.
-        starts = [place for place in (*piece.last_words, *piece.tail) if place < middle.start - OVERLAP // 8]
+        # Prefer to start at a word, because tokenizers that group digits count them from the start of the word.
+        starts = [place for place in (*piece.word_starts, *piece.tail) if place < middle.start - OVERLAP // 8]
         places = [place for place in piece.tail if place in middle]
         if not starts or len(places) < 2:
             return None
-        following = self._piece(text, starts[0], PIECE)
+        following = self._piece(text, starts[0], self._piece_length)
         if places != [place for place in following.head if place in middle]:
             return None
         ours, theirs = (slice(index[places[0]], index[places[-1]]) for index in (piece.tail, following.head))
@@ -77,17 +84,17 @@ class PieceEncoder:
 
     def _piece(self, text: str, start: int, length: int) -> _Piece:
         end = min(start + length, len(text))
-        with self._turns:
+        with self._semaphore:
             encoding = self._backend.encode_batch([text[start:end]], add_special_tokens=False)[0]
             indexes, word_of = range(len(encoding)), encoding.token_to_word
-            head = _beginnings(encoding, start, indexes, range(start, start + OVERLAP))
-            tail = _beginnings(encoding, start, indexes[::-1], range(end - OVERLAP, end + 1))
+            head = _token_starts(encoding, start, indexes, range(start, start + OVERLAP))
+            tail = _token_starts(encoding, start, indexes[::-1], range(end - OVERLAP, end + 1))
             words = [place for place, index in tail.items() if index == 0 or word_of(index) != word_of(index - 1)]
             return _Piece(start, end, encoding.ids, head, tail, words)
 
 
-def _beginnings(encoding: tokenizers.Encoding, start: int, indexes: range, places: range) -> dict[int, int]:
-    """Goes through `indexes` for as long as their tokens begin in `places`."""
+def _token_starts(encoding: tokenizers.Encoding, start: int, indexes: range, places: range) -> dict[int, int]:
+    """Maps text offsets to token indexes. It stops at the first of `indexes` whose token begins outside `places`."""
     found: dict[int, int] = {}
     for index in indexes:
         span = encoding.token_to_chars(index)

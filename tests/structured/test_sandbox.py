@@ -15,8 +15,10 @@ from pathlib import Path
 import pytest
 
 from asyncllm import AsyncLLM, EngineDeadError, EngineGenerateError, VLLMValidationError
+from asyncllm.engine.tuning import Tuning
 from asyncllm.structured import grammar, guides, lanes, sandbox, worker
 from asyncllm.structured.calls import Limits, Rules, Spelling
+from asyncllm.structured.guides import LaneLimits
 from asyncllm.types.errors import DeadEndError
 from tests.engine.helpers import GREEDY, bits, gated, metric, outputs, random_prompt, run, until, until_idle
 from tests.server.conftest import serving
@@ -80,9 +82,8 @@ def deaths(monkeypatch):
     return seen
 
 
-def limit_lanes(monkeypatch, limits, names=("UNUSUAL", "COSTLY")):
-    for name in names:
-        monkeypatch.setattr(guides, name, limits)
+def limited(model, **limits):
+    return AsyncLLM(model, _tuning=Tuning(lanes=LaneLimits(**limits)))
 
 
 async def test_a_costly_grammar_behind_a_literal_fails_alone_within_the_memory_bound(tiny_model):
@@ -101,9 +102,8 @@ async def test_a_costly_grammar_behind_a_literal_fails_alone_within_the_memory_b
 
 
 @pytest.mark.parametrize("limits", [Limits(0.02, 1024 * MIB), Limits(60, 8 * MIB)], ids=["time", "memory"])
-async def test_each_limit_holds_at_the_first_mask_and_at_a_later_one(tiny_model, monkeypatch, limits):
-    limit_lanes(monkeypatch, limits)
-    async with AsyncLLM(tiny_model) as llm:
+async def test_each_limit_holds_at_the_first_mask_and_at_a_later_one(tiny_model, limits):
+    async with limited(tiny_model, unusual=limits, costly=limits) as llm:
         with pytest.raises(VLLMValidationError, match="too complex"):
             await llm.submit("Go:", held_to({"regex": "(a?)" * 4000}))
         stream = await llm.submit("Go:", held_to(hog(4000, literal=20)))
@@ -111,18 +111,16 @@ async def test_each_limit_holds_at_the_first_mask_and_at_a_later_one(tiny_model,
             await outputs(stream)
 
 
-async def test_a_grammar_that_outgrows_its_lane_moves_on_and_is_remembered(tiny_model, monkeypatch, calls, deaths):
-    limit_lanes(monkeypatch, Limits(60, 2 * MIB), ["UNUSUAL"])
+async def test_a_grammar_that_outgrows_its_lane_moves_on_and_is_remembered(tiny_model, calls, deaths):
     choices = [f"n{i}" for i in range(10_000)]
-    async with AsyncLLM(tiny_model) as llm:
+    async with limited(tiny_model, unusual=Limits(60, 2 * MIB)) as llm:
         for _ in range(2):
             assert {answer.text for answer in await answers(llm, {"choice": choices}, n=2)} <= set(choices)
     assert (deaths, {lane for lane, _ in calls}) == (["unusual"], {"costly"})
 
 
-async def test_a_worker_that_fills_up_is_replaced_and_nobody_is_blamed(tiny_model, monkeypatch, deaths):
-    limit_lanes(monkeypatch, Limits(60, 8 * MIB))
-    async with AsyncLLM(tiny_model) as llm:
+async def test_a_worker_that_fills_up_is_replaced_and_nobody_is_blamed(tiny_model, deaths):
+    async with limited(tiny_model, unusual=Limits(60, 8 * MIB), costly=Limits(60, 8 * MIB)) as llm:
         for number in range(grammar.CACHED_GRAMMARS):
             choices = [f"{number}n{i}" for i in range(3000)]
             assert (await answers(llm, {"choice": choices}))[0].text in choices
@@ -268,7 +266,7 @@ async def test_shutdown_ends_the_processes_and_whoever_waits_for_them(llm):
 
 
 async def test_guides_that_are_dropped_end_their_processes(llm):
-    own = guides.Guides(llm.tokenizer, 259, [2], lambda: None)
+    own = guides.Guides(llm.tokenizer, 259, [2], lambda: None, LaneLimits())
     await own.prepare(held_to(ORDINARY))
     process = own._sandbox._server.process
     del own
