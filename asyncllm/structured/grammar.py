@@ -1,4 +1,7 @@
-"""Compiles grammars, and walks one for each answer. It may end its process, so only a sandbox worker runs it."""
+"""Compiles a grammar with llguidance, and follows one answer through it to compute each token mask.
+
+Any call into llguidance may abort the process, so only the sandbox's processes import this module.
+"""
 
 import re
 import zlib
@@ -8,67 +11,72 @@ from typing import Any, Protocol
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
-from asyncllm.structured.calls import Rules
+from asyncllm.structured.messages import MatcherSpec
 
 CACHED_GRAMMARS = 64
 
-# Forcing would allow only one way to tokenize a fixed text, which bad_words or a stop token may ban.
+# By default llguidance forces a grammar's fixed text to be tokenized in one particular way. If bad_words or a stop
+# token ruled out one of those tokens, the answer could not go on, though another tokenization would do.
 OPTIONS = '\n%llguidance {"no_forcing": true}\n'
 
-_LIMITS = LLParserLimits(verbose_errors=False)  # a verbose error quotes the answer
+_LIMITS = LLParserLimits(verbose_errors=False)  # a verbose error message would quote the answer's text
 
 
 class GrammarError(Exception):
     pass
 
 
-class Speller(Protocol):
+class VocabularySource(Protocol):
     @property
     def all_special_ids(self) -> list[int]: ...
     def token_bytes(self, token: int) -> bytes: ...
 
 
-class _Tokens:
-    """The bytes that the detokenizer gives for each of the model's tokens, so that what matches is what is read.
+class _TokenizerAdapter:
+    """The vocabulary in the form that llguidance's `TokenizerWrapper` reads.
 
-    llguidance's end of text is an extra token past the model's last, because each request has stop tokens of its own.
+    Each token has the bytes that our detokenizer gives it, so the text that matches is the text that the client gets.
+    llguidance takes one end-of-text token, but each request has stop tokens of its own. So it is given a dummy token
+    past the model's last, and `Matcher` decides when the real ones are allowed.
     """
 
     bos_token_id = None
 
-    def __init__(self, tokenizer: Speller, vocab_size: int) -> None:
+    def __init__(self, tokenizer: VocabularySource, vocab_size: int) -> None:
         spelled = map(tokenizer.token_bytes, range(vocab_size))
-        # A token without bytes is never allowed. 0xFF is no part of UTF-8, and llguidance's mark of a special token.
+        # llguidance uses the byte 0xFF to mark special tokens, and valid UTF-8 never has it. A token that contains it
+        # is made empty, because llguidance never allows an empty token.
         self.tokens = [*(b"" if b"\xff" in token else token for token in spelled), b"<end of text>"]
         self.special_token_ids = [*(token for token in tokenizer.all_special_ids if token < vocab_size), vocab_size]
         self.eos_token_id = vocab_size
 
     def __call__(self, text: Any) -> list[int]:
-        return []  # only forcing tokenizes, and it is off
+        return []  # llguidance tokenizes text only to force tokens, which OPTIONS turns off
 
 
-def read_vocabulary(tokenizer: Speller, vocab_size: int) -> LLTokenizer:
-    return LLTokenizer(TokenizerWrapper(_Tokens(tokenizer, vocab_size)), slices=LLTokenizer.general_slices())
+def read_vocabulary(tokenizer: VocabularySource, vocab_size: int) -> LLTokenizer:
+    return LLTokenizer(TokenizerWrapper(_TokenizerAdapter(tokenizer, vocab_size)), slices=LLTokenizer.general_slices())
 
 
 class Matcher:
-    """One answer's place in its grammar."""
+    """Tracks how far one answer has come through its grammar."""
 
-    def __init__(self, rules: Rules, vocabulary: LLTokenizer) -> None:
-        self._grammar, self._vocabulary = rules.grammar, vocabulary
-        self._ending = _ending(rules.stop_tokens, vocabulary)
+    def __init__(self, spec: MatcherSpec, tokenizer: LLTokenizer) -> None:
+        self._grammar, self._tokenizer = spec.grammar, tokenizer
+        self._stops = _cached_stop_tokens(spec.stop_tokens, tokenizer)
         self._tokens: list[int] = []
         self._start()
 
     def advance(self, tokens: Sequence[int]) -> bytes:
-        """A bit for each token that may follow these."""
+        """Consume `tokens`, and return the mask of those that may come next. Raises `GrammarError` if that fails."""
         self._tokens += tokens
         try:
             return self._mask_after(tokens)
         except GrammarError:
-            _compiled.cache_clear()
-        # A grammar's answers share a lexer, whose limits they may have used up together, and llguidance grants its
-        # budget for each mask. So the fault counts only if a lone answer that goes token by token has it too.
+            _compile.cache_clear()
+        # The error may not be this answer's fault. All matchers of a grammar share one lexer, whose limits they may
+        # have used up together. And llguidance's budget is for each mask, so consuming many tokens at once can exceed
+        # it. The error therefore counts only if it recurs with a newly compiled grammar and one token at a time.
         self._start()
         mask = self._mask_after(())
         for token in self._tokens:
@@ -76,35 +84,39 @@ class Matcher:
         return mask
 
     def _start(self) -> None:
-        self._matcher = _compiled(self._grammar, self._vocabulary).deep_copy()
-        self._ended = False  # only under ignore_eos does an answer go on from there
+        self._matcher = _compile(self._grammar, self._tokenizer).deep_copy()
+        self._ended = False  # set by the stop token that ends the text; under ignore_eos, only stop tokens follow it
 
     def _mask_after(self, tokens: Sequence[int]) -> bytes:
-        matcher, ending = self._matcher, self._ending
+        matcher, stops = self._matcher, self._stops
         for token in tokens:
-            self._ended = self._ended or (token in ending.tokens and matcher.is_accepting())
+            self._ended = self._ended or (token in stops.tokens and matcher.is_accepting())
             if not self._ended:
                 matcher.consume_token(token)
         if self._ended:
-            return ending.as_bytes(ending.only)
+            return stops.as_bytes(stops.mask)
         mask = int.from_bytes(matcher.compute_bitmask(), "little")
-        _check(matcher)
+        _raise_if_failed(matcher)
         if matcher.is_accepting():
-            return ending.as_bytes(mask & ending.others | ending.only)
-        last = sum(1 << token for token in ending.special if mask >> token & 1 and _ends(matcher, token))
-        return ending.as_bytes(mask & ending.others | last)
+            return stops.as_bytes(mask & stops.inverse | stops.mask)
+        last = sum(1 << token for token in stops.special if mask >> token & 1 and _completes_grammar(matcher, token))
+        return stops.as_bytes(mask & stops.inverse | last)
 
 
-class _Ending:
-    """When a request's stop tokens may be drawn: once its text is whole, or where a special one makes it whole."""
+class _StopTokens:
+    """A request's stop tokens as masks, which are Python integers with a bit for each token.
 
-    def __init__(self, tokens: frozenset[int], vocabulary: LLTokenizer) -> None:
-        vocab_size = vocabulary.eos_token
+    A stop token is allowed in two cases: the text already matches the whole grammar, or it is a special token that the
+    grammar names as its last. Anywhere else, it would end the answer in the middle of the grammar.
+    """
+
+    def __init__(self, tokens: frozenset[int], tokenizer: LLTokenizer) -> None:
+        vocab_size = tokenizer.eos_token
         self._size = -(-vocab_size // 32) * 4
         self.tokens = tokens
-        self.only = self._bits(tokens)
-        self.others = (1 << vocab_size) - 1 - self.only
-        self.special = [token for token in tokens if vocabulary.is_special_token(token)]
+        self.mask = self._bits(tokens)
+        self.inverse = (1 << vocab_size) - 1 - self.mask
+        self.special = [token for token in tokens if tokenizer.is_special_token(token)]
 
     def as_bytes(self, bits: int) -> bytes:
         return bits.to_bytes(self._size, "little")
@@ -116,25 +128,25 @@ class _Ending:
         return int.from_bytes(bits, "little")
 
 
-_ending = lru_cache(CACHED_GRAMMARS)(_Ending)
+_cached_stop_tokens = lru_cache(CACHED_GRAMMARS)(_StopTokens)
 
 
 @lru_cache(CACHED_GRAMMARS)
-def _compiled(grammar: bytes, vocabulary: LLTokenizer) -> LLMatcher:
-    matcher = LLMatcher(vocabulary, zlib.decompress(grammar).decode() + OPTIONS, log_level=0, limits=_LIMITS)
-    _check(matcher)
+def _compile(grammar: bytes, tokenizer: LLTokenizer) -> LLMatcher:
+    matcher = LLMatcher(tokenizer, zlib.decompress(grammar).decode() + OPTIONS, log_level=0, limits=_LIMITS)
+    _raise_if_failed(matcher)
     return matcher
 
 
-def _ends(matcher: LLMatcher, token: int) -> bool:
+def _completes_grammar(matcher: LLMatcher, token: int) -> bool:
     after = matcher.deep_copy()
     return after.consume_token(token) and after.is_accepting()
 
 
-def _check(matcher: LLMatcher) -> None:
-    """A matcher that has failed allows the end of text, which would pass for a whole answer."""
+def _raise_if_failed(matcher: LLMatcher) -> None:
+    """llguidance raises nothing: a failed matcher just allows the end of text, as if the answer were complete."""
     if matcher.is_error():
-        # What follows the cause is a listing of the grammar.
+        # The message goes on to list the grammar. Only the cause, which comes first, is kept.
         cause = re.split(r"\n +\d+ \| |\n<non-verbose/>", matcher.get_error(), maxsplit=1)[0]
         cause = " ".join(cause.removeprefix("at 1(8): ").replace("NoExtensionBias", "no token can continue it").split())
         raise GrammarError(cause if len(cause) < 400 else f"{cause[:200]} ... {cause[-200:]}")

@@ -1,4 +1,8 @@
-"""Prepares a request's guides, off the loop. llguidance's matchers run only in the sandbox."""
+"""Turns a request's constraints into a guide for each of its answers. This is the engine's entry to the package.
+
+`Guides` owns the sandbox and its three mask queues. It translates and checks a request's grammar once, away from the
+event loop. A `GrammarGuide` then asks the grammar's queue for one answer's masks, token by token.
+"""
 
 import asyncio
 import hashlib
@@ -15,29 +19,31 @@ import anyio.to_thread
 import numpy as np
 import numpy.typing as npt
 
-from asyncllm.structured.calls import Limits, Rules, Spelling
+from asyncllm.structured.bad_words import BadWords, BadWordsGuide
 from asyncllm.structured.guide import MASK_WAIT_SECONDS, Guide
 from asyncllm.structured.known_cheap import is_known_cheap
-from asyncllm.structured.lanes import Lane, Route, Walk
 from asyncllm.structured.lark import as_grammar
-from asyncllm.structured.masks import BadWords, BadWordsGuide
+from asyncllm.structured.mask_queue import AssignedGrammar, MaskQueue, RemoteMatcher
+from asyncllm.structured.messages import MatcherSpec, Vocabulary, WorkerLimits
 from asyncllm.structured.sandbox import Sandbox
 from asyncllm.text.tokenizer import Tokenizer
 from asyncllm.types.errors import DeadEndError, VLLMValidationError
 from asyncllm.types.sampling_params import SamplingParams, StructuredOutputsParams
 
-COSTLY_REMEMBERED = 1024  # grammars whose compiling passed those limits, so that they don't kill a shared worker again
-TRANSLATIONS_AT_ONCE = 2
+# A grammar that had to move to the expensive queue to compile starts there next time, so that it does not kill another
+# queue's worker again. This many are remembered.
+MAX_KNOWN_EXPENSIVE = 1024
+TRANSLATION_THREADS = 2
 
-NewGuide = Callable[[], Guide]
+GuideFactory = Callable[[], Guide]
 
 
 class LaneLimits(NamedTuple):
-    """A grammar starts in one of the first two lanes, and moves to the third if it passes that lane's limits."""
+    """The limits of each queue's worker. A grammar that exceeds those of its first queue moves to `expensive`."""
 
-    ordinary: Limits = Limits(seconds=0.2, memory_bytes=128 * 2**20)
-    unusual: Limits = Limits(seconds=0.2, memory_bytes=64 * 2**20)
-    costly: Limits = Limits(seconds=2.0, memory_bytes=96 * 2**20)
+    cheap: WorkerLimits = WorkerLimits(seconds=0.2, memory_bytes=128 * 2**20)  # for what `is_known_cheap` accepts
+    general: WorkerLimits = WorkerLimits(seconds=0.2, memory_bytes=64 * 2**20)  # all other grammars start here
+    expensive: WorkerLimits = WorkerLimits(seconds=2.0, memory_bytes=96 * 2**20)
 
 
 class Guides:
@@ -49,125 +55,125 @@ class Guides:
         wake: Callable[[], None],
         limits: LaneLimits,
     ) -> None:
-        """Any thread may call `wake`, when a mask that a sequence was left out for has come."""
-        self._tokenizer = tokenizer
-        self._vocab_size = vocab_size
-        self._eos_token_ids = eos_token_ids
-        self._wake = wake
-        self._sandbox = Sandbox(partial(_spell, tokenizer, vocab_size))
-        self._costly = Lane("costly", limits.costly, self._sandbox, None)
-        self._ordinary = Lane("ordinary", limits.ordinary, self._sandbox, self._costly)
-        self._unusual = Lane("unusual", limits.unusual, self._sandbox, self._costly)
-        self._lanes = (self._ordinary, self._unusual, self._costly)
-        for lane in self._lanes:
-            weakref.finalize(self, lane.stop).atexit = False
-        self._known_costly: dict[bytes, None] = {}  # digests, the oldest first
-        # Threads of their own, so that a slow translation holds up neither tokenizing nor ordinary grammars.
-        self._ordinary_threads = anyio.CapacityLimiter(TRANSLATIONS_AT_ONCE)
-        self._unusual_threads = anyio.CapacityLimiter(TRANSLATIONS_AT_ONCE)
+        """`wake` is called, from any thread, when a late mask is ready and its answer can be scheduled again."""
+        self._tokenizer, self._vocab_size, self._eos_token_ids, self._wake = tokenizer, vocab_size, eos_token_ids, wake
+        self._sandbox = Sandbox(partial(_vocabulary, tokenizer, vocab_size))
+        self._expensive = MaskQueue("expensive", limits.expensive, self._sandbox, fallback=None)
+        self._cheap = MaskQueue("cheap", limits.cheap, self._sandbox, fallback=self._expensive)
+        self._general = MaskQueue("general", limits.general, self._sandbox, fallback=self._expensive)
+        self._queues = (self._cheap, self._general, self._expensive)
+        for queue in self._queues:  # their threads must also end if the engine is dropped without being closed
+            weakref.finalize(self, queue.stop).atexit = False
+        self._known_expensive: dict[bytes, None] = {}  # the digests of grammars, oldest first
+        # Separate thread limits keep a slow translation from holding up tokenization or the cheap grammars.
+        self._cheap_threads = anyio.CapacityLimiter(TRANSLATION_THREADS)
+        self._general_threads = anyio.CapacityLimiter(TRANSLATION_THREADS)
 
-    async def prepare(self, params: SamplingParams) -> NewGuide | None:
-        """What makes each answer's guide; None if they need none."""
+    async def prepare(self, params: SamplingParams) -> GuideFactory | None:
+        """Check a request's constraints, and return a function that makes one answer's guide. None if it has none."""
         inner = None
         if params.structured_outputs is not None:
-            inner = await self._follow(params.structured_outputs, params.stop_token_ids or ())
+            inner = await self._prepare_grammar(params.structured_outputs, params.stop_token_ids or ())
         if not params.bad_words:
             return inner
         words = await anyio.to_thread.run_sync(BadWords, params.bad_words, self._tokenizer, self._vocab_size)
         return lambda: BadWordsGuide(words, inner() if inner else None)
 
     def close(self) -> None:
-        """Blocks until the sandbox's processes and threads have ended."""
-        for lane in self._lanes:
-            lane.stop()
+        """Blocks until the sandbox's processes and the queues' threads have ended."""
+        for queue in self._queues:
+            queue.stop()
         self._sandbox.close()
-        for lane in self._lanes:
-            lane.join()
+        for queue in self._queues:
+            queue.join()
 
-    async def _follow(self, constraint: StructuredOutputsParams, stop_token_ids: Collection[int]) -> NewGuide:
+    async def _prepare_grammar(self, constraint: StructuredOutputsParams, stop_ids: Collection[int]) -> GuideFactory:
         parameter = constraint._parameter
-        if not (ends := frozenset((*self._eos_token_ids, *stop_token_ids))):
+        if not (stop_tokens := frozenset((*self._eos_token_ids, *stop_ids))):
             message = f"{parameter} needs stop_token_ids, because this model names no end-of-text token"
             raise VLLMValidationError(message, parameter=parameter)
-        grammar, lane = await self._translate(constraint)
-        digest = hashlib.sha256(grammar).digest()
-        route = Route(Rules(grammar, ends), self._costly if digest in self._known_costly else lane)
-        # The first mask shows a bad grammar before the stream exists, and leaves a good one in the worker's cache.
-        first = Walk(route)
-        route.lane.submit(first)
+        lark, queue = await self._translate(constraint)
+        spec, digest = MatcherSpec(lark, stop_tokens), hashlib.sha256(lark).digest()
+        grammar = AssignedGrammar(spec, self._expensive if digest in self._known_expensive else queue)
+        # Computing one mask now reveals a bad grammar before the response starts, and leaves a good one compiled in
+        # the worker's cache.
+        probe = RemoteMatcher(grammar)
+        grammar.queue.submit(probe)
         try:
-            await asyncio.wrap_future(first.mask)
+            await asyncio.wrap_future(probe.mask)
         except DeadEndError as error:
             raise VLLMValidationError(f"{parameter} can't be used: {error}", parameter=parameter) from None
         finally:
-            route.lane.forget(first)
-            if route.lane is self._costly:
-                self._known_costly[digest] = None
-                if len(self._known_costly) > COSTLY_REMEMBERED:
-                    del self._known_costly[next(iter(self._known_costly))]
-        return partial(GrammarGuide, route, self._wake)
+            grammar.queue.release(probe)
+            if grammar.queue is self._expensive:
+                self._known_expensive[digest] = None
+                if len(self._known_expensive) > MAX_KNOWN_EXPENSIVE:
+                    del self._known_expensive[next(iter(self._known_expensive))]
+        return partial(GrammarGuide, grammar, self._wake)
 
-    async def _translate(self, constraint: StructuredOutputsParams) -> tuple[bytes, Lane]:
-        if grammar := await anyio.to_thread.run_sync(
-            lambda: _packed(constraint) if is_known_cheap(constraint) else None, limiter=self._ordinary_threads
+    async def _translate(self, constraint: StructuredOutputsParams) -> tuple[bytes, MaskQueue]:
+        """Returns the constraint as compressed Lark, and the queue that it starts in."""
+        if lark := await anyio.to_thread.run_sync(
+            lambda: _to_lark(constraint) if is_known_cheap(constraint) else None, limiter=self._cheap_threads
         ):
-            return grammar, self._ordinary
-        return await anyio.to_thread.run_sync(_packed, constraint, limiter=self._unusual_threads), self._unusual
+            return lark, self._cheap
+        return await anyio.to_thread.run_sync(_to_lark, constraint, limiter=self._general_threads), self._general
 
 
 class GrammarGuide:
-    """It costs the sandbox nothing until its answer runs, however large `n` is."""
+    """A `Guide` for a grammar. Its matcher is made at the first `ask`, so a waiting answer costs a worker nothing."""
 
-    def __init__(self, route: Route, wake: Callable[[], None]) -> None:
-        self._route, self._wake = route, wake
-        self._walk: Walk | None = None
+    def __init__(self, grammar: AssignedGrammar, wake: Callable[[], None]) -> None:
+        self._grammar, self._wake = grammar, wake
+        self._matcher: RemoteMatcher | None = None
         self._is_late = False
 
     @property
     def is_late(self) -> bool:
-        return self._is_late and self._walk is not None and not self._walk.mask.done()
+        return self._is_late and self._matcher is not None and not self._matcher.mask.done()
 
     @property
     def is_stalled(self) -> bool:
-        return self.is_late and self._route.lane.next_lane is None
+        return self.is_late and self._grammar.queue.fallback is None  # only the expensive queue has no fallback
 
     def ask(self, generated: Sequence[int]) -> None:
-        if (walk := self._walk) is None:
-            walk = self._walk = Walk(self._route)
+        if (matcher := self._matcher) is None:
+            matcher = self._matcher = RemoteMatcher(self._grammar)
         elif generated:
-            walk.mask = Future()
-        else:
+            matcher.mask = Future()
+        else:  # this mask has been requested already
             return
-        walk.tokens += generated
+        matcher.tokens += generated
         self._is_late = False
-        if walk.seconds > MASK_WAIT_SECONDS:  # this one is likely to be as slow, so no step should wait for it
-            self._sit_out(walk)
-        self._route.lane.submit(walk)
+        # After a slow mask the next is likely to be slow too, so no step should spend time waiting for it.
+        if matcher.last_mask_seconds > MASK_WAIT_SECONDS:
+            self._mark_late(matcher)
+        self._grammar.queue.submit(matcher)
 
     def allowed(self, deadline: float) -> npt.NDArray[np.int32] | None:
-        if (walk := self._walk) is None:  # the request was aborted while its step ran
+        if (matcher := self._matcher) is None:  # the request was aborted while its step ran
             return None
         try:
-            return np.frombuffer(walk.mask.result(deadline - time.monotonic()), np.int32)
+            return np.frombuffer(matcher.mask.result(deadline - time.monotonic()), np.int32)
         except TimeoutError:
-            self._sit_out(walk)
+            self._mark_late(matcher)
             return None
         except DeadEndError as error:
             raise DeadEndError(f"the grammar failed: {error}") from None
 
     def close(self) -> None:
-        if self._walk is not None:
-            self._route.lane.forget(self._walk)
-            self._walk = None
+        if self._matcher is not None:
+            self._grammar.queue.release(self._matcher)
+            self._matcher = None
 
-    def _sit_out(self, walk: Walk) -> None:
+    def _mark_late(self, matcher: RemoteMatcher) -> None:
         self._is_late, wake = True, self._wake
-        walk.mask.add_done_callback(lambda _: wake())
+        matcher.mask.add_done_callback(lambda _: wake())
 
 
-def _packed(constraint: StructuredOutputsParams) -> bytes:
+def _to_lark(constraint: StructuredOutputsParams) -> bytes:
     return zlib.compress(as_grammar(constraint).encode(), level=1)
 
 
-def _spell(tokenizer: Tokenizer, vocab_size: int) -> Spelling:
-    return Spelling(list(map(tokenizer.token_bytes, range(vocab_size))), tokenizer.all_special_ids)
+def _vocabulary(tokenizer: Tokenizer, vocab_size: int) -> Vocabulary:
+    return Vocabulary(list(map(tokenizer.token_bytes, range(vocab_size))), tokenizer.all_special_ids)

@@ -1,52 +1,58 @@
-"""Recognizes ordinary constraints, which have a lane of the sandbox to themselves. All else is unusual.
+"""Recognizes the common constraints that llguidance always handles quickly.
 
-llguidance's costs run away where it intersects or copies schemas, unrolls a count, nests repeats or follows a long
-chain. Without those, its time, memory and stack grow only with the size of a constraint, and that is bounded here.
+These get a sandbox worker to themselves, so that another request's slow grammar can't delay them. A constraint that is
+not recognized still works: it only starts in a different mask queue.
+
+llguidance becomes slow where it intersects or copies schemas, unrolls a large count, nests repetitions or follows a
+long chain of references. Without those, its time, memory and stack grow only with the size of the constraint. So the
+rules here allow none of them, and also bound the size.
 """
 
 import re
 from collections.abc import Callable
 from typing import Any
 
+from asyncllm.structured.json_schema import MAX_EXACT_INTEGER
 from asyncllm.structured.lark import check_schema
-from asyncllm.structured.narrow import MAX_EXACT
 from asyncllm.types.sampling_params import StructuredOutputsParams
 
-MAX_PARTS = 512  # schemas, choices and values of enums. A schema that leads to others takes stack, and counts twice
+# A part is a schema, a choice or a value of an enum. A schema that contains or refers to others counts twice, because
+# it also takes stack.
+MAX_PARTS = 512
 _MAX_TEXT = 256  # characters of a name, choice or value
 _MAX_ITEMS = 100
 _MAX_PATTERN = 64  # characters
 
-# No group or Unicode class, and at most one repeat, of under 100, on each character.
+# Matches a regex that has no groups or Unicode classes, and gives each character at most one quantifier, under 100.
 _FLAT_PATTERN = re.compile(r"((\\[^pP]|[^\\(){}?*+])([?*+]|\{\d\d?(,\d{0,2})?\})?)*")
 _LOCAL_REF = re.compile(r"#(/(\$defs|definitions)/[\w.-]+)?")
 _TYPES = ("array", "boolean", "integer", "null", "number", "object", "string")
 
-_NOTES = {"$comment", "$schema", "default", "deprecated", "description", "examples", "title"}
+_ANNOTATIONS = {"$comment", "$schema", "default", "deprecated", "description", "examples", "title"}
 _DEFINITIONS = {"$defs", "definitions"}
 _COMBINING = {"$ref", "allOf", "anyOf", "oneOf"}
 _BOUNDS = {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "minLength", "maxLength"}
-_ON_STRINGS = ({"pattern"}, {"format"}, {"minLength", "maxLength"}, {"const", "enum"})
+_STRING_CONSTRAINTS = ({"pattern"}, {"format"}, {"minLength", "maxLength"}, {"const", "enum"})
 
 
-class _Unusual(Exception):
+class _NotKnownCheapError(Exception):
     pass
 
 
 def is_known_cheap(params: StructuredOutputsParams) -> bool:
     try:
-        return sum(map(_parts, params._built_from or [params])) <= MAX_PARTS
-    except _Unusual:
+        return sum(map(_constraint_parts, params._built_from or [params])) <= MAX_PARTS
+    except _NotKnownCheapError:
         return False
 
 
-def _parts(params: StructuredOutputsParams) -> int:
-    _need(params.grammar is None and not params.whitespace_pattern)
+def _constraint_parts(params: StructuredOutputsParams) -> int:
+    _require(params.grammar is None and not params.whitespace_pattern)
     if params.choice is not None:
-        _need(all(map(_is_short, params.choice)))
+        _require(all(map(_is_short, params.choice)))
         return len(params.choice)
     if params.regex is not None:
-        _need(_is_flat(params.regex))
+        _require(_is_flat(params.regex))
         return 1
     return _schema_parts(check_schema(params.json or {}, params._parameter))
 
@@ -55,14 +61,15 @@ def _schema_parts(schema: object) -> int:
     if isinstance(schema, bool):
         return 1
     if not isinstance(schema, dict):
-        raise _Unusual
-    keywords = schema.keys() - _NOTES
-    _need(all(word in _PLAIN and _PLAIN[word](schema[word]) for word in keywords))
-    # These are intersected with the keywords beside them.
-    _need(not keywords & _COMBINING or len(keywords - _DEFINITIONS) == 1)
-    _need(sum(bool(keywords & group) for group in _ON_STRINGS) <= 1)
-    # Each other required name gets a copy of additionalProperties.
-    _need(set(schema.get("required", ())) <= set(schema.get("properties", ())))
+        raise _NotKnownCheapError
+    keywords = schema.keys() - _ANNOTATIONS
+    _require(all(word in _CHEAP_KEYWORDS and _CHEAP_KEYWORDS[word](schema[word]) for word in keywords))
+    # llguidance would intersect a combining keyword with any other keyword beside it, and likewise two kinds of
+    # constraint on one string.
+    _require(not keywords & _COMBINING or len(keywords - _DEFINITIONS) == 1)
+    _require(sum(bool(keywords & group) for group in _STRING_CONSTRAINTS) <= 1)
+    # llguidance copies additionalProperties for each required name that is not among the properties.
+    _require(set(schema.get("required", ())) <= set(schema.get("properties", ())))
 
     inner = [schema[word] for word in ("items", "additionalProperties") if word in schema]
     for word in ("prefixItems", "allOf", "anyOf", "oneOf"):
@@ -72,16 +79,16 @@ def _schema_parts(schema: object) -> int:
     return 1 + bool(inner or "$ref" in schema) + len(schema.get("enum", ())) + sum(map(_schema_parts, inner))
 
 
-def _need(holds: bool) -> None:
+def _require(holds: bool) -> None:
     if not holds:
-        raise _Unusual
+        raise _NotKnownCheapError
 
 
 def _is_short(value: object) -> bool:
-    """A number is compiled digit by digit."""
+    """Numbers need a limit as strings do, because llguidance compiles them digit by digit."""
     if isinstance(value, str):
         return len(value) <= _MAX_TEXT
-    return value is None or (isinstance(value, int | float) and (not value or 1e-6 <= abs(value) <= MAX_EXACT))
+    return value is None or (isinstance(value, int | float) and (not value or 1e-6 <= abs(value) <= MAX_EXACT_INTEGER))
 
 
 def _is_flat(pattern: object) -> bool:
@@ -93,13 +100,13 @@ def _is_count(value: object) -> bool:
 
 
 def _are_types(value: object) -> bool:
-    """A type that is listed twice is compiled twice."""
+    """Whether these are known types, each listed once. llguidance would compile a repeated one again."""
     listed = value if isinstance(value, list) else [value]
     return len(listed) == sum(name in listed for name in _TYPES)
 
 
 def _are_bounds(value: object) -> bool:
-    """A few schemas that have only a type and bounds, and so are quick to intersect."""
+    """Whether this is a short list of schemas with only a type and bounds, which are quick to intersect."""
     if not isinstance(value, list) or len(value) > 4:
         return False
     return all(
@@ -108,7 +115,8 @@ def _are_bounds(value: object) -> bool:
     )
 
 
-_PLAIN: dict[str, Callable[[Any], bool]] = {
+# The keywords that a cheap schema may have, each with a test of its value.
+_CHEAP_KEYWORDS: dict[str, Callable[[Any], bool]] = {
     "$ref": lambda value: isinstance(value, str) and bool(_LOCAL_REF.fullmatch(value)),
     "type": _are_types,
     "pattern": _is_flat,

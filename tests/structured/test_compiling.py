@@ -12,7 +12,7 @@ import pytest
 from asyncllm import AsyncLLM, StructuredOutputsParams, VLLMValidationError
 from asyncllm.server.openai.structured import read_constraint
 from asyncllm.structured import grammar, guides
-from asyncllm.structured.calls import Rules, Spelling
+from asyncllm.structured.messages import MatcherSpec, Vocabulary
 from tests.structured.conftest import answers, held_to
 
 
@@ -122,15 +122,15 @@ def test_the_last_grammars_are_compiled_once(monkeypatch):
         return build(vocabulary, lark, **options)
 
     monkeypatch.setattr(grammar, "LLMatcher", record)
-    vocabulary, most = grammar.read_vocabulary(Spelling([b"a"], []), 1), grammar.CACHED_GRAMMARS
+    vocabulary, most = grammar.read_vocabulary(Vocabulary([b"a"], []), 1), grammar.CACHED_GRAMMARS
     for count in [*range(most), *range(most), most, 0]:
-        grammar.Matcher(Rules(zlib.compress(f"start: /a{{{count}}}/".encode()), frozenset()), vocabulary)
+        grammar.Matcher(MatcherSpec(zlib.compress(f"start: /a{{{count}}}/".encode()), frozenset()), vocabulary)
     assert len(compiled) == most + 2
 
 
 async def test_the_vocabulary_is_read_once_and_off_the_loop(tiny_model, monkeypatch):
-    threads, spell = [], guides._spell
-    monkeypatch.setattr(guides, "_spell", lambda *args: threads.append(threading.get_ident()) or spell(*args))
+    threads, read = [], guides._vocabulary
+    monkeypatch.setattr(guides, "_vocabulary", lambda *args: threads.append(threading.get_ident()) or read(*args))
     async with AsyncLLM(tiny_model) as llm:
         await asyncio.gather(*(answers(llm, {"regex": regex}) for regex in ("a", "b", "(c)", "(d)")))
     (thread,) = threads

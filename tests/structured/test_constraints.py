@@ -15,9 +15,9 @@ import pytest
 import torch
 
 from asyncllm import AsyncLLM, EngineGenerateError, SamplingParams, StructuredOutputsParams, VLLMValidationError
+from asyncllm.structured.bad_words import bitmask
+from asyncllm.structured.json_schema import tighten_schema
 from asyncllm.structured.lark import as_rule
-from asyncllm.structured.masks import bitmask
-from asyncllm.structured.narrow import narrow
 from asyncllm.worker import logits_processors
 from tests.engine.helpers import GREEDY, bits, metric, random_prompt, run
 from tests.structured.conftest import answers, held_to
@@ -127,7 +127,7 @@ async def test_a_date_exists_beside_a_pattern_and_wherever_a_ref_finds_it(llm, s
 
 
 def test_the_days_of_a_date_are_the_calendars():
-    narrow(schema := {"format": "date"}, "json")
+    tighten_schema(schema := {"format": "date"}, "json")
     for year, month, day in itertools.product([4, 1900, 1996, 2000, 2023, 2024], range(14), range(33)):
         exists = 1 <= month <= 12 and 1 <= day <= calendar.monthrange(year, month)[1]
         assert bool(re.match(schema["pattern"], f"{year:04}-{month:02}-{day:02}")) == exists

@@ -1,4 +1,4 @@
-"""Which constraints take the ordinary lane, and that the sandbox has room for the worst of those."""
+"""Which constraints start in the cheap queue, and that the sandbox has room for the worst of those."""
 
 import bisect
 
@@ -30,7 +30,7 @@ LARGEST = {
     "formats": lambda n: record(lambda i: {"format": ["date-time", "uri", "ipv6"][i % 3]}, n),
     "patterns": lambda n: {"anyOf": [{"pattern": f"{i}?" + ".{1,99}" * 8} for i in range(n)]},
 }
-UNUSUAL = [
+NOT_KNOWN_CHEAP = [
     {"allOf": [{"anyOf": [{}, {}]}] * 2},
     {"anyOf": [{}], "type": "object"},
     {"$ref": "#", "properties": {}},
@@ -52,21 +52,21 @@ UNUSUAL = [
 ]
 
 
-def test_ordinary_constraints_are_known_cheap():
+def test_common_constraints_are_known_cheap():
     schemas = [Person.model_json_schema(), *map(random_schema, range(100))]
     others = [{"json_object": True}, {"choice": ["tea", "coffee"]}, {"regex": r"[a-z._+-]+@\w{2,9}\.org"}]
     for constraint in [*({"json": schema} for schema in schemas), *others]:
         assert is_known_cheap(StructuredOutputsParams(**constraint)), constraint
 
 
-def test_all_else_is_unusual():
+def test_all_else_is_not_known_cheap():
     others = [{"grammar": 'start: "a"'}, {"regex": "a{100}"}, {"json_object": True, "whitespace_pattern": " "}]
-    for constraint in [*({"json": schema} for schema in UNUSUAL), *others, {"choice": ["a"] * (MAX_PARTS + 1)}]:
+    for constraint in [*({"json": schema} for schema in NOT_KNOWN_CHEAP), *others, {"choice": ["a"] * (MAX_PARTS + 1)}]:
         assert not is_known_cheap(StructuredOutputsParams(**constraint)), constraint
 
 
 @pytest.mark.parametrize("name", LARGEST)
-async def test_the_largest_ordinary_schemas_are_accepted(llm, name):
+async def test_the_largest_cheap_schemas_are_accepted(llm, name):
     def of(size):
         return StructuredOutputsParams(json=LARGEST[name](size))
 

@@ -2,7 +2,7 @@ from tests.mutate.guard import Guard
 
 SANDBOX = "tests/structured/test_sandbox.py::"
 EACH_LIMIT = SANDBOX + "test_each_limit_holds_at_the_first_mask_and_at_a_later_one"
-TURNS = SANDBOX + "test_a_cheap_mask_does_not_queue_behind_every_costly_or_new_one"
+TURNS = SANDBOX + "test_a_cheap_mask_does_not_queue_behind_every_expensive_or_new_one"
 LATE_MASK = SANDBOX + "test_a_late_mask_holds_up_nobody_and_changes_no_bit[None]"
 CONSTRAINTS = "tests/structured/test_constraints.py::"
 DATES = CONSTRAINTS + "test_a_date_exists_beside_a_pattern_and_wherever_a_ref_finds_it"
@@ -11,27 +11,29 @@ PIECES = "tests/text/test_pieces.py::"
 
 # fmt: off
 GUARDS = [
-    Guard("grammar-time", "asyncllm/structured/worker.py", "limit + REPLAY_SECONDS * len(call.tokens)", "0",
+    Guard("grammar-time", "asyncllm/structured/sandbox_main.py", "limit + REPLAY_SECONDS * len(request.tokens)", "0",
           EACH_LIMIT + "[time]"),
-    Guard("grammar-memory", "asyncllm/structured/worker.py", "_data_bytes() + limits.memory_bytes", "2**32",
+    Guard("grammar-memory", "asyncllm/structured/sandbox_main.py", "_data_bytes() + limits.memory_bytes", "2**32",
           EACH_LIMIT + "[memory]"),
-    Guard("grammar-blame", "asyncllm/structured/lanes.py", "if may_be_innocent:", "if False:",
+    Guard("grammar-blame", "asyncllm/structured/mask_queue.py", "if should_retry:", "if False:",
           SANDBOX + "test_a_worker_that_fills_up_is_replaced_and_nobody_is_blamed"),
-    Guard("grammar-fair-turns", "asyncllm/structured/lanes.py", "(turn, walk.seconds, ", "(0, 0, ", TURNS),
-    Guard("grammar-first-turns", "asyncllm/structured/lanes.py", "self._first_turn(walk) if", "self._clock if", TURNS),
-    Guard("grammar-lone-answer", "asyncllm/structured/grammar.py", "_compiled.cache_clear()", "raise",
+    Guard("grammar-fair-turns", "asyncllm/structured/mask_queue.py", "(tag, matcher.last_mask_seconds, ",
+          "(0, 0, ", TURNS),
+    Guard("grammar-first-turns", "asyncllm/structured/mask_queue.py", "self._first_tag(matcher) if",
+          "self._virtual_time if", TURNS),
+    Guard("grammar-lone-answer", "asyncllm/structured/grammar.py", "_compile.cache_clear()", "raise",
           SANDBOX + "test_a_long_answer_is_rebuilt_though_llguidance_has_no_budget_for_it_in_one_go"),
     Guard("grammar-no-wait", "asyncllm/structured/guides.py", "deadline - time.monotonic()", "30", LATE_MASK),
     Guard("grammar-wake", "asyncllm/structured/guides.py", "lambda _: wake()", "lambda _: None",
           SANDBOX + "test_a_late_mask_wakes_the_engine"),
     Guard("grammar-ctrl-c", "asyncllm/structured/sandbox.py", "start_new_session=True", "start_new_session=False",
           SANDBOX + "test_the_processes_are_light_outlive_ctrl_c_and_end_with_a_killed_engine"),
-    Guard("grammar-date-pattern", "asyncllm/structured/narrow.py", '[*others, {"pattern": _FORMATS[name]}]',
+    Guard("grammar-date-pattern", "asyncllm/structured/json_schema.py", '[*others, {"pattern": _FORMATS[name]}]',
           '[*others, {"format": name}]', DATES + "[pattern]"),
-    Guard("grammar-ref-anywhere", "asyncllm/structured/lark.py", "found += new", "pass", DATES + "[components]"),
-    Guard("bad-words-unspaced", "asyncllm/structured/masks.py", "yield tokens[len(line_break) :]", "pass",
+    Guard("grammar-ref-anywhere", "asyncllm/structured/json_schema.py", "found += new", "pass", DATES + "[components]"),
+    Guard("bad-words-unspaced", "asyncllm/structured/bad_words.py", "yield tokens[len(line_break) :]", "pass",
           CONSTRAINTS + "test_a_bad_word_is_banned_without_the_space_that_its_tokenizer_adds"),
-    Guard("bad-words-padding", "asyncllm/structured/masks.py", ", *padding]", "]",
+    Guard("bad-words-padding", "asyncllm/structured/bad_words.py", ", *padding]", "]",
           CONSTRAINTS + "test_the_bits_past_the_vocabulary_are_not_taken_for_tokens"),
     Guard("sandbox-dict", "asyncllm/text/template_sandbox.py", "dict=_Dict(), ", "",
           TEMPLATES + "test_what_transformers_forbids_is_forbidden"),

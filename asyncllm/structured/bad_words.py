@@ -1,4 +1,8 @@
-"""Sets of tokens as bits, and the guides that need no grammar."""
+"""The guide for `bad_words`, which keeps an answer from containing any of a list of words.
+
+Its masks come from a table look-up, so they are computed in the engine's own process and are never late. If the request
+also has a grammar, this guide wraps the grammar's, and the two masks are intersected.
+"""
 
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
@@ -14,42 +18,51 @@ _TOKEN_BYTES = array("i").itemsize
 
 
 def bitmask(tokens: Iterable[int], vocab_size: int) -> npt.NDArray[np.int32]:
-    """Token `t` is bit `t % 32` of word `t // 32`."""
+    """A mask with the bits of `tokens` set. Token `t` is bit `t % 32` of word `t // 32`."""
     bits = np.zeros(-(-vocab_size // 32) * 32, np.bool_)
     bits[list(tokens)] = True
     return np.packbits(bits, bitorder="little").view(np.int32)
 
 
 class BadWords:
-    """As in vLLM, a word's last token is banned whenever the answer ends with its others.
+    """A request's table of bad words, which all of its answers share.
 
-    Runs of tokens are kept as bytes, which take a tenth of the memory and are compared in one call.
+    As in vLLM, a word's last token is banned whenever the answer ends with the word's other tokens: its prefix.
+    Prefixes are packed into bytes, which take a tenth of a list's memory and are compared with one `endswith`.
     """
 
     def __init__(self, words: Iterable[str], tokenizer: Tokenizer, vocab_size: int) -> None:
         self.vocab_size = vocab_size
-        self.longest = _TOKEN_BYTES  # of the runs
-        self._banned_after: dict[bytes, set[tuple[bytes, int]]] = {}  # each run and what it bans, by its last token
+        self.max_prefix_bytes = _TOKEN_BYTES
+        # Pairs of a prefix and the token that it bans, by the prefix's last token. One-token words are under b"".
+        self._banned_after: dict[bytes, set[tuple[bytes, int]]] = {}
         for word in words:
             for tokens in _tokenizations(check_text("bad_words", word).lstrip(), tokenizer):
                 if tokens and tokens[-1] < vocab_size:
-                    run = array("i", tokens[:-1]).tobytes()
-                    self._banned_after.setdefault(run[-_TOKEN_BYTES:], set()).add((run, tokens[-1]))
-                    self.longest = max(self.longest, len(run))
+                    prefix = array("i", tokens[:-1]).tobytes()
+                    self._banned_after.setdefault(prefix[-_TOKEN_BYTES:], set()).add((prefix, tokens[-1]))
+                    self.max_prefix_bytes = max(self.max_prefix_bytes, len(prefix))
 
     def allowed_after(self, recent: bytes) -> npt.NDArray[np.int32]:
-        banned = [token for run, token in self._banned_after.get(recent[-_TOKEN_BYTES:], ()) if recent.endswith(run)]
-        return self._anywhere & ~bitmask(banned, self.vocab_size) if banned else self._anywhere
+        """`recent` is the answer's last tokens, packed as the prefixes are."""
+        candidates = self._banned_after.get(recent[-_TOKEN_BYTES:], ())
+        banned = [token for prefix, token in candidates if recent.endswith(prefix)]
+        return self._base_mask & ~bitmask(banned, self.vocab_size) if banned else self._base_mask
 
     @cached_property
-    def _anywhere(self) -> npt.NDArray[np.int32]:
-        """Made at first use, so that a request holds no mask while it waits."""
-        padding = range(self.vocab_size, -(-self.vocab_size // 32) * 32)  # its bits would pass for tokens that are left
+    def _base_mask(self) -> npt.NDArray[np.int32]:
+        """All tokens but the one-token words. It is made on first use, so that a waiting request holds no mask."""
+        # The bits past the vocabulary are cleared too, or the sampler would take them for tokens that are allowed.
+        padding = range(self.vocab_size, -(-self.vocab_size // 32) * 32)
         return ~bitmask([*(token for _, token in self._banned_after.get(b"", ())), *padding], self.vocab_size)
 
 
 def _tokenizations(word: str, tokenizer: Tokenizer) -> Iterator[list[int]]:
-    """Some tokenizers put a space before any text, so the word also comes behind a line break, which is cut off."""
+    """The word's tokens with and without a space before it.
+
+    Some tokenizers put a space before every text. To get the form without one from them, the word is also tokenized
+    after a line break, whose tokens are then removed.
+    """
     for text in (word, " " + word):
         yield tokenizer.encode(text, add_special_tokens=False)
     line_break, tokens = (tokenizer.encode(text, add_special_tokens=False) for text in ("\n", "\n" + word))
@@ -59,7 +72,7 @@ def _tokenizations(word: str, tokenizer: Tokenizer) -> Iterator[list[int]]:
 
 class BadWordsGuide:
     def __init__(self, words: BadWords, inner: Guide | None) -> None:
-        """It allows only what `inner` allows too."""
+        """`inner` is the guide for the request's grammar, if it has one. A token must be allowed by both."""
         self._words = words
         self._inner = inner
         self._recent = b""
@@ -73,7 +86,7 @@ class BadWordsGuide:
         return self._inner is not None and self._inner.is_stalled
 
     def ask(self, generated: Sequence[int]) -> None:
-        self._recent = (self._recent + array("i", generated).tobytes())[-self._words.longest :]
+        self._recent = (self._recent + array("i", generated).tobytes())[-self._words.max_prefix_bytes :]
         if self._inner:
             self._inner.ask(generated)
 
