@@ -1,4 +1,4 @@
-"""Chat messages to prompt text, by the model's Jinja template, in a sandbox and as `transformers` renders it."""
+"""Finds a model's Jinja chat templates, and renders messages with them to the same text as `transformers` does."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -13,15 +13,16 @@ from asyncllm.text.template_sandbox import SANDBOX, plain_data
 from asyncllm.types.errors import StartupError, VLLMValidationError
 from asyncllm.types.sampling_params import invalid
 
-# Clients and templates each use one of these for an earlier message's reasoning.
+# Clients and templates disagree on which key holds an earlier message's reasoning, so it is copied to all of these.
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 
-# Put after the final message's text, to find where that ends once rendered. Templates that trim remove its space.
+# For continue_final_message, this is appended to the final message, and the rendered prompt is cut where it appears.
+# If its trailing space is gone, the template trims messages, and so the text before the mark is trimmed too.
 _END_MARK = "ASYNCLLM_FINAL_MESSAGE_ENDS "
 
 
 class ChatTemplate:
-    """Compiled on first use, so a model with a broken template still completes plain prompts."""
+    """It is compiled on first use, so that a model with a broken template can still serve plain prompts."""
 
     def __init__(self, source: str) -> None:
         self._source = source
@@ -44,7 +45,7 @@ class ChatTemplate:
             template, needs_parts = _compile(self._source)
             for message in messages:
                 texts = message["content"]
-                message["content"] = _as_parts(texts) if needs_parts else "\n".join(texts)
+                message["content"] = [{"type": "text", "text": t} for t in texts] if needs_parts else "\n".join(texts)
             text = template.render(
                 {"tools": None, "documents": None}
                 | plain_data(variables)
@@ -57,7 +58,7 @@ class ChatTemplate:
 
 class _Compiled(NamedTuple):
     template: jinja2.Template
-    needs_parts: bool  # it loops over a message's content, and never asks if that is a string
+    needs_parts: bool  # content must be a list of parts: the template loops over it, and never tests for a string
 
 
 @lru_cache(maxsize=16)
@@ -69,21 +70,21 @@ def _compile(source: str) -> _Compiled:
 
 
 def find_templates(folder: Path, config: Mapping[str, Any], override: str | None) -> dict[str, str]:
-    """The model's templates by name. Files win over tokenizer_config.json, and `override` over both."""
+    """The model's templates, by name. `override` is preferred to .jinja files, and those to tokenizer_config.json."""
     if override is not None:
         return {"default": _read_override(override)}
     files = {path.stem: path for path in (folder / "additional_chat_templates").glob("*.jinja")}
     if (folder / "chat_template.jinja").is_file():
         files["default"] = folder / "chat_template.jinja"
     if files:
-        return {name: path.read_text(encoding="utf-8") for name, path in files.items()}
+        return {name: path.read_text(encoding="utf-8-sig") for name, path in files.items()}
     listed = config.get("chat_template") or []
     return {"default": listed} if isinstance(listed, str) else {entry["name"]: entry["template"] for entry in listed}
 
 
 def _read_override(override: str) -> str:
-    if os.path.isfile(override):  # unlike Path.is_file, it takes a name of any length
-        source = Path(override).read_text(encoding="utf-8")
+    if os.path.isfile(override):  # Path.is_file would raise on a template that is too long to be a file's name
+        source = Path(override).read_text(encoding="utf-8-sig")
     elif "{" in override:
         source = override
     else:
@@ -96,7 +97,7 @@ def _read_override(override: str) -> str:
 
 
 def read_messages(conversation: object) -> list[dict[str, Any]]:
-    """Copies in plain data, each with a list of its texts for content, and its reasoning under every name."""
+    """Check the messages, and return copies of them in plain data, in which `content` is always a list of strings."""
     if not isinstance(conversation, list | tuple) or not conversation:
         raise invalid("messages", "a list of at least one message", conversation)
     return [_read_message(message) for message in conversation]
@@ -106,7 +107,7 @@ def _read_message(given: object) -> dict[str, Any]:
     message = plain_data(given)
     if not isinstance(message, dict) or not isinstance(message.get("role"), str):
         raise invalid("messages", "dicts that each have a role", given)
-    # Templates ask whether a key is there, and clients send back every field of an answer, null or not.
+    # Null fields are dropped. Clients send back every field of an answer, and templates only test that a key exists.
     message = {key: value for key, value in message.items() if value is not None}
     thoughts = [message[key] for key in REASONING_KEYS if key in message]
     if not all(isinstance(thought, str) for thought in thoughts):
@@ -117,13 +118,9 @@ def _read_message(given: object) -> dict[str, Any]:
 
 
 def read_texts(content: object) -> list[str]:
-    """A message's content, which may be null, a string or a list of parts."""
+    """The texts in a message's content, which may be null, a string or a list of parts."""
     parts = [] if content is None else content if isinstance(content, list) else [content]
     return [_read_part(part) for part in parts]
-
-
-def _as_parts(texts: Sequence[str]) -> list[dict[str, str]]:
-    return [{"type": "text", "text": text} for text in texts]
 
 
 def _read_part(part: object) -> str:
@@ -145,6 +142,7 @@ def _cut_at_mark(text: str) -> str:
 
 
 def _is_content(node: nodes.Node | None) -> bool:
+    """Whether a template's expression is `x.content` or `x["content"]`, with or without filters."""
     match node:
         case nodes.Getattr(attr="content") | nodes.Getitem(arg=nodes.Const(value="content")):
             return True

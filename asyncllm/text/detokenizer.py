@@ -1,4 +1,4 @@
-"""One answer's tokens to text, as they come."""
+"""Turns one answer's tokens into text as they are sampled, and ends the answer at a stop string."""
 
 import codecs
 from dataclasses import dataclass
@@ -11,7 +11,10 @@ _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 
 @dataclass(kw_only=True)
 class ParamsWithMarkers(SamplingParams):
-    """For text that a parser will read: `skip_special_tokens` spares the tokens that it looks for."""
+    """For an answer that will be parsed for tool calls or reasoning.
+
+    `markers` are the special tokens that the parser looks for. They stay in the text despite `skip_special_tokens`.
+    """
 
     markers: frozenset[int] = frozenset()
 
@@ -19,8 +22,8 @@ class ParamsWithMarkers(SamplingParams):
 class Detokenizer:
     """Releases only whole characters, and holds back text that may turn out to start a stop string.
 
-    `push` each token that belongs in the text (not a stop token, unless it is to be shown). The answer ends when
-    `stop_reason` is set; if it ends for another reason, `flush` gives the rest.
+    Call `push` with each token that belongs in the text, which a stop token does only if it is to be shown. When a stop
+    string is found, `stop_reason` is set to it. If the answer ends for another reason, `flush` returns the rest.
     """
 
     def __init__(self, tokenizer: Tokenizer, params: SamplingParams) -> None:
@@ -36,7 +39,7 @@ class Detokenizer:
         self._held = ""
 
     def push(self, token: int) -> str:
-        """The text that this token releases."""
+        """Returns the new text that can be sent to the client, which may be empty."""
         self._tokens_before_stops -= 1
         if token in self._skipped:
             return ""
@@ -47,25 +50,25 @@ class Detokenizer:
         if self._tokens_before_stops < 0 and (found := self._first_stop(text, len(self._held))):
             end, start = found
             self.stop_reason, self._held = text[start:end], ""
-            self._decode(b"", True)  # drops a part of a character that follows the stop string
+            self._decode(b"", True)  # discards an incomplete character after the stop string, or `flush` would show it
             return text[: end if self._shows_stop else start]
         cut = min(partial_match(text, stop) for stop in self._stops)
         self._held = text[cut:]
         return text[:cut]
 
     def flush(self) -> str:
-        """What was held back. A character that was cut short becomes U+FFFD."""
+        """Returns the text that was held back. An incomplete character at its end becomes U+FFFD."""
         text, self._held = self._held + self._decode(b"", True), ""
         return text
 
     def _first_stop(self, text: str, searched: int) -> tuple[int, int] | None:
-        """The end and start of the stop string that ends first, after the `searched` characters."""
+        """The (end, start) of the stop string that ends first, ignoring any within the first `searched` characters."""
         starts = ((text.find(stop, max(searched - len(stop) + 1, 0)), stop) for stop in self._stops)
         return min(((start + len(stop), start) for start, stop in starts if start >= 0), default=None)
 
 
 def partial_match(text: str, stop: str) -> int:
-    """Where the longest end of `text` that could still grow into `stop` starts."""
+    """The start of the longest suffix of `text` that is a proper prefix of `stop`; `len(text)` if there is none."""
     start = text.find(stop[0], max(len(text) - len(stop) + 1, 0))
     while start >= 0 and not stop.startswith(text[start:]):
         start = text.find(stop[0], start + 1)

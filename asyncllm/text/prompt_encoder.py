@@ -1,4 +1,4 @@
-"""Tokenizes a prompt's text, and refuses one that can't fit the context before most of it is read."""
+"""Tokenizes a request's prompt. One that is far too long for the context is refused without tokenizing all of it."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -8,9 +8,12 @@ from asyncllm.text.tokenizer import Tokenizer
 from asyncllm.types.errors import VLLMValidationError
 from asyncllm.types.sampling_params import check_integer, invalid
 
-MAX_CHARACTERS = 2**22  # of a text that need not fit the context: tokenizing it takes seconds
-CHARACTERS_A_TOKEN = 5  # prose has fewer
-ALWAYS_READ = 2**17  # characters: so that an error can usually say how many tokens there are
+# The limit for a text that need not fit the context, such as one to be truncated. This much takes seconds to tokenize.
+MAX_CHARACTERS = 2**22
+# Prose has fewer characters per token than this. So a longer text probably does not fit, and is counted first.
+CHARACTERS_PER_TOKEN = 5
+# A text of up to this many characters is always tokenized whole, so that an error can say how many tokens it has.
+ALWAYS_TOKENIZED = 2**17
 
 ENCODE_OPTIONS = {"add_special_tokens", "truncation", "max_length", "truncation_side"}
 
@@ -22,8 +25,8 @@ class PromptEncoder:
 
     def encode(self, text: str, options: dict[str, Any]) -> list[int]:
         """`options` come from `check_encode_options`."""
-        most = MAX_CHARACTERS if options.get("truncation") else ALWAYS_READ
-        most = max(most, CHARACTERS_A_TOKEN * self.max_model_len)
+        most = MAX_CHARACTERS if options.get("truncation") else ALWAYS_TOKENIZED
+        most = max(most, CHARACTERS_PER_TOKEN * self.max_model_len)
         if len(text) > most and self.tokenizer.has_more_tokens(text, self.max_model_len):
             raise self.too_long(f"{len(text)} characters")
         return self.tokenizer.encode(text, **options)

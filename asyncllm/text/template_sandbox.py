@@ -1,4 +1,8 @@
-"""Where chat templates run. A template is a stranger's program, so it gets plain data and few functions."""
+"""The Jinja environment in which chat templates run.
+
+A template comes with a downloaded model, so it is untrusted code. It gets only plain data, which it can't change, and
+the same few functions that `transformers` offers it.
+"""
 
 import dataclasses
 import json
@@ -19,7 +23,7 @@ from jinja2 import nodes
 def plain_data(value: Any) -> Any:
     """A copy made of JSON's types, since the sandbox can't tell which methods of other objects are safe to call.
 
-    What has no such form becomes a value that fails the template if it is used, and is harmless if it is not.
+    An object that can't be converted becomes Jinja's `StrictUndefined`, so the template fails only if it uses it.
     """
     if value is None or type(value) in (str, int, float, bool, jinja2.StrictUndefined):
         return value
@@ -27,7 +31,7 @@ def plain_data(value: Any) -> Any:
         return {plain_data(key) if _is_scalar(key) else repr(key): plain_data(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [plain_data(item) for item in value]
-    if _is_scalar(value):  # of a subclass, such as an enum
+    if _is_scalar(value):  # an instance of a subclass of str, int or float, such as an enum
         return json.loads(json.dumps(value))
     if isinstance(value, np.bool_ | np.integer | np.floating):
         return float(value) if isinstance(value, np.floating) else value.item()
@@ -44,7 +48,7 @@ def _is_scalar(value: object) -> bool:
 
 
 class _Dict:
-    """Stands for `dict`. Through the class itself, `dict.update(message, ...)` would get past the ban on changes."""
+    """Replaces `dict` in templates. With the real class, `dict.update(message, ...)` could change a message."""
 
     def __call__(self, *pairs: Any, **items: Any) -> dict[Any, Any]:
         return dict(*pairs, **items)
@@ -54,7 +58,7 @@ class _Dict:
 
 
 class _Namespace(jinja2.utils.Namespace):
-    """Python would take an attribute such as `__html__` for one of its own hooks, and call it outside the sandbox."""
+    """Refuses names that start with `_`. Jinja would call an attribute such as `__html__` outside the sandbox."""
 
     def __setitem__(self, name: str, value: Any) -> None:
         if isinstance(name, str) and name.startswith("_"):
@@ -70,7 +74,7 @@ def _namespace(*pairs: Any, **items: Any) -> _Namespace:
 
 
 class _GenerationTag(jinja2.ext.Extension):
-    """`{% generation %}` marks the assistant's text for training. Here it renders its body and no more."""
+    """`{% generation %}` marks the assistant's text for training. Here it just renders its body."""
 
     def __init__(self, environment: jinja2.Environment) -> None:
         super().__init__(environment)

@@ -1,6 +1,7 @@
 """A model's tokenizer, with the part of the `transformers` interface that programs written for vLLM use."""
 
 import re
+from codecs import BOM_UTF8
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import accumulate, chain
 from pathlib import Path
@@ -16,12 +17,12 @@ from asyncllm.types.sampling_params import invalid
 
 # From this many characters on, tokenizing takes long enough (up to half a millisecond) to be worth a thread.
 LONG_TEXT = 512
-# The library remembers 10,000 words on each thread that calls it, which can come to 64 MiB a thread.
+# By default, `tokenizers` caches 10,000 words on each thread that calls it, which can take 64 MiB a thread.
 CACHED_WORDS = 512
 
 _FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
-# Byte-level vocabularies spell a printable byte as itself, and the others, in order, from U+0100.
+# A byte-level vocabulary writes each printable byte as that character, and the other bytes, in order, as U+0100 on.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
     chr(0x100 + index): byte for index, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
@@ -44,19 +45,19 @@ class Tokenizer:
     """Safe to use from several threads."""
 
     def __init__(self, backend: tokenizers.Tokenizer, config: Mapping[str, Any], templates: Mapping[str, str]) -> None:
-        # What a tokenizer.json says about these is left over from training.
+        # A tokenizer.json may still have the truncation and padding that were used in training.
         backend.no_truncation()
         backend.no_padding()
         if isinstance(backend.model, tokenizers.models.BPE | tokenizers.models.Unigram):
             backend.model._resize_cache(CACHED_WORDS)
         self._backend = backend
         self._pieces = PieceEncoder(backend)
-        # Prompts share these, since an integer of its own would take four times the room of its place in a list.
-        self._ids = list(range(backend.get_vocab_size(with_added_tokens=True)))
-        self._opening, self._closing = _added_around(backend)
+        # One int object for each id, which all prompts share. A new one for each token would take 32 bytes more.
+        self._shared_ids = list(range(backend.get_vocab_size(with_added_tokens=True)))
+        self._prefix_ids, self._suffix_ids = _special_ids_around(backend)
         self._templates = {name: ChatTemplate(source) for name, source in templates.items()}
-        self._bytes: dict[int, bytes] = {}
-        self._decoder = backend.decoder.__getstate__().decode() if backend.decoder else ""
+        self._token_bytes: dict[int, bytes] = {}
+        self._decoder_json = backend.decoder.__getstate__().decode() if backend.decoder else ""
 
         self.chat_template = templates.get("default")
         self.special_tokens_map = {role: token.content for role, token in named_tokens(config).items()}
@@ -77,12 +78,12 @@ class Tokenizer:
         if not (folder / "tokenizer.json").is_file():
             raise StartupError(f"{folder} has no tokenizer.json: name a model that has one with --tokenizer")
         try:
-            backend = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+            backend = tokenizers.Tokenizer.from_buffer((folder / "tokenizer.json").read_bytes().removeprefix(BOM_UTF8))
             config = read_config(folder, backend)
             configure(backend, config)
         except StartupError:
             raise
-        except Exception as error:  # the tokenizers library raises nothing narrower
+        except Exception as error:  # the `tokenizers` library raises plain `Exception`
             raise StartupError(f"Can't read the tokenizer in {folder}: {error}") from error
         return cls(backend, config, find_templates(folder, config, chat_template))
 
@@ -105,23 +106,23 @@ class Tokenizer:
         truncation_side: str | None = None,
     ) -> list[int]:
         ids = list(chain.from_iterable(self._encode(text)))
-        opening, closing = (self._opening, self._closing) if add_special_tokens else ([], [])
+        prefix, suffix = (self._prefix_ids, self._suffix_ids) if add_special_tokens else ([], [])
         max_length = self._max_length if max_length is None else max_length
         if truncation and max_length is not None:
-            # The library's own truncation keeps what it cuts off, in pieces, and holds the GIL to make them.
-            kept = min(max(max_length - len(opening) - len(closing), 0), len(ids))
+            # The library's own truncation is avoided: it keeps all that it cuts off, and holds the GIL to copy that.
+            kept = min(max(max_length - len(prefix) - len(suffix), 0), len(ids))
             ids = ids[len(ids) - kept :] if (truncation_side or self._truncation_side) == "left" else ids[:kept]
-        ids[:0] = opening
-        ids += closing
+        ids[:0] = prefix
+        ids += suffix
         return ids
 
     def has_more_tokens(self, text: str, tokens: int) -> bool:
-        """Stops counting once it knows."""
+        """Whether `text` has more than `tokens` tokens. It stops tokenizing as soon as the count is exceeded."""
         return any(count > tokens for count in accumulate(map(len, self._encode(text))))
 
     def decode(self, token_ids: int | Iterable[int], skip_special_tokens: bool = False) -> str:
         ids = [int(token) for token in token_ids] if isinstance(token_ids, Iterable) else [token_ids]
-        if len(ids) >= LONG_TEXT:  # only the batch calls release the GIL
+        if len(ids) >= LONG_TEXT:  # only the library's batch calls release the GIL
             return str(self._backend.decode_batch([ids], skip_special_tokens=skip_special_tokens)[0])
         return str(self._backend.decode(ids, skip_special_tokens=skip_special_tokens))
 
@@ -158,10 +159,13 @@ class Tokenizer:
         return_tensors: str | None = None,
         **options: Any,
     ) -> Any:
-        """Token ids; text if not `tokenize`; an `Encoded` if `return_dict`. `options` go to `ChatTemplate.render`."""
+        """Returns token ids, or text if not `tokenize`, or an `Encoded` if `return_dict`.
+
+        `options` go to `ChatTemplate.render`.
+        """
         if return_tensors is not None:
             raise invalid("return_tensors", "None: the engine takes lists of token ids", return_tensors)
-        if padding not in (False, True, "longest", "do_not_pad"):  # none of which pads a lone conversation
+        if padding not in (False, True, "longest", "do_not_pad"):  # these do nothing to a single conversation
             raise invalid("padding", "False: the engine takes no padding", padding)
         if truncation and max_length is None:
             raise invalid("max_length", "given with truncation", max_length)
@@ -179,31 +183,32 @@ class Tokenizer:
         return encoded if return_dict else encoded.input_ids
 
     def token_bytes(self, token: int) -> bytes:
-        """What a token adds to the text before it, which may be part of a character."""
-        found = self._bytes.get(token)
+        """The bytes that a token adds when it follows other text. They may be only part of a UTF-8 character."""
+        found = self._token_bytes.get(token)
         if found is None:
-            found = self._bytes[token] = self._spell(token)
+            found = self._token_bytes[token] = self._find_token_bytes(token)
         return found
 
     def token_text(self, token: int) -> str:
-        """`token_bytes` as text, with U+FFFD for a part of a character."""
+        """`token_bytes` as text, with U+FFFD in place of an incomplete character."""
         return self.token_bytes(token).decode(errors="replace")
 
     def _encode(self, text: str) -> Iterator[list[int]]:
-        is_short, shared = len(check_text("prompt", text)) < LONG_TEXT, self._ids
+        is_short, shared = len(check_text("prompt", text)) < LONG_TEXT, self._shared_ids
         runs = [self._backend.encode(text, add_special_tokens=False).ids] if is_short else self._pieces.encode(text)
         for ids in runs:
-            yield [shared[token] if token < len(shared) else token for token in ids]  # a vocabulary may have holes
+            # If the vocabulary's ids have gaps, its highest ones are beyond the shared list.
+            yield [shared[token] if token < len(shared) else token for token in ids]
 
-    def _spell(self, token: int) -> bytes:
+    def _find_token_bytes(self, token: int) -> bytes:
         piece: str | None = self._backend.id_to_token(token)
-        if piece is None:  # models pad their vocabulary
+        if piece is None:  # a model may have more ids than its tokenizer, as padding
             return b""
-        if '"ByteLevel"' in self._decoder:
+        if '"ByteLevel"' in self._decoder_json:
             return bytes(map(_BYTE_OF.__getitem__, piece)) if set(piece) <= _BYTE_OF.keys() else piece.encode()
-        if '"ByteFallback"' in self._decoder and (byte := _FALLBACK_BYTE.fullmatch(piece)):
+        if '"ByteFallback"' in self._decoder_json and (byte := _FALLBACK_BYTE.fullmatch(piece)):
             return bytes.fromhex(byte[1])
-        # Other decoders drop the space that starts a text, so decode the token behind another.
+        # Other decoders drop the space that starts a text, so the token is decoded after another one.
         before = self.encode("a", add_special_tokens=False)
         return self.decode([*before, token]).removeprefix(self.decode(before)).encode()
 
@@ -212,14 +217,15 @@ class Tokenizer:
         return token, None if token is None else self._backend.token_to_id(token)
 
 
-def _added_around(backend: tokenizers.Tokenizer) -> tuple[list[int], list[int]]:
-    """The special tokens that go before a text, and after it."""
+def _special_ids_around(backend: tokenizers.Tokenizer) -> tuple[list[int], list[int]]:
+    """The special tokens that the tokenizer adds before a text (such as BOS), and those that it adds after."""
     encoding = backend.encode("a")
     own = [index for index, is_added in enumerate(encoding.special_tokens_mask) if not is_added]
     return (encoding.ids[: own[0]], encoding.ids[own[-1] + 1 :]) if own else (encoding.ids, [])
 
 
 def check_text(name: str, text: object) -> str:
+    """Refuses what is not a string that UTF-8 can encode. JSON can carry a lone surrogate, which UTF-8 can't."""
     if not isinstance(text, str):
         raise invalid(name, "a string", text)
     if not text.isascii():

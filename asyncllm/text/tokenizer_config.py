@@ -1,4 +1,8 @@
-"""What the files beside tokenizer.json say, applied to it as `AutoTokenizer` applies them."""
+"""Applies tokenizer_config.json and the other files beside tokenizer.json, as `transformers.AutoTokenizer` does.
+
+tokenizer.json alone does not decide a model's tokens. The other files can add tokens, name the special ones, and say
+whether a space goes before a text. A setting that would change the tokens, and is not implemented, is refused by name.
+"""
 
 import json
 from collections.abc import Mapping
@@ -20,15 +24,15 @@ TOKENIZER_FIELDS = FieldTable(
         "chat_template", "model_max_length", "max_len", "truncation_side",
     },
     harmless={
-        # tokenizer.json decides these, in `transformers` too
+        # `transformers` also ignores these, and follows tokenizer.json.
         "add_bos_token", "add_eos_token", "errors", "use_default_system_prompt",
-        # Nothing is padded, and only token ids are returned
+        # Nothing is padded, and only token ids are returned.
         "padding_side", "model_input_names",
-        # Other sources of a vocabulary, and of code, which is never run
+        # These name other sources of a vocabulary, which is always read from tokenizer.json, or code, which never runs.
         "vocab", "merges", "vocab_file", "merges_file", "tokenizer_file", "gguf_file", "auto_map", "processor_class",
-        # For the library's own parsing of answers, and for sanitize_control_tokens
+        # Only `transformers`' own parsing of answers uses these, or sanitize_control_tokens, which is refused.
         "response_template", "response_schema", "chat_control_tokens",
-        # What the library passes to itself, from tokenizer.json
+        # `transformers` fills these in itself while it loads tokenizer.json.
         "post_processor", "tokenizer", "tokenizer_object", "tokenizer_padding", "tokenizer_truncation", "unk_id",
         "backend", "files_loaded", "name_or_path", "verbose",
     },
@@ -51,21 +55,22 @@ _CLASS_TOKENS = {
     "Qwen2Tokenizer": dict.fromkeys(("eos_token", "unk_token", "pad_token"), _END_OF_TEXT),
     "GPT2Tokenizer": dict.fromkeys(("bos_token", "eos_token", "unk_token"), _END_OF_TEXT),
 }
-# By model type: the class if none is named, and the class whichever is named. None is tokenizer.json as it stands.
+# The tokenizer class that a model type gets if its files name none.
 _DEFAULT_CLASS = {
     **dict.fromkeys(("gemma2", "gemma3", "gemma3_text"), "GemmaTokenizer"),
     "qwen3": "Qwen2Tokenizer",
     "gpt2": "GPT2Tokenizer",
 }
+# The class that a model type gets whatever its files name. None means that tokenizer.json is used unchanged.
 _FORCED_CLASS = {"qwen2": "Qwen2Tokenizer", "mistral": None, "phi3": None}
 
 
 def read_config(folder: Path, backend: Tokenizer) -> dict[str, Any]:
-    """tokenizer_config.json, with the class that applies, its defaults, and what the older side files add."""
+    """Reads tokenizer_config.json, and merges in the tokenizer class, its defaults and the older side files."""
     config, model = _read(folder / "tokenizer_config.json"), _read(folder / "config.json")
-    _refuse_what_we_lack(config, model, backend)
+    _refuse_unsupported(config, model, backend)
     config["tokenizer_class"] = _tokenizer_class(config, model, backend)
-    if "added_tokens_decoder" not in config:  # which replaced the two files that follow
+    if "added_tokens_decoder" not in config:  # this newer field replaces special_tokens_map.json and added_tokens.json
         special_tokens = _read(folder / "special_tokens_map.json")
         listed = [*_extra_tokens(config), *_extra_tokens(special_tokens)]
         config |= special_tokens
@@ -82,7 +87,7 @@ def read_config(folder: Path, backend: Tokenizer) -> dict[str, Any]:
 
 
 def configure(backend: Tokenizer, config: Mapping[str, Any]) -> None:
-    """`config` is what `read_config` gave."""
+    """Changes `backend` in place. `config` must come from `read_config`."""
     _set_prefix_space(backend, config)
     _add_listed_tokens(backend, config["added_tokens_decoder"] or {})
     _add_special_tokens(backend, config)
@@ -90,7 +95,7 @@ def configure(backend: Tokenizer, config: Mapping[str, Any]) -> None:
 
 
 def named_tokens(config: Mapping[str, Any]) -> dict[str, AddedToken]:
-    """The usual roles, then the model's own, such as `boi_token`. A chat template sees them all."""
+    """The special tokens by role, from `bos_token` to a model's own, such as `boi_token`. Templates can use all."""
     named = {role: config.get(role) for role in _ROLES}
     named |= {role: token for role, token in config.items() if role.endswith("_token")}
     for name in ("extra_special_tokens", "model_specific_special_tokens"):
@@ -98,12 +103,14 @@ def named_tokens(config: Mapping[str, Any]) -> dict[str, AddedToken]:
     return {role: _special(token) for role, token in named.items() if token and isinstance(token, str | dict)}
 
 
-def _refuse_what_we_lack(config: Mapping[str, Any], model: Mapping[str, Any], backend: Tokenizer) -> None:
+def _refuse_unsupported(config: Mapping[str, Any], model: Mapping[str, Any], backend: Tokenizer) -> None:
     effective = dict(config)
-    if isinstance(backend.model, models.BPE):  # for which `transformers` skips the clean-up
+    if isinstance(backend.model, models.BPE):  # `transformers` ignores this setting for BPE
         effective["clean_up_tokenization_spaces"] = False
-    # The fix is for the large vocabulary of Mistral's later models, whose own pattern tells capitals apart.
-    if model.get("model_type") != "mistral" or backend.get_vocab_size() <= 100_000 or "{Lu}" in _state(backend):
+    # fix_mistral_regex changes only Mistral's large vocabularies, and only if their pattern is not yet the right one,
+    # which has a class for capital letters.
+    is_large_mistral = model.get("model_type") == "mistral" and backend.get_vocab_size() > 100_000
+    if not is_large_mistral or "{Lu}" in _pre_tokenizer_json(backend):
         effective["fix_mistral_regex"] = False
     if refusal := TOKENIZER_FIELDS.refusal("tokenizer_config.json", effective):
         raise StartupError(f"{refusal}: name a tokenizer without it with --tokenizer")
@@ -115,12 +122,12 @@ def _tokenizer_class(config: Mapping[str, Any], model: Mapping[str, Any], backen
         return _FORCED_CLASS[model_type]
     named = config.get("tokenizer_class") or model.get("tokenizer_class") or _DEFAULT_CLASS.get(model_type, "")
     name = str(named).removesuffix("Fast")
-    # Byte-level vocabularies are often saved under Llama's class, which is for SentencePiece's kind.
-    return None if name == "LlamaTokenizer" and '"ByteLevel"' in _state(backend) else name
+    # Byte-level vocabularies are often saved as LlamaTokenizer, but that class's rules are for SentencePiece ones.
+    return None if name == "LlamaTokenizer" and '"ByteLevel"' in _pre_tokenizer_json(backend) else name
 
 
 def _set_prefix_space(backend: Tokenizer, config: Mapping[str, Any]) -> None:
-    """Whether a space goes before a text. Only these classes take that from the config, over tokenizer.json."""
+    """Sets whether a space is put before a text. Only for these classes does the config overrule tokenizer.json."""
     if config["tokenizer_class"] in ("GPT2Tokenizer", "Qwen2Tokenizer"):
         first = backend.pre_tokenizer
         steps: Any = first if isinstance(first, pre_tokenizers.Sequence) else [first]
@@ -129,7 +136,7 @@ def _set_prefix_space(backend: Tokenizer, config: Mapping[str, Any]) -> None:
                 step.add_prefix_space = bool(config.get("add_prefix_space"))
     elif config["tokenizer_class"] == "LlamaTokenizer":
         spaced = config.get("add_prefix_space") is not False
-        # The legacy way puts a space after each special token as well.
+        # `legacy` puts a space after each special token as well.
         scheme = "never" if not spaced else "always" if config.get("legacy") else "first"
         backend.normalizer = None
         backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
@@ -151,7 +158,7 @@ def _add_listed_tokens(backend: Tokenizer, listed: Mapping[Any, Mapping[str, Any
 
 
 def _add_special_tokens(backend: Tokenizer, config: Mapping[str, Any]) -> None:
-    """A token that is already added keeps how it treats the spaces around it."""
+    """Marks the named tokens as special. One that was already added keeps its flags, such as `lstrip`."""
     added = {token.content: token for token in backend.get_added_tokens_decoder().values()}
     named = [added.get(token.content, token) for token in named_tokens(config).values()]
     extra = [token for token in map(_special, _extra_tokens(config)) if token.content not in added]
@@ -172,8 +179,7 @@ def _token(saved: Mapping[str, Any]) -> AddedToken:
     return AddedToken(**{name: saved[name] for name in names if name in saved})
 
 
-def _state(backend: Tokenizer) -> str:
-    """The pre-tokenizer, as JSON."""
+def _pre_tokenizer_json(backend: Tokenizer) -> str:
     return backend.pre_tokenizer.__getstate__().decode() if backend.pre_tokenizer else ""
 
 

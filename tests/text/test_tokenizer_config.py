@@ -118,3 +118,18 @@ def test_a_prefix_space_within_a_sequence_of_steps(tmp_path):
     folder = write(write_tiny_llama(tmp_path), tokenizer_config={"tokenizer_class": "Qwen2Tokenizer"})
     step = json.loads((folder / "tokenizer.json").read_text())["pre_tokenizer"] | {"add_prefix_space": True}
     assert_agrees(write(folder, tokenizer={"pre_tokenizer": {"type": "Sequence", "pretokenizers": [step]}}))
+
+
+@pytest.mark.parametrize("overrides", [False, True], ids=["the model's template", "the flag's template"])
+def test_files_with_a_bom_and_crlf_read_as_the_clean_ones_do(tmp_path, overrides):
+    write(write_sentencepiece_tokenizer(tmp_path, eos_token="<x>"), added_tokens={"<x>": NEXT})
+    (template := tmp_path / "chat_template.jinja").write_text("a\n{{ messages[0].content }}{{ eos_token }}")
+
+    def read():
+        tokenizer = Tokenizer.load(tmp_path, str(template) if overrides else None)
+        return tokenizer.chat_template, tokenizer.apply_chat_template([{"role": "user", "content": "b"}])
+
+    clean = read()
+    for file in tmp_path.iterdir():
+        file.write_text(file.read_text(encoding="utf-8"), encoding="utf-8-sig", newline="\r\n")
+    assert read() == clean
