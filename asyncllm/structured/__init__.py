@@ -17,7 +17,7 @@ Each of the request's answers then gets a `Guide` (`guide.py`), which is all tha
 
 1. The scheduler gives the last sampled token to `Guide.ask`, which queues a mask request and returns at once.
 2. The queue's thread sends the request (`messages.py`) to its worker (`sandbox.py`, `sandbox_main.py`). There the
-   answer's matcher (`grammar.py`) consumes the token and computes the next mask, while the model's forward pass runs.
+   answer's matcher (`matcher.py`) consumes the token and computes the next mask, while the model's forward pass runs.
 3. After the forward pass, the sampler collects the mask from `Guide.allowed`. If it does not come within a few
    milliseconds, the other answers go on without this one, which is scheduled again once its mask is ready.
 

@@ -38,7 +38,7 @@ TRANSLATION_THREADS = 2
 GuideFactory = Callable[[], Guide]
 
 
-class LaneLimits(NamedTuple):
+class SandboxLimits(NamedTuple):
     """The limits of each queue's worker. A grammar that exceeds those of its first queue moves to `expensive`."""
 
     cheap: WorkerLimits = WorkerLimits(seconds=0.2, memory_bytes=128 * 2**20)  # for what `is_known_cheap` accepts
@@ -53,11 +53,11 @@ class Guides:
         vocab_size: int,
         eos_token_ids: Collection[int],
         wake: Callable[[], None],
-        limits: LaneLimits,
+        limits: SandboxLimits,
     ) -> None:
         """`wake` is called, from any thread, when a late mask is ready and its answer can be scheduled again."""
         self._tokenizer, self._vocab_size, self._eos_token_ids, self._wake = tokenizer, vocab_size, eos_token_ids, wake
-        self._sandbox = Sandbox(partial(_vocabulary, tokenizer, vocab_size))
+        self._sandbox = Sandbox(partial(read_vocabulary, tokenizer, vocab_size))
         self._expensive = MaskQueue("expensive", limits.expensive, self._sandbox, fallback=None)
         self._cheap = MaskQueue("cheap", limits.cheap, self._sandbox, fallback=self._expensive)
         self._general = MaskQueue("general", limits.general, self._sandbox, fallback=self._expensive)
@@ -175,5 +175,5 @@ def _to_lark(constraint: StructuredOutputsParams) -> bytes:
     return zlib.compress(as_grammar(constraint).encode(), level=1)
 
 
-def _vocabulary(tokenizer: Tokenizer, vocab_size: int) -> Vocabulary:
+def read_vocabulary(tokenizer: Tokenizer, vocab_size: int) -> Vocabulary:
     return Vocabulary(list(map(tokenizer.token_bytes, range(vocab_size))), tokenizer.all_special_ids)

@@ -18,10 +18,7 @@ class Vocabulary(NamedTuple):
     """The part of a tokenizer that llguidance needs."""
 
     tokens: list[bytes]  # the bytes of each of the model's tokens, by id
-    all_special_ids: list[int]
-
-    def token_bytes(self, token: int) -> bytes:
-        return self.tokens[token]
+    special_ids: list[int]
 
 
 class WorkerLimits(NamedTuple):

@@ -17,7 +17,7 @@ from typing import NoReturn
 
 from llguidance import LLTokenizer
 
-from asyncllm.structured.grammar import GrammarError, Matcher, read_vocabulary
+from asyncllm.structured.matcher import GrammarError, Matcher, build_tokenizer
 from asyncllm.structured.messages import BATCH_SECONDS, MaskBatch, MaskReply, WorkerLimits, receive, send
 
 STACK_BYTES = 2**21
@@ -32,7 +32,7 @@ def main() -> None:
         with control.makefile("rwb") as stream:
             vocabulary = receive(stream)
             send(stream, None)
-        tokenizer = read_vocabulary(vocabulary, len(vocabulary.tokens))
+        tokenizer = build_tokenizer(vocabulary)
         del vocabulary
         gc.freeze()  # otherwise a worker's garbage collector would write to the shared pages, and so copy them
         _serve_forks(control, tokenizer)

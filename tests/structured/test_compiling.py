@@ -11,7 +11,7 @@ import pytest
 
 from asyncllm import AsyncLLM, StructuredOutputsParams, VLLMValidationError
 from asyncllm.server.openai.structured import read_constraint
-from asyncllm.structured import grammar, guides
+from asyncllm.structured import guides, matcher
 from asyncllm.structured.messages import MatcherSpec, Vocabulary
 from tests.structured.conftest import answers, held_to
 
@@ -115,22 +115,22 @@ def test_a_requests_fields_become_one_constraint():
 
 
 def test_the_last_grammars_are_compiled_once(monkeypatch):
-    compiled, build = [], grammar.LLMatcher
+    compiled, build = [], matcher.LLMatcher
 
-    def record(vocabulary, lark, **options):
+    def record(tokenizer, lark, **options):
         compiled.append(lark)
-        return build(vocabulary, lark, **options)
+        return build(tokenizer, lark, **options)
 
-    monkeypatch.setattr(grammar, "LLMatcher", record)
-    vocabulary, most = grammar.read_vocabulary(Vocabulary([b"a"], []), 1), grammar.CACHED_GRAMMARS
+    monkeypatch.setattr(matcher, "LLMatcher", record)
+    tokenizer, most = matcher.build_tokenizer(Vocabulary([b"a"], [])), matcher.CACHED_GRAMMARS
     for count in [*range(most), *range(most), most, 0]:
-        grammar.Matcher(MatcherSpec(zlib.compress(f"start: /a{{{count}}}/".encode()), frozenset()), vocabulary)
+        matcher.Matcher(MatcherSpec(zlib.compress(f"start: /a{{{count}}}/".encode()), frozenset()), tokenizer)
     assert len(compiled) == most + 2
 
 
 async def test_the_vocabulary_is_read_once_and_off_the_loop(tiny_model, monkeypatch):
-    threads, read = [], guides._vocabulary
-    monkeypatch.setattr(guides, "_vocabulary", lambda *args: threads.append(threading.get_ident()) or read(*args))
+    threads, read = [], guides.read_vocabulary
+    monkeypatch.setattr(guides, "read_vocabulary", lambda *args: threads.append(threading.get_ident()) or read(*args))
     async with AsyncLLM(tiny_model) as llm:
         await asyncio.gather(*(answers(llm, {"regex": regex}) for regex in ("a", "b", "(c)", "(d)")))
     (thread,) = threads

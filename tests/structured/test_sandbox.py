@@ -13,12 +13,14 @@ from concurrent.futures import Future
 from pathlib import Path
 
 import pytest
+from llguidance import LLParserLimits
 
 from asyncllm import AsyncLLM, EngineDeadError, EngineGenerateError, VLLMValidationError
 from asyncllm.engine.tuning import Tuning
-from asyncllm.structured import grammar, guides, sandbox, sandbox_main
-from asyncllm.structured.guides import LaneLimits
+from asyncllm.structured import guides, sandbox, sandbox_main
+from asyncllm.structured.guides import SandboxLimits
 from asyncllm.structured.mask_queue import AssignedGrammar, MaskQueue, RemoteMatcher
+from asyncllm.structured.matcher import CACHED_GRAMMARS, Matcher, build_tokenizer
 from asyncllm.structured.messages import MatcherSpec, Vocabulary, WorkerLimits
 from asyncllm.types.errors import DeadEndError
 from tests.engine.helpers import GREEDY, bits, gated, metric, outputs, random_prompt, run, until, until_idle
@@ -84,7 +86,7 @@ def deaths(monkeypatch):
 
 
 def limited(model, **limits):
-    return AsyncLLM(model, _tuning=Tuning(lanes=LaneLimits(**limits)))
+    return AsyncLLM(model, _tuning=Tuning(sandbox=SandboxLimits(**limits)))
 
 
 async def test_an_expensive_grammar_behind_a_literal_fails_alone_within_the_memory_bound(tiny_model):
@@ -122,7 +124,7 @@ async def test_a_grammar_that_outgrows_its_queue_moves_on_and_is_remembered(tiny
 
 async def test_a_worker_that_fills_up_is_replaced_and_nobody_is_blamed(tiny_model, deaths):
     async with limited(tiny_model, general=WorkerLimits(60, 8 * MIB), expensive=WorkerLimits(60, 8 * MIB)) as llm:
-        for number in range(grammar.CACHED_GRAMMARS):
+        for number in range(CACHED_GRAMMARS):
             choices = [f"{number}n{i}" for i in range(3000)]
             assert (await answers(llm, {"choice": choices}))[0].text in choices
             if deaths:
@@ -149,9 +151,10 @@ async def test_answers_are_the_same_bits_when_the_sandbox_is_killed_under_them(l
 
 
 def test_a_long_answer_is_rebuilt_though_llguidance_has_no_budget_for_it_in_one_go(monkeypatch):
-    monkeypatch.setattr(grammar, "_LIMITS", grammar.LLParserLimits(step_lexer_fuel=2000, initial_lexer_fuel=2000))
+    little_fuel = LLParserLimits(step_lexer_fuel=2000, initial_lexer_fuel=2000)
+    monkeypatch.setattr("asyncllm.structured.matcher._LIMITS", little_fuel)
     spec = MatcherSpec(zlib.compress(b"start: /a{5000}b/"), frozenset([0]))
-    mask = grammar.Matcher(spec, grammar.read_vocabulary(BYTES, 256)).advance(b"a" * 5000)
+    mask = Matcher(spec, build_tokenizer(BYTES)).advance(b"a" * 5000)
     assert int.from_bytes(mask, "little") == 1 << ord("b")
 
 
@@ -271,7 +274,7 @@ async def test_shutdown_ends_the_processes_and_whoever_waits_for_them(llm):
 
 
 async def test_guides_that_are_dropped_end_their_processes(llm):
-    own = guides.Guides(llm.tokenizer, 259, [2], lambda: None, LaneLimits())
+    own = guides.Guides(llm.tokenizer, 259, [2], lambda: None, SandboxLimits())
     await own.prepare(held_to(CHEAP))
     process = own._sandbox._server.process
     del own

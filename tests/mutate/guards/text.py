@@ -21,7 +21,7 @@ GUARDS = [
           "(0, 0, ", TURNS),
     Guard("grammar-first-turns", "asyncllm/structured/mask_queue.py", "self._first_tag(matcher) if",
           "self._virtual_time if", TURNS),
-    Guard("grammar-lone-answer", "asyncllm/structured/grammar.py", "_compile.cache_clear()", "raise",
+    Guard("grammar-lone-answer", "asyncllm/structured/matcher.py", "_compile.cache_clear()", "raise",
           SANDBOX + "test_a_long_answer_is_rebuilt_though_llguidance_has_no_budget_for_it_in_one_go"),
     Guard("grammar-no-wait", "asyncllm/structured/guides.py", "deadline - time.monotonic()", "30", LATE_MASK),
     Guard("grammar-wake", "asyncllm/structured/guides.py", "lambda _: wake()", "lambda _: None",

@@ -7,11 +7,11 @@ import re
 import zlib
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
-from typing import Any, Protocol
+from typing import Any
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
-from asyncllm.structured.messages import MatcherSpec
+from asyncllm.structured.messages import MatcherSpec, Vocabulary
 
 CACHED_GRAMMARS = 64
 
@@ -26,12 +26,6 @@ class GrammarError(Exception):
     pass
 
 
-class VocabularySource(Protocol):
-    @property
-    def all_special_ids(self) -> list[int]: ...
-    def token_bytes(self, token: int) -> bytes: ...
-
-
 class _TokenizerAdapter:
     """The vocabulary in the form that llguidance's `TokenizerWrapper` reads.
 
@@ -42,20 +36,20 @@ class _TokenizerAdapter:
 
     bos_token_id = None
 
-    def __init__(self, tokenizer: VocabularySource, vocab_size: int) -> None:
-        spelled = map(tokenizer.token_bytes, range(vocab_size))
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        vocab_size = len(vocabulary.tokens)
         # llguidance uses the byte 0xFF to mark special tokens, and valid UTF-8 never has it. A token that contains it
         # is made empty, because llguidance never allows an empty token.
-        self.tokens = [*(b"" if b"\xff" in token else token for token in spelled), b"<end of text>"]
-        self.special_token_ids = [*(token for token in tokenizer.all_special_ids if token < vocab_size), vocab_size]
+        self.tokens = [*(b"" if b"\xff" in token else token for token in vocabulary.tokens), b"<end of text>"]
+        self.special_token_ids = [*(token for token in vocabulary.special_ids if token < vocab_size), vocab_size]
         self.eos_token_id = vocab_size
 
     def __call__(self, text: Any) -> list[int]:
         return []  # llguidance tokenizes text only to force tokens, which OPTIONS turns off
 
 
-def read_vocabulary(tokenizer: VocabularySource, vocab_size: int) -> LLTokenizer:
-    return LLTokenizer(TokenizerWrapper(_TokenizerAdapter(tokenizer, vocab_size)), slices=LLTokenizer.general_slices())
+def build_tokenizer(vocabulary: Vocabulary) -> LLTokenizer:
+    return LLTokenizer(TokenizerWrapper(_TokenizerAdapter(vocabulary)), slices=LLTokenizer.general_slices())
 
 
 class Matcher:
