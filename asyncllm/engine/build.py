@@ -138,7 +138,7 @@ def build_engine(args: AsyncEngineArgs, tuning: Tuning) -> Engine:
 
     encoder, kv_tokens = PromptEncoder(tokenizer, limits.context), blocks.num_blocks * limits.block_size
     checker = InputChecker(encoder, config.vocab_size, args.max_logprobs, eos_token_ids, kv_tokens)
-    guides = Guides(tokenizer, config.vocab_size, eos_token_ids, loop.wake_from_thread, tuning.lanes)
+    guides = Guides(tokenizer, config.vocab_size, eos_token_ids, loop.wake_from_thread, tuning.sandbox)
     by_priority = args.scheduling_policy == "priority"
     requests = RequestFactory(tokenizer, limits.block_size, eos_token_ids, args.seed, by_priority)
     shutdown = Shutdown(loop, offload, [part.close for part in (guides, adapters, executor) if part])

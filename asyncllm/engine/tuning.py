@@ -4,12 +4,12 @@ from typing import NamedTuple
 
 from asyncllm.connectors.tiers.tier import TierLimits
 from asyncllm.engine.offload.race import FIRST_STEP_ROWS
-from asyncllm.structured.guides import LaneLimits
+from asyncllm.structured.guides import SandboxLimits
 
 
 class Tuning(NamedTuple):
     tier: TierLimits = TierLimits()
-    lanes: LaneLimits = LaneLimits()
+    sandbox: SandboxLimits = SandboxLimits()
     # A farther tier joins a load when the nearer ones have been quiet for this share of the race's first deadline.
     hedge_share: float = 0.5
     first_step_rows: int = FIRST_STEP_ROWS

@@ -9,7 +9,8 @@ from asyncllm.chat.tools.chat_format import ChatFormat
 from asyncllm.chat.tools.config import read_offer
 from asyncllm.chat.tools.grammar import constrain
 from asyncllm.chat.tools.parser import Expected
-from asyncllm.structured.grammar import OPTIONS, read_vocabulary
+from asyncllm.structured.guides import read_vocabulary
+from asyncllm.structured.matcher import OPTIONS, build_tokenizer
 from asyncllm.text.tokenizer import Tokenizer
 from asyncllm.types.sampling_params import StructuredOutputsParams
 from tests.chat.tools.models import FAMILIES, THINKERS
@@ -18,7 +19,7 @@ from tests.chat.tools.test_server import HERMES_TEXT, NAMED, STRICT, TIME, TOOLS
 
 def checker(family, folder):
     tokenizer = Tokenizer.load(family.write(folder))
-    dialect, vocabulary = ChatFormat(tokenizer, None, None), read_vocabulary(tokenizer, len(tokenizer))
+    dialect, vocabulary = ChatFormat(tokenizer, None, None), build_tokenizer(read_vocabulary(tokenizer, len(tokenizer)))
 
     def allows(text, tools=None, choice=None, parallel=True, asked=None, thinking=False):
         """`text` may be in pieces, each tokenized alone."""
