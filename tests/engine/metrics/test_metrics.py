@@ -132,6 +132,7 @@ async def test_drafts_are_counted_by_position(tiny_model):
         assert places == [2, 1, 0, 0, None]
 
 
+@pytest.mark.usefixtures("certain_hits")
 async def test_gauges_follow_requests_that_are_aborted_in_each_state(engine, mock_server, adapters):
     first, second = adapters
     async with engine(enable_lora=True, max_loras=1, max_num_seqs=2) as llm:

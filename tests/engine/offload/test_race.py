@@ -119,7 +119,7 @@ def test_what_has_landed_buys_no_long_wait_for_the_last_chunk(document):
     assert simulation.plan()
 
 
-def test_the_pace_starts_below_the_truth_and_follows_the_fastest_long_step(tiny_model):
+def test_the_cost_model_starts_below_the_truth_and_follows_the_fastest_long_step(tiny_model):
     cost_model = StepCostModel(ModelSpec(ModelConfig.read(find_folder(tiny_model))).cost, PROFILES["cpu"])
     assert 0 < cost_model.token_seconds < 1e-5
     for rows, seconds in ((512, 1.024), (1, 0.0001), (256, 5.0)):
@@ -175,7 +175,8 @@ async def test_a_load_that_is_late_still_supplies_what_the_steps_have_not_reache
         assert (bits(await request), sources(llm)) == (stored, (36, 0, 64))
 
 
-async def test_a_store_on_trial_is_not_waited_for_and_a_sound_answer_restores_it(engine, stored, mock_server, tune):
+@pytest.mark.usefixtures("certain_hits")
+async def test_a_half_open_store_is_not_waited_for_and_a_sound_answer_restores_it(engine, stored, mock_server, tune):
     tune(call_seconds=NEVER, back_off_seconds=(0, 0))
     refusal = mock_server.inject("refuse", on="exist")
     async with engine(enable_prefix_caching=False, kv_role="kv_consumer") as llm, asyncio.timeout(30):
@@ -218,6 +219,7 @@ async def test_a_chunk_that_lands_buys_time_for_its_own_load_and_later_ones(engi
         assert [each.deadline > then for each, then in zip(races, before, strict=True)] == [False, True, True]
 
 
+@pytest.mark.usefixtures("certain_hits")
 async def test_a_store_whose_gets_failed_is_restored_though_the_steps_always_outrun_it(
     engine, stored, mock_server, tune
 ):
