@@ -12,7 +12,8 @@ from typing import Any, Self
 import torch
 
 from asyncllm.chat.encoder import ChatEncoder
-from asyncllm.chat.thinking import without_thoughts
+from asyncllm.chat.options import with_generation_prompt
+from asyncllm.chat.thinking import params_for_effort
 from asyncllm.chat.tools.chat_format import ChatFormat
 from asyncllm.config.engine_args import AsyncEngineArgs
 from asyncllm.engine.build import build_engine
@@ -103,7 +104,7 @@ class AsyncLLM:
         cache_salt: str | None = None,
         **template_options: Any,
     ) -> AsyncGenerator[RequestOutput, None]:
-        """`generate` for a conversation. Without params: the model's own sampling defaults, and no length limit."""
+        """`generate` for a conversation. By default it uses the model's sampling defaults and has no length limit."""
 
         async def prepare() -> Prompt:
             prompt = TokensPrompt(prompt_token_ids=await self.render_chat(messages, **template_options))
@@ -113,8 +114,9 @@ class AsyncLLM:
 
         if sampling_params is None:
             sampling_params = replace(SamplingParams(max_tokens=None), **self.generation_defaults)
-        if template_options.get("reasoning_effort") == "none" and isinstance(sampling_params, SamplingParams):
-            sampling_params = without_thoughts(sampling_params, self._chats.dialect)
+        if isinstance(sampling_params, SamplingParams):  # anything else is refused when the request is added
+            effort = template_options.get("reasoning_effort")
+            sampling_params = params_for_effort(sampling_params, effort, self._chats.chat_format)
         with contextlib.closing(
             await self._add(prepare, sampling_params, request_id, priority, lora_request)
         ) as stream:
@@ -166,8 +168,7 @@ class AsyncLLM:
 
     async def render_chat(self, messages: Messages, **template_options: Any) -> list[int]:
         """The prompt that `chat` would run. It ends where the assistant's turn starts, unless the options differ."""
-        options = {"add_generation_prompt": not template_options.get("continue_final_message")} | template_options
-        return await self._chats.encode(messages, **options)
+        return await self._chats.encode(messages, **with_generation_prompt(template_options))
 
     async def abort(self, request_id: str | Iterable[str]) -> None:
         """End the streams of these requests, with the reason `abort`. Unknown ids are ignored."""

@@ -1,4 +1,4 @@
-"""A conversation, read from any of the shapes that clients send, and written in the one that templates expect."""
+"""Reads a conversation from any of the forms that clients send, and writes it in the one that templates expect."""
 
 import json
 from collections.abc import Iterable, Iterator
@@ -16,29 +16,29 @@ from asyncllm.types.sampling_params import invalid
 Json = dict[str, Any]
 _Value = TypeVar("_Value")
 
-INSTRUCTING = ("system", "developer")
+SYSTEM_ROLES = ("system", "developer")
 
 
-class Call(NamedTuple):
+class ToolCall(NamedTuple):
     id: str | None
     name: str
-    arguments: Json | str  # a string if it is no JSON object, as when max_tokens cut it off
+    arguments: Json | str  # a string if they are not a valid JSON object, as when max_tokens cut them off
 
 
 @dataclass(frozen=True)
-class Message:
+class ChatMessage:
     role: str
     texts: tuple[str, ...] = ()
     name: str | None = None
-    calls: tuple[Call, ...] = ()
-    call_id: str | None = None  # of the call that this is the result of
+    calls: tuple[ToolCall, ...] = ()
+    call_id: str | None = None  # in a tool's result: the id and the name of the call that it answers
     call_name: str | None = None
-    rest: Json = field(default_factory=dict)  # its reasoning, and keys that only some template knows
+    rest: Json = field(default_factory=dict)  # its reasoning, and any other keys, which go to the template unchanged
 
 
 @dataclass(frozen=True)
 class Conversation:
-    messages: list[Message]
+    messages: list[ChatMessage]
     tools: list[Json]
     documents: list[Json]
     call_format: CallFormat
@@ -52,17 +52,20 @@ class Conversation:
         listed = _read_dicts("tools", tools, limit), _read_dicts("documents", documents, limit)
         return cls(_in_call_order(_paired(read)), *listed, call_format)
 
-    def speaks_by_name(self) -> list[bool]:
-        """For each message, whether its name tells the model something. One assistant needs none, and would copy it."""
+    def names_matter(self) -> list[bool]:
+        """For each message, whether its speaker's name must reach the prompt.
+
+        A lone assistant's name need not: it tells the model nothing, and the model would copy it into its answer.
+        """
         several = len({one.name for one in self.messages if one.role == "assistant" and one.name}) > 1
         return [bool(one.name) and one.role != "tool" and (several or one.role != "assistant") for one in self.messages]
 
     def for_template(self) -> Json:
-        """Arguments of `Tokenizer.apply_chat_template`."""
+        """The conversation as arguments of `Tokenizer.apply_chat_template`."""
         messages = [self._written(message) for message in self.messages]
         return {"conversation": messages, "tools": self.tools or None, "documents": self.documents or None}
 
-    def _written(self, message: Message) -> Json:
+    def _written(self, message: ChatMessage) -> Json:
         written = {"role": message.role, "content": message.texts, "name": message.name} | message.rest
         if message.calls:
             written["tool_calls"] = [self._written_call(call) for call in message.calls]
@@ -70,7 +73,7 @@ class Conversation:
             written["tool_call_id"] = self._written_id(message.call_id)
         return written
 
-    def _written_call(self, call: Call) -> Json:
+    def _written_call(self, call: ToolCall) -> Json:
         arguments = call.arguments
         if self.arguments_as_text and not isinstance(arguments, str):
             arguments = json.dumps(arguments, ensure_ascii=False)
@@ -81,8 +84,8 @@ class Conversation:
         return self.call_format.accepted_id(call_id or "") if self.call_format.short_ids else call_id
 
 
-def _read_message(given: Json, index: int, limit: JsonLimit) -> Message:
-    """What is left of `given` goes to the template as it is."""
+def _read_message(given: Json, index: int, limit: JsonLimit) -> ChatMessage:
+    """Removes the keys that we know from `given`. The others are kept for the template."""
     for media in ("audio", "images"):
         if given.get(media):
             raise invalid("messages", f"text only, with no {media}", given[media])
@@ -92,7 +95,7 @@ def _read_message(given: Json, index: int, limit: JsonLimit) -> Message:
         raise invalid("messages", "given tool_calls as a list", calls)
     if "function_call" in given:  # OpenAI's older form, which has no ids
         calls.append({"id": f"call_{index}", "function": given.pop("function_call")})
-    return Message(
+    return ChatMessage(
         role,
         (*texts, refusal) if refusal else tuple(texts),
         _pop_text(given, "name"),
@@ -108,12 +111,12 @@ def _pop_text(given: Json, key: str) -> str | None:
     return value
 
 
-def _read_call(call: object, limit: JsonLimit) -> Call:
-    function = call.get("function", call) if isinstance(call, dict) else None  # some templates take them unwrapped
+def _read_call(call: object, limit: JsonLimit) -> ToolCall:
+    function = call.get("function", call) if isinstance(call, dict) else None  # a call may lack the "function" key
     if isinstance(call, dict) and isinstance(function, dict) and isinstance(function.get("name"), str):
         arguments = _read_arguments(function.get("arguments"), limit)
         limit.count("messages", arguments)
-        return Call(_pop_text(call, "id"), function["name"], arguments)
+        return ToolCall(_pop_text(call, "id"), function["name"], arguments)
     raise invalid("messages", 'given tool_calls of the form {"function": {"name": ..., "arguments": ...}}', call)
 
 
@@ -129,8 +132,8 @@ def _read_arguments(given: object, limit: JsonLimit) -> Json | str:
     return given
 
 
-def _paired(messages: list[Message]) -> Iterator[Message]:
-    """Each result learns which tool it came from."""
+def _paired(messages: list[ChatMessage]) -> Iterator[ChatMessage]:
+    """Gives each tool result the name of the call that it answers."""
     names: dict[str | None, str] = {}
     latest_id = None
     for message in messages:
@@ -143,9 +146,9 @@ def _paired(messages: list[Message]) -> Iterator[Message]:
         yield message
 
 
-def _in_call_order(messages: Iterable[Message]) -> list[Message]:
-    """Most templates show no ids, so a model can tell whose result is whose only by their order."""
-    ordered: list[Message] = []
+def _in_call_order(messages: Iterable[ChatMessage]) -> list[ChatMessage]:
+    """Sorts tool results in the order of their calls. Most templates show no ids, so only the order matches them."""
+    ordered: list[ChatMessage] = []
     places: dict[str | None, int] = {}
     for are_results, run in groupby(messages, lambda message: message.role == "tool"):
         if are_results:

@@ -1,4 +1,4 @@
-"""Bounds the JSON in a chat, which a template can blow up: indented, a deep array takes hundreds of bytes an item."""
+"""Limits the JSON in a chat. Templates may indent it, and each item of a deep array then takes hundreds of bytes."""
 
 from asyncllm.types.errors import VLLMValidationError
 
@@ -7,14 +7,14 @@ MAX_ARGUMENT_MARKS = 2**18
 
 
 class JsonLimit:
-    """For one chat's tools, documents and earlier calls together."""
+    """One allowance that a chat's tools, documents and earlier calls share."""
 
     def __init__(self) -> None:
         self._values_left = MAX_NESTED_VALUES
         self._marks_left = MAX_ARGUMENT_MARKS
 
     def count_text(self, text: str) -> None:
-        """Before it is parsed. Arguments come inside a string, where the limits on a body's shape don't see them."""
+        """Counts a call's arguments before they are parsed. They come in a string, so a body's limits miss them."""
         self._marks_left -= sum(map(text.count, ",[{"))
         if self._marks_left < 0:
             problem = f"over {MAX_ARGUMENT_MARKS} commas, brackets and braces"

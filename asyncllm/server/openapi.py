@@ -1,4 +1,4 @@
-"""/openapi.json, made from the structs, and /docs, which shows it with assets of its own."""
+"""Serves /openapi.json, which is made from the routes' types, and /docs, which shows it and needs no internet."""
 
 from collections.abc import AsyncIterator, Sequence
 from functools import cache, partial
@@ -13,8 +13,8 @@ from starlette.routing import Route, Router
 
 from asyncllm.server.http.auth import is_open
 from asyncllm.server.http.budget import current_charge
+from asyncllm.server.http.errors import ErrorBody
 from asyncllm.server.http.routes import Operation
-from asyncllm.server.openai.responses import Failure
 
 _ASSETS = {"swagger-ui-bundle.js": "text/javascript", "swagger-ui.css": "text/css"}
 _SLICE_BYTES = 2**16
@@ -45,7 +45,7 @@ def add_docs(app: FastAPI, operations: Sequence[Operation], *, with_keys: bool) 
 
 
 async def _send_asset(name: str, _: Request) -> Response:
-    """Anyone may ask for these, and then not read them. So they hold no open file, and their buffers are charged."""
+    """A client with no key can request an asset and never read it, so we hold no file open and charge the buffers."""
     charge, content = current_charge.get(), _read_asset(name)
     charge.resize(4 * _SLICE_BYTES)
     charge.has_ended_well = True
@@ -63,7 +63,8 @@ def _read_asset(name: str) -> bytes:
 
 
 def _describe(operations: Sequence[Operation], with_keys: bool) -> dict[str, Any]:
-    kinds = list({Failure, *(kind for one in operations for kind in (one.takes, one.gives, one.streams) if kind)})
+    named = {kind for one in operations for kind in (one.body_type, one.response_type, one.event_type) if kind}
+    kinds = [ErrorBody, *named]
     references, schemas = msgspec.json.schema_components(kinds, ref_template="#/components/schemas/{name}")
     reference = dict(zip(kinds, references, strict=True))
 
@@ -72,14 +73,14 @@ def _describe(operations: Sequence[Operation], with_keys: bool) -> dict[str, Any
 
     paths = {}
     for one in operations:
-        success: dict[str, Any] = {"description": "Success", "content": content(one.gives)}
-        if one.streams:
+        success: dict[str, Any] = {"description": "Success", "content": content(one.response_type)}
+        if one.event_type:
             success["description"] += ". With `stream`, each event's data is a chunk or an error, and the last `[DONE]`"
-            success["content"]["text/event-stream"] = {"x-chunk": reference[one.streams]}
-        failure = {"description": "Failure", "content": content(Failure)}
+            success["content"]["text/event-stream"] = {"x-chunk": reference[one.event_type]}
+        failure = {"description": "Failure", "content": content(ErrorBody)}
         entry: dict[str, Any] = {"summary": one.summary, "responses": {"200": success, "default": failure}}
-        if one.takes:
-            entry["requestBody"] = {"required": True, "content": content(one.takes)}
+        if one.body_type:
+            entry["requestBody"] = {"required": True, "content": content(one.body_type)}
         if with_keys and not is_open(one.method, one.path):
             entry["security"] = [{"key": []}]
         paths[one.path] = {one.method.lower(): entry}

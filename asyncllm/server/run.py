@@ -14,11 +14,13 @@ import anyio
 import uvicorn
 from fastapi import FastAPI
 
-from asyncllm.server.http.connection import Connection, Connections
+from asyncllm.server.http.connection import ConnectionLimiter, HttpConnection
+from asyncllm.server.http.limits import DEFAULT_LIMITS, HttpLimits
 
 # How long a client that has stopped reading or sending may keep its connection, once the engine has closed.
-_FAREWELL_SECONDS = 2
-# A token passes through many waits for the GIL. Beside a thread that renders a long chat, each would take 5 ms.
+_LINGER_SECONDS = 2
+# Producing a token takes the GIL many times. While a thread renders a long chat, each wait would last Python's default
+# switch interval of 5 ms.
 _GIL_SWITCH_SECONDS = 0.0005
 
 
@@ -29,12 +31,17 @@ class Closable(Protocol):
 
 
 async def run_server(
-    app: FastAPI, llm: Closable, listener: socket.socket, tls: ssl.SSLContext | None, shutdown_timeout: int
+    app: FastAPI,
+    llm: Closable,
+    listener: socket.socket,
+    tls: ssl.SSLContext | None,
+    shutdown_timeout: int,
+    limits: HttpLimits = DEFAULT_LIMITS,
 ) -> None:
     """On SIGTERM or SIGINT, open requests get `shutdown_timeout` seconds; then `llm` closes, which ends the rest."""
     config = uvicorn.Config(
         app,
-        http=cast(type[Connection], partial(Connection, all_connections=Connections())),
+        http=cast(type[HttpConnection], partial(HttpConnection, limiter=ConnectionLimiter(), limits=limits)),
         ws="none",
         lifespan="off",
         log_config=None,
@@ -56,9 +63,9 @@ class _Server(uvicorn.Server):
 
     @contextmanager
     def capture_signals(self) -> Generator[None, None, None]:
-        """Uvicorn's own raises the signal again afterwards, so that a clean stop would look like a kill.
+        """Installs signal handlers that stay until the loop closes.
 
-        The handlers stay until the loop closes.
+        Uvicorn's version raises the signal again after shutting down, which makes a clean stop look like a kill.
         """
         for number in (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(number, self._on_signal)
@@ -75,11 +82,11 @@ class _Server(uvicorn.Server):
         with anyio.move_on_after(self._shutdown_timeout):
             await self._hurry.wait()
         await self._llm.aclose()
-        await anyio.sleep(_FAREWELL_SECONDS)
+        await anyio.sleep(_LINGER_SECONDS)
         for connection in list(self.server_state.connections):
             connection.transport.abort()
 
     def _on_signal(self) -> None:
-        if self.should_exit:
+        if self.should_exit:  # a second signal ends the wait for open requests
             self._hurry.set()
         self.should_exit = True

@@ -20,7 +20,7 @@ def real_templates():
     return {path.stem: path.read_text(encoding="utf-8") for path in paths}
 
 
-def dialect_of(template):
+def format_of(template):
     """With no vocabulary: enough to render."""
     return ChatFormat(Tokenizer(tokenizers.Tokenizer(tokenizers.models.BPE()), SPECIAL, {"default": template}))
 

@@ -7,7 +7,7 @@ from openai.types.chat import ChatCompletionMessage
 
 from asyncllm.chat.prompt import render_prompt
 from asyncllm.types.errors import VLLMValidationError
-from tests.chat.templates import calls, dialect_of, result, said, tool
+from tests.chat.templates import calls, format_of, result, said, tool
 
 ASK = said("user")
 
@@ -28,7 +28,7 @@ CALL = '[{"name": "zzcall1", "arguments": {"zzkey1": "zzvalue1"}}]'
 
 
 def render(template, messages, **options):
-    return render_prompt(dialect_of(template), messages, **options)
+    return render_prompt(format_of(template), messages, **options)
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from transformers.utils.chat_template_utils import render_jinja_template
 
 from asyncllm.chat.prompt import render_prompt
 from asyncllm.types.errors import VLLMValidationError
-from tests.chat.templates import SPECIAL, calls, dialect_of, markers, real_templates, result, said, tool
+from tests.chat.templates import SPECIAL, calls, format_of, markers, real_templates, result, said, tool
 
 ASK, AGAIN = said("user"), said("user", 2)
 PLAIN_CHATS = [[ASK], [said("system"), ASK], [ASK, said("assistant"), AGAIN]]
@@ -49,8 +49,8 @@ OPTIONAL = {
 }
 
 
-def ours(dialect, messages, **options):
-    return render_prompt(dialect, messages, **{"add_generation_prompt": True} | options)
+def ours(chat_format, messages, **options):
+    return render_prompt(chat_format, messages, **{"add_generation_prompt": True} | options)
 
 
 def theirs(template, messages, **options):
@@ -81,32 +81,32 @@ def test_no_part_is_lost_and_plain_chats_are_those_of_transformers(templates):
     """One test, as compiling the templates takes longer than all that they render."""
     faults, compared = [], 0
     for name, template in templates.items():
-        dialect = dialect_of(template)
-        faults += [(name, *fault) for fault in (*_losses(dialect), *_open_thoughts(dialect))]
+        chat_format = format_of(template)
+        faults += [(name, *fault) for fault in (*_losses(chat_format), *_open_thoughts(chat_format))]
         for messages, prompts in [*((one, True) for one in PLAIN_CHATS), ([ASK, said("assistant")], False)]:
             expected = theirs(template, messages, add_generation_prompt=prompts)
             if expected is not None and not lost(messages, expected):
                 compared += 1
-                if _undated(ours(dialect, messages, add_generation_prompt=prompts)) != _undated(expected):
+                if _undated(ours(chat_format, messages, add_generation_prompt=prompts)) != _undated(expected):
                     faults.append((name, "differs", messages))
     assert faults == []
     assert compared > 3.9 * len(templates)  # a few refuse a system message
 
 
-def _losses(dialect):
+def _losses(chat_format):
     for case, chat in (CHATS | OPTIONAL).items():
         try:
-            if missing := lost(chat, ours(dialect, **chat)):
+            if missing := lost(chat, ours(chat_format, **chat)):
                 yield case, missing
         except VLLMValidationError as error:
             if case not in OPTIONAL or error.parameter != case:
                 yield case, str(error)
 
 
-def _open_thoughts(dialect):
-    if dialect.thoughts:
-        prompt = ours(dialect, [ASK], reasoning_effort="none").partition(ASK["content"])[2]
-        if prompt.rfind(dialect.thoughts.opener) > prompt.rfind(dialect.thoughts.closer):
+def _open_thoughts(chat_format):
+    if chat_format.thoughts:
+        prompt = ours(chat_format, [ASK], reasoning_effort="none").partition(ASK["content"])[2]
+        if prompt.rfind(chat_format.thoughts.opener) > prompt.rfind(chat_format.thoughts.closer):
             yield "thinks", prompt
 
 
@@ -119,7 +119,7 @@ def _undated(prompt):
 def test_a_template_that_knows_calls_gets_them_as_they_are(templates, name):
     chat = {"messages": [said("system"), ASK, calls(1), result(1)], "tools": [tool(1)]}
     expected = theirs(templates[name], **_with_objects(chat), add_generation_prompt=True)
-    assert _undated(ours(dialect_of(templates[name]), **chat)) == _undated(expected)
+    assert _undated(ours(format_of(templates[name]), **chat)) == _undated(expected)
 
 
 @pytest.mark.parametrize(
@@ -127,7 +127,7 @@ def test_a_template_that_knows_calls_gets_them_as_they_are(templates, name):
 )
 def test_a_developer_message_is_a_system_message_unless_the_template_knows_the_role(templates, name, knows):
     messages = [said("developer" if knows else "system"), ASK]
-    prompt = ours(dialect_of(templates[name]), [messages[0] | {"role": "developer"}, ASK])
+    prompt = ours(format_of(templates[name]), [messages[0] | {"role": "developer"}, ASK])
     assert _undated(prompt) == _undated(theirs(templates[name], messages, add_generation_prompt=True))
 
 
@@ -136,11 +136,11 @@ def test_a_developer_message_is_a_system_message_unless_the_template_knows_the_r
     [("deepseekv3", '```json\n{"zzkey1": "zzvalue1"}'), ("muse_glimmer", 'name="zzkey1">zzvalue1')],
 )
 def test_calls_keep_the_templates_own_format_if_any_fallback_allows(templates, name, call):
-    assert call in ours(dialect_of(templates[name]), **CHATS["agent"])
+    assert call in ours(format_of(templates[name]), **CHATS["agent"])
 
 
 def test_each_result_follows_its_call_where_a_template_takes_one_a_message(templates):
-    prompt = ours(dialect_of(templates["gptoss"]), [ASK, calls(1, 2), result(2), result(1)])
+    prompt = ours(format_of(templates["gptoss"]), [ASK, calls(1, 2), result(2), result(1)])
     assert re.findall(r'functions\.(\w+) to=assistant[^"]*"(\w+)', prompt) == [
         ("zzcall1", "zzresult1"),
         ("zzcall2", "zzresult2"),
@@ -148,7 +148,7 @@ def test_each_result_follows_its_call_where_a_template_takes_one_a_message(templ
 
 
 def test_a_greeting_stays_the_assistants_where_tools_go_in_the_first_turn(templates):
-    prompt = ours(dialect_of(templates["llama3_1"]), [said("system"), said("assistant"), ASK], tools=[tool(1)])
+    prompt = ours(format_of(templates["llama3_1"]), [said("system"), said("assistant"), ASK], tools=[tool(1)])
     assert "assistant<|end_header_id|>\n\nzzassistant1" in prompt
 
 

@@ -10,14 +10,15 @@ from random import Random
 from unittest.mock import patch
 
 from asyncllm.chat.tools import formats
-from asyncllm.chat.tools.parser import AnswerParser, Expected
+from asyncllm.chat.tools.parser import AnswerFormat, AnswerParser
+from tests.chat.collect import collect
 from tests.fuzz.target import Target
 
 NAMES = {"f", "get.it"}
 CALLS = [formats.HERMES, formats.LLAMA, formats.MISTRAL, formats.MISTRAL_ARGS, formats.PLAIN, None]
 THOUGHTS = [None, *dict.fromkeys(formats.THOUGHT_FORMATS.values())]
 SETTINGS = [  # the input's first byte picks one
-    Expected(calls, NAMES, parallel, thoughts, thinking)
+    AnswerFormat(calls, NAMES, parallel, thoughts, thinking)
     for calls, parallel, thoughts, thinking in product(CALLS, [True, False], THOUGHTS, [False, True])
     if thoughts or not thinking
 ]
@@ -39,16 +40,12 @@ MAY_DROP = re.compile(r'"id"|"type"|\[CALL_ID\]|\\[ubfnrt/]')
 
 
 def parse(pieces, expected):
-    parser, calls = AnswerParser(expected), []
-    deltas = [parser.feed(piece, last=index == len(pieces) - 1) for index, piece in enumerate(pieces)]
-    for number, name, arguments in (call for delta in deltas for call in delta.calls):
-        if name is not None:
-            assert name in NAMES
-            calls.append([name, ""])
-        assert number == len(calls) - 1
-        calls[-1][1] += arguments
+    parser = AnswerParser(expected)
+    events = [event for at, piece in enumerate(pieces) for event in parser.feed(piece, last=at == len(pieces) - 1)]
+    reasoning, content, calls = collect(events)
+    assert {name for name, _ in calls} <= NAMES
     assert parser.has_calls == bool(calls)
-    return "".join(d.reasoning for d in deltas), "".join(d.content for d in deltas), calls, parser.calls_are_whole
+    return reasoning, content, calls, parser.calls_are_whole
 
 
 def check(data):
@@ -79,8 +76,8 @@ def seeds():
 
 
 def lose_backslashes():
-    say = AnswerParser._say
-    return patch.object(AnswerParser, "_say", lambda parser, text: say(parser, text.replace("\\", "")))
+    say = AnswerParser._add_text
+    return patch.object(AnswerParser, "_add_text", lambda parser, text: say(parser, text.replace("\\", "")))
 
 
 ANSWERS = Target(check, seeds, lose_backslashes, [word.encode() for word in sorted(WORDS)])

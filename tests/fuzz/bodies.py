@@ -16,7 +16,7 @@ from asyncllm.server.http import body
 from asyncllm.types.errors import VLLMValidationError
 from tests.fuzz.target import Target
 
-LIMITS = {"MAX_DEPTH": 4, "MAX_VALUES": 8, "MAX_CONTAINERS_AND_KEYS": 10}
+BOUNDS = body.JsonBounds(depth=4, values=8, containers_and_keys=10)
 STRING = re.compile(rb'"(?:[^"\\]|\\.?)*"?', re.DOTALL)
 _loop = cache(asyncio.new_event_loop)
 
@@ -24,12 +24,12 @@ _loop = cache(asyncio.new_event_loop)
 def check(data):
     """The first byte sets the size of a slice."""
     text = data[1:]
-    with patch.multiple(body, SLICE_BYTES=int.from_bytes(data[:1]) % 16 + 2, **LIMITS):
-        try:
-            _loop().run_until_complete(body.check_shape(text))
-            refused = False
-        except (VLLMValidationError, HTTPException):
-            refused = True
+    bounds = BOUNDS._replace(slice_bytes=int.from_bytes(data[:1]) % 16 + 2)
+    try:
+        _loop().run_until_complete(body.check_json_bounds(text, bounds))
+        refused = False
+    except (VLLMValidationError, HTTPException):
+        refused = True
     marks, stray_backslash, _ = STRING.sub(b"", text).partition(b"\\")  # no parser reads past one
     assert refused == _is_over(marks) or (stray_backslash and refused)
 
@@ -37,7 +37,7 @@ def check(data):
 def _is_over(marks):
     depth = max(accumulate(((byte in b"[{") - (byte in b"]}") for byte in marks), initial=0))
     counts = [depth, marks.count(b",") + 1, sum(map(marks.count, b"[{:"))]
-    return any(count > limit for count, limit in zip(counts, LIMITS.values(), strict=True))
+    return any(count > limit for count, limit in zip(counts, BOUNDS[:3], strict=True))
 
 
 def seeds():

@@ -9,7 +9,7 @@ from fastapi import FastAPI, Response
 
 from asyncllm import StartupError
 from asyncllm.server import create_app
-from asyncllm.server.openai.completions import CompletionAnswer
+from asyncllm.server.openai.completions import CompletionWriter
 from tests.cli.conftest import run
 from tests.server.conftest import ENDLESS, serving
 
@@ -87,7 +87,7 @@ async def test_only_failures_are_logged_by_default_and_one_in_a_stream_is_an_eve
     caplog.set_level(logging.INFO, "asyncllm.server")
     await served.http.post(ROUTE, json=SHORT)
     assert not [one for one in caplog.records if one.name.startswith("asyncllm.server")]
-    monkeypatch.setattr(CompletionAnswer, "choices", lambda *_: 1 / 0)
+    monkeypatch.setattr(CompletionWriter, "events", lambda *_: 1 / 0)
     (event,) = await served.events(ROUTE, **ENDLESS, request_id="mine")
     assert (event["error"]["code"], event["error"]["type"]) == (500, "InternalServerError")
     assert "Request mine failed" in caplog.text

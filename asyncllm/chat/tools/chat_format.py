@@ -1,4 +1,4 @@
-"""Which formats a model speaks, found from its chat template and its vocabulary."""
+"""Detects a model's formats for tool calls and thoughts, from its chat template and its vocabulary."""
 
 import json
 from collections.abc import Iterable
@@ -10,7 +10,7 @@ from asyncllm.chat.tools.formats import CallFormat, ThoughtFormat
 from asyncllm.text.tokenizer import Tokenizer
 from asyncllm.types.errors import VLLMValidationError
 
-# A made-up chat: what a template does with it shows more than its source does.
+# We render this made-up chat and look at the result, which is more reliable than reading the template's source.
 _PARAMETERS = {"type": "object", "properties": {"a": {"type": "string", "description": "A"}}, "required": ["a"]}
 _TOOL = {"type": "function", "function": {"name": "probed_tool", "description": "B", "parameters": _PARAMETERS}}
 _ARGUMENTS = {"a": "probed_text"}
@@ -18,12 +18,12 @@ _QUESTION = {"role": "user", "content": "C"}
 
 
 class ToolSupport(NamedTuple):
-    calls: CallFormat | None
-    is_native: bool  # whether the template shows tools or calls, so that the model has learned some format for them
+    calls: CallFormat | None  # None if the model has no format that we know
+    is_native: bool  # whether the template shows tools or calls, which means that the model was trained on them
 
 
 class ChatFormat:
-    """A format that is not named is detected."""
+    """One model's formats. A parser's name selects a format; without one, it is detected."""
 
     def __init__(
         self, tokenizer: Tokenizer, tool_call_parser: str | None = None, reasoning_parser: str | None = None
@@ -34,7 +34,7 @@ class ChatFormat:
 
     @cached_property
     def tools(self) -> ToolSupport:
-        """It runs the template, so first ask off the loop."""
+        """The first use runs the template, so it must not be on the event loop."""
         offered = self._render([_QUESTION])
         called = self._render(_round_trip(_ARGUMENTS)) or self._render(_round_trip(json.dumps(_ARGUMENTS)))
         calls = self._named_calls or self._find_calls(called or offered)
@@ -43,7 +43,7 @@ class ChatFormat:
         return ToolSupport(calls, "probed_tool" in offered or "probed_text" in called)
 
     def token(self, marker: str) -> int | None:
-        """The token that is all of `marker`."""
+        """The id of `marker`, if it is a single token."""
         token: int | None = self.tokenizer.convert_tokens_to_ids(marker)
         return token if token is not None and self.tokenizer.convert_ids_to_tokens(token) == marker else None
 
@@ -59,14 +59,14 @@ class ChatFormat:
 
     def _find_calls(self, rendered: str) -> CallFormat | None:
         if "<function=" in rendered or "<arg_key>" in rendered:
-            return None  # XML inside the tags of Hermes
+            return None  # these formats put XML inside Hermes's tags, and would be mistaken for it
         for calls in formats.CALL_FORMATS.values():
             if calls.opener in rendered:
                 return calls
         if '{"name": "probed_tool", "parameters": {"a": "probed_text"' in rendered:
             return formats.LLAMA
         if "probed_text" in rendered:
-            return None  # it has a format, and none of ours
+            return None  # the template writes calls, but in a format that we don't know
         return next((calls for calls in formats.CALL_FORMATS.values() if self.token(calls.opener) is not None), None)
 
     def _is_name_first(self, called: str) -> bool:

@@ -1,8 +1,8 @@
-"""The tools that a request offers, and what it lets the model do with them."""
+"""Checks a chat's tools, and works out which of them the model may or must call."""
 
 import re
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from asyncllm.structured.lark import check_schema
 from asyncllm.types.sampling_params import invalid
@@ -15,10 +15,20 @@ _NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": Fa
 Mode = Literal["none", "auto", "required", "named"]
 
 
+class ToolChoice(NamedTuple):
+    """The mode "required" forces at least one call, and "named" exactly one."""
+
+    mode: Mode
+    names: tuple[str, ...] | None = None  # if given, only these tools may be called
+
+
+AUTO = ToolChoice("auto")
+
+
 @dataclass(frozen=True)
 class Tool:
-    schema: dict[str, Any]  # of an object
-    strict: bool
+    schema: dict[str, Any]  # the JSON Schema of its arguments, which are an object
+    strict: bool  # whether a grammar enforces the schema even when no call is forced
 
 
 @dataclass(frozen=True)
@@ -36,35 +46,27 @@ class ToolConfig:
         return any(tool.strict for tool in self.tools.values())
 
 
-def read_offer(listed: list[dict[str, Any]] | None, choice: str | dict[str, Any] | None, parallel: bool) -> ToolConfig:
-    """From OpenAI's `tools`, `tool_choice` and `parallel_tool_calls`."""
+def read_tools(listed: list[dict[str, Any]] | None, choice: ToolChoice, parallel: bool) -> ToolConfig:
     if len(listed or ()) > MAX_TOOLS:
         raise invalid("tools", f"a list of at most {MAX_TOOLS}", len(listed or ()))
     tools: dict[str, Tool] = {}
     for given in listed or ():
-        if (name := _name(given, "tools")) in tools:
+        if (name := function_name(given, "tools")) in tools:
             raise invalid("tools", "functions of different names", name)
         tools[name] = _read_function(given["function"])
-    mode: Mode
-    match choice:
-        case None | "auto":
-            mode = "auto" if tools else "none"
-        case "none":
-            mode, tools = "none", {}
-        case "required":
-            mode = "required"
-        case {"type": "allowed_tools", "allowed_tools": {"mode": "auto" | "required" as wanted, "tools": list(some)}}:
-            mode, tools = "auto" if wanted == "auto" else "required", _chosen(some, tools)
-        case {"function": _}:
-            mode, tools, parallel = "named", _chosen([choice], tools), False
-        case _:
-            raise invalid("tool_choice", "none, auto, required, a function or allowed_tools", choice)
-    if mode != "none" and not tools:
-        raise invalid("tool_choice", "none or auto when there is no tool to call", choice)
-    return ToolConfig(mode, tools, parallel)
+    if choice.names is not None:
+        if unknown := set(choice.names) - tools.keys():
+            raise invalid("tool_choice", "a function that is in tools", min(unknown))
+        tools = {name: tools[name] for name in choice.names}
+    if choice.mode == "none" or (choice == AUTO and not tools):
+        return ToolConfig("none", {}, parallel)
+    if not tools:
+        raise invalid("tool_choice", "none or auto when there is no tool to call", choice.mode)
+    return ToolConfig(choice.mode, tools, parallel and choice.mode != "named")
 
 
-def _name(tool: object, parameter: str) -> str:
+def function_name(tool: object, parameter: str) -> str:
+    """The checked name of a tool. An error blames `parameter`."""
     match tool:
         case {"function": {"name": str(name)}, **rest} if rest.get("type", "function") == "function":
             if not _NAME.fullmatch(name):
@@ -85,10 +87,3 @@ def _read_function(function: dict[str, Any]) -> Tool:
     if schema["type"] != "object":
         raise invalid("tools", "functions whose parameters have the type 'object'", schema["type"])
     return Tool(schema, bool(function.get("strict")))
-
-
-def _chosen(listed: list[Any], tools: dict[str, Tool]) -> dict[str, Tool]:
-    names = [_name(tool, "tool_choice") for tool in listed]
-    if unknown := set(names) - tools.keys():
-        raise invalid("tool_choice", "a function that is in tools", min(unknown))
-    return {name: tools[name] for name in names}

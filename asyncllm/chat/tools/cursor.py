@@ -1,7 +1,7 @@
 """Reads text that arrives in pieces.
 
-A step is a generator that yields only while the text so far cannot decide it, so where the pieces were cut never
-shows in a result. Nothing is read twice, but for the start of a marker.
+Each parse step is a generator, which yields when it needs more text to decide. So a result never depends on where the
+pieces were cut. No text is scanned twice, except for what might be the start of a marker.
 """
 
 import re
@@ -11,12 +11,12 @@ from typing import TypeVar
 from asyncllm.text.detokenizer import partial_match
 
 _Result = TypeVar("_Result")
-Step = Generator[None, None, _Result]
+ParseStep = Generator[None, None, _Result]
 Sink = Callable[[str], None]
 
 
 class Cursor:
-    """All that it moves past goes to `sink`."""
+    """A position in the text. All text that it moves past is given to `sink`, which the parser switches."""
 
     def __init__(self, sink: Sink) -> None:
         self.sink = sink
@@ -27,7 +27,7 @@ class Cursor:
     def add(self, text: str, *, last: bool) -> None:
         self._text, self._at, self._ended = self._text[self._at :] + text, 0, last
 
-    def sees(self, literal: str) -> Step[bool]:
+    def sees(self, literal: str) -> ParseStep[bool]:
         """Whether `literal` is next. An empty one never is."""
         while not self._text.startswith(literal, self._at):
             if self._ended or not literal.startswith(self._text[self._at : self._at + len(literal)]):
@@ -35,21 +35,21 @@ class Cursor:
             yield
         return bool(literal)
 
-    def take(self, literal: str) -> Step[bool]:
+    def take(self, literal: str) -> ParseStep[bool]:
         """Move past `literal`, if it is next."""
         if found := (yield from self.sees(literal)):
             self._move(self._at + len(literal))
         return found
 
-    def take_any(self) -> Step[str]:
-        """Move past one character. Empty at the end."""
+    def take_any(self) -> ParseStep[str]:
+        """Move past one character and return it. At the end of the text, return an empty string."""
         while self._at == len(self._text) and not self._ended:
             yield
         character = self._text[self._at : self._at + 1]
         self._move(self._at + len(character))
         return character
 
-    def span(self, characters: re.Pattern[str]) -> Step[None]:
+    def span(self, characters: re.Pattern[str]) -> ParseStep[None]:
         """Move past a run, which may be empty, of a pattern like `[abc]+`."""
         while True:
             if run := characters.match(self._text, self._at):
@@ -58,7 +58,7 @@ class Cursor:
                 return
             yield
 
-    def until(self, marker: str) -> Step[bool]:
+    def until(self, marker: str) -> ParseStep[bool]:
         """Move up to `marker`. Without one, or if it never comes, move to the end and return false."""
         while not marker or (found := self._text.find(marker, self._at)) < 0:
             if self._ended:

@@ -18,7 +18,7 @@ class CallFormat:
     opener: str = ""
     closer: str = ""
     padding: str = ""  # inside the opener and the closer
-    separator: str = ""
+    separator: str = ""  # between calls
     arguments_key: str = "arguments"
     bare: bool = False  # calls that start the answer need no opener
     listed: bool = False  # one opener, then a JSON list of all the calls
@@ -31,7 +31,7 @@ class CallFormat:
         return [marker for marker in (self.opener, self.closer, *self.inner_markers) if marker]
 
     def write(self, calls: list[tuple[str, Any]]) -> str:
-        """Names and arguments, as the model would have written them."""
+        """Writes calls, each a name and its arguments, as the model would."""
         if self.name_first:
             bodies = [name + ARGS + json.dumps(arguments, ensure_ascii=False) for name, arguments in calls]
         else:
@@ -46,7 +46,7 @@ class CallFormat:
         return self.accepted_id(f"call_{secrets.token_hex(12)}")
 
     def accepted_id(self, given: str) -> str:
-        """The same id always gives the same one, so that results find their calls and the prompt stays cached."""
+        """An id that the template accepts. It is deterministic, so results match their calls and prompts cache."""
         if not self.short_ids or re.fullmatch("[A-Za-z0-9]{9}", given):
             return given
         return hashlib.sha256(given.encode(errors="replace")).hexdigest()[:9]
@@ -66,6 +66,6 @@ PLAIN = CallFormat(separator=", ", bare=True, listed=True)  # for a model that h
 
 THINK = ThoughtFormat("<think>", "</think>")
 
-# By vLLM's names.
+# The keys are vLLM's values for --tool-call-parser and --reasoning-parser.
 CALL_FORMATS = {"hermes": HERMES, "llama3_json": LLAMA, "mistral": MISTRAL}
 THOUGHT_FORMATS = {"deepseek_r1": THINK, "mistral": ThoughtFormat("[THINK]", "[/THINK]"), "qwen3": THINK}

@@ -6,7 +6,7 @@ import re
 from asyncllm.chat.tools.chat_format import ChatFormat
 from asyncllm.chat.tools.config import ToolConfig
 from asyncllm.chat.tools.formats import ARGS, CallFormat, ThoughtFormat
-from asyncllm.chat.tools.parser import Expected
+from asyncllm.chat.tools.parser import AnswerFormat
 from asyncllm.structured.lark import as_rule
 from asyncllm.types.errors import VLLMValidationError
 from asyncllm.types.sampling_params import StructuredOutputsParams
@@ -17,36 +17,39 @@ _JSON_LEXEME = re.compile(r'"[^"]*"|.', re.DOTALL)
 
 
 def constrain(
-    dialect: ChatFormat, expected: Expected, offer: ToolConfig, asked: StructuredOutputsParams | None
+    chat_format: ChatFormat,
+    answer_format: AnswerFormat,
+    tool_config: ToolConfig,
+    constraint: StructuredOutputsParams | None,
 ) -> StructuredOutputsParams | None:
-    """What the engine must enforce. With `json_or_calls`, `asked` shapes only an answer that calls nothing."""
-    or_calls = expected.json_or_calls
-    if asked and not or_calls and (offer.forced or offer.strict):
+    """The request's `constraint`, extended to allow a thought and to enforce strict or forced tool calls."""
+    or_calls = answer_format.json_or_calls
+    if constraint and not or_calls and (tool_config.forced or tool_config.strict):
         message = "structured_outputs can't be combined with strict tools or a tool_choice that forces a call"
         raise VLLMValidationError(message, parameter="structured_outputs")
-    grammar = _Grammar(dialect)
-    calls = expected.calls
-    if calls and offer.forced:
-        answer = grammar.calls(calls, offer)
-    elif calls and asked and or_calls:
-        answer = f"{grammar.embed(asked)} | {grammar.calls(calls, offer)}"
-    elif calls and offer.strict:
-        answer = grammar.text_or_calls(calls, offer)
-    elif asked and expected.thoughts:
-        answer = grammar.embed(asked)
+    grammar = _Grammar(chat_format)
+    calls = answer_format.calls
+    if calls and tool_config.forced:
+        answer = grammar.calls(calls, tool_config)
+    elif calls and constraint and or_calls:
+        answer = f"{grammar.embed(constraint)} | {grammar.calls(calls, tool_config)}"
+    elif calls and tool_config.strict:
+        answer = grammar.text_or_calls(calls, tool_config)
+    elif constraint and answer_format.thoughts:
+        answer = grammar.embed(constraint)
     else:
-        return asked
-    thought = grammar.thought(expected.thoughts, expected.thinking) if expected.thoughts else ""
+        return constraint
+    thought = grammar.thought(answer_format.thoughts, answer_format.thinking) if answer_format.thoughts else ""
     lark = "\n".join([f"start: {thought} answer", f"answer: {answer}", *grammar.rules])
-    parameter = asked._parameter if asked and not offer.forced else "tools"
+    parameter = constraint._parameter if constraint and not tool_config.forced else "tools"
     return StructuredOutputsParams(grammar=lark, _parameter=parameter, _built_from=tuple(grammar.embedded))
 
 
 class _Grammar:
     """Each method returns an expression, and adds the rules that it names."""
 
-    def __init__(self, dialect: ChatFormat) -> None:
-        self._token = dialect.token
+    def __init__(self, chat_format: ChatFormat) -> None:
+        self._token = chat_format.token
         self.rules: list[str] = []
         self.embedded: list[StructuredOutputsParams] = []
 
@@ -58,45 +61,46 @@ class _Grammar:
         rest = f'{self._text_through(thoughts.closer, "thought")} "\\n"? "\\n"?'
         return rest if opened else f"({self._marker(thoughts.opener)} {rest})?"
 
-    def calls(self, form: CallFormat, offer: ToolConfig) -> str:
-        opener = self._marker(form.opener)
-        return f"{opener}{'?' if opener and form.bare else ''} {self._after_opener(form, offer)}"
+    def calls(self, call_format: CallFormat, tool_config: ToolConfig) -> str:
+        opener = self._marker(call_format.opener)
+        return f"{opener}{'?' if opener and call_format.bare else ''} {self._after_opener(call_format, tool_config)}"
 
-    def text_or_calls(self, form: CallFormat, offer: ToolConfig) -> str:
-        after = self._after_opener(form, offer)
-        if form.bare:
-            if not form.opener:
+    def text_or_calls(self, call_format: CallFormat, tool_config: ToolConfig) -> str:
+        after = self._after_opener(call_format, tool_config)
+        if call_format.bare:
+            if not call_format.opener:
                 self.rules.append(f"REPLY: {_NO_JSON_FIRST}")
                 return f"REPLY | {after}"
-            self.rules.append(f"REPLY: {_without(form.opener)} & {_NO_JSON_FIRST}")
-            return f"REPLY | {self._marker(form.opener)}? {after}"
-        self.rules.append(f"REPLY: {_without(form.opener)}")
-        return f"REPLY | {self._text_through(form.opener, 'preamble')} {after}"
+            self.rules.append(f"REPLY: {_without(call_format.opener)} & {_NO_JSON_FIRST}")
+            return f"REPLY | {self._marker(call_format.opener)}? {after}"
+        self.rules.append(f"REPLY: {_without(call_format.opener)}")
+        return f"REPLY | {self._text_through(call_format.opener, 'preamble')} {after}"
 
-    def _after_opener(self, form: CallFormat, offer: ToolConfig) -> str:
+    def _after_opener(self, call_format: CallFormat, tool_config: ToolConfig) -> str:
         calls = []
-        for name, tool in offer.tools.items():
-            schema = tool.schema if tool.strict or offer.forced else {"type": "object"}
+        for name, tool in tool_config.tools.items():
+            schema = tool.schema if tool.strict or tool_config.forced else {"type": "object"}
             arguments = self.embed(StructuredOutputsParams(json=schema, _parameter="tools"))
-            if form.name_first:
+            if call_format.name_first:
                 calls.append(f"{json.dumps(name)} {self._marker(ARGS)} {arguments}")
             else:
-                head = f'{form.padding}{{"name": "{name}", "{form.arguments_key}": '
-                calls.append(f"{_literal(head)} {arguments} {_literal('}' + form.padding)} {self._marker(form.closer)}")
+                head = f'{call_format.padding}{{"name": "{name}", "{call_format.arguments_key}": '
+                tail = f"{_literal('}' + call_format.padding)} {self._marker(call_format.closer)}"
+                calls.append(f"{_literal(head)} {arguments} {tail}")
         self.rules.append(f"call: {' | '.join(calls)}")
-        reopener = "" if form.listed or form.bare else self._marker(form.opener)
-        some = f"call ({_literal(form.separator)} {reopener} call)*" if offer.parallel else "call"
-        if not form.listed:
+        reopener = "" if call_format.listed or call_format.bare else self._marker(call_format.opener)
+        some = f"call ({_literal(call_format.separator)} {reopener} call)*" if tool_config.parallel else "call"
+        if not call_format.listed:
             return some
-        space = '" "?' if form.opener else ""  # SentencePiece models put one after the opener
+        space = '" "?' if call_format.opener else ""  # SentencePiece models put one after the opener
         return f'{space} "[" {some} "]"'
 
     def _text_through(self, marker: str, name: str) -> str:
-        """Free text, up to the first `marker` and with it."""
+        """Any text up to and including the first `marker`."""
         if self._token(marker) is None:
             self.rules.append(f"{name}[lazy]: {_ANY} {json.dumps(marker)}")
             return name
-        # The marker is kept out even when spelled with other tokens, which the parser could not tell apart.
+        # The text may not spell the marker with other tokens either, since the parser would take that for the marker.
         self.rules.append(f"{name.upper()}: {_without(marker)}")
         return f"{name.upper()} {self._marker(marker)}"
 
@@ -111,5 +115,8 @@ def _without(marker: str) -> str:
 
 
 def _literal(text: str) -> str:
-    """In JSON's own lexemes: the lexer never goes back, so a longer one would shut out JSON that starts alike."""
+    """Matches `text`, split into JSON's own lexemes.
+
+    The lexer never backtracks, so one long literal would rule out a JSON reply that merely starts the same way.
+    """
     return " ".join(map(json.dumps, _JSON_LEXEME.findall(text)))

@@ -1,57 +1,54 @@
-"""One answer's text, split as it comes into reasoning, content and tool calls."""
+"""Splits one answer's text, as it is generated, into reasoning, plain text and tool calls."""
 
 import json
 import re
 from collections.abc import Collection
 from contextlib import suppress
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from dataclasses import dataclass
+from itertools import groupby
+from typing import cast
 
-from asyncllm.chat.tools.cursor import Cursor, Step
+import msgspec
+
+from asyncllm.chat.events import (
+    ArgumentsDelta,
+    ChatEvent,
+    Finish,
+    FinishReason,
+    ReasoningDelta,
+    TextDelta,
+    ToolCallStart,
+)
+from asyncllm.chat.tools.cursor import Cursor, ParseStep
 from asyncllm.chat.tools.formats import ARGS, CALL_ID, CallFormat, ThoughtFormat
+from asyncllm.types.outputs import CompletionOutput
 
 _BLANK = " \t\r\n"
 _SPACE = re.compile(f"[{_BLANK}]+")
 _WORD = re.compile(r"[\w.:/-]+")
 _IN_STRING = re.compile(r'[^"\\]+')
-_BETWEEN_STRINGS = re.compile(r'[^"{}<\[]+')  # every marker starts with < or [
+_BETWEEN_STRINGS = re.compile(r'[^"{}<\[]+')  # stops at < and [, which every marker starts with
 
-
-class CallDelta(NamedTuple):
-    number: int
-    name: str | None  # only in a call's first delta
-    arguments: str
-
-
-class Delta(NamedTuple):
-    reasoning: str
-    content: str
-    calls: list[CallDelta]
+_Parsed = ReasoningDelta | TextDelta | ToolCallStart | ArgumentsDelta
 
 
 @dataclass(frozen=True)
-class Expected:
-    """What an answer may hold besides content."""
+class AnswerFormat:
+    """The tool calls and thoughts that an answer may have besides plain text."""
 
     calls: CallFormat | None = None
-    names: Collection[str] = ()
+    names: Collection[str] = ()  # of the tools that may be called
     parallel: bool = True  # if not, calls after the first are dropped
     thoughts: ThoughtFormat | None = None
-    thinking: bool = False  # the prompt has opened a thought
-    json_or_calls: bool = False  # a grammar allows only these two, and what a JSON reply quotes is no call
+    thinking: bool = False  # the prompt has opened a thought, so the answer starts inside it
+    # A grammar allows either a JSON reply or calls. So a marker that is quoted inside a JSON reply starts no call.
+    json_or_calls: bool = False
 
     @property
     def markers(self) -> list[str]:
-        """What the parser must see, even where it is a special token."""
+        """The strings that the parser looks for. They must stay in the text even if they are special tokens."""
         thoughts = [self.thoughts.opener, self.thoughts.closer] if self.thoughts else []
         return thoughts + (self.calls.markers if self.calls else [])
-
-
-@dataclass
-class _Unsent:
-    reasoning: list[str] = field(default_factory=list)
-    content: list[str] = field(default_factory=list)
-    calls: dict[int, tuple[str | None, list[str]]] = field(default_factory=dict)
 
 
 class _Malformed(Exception):
@@ -59,76 +56,90 @@ class _Malformed(Exception):
 
 
 class AnswerParser:
-    """A call begins once it has the name of an offered tool and the start of its arguments, which then stream.
+    """Turns an answer's outputs into events. Where the text was cut into pieces changes only how deltas are cut.
 
-    Markup is held until it is known to belong to a call; if it turns out not to, it becomes content.
+    A call starts once the name of an allowed tool and the start of its arguments have been read; the arguments are
+    then streamed. Text that might be the markup of a call is held back, and is released as plain text if it is not.
     """
 
-    def __init__(self, expected: Expected) -> None:
-        self._expected = expected
-        self._unsent = _Unsent()
+    def __init__(self, answer_format: AnswerFormat) -> None:
+        self._format = answer_format
+        self._events: list[_Parsed] = []
         self._held: list[str] = []
-        self._blanks: list[str] = []  # after the content so far
+        self._blanks: list[str] = []  # white space that follows the plain text so far
         self._has_content = False
-        self._begun = self._whole = 0  # calls
-        self._wanted = True  # whether the latest call is reported
+        self._started_calls = self._complete_calls = 0
+        self._reports_call = True  # false while reading a call that is dropped because only one is allowed
         self._cursor = Cursor(self._held.append)
         self._steps = self._answer()
 
-    def feed(self, text: str, *, last: bool = False) -> Delta:
-        """What `text` releases. A whole answer is one piece that is the last."""
+    def read(self, output: CompletionOutput) -> list[ChatEvent]:
+        """The events that the answer's next output completes. It must be a delta, or the one final output."""
+        events = self.feed(output.text, last=output.finished())
+        if reason := output.finish_reason:
+            if reason == "stop" and self.has_calls and self.calls_are_whole:
+                reason = "tool_calls"
+            events.append(Finish(cast(FinishReason, reason), output.stop_reason))
+        return events
+
+    def feed(self, text: str, *, last: bool = False) -> list[ChatEvent]:
+        """The events that `text` completes, without a `Finish`. Neighbouring deltas of one kind are joined."""
         self._cursor.add(text, last=last)
         next(self._steps, None)
-        unsent, self._unsent = self._unsent, _Unsent()
-        calls = [CallDelta(number, name, "".join(pieces)) for number, (name, pieces) in unsent.calls.items()]
-        return Delta("".join(unsent.reasoning), "".join(unsent.content), calls)
+        events, self._events = self._events, []
+        return _joined(events) if len(events) > 1 else [*events]
 
     @property
     def has_calls(self) -> bool:
-        return self._begun > 0
+        return self._started_calls > 0
 
     @property
     def calls_are_whole(self) -> bool:
-        return self._whole == self._begun
+        return self._complete_calls == self._started_calls
 
-    def _answer(self) -> Step[None]:
-        cursor, calls = self._cursor, self._expected.calls
-        if self._expected.thoughts:
-            yield from self._thought(self._expected.thoughts)
+    def _answer(self) -> ParseStep[None]:
+        cursor, calls = self._cursor, self._format.calls
+        if self._format.thoughts:
+            yield from self._thought(self._format.thoughts)
         self._release()
         if calls and calls.bare:
-            yield from self._attempt(calls)
-        cursor.sink = self._say
-        if calls and self._expected.json_or_calls and not self._begun and not (yield from cursor.sees(calls.opener)):
+            yield from self._try_calls(calls)
+        cursor.sink = self._add_text
+        if (
+            calls
+            and self._format.json_or_calls
+            and not self._started_calls
+            and not (yield from cursor.sees(calls.opener))
+        ):
             calls = None
         while (yield from cursor.until(calls.opener if calls else "")) and calls:
-            yield from self._attempt(calls)
-        if not self._begun:
-            self._unsent.content += self._blanks
+            yield from self._try_calls(calls)
+        if not self._started_calls and (blanks := "".join(self._blanks)):
+            self._events.append(TextDelta(blanks))
 
-    def _thought(self, thoughts: ThoughtFormat) -> Step[None]:
+    def _thought(self, thoughts: ThoughtFormat) -> ParseStep[None]:
         cursor = self._cursor
         yield from cursor.span(_SPACE)
         if not (yield from cursor.take(thoughts.opener)):
-            if not self._expected.thinking:
+            if not self._format.thinking:
                 return
-            self._unsent.reasoning += self._held
-        cursor.sink = lambda text: self._unsent.reasoning.append(text)
+            self._events += map(ReasoningDelta, self._held)
+        cursor.sink = lambda text: self._events.append(ReasoningDelta(text))
         yield from cursor.until(thoughts.closer)
         cursor.sink = self._held.append
         for literal in (thoughts.closer, "\n", "\n"):
             yield from cursor.take(literal)
         self._held.clear()
 
-    def _attempt(self, calls: CallFormat) -> Step[None]:
+    def _try_calls(self, calls: CallFormat) -> ParseStep[None]:
         """Read the calls that start here, if there are any."""
         self._cursor.sink = self._held.append
         with suppress(_Malformed):
             yield from self._calls(calls)
         self._release()
-        self._cursor.sink = self._say
+        self._cursor.sink = self._add_text
 
-    def _calls(self, calls: CallFormat) -> Step[None]:
+    def _calls(self, calls: CallFormat) -> ParseStep[None]:
         cursor = self._cursor
         yield from self._take(calls.opener)
         if (yield from self._take("[")):
@@ -142,13 +153,13 @@ class AnswerParser:
             raise _Malformed
         yield from self._close(calls.closer)
 
-    def _objects(self, calls: CallFormat, separator: str) -> Step[None]:
+    def _objects(self, calls: CallFormat, separator: str) -> ParseStep[None]:
         yield from self._object(calls)
         while (yield from self._take(separator)) or (yield from self._cursor.sees("{")):
             yield from self._object(calls)
 
-    def _object(self, calls: CallFormat) -> Step[None]:
-        """`{"name": ..., "arguments": ...}`, in either order."""
+    def _object(self, calls: CallFormat) -> ParseStep[None]:
+        """Read one call of the form `{"name": ..., "arguments": ...}`, with its keys in either order."""
         name = arguments = None
         begun = False
         yield from self._expect("{")
@@ -171,15 +182,15 @@ class AnswerParser:
                 break
         if begun:
             yield from self._close("}")
-        elif arguments is None and self._expected.json_or_calls:
+        elif arguments is None and self._format.json_or_calls:
             raise _Malformed
         else:
             yield from self._expect("}")
-            self._begin(name)
+            self._start_call(calls, name)
             self._add_arguments(arguments or "{}")
-            self._whole += self._wanted
+            self._complete_calls += self._reports_call
 
-    def _name_first(self, calls: CallFormat) -> Step[None]:
+    def _name_first(self, calls: CallFormat) -> ParseStep[None]:
         start = len(self._held)
         yield from self._cursor.span(_WORD)
         name = "".join(self._held[start:])
@@ -191,15 +202,15 @@ class AnswerParser:
             raise _Malformed
         yield from self._stream_call(calls, name)
 
-    def _stream_call(self, calls: CallFormat, name: str) -> Step[None]:
-        self._begin(name)
+    def _stream_call(self, calls: CallFormat, name: str) -> ParseStep[None]:
+        self._start_call(calls, name)
         self._cursor.sink = self._add_arguments
         closed = yield from self._braces(calls)
         self._cursor.sink = self._held.append
-        self._whole += closed and self._wanted
+        self._complete_calls += closed and self._reports_call
 
-    def _whole_arguments(self, calls: CallFormat) -> Step[str]:
-        """Arguments that can't be streamed: they come before the name, or as null, or as JSON in a string."""
+    def _whole_arguments(self, calls: CallFormat) -> ParseStep[str]:
+        """Read arguments that can't be streamed, because they precede the name, are null, or are JSON in a string."""
         start = len(self._held)
         if (yield from self._cursor.take("null")):
             return ""
@@ -212,7 +223,7 @@ class AnswerParser:
             raise _Malformed
         return "".join(self._held[start:])
 
-    def _braces(self, calls: CallFormat) -> Step[bool]:
+    def _braces(self, calls: CallFormat) -> ParseStep[bool]:
         """Move past the object that starts here. False if the text ends first, or a marker outside a string comes."""
         cursor = self._cursor
         depth = 0
@@ -226,7 +237,7 @@ class AnswerParser:
             yield from cursor.span(_BETWEEN_STRINGS)
         return False
 
-    def _string(self) -> Step[str]:
+    def _string(self) -> ParseStep[str]:
         yield from self._expect('"')
         start = len(self._held)
         yield from self._rest_of_string()
@@ -237,48 +248,58 @@ class AnswerParser:
             raise _Malformed from None
         return value
 
-    def _rest_of_string(self) -> Step[bool]:
+    def _rest_of_string(self) -> ParseStep[bool]:
         while True:
             yield from self._cursor.span(_IN_STRING)
             if (character := (yield from self._cursor.take_any())) != "\\":
                 return character == '"'
             yield from self._cursor.take_any()
 
-    def _take(self, literal: str) -> Step[bool]:
+    def _take(self, literal: str) -> ParseStep[bool]:
         yield from self._cursor.span(_SPACE)
         return (yield from self._cursor.take(literal))
 
-    def _expect(self, literal: str) -> Step[None]:
+    def _expect(self, literal: str) -> ParseStep[None]:
         if not (yield from self._take(literal)):
             raise _Malformed
 
-    def _close(self, literal: str) -> Step[None]:
-        """Models leave these out now and then, and the call is none the worse."""
+    def _close(self, literal: str) -> ParseStep[None]:
+        """Move past a closing bracket or marker, if it is there. Models sometimes omit it from a valid call."""
         if (yield from self._take(literal)):
             self._held.clear()
 
-    def _begin(self, name: str | None) -> None:
-        if name not in self._expected.names:
+    def _start_call(self, calls: CallFormat, name: str | None) -> None:
+        if name is None or name not in self._format.names:
             raise _Malformed
         self._held.clear()
-        self._wanted = self._expected.parallel or not self._begun
-        if self._wanted:
-            self._unsent.calls[self._begun] = (name, [])
-            self._begun += 1
+        self._reports_call = self._format.parallel or not self._started_calls
+        if self._reports_call:
+            self._events.append(ToolCallStart(self._started_calls, calls.new_id(), name))
+            self._started_calls += 1
 
     def _add_arguments(self, text: str) -> None:
-        if self._wanted:
-            self._unsent.calls.setdefault(self._begun - 1, (None, []))[1].append(text)
+        if self._reports_call:
+            self._events.append(ArgumentsDelta(self._started_calls - 1, text))
 
     def _release(self) -> None:
-        self._say("".join(self._held))
+        self._add_text("".join(self._held))
         self._held.clear()
 
-    def _say(self, text: str) -> None:
-        """Blanks wait for more content: beside a call, those that start or end the content are only layout."""
-        if not (words := text.rstrip(_BLANK) if self._expected.calls else text):
+    def _add_text(self, text: str) -> None:
+        """Trailing white space is held until more text follows. Next to a call it is only layout, and is dropped."""
+        if not (words := text.rstrip(_BLANK) if self._format.calls else text):
             self._blanks.append(text)
             return
         said = "".join(self._blanks) + words
-        self._unsent.content.append(said.lstrip(_BLANK) if self._begun and not self._has_content else said)
+        self._events.append(TextDelta(said.lstrip(_BLANK) if self._started_calls and not self._has_content else said))
         self._blanks, self._has_content = [text[len(words) :]], True
+
+
+def _joined(events: list[_Parsed]) -> list[ChatEvent]:
+    joined: list[ChatEvent] = []
+    for _, group in groupby(events, type):
+        run = list(group)
+        if deltas := [event for event in run if not isinstance(event, ToolCallStart)]:
+            run = [msgspec.structs.replace(deltas[0], text="".join(delta.text for delta in deltas))]
+        joined += run
+    return joined

@@ -1,1 +1,1 @@
-"""What operators use: adapters, tokenizing and the statistics line."""
+"""What is outside any generation API: status routes, adapters, tokenizing, and the log line of statistics."""

@@ -14,9 +14,9 @@ from asyncllm.types.sampling_params import invalid
 
 
 def add_adapter_routes(routes: Routes, llm: AsyncLLM) -> None:
-    one_at_a_time = asyncio.Lock()  # or two loads could take the same name, or the same id
+    one_at_a_time = asyncio.Lock()  # keeps two loads from taking the same name or id
 
-    @routes.post("/v1/load_lora_adapter", LoadAdapterRequest, str)
+    @routes.post("/v1/load_lora_adapter")
     async def load(body: LoadAdapterRequest, _: Send) -> str:
         """Serve a LoRA adapter from a folder or from the hub."""
         async with one_at_a_time:
@@ -27,7 +27,7 @@ def add_adapter_routes(routes: Routes, llm: AsyncLLM) -> None:
             await llm.add_lora(LoRARequest(body.lora_name, lora_id, body.lora_path, load_inplace=body.load_inplace))
         return f"Success: LoRA adapter '{body.lora_name}' added successfully."
 
-    @routes.post("/v1/unload_lora_adapter", UnloadAdapterRequest, str)
+    @routes.post("/v1/unload_lora_adapter")
     async def unload(body: UnloadAdapterRequest, _: Send) -> str:
         """Stop serving an adapter. Its open requests go on."""
         async with one_at_a_time:

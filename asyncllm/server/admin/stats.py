@@ -1,4 +1,4 @@
-"""One line of statistics at intervals, read from the same metrics that a scrape gets."""
+"""Logs a line of statistics at intervals, read from the same metrics that a scrape gets."""
 
 import asyncio
 import logging
@@ -14,7 +14,7 @@ INTERVAL_SECONDS = 10.0
 
 class _Reading(NamedTuple):
     at: float
-    values: dict[str, float]  # by name; only for metrics that have one series is that of use
+    values: dict[str, float]  # by name, so a value means something only if its metric has a single series
 
     @classmethod
     def take(cls, llm: AsyncLLM) -> "_Reading":

@@ -1,1 +1,1 @@
-"""What every API needs of HTTP: bodies, keys, limits, errors and streamed responses."""
+"""What all APIs share: reading bodies, keys, limits, errors, and running a generation as a response."""

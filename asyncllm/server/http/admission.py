@@ -1,4 +1,4 @@
-"""Bounds the work that the server has taken on."""
+"""Admission control: limits how many answers the server works on or queues at once."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,7 +15,7 @@ def unavailable(message: str) -> HTTPException:
 
 
 class Admission:
-    """Each answer has a place from before its prompt is tokenized until it is sent or its client leaves."""
+    """Each answer holds a place in the queue from before tokenizing until it is sent or its client leaves."""
 
     def __init__(self, places: int) -> None:
         self.requests = 0
@@ -25,7 +25,7 @@ class Admission:
     @contextmanager
     def hold(self, answers: int) -> Iterator[None]:
         limit = f"max_num_queued_reqs is {self._places}"
-        if answers > self._places:  # a retry would not help
+        if answers > self._places:  # this gets a 400 and not a 503, since a retry would not help
             raise VLLMValidationError(f"The request asks for {answers} answers (prompts times n), and {limit}")
         if self._taken + answers > self._places:
             message = f"The queue is full: {self._taken} answers are open, the request adds {answers}, and {limit}"

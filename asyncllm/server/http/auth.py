@@ -11,7 +11,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from asyncllm.server.http.errors import error_response
 
-# What probes, scrapers and a browser's address bar ask for. None of it computes or changes anything.
+# The routes that probes, scrapers and browsers fetch without a key. None of them computes or changes anything.
 _OPEN = re.compile(r"GET /(health|ping|load|metrics|version|openapi\.json|docs|(docs|page)/[\w.-]+)?|POST /ping")
 
 
@@ -24,7 +24,7 @@ class KeyCheck:
 
     def __init__(self, app: ASGIApp, keys: Sequence[str]) -> None:
         self._app = app
-        # HTTP drops the white space around a header's value, so no client could send it.
+        # Keys are stripped because HTTP drops the white space around a header's value, so no client could send it.
         self._digests = [hashlib.sha256(key.strip().encode()).digest() for key in keys]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

@@ -1,9 +1,13 @@
-"""From a request's bytes to its struct. Size and shape are bounded first: parsing is one call, and can't pause."""
+"""Reads a request's body and parses it into a struct.
+
+Parsing is one call that blocks the event loop, so the body's size, depth and number of values are checked before it.
+"""
 
 import re
 from array import array
+from collections.abc import Mapping
 from itertools import accumulate
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import anyio
 import msgspec
@@ -11,47 +15,67 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 
 from asyncllm.server.http.budget import current_charge
+from asyncllm.server.http.limits import DEFAULT_LIMITS
 from asyncllm.server.http.time_slices import in_turns, pause
-from asyncllm.server.openai.requests import ModelRequest
 from asyncllm.types.errors import VLLMValidationError
 from asyncllm.types.sampling_params import invalid
 
 MAX_BODY_BYTES = 16 * 2**20
-MAX_DEPTH = 128
-MAX_VALUES = 2**21
-MAX_CONTAINERS_AND_KEYS = 2**18  # each costs the parser many times what a token id does
-SLICE_BYTES = 2**15
-LARGE_BYTES = 2**18  # from here on, decoding and converting each get a turn of their own
-
-# A body may fall this far behind the slowest rate, and pause for this long.
-PATIENCE_SECONDS = 30.0
+LARGE_BYTES = 2**18  # for a body over this size, other requests get a turn before it is decoded and converted
 SLOWEST_BYTES_A_SECOND = 2**14
 
-# Estimates of memory, for the budget.
+# Estimates of a request's memory, which are charged to the budget.
 REQUEST_BYTES = 2**15  # a connection and its tasks
 VALUE_BYTES = 48
 CONTAINER_BYTES = 160
-RENDERED_COPIES = 2
+RENDERED_COPIES = 2  # of the parsed body, while a chat template renders it
 TOKEN_BYTES = 16  # for each byte of text, which is at most one token
 
 _NOT_MARKS = bytes(set(range(256)) - set(b'"[]{},:'))
 _DEPTH_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 
-Body = TypeVar("Body", bound=msgspec.Struct)
+
+class RequestBody(msgspec.Struct, kw_only=True):
+    """The base of every route's body."""
+
+    # A null field takes its default, unless it is listed here.
+    nullable: ClassVar[tuple[str, ...]] = ()
+
+    @classmethod
+    def check_fields(cls, given: Mapping[str, Any]) -> None:
+        """May refuse the decoded JSON before it is converted. Fields that the struct lacks are then ignored."""
+
+    def own_names(self) -> dict[str, str]:
+        """Maps the engine's name for a parameter to this body's, where they differ. Errors use the latter."""
+        return {}
+
+    def chosen_id(self) -> str | None:
+        """The id that the client gave to the request, if this body can have one."""
+        return None
 
 
-class Shape(NamedTuple):
+Body = TypeVar("Body", bound=RequestBody)
+
+
+class JsonBounds(NamedTuple):
+    depth: int = 128
+    values: int = 2**21
+    containers_and_keys: int = 2**18  # each costs the parser many times what a token id does
+    slice_bytes: int = 2**15  # how much is scanned between chances for other requests to run
+
+
+class JsonCounts(NamedTuple):
     values: int
     containers_and_keys: int
 
 
-async def read_body(request: Request, kind: type[Body]) -> Body:
+async def read_body(request: Request, kind: type[Body], patience_seconds: float) -> Body:
     headers = request.headers
-    # Any web page may post a form or plain text to any address. For JSON, its browser must first ask.
+    # A browser lets any page post a form or plain text to any address, but asks the server (CORS) before posting JSON.
     if "origin" in headers and headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
         raise HTTPException(415, "A request from a web page needs 'Content-Type: application/json'")
-    text = await receive_body(request)
-    await _reserve(text, await check_shape(text))
+    text = await receive_body(request, patience_seconds)
+    await _reserve(text, await check_json_bounds(text, JsonBounds()))
     if large := len(text) > LARGE_BYTES:
         await pause()
     try:
@@ -60,12 +84,10 @@ async def read_body(request: Request, kind: type[Body]) -> Body:
         raise VLLMValidationError(f"The body must be a JSON object: {error}") from None
     if large:
         await pause()
-    if issubclass(kind, ModelRequest):
-        kind.check_fields(given)
+    kind.check_fields(given)
     given |= _header_fields(request)
-    # Null means "the default", except that a null max_tokens fills the context.
     known = given.keys() & kind.__struct_fields__
-    fields = {name: given[name] for name in known if given[name] is not None or name == "max_tokens"}
+    fields = {name: given[name] for name in known if given[name] is not None or name in kind.nullable}
     try:
         return msgspec.convert(fields, kind, strict=False)  # vLLM takes 20.0 or "20" for 20
     except msgspec.ValidationError as error:
@@ -73,12 +95,12 @@ async def read_body(request: Request, kind: type[Body]) -> Body:
         raise VLLMValidationError(str(error), parameter=field[1] if field else None) from None
 
 
-async def check_shape(text: bytes) -> Shape:
-    """Counts the punctuation that is outside strings."""
+async def check_json_bounds(text: bytes, bounds: JsonBounds) -> JsonCounts:
+    """Measures JSON without parsing it, by counting the punctuation that is outside its strings."""
     depth = commas = containers_and_keys = 0
     in_string = escaped = False
-    async for start in in_turns(range(0, len(text), SLICE_BYTES)):
-        plain = text[start + escaped : start + SLICE_BYTES].replace(b"\\\\", b"").replace(b'\\"', b"")
+    async for start in in_turns(range(0, len(text), bounds.slice_bytes)):
+        plain = text[start + escaped : start + bounds.slice_bytes].replace(b"\\\\", b"").replace(b'\\"', b"")
         escaped = plain.endswith(b"\\")
         between_quotes = plain.translate(None, _NOT_MARKS).split(b'"')
         marks = b"".join(between_quotes[in_string::2])
@@ -88,28 +110,28 @@ async def check_shape(text: bytes) -> Shape:
         depth = depths[-1]
         commas += marks.count(b",")
         containers_and_keys += steps.count(1) + marks.count(b":")
-        if max(depths) > MAX_DEPTH:
-            raise VLLMValidationError(f"The body is nested more than {MAX_DEPTH} deep")
-        if commas >= MAX_VALUES:
-            raise _too_large(f"{MAX_VALUES} JSON values")
-        if containers_and_keys > MAX_CONTAINERS_AND_KEYS:
-            raise _too_large(f"{MAX_CONTAINERS_AND_KEYS} JSON arrays, objects and keys")
-    return Shape(commas + 1, containers_and_keys)
+        if max(depths) > bounds.depth:
+            raise VLLMValidationError(f"The body is nested more than {bounds.depth} deep")
+        if commas >= bounds.values:
+            raise _too_large(f"{bounds.values} JSON values")
+        if containers_and_keys > bounds.containers_and_keys:
+            raise _too_large(f"{bounds.containers_and_keys} JSON arrays, objects and keys")
+    return JsonCounts(commas + 1, containers_and_keys)
 
 
-async def _reserve(text: bytes, shape: Shape) -> None:
+async def _reserve(text: bytes, counts: JsonCounts) -> None:
     """Waits for the memory to parse the body, and to render and tokenize its texts."""
     # One character outside ASCII can make Python store a whole string at four bytes a character, beside its UTF-8.
     strings = len(text) * (1 if text.isascii() and b"\\u" not in text else 5)
     charge = current_charge.get()
-    parsed = strings + VALUE_BYTES * shape.values + CONTAINER_BYTES * shape.containers_and_keys
+    parsed = strings + VALUE_BYTES * counts.values + CONTAINER_BYTES * counts.containers_and_keys
     charge.body_size += parsed
     await charge.reserve(charge.body_size + RENDERED_COPIES * parsed + TOKEN_BYTES * len(text))
     charge.end_receiving()
 
 
-async def receive_body(request: Request) -> bytes:
-    """Its bytes are charged as they come, so that a client that only announces a body takes no room."""
+async def receive_body(request: Request, patience_seconds: float = DEFAULT_LIMITS.body_patience_seconds) -> bytes:
+    """Bytes are charged as they arrive, so that a client that only announces a large body takes up no budget."""
     headers = request.headers
     if int(headers.get("content-length", 0)) > MAX_BODY_BYTES:
         raise _too_large(f"{MAX_BODY_BYTES} bytes")
@@ -117,14 +139,15 @@ async def receive_body(request: Request) -> bytes:
     charge.body_size = REQUEST_BYTES + sum(CONTAINER_BYTES + len(name) + len(value) for name, value in headers.raw)
     charge.resize(charge.body_size)
     try:
-        with anyio.fail_after(PATIENCE_SECONDS) as sending:
+        with anyio.fail_after(patience_seconds) as sending:
             async for chunk in request.stream():
                 if (size := size + len(chunk)) > MAX_BODY_BYTES:
                     raise _too_large(f"{MAX_BODY_BYTES} bytes")
                 charge.receive(len(chunk) + VALUE_BYTES)
                 chunks.append(chunk)
+                # Each chunk extends the deadline, but a fast start can't be saved up for a long pause.
                 earned = sending.deadline + len(chunk) / SLOWEST_BYTES_A_SECOND
-                sending.deadline = min(earned, anyio.current_time() + PATIENCE_SECONDS)
+                sending.deadline = min(earned, anyio.current_time() + patience_seconds)
     except ClientDisconnect:
         raise HTTPException(400, "The client left before it had sent the body") from None
     except TimeoutError:

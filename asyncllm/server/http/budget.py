@@ -1,7 +1,8 @@
 """One budget in bytes for all that open requests hold: their bodies, prompts, answers and responses.
 
-Each request has a `Charge`, which follows an estimate of its memory from its first byte to its last. What can be known
-ahead is charged before it is allocated. How long an answer will be can't, so answers are measured as they grow.
+Each request has a `Charge`, which is an estimate of its memory from its first byte to its last. A size that is known
+in advance is charged before it is allocated. The length of an answer is not known, so answers are measured as they
+grow, and the largest requests are ended if the total goes over the budget.
 """
 
 import asyncio
@@ -17,27 +18,26 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from asyncllm.server.http.admission import unavailable
+from asyncllm.server.http.limits import DEFAULT_LIMITS, HttpLimits
 
-WAIT_SECONDS = 10.0
-MEASURE_SECONDS = 0.5
-
-# How full a request may make the budget. Large ones stop early, which keeps room for ordinary requests, and those
-# stop early too, which keeps room for the answers that have begun.
+# A large request may fill the budget only up to LARGE_SHARE, which leaves room for ordinary ones. Those may fill it up
+# to ORDINARY_SHARE, which leaves room for running answers to grow.
 LARGE_SHARE, ORDINARY_SHARE = 3 / 4, 7 / 8
-LARGE_FROM = 1 / 128  # of the budget
-# The most for all bodies that have yet to be parsed, and for one reservation. Together they fit LARGE_SHARE, so
-# requests that hold their bodies while they wait can't keep each other from starting.
+LARGE_FROM = 1 / 128  # a request is large if it needs more than this share of the budget
+# The limits for all unparsed bodies together, and for any one reservation. The two add up to LARGE_SHARE, so requests
+# that hold their bodies while they wait for a reservation can't deadlock.
 BODIES_SHARE = RESERVATION_SHARE = LARGE_SHARE / 2
-GARBAGE_SHARE = 1 / 8
+GARBAGE_SHARE = 1 / 8  # when this much may be left unreclaimed, we collect garbage or trim the heap
 
 _malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)  # only glibc has it
 
 
 class MemoryBudget:
-    def __init__(self, total: int) -> None:
+    def __init__(self, total: int, limits: HttpLimits = DEFAULT_LIMITS) -> None:
         self.total = total
+        self.limits = limits
         self.used = 0
-        self.in_bodies = 0  # of `used`
+        self.in_bodies = 0  # the part of `used` that is unparsed bodies
         self.waiting: dict[Charge, tuple[int, asyncio.Event]] = {}  # in the order of arrival, with the size asked for
         self._growing: dict[Charge, tuple[Callable[[], int], anyio.CancelScope]] = {}
         self._timer: asyncio.TimerHandle | None = None
@@ -58,15 +58,18 @@ class MemoryBudget:
                     granted.set()
 
     def note_garbage(self, size: int) -> None:
-        """An exception can leave a request's memory in a reference cycle. Python collects those by the number of new
-        objects, whatever their size, so a few large ones could pile up far past the budget."""
+        """Counts the memory of a request that ended in an exception, which can leave it in a reference cycle.
+
+        Python collects cycles after a number of new objects, whatever their size. So without a collection of our own,
+        a few large requests could pile up far past the budget.
+        """
         self._garbage += size
         if self._garbage > self.total * GARBAGE_SHARE:
             self._garbage = 0
             asyncio.get_running_loop().call_soon(gc.collect)
 
     def _note_freed(self, size: int) -> None:
-        """glibc keeps freed memory for the thread that had it, so each kind of large request would add its own peak."""
+        """Returns freed memory to the system. glibc keeps it for each thread, so the threads' peaks would add up."""
         self._freed += size * (size > self.total * LARGE_FROM)
         if self._freed > self.total * GARBAGE_SHARE and _malloc_trim:
             self._freed = 0
@@ -78,7 +81,7 @@ class MemoryBudget:
 
     @contextmanager
     def measuring(self, charge: "Charge", measure: Callable[[], int]) -> Iterator[None]:
-        self._timer = self._timer or asyncio.get_running_loop().call_later(MEASURE_SECONDS, self._measure)
+        self._timer = self._timer or self._measure_later()
         try:
             with anyio.CancelScope() as scope:
                 self._growing[charge] = measure, scope
@@ -90,12 +93,15 @@ class MemoryBudget:
                 self._timer = None
         if scope.cancelled_caught:
             self.note_garbage(charge.size)
-            self.set_size(charge, charge.body_size)  # now, so that the next check does not end a second request too
+            self.set_size(charge, charge.body_size)  # at once, or the next check would end another request too
             raise self.full()
         self.set_size(charge, measure())
 
+    def _measure_later(self) -> asyncio.TimerHandle:
+        return asyncio.get_running_loop().call_later(self.limits.measure_seconds, self._measure)
+
     def _measure(self) -> None:
-        self._timer = asyncio.get_running_loop().call_later(MEASURE_SECONDS, self._measure)
+        self._timer = self._measure_later()
         for charge, (measure, _) in self._growing.items():
             self.set_size(charge, measure())
         if (excess := self.used - self.total) > 0:
@@ -110,13 +116,16 @@ class Charge:
 
     def __init__(self, budget: MemoryBudget) -> None:
         self.size = 0
-        self.body_size = 0  # of `size`, what the request and its parsed body hold until the end
-        self.has_ended_well = False
+        self.body_size = 0  # the part of `size` that the request and its parsed body hold until the end
+        self.has_ended_well = False  # the route sets it; if it stays false, the memory is counted as garbage
         self._budget = budget
         self._received = 0
 
     def receive(self, size: int) -> None:
-        """More of its body. It must leave room for one as large, so stalled uploads never shut out a smaller one."""
+        """Charges for `size` more bytes of the body.
+
+        A body must leave room for another of its own size, so stalled uploads can never shut out a smaller one.
+        """
         budget, most = self._budget, self._budget.total * BODIES_SHARE
         if 2 * (self._received + size) > most:
             raise self._too_large(self._received + size)
@@ -131,25 +140,28 @@ class Charge:
         self._received = 0
 
     def resize(self, size: int) -> None:
-        """Raises a 503 if the others leave no room, or a 413 if there would be none without them."""
+        """Raises a 503 if other requests leave no room, or a 413 if the size would not fit even without them."""
         budget = self._budget
         if not budget.fits(self, size):
             raise budget.full() if size <= budget.total * LARGE_SHARE else self._too_large(size)
         budget.set_size(self, size)
 
     def grow_to(self, size: int) -> None:
-        """Like `resize`, but what was reserved stays, since the work that it is for may not be over."""
+        """Like `resize`, but never shrinks, so a reservation is kept for work that may still be going on."""
         self.resize(max(size, self.size))
 
     async def reserve(self, size: int) -> None:
-        """For short work, such as tokenizing, which is worth a wait. `size` is a worst case, so it may be cut."""
+        """Like `grow_to`, but waits for room. It is for short work, such as tokenizing, so room soon comes free.
+
+        `size` is a worst case, so it is capped at RESERVATION_SHARE instead of being refused.
+        """
         budget = self._budget
         size = max(min(size, int(budget.total * RESERVATION_SHARE)), self.size)
         if budget.fits(self, size):
             return budget.set_size(self, size)
         budget.waiting[self] = size, (granted := asyncio.Event())
         try:
-            with anyio.move_on_after(WAIT_SECONDS):
+            with anyio.move_on_after(budget.limits.memory_wait_seconds):
                 await granted.wait()
         finally:
             budget.waiting.pop(self, None)
@@ -158,7 +170,7 @@ class Charge:
 
     @contextmanager
     def growing(self, measure: Callable[[], int]) -> Iterator[None]:
-        """Follows `measure`. If answers outgrow the budget, the largest requests end with a 503."""
+        """Keeps the charge at what `measure` reports. If answers outgrow the budget, the largest get a 503."""
         with self._budget.measuring(self, lambda: self.body_size + measure()):
             yield
 
@@ -171,7 +183,7 @@ current_charge: ContextVar[Charge] = ContextVar("current_charge")
 
 
 class Charging:
-    """Middleware: each request gets its charge, and gives it back however it ends."""
+    """Middleware that gives each request a charge, and releases it however the request ends."""
 
     def __init__(self, app: ASGIApp, budget: MemoryBudget) -> None:
         self._app = app

@@ -1,9 +1,9 @@
-"""Every failure as OpenAI's error body."""
+"""Turns any exception into a status and an error body, which has OpenAI's shape."""
 
 import logging
 from collections.abc import Mapping
 from http import HTTPStatus
-from typing import Any
+from typing import TypedDict
 
 import msgspec
 from starlette.exceptions import HTTPException
@@ -17,8 +17,19 @@ logger = logging.getLogger(__name__)
 _TYPES = {400: "BadRequestError", 404: "NotFoundError", 500: "InternalServerError"}
 
 
-def error_body(error: BaseException, own_names: Mapping[str, str] | None = None) -> dict[str, Any]:
-    """`own_names` has the request's field for each that the engine knows by another name."""
+class ErrorDetails(TypedDict):
+    message: str
+    type: str
+    param: str | None
+    code: int
+
+
+class ErrorBody(TypedDict):
+    error: ErrorDetails
+
+
+def error_body(error: BaseException, own_names: Mapping[str, str] | None = None) -> ErrorBody:
+    """`own_names` maps the engine's name for a parameter to the request's, so that an error names the latter."""
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
     message, parameter, trace = str(error), None, current_trace.get(None)

@@ -15,7 +15,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from asyncllm.server.http.errors import error_response
 
-# No public DNS server can answer for these.
+# No public DNS server can answer for these names, so a web page can't own them.
 _LOCAL_NAMES = ("localhost", "*.localhost", "host.docker.internal")
 
 

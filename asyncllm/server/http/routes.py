@@ -1,8 +1,9 @@
-"""How a function becomes a route: its body is read, its result is written, and it ends if its client leaves."""
+"""Makes a route of a function: reads its body, writes its result, and cancels it if its client disconnects."""
 
-from collections.abc import AsyncGenerator, Awaitable, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
 from contextlib import aclosing
-from typing import Any, NamedTuple
+from types import NoneType
+from typing import NamedTuple, get_args, get_type_hints
 
 import anyio
 from fastapi import FastAPI
@@ -14,68 +15,90 @@ from asyncllm.server.http.body import Body, read_body
 from asyncllm.server.http.budget import current_charge
 from asyncllm.server.http.errors import error_response
 from asyncllm.server.http.json_writer import in_chunks, json_pieces
+from asyncllm.server.http.limits import HttpLimits
 from asyncllm.server.http.trace import current_trace
-from asyncllm.server.openai.requests import ModelRequest
 
-CLIENT_LEFT = 499  # nginx's status for it
+CLIENT_LEFT = 499  # nginx's status for a client that disconnected before the response
 METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
-# JSON, plain text, a response, or None from a route that has sent its own.
-Result = dict[str, Any] | str | Response | None
-Getter = Callable[[], Awaitable[Result]]
-Poster = Callable[[Body, Send], Awaitable[Result]]
+# A route returns JSON as a TypedDict, or plain text. None is an empty response to a GET; from a POST route, it means
+# that the route has sent its own response.
+Result = Mapping[str, object] | str | PlainTextResponse | None
+GetRoute = Callable[[], Awaitable[Result]]
+PostRoute = Callable[[Body, Send], Awaitable[Result]]
 
 
 class Operation(NamedTuple):
-    """What OpenAPI is told."""
+    """A route, as OpenAPI describes it."""
 
     method: str
     path: str
     summary: str
-    takes: type | None
-    gives: type | None
-    streams: type | None = None
+    body_type: type | None
+    response_type: type | None
+    event_type: type | None = None
 
 
 class Routes:
-    """Decorators. A route's docstring is its summary at /docs."""
+    """Decorators that add routes. OpenAPI shows a route's docstring, and the types that its annotations name."""
 
-    def __init__(self, app: FastAPI) -> None:
+    def __init__(self, app: FastAPI, limits: HttpLimits) -> None:
         self.operations: list[Operation] = []
         self._app = app
+        self._limits = limits
 
-    def get(self, path: str, gives: type | None = None, *, also_post: bool = False) -> Callable[[Getter], Getter]:
-        def add(route: Getter) -> Getter:
+    def get(self, path: str, *, also_post: bool = False) -> Callable[[GetRoute], GetRoute]:
+        def add(route: GetRoute) -> GetRoute:
             async def endpoint(_: Request) -> Response:
-                return await _written(await route()) or Response()
+                return await self._respond(route()) or Response()
 
             self._app.add_route(path, endpoint, ["GET", "POST"] if also_post else ["GET"])
-            self.operations.append(Operation("GET", path, route.__doc__ or "", None, gives))
+            self.operations.append(Operation("GET", path, route.__doc__ or "", None, _response_type(route)))
             return route
 
         return add
 
-    def post(
-        self, path: str, takes: type[Body], gives: type, streams: type | None = None
-    ) -> Callable[[Poster[Body]], None]:
-        def add(route: Poster[Body]) -> None:
+    def post(self, path: str, *, event_type: type | None = None) -> Callable[[PostRoute[Body]], None]:
+        """The route's first parameter must be named `body`. `event_type` is the data of its events, if it streams."""
+
+        def add(route: PostRoute[Body]) -> None:
+            body_type: type[Body] = get_type_hints(route)["body"]
+
             async def endpoint(request: Request) -> Response:
-                body, own_names = await read_body(request, takes), {}
-                if isinstance(body, ModelRequest):
-                    trace, own_names = current_trace.get(), body.own_names()
-                    trace.id = body.request_id = body.request_id or trace.id
-                return _WhileConnected(lambda send: route(body, send), own_names)
+                body = await read_body(request, body_type, self._limits.body_patience_seconds)
+                trace = current_trace.get()
+                trace.id = body.chosen_id() or trace.id
+                return _WhileConnected(lambda send: self._respond(route(body, send)), body.own_names())
 
             self._app.add_route(path, endpoint, ["POST"])
-            self.operations.append(Operation("POST", path, route.__doc__ or "", takes, gives, streams))
+            summary = route.__doc__ or ""
+            self.operations.append(Operation("POST", path, summary, body_type, _response_type(route), event_type))
 
         return add
 
+    async def _respond(self, running: Awaitable[Result]) -> Response | None:
+        """Large JSON is sent in chunks, each made when the client has room for it."""
+        result = await running
+        if isinstance(result, Mapping):
+            chunks = in_chunks(json_pieces(result), self._limits.chunk_bytes)
+            first, more = await anext(chunks)
+            if more:
+                return _ChunkedJson(first, chunks)
+            await chunks.aclose()
+            return Response(first, media_type="application/json")
+        return PlainTextResponse(result) if isinstance(result, str) else result
+
+
+def _response_type(route: Callable[..., object]) -> type | None:
+    returned = get_type_hints(route)["return"]
+    kind = next((one for one in get_args(returned) or [returned] if one is not NoneType), None)
+    return str if kind is PlainTextResponse else kind
+
 
 class _WhileConnected(Response):
-    """Does its work as it is sent, so that whatever the work opens is closed however the response ends."""
+    """Runs a route while it is being sent, so that a disconnect cancels the route and closes what it has opened."""
 
-    def __init__(self, work: Callable[[Send], Awaitable[Result]], own_names: dict[str, str]) -> None:
+    def __init__(self, work: Callable[[Send], Awaitable[Response | None]], own_names: dict[str, str]) -> None:
         self._work = work
         self._own_names = own_names
 
@@ -83,18 +106,18 @@ class _WhileConnected(Response):
         async with anyio.create_task_group() as group:
             group.start_soon(cancel_on_disconnect, receive, group.cancel_scope)
             try:
-                whole = await _written(await self._work(send))
+                response = await self._work(send)
                 current_charge.get().has_ended_well = True
             except Exception as error:
-                whole = error_response(error, self._own_names)
-            if whole is not None:
-                await whole(scope, receive, send)
+                response = error_response(error, self._own_names)
+            if response is not None:
+                await response(scope, receive, send)
             group.cancel_scope.cancel()
-        if current_trace.get().status is None:  # nobody reads it, but an outer app's middleware expects a response
+        if current_trace.get().status is None:  # the client has left, but an outer app's middleware expects a response
             await Response(status_code=CLIENT_LEFT)(scope, receive, send)
 
 
-class _Chunked(Response):
+class _ChunkedJson(Response):
     def __init__(self, first: bytes, rest: AsyncGenerator[tuple[bytes, bool], None]) -> None:
         self._first = first
         self._rest = rest
@@ -106,18 +129,6 @@ class _Chunked(Response):
             await send({"type": "http.response.body", "body": self._first, "more_body": True})
             async for chunk, more in rest:
                 await send({"type": "http.response.body", "body": chunk, "more_body": more})
-
-
-async def _written(result: Result) -> Response | None:
-    """Large JSON is sent in chunks, each made when the client has room for it."""
-    if isinstance(result, dict):
-        chunks = in_chunks(json_pieces(result))
-        first, more = await anext(chunks)
-        if more:
-            return _Chunked(first, chunks)
-        await chunks.aclose()
-        return Response(first, media_type="application/json")
-    return PlainTextResponse(result) if isinstance(result, str) else result
 
 
 async def cancel_on_disconnect(receive: Receive, scope: anyio.CancelScope) -> None:

@@ -1,6 +1,6 @@
-"""Long work on the event loop, in turns so short that no stream notices.
+"""Splits long work on the event loop into turns so short that no stream is delayed.
 
-A thread would not do: msgspec holds the GIL for the whole of a call.
+Moving the work to a thread would not help, because msgspec holds the GIL for the whole of a call.
 """
 
 import asyncio
@@ -14,12 +14,12 @@ _Item = TypeVar("_Item")
 
 
 async def pause() -> None:
-    """Leaves the GIL free for a while. The runner takes it many times in a step, and `sleep(0)` allows one at best."""
+    """Frees the GIL for a while. The model's thread needs it many times a step; `sleep(0)` would grant it once."""
     await asyncio.sleep(TURN_SECONDS)
 
 
 async def in_turns(items: Iterable[_Item]) -> AsyncIterator[_Item]:
-    """The items, with pauses for other requests. The time that the caller spends on each counts too."""
+    """Yields the items, and pauses now and then. The time that the caller spends on each counts too."""
     ends = time.monotonic() + TURN_SECONDS
     for item in items:
         if time.monotonic() > ends:

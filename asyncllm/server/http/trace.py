@@ -1,4 +1,4 @@
-"""Each request's id, which its response's header and every log line about it carry."""
+"""Gives each request an id, which appears in its response's header and in every log line about it."""
 
 import logging
 import string
@@ -12,16 +12,16 @@ from urllib.parse import quote
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from asyncllm.server.openai.requests import MAX_REQUEST_ID_LENGTH
-
 logger = logging.getLogger(__name__)
+
+MAX_REQUEST_ID_LENGTH = 256
 
 
 @dataclass(slots=True)
 class Trace:
     id: str
     status: int | None = None  # None until the response begins
-    note: str = ""  # for the log: never a user's text
+    note: str = ""  # ends the request's log line, so it must never hold a user's text
 
     def __str__(self) -> str:
         return _printable(self.id)
@@ -31,7 +31,7 @@ current_trace: ContextVar[Trace] = ContextVar("current_trace")
 
 
 class Tracing:
-    """Middleware. With `log_requests`, each POST gets a line as it ends; probes and scrapes would drown those."""
+    """Middleware. With `log_requests`, it logs each POST as it ends. Probes and scrapes are too many to log."""
 
     def __init__(self, app: ASGIApp, log_requests: bool) -> None:
         self._app = app
@@ -42,7 +42,8 @@ class Tracing:
             return await self._app(scope, receive, send)
         trace = Trace(Headers(scope=scope).get("x-request-id", "")[:MAX_REQUEST_ID_LENGTH] or uuid.uuid4().hex)
 
-        def send_with_id(message: Message) -> Awaitable[None]:  # no coroutine of its own: every token passes here
+        # Every token passes through this, so it is a plain function, which saves a coroutine each time.
+        def send_with_id(message: Message) -> Awaitable[None]:
             if message["type"] == "http.response.start":
                 trace.status = message["status"]
                 message["headers"] = [*message.get("headers", ()), (b"x-request-id", str(trace).encode())]
@@ -59,5 +60,5 @@ class Tracing:
 
 
 def _printable(text: str) -> str:
-    """One word of ASCII, which can neither break a header nor pose as a line of the log."""
+    """Escapes `text` to one word of ASCII, which can neither break a header nor pose as a line of the log."""
     return quote(text, safe=string.punctuation)

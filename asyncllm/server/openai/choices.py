@@ -1,86 +1,103 @@
-"""What the two generating routes have in common: choices, their envelope, and the token counts."""
+"""What the responses of completions and chats have in common: the envelope, the choices and the usage."""
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from typing import Any
+from typing import Generic, TypeVar
 
-from asyncllm.server.openai.requests import MAX_CHOICES, GenerationRequest
-from asyncllm.types.inputs import PromptType
+import msgspec
+
+from asyncllm.server.http.errors import error_body
+from asyncllm.server.http.response_writer import DATA, ServerSentEvent, UsageCounter
+from asyncllm.server.http.trace import current_trace
+from asyncllm.server.openai.requests import GenerationRequest
+from asyncllm.server.openai.responses import Choice, Completion, Envelope, TokenUsage
 from asyncllm.types.outputs import CompletionOutput, RequestOutput
-from asyncllm.types.sampling_params import SamplingParams, invalid
 
-Json = dict[str, Any]
+_DONE = DATA, msgspec.Raw(b"[DONE]")
+
+_Body = TypeVar("_Body", bound=Envelope)
+_Choice = TypeVar("_Choice", bound=Choice)
 
 
-class Answer(ABC):
-    """One HTTP request: what to ask of the engine, and how to word what comes back."""
+class ChoiceUpdate(msgspec.Struct):
+    """What the engine has added to one choice: a delta in a stream, and otherwise all of it."""
 
-    id_prefix: str
-    whole_object: str
-    chunk_object: str
+    index: int
+    output: RequestOutput
+    answer: CompletionOutput
+    is_first: bool
 
-    def __init__(
-        self, request: GenerationRequest, model: str, prompts: Sequence[PromptType], params: SamplingParams
-    ) -> None:
-        if len(prompts) * params.n > MAX_CHOICES:
-            raise invalid("n", f"such that n times the {len(prompts)} prompts is at most {MAX_CHOICES}", params.n)
-        self.request = request
-        self.prompts = prompts
-        self.params = params
-        self.tokenization_kwargs: Json | None = None
-        self.id = f"{self.id_prefix}-{request.request_id}"
-        kind = self.chunk_object if request.stream else self.whole_object
-        self.envelope: Json = {"id": self.id, "object": kind, "created": int(time.time()), "model": model}
-        self._begun: set[int] = set()
-        self._latest: dict[int, RequestOutput] = {}  # by prompt
-        self._completion_tokens = 0
 
-    def choices(self, prompt_index: int, output: RequestOutput) -> list[Json]:
-        """Take in an output of one prompt, whole or a delta. A delta with nothing to show gives no choice."""
-        self._latest[prompt_index] = output
-        choices = []
-        for part in output.outputs:
-            self._completion_tokens += len(part.token_ids)
-            index = prompt_index * self.params.n + part.index
-            first = index not in self._begun
-            if first:
-                self._begun.add(index)
-            elif not (part.text or part.finish_reason or part.logprobs or self.request.return_token_ids):
-                continue
-            if (choice := self._content(index, output, part, first)) is None:
-                continue
-            choice["index"] = index
-            choice.setdefault("finish_reason", part.finish_reason)
-            if part.finish_reason:
-                choice["stop_reason"] = part.stop_reason
-            if self.request.return_token_ids:
-                choice["token_ids"] = part.token_ids
-            choices.append(choice)
-        return choices
+class ChoicesWriter(ABC, Generic[_Body]):
+    """A `ResponseWriter` for OpenAI's routes. Each event has one choice, since many clients read only the first."""
 
-    def message(self, choices: list[Json], *, with_usage: bool) -> Json:
-        """The response's body, or its next chunk."""
-        message = {**self.envelope, "choices": choices}
-        if with_usage:
-            message["usage"] = self.usage()
-        return message
+    def __init__(self, request: GenerationRequest, model: str, id_prefix: str, chunk_object: str) -> None:
+        self.id = f"{id_prefix}-{current_trace.get().id}"
+        self.usage = UsageCounter()
+        self._request = request
+        self._model, self._created, self._chunk_object = model, int(time.time()), chunk_object
+        self._started: set[int] = set()
+        self._collected: list[ChoiceUpdate] = []
 
-    def usage(self) -> Json:
-        prompt_tokens = cached = 0
-        by_tier: dict[str, int] = {}
-        for output in self._latest.values():
-            prompt_tokens += len(output.prompt_token_ids)
-            cached += output.num_cached_tokens or 0
-            for tier, count in output.cached_tokens_by_tier.items():
-                by_tier[tier] = by_tier.get(tier, 0) + count
-        return {
-            "prompt_tokens": prompt_tokens,
-            "completion_tokens": self._completion_tokens,
-            "total_tokens": prompt_tokens + self._completion_tokens,
-            "prompt_tokens_details": {"cached_tokens": cached, "cached_tokens_by_tier": by_tier},
-        }
+    def collect(self, prompt_index: int, output: RequestOutput) -> None:
+        self._collected += self._updates(prompt_index, output)
+
+    def body(self) -> _Body:
+        body = self._body(sorted(self._collected, key=lambda update: update.index))
+        body["usage"] = self._usage()
+        return body
+
+    def events(self, prompt_index: int, output: RequestOutput) -> list[ServerSentEvent]:
+        events: list[ServerSentEvent] = []
+        for update in self._updates(prompt_index, output):
+            if chunk := self._chunk(update):
+                if self._request.stream_options.continuous_usage_stats:
+                    chunk["usage"] = self._usage()
+                events.append((DATA, chunk))
+        return events
+
+    def last_events(self, error: Exception | None) -> list[ServerSentEvent]:
+        if error is not None:
+            return [(DATA, error_body(error)), _DONE]
+        if not self._request.stream_options.include_usage:
+            return [_DONE]
+        last = Completion(id=self.id, object=self._chunk_object, created=self._created, model=self._model, choices=[])
+        return [(DATA, last | {"usage": self._usage()}), _DONE]
 
     @abstractmethod
-    def _content(self, index: int, output: RequestOutput, part: CompletionOutput, first: bool) -> Json | None:
-        """The route's own fields of choice `index`, which may have a `finish_reason`. None: nothing to show yet."""
+    def _body(self, updates: list[ChoiceUpdate]) -> _Body:
+        """The whole response, without its usage."""
+
+    @abstractmethod
+    def _chunk(self, update: ChoiceUpdate) -> Envelope | None:
+        """A stream's next chunk, without its usage. None if there is nothing to show yet."""
+
+    def _updates(self, prompt_index: int, output: RequestOutput) -> list[ChoiceUpdate]:
+        self.usage.add(prompt_index, output)
+        updates = []
+        for answer in output.outputs:
+            index = prompt_index * self._request.n + answer.index
+            if (is_first := index not in self._started) or answer.text or self._shows_without_text(answer):
+                self._started.add(index)
+                updates.append(ChoiceUpdate(index, output, answer, is_first))
+        return updates
+
+    def _shows_without_text(self, answer: CompletionOutput) -> bool:
+        return bool(answer.finish_reason or answer.logprobs or self._request.return_token_ids)
+
+    def _with_extras(self, choice: _Choice, answer: CompletionOutput) -> _Choice:
+        """Adds the fields that vLLM has beyond OpenAI's."""
+        if answer.finish_reason:
+            choice["stop_reason"] = answer.stop_reason
+        if self._request.return_token_ids:
+            choice["token_ids"] = answer.token_ids
+        return choice
+
+    def _usage(self) -> TokenUsage:
+        prompt, cached, cached_by_tier = self.usage.prompt_tokens()
+        return {
+            "prompt_tokens": prompt,
+            "completion_tokens": self.usage.generated,
+            "total_tokens": prompt + self.usage.generated,
+            "prompt_tokens_details": {"cached_tokens": cached, "cached_tokens_by_tier": cached_by_tier},
+        }

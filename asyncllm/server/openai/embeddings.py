@@ -9,33 +9,30 @@ import anyio
 
 from asyncllm.llm import AsyncLLM
 from asyncllm.server.http.budget import current_charge
+from asyncllm.server.http.model_names import ServedModel
 from asyncllm.server.http.time_slices import pause
-from asyncllm.server.openai.choices import Json
+from asyncllm.server.http.trace import current_trace
 from asyncllm.server.openai.requests import EmbeddingRequest
+from asyncllm.server.openai.responses import Embedding, Embeddings, TokenUsage
 from asyncllm.types.inputs import PromptType
-from asyncllm.types.lora_request import LoRARequest
 from asyncllm.types.outputs import PoolingRequestOutput
 
-PROMPTS_A_TURN = 16  # each task tokenizes a short prompt on the loop, and many add up
-INPUT_BYTES = 2**16  # its request in the engine, and its vector
+PROMPTS_A_TURN = 16  # short prompts are tokenized on the loop, so other requests get a turn after this many
+INPUT_BYTES = 2**16  # an estimate of one input's memory: its request in the engine, and its vector
 
 
 async def embed(
-    llm: AsyncLLM,
-    request: EmbeddingRequest,
-    prompts: Sequence[PromptType],
-    model: str,
-    lora_request: LoRARequest | None,
-) -> Json:
+    llm: AsyncLLM, request: EmbeddingRequest, prompts: Sequence[PromptType], model: ServedModel
+) -> Embeddings:
     params, charge = request.pooling_params(), current_charge.get()
     charge.resize(charge.size + INPUT_BYTES * len(prompts))
-    options = {"add_special_tokens": request.add_special_tokens} | request.truncation(llm.max_model_len)
+    options = request.tokenization_kwargs(llm.max_model_len)
     encode = partial(llm.encode, pooling_params=params, priority=request.priority, tokenization_kwargs=options)
-    response_id = f"embd-{request.request_id}"
+    response_id = f"embd-{current_trace.get().id}"
     outputs: dict[int, PoolingRequestOutput] = {}
 
     async def run(index: int, prompt: PromptType) -> None:
-        async for output in encode(prompt, request_id=f"{response_id}-{index}", lora_request=lora_request):
+        async for output in encode(prompt, request_id=f"{response_id}-{index}", lora_request=model.adapter):
             outputs[index] = output
 
     async with anyio.create_task_group() as group:
@@ -44,15 +41,14 @@ async def embed(
             if index % PROMPTS_A_TURN == PROMPTS_A_TURN - 1:
                 await pause()
 
-    def written(output: PoolingRequestOutput) -> str | list[float]:
-        vector = output.outputs.data.numpy()
-        if request.encoding_format == "base64":
-            return base64.b64encode(vector.astype("<f4").tobytes()).decode()
-        return list(vector.tolist())
+    def embedding(index: int) -> Embedding:
+        vector = outputs[index].outputs.data.numpy()
+        as_base64 = request.encoding_format == "base64"
+        encoded = base64.b64encode(vector.astype("<f4").tobytes()).decode() if as_base64 else vector.tolist()
+        return {"object": "embedding", "index": index, "embedding": encoded}
 
-    data = ({"object": "embedding", "index": index, "embedding": written(outputs[index])} for index in sorted(outputs))
     tokens = sum(len(output.prompt_token_ids) for output in outputs.values())
     cached = sum(output.num_cached_tokens for output in outputs.values())
-    usage = {"prompt_tokens": tokens, "total_tokens": tokens, "prompt_tokens_details": {"cached_tokens": cached}}
-    body = {"id": response_id, "object": "list", "created": int(time.time()), "model": model}
-    return body | {"data": data, "usage": usage}
+    usage = TokenUsage(prompt_tokens=tokens, total_tokens=tokens, prompt_tokens_details={"cached_tokens": cached})
+    data = map(embedding, sorted(outputs))
+    return Embeddings(id=response_id, object="list", created=int(time.time()), model=model.name, data=data, usage=usage)

@@ -1,10 +1,10 @@
-"""Logprobs in the three shapes that clients read. Their lists are iterators, for `json_pieces`."""
+"""Logprobs in the three shapes that clients read. Their lists are lazy, since they can be very large."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from itertools import chain
-from typing import Any
+from itertools import chain, starmap
 
+from asyncllm.server.openai import responses
 from asyncllm.text.tokenizer import Tokenizer
 from asyncllm.types.outputs import Logprob
 
@@ -15,33 +15,32 @@ Positions = Sequence[dict[int, Logprob] | None]
 
 def completion_logprobs(
     tokenizer: Tokenizer, tokens: Sequence[int], parts: Sequence[Positions], offsets: Iterable[int], as_ids: bool
-) -> dict[str, Any]:
-    """`parts` are the prompt's logprobs and the answer's. One list of both would describe them all at once."""
+) -> responses.CompletionLogprobs:
+    """`parts` are the prompt's logprobs and the answer's. They are lazy, and joining them would build every entry."""
     name = "token_id:{}".format if as_ids else partial(_name, tokenizer)
     pairs = zip(tokens, chain(*parts), strict=True)
     return {
         "tokens": map(name, tokens),
-        "token_logprobs": (found and _finite(found[token]) for token, found in pairs),
-        "top_logprobs": (found and _by_name(name, found) for found in chain(*parts)),
+        "token_logprobs": (_finite(found[token]) if found else None for token, found in pairs),
+        "top_logprobs": (None if found is None else _by_name(name, found) for found in chain(*parts)),
         "text_offset": offsets,
     }
 
 
 def chat_logprobs(
     tokenizer: Tokenizer, tokens: Sequence[int], positions: Sequence[dict[int, Logprob]], top: int
-) -> dict[str, Any]:
-    def entry(token: int, logprob: Logprob) -> dict[str, Any]:
+) -> responses.ChatLogprobs:
+    def entry(token: int, logprob: Logprob) -> responses.ChatLogprob:
         spelling = list(tokenizer.token_bytes(token))
         return {"token": _name(tokenizer, token), "logprob": _finite(logprob), "bytes": spelling}
 
-    content = (
-        entry(token, found[token]) | {"top_logprobs": [entry(*best) for best in _best_first(found)[:top]]}
-        for token, found in zip(tokens, positions, strict=True)
-    )
-    return {"content": content}
+    def position(token: int, found: dict[int, Logprob]) -> responses.ChatTokenLogprobs:
+        return {**entry(token, found[token]), "top_logprobs": [entry(*best) for best in _best_first(found)[:top]]}
+
+    return {"content": starmap(position, zip(tokens, positions, strict=True))}
 
 
-def prompt_logprobs(positions: Positions) -> Iterator[dict[int, Logprob] | None]:
+def prompt_logprobs(positions: Positions) -> responses.PromptLogprobs:
     """vLLM's shape, which is that of the Python API."""
     return (
         found and {token: Logprob(_finite(one), one.rank, one.decoded_token) for token, one in found.items()}
@@ -52,7 +51,7 @@ def prompt_logprobs(positions: Positions) -> Iterator[dict[int, Logprob] | None]
 def _by_name(name: Callable[[int], str], found: dict[int, Logprob]) -> dict[str, float]:
     named: dict[str, float] = {}
     for token, logprob in _best_first(found):
-        named.setdefault(name(token), _finite(logprob))  # two tokens can have one spelling
+        named.setdefault(name(token), _finite(logprob))  # if two tokens have the same text, the likelier one wins
     return named
 
 

@@ -6,6 +6,8 @@ from typing import Annotated, Any, ClassVar, Literal
 
 import msgspec
 
+from asyncllm.server.http.body import RequestBody
+from asyncllm.server.http.trace import MAX_REQUEST_ID_LENGTH
 from asyncllm.server.openai.structured import read_constraint
 from asyncllm.server.openai.unsupported import (
     OF_DETOKENIZING,
@@ -24,7 +26,6 @@ MAX_CHOICES = 1024  # prompts times n
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
 MAX_STOP_TOKENS = 1024
-MAX_REQUEST_ID_LENGTH = 256
 MAX_BIASED_TOKENS = 4096
 MAX_ALLOWED_TOKENS = 2**16
 MAX_MESSAGES = 2**14
@@ -35,7 +36,7 @@ _StopString = Annotated[str, msgspec.Meta(max_length=MAX_STOP_LENGTH)]
 _Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 _Count = Annotated[int, msgspec.Meta(ge=0)]
 
-# The engine checks the items of these lists, so only OpenAPI is told what they are.
+# The engine checks the items of these lists, so msgspec need not. These schemas only describe them for OpenAPI.
 _TEXT, _TOKENS = {"type": "string"}, {"type": "array", "items": {"type": "integer", "minimum": 0}}
 _PROMPT_FORMS = [_TOKENS, {"items": {"anyOf": [_TEXT, _TOKENS]}}]
 _PART = {"type": "object", "properties": {"type": {"const": "text"}, "text": _TEXT}, "required": ["type", "text"]}
@@ -53,7 +54,7 @@ class StreamOptions(msgspec.Struct):
     continuous_usage_stats: bool | None = None
 
 
-class ModelRequest(msgspec.Struct, kw_only=True):
+class ModelRequest(RequestBody, kw_only=True):
     model: str | None = None
     request_id: Annotated[str, msgspec.Meta(max_length=MAX_REQUEST_ID_LENGTH)] | None = None
 
@@ -65,9 +66,8 @@ class ModelRequest(msgspec.Struct, kw_only=True):
         lacked = {name: harmless for name, harmless in cls.unsupported.items() if name not in cls.__struct_fields__}
         refuse_unsupported(given, lacked)
 
-    def own_names(self) -> dict[str, str]:
-        """For errors: the fields of this request that the engine knows by other names."""
-        return {}
+    def chosen_id(self) -> str | None:
+        return self.request_id
 
 
 class EngineRequest(ModelRequest, kw_only=True):
@@ -75,19 +75,21 @@ class EngineRequest(ModelRequest, kw_only=True):
     cache_salt: Annotated[str, msgspec.Meta(max_length=MAX_SALT_LENGTH)] | None = None
     truncate_prompt_tokens: Annotated[int, msgspec.Meta(ge=-1, le=MAX_COUNT)] | None = None
     truncation_side: Literal["left", "right"] = "left"
+    add_special_tokens: bool = True
     skip_reading_prefix_cache: bool | None = None
     skip_writing_prefix_cache: bool | None = None
 
-    def truncation(self, max_model_len: int) -> dict[str, Any]:
-        """The tokenizer's options for it. -1 keeps as much as leaves room for the answer."""
+    def tokenization_kwargs(self, max_model_len: int) -> dict[str, Any]:
+        """A `truncate_prompt_tokens` of -1 keeps as much of the prompt as leaves room for the answer."""
+        options = {"add_special_tokens": self.add_special_tokens}
         if (keep := self.truncate_prompt_tokens) is None:
-            return {}
+            return options
         if keep == -1:
             keep = max_model_len - max(self.answer_length() or 1, 1)
         if keep < 1:
             rule = f"positive, or -1 with max_tokens below the context's {max_model_len}"
             raise invalid("truncate_prompt_tokens", rule, self.truncate_prompt_tokens)
-        return {"truncation": True, "max_length": keep, "truncation_side": self.truncation_side}
+        return options | {"truncation": True, "max_length": keep, "truncation_side": self.truncation_side}
 
     def answer_length(self) -> int | None:
         return None
@@ -101,7 +103,6 @@ class EmbeddingRequest(EngineRequest, kw_only=True):
     use_activation: bool | None = None
     normalize: bool | None = None  # other servers' name for it
     truncation_side: Literal["left", "right"] = "right"
-    add_special_tokens: bool = True
 
     unsupported = OF_EMBEDDINGS
 
@@ -117,7 +118,7 @@ class EmbeddingRequest(EngineRequest, kw_only=True):
 
 
 class GenerationRequest(EngineRequest, kw_only=True):
-    """What completions and chats take. A field that `SamplingParams` also has goes to it, and is checked there."""
+    """The fields that completions and chats share. Those that `SamplingParams` also has are checked by it."""
 
     stream: bool = False
     stream_options: StreamOptions = msgspec.field(default_factory=StreamOptions)
@@ -148,6 +149,7 @@ class GenerationRequest(EngineRequest, kw_only=True):
     include_stop_str_in_output: bool | None = None
 
     unsupported = OF_GENERATION
+    nullable = ("max_tokens",)  # null lets the answer fill the context
 
     def own_names(self) -> dict[str, str]:
         return {} if self.max_completion_tokens is None else {"max_tokens": "max_completion_tokens"}
@@ -156,14 +158,14 @@ class GenerationRequest(EngineRequest, kw_only=True):
         return self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
 
     def sampling_params(self, defaults: Mapping[str, Any], **chosen: Any) -> SamplingParams:
-        """The request's own values, and those that its route has `chosen`, over the model's `defaults`."""
+        """Values that the route has `chosen` override the request's own, which override the model's `defaults`."""
         if self.stream and self.prompt_logprobs is not None:
             raise invalid("prompt_logprobs", "left out when stream is true", self.prompt_logprobs)
         values = {name: getattr(self, name) for name in _SAMPLING_FIELDS}
         values["max_tokens"] = self.answer_length()
         values["structured_outputs"] = read_constraint(self.response_format, self.structured_outputs)
         given = {name: value for name, value in [*values.items(), *chosen.items()] if value is not None}
-        if self.n > 1 and defaults.get("temperature") == 0:  # asking for several answers is asking to sample
+        if self.n > 1 and defaults.get("temperature") == 0:  # a greedy default would make all the answers the same
             given.setdefault("temperature", SamplingParams.temperature)
         kind = RequestOutputKind.DELTA if self.stream else RequestOutputKind.FINAL_ONLY
         return SamplingParams(**{"max_tokens": None, **defaults, **given, "output_kind": kind})
@@ -178,7 +180,6 @@ class CompletionRequest(GenerationRequest, kw_only=True):
     logprobs: _Count | None = None
     return_tokens_as_token_ids: bool = False
     echo: bool = False
-    add_special_tokens: bool = True
 
 
 class ChatRequest(GenerationRequest, kw_only=True):
@@ -226,7 +227,7 @@ class TokenizeRequest(ModelRequest, kw_only=True):
 
     def as_chat(self) -> ChatRequest:
         shared = {name: getattr(self, name, None) for name in ChatRequest.__struct_fields__}
-        shared["truncate_prompt_tokens"] = MAX_COUNT  # cuts nothing, and lets it be longer than the context
+        shared["truncate_prompt_tokens"] = MAX_COUNT  # this cuts nothing, but allows a prompt longer than the context
         return ChatRequest(**{name: value for name, value in shared.items() if value is not None})
 
 
@@ -236,7 +237,7 @@ class DetokenizeRequest(ModelRequest, kw_only=True):
     unsupported = OF_DETOKENIZING
 
 
-class UnloadAdapterRequest(msgspec.Struct, kw_only=True):
+class UnloadAdapterRequest(RequestBody, kw_only=True):
     lora_name: str
 
 

@@ -1,22 +1,12 @@
-"""The shapes of the responses, for OpenAPI. The routes write plain dicts, and tests hold those to these."""
+"""The bodies of the responses. The routes build these types, and OpenAPI is made from them."""
 
 from typing import Literal, NotRequired, TypedDict
 
+from asyncllm.chat.events import FinishReason
+from asyncllm.server.http.json_writer import Lazy, LazyList
 from asyncllm.types.outputs import Logprob
 
-FinishReason = Literal["stop", "length", "tool_calls", "abort"]
-PromptLogprobs = list[dict[int, Logprob] | None]
-
-
-class Error(TypedDict):
-    message: str
-    type: str
-    param: str | None
-    code: int
-
-
-class Failure(TypedDict):
-    error: Error
+PromptLogprobs = LazyList[dict[int, Logprob] | None]
 
 
 class PromptDetails(TypedDict):
@@ -24,7 +14,7 @@ class PromptDetails(TypedDict):
     cached_tokens_by_tier: NotRequired[dict[str, int]]
 
 
-class Usage(TypedDict):
+class TokenUsage(TypedDict):
     prompt_tokens: int
     completion_tokens: NotRequired[int]
     total_tokens: int
@@ -36,7 +26,7 @@ class Envelope(TypedDict):
     object: str
     created: int
     model: str
-    usage: NotRequired[Usage]
+    usage: NotRequired[TokenUsage]
 
 
 class Choice(TypedDict):
@@ -47,69 +37,69 @@ class Choice(TypedDict):
 
 
 class CompletionLogprobs(TypedDict):
-    tokens: list[str]
-    token_logprobs: list[float | None]
-    top_logprobs: list[dict[str, float] | None]
-    text_offset: list[int]
+    tokens: LazyList[str]
+    token_logprobs: LazyList[float | None]
+    top_logprobs: LazyList[dict[str, float] | None]
+    text_offset: LazyList[int]
 
 
 class CompletionChoice(Choice):
-    text: str
-    logprobs: CompletionLogprobs | None
+    text: Lazy[str]
+    logprobs: Lazy[CompletionLogprobs] | None
     prompt_token_ids: NotRequired[list[int]]
     prompt_logprobs: NotRequired[PromptLogprobs]
 
 
 class Completion(Envelope):
-    choices: list[CompletionChoice]
+    choices: LazyList[CompletionChoice]
 
 
-class Candidate(TypedDict):
+class ChatLogprob(TypedDict):
     token: str
     logprob: float
     bytes: list[int]
 
 
-class ChatToken(Candidate):
-    top_logprobs: list[Candidate]
+class ChatTokenLogprobs(ChatLogprob):
+    top_logprobs: list[ChatLogprob]
 
 
 class ChatLogprobs(TypedDict):
-    content: list[ChatToken]
+    content: LazyList[ChatTokenLogprobs]
 
 
-class Function(TypedDict, total=False):
+class CalledFunction(TypedDict, total=False):
     name: str
     arguments: str
 
 
-class ToolCall(TypedDict, total=False):
+class ChatToolCall(TypedDict, total=False):
     index: int
     id: str
     type: Literal["function"]
-    function: Function
+    function: CalledFunction
 
 
-class Message(TypedDict, total=False):
+class AssistantMessage(TypedDict, total=False):
     role: Literal["assistant"]
     content: str | None
     reasoning: str | None
-    tool_calls: list[ToolCall]
+    tool_calls: list[ChatToolCall]
 
 
 class ChatChoice(Choice):
-    message: Message
+    message: AssistantMessage
     logprobs: ChatLogprobs | None
 
 
-class Chat(Envelope):
-    choices: list[ChatChoice]
+class ChatCompletion(Envelope):
+    choices: LazyList[ChatChoice]
     prompt_token_ids: NotRequired[list[int]]
     prompt_logprobs: NotRequired[PromptLogprobs]
 
 
 class ChatChunkChoice(Choice):
-    delta: Message
+    delta: AssistantMessage
     logprobs: ChatLogprobs | None
 
 
@@ -125,10 +115,10 @@ class Embedding(TypedDict):
 
 
 class Embeddings(Envelope):
-    data: list[Embedding]
+    data: LazyList[Embedding]
 
 
-class Model(TypedDict):
+class ModelCard(TypedDict):
     id: str
     object: Literal["model"]
     created: int
@@ -138,25 +128,6 @@ class Model(TypedDict):
     parent: str | None
 
 
-class Models(TypedDict):
+class ModelList(TypedDict):
     object: Literal["list"]
-    data: list[Model]
-
-
-class Tokens(TypedDict):
-    count: int
-    max_model_len: int
-    tokens: list[int]
-    token_strs: list[str] | None
-
-
-class Text(TypedDict):
-    prompt: str
-
-
-class Version(TypedDict):
-    version: str
-
-
-class Load(TypedDict):
-    server_load: int
+    data: list[ModelCard]

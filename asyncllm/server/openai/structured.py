@@ -12,7 +12,7 @@ _OPTIONS = frozenset(field.name for field in fields(StructuredOutputsParams) if 
 def read_constraint(
     response_format: dict[str, Any] | None, structured_outputs: dict[str, Any] | None
 ) -> StructuredOutputsParams | None:
-    """None if the answer is free. Beside a `response_format`, `structured_outputs` may hold only options."""
+    """None if the answer is unconstrained. With a `response_format`, `structured_outputs` may hold only options."""
     given = {name: value for name, value in (structured_outputs or {}).items() if value is not None}
     if unknown := given.keys() - _OPTIONS:
         raise invalid("structured_outputs", f"made of {', '.join(sorted(_OPTIONS))}", sorted(unknown))

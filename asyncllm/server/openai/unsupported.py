@@ -1,6 +1,6 @@
 """Fields that a route lacks and that would change its answer: OpenAI's, vLLM's, and those of our other routes.
 
-Each table has the values that ask for nothing. A field that is in no table is ignored.
+Each table maps a field to its harmless values; any other value is refused. A field that is in no table is ignored.
 """
 
 from collections.abc import Mapping
@@ -10,7 +10,7 @@ from asyncllm.types.errors import VLLMValidationError
 
 Unsupported = Mapping[str, tuple[object, ...]]
 
-# What makes up a prompt. A route refuses those that it has no field for.
+# Fields that are part of a prompt. A route refuses those that its own struct lacks.
 OF_PROMPTS: Unsupported = {
     "chat_template": (),
     "documents": ([],),

@@ -20,7 +20,7 @@ _HEADERS = {
 
 
 def add_page(app: FastAPI) -> None:
-    """Adds GET / and a route under /page/ for each asset. They hold no secret, and must need no key."""
+    """Adds GET / and a route under /page/ for each asset. They hold no secret, so they need no key."""
     for file in files(__name__).iterdir():
         if media_type := _TYPES.get(file.name.rpartition(".")[2]):
             path = "/" if file.name == "index.html" else f"/page/{file.name}"

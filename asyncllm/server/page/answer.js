@@ -1,14 +1,15 @@
-// One answer on the page: its text, and what it cost.
+// Shows one answer: its text, its speed, and where its prompt's tokens came from.
 
 import { count, element, fromTemplate, reading } from "./dom.js";
 
 const STORE_COLOURS = ["store", "store-2", "store-3"];
 
-export class Answer {
+export class AnswerView {
   node = fromTemplate("answer");
   text = "";
   #sentAt = performance.now();
-  #first = null; // the first chunk with tokens, and the latest: when each came, and the tokens by then
+  // For the first and the latest chunk that had tokens: when it arrived, and how many tokens had come by then.
+  #first = null;
   #latest = null;
   #usage = null;
 

@@ -1,4 +1,4 @@
-// The server's routes, by relative URLs: the app may be mounted under a prefix.
+// Calls the server's routes. The URLs are relative, because the app may be mounted under a prefix.
 
 let key = ""; // kept in memory only
 
@@ -21,7 +21,8 @@ export async function listModels() {
 
 /** Yields the chunks of a streamed chat completion. */
 export async function* streamChat(model, messages, signal) {
-  const streamOptions = { include_usage: true, continuous_usage_stats: true }; // so a stopped answer has numbers too
+  // Every chunk carries the usage, so that an answer that is stopped early has its token counts too.
+  const streamOptions = { include_usage: true, continuous_usage_stats: true };
   const body = JSON.stringify({ model, messages, stream: true, stream_options: streamOptions });
   const headers = { "Content-Type": "application/json" };
   const response = await call("v1/chat/completions", { method: "POST", headers, body, signal });

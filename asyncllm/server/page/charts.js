@@ -5,14 +5,14 @@ import { byId, count, fromTemplate, reading } from "./dom.js";
 
 const SECONDS = 60;
 const RATE_SECONDS = 3;
-const HIT_RATE_SECONDS = 10; // prompts come in bursts
+const HIT_RATE_SECONDS = 10; // a longer window, because prompts come in bursts
 
 const added = (name, now, before) => now[`vllm:${name}_total`] - before[`vllm:${name}_total`];
 const gauge = (name) => (now) => now[name];
 const rate = (name) => (now, before) => added(name, now, before) / (now.at - before.at);
 const share = (name) => (now, before) => (100 * added(name, now, before)) / added("prompt_tokens", now, before);
 
-// A series is its label, its colour, and its value from two scrapes. NaN leaves a gap.
+// A series has a label, a colour, and a function that computes its value from two scrapes. NaN leaves a gap.
 const CHARTS = [
   { title: "Generation", series: [["tokens/s", "plain", rate("generation_tokens")]] },
   { title: "Prompts", series: [["tokens/s", "plain", rate("prompt_tokens")]] },
@@ -61,7 +61,7 @@ function draw({ node, series, unit, lookBack }) {
   node.querySelector(".legend").replaceChildren(...legend);
 }
 
-/** The line, and the area under it. */
+/** Two SVG paths for a series: its line, and the area under it. */
 function paths(svg, points, top, colour) {
   const runs = [[]];
   for (const { x, y } of points) {
@@ -78,7 +78,7 @@ function paths(svg, points, top, colour) {
   });
 }
 
-/** To 2, 5, 10, 20, 50 and so on. */
+/** Rounds up to 2, 5, 10, 20, 50 and so on. */
 function roundUp(value) {
   const power = 10 ** Math.floor(Math.log10(Math.max(value, 2)));
   return power * [1, 2, 5, 10].find((digit) => digit * power >= Math.max(value, 2));

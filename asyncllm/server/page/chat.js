@@ -1,6 +1,6 @@
 // The chat box, with the choice of a model and the request for a key.
 
-import { Answer } from "./answer.js";
+import { AnswerView } from "./answer.js";
 import { listModels, setKey, streamChat } from "./api.js";
 import { byId, count, element } from "./dom.js";
 
@@ -9,10 +9,10 @@ let history = [];
 let running = null; // the AbortController of the answer under way
 
 async function ask() {
-  const turns = history; // "New chat" may replace it meanwhile
+  const turns = history; // "New chat" may replace `history` while this answer streams
   const question = { role: "user", content: message.value };
   const context = system.value.trim() ? [{ role: "system", content: system.value }] : [];
-  const answer = new Answer();
+  const answer = new AnswerView();
   log.append(element("p", "question", question.content), answer.node);
   log.scrollTop = log.scrollHeight;
   message.value = "";
@@ -25,10 +25,10 @@ async function ask() {
   } catch (error) {
     if (running.signal.aborted) answer.note("Stopped");
     else answer.fail(error);
-    if (error.status === 401 || error.status === 404) showModels(); // a new key, or an unloaded adapter
-    if (!answer.text && !running.signal.aborted) message.value ||= question.content; // ready for another try
+    if (error.status === 401 || error.status === 404) showModels(); // the key changed, or the adapter was unloaded
+    if (!answer.text && !running.signal.aborted) message.value ||= question.content; // so it can be sent again
   }
-  if (answer.text && model.hidden) showModels(); // the server was away when the page loaded
+  if (answer.text && model.hidden) showModels(); // the server was unreachable when the page loaded
   if (answer.text) turns.push(question, { role: "assistant", content: answer.text });
   answer.showCost();
   setRunning(null, answer);
@@ -42,10 +42,10 @@ function setRunning(controller, answer) {
 }
 
 let frame = 0;
-let follows = true; // until the reader scrolls up
+let follows = true; // whether the log scrolls to new text, which it does until the reader scrolls up
 let lastTop = 0;
 
-/** At most once a frame, however fast the tokens come. */
+/** Redraws at most once a frame, however fast the tokens come. */
 function redraw(answer) {
   frame ||= requestAnimationFrame(() => {
     frame = 0;
@@ -60,7 +60,7 @@ async function showModels(refusal = "This server needs an API key") {
     const options = (await listModels()).map(({ id, parent }) => {
       return new Option(parent ? `${id} (adapter)` : id, id, false, id === chosen);
     });
-    // Replacing the same options would close the list under the pointer.
+    // Replacing the options closes the list if it is open, so they are replaced only if they have changed.
     if (String(options.map((one) => one.value)) !== String([...model.options].map((one) => one.value))) {
       model.replaceChildren(...options);
     }
@@ -68,7 +68,7 @@ async function showModels(refusal = "This server needs an API key") {
     if (!byId("key-form").hidden) message.focus();
     byId("key-form").hidden = true;
   } catch (error) {
-    if (error.status !== 401) return; // the status in the header tells of a server that is away
+    if (error.status !== 401) return; // the page's header already shows that the server is unreachable
     byId("key-label").textContent = refusal;
     byId("key-form").hidden = false;
     byId("key").select();
@@ -102,9 +102,9 @@ system.addEventListener("input", () => {
 });
 byId("key-form").addEventListener("submit", (event) => {
   event.preventDefault();
-  // A header is bytes, and the server compares them with its key's UTF-8.
+  // The server compares the header's bytes with its key's UTF-8, so each byte is sent as one character.
   setKey(String.fromCharCode(...new TextEncoder().encode(byId("key").value.trim())));
   showModels("That key was refused");
 });
-model.addEventListener("focus", () => showModels()); // adapters come and go
+model.addEventListener("focus", () => showModels()); // adapters may have been loaded or unloaded
 showModels();

@@ -1,4 +1,4 @@
-// Strings reach the page only as text nodes, here or through `append` and `textContent`.
+// DOM helpers. Strings are only ever added as text nodes, so that a model's output can't become markup.
 
 export const byId = (id) => document.getElementById(id);
 export const fromTemplate = (id) => byId(id).content.firstElementChild.cloneNode(true);

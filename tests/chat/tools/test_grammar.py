@@ -6,9 +6,10 @@ import pytest
 from llguidance import LLMatcher
 
 from asyncllm.chat.tools.chat_format import ChatFormat
-from asyncllm.chat.tools.config import read_offer
+from asyncllm.chat.tools.config import read_tools
 from asyncllm.chat.tools.grammar import constrain
-from asyncllm.chat.tools.parser import Expected
+from asyncllm.chat.tools.parser import AnswerFormat
+from asyncllm.server.openai.chat_input import read_tool_choice
 from asyncllm.structured.grammar import OPTIONS, read_vocabulary
 from asyncllm.text.tokenizer import Tokenizer
 from asyncllm.types.sampling_params import StructuredOutputsParams
@@ -18,13 +19,15 @@ from tests.chat.tools.test_server import HERMES_TEXT, NAMED, STRICT, TIME, TOOLS
 
 def checker(family, folder):
     tokenizer = Tokenizer.load(family.write(folder))
-    dialect, vocabulary = ChatFormat(tokenizer, None, None), read_vocabulary(tokenizer, len(tokenizer))
+    chat_format, vocabulary = ChatFormat(tokenizer, None, None), read_vocabulary(tokenizer, len(tokenizer))
 
     def allows(text, tools=None, choice=None, parallel=True, asked=None, thinking=False):
         """`text` may be in pieces, each tokenized alone."""
-        offer = read_offer(tools, choice, parallel)
-        expected = Expected(dialect.tools.calls if tools else None, offer.tools, parallel, dialect.thoughts, thinking)
-        lark = constrain(dialect, replace(expected, json_or_calls=True), offer, asked).grammar
+        tool_config = read_tools(tools, read_tool_choice(choice), parallel)
+        expected = AnswerFormat(
+            chat_format.tools.calls if tools else None, tool_config.tools, parallel, chat_format.thoughts, thinking
+        )
+        lark = constrain(chat_format, replace(expected, json_or_calls=True), tool_config, asked).grammar
         matcher = LLMatcher(vocabulary, lark + OPTIONS, log_level=0)
         assert not matcher.is_error(), matcher.get_error()
         for piece in [text] if isinstance(text, str) else text:

@@ -2,11 +2,14 @@ import json
 import random
 import sys
 from itertools import pairwise
+from unittest.mock import ANY
 
 import pytest
 
+from asyncllm.chat.events import ArgumentsDelta, TextDelta, ToolCallStart
 from asyncllm.chat.tools.formats import HERMES, LLAMA, MISTRAL, MISTRAL_ARGS, PLAIN, THINK
-from asyncllm.chat.tools.parser import AnswerParser, Expected
+from asyncllm.chat.tools.parser import AnswerFormat, AnswerParser
+from tests.chat.collect import collect
 
 NAMES = {"f", "get.it"}
 F = '{"name": "f", "arguments": {"a": 1}}'
@@ -19,15 +22,9 @@ TRICKY = json.dumps(
 
 def parse(pieces, form=None, **expected):
     """Reasoning, content, calls and whether they are whole, as a client would add them up."""
-    parser = AnswerParser(Expected(form, NAMES, **expected))
-    deltas = [parser.feed(piece, last=index == len(pieces) - 1) for index, piece in enumerate(pieces)]
-    calls = []
-    for call in (call for delta in deltas for call in delta.calls):
-        if call.name is not None:
-            calls.append((call.name, ""))
-        assert call.number == len(calls) - 1
-        calls[-1] = (calls[-1][0], calls[-1][1] + call.arguments)
-    return "".join(d.reasoning for d in deltas), "".join(d.content for d in deltas), calls, parser.calls_are_whole
+    parser = AnswerParser(AnswerFormat(form, NAMES, **expected))
+    events = [event for at, piece in enumerate(pieces) for event in parser.feed(piece, last=at == len(pieces) - 1)]
+    return *collect(events), parser.calls_are_whole
 
 
 def parse_both_ways(text, form=None, **expected):
@@ -102,10 +99,13 @@ def test_a_call_that_is_cut_off_keeps_its_arguments_so_far():
 
 
 def test_arguments_and_content_are_released_as_they_come():
-    parser = AnswerParser(Expected(HERMES, NAMES))
-    assert parser.feed("Look <").content == "Look"
-    assert parser.feed('tool_call>{"name": "f", "arguments": {"a').calls == [(0, "f", '{"a')]
-    assert parser.feed('": "b<').calls == [(0, None, '": "b<')]
+    parser = AnswerParser(AnswerFormat(HERMES, NAMES))
+    assert parser.feed("Look <") == [TextDelta("Look")]
+    assert parser.feed('tool_call>{"name": "f", "arguments": {"a') == [
+        ToolCallStart(0, ANY, "f"),
+        ArgumentsDelta(0, '{"a'),
+    ]
+    assert parser.feed('": "b<') == [ArgumentsDelta(0, '": "b<')]
 
 
 def test_without_parallel_calls_only_the_first_is_kept():
@@ -169,7 +169,7 @@ def test_the_work_grows_with_the_length_and_no_faster(start, unit):
             nonlocal total
             total += 1
 
-        parser = AnswerParser(Expected(HERMES, NAMES))
+        parser = AnswerParser(AnswerFormat(HERMES, NAMES))
         sys.setprofile(tally)
         try:
             for piece in [start, *[unit] * count]:

@@ -36,11 +36,8 @@ def test_the_shape_is_measured_exactly_wherever_a_slice_ends(value, slice_bytes)
     text, (depth, count) = json.dumps(value, ensure_ascii=False).encode(), measure(value)
 
     def check(most_depth, most_count):
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(body, "SLICE_BYTES", slice_bytes)
-            patch.setattr(body, "MAX_DEPTH", most_depth)
-            patch.setattr(body, "MAX_CONTAINERS_AND_KEYS", most_count)
-            asyncio.run(body.check_shape(text))
+        bounds = body.JsonBounds(depth=most_depth, containers_and_keys=most_count, slice_bytes=slice_bytes)
+        asyncio.run(body.check_json_bounds(text, bounds))
 
     check(depth, count)
     with pytest.raises(VLLMValidationError):

@@ -9,10 +9,12 @@ from contextlib import ExitStack, asynccontextmanager, closing
 
 import pytest
 
-from asyncllm.server import create_app
-from asyncllm.server.http import body as bodies
-from asyncllm.server.http import budget
-from asyncllm.server.http import json_writer as writing
+from asyncllm.chat.tools.chat_format import ChatFormat
+from asyncllm.server.app import build_app
+from asyncllm.server.http.admission import Admission
+from asyncllm.server.http.budget import MemoryBudget
+from asyncllm.server.http.limits import DEFAULT_LIMITS, HttpLimits
+from asyncllm.server.http.trace import Tracing
 from tests.server.conftest import ENDLESS, serving
 from tests.server.crowd import post
 
@@ -22,16 +24,16 @@ SHORT = {"prompt": "a", "max_tokens": 1}
 HEAD = b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n"
 
 
+def app_with(llm, memory):
+    app = build_app(llm, ChatFormat(llm.tokenizer), Admission(4096), memory, memory.limits)
+    app.add_middleware(Tracing, log_requests=False)
+    return app
+
+
 @asynccontextmanager
-async def with_budget(model, size, **settings):
-    apps = []
-
-    def make_app(llm):
-        apps.append(create_app(llm, request_memory_bytes=size))
-        return apps[0]
-
-    async with serving(model, make_app=make_app, **settings) as served, asyncio.timeout(60):
-        memory = apps[0].state.budget
+async def with_budget(model, size, limits=DEFAULT_LIMITS, **settings):
+    memory = MemoryBudget(size, limits)
+    async with serving(model, {"memory": memory}, app_with, **settings) as served, asyncio.timeout(60):
         yield served, memory
         await until(served, lambda: memory.used == memory.in_bodies == 0)
 
@@ -61,9 +63,9 @@ async def test_stalled_uploads_get_a_part_of_the_budget_and_others_go_on(tiny_mo
 
 
 @pytest.mark.parametrize("trickles", [False, True])
-async def test_a_body_has_a_deadline(tiny_model, monkeypatch, trickles):
-    monkeypatch.setattr(bodies, "PATIENCE_SECONDS", 0.2)
-    async with with_budget(tiny_model, 16 * MIB) as (served, _):
+async def test_a_body_has_a_deadline(tiny_model, trickles):
+    limits = HttpLimits(body_patience_seconds=0.2)
+    async with with_budget(tiny_model, 16 * MIB, limits) as (served, _):
         with ExitStack() as stack:
             reader, writer = await upload(served, stack, 4 * MIB, 2 * MIB)
             answer = asyncio.create_task(reader.readline())
@@ -73,9 +75,9 @@ async def test_a_body_has_a_deadline(tiny_model, monkeypatch, trickles):
 
 
 @pytest.mark.parametrize("freed", [True, False])
-async def test_a_long_text_waits_for_the_memory_to_be_tokenized(long_tiny_model, monkeypatch, freed):
-    monkeypatch.setattr(budget, "WAIT_SECONDS", 60 if freed else 0.05)
-    async with with_budget(long_tiny_model, 16 * MIB) as (served, memory):
+async def test_a_long_text_waits_for_the_memory_to_be_tokenized(long_tiny_model, freed):
+    limits = HttpLimits(memory_wait_seconds=60 if freed else 0.05)
+    async with with_budget(long_tiny_model, 16 * MIB, limits) as (served, memory):
         async with served.http.stream("POST", ROUTE, json=ENDLESS | {"prompt": "a" * 2000, "n": 200, "stream": True}):
             waiting = asyncio.create_task(served.http.post("/tokenize", json={"prompt": "a" * 400_000}))
             await until(served, lambda: memory.waiting if freed else waiting.done())
@@ -110,10 +112,10 @@ async def test_unread_assets_are_charged(tiny_model):
             assert statuses == {b"200", b"503"}
 
 
-async def test_queued_requests_fill_the_budget_and_one_that_never_fits_is_told_so(long_tiny_model, monkeypatch):
-    monkeypatch.setattr(budget, "WAIT_SECONDS", 0.01)
+async def test_queued_requests_fill_the_budget_and_one_that_never_fits_is_told_so(long_tiny_model):
+    limits = HttpLimits(memory_wait_seconds=0.01)
     large = ENDLESS | {"prompt": "a" * 2000, "n": 128, "stream": True}
-    async with with_budget(long_tiny_model, 16 * MIB, max_num_seqs=1) as (served, _):
+    async with with_budget(long_tiny_model, 16 * MIB, limits, max_num_seqs=1) as (served, _):
         with ExitStack() as stack:
             statuses = []
             for _ in range(4):
@@ -128,9 +130,9 @@ async def test_queued_requests_fill_the_budget_and_one_that_never_fits_is_told_s
 
 
 @pytest.mark.parametrize("stream", [False, True])
-async def test_the_largest_request_ends_when_answers_outgrow_the_budget(long_tiny_model, monkeypatch, stream):
-    monkeypatch.setattr(budget, "MEASURE_SECONDS", 0.01)
-    async with with_budget(long_tiny_model, MIB) as (served, _):
+async def test_the_largest_request_ends_when_answers_outgrow_the_budget(long_tiny_model, stream):
+    limits = HttpLimits(measure_seconds=0.01)
+    async with with_budget(long_tiny_model, MIB, limits) as (served, _):
         async with served.http.stream("POST", ROUTE, json=ENDLESS | {"stream": True}):
             if stream:
                 error = (await served.events(ROUTE, **ENDLESS, n=64))[-1]["error"]
@@ -142,15 +144,15 @@ async def test_the_largest_request_ends_when_answers_outgrow_the_budget(long_tin
 
 
 @pytest.mark.parametrize("stream", [False, True])
-async def test_a_large_response_is_never_whole(long_tiny_model, monkeypatch, stream):
-    monkeypatch.setattr(writing, "CHUNK_BYTES", 2**12)
+async def test_a_large_response_is_never_whole(long_tiny_model, stream):
+    limits = HttpLimits(chunk_bytes=2**12)
     sizes = []
 
     def make_app(llm):
         async def app(scope, receive, send):
             await inner(scope, receive, lambda message: sizes.append(len(message.get("body", b""))) or send(message))
 
-        inner = create_app(llm)
+        inner = app_with(llm, MemoryBudget(512 * MIB, limits))
         return app
 
     body = {"prompt": ["a" * 100, "b" * 100], "echo": True, "logprobs": 20, "n": 2, "max_tokens": 0}

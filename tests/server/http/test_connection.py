@@ -17,6 +17,7 @@ from uvicorn.server import ServerState
 from asyncllm import AsyncLLM
 from asyncllm.server import create_app
 from asyncllm.server.http import connection
+from asyncllm.server.http.limits import DEFAULT_LIMITS, HttpLimits
 from asyncllm.server.run import run_server
 from tests.server.conftest import ENDLESS, Served
 from tests.server.crowd import post
@@ -26,12 +27,13 @@ UPLOAD = b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: 1
 
 
 @asynccontextmanager
-async def running(model, app_options=None, **settings):
+async def running(model, app_options=None, limits=DEFAULT_LIMITS, **settings):
     interval = sys.getswitchinterval()
     async with AsyncLLM(str(model), **{"served_model_name": "tiny"} | settings) as llm:
         with socket.create_server(("127.0.0.1", 0)) as listener:
             url = f"http://127.0.0.1:{listener.getsockname()[1]}"
-            server = asyncio.create_task(run_server(create_app(llm, **app_options or {}), llm, listener, None, 0))
+            app = create_app(llm, **app_options or {})
+            server = asyncio.create_task(run_server(app, llm, listener, None, 0, limits))
             try:
                 async with httpx.AsyncClient(base_url=url) as http, asyncio.timeout(20):
                     await http.get("/health", headers={"connection": "close"})
@@ -55,9 +57,8 @@ async def until_closed(reader):
 
 
 @pytest.mark.parametrize("data", [b"", HEALTH, HEALTH + b"\r\n" + HEALTH], ids=["silent", "first", "second"])
-async def test_a_head_has_a_deadline(tiny_model, monkeypatch, data):
-    async with running(tiny_model) as served:
-        monkeypatch.setattr(connection, "HEAD_SECONDS", 0.1)
+async def test_a_head_has_a_deadline(tiny_model, data):
+    async with running(tiny_model, limits=HttpLimits(head_seconds=0.5)) as served:
         with ExitStack() as stack:
             reader = await send(served, stack, data)
             await asyncio.wait_for(until_closed(reader), 4)  # uvicorn closes an idle one after 5 s
@@ -127,10 +128,10 @@ async def test_requests_whose_heads_all_come_first_leave_connections_for_probes(
             assert (await served.http.get("/health")).status_code == 200
 
 
-async def test_a_stalled_client_loses_its_request_and_its_place(long_tiny_model, monkeypatch):
-    monkeypatch.setattr(connection, "STALL_SECONDS", 0.1)
+async def test_a_stalled_client_loses_its_request_and_its_place(long_tiny_model):
+    limits = HttpLimits(stall_seconds=0.1)
     name = "a" * 2**18  # in each event, so that a few fill the sockets' buffers
-    async with running(long_tiny_model, {"max_num_queued_reqs": 1}, served_model_name=["tiny", name]) as served:
+    async with running(long_tiny_model, {"max_num_queued_reqs": 1}, limits, served_model_name=["tiny", name]) as served:
         http = served.http
         _, _, writer = await post(http.base_url.port, "/v1/completions", ENDLESS | {"model": name, "stream": True})
         with closing(writer):
@@ -145,7 +146,8 @@ async def test_a_client_that_reads_at_all_is_kept():
     loop, transport = Mock(), Mock(**{"get_extra_info.return_value": None})
     transport.get_write_buffer_size.side_effect = [9, 8, 8, 8, 9]
     config = uvicorn.Config(Mock(), log_config=None)
-    watched = connection.Connection(config, ServerState(), {}, loop, all_connections=connection.Connections())
+    limiter = connection.ConnectionLimiter()
+    watched = connection.HttpConnection(config, ServerState(), {}, loop, limiter=limiter, limits=DEFAULT_LIMITS)
     watched.connection_made(transport)
     watched.pause_writing()
     for cut in (False, True):

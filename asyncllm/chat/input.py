@@ -1,0 +1,26 @@
+"""What a caller asks of a chat, in terms that belong to no API."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from asyncllm.chat.tools.config import AUTO, ToolChoice
+
+
+@dataclass(frozen=True, kw_only=True)
+class ChatInput:
+    """Messages, tools and documents are the dicts that Hugging Face's chat templates take."""
+
+    messages: Sequence[Any]
+    tools: list[dict[str, Any]] | None = None
+    tool_choice: ToolChoice = AUTO
+    parallel_tool_calls: bool = True
+    # If true, the sampling parameters' `structured_outputs` is JSON that binds only an answer without tool calls.
+    json_or_calls: bool = False
+    documents: list[dict[str, str]] | None = None
+    reasoning_effort: str | None = None
+    continue_final_message: bool = False
+    add_generation_prompt: bool | None = None  # None means true, unless the final message is continued
+    chat_template_kwargs: Mapping[str, Any] | None = None
+    tokenization_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    cache_salt: str | None = None
