@@ -232,7 +232,7 @@ class AsyncLLM:
         return (await self._find_adapter(lora_request))[1]
 
     async def remove_lora(self, lora_id: int) -> bool:
-        """False if it is not known. Requests that already use it go on."""
+        """Forget an adapter. False if it is not known. Requests that already use it go on."""
         self._core.tracker.slots.unpin(lora_id)
         self._loop.wake()
         return self._adapters.adapters.pop(lora_id, None) is not None
@@ -241,7 +241,7 @@ class AsyncLLM:
         return set(self._adapters.adapters if self._engine.adapters else ())
 
     async def pin_lora(self, lora_id: int) -> bool:
-        """From its next use until it is removed, it keeps its slot. False if it is not known."""
+        """Keep an adapter in its slot from its next use until it is removed. False if it is not known."""
         if adapter := self._adapters.adapters.get(lora_id):
             self._core.tracker.slots.pin(adapter)
             self._loop.wake()
@@ -324,7 +324,7 @@ class AsyncLLM:
         elif not isinstance(request_id, str):
             raise invalid("request_id", "a string", request_id)
         priority = check_integer("priority", priority, -(2**63), 2**63 - 1)
-        ticket = object()  # `abort` takes it away, if it is called while the prompt is being tokenized
+        ticket = object()  # `abort` removes this entry if it is called while the prompt is being tokenized
         self._preparing[ticket] = request_id
         try:
             prompt = await self._with_adapter(await prepare(), lora_request)
@@ -344,7 +344,7 @@ AsyncLLMEngine = AsyncLLM
 
 
 def _pooling_for(config: ModelConfig, asked: PoolingParams) -> PoolingParams:
-    """What the request leaves open is taken from the checkpoint."""
+    """Fills in the pooling options that the request leaves unset, from the checkpoint."""
     own = config.pooling
     if own.unsupported:
         raise VLLMValidationError(own.unsupported, parameter="model")

@@ -21,12 +21,12 @@ def real_templates():
 
 
 def format_of(template):
-    """With no vocabulary: enough to render."""
+    """The template's format, with an empty vocabulary, which is enough to render it."""
     return ChatFormat(Tokenizer(tokenizers.Tokenizer(tokenizers.models.BPE()), SPECIAL, {"default": template}))
 
 
 def markers(value):
-    """Each names the kind of part that it is in."""
+    """The markers in `value`. Each one's text names the kind of part that it is in."""
     return re.findall(r"zz[a-z]+\d", json.dumps(value))
 
 

@@ -42,7 +42,7 @@ CHATS = {
         "tools": [tool(1)],
     },
 }
-# These may, by the name of their field.
+# These may be refused, with an error that names their field.
 OPTIONAL = {
     "documents": {"messages": [ASK], "documents": [{"title": "zztitle1", "text": "zzdocument1"}]},
     "messages": {"messages": [ASK, said("critic"), AGAIN]},
@@ -54,7 +54,7 @@ def ours(chat_format, messages, **options):
 
 
 def theirs(template, messages, **options):
-    """None if it raises. A template that needs content in parts gets it so."""
+    """None if the template raises. Content is given as a list of parts to a template that needs that."""
     wanted, prompts = markers(messages), []
     for shape in (lambda text: text, lambda text: [{"type": "text", "text": text}] if isinstance(text, str) else text):
         shaped = [message | {"content": shape(message.get("content") or "")} for message in messages]
@@ -111,7 +111,7 @@ def _open_thoughts(chat_format):
 
 
 def _undated(prompt):
-    """The day may end between two renderings."""
+    """Removes the date, which may change between two renderings."""
     return re.sub(r"\d{4}-\d\d-\d\d|\d\d \w{3} \d{4}", "DATE", prompt)
 
 
@@ -153,7 +153,7 @@ def test_a_greeting_stays_the_assistants_where_tools_go_in_the_first_turn(templa
 
 
 def _with_objects(chat):
-    """As `transformers` wants a call's arguments."""
+    """Gives a call's arguments the form that `transformers` wants."""
 
     def parsed(call):
         with suppress(ValueError):

@@ -90,7 +90,7 @@ def check(scheme, data):
 
 
 def seeds(scheme):
-    """What the mock answers."""
+    """The replies of the mock server."""
     receive, heard = Connection.receive, bytearray()
 
     async def record(connection, into):

@@ -1,4 +1,4 @@
-"""Fuzz the parsers with atheris. Each must hold, reach code that its seeds don't, and give away a planted fault."""
+"""Fuzz the parsers with atheris. Each fuzzer must pass, reach new code, and find a fault that we plant."""
 
 import argparse
 import pkgutil
@@ -19,11 +19,11 @@ TARGETS = {
     "answers": "answers:ANSWERS",
     "bodies": "bodies:BODIES",
 }
-PLANTED_SECONDS = 120  # at most; it ends at the find
+PLANTED_SECONDS = 120  # the longest search for a planted fault
 
 
 def fuzz(name, folder, plant, *flags):
-    """In a process of its own, which libFuzzer ends."""
+    """Call it in a process of its own, since libFuzzer ends the process."""
     sys.meta_path[:] = [BuiltinImporter, FrozenImporter, PathFinder]  # atheris can't see past an editable install's
     with atheris.instrument_imports(include=["asyncllm"]):
         target = pkgutil.resolve_name(f"tests.fuzz.{TARGETS[name]}")

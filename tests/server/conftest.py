@@ -10,8 +10,9 @@ import pytest
 import uvicorn
 from prometheus_client.parser import text_string_to_metric_families
 
-from asyncllm import AsyncLLM
+from asyncllm import AsyncLLM, LoRARequest
 from asyncllm.server import create_app
+from tests.adapters import write_adapter
 from tests.tiny_models import write_tiny_llama
 
 CONTEXT = 65536
@@ -83,3 +84,14 @@ def long_tiny_model(tmp_path_factory):
 async def served(long_tiny_model):
     async with serving(long_tiny_model) as served:
         yield served
+
+
+@pytest.fixture
+def engine(tiny_model, mock_server):
+    """Makes an engine with an empty local cache, whose store is the mock server."""
+    return lambda **args: AsyncLLM(tiny_model, **({"kv_store": mock_server.url, "kv_chunk_size": 16} | args))
+
+
+@pytest.fixture
+def adapter(tiny_model, tmp_path):
+    return LoRARequest("first", 1, write_adapter(tmp_path, tiny_model, 0))

@@ -17,7 +17,7 @@ async def post(port, path, body):
 
 
 async def events(reader):
-    """From a chunked body."""
+    """Yields the server-sent events of a chunked body."""
     rest = b""
     while True:
         size = int(await reader.readline() or b"0", 16)

@@ -49,7 +49,7 @@ async def test_of_a_thousand_open_streams_a_third_leave_and_the_rest_complete(lo
     allow_many_connections()
     async with serving(long_tiny_model, max_num_seqs=16, max_model_len=8192) as served:
         crowd = Crowd(served.http.base_url.port, 1000, tokens=8)
-        async with served.http.stream("POST", ROUTE, json=STREAM | {"prompt": ["a"] * 64}):  # keeps every seat
+        async with served.http.stream("POST", ROUTE, json=STREAM | {"prompt": ["a"] * 64}):  # fills max_num_seqs
             await crowd.open()
             await until_open(served, 1001)
         usages = await crowd.finish()

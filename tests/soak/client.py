@@ -59,7 +59,7 @@ class Client:
 
 
 def _choices(bodies):
-    """Streamed or not, in one form. Logprobs are compared as text, which tells any two floats apart."""
+    """Gives streamed and whole answers one form. Logprobs are compared as text, which tells any two floats apart."""
     choices = defaultdict(lambda: {"tokens": [], "logprobs": [], "text": ""})
     for part in (part for body in bodies for part in body["choices"]):
         choice, logprobs = choices[part["index"]], part.get("logprobs") or {}

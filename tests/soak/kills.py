@@ -21,7 +21,7 @@ async def restart(server, seconds_down):
 
 
 async def kill_during_a_write(server, folder, traffic, client):
-    """Then asks the restarted engine for the prompts whose chunks were being written."""
+    """After the kill, it asks the restarted engine for the prompts whose chunks were being written."""
     over, asks = threading.Event(), []
     killing = asyncio.create_task(asyncio.to_thread(_kill_at_a_write, server, folder / PARTIAL, over))
     try:
@@ -48,7 +48,7 @@ async def kill_during_a_write(server, folder, traffic, client):
 
 
 def _kill_at_a_write(server, partial, over):
-    """A write takes microseconds. So the engine is frozen at the sight of one, and killed if it is still there."""
+    """A write takes microseconds, so the engine is frozen when one is seen, and killed if it is still unfinished."""
     while not over.is_set():
         if not partial.exists():
             over.wait(0.0001)

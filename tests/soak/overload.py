@@ -24,7 +24,7 @@ KV_POOL, ALLOWANCE = 256 * MIB, 1024 * MIB
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
 PROSE = (inspect.getdoc(json) + " ") * 2000
 ENDLESS = {"max_tokens": None, "ignore_eos": True, "stream": True}
-# Behind its literal, one mask takes more than any lane of the sandbox allows.
+# After this grammar's literal, one mask takes longer than any worker of the sandbox allows.
 GRAMMAR = {"grammar": f'start: ALL\nALL: "{"x" * 300}" {"PART " * 400}\nPART: /{"a?" * 50}/'}
 
 
@@ -92,7 +92,7 @@ def resident(process):
 
 
 async def watch_memory(process, cap, peaks):
-    """On a thread, since the clients keep the loop busy. Past the cap, it ends the server as a cgroup would."""
+    """Runs on a thread, since the clients keep the loop busy. Past the cap, it ends the server as a cgroup would."""
     while peaks[-1] <= cap:
         peaks.append(max(peaks[-1], await asyncio.to_thread(lambda: time.sleep(0.02) or resident(process))))
     process.kill()

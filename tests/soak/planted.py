@@ -7,7 +7,7 @@ from asyncllm.cli.main import app
 
 
 def wrong_bit():
-    """The lowest bit of one value in each stored chunk, under a sound checksum."""
+    """Flips the lowest bit of one value in each stored chunk, before its checksum is computed."""
     from asyncllm.connectors import chunk
 
     seal = chunk.seal
@@ -20,16 +20,16 @@ def wrong_bit():
 
 
 def leak():
-    """Memory and a descriptor for each answer."""
-    from asyncllm.engine.metrics.collector import Metrics
+    """Leaks memory and a file descriptor for each answer."""
+    from asyncllm.engine.metrics.recorder import MetricsRecorder
 
-    finished, kept = Metrics.finished, []
+    finished, kept = MetricsRecorder.record_finish, []
 
     def keep_and_finish(*arguments):
         kept.append((b"x" * 2**19, os.dup(0)))
         finished(*arguments)
 
-    Metrics.finished = keep_and_finish
+    MetricsRecorder.record_finish = keep_and_finish
 
 
 FAULTS = {"wrong-bit": wrong_bit, "leak": leak}

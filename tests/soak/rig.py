@@ -66,7 +66,7 @@ def running_rig(folder, model, fault):
 
 
 def _lasting_ports(count):
-    """Below those that the system hands out, so that no other process is given one while its server is down."""
+    """Ports below the ephemeral range, so that no other process is given one while its server is down."""
     ports = set()
     while len(ports) < count:
         with suppress(OSError), socket.socket() as probe:

@@ -50,7 +50,7 @@ def summary(choice):
 
 
 async def choices(served, messages=ASK, **fields):
-    """The whole answer's, once the official client has added up a stream to the same."""
+    """The choices of a whole response. It checks that the official client adds up a stream to the same ones."""
     options = {"model": "tiny", "messages": messages, "extra_body": {"seed": 0, "max_tokens": 300} | fields}
     whole = await served.client.chat.completions.create(**options)
     async with served.client.chat.completions.stream(**options) as stream:

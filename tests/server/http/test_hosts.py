@@ -12,7 +12,7 @@ FOREIGN = ["page.test", "page.test:8000", "localhost.page.test", "127.0.0.1.page
 
 
 async def statuses(http, hosts):
-    """As a rebound page would ask: its origin is the host."""
+    """Asks as a page would after DNS rebinding, with an origin that is the same as the host."""
     asked = [{"host": host, "origin": f"http://{host}", "authorization": "Bearer key"} for host in hosts]
     return {(await http.post("/tokenize", json={"prompt": "a"}, headers=one)).status_code for one in asked}
 

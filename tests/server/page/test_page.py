@@ -70,7 +70,7 @@ def delta(**fields):
 
 
 async def send(page, words="Hello"):
-    """By the keyboard alone."""
+    """Sends a question, using only the keyboard."""
     await expect(page.locator("#message")).to_be_focused()
     await page.keyboard.press("ControlOrMeta+a")
     await page.keyboard.insert_text(words)
@@ -191,9 +191,9 @@ async def test_errors_are_shown_and_the_question_is_kept(tiny_model):
         await expect(page.locator("#status")).to_have_text("Live")
 
 
-async def test_it_asks_for_the_key_and_then_offers_the_adapters(engine, adapters):
+async def test_it_asks_for_the_key_and_then_offers_the_adapters(engine, adapter):
     async with engine(enable_lora=True, served_model_name=["tiny"]) as llm:
-        await llm.add_lora(adapters[0])
+        await llm.add_lora(adapter)
         async with visit(llm, api_keys=["clé"]) as page:
             for key, label in (("wrong", "This server needs an API key"), ("clé", "That key was refused")):
                 await expect(page.get_by_label(label)).to_be_focused()
