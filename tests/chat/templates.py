@@ -20,13 +20,13 @@ def real_templates():
     return {path.stem: path.read_text(encoding="utf-8") for path in paths}
 
 
-def dialect_of(template):
-    """With no vocabulary: enough to render."""
+def format_of(template):
+    """The template's format, with an empty vocabulary, which is enough to render it."""
     return ChatFormat(Tokenizer(tokenizers.Tokenizer(tokenizers.models.BPE()), SPECIAL, {"default": template}))
 
 
 def markers(value):
-    """Each names the kind of part that it is in."""
+    """The markers in `value`. Each one's text names the kind of part that it is in."""
     return re.findall(r"zz[a-z]+\d", json.dumps(value))
 
 
