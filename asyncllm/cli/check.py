@@ -13,8 +13,9 @@ from urllib.parse import quote, unquote, urlsplit
 
 import typer
 
-from asyncllm.cli.report import one_line_errors, start_logging
-from asyncllm.config.engine_args import AsyncEngineArgs as Args
+from asyncllm.cli.report import one_line_errors
+from asyncllm.config.engine_args import AsyncEngineArgs
+from asyncllm.config.logs import start_logging
 from asyncllm.connectors import chunk
 from asyncllm.connectors.registry import SCHEMES, display_name, open_store
 from asyncllm.connectors.store import ChunkSpec, Store, StoreError
@@ -51,15 +52,15 @@ class Prefill(NamedTuple):
 def check(
     url: Annotated[str, typer.Argument(help=f"A store: {SCHEMES}.")],
     model: Annotated[str | None, typer.Option(help="Run this model here, to find its break-even.")] = None,
-    dtype: Annotated[str, typer.Option(help="As for serve.")] = Args.dtype,
-    device: Annotated[str, typer.Option(help="As for serve.")] = Args.device,
+    dtype: Annotated[str, typer.Option(help="As for serve.")] = AsyncEngineArgs.dtype,
+    device: Annotated[str, typer.Option(help="As for serve.")] = AsyncEngineArgs.device,
 ) -> None:
     """Write to a store and read it back, and compare its speed with a model's."""
     import uvloop
 
     start_logging(logging.WARNING)
     with one_line_errors():
-        Args(model or "none", kv_store=url).check()
+        AsyncEngineArgs(model or "none", kv_store=url).check()
         _say("Store", display_name(url))
         try:
             with _tidy(url) as tidy_url:
@@ -69,7 +70,7 @@ def check(
         if model is None:
             _say("Break-even", "give --model to find it")
         else:
-            report_break_even(speed, uvloop.run(_time_prefill(Args(model, dtype=dtype, device=device))))
+            report_break_even(speed, uvloop.run(_time_prefill(AsyncEngineArgs(model, dtype=dtype, device=device))))
 
 
 def report_break_even(speed: Speed, prefill: Prefill) -> None:
@@ -80,7 +81,9 @@ def report_break_even(speed: Speed, prefill: Prefill) -> None:
     if saved <= 0:
         _say("Verdict", f"computing is {needed / speed.read_rate:.1f}x as fast as loading")
     else:
-        shortest = Args.kv_chunk_size * (int(speed.lookup_seconds / saved / Args.kv_chunk_size) + 1)
+        shortest = AsyncEngineArgs.kv_chunk_size * (
+            int(speed.lookup_seconds / saved / AsyncEngineArgs.kv_chunk_size) + 1
+        )
         _say("Verdict", f"loading is {speed.read_rate / needed:.1f}x as fast as computing, from {shortest} tokens on")
 
 
@@ -127,7 +130,7 @@ async def _probe(store: Store, scheme: str) -> Speed:
         return speed
 
 
-async def _time_prefill(args: Args) -> Prefill:
+async def _time_prefill(args: AsyncEngineArgs) -> Prefill:
     from asyncllm.checkpoints.folder import find_folder
     from asyncllm.llm import AsyncLLM
     from asyncllm.models.config import ModelConfig

@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Annotated, NamedTuple
 import typer
 
 from asyncllm.cli.document import QUESTION, write_document
-from asyncllm.cli.report import one_line_errors, start_logging
+from asyncllm.cli.report import one_line_errors
+from asyncllm.config.logs import start_logging
 from asyncllm.connectors.registry import SCHEMES, display_name
 from asyncllm.types.errors import StartupError
 from asyncllm.types.sampling_params import RequestOutputKind, SamplingParams

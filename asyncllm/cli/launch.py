@@ -1,61 +1,35 @@
-"""Starts the engine and the server that the flags of `asyncllm serve` describe."""
+"""Starts the engine, or the replicas, and the HTTP server that a `ServePlan` describes."""
 
 import asyncio
 import gc
-import importlib.util
-import ipaddress
-import json
 import logging
 import socket
-import ssl
-from collections.abc import Mapping
-from dataclasses import fields
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import uvloop
 
-from asyncllm.cli.engine_flags import engine_args
-from asyncllm.cli.listener import bind, listen, tls_context
-from asyncllm.config.engine_args import AsyncEngineArgs, check_limits, check_parsers
+from asyncllm.cli.listener import bind, listen
+from asyncllm.cli.serve_plan import ServePlan
 from asyncllm.replicas.cluster import connect
 from asyncllm.replicas.fleet import Fleet
-from asyncllm.types.errors import StartupError
 
 if TYPE_CHECKING:
     from fastapi import FastAPI
 
 logger = logging.getLogger(__name__)
 
-Flags = Mapping[str, Any]
 
-_APP_FLAGS = (
-    "allow_lora_updates",
-    "max_num_queued_reqs",
-    "request_memory_bytes",
-    "enable_log_requests",
-    "tool_call_parser",
-    "reasoning_parser",
-)
-
-
-def launch(flags: Flags) -> None:
-    check_parsers(flags["tool_call_parser"], flags["reasoning_parser"])
-    check_limits(flags["max_num_queued_reqs"], flags["request_memory_bytes"], flags["allowed_hosts"])
-    cors = _cors_options(flags)
-    tls = tls_context(flags["ssl_certfile"], flags["ssl_keyfile"], flags["ssl_ca_certs"], flags["ssl_cert_reqs"])
-    args, fleet = engine_args(flags), _fleet(flags)
-    with bind(flags["host"], flags["port"]) as listener:
-        if fleet is None:
-            uvloop.run(_serve(args, flags, listener, tls, cors))
+def launch(plan: ServePlan) -> None:
+    with bind(plan.host, plan.port) as listener:
+        if plan.fleet is None:
+            uvloop.run(_serve(plan, listener))
         else:
-            _serve_replicas(fleet, args, flags, listener, tls, cors)
+            _serve_replicas(plan, plan.fleet, listener)
 
 
-async def _serve(
-    args: AsyncEngineArgs, flags: Flags, listener: socket.socket, tls: ssl.SSLContext | None, cors: Flags
-) -> None:
-    # Importing makes a few hundred thousand objects that live for ever. Collecting among them slows the start,
-    # and later would stall every stream.
+async def _serve(plan: ServePlan, listener: socket.socket) -> None:
+    # These imports make a few hundred thousand objects that are never freed. The garbage collector is kept from
+    # scanning them, which would slow the start and would later stall every stream.
     gc.disable()
     from asyncllm.llm import AsyncLLM
     from asyncllm.server import create_app
@@ -64,82 +38,42 @@ async def _serve(
 
     gc.freeze()
     gc.enable()
-    async with AsyncLLM.from_engine_args(args) as llm:
-        app = create_app(llm, **_app_options(flags), allowed_hosts=_allowed_hosts(flags, listener))
-        _open(app, llm.served_model_names[0], listener, tls, cors)
-        stats = None if args.disable_log_stats else asyncio.create_task(log_stats(llm))
+    async with AsyncLLM.from_engine_args(plan.engine) as llm:
+        app = create_app(llm, **plan.app_options(plan.allowed_hosts(listener.getsockname()[0])))
+        _start_listening(app, plan, listener)
+        stats = None if plan.engine.disable_log_stats else asyncio.create_task(log_stats(llm))
         try:
-            await run_server(app, llm, listener, tls, flags["shutdown_timeout"])
+            await run_server(app, llm, listener, plan.tls, plan.shutdown_timeout)
         finally:
             if stats:
                 stats.cancel()
 
 
-def _serve_replicas(
-    fleet: Fleet, args: AsyncEngineArgs, flags: Flags, listener: socket.socket, tls: ssl.SSLContext | None, cors: Flags
-) -> None:
+def _serve_replicas(plan: ServePlan, fleet: Fleet, listener: socket.socket) -> None:
+    args, (address, port) = plan.engine, listener.getsockname()[:2]
     args.check()
     if all(url.startswith("mem:") for url in args.kv_stores):
         logger.warning("The replicas share no KV: give them a --kv-store that all can reach")
-    # Named for its address, so that a restart replaces what a killed server left on a cluster.
-    name = f"asyncllm-{socket.gethostname()}-{listener.getsockname()[1]}"
+    # The Ray application is named for this address, so that a restart replaces what a killed server left on a cluster.
+    name = f"asyncllm-{socket.gethostname()}-{port}"
     with connect(fleet) as nodes:
         from asyncllm.replicas.deployment import deploy
         from asyncllm.replicas.front import Front
         from asyncllm.server.run import run_server
 
-        options = _app_options(flags) | {"allowed_hosts": ["*"]}  # the front checks them
+        options = plan.app_options(allowed_hosts=["*"])  # the front proxy has already checked the Host header
         with deploy(name, fleet, fleet.share(nodes, args.device), args, options) as handle:
-            front = Front(handle, flags["api_key"], _allowed_hosts(flags, listener), flags["request_memory_bytes"])
-            _open(front.app, args.served_model_names[0], listener, tls, cors)
-            uvloop.run(run_server(front.app, front, listener, tls, flags["shutdown_timeout"]))
+            front = Front(handle, plan.api_keys, plan.allowed_hosts(address), plan.server.request_memory_bytes)
+            _start_listening(front.app, plan, listener)
+            uvloop.run(run_server(front.app, front, listener, plan.tls, plan.shutdown_timeout))
 
 
-def _open(app: "FastAPI", model: str, listener: socket.socket, tls: ssl.SSLContext | None, cors: Flags) -> None:
+def _start_listening(app: "FastAPI", plan: ServePlan, listener: socket.socket) -> None:
     from starlette.middleware.cors import CORSMiddleware
 
-    if cors["allow_origins"]:  # outermost, as a browser's preflight brings no key
-        app.add_middleware(CORSMiddleware, **cors, expose_headers=["X-Request-Id", "Retry-After"])
-    gc.freeze()  # all that starting has made
-    logger.info("Serving %s at %s://%s", model, "https" if tls else "http", listen(listener))
-
-
-def _app_options(flags: Flags) -> dict[str, Any]:
-    return {"api_keys": flags["api_key"]} | {name: flags[name] for name in _APP_FLAGS}
-
-
-def _allowed_hosts(flags: Flags, listener: socket.socket) -> list[str]:
-    """Only a server that has no key, and that no other machine can reach, refuses strange names by default."""
-    is_guarded = not flags["api_key"] and ipaddress.ip_address(listener.getsockname()[0]).is_loopback
-    return [flags["host"], *(flags["allowed_hosts"] or (() if is_guarded else ["*"]))]
-
-
-def _fleet(flags: Flags) -> Fleet | None:
-    if flags["replicas"] is None:
-        for field in fields(Fleet):
-            if flags[field.name] not in (None, field.default):
-                raise StartupError(f"--{field.name.replace('_', '-')} needs --replicas")
-        return None
-    if flags["allow_lora_updates"]:
-        raise StartupError("--allow-lora-updates would change only one of the --replicas: use --lora-modules")
-    if flags["device"].startswith("cuda:"):
-        raise StartupError("Ray gives each of the --replicas its GPU: use --device cuda, and CUDA_VISIBLE_DEVICES")
-    fleet = Fleet(**{field.name: flags[field.name] for field in fields(Fleet)})
-    if importlib.util.find_spec("ray") is None:
-        raise StartupError(
-            "--replicas needs Ray Serve: install asyncllm with its ray extra, as in pip install '.[ray]'"
-        )
-    return fleet
-
-
-def _cors_options(flags: Flags) -> Flags:
-    options = {"allow_credentials": flags["allow_credentials"]}
-    for name in ("origins", "methods", "headers"):
-        text = flags[f"allowed_{name}"]
-        try:
-            options[f"allow_{name}"] = values = json.loads(text)
-        except ValueError:
-            values = None
-        if not isinstance(values, list) or not all(isinstance(value, str) for value in values):
-            raise StartupError(f"""--allowed-{name} must be a JSON list of strings, as in '["*"]', got {text!r}""")
-    return options
+    # CORS is added last so that it runs before the key is checked: a browser's preflight request carries no key.
+    if plan.cors["allow_origins"]:
+        app.add_middleware(CORSMiddleware, **plan.cors, expose_headers=["X-Request-Id", "Retry-After"])
+    gc.freeze()  # what the start has made also lives as long as the process
+    model = plan.engine.served_model_names[0]
+    logger.info("Serving %s at %s://%s", model, "https" if plan.tls else "http", listen(listener))

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from dataclasses import replace
 from enum import StrEnum
 from functools import partial
 from itertools import takewhile
@@ -11,9 +12,10 @@ from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 import typer
 
 from asyncllm.cli.config_file import apply_config
-from asyncllm.cli.engine_flags import engine_args, with_engine_flags
-from asyncllm.cli.report import one_line_errors, start_logging
-from asyncllm.config.engine_args import AsyncEngineArgs as Args
+from asyncllm.cli.report import one_line_errors
+from asyncllm.cli.setting_flags import from_flags, with_flags
+from asyncllm.config.engine_args import AsyncEngineArgs
+from asyncllm.config.logs import start_logging
 from asyncllm.types.errors import StartupError, VLLMValidationError
 from asyncllm.types.sampling_params import MAX_COUNT
 
@@ -51,7 +53,7 @@ class Framing(NamedTuple):
         return await llm.render_chat(messages, truncation=True, max_length=MAX_COUNT)  # `_store` checks the length
 
 
-@with_engine_flags
+@with_flags(AsyncEngineArgs, except_panels=["Server"])
 def warm(
     context: typer.Context,
     files: Annotated[list[Path], typer.Argument(help="Documents, in UTF-8.")],
@@ -64,7 +66,7 @@ def warm(
     ] = Place.USER,
     system: Annotated[str | None, typer.Option(help="The system message that comes before the user's.")] = None,
     cache_salt: Annotated[str | None, typer.Option(help="The salt that requests will bring.")] = None,
-    **_engine_flags: Any,
+    **_settings: Any,
 ) -> None:
     """Store the KV of documents ahead of time. Give the engine's flags the values that `serve` has."""
     import uvloop
@@ -75,12 +77,13 @@ def warm(
             raise StartupError("--system goes only with --as user")
         for path in files:  # all are tried before the model loads
             _read(path)
-        args = engine_args(context.params)
+        args = from_flags(AsyncEngineArgs, context.params)
         args.check()
-        args.kv_store = [url for url in args.kv_stores if not url.lower().startswith("mem:")]
-        args.kv_role = "kv_both"
-        args.kv_transfer_config = {}  # spent; the engine's own check would warn again if it were None
-        if not args.kv_store:
+        stores = [url for url in args.kv_stores if not url.lower().startswith("mem:")]
+        # `check` has applied kv_transfer_config. An empty one, unlike None, tells the engine's own check so, which
+        # would otherwise warn that the LMCACHE_* variables have no effect.
+        args = replace(args, kv_store=stores, kv_role="kv_both", kv_transfer_config={})
+        if not stores:
             raise StartupError("nothing would outlast this command: give a --kv-store other than mem://")
         if not uvloop.run(_warm_all(args, files, Framing(place, system, cache_salt))):
             raise typer.Exit(1)
@@ -99,7 +102,7 @@ def _read(path: Path) -> str:
     return text
 
 
-async def _warm_all(args: Args, files: list[Path], framing: Framing) -> bool:
+async def _warm_all(args: AsyncEngineArgs, files: list[Path], framing: Framing) -> bool:
     from rich.console import Console
     from rich.progress import Progress
 
@@ -128,7 +131,7 @@ class _NotStoredError(Exception):
 
 
 async def _store(
-    llm: "AsyncLLM", tokens: list[int], framing: Framing, args: Args, advance: Callable[[int], None]
+    llm: "AsyncLLM", tokens: list[int], framing: Framing, args: AsyncEngineArgs, advance: Callable[[int], None]
 ) -> str:
     if len(tokens) >= llm.max_model_len:
         raise _NotStoredError(f"it has {len(tokens)} tokens, and the model's context holds {llm.max_model_len}")

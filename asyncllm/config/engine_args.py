@@ -1,87 +1,114 @@
-"""The engine's settings. Names and defaults are vLLM's wherever it has the same setting."""
+"""The engine's settings. Names and defaults are vLLM's wherever it has the same setting.
+
+To add one, add a field with a `Setting`: its check and its command-line flag follow from that. A rule that involves
+two settings goes into `check`.
+"""
 
 import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, fields
-from typing import Any
+from typing import Annotated, Any
 
 from asyncllm.chat.tools.formats import CALL_FORMATS, THOUGHT_FORMATS
 from asyncllm.config.kv_transfer import KVTransferConfig, translate
+from asyncllm.config.setting import (
+    POSITIVE,
+    UNCHECKED,
+    Constraint,
+    Setting,
+    at_least,
+    bad_setting,
+    check_settings,
+    one_of,
+    positive,
+)
 from asyncllm.connectors.formats.vllm_keys import check_sharing
-from asyncllm.connectors.registry import check_url, display_name
+from asyncllm.connectors.registry import SCHEMES, check_url, display_name
 from asyncllm.types.errors import StartupError, VLLMValidationError
 from asyncllm.types.lora_request import LoRARequest, parse_module
 
-MAX_LORA_RANK = 256
 # The HTTP server's defaults.
 MAX_NUM_QUEUED_REQS = 4096
 REQUEST_MEMORY_BYTES = 512 * 2**20
-# Far above any use. Buffers are sized by these, and a slip of the keyboard would fail deep in an allocation.
-_MOST = {
-    "max_num_batched_tokens": 2**20,
-    "max_num_seqs": 2**14,
-    "block_size": 2**12,
-    "kv_chunk_size": 2**16,
-    "max_loras": 2**10,
-    "max_lora_rank": MAX_LORA_RANK,
-}
 _HOST = re.compile(r"\*|(\*\.)?[\w.-]+|[\da-f]*:[\da-f]*:[\da-f:.]*", re.I)  # the last is an IPv6 address
+
+_LENGTH = Constraint("a positive integer, or -1 for the longest", lambda value: value == -1 or POSITIVE.accepts(value))
+_LOGPROBS = at_least(-1)._replace(wording="an integer from 0, or -1 for no limit")
+_ONE_DEVICE = Constraint("1, as an engine runs on one device", lambda value: value == 1)
+_SHARE = Constraint("above 0 and at most 1", lambda value: isinstance(value, int | float) and 0 < value <= 1)
+_ROLES = one_of("kv_both", "kv_producer", "kv_consumer")
 
 
 @dataclass(repr=False)
 class AsyncEngineArgs:
+    # The upper limits below are far above any real use. Buffers are sized by those settings, so without a limit a
+    # typing mistake would fail deep inside an allocation.
     model: str
     _: KW_ONLY
-    tokenizer: str | None = None
-    revision: str | None = None
-    served_model_name: str | list[str] | None = None
-    chat_template: str | None = None
-    trust_remote_code: bool = False  # accepted, but no code from a model's repository is ever run
-    load_format: str = "auto"  # auto, safetensors, dummy
-    dtype: str = "auto"  # auto, bfloat16, float16 (half), float32 (float)
-    quantization: str | None = None  # int8, on the CPU
-    max_model_len: int | None = None
-    seed: int | None = None  # for requests that bring none of their own; None differs at each start
-    max_logprobs: int = 20
-    generation_config: str = "auto"  # auto: the model's own sampling defaults serve chats and HTTP; vllm: they don't
-    disable_log_stats: bool = False  # for `asyncllm serve`; the library logs no statistics
+    tokenizer: Annotated[str | None, Setting("Model", "Take the tokenizer from this name or folder.")] = None
+    revision: Annotated[str | None, Setting("Model", "A branch, tag or commit on the hub.")] = None
+    served_model_name: Annotated[str | list[str] | None, Setting("Server", "The model's names in the API.")] = None
+    chat_template: Annotated[str | None, Setting("Model", "A Jinja template, or a file with one.")] = None
+    trust_remote_code: Annotated[bool, Setting("Model", "Accepted; a model's own code is never run.")] = False
+    load_format: Annotated[str, Setting("Model", "auto, safetensors, or dummy (random weights).")] = "auto"
+    dtype: Annotated[str, Setting("Model", "auto, bfloat16, float16 or float32.")] = "auto"
+    quantization: Annotated[str | None, Setting("Model", "int8: quantize at load, on the CPU.")] = None
+    max_model_len: Annotated[int | None, Setting("Model", "Most tokens in a prompt and its answer.", _LENGTH)] = None
+    seed: Annotated[int | None, Setting("Model", "Seeds the requests that bring no seed.")] = None
+    max_logprobs: Annotated[int, Setting("Model", "Most logprobs a token; -1 for no limit.", _LOGPROBS)] = 20
+    generation_config: Annotated[
+        str, Setting("Server", "Sampling defaults: auto (the model's) or vllm.", one_of("auto", "vllm"))
+    ] = "auto"
+    disable_log_stats: Annotated[bool, Setting("Server", "Don't log statistics every 10 seconds.")] = False
 
-    device: str = "auto"  # auto, cpu, cuda, cuda:N
-    backend: str = "auto"  # auto, reference
-    exact: bool | None = None
-    enforce_eager: bool = False
-    tensor_parallel_size: int = 1
-    profile: bool = False  # log where a step's time goes
+    device: Annotated[str, Setting("Device", "auto, cpu, cuda or cuda:N.", UNCHECKED)] = "auto"
+    backend: Annotated[str, Setting("Device", "auto, or reference for plain torch.")] = "auto"
+    exact: Annotated[bool | None, Setting("Device", "The same bits however a request is batched or cached.")] = None
+    enforce_eager: Annotated[bool, Setting("Device", "Don't use CUDA graphs.")] = False
+    tensor_parallel_size: Annotated[int, Setting("Device", "Only 1 is supported.", _ONE_DEVICE)] = 1
+    profile: Annotated[bool, Setting("Device", "Log where a step's time goes.")] = False
 
-    block_size: int = 16
-    gpu_memory_utilization: float = 0.92
-    kv_cache_memory_bytes: int | None = None
-    num_gpu_blocks_override: int | None = None
-    enable_prefix_caching: bool = True
+    block_size: Annotated[int, Setting("KV cache", "Tokens in a block.", positive(up_to=2**12))] = 16
+    gpu_memory_utilization: Annotated[float, Setting("KV cache", "The share to use.", _SHARE)] = 0.92
+    kv_cache_memory_bytes: Annotated[int | None, Setting("KV cache", "The cache's size in bytes.", POSITIVE)] = None
+    num_gpu_blocks_override: Annotated[int | None, Setting("KV cache", "The cache's size in blocks.", POSITIVE)] = None
+    enable_prefix_caching: Annotated[bool, Setting("KV cache", "Reuse the KV of earlier prompts.")] = True
 
-    max_num_seqs: int | None = None
-    max_num_batched_tokens: int | None = None
-    enable_chunked_prefill: bool = True
-    scheduling_policy: str = "fcfs"  # fcfs, priority
-    speculation: bool = True  # guess tokens from the text so far; only an exact engine does
+    max_num_seqs: Annotated[int | None, Setting("Scheduler", "Most sequences in a step.", positive(up_to=2**14))] = None
+    max_num_batched_tokens: Annotated[
+        int | None, Setting("Scheduler", "Most tokens in a step.", positive(up_to=2**20))
+    ] = None
+    enable_chunked_prefill: Annotated[bool, Setting("Scheduler", "Spread a long prompt over steps.")] = True
+    scheduling_policy: Annotated[str, Setting("Scheduler", "fcfs or priority.", one_of("fcfs", "priority"))] = "fcfs"
+    speculation: Annotated[bool, Setting("Scheduler", "Guess tokens from the text so far.")] = True
 
-    enable_lora: bool = False
-    lora_modules: list[str] | None = None  # to add at start, each as NAME=PATH
-    max_loras: int = 1  # slots: how many adapters can run at once
-    max_lora_rank: int = 16
-    max_cpu_loras: int | None = None  # how many stay in host memory; max_loras, unless set
+    enable_lora: Annotated[bool, Setting("Adapters", "Serve LoRA adapters.")] = False
+    lora_modules: Annotated[list[str] | None, Setting("Adapters", "Adapters to serve, each as NAME=PATH.")] = None
+    max_loras: Annotated[int, Setting("Adapters", "Most adapters in a step.", positive(up_to=2**10))] = 1
+    max_lora_rank: Annotated[int, Setting("Adapters", "The highest rank, up to 256.", positive(up_to=256))] = 16
+    max_cpu_loras: Annotated[int | None, Setting("Adapters", "Most adapters kept in host memory.", POSITIVE)] = None
 
-    kv_store: str | list[str] | None = None  # nearest first
-    kv_role: str = "kv_both"  # kv_both, kv_producer (only stores), kv_consumer (only loads)
-    kv_chunk_size: int = 256
-    kv_write_budget_bytes: int | None = None  # for each lm:// store, as those never evict
-    kv_transfer_config: KVTransferConfig | Mapping[str, Any] | str | None = None  # vLLM's way to set the others
-    kv_share_with_vllm: bool = False
-    kv_hash_algorithm: str = "builtin"  # for shared keys: builtin, sha256, sha256_cbor, xxhash_cbor
+    # `_check_stores` checks these URLs, since the usual message would quote them with their passwords.
+    kv_store: Annotated[
+        str | list[str] | None,
+        Setting("KV cache", f"Keep KV at a URL: {SCHEMES}. Repeat it for tiers, nearest first.", UNCHECKED),
+    ] = None
+    kv_role: Annotated[str, Setting("KV cache", "kv_both, kv_producer (stores) or kv_consumer (loads).", _ROLES)] = (
+        "kv_both"
+    )
+    kv_chunk_size: Annotated[int, Setting("KV cache", "Tokens in a stored chunk.", positive(up_to=2**16))] = 256
+    kv_write_budget_bytes: Annotated[
+        int | None, Setting("KV cache", "Most bytes to write to each lm:// store.", POSITIVE)
+    ] = None
+    kv_transfer_config: Annotated[
+        KVTransferConfig | Mapping[str, Any] | str | None, Setting("KV cache", "vLLM's JSON, for an LMCache connector.")
+    ] = None
+    kv_share_with_vllm: Annotated[bool, Setting("KV cache", "Use LMCache's keys and values: no checksum.")] = False
+    kv_hash_algorithm: Annotated[str, Setting("KV cache", "LMCache's hash, for shared keys.", UNCHECKED)] = "builtin"
 
     def __repr__(self) -> str:
-        """A store's URL may hold a password."""
+        """Shows every setting, but not the passwords that a store's URL or `kv_transfer_config` may hold."""
         values = {field.name: getattr(self, field.name) for field in fields(self)}
         values["kv_store"] = [display_name(str(url)) for url in self.kv_stores] or None
         values["kv_transfer_config"] = self.kv_transfer_config and "(not shown)"
@@ -100,49 +127,37 @@ class AsyncEngineArgs:
 
     @property
     def lora_requests(self) -> list[LoRARequest]:
-        """`lora_modules`, with ids from 1."""
+        """The adapters that `lora_modules` names, numbered from 1."""
         entries = [self.lora_modules] if isinstance(self.lora_modules, str) else self.lora_modules or ()
         return [parse_module(entry, lora_id) for lora_id, entry in enumerate(entries, 1)]
 
     def check(self) -> None:
         """Raise a StartupError for what can be seen to be wrong before the model is read.
 
-        `kv_transfer_config` is first replaced by the settings that it stands for.
+        This first rewrites vLLM's ways of giving a setting into ours, in place.
         """
         self._apply_kv_transfer_config()
+        self._normalize()
         if not isinstance(self.model, str | os.PathLike) or not self.model:
-            raise _bad("model", "a hub name or a folder", self.model)
-        self._check_types()
+            raise bad_setting("model", "a hub name or a folder", self.model)
+        check_settings(self)
         if not all(isinstance(name, str) and name for name in self.served_model_names):
-            raise _bad("served_model_name", "a name or a list of names", self.served_model_name)
-        if self.tensor_parallel_size != 1:
-            raise _bad("tensor_parallel_size", "1, as an engine runs on one device", self.tensor_parallel_size)
-        if self.generation_config not in ("auto", "vllm"):
-            raise _bad("generation_config", "auto or vllm", self.generation_config)
-        if self.scheduling_policy not in ("fcfs", "priority"):
-            raise _bad("scheduling_policy", "fcfs or priority", self.scheduling_policy)
-        for name in ("enable_prefix_caching", "enable_chunked_prefill"):
-            if getattr(self, name) is None:  # vLLM's way to ask for the default
-                setattr(self, name, True)
-        self.dtype = str(self.dtype).removeprefix("torch.")  # vLLM takes a torch.dtype too
-        self._check_numbers()
+            raise bad_setting("served_model_name", "a name or a list of names", self.served_model_name)
         self._check_stores()
         self._check_adapters()
 
-    def _check_types(self) -> None:
+    def _normalize(self) -> None:
         for name in ("tokenizer", "chat_template"):
             if isinstance(path := getattr(self, name), os.PathLike):
                 setattr(self, name, os.fspath(path))
-        for name in ("tokenizer", "chat_template", "revision", "quantization"):
-            if not isinstance(getattr(self, name), str | None):
-                raise _bad(name, "a string", getattr(self, name))
-        for name in ("served_model_name", "lora_modules"):
-            if not isinstance(getattr(self, name), str | list | tuple | None):
-                raise _bad(name, "a string or a list of strings", getattr(self, name))
+        for name in ("enable_prefix_caching", "enable_chunked_prefill"):
+            if getattr(self, name) is None:  # in vLLM, None asks for the default
+                setattr(self, name, True)
+        self.dtype = str(self.dtype).removeprefix("torch.")  # vLLM takes a torch.dtype too
 
     def _check_adapters(self) -> None:
         if (self.max_cpu_loras or self.max_loras) < self.max_loras:
-            raise _bad("max_cpu_loras", f"at least max_loras ({self.max_loras})", self.max_cpu_loras)
+            raise bad_setting("max_cpu_loras", f"at least max_loras ({self.max_loras})", self.max_cpu_loras)
         try:
             requests = self.lora_requests
         except VLLMValidationError as error:
@@ -150,9 +165,10 @@ class AsyncEngineArgs:
         if requests and not self.enable_lora:
             raise StartupError("lora_modules needs enable_lora: pass --enable-lora")
         if len(set(requests)) < len(requests):
-            raise _bad("lora_modules", "adapters with different names", self.lora_modules)
+            raise bad_setting("lora_modules", "adapters with different names", self.lora_modules)
 
     def _apply_kv_transfer_config(self) -> None:
+        """Replaces `kv_transfer_config` by the settings that it stands for."""
         for name, value in translate(self.kv_transfer_config, sharing=self.kv_share_with_vllm).items():
             if getattr(self, name) not in (value, getattr(AsyncEngineArgs, name)):
                 raise StartupError(f"{name} is also set, differently, through kv_transfer_config: set it in one place")
@@ -160,8 +176,6 @@ class AsyncEngineArgs:
         self.kv_transfer_config = None
 
     def _check_stores(self) -> None:
-        if self.kv_role not in ("kv_both", "kv_producer", "kv_consumer"):
-            raise _bad("kv_role", "kv_both, kv_producer or kv_consumer", self.kv_role)
         names = []
         for url in self.kv_stores:
             try:
@@ -172,49 +186,27 @@ class AsyncEngineArgs:
                 raise StartupError(f"kv_store names {name} twice")
             names.append(name)
         if names and self.kv_chunk_size % self.block_size:
-            raise _bad("kv_chunk_size", f"a multiple of block_size ({self.block_size})", self.kv_chunk_size)
+            raise bad_setting("kv_chunk_size", f"a multiple of block_size ({self.block_size})", self.kv_chunk_size)
         if self.kv_share_with_vllm:
             try:
                 check_sharing(os.fspath(self.model), self.kv_hash_algorithm, self.kv_stores)
             except ValueError as error:
                 raise StartupError(f"can't share KV with vLLM: {error}") from None
 
-    def _check_numbers(self) -> None:
-        optional = ["max_model_len", "kv_cache_memory_bytes", "num_gpu_blocks_override"]
-        optional += ["max_num_seqs", "max_num_batched_tokens", "kv_write_budget_bytes", "max_cpu_loras"]
-        for name in ("block_size", "kv_chunk_size", "max_loras", "max_lora_rank", *optional):
-            value = getattr(self, name)
-            if name == "max_model_len" and value == -1:  # vLLM's way to ask for the longest
-                continue
-            if not (value is None and name in optional) and (type(value) is not int or value < 1):
-                raise _bad(name, "a positive integer", value)
-            if value is not None and value > _MOST.get(name, value):
-                raise _bad(name, f"at most {_MOST[name]}", value)
-        if type(self.max_logprobs) is not int or self.max_logprobs < -1:
-            raise _bad("max_logprobs", "an integer from 0, or -1 for no limit", self.max_logprobs)
-        if self.seed is not None and type(self.seed) is not int:
-            raise _bad("seed", "an integer", self.seed)
-        if not isinstance(self.gpu_memory_utilization, int | float) or not 0 < self.gpu_memory_utilization <= 1:
-            raise _bad("gpu_memory_utilization", "above 0 and at most 1", self.gpu_memory_utilization)
-
 
 def check_parsers(tool_call_parser: str | None, reasoning_parser: str | None) -> None:
     """The HTTP server's. They can be checked before the model is read."""
     if tool_call_parser not in (None, *CALL_FORMATS):
-        raise _bad("--tool-call-parser", f"one of {', '.join(CALL_FORMATS)}", tool_call_parser)
+        raise bad_setting("--tool-call-parser", f"one of {', '.join(CALL_FORMATS)}", tool_call_parser)
     if reasoning_parser not in (None, *THOUGHT_FORMATS):
-        raise _bad("--reasoning-parser", f"one of {', '.join(THOUGHT_FORMATS)}", reasoning_parser)
+        raise bad_setting("--reasoning-parser", f"one of {', '.join(THOUGHT_FORMATS)}", reasoning_parser)
 
 
 def check_limits(max_num_queued_reqs: int, request_memory_bytes: int, allowed_hosts: Sequence[str] | None) -> None:
     """The HTTP server's too."""
     if type(max_num_queued_reqs) is not int or max_num_queued_reqs < 1:
-        raise _bad("max_num_queued_reqs", "a positive integer", max_num_queued_reqs)
+        raise bad_setting("max_num_queued_reqs", "a positive integer", max_num_queued_reqs)
     if type(request_memory_bytes) is not int or request_memory_bytes < 2**20:
-        raise _bad("request_memory_bytes", f"an integer from {2**20}", request_memory_bytes)
+        raise bad_setting("request_memory_bytes", f"an integer from {2**20}", request_memory_bytes)
     if isinstance(allowed_hosts, str) or not all(map(_HOST.fullmatch, allowed_hosts or ())):
-        raise _bad("allowed_hosts", "a list of names such as llm.example, *.example or *", allowed_hosts)
-
-
-def _bad(name: str, rule: str, value: object) -> StartupError:
-    return StartupError(f"{name} must be {rule}, got {value!r}")
+        raise bad_setting("allowed_hosts", "a list of names such as llm.example, *.example or *", allowed_hosts)

@@ -16,8 +16,8 @@ from ray import serve
 from ray.serve._private import replica as ray_replica
 from starlette.types import Message, Scope
 
-from asyncllm.cli.report import start_logging
 from asyncllm.config.engine_args import AsyncEngineArgs
+from asyncllm.config.logs import start_logging
 from asyncllm.llm import AsyncLLM
 from asyncllm.ops.host import usable_cores
 from asyncllm.server import create_app

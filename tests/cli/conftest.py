@@ -1,5 +1,14 @@
+import logging
 import subprocess
 import sys
+
+import pytest
+
+
+@pytest.fixture
+def restored_log_level(caplog):
+    """A command that runs in this process sets our logger's level. `caplog` puts it back after the test."""
+    caplog.set_level(logging.NOTSET, "asyncllm")
 
 
 def command(*arguments, without=()):

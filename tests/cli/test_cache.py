@@ -19,10 +19,8 @@ ASKED = f"{DOCUMENT}\n\nWho built it?"
 
 
 @pytest.fixture
-def cache(monkeypatch):
+def cache(monkeypatch, restored_log_level):
     monkeypatch.setattr("uvloop.run", asyncio.run)  # libuv keeps a pipe open for the life of the process
-    for module in ("warm", "check"):
-        monkeypatch.setattr(f"asyncllm.cli.{module}.start_logging", lambda level: None)
     return lambda *words: CliRunner().invoke(app, ["cache", *map(str, words)], catch_exceptions=False)
 
 

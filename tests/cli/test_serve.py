@@ -1,4 +1,3 @@
-import asyncio
 import json
 import os
 import re
@@ -9,7 +8,6 @@ import ssl
 import subprocess
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from unittest.mock import Mock
 
 import httpx
 import openai
@@ -17,8 +15,7 @@ import psutil
 import pytest
 from typer.testing import CliRunner
 
-from asyncllm import AsyncEngineArgs, StartupError
-from asyncllm.cli.launch import _allowed_hosts
+from asyncllm import AsyncEngineArgs
 from asyncllm.cli.main import app
 from asyncllm.mocks import MockLmcacheServer
 from tests.cli.conftest import command, run
@@ -50,28 +47,23 @@ def assert_clean_exit(process):
 
 
 @pytest.fixture
-def invoke(monkeypatch):
-    """Runs `serve` up to where the model would load. Gives the result, and then the engine's settings and the flags."""
-    seen = []
+def invoke(restored_log_level):
+    """Runs `serve` up to where it would start. Gives the result and then, if the flags were sound, the plan."""
 
-    async def record(args, flags, *_):
-        seen[:] = args, flags
+    def invoke(line):
+        plans = []
+        result = CliRunner().invoke(app, ["serve", *line.split()], obj=plans.append, catch_exceptions=False)
+        return result, *plans
 
-    monkeypatch.setattr("asyncllm.cli.launch._serve", record)
-    monkeypatch.setattr("uvloop.run", asyncio.run)  # libuv keeps a pipe open for the life of the process
-    monkeypatch.setattr("asyncllm.cli.serve.start_logging", lambda level: None)
-    return lambda line: (
-        CliRunner().invoke(app, ["serve", *line.split(), "--port", "0"], catch_exceptions=False),
-        *seen,
-    )
+    return invoke
 
 
 @pytest.fixture
 def parsed(invoke):
     def parse(line):
-        result, *seen = invoke(line)
+        result, *plans = invoke(line)
         assert result.exit_code == 0, result.output
-        return seen[0]
+        return plans[0].engine
 
     return parse
 
@@ -102,20 +94,21 @@ def test_a_config_file_gives_flags_and_the_command_line_wins(invoke, tmp_path):
         allowed-origins: ["http://page.test"]
         kv-transfer-config: {kv_connector: LMCacheMPConnector, kv_connector_extra_config: {lmcache.mp.port: 7}}
     """)
-    _, args, flags = invoke(f"--config {tmp_path}/flags.yaml")
+    _, plan = invoke(f"--config {tmp_path}/flags.yaml")
+    args = plan.engine
     assert (args.model, args.max_model_len, args.served_model_name, args.revision) == (
         "from_file",
         64,
         ["a", "b"],
         None,
     )
-    assert (args.enable_lora, args.enable_prefix_caching, list(flags["api_key"])) == (True, False, ["0123"])
+    assert (args.enable_lora, args.enable_prefix_caching, plan.api_keys) == (True, False, ["0123"])
     assert [(one.lora_name, one.lora_path) for one in args.lora_requests] == [("x", "/x"), ("y", "/y")]
-    assert json.loads(flags["allowed_origins"]) == ["http://page.test"]
+    assert plan.cors["allow_origins"] == ["http://page.test"]
     assert json.loads(args.kv_transfer_config)["kv_connector_extra_config"] == {"lmcache.mp.port": 7}
     line = f"mine --max_model_len 32 --config {tmp_path}/flags.yaml --served-model-name c --enable-prefix-caching"
     changed = {"model": "mine", "max_model_len": 32, "served_model_name": ["c"], "enable_prefix_caching": True}
-    assert invoke(line)[1] == replace(args, **changed)
+    assert invoke(line)[1].engine == replace(args, **changed)
 
 
 @pytest.mark.parametrize(
@@ -161,9 +154,9 @@ def test_the_variable_holds_one_key_and_never_none(invoke, monkeypatch, tmp_path
         monkeypatch.setenv("VLLM_API_KEY", empty)
         for flags in ("", f"--config {tmp_path}/flags.yaml"):
             assert "VLLM_API_KEY has no key" in invoke(f"mine {flags}")[0].output
-    assert invoke("mine --api-key given")[2]["api_key"] == ["given"]
+    assert invoke("mine --api-key given")[1].api_keys == ["given"]
     monkeypatch.setenv("VLLM_API_KEY", "open a door")
-    assert invoke(f"mine --config {tmp_path}/flags.yaml")[2]["api_key"] == ["open a door"]
+    assert invoke(f"mine --config {tmp_path}/flags.yaml")[1].api_keys == ["open a door"]
 
 
 @pytest.mark.parametrize(
@@ -176,19 +169,7 @@ def test_the_variable_holds_one_key_and_never_none(invoke, monkeypatch, tmp_path
     ],
 )
 def test_only_a_keyless_server_on_loopback_checks_hosts_unless_told(invoke, flags, address, hosts):
-    assert _allowed_hosts(invoke(f"mine {flags}")[2], Mock(getsockname=lambda: (address, 0))) == hosts
-
-
-@pytest.mark.parametrize(
-    ("name", "value"),
-    [
-        *[(name, 10**12) for name in ("max_num_batched_tokens", "max_num_seqs", "block_size", "max_loras")],
-        *[(name, {"a": "{{ b }}"}) for name in ("chat_template", "tokenizer", "revision", "served_model_name")],
-    ],
-)
-def test_a_setting_of_the_wrong_size_or_type_is_named(name, value):
-    with pytest.raises(StartupError, match=f"^{name} must be"):
-        AsyncEngineArgs("mine", **{name: value}).check()
+    assert invoke(f"mine {flags}")[1].allowed_hosts(address) == hosts
 
 
 @pytest.mark.skipif(not shutil.which("openssl") and not os.environ.get("CI"), reason="openssl is not installed")

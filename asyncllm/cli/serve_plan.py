@@ -1,0 +1,85 @@
+"""Reads the flags of `asyncllm serve` into a plan, and refuses bad ones before any model is loaded."""
+
+import importlib.util
+import ipaddress
+import json
+import ssl
+from collections.abc import Mapping
+from dataclasses import fields
+from typing import Any, NamedTuple
+
+from asyncllm.cli.listener import tls_context
+from asyncllm.cli.setting_flags import from_flags
+from asyncllm.config.engine_args import AsyncEngineArgs, check_parsers
+from asyncllm.config.server_settings import ServerSettings
+from asyncllm.replicas.fleet import Fleet
+from asyncllm.types.errors import StartupError
+
+Flags = Mapping[str, Any]
+
+
+class ServePlan(NamedTuple):
+    engine: AsyncEngineArgs
+    server: ServerSettings
+    fleet: Fleet | None  # None runs one engine, in this process
+    api_keys: list[str]
+    host: str
+    port: int
+    tls: ssl.SSLContext | None
+    cors: Mapping[str, Any]  # the options of Starlette's CORSMiddleware
+    shutdown_timeout: int
+
+    def allowed_hosts(self, bound_address: str) -> list[str]:
+        """The names to accept in a request's Host header.
+
+        A server on loopback with no key could be reached by a web page through DNS rebinding, so it refuses unknown
+        names. Any other server accepts all names, unless `--allowed-hosts` lists some.
+        """
+        is_local_only = not self.api_keys and ipaddress.ip_address(bound_address).is_loopback
+        return [self.host, *(self.server.allowed_hosts or (() if is_local_only else ["*"]))]
+
+    def app_options(self, allowed_hosts: list[str]) -> dict[str, Any]:
+        """The keyword arguments of `create_app`."""
+        return vars(self.server) | {"api_keys": self.api_keys, "allowed_hosts": allowed_hosts}
+
+
+def plan_from_flags(flags: Flags, api_keys: list[str]) -> ServePlan:
+    server = from_flags(ServerSettings, flags)
+    check_parsers(server.tool_call_parser, server.reasoning_parser)
+    cors = _cors_options(flags)
+    tls = tls_context(flags["ssl_certfile"], flags["ssl_keyfile"], flags["ssl_ca_certs"], flags["ssl_cert_reqs"])
+    engine, fleet = from_flags(AsyncEngineArgs, flags), _fleet(flags)
+    return ServePlan(
+        engine, server, fleet, api_keys, flags["host"], flags["port"], tls, cors, flags["shutdown_timeout"]
+    )
+
+
+def _fleet(flags: Flags) -> Fleet | None:
+    if flags["replicas"] is None:
+        for field in fields(Fleet):
+            if flags[field.name] not in (None, field.default):
+                raise StartupError(f"--{field.name.replace('_', '-')} needs --replicas")
+        return None
+    if flags["allow_lora_updates"]:
+        raise StartupError("--allow-lora-updates would change only one of the --replicas: use --lora-modules")
+    if flags["device"].startswith("cuda:"):
+        raise StartupError("Ray gives each of the --replicas its GPU: use --device cuda, and CUDA_VISIBLE_DEVICES")
+    fleet = from_flags(Fleet, flags)
+    if importlib.util.find_spec("ray") is None:
+        raise StartupError(
+            "--replicas needs Ray Serve: install asyncllm with its ray extra, as in pip install '.[ray]'"
+        )
+    return fleet
+
+
+def _cors_options(flags: Flags) -> Flags:
+    options = {"allow_credentials": flags["allow_credentials"]}
+    for name in ("origins", "methods", "headers"):
+        text = flags[f"allowed_{name}"]
+        try:
+            options[f"allow_{name}"] = values = json.loads(text)
+        except ValueError:
+            values = None
+        if not isinstance(values, list) or not all(isinstance(value, str) for value in values):
+            raise StartupError(f"""--allowed-{name} must be a JSON list of strings, as in '["*"]', got {text!r}""")
+    return options

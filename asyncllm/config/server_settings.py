@@ -1,0 +1,38 @@
+"""The settings of the HTTP app. Each is both a flag of `asyncllm serve` and an option of `create_app`."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Annotated
+
+from asyncllm.config.setting import POSITIVE, Constraint, Setting, at_least, check_settings
+
+_HOST = re.compile(r"\*|(\*\.)?[\w.-]+|[\da-f]*:[\da-f]*:[\da-f:.]*", re.I)  # the last branch is an IPv6 address
+_HOSTS = Constraint(
+    "a list of names such as llm.example, *.example or *",
+    lambda names: not isinstance(names, str) and all(map(_HOST.fullmatch, names)),
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServerSettings:
+    """Making one checks it, except for the parsers' names: `asyncllm.chat` knows those, and has `check_parsers`."""
+
+    max_num_queued_reqs: Annotated[int, Setting("Server", "Most open answers; then 503.", POSITIVE)] = 4096
+    request_memory_bytes: Annotated[
+        int, Setting("Server", "Most memory that open requests may hold; then 503.", at_least(2**20))
+    ] = 512 * 2**20
+    tool_call_parser: Annotated[str | None, Setting("Server", "How the model writes tool calls; else detected.")] = None
+    reasoning_parser: Annotated[str | None, Setting("Server", "How the model marks its thinking; else detected.")] = (
+        None
+    )
+    enable_log_requests: Annotated[bool, Setting("Server", "Log a line for each request, without its text.")] = False
+    allowed_hosts: Annotated[
+        list[str] | Sequence[str] | None, Setting("Access", "Host names to answer to, besides localhost.", _HOSTS)
+    ] = None
+    allow_lora_updates: Annotated[
+        bool, Setting("Adapters", "Let clients load and unload adapters.", envvar="VLLM_ALLOW_RUNTIME_LORA_UPDATING")
+    ] = False
+
+    def __post_init__(self) -> None:
+        check_settings(self)
