@@ -8,6 +8,7 @@ from typing import Any
 import typer
 
 from asyncllm.cli.report import one_line_errors
+from asyncllm.config.yaml_errors import yaml_errors
 from asyncllm.types.errors import StartupError
 
 # These flags take JSON, which the file may write as YAML.
@@ -68,16 +69,9 @@ def _read(path: str) -> dict[str, tuple[Any, Any]]:
                     raise StartupError(f"{place}: {key.value} is set twice. Write several values as [a, b]")
             return super().construct_mapping(node, deep)
 
-    try:
-        text = Path(path).read_bytes()
-        values, words = yaml.safe_load(text) or {}, yaml.load(text, WordsLoader) or {}
-    except StartupError:
-        raise
-    except OSError as error:
-        raise StartupError(f"Can't read --config {path}: {error.strerror}") from None
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
-        line = f" at line {mark.line + 1}" if (mark := getattr(error, "problem_mark", None)) else ""
-        raise StartupError(f"{path} is not valid YAML{line}") from None  # YAML's message quotes the file, keys and all
+    with yaml_errors(f"--config {path}"):
+        content = Path(path).read_bytes()
+        values, words = yaml.safe_load(content) or {}, yaml.load(content, WordsLoader) or {}
     if not isinstance(values, dict) or not isinstance(words, dict):
         raise StartupError(f"{path} must map flags to values, as in 'port: 8000'")
     return {key: (values.get(key), words[key]) for key in words}

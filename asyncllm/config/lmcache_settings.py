@@ -1,6 +1,5 @@
 """LMCache's settings as people write them: in its YAML file, in `LMCACHE_*` variables, and in vLLM's extra config."""
 
-import codecs
 import logging
 import os
 import re
@@ -8,6 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from asyncllm.config.yaml_errors import yaml_errors
 from asyncllm.types.errors import StartupError
 
 logger = logging.getLogger(__name__)
@@ -15,8 +15,6 @@ logger = logging.getLogger(__name__)
 _BOOLEANS = dict.fromkeys(["true", "1", "yes", "on"], "true") | dict.fromkeys(["false", "0", "no", "off"], "false")
 _NUMBER = re.compile(r"\+?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?", re.ASCII | re.IGNORECASE)
 _MAX_NUMBER = 1e8
-_PASTED_SPACES = re.compile(r"(?:^|(?<=:))[ \N{NO-BREAK SPACE}]+", re.MULTILINE)  # as copied from a web page
-_HINTS = {"\t": "; use spaces, not tabs", "`": "; take out the ``` lines"}
 
 
 class _Entry(NamedTuple):
@@ -99,30 +97,11 @@ def _read_file(path: str) -> dict[Any, Any]:
     import yaml
 
     where = f"LMCACHE_CONFIG_FILE ({path})"
-    try:
-        text = _PASTED_SPACES.sub(lambda run: " " * len(run[0]), _decode(Path(os.path.expanduser(path)).read_bytes()))
-        documents = [document for document in yaml.safe_load_all(text) if document is not None]
-    except OSError as error:
-        raise StartupError(f"can't read {where}: {error.strerror}") from None
-    except yaml.MarkedYAMLError as error:
-        mark = error.problem_mark or error.context_mark
-        place = f" at line {mark.line + 1}, column {mark.column + 1}" if mark else ""
-        hint = _HINTS.get(text[mark.index : mark.index + 1], "") if mark else ""
-        raise StartupError(f"{where} is not valid YAML{place}{hint}") from None
-    except (yaml.YAMLError, ValueError, RecursionError):
-        raise StartupError(f"{where} is not valid YAML, or not text") from None
+    with yaml_errors(where):
+        content = Path(os.path.expanduser(path)).read_bytes()
+        documents = [document for document in yaml.safe_load_all(content) if document is not None]
     if len(documents) > 1 or not all(isinstance(document, dict) for document in documents):
         raise StartupError(f"{where} must hold one YAML mapping, in lines such as `chunk_size: 256`")
     if not documents:
         logger.warning("%s is empty, so LMCache's defaults apply", where)
     return documents[0] if documents else {}
-
-
-def _decode(data: bytes) -> str:
-    """Windows may have saved it."""
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-16")
-    try:
-        return data.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return data.decode("cp1252")

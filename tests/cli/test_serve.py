@@ -132,7 +132,7 @@ def test_a_config_file_gives_flags_and_the_command_line_wins(invoke, tmp_path):
         ("seed: many", "", "--seed"),
         ("- port", "", "must map flags to values"),
         ("api-key: [secret", "", "is not valid YAML at line 1"),
-        (None, "", "Can't read --config"),
+        (None, "", "can't read --config"),
         ("", "--allowed-origins *", "--allowed-origins must be a JSON list"),
         ("", "--ssl-keyfile key.pem", "need --ssl-certfile"),
         ("", "--ssl-certfile absent.pem", "Can't use --ssl-certfile absent.pem"),
@@ -146,6 +146,17 @@ def test_a_bad_file_or_flag_is_named_before_the_model_loads(invoke, tmp_path, te
     assert result.exit_code
     assert cause in re.sub(r"\x1b\[[\d;]*m", "", result.output)
     assert "secret" not in result.output
+
+
+def test_a_config_file_may_have_a_bom_and_crlf_but_must_decode(invoke, tmp_path):
+    text, path = "served-model-name: café\r\nmax-model-len: 64\r\n", tmp_path / "flags.yaml"
+    path.write_bytes(text.encode("utf-8-sig"))
+    assert invoke(f"mine --config {path}")[1].engine == AsyncEngineArgs(
+        "mine", served_model_name=["café"], max_model_len=64
+    )
+    path.write_bytes(text.encode("cp1252"))
+    (result,) = invoke(f"mine --config {path}")
+    assert f"{path} is not text in UTF-8: invalid continuation byte at position 22" in result.output
 
 
 def test_the_variable_holds_one_key_and_never_none(invoke, monkeypatch, tmp_path):

@@ -59,12 +59,10 @@ def test_each_form_and_role_with_lmcaches_defaults(resolve, form, role, caplog):
         YAML,
         YAML.replace("\n", "\r\n").encode("utf-8-sig"),
         YAML.encode("utf-16"),
-        YAML.encode("cp1252"),
-        YAML.replace(": ", ":\N{NO-BREAK SPACE}"),
         YAML.replace("512", '"512"').replace("true", "'True'").replace("size: 2", "size: 2.0  # GB"),
         f"---\n{YAML}---\n",
     ],
-    ids=["plain", "notepad", "powershell", "cp1252", "pasted", "quoted", "markers"],
+    ids=["plain", "notepad", "powershell", "quoted", "markers"],
 )
 def test_the_file_as_people_save_it(resolve, file, caplog):
     args = resolve(file=file)
@@ -123,8 +121,10 @@ def test_sharing_takes_lmcaches_hash(resolve):
         ({"flags": {"kv_store": "mem://"}}, "kv_store is also set"),
         ({"CONFIG_FILE": "/no/such/file"}, "can't read LMCACHE_CONFIG_FILE"),
         ({"file": 'remote_url: "redis://:hunter2@h'}, "at line 1"),
-        ({"file": "a:\n\tb: 1"}, "line 2, column 1; use spaces"),
-        ({"file": f"```yaml\n{YAML}```"}, "take out the ```"),
+        ({"file": "a:\n\tb: 1"}, "not valid YAML at line 2, column 1"),
+        ({"file": f"```yaml\n{YAML}```"}, "not valid YAML at line 1, column 1"),
+        ({"file": YAML.encode("cp1252")}, r"lmcache.yaml\) is not text in UTF-8: invalid .* byte at position 5"),
+        ({"file": YAML.replace(": ", ":\N{NO-BREAK SPACE}")}, r"lmcache.yaml\) (is not valid YAML|must hold one)"),
         ({"file": "remote_url=redis://:hunter2@h"}, "one YAML mapping"),
         ({"file": b"\0\1\2"}, "not text"),
         ({"file": "remote_url: {a: b}"}, "a plain value"),
