@@ -8,15 +8,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from asyncllm.cli.client_flags import (
-    DEFAULT_URL,
-    ApiKey,
-    Model,
-    ServerError,
-    Url,
-    printable,
-    server_errors_end_the_command,
-)
+from asyncllm.cli.client_flags import DEFAULT_URL, ApiKey, Model, Url
+from asyncllm.cli.report import ServerError, one_line_errors, printable
 
 if TYPE_CHECKING:
     from asyncllm.cli.client import Client
@@ -42,7 +35,7 @@ def chat(
     if not sys.stdin.isatty():
         piped = sys.stdin.buffer.read().decode("utf-8-sig", errors="replace")
         message = "\n\n".join(part for part in (piped, message) if part)
-    with server_errors_end_the_command(), asyncio.Runner() as runner:
+    with one_line_errors(), asyncio.Runner() as runner:
         if message is not None and not message.strip():
             raise ServerError("the message is empty")
         client = Client(url, api_key)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import httpx
 
-from asyncllm.cli.client_flags import ServerError
+from asyncllm.cli.report import ServerError
 
 CONNECT_SECONDS = 10
 KEEP_ALIVE_SECONDS = 2  # less than servers allow, so that none closes a connection just as we reuse it

@@ -1,6 +1,5 @@
-"""How the commands speak to a terminal."""
+"""What the commands show on a terminal: errors as one line, and a server's text made safe to print."""
 
-import logging
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,18 +8,30 @@ import typer
 
 from asyncllm.types.errors import StartupError, VLLMValidationError
 
+ERROR_CHARACTERS = 400
 
-def start_logging(level: int) -> None:
-    """Our own messages from `level` on, and other libraries' warnings."""
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
-    logging.getLogger("asyncllm").setLevel(level)
+_CONTROLS = {code: f"\\x{code:02x}" for code in (*range(0x20), *range(0x7F, 0xA0)) if chr(code) not in "\n\t"}
+_HARMLESS = _CONTROLS | dict.fromkeys(range(0xD800, 0xE000), "\ufffd") | {ord("\r"): ""}
+
+
+def printable(text: str) -> str:
+    """Text that can't drive a terminal. It goes by character, so it does not matter where a stream was cut."""
+    return text.translate(_HARMLESS)
+
+
+class ServerError(Exception):
+    """A request failed. The message is one printable line."""
+
+    def __init__(self, message: str, status: int | None = None) -> None:
+        super().__init__(printable(" ".join(message.split())[:ERROR_CHARACTERS]))
+        self.status = status
 
 
 @contextmanager
 def one_line_errors() -> Iterator[None]:
-    """What the user can put right ends the command with one line, not a traceback."""
+    """Ends the command with one line, and no traceback, for an error that the user can put right."""
     try:
         yield
-    except (StartupError, VLLMValidationError) as error:
+    except (StartupError, VLLMValidationError, ServerError) as error:
         print("error:", *str(error).splitlines(), file=sys.stderr)
         raise typer.Exit(1) from None

@@ -12,7 +12,7 @@ import httpx
 import pytest
 
 from asyncllm.cli.client import Client, events
-from asyncllm.cli.client_flags import ServerError
+from asyncllm.cli.report import ServerError
 from tests.cli.scripted import (
     DONE,
     ENVIRONMENT,

@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from asyncllm.cli.bench.workloads import Plan, Workload
-from asyncllm.cli.client_flags import DEFAULT_URL, ApiKey, Model, Url, server_errors_end_the_command
+from asyncllm.cli.client_flags import DEFAULT_URL, ApiKey, Model, Url
+from asyncllm.cli.report import one_line_errors
 
 if TYPE_CHECKING:
     from asyncllm.cli.bench.load import Load, Timing
@@ -68,7 +69,7 @@ def bench(
             settings = {"url": client.address, "model": name, "chat": chat, "temperature": temperature}
             return {"settings": settings | asdict(plan) | {"ignore_eos": load.ignore_eos}} | await _run(load, plan)
 
-    with server_errors_end_the_command():
+    with one_line_errors():
         report = uvloop.run(measure())
     typer.echo(json.dumps(report, indent=2) if as_json else table(report))
     for line in failures(report):

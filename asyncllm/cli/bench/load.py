@@ -8,7 +8,7 @@ from typing import Any
 
 from asyncllm.cli.bench.workloads import Plan, Session
 from asyncllm.cli.client import Client, Usage
-from asyncllm.cli.client_flags import ServerError
+from asyncllm.cli.report import ServerError
 
 
 @dataclass

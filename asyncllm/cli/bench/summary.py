@@ -6,7 +6,7 @@ from statistics import fmean, quantiles
 from typing import Any
 
 from asyncllm.cli.bench.load import Timing
-from asyncllm.cli.client_flags import printable
+from asyncllm.cli.report import printable
 
 ERRORS_SHOWN = 5
 _LATENCIES = {
