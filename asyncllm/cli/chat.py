@@ -12,7 +12,7 @@ from asyncllm.cli.client_flags import DEFAULT_URL, ApiKey, Model, Url
 from asyncllm.cli.report import ServerError, one_line_errors, printable
 
 if TYPE_CHECKING:
-    from asyncllm.cli.client import Client
+    from asyncllm.cli.client import OpenAIClient
 
 PROMPT = ">>> "
 
@@ -28,7 +28,7 @@ def chat(
     seed: Annotated[int | None, typer.Option(help="Makes sampling repeatable.")] = None,
 ) -> None:
     """Chat with any OpenAI server. Ctrl-C stops an answer, and Ctrl-D leaves."""
-    from asyncllm.cli.client import Client
+    from asyncllm.cli.client import OpenAIClient
 
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # the locale may lack a character
@@ -38,46 +38,48 @@ def chat(
     with one_line_errors(), asyncio.Runner() as runner:
         if message is not None and not message.strip():
             raise ServerError("the message is empty")
-        client = Client(url, api_key)
+        client = OpenAIClient(url, api_key)
         try:
             model = model or runner.run(client.first_model())
             settings = {"model": model, "max_tokens": max_tokens, "temperature": temperature, "seed": seed}
-            talk = Conversation(client, {name: value for name, value in settings.items() if value is not None}, system)
+            conversation = TerminalChat(
+                client, {name: value for name, value in settings.items() if value is not None}, system
+            )
             if message is None:
                 _note(f"{printable(model)} at {client.address}. Ctrl-C stops an answer, and Ctrl-D leaves.")
-                _converse(runner, talk)
+                _converse(runner, conversation)
             else:
-                runner.run(talk.ask(message))
+                runner.run(conversation.ask(message))
         finally:
             runner.run(client.aclose())
 
 
-class Conversation:
-    def __init__(self, client: "Client", settings: dict[str, Any], system: str | None) -> None:
+class TerminalChat:
+    def __init__(self, client: "OpenAIClient", settings: dict[str, Any], system: str | None) -> None:
         self._client, self._settings = client, settings
         self._messages = [] if system is None else [{"role": "system", "content": system}]
 
     async def ask(self, message: str) -> None:
         """Shows the answer as it comes. One that is cut short is remembered as far as it got."""
         messages = [*self._messages, {"role": "user", "content": message}]
-        answer, finish_reason, screen = "", None, Screen()
+        answer, finish_reason, printer = "", None, AnswerPrinter()
         stream = self._client.stream("chat/completions", self._settings | {"messages": messages})
         try:
             async with aclosing(stream):
-                async for piece in stream:
-                    answer += piece.text
-                    finish_reason = piece.finish_reason or finish_reason
-                    screen.show(piece.reasoning, reasoning=True)
-                    screen.show(piece.text, reasoning=False)
+                async for delta in stream:
+                    answer += delta.text
+                    finish_reason = delta.finish_reason or finish_reason
+                    printer.show(delta.reasoning, reasoning=True)
+                    printer.show(delta.text, reasoning=False)
         finally:
-            screen.end_line()
+            printer.end_line()
             if answer:
                 self._messages = [*messages, {"role": "assistant", "content": answer}]
         if finish_reason == "length":
             _note("[cut off at the token limit]")
 
 
-class Screen:
+class AnswerPrinter:
     """The answer goes to standard output. Reasoning goes, dimmed, to standard error."""
 
     def __init__(self) -> None:
@@ -100,14 +102,14 @@ class Screen:
             self._line_is_open = False
 
 
-def _converse(runner: asyncio.Runner, talk: Conversation) -> None:
+def _converse(runner: asyncio.Runner, conversation: TerminalChat) -> None:
     with suppress(ImportError):
         __import__("readline")  # gives `input` editing and history
     while True:
         message = ""
         try:
             if (message := input(PROMPT)).strip():
-                runner.run(talk.ask(message))  # at Ctrl-C this cancels the request, and then raises
+                runner.run(conversation.ask(message))  # at Ctrl-C this cancels the request, and then raises
         except EOFError:
             return typer.echo()
         except KeyboardInterrupt:

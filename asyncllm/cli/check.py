@@ -39,14 +39,14 @@ _PROTOCOLS = {  # with what the check leaves there
 }
 
 
-class Speed(NamedTuple):
+class StoreSpeed(NamedTuple):
     lookup_seconds: float
     read_rate: float  # bytes a second
 
 
-class Prefill(NamedTuple):
+class PrefillSpeed(NamedTuple):
     token_bytes: int
-    tokens_a_second: float
+    tokens_per_second: float
 
 
 def check(
@@ -63,8 +63,8 @@ def check(
         AsyncEngineArgs(model or "none", kv_store=url).check()
         _say("Store", display_name(url))
         try:
-            with _tidy(url) as tidy_url:
-                speed = uvloop.run(_probe(open_store(tidy_url, PROBE), urlsplit(url).scheme))
+            with _scratch_store(url) as scratch_url:
+                speed = uvloop.run(_probe(open_store(scratch_url, PROBE), urlsplit(url).scheme))
         except (StoreError, OSError) as error:
             raise StartupError(str(error)) from None
         if model is None:
@@ -73,11 +73,11 @@ def check(
             report_break_even(speed, uvloop.run(_time_prefill(AsyncEngineArgs(model, dtype=dtype, device=device))))
 
 
-def report_break_even(speed: Speed, prefill: Prefill) -> None:
-    needed = prefill.token_bytes * prefill.tokens_a_second
-    _say("Prefill", f"{prefill.tokens_a_second:,.0f} tokens/s here, with {prefill.token_bytes:,} bytes of KV each")
+def report_break_even(speed: StoreSpeed, prefill: PrefillSpeed) -> None:
+    needed = prefill.token_bytes * prefill.tokens_per_second
+    _say("Prefill", f"{prefill.tokens_per_second:,.0f} tokens/s here, with {prefill.token_bytes:,} bytes of KV each")
     _say("Break-even", f"{_rate(needed)}; a slower store loses to computing")
-    saved = 1 / prefill.tokens_a_second - prefill.token_bytes / speed.read_rate  # seconds a token
+    saved = 1 / prefill.tokens_per_second - prefill.token_bytes / speed.read_rate  # seconds a token
     if saved <= 0:
         _say("Verdict", f"computing is {needed / speed.read_rate:.1f}x as fast as loading")
     else:
@@ -88,7 +88,7 @@ def report_break_even(speed: Speed, prefill: Prefill) -> None:
 
 
 @contextmanager
-def _tidy(url: str) -> Iterator[str]:
+def _scratch_store(url: str) -> Iterator[str]:
     """The same store, made to forget the probe if it can."""
     parts = urlsplit(url)
     if parts.scheme in ("redis", "rediss"):
@@ -103,7 +103,7 @@ def _tidy(url: str) -> Iterator[str]:
         yield url
 
 
-async def _probe(store: Store, scheme: str) -> Speed:
+async def _probe(store: Store, scheme: str) -> StoreSpeed:
     protocol, leftover = _PROTOCOLS.get(scheme, (f"{scheme}://, from another package", "one 4 MiB chunk"))
     value = memoryview(bytearray(random.Random(0).randbytes(chunk.stored_size(PROBE))))
     chunk.seal(PROBE, PROBE_KEY, value)
@@ -125,12 +125,12 @@ async def _probe(store: Store, scheme: str) -> Speed:
         await read()
         if not chunk.verify(PROBE, PROBE_KEY, copy):
             raise StoreError("the store gave back other bytes than it was given")
-        speed = Speed(lookup_seconds, len(value) / await _median_seconds(read))
+        speed = StoreSpeed(lookup_seconds, len(value) / await _median_seconds(read))
         _say("Read", f"{_rate(speed.read_rate)}, one chunk at a time")
         return speed
 
 
-async def _time_prefill(args: AsyncEngineArgs) -> Prefill:
+async def _time_prefill(args: AsyncEngineArgs) -> PrefillSpeed:
     from asyncllm.checkpoints.folder import find_folder
     from asyncllm.llm import AsyncLLM
     from asyncllm.models.config import ModelConfig
@@ -148,7 +148,7 @@ async def _time_prefill(args: AsyncEngineArgs) -> Prefill:
 
         seconds = min([await _seconds(prefill) for _ in range(2)])  # the first also warms up
     item_size = select_dtype(args.dtype, config.dtype, select_device(args.device)).itemsize
-    return Prefill(2 * config.layers * config.kv_heads * config.head_size * item_size, length / seconds)
+    return PrefillSpeed(2 * config.layers * config.kv_heads * config.head_size * item_size, length / seconds)
 
 
 async def _seconds(call: Callable[[], Awaitable[object]]) -> float:
@@ -164,8 +164,8 @@ async def _median_seconds(call: Callable[[], Awaitable[object]]) -> float:
     return statistics.median(times)
 
 
-def _rate(bytes_a_second: float) -> str:
-    return f"{bytes_a_second / 1e6:,.1f} MB/s"
+def _rate(bytes_per_second: float) -> str:
+    return f"{bytes_per_second / 1e6:,.1f} MB/s"
 
 
 def _say(label: str, text: str) -> None:

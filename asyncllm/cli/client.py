@@ -14,22 +14,22 @@ KEEP_ALIVE_SECONDS = 2  # less than servers allow, so that none closes a connect
 ERROR_BYTES = 65536
 
 
-class Usage(NamedTuple):
+class TokenUsage(NamedTuple):
     prompt_tokens: int
     output_tokens: int
     cached_tokens: int | None
 
 
-class Piece(NamedTuple):
+class AnswerDelta(NamedTuple):
     """One event of an answer. It may hold several tokens, or none."""
 
     text: str
     reasoning: str
     finish_reason: str | None
-    usage: Usage | None
+    usage: TokenUsage | None
 
 
-class Client:
+class OpenAIClient:
     def __init__(self, url: str, api_key: str | None, timeout: float | None = None) -> None:
         self._url = _api_root(url)
         self.address = str(self._url.copy_with(userinfo=b"", query=None))  # fit to be shown
@@ -54,7 +54,7 @@ class Client:
             except (ValueError, LookupError, TypeError):
                 raise ServerError(f"{self.address}/models lists no model: check --url, or give --model") from None
 
-    async def stream(self, route: str, body: dict[str, Any]) -> AsyncGenerator[Piece, None]:
+    async def stream(self, route: str, body: dict[str, Any]) -> AsyncGenerator[AnswerDelta, None]:
         """A chat or a completion. One that does not reach its end raises `ServerError`."""
         finished = False
         async with self._request("POST", route, json.dumps(body | {"stream": True})) as response:
@@ -65,9 +65,9 @@ class Client:
                     if data == b"[DONE]":
                         finished = True
                     else:
-                        piece = _piece(data)
-                        finished = finished or piece.finish_reason is not None
-                        yield piece
+                        delta = _parse_event(data)
+                        finished = finished or delta.finish_reason is not None
+                        yield delta
         if not finished:
             raise ServerError("the stream ended in the middle of the answer")
 
@@ -124,7 +124,7 @@ def _api_root(url: str) -> httpx.URL:
     raise ServerError("--url must have the form http://HOST:PORT/v1, or the same with https")
 
 
-def _piece(data: bytes) -> Piece:
+def _parse_event(data: bytes) -> AnswerDelta:
     try:
         event = json.loads(data)
         if event.get("error"):
@@ -136,15 +136,19 @@ def _piece(data: bytes) -> Piece:
         text = delta.get("content") or delta.get("refusal") or choice.get("text") or ""
         reasoning = delta.get("reasoning") or delta.get("reasoning_content") or ""
         if isinstance(text, str) and isinstance(reasoning, str):
-            return Piece(text, reasoning, finish_reason or None, _usage(event["usage"]) if event.get("usage") else None)
+            return AnswerDelta(
+                text, reasoning, finish_reason or None, _usage(event["usage"]) if event.get("usage") else None
+            )
     except (ValueError, LookupError, TypeError, AttributeError):
         pass
     raise ServerError(f"an event is not in OpenAI's format: {data.decode(errors='replace')}")
 
 
-def _usage(usage: dict[str, Any]) -> Usage:
+def _usage(usage: dict[str, Any]) -> TokenUsage:
     cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
-    return Usage(int(usage["prompt_tokens"]), int(usage["completion_tokens"]), None if cached is None else int(cached))
+    return TokenUsage(
+        int(usage["prompt_tokens"]), int(usage["completion_tokens"]), None if cached is None else int(cached)
+    )
 
 
 async def _refusal(response: httpx.Response) -> str:

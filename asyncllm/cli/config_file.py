@@ -29,7 +29,7 @@ def _defaults(path: str, params: list[Any]) -> dict[str, Any]:
     by_key = {param.name.replace("_", "-"): param for param in params}
     opposites = {name.lstrip("-"): param for param in params for name in param.secondary_opts}
     defaults, seen = {}, set()
-    for written, (value, words) in _read(path).items():
+    for written, (value, raw) in _read(path).items():
         key = written.replace("_", "-")
         if (param := by_key.get(key) or opposites.get(key)) is None:
             hint = "".join(f". Did you mean {near}?" for near in difflib.get_close_matches(key, by_key, n=1))
@@ -44,8 +44,8 @@ def _defaults(path: str, params: list[Any]) -> dict[str, Any]:
         if key in opposites:
             if not isinstance(value, bool):
                 raise StartupError(f"{path}: {written} must be true or false")
-            words = str(not value)
-        given = value if param.name in _JSON_FLAGS else words
+            raw = str(not value)
+        given = value if param.name in _JSON_FLAGS else raw
         items = given if param.multiple and isinstance(given, list) else [given]
         if param.name in _JSON_FLAGS:
             items = [item if isinstance(item, str) else json.dumps(item, default=str) for item in items]
@@ -59,7 +59,7 @@ def _read(path: str) -> dict[str, tuple[Any, Any]]:
     """Each key's value as YAML understands it, and as it was written: YAML takes the API key 0123 for the number 83."""
     import yaml
 
-    class WordsLoader(yaml.BaseLoader):
+    class RawTextLoader(yaml.BaseLoader):
         def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
             """PyYAML would keep the last of two equal keys, and say nothing."""
             names = [key.value for key, _ in node.value]
@@ -71,7 +71,7 @@ def _read(path: str) -> dict[str, tuple[Any, Any]]:
 
     with yaml_errors(f"--config {path}"):
         content = Path(path).read_bytes()
-        values, words = yaml.safe_load(content) or {}, yaml.load(content, WordsLoader) or {}
-    if not isinstance(values, dict) or not isinstance(words, dict):
+        values, raw = yaml.safe_load(content) or {}, yaml.load(content, RawTextLoader) or {}
+    if not isinstance(values, dict) or not isinstance(raw, dict):
         raise StartupError(f"{path} must map flags to values, as in 'port: 8000'")
-    return {key: (values.get(key), words[key]) for key in words}
+    return {key: (values.get(key), raw[key]) for key in raw}

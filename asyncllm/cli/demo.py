@@ -24,7 +24,7 @@ DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DOCUMENT_TOKENS = 2048
 
 
-class Run(NamedTuple):
+class DemoRun(NamedTuple):
     first_token_seconds: float
     prompt_tokens: int
     loaded_tokens: int
@@ -49,7 +49,7 @@ def demo(
     report(cold, restarted)
 
 
-def report(cold: Run, restarted: Run) -> None:
+def report(cold: DemoRun, restarted: DemoRun) -> None:
     """Print the comparison, and fail the command if the store did not do its job."""
     typer.secho("Time to first token", bold=True)
     for name, run in (("cold", cold), ("after a restart", restarted)):
@@ -67,7 +67,7 @@ def report(cold: Run, restarted: Run) -> None:
         raise typer.Exit(1)
 
 
-async def _ask_twice(model: str, kv_store: str) -> tuple[Run, Run]:
+async def _ask_twice(model: str, kv_store: str) -> tuple[DemoRun, DemoRun]:
     from asyncllm.llm import AsyncLLM
 
     salt = uuid.uuid4().hex  # a store that has seen the demo before has nothing under this
@@ -87,7 +87,7 @@ def _chat(llm: "AsyncLLM", document: str, question: str) -> str:
     return str(llm.get_tokenizer().apply_chat_template(messages, tokenize=False, add_generation_prompt=True))
 
 
-async def _ask(llm: "AsyncLLM", document: str, salt: str) -> Run:
+async def _ask(llm: "AsyncLLM", document: str, salt: str) -> DemoRun:
     params = SamplingParams(temperature=0, max_tokens=64, logprobs=0, output_kind=RequestOutputKind.DELTA)
     typer.echo(f"{QUESTION}\nAnswer: ", nl=False)
     first_token_seconds = 0.0
@@ -100,4 +100,4 @@ async def _ask(llm: "AsyncLLM", document: str, salt: str) -> Run:
         answer += [(token, at[token].logprob) for token, at in zip(part.token_ids, part.logprobs or (), strict=True)]
         typer.echo(part.text, nl=False)
     typer.echo("\n")
-    return Run(first_token_seconds, len(prompt), output.num_cached_tokens or 0, answer, llm.exact)
+    return DemoRun(first_token_seconds, len(prompt), output.num_cached_tokens or 0, answer, llm.exact)

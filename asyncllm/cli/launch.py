@@ -58,12 +58,12 @@ def _serve_replicas(plan: ServePlan, fleet: Fleet, listener: socket.socket) -> N
     name = f"asyncllm-{socket.gethostname()}-{port}"
     with connect(fleet) as nodes:
         from asyncllm.replicas.deployment import deploy
-        from asyncllm.replicas.front import Front
+        from asyncllm.replicas.front import FrontProxy
         from asyncllm.server.run import run_server
 
         options = plan.app_options(allowed_hosts=["*"])  # the front proxy has already checked the Host header
-        with deploy(name, fleet, fleet.share(nodes, args.device), args, options) as handle:
-            front = Front(handle, plan.api_keys, plan.allowed_hosts(address), plan.server.request_memory_bytes)
+        with deploy(name, fleet, fleet.resources_per_replica(nodes, args.device), args, options) as handle:
+            front = FrontProxy(handle, plan.api_keys, plan.allowed_hosts(address), plan.server.request_memory_bytes)
             _start_listening(front.app, plan, listener)
             uvloop.run(run_server(front.app, front, listener, plan.tls, plan.shutdown_timeout))
 

@@ -23,32 +23,34 @@ if TYPE_CHECKING:
     from asyncllm.llm import AsyncLLM
     from asyncllm.types.inputs import TokensPrompt
 
-CHUNKS_A_STEP = 8  # of the progress bar
-_SEQUELS = ("\n\nWhat", "\nWho", " Why", "?")  # a document's last tokens can merge with what follows
+CHUNKS_PER_STEP = 8  # of the progress bar
+_CONTINUATIONS = ("\n\nWhat", "\nWho", " Why", "?")  # a document's last tokens can merge with what follows
 
 
-class Place(StrEnum):
+class DocumentPlace(StrEnum):
     USER = "user"
     SYSTEM = "system"
     COMPLETION = "completion"
 
 
-class Framing(NamedTuple):
+class DocumentFraming(NamedTuple):
     """How later requests will present a document."""
 
-    place: Place
+    place: DocumentPlace
     system: str | None
     cache_salt: str | None
 
-    async def lasting_tokens(self, llm: "AsyncLLM", document: str) -> list[int]:
+    async def stable_prefix(self, llm: "AsyncLLM", document: str) -> list[int]:
         """The tokens that such a request starts with, whatever its question."""
-        columns = zip(*[await self._tokens(llm, document, sequel) for sequel in _SEQUELS], strict=False)
+        columns = zip(
+            *[await self._tokens(llm, document, continuation) for continuation in _CONTINUATIONS], strict=False
+        )
         return [column[0] for column in takewhile(lambda column: len(set(column)) == 1, columns)]
 
-    async def _tokens(self, llm: "AsyncLLM", document: str, sequel: str) -> list[int]:
-        if self.place is Place.COMPLETION:
-            return llm.get_tokenizer().encode(document + sequel)
-        turns = {"system": self.system, "user": sequel} | {self.place.value: document + sequel}
+    async def _tokens(self, llm: "AsyncLLM", document: str, continuation: str) -> list[int]:
+        if self.place is DocumentPlace.COMPLETION:
+            return llm.get_tokenizer().encode(document + continuation)
+        turns = {"system": self.system, "user": continuation} | {self.place.value: document + continuation}
         messages = [{"role": role, "content": content} for role, content in turns.items() if content is not None]
         return await llm.render_chat(messages, truncation=True, max_length=MAX_COUNT)  # `_store` checks the length
 
@@ -62,8 +64,9 @@ def warm(
         str | None, typer.Option(help="The server's YAML file of flags.", callback=apply_config, is_eager=True)
     ] = None,
     place: Annotated[
-        Place, typer.Option("--as", help="Requests have the document at the start of this message, or of a completion.")
-    ] = Place.USER,
+        DocumentPlace,
+        typer.Option("--as", help="Requests have the document at the start of this message, or of a completion."),
+    ] = DocumentPlace.USER,
     system: Annotated[str | None, typer.Option(help="The system message that comes before the user's.")] = None,
     cache_salt: Annotated[str | None, typer.Option(help="The salt that requests will bring.")] = None,
     **_settings: Any,
@@ -73,7 +76,7 @@ def warm(
 
     start_logging(logging.WARNING)
     with one_line_errors():
-        if system is not None and place is not Place.USER:
+        if system is not None and place is not DocumentPlace.USER:
             raise StartupError("--system goes only with --as user")
         for path in files:  # all are tried before the model loads
             _read(path)
@@ -85,7 +88,7 @@ def warm(
         args = replace(args, kv_store=stores, kv_role="kv_both", kv_transfer_config={})
         if not stores:
             raise StartupError("nothing would outlast this command: give a --kv-store other than mem://")
-        if not uvloop.run(_warm_all(args, files, Framing(place, system, cache_salt))):
+        if not uvloop.run(_warm_all(args, files, DocumentFraming(place, system, cache_salt))):
             raise typer.Exit(1)
 
 
@@ -102,7 +105,7 @@ def _read(path: Path) -> str:
     return text
 
 
-async def _warm_all(args: AsyncEngineArgs, files: list[Path], framing: Framing) -> bool:
+async def _warm_all(args: AsyncEngineArgs, files: list[Path], framing: DocumentFraming) -> bool:
     from rich.console import Console
     from rich.progress import Progress
 
@@ -113,7 +116,7 @@ async def _warm_all(args: AsyncEngineArgs, files: list[Path], framing: Framing) 
         for number, path in enumerate(files, 1):
             document = _read(path)
             try:
-                tokens = await framing.lasting_tokens(llm, document)
+                tokens = await framing.stable_prefix(llm, document)
                 with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
                     bar = progress.add_task(f"File {number} of {len(files)}", total=len(tokens))
                     outcome = await _store(llm, tokens, framing, args, partial(progress.advance, bar))
@@ -131,7 +134,7 @@ class _NotStoredError(Exception):
 
 
 async def _store(
-    llm: "AsyncLLM", tokens: list[int], framing: Framing, args: AsyncEngineArgs, advance: Callable[[int], None]
+    llm: "AsyncLLM", tokens: list[int], framing: DocumentFraming, args: AsyncEngineArgs, advance: Callable[[int], None]
 ) -> str:
     if len(tokens) >= llm.max_model_len:
         raise _NotStoredError(f"it has {len(tokens)} tokens, and the model's context holds {llm.max_model_len}")
@@ -139,7 +142,7 @@ async def _store(
     if not whole:
         return f"nothing to store, as its {len(tokens)} tokens don't fill a chunk of {args.kv_chunk_size}"
     while stored < whole:
-        end = min(stored + CHUNKS_A_STEP * args.kv_chunk_size, whole)
+        end = min(stored + CHUNKS_PER_STEP * args.kv_chunk_size, whole)
         prompt: TokensPrompt = {"prompt_token_ids": tokens[:end]}
         if framing.cache_salt is not None:
             prompt["cache_salt"] = framing.cache_salt

@@ -14,14 +14,14 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from asyncllm.config.lmcache_settings import Settings
+from asyncllm.config.lmcache_settings import LmcacheSettings
 from asyncllm.connectors.registry import check_url
 from asyncllm.types.errors import StartupError
 
 logger = logging.getLogger(__name__)
 
 # For settings that we have no switch for: the value that asks for what we do anyway.
-_ALREADY_SO = {
+_FIXED_VALUES = {
     "remote_serde": "naive",
     "cache_policy": "lru",
     "save_decode_cache": "true",
@@ -76,10 +76,10 @@ def translate(config: object, *, sharing: bool = False) -> dict[str, Any]:
     if str(given.get("kv_connector_module_path")).startswith("lmcache."):  # where vLLM finds the same connector
         del given["kv_connector_module_path"]
 
-    settings = Settings(extra)
+    settings = LmcacheSettings(extra)
     result = read(settings, sharing) | ({"kv_role": role} if role is not None else {})
     settings.add(given, "{}")
-    if ignored := settings.unused(_ALREADY_SO):
+    if ignored := settings.unused(_FIXED_VALUES):
         logger.warning("These vLLM and LMCache settings have no effect here: %s", ", ".join(ignored))
     return result
 
@@ -99,7 +99,7 @@ def _as_dict(config: object) -> dict[str, Any]:
     return dict(config)
 
 
-def _in_process(settings: Settings, sharing: bool) -> dict[str, Any]:
+def _in_process(settings: LmcacheSettings, sharing: bool) -> dict[str, Any]:
     result: dict[str, Any] = {"kv_store": _host_tier(settings) + _disk_tier(settings) + _remote_tier(settings)}
     if not result["kv_store"]:
         logger.warning("LMCache's settings switch off every store")
@@ -109,19 +109,19 @@ def _in_process(settings: Settings, sharing: bool) -> dict[str, Any]:
         result["kv_chunk_size"] = int(size)
     if sharing:
         for name in ("remote_serde", "use_layerwise"):
-            if not settings.agrees(name, _ALREADY_SO[name]):
-                raise settings.error(name, f"must be {_ALREADY_SO[name]} to share KV with vLLM")
+            if not settings.agrees(name, _FIXED_VALUES[name]):
+                raise settings.error(name, f"must be {_FIXED_VALUES[name]} to share KV with vLLM")
         if algorithm := settings.text("pre_caching_hash_algorithm"):
             result["kv_hash_algorithm"] = algorithm.removesuffix("_64bit")
     return result
 
 
-def _host_tier(settings: Settings) -> list[str]:
+def _host_tier(settings: LmcacheSettings) -> list[str]:
     enabled, size = settings.boolean("local_cpu"), settings.number("max_local_cpu_size")
     return [] if enabled is False or size == 0 else [f"mem://?max_size={_bytes(5.0 if size is None else size)}"]
 
 
-def _disk_tier(settings: Settings) -> list[str]:
+def _disk_tier(settings: LmcacheSettings) -> list[str]:
     paths, size = settings.text("local_disk"), settings.number("max_local_disk_size")
     if paths and not size:
         logger.warning("local_disk has no effect, here or in LMCache, until max_local_disk_size is above 0")
@@ -131,7 +131,7 @@ def _disk_tier(settings: Settings) -> list[str]:
     return [f"{_folder_url(folder)}?max_size={_bytes(size)}"]
 
 
-def _remote_tier(settings: Settings) -> list[str]:
+def _remote_tier(settings: LmcacheSettings) -> list[str]:
     if not (url := settings.text("remote_url")):
         return []
     if match := re.fullmatch(r"fs://[^/]*(/.*)", url):
@@ -141,7 +141,7 @@ def _remote_tier(settings: Settings) -> list[str]:
     return [_checked(url, settings, "remote_url")]
 
 
-def _separate_server(settings: Settings, sharing: bool) -> dict[str, Any]:
+def _separate_server(settings: LmcacheSettings, sharing: bool) -> dict[str, Any]:
     if addresses := settings.text(name := "mp.server_urls"):
         address = _first_of(addresses, name)
     else:
@@ -170,7 +170,7 @@ def _bytes(gibibytes: float) -> int:
     return math.ceil(gibibytes * 2**30)
 
 
-def _checked(url: str, settings: Settings, name: str) -> str:
+def _checked(url: str, settings: LmcacheSettings, name: str) -> str:
     try:
         check_url(url)
     except ValueError as error:

@@ -22,7 +22,7 @@ class _Entry(NamedTuple):
     label: str  # what its author called it
 
 
-class Settings:
+class LmcacheSettings:
     """Later sources win, as in LMCache. Each setting is taken once; the rest are `unused`."""
 
     def __init__(self, extra_config: Mapping[Any, Any]) -> None:

@@ -56,7 +56,7 @@ def _start(fleet: Fleet) -> list[Resources]:
 
     cores = usable_cores()
     # Ray only counts cores, so replicas may outnumber them.
-    start_head(num_cpus=max(cores, fleet.most * (fleet.cpus_per_replica or 1)), logging_level=logging.WARNING)
+    start_head(num_cpus=max(cores, fleet.max_size * (fleet.cpus_per_replica or 1)), logging_level=logging.WARNING)
     return [node._replace(cpus=cores) for node in _nodes()]
 
 

@@ -42,7 +42,7 @@ def deploy(
     serve.start(proxy_location="Disabled", logging_config=_LOGGING)
     try:
         try:
-            application = deployment.bind(args, app_options, share.cpus, fleet.most)
+            application = deployment.bind(args, app_options, share.cpus, fleet.max_size)
             handle = serve.run(application, name=name, route_prefix=None)
         except RuntimeError as error:
             raise StartupError(f"A replica failed to start: {_cause(name) or error}") from error
@@ -68,7 +68,7 @@ def _autoscaling(fleet: Fleet) -> AutoscalingConfig:
     """A replica starts in seconds and warms from the store, so one is added sooner than Ray's defaults would."""
     return AutoscalingConfig(
         min_replicas=fleet.replicas,
-        max_replicas=fleet.most,
+        max_replicas=fleet.max_size,
         target_ongoing_requests=fleet.target_ongoing_requests,
         metrics_interval_s=1,
         look_back_period_s=5,

@@ -26,24 +26,24 @@ class Fleet:
     ray_address: str | None = None
 
     def __post_init__(self) -> None:
-        if self.most < self.replicas:
-            raise StartupError(f"--max-replicas must be at least --replicas ({self.replicas}), got {self.most}")
+        if self.max_size < self.replicas:
+            raise StartupError(f"--max-replicas must be at least --replicas ({self.replicas}), got {self.max_size}")
         if self.ray_address is not None and not re.fullmatch(r"([\w.-]+|\[[\da-f:]+\]):\d{1,5}", self.ray_address):
             raise StartupError(f"--ray-address must be the head node's HOST:PORT, got {self.ray_address!r}")
 
     @property
-    def most(self) -> int:
+    def max_size(self) -> int:
         return self.max_replicas or self.replicas
 
-    def share(self, nodes: Sequence[Resources], device: str) -> Resources:
+    def resources_per_replica(self, nodes: Sequence[Resources], device: str) -> Resources:
         """What one replica gets: a whole GPU if there are any, and the most cores that leave room for all."""
         total_gpus = sum(node.gpus for node in nodes)
         gpus = int(device == "cuda" or (device == "auto" and total_gpus > 0))
-        if gpus and total_gpus < self.most and self.ray_address is None:  # a cluster may grow
-            raise StartupError(f"{self.most} replicas need a GPU each, and this machine has {total_gpus}")
+        if gpus and total_gpus < self.max_size and self.ray_address is None:  # a cluster may grow
+            raise StartupError(f"{self.max_size} replicas need a GPU each, and this machine has {total_gpus}")
 
         def room(cpus: int) -> int:
             return sum(min(node.cpus // cpus, node.gpus) if gpus else node.cpus // cpus for node in nodes)
 
-        fitting = [cpus for cpus in range(1, max(node.cpus for node in nodes) + 1) if room(cpus) >= self.most]
+        fitting = [cpus for cpus in range(1, max(node.cpus for node in nodes) + 1) if room(cpus) >= self.max_size]
         return Resources(self.cpus_per_replica or max(fitting, default=1), gpus)

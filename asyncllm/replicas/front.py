@@ -19,7 +19,7 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.types import Message, Receive, Scope, Send
 
-from asyncllm.replicas.replica import Call
+from asyncllm.replicas.replica import ForwardedRequest
 from asyncllm.server.http.admission import unavailable
 from asyncllm.server.http.auth import KeyCheck
 from asyncllm.server.http.body import receive_body
@@ -38,7 +38,7 @@ _EVENTS = b"text/event-stream"
 _NONE = msgspec.Raw()
 
 
-class _Routed(msgspec.Struct):
+class _RoutingFields(msgspec.Struct):
     """Left as JSON: the router needs only that equal prompts begin alike."""
 
     model: msgspec.Raw = _NONE
@@ -51,14 +51,14 @@ class _Routed(msgspec.Struct):
 def routing_text(body: bytes) -> str:
     """Adapters and salts share no KV, so one character that stands for them comes first."""
     try:
-        given = msgspec.json.decode(body, type=_Routed)
+        given = msgspec.json.decode(body, type=_RoutingFields)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):  # a replica will say what is wrong
         return ""
     space = xxhash.xxh32_intdigest(bytes(given.model) + bytes(given.cache_salt)) % 2**15
     return chr(space) + str(memoryview(given.prompt or given.messages or given.input)[:ROUTED_BYTES], "latin-1")
 
 
-class Front:
+class FrontProxy:
     """Answers for the whole fleet at /health, /ping, /load and /metrics, and passes the rest to a replica."""
 
     def __init__(
@@ -107,7 +107,7 @@ class Front:
             results = await asked.results_async(timeout_s=POLL_SECONDS, return_exceptions=True)
         except (TimeoutError, RayServeException):
             return error_response(unavailable(f"The replicas did not all report within {POLL_SECONDS} seconds"))
-        merged = _Merged([result for result in results if not isinstance(result, BaseException)])
+        merged = _MergedMetrics([result for result in results if not isinstance(result, BaseException)])
         text = await asyncio.to_thread(prometheus_client.generate_latest, merged)
         return Response(text, media_type=METRICS_TYPE)
 
@@ -119,23 +119,23 @@ class Front:
             charge.end_receiving()
         except HTTPException as refusal:
             return await error_response(refusal)(scope, receive, send)
-        call = Call({key: scope[key] for key in _SCOPE_KEYS}, body, routing_text(body))
+        forwarded = ForwardedRequest({key: scope[key] for key in _SCOPE_KEYS}, body, routing_text(body))
         async with anyio.create_task_group() as group:
             group.start_soon(cancel_on_disconnect, receive, group.cancel_scope)
-            await self._relay(call, receive, send)
+            await self._relay(forwarded, receive, send)
             charge.has_ended_well = True
             group.cancel_scope.cancel()
 
-    async def _relay(self, call: Call, receive: Receive, send: Send) -> None:
+    async def _relay(self, forwarded: ForwardedRequest, receive: Receive, send: Send) -> None:
         cause, streaming, has_begun = "The server was shut down", False, False
         with anyio.CancelScope() as request:
             self._open.add(request)
             try:
-                async with aclosing(self._messages(call)) as messages:
+                async with aclosing(self._messages(forwarded)) as messages:
                     held = []  # the head waits for the body, so that a failure still gets its own status
                     async for message in messages:
                         if message["type"] == "http.response.start":
-                            message = _with_one_id(message)
+                            message = _adopt_request_id(message)
                             streaming = dict(message["headers"]).get(b"content-type", b"").startswith(_EVENTS)
                         held.append(message)
                         if streaming or message["type"] == "http.response.body":
@@ -154,10 +154,10 @@ class Front:
             event = msgspec.json.encode(error_body(unavailable(cause)))
             await send({"type": "http.response.body", "body": b"data: %b\n\ndata: [DONE]\n\n" % event})
         elif not has_begun:  # else the connection is cut, which is all that can tell a client of half a body
-            await error_response(unavailable(cause))(call.scope, receive, send)
+            await error_response(unavailable(cause))(forwarded.scope, receive, send)
 
-    async def _messages(self, call: Call) -> AsyncGenerator[Message, None]:
-        response = self._respond.remote(call)
+    async def _messages(self, forwarded: ForwardedRequest) -> AsyncGenerator[Message, None]:
+        response = self._respond.remote(forwarded)
         ended = False
         try:
             async for message in response:
@@ -168,7 +168,7 @@ class Front:
                 response.cancel()
 
 
-class _Merged:
+class _MergedMetrics:
     """The replicas' metrics as one collector: a scrape may have each family only once."""
 
     def __init__(self, reports: list[list[prometheus_client.Metric]]) -> None:
@@ -187,7 +187,7 @@ def _is_last(message: Message) -> bool:
     return message["type"] == "http.response.body" and not message.get("more_body")
 
 
-def _with_one_id(start: Message) -> Message:
+def _adopt_request_id(start: Message) -> Message:
     """The replica's request id, which its log has, takes the place of ours."""
     current_trace.get().id = dict(start["headers"]).get(b"x-request-id", b"").decode() or current_trace.get().id
     return {**start, "headers": [header for header in start["headers"] if header[0] != b"x-request-id"]}

@@ -27,7 +27,7 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass
-class Call:
+class ForwardedRequest:
     """An HTTP request. Ray's router reads `prompt`."""
 
     scope: Scope
@@ -38,11 +38,11 @@ class Call:
 class Replica:
     """Ray makes it, and calls its methods, on one running loop."""
 
-    def __init__(self, args: AsyncEngineArgs, app_options: Mapping[str, Any], threads: int, most_replicas: int) -> None:
+    def __init__(self, args: AsyncEngineArgs, app_options: Mapping[str, Any], threads: int, max_replicas: int) -> None:
         self._id = serve.get_replica_context().replica_id.unique_id
         start_logging(logging.INFO)
         _listen_on_the_nodes_address()
-        os.environ["ASYNCLLM_NUM_ENGINES"] = str(max(min(most_replicas, usable_cores() // threads), 1))
+        os.environ["ASYNCLLM_NUM_ENGINES"] = str(max(min(max_replicas, usable_cores() // threads), 1))
         os.environ["ASYNCLLM_NUM_THREADS"] = str(threads)
         # With one seed for all, every replica would draw the same samples.
         self._llm = AsyncLLM.from_engine_args(replace(args, seed=None))
@@ -51,11 +51,11 @@ class Replica:
         gc.freeze()
         logger.info("Replica %s is process %d, on %d cores", self._id, os.getpid(), usable_cores())
 
-    async def respond(self, call: Call) -> AsyncIterator[Message]:
+    async def respond(self, request: ForwardedRequest) -> AsyncIterator[Message]:
         """The app's ASGI messages. Cancelling this aborts the request."""
         # With no buffer, the tokens that come while Ray sends one message merge into the next.
         sender, messages = anyio.create_memory_object_stream[Message]()
-        unread = [{"type": "http.request", "body": call.body}]
+        unread = [{"type": "http.request", "body": request.body}]
         left = asyncio.Event()
 
         async def receive() -> Message:
@@ -74,7 +74,7 @@ class Replica:
 
         async def run() -> None:
             with sender:
-                await self._app(call.scope, receive, send)
+                await self._app(request.scope, receive, send)
 
         running = asyncio.create_task(run())
         try:

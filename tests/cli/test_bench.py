@@ -10,10 +10,10 @@ from types import SimpleNamespace
 import httpx
 import pytest
 
-from asyncllm.cli.bench.load import Load, Timing
+from asyncllm.cli.bench.load_generator import LoadGenerator, RequestTiming
 from asyncllm.cli.bench.summary import summarize
-from asyncllm.cli.bench.workloads import Plan, Workload
-from asyncllm.cli.client import Piece, Usage
+from asyncllm.cli.bench.workloads import BenchPlan, WorkloadKind
+from asyncllm.cli.client import AnswerDelta, TokenUsage
 from tests.cli.scripted import (
     DONE,
     ENVIRONMENT,
@@ -132,17 +132,17 @@ async def test_concurrency_is_reached_and_not_passed():
         for _ in range(100):  # time for every other request to start, if it may
             await asyncio.sleep(0)
         counts.append(counts[-1] - 1)
-        yield Piece("a", "", "stop", None)
+        yield AnswerDelta("a", "", "stop", None)
 
-    plan, timings = Plan(Workload.RANDOM, 10, 1, 1, 1, 1, concurrency=3, request_rate=None, seed=0), []
-    await Load(SimpleNamespace(stream=stream), "model", True, 0, True).run(plan, plan.sessions(), timings.append)
+    plan, timings = BenchPlan(WorkloadKind.RANDOM, 10, 1, 1, 1, 1, concurrency=3, request_rate=None, seed=0), []
+    await LoadGenerator(SimpleNamespace(stream=stream), "model", True, 0, True).run(plan, plan.users(), timings.append)
     assert (len(timings), max(counts)) == (10, 3)
 
 
 def test_requests_wait_for_their_time():
     with scripted(lambda _: ANSWER) as server:
         report, _ = bench(server.url, "--requests", 5, "--request-rate", 5, "--seed", 1)
-    last = Plan(Workload.RANDOM, 5, 1, 1, 1, 1, 1, 5.0, 1).sessions()[-1]
+    last = BenchPlan(WorkloadKind.RANDOM, 5, 1, 1, 1, 1, 1, 5.0, 1).users()[-1]
     assert report["seconds"] > last.start - 0.01 > 0.3
 
 
@@ -158,20 +158,20 @@ def test_ctrl_c_reports_what_had_ended():
     assert (process.returncode, report["completed"], report["interrupted"]) == (130, 1, True)
 
 
-@pytest.mark.parametrize("workload", Workload)
+@pytest.mark.parametrize("workload", WorkloadKind)
 def test_a_plan_keeps_its_count_and_rate(workload):
-    plan = Plan(workload, 4001, 3, 1, documents=2, turns=4, concurrency=1, request_rate=10.0, seed=0)
-    sessions = plan.sessions()
-    assert sessions == plan.sessions() != replace(plan, seed=1).sessions()
-    assert sum(len(session.messages) for session in sessions) == 4001
-    assert sessions[-1].start == pytest.approx(400, rel=0.1)
+    plan = BenchPlan(workload, 4001, 3, 1, documents=2, turns=4, concurrency=1, request_rate=10.0, seed=0)
+    users = plan.users()
+    assert users == plan.users() != replace(plan, seed=1).users()
+    assert sum(len(user.messages) for user in users) == 4001
+    assert users[-1].start == pytest.approx(400, rel=0.1)
 
 
 def test_figures():
     timings = [
-        Timing([1.0, 1.5, 3.0], 3.0, Usage(100, 9, 50)),
-        Timing([2.0], 2.0, Usage(300, 7, 0)),  # all in one event, which says nothing of a token's time
-        Timing(error="lost"),
+        RequestTiming([1.0, 1.5, 3.0], 3.0, TokenUsage(100, 9, 50)),
+        RequestTiming([2.0], 2.0, TokenUsage(300, 7, 0)),  # all in one event, which says nothing of a token's time
+        RequestTiming(error="lost"),
     ]
     report = summarize(timings, 4.0)
     assert (report["requests_per_second"], report["output_tokens_per_second"]) == (0.5, 4.0)

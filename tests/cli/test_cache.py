@@ -8,7 +8,7 @@ import pytest
 from typer.testing import CliRunner
 
 from asyncllm import AsyncLLM, SamplingParams
-from asyncllm.cli.check import Prefill, Speed, report_break_even
+from asyncllm.cli.check import PrefillSpeed, StoreSpeed, report_break_even
 from asyncllm.cli.document import write_document
 from asyncllm.cli.main import app
 from asyncllm.mocks import MockLmcacheServer
@@ -146,13 +146,13 @@ def test_a_check_names_the_fault(cache, mock_server, fault, on, cause):
 @pytest.mark.parametrize(
     ("speed", "verdict"),
     [
-        (Speed(0.001, 200e6), "loading is 10.0x as fast as computing, from 256 tokens on"),
-        (Speed(0.3, 40e6), "loading is 2.0x as fast as computing, from 768 tokens on"),
-        (Speed(0.001, 5e6), "computing is 4.0x as fast as loading"),
+        (StoreSpeed(0.001, 200e6), "loading is 10.0x as fast as computing, from 256 tokens on"),
+        (StoreSpeed(0.3, 40e6), "loading is 2.0x as fast as computing, from 768 tokens on"),
+        (StoreSpeed(0.001, 5e6), "computing is 4.0x as fast as loading"),
     ],
 )
 def test_the_break_even(speed, verdict, capsys):
-    report_break_even(speed, Prefill(token_bytes=20_000, tokens_a_second=1000))
+    report_break_even(speed, PrefillSpeed(token_bytes=20_000, tokens_per_second=1000))
     printed = capsys.readouterr().out
     assert "20.0 MB/s" in printed
     assert verdict in printed

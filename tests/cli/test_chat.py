@@ -11,7 +11,7 @@ from contextlib import aclosing, contextmanager
 import httpx
 import pytest
 
-from asyncllm.cli.client import Client, events
+from asyncllm.cli.client import OpenAIClient, events
 from asyncllm.cli.report import ServerError
 from tests.cli.scripted import (
     DONE,
@@ -181,7 +181,7 @@ async def test_events_are_the_same_however_the_bytes_are_cut(size):
 )
 async def test_a_faulty_answer_is_an_error(answer, cause):
     with scripted(lambda _: answer) as server:
-        async with aclosing(Client(server.url, None)) as client:
+        async with aclosing(OpenAIClient(server.url, None)) as client:
             with pytest.raises(ServerError, match=cause):
                 [piece async for piece in client.stream("completions", {})]
 
@@ -197,4 +197,4 @@ def test_a_closed_port_is_named_without_its_password():
 @pytest.mark.parametrize("url", ["", "ftp://127.0.0.1", "http://127.0.0.1:port", "http://127.0.0.1:70000"])
 def test_a_bad_url_is_refused(url):
     with pytest.raises(ServerError, match="--url must"):
-        Client(url, None)
+        OpenAIClient(url, None)

@@ -3,7 +3,7 @@ import re
 import pytest
 import typer
 
-from asyncllm.cli.demo import Run, report
+from asyncllm.cli.demo import DemoRun, report
 from asyncllm.mocks import MockLmcacheServer
 from tests.cli.conftest import run
 from tests.redis_server import RedisServer
@@ -43,7 +43,7 @@ def test_a_store_that_has_seen_the_demo_still_starts_cold(tmp_path):
     ],
 )
 def test_it_fails_when_the_store_did_not_do_its_job(exact, change, fails, capsys):
-    cold = Run(first_token_seconds=2.0, prompt_tokens=300, loaded_tokens=0, answer=[(7, -0.5)], exact=exact)
+    cold = DemoRun(first_token_seconds=2.0, prompt_tokens=300, loaded_tokens=0, answer=[(7, -0.5)], exact=exact)
     restarted = cold._replace(**{"first_token_seconds": 0.1, "loaded_tokens": 256} | change)
     if fails:
         with pytest.raises(typer.Exit) as raised:

@@ -49,9 +49,9 @@ def test_a_cluster_that_is_not_there_is_named():
     ],
 )
 def test_cores_and_gpus_are_divided(fleet, nodes, device, share):
-    assert fleet.share([Resources(*node) for node in nodes], device) == share
+    assert fleet.resources_per_replica([Resources(*node) for node in nodes], device) == share
 
 
 def test_replicas_do_not_share_a_gpu():
     with pytest.raises(StartupError, match="3 replicas need a GPU each, and this machine has 2"):
-        Fleet(1, max_replicas=3).share([Resources(16, 2)], "auto")
+        Fleet(1, max_replicas=3).resources_per_replica([Resources(16, 2)], "auto")

@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from asyncllm.cli.bench.workloads import Plan, Workload
+from asyncllm.cli.bench.workloads import BenchPlan, WorkloadKind
 from asyncllm.cli.client_flags import DEFAULT_URL, ApiKey, Model, Url
 from asyncllm.cli.report import one_line_errors
 
 if TYPE_CHECKING:
-    from asyncllm.cli.bench.load import Load, Timing
+    from asyncllm.cli.bench.load_generator import LoadGenerator, RequestTiming
 
 CONCURRENCY = 8
 
@@ -27,7 +27,7 @@ def _positive(value: float | None) -> float | None:
 
 
 def bench(
-    workload: Annotated[Workload, typer.Argument(help="What the prompts have in common.")] = Workload.RANDOM,
+    workload: Annotated[WorkloadKind, typer.Argument(help="What the prompts have in common.")] = WorkloadKind.RANDOM,
     url: Url = DEFAULT_URL,
     api_key: ApiKey = None,
     model: Model = None,
@@ -51,23 +51,25 @@ def bench(
     """Measure the latency and throughput of any OpenAI server."""
     import uvloop
 
-    from asyncllm.cli.bench.load import Load
+    from asyncllm.cli.bench.load_generator import LoadGenerator
     from asyncllm.cli.bench.summary import failures, table
-    from asyncllm.cli.client import Client
+    from asyncllm.cli.client import OpenAIClient
 
     concurrency = concurrency or (requests if request_rate else CONCURRENCY)
     seed = random.randrange(10**9) if seed is None else seed  # the same prompts again would come from a cache
-    plan = Plan(workload, requests, input_tokens, output_tokens, documents, turns, concurrency, request_rate, seed)
+    plan = BenchPlan(workload, requests, input_tokens, output_tokens, documents, turns, concurrency, request_rate, seed)
 
     async def measure() -> dict[str, Any]:
-        async with aclosing(Client(url, api_key, timeout)) as client:
+        async with aclosing(OpenAIClient(url, api_key, timeout)) as client:
             name = model or await client.first_model()
-            load = Load(client, name, chat, temperature, ignore_eos)
-            await load.warm_up()
-            if ignore_eos and not load.ignore_eos:
+            generator = LoadGenerator(client, name, chat, temperature, ignore_eos)
+            await generator.warm_up()
+            if ignore_eos and not generator.ignore_eos:
                 typer.echo("note: the server refuses ignore_eos, so answers may end early", err=True)
             settings = {"url": client.address, "model": name, "chat": chat, "temperature": temperature}
-            return {"settings": settings | asdict(plan) | {"ignore_eos": load.ignore_eos}} | await _run(load, plan)
+            return {"settings": settings | asdict(plan) | {"ignore_eos": generator.ignore_eos}} | await _run(
+                generator, plan
+            )
 
     with one_line_errors():
         report = uvloop.run(measure())
@@ -81,27 +83,27 @@ def bench(
         raise typer.Exit(1)
 
 
-async def _run(load: "Load", plan: Plan) -> dict[str, Any]:
+async def _run(generator: "LoadGenerator", plan: BenchPlan) -> dict[str, Any]:
     from rich.console import Console
     from rich.progress import MofNCompleteColumn, Progress
 
     from asyncllm.cli.bench.summary import summarize
 
-    timings: list[Timing] = []
-    console, sessions, interrupted = Console(stderr=True), plan.sessions(), False
+    timings: list[RequestTiming] = []
+    console, users, interrupted = Console(stderr=True), plan.users(), False
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
     with Progress(
         *columns, console=console, transient=True, refresh_per_second=1, disable=not console.is_terminal
     ) as progress:
         bar = progress.add_task("Requests", total=plan.requests)
 
-        def done(timing: "Timing") -> None:
+        def done(timing: "RequestTiming") -> None:
             timings.append(timing)
             progress.advance(bar)
 
         start, cpu_start = time.perf_counter(), time.process_time()
         try:
-            await load.run(plan, sessions, done)
+            await generator.run(plan, users, done)
         except asyncio.CancelledError:  # Ctrl-C
             interrupted = True
         seconds, cpu_seconds = time.perf_counter() - start, time.process_time() - cpu_start

@@ -5,7 +5,7 @@ from itertools import pairwise
 from statistics import fmean, quantiles
 from typing import Any
 
-from asyncllm.cli.bench.load import Timing
+from asyncllm.cli.bench.load_generator import RequestTiming
 from asyncllm.cli.report import printable
 
 ERRORS_SHOWN = 5
@@ -17,7 +17,7 @@ _LATENCIES = {
 }
 
 
-def summarize(timings: list[Timing], seconds: float) -> dict[str, Any]:
+def summarize(timings: list[RequestTiming], seconds: float) -> dict[str, Any]:
     """Failed requests count only as failures. Tokens come from `usage`, as an event may hold several."""
     good = [timing for timing in timings if timing.error is None]
     usages = [timing.usage for timing in good if timing.usage]

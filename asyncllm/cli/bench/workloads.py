@@ -18,13 +18,13 @@ WORDS = _VOCABULARY.split()
 QUESTION_WORDS = 16
 
 
-class Workload(StrEnum):
+class WorkloadKind(StrEnum):
     RANDOM = "random"
     SHARED_DOCUMENT = "shared-document"
     MULTI_TURN = "multi-turn"
 
 
-class Session(NamedTuple):
+class SimulatedUser(NamedTuple):
     """One user. Each message is sent with the earlier ones and their answers."""
 
     start: float  # in seconds from the run's
@@ -32,8 +32,8 @@ class Session(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Plan:
-    workload: Workload
+class BenchPlan:
+    workload: WorkloadKind
     requests: int
     input_tokens: int
     output_tokens: int
@@ -43,21 +43,21 @@ class Plan:
     request_rate: float | None
     seed: int
 
-    def sessions(self) -> list[Session]:
+    def users(self) -> list[SimulatedUser]:
         texts, clock = random.Random(f"texts {self.seed}"), random.Random(f"clock {self.seed}")
 
         def words(count: int) -> str:
             return " ".join(texts.choices(WORDS, k=count))
 
-        if self.workload is Workload.SHARED_DOCUMENT:
+        if self.workload is WorkloadKind.SHARED_DOCUMENT:
             documents = [words(self.input_tokens) for _ in range(min(self.documents, self.requests))]
             prompts = [f"{documents[i % len(documents)]}\n\n{words(QUESTION_WORDS)}?" for i in range(self.requests)]
         else:
             prompts = [words(self.input_tokens) for _ in range(self.requests)]
-        turns = self.turns if self.workload is Workload.MULTI_TURN else 1
-        sessions, start = [], 0.0
+        turns = self.turns if self.workload is WorkloadKind.MULTI_TURN else 1
+        users, start = [], 0.0
         for first in range(0, self.requests, turns):
-            sessions.append(Session(start, prompts[first : first + turns]))
+            users.append(SimulatedUser(start, prompts[first : first + turns]))
             if self.request_rate:
                 start += clock.expovariate(self.request_rate / turns)
-        return sessions
+        return users

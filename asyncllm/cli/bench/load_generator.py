@@ -6,23 +6,23 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from asyncllm.cli.bench.workloads import Plan, Session
-from asyncllm.cli.client import Client, Usage
+from asyncllm.cli.bench.workloads import BenchPlan, SimulatedUser
+from asyncllm.cli.client import OpenAIClient, TokenUsage
 from asyncllm.cli.report import ServerError
 
 
 @dataclass
-class Timing:
+class RequestTiming:
     """One request. Times are in seconds from its sending."""
 
     arrivals: list[float] = field(default_factory=list)  # of the events that had text
     end: float = 0.0
-    usage: Usage | None = None
+    usage: TokenUsage | None = None
     error: str | None = None
 
 
-class Load:
-    def __init__(self, client: Client, model: str, chat: bool, temperature: float, ignore_eos: bool) -> None:
+class LoadGenerator:
+    def __init__(self, client: OpenAIClient, model: str, chat: bool, temperature: float, ignore_eos: bool) -> None:
         self._client, self._chat = client, chat
         self._fields = {"model": model, "temperature": temperature, "stream_options": {"include_usage": True}}
         self.ignore_eos = ignore_eos
@@ -37,30 +37,30 @@ class Load:
             self.ignore_eos = False
             await self.warm_up()
 
-    async def run(self, plan: Plan, sessions: list[Session], done: Callable[[Timing], None]) -> None:
-        places, start = asyncio.Semaphore(plan.concurrency), time.perf_counter()
+    async def run(self, plan: BenchPlan, users: list[SimulatedUser], done: Callable[[RequestTiming], None]) -> None:
+        slots, start = asyncio.Semaphore(plan.concurrency), time.perf_counter()
         async with asyncio.TaskGroup() as tasks:
-            for session in sessions:
-                await asyncio.sleep(start + session.start - time.perf_counter())
-                await places.acquire()
-                task = tasks.create_task(self._converse(session, plan.output_tokens, done))
-                task.add_done_callback(lambda _: places.release())
+            for user in users:
+                await asyncio.sleep(start + user.start - time.perf_counter())
+                await slots.acquire()
+                task = tasks.create_task(self._converse(user, plan.output_tokens, done))
+                task.add_done_callback(lambda _: slots.release())
 
-    async def _converse(self, session: Session, max_tokens: int, done: Callable[[Timing], None]) -> None:
+    async def _converse(self, user: SimulatedUser, max_tokens: int, done: Callable[[RequestTiming], None]) -> None:
         history: list[dict[str, str]] = []
-        for turn, message in enumerate(session.messages):
+        for turn, message in enumerate(user.messages):
             history.append({"role": "user", "content": message})
             try:
                 answer, timing = await self._send(history, max_tokens)
             except ServerError as error:
-                done(Timing(error=str(error)))
-                for _ in session.messages[turn + 1 :]:
-                    done(Timing(error="not sent, since an earlier turn failed"))
+                done(RequestTiming(error=str(error)))
+                for _ in user.messages[turn + 1 :]:
+                    done(RequestTiming(error="not sent, since an earlier turn failed"))
                 return
             history.append({"role": "assistant", "content": answer})
             done(timing)
 
-    async def _send(self, messages: list[dict[str, str]], max_tokens: int) -> tuple[str, Timing]:
+    async def _send(self, messages: list[dict[str, str]], max_tokens: int) -> tuple[str, RequestTiming]:
         body: dict[str, Any] = self._fields | {"max_tokens": max_tokens}
         if self.ignore_eos:
             body["ignore_eos"] = True
@@ -68,11 +68,11 @@ class Load:
             route, body["messages"] = "chat/completions", messages
         else:
             route, body["prompt"] = "completions", "".join(message["content"] for message in messages)
-        answer, timing, start = "", Timing(), time.perf_counter()
-        async for piece in self._client.stream(route, body):
-            if piece.text or piece.reasoning:
+        answer, timing, start = "", RequestTiming(), time.perf_counter()
+        async for delta in self._client.stream(route, body):
+            if delta.text or delta.reasoning:
                 timing.arrivals.append(time.perf_counter() - start)
-                answer += piece.text
-            timing.usage = piece.usage or timing.usage
+                answer += delta.text
+            timing.usage = delta.usage or timing.usage
         timing.end = time.perf_counter() - start
         return answer, timing
