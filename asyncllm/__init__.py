@@ -1,6 +1,6 @@
 """An asyncio LLM inference engine that never computes the same prompt twice.
 
-Names load on first use, so that `--help` and the mock server don't wait for torch.
+Each public name is imported when it is first used, so that `--help` and the mock server don't wait for torch.
 """
 
 from importlib import import_module
@@ -50,7 +50,7 @@ __all__ = [
     "VLLMValidationError",
 ]
 
-# Searched in this order, which puts the ones that import torch last.
+# The modules that a public name is looked for in, in this order. `llm` is last because it imports torch.
 _MODULES = (
     *(f"types.{name}" for name in ("errors", "outputs", "sampling_params", "pooling_params", "inputs", "lora_request")),
     *("config.kv_transfer", "config.engine_args", "llm"),

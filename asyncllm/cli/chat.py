@@ -31,7 +31,7 @@ def chat(
     from asyncllm.cli.client import OpenAIClient
 
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")  # the locale may lack a character
+        sys.stdout.reconfigure(errors="replace")  # the terminal's encoding may lack a character of the answer
     if not sys.stdin.isatty():
         piped = sys.stdin.buffer.read().decode("utf-8-sig", errors="replace")
         message = "\n\n".join(part for part in (piped, message) if part)
@@ -42,9 +42,8 @@ def chat(
         try:
             model = model or runner.run(client.first_model())
             settings = {"model": model, "max_tokens": max_tokens, "temperature": temperature, "seed": seed}
-            conversation = TerminalChat(
-                client, {name: value for name, value in settings.items() if value is not None}, system
-            )
+            given = {name: value for name, value in settings.items() if value is not None}
+            conversation = TerminalChat(client, given, system)
             if message is None:
                 _note(f"{printable(model)} at {client.address}. Ctrl-C stops an answer, and Ctrl-D leaves.")
                 _converse(runner, conversation)
@@ -60,7 +59,7 @@ class TerminalChat:
         self._messages = [] if system is None else [{"role": "system", "content": system}]
 
     async def ask(self, message: str) -> None:
-        """Shows the answer as it comes. One that is cut short is remembered as far as it got."""
+        """Prints the answer as it streams. If it is cut short, the part that arrived stays in the history."""
         messages = [*self._messages, {"role": "user", "content": message}]
         answer, finish_reason, printer = "", None, AnswerPrinter()
         stream = self._client.stream("chat/completions", self._settings | {"messages": messages})
@@ -109,7 +108,7 @@ def _converse(runner: asyncio.Runner, conversation: TerminalChat) -> None:
         message = ""
         try:
             if (message := input(PROMPT)).strip():
-                runner.run(conversation.ask(message))  # at Ctrl-C this cancels the request, and then raises
+                runner.run(conversation.ask(message))  # Ctrl-C cancels the request, then raises KeyboardInterrupt
         except EOFError:
             return typer.echo()
         except KeyboardInterrupt:

@@ -21,15 +21,16 @@ from asyncllm.connectors.registry import SCHEMES, display_name, open_store
 from asyncllm.connectors.store import ChunkSpec, Store, StoreError
 from asyncllm.types.errors import StartupError
 
-# Always the same 4 MiB under the same key, so that a store that can't delete gains nothing from a second check.
+# The probe is always the same 4 MiB under the same key, so that repeated checks don't fill a store that can't delete.
 PROBE = ChunkSpec("cache check", "bfloat16", (2, 16, 256, 256))
 PROBE_KEY = bytes(32)
 REDIS_SECONDS = 60
-MEASURE_SECONDS = 1.0  # for each of lookups and reads
+MEASURE_SECONDS = 1.0  # lookups are timed for at most about this long, and so are reads
 PREFILL_TOKENS = 1024
 
 _FOR_A_MINUTE = f"one 4 MiB chunk, for {REDIS_SECONDS} s"
-_PROTOCOLS = {  # with what the check leaves there
+# By scheme: the protocol's description, and what the check leaves behind in such a store.
+_PROTOCOLS = {
     "lm": ("LMCache's lm://, up to 0.5.6", "one 4 MiB chunk, the same for every check"),
     "lmcache": ("LMCache's ZeroMQ server, engine-driven", "one 4 MiB chunk, until it is evicted"),
     "redis": ("Redis", _FOR_A_MINUTE),
@@ -77,24 +78,23 @@ def report_break_even(speed: StoreSpeed, prefill: PrefillSpeed) -> None:
     needed = prefill.token_bytes * prefill.tokens_per_second
     _say("Prefill", f"{prefill.tokens_per_second:,.0f} tokens/s here, with {prefill.token_bytes:,} bytes of KV each")
     _say("Break-even", f"{_rate(needed)}; a slower store loses to computing")
-    saved = 1 / prefill.tokens_per_second - prefill.token_bytes / speed.read_rate  # seconds a token
+    saved = 1 / prefill.tokens_per_second - prefill.token_bytes / speed.read_rate  # seconds per token
     if saved <= 0:
         _say("Verdict", f"computing is {needed / speed.read_rate:.1f}x as fast as loading")
     else:
-        shortest = AsyncEngineArgs.kv_chunk_size * (
-            int(speed.lookup_seconds / saved / AsyncEngineArgs.kv_chunk_size) + 1
-        )
+        chunk_size = AsyncEngineArgs.kv_chunk_size
+        shortest = chunk_size * (int(speed.lookup_seconds / saved / chunk_size) + 1)
         _say("Verdict", f"loading is {speed.read_rate / needed:.1f}x as fast as computing, from {shortest} tokens on")
 
 
 @contextmanager
 def _scratch_store(url: str) -> Iterator[str]:
-    """The same store, made to forget the probe if it can."""
+    """A URL for the same store under which the probe is removed afterwards, where the store allows that."""
     parts = urlsplit(url)
     if parts.scheme in ("redis", "rediss"):
         options = [option for option in parts.query.split("&") if not option.startswith("ttl=")]
         yield parts._replace(query="&".join([*options, f"ttl={REDIS_SECONDS}"])).geturl()
-    elif parts.scheme == "file":  # in a folder of its own, the probe evicts nothing
+    elif parts.scheme == "file":  # a temporary folder keeps the probe from evicting real chunks
         folder = Path(unquote(parts.path, errors="surrogateescape"))
         existing = next(each for each in (folder, *folder.parents) if each.exists())
         with tempfile.TemporaryDirectory(prefix="asyncllm-check-", dir=existing) as scratch:
@@ -118,7 +118,7 @@ async def _probe(store: Store, scheme: str) -> StoreSpeed:
         _say("Reach", f"yes; a lookup takes {lookup_seconds * 1000:.2f} ms")
         _say("Protocol", protocol)
         write_seconds = await _seconds(lambda: store.put(PROBE_KEY, value))
-        skipped = known and scheme == "lmcache"  # which never overwrites
+        skipped = known and scheme == "lmcache"  # that server ignores a write to a key that it has
         _say("Write", "not timed: it has an earlier check's chunk" if skipped else _rate(len(value) / write_seconds))
         _say("Left behind", leftover)
         copy = memoryview(bytearray(len(value)))
@@ -146,7 +146,7 @@ async def _time_prefill(args: AsyncEngineArgs) -> PrefillSpeed:
             async for _ in llm.generate({"prompt_token_ids": tokens}, SamplingParams(max_tokens=1)):
                 pass
 
-        seconds = min([await _seconds(prefill) for _ in range(2)])  # the first also warms up
+        seconds = min([await _seconds(prefill) for _ in range(2)])  # the first run includes the warm-up
     item_size = select_dtype(args.dtype, config.dtype, select_device(args.device)).itemsize
     return PrefillSpeed(2 * config.layers * config.kv_heads * config.head_size * item_size, length / seconds)
 

@@ -10,8 +10,8 @@ import httpx
 from asyncllm.cli.report import ServerError
 
 CONNECT_SECONDS = 10
-KEEP_ALIVE_SECONDS = 2  # less than servers allow, so that none closes a connection just as we reuse it
-ERROR_BYTES = 65536
+KEEP_ALIVE_SECONDS = 2  # shorter than servers allow, so that none closes a connection just as we reuse it
+ERROR_BYTES = 65536  # the most to read of an error's body
 
 
 class TokenUsage(NamedTuple):
@@ -21,7 +21,7 @@ class TokenUsage(NamedTuple):
 
 
 class AnswerDelta(NamedTuple):
-    """One event of an answer. It may hold several tokens, or none."""
+    """What one streamed event adds to an answer. It may hold several tokens, or none."""
 
     text: str
     reasoning: str
@@ -32,15 +32,16 @@ class AnswerDelta(NamedTuple):
 class OpenAIClient:
     def __init__(self, url: str, api_key: str | None, timeout: float | None = None) -> None:
         self._url = _api_root(url)
-        self.address = str(self._url.copy_with(userinfo=b"", query=None))  # fit to be shown
+        self.address = str(self._url.copy_with(userinfo=b"", query=None))  # without any password, for messages
         if api_key and not (api_key.isascii() and api_key.isprintable() and api_key == api_key.strip()):
             raise ServerError("--api-key must be printable ASCII, with no space at its ends")
         self._headers = {"Content-Type": "application/json", "Accept-Encoding": "identity"}
         if api_key:
             self._headers["Authorization"] = f"Bearer {api_key}"
         self._timeout = httpx.Timeout(timeout, connect=CONNECT_SECONDS)
-        self._tls = httpx.create_ssl_context()  # slow to make
-        # An httpx client for each connection: at every request a shared pool takes time quadratic in its size.
+        self._tls = httpx.create_ssl_context()  # slow to make, so all connections share one
+        # Each connection gets an httpx client of its own. One shared pool would spend, on every request, time that is
+        # quadratic in its number of connections.
         self._idle: list[httpx.AsyncClient] = []
 
     async def aclose(self) -> None:
@@ -55,7 +56,7 @@ class OpenAIClient:
                 raise ServerError(f"{self.address}/models lists no model: check --url, or give --model") from None
 
     async def stream(self, route: str, body: dict[str, Any]) -> AsyncGenerator[AnswerDelta, None]:
-        """A chat or a completion. One that does not reach its end raises `ServerError`."""
+        """Streams the answer to a chat or a completion. Raises `ServerError` if it breaks off."""
         finished = False
         async with self._request("POST", route, json.dumps(body | {"stream": True})) as response:
             if not (kind := response.headers.get("content-type", "nothing")).startswith("text/event-stream"):
@@ -95,12 +96,12 @@ class OpenAIClient:
             timeout=self._timeout,
             verify=self._tls,
             limits=httpx.Limits(keepalive_expiry=KEEP_ALIVE_SECONDS),
-            trust_env=self._url.host not in ("localhost", "127.0.0.1", "::1"),  # a proxy can't reach these
+            trust_env=self._url.host not in ("localhost", "127.0.0.1", "::1"),  # bypass any proxy for these
         )
 
 
 async def events(chunks: AsyncIterator[bytes]) -> AsyncGenerator[bytes, None]:
-    """The data of each server-sent event. Lines are cut as bytes, since as text they would also end at U+2028."""
+    """Yields the data of each server-sent event. httpx's `aiter_lines` would wrongly split a line at U+2028 too."""
     rest = b""
     data: list[bytes] = []
     async for chunk in chunks:
@@ -136,9 +137,8 @@ def _parse_event(data: bytes) -> AnswerDelta:
         text = delta.get("content") or delta.get("refusal") or choice.get("text") or ""
         reasoning = delta.get("reasoning") or delta.get("reasoning_content") or ""
         if isinstance(text, str) and isinstance(reasoning, str):
-            return AnswerDelta(
-                text, reasoning, finish_reason or None, _usage(event["usage"]) if event.get("usage") else None
-            )
+            usage = _usage(event["usage"]) if event.get("usage") else None
+            return AnswerDelta(text, reasoning, finish_reason or None, usage)
     except (ValueError, LookupError, TypeError, AttributeError):
         pass
     raise ServerError(f"an event is not in OpenAI's format: {data.decode(errors='replace')}")
@@ -146,9 +146,8 @@ def _parse_event(data: bytes) -> AnswerDelta:
 
 def _usage(usage: dict[str, Any]) -> TokenUsage:
     cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
-    return TokenUsage(
-        int(usage["prompt_tokens"]), int(usage["completion_tokens"]), None if cached is None else int(cached)
-    )
+    prompt, output = int(usage["prompt_tokens"]), int(usage["completion_tokens"])
+    return TokenUsage(prompt, output, None if cached is None else int(cached))
 
 
 async def _refusal(response: httpx.Response) -> str:
@@ -161,7 +160,7 @@ async def _refusal(response: httpx.Response) -> str:
 
 
 def _message(body: bytes) -> str:
-    """Servers put it at error.message, error, message or detail, or send plain text."""
+    """Finds an error's message. Servers put it at error.message, error, message or detail, or send plain text."""
     try:
         found = json.loads(body)
     except ValueError:
@@ -173,7 +172,7 @@ def _message(body: bytes) -> str:
 
 
 def _cause(error: BaseException) -> str:
-    """httpx's own message is often empty, or says only that all attempts failed."""
+    """Why a connection failed. httpx's own message is often empty, or says only that all attempts failed."""
     reason = str(error) or type(error).__name__
     while inner := error.__cause__ or error.__context__:
         error = inner

@@ -11,12 +11,12 @@ from asyncllm.cli.report import one_line_errors
 from asyncllm.config.yaml_errors import yaml_errors
 from asyncllm.types.errors import StartupError
 
-# These flags take JSON, which the file may write as YAML.
+# These flags take JSON. In the file, their values may be written as YAML instead.
 _JSON_FLAGS = {"kv_transfer_config", "lora_modules", "allowed_origins", "allowed_methods", "allowed_headers"}
 
 
 def apply_config(context: typer.Context, path: str | None) -> str | None:
-    """The file has the flags of `serve`. Another command takes those that it has too, so that one file suits both."""
+    """The file holds flags of `serve`. Another command takes those that it shares, so one file can serve both."""
     if path is not None:
         commands = vars(context.find_root().command)["commands"]
         with one_line_errors():
@@ -37,7 +37,8 @@ def _defaults(path: str, params: list[Any]) -> dict[str, Any]:
         if param.name in seen:
             raise StartupError(f"{path}: {written} is set twice, in two spellings")
         seen.add(param.name)
-        if value is None and param.rich_help_panel == "Access":  # taking it for the default would leave a door open
+        # An empty value normally means the default. For a key or a certificate, that would leave the server open.
+        if value is None and param.rich_help_panel == "Access":
             raise StartupError(f"{path}: {written} has no value. Quote one that starts with #, or remove the line")
         if value is None:
             continue
@@ -56,12 +57,15 @@ def _defaults(path: str, params: list[Any]) -> dict[str, Any]:
 
 
 def _read(path: str) -> dict[str, tuple[Any, Any]]:
-    """Each key's value as YAML understands it, and as it was written: YAML takes the API key 0123 for the number 83."""
+    """Each key's value twice: as YAML understands it, and as the text that was written.
+
+    Most flags need the text, since YAML would read the API key 0123 as the octal number 83.
+    """
     import yaml
 
     class RawTextLoader(yaml.BaseLoader):
         def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-            """PyYAML would keep the last of two equal keys, and say nothing."""
+            """Refuses a repeated key. PyYAML would silently keep the last of the two."""
             names = [key.value for key, _ in node.value]
             for index, (key, _) in enumerate(node.value):
                 if key.value in names[:index]:

@@ -70,7 +70,7 @@ def report(cold: DemoRun, restarted: DemoRun) -> None:
 async def _ask_twice(model: str, kv_store: str) -> tuple[DemoRun, DemoRun]:
     from asyncllm.llm import AsyncLLM
 
-    salt = uuid.uuid4().hex  # a store that has seen the demo before has nothing under this
+    salt = uuid.uuid4().hex  # a new salt keeps the first run cold, even if the store has seen the demo before
     typer.secho(f"1. A new engine computes the document, and keeps its KV in {display_name(kv_store)}", bold=True)
     async with AsyncLLM(model, kv_store=kv_store) as llm:
         tokenizer = llm.get_tokenizer()

@@ -27,7 +27,7 @@ _SIGHTS = ("Two fishing boats passed", "Seals lay on the rocks", "The mail boat 
 
 
 def write_document(tokens: int, measure: Callable[[str], int]) -> str:
-    """The shortest version that `measure` puts at `tokens` or more."""
+    """Adds days to the log until the document has at least `tokens` tokens, as counted by `measure`."""
     text = _HISTORY
     days = count(1)
     while measure(text) < tokens:

@@ -1,4 +1,4 @@
-"""The socket and the TLS settings of `asyncllm serve`. Both are made before the model loads, to fail at once."""
+"""The socket and the TLS settings of `asyncllm serve`. Both come before the model, so errors show at once."""
 
 import resource
 import socket
@@ -13,19 +13,19 @@ OPEN_FILES = 65536
 
 @contextmanager
 def bind(host: str, port: int) -> Iterator[socket.socket]:
-    """Until `listen`, clients are refused."""
-    if not host:  # the system would take it for every interface
+    """Reserves the port while the model loads. Clients are refused until `listen` is called."""
+    if not host:  # the system would take an empty host to mean every interface
         raise StartupError("--host is empty: give an address, or leave the flag out")
     with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as listener:
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # accepted connections inherit this
         with _address_errors(host, port):
             listener.bind((host, port))
         yield listener
 
 
 def listen(listener: socket.socket) -> str:
-    """Returns the address, as a URL has it."""
+    """Starts to accept connections, and returns the address as HOST:PORT for use in a URL."""
     allow_many_connections()
     host, port = listener.getsockname()[:2]
     with _address_errors(host, port):
@@ -34,7 +34,7 @@ def listen(listener: socket.socket) -> str:
 
 
 def allow_many_connections() -> None:
-    """Most systems start a process with room for 1,024 open files, and let it ask for more."""
+    """Raises the limit on open files, which most systems start at 1,024. Each connection takes one."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = OPEN_FILES if hard == resource.RLIM_INFINITY else min(OPEN_FILES, hard)
     if 0 <= soft < wanted:
@@ -52,7 +52,7 @@ def tls_context(certfile: str | None, keyfile: str | None, ca_certs: str | None,
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.verify_mode = ssl.VerifyMode(reqs)
     with _file_errors(f"--ssl-certfile {certfile} with the unencrypted key in {keyfile or certfile}"):
-        context.load_cert_chain(certfile, keyfile, password="")  # None would prompt
+        context.load_cert_chain(certfile, keyfile, password="")  # with None, an encrypted key would prompt
     if ca_certs is not None:
         with _file_errors(f"--ssl-ca-certs {ca_certs}"):
             context.load_verify_locations(ca_certs)

@@ -1,4 +1,4 @@
-"""The commands. Each imports torch and the server only when it runs, so that `--help` is instant."""
+"""Lists the commands. Each imports torch and the server only when it runs, so that `--help` is instant."""
 
 import typer
 

@@ -15,12 +15,15 @@ _HARMLESS = _CONTROLS | dict.fromkeys(range(0xD800, 0xE000), "\ufffd") | {ord("\
 
 
 def printable(text: str) -> str:
-    """Text that can't drive a terminal. It goes by character, so it does not matter where a stream was cut."""
+    """Escapes control characters, so that a server's text can't send commands to the terminal.
+
+    Each character is treated alone, so an escape sequence that is split between two events is caught too.
+    """
     return text.translate(_HARMLESS)
 
 
 class ServerError(Exception):
-    """A request failed. The message is one printable line."""
+    """A request to a server failed. The message is made into one printable line."""
 
     def __init__(self, message: str, status: int | None = None) -> None:
         super().__init__(printable(" ".join(message.split())[:ERROR_CHARACTERS]))

@@ -9,6 +9,7 @@ import typer
 
 from asyncllm.cli.config_file import apply_config
 from asyncllm.cli.report import one_line_errors
+from asyncllm.cli.serve_plan import plan_from_flags
 from asyncllm.cli.setting_flags import flag, with_flags
 from asyncllm.config.engine_args import AsyncEngineArgs
 from asyncllm.config.logs import start_logging
@@ -49,7 +50,6 @@ def serve(
 ) -> None:
     """Serve a model over OpenAI's HTTP API."""
     from asyncllm.cli.launch import launch
-    from asyncllm.cli.serve_plan import plan_from_flags
 
     start_logging(logging.INFO)
     with one_line_errors():

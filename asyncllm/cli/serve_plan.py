@@ -48,10 +48,8 @@ def plan_from_flags(flags: Flags, api_keys: list[str]) -> ServePlan:
     check_parsers(server.tool_call_parser, server.reasoning_parser)
     cors = _cors_options(flags)
     tls = tls_context(flags["ssl_certfile"], flags["ssl_keyfile"], flags["ssl_ca_certs"], flags["ssl_cert_reqs"])
-    engine, fleet = from_flags(AsyncEngineArgs, flags), _fleet(flags)
-    return ServePlan(
-        engine, server, fleet, api_keys, flags["host"], flags["port"], tls, cors, flags["shutdown_timeout"]
-    )
+    engine, fleet, host, port = from_flags(AsyncEngineArgs, flags), _fleet(flags), flags["host"], flags["port"]
+    return ServePlan(engine, server, fleet, api_keys, host, port, tls, cors, flags["shutdown_timeout"])
 
 
 def _fleet(flags: Flags) -> Fleet | None:

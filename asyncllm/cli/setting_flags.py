@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import fields
 from typing import Annotated, Any, TypeVar
 
 import typer
@@ -34,10 +33,9 @@ def with_flags(*classes: type, except_panels: Collection[str] = ()) -> Callable[
     return decorate
 
 
-def from_flags(cls: type[T], flags: Mapping[str, Any]) -> T:
-    """A field for which the command has no flag keeps its default."""
-    dataclass: Any = cls
-    values = {field.name: flags[field.name] for field in fields(dataclass) if field.name in flags}
+def from_flags(cls: Callable[..., T], flags: Mapping[str, Any]) -> T:
+    """Makes a dataclass from the flags that are named as its fields. A field with no flag keeps its default."""
+    values = {name: flags[name] for name in inspect.signature(cls).parameters if name in flags}
     # The parser gives a repeatable flag as a tuple, which is empty if the flag was left out.
     lists = {name: list(value) or None for name, value in values.items() if isinstance(value, tuple | list)}
     return cls(**values | lists)

@@ -10,7 +10,7 @@ class VllmSpelling(TyperCommand):
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         lists = {name for param in self.params if param.multiple for name in param.opts}
-        if any(param.nargs < 0 for param in self.params):  # a word after a flag's value is then one of those
+        if any(param.nargs < 0 for param in self.params):  # then a further word is a positional argument
             lists.clear()
         spelled: list[str] = []
         flag = ""

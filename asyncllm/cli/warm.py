@@ -1,4 +1,4 @@
-"""`asyncllm cache warm`: the KV of documents, stored before anyone asks about them."""
+"""`asyncllm cache warm`: computes and stores the KV of documents before anyone asks about them."""
 
 import logging
 from collections.abc import Callable
@@ -23,11 +23,13 @@ if TYPE_CHECKING:
     from asyncllm.llm import AsyncLLM
     from asyncllm.types.inputs import TokensPrompt
 
-CHUNKS_PER_STEP = 8  # of the progress bar
-_CONTINUATIONS = ("\n\nWhat", "\nWho", " Why", "?")  # a document's last tokens can merge with what follows
+CHUNKS_PER_STEP = 8  # how many chunks are stored between two updates of the progress bar
+# Ways in which a request might go on after the document. The tokenizer may merge the document's last characters with
+# what follows, so only the tokens that are the same for all of these are stored.
+_CONTINUATIONS = ("\n\nWhat", "\nWho", " Why", "?")
 
 
-class DocumentPlace(StrEnum):
+class Placement(StrEnum):
     USER = "user"
     SYSTEM = "system"
     COMPLETION = "completion"
@@ -36,23 +38,22 @@ class DocumentPlace(StrEnum):
 class DocumentFraming(NamedTuple):
     """How later requests will present a document."""
 
-    place: DocumentPlace
+    place: Placement
     system: str | None
     cache_salt: str | None
 
     async def stable_prefix(self, llm: "AsyncLLM", document: str) -> list[int]:
         """The tokens that such a request starts with, whatever its question."""
-        columns = zip(
-            *[await self._tokens(llm, document, continuation) for continuation in _CONTINUATIONS], strict=False
-        )
+        columns = zip(*[await self._tokens(llm, document, text) for text in _CONTINUATIONS], strict=False)
         return [column[0] for column in takewhile(lambda column: len(set(column)) == 1, columns)]
 
     async def _tokens(self, llm: "AsyncLLM", document: str, continuation: str) -> list[int]:
-        if self.place is DocumentPlace.COMPLETION:
+        if self.place is Placement.COMPLETION:
             return llm.get_tokenizer().encode(document + continuation)
         turns = {"system": self.system, "user": continuation} | {self.place.value: document + continuation}
         messages = [{"role": role, "content": content} for role, content in turns.items() if content is not None]
-        return await llm.render_chat(messages, truncation=True, max_length=MAX_COUNT)  # `_store` checks the length
+        # This limit switches off the engine's check of the length, which `_store` makes with a clearer message.
+        return await llm.render_chat(messages, truncation=True, max_length=MAX_COUNT)
 
 
 @with_flags(AsyncEngineArgs, except_panels=["Server"])
@@ -64,9 +65,9 @@ def warm(
         str | None, typer.Option(help="The server's YAML file of flags.", callback=apply_config, is_eager=True)
     ] = None,
     place: Annotated[
-        DocumentPlace,
+        Placement,
         typer.Option("--as", help="Requests have the document at the start of this message, or of a completion."),
-    ] = DocumentPlace.USER,
+    ] = Placement.USER,
     system: Annotated[str | None, typer.Option(help="The system message that comes before the user's.")] = None,
     cache_salt: Annotated[str | None, typer.Option(help="The salt that requests will bring.")] = None,
     **_settings: Any,
@@ -76,15 +77,15 @@ def warm(
 
     start_logging(logging.WARNING)
     with one_line_errors():
-        if system is not None and place is not DocumentPlace.USER:
+        if system is not None and place is not Placement.USER:
             raise StartupError("--system goes only with --as user")
-        for path in files:  # all are tried before the model loads
+        for path in files:  # an unreadable file should fail before the model loads
             _read(path)
         args = from_flags(AsyncEngineArgs, context.params)
         args.check()
         stores = [url for url in args.kv_stores if not url.lower().startswith("mem:")]
-        # `check` has applied kv_transfer_config. An empty one, unlike None, tells the engine's own check so, which
-        # would otherwise warn that the LMCACHE_* variables have no effect.
+        # `check` has already applied kv_transfer_config. With None in place of {}, the engine's own check would warn
+        # that the LMCACHE_* variables have no effect.
         args = replace(args, kv_store=stores, kv_role="kv_both", kv_transfer_config={})
         if not stores:
             raise StartupError("nothing would outlast this command: give a --kv-store other than mem://")
@@ -93,7 +94,7 @@ def warm(
 
 
 def _read(path: Path) -> str:
-    """Line ends stay as they are, since a request must have the same characters."""
+    """Reads a document with its line ends unchanged, since only a request with the same characters finds its KV."""
     try:
         text = path.read_bytes().decode("utf-8-sig")
     except OSError as error:
@@ -130,7 +131,7 @@ async def _warm_all(args: AsyncEngineArgs, files: list[Path], framing: DocumentF
 
 
 class _NotStoredError(Exception):
-    pass
+    """One document could not be stored. The others are still tried."""
 
 
 async def _store(

@@ -1,1 +1,1 @@
-"""Settings, with vLLM's and LMCache's spellings of them."""
+"""The settings, each declared once, and the translation of vLLM's and LMCache's settings into ours."""

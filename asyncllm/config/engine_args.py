@@ -37,7 +37,7 @@ _LENGTH = Constraint("a positive integer, or -1 for the longest", lambda value: 
 _LOGPROBS = at_least(-1)._replace(wording="an integer from 0, or -1 for no limit")
 _ONE_DEVICE = Constraint("1, as an engine runs on one device", lambda value: value == 1)
 _SHARE = Constraint("above 0 and at most 1", lambda value: isinstance(value, int | float) and 0 < value <= 1)
-_ROLES = one_of("kv_both", "kv_producer", "kv_consumer")
+_ROLE = one_of("kv_both", "kv_producer", "kv_consumer")
 
 
 @dataclass(repr=False)
@@ -55,6 +55,7 @@ class AsyncEngineArgs:
     dtype: Annotated[str, Setting("Model", "auto, bfloat16, float16 or float32.")] = "auto"
     quantization: Annotated[str | None, Setting("Model", "int8: quantize at load, on the CPU.")] = None
     max_model_len: Annotated[int | None, Setting("Model", "Most tokens in a prompt and its answer.", _LENGTH)] = None
+    # With no seed, each start of the engine draws different samples.
     seed: Annotated[int | None, Setting("Model", "Seeds the requests that bring no seed.")] = None
     max_logprobs: Annotated[int, Setting("Model", "Most logprobs a token; -1 for no limit.", _LOGPROBS)] = 20
     generation_config: Annotated[
@@ -81,12 +82,14 @@ class AsyncEngineArgs:
     ] = None
     enable_chunked_prefill: Annotated[bool, Setting("Scheduler", "Spread a long prompt over steps.")] = True
     scheduling_policy: Annotated[str, Setting("Scheduler", "fcfs or priority.", one_of("fcfs", "priority"))] = "fcfs"
+    # Only an exact engine speculates.
     speculation: Annotated[bool, Setting("Scheduler", "Guess tokens from the text so far.")] = True
 
     enable_lora: Annotated[bool, Setting("Adapters", "Serve LoRA adapters.")] = False
     lora_modules: Annotated[list[str] | None, Setting("Adapters", "Adapters to serve, each as NAME=PATH.")] = None
     max_loras: Annotated[int, Setting("Adapters", "Most adapters in a step.", positive(up_to=2**10))] = 1
     max_lora_rank: Annotated[int, Setting("Adapters", "The highest rank, up to 256.", positive(up_to=256))] = 16
+    # If unset, this is the same as max_loras.
     max_cpu_loras: Annotated[int | None, Setting("Adapters", "Most adapters kept in host memory.", POSITIVE)] = None
 
     # `_check_stores` checks these URLs, since the usual message would quote them with their passwords.
@@ -94,10 +97,11 @@ class AsyncEngineArgs:
         str | list[str] | None,
         Setting("KV cache", f"Keep KV at a URL: {SCHEMES}. Repeat it for tiers, nearest first.", UNCHECKED),
     ] = None
-    kv_role: Annotated[str, Setting("KV cache", "kv_both, kv_producer (stores) or kv_consumer (loads).", _ROLES)] = (
+    kv_role: Annotated[str, Setting("KV cache", "kv_both, kv_producer (stores) or kv_consumer (loads).", _ROLE)] = (
         "kv_both"
     )
     kv_chunk_size: Annotated[int, Setting("KV cache", "Tokens in a stored chunk.", positive(up_to=2**16))] = 256
+    # An lm:// server never evicts, so without a budget it grows until it runs out of memory.
     kv_write_budget_bytes: Annotated[
         int | None, Setting("KV cache", "Most bytes to write to each lm:// store.", POSITIVE)
     ] = None

@@ -1,6 +1,6 @@
-"""From vLLM's `kv_transfer_config`, and the LMCache settings behind it, to our own settings.
+"""Translates vLLM's `kv_transfer_config`, and the LMCache settings that it switches on, into our own settings.
 
-A message names a setting and never quotes a value that could hold a password.
+An error or a warning names the setting, but never quotes a value that could hold a password.
 """
 
 import json
@@ -20,7 +20,8 @@ from asyncllm.types.errors import StartupError
 
 logger = logging.getLogger(__name__)
 
-# For settings that we have no switch for: the value that asks for what we do anyway.
+# Settings that we have no switch for, each with the value that describes what we always do. Any other value gets a
+# warning that it has no effect.
 _FIXED_VALUES = {
     "remote_serde": "naive",
     "cache_policy": "lru",
@@ -43,7 +44,7 @@ _FIXED_VALUES = {
 
 @dataclass
 class KVTransferConfig:
-    """vLLM's class of this name. Only the first three fields have an effect."""
+    """Has the fields of vLLM's class of this name. Only the first three fields have an effect."""
 
     kv_connector: str | None = None
     kv_role: str | None = None
@@ -73,7 +74,7 @@ def translate(config: object, *, sharing: bool = False) -> dict[str, Any]:
     extra = given.pop("kv_connector_extra_config", None) or {}
     if not isinstance(extra, Mapping):
         raise StartupError("kv_connector_extra_config must be an object")
-    if str(given.get("kv_connector_module_path")).startswith("lmcache."):  # where vLLM finds the same connector
+    if str(given.get("kv_connector_module_path")).startswith("lmcache."):  # it names the same connector
         del given["kv_connector_module_path"]
 
     settings = LmcacheSettings(extra)
@@ -92,7 +93,7 @@ def _as_dict(config: object) -> dict[str, Any]:
             config = json.loads(config)
         except (ValueError, RecursionError) as error:
             raise StartupError(f"kv_transfer_config is not valid JSON: {error}") from None
-    if is_dataclass(config):  # ours, or vLLM's
+    if is_dataclass(config):  # our KVTransferConfig or vLLM's
         config = vars(config)
     if not isinstance(config, Mapping):
         raise StartupError(f"kv_transfer_config must be an object or a KVTransferConfig, not {type(config).__name__}")
@@ -100,6 +101,7 @@ def _as_dict(config: object) -> dict[str, Any]:
 
 
 def _in_process(settings: LmcacheSettings, sharing: bool) -> dict[str, Any]:
+    """LMCacheConnectorV1 runs LMCache inside vLLM, with up to three tiers: host memory, a disk and a remote store."""
     result: dict[str, Any] = {"kv_store": _host_tier(settings) + _disk_tier(settings) + _remote_tier(settings)}
     if not result["kv_store"]:
         logger.warning("LMCache's settings switch off every store")
@@ -136,12 +138,13 @@ def _remote_tier(settings: LmcacheSettings) -> list[str]:
         return []
     if match := re.fullmatch(r"fs://[^/]*(/.*)", url):
         return [_folder_url(_first_of(match[1], "remote_url"))]
-    if match := re.fullmatch(r"redis-cluster://((?:.*@)?[^,]*).*", url):  # one node tells of the others
+    if match := re.fullmatch(r"redis-cluster://((?:.*@)?[^,]*).*", url):  # the first node lists the others
         url = f"redis://{match[1]}?cluster=true"
     return [_checked(url, settings, "remote_url")]
 
 
 def _separate_server(settings: LmcacheSettings, sharing: bool) -> dict[str, Any]:
+    """LMCacheMPConnector talks to an LMCache server in another process, which becomes our one lmcache:// store."""
     if addresses := settings.text(name := "mp.server_urls"):
         address = _first_of(addresses, name)
     else:

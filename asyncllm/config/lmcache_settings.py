@@ -1,4 +1,4 @@
-"""LMCache's settings as people write them: in its YAML file, in `LMCACHE_*` variables, and in vLLM's extra config."""
+"""Reads LMCache's settings from its YAML file, from `LMCACHE_*` variables, and from vLLM's extra config."""
 
 import logging
 import os
@@ -19,11 +19,14 @@ _MAX_NUMBER = 1e8
 
 class _Entry(NamedTuple):
     value: object
-    label: str  # what its author called it
+    label: str  # its name and source as the user wrote them, for messages
 
 
 class LmcacheSettings:
-    """Later sources win, as in LMCache. Each setting is taken once; the rest are `unused`."""
+    """The three sources merged as in LMCache: variables override the file, and the extra config overrides both.
+
+    Reading a setting consumes it, so that `unused` can list the ones that had no effect.
+    """
 
     def __init__(self, extra_config: Mapping[Any, Any]) -> None:
         self._entries: dict[str, _Entry] = {}
@@ -37,10 +40,11 @@ class LmcacheSettings:
             self._entries[key] = _Entry(value, f"{_shown(name)} (in kv_connector_extra_config)")
 
     def add(self, values: Mapping[Any, Any], label: str) -> None:
+        """`label` is a template for messages, with `{}` in the place of a setting's name."""
         self._entries |= {str(name): _Entry(value, label.format(_shown(name))) for name, value in values.items()}
 
     def text(self, name: str) -> str | None:
-        """A list comes joined by commas."""
+        """Consumes a setting, and returns it as text, or None if it is unset. A list's items are joined by commas."""
         if (entry := self._entries.get(name)) is None:
             return None
         self._entries[name] = entry._replace(value=None)
@@ -67,11 +71,12 @@ class LmcacheSettings:
         return float(text)
 
     def agrees(self, name: str, wanted: str | None) -> bool:
-        """Whether a setting is absent, taken, or has the value `wanted`."""
+        """Whether a setting is unset, was already consumed, or has the value `wanted`."""
         text = _clean(self._entries[name].value) if name in self._entries else None
         return text is None or wanted in (text.lower(), _BOOLEANS.get(text.lower(), text))
 
     def unused(self, harmless: Mapping[str, str]) -> list[str]:
+        """The labels of the settings that were never read, except those that have their value in `harmless`."""
         return [entry.label for name, entry in self._entries.items() if not self.agrees(name, harmless.get(name))]
 
     def error(self, name: str, fault: str) -> StartupError:
@@ -79,7 +84,7 @@ class LmcacheSettings:
 
 
 def _clean(value: object) -> str | None:
-    """Files of variables often leave quotes and line ends in a value."""
+    """A value as text, or None if it means unset. Drops the quotes and line ends that env files often leave in."""
     if isinstance(value, Mapping | list):
         return "(nested)" if value else None
     text = str(value).strip()
@@ -89,7 +94,7 @@ def _clean(value: object) -> str | None:
 
 
 def _shown(name: object) -> str:
-    """After a missing space or an `=`, a value is part of its name."""
+    """Cuts a name at its first odd character: after a typo like `url=...`, the name would show a secret value."""
     return re.split(r"[^\w.-]", str(name))[0] or "(an odd name)"
 
 

@@ -8,7 +8,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import fields
 from types import NoneType, UnionType
-from typing import Any, NamedTuple, get_args
+from typing import Annotated, Any, NamedTuple, get_args, get_origin
 
 from asyncllm.types.errors import StartupError
 
@@ -63,11 +63,11 @@ _FLAG_TYPES: dict[Any, Constraint] = {
 def setting_fields(cls: Any) -> Iterator[SettingField]:
     """The fields of a dataclass that are annotated with a `Setting`, in their order."""
     for field in fields(cls):
-        match get_args(field.type):
-            case (annotation, Setting() as setting):
-                types = get_args(annotation) if isinstance(annotation, UnionType) else (annotation,)
-                flag_type = min(_FLAG_TYPES.keys() & types, key=list(_FLAG_TYPES).index)
-                yield SettingField(field.name, flag_type, NoneType in types, field.default, setting)
+        if get_origin(field.type) is Annotated:
+            annotation, setting = get_args(field.type)
+            types = get_args(annotation) if isinstance(annotation, UnionType) else (annotation,)
+            flag_type = min(_FLAG_TYPES.keys() & types, key=list(_FLAG_TYPES).index)
+            yield SettingField(field.name, flag_type, NoneType in types, field.default, setting)
 
 
 def check_settings(settings: object) -> None:

@@ -14,11 +14,12 @@ from asyncllm.types.errors import StartupError
 # Ray reads these as it is imported, and its processes inherit them.
 SETTINGS = {
     "RAY_USAGE_STATS_ENABLED": "0",
-    "RAY_ENABLE_AUTO_CONNECT": "0",  # or a thread of Ray's that outlives the shutdown starts a new, default cluster
-    "RAY_DEDUP_LOGS": "0",  # or lines that differ only in their numbers are held back
-    "RAY_worker_niceness": "0",  # at Ray's 15, any busy program on the machine starves the replicas
+    "RAY_ENABLE_AUTO_CONNECT": "0",  # else a Ray thread that outlives the shutdown would start a new cluster
+    "RAY_DEDUP_LOGS": "0",  # else Ray would hold back log lines that differ only in their numbers
+    "RAY_worker_niceness": "0",  # at Ray's default of 15, any busy program on the machine starves the replicas
 }
-# Despite its name, on any system this binds Ray to loopback, and stops it from finding its address by a route out.
+# Despite its name, this works on any system. It binds Ray to loopback, and keeps Ray from opening a socket towards
+# the internet to learn its own address.
 LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 
 _OBJECT_STORE_BYTES = 2**29  # only large request bodies pass through it
@@ -27,7 +28,7 @@ _CONNECT_SECONDS = 10
 
 @contextmanager
 def connect(fleet: Fleet) -> Iterator[list[Resources]]:
-    """Gives each node's resources. Call it before Ray is imported."""
+    """Starts or joins the cluster, and yields each node's resources. Call it before Ray is imported."""
     os.environ.update(SETTINGS)
     nodes = _start(fleet) if fleet.ray_address is None else _join(fleet.ray_address)
     import ray
@@ -39,8 +40,11 @@ def connect(fleet: Fleet) -> Iterator[list[Resources]]:
 
 
 def start_head(**options: Any) -> Any:
-    """`ray.init` for a new cluster. Even with no dashboard and no reports, Ray would start the dashboard's process,
-    which asks three clouds' metadata services where it is. No setting turns that off."""
+    """Calls `ray.init` for a new cluster, with the dashboard's process patched out.
+
+    Even with the dashboard and usage reports off, Ray would start that process, which asks the metadata services of
+    three clouds where it is running. No setting turns that off.
+    """
     from unittest import mock
 
     import ray
@@ -55,7 +59,7 @@ def _start(fleet: Fleet) -> list[Resources]:
     from asyncllm.ops.host import usable_cores
 
     cores = usable_cores()
-    # Ray only counts cores, so replicas may outnumber them.
+    # Ray uses this count only to place replicas, so overstating it lets there be more replicas than cores.
     start_head(num_cpus=max(cores, fleet.max_size * (fleet.cpus_per_replica or 1)), logging_level=logging.WARNING)
     return [node._replace(cpus=cores) for node in _nodes()]
 
@@ -67,7 +71,8 @@ def _join(address: str) -> list[Resources]:
     import ray
 
     try:
-        socket.create_connection((host.strip("[]"), int(port)), _CONNECT_SECONDS).close()  # Ray would try for minutes
+        # Try the address first, since Ray would keep retrying a dead one for minutes.
+        socket.create_connection((host.strip("[]"), int(port)), _CONNECT_SECONDS).close()
         ray.init(address, logging_level=logging.WARNING)
     except (OSError, OverflowError, RuntimeError, ray.exceptions.RayError) as error:
         raise StartupError(f"Can't join the Ray cluster at {address}: {error}") from error

@@ -1,4 +1,4 @@
-"""What Ray Serve is asked to do: route by prefix, scale on the queue, and replace what dies."""
+"""Deploys the replicas on Ray Serve, which routes by prompt prefix, scales with the load, and replaces the dead."""
 
 import logging
 from collections.abc import Iterator, Mapping
@@ -15,21 +15,22 @@ from asyncllm.replicas.fleet import Fleet, Resources
 from asyncllm.replicas.replica import Replica
 from asyncllm.types.errors import StartupError
 
-_REMEMBERED_CHARS = 2**22  # of prompts, for each replica: about a million tokens
+_REMEMBERED_CHARS = 2**22  # how much of each replica's prompts the router remembers: about a million tokens
 _LOGGING = {"log_level": "WARNING", "enable_access_log": False}
-_DRAIN_SECONDS = 600  # for the streams of a replica that is no longer needed
+_DRAIN_SECONDS = 600  # how long a replica that is being removed may take to finish its streams
 
 
 @contextmanager
 def deploy(
     name: str, fleet: Fleet, share: Resources, args: AsyncEngineArgs, app_options: Mapping[str, Any]
 ) -> Iterator[DeploymentHandle[Any]]:
-    """Enters once `fleet.replicas` are ready, and leaves once all have flushed their stores and gone."""
+    """Entering waits until the first replicas are ready. Leaving waits until all have flushed their KV and exited."""
     queue = app_options["max_num_queued_reqs"]
     deployment = serve.deployment(
         ray_actor_options={"num_cpus": share.cpus, "num_gpus": share.gpus},
-        max_ongoing_requests=2 * queue,  # never reached: the engine queues, by priority, and the app refuses
-        max_queued_requests=queue,  # while no replica is up
+        # Ray's limit is set out of reach, so that requests wait in the engine's queue, which knows their priorities.
+        max_ongoing_requests=2 * queue,
+        max_queued_requests=queue,  # Ray queues requests only while no replica is up
         autoscaling_config=_autoscaling(fleet),
         request_router_config=_routing(fleet),
         health_check_period_s=1,
@@ -47,18 +48,19 @@ def deploy(
         except RuntimeError as error:
             raise StartupError(f"A replica failed to start: {_cause(name) or error}") from error
         try:
-            handle.check_health.remote().result()  # starts the router, which the first request would wait for
+            handle.check_health.remote().result()  # starts the router now, so that no request waits for it
             yield handle
         finally:
             handle.shutdown()
     finally:
         serve.delete(name)
-        with suppress(ValueError):  # the router's memory, which would outlive us on the user's cluster
+        # The router keeps its tree of prompts in an actor, which would otherwise outlive us on the user's cluster.
+        with suppress(ValueError):
             ray.kill(ray.get_actor("LlmPrefixTreeActor", namespace=f"serve::{name}::{Replica.__name__}"))
 
 
 def _cause(name: str) -> str:
-    """The last line of the traceback, which only Ray's status has."""
+    """Why a replica failed to start: the last line of its traceback, which only Ray's status report has."""
     application = serve.status().applications.get(name)
     report = "".join(each.message for each in application.deployments.values()) if application else ""
     return report.strip().rpartition("\n")[2].removeprefix("asyncllm.types.errors.StartupError: ")
@@ -78,7 +80,8 @@ def _autoscaling(fleet: Fleet) -> AutoscalingConfig:
 
 
 def _routing(fleet: Fleet) -> RequestRouterConfig:
-    # Its public name, in ray.serve.llm, needs all of ray[llm]. Importing it takes over the root logger.
+    # The router is imported by its private path, since the public one in ray.serve.llm needs all of ray[llm]. The
+    # import reconfigures the root logger, so that is restored afterwards.
     handlers, level = logging.root.handlers, logging.root.level
     from ray.llm._internal.serve.routing_policies.prefix_aware.prefix_aware_router import PrefixCacheAffinityRouter
 

@@ -17,7 +17,7 @@ class Resources(NamedTuple):
 
 @dataclass(frozen=True)
 class Fleet:
-    """The fields are flags."""
+    """Each field is the flag of `asyncllm serve` with the same name."""
 
     replicas: int
     max_replicas: int | None = None
@@ -39,7 +39,7 @@ class Fleet:
         """What one replica gets: a whole GPU if there are any, and the most cores that leave room for all."""
         total_gpus = sum(node.gpus for node in nodes)
         gpus = int(device == "cuda" or (device == "auto" and total_gpus > 0))
-        if gpus and total_gpus < self.max_size and self.ray_address is None:  # a cluster may grow
+        if gpus and total_gpus < self.max_size and self.ray_address is None:  # a user's cluster may gain nodes
             raise StartupError(f"{self.max_size} replicas need a GPU each, and this machine has {total_gpus}")
 
         def room(cpus: int) -> int:

@@ -1,5 +1,8 @@
-"""The one endpoint. It stands in for Ray's HTTP proxy, which routes before it has read the prompt, and can only cut
-a stream whose replica has died."""
+"""The HTTP endpoint in front of all the replicas.
+
+It replaces Ray's own HTTP proxy, for two reasons. That proxy picks a replica before it has read the prompt, so it can't
+route by prefix. And when a replica dies, it can only cut the stream, whereas this one ends it with an error event.
+"""
 
 import asyncio
 from collections.abc import AsyncGenerator, Sequence
@@ -29,9 +32,9 @@ from asyncllm.server.http.hosts import HostCheck
 from asyncllm.server.http.routes import METRICS_TYPE, cancel_on_disconnect
 from asyncllm.server.http.trace import Tracing, current_trace
 
-ROUTED_BYTES = 2**15
-POLL_SECONDS = 5
-BODY_COPIES = 3  # ours, and those that Ray makes to send it
+ROUTED_BYTES = 2**15  # how much of a prompt's start the router sees
+POLL_SECONDS = 5  # how long /health and /metrics wait for the replicas
+BODY_COPIES = 3  # of a request's body in memory: ours, and those that Ray makes to send it
 
 _SCOPE_KEYS = ("type", "http_version", "method", "scheme", "path", "query_string", "headers", "client", "server")
 _EVENTS = b"text/event-stream"
@@ -39,7 +42,7 @@ _NONE = msgspec.Raw()
 
 
 class _RoutingFields(msgspec.Struct):
-    """Left as JSON: the router needs only that equal prompts begin alike."""
+    """The fields that routing looks at. They stay raw JSON, since the router only compares how prompts begin."""
 
     model: msgspec.Raw = _NONE
     cache_salt: msgspec.Raw = _NONE
@@ -49,7 +52,10 @@ class _RoutingFields(msgspec.Struct):
 
 
 def routing_text(body: bytes) -> str:
-    """Adapters and salts share no KV, so one character that stands for them comes first."""
+    """The text whose prefix the router matches: the start of the prompt, behind one character.
+
+    That character is a hash of the model's name and the salt, since requests that differ in those share no KV.
+    """
     try:
         given = msgspec.json.decode(body, type=_RoutingFields)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):  # a replica will say what is wrong
@@ -74,7 +80,8 @@ class FrontProxy:
         self.app.add_route("/metrics", self._metrics)
         self.app.router.default = self._forward
         self.app.add_middleware(Charging, budget=MemoryBudget(request_memory_bytes))
-        if api_keys:  # here too, so that a stranger's prompt reaches neither Ray nor its router's memory
+        # The replicas check keys too. This check keeps a stranger's prompt out of Ray and its router's memory.
+        if api_keys:
             self.app.add_middleware(KeyCheck, keys=api_keys)
         self.app.add_middleware(HostCheck, names=hosts)
         self.app.add_middleware(Tracing, log_requests=False)
@@ -92,7 +99,7 @@ class FrontProxy:
                     await check
                     return Response()
                 except (RayError, RayServeException):
-                    await anyio.sleep(0.05)  # and ask another
+                    await anyio.sleep(0.05)  # then ask again, which may reach another replica
                 except asyncio.CancelledError:
                     check.cancel()
                     raise
@@ -132,7 +139,9 @@ class FrontProxy:
             self._open.add(request)
             try:
                 async with aclosing(self._messages(forwarded)) as messages:
-                    held = []  # the head waits for the body, so that a failure still gets its own status
+                    # Unless this is a stream, the status line is held back until the body arrives. A replica that
+                    # fails in between can then still be reported as a 503.
+                    held = []
                     async for message in messages:
                         if message["type"] == "http.response.start":
                             message = _adopt_request_id(message)
@@ -153,7 +162,7 @@ class FrontProxy:
         if streaming:
             event = msgspec.json.encode(error_body(unavailable(cause)))
             await send({"type": "http.response.body", "body": b"data: %b\n\ndata: [DONE]\n\n" % event})
-        elif not has_begun:  # else the connection is cut, which is all that can tell a client of half a body
+        elif not has_begun:  # once half a body is sent, only cutting the connection can tell the client
             await error_response(unavailable(cause))(forwarded.scope, receive, send)
 
     async def _messages(self, forwarded: ForwardedRequest) -> AsyncGenerator[Message, None]:
@@ -169,7 +178,7 @@ class FrontProxy:
 
 
 class _MergedMetrics:
-    """The replicas' metrics as one collector: a scrape may have each family only once."""
+    """The replicas' metrics as one collector: a scrape may list each metric family only once."""
 
     def __init__(self, reports: list[list[prometheus_client.Metric]]) -> None:
         self._reports = reports
@@ -188,6 +197,6 @@ def _is_last(message: Message) -> bool:
 
 
 def _adopt_request_id(start: Message) -> Message:
-    """The replica's request id, which its log has, takes the place of ours."""
+    """Makes the replica's request id ours, so that the client gets one id, and it is the one in the replica's log."""
     current_trace.get().id = dict(start["headers"]).get(b"x-request-id", b"").decode() or current_trace.get().id
     return {**start, "headers": [header for header in start["headers"] if header[0] != b"x-request-id"]}

@@ -28,7 +28,7 @@ logger = logging.getLogger(__name__)
 
 @dataclass
 class ForwardedRequest:
-    """An HTTP request. Ray's router reads `prompt`."""
+    """An HTTP request on its way to a replica. Ray's prefix router looks for an attribute named `prompt`."""
 
     scope: Scope
     body: bytes
@@ -36,7 +36,7 @@ class ForwardedRequest:
 
 
 class Replica:
-    """Ray makes it, and calls its methods, on one running loop."""
+    """Ray constructs this, and calls its methods, on one event loop that is already running."""
 
     def __init__(self, args: AsyncEngineArgs, app_options: Mapping[str, Any], threads: int, max_replicas: int) -> None:
         self._id = serve.get_replica_context().replica_id.unique_id
@@ -52,8 +52,8 @@ class Replica:
         logger.info("Replica %s is process %d, on %d cores", self._id, os.getpid(), usable_cores())
 
     async def respond(self, request: ForwardedRequest) -> AsyncIterator[Message]:
-        """The app's ASGI messages. Cancelling this aborts the request."""
-        # With no buffer, the tokens that come while Ray sends one message merge into the next.
+        """Runs a request through the app, and yields the ASGI messages. Cancelling this aborts the request."""
+        # The channel has no buffer, so tokens that arrive while Ray is sending one message are merged into the next.
         sender, messages = anyio.create_memory_object_stream[Message]()
         unread = [{"type": "http.request", "body": request.body}]
         left = asyncio.Event()
@@ -68,7 +68,7 @@ class Replica:
             if message["type"] == "http.response.start":
                 message["headers"] = [*message["headers"], (b"x-replica", self._id.encode())]
             else:
-                message["body"] = bytes(message.get("body", b""))  # a view can't be pickled
+                message["body"] = bytes(message.get("body", b""))  # Ray can't pickle a memoryview
             with suppress(anyio.BrokenResourceError):  # the client has left
                 await sender.send(message)
 
@@ -107,7 +107,7 @@ class Replica:
 
 
 def _listen_on_the_nodes_address() -> None:
-    """Once a replica has started, Ray opens a gRPC port for it on every interface, whatever the node is bound to."""
+    """Patches Ray to open this replica's gRPC port on the node's address. It would open it on every interface."""
     add_port = vars(ray_replica)["add_port_to_grpc_server"]
     host = ray.util.get_node_ip_address()
     address = f"[{host}]:0" if ":" in host else f"{host}:0"

@@ -19,7 +19,7 @@ class EngineGenerateError(RuntimeError):
 
 
 class DeadEndError(EngineGenerateError):
-    """The request's own constraints leave its answer no way to go on."""
+    """The request's own constraints rule out every next token."""
 
 
 class EngineDeadError(RuntimeError):

@@ -15,7 +15,7 @@ class TextPrompt(TypedDict):
 
 class TokensPrompt(TypedDict):
     prompt_token_ids: list[int]
-    prompt: NotRequired[str]  # only reported back
+    prompt: NotRequired[str]  # not tokenized, only repeated in the outputs
     cache_salt: NotRequired[str]
 
 
@@ -23,7 +23,7 @@ PromptType = str | list[int] | TextPrompt | TokensPrompt
 
 
 class Prompt(NamedTuple):
-    """A prompt that the model can run."""
+    """A prompt that has been tokenized and checked."""
 
     text: str | None
     token_ids: list[int]
@@ -32,11 +32,12 @@ class Prompt(NamedTuple):
 
     @property
     def kv_salt(self) -> str | None:
-        """All that sets its KV apart, besides the tokens."""
+        """Combines the salt and the adapter: everything besides the tokens that keeps this prompt's KV apart."""
         return scoped_salt(self.cache_salt, self.adapter.digest if self.adapter else None)
 
 
 def prompt_fields(prompt: object) -> Mapping[str, Any]:
+    """Any form of prompt, as the fields of a `TextPrompt` or a `TokensPrompt`."""
     if isinstance(prompt, str):
         return {"prompt": prompt}
     if isinstance(prompt, list):

@@ -17,8 +17,8 @@ class LoRARequest:
     lora_name: str
     lora_int_id: int
     lora_path: str  # a folder, or a name on the hub
-    base_model_name: str | None = None  # only reported back
-    load_inplace: bool = False  # read it again, in place of the one with this id
+    base_model_name: str | None = None  # has no effect, but /v1/models shows it
+    load_inplace: bool = False  # read the adapter again, replacing the one that has this id
 
     def __post_init__(self) -> None:
         name, path = self.lora_name, self.lora_path
@@ -38,15 +38,15 @@ class LoRARequest:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Adapter(LoRARequest):
-    """One that has been read and found sound. It stands for those very weights, whatever gets its id later."""
+    """An adapter that has been read and checked. It stays tied to those weights, even if its id is reused later."""
 
     folder: Path = field(repr=False)
     digest: bytes = field(repr=False)
-    issuer: object = field(repr=False)  # to another engine, it is a plain request
+    issuer: object = field(repr=False)  # who checked it; any other engine treats it as a plain LoRARequest
 
 
 def parse_module(entry: str, lora_int_id: int) -> LoRARequest:
-    """An entry of `lora_modules`."""
+    """Parses one entry of `lora_modules`: NAME=PATH, or a JSON object."""
     try:
         if entry.startswith("{"):
             fields = json.loads(entry)

@@ -27,10 +27,10 @@ class CompletionOutput:
     text: str
     token_ids: list[int]
     cumulative_logprob: float | None = None
-    logprobs: Sequence[dict[int, Logprob]] | None = None  # for each token: itself, then the best ones
+    logprobs: Sequence[dict[int, Logprob]] | None = None  # at each position: the chosen token, then the likeliest
     routed_experts: None = None
     finish_reason: str | None = None  # stop, length, abort or error
-    stop_reason: int | str | None = None  # the stop string or stop token; None for the model's own end
+    stop_reason: int | str | None = None  # the stop string or stop token; None for the model's end-of-sequence token
     lora_request: LoRARequest | None = None
 
     def finished(self) -> bool:
@@ -51,7 +51,7 @@ class RequestOutput:
     encoder_prompt_token_ids: None = None
     num_cached_tokens: int | None = None  # prompt tokens that came from the local cache or the store
     kv_transfer_params: dict[str, Any] | None = field(default=None, kw_only=True)
-    # The same, by where they were found: "local", and each store by its URL's safe part.
+    # The cached tokens by where they were found: "local", or a store's URL without its secrets.
     cached_tokens_by_tier: dict[str, int] = field(default_factory=dict, kw_only=True)
 
 
@@ -71,7 +71,7 @@ class PoolingRequestOutput:
 
 @dataclass(frozen=True, slots=True)
 class CacheReset:
-    """The tiers that a reset emptied and those that it left: "local", and each store by its URL's safe part."""
+    """The tiers that a reset emptied and those that it left. Each is "local", or a store's URL without its secrets."""
 
     success: bool  # whether it emptied all that it was asked to
     cleared: tuple[str, ...]

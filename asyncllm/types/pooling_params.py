@@ -8,14 +8,17 @@ from asyncllm.types.sampling_params import check_integer, invalid
 
 @dataclass(frozen=True, kw_only=True)
 class PoolingParams:
-    """None is what the checkpoint's sentence-transformers files say; without them, LAST and length 1."""
+    """How to pool. A field that is None follows the checkpoint's sentence-transformers files.
+
+    Without those files, the vector is the last token's state, scaled to length 1.
+    """
 
     pooling_type: Literal["LAST", "MEAN"] | None = None  # the last token's state, or the mean over all
-    dimensions: int | None = None  # keep only the first so many, for a model that was trained for that
+    dimensions: int | None = None  # truncate the vector, for a model that was trained for that (Matryoshka)
     use_activation: bool | None = None  # scale to length 1
     task: Literal["embed"] | None = None
 
-    # Each covers the local prefix cache and every store.
+    # Both apply to the local prefix cache and to every store.
     skip_reading_prefix_cache: bool | None = None
     skip_writing_prefix_cache: bool | None = None
 

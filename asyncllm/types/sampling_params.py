@@ -27,24 +27,24 @@ class RequestOutputKind(Enum):
 
 @dataclass
 class StructuredOutputsParams:
-    """What an answer's text must match: exactly one of the first five. Its content is checked when a request starts."""
+    """What an answer must match. Set exactly one of the first five fields; it is compiled when a request starts."""
 
     json: str | dict[str, Any] | None = None  # a JSON Schema
     regex: str | None = None
     choice: list[str] | None = None
-    grammar: str | None = None  # Lark, from `start`; or GBNF, from `root`
+    grammar: str | None = None  # Lark with a `start` rule, or GBNF with a `root` rule
     json_object: bool | None = None
 
-    # These three shape JSON only.
+    # These three apply only to `json` and `json_object`.
     disable_any_whitespace: bool = False
     disable_additional_properties: bool = False
     whitespace_pattern: str | None = None
 
-    structural_tag: str | None = None  # refused
+    structural_tag: str | None = None  # vLLM has this; here any value is refused
     disable_fallback: bool = False  # no effect: there is one back end
 
-    _parameter: str = field(default="structured_outputs", repr=False, compare=False)  # what its errors name
-    # If `grammar` is one that we wrote: the request's own constraints that are inside it.
+    _parameter: str = field(default="structured_outputs", repr=False, compare=False)  # the name in its errors
+    # For a grammar that we wrote ourselves, as for tool calls: the caller's own constraints that it embeds.
     _built_from: tuple["StructuredOutputsParams", ...] = field(default=(), repr=False, compare=False)
 
     def __post_init__(self) -> None:
@@ -71,7 +71,7 @@ class StructuredOutputsParams:
 
 @dataclass(kw_only=True)
 class SamplingParams:
-    """Checked and normalized when made. A request runs on its own copy, which is checked again."""
+    """The fields are checked and normalized on construction. A request runs on a copy, which is checked again."""
 
     n: int = 1
     temperature: float = 1.0
@@ -87,7 +87,7 @@ class SamplingParams:
     bad_words: list[str] | None = None  # stored as a list
     structured_outputs: StructuredOutputsParams | None = None
 
-    max_tokens: int | None = 16  # None fills the context
+    max_tokens: int | None = 16  # None generates until the context is full
     min_tokens: int = 0
     stop: str | list[str] | None = None  # stored as a list
     stop_token_ids: list[int] | None = None  # stored as a list
@@ -101,7 +101,7 @@ class SamplingParams:
     include_stop_str_in_output: bool = False
     output_kind: RequestOutputKind = RequestOutputKind.CUMULATIVE
 
-    # Each covers the local prefix cache and every store.
+    # Both apply to the local prefix cache and to every store.
     skip_reading_prefix_cache: bool | None = None
     skip_writing_prefix_cache: bool | None = None
 

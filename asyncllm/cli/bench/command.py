@@ -1,4 +1,4 @@
-"""The command's flags, its progress bar and its output."""
+"""`asyncllm bench`: its flags, its progress bar and its output."""
 
 import asyncio
 import json
@@ -56,7 +56,7 @@ def bench(
     from asyncllm.cli.client import OpenAIClient
 
     concurrency = concurrency or (requests if request_rate else CONCURRENCY)
-    seed = random.randrange(10**9) if seed is None else seed  # the same prompts again would come from a cache
+    seed = random.randrange(10**9) if seed is None else seed  # a second run with the same prompts would hit the cache
     plan = BenchPlan(workload, requests, input_tokens, output_tokens, documents, turns, concurrency, request_rate, seed)
 
     async def measure() -> dict[str, Any]:
@@ -67,9 +67,8 @@ def bench(
             if ignore_eos and not generator.ignore_eos:
                 typer.echo("note: the server refuses ignore_eos, so answers may end early", err=True)
             settings = {"url": client.address, "model": name, "chat": chat, "temperature": temperature}
-            return {"settings": settings | asdict(plan) | {"ignore_eos": generator.ignore_eos}} | await _run(
-                generator, plan
-            )
+            settings |= asdict(plan) | {"ignore_eos": generator.ignore_eos}
+            return {"settings": settings} | await _run(generator, plan)
 
     with one_line_errors():
         report = uvloop.run(measure())

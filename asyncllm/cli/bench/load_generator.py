@@ -1,4 +1,4 @@
-"""Sends a plan's requests, and notes when each part of each answer came."""
+"""Sends a plan's requests, and records when each part of each answer arrived."""
 
 import asyncio
 import time
@@ -13,9 +13,9 @@ from asyncllm.cli.report import ServerError
 
 @dataclass
 class RequestTiming:
-    """One request. Times are in seconds from its sending."""
+    """One request's times, in seconds from when it was sent."""
 
-    arrivals: list[float] = field(default_factory=list)  # of the events that had text
+    arrivals: list[float] = field(default_factory=list)  # one for each event that had text
     end: float = 0.0
     usage: TokenUsage | None = None
     error: str | None = None
@@ -28,7 +28,7 @@ class LoadGenerator:
         self.ignore_eos = ignore_eos
 
     async def warm_up(self) -> None:
-        """One short request, which also learns whether the server refuses `ignore_eos`: it is not OpenAI's."""
+        """Sends one short request. If the server refuses `ignore_eos`, an extension of vLLM's, goes on without it."""
         try:
             await self._send([{"role": "user", "content": "Hello"}], 2)
         except ServerError as error:

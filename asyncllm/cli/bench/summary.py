@@ -1,4 +1,4 @@
-"""A run's figures, as data and as a table."""
+"""Computes a benchmark's figures, and lays them out as a table."""
 
 from collections import Counter
 from itertools import pairwise
@@ -18,7 +18,7 @@ _LATENCIES = {
 
 
 def summarize(timings: list[RequestTiming], seconds: float) -> dict[str, Any]:
-    """Failed requests count only as failures. Tokens come from `usage`, as an event may hold several."""
+    """Failed requests are left out of the figures. Tokens are counted from `usage`, as an event may hold several."""
     good = [timing for timing in timings if timing.error is None]
     usages = [timing.usage for timing in good if timing.usage]
     counted = bool(good) and len(usages) == len(good)
@@ -84,5 +84,5 @@ def table(report: dict[str, Any]) -> str:
 
 
 def failures(report: dict[str, Any]) -> list[str]:
-    """The commonest causes."""
+    """One line for each of the commonest causes of failure."""
     return [f"{count} failed: {message}" for message, count in list(report["errors"].items())[:ERRORS_SHOWN]]

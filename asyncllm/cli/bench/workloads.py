@@ -1,11 +1,11 @@
-"""What is sent, and when. All of it follows from the seed."""
+"""Plans which prompts a benchmark sends, and when. The same seed gives the same plan."""
 
 import random
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import NamedTuple
 
-# Common enough to be one token each in most vocabularies, so that a length needs no tokenizer.
+# These words are one token each in most vocabularies, so a prompt of a given length can be made without a tokenizer.
 _VOCABULARY = """
 time year people way day man thing woman life child world school state family student group country problem hand part
 place case week company system program question work night point home water room mother area money story fact month
@@ -25,9 +25,9 @@ class WorkloadKind(StrEnum):
 
 
 class SimulatedUser(NamedTuple):
-    """One user. Each message is sent with the earlier ones and their answers."""
+    """One conversation. Each message is sent together with the earlier ones and their answers."""
 
-    start: float  # in seconds from the run's
+    start: float  # in seconds from the start of the benchmark
     messages: list[str]
 
 
