@@ -43,5 +43,5 @@ def from_flags(cls: Callable[..., T], flags: Mapping[str, Any]) -> T:
 
 def _parameter(field: SettingField) -> inspect.Parameter:
     option = flag(field.setting.panel, field.setting.help, envvar=field.setting.envvar)
-    annotation = Annotated[field.flag_type | None if field.is_optional else field.flag_type, option]
+    annotation: Any = Annotated[field.flag_type | None if field.is_optional else field.flag_type, option]
     return inspect.Parameter(field.name, inspect.Parameter.KEYWORD_ONLY, default=field.default, annotation=annotation)
