@@ -8,9 +8,10 @@ from collections.abc import Mapping
 from dataclasses import fields
 from typing import Any, NamedTuple
 
+from asyncllm.chat.tools.parser_names import check_parsers
 from asyncllm.cli.listener import tls_context
 from asyncllm.cli.setting_flags import from_flags
-from asyncllm.config.engine_args import AsyncEngineArgs, check_parsers
+from asyncllm.config.engine_args import AsyncEngineArgs
 from asyncllm.config.server_settings import ServerSettings
 from asyncllm.replicas.fleet import Fleet
 from asyncllm.types.errors import StartupError

@@ -5,12 +5,10 @@ two settings goes into `check`.
 """
 
 import os
-import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, fields
 from typing import Annotated, Any
 
-from asyncllm.chat.tools.formats import CALL_FORMATS, THOUGHT_FORMATS
 from asyncllm.config.kv_transfer import KVTransferConfig, translate
 from asyncllm.config.setting import (
     POSITIVE,
@@ -27,11 +25,6 @@ from asyncllm.connectors.formats.vllm_keys import check_sharing
 from asyncllm.connectors.registry import SCHEMES, check_url, display_name
 from asyncllm.types.errors import StartupError, VLLMValidationError
 from asyncllm.types.lora_request import LoRARequest, parse_module
-
-# The HTTP server's defaults.
-MAX_NUM_QUEUED_REQS = 4096
-REQUEST_MEMORY_BYTES = 512 * 2**20
-_HOST = re.compile(r"\*|(\*\.)?[\w.-]+|[\da-f]*:[\da-f]*:[\da-f:.]*", re.I)  # the last is an IPv6 address
 
 _LENGTH = Constraint("a positive integer, or -1 for the longest", lambda value: value == -1 or POSITIVE.accepts(value))
 _LOGPROBS = at_least(-1)._replace(wording="an integer from 0, or -1 for no limit")
@@ -196,21 +189,3 @@ class AsyncEngineArgs:
                 check_sharing(os.fspath(self.model), self.kv_hash_algorithm, self.kv_stores)
             except ValueError as error:
                 raise StartupError(f"can't share KV with vLLM: {error}") from None
-
-
-def check_parsers(tool_call_parser: str | None, reasoning_parser: str | None) -> None:
-    """The HTTP server's. They can be checked before the model is read."""
-    if tool_call_parser not in (None, *CALL_FORMATS):
-        raise bad_setting("--tool-call-parser", f"one of {', '.join(CALL_FORMATS)}", tool_call_parser)
-    if reasoning_parser not in (None, *THOUGHT_FORMATS):
-        raise bad_setting("--reasoning-parser", f"one of {', '.join(THOUGHT_FORMATS)}", reasoning_parser)
-
-
-def check_limits(max_num_queued_reqs: int, request_memory_bytes: int, allowed_hosts: Sequence[str] | None) -> None:
-    """The HTTP server's too."""
-    if type(max_num_queued_reqs) is not int or max_num_queued_reqs < 1:
-        raise bad_setting("max_num_queued_reqs", "a positive integer", max_num_queued_reqs)
-    if type(request_memory_bytes) is not int or request_memory_bytes < 2**20:
-        raise bad_setting("request_memory_bytes", f"an integer from {2**20}", request_memory_bytes)
-    if isinstance(allowed_hosts, str) or not all(map(_HOST.fullmatch, allowed_hosts or ())):
-        raise bad_setting("allowed_hosts", "a list of names such as llm.example, *.example or *", allowed_hosts)
