@@ -13,22 +13,24 @@ from urllib.parse import quote, unquote, urlsplit
 
 import typer
 
-from asyncllm.cli.report import one_line_errors, start_logging
-from asyncllm.config.engine_args import AsyncEngineArgs as Args
+from asyncllm.cli.report import one_line_errors
+from asyncllm.config.engine_args import AsyncEngineArgs
+from asyncllm.config.logs import start_logging
 from asyncllm.connectors import chunk
 from asyncllm.connectors.registry import SCHEMES, display_name, open_store
 from asyncllm.connectors.store import ChunkSpec, Store, StoreError
 from asyncllm.types.errors import StartupError
 
-# Always the same 4 MiB under the same key, so that a store that can't delete gains nothing from a second check.
+# The probe is always the same 4 MiB under the same key, so that repeated checks don't fill a store that can't delete.
 PROBE = ChunkSpec("cache check", "bfloat16", (2, 16, 256, 256))
 PROBE_KEY = bytes(32)
 REDIS_SECONDS = 60
-MEASURE_SECONDS = 1.0  # for each of lookups and reads
+MEASURE_SECONDS = 1.0  # lookups are timed for at most about this long, and so are reads
 PREFILL_TOKENS = 1024
 
 _FOR_A_MINUTE = f"one 4 MiB chunk, for {REDIS_SECONDS} s"
-_PROTOCOLS = {  # with what the check leaves there
+# By scheme: the protocol's description, and what the check leaves behind in such a store.
+_PROTOCOLS = {
     "lm": ("LMCache's lm://, up to 0.5.6", "one 4 MiB chunk, the same for every check"),
     "lmcache": ("LMCache's ZeroMQ server, engine-driven", "one 4 MiB chunk, until it is evicted"),
     "redis": ("Redis", _FOR_A_MINUTE),
@@ -38,60 +40,61 @@ _PROTOCOLS = {  # with what the check leaves there
 }
 
 
-class Speed(NamedTuple):
+class StoreSpeed(NamedTuple):
     lookup_seconds: float
     read_rate: float  # bytes a second
 
 
-class Prefill(NamedTuple):
+class PrefillSpeed(NamedTuple):
     token_bytes: int
-    tokens_a_second: float
+    tokens_per_second: float
 
 
 def check(
     url: Annotated[str, typer.Argument(help=f"A store: {SCHEMES}.")],
     model: Annotated[str | None, typer.Option(help="Run this model here, to find its break-even.")] = None,
-    dtype: Annotated[str, typer.Option(help="As for serve.")] = Args.dtype,
-    device: Annotated[str, typer.Option(help="As for serve.")] = Args.device,
+    dtype: Annotated[str, typer.Option(help="As for serve.")] = AsyncEngineArgs.dtype,
+    device: Annotated[str, typer.Option(help="As for serve.")] = AsyncEngineArgs.device,
 ) -> None:
     """Write to a store and read it back, and compare its speed with a model's."""
     import uvloop
 
     start_logging(logging.WARNING)
     with one_line_errors():
-        Args(model or "none", kv_store=url).check()
+        AsyncEngineArgs(model or "none", kv_store=url).check()
         _say("Store", display_name(url))
         try:
-            with _tidy(url) as tidy_url:
-                speed = uvloop.run(_probe(open_store(tidy_url, PROBE), urlsplit(url).scheme))
+            with _scratch_store(url) as scratch_url:
+                speed = uvloop.run(_probe(open_store(scratch_url, PROBE), urlsplit(url).scheme))
         except (StoreError, OSError) as error:
             raise StartupError(str(error)) from None
         if model is None:
             _say("Break-even", "give --model to find it")
         else:
-            report_break_even(speed, uvloop.run(_time_prefill(Args(model, dtype=dtype, device=device))))
+            report_break_even(speed, uvloop.run(_time_prefill(AsyncEngineArgs(model, dtype=dtype, device=device))))
 
 
-def report_break_even(speed: Speed, prefill: Prefill) -> None:
-    needed = prefill.token_bytes * prefill.tokens_a_second
-    _say("Prefill", f"{prefill.tokens_a_second:,.0f} tokens/s here, with {prefill.token_bytes:,} bytes of KV each")
+def report_break_even(speed: StoreSpeed, prefill: PrefillSpeed) -> None:
+    needed = prefill.token_bytes * prefill.tokens_per_second
+    _say("Prefill", f"{prefill.tokens_per_second:,.0f} tokens/s here, with {prefill.token_bytes:,} bytes of KV each")
     _say("Break-even", f"{_rate(needed)}; a slower store loses to computing")
-    saved = 1 / prefill.tokens_a_second - prefill.token_bytes / speed.read_rate  # seconds a token
+    saved = 1 / prefill.tokens_per_second - prefill.token_bytes / speed.read_rate  # seconds per token
     if saved <= 0:
         _say("Verdict", f"computing is {needed / speed.read_rate:.1f}x as fast as loading")
     else:
-        shortest = Args.kv_chunk_size * (int(speed.lookup_seconds / saved / Args.kv_chunk_size) + 1)
+        chunk_size = AsyncEngineArgs.kv_chunk_size
+        shortest = chunk_size * (int(speed.lookup_seconds / saved / chunk_size) + 1)
         _say("Verdict", f"loading is {speed.read_rate / needed:.1f}x as fast as computing, from {shortest} tokens on")
 
 
 @contextmanager
-def _tidy(url: str) -> Iterator[str]:
-    """The same store, made to forget the probe if it can."""
+def _scratch_store(url: str) -> Iterator[str]:
+    """A URL for the same store under which the probe is removed afterwards, where the store allows that."""
     parts = urlsplit(url)
     if parts.scheme in ("redis", "rediss"):
         options = [option for option in parts.query.split("&") if not option.startswith("ttl=")]
         yield parts._replace(query="&".join([*options, f"ttl={REDIS_SECONDS}"])).geturl()
-    elif parts.scheme == "file":  # in a folder of its own, the probe evicts nothing
+    elif parts.scheme == "file":  # a temporary folder keeps the probe from evicting real chunks
         folder = Path(unquote(parts.path, errors="surrogateescape"))
         existing = next(each for each in (folder, *folder.parents) if each.exists())
         with tempfile.TemporaryDirectory(prefix="asyncllm-check-", dir=existing) as scratch:
@@ -100,7 +103,7 @@ def _tidy(url: str) -> Iterator[str]:
         yield url
 
 
-async def _probe(store: Store, scheme: str) -> Speed:
+async def _probe(store: Store, scheme: str) -> StoreSpeed:
     protocol, leftover = _PROTOCOLS.get(scheme, (f"{scheme}://, from another package", "one 4 MiB chunk"))
     value = memoryview(bytearray(random.Random(0).randbytes(chunk.stored_size(PROBE))))
     chunk.seal(PROBE, PROBE_KEY, value)
@@ -115,19 +118,19 @@ async def _probe(store: Store, scheme: str) -> Speed:
         _say("Reach", f"yes; a lookup takes {lookup_seconds * 1000:.2f} ms")
         _say("Protocol", protocol)
         write_seconds = await _seconds(lambda: store.put(PROBE_KEY, value))
-        skipped = known and scheme == "lmcache"  # which never overwrites
+        skipped = known and scheme == "lmcache"  # that server ignores a write to a key that it has
         _say("Write", "not timed: it has an earlier check's chunk" if skipped else _rate(len(value) / write_seconds))
         _say("Left behind", leftover)
         copy = memoryview(bytearray(len(value)))
         await read()
         if not chunk.verify(PROBE, PROBE_KEY, copy):
             raise StoreError("the store gave back other bytes than it was given")
-        speed = Speed(lookup_seconds, len(value) / await _median_seconds(read))
+        speed = StoreSpeed(lookup_seconds, len(value) / await _median_seconds(read))
         _say("Read", f"{_rate(speed.read_rate)}, one chunk at a time")
         return speed
 
 
-async def _time_prefill(args: Args) -> Prefill:
+async def _time_prefill(args: AsyncEngineArgs) -> PrefillSpeed:
     from asyncllm.checkpoints.folder import find_folder
     from asyncllm.llm import AsyncLLM
     from asyncllm.models.config import ModelConfig
@@ -143,9 +146,9 @@ async def _time_prefill(args: Args) -> Prefill:
             async for _ in llm.generate({"prompt_token_ids": tokens}, SamplingParams(max_tokens=1)):
                 pass
 
-        seconds = min([await _seconds(prefill) for _ in range(2)])  # the first also warms up
+        seconds = min([await _seconds(prefill) for _ in range(2)])  # the first run includes the warm-up
     item_size = select_dtype(args.dtype, config.dtype, select_device(args.device)).itemsize
-    return Prefill(2 * config.layers * config.kv_heads * config.head_size * item_size, length / seconds)
+    return PrefillSpeed(2 * config.layers * config.kv_heads * config.head_size * item_size, length / seconds)
 
 
 async def _seconds(call: Callable[[], Awaitable[object]]) -> float:
@@ -161,8 +164,8 @@ async def _median_seconds(call: Callable[[], Awaitable[object]]) -> float:
     return statistics.median(times)
 
 
-def _rate(bytes_a_second: float) -> str:
-    return f"{bytes_a_second / 1e6:,.1f} MB/s"
+def _rate(bytes_per_second: float) -> str:
+    return f"{bytes_per_second / 1e6:,.1f} MB/s"
 
 
 def _say(label: str, text: str) -> None:

@@ -7,40 +7,41 @@ from typing import Any, NamedTuple
 
 import httpx
 
-from asyncllm.cli.client_flags import ServerError
+from asyncllm.cli.report import ServerError
 
 CONNECT_SECONDS = 10
-KEEP_ALIVE_SECONDS = 2  # less than servers allow, so that none closes a connection just as we reuse it
-ERROR_BYTES = 65536
+KEEP_ALIVE_SECONDS = 2  # shorter than servers allow, so that none closes a connection just as we reuse it
+ERROR_BYTES = 65536  # the most to read of an error's body
 
 
-class Usage(NamedTuple):
+class TokenUsage(NamedTuple):
     prompt_tokens: int
     output_tokens: int
     cached_tokens: int | None
 
 
-class Piece(NamedTuple):
-    """One event of an answer. It may hold several tokens, or none."""
+class AnswerDelta(NamedTuple):
+    """What one streamed event adds to an answer. It may hold several tokens, or none."""
 
     text: str
     reasoning: str
     finish_reason: str | None
-    usage: Usage | None
+    usage: TokenUsage | None
 
 
-class Client:
+class OpenAIClient:
     def __init__(self, url: str, api_key: str | None, timeout: float | None = None) -> None:
         self._url = _api_root(url)
-        self.address = str(self._url.copy_with(userinfo=b"", query=None))  # fit to be shown
+        self.address = str(self._url.copy_with(userinfo=b"", query=None))  # without any password, for messages
         if api_key and not (api_key.isascii() and api_key.isprintable() and api_key == api_key.strip()):
             raise ServerError("--api-key must be printable ASCII, with no space at its ends")
         self._headers = {"Content-Type": "application/json", "Accept-Encoding": "identity"}
         if api_key:
             self._headers["Authorization"] = f"Bearer {api_key}"
         self._timeout = httpx.Timeout(timeout, connect=CONNECT_SECONDS)
-        self._tls = httpx.create_ssl_context()  # slow to make
-        # An httpx client for each connection: at every request a shared pool takes time quadratic in its size.
+        self._tls = httpx.create_ssl_context()  # slow to make, so all connections share one
+        # Each connection gets an httpx client of its own. One shared pool would spend, on every request, time that is
+        # quadratic in its number of connections.
         self._idle: list[httpx.AsyncClient] = []
 
     async def aclose(self) -> None:
@@ -54,8 +55,8 @@ class Client:
             except (ValueError, LookupError, TypeError):
                 raise ServerError(f"{self.address}/models lists no model: check --url, or give --model") from None
 
-    async def stream(self, route: str, body: dict[str, Any]) -> AsyncGenerator[Piece, None]:
-        """A chat or a completion. One that does not reach its end raises `ServerError`."""
+    async def stream(self, route: str, body: dict[str, Any]) -> AsyncGenerator[AnswerDelta, None]:
+        """Streams the answer to a chat or a completion. Raises `ServerError` if it breaks off."""
         finished = False
         async with self._request("POST", route, json.dumps(body | {"stream": True})) as response:
             if not (kind := response.headers.get("content-type", "nothing")).startswith("text/event-stream"):
@@ -65,9 +66,9 @@ class Client:
                     if data == b"[DONE]":
                         finished = True
                     else:
-                        piece = _piece(data)
-                        finished = finished or piece.finish_reason is not None
-                        yield piece
+                        delta = _parse_event(data)
+                        finished = finished or delta.finish_reason is not None
+                        yield delta
         if not finished:
             raise ServerError("the stream ended in the middle of the answer")
 
@@ -95,12 +96,12 @@ class Client:
             timeout=self._timeout,
             verify=self._tls,
             limits=httpx.Limits(keepalive_expiry=KEEP_ALIVE_SECONDS),
-            trust_env=self._url.host not in ("localhost", "127.0.0.1", "::1"),  # a proxy can't reach these
+            trust_env=self._url.host not in ("localhost", "127.0.0.1", "::1"),  # bypass any proxy for these
         )
 
 
 async def events(chunks: AsyncIterator[bytes]) -> AsyncGenerator[bytes, None]:
-    """The data of each server-sent event. Lines are cut as bytes, since as text they would also end at U+2028."""
+    """Yields the data of each server-sent event. httpx's `aiter_lines` would wrongly split a line at U+2028 too."""
     rest = b""
     data: list[bytes] = []
     async for chunk in chunks:
@@ -124,7 +125,7 @@ def _api_root(url: str) -> httpx.URL:
     raise ServerError("--url must have the form http://HOST:PORT/v1, or the same with https")
 
 
-def _piece(data: bytes) -> Piece:
+def _parse_event(data: bytes) -> AnswerDelta:
     try:
         event = json.loads(data)
         if event.get("error"):
@@ -136,15 +137,17 @@ def _piece(data: bytes) -> Piece:
         text = delta.get("content") or delta.get("refusal") or choice.get("text") or ""
         reasoning = delta.get("reasoning") or delta.get("reasoning_content") or ""
         if isinstance(text, str) and isinstance(reasoning, str):
-            return Piece(text, reasoning, finish_reason or None, _usage(event["usage"]) if event.get("usage") else None)
+            usage = _usage(event["usage"]) if event.get("usage") else None
+            return AnswerDelta(text, reasoning, finish_reason or None, usage)
     except (ValueError, LookupError, TypeError, AttributeError):
         pass
     raise ServerError(f"an event is not in OpenAI's format: {data.decode(errors='replace')}")
 
 
-def _usage(usage: dict[str, Any]) -> Usage:
+def _usage(usage: dict[str, Any]) -> TokenUsage:
     cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
-    return Usage(int(usage["prompt_tokens"]), int(usage["completion_tokens"]), None if cached is None else int(cached))
+    prompt, output = int(usage["prompt_tokens"]), int(usage["completion_tokens"])
+    return TokenUsage(prompt, output, None if cached is None else int(cached))
 
 
 async def _refusal(response: httpx.Response) -> str:
@@ -157,7 +160,7 @@ async def _refusal(response: httpx.Response) -> str:
 
 
 def _message(body: bytes) -> str:
-    """Servers put it at error.message, error, message or detail, or send plain text."""
+    """Finds an error's message. Servers put it at error.message, error, message or detail, or send plain text."""
     try:
         found = json.loads(body)
     except ValueError:
@@ -169,7 +172,7 @@ def _message(body: bytes) -> str:
 
 
 def _cause(error: BaseException) -> str:
-    """httpx's own message is often empty, or says only that all attempts failed."""
+    """Why a connection failed. httpx's own message is often empty, or says only that all attempts failed."""
     reason = str(error) or type(error).__name__
     while inner := error.__cause__ or error.__context__:
         error = inner

@@ -8,14 +8,15 @@ from typing import Any
 import typer
 
 from asyncllm.cli.report import one_line_errors
+from asyncllm.config.yaml_errors import yaml_errors
 from asyncllm.types.errors import StartupError
 
-# These flags take JSON, which the file may write as YAML.
+# These flags take JSON. In the file, their values may be written as YAML instead.
 _JSON_FLAGS = {"kv_transfer_config", "lora_modules", "allowed_origins", "allowed_methods", "allowed_headers"}
 
 
 def apply_config(context: typer.Context, path: str | None) -> str | None:
-    """The file has the flags of `serve`. Another command takes those that it has too, so that one file suits both."""
+    """The file holds flags of `serve`. Another command takes those that it shares, so one file can serve both."""
     if path is not None:
         commands = vars(context.find_root().command)["commands"]
         with one_line_errors():
@@ -28,7 +29,7 @@ def _defaults(path: str, params: list[Any]) -> dict[str, Any]:
     by_key = {param.name.replace("_", "-"): param for param in params}
     opposites = {name.lstrip("-"): param for param in params for name in param.secondary_opts}
     defaults, seen = {}, set()
-    for written, (value, words) in _read(path).items():
+    for written, (value, raw) in _read(path).items():
         key = written.replace("_", "-")
         if (param := by_key.get(key) or opposites.get(key)) is None:
             hint = "".join(f". Did you mean {near}?" for near in difflib.get_close_matches(key, by_key, n=1))
@@ -36,15 +37,16 @@ def _defaults(path: str, params: list[Any]) -> dict[str, Any]:
         if param.name in seen:
             raise StartupError(f"{path}: {written} is set twice, in two spellings")
         seen.add(param.name)
-        if value is None and param.rich_help_panel == "Access":  # taking it for the default would leave a door open
+        # An empty value normally means the default. For a key or a certificate, that would leave the server open.
+        if value is None and param.rich_help_panel == "Access":
             raise StartupError(f"{path}: {written} has no value. Quote one that starts with #, or remove the line")
         if value is None:
             continue
         if key in opposites:
             if not isinstance(value, bool):
                 raise StartupError(f"{path}: {written} must be true or false")
-            words = str(not value)
-        given = value if param.name in _JSON_FLAGS else words
+            raw = str(not value)
+        given = value if param.name in _JSON_FLAGS else raw
         items = given if param.multiple and isinstance(given, list) else [given]
         if param.name in _JSON_FLAGS:
             items = [item if isinstance(item, str) else json.dumps(item, default=str) for item in items]
@@ -55,12 +57,15 @@ def _defaults(path: str, params: list[Any]) -> dict[str, Any]:
 
 
 def _read(path: str) -> dict[str, tuple[Any, Any]]:
-    """Each key's value as YAML understands it, and as it was written: YAML takes the API key 0123 for the number 83."""
+    """Each key's value twice: as YAML understands it, and as the text that was written.
+
+    Most flags need the text, since YAML would read the API key 0123 as the octal number 83.
+    """
     import yaml
 
-    class WordsLoader(yaml.BaseLoader):
+    class RawTextLoader(yaml.BaseLoader):
         def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-            """PyYAML would keep the last of two equal keys, and say nothing."""
+            """Refuses a repeated key. PyYAML would silently keep the last of the two."""
             names = [key.value for key, _ in node.value]
             for index, (key, _) in enumerate(node.value):
                 if key.value in names[:index]:
@@ -68,16 +73,9 @@ def _read(path: str) -> dict[str, tuple[Any, Any]]:
                     raise StartupError(f"{place}: {key.value} is set twice. Write several values as [a, b]")
             return super().construct_mapping(node, deep)
 
-    try:
-        text = Path(path).read_bytes()
-        values, words = yaml.safe_load(text) or {}, yaml.load(text, WordsLoader) or {}
-    except StartupError:
-        raise
-    except OSError as error:
-        raise StartupError(f"Can't read --config {path}: {error.strerror}") from None
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
-        line = f" at line {mark.line + 1}" if (mark := getattr(error, "problem_mark", None)) else ""
-        raise StartupError(f"{path} is not valid YAML{line}") from None  # YAML's message quotes the file, keys and all
-    if not isinstance(values, dict) or not isinstance(words, dict):
+    with yaml_errors(f"--config {path}"):
+        content = Path(path).read_bytes()
+        values, raw = yaml.safe_load(content) or {}, yaml.load(content, RawTextLoader) or {}
+    if not isinstance(values, dict) or not isinstance(raw, dict):
         raise StartupError(f"{path} must map flags to values, as in 'port: 8000'")
-    return {key: (values.get(key), words[key]) for key in words}
+    return {key: (values.get(key), raw[key]) for key in raw}

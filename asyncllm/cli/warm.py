@@ -1,7 +1,8 @@
-"""`asyncllm cache warm`: the KV of documents, stored before anyone asks about them."""
+"""`asyncllm cache warm`: computes and stores the KV of documents before anyone asks about them."""
 
 import logging
 from collections.abc import Callable
+from dataclasses import replace
 from enum import StrEnum
 from functools import partial
 from itertools import takewhile
@@ -11,9 +12,10 @@ from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 import typer
 
 from asyncllm.cli.config_file import apply_config
-from asyncllm.cli.engine_flags import engine_args, with_engine_flags
-from asyncllm.cli.report import one_line_errors, start_logging
-from asyncllm.config.engine_args import AsyncEngineArgs as Args
+from asyncllm.cli.report import one_line_errors
+from asyncllm.cli.setting_flags import from_flags, with_flags
+from asyncllm.config.engine_args import AsyncEngineArgs
+from asyncllm.config.logs import start_logging
 from asyncllm.types.errors import StartupError, VLLMValidationError
 from asyncllm.types.sampling_params import MAX_COUNT
 
@@ -21,37 +23,40 @@ if TYPE_CHECKING:
     from asyncllm.llm import AsyncLLM
     from asyncllm.types.inputs import TokensPrompt
 
-CHUNKS_A_STEP = 8  # of the progress bar
-_SEQUELS = ("\n\nWhat", "\nWho", " Why", "?")  # a document's last tokens can merge with what follows
+CHUNKS_PER_STEP = 8  # how many chunks are stored between two updates of the progress bar
+# Ways in which a request might go on after the document. The tokenizer may merge the document's last characters with
+# what follows, so only the tokens that are the same for all of these are stored.
+_CONTINUATIONS = ("\n\nWhat", "\nWho", " Why", "?")
 
 
-class Place(StrEnum):
+class Placement(StrEnum):
     USER = "user"
     SYSTEM = "system"
     COMPLETION = "completion"
 
 
-class Framing(NamedTuple):
+class DocumentFraming(NamedTuple):
     """How later requests will present a document."""
 
-    place: Place
+    place: Placement
     system: str | None
     cache_salt: str | None
 
-    async def lasting_tokens(self, llm: "AsyncLLM", document: str) -> list[int]:
+    async def stable_prefix(self, llm: "AsyncLLM", document: str) -> list[int]:
         """The tokens that such a request starts with, whatever its question."""
-        columns = zip(*[await self._tokens(llm, document, sequel) for sequel in _SEQUELS], strict=False)
+        columns = zip(*[await self._tokens(llm, document, text) for text in _CONTINUATIONS], strict=False)
         return [column[0] for column in takewhile(lambda column: len(set(column)) == 1, columns)]
 
-    async def _tokens(self, llm: "AsyncLLM", document: str, sequel: str) -> list[int]:
-        if self.place is Place.COMPLETION:
-            return llm.get_tokenizer().encode(document + sequel)
-        turns = {"system": self.system, "user": sequel} | {self.place.value: document + sequel}
+    async def _tokens(self, llm: "AsyncLLM", document: str, continuation: str) -> list[int]:
+        if self.place is Placement.COMPLETION:
+            return llm.get_tokenizer().encode(document + continuation)
+        turns = {"system": self.system, "user": continuation} | {self.place.value: document + continuation}
         messages = [{"role": role, "content": content} for role, content in turns.items() if content is not None]
-        return await llm.render_chat(messages, truncation=True, max_length=MAX_COUNT)  # `_store` checks the length
+        # This limit switches off the engine's check of the length, which `_store` makes with a clearer message.
+        return await llm.render_chat(messages, truncation=True, max_length=MAX_COUNT)
 
 
-@with_engine_flags
+@with_flags(AsyncEngineArgs, except_panels=["Server"])
 def warm(
     context: typer.Context,
     files: Annotated[list[Path], typer.Argument(help="Documents, in UTF-8.")],
@@ -60,34 +65,36 @@ def warm(
         str | None, typer.Option(help="The server's YAML file of flags.", callback=apply_config, is_eager=True)
     ] = None,
     place: Annotated[
-        Place, typer.Option("--as", help="Requests have the document at the start of this message, or of a completion.")
-    ] = Place.USER,
+        Placement,
+        typer.Option("--as", help="Requests have the document at the start of this message, or of a completion."),
+    ] = Placement.USER,
     system: Annotated[str | None, typer.Option(help="The system message that comes before the user's.")] = None,
     cache_salt: Annotated[str | None, typer.Option(help="The salt that requests will bring.")] = None,
-    **_engine_flags: Any,
+    **_settings: Any,
 ) -> None:
     """Store the KV of documents ahead of time. Give the engine's flags the values that `serve` has."""
     import uvloop
 
     start_logging(logging.WARNING)
     with one_line_errors():
-        if system is not None and place is not Place.USER:
+        if system is not None and place is not Placement.USER:
             raise StartupError("--system goes only with --as user")
-        for path in files:  # all are tried before the model loads
+        for path in files:  # an unreadable file should fail before the model loads
             _read(path)
-        args = engine_args(context.params)
+        args = from_flags(AsyncEngineArgs, context.params)
         args.check()
-        args.kv_store = [url for url in args.kv_stores if not url.lower().startswith("mem:")]
-        args.kv_role = "kv_both"
-        args.kv_transfer_config = {}  # spent; the engine's own check would warn again if it were None
-        if not args.kv_store:
+        stores = [url for url in args.kv_stores if not url.lower().startswith("mem:")]
+        # `check` has already applied kv_transfer_config. With None in place of {}, the engine's own check would warn
+        # that the LMCACHE_* variables have no effect.
+        args = replace(args, kv_store=stores, kv_role="kv_both", kv_transfer_config={})
+        if not stores:
             raise StartupError("nothing would outlast this command: give a --kv-store other than mem://")
-        if not uvloop.run(_warm_all(args, files, Framing(place, system, cache_salt))):
+        if not uvloop.run(_warm_all(args, files, DocumentFraming(place, system, cache_salt))):
             raise typer.Exit(1)
 
 
 def _read(path: Path) -> str:
-    """Line ends stay as they are, since a request must have the same characters."""
+    """Reads a document with its line ends unchanged, since only a request with the same characters finds its KV."""
     try:
         text = path.read_bytes().decode("utf-8-sig")
     except OSError as error:
@@ -99,7 +106,7 @@ def _read(path: Path) -> str:
     return text
 
 
-async def _warm_all(args: Args, files: list[Path], framing: Framing) -> bool:
+async def _warm_all(args: AsyncEngineArgs, files: list[Path], framing: DocumentFraming) -> bool:
     from rich.console import Console
     from rich.progress import Progress
 
@@ -110,7 +117,7 @@ async def _warm_all(args: Args, files: list[Path], framing: Framing) -> bool:
         for number, path in enumerate(files, 1):
             document = _read(path)
             try:
-                tokens = await framing.lasting_tokens(llm, document)
+                tokens = await framing.stable_prefix(llm, document)
                 with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
                     bar = progress.add_task(f"File {number} of {len(files)}", total=len(tokens))
                     outcome = await _store(llm, tokens, framing, args, partial(progress.advance, bar))
@@ -124,11 +131,11 @@ async def _warm_all(args: Args, files: list[Path], framing: Framing) -> bool:
 
 
 class _NotStoredError(Exception):
-    pass
+    """One document could not be stored. The others are still tried."""
 
 
 async def _store(
-    llm: "AsyncLLM", tokens: list[int], framing: Framing, args: Args, advance: Callable[[int], None]
+    llm: "AsyncLLM", tokens: list[int], framing: DocumentFraming, args: AsyncEngineArgs, advance: Callable[[int], None]
 ) -> str:
     if len(tokens) >= llm.max_model_len:
         raise _NotStoredError(f"it has {len(tokens)} tokens, and the model's context holds {llm.max_model_len}")
@@ -136,7 +143,7 @@ async def _store(
     if not whole:
         return f"nothing to store, as its {len(tokens)} tokens don't fill a chunk of {args.kv_chunk_size}"
     while stored < whole:
-        end = min(stored + CHUNKS_A_STEP * args.kv_chunk_size, whole)
+        end = min(stored + CHUNKS_PER_STEP * args.kv_chunk_size, whole)
         prompt: TokensPrompt = {"prompt_token_ids": tokens[:end]}
         if framing.cache_salt is not None:
             prompt["cache_salt"] = framing.cache_salt

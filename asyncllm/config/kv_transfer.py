@@ -1,6 +1,6 @@
-"""From vLLM's `kv_transfer_config`, and the LMCache settings behind it, to our own settings.
+"""Translates vLLM's `kv_transfer_config`, and the LMCache settings that it switches on, into our own settings.
 
-A message names a setting and never quotes a value that could hold a password.
+An error or a warning names the setting, but never quotes a value that could hold a password.
 """
 
 import json
@@ -14,14 +14,15 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from asyncllm.config.lmcache_settings import Settings
+from asyncllm.config.lmcache_settings import LmcacheSettings
 from asyncllm.connectors.registry import check_url
 from asyncllm.types.errors import StartupError
 
 logger = logging.getLogger(__name__)
 
-# For settings that we have no switch for: the value that asks for what we do anyway.
-_ALREADY_SO = {
+# Settings that we have no switch for, each with the value that describes what we always do. Any other value gets a
+# warning that it has no effect.
+_FIXED_VALUES = {
     "remote_serde": "naive",
     "cache_policy": "lru",
     "save_decode_cache": "true",
@@ -43,7 +44,7 @@ _ALREADY_SO = {
 
 @dataclass
 class KVTransferConfig:
-    """vLLM's class of this name. Only the first three fields have an effect."""
+    """Has the fields of vLLM's class of this name. Only the first three fields have an effect."""
 
     kv_connector: str | None = None
     kv_role: str | None = None
@@ -73,13 +74,13 @@ def translate(config: object, *, sharing: bool = False) -> dict[str, Any]:
     extra = given.pop("kv_connector_extra_config", None) or {}
     if not isinstance(extra, Mapping):
         raise StartupError("kv_connector_extra_config must be an object")
-    if str(given.get("kv_connector_module_path")).startswith("lmcache."):  # where vLLM finds the same connector
+    if str(given.get("kv_connector_module_path")).startswith("lmcache."):  # it names the same connector
         del given["kv_connector_module_path"]
 
-    settings = Settings(extra)
+    settings = LmcacheSettings(extra)
     result = read(settings, sharing) | ({"kv_role": role} if role is not None else {})
     settings.add(given, "{}")
-    if ignored := settings.unused(_ALREADY_SO):
+    if ignored := settings.unused(_FIXED_VALUES):
         logger.warning("These vLLM and LMCache settings have no effect here: %s", ", ".join(ignored))
     return result
 
@@ -92,14 +93,15 @@ def _as_dict(config: object) -> dict[str, Any]:
             config = json.loads(config)
         except (ValueError, RecursionError) as error:
             raise StartupError(f"kv_transfer_config is not valid JSON: {error}") from None
-    if is_dataclass(config):  # ours, or vLLM's
+    if is_dataclass(config):  # our KVTransferConfig or vLLM's
         config = vars(config)
     if not isinstance(config, Mapping):
         raise StartupError(f"kv_transfer_config must be an object or a KVTransferConfig, not {type(config).__name__}")
     return dict(config)
 
 
-def _in_process(settings: Settings, sharing: bool) -> dict[str, Any]:
+def _in_process(settings: LmcacheSettings, sharing: bool) -> dict[str, Any]:
+    """LMCacheConnectorV1 runs LMCache inside vLLM, with up to three tiers: host memory, a disk and a remote store."""
     result: dict[str, Any] = {"kv_store": _host_tier(settings) + _disk_tier(settings) + _remote_tier(settings)}
     if not result["kv_store"]:
         logger.warning("LMCache's settings switch off every store")
@@ -109,19 +111,19 @@ def _in_process(settings: Settings, sharing: bool) -> dict[str, Any]:
         result["kv_chunk_size"] = int(size)
     if sharing:
         for name in ("remote_serde", "use_layerwise"):
-            if not settings.agrees(name, _ALREADY_SO[name]):
-                raise settings.error(name, f"must be {_ALREADY_SO[name]} to share KV with vLLM")
+            if not settings.agrees(name, _FIXED_VALUES[name]):
+                raise settings.error(name, f"must be {_FIXED_VALUES[name]} to share KV with vLLM")
         if algorithm := settings.text("pre_caching_hash_algorithm"):
             result["kv_hash_algorithm"] = algorithm.removesuffix("_64bit")
     return result
 
 
-def _host_tier(settings: Settings) -> list[str]:
+def _host_tier(settings: LmcacheSettings) -> list[str]:
     enabled, size = settings.boolean("local_cpu"), settings.number("max_local_cpu_size")
     return [] if enabled is False or size == 0 else [f"mem://?max_size={_bytes(5.0 if size is None else size)}"]
 
 
-def _disk_tier(settings: Settings) -> list[str]:
+def _disk_tier(settings: LmcacheSettings) -> list[str]:
     paths, size = settings.text("local_disk"), settings.number("max_local_disk_size")
     if paths and not size:
         logger.warning("local_disk has no effect, here or in LMCache, until max_local_disk_size is above 0")
@@ -131,17 +133,18 @@ def _disk_tier(settings: Settings) -> list[str]:
     return [f"{_folder_url(folder)}?max_size={_bytes(size)}"]
 
 
-def _remote_tier(settings: Settings) -> list[str]:
+def _remote_tier(settings: LmcacheSettings) -> list[str]:
     if not (url := settings.text("remote_url")):
         return []
     if match := re.fullmatch(r"fs://[^/]*(/.*)", url):
         return [_folder_url(_first_of(match[1], "remote_url"))]
-    if match := re.fullmatch(r"redis-cluster://((?:.*@)?[^,]*).*", url):  # one node tells of the others
+    if match := re.fullmatch(r"redis-cluster://((?:.*@)?[^,]*).*", url):  # the first node lists the others
         url = f"redis://{match[1]}?cluster=true"
     return [_checked(url, settings, "remote_url")]
 
 
-def _separate_server(settings: Settings, sharing: bool) -> dict[str, Any]:
+def _separate_server(settings: LmcacheSettings, sharing: bool) -> dict[str, Any]:
+    """LMCacheMPConnector talks to an LMCache server in another process, which becomes our one lmcache:// store."""
     if addresses := settings.text(name := "mp.server_urls"):
         address = _first_of(addresses, name)
     else:
@@ -170,7 +173,7 @@ def _bytes(gibibytes: float) -> int:
     return math.ceil(gibibytes * 2**30)
 
 
-def _checked(url: str, settings: Settings, name: str) -> str:
+def _checked(url: str, settings: LmcacheSettings, name: str) -> str:
     try:
         check_url(url)
     except ValueError as error:

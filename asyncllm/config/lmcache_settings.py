@@ -1,6 +1,5 @@
-"""LMCache's settings as people write them: in its YAML file, in `LMCACHE_*` variables, and in vLLM's extra config."""
+"""Reads LMCache's settings from its YAML file, from `LMCACHE_*` variables, and from vLLM's extra config."""
 
-import codecs
 import logging
 import os
 import re
@@ -8,6 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from asyncllm.config.yaml_errors import yaml_errors
 from asyncllm.types.errors import StartupError
 
 logger = logging.getLogger(__name__)
@@ -15,17 +15,18 @@ logger = logging.getLogger(__name__)
 _BOOLEANS = dict.fromkeys(["true", "1", "yes", "on"], "true") | dict.fromkeys(["false", "0", "no", "off"], "false")
 _NUMBER = re.compile(r"\+?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?", re.ASCII | re.IGNORECASE)
 _MAX_NUMBER = 1e8
-_PASTED_SPACES = re.compile(r"(?:^|(?<=:))[ \N{NO-BREAK SPACE}]+", re.MULTILINE)  # as copied from a web page
-_HINTS = {"\t": "; use spaces, not tabs", "`": "; take out the ``` lines"}
 
 
 class _Entry(NamedTuple):
     value: object
-    label: str  # what its author called it
+    label: str  # its name and source as the user wrote them, for messages
 
 
-class Settings:
-    """Later sources win, as in LMCache. Each setting is taken once; the rest are `unused`."""
+class LmcacheSettings:
+    """The three sources merged as in LMCache: variables override the file, and the extra config overrides both.
+
+    Reading a setting consumes it, so that `unused` can list the ones that had no effect.
+    """
 
     def __init__(self, extra_config: Mapping[Any, Any]) -> None:
         self._entries: dict[str, _Entry] = {}
@@ -39,10 +40,11 @@ class Settings:
             self._entries[key] = _Entry(value, f"{_shown(name)} (in kv_connector_extra_config)")
 
     def add(self, values: Mapping[Any, Any], label: str) -> None:
+        """`label` is a template for messages, with `{}` in the place of a setting's name."""
         self._entries |= {str(name): _Entry(value, label.format(_shown(name))) for name, value in values.items()}
 
     def text(self, name: str) -> str | None:
-        """A list comes joined by commas."""
+        """Consumes a setting, and returns it as text, or None if it is unset. A list's items are joined by commas."""
         if (entry := self._entries.get(name)) is None:
             return None
         self._entries[name] = entry._replace(value=None)
@@ -69,11 +71,12 @@ class Settings:
         return float(text)
 
     def agrees(self, name: str, wanted: str | None) -> bool:
-        """Whether a setting is absent, taken, or has the value `wanted`."""
+        """Whether a setting is unset, was already consumed, or has the value `wanted`."""
         text = _clean(self._entries[name].value) if name in self._entries else None
         return text is None or wanted in (text.lower(), _BOOLEANS.get(text.lower(), text))
 
     def unused(self, harmless: Mapping[str, str]) -> list[str]:
+        """The labels of the settings that were never read, except those that have their value in `harmless`."""
         return [entry.label for name, entry in self._entries.items() if not self.agrees(name, harmless.get(name))]
 
     def error(self, name: str, fault: str) -> StartupError:
@@ -81,7 +84,7 @@ class Settings:
 
 
 def _clean(value: object) -> str | None:
-    """Files of variables often leave quotes and line ends in a value."""
+    """A value as text, or None if it means unset. Drops the quotes and line ends that env files often leave in."""
     if isinstance(value, Mapping | list):
         return "(nested)" if value else None
     text = str(value).strip()
@@ -91,7 +94,7 @@ def _clean(value: object) -> str | None:
 
 
 def _shown(name: object) -> str:
-    """After a missing space or an `=`, a value is part of its name."""
+    """Cuts a name at its first odd character: after a typo like `url=...`, the name would show a secret value."""
     return re.split(r"[^\w.-]", str(name))[0] or "(an odd name)"
 
 
@@ -99,30 +102,11 @@ def _read_file(path: str) -> dict[Any, Any]:
     import yaml
 
     where = f"LMCACHE_CONFIG_FILE ({path})"
-    try:
-        text = _PASTED_SPACES.sub(lambda run: " " * len(run[0]), _decode(Path(os.path.expanduser(path)).read_bytes()))
-        documents = [document for document in yaml.safe_load_all(text) if document is not None]
-    except OSError as error:
-        raise StartupError(f"can't read {where}: {error.strerror}") from None
-    except yaml.MarkedYAMLError as error:
-        mark = error.problem_mark or error.context_mark
-        place = f" at line {mark.line + 1}, column {mark.column + 1}" if mark else ""
-        hint = _HINTS.get(text[mark.index : mark.index + 1], "") if mark else ""
-        raise StartupError(f"{where} is not valid YAML{place}{hint}") from None
-    except (yaml.YAMLError, ValueError, RecursionError):
-        raise StartupError(f"{where} is not valid YAML, or not text") from None
+    with yaml_errors(where):
+        content = Path(os.path.expanduser(path)).read_bytes()
+        documents = [document for document in yaml.safe_load_all(content) if document is not None]
     if len(documents) > 1 or not all(isinstance(document, dict) for document in documents):
         raise StartupError(f"{where} must hold one YAML mapping, in lines such as `chunk_size: 256`")
     if not documents:
         logger.warning("%s is empty, so LMCache's defaults apply", where)
     return documents[0] if documents else {}
-
-
-def _decode(data: bytes) -> str:
-    """Windows may have saved it."""
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-16")
-    try:
-        return data.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return data.decode("cp1252")

@@ -1,5 +1,8 @@
-"""The one endpoint. It stands in for Ray's HTTP proxy, which routes before it has read the prompt, and can only cut
-a stream whose replica has died."""
+"""The HTTP endpoint in front of all the replicas.
+
+It replaces Ray's own HTTP proxy, for two reasons. That proxy picks a replica before it has read the prompt, so it can't
+route by prefix. And when a replica dies, it can only cut the stream, whereas this one ends it with an error event.
+"""
 
 import asyncio
 from collections.abc import AsyncGenerator, Sequence
@@ -19,7 +22,7 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.types import Message, Receive, Scope, Send
 
-from asyncllm.replicas.replica import Call
+from asyncllm.replicas.replica import ForwardedRequest
 from asyncllm.server.http.admission import unavailable
 from asyncllm.server.http.auth import KeyCheck
 from asyncllm.server.http.body import receive_body
@@ -29,17 +32,17 @@ from asyncllm.server.http.hosts import HostCheck
 from asyncllm.server.http.routes import METRICS_TYPE, cancel_on_disconnect
 from asyncllm.server.http.trace import Tracing, current_trace
 
-ROUTED_BYTES = 2**15
-POLL_SECONDS = 5
-BODY_COPIES = 3  # ours, and those that Ray makes to send it
+ROUTED_BYTES = 2**15  # how much of a prompt's start the router sees
+POLL_SECONDS = 5  # how long /health and /metrics wait for the replicas
+BODY_COPIES = 3  # of a request's body in memory: ours, and those that Ray makes to send it
 
 _SCOPE_KEYS = ("type", "http_version", "method", "scheme", "path", "query_string", "headers", "client", "server")
 _EVENTS = b"text/event-stream"
 _NONE = msgspec.Raw()
 
 
-class _Routed(msgspec.Struct):
-    """Left as JSON: the router needs only that equal prompts begin alike."""
+class _RoutingFields(msgspec.Struct):
+    """The fields that routing looks at. They stay raw JSON, since the router only compares how prompts begin."""
 
     model: msgspec.Raw = _NONE
     cache_salt: msgspec.Raw = _NONE
@@ -49,16 +52,19 @@ class _Routed(msgspec.Struct):
 
 
 def routing_text(body: bytes) -> str:
-    """Adapters and salts share no KV, so one character that stands for them comes first."""
+    """The text whose prefix the router matches: the start of the prompt, behind one character.
+
+    That character is a hash of the model's name and the salt, since requests that differ in those share no KV.
+    """
     try:
-        given = msgspec.json.decode(body, type=_Routed)
+        given = msgspec.json.decode(body, type=_RoutingFields)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):  # a replica will say what is wrong
         return ""
     space = xxhash.xxh32_intdigest(bytes(given.model) + bytes(given.cache_salt)) % 2**15
     return chr(space) + str(memoryview(given.prompt or given.messages or given.input)[:ROUTED_BYTES], "latin-1")
 
 
-class Front:
+class FrontProxy:
     """Answers for the whole fleet at /health, /ping, /load and /metrics, and passes the rest to a replica."""
 
     def __init__(
@@ -74,7 +80,8 @@ class Front:
         self.app.add_route("/metrics", self._metrics)
         self.app.router.default = self._forward
         self.app.add_middleware(Charging, budget=MemoryBudget(request_memory_bytes))
-        if api_keys:  # here too, so that a stranger's prompt reaches neither Ray nor its router's memory
+        # The replicas check keys too. This check keeps a stranger's prompt out of Ray and its router's memory.
+        if api_keys:
             self.app.add_middleware(KeyCheck, keys=api_keys)
         self.app.add_middleware(HostCheck, names=hosts)
         self.app.add_middleware(Tracing, log_requests=False)
@@ -92,7 +99,7 @@ class Front:
                     await check
                     return Response()
                 except (RayError, RayServeException):
-                    await anyio.sleep(0.05)  # and ask another
+                    await anyio.sleep(0.05)  # then ask again, which may reach another replica
                 except asyncio.CancelledError:
                     check.cancel()
                     raise
@@ -107,7 +114,7 @@ class Front:
             results = await asked.results_async(timeout_s=POLL_SECONDS, return_exceptions=True)
         except (TimeoutError, RayServeException):
             return error_response(unavailable(f"The replicas did not all report within {POLL_SECONDS} seconds"))
-        merged = _Merged([result for result in results if not isinstance(result, BaseException)])
+        merged = _MergedMetrics([result for result in results if not isinstance(result, BaseException)])
         text = await asyncio.to_thread(prometheus_client.generate_latest, merged)
         return Response(text, media_type=METRICS_TYPE)
 
@@ -119,23 +126,25 @@ class Front:
             charge.end_receiving()
         except HTTPException as refusal:
             return await error_response(refusal)(scope, receive, send)
-        call = Call({key: scope[key] for key in _SCOPE_KEYS}, body, routing_text(body))
+        forwarded = ForwardedRequest({key: scope[key] for key in _SCOPE_KEYS}, body, routing_text(body))
         async with anyio.create_task_group() as group:
             group.start_soon(cancel_on_disconnect, receive, group.cancel_scope)
-            await self._relay(call, receive, send)
+            await self._relay(forwarded, receive, send)
             charge.has_ended_well = True
             group.cancel_scope.cancel()
 
-    async def _relay(self, call: Call, receive: Receive, send: Send) -> None:
+    async def _relay(self, forwarded: ForwardedRequest, receive: Receive, send: Send) -> None:
         cause, streaming, has_begun = "The server was shut down", False, False
         with anyio.CancelScope() as request:
             self._open.add(request)
             try:
-                async with aclosing(self._messages(call)) as messages:
-                    held = []  # the head waits for the body, so that a failure still gets its own status
+                async with aclosing(self._messages(forwarded)) as messages:
+                    # Unless this is a stream, the status line is held back until the body arrives. A replica that
+                    # fails in between can then still be reported as a 503.
+                    held = []
                     async for message in messages:
                         if message["type"] == "http.response.start":
-                            message = _with_one_id(message)
+                            message = _adopt_request_id(message)
                             streaming = dict(message["headers"]).get(b"content-type", b"").startswith(_EVENTS)
                         held.append(message)
                         if streaming or message["type"] == "http.response.body":
@@ -153,11 +162,11 @@ class Front:
         if streaming:
             event = msgspec.json.encode(error_body(unavailable(cause)))
             await send({"type": "http.response.body", "body": b"data: %b\n\ndata: [DONE]\n\n" % event})
-        elif not has_begun:  # else the connection is cut, which is all that can tell a client of half a body
-            await error_response(unavailable(cause))(call.scope, receive, send)
+        elif not has_begun:  # once half a body is sent, only cutting the connection can tell the client
+            await error_response(unavailable(cause))(forwarded.scope, receive, send)
 
-    async def _messages(self, call: Call) -> AsyncGenerator[Message, None]:
-        response = self._respond.remote(call)
+    async def _messages(self, forwarded: ForwardedRequest) -> AsyncGenerator[Message, None]:
+        response = self._respond.remote(forwarded)
         ended = False
         try:
             async for message in response:
@@ -168,8 +177,8 @@ class Front:
                 response.cancel()
 
 
-class _Merged:
-    """The replicas' metrics as one collector: a scrape may have each family only once."""
+class _MergedMetrics:
+    """The replicas' metrics as one collector: a scrape may list each metric family only once."""
 
     def __init__(self, reports: list[list[prometheus_client.Metric]]) -> None:
         self._reports = reports
@@ -187,7 +196,7 @@ def _is_last(message: Message) -> bool:
     return message["type"] == "http.response.body" and not message.get("more_body")
 
 
-def _with_one_id(start: Message) -> Message:
-    """The replica's request id, which its log has, takes the place of ours."""
+def _adopt_request_id(start: Message) -> Message:
+    """Makes the replica's request id ours, so that the client gets one id, and it is the one in the replica's log."""
     current_trace.get().id = dict(start["headers"]).get(b"x-request-id", b"").decode() or current_trace.get().id
     return {**start, "headers": [header for header in start["headers"] if header[0] != b"x-request-id"]}

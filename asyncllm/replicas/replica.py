@@ -16,8 +16,8 @@ from ray import serve
 from ray.serve._private import replica as ray_replica
 from starlette.types import Message, Scope
 
-from asyncllm.cli.report import start_logging
 from asyncllm.config.engine_args import AsyncEngineArgs
+from asyncllm.config.logs import start_logging
 from asyncllm.llm import AsyncLLM
 from asyncllm.ops.host import usable_cores
 from asyncllm.server import create_app
@@ -27,8 +27,8 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass
-class Call:
-    """An HTTP request. Ray's router reads `prompt`."""
+class ForwardedRequest:
+    """An HTTP request on its way to a replica. Ray's prefix router looks for an attribute named `prompt`."""
 
     scope: Scope
     body: bytes
@@ -36,13 +36,13 @@ class Call:
 
 
 class Replica:
-    """Ray makes it, and calls its methods, on one running loop."""
+    """Ray constructs this, and calls its methods, on one event loop that is already running."""
 
-    def __init__(self, args: AsyncEngineArgs, app_options: Mapping[str, Any], threads: int, most_replicas: int) -> None:
+    def __init__(self, args: AsyncEngineArgs, app_options: Mapping[str, Any], threads: int, max_replicas: int) -> None:
         self._id = serve.get_replica_context().replica_id.unique_id
         start_logging(logging.INFO)
         _listen_on_the_nodes_address()
-        os.environ["ASYNCLLM_NUM_ENGINES"] = str(max(min(most_replicas, usable_cores() // threads), 1))
+        os.environ["ASYNCLLM_NUM_ENGINES"] = str(max(min(max_replicas, usable_cores() // threads), 1))
         os.environ["ASYNCLLM_NUM_THREADS"] = str(threads)
         # With one seed for all, every replica would draw the same samples.
         self._llm = AsyncLLM.from_engine_args(replace(args, seed=None))
@@ -51,11 +51,11 @@ class Replica:
         gc.freeze()
         logger.info("Replica %s is process %d, on %d cores", self._id, os.getpid(), usable_cores())
 
-    async def respond(self, call: Call) -> AsyncIterator[Message]:
-        """The app's ASGI messages. Cancelling this aborts the request."""
-        # With no buffer, the tokens that come while Ray sends one message merge into the next.
+    async def respond(self, request: ForwardedRequest) -> AsyncIterator[Message]:
+        """Runs a request through the app, and yields the ASGI messages. Cancelling this aborts the request."""
+        # The channel has no buffer, so tokens that arrive while Ray is sending one message are merged into the next.
         sender, messages = anyio.create_memory_object_stream[Message]()
-        unread = [{"type": "http.request", "body": call.body}]
+        unread = [{"type": "http.request", "body": request.body}]
         left = asyncio.Event()
 
         async def receive() -> Message:
@@ -68,13 +68,13 @@ class Replica:
             if message["type"] == "http.response.start":
                 message["headers"] = [*message["headers"], (b"x-replica", self._id.encode())]
             else:
-                message["body"] = bytes(message.get("body", b""))  # a view can't be pickled
+                message["body"] = bytes(message.get("body", b""))  # Ray can't pickle a memoryview
             with suppress(anyio.BrokenResourceError):  # the client has left
                 await sender.send(message)
 
         async def run() -> None:
             with sender:
-                await self._app(call.scope, receive, send)
+                await self._app(request.scope, receive, send)
 
         running = asyncio.create_task(run())
         try:
@@ -107,7 +107,7 @@ class Replica:
 
 
 def _listen_on_the_nodes_address() -> None:
-    """Once a replica has started, Ray opens a gRPC port for it on every interface, whatever the node is bound to."""
+    """Patches Ray to open this replica's gRPC port on the node's address. It would open it on every interface."""
     add_port = vars(ray_replica)["add_port_to_grpc_server"]
     host = ray.util.get_node_ip_address()
     address = f"[{host}]:0" if ":" in host else f"{host}:0"
