@@ -9,7 +9,8 @@ from starlette.exceptions import HTTPException
 from asyncllm.chat.encoder import ChatEncoder
 from asyncllm.chat.planner import ChatPlanner
 from asyncllm.chat.tools.chat_format import ChatFormat
-from asyncllm.config.engine_args import MAX_NUM_QUEUED_REQS, REQUEST_MEMORY_BYTES, check_limits, check_parsers
+from asyncllm.chat.tools.parser_names import check_parsers
+from asyncllm.config.server_settings import ServerSettings
 from asyncllm.llm import AsyncLLM
 from asyncllm.server.admin.adapters import add_adapter_routes
 from asyncllm.server.admin.status import add_status_routes
@@ -36,8 +37,8 @@ def create_app(
     api_keys: Sequence[str] = (),
     allowed_hosts: Sequence[str] | None = None,
     allow_lora_updates: bool = False,
-    max_num_queued_reqs: int = MAX_NUM_QUEUED_REQS,
-    request_memory_bytes: int = REQUEST_MEMORY_BYTES,
+    max_num_queued_reqs: int = ServerSettings.max_num_queued_reqs,
+    request_memory_bytes: int = ServerSettings.request_memory_bytes,
     enable_log_requests: bool = False,
     tool_call_parser: str | None = None,
     reasoning_parser: str | None = None,
@@ -50,7 +51,9 @@ def create_app(
     """
     if isinstance(api_keys, str) or not all(key and key.strip() for key in api_keys):
         raise StartupError("api_keys must be a list of keys, none of them empty")
-    check_limits(max_num_queued_reqs, request_memory_bytes, allowed_hosts)
+    ServerSettings(  # checks them
+        max_num_queued_reqs=max_num_queued_reqs, request_memory_bytes=request_memory_bytes, allowed_hosts=allowed_hosts
+    )
     check_parsers(tool_call_parser, reasoning_parser)
     chat_format = ChatFormat(llm.tokenizer, tool_call_parser, reasoning_parser)
     admission, budget = Admission(max_num_queued_reqs), MemoryBudget(request_memory_bytes)

@@ -20,7 +20,10 @@ from tests.chat.tools.test_server import HERMES_TEXT, NAMED, STRICT, TIME, TOOLS
 
 def checker(family, folder):
     tokenizer = Tokenizer.load(family.write(folder))
-    chat_format, vocabulary = ChatFormat(tokenizer, None, None), build_tokenizer(read_vocabulary(tokenizer, len(tokenizer)))
+    chat_format, vocabulary = (
+        ChatFormat(tokenizer, None, None),
+        build_tokenizer(read_vocabulary(tokenizer, len(tokenizer))),
+    )
 
     def allows(text, tools=None, choice=None, parallel=True, asked=None, thinking=False):
         """`text` may be in pieces, each tokenized alone."""
