@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any, Self
 
 from asyncllm.checkpoints.files import read_json
-from asyncllm.models.families import FAMILIES, OPTIONS, Family, Settings
+from asyncllm.models.families import FAMILIES
+from asyncllm.models.families.family import OPTIONS, Family, Settings
 from asyncllm.models.fields import CONFIG_FIELDS, GENERATION_FIELDS
 from asyncllm.models.pooling import PoolingConfig
 from asyncllm.models.rope import Rope, for_context, read_ropes, short_context
@@ -193,10 +194,10 @@ def _generation_defaults(generation: Settings) -> dict[str, Any]:
 
 
 def _sliding_layers(family: Family, config: Settings, layers: int) -> list[bool]:
-    if family.slides is None or "sliding_window" not in config:
+    if family.has_window is None or "sliding_window" not in config:
         return [False] * layers
     if (kinds := config.get("layer_types")) is None:
-        return [family.slides(config, layer) for layer in range(layers)]
+        return [family.has_window(config, layer) for layer in range(layers)]
     if len(kinds) != layers or not all(kind in ("full_attention", "sliding_attention") for kind in kinds):
         raise StartupError(f"config.json: layer_types must be full_attention or sliding_attention, {layers} times")
     return [kind == "sliding_attention" for kind in kinds]

@@ -1,0 +1,54 @@
+"""How a family of models is described. Every default here is Llama's, so a family states only its differences."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+Settings = Mapping[str, Any]  # the contents of a config.json
+
+# `transformers` reads these settings only for some families, and ignores them in the config.json of any other.
+OPTIONS = (
+    *("attention_bias", "mlp_bias", "qkv_bias", "layer_types", "partial_rotary_factor", "rope_local_base_freq"),
+    *("query_pre_attn_scalar", "attn_logit_softcapping", "final_logit_softcapping"),
+)
+
+
+class Names(NamedTuple):
+    """What a checkpoint calls each module, or None if the family has no such module.
+
+    From `attention_norm` on, the names are relative to a layer.
+    """
+
+    embedding: str = "embed_tokens"
+    positions: str | None = None  # learned position embeddings, for a family without RoPE
+    layers: str = "layers"
+    final_norm: str = "norm"
+    attention_norm: str = "input_layernorm"
+    qkv: tuple[str, ...] = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")  # one name if they are fused
+    query_key_norms: tuple[str, str] | None = None
+    attention_out: str = "self_attn.o_proj"
+    attention_out_norm: str | None = None
+    mlp_norm: str = "post_attention_layernorm"
+    up: tuple[str, ...] = ("mlp.gate_proj", "mlp.up_proj")  # one name if they are fused, or if there is no gate
+    down: str = "mlp.down_proj"
+    mlp_out_norm: str | None = None
+
+
+@dataclass(frozen=True)
+class Family:
+    model_type: str
+    bare_architecture: str  # the class of the decoder without a head, which is how embedding models are saved
+    names: Names = field(default_factory=Names)
+    options: tuple[str, ...] = ()  # which of OPTIONS `transformers` reads for this family
+    defaults: Settings = field(default_factory=dict)  # used where config.json leaves a setting out
+    fixed: Settings = field(default_factory=dict)  # used whatever config.json says
+    aliases: Mapping[str, str] = field(default_factory=dict)  # from Llama's name for a setting to this family's
+    # Whether a layer has a sliding window, when `layer_types` doesn't say. It is None if no layer ever has one.
+    has_window: Callable[[Settings, int], bool] | None = None
+    layer_norm: bool = False  # LayerNorm in place of RMSNorm
+    norm_offset: float = 0  # added to the norms' stored weights
+    scales_embedding: bool = False  # embeddings are multiplied by the square root of the hidden size
+    gated: bool = True  # the MLP has a gate projection
+    transposed: bool = False  # a layer's matrices are stored as [inputs, outputs]
+    overflows_float16: bool = False  # its residual stream grows past float16's range
+    other_types: tuple[str, ...] = ()  # other values of `model_type` for which `transformers` computes the same
