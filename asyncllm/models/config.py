@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
@@ -24,9 +24,18 @@ _SAMPLING_DEFAULTS = {
 }
 _ACTIVATIONS = {"silu": "silu", "swish": "silu", "gelu_pytorch_tanh": "gelu", "gelu_new": "gelu", "gelu_fast": "gelu"}
 
+# The fields of ModelConfig that shape the KV. Their names are part of every stored chunk's key, so never rename one.
+KV_KEY_FIELDS = (
+    *("family", "hidden_size", "intermediate_size", "layers", "heads", "kv_heads", "head_size", "norm_eps"),
+    *("activation", "attention_scale", "attention_cap", "windows", "rope", "window_rope"),
+    *("qkv_bias", "attention_out_bias", "mlp_bias"),
+)
+
 
 @dataclass(frozen=True)
 class ModelConfig:
+    """A new field that changes the keys or values that a model computes must also go in KV_KEY_FIELDS."""
+
     family: Family
     vocab_size: int
     max_positions: int
@@ -37,8 +46,6 @@ class ModelConfig:
     generation_defaults: Mapping[str, Any]  # by SamplingParams' names
     generation_refusal: str | None  # names a default that we can't apply
     pooling: PoolingConfig
-
-    # These shape the KV.
     hidden_size: int
     intermediate_size: int
     layers: int
@@ -136,12 +143,12 @@ class ModelConfig:
         return self.activation == "silu" and whole_rope and not (biased or self.attention_cap or any(self.windows))
 
     def describe_kv(self, context: int) -> bytes:
-        """All that shapes the KV besides the weights and the tokens. Stored chunks are keyed by these very bytes.
+        """The settings that shape the KV, as the exact bytes that go into the key of every stored chunk.
 
-        Empty settings are left out, so that a field can be added without changing older models' keys.
+        A setting that is zero, false or empty is left out. So a new field with such a default does not change the
+        keys of the models that don't use it.
         """
-        names = [field.name for field in fields(self)]
-        settings = {name: getattr(self, name) for name in names[names.index("hidden_size") :]}
+        settings = {name: getattr(self, name) for name in KV_KEY_FIELDS}
         settings |= {name: for_context(settings[name], context) for name in ("rope", "window_rope")}
         settings["family"] = self.family.model_type
         return json.dumps({name: value for name, value in settings.items() if value}, sort_keys=True).encode()
