@@ -1,20 +1,25 @@
-"""Who holds each KV block, and which idle ones still carry a known prefix."""
+"""Allocates KV blocks and counts their references. It is also the prefix cache, which finds a block by its digest."""
 
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 
 
 class BlockPool:
-    """A block is held (by one writer, or by any number of readers), cached or free. Each move takes constant time."""
+    """Each block is in one of three states, and moves between them in constant time.
+
+    - A held block is in use, either by one writer or by any number of readers.
+    - A cached block is not in use, but still has the KV of a known prefix. It is evicted only when none is free.
+    - A free block has nothing of value.
+    """
 
     def __init__(self, num_blocks: int) -> None:
         self.num_blocks = num_blocks
         self.touched = 0  # the blocks from here on were never handed out, so their memory need not exist yet
         self._free: list[int] = []
         self._cached: OrderedDict[int, None] = OrderedDict()  # least recently used first
-        self._holders: dict[int, int] = {}
-        self._digests: dict[int, bytes] = {}
-        self._index: dict[bytes, int] = {}
+        self._holders: dict[int, int] = {}  # the reference count of each held block
+        self._digests: dict[int, bytes] = {}  # the digest of each published block
+        self._index: dict[bytes, int] = {}  # for each digest, the one block that `find` returns
 
     @property
     def held(self) -> int:
@@ -25,7 +30,7 @@ class BlockPool:
         return self.num_blocks - len(self._holders)
 
     def find(self, digests: Iterable[bytes]) -> list[int]:
-        """The blocks that carry the leading digests."""
+        """The block of each digest in turn, up to the first digest that has none."""
         found = []
         for digest in digests:
             block = self._index.get(digest)
@@ -35,14 +40,14 @@ class BlockPool:
         return found
 
     def take(self, count: int, shared: Sequence[int] = ()) -> list[int] | None:
-        """Hold `shared`, and `count` new blocks behind them. None, with nothing held, if there are too few."""
+        """Hold `shared` and `count` new blocks, and return them in that order. If too few are left, hold none."""
         if count + sum(block in self._cached for block in shared) > self.available:
             return None
         self.hold(shared)
         return [*shared, *(self._take_one() for _ in range(count))]
 
     def hold(self, blocks: Iterable[int]) -> None:
-        """Join the readers of blocks that are held or cached."""
+        """Add a reference to each block, which must be held or cached."""
         for block in blocks:
             if block in self._holders:
                 self._holders[block] += 1
@@ -51,17 +56,17 @@ class BlockPool:
                 self._holders[block] = 1
 
     def publish(self, block: int, digest: bytes) -> None:
-        """Offer a held block for sharing. It is full, and nothing will write to it again."""
+        """Offer a held block for sharing. It must be full, and nothing may write to it again."""
         self._digests[block] = digest
         self._index.setdefault(digest, block)
 
     def release(self, blocks: Sequence[int]) -> None:
-        # The tail goes first, so that it is evicted before the prefix that it needs.
+        # The last block is released first, and so evicted first, since it is useless without those before it.
         for block in reversed(blocks):
             self._holders[block] -= 1
             if not self._holders[block]:
                 del self._holders[block]
-                self._shelve(block)
+                self._cache_or_free(block)
 
     def clear_cache(self) -> None:
         self._free.extend(self._cached)
@@ -81,14 +86,14 @@ class BlockPool:
         self._holders[block] = 1
         return block
 
-    def _shelve(self, block: int) -> None:
+    def _cache_or_free(self, block: int) -> None:
         digest = self._digests.get(block)
         if digest is not None:
             indexed = self._index.setdefault(digest, block)
             if indexed == block:
                 self._cached[block] = None
                 return
-            # Two sequences computed this prefix side by side. One copy is enough, and it counts as just used.
+            # Two sequences computed this prefix at the same time. Keep only the other copy, and mark it as just used.
             del self._digests[block]
             if indexed in self._cached:
                 self._cached.move_to_end(indexed)

@@ -1,4 +1,4 @@
-"""Names for KV. A digest stands for a whole prefix, and is the same in every process."""
+"""The digests that name KV. Each covers a whole prefix of tokens, and is the same in every process."""
 
 import struct
 from collections.abc import Sequence
@@ -6,19 +6,25 @@ from hashlib import sha256
 
 
 def scoped_salt(cache_salt: str | None, adapter_digest: bytes | None) -> str | None:
-    """An adapter's KV is salted with its contents, in a form that no caller's own salt can take."""
+    """Combine the caller's salt with the adapter's digest, so that KV is shared only under the same weights.
+
+    An adapter's salt starts with one NUL. A caller's salt that starts with a NUL gets a second, so it can't forge that.
+    """
     if adapter_digest is not None:
         return f"\0{adapter_digest.hex()}{cache_salt or ''}"
     return f"\0{cache_salt}" if cache_salt and cache_salt.startswith("\0") else cache_salt
 
 
 def root_digest(cache_salt: str | None) -> bytes:
-    """What a chain starts from: all that sets a request's KV apart from another's, besides its tokens."""
+    """The start of a digest chain. It covers all that sets one request's KV apart from another's, except the tokens."""
     return sha256(b"unsalted" if cache_salt is None else b"salt:" + cache_salt.encode()).digest()
 
 
 class DigestChain:
-    """The digests of a growing token list, one for each full `span` of it, computed when first asked for."""
+    """The digests of a growing list of tokens, one for each full `span` of them.
+
+    Each is the hash of the previous digest and of its span's tokens, and is computed when it is first asked for.
+    """
 
     __slots__ = ("_digests", "_pack", "_span", "_tokens")
 

@@ -20,11 +20,11 @@ def every_module(model):
 
 
 def write_adapter(folder, model, seed=0, targets=None, deviation=0.05, **options):
-    """For the model in the folder `model`, on every module unless `targets` differ. `options` are `LoraConfig`'s."""
+    """Write an adapter for the model in the folder `model`, by default on every module. `options` go to PEFT."""
     from peft import LoraConfig, get_peft_model
 
     base, generator = load_transformers(model), torch.Generator().manual_seed(seed)
-    with warnings.catch_warnings(action="ignore"), torch.no_grad():  # of tied weights, and of saving the embedding
+    with warnings.catch_warnings(action="ignore"), torch.no_grad():  # PEFT warns of tied and saved embeddings
         adapted = get_peft_model(base, LoraConfig(target_modules=targets or every_module(base), **options))
         for name, parameter in adapted.named_parameters():
             if "lora_" in name:
@@ -34,7 +34,7 @@ def write_adapter(folder, model, seed=0, targets=None, deviation=0.05, **options
 
 
 def load_peft(model, adapter):
-    """The reference for `tests.oracle`: the base model if `adapter` is None."""
+    """The model that `tests.oracle` compares with: PEFT's, or the base model if `adapter` is None."""
     from peft import PeftModel
 
     with warnings.catch_warnings(action="ignore"):
@@ -52,7 +52,7 @@ async def finish_with(llm, prompt, lora_request, **params):
 
 
 def run_mixed(model, prompts, folders, engine_args=(), **params):
-    """Each prompt with its adapter, or with None for the base model, all at once."""
+    """Run all prompts at once, each with the adapter in its folder, or with the base model if that is None."""
 
     async def run():
         defaults = {"enable_lora": True, "max_loras": 4, "max_logprobs": -1}

@@ -39,7 +39,7 @@ CONFIGS = {
 
 
 def randomize(model, seed=0):
-    """Every parameter matters, and attention is sharp."""
+    """Give every parameter a value that is large enough for a mistake in its use to change the logits."""
     generator = torch.Generator().manual_seed(seed)
     with torch.no_grad():
         for parameter in model.parameters():
@@ -49,7 +49,7 @@ def randomize(model, seed=0):
 
 
 def write_family(folder, name, dtype=torch.float32, respelt=False):
-    """With `respelt`, config.json is as today's `transformers` saves it."""
+    """config.json is spelt as in CONFIGS, or with `respelt` as the installed `transformers` saves it."""
     from transformers import AutoConfig, AutoModelForCausalLM
 
     config = CONFIGS[name] | {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0}

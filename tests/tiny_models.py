@@ -9,7 +9,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
-# Ids 0 to 2; the 256 bytes follow.
+# These have the ids 0 to 2, and the 256 bytes follow.
 SPECIAL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
 CHAT_TEMPLATE = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
@@ -34,7 +34,7 @@ TINY_CONFIG = {
 
 
 def tiny_weights(config, seed, dtype):
-    """Large enough that attention is sharp: wrong KV must change the logits."""
+    """The weights are large enough for attention to favour a few keys, so that wrong KV changes the logits."""
     generator = torch.Generator().manual_seed(seed)
     hidden, intermediate = config["hidden_size"], config["intermediate_size"]
     queries, keys = (config[f"num_{kind}_heads"] * config["head_dim"] for kind in ("attention", "key_value"))

@@ -1,4 +1,4 @@
-"""The names of a checkpoint's files, and its JSON."""
+"""Reads a checkpoint's JSON files. One that can't be read is a `StartupError` that names it."""
 
 import json
 from pathlib import Path, PosixPath
@@ -11,7 +11,10 @@ INDEX_FILE = "model.safetensors.index.json"
 
 
 class UnconfirmedFolder(PosixPath):
-    """A hub model in the cache, when the hub could not say what files it has. A missing one may yet exist."""
+    """A cached hub model whose list of files the hub could not be asked for.
+
+    A file that is missing from such a folder may still exist in the repository.
+    """
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -34,7 +37,7 @@ def parse_json(path: Path) -> Any:
 
 
 def read_index(folder: Path) -> dict[str, str] | None:
-    """Which shard holds each tensor; None for a checkpoint in one file, which wins over an index left beside it."""
+    """Which shard holds each tensor. None if the weights are in one file, even if an index lies beside that."""
     if (folder / WEIGHTS_FILE).exists() or not (folder / INDEX_FILE).exists():
         return None
     shards = read_json(folder / INDEX_FILE).get("weight_map")

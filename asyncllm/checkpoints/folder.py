@@ -1,19 +1,18 @@
 """Finds a model's files: in a folder, in the hub's local cache, or on the hub."""
 
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 
 from asyncllm.types.errors import StartupError
 
 
-def locate(name: str | Path, landmark: str, from_hub: Callable[[], Path]) -> Path:
-    """`name` as a folder, or else what `from_hub` finds. `landmark` is a file that the right folder holds."""
+def locate(name: str | Path, expected_file: str, from_hub: Callable[[], Path]) -> Path:
+    """`name` if it is a folder, or else what `from_hub` finds. `expected_file` serves only in the error message."""
     folder = Path(name).expanduser()
     if folder.is_dir():
         return folder
     if folder.exists() or folder.is_absolute() or str(name).startswith("."):
-        raise StartupError(f"{str(name)!r} is not a folder: name the one that holds {landmark}")
+        raise StartupError(f"{str(name)!r} is not a folder: name the one that holds {expected_file}")
     try:
         return from_hub()
     except StartupError:
@@ -23,11 +22,12 @@ def locate(name: str | Path, landmark: str, from_hub: Callable[[], Path]) -> Pat
         raise StartupError(f"{str(name)!r} is not a folder, and the hub did not serve it: {reason}") from error
 
 
-def find_folder(model: str | Path, revision: str | None = None, *, weights: bool = True) -> Path:
-    return locate(model, "config.json", partial(_from_hub, str(model), revision, weights))
+def find_folder(model: str | Path, revision: str | None = None, *, weights: bool = True, timeout: float = 60) -> Path:
+    """`timeout` is the most seconds to wait for the hub's list of files. Weights are fetched only if `weights`."""
 
+    def from_hub() -> Path:
+        from asyncllm.checkpoints.hub import fetch_model  # the hub's client is slow to import
 
-def _from_hub(model: str, revision: str | None, weights: bool) -> Path:
-    from asyncllm.checkpoints.hub import fetch_model  # the hub's client is slow to import
+        return fetch_model(str(model), revision, weights, timeout)
 
-    return fetch_model(model, revision, weights)
+    return locate(model, "config.json", from_hub)

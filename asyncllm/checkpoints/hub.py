@@ -1,4 +1,8 @@
-"""Fetches a model into the hub's local cache, where other libraries may have left a part of it."""
+"""Fetches a model into the hub's local cache.
+
+Another library may have left only some of the model's files there, and the cache can't tell whether the others exist.
+So the hub is asked once for the commit's list of files, and the list is kept. Later starts then need no network.
+"""
 
 import contextlib
 import json
@@ -11,10 +15,11 @@ from huggingface_hub import model_info, snapshot_download, try_to_load_from_cach
 from asyncllm.checkpoints.files import WEIGHTS_FILE, UnconfirmedFolder, read_index
 from asyncllm.types.errors import StartupError
 
-# How long a start waits for the hub when the cache could serve without it, and when it could not.
-LISTING_SECONDS, PATIENT_SECONDS = 3.0, 60.0
+# A start that could do with the cache alone waits at most this long for the hub's list of files.
+OPTIONAL_LISTING_SECONDS = 3.0
 
-_LANDMARKS = ["config.json", "tokenizer.json"]
+_ESSENTIAL_FILES = ["config.json", "tokenizer.json"]
+# Every file that we may read, apart from the weights.
 _SIDE_FILES = re.compile(
     r"(config|generation_config|adapter_config|model\.safetensors\.index)\.json"
     r"|(tokenizer|tokenizer_config|special_tokens_map|added_tokens)\.json"
@@ -23,32 +28,32 @@ _SIDE_FILES = re.compile(
 )
 
 
-def fetch_model(model: str, revision: str | None, weights: bool) -> Path:
-    """A cached copy is completed at its own commit. Once it is known to be whole, a start needs no network."""
-    cached = (try_to_load_from_cache(model, name, revision=revision) for name in _LANDMARKS)
+def fetch_model(model: str, revision: str | None, weights: bool, timeout: float) -> Path:
+    """The files that a cached copy lacks are fetched at that copy's commit, so that versions are never mixed."""
+    cached = (try_to_load_from_cache(model, name, revision=revision) for name in _ESSENTIAL_FILES)
     folder = next((Path(file).parent for file in cached if isinstance(file, str)), None)
-    # By the revision's name, so that the cache learns which commit it stands for.
-    folder = folder or _download(model, revision, _LANDMARKS)
-    if (files := _listing(model, folder, weights)) is None:
+    # This download names the revision and not a commit, so that the cache records which commit the revision means.
+    folder = folder or _download(model, revision, _ESSENTIAL_FILES)
+    if (files := _repository_files(model, folder, weights, timeout)) is None:
         return UnconfirmedFolder(folder)
-    _complete(model, folder, list(filter(_SIDE_FILES.fullmatch, files)))
+    _download_missing(model, folder, list(filter(_SIDE_FILES.fullmatch, files)))
     if weights:
-        _complete(model, folder, [WEIGHTS_FILE] if WEIGHTS_FILE in files else _weight_files(folder))
+        _download_missing(model, folder, [WEIGHTS_FILE] if WEIGHTS_FILE in files else _weight_files(folder))
     return folder
 
 
-def _listing(model: str, folder: Path, weights: bool) -> list[str] | None:
-    """The files of a cached commit, which the hub is asked for only once. None if it can't be, and need not be."""
+def _repository_files(model: str, folder: Path, weights: bool, timeout: float) -> list[str] | None:
+    """The names of all files of a cached commit. None if the hub can't be reached and the cache can do without it."""
     with contextlib.suppress(OSError, ValueError):
         return list(json.loads(_listing_file(folder).read_bytes()))
     # Without these a model would run past its end of text, or lose its chat template, and nothing would show why.
     needed = ["tokenizer_config.json"] if (folder / "tokenizer.json").exists() else []
     needed += ["generation_config.json", *_weight_files(folder)] if weights else []
-    # The cache also remembers the files that the hub has said it lacks.
+    # The cache also remembers which files the repository lacks, so None means that the hub was never asked.
     unknown = [name for name in needed if try_to_load_from_cache(model, name, revision=folder.name) is None]
-    can_start = not unknown and all((folder / name).exists() for name in _LANDMARKS)
+    can_start = not unknown and all((folder / name).exists() for name in _ESSENTIAL_FILES)
     try:
-        return _fetch_listing(model, folder, LISTING_SECONDS if can_start else PATIENT_SECONDS)
+        return _fetch_listing(model, folder, min(timeout, OPTIONAL_LISTING_SECONDS) if can_start else timeout)
     except Exception as error:  # the hub's client raises its HTTP library's errors as well as its own
         if unknown:
             raise StartupError(
@@ -67,11 +72,11 @@ def _fetch_listing(model: str, folder: Path, timeout: float) -> list[str]:
 
 
 def _listing_file(folder: Path) -> Path:
-    """Beside the repository's snapshots, so that it is copied and deleted with them."""
+    """The list is kept beside the repository's snapshots, so that it is copied and deleted with them."""
     return folder.parent.parent / ".asyncllm" / f"{folder.name}.json"
 
 
-def _complete(model: str, folder: Path, files: list[str]) -> None:
+def _download_missing(model: str, folder: Path, files: list[str]) -> None:
     if missing := [name for name in files if not (folder / name).exists()]:
         _download(model, folder.name, missing)
 

@@ -11,14 +11,14 @@ from torch import Tensor
 from asyncllm.checkpoints.files import WEIGHTS_FILE, read_index
 from asyncllm.types.errors import StartupError
 
-SLAB_ELEMENTS = 8 << 20
+SLAB_ELEMENTS = 8 << 20  # a tensor is read in slabs of whole rows, each with about this many elements
 
 
 class WeightSource(Protocol):
     def __contains__(self, name: str) -> bool: ...
 
     def read(self, name: str, shape: tuple[int, ...]) -> Iterator[Tensor]:
-        """The tensor's rows, a slab at a time, so that loading never holds a second copy of much."""
+        """Yield the tensor's rows a slab at a time, so that loading needs little memory beyond the model's own."""
 
 
 class Checkpoint:
@@ -61,7 +61,7 @@ class Checkpoint:
 
 
 class RandomWeights:
-    """For benchmarks. Values have a trained model's scale, since a GPU multiplies zeros faster than real data."""
+    """Weights for benchmarks. They have a trained model's scale, since a GPU multiplies zeros faster than real data."""
 
     def __init__(self, seed: int, device: torch.device) -> None:
         self._generator = torch.Generator(device).manual_seed(seed % 2**63)
@@ -82,7 +82,10 @@ def check_dtype(name: str, dtype: str) -> None:
 
 
 def aligned_copy(mapped: Tensor) -> Tensor:
-    """Torch's kernels assume alignment, which a mapped file doesn't promise. A copy also survives its rewriting."""
+    """Torch's kernels assume aligned memory, which a tensor in a mapped file may not have.
+
+    The copy also stays valid if the file is rewritten.
+    """
     return mapped.view(torch.uint8).clone().view(mapped.dtype)
 
 

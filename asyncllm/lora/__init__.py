@@ -1,1 +1,1 @@
-"""Many LoRA adapters over one model: read from PEFT's files, kept in slots, and mixed in one batch."""
+"""Serves many LoRA adapters over one model. They are read from PEFT's files, kept in slots, and mixed in a batch."""

@@ -1,4 +1,4 @@
-"""Reads an adapter as PEFT saves it. Whatever would not be applied exactly is a `ValueError` that names it."""
+"""Reads an adapter as PEFT saves it. An option or a tensor that we can't apply as PEFT does raises a `ValueError`."""
 
 import math
 import re
@@ -20,9 +20,10 @@ CONFIG_FILE = "adapter_config.json"
 WEIGHTS_FILE = "adapter_model.safetensors"
 PREFIX = "base_model.model."
 
-# Any other option must be off, so that one that PEFT adds later is refused and not ignored.
+# The options of adapter_config.json that we know. Any other must be off, so that an option which PEFT adds later is
+# refused instead of ignored.
 _APPLIED = {"r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern"}
-_SHOWN_BY_THE_TENSORS = {"target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "fan_in_fan_out"}
+_IMPLIED_BY_TENSORS = {"target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "fan_in_fan_out"}
 _WITHOUT_EFFECT = {
     *("auto_mapping", "base_model_name_or_path", "revision", "peft_version", "task_type", "inference_mode"),
     *("lora_dropout", "runtime_config", "megatron_core", "qalora_group_size", "eva_config", "corda_config"),
@@ -30,12 +31,12 @@ _WITHOUT_EFFECT = {
 _CHOICES: dict[str, tuple[object, ...]] = {
     "peft_type": ("LORA",),
     "bias": ("none",),
-    "init_lora_weights": (True, False, "gaussian", "eva", "orthogonal"),  # the others change the base weights
+    "init_lora_weights": (True, False, "gaussian", "eva", "orthogonal"),  # any other changes the base weights
 }
 
 
 def find_adapter(path: str) -> Path:
-    """A folder, the hub's local cache, or the hub."""
+    """`path` is a folder or a name on the hub. The hub is asked only if its local cache lacks the adapter."""
     return locate(path, CONFIG_FILE, partial(_from_hub, path)).absolute()
 
 
@@ -49,18 +50,21 @@ def _from_hub(name: str) -> Path:
 
 
 def read_adapter(folder: Path, targets: Targets, *, check_base: bool = True) -> tuple[AdapterWeights, bytes]:
-    """The weights as a slot will hold them, and their digest."""
+    """The adapter's weights, scaled and in the model's dtype, and their digest.
+
+    `check_base` also compares any copy of the embedding or the head in the adapter's file with the model's own.
+    """
     for name in (CONFIG_FILE, WEIGHTS_FILE):
         if not (folder / name).is_file():
             raise ValueError(f"{folder} has no {name}; only PEFT's safetensors adapters are loaded")
     config = read_json(folder / CONFIG_FILE)
     _check_options(config)
     try:
-        # The library's default, a mapping, leaks two Python objects for each tensor that is read.
+        # safetensors' default back end, which maps the file, leaks two Python objects for each tensor that is read.
         with safe_open(folder / WEIGHTS_FILE, framework="pt", backend="pread") as file:
-            pairs, base_copies = _match(sorted(file.keys()), targets)
+            pairs, base_copies = _match_tensors(sorted(file.keys()), targets)
             weights = {
-                name: _read_halves(file, module, targets.modules[name], config, targets)
+                name: _read_pair(file, module, targets.modules[name], config, targets)
                 for name, module in sorted(pairs.items())
             }
             for key, target in base_copies.items() if check_base else ():
@@ -68,10 +72,10 @@ def read_adapter(folder: Path, targets: Targets, *, check_base: bool = True) -> 
     except (SafetensorError, OSError) as error:
         raise ValueError(f"can't read {folder / WEIGHTS_FILE}: {error}") from error
     digest = sha256()
-    for name, halves in weights.items():
-        digest.update(f"{name} {len(halves[0])} ".encode())
-        for half in halves:
-            digest.update(half.view(torch.uint8).numpy().data)
+    for name, pair in weights.items():
+        digest.update(f"{name} {len(pair[0])} ".encode())
+        for matrix in pair:
+            digest.update(matrix.view(torch.uint8).numpy().data)
     return weights, digest.digest()
 
 
@@ -80,21 +84,25 @@ def _check_options(config: Mapping[str, Any]) -> None:
         if name in _CHOICES:
             supported = value in _CHOICES[name]
         else:
-            supported = not value or name in _APPLIED | _SHOWN_BY_THE_TENSORS | _WITHOUT_EFFECT
+            supported = not value or name in _APPLIED | _IMPLIED_BY_TENSORS | _WITHOUT_EFFECT
         if not supported:
             raise ValueError(f"{CONFIG_FILE}: {name!r} = {value!r:.80} is not supported")
 
 
-def _keys(module: str, target: Target) -> tuple[str, str]:
+def _pair_keys(module: str, target: Target) -> tuple[str, str]:
     a, b = ("lora_embedding_A", "lora_embedding_B") if target.is_embedding else ("lora_A.weight", "lora_B.weight")
     return f"{PREFIX}{module}.{a}", f"{PREFIX}{module}.{b}"
 
 
-def _match(keys: list[str], targets: Targets) -> tuple[dict[str, str], dict[str, Target]]:
-    """The adapter's own name for each module that it changes, and its copies of the model's embedding and head."""
+def _match_tensors(keys: list[str], targets: Targets) -> tuple[dict[str, str], dict[str, Target]]:
+    """Match every tensor of the file to a module of the model, or raise.
+
+    The first result gives, by short name, the adapter's own name for each module that it changes. The second gives, by
+    key, the copies of the model's embedding and head that PEFT saves when those are targets.
+    """
     pairs: dict[str, str] = {}
     base_copies: dict[str, Target] = {}
-    left = set(keys)
+    left = set(keys)  # the tensors that are not matched yet
     for key in keys:
         module, marker, _ = key.removeprefix(PREFIX).partition(".lora_")
         if not marker:
@@ -102,9 +110,9 @@ def _match(keys: list[str], targets: Targets) -> tuple[dict[str, str], dict[str,
         name = short_name(module)
         if not key.startswith(PREFIX) or (target := targets.modules.get(name)) is None:
             continue
-        if marker and name not in pairs and left.issuperset(_keys(module, target)):
+        if marker and name not in pairs and left.issuperset(_pair_keys(module, target)):
             pairs[name] = module
-            left.difference_update(_keys(module, target))
+            left.difference_update(_pair_keys(module, target))
         elif not marker and (target.is_embedding or name == HEAD):
             base_copies[key] = target
             left.remove(key)
@@ -115,23 +123,24 @@ def _match(keys: list[str], targets: Targets) -> tuple[dict[str, str], dict[str,
     return pairs, base_copies
 
 
-def _read_halves(file: Any, module: str, target: Target, config: Mapping[str, Any], targets: Targets) -> LoraPair:
-    rank, alpha = _setting(config, "r", "rank_pattern", module), _setting(config, "lora_alpha", "alpha_pattern", module)
+def _read_pair(file: Any, module: str, target: Target, config: Mapping[str, Any], targets: Targets) -> LoraPair:
+    rank = _module_setting(config, "r", "rank_pattern", module)
+    alpha = _module_setting(config, "lora_alpha", "alpha_pattern", module)
     if type(rank) is not int or rank < 1 or type(alpha) not in (int, float) or not abs(alpha) < 2**63:
         raise ValueError(f"{CONFIG_FILE}: r = {rank!r:.40} and lora_alpha = {alpha!r:.40} are not valid for {module}")
     if rank > targets.max_rank:
         raise ValueError(f"{module} has rank {rank}, and max_lora_rank is {targets.max_rank}: raise --max-lora-rank")
     scale = target.scale * alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
-    a_key, b_key = _keys(module, target)
-    a = _slice(file, a_key, rank, target.inputs)[:].to(targets.dtype)
-    b = (_slice(file, b_key, target.outputs, rank)[:].float() * scale).to(targets.dtype)
+    a_key, b_key = _pair_keys(module, target)
+    a = _checked_slice(file, a_key, rank, target.inputs)[:].to(targets.dtype)
+    b = (_checked_slice(file, b_key, target.outputs, rank)[:].float() * scale).to(targets.dtype)
     if not (a.isfinite().all() and b.isfinite().all()):
         raise ValueError(f"the tensors of {module} are not finite in {targets.dtype}")
     return a, b
 
 
-def _setting(config: Mapping[str, Any], name: str, patterns: str, module: str) -> Any:
-    """The first pattern that matches the end of the module's name wins."""
+def _module_setting(config: Mapping[str, Any], name: str, patterns: str, module: str) -> Any:
+    """The value of the first of `patterns` that matches the end of the module's name, or else the option `name`."""
     try:
         for pattern, value in (config.get(patterns) or {}).items():
             if re.fullmatch(rf"(?:.*\.)?(?:{pattern})", module):
@@ -142,9 +151,9 @@ def _setting(config: Mapping[str, Any], name: str, patterns: str, module: str) -
 
 
 def _check_base_copy(file: Any, key: str, target: Target, targets: Targets) -> None:
-    """PEFT would use the copy in place of the model's own, so the two must be the same."""
+    """PEFT would use the saved copy of this weight, and we use the model's own, so the two must be equal."""
     shape = (target.inputs, target.outputs) if target.is_embedding else (target.outputs, target.inputs)
-    copy, row = _slice(file, key, *shape), 0
+    copy, row = _checked_slice(file, key, *shape), 0
     for slab in targets.source.read(f"{target.stored_as}.weight", shape):
         ours, theirs = (aligned_copy(one).to("cpu", targets.dtype) for one in (slab, copy[row : row + len(slab)]))
         if not torch.equal(ours, theirs):
@@ -152,7 +161,7 @@ def _check_base_copy(file: Any, key: str, target: Target, targets: Targets) -> N
         row += len(slab)
 
 
-def _slice(file: Any, key: str, *shape: int) -> Any:
+def _checked_slice(file: Any, key: str, *shape: int) -> Any:
     stored = file.get_slice(key)
     if tuple(stored.get_shape()) != shape:
         raise ValueError(f"tensor {key} has shape {stored.get_shape()}; the model and {CONFIG_FILE} need {list(shape)}")

@@ -1,4 +1,8 @@
-"""The registered adapters. Each costs only a path and a digest; the weights of the latest few stay in host memory."""
+"""Keeps the registered LoRA adapters.
+
+Each costs only a path and a digest, so any number can be registered. The weights of the most recently used few stay in
+host memory, and the others are read from their folders again when they are needed.
+"""
 
 import asyncio
 from collections import OrderedDict
@@ -19,22 +23,24 @@ from asyncllm.types.sampling_params import invalid
 
 class AdapterRegistry:
     def __init__(self, targets: Targets, capacity: int, model_names: Collection[str]) -> None:
+        """`capacity` is how many adapters' weights are cached. No adapter may take one of `model_names`."""
         self.adapters: dict[int, Adapter] = {}
-        self._issuer = object()
+        self._issuer = object()  # tells this registry's adapters from those of another engine
         self._targets = targets
         self._capacity = capacity
         self._model_names = model_names
         self._locks: WeakValueDictionary[int, asyncio.Lock] = WeakValueDictionary()
-        # One thread reads, so that only one adapter is ever in memory beyond the cache, which no other thread touches.
+        # A single thread does all the reading and owns the cache. So the cache needs no lock, and reading never holds
+        # more than one adapter beyond its capacity.
         self._reader = ThreadPoolExecutor(1, "asyncllm-lora")
         self._cache: OrderedDict[bytes, AdapterWeights] = OrderedDict()
 
     def add_at_start(self, request: LoRARequest) -> None:
-        """Blocks."""
+        """Register an adapter while the engine starts. Unlike `add`, this blocks until the files are read."""
         self.adapters[request.lora_int_id] = self._reader.submit(self._register, request, self._find(request)).result()
 
     async def add(self, request: LoRARequest) -> tuple[Adapter, bool]:
-        """The adapter that `request` stands for, and whether it had to be read."""
+        """The adapter that `request` names, and whether this call has read and registered it."""
         if not isinstance(request, LoRARequest):
             raise invalid("lora_request", "a LoRARequest", request)
         if isinstance(request, Adapter) and request.issuer is self._issuer and not request.load_inplace:
@@ -57,33 +63,35 @@ class AdapterRegistry:
             return adapter, True
 
     def weights(self, adapter: Adapter) -> Future[AdapterWeights]:
-        return self._reader.submit(self._recall, adapter)
+        """The future fails if the weights have left the cache and their files have since changed or gone."""
+        return self._reader.submit(self._cached_or_reread, adapter)
 
     def close(self) -> None:
-        self._capacity = 0  # reads that are still queued give up
+        self._capacity = 0  # makes the reads that are still queued fail at once
         self._reader.shutdown()
         self._cache.clear()
 
     def _find(self, request: LoRARequest) -> Path:
         if request.lora_name in self._model_names:
             raise invalid("lora_name", "another name than the model's own", request.lora_name)
-        with _refusal(request):
+        with _as_validation_error(request):
             return find_adapter(request.lora_path)
 
     def _register(self, request: LoRARequest, folder: Path) -> Adapter:
-        with _refusal(request):
+        with _as_validation_error(request):
             digest = self._read(folder, check_base=True)
         fields = request.lora_name, request.lora_int_id, request.lora_path, request.base_model_name
         return Adapter(*fields, folder=folder, digest=digest, issuer=self._issuer)
 
-    def _recall(self, adapter: Adapter) -> AdapterWeights:
-        with _refusal(adapter):
+    def _cached_or_reread(self, adapter: Adapter) -> AdapterWeights:
+        with _as_validation_error(adapter):
             if adapter.digest not in self._cache and self._read(adapter.folder, check_base=False) != adapter.digest:
                 raise ValueError("its files have changed since it was added; add it again with load_inplace")
         self._cache.move_to_end(adapter.digest)
         return self._cache[adapter.digest]
 
     def _read(self, folder: Path, check_base: bool) -> bytes:
+        """Read an adapter into the cache, and return its digest."""
         if not (capacity := self._capacity):
             raise EngineDeadError("the engine was shut down")
         weights, digest = read_adapter(folder, self._targets, check_base=check_base)
@@ -95,7 +103,7 @@ class AdapterRegistry:
 
 
 @contextmanager
-def _refusal(request: LoRARequest) -> Iterator[None]:
+def _as_validation_error(request: LoRARequest) -> Iterator[None]:
     try:
         yield
     except (ValueError, OSError, RuntimeError) as error:

@@ -10,29 +10,29 @@ from asyncllm.models.decoder import HEADS, PREFIXES
 
 HEAD = HEADS[0]
 
-LoraPair = tuple[Tensor, Tensor]  # `[rank, inputs]`, and `[outputs, rank]` with the scale folded in
-AdapterWeights = dict[str, LoraPair]  # by the module's short name
+LoraPair = tuple[Tensor, Tensor]  # A is [rank, inputs]. B is [outputs, rank], and is already multiplied by the scale.
+AdapterWeights = dict[str, LoraPair]  # keyed by each module's `short_name`
 
 
 class Target(NamedTuple):
     inputs: int
     outputs: int
-    stored_as: str  # the module whose weight it has in the checkpoint
+    stored_as: str  # the module that has its weight in the checkpoint; for a tied head, that is the embedding
     is_embedding: bool = False
-    scale: float = 1  # that the model puts on this module's output
+    scale: float = 1  # what the model multiplies this module's output by, as Gemma does its embedding
 
 
 class Targets(NamedTuple):
-    """All that reading an adapter needs to know. It holds none of the model's memory."""
+    """What reading an adapter needs to know about the model. It has no tensors, so it doesn't keep a model alive."""
 
-    modules: dict[str, Target]  # by short name
+    modules: dict[str, Target]  # keyed by `short_name`
     max_rank: int
     dtype: torch.dtype
     source: WeightSource
 
 
 def short_name(module: str) -> str:
-    """Without what the class around the decoder puts before it."""
+    """A module's name without a prefix such as "model.", which depends on the class that saved the weights."""
     if module in HEADS:
         return HEAD
     return module.removeprefix(max((prefix for prefix in PREFIXES if module.startswith(prefix)), key=len))

@@ -1,1 +1,1 @@
-"""From a checkpoint on disk to a forward pass over `ops`."""
+"""Reads a model's config, loads its weights into a back end, and defines its forward pass as calls of `ops`."""

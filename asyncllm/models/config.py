@@ -14,6 +14,7 @@ from asyncllm.models.pooling import PoolingConfig
 from asyncllm.models.rope import Rope, for_context, read_ropes, short_context
 from asyncllm.types.errors import StartupError
 
+# From a setting's name in generation_config.json to its name in SamplingParams.
 _SAMPLING_DEFAULTS = {
     "temperature": "temperature",
     "top_p": "top_p",
@@ -40,11 +41,11 @@ class ModelConfig:
     vocab_size: int
     max_positions: int
     tied_embeddings: bool
-    logit_cap: float
+    logit_cap: float  # the soft cap on the final logits, or 0
     dtype: str | None
     eos_token_ids: frozenset[int]
-    generation_defaults: Mapping[str, Any]  # by SamplingParams' names
-    generation_refusal: str | None  # names a default that we can't apply
+    generation_defaults: Mapping[str, Any]  # keyed by the names of SamplingParams' fields
+    generation_refusal: str | None  # an error message, if the model has a generation default that we can't apply
     pooling: PoolingConfig
     hidden_size: int
     intermediate_size: int
@@ -55,8 +56,8 @@ class ModelConfig:
     norm_eps: float
     activation: str
     attention_scale: float
-    attention_cap: float
-    windows: tuple[int, ...]  # by layer; 0 for none
+    attention_cap: float  # the soft cap on attention scores, or 0
+    windows: tuple[int, ...]  # each layer's sliding window, or 0 if it has none
     rope: Rope
     window_rope: Rope  # for the layers that have a window
     qkv_bias: bool
@@ -117,9 +118,7 @@ class ModelConfig:
             activation=_ACTIVATIONS[config.get("hidden_act", "silu")],
             attention_scale=number("query_pre_attn_scalar", head_size) ** -0.5,
             attention_cap=number("attn_logit_softcapping", 0),
-            windows=tuple(
-                size("sliding_window") if slides else 0 for slides in _sliding_layers(family, config, layers)
-            ),
+            windows=tuple(size("sliding_window") if has else 0 for has in _has_windows(family, config, layers)),
             rope=rope,
             window_rope=window_rope,
             qkv_bias=bool(config.get("qkv_bias", config.get("attention_bias"))),
@@ -129,7 +128,10 @@ class ModelConfig:
 
     @property
     def default_context(self) -> int:
-        """Past its trained length a LongRoPE model takes its long factors, which are wrong for a short text."""
+        """The context length to use when the user gives none.
+
+        For LongRoPE it is the trained length, since a longer context would apply the long factors to short texts too.
+        """
         return min(short_context(self.rope) or self.max_positions, self.max_positions)
 
     @property
@@ -155,13 +157,14 @@ class ModelConfig:
 
 
 def _read_settings(stored: Settings) -> tuple[Family, Settings]:
-    """The settings come under Llama's names, with the family's defaults, and without nulls."""
+    """The model's family, and its settings under Llama's names, with the defaults filled in and nulls removed."""
     family = _find_family(stored)
     text_model = stored.get("text_config")
     config = {**stored, **(text_model if isinstance(text_model, dict) else {})}
-    # Other engines rotate a part of each head for any family, so that one is kept, to be refused.
-    foreign = set(OPTIONS) - {*family.options, "partial_rotary_factor"}
-    config = {**family.defaults, **{name: config[name] for name in config.keys() - foreign}, **family.fixed}
+    # Options that this family doesn't read are dropped. partial_rotary_factor is kept so that `read` can refuse it,
+    # because other engines apply it to any family.
+    ignored = set(OPTIONS) - {*family.options, "partial_rotary_factor"}
+    config = {**family.defaults, **{name: config[name] for name in config.keys() - ignored}, **family.fixed}
     config |= {ours: config[theirs] for ours, theirs in family.aliases.items() if config.get(theirs) is not None}
     config = {name: value for name, value in config.items() if value is not None}
     if quantization := config.get("quantization_config"):
@@ -177,15 +180,15 @@ def _read_settings(stored: Settings) -> tuple[Family, Settings]:
 
 
 def _find_family(config: Settings) -> Family:
-    """A checkpoint of the bare decoder belongs to its family too. One with another head, as for rewards, does not."""
+    """A decoder that was saved without a head is accepted. One with another head, such as a reward model, is not."""
     architectures, model_type = config.get("architectures"), config.get("model_type")
     architecture = str(architectures[0]) if isinstance(architectures, list) and architectures else None
     for name, family in FAMILIES.items():
         if architecture in (name, family.bare_architecture) or (not architecture and model_type == family.model_type):
-            # `transformers` goes by the type, and vLLM by the architecture. A model that also sees images has a
-            # type of its own, which its text model's extends.
-            agreeing = (None, family.model_type, family.model_type.removesuffix("_text"), *family.other_types)
-            if model_type not in agreeing:
+            # `transformers` picks the model by its type and vLLM by its architecture, so the two must agree.
+            # A multimodal model's type is that of its text model without "_text".
+            matching_types = (None, family.model_type, family.model_type.removesuffix("_text"), *family.other_types)
+            if model_type not in matching_types:
                 raise StartupError(f"config.json: model_type {model_type!r} and architecture {architecture!r} disagree")
             return family
     raise StartupError(
@@ -200,7 +203,8 @@ def _generation_defaults(generation: Settings) -> dict[str, Any]:
     return {name: value for name, value in defaults.items() if value is not None}
 
 
-def _sliding_layers(family: Family, config: Settings, layers: int) -> list[bool]:
+def _has_windows(family: Family, config: Settings, layers: int) -> list[bool]:
+    """Whether each layer has a sliding window."""
     if family.has_window is None or "sliding_window" not in config:
         return [False] * layers
     if (kinds := config.get("layer_types")) is None:
@@ -211,7 +215,7 @@ def _sliding_layers(family: Family, config: Settings, layers: int) -> list[bool]
 
 
 def _extended_positions(positions: int, rope: Rope) -> int:
-    """YaRN is switched on by adding its settings to a config, which leaves max_position_embeddings as it was."""
+    """Users turn YaRN on by adding its settings to a config, without raising max_position_embeddings to match."""
     if rope.get("rope_type") == "yarn":
         return max(positions, int(rope["original_max_position_embeddings"] * rope["factor"]))
     return positions

@@ -1,4 +1,4 @@
-"""What we do with each field of config.json and generation_config.json."""
+"""Classes each field of config.json and generation_config.json as honoured, harmless to ignore, or refused."""
 
 from asyncllm.types.field_table import FieldTable
 
@@ -17,21 +17,21 @@ CONFIG_FIELDS = FieldTable(
         "n_embd", "n_inner", "n_layer", "n_head", "n_positions", "activation_function", "layer_norm_epsilon",
     },
     harmless={
-        # For training
+        # Used only in training
         "initializer_range", "initializer_factor", "init_std", "gradient_checkpointing", "pretraining_tp",
         "attention_dropout", "attn_pdrop", "embd_pdrop", "resid_pdrop",
-        # How the same result is computed or returned
+        # These change how the result is computed or returned, but not the result
         "attn_implementation", "experts_implementation", "fusion_config", "reorder_and_upcast_attn", "use_cache",
         "chunk_size_feed_forward", "output_attentions", "output_hidden_states", "return_dict", "distributed_config",
-        # For other heads, which are refused by their architecture's name
+        # Used only by other heads, such as classifiers, whose architectures are refused
         "id2label", "label2id", "num_labels", "problem_type", "classifier_dropout", "hidden_dropout",
         "summary_type", "summary_use_proj", "summary_activation", "summary_proj_to_labels",
         "summary_first_dropout", "summary_last_dropout",
-        "number_of_conv_states",  # for kinds of layer that layer_types may not name
-        # For images, which no request may hold
+        "number_of_conv_states",  # used only by kinds of layer that are refused in layer_types
+        # Used only for images, which requests may not contain
         "vision_config", "mm_tokens_per_image", "image_token_id", "image_token_index", "boi_token_index",
         "eoi_token_index",
-        # The tokenizer adds special tokens, and nothing is padded
+        # It is the tokenizer that adds special tokens, and we never pad
         "bos_token_id", "pad_token_id", "sep_token_id",
         "transformers_version", "name_or_path",
     },
@@ -59,8 +59,8 @@ ROPE_FIELDS = FieldTable(
         "attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate",
         "short_factor", "long_factor", "low_freq_factor", "high_freq_factor",
     },
-    harmless={"mrope_section"},  # it tells the axes of an image apart
-    # Settings by kind of layer belong to Gemma 3's `rope_parameters`, where they are taken apart before this check.
+    harmless={"mrope_section"},  # it matters only for the positions of an image
+    # Only Gemma 3 may have RoPE settings for each kind of layer. `read_ropes` unpacks those before this check.
     refused={"full_attention": (), "sliding_attention": ()},
 )
 
@@ -70,17 +70,17 @@ GENERATION_FIELDS = FieldTable(
     },
     harmless={
         "max_length",  # max_model_len takes its place
-        # Only for beam search, which is refused
+        # Used only by beam search, which is refused
         "early_stopping", "length_penalty", "diversity_penalty", "renormalize_logits", "low_memory",
-        # How the same result is computed or returned
+        # These change how the result is computed or returned, but not the result
         "use_cache", "cache_implementation", "cache_config", "max_cache_len", "compile_config", "disable_compile",
         "continuous_batching_config", "prefill_chunk_size", "remove_invalid_values", "return_dict_in_generate",
         "output_attentions", "output_hidden_states", "output_scores", "output_logits",
-        # Speculation
+        # These configure `transformers`' own speculative decoding
         "use_mtp", "speculation_type", "is_assistant", "num_assistant_tokens", "num_assistant_tokens_schedule",
         "assistant_confidence_threshold", "assistant_early_exit", "assistant_lookbehind", "target_lookbehind",
         "assistant_ensemble_weight", "prompt_lookup_num_tokens", "max_matching_ngram_size",
-        # A prompt is never empty or padded
+        # Used only for an empty or padded prompt, and ours never are
         "bos_token_id", "pad_token_id", "decoder_start_token_id",
         "transformers_version",
     },

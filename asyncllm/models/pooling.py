@@ -27,12 +27,13 @@ _UNSUPPORTED_SETTINGS = {
 
 @dataclass(frozen=True)
 class PoolingConfig:
-    """None is what the checkpoint leaves open."""
+    """`type` and `normalize` are None if the checkpoint doesn't say."""
 
     type: Literal["LAST", "MEAN"] | None = None
     normalize: bool | None = None
-    unsupported: str | None = None  # why embedding requests must be refused; the model can still generate
-    unknown: str | None = None  # why those must be that name no type themselves
+    # These two are error messages. Neither keeps the model from generating.
+    unsupported: str | None = None  # for every embedding request, if the checkpoint needs something that we lack
+    unknown: str | None = None  # for a request that names no pooling type, if the file that would say is missing
 
     @classmethod
     def read(cls, folder: Path) -> Self:
@@ -40,31 +41,34 @@ class PoolingConfig:
         kinds = [kind for kind, _ in modules]
         path = dict(modules).get("Pooling", _DEFAULT_FOLDER)
         if not modules and not (folder / path / "config.json").exists():
-            return cls._missing("modules.json", None) if isinstance(folder, UnconfirmedFolder) else cls()
+            return cls._with_missing_file("modules.json", None) if isinstance(folder, UnconfirmedFolder) else cls()
         if modules and kinds not in (["Transformer", "Pooling"], ["Transformer", "Pooling", "Normalize"]):
-            return cls._lacking(f"the modules {', '.join(kinds)} (modules.json)")
+            return cls._needing(f"the modules {', '.join(kinds)} (modules.json)")
         if not (folder / path / "config.json").exists():
-            return cls._missing(f"{path}/config.json", "Normalize" in kinds)
+            return cls._with_missing_file(f"{path}/config.json", "Normalize" in kinds)
         modes = _modes(read_json(folder / path / "config.json"))
         if len(modes) != 1 or modes[0] not in _TYPES:
-            return cls._lacking(f"{' and '.join(modes)} pooling ({path}/config.json)")
+            return cls._needing(f"{' and '.join(modes)} pooling ({path}/config.json)")
         if setting := _unsupported_setting(folder):
-            return cls._lacking(setting)
+            return cls._needing(setting)
         return cls(_TYPES[modes[0]], "Normalize" in kinds if modules else None)
 
     @classmethod
-    def _missing(cls, file: str, normalize: bool | None) -> Self:
+    def _with_missing_file(cls, file: str, normalize: bool | None) -> Self:
         remedy = "pass pooling_type, or for a hub model start once with the hub in reach"
         return cls(normalize=normalize, unknown=f"This model's pooling is not known, as {file} is missing: {remedy}")
 
     @classmethod
-    def _lacking(cls, what: str) -> Self:
+    def _needing(cls, what: str) -> Self:
         supported = "only lasttoken or mean pooling of the text as given is supported, with or without Normalize"
         return cls(unsupported=f"This model's embeddings need {what}: {supported}")
 
 
 def _read_modules(folder: Path) -> list[tuple[str, str]]:
-    """Each module's class and folder, in order. A class from the repository's own code keeps its whole name."""
+    """The class and folder of each module in modules.json, in order.
+
+    A class from the repository's own code keeps its full name, so it can't pass for one of sentence-transformers'.
+    """
     if not (folder / "modules.json").exists():
         return []
     try:
@@ -88,7 +92,7 @@ def _unsupported_setting(folder: Path) -> str | None:
         settings = read_optional_json(folder / file)
         for name in filter(settings.get, names):
             return f"{name} ({file})"
-    # Without a default prompt, `include_prompt` has nothing to leave out.
+    # `include_prompt` needs no check: it matters only if there is a default prompt, and that is refused here.
     settings = read_optional_json(folder / "config_sentence_transformers.json")
     prompts, default = settings.get("prompts"), str(settings.get("default_prompt_name"))
     if isinstance(prompts, dict) and prompts.get(default):

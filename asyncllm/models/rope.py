@@ -1,4 +1,4 @@
-"""Rotary position embeddings: each spelling of their config, and the table of cosines and sines."""
+"""Rotary position embeddings (RoPE): reads their settings in every spelling, and makes the cos and sin table."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -10,34 +10,38 @@ import numpy.typing as npt
 from asyncllm.models.fields import ROPE_FIELDS
 from asyncllm.types.errors import StartupError
 
-Rope = Mapping[str, Any]
+Rope = Mapping[str, Any]  # settings as `_normalize` returns them; empty for a model without RoPE
 Frequencies = npt.NDArray[np.float64]
 
-_TRAINED = "original_max_position_embeddings"
+_TRAINED = "original_max_position_embeddings"  # the context length that the model was trained on
 
 
 def read_ropes(config: Mapping[str, Any], head_size: int) -> tuple[Rope, Rope]:
-    """For the layers without a window and for those with one, which differ only in Gemma 3."""
+    """The settings for the layers without a sliding window, and for those with one. They differ only in Gemma 3."""
     scaling, parameters = (config.get(name) or {} for name in ("rope_scaling", "rope_parameters"))
     if not (isinstance(scaling, dict) and isinstance(parameters, dict)):
         raise StartupError("config.json: rope_scaling and rope_parameters must be objects")
     if "rope_local_base_freq" not in config:
-        rope = _read({"rope_theta": parameters.get("rope_theta")} | (scaling or parameters), config, head_size)
+        rope = _normalize({"rope_theta": parameters.get("rope_theta")} | (scaling or parameters), config, head_size)
         return rope, rope
     full, sliding = (parameters.get(f"{kind}_attention") or {} for kind in ("full", "sliding"))
     local = {"rope_theta": config["rope_local_base_freq"]} | sliding
-    return _read(full | scaling, config, head_size), _read(local, config, head_size)
+    return _normalize(full | scaling, config, head_size), _normalize(local, config, head_size)
 
 
-def _read(nested: Rope, config: Mapping[str, Any], head_size: int) -> Rope:
-    """One form for all spellings: `rope_type`, `rope_theta`, the `width` that is rotated, and the kind's own."""
+def _normalize(nested: Rope, config: Mapping[str, Any], head_size: int) -> Rope:
+    """Check one set of RoPE settings, and bring it into the form that the rest of this file uses.
+
+    That form has `rope_type`, `rope_theta`, the `width` of a head that is rotated, and the type's own settings.
+    """
     if refusal := ROPE_FIELDS.refusal("config.json's RoPE settings", nested):
         raise StartupError(refusal)
     rope = {name: value for name, value in nested.items() if value is not None}
     kind = rope.pop("rope_type", rope.pop("type", None))
     if kind is None and "factor" in rope:
         raise StartupError(f"config.json: the RoPE settings {rope!r} have a factor but name no kind")
-    kind = "longrope" if kind in ("su", "yarn") and "long_factor" in rope else kind or "default"  # its early names
+    # Early Phi-3 checkpoints call LongRoPE "su" or "yarn".
+    kind = "longrope" if kind in ("su", "yarn") and "long_factor" in rope else kind or "default"
     if kind not in list(_SCALINGS):
         raise StartupError(f"RoPE kind {kind!r} is not supported; these are: {', '.join(_SCALINGS)}")
     try:
@@ -54,7 +58,7 @@ def _read(nested: Rope, config: Mapping[str, Any], head_size: int) -> Rope:
             positions = config["max_position_embeddings"]
             rope[_TRAINED] = config.get(_TRAINED, rope.get(_TRAINED, positions))
             rope.setdefault("factor", positions / rope[_TRAINED])
-        for context in (1, 2**31):
+        for context in (1, 2**31):  # making one row of the table finds any setting that is missing or bad
             rope_table(for_context(rope, context), positions=1)
     except KeyError as error:
         raise StartupError(f"config.json: {kind} RoPE needs {error}") from error
@@ -64,12 +68,15 @@ def _read(nested: Rope, config: Mapping[str, Any], head_size: int) -> Rope:
 
 
 def short_context(rope: Rope) -> int | None:
-    """The longest context that gets LongRoPE's short factors; None for any other kind."""
+    """The longest context that uses LongRoPE's short factors, or None for any other type of RoPE."""
     return int(rope[_TRAINED]) if rope.get("rope_type") == "longrope" else None
 
 
 def for_context(rope: Rope, context: int) -> Rope:
-    """LongRoPE has factors for short and for long texts. Switching between them would void the KV, so choose once."""
+    """Choose between LongRoPE's factors for short texts and for long ones.
+
+    Switching as a text grows would invalidate its KV, so the engine's context length decides once for all texts.
+    """
     if rope.get("rope_type") != "longrope":
         return rope
     chosen = rope["long_factor" if context > rope[_TRAINED] else "short_factor"]
@@ -82,34 +89,37 @@ def rope_table(rope: Rope, positions: int) -> npt.NDArray[np.float32]:
         return np.empty((positions, 0), np.float32)
     plain = float(rope["rope_theta"]) ** -(np.arange(0, rope["width"], 2) / rope["width"])
     frequencies, gain = _SCALINGS[rope["rope_type"]](rope, plain)
-    # Models are trained on float32 angles. Their float64 cosines round to the same bits on any machine.
+    # The angles are float32, as they were in training. Their cosines and sines are computed in float64, so that they
+    # round to the same float32 bits on any machine.
     angles = np.outer(np.arange(positions, dtype=np.float32), frequencies.astype(np.float32)).astype(np.float64)
     return np.asarray(np.concatenate([np.cos(angles), np.sin(angles)], axis=1) * gain, np.float32)
 
 
-def _blend(rope: Rope, plain: Frequencies, slowed_share: Frequencies) -> Frequencies:
-    share: Frequencies = slowed_share.clip(0, 1)
+def _interpolate(rope: Rope, plain: Frequencies, interpolated_share: Frequencies) -> Frequencies:
+    """Blend each frequency between its plain value, at a share of 0, and that divided by `factor`, at 1."""
+    share: Frequencies = interpolated_share.clip(0, 1)
     return plain * (1 - share) + plain / float(rope["factor"]) * share
 
 
 def _llama3(rope: Rope, plain: Frequencies) -> tuple[Frequencies, float]:
     turns = plain * rope[_TRAINED] / math.tau
     low, high = rope["low_freq_factor"], rope["high_freq_factor"]
-    return _blend(rope, plain, (high - turns) / max(high - low, 1e-9)), 1
+    return _interpolate(rope, plain, (high - turns) / max(high - low, 1e-9)), 1
 
 
 def _yarn(rope: Rope, plain: Frequencies) -> tuple[Frequencies, float]:
-    def pair_that_makes(turns: float) -> float:
+    def pair_index(turns: float) -> float:
+        """Which pair of a head's elements rotates `turns` times over the trained length."""
         return len(plain) * math.log(rope[_TRAINED] / (turns * math.tau), rope["rope_theta"])
 
     def gain(strength: float) -> float:
         return 1 + 0.1 * strength * math.log(max(rope["factor"], 1))
 
-    first, last = pair_that_makes(rope.get("beta_fast", 32)), pair_that_makes(rope.get("beta_slow", 1))
+    first, last = pair_index(rope.get("beta_fast", 32)), pair_index(rope.get("beta_slow", 1))
     if rope.get("truncate", True):
         first, last = math.floor(first), math.ceil(last)
     first, last = max(first, 0), min(last, 2 * len(plain) - 1)
-    frequencies = _blend(rope, plain, (np.arange(len(plain), dtype=np.float64) - first) / (last - first or 1e-3))
+    frequencies = _interpolate(rope, plain, (np.arange(len(plain), dtype=np.float64) - first) / (last - first or 1e-3))
     if rope.get("mscale") and rope.get("mscale_all_dim"):
         return frequencies, rope.get("attention_factor", gain(rope["mscale"]) / gain(rope["mscale_all_dim"]))
     return frequencies, rope.get("attention_factor", gain(1))
@@ -120,7 +130,7 @@ def _longrope(rope: Rope, plain: Frequencies) -> tuple[Frequencies, float]:
     return plain / np.array(rope["factors"], np.float64).reshape(plain.shape), rope.get("attention_factor", gain)
 
 
-# Each gives the frequencies, and a gain on the table.
+# For each type of RoPE, a function that gives the scaled frequencies, and a factor to multiply the whole table by.
 _SCALINGS: dict[str, Callable[[Rope, Frequencies], tuple[Frequencies, float]]] = {
     "default": lambda rope, plain: (plain, 1),
     "linear": lambda rope, plain: (plain / float(rope["factor"]), 1),

@@ -1,4 +1,4 @@
-"""Classes the fields of a checkpoint's file, so that none which changes an answer is ignored."""
+"""Says what we do with each field of a checkpoint's JSON file, so that none which changes an answer is ignored."""
 
 from collections.abc import Mapping, Set
 from dataclasses import dataclass
@@ -7,16 +7,18 @@ from typing import Any
 
 @dataclass(frozen=True)
 class FieldTable:
-    """Every field that `transformers` reads from the file. It ignores any other, and so do we."""
+    """Lists every field that `transformers` reads from one file. It ignores any other field, and so do we."""
 
-    honoured: Set[str]
-    harmless: Set[str]
-    refused: Mapping[str, tuple[object, ...]]  # each with the values, besides null, at which it does nothing
+    honoured: Set[str]  # we apply these as `transformers` does
+    harmless: Set[str]  # these can't change an answer, so we ignore them
+    # We can't apply these. Each is accepted only if it is null, or has one of the listed values, which turn it off.
+    refused: Mapping[str, tuple[object, ...]]
 
     def __contains__(self, name: str) -> bool:
         return name in self.honoured or name in self.harmless or name in self.refused
 
     def refusal(self, file: str, settings: Mapping[str, Any]) -> str | None:
+        """An error message for the first refused field that `settings` turns on, or None if there is none."""
         for name, neutral in self.refused.items():
             if settings.get(name) not in (None, *neutral):
                 return f"{file}: {name} = {settings[name]!r:.80} is not supported"

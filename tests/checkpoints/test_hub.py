@@ -115,24 +115,22 @@ def test_without_the_hub_a_cache_serves_only_what_it_is_known_to_serve_rightly(h
     def without_the_hub():
         with monkeypatch.context() as faulty:
             faulty.setattr(constants, "HF_HUB_OFFLINE", fault == "offline")
-            for name in ("LISTING_SECONDS", "PATIENT_SECONDS"):
-                faulty.setattr(f"asyncllm.checkpoints.hub.{name}", 0.05)
             hub.may_answer.clear()
             yield
         hub.may_answer.set()
 
-    async def embed(**params):
+    async def embed():
         async with AsyncLLM(NAME) as llm:
-            return [output async for output in llm.encode("a", PoolingParams(**params))]
+            assert [output async for output in llm.encode("a", PoolingParams(pooling_type="MEAN"))]
+            with pytest.raises(VLLMValidationError, match="pooling is not known"):
+                await anext(llm.encode("a", PoolingParams()))
 
     fill_as_automodel_does()
     with without_the_hub(), pytest.raises(StartupError, match=r"has no generation_config\.json"):
-        find_folder(NAME)
+        find_folder(NAME, timeout=0.05)
     hf_hub_download(NAME, "generation_config.json")
     with without_the_hub():
-        assert asyncio.run(embed(pooling_type="MEAN"))
-        with pytest.raises(VLLMValidationError, match="pooling is not known"):
-            asyncio.run(embed())
+        asyncio.run(embed())
     assert ModelConfig.read(find_folder(NAME)).pooling.type == "MEAN"
 
 

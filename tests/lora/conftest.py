@@ -19,7 +19,7 @@ def adapters(folders):
 
 @pytest.fixture
 def own_folder(folders, tmp_path):
-    """A copy of the first, to change."""
+    """A copy of the first adapter's folder, which a test may change."""
     return shutil.copytree(folders[0], tmp_path / "own")
 
 

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 
 from asyncllm import EngineGenerateError, LoRARequest, VLLMValidationError
 from asyncllm.kvcache.identity import scoped_salt
-from asyncllm.lora import registry as library
+from asyncllm.lora import registry
 from asyncllm.mocks import MockLmcacheServer
 from tests.adapters import run_mixed
 from tests.engine.helpers import (
@@ -136,7 +136,7 @@ async def test_those_who_wait_for_a_slot_are_neither_overtaken_nor_in_the_way(en
 
 async def test_a_slow_read_stalls_nothing_else(engine, adapters, expected):
     async with engine() as llm:
-        with gated(library, "read_adapter") as gate:
+        with gated(registry, "read_adapter") as gate:
             adapted = asyncio.gather(*(run(llm, PROMPT, lora_request=adapters[0]) for _ in range(2)))
             await until(gate.reached.is_set)
             assert bits(await run(llm, PROMPT)) == expected[3]
@@ -166,8 +166,8 @@ async def test_500_adapters_over_8_slots(engine, own_folder, tmp_path, monkeypat
         counts.append(len(alive))
         return weights, digest
 
-    alive, counts, read = weakref.WeakSet(), [], library.read_adapter
-    monkeypatch.setattr(library, "read_adapter", watched_read)
+    alive, counts, read = weakref.WeakSet(), [], registry.read_adapter
+    monkeypatch.setattr(registry, "read_adapter", watched_read)
     tensors = {key: one for key, one in load_file(own_folder / WEIGHTS).items() if "0.self_attn.v_proj" in key}
     requests, short = [], replace(GREEDY, max_tokens=2)
     for number in range(1, 501):

@@ -7,8 +7,10 @@ ADAPTER_KEY = "tests/lora/test_serving.py::test_stored_kv_is_keyed_by_contents"
 # fmt: off
 GUARDS = [
     Guard("key-weights", "asyncllm/models/loader.py", "if self._digest:", "if False:", KEY),
-    Guard("key-adapter", "asyncllm/lora/peft.py", "digest.update(half.view(torch.uint8).numpy().data)", "pass",
+    Guard("key-adapter", "asyncllm/lora/peft.py", "digest.update(matrix.view(torch.uint8).numpy().data)", "pass",
           ADAPTER_KEY),
+    Guard("key-fields", "asyncllm/models/config.py", '"attention_cap", "windows"', '"windows"',
+          "tests/models/test_kv_key.py::test_every_field_is_either_in_the_key_or_known_not_to_shape_the_kv"),
     Guard("config-is-causal", "asyncllm/models/fields.py", '"is_causal": (True,),', "",
           "tests/models/test_fields.py::test_what_would_compute_something_else_is_refused"),
     Guard("adapter-leak", "asyncllm/lora/peft.py", ', backend="pread"', "",
