@@ -1,4 +1,4 @@
-"""What this machine gives us: cores, an amount of memory, and huge pages."""
+"""Finds how many cores and how much memory this process may use, and allocates host memory in huge pages."""
 
 import contextlib
 import math
@@ -28,7 +28,7 @@ class Memory(NamedTuple):
 
 def usable_cores(root: Path = Path("/")) -> int:
     """The cores that we may run on, or fewer if a cgroup's quota would throttle that many."""
-    if share := _count("ASYNCLLM_NUM_THREADS"):  # for engines that divide a machine
+    if share := _count("ASYNCLLM_NUM_THREADS"):  # set when several engines share a machine
         return share
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return max(min([cores, *map(math.floor, _quotas(root))]), 1)
@@ -40,7 +40,8 @@ def host_memory(root: Path = Path("/")) -> Memory:
     machine, process = _counters(root / "proc/meminfo"), _counters(root / "proc/self/status")
     bounds = [Memory(machine.get("MemTotal", physical), machine.get("MemAvailable", physical))]
     bounds += _cgroup_memory(root)
-    if engines := _count("ASYNCLLM_NUM_ENGINES"):  # another's KV pool is untouched at first, so it looks available
+    # Engines that share a machine get equal parts. Another engine's KV pool looks available until it is written to.
+    if engines := _count("ASYNCLLM_NUM_ENGINES"):
         share = min(one.total for one in bounds) // engines
         bounds.append(Memory(share, share - process.get("RssAnon", 0)))
     for kind, counter in ((resource.RLIMIT_AS, "VmSize"), (resource.RLIMIT_DATA, "VmData")):
@@ -59,7 +60,7 @@ def _count(variable: str) -> int | None:
 
 def _cgroup_memory(root: Path) -> Iterator[Memory]:
     for folder, is_v2 in _cgroups(root, "memory"):
-        # A group's usage includes files that it has read, such as the checkpoint, which the kernel drops at need.
+        # A cgroup's usage includes cached files, such as the checkpoint. The kernel can drop those at any time.
         stat, prefix = _counters(folder / "memory.stat"), "" if is_v2 else "total_"
         page_cache = stat.get(f"{prefix}active_file", 0) + stat.get(f"{prefix}inactive_file", 0)
         usage = _integers(folder, "memory.current" if is_v2 else "memory.usage_in_bytes")
@@ -76,7 +77,7 @@ def _quotas(root: Path) -> Iterator[float]:
 
 
 def _cgroups(root: Path, controller: str) -> Iterator[tuple[Path, bool]]:
-    """The folders of this process's cgroup and of its ancestors, each with whether it is of version 2."""
+    """The folders of this process's cgroup and of its ancestors, each with whether it is a cgroup v2 folder."""
     try:
         memberships = (root / "proc/self/cgroup").read_text().splitlines()
     except OSError:
@@ -85,13 +86,13 @@ def _cgroups(root: Path, controller: str) -> Iterator[tuple[Path, bool]]:
         _, controllers, group = membership.split(":", 2)
         if not controllers or controller in controllers.split(","):
             mount = root / "sys/fs/cgroup" / (controller if controllers else "")
-            # A parent's limit binds too, and in a container the group's own folder is the mount itself.
+            # A parent's limit applies too. In a container, the cgroup's own folder is the mount point itself.
             own = Path(group.lstrip("/"))
             yield from ((mount / folder, not controllers) for folder in (own, *own.parents))
 
 
 def _integers(folder: Path, *names: str) -> list[int]:
-    """Empty if a file is missing, or says "max", which means no limit."""
+    """The numbers in these files. The list is empty if a file is missing or says "max", which means no limit."""
     try:
         return [int(word) for name in names for word in (folder / name).read_text().split()]
     except (OSError, ValueError):
@@ -108,14 +109,15 @@ def _counters(file: Path) -> dict[str, int]:
 
 
 def allocate_huge(nbytes: int) -> Tensor:
-    """For chunk buffers, which are filled at once: faulting 4 KiB pages in takes longer than the transfer."""
+    """Allocate a KV chunk's buffer in huge pages. With 4 KiB pages, the page faults take longer than the transfer."""
     return Arena(slab_bytes=0).take(torch.uint8, nbytes) if nbytes >= HUGE_PAGE else allocate_host(nbytes)
 
 
 class Arena:
-    """Zeroed memory that is touched only as it is used. Tensors share slabs, so small ones get huge pages too.
+    """Hands out zeroed tensors, whose memory becomes resident only as it is used.
 
-    A slab is unmapped with its last tensor.
+    Tensors are cut from large mappings (slabs), so that small ones get huge pages too. A slab is unmapped when its last
+    tensor is freed.
     """
 
     def __init__(self, slab_bytes: int = SLAB) -> None:
@@ -128,7 +130,7 @@ class Arena:
         if self._slab is None or self._used + nbytes > len(self._slab):
             self._slab = mmap.mmap(-1, max(nbytes, self._slab_bytes) + 2 * HUGE_PAGE, flags=mmap.MAP_PRIVATE)
             self._used = -torch.frombuffer(self._slab, dtype=torch.uint8).data_ptr() % HUGE_PAGE
-            with contextlib.suppress(AttributeError, OSError):  # not every system has them
+            with contextlib.suppress(AttributeError, OSError):  # not every system has huge pages
                 self._slab.madvise(mmap.MADV_HUGEPAGE)
         tensor = torch.frombuffer(self._slab, dtype=dtype, count=math.prod(shape), offset=self._used)
         self._used += -(-nbytes // CACHE_LINE) * CACHE_LINE

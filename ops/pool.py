@@ -1,4 +1,7 @@
-"""A size-class pool over an allocator of host, pinned or device memory."""
+"""A pool of host, pinned or device memory, which reuses blocks so that the allocator is seldom called.
+
+Each request is rounded up to a size class. If that class has no idle block, it may borrow one of up to twice its size.
+"""
 
 import os
 import threading
@@ -10,7 +13,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-# Returns that many bytes as a uint8 tensor, whose memory is freed with its last reference.
+# Takes a number of bytes and returns a uint8 tensor, whose memory is freed with its last reference.
 Allocator = Callable[[int], Tensor]
 # The number of blocks that a step holds at once, by size class.
 Demand = Mapping[int, int]
@@ -39,7 +42,7 @@ class PoolStats(NamedTuple):
 class Block:
     memory: Tensor
     owner: "DevicePool"
-    # The class that its holder asked for: smaller than its own when borrowed, and 0 when nobody holds it.
+    # The size class that its holder asked for, or 0 if nobody holds it. A borrowed block is larger than this.
     charged_class: int = 0
 
     @property
@@ -55,13 +58,13 @@ def allocate_host(nbytes: int) -> Tensor:
 
 
 def size_class(nbytes: int) -> int:
-    """Round up to one of 16 sizes a doubling, which wastes at most 6.25%."""
+    """Round up to a size class. There are 16 from each power of two to the next, so at most 6.25% is wasted."""
     step = max((1 << nbytes.bit_length()) // (2 * CLASSES_PER_DOUBLING), 1)
     return max(-(-nbytes // step) * step, 1)
 
 
 def _serving_classes(wanted: int) -> Iterator[int]:
-    """The class itself, then those it may borrow from, best fit first."""
+    """The size classes whose blocks may serve `wanted`: itself, then the larger ones up to twice its size."""
     size = wanted
     for _ in range(CLASSES_PER_DOUBLING + 1):
         if size <= 2 * wanted:
@@ -70,14 +73,17 @@ def _serving_classes(wanted: int) -> Iterator[int]:
 
 
 class DevicePool:
-    """Keeps returned blocks for reuse. Safe across threads.
+    """Keeps returned blocks for reuse. Any thread may call it.
 
-    A pool serves one stream, on which reuse is ordered for free. A block that any other stream
-    may still be using is returned with a fence, and is not handed out until that has passed.
+    A pool serves one stream. That stream runs its work in order, so it can reuse a block at once. A block that another
+    stream may still be using must be returned with a fence, and is not handed out until the fence has passed.
     """
 
     def __init__(self, allocate: Allocator = allocate_host, *, cap_bytes: int = 0, bypass: bool | None = None) -> None:
-        """`cap_bytes` limits idle memory (0 is no limit). `bypass` gives exact sizes and real frees, for checkers."""
+        """`cap_bytes` limits the idle memory, and 0 means no limit.
+
+        With `bypass`, each block has its exact size and is really freed, so that a memory checker can see misuse.
+        """
         self.bypass = os.environ.get(BYPASS_VARIABLE) == "1" if bypass is None else bypass
         self._allocate = allocate
         self._cap_bytes = cap_bytes
@@ -99,7 +105,7 @@ class DevicePool:
             return self._lend(block, block.size)
 
     def get_idle(self, nbytes: int) -> Block | None:
-        """Never calls the allocator."""
+        """Like `get`, but returns None instead of calling the allocator."""
         wanted = self._class_of(nbytes)
         with self._lock:
             self._reclaim_fenced()
@@ -130,7 +136,7 @@ class DevicePool:
             return freed
 
     def trim(self, nbytes: int, keep: int) -> None:
-        """Free the idle blocks of that size, but for `keep` of them."""
+        """Free all but `keep` of the idle blocks in the size class of `nbytes`."""
         with self._lock:
             idle = self._idle[self._class_of(nbytes)]
             freed = [idle.pop() for _ in idle[keep:]]
@@ -142,12 +148,12 @@ class DevicePool:
             self._step_start, self._step_peak = self._live.copy(), self._live.copy()
 
     def step_demand(self) -> Demand:
-        """The peak of live blocks since `mark_step`, above the level then."""
+        """For each size class, the most blocks in use since `mark_step`, less those that were in use at that call."""
         with self._lock:
             return dict(self._step_peak - self._step_start)
 
     def pre_grow(self, demand: Demand) -> int:
-        """Make `demand` available without the allocator, whatever the cap; return the blocks created."""
+        """Allocate until the idle blocks can meet `demand`, even beyond the cap. Return how many were allocated."""
         if self.bypass:
             raise RuntimeError(f"a bypassed pool keeps no blocks: unset {BYPASS_VARIABLE}, or use --enforce-eager")
         with self._lock:
@@ -194,9 +200,10 @@ class DevicePool:
 
 
 class Pin:
-    """Withholds from a pool every block taken through it, because a recording keeps writing to their addresses.
+    """Takes blocks from a pool for a recording, such as a CUDA graph, and returns them only on `release`.
 
-    Recordings made through one pin share its blocks, and no cap can free one in mid-capture.
+    Each replay writes to the same addresses, so the pool must not lend those blocks to others, or free them to stay
+    under its cap. Recordings that are made through one pin share its blocks.
     """
 
     def __init__(self, pool: DevicePool) -> None:

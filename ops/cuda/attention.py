@@ -1,9 +1,14 @@
 """Paged attention for any mix of prefill and decode, with the same bits for a row in every batch.
 
-Keys are cut by absolute position into splits of a fixed size. Each split gets a softmax of its own, and the
-results are merged in order: by the same program in a large batch, and by a second kernel in a small one, where
-the splits run side by side to fill the GPU. Running maxima are whole numbers in base 2, so every rescaling is
-exact and the two ways agree.
+The keys are cut into splits of a fixed size, by absolute position. Each split gets a softmax of its own, and the
+results are merged in order of position. In a large batch, one Triton program computes and merges all of a query's
+splits. In a small batch the splits run in parallel to fill the GPU, and a second kernel merges them.
+
+Scores are exponents of 2, and their running maximum is rounded up to a whole number. So every rescaling multiplies by
+a power of two, which is exact, and both ways give the same bits.
+
+A partial result has three parts: `peak` is that running maximum, `mass` is the sum of the softmax weights, and `mix` is
+the weighted sum of the values.
 """
 
 from collections.abc import Callable
@@ -18,11 +23,12 @@ from asyncllm.ops.cuda.runtime import Runtime
 from asyncllm.ops.operands import KVCache
 
 SPLIT_KEYS = 256
-TILE_QUERIES = 64  # a tile's tokens times the query heads that share a KV head
-MOST_ROWS_SPLIT_APART = 32
-PROGRAMS_A_MULTIPROCESSOR = 4  # what a small batch is spread to, so that the last wave is a small part
+TILE_QUERIES = 64  # the queries in a tile: its tokens times the query heads that share a KV head
+MOST_ROWS_SPLIT_APART = 32  # a batch of up to this many rows runs its splits in parallel
+# A small batch is spread over this many programs for each multiprocessor, so that few stand idle in the last wave.
+PROGRAMS_A_MULTIPROCESSOR = 4
 LOG2_E = 1.4426950408889634
-NO_PEAK = tl.constexpr(-1e30)  # finite, so that a row with no key yet makes no NaN
+NO_PEAK = tl.constexpr(-1e30)  # not -inf, which would give a NaN in a row that has seen no key yet
 
 
 @jit()
@@ -36,7 +42,7 @@ def _merge(
 
 @jit()
 def _find_sequence(row_starts: tl.tensor, sequences: int, tile: tl.tensor, TOKENS: tl.constexpr) -> tl.tensor:
-    """Sequence s owns the tiles from row_starts[s] // TOKENS + s on, which is always enough for its rows."""
+    """Which sequence owns `tile`. Sequence s starts at tile row_starts[s] // TOKENS + s, so each has enough tiles."""
     found = -1
     for first in range(0, sequences, 256):
         index = first + tl.arange(0, 256)
@@ -60,7 +66,7 @@ def _attend(
     splits: int,
     window: int,
     scale: float,
-    squeeze: float | None,  # under a plain `float`, Triton would take None for a number
+    squeeze: float | None,  # None without a soft cap. Were it annotated `float`, Triton would take None for a number.
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     HEAD_SIZE: tl.constexpr,
@@ -74,14 +80,15 @@ def _attend(
     GROUP: tl.constexpr = HEADS // KV_HEADS
     TOKENS: tl.constexpr = TILE_QUERIES // GROUP
     kv_head = tl.program_id(0) % KV_HEADS
-    tile = (tl.num_programs(0) - 1 - tl.program_id(0)) // KV_HEADS  # the longest first
+    # A sequence's later tiles see more keys and take longer, so they are started first.
+    tile = (tl.num_programs(0) - 1 - tl.program_id(0)) // KV_HEADS
     sequence = _find_sequence(row_starts, sequences, tile, TOKENS)
     sequence_row = tl.load(row_starts + sequence)
     first_row = sequence_row + (tile - sequence_row // TOKENS - sequence) * TOKENS
     tokens = tl.minimum(tl.load(row_starts + sequence + 1) - first_row, TOKENS)
     first_position = tl.load(positions + first_row, tokens > 0, 0)
     table = block_tables + tl.load(table_starts + sequence)
-    if OVERLAP:  # no kernel writes the batch's descriptor, so it could be read first
+    if OVERLAP:  # the loads above did not have to wait for the previous kernel, since no kernel writes those arrays
         gdc_launch_dependents()
         gdc_wait()
     first_key = tl.maximum(first_position - window + 1, 0)
@@ -111,9 +118,10 @@ def _attend(
             place = (slot * KV_HEADS + kv_head)[:, None] * HEAD_SIZE + dim
             written = (key < end_key)[:, None] & (dim < HEAD_SIZE)
             scores = tl.dot(query, tl.trans(tl.load(keys + place, written, 0.0)))
-            if squeeze is not None:  # a soft cap's tanh; `scale` then holds the cap
+            if squeeze is not None:  # this is the soft cap's tanh, and `scale` then holds the cap
                 scores = 1 - 2 / (tl.exp2(tl.minimum(scores * squeeze, 64.0)) + 1)
-            if (first + TILE_KEYS > first_position) | (end_key - first > window):  # most tiles hide nothing
+            # Only a tile of keys that reaches the queries' positions or the window's edge needs a mask.
+            if (first + TILE_KEYS > first_position) | (end_key - first > window):
                 distance = position[:, None] - key[None, :]
                 scores = tl.where((distance >= 0) & (distance < window), scores, -float("inf"))
             top = tl.maximum(peak, tl.ceil(tl.max(scores, 1) * scale))
@@ -184,7 +192,7 @@ def attention(
     cap: float,
     out: Tensor,
 ) -> None:
-    """`workspace` gives that many float32s, which stay valid for a recording."""
+    """`workspace(n)` gives scratch memory of n float32s, which must stay valid while a CUDA graph uses it."""
     _, kv_heads, head_size, block_size, _ = kv.layout
     rows, sequences, heads = qkv.shape[0], batch.table_starts.shape[0], out.shape[1] // head_size
     programs = (rows // (TILE_QUERIES * kv_heads // heads) + sequences) * kv_heads

@@ -1,4 +1,7 @@
-"""A real GPU: the CUDA driver for memory and our own kernels, torch for streams, events and graphs."""
+"""The `Runtime` of a real GPU.
+
+It uses the CUDA driver for memory and for our own kernels, and torch for streams, events and graphs.
+"""
 
 import ctypes
 import gc
@@ -20,7 +23,7 @@ OLDEST_ARCH = 80
 
 
 class _DeviceMemory:
-    """Shows a driver allocation to torch, which keeps this object for as long as any tensor uses it."""
+    """Presents a driver allocation to torch, which keeps this object for as long as any tensor uses it."""
 
     def __init__(self, address: int, nbytes: int) -> None:
         self.__cuda_array_interface__ = {"shape": (nbytes,), "typestr": "|u1", "data": (address, False), "version": 2}
@@ -40,12 +43,12 @@ class DriverRuntime:
         self.overlaps_launches = self.has_tensor_accelerator = self._arch >= 90
         torch.cuda.set_device(device)
         self._step_stream = torch.cuda.Stream(device)
-        # A high priority lets a copy's short kernel in between the blocks of a long step.
+        # With a high priority, a copy's short kernel can run between the thread blocks of a long step.
         self._copy_streams = {direction: torch.cuda.Stream(device, priority=-1) for direction in ("gather", "scatter")}
         handle = _checked(driver.cuDeviceGet(device.index))
         most_shared = driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN
         self.shared_memory_bytes: int = _checked(driver.cuDeviceGetAttribute(most_shared, handle))
-        # The context that torch uses. Like torch, we keep it until the process ends.
+        # This is the context that torch uses too. Like torch, we keep it until the process ends.
         self._context = _checked(driver.cuDevicePrimaryCtxRetain(handle))
         self._modules: dict[tuple[str, torch.dtype], Any] = {}
         self._functions: dict[tuple[str, torch.dtype], Any] = {}
@@ -146,7 +149,7 @@ def _without_garbage_collection() -> Iterator[None]:
 
 
 def _call_in(context: object, function: Callable[..., Any], *arguments: object) -> Any:
-    """Any thread may get here, with another context current or none."""
+    """Call the driver with `context` current. The calling thread may have another context, or none."""
     _checked(driver.cuCtxPushCurrent(context))
     try:
         return _checked(function(*arguments))

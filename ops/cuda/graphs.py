@@ -15,7 +15,7 @@ BUCKETS = (1, 2, 4, *range(8, 256, 8), *range(256, 513, 16))
 
 
 class GraphProgram(EagerProgram):
-    """A step of one row a sequence is padded to its bucket and replayed; any other runs eagerly."""
+    """A step with one row for each sequence is padded to its bucket and replayed. Any other step runs eagerly."""
 
     def __init__(
         self, runtime: Runtime, pool: DevicePool, dtype: torch.dtype, forward: Forward, buffer: BatchBuffer
@@ -26,7 +26,8 @@ class GraphProgram(EagerProgram):
         self._pin = Pin(pool)
         self._replays: dict[int, Callable[[], None]] = {}
         with runtime.on_capture_stream():
-            # Compiling, and the first call of cuBLAS for a shape, can't happen inside a capture.
+            # A capture can't compile, allocate, or call cuBLAS with a shape for the first time. So run each bucket once
+            # beforehand, and grow the pool to what those runs needed.
             pool.mark_step()
             for bucket in self._buckets:
                 self._launch(pool, buffer.load([], padding=bucket))

@@ -1,4 +1,4 @@
-"""What all our Triton kernels are built with."""
+"""The decorator and the compiler options that all our Triton kernels share."""
 
 from collections.abc import Callable
 from typing import TypeVar, cast
@@ -16,5 +16,5 @@ def jit(*varying: str) -> Callable[[Kernel], Kernel]:
 
 
 def common_options(runtime: Runtime) -> dict[str, int]:
-    """The compiler may not fuse multiply-adds, or two variants of a kernel could round differently."""
+    """Fusing of multiply-adds is turned off, because two variants of a kernel could otherwise round differently."""
     return {"OVERLAP": runtime.overlaps_launches, "launch_pdl": runtime.overlaps_launches, "enable_fp_fusion": False}

@@ -37,7 +37,7 @@ def compile_cubin(source: Path, dtype: torch.dtype, arch: int) -> tuple[bytes, s
 
 
 def cached_cubin(source: Path, dtype: torch.dtype, arch: int) -> bytes:
-    """A cache that is damaged or can't be written costs a compile, and nothing else."""
+    """The machine code from the cache on disk. If the cache is damaged or can't be written, we just compile again."""
     inputs = [path.read_bytes() for path in (source, *sorted(KERNEL_FOLDER.glob("*.cuh")))]
     key = hashlib.sha256(repr((inputs, source_options(dtype), arch, nvrtc.nvrtcVersion()[1:])).encode()).hexdigest()
     path = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "asyncllm", "kernels", key)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from asyncllm.ops.pool import Fence
 
-# A kernel takes these as a pointer, a null pointer, an i64 and a float.
+# In that order, a kernel receives these as a pointer, a null pointer, an i64 and a float.
 Argument = Tensor | None | int | float
 Grid = tuple[int, int]
 Direction = Literal["gather", "scatter"]
@@ -22,8 +22,8 @@ class Runtime(Protocol):
 
     device: torch.device
     multiprocessors: int
-    shared_memory_bytes: int  # the most that one block may have
-    has_tensor_accelerator: bool  # TMA
+    shared_memory_bytes: int  # the most that one thread block may have
+    has_tensor_accelerator: bool  # Hopper's Tensor Memory Accelerator (TMA)
     overlaps_launches: bool  # a kernel may start before the previous one ends: see `wait_for_previous_kernel`
 
     def allocate_device(self, nbytes: int) -> Tensor: ...
@@ -31,22 +31,22 @@ class Runtime(Protocol):
     def allocate_pinned(self, nbytes: int) -> Tensor: ...
 
     def launch(self, kernel: str, dtype: torch.dtype, grid: Grid, threads: int, arguments: Sequence[Argument]) -> None:
-        """`kernel` is `file.function`, in the kernels folder."""
+        """`kernel` is "file.function", where file.cu is in the kernels folder."""
 
     def launch_triton(self, kernel: Any, grid: Grid, arguments: Sequence[Argument], options: Mapping[str, int]) -> None:
         """`options` holds the kernel's constants and the compiler's options."""
 
     def fence(self, spin: bool = False) -> Fence:
-        """Marks the stream's work so far. Waiting on it sleeps, unless `spin`."""
+        """A fence that passes when the work queued so far is done. A wait on it sleeps, or with `spin` busy-waits."""
 
     def use_step_stream(self) -> None:
-        """Make the stream of the model's steps this thread's current one, for good."""
+        """From now on, send this thread's work to the stream that runs the model's steps."""
 
     def on_copy_stream(self, direction: Direction) -> AbstractContextManager[None]:
-        """Work inside runs beside the steps, after what this thread has queued so far."""
+        """Work in this context may overlap with the steps. It starts after what this thread has queued so far."""
 
     def on_capture_stream(self) -> AbstractContextManager[None]:
-        """Work inside may be captured, and is complete on leaving."""
+        """Work in this context may be captured as a graph. Leaving the context waits for the work to end."""
 
     def capture(self, launches: Callable[[], None]) -> Callable[[], None]:
         """Record `launches` without running them; the result replays them."""

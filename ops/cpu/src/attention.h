@@ -1,4 +1,4 @@
-// Causal attention over the paged cache: how a step's queries and segments are cut up and shared out.
+// Causal attention over the paged cache. This file divides a step's work among threads; segment.h has the arithmetic.
 #pragma once
 
 #include "kv.h"
@@ -6,14 +6,16 @@
 
 namespace asyncllm::ASYNCLLM_ISA {
 
-// A KV head's queries are numbered row by row. A piece is a run of them from one sequence, which share what they read.
+// The queries that use one KV head are numbered row by row. A piece is up to kPieceQueries consecutive ones from one
+// sequence, so they read the same keys and values. With kQueriesWorthWidening or more, it pays to convert those to
+// float32 once for the whole piece.
 constexpr int64_t kPieceQueries = 192, kQueriesWorthWidening = 36;
 
 struct Piece {
     int64_t head;
     const int32_t* blocks;
     Range queries;
-    Range pages;  // that they see, counted from the start of the sequence
+    Range pages;  // the pages that the queries attend to, counted from the start of the sequence
 };
 
 // Where one thread's arrays start, in floats.
@@ -28,7 +30,8 @@ struct WorkspaceLayout {
           size(round_up(queries + kPieceQueries * head_size, kLanes)) {}
 };
 
-// A workspace for each thread, then room to keep partials. A step with more of them than that is run by piece.
+// How many floats of scratch attention needs: a workspace for each thread, then room for `run_by_segment` to keep its
+// partial results. That room is capped, and a step that would need more uses `run_by_piece`.
 inline int64_t attention_scratch(int64_t queries, int64_t context, int64_t head_size, int64_t threads) {
     constexpr int64_t kMostPerThread = 1 << 20;
     const int64_t partials = queries * ceil_div(context, kSegment) * PartialLayout(head_size).size;
@@ -61,6 +64,7 @@ public:
     }
 
 private:
+    // One thread takes all of a piece's segments, and merges their partial results as it goes.
     void run_by_piece() const {
         for_tiles(step_, op_.cache.heads * pieces_, [&](int64_t tile, int64_t thread) {
             const Piece piece = find_piece(tile);
@@ -77,7 +81,8 @@ private:
         });
     }
 
-    // Too few pieces to keep the threads evenly busy: keep every partial, and merge in a second stage.
+    // When there are too few pieces to keep the threads evenly busy, each segment of a piece is a tile of its own.
+    // All partial results are kept, and a second stage merges them.
     void run_by_segment(float* partials) const {
         const auto kept = [&](int64_t head, int64_t query, int64_t segment) {
             return partials + ((head * segments_ + segment) * step_.rows * group_ + query) * partial_.size;
@@ -107,7 +112,7 @@ private:
     template <class Use>
     void attend(const Piece& piece, const Piece& next, Range segments, float* own, Use use) const {
         const int64_t width = (op_.query_heads + 2 * op_.cache.heads) * head_size_;
-        const float scale = op_.scale * kLog2E;  // scores are in powers of two
+        const float scale = op_.scale * kLog2E;  // so that the softmax can use exp2 in place of exp
         for (int64_t query = piece.queries.first; query < piece.queries.end; ++query) {
             const float* from = op_.qkv + query / group_ * width + (piece.head * group_ + query % group_) * head_size_;
             float* to = own + workspace_.queries + (query - piece.queries.first) * head_size_;
@@ -144,7 +149,8 @@ private:
         }
     }
 
-    // The pages to fetch ahead run on into the piece that this thread will most likely take next.
+    // Finds a segment's pages, and for each a later page to prefetch. Past the end of `piece`, those come from `next`,
+    // which is the piece that this thread will most likely take next.
     CachedSegment<T> find_segment(const Piece& piece, const Piece& next, int64_t index) const {
         CachedSegment<T> segment;
         segment.head_size = head_size_;
@@ -157,7 +163,7 @@ private:
             const int64_t of_next = std::min(next.pages.first + over, next.pages.end - 1);
             segment.ahead[page - first] = over < 0 ? page_of(piece, page + lead) : page_of(next, of_next);
         }
-        // It may be that nothing has asked for the first segment's keys.
+        // The keys of a piece's first segment may not have been prefetched yet.
         if (own.first == piece.pages.first)
             for (int64_t page = own.first; page < own.end; ++page)
                 for (int64_t byte = 0; byte < segment.half_page * int64_t(sizeof(T)); byte += kLineBytes)
@@ -171,7 +177,7 @@ private:
         return find_page<T>(op_.cache, block, op_.layer, piece.head, position % block_size);
     }
 
-    // A sequence's later pieces see more, and come first so that a stage ends on short ones.
+    // A sequence's later pieces see more keys and take longer. They come first, so that a stage ends on short tiles.
     Piece find_piece(int64_t tile) const {
         for (int64_t sequence = 0, index = tile % pieces_;; ++sequence) {
             const Range queries = queries_of(sequence);
@@ -191,6 +197,7 @@ private:
         return {op_.row_starts[sequence] * group_, op_.row_starts[sequence + 1] * group_};
     }
 
+    // The positions of the keys that a query attends to.
     Range seen_by(int64_t query) const {
         const int64_t end = op_.positions[query / group_] + 1;
         return {op_.window > 0 ? std::max<int64_t>(end - op_.window, 0) : 0, end};
@@ -216,7 +223,7 @@ private:
     const int64_t head_size_, group_;
     const PartialLayout partial_;
     const WorkspaceLayout workspace_;
-    int64_t pieces_ = 0, segments_ = 0;  // for each KV head; of the longest sequence
+    int64_t pieces_ = 0, segments_ = 0;  // the pieces of each KV head, and the segments of the longest sequence
 };
 
 }  // namespace asyncllm::ASYNCLLM_ISA

@@ -1,15 +1,15 @@
 // The KV cache's layout, and everything that writes or copies it.
 //
-// It is [block][layer][head][page], so a block that is never used is never touched. A page holds 16 positions of one
-// head, as matmul panels: keys as [head size][16 positions], then values as [head size / 16][16 positions][16].
-// The head size is padded to a multiple of 16.
+// The layout is [block][layer][head][page], so the memory of a block that is never used never becomes resident.
+// A page holds 16 positions of one head, in the order that `multiply_add` reads: keys as [head size][16 positions],
+// then values as [head size / 16][16 positions][16]. The head size is padded to a multiple of 16.
 #pragma once
 
 #include "parallel.h"
 
 namespace asyncllm::ASYNCLLM_ISA {
 
-// The elements of a page's keys, and so where its values start.
+// The number of elements in a page's keys, which is also the offset of its values.
 inline int64_t half_page(const Cache& cache) { return round_up(cache.head_size, kLanes) * kLanes; }
 
 // The page that holds position `offset` of a block.

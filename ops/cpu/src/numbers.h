@@ -1,4 +1,4 @@
-// What is done one value at a time, on every instruction set. Narrowing to 16 bits rounds to the nearest, ties to even.
+// Scalar code that all instruction sets share. Narrowing to 16 bits rounds to the nearest value, with ties to even.
 #pragma once
 
 #include <cmath>
@@ -52,7 +52,7 @@ ALWAYS_INLINE void narrow(float value, Float16& to) {
     uint32_t rest;
     if (!(size < 65520.0f))
         rest = size != size ? 0x7E00 : 0x7C00;
-    else if (size < 0x1p-14f)  // a half's last place is a subnormal's, so the addition does the rounding
+    else if (size < 0x1p-14f)  // subnormal: 0.5f has the same last place, 2^-24, so adding it does the rounding
         rest = bit_cast<uint32_t>(size + 0.5f) - bit_cast<uint32_t>(0.5f);
     else
         rest = (bits - (112u << 23) + 0xFFF + (bits >> 13 & 1)) >> 13;

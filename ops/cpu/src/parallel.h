@@ -1,4 +1,4 @@
-// Spreading an op's tiles over the step's threads.
+// Spreads an op's units of work (tiles) over the step's threads.
 #pragma once
 
 #include "abi.h"
@@ -30,7 +30,7 @@ void for_tiles(const Step& step, int64_t tiles, const Work& work) {
     for (int64_t tile = 0; tile < tiles; ++tile) call(&work, tile, 0);
 }
 
-// Calls `work(row)` for each of the step's rows, in tiles that are worth handing to another thread.
+// Calls `work(row)` for each of the step's rows, in tiles large enough to be worth another thread's time.
 template <class Work>
 void for_rows(const Step& step, int64_t elements_per_row, const Work& work) {
     constexpr int64_t kTileElements = 4096;

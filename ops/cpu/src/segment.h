@@ -11,7 +11,8 @@ namespace asyncllm::ASYNCLLM_ISA {
 
 constexpr int64_t kSegment = 256, kSegmentPages = kSegment / kLanes;
 
-// A partial is the weighted sum of values, 16 lanes of summed weights, and the best score, to which both are relative.
+// A partial result holds the weighted sum of the values, then the sum of the softmax weights (still spread over 16
+// lanes), then the highest score. The weights in both sums are relative to that score.
 struct PartialLayout {
     int64_t weights, best, size;
 
@@ -37,8 +38,8 @@ struct PartialLayout {
     }
 };
 
-// A segment read straight from the cache, for when few queries use it. Its pages come from memory while there is
-// arithmetic to do: the values during scoring, and the keys of the pages `ahead` during weighing.
+// A segment read straight from the cache, for when few queries use it. Prefetching hides the memory's latency: a page's
+// values are fetched while its keys are scored, and the keys of the pages `ahead` while its values are summed.
 template <class T>
 struct CachedSegment {
     int64_t head_size, half_page;
@@ -64,7 +65,7 @@ struct CachedSegment {
     }
 };
 
-// A segment widened once into contiguous panels, for when many queries use it.
+// A segment converted once to contiguous panels of float32, for when many queries use it.
 struct WidenedSegment {
     int64_t head_size, half_page;
     float *key_panels, *value_panels;
@@ -144,7 +145,8 @@ NEVER_INLINE void weigh(const Segment& segment, Range keys, const float* weights
     }
 }
 
-// Writes a partial for each query that sees any keys. Neither end of `seen` goes down from one query to the next.
+// Writes a partial for each query that sees any keys. `seen[r]` is the range of keys that query r sees, and neither
+// of its ends may decrease from one query to the next.
 template <int Rows, class Segment>
 void attend_segment(const Segment& segment, const Range* seen, const float* queries, float cap, float* scores,
                     float* partials) {
@@ -153,7 +155,8 @@ void attend_segment(const Segment& segment, const Range* seen, const float* quer
     for (int r = 0; r < Rows; ++r)
         if (seen[r].size() > 0) soften(scores + r * kSegment, seen[r], cap, layout, partials + r * layout.size);
 
-    // A hidden value is left out, not weighed by zero, because it may be NaN.
+    // The values that a query doesn't see may be NaN, so they must be skipped instead of multiplied by zero. The keys
+    // that all queries see are summed together, and those before and after them one query at a time.
     const auto weigh_alone = [&](int r, Range keys) {
         if (keys.size() > 0) weigh<1>(segment, keys, scores + r * kSegment, partials + r * layout.size);
     };

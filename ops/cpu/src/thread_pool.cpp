@@ -5,7 +5,8 @@
 namespace asyncllm {
 namespace {
 
-// Longer than the gaps within a step, and short enough to give the core to the event loop between steps.
+// How long a thread spins before it sleeps. This is longer than the gaps within a step, but short enough to leave the
+// core to the event loop between steps.
 constexpr std::chrono::microseconds kSpin{100};
 
 void relax() {
@@ -36,7 +37,8 @@ void ThreadPool::Signal::wait(Ready ready) {
 
 void ThreadPool::Signal::notify() {
     if (sleepers_ == 0) return;
-    // Whoever has counted itself is asleep by the time that it lets go of the mutex.
+    // A waiter holds the mutex from when it counts itself until it sleeps. Taking the mutex here makes sure that it is
+    // asleep, so it can't miss the notification.
     { std::lock_guard lock(mutex_); }
     changed_.notify_all();
 }

@@ -1,4 +1,4 @@
-// Persistent workers that run one stage of tiles at a time.
+// Persistent worker threads. They run one stage at a time, which is a parallel loop over units of work called tiles.
 #pragma once
 
 #include <atomic>
@@ -10,8 +10,9 @@
 
 namespace asyncllm {
 
-// Each thread starts on its own run of neighbouring tiles, which keeps its memory stream sequential, then helps with
-// the others'. A stage ends when its tiles are done, so nobody waits for a worker that is asleep or displaced.
+// Each thread starts on its own share of neighbouring tiles, so that it reads memory in sequence, and then steals from
+// the other shares. A stage ends as soon as its tiles are done, so it never waits for a worker that claimed none
+// because it was asleep or descheduled.
 class ThreadPool {
 public:
     using Work = void (*)(const void* context, int64_t tile, int64_t thread);
@@ -24,7 +25,7 @@ public:
     void run(int64_t tiles, Work work, const void* context);
 
 private:
-    // Waiting spins briefly, then sleeps. What `ready` reads must be sequentially consistent.
+    // A wait spins briefly, then sleeps. `ready` must read sequentially consistent atomics, or a wake-up may be lost.
     class alignas(64) Signal {
     public:
         template <class Ready>
@@ -37,7 +38,7 @@ private:
         std::condition_variable changed_;
     };
 
-    // The next tile in the low half and the end in the high half, so that a claim is one exchange.
+    // The low 32 bits are the share's next tile and the high 32 its end, so that one compare-and-swap claims a tile.
     struct alignas(64) Share {
         std::atomic<uint64_t> tiles{0};
     };
@@ -48,7 +49,7 @@ private:
 
     std::vector<Share> shares_;
     std::vector<std::thread> workers_;
-    // A worker reads these only after a claim, which keeps their stage from ending.
+    // These two need not be atomic. A worker reads them only while it has claimed a tile, so their stage can't end.
     alignas(64) Work work_ = nullptr;
     const void* context_ = nullptr;
     std::atomic<uint64_t> stage_{0};

@@ -13,7 +13,8 @@ ALWAYS_INLINE __m256i load_256(const void* from) { return _mm256_loadu_si256(sta
 
 ALWAYS_INLINE void store_256(void* to, __m256i v) { _mm256_storeu_si256(static_cast<__m256i_u*>(to), v); }
 
-// Each half of a register holds a row of its own small square, and rounds of interleaving transpose both squares.
+// Works on two squares of kSide by kSide elements at a time, one in each 128-bit half of the registers. A few rounds of
+// interleaving the rows transpose both.
 template <int Size>
 ALWAYS_INLINE void transpose(const char* from, int64_t from_stride, char* to, int64_t to_stride) {
     constexpr int kSide = 16 / Size;

@@ -19,7 +19,7 @@ constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 // The address may lie outside any object, so it is computed as an integer.
 ALWAYS_INLINE void prefetch(const void* base, int64_t bytes) {
     __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + bytes));
-    asm volatile("");  // or GCC finds that a lambda which only prefetches has no effect, and drops it
+    asm volatile("");  // without this, GCC drops a lambda that only prefetches, as having no effect
 }
 
 ALWAYS_INLINE void store(Bfloat16* to, Vec v) {
@@ -33,7 +33,7 @@ NEVER_INLINE void widen_tail(const T* from, int64_t count, float filler, float* 
     for (int64_t i = 0; i < kLanes; ++i) lanes[i] = i < count ? widen(from[i]) : filler;
 }
 
-// These two touch only the first `count` lanes' memory. A count above 16 is 16.
+// This load and the store below touch only `count` elements of memory, or 16 if `count` is larger.
 template <class T>
 ALWAYS_INLINE Vec load(const T* from, int64_t count, float filler = 0) {
     if (__builtin_expect(count >= kLanes, 1)) return load(from);
@@ -65,9 +65,9 @@ ALWAYS_INLINE float max_of(Vec v) {
     return fold(v, [](Vec a, Vec b) { return max(a, b); });
 }
 
-// For x up to 128; within 3e-7. Exactly 1 at 0, exactly 0 from -127 down, and NaN for NaN.
+// 2^x for x up to 128, with a relative error within 3e-7. It is exactly 1 at 0, 0 from -127 down, and NaN for NaN.
 ALWAYS_INLINE Vec exp2(Vec x) {
-    // Fitted for the least relative error from -1/2 to 1/2.
+    // A polynomial for 2^x, fitted for the least relative error from -1/2 to 1/2.
     constexpr float kTerms[] = {1, 0.693147004f, 0.240222424f, 0.0555073358f, 0.00967151299f, 0.00132647273f};
     // Adding this rounds to a whole number, and leaves that number's biased exponent in the low bits.
     const Vec rounder = broadcast(0x1.8p23f + 127);
@@ -85,11 +85,12 @@ ALWAYS_INLINE Vec soft_capped(Vec x, float cap) {
 }
 
 // The one inner loop of matmul and attention: sums[r][p] += x[r][k] * panel p's row k, for each k in order.
-// No lane ever meets another, so a sum is the same bits whatever the tile's shape.
+// A panel is a matrix of 16 columns, one for each lane. Lanes are never added to each other, so a sum has the same
+// bits whatever the tile's shape.
 template <int Rows, int Panels, class T, class FetchAhead>
 ALWAYS_INLINE void multiply_add(Vec (&sums)[Rows][Panels], const float* x, int64_t x_stride, const T* panels,
                                 int64_t depth, FetchAhead fetch_ahead) {
-    // Unrolled by hand, this makes GCC 12 spill its sums.
+    // The compiler does the unrolling, because GCC 12 spills the sums to memory if the loop is unrolled by hand.
     _Pragma("GCC unroll 2") for (int64_t k = 0; k < depth; ++k) {
         fetch_ahead(k);
         UNROLLED for (int p = 0; p < Panels; ++p) {

@@ -38,7 +38,7 @@ ALWAYS_INLINE void store(Float16* to, Vec v) {
     store_256(to, _mm256_set_m128i(_mm256_cvtps_ph(v.high, kNearest), _mm256_cvtps_ph(v.low, kNearest)));
 }
 
-// 2^31 overflows to the "indefinite" integer, whose bits are the unsigned 2^31.
+// The conversion is signed, so 2^31 overflows. But overflow gives 0x80000000, which is the right unsigned result.
 ALWAYS_INLINE void store_truncated(uint32_t* to, Vec v) {
     store_256(to, _mm256_cvttps_epi32(v.low));
     store_256(to + 8, _mm256_cvttps_epi32(v.high));
@@ -71,7 +71,7 @@ ALWAYS_INLINE Vec swapped(Vec v) {
 
 ALWAYS_INLINE float first_lane(Vec v) { return _mm256_cvtss_f32(v.low); }
 
-// Not __m256i, whose lanes are 64 bits wide: GCC would copy each sum at every step.
+// These use a type with 16-bit lanes. With __m256i, whose lanes have 64 bits, GCC would copy each sum at every step.
 struct Halves {
     __v16hu low, high;
 };

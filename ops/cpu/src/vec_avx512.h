@@ -6,7 +6,8 @@
 namespace asyncllm::ASYNCLLM_ISA {
 
 constexpr int kTileRows = 12, kTilePanels = 8;
-// A full mask compiles to none. The unmasked intrinsics start from an unset value, of which GCC 12 warns.
+// GCC 12 warns of an uninitialized value inside the unmasked intrinsics, so we use the masked ones with every lane on.
+// They compile to the same instructions.
 constexpr __mmask16 kAll = 0xFFFF;
 
 struct Vec {

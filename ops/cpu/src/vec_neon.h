@@ -67,7 +67,7 @@ ALWAYS_INLINE Vec fma(Vec a, Vec b, Vec c) {
     return by_part([&](int i) { return vfmaq_f32(c.parts[i], a.parts[i], b.parts[i]); });
 }
 
-// NEON's own max and min treat NaN and the two zeros otherwise.
+// NEON's own max and min treat NaN and signed zeros differently from vec_portable.h, so these compare and select.
 ALWAYS_INLINE Vec max(Vec a, Vec b) {
     return by_part([&](int i) { return vbslq_f32(vcgtq_f32(a.parts[i], b.parts[i]), a.parts[i], b.parts[i]); });
 }
@@ -95,7 +95,7 @@ ALWAYS_INLINE void transpose(const char* from, int64_t from_stride, char* to, in
     transpose_by_element<Size>(from, from_stride, to, to_stride, kLanes, kLanes);
 }
 
-// By half, then by eight lanes.
+// The first index picks one of a lane's two sums, and the second picks lanes 0 to 7 or 8 to 15.
 struct Halves {
     uint16x8_t parts[2][2];
 };

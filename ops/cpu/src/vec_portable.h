@@ -5,7 +5,8 @@
 
 namespace asyncllm::ASYNCLLM_ISA {
 
-// How many sums fit in registers: rows for one panel, and panels for one row. Neither changes a result.
+// The largest tiles whose sums fit in registers: kTileRows rows by one panel, or one row by kTilePanels panels.
+// Neither number changes a result.
 constexpr int kTileRows = 4, kTilePanels = 4;
 
 struct Vec {
@@ -33,7 +34,7 @@ void store(T* to, Vec v) {
     for (int i = 0; i < kLanes; ++i) narrow(v.lanes[i], to[i]);
 }
 
-// For values from 0 to 2^31.
+// Rounds toward zero. The values must be from 0 to 2^31.
 inline void store_truncated(uint32_t* to, Vec v) {
     for (int i = 0; i < kLanes; ++i) to[i] = uint32_t(v.lanes[i]);
 }
@@ -71,7 +72,7 @@ inline Vec low_bits_as_exponent(Vec v) {
     return by_lane([&](int i) { return bit_cast<float>(bit_cast<uint32_t>(v.lanes[i]) << 23); });
 }
 
-// Lanes that are `Apart` trade places.
+// Lane i trades places with lane i ^ Apart.
 template <int Apart>
 Vec swapped(Vec v) {
     return by_lane([&](int i) { return v.lanes[i ^ Apart]; });
@@ -79,17 +80,20 @@ Vec swapped(Vec v) {
 
 inline float first_lane(Vec v) { return v.lanes[0]; }
 
-// 16 by 16 elements of `Size` bytes, at any alignment. Strides are in bytes.
+// Transposes 16 by 16 elements of `Size` bytes, at any alignment. Strides are in bytes.
 template <int Size>
 void transpose(const char* from, int64_t from_stride, char* to, int64_t to_stride) {
     transpose_by_element<Size>(from, from_stride, to, to_stride, kLanes, kLanes);
 }
 
-// Two sums in each lane, which wrap around.
+// The rest serves the int8 matmul (see int8_format.h).
+
+// Each lane has two 16-bit sums, one for each half of a group of inputs. They wrap around on overflow.
 struct Halves {
     int16_t lanes[kLanes][2];
 };
 
+// Each lane has four 8-bit weights: a pair for each half.
 struct Quads {
     uint8_t lanes[kLanes][4];
 };
@@ -106,7 +110,8 @@ inline Quads load_quads(const uint8_t* from) {
     return quads;
 }
 
-// Adds to each sum the dot product of a pair of its lane's weights with a pair of `quad`, which must fit in 16 bits.
+// Adds to each sum the dot product of its pair of weights with the matching pair of the four inputs in `quad`.
+// That dot product must fit in 16 bits.
 inline Halves add_products(Halves sums, Quads weights, const int8_t* quad) {
     for (int i = 0; i < kLanes; ++i)
         for (int j = 0; j < 4; ++j) sums.lanes[i][j / 2] += weights.lanes[i][j] * quad[j];

@@ -1,4 +1,5 @@
-// 16-byte packs, and reductions whose order depends on the block's size alone.
+// What all the kernels share. A pack is eight 16-bit values, which one instruction loads or stores.
+// The order of a reduction depends only on the thread block's size, so its result is the same in any batch.
 #pragma once
 #include "ptx.cuh"
 
@@ -52,17 +53,17 @@ __device__ T block_reduce(T value, Combine combine) {
   __shared__ T by_warp[kWarp];
   const unsigned lane = threadIdx.x % kWarp;
   value = warp_reduce(value, combine);
-  __syncthreads();  // an earlier reduction may still be reading
+  __syncthreads();  // an earlier reduction may still be reading `by_warp`
   if (lane == 0) by_warp[threadIdx.x / kWarp] = value;
   __syncthreads();
   return warp_reduce(lane < blockDim.x / kWarp ? by_warp[lane] : T(0), combine);
 }
 
-// This block's entry of `tokens`, where `~i` stands for `drawn[i]`.
+// The token of this block's row. A negative entry `~i` in `tokens` means `drawn[i]`, which the previous step sampled.
 __device__ inline int token_of(const int* tokens, const int* drawn) {
   const int token = tokens[blockIdx.x];
   return token < 0 ? Max()(drawn[~token], 0) : token;
 }
 
-// For a grid of (rows, pieces of a row): which piece this thread has.
+// This thread's index within its row, in a grid of (rows, thread blocks for each row).
 __device__ inline int column() { return blockIdx.y * blockDim.x + threadIdx.x; }

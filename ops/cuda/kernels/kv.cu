@@ -1,8 +1,9 @@
 // Kernels that move keys and values. The cache is [2, layers, slots, kv_heads * head_size]; sizes are in packs.
 #include "common.cuh"
 
-// A thread takes two packs of a head: one from each half of its rotated part, which are `apart` packs long, or two
-// neighbours from the rest. `keys` and `values` are one layer's.
+// Applies RoPE to the queries in place, and writes the rotated keys and the values to one layer's cache.
+// A head has `2 * half` packs, of which the first `2 * apart` are rotated. Each thread takes two packs: in the rotated
+// part the two that RoPE mixes, which are `apart` packs apart, and in the rest of the head two neighbours.
 extern "C" __global__ void rope_write_kv(Pack* qkv, const Floats* rope, const int* positions, const int* slots,
                                          Pack* keys, Pack* values, i64 heads, i64 kv_heads, i64 half, i64 apart) {
   wait_for_previous_kernel();

@@ -1,13 +1,13 @@
-// Punica's ops: each row is multiplied by its own slot's adapter. Slots lie `max_rank` ranks apart, and each is
-// compact: `a` is [rank, inputs] and `b` is [outputs, rank].
+// The LoRA ops of Punica, which multiply each row by the adapter in that row's slot. Every slot has room for
+// `max_rank`, but an adapter is stored densely at its own rank: `a` is [rank, inputs] and `b` is [outputs, rank].
 #include "common.cuh"
 
-// 0 for a row without an adapter, which is left untouched.
+// The rank is 0 for a row without an adapter, and the kernels leave such a row untouched.
 __device__ inline int rank_of(int slot, const int* ranks, i64 slot_count) {
   return slot < 0 || slot >= slot_count ? 0 : ranks[slot];
 }
 
-// A warp computes one of a row's values. `width` is in packs.
+// Each warp computes one of a row's `rank` outputs. `width` is in packs.
 extern "C" __global__ void lora_shrink(const Pack* x, const Pack* a, const int* slots, const int* ranks, i64 slot_count,
                                        i64 max_rank, float* out, i64 width, float scale) {
   wait_for_previous_kernel();
@@ -33,7 +33,7 @@ extern "C" __global__ void lora_lookup(const int* tokens, const int* drawn, cons
 
 constexpr int kOutputsPerThread = 4;
 
-// A thread computes a few outputs, a block's width apart. `out` holds floats if `wide`.
+// Each thread computes a few outputs, blockDim.x apart. `out` holds float32 if `wide`, and 16-bit values otherwise.
 extern "C" __global__ void lora_expand(const Floats* x, const Pack* b, const int* slots, const int* ranks,
                                        i64 slot_count, i64 max_rank, void* out, i64 outputs, i64 offset, i64 out_width,
                                        i64 add, i64 wide) {
@@ -43,7 +43,7 @@ extern "C" __global__ void lora_expand(const Floats* x, const Pack* b, const int
   if (packs == 0 || first >= end) return;
   const Pack* weights = b + slot * outputs * (max_rank / kPack);
   float sums[kOutputsPerThread] = {};
-  for (int i = 0; i < packs; i += 2) {  // ranks are padded to two packs
+  for (int i = 0; i < packs; i += 2) {  // a rank is padded to a multiple of two packs
 #pragma unroll
     for (int n = 0; n < 2 * kOutputsPerThread; ++n) {
       const i64 output = min(first + n / 2 * static_cast<int>(blockDim.x), end - 1);

@@ -23,9 +23,9 @@ __device__ inline unsigned short narrow(float value) {
   return bits;
 }
 
-// From Hopper on, a kernel is launched while those before it still run. Every kernel calls this before it
-// touches anything that they use, and only then lets the next one be launched,
-// which makes a decode step a tenth faster than doing so first.
+// From Hopper on, a kernel may start while the previous one still runs (programmatic dependent launch). So every
+// kernel must call this before it touches memory that earlier kernels use. It waits first, and only then lets the
+// next kernel start: a decode step is about a tenth faster that way than in the opposite order.
 __device__ inline void wait_for_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");

@@ -12,7 +12,8 @@ extern "C" __global__ void gather_rows(const Pack* table, const int* indices, co
 
 constexpr int kNormPacksPerThread = 2;
 
-// One block a row, which stays in registers between the sum and the scaling. `x` and `bias` may be null.
+// Adds `x`, if it is not null, to the residual. Then applies LayerNorm, or RMSNorm if `bias` is null.
+// Each thread block takes one row, and keeps it in registers between the sums and the scaling.
 extern "C" __global__ void __launch_bounds__(1024)
     add_norm(const Pack* x, Pack* residual, const Floats* weight, const Floats* bias, Pack* out, i64 width, float eps) {
   Floats gains[kNormPacksPerThread] = {};  // no kernel writes weights, so their load need not wait
@@ -60,7 +61,7 @@ extern "C" __global__ void __launch_bounds__(1024)
   }
 }
 
-// A head has `lanes` neighbouring threads: a power of two, and at least its packs.
+// RMSNorm of each head. `lanes` neighbouring threads share a head: a power of two, and at least one for each pack.
 extern "C" __global__ void head_norm(Pack* qkv, const Floats* weight, i64 width, i64 heads, i64 head_packs, i64 lanes,
                                      float eps) {
   wait_for_previous_kernel();
@@ -92,7 +93,7 @@ extern "C" __global__ void activate(const Pack* x, Pack* out, i64 width, i64 gat
   out[blockIdx.x * width + column()] = narrow(values);
 }
 
-// A thread takes four logits, of any rows.
+// Treats all rows as one flat array, of which each thread takes four logits.
 extern "C" __global__ void soft_cap(float* logits, i64 count, float cap) {
   wait_for_previous_kernel();
   const i64 first = 4ll * blockIdx.x * blockDim.x + threadIdx.x;

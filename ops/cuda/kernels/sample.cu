@@ -1,4 +1,7 @@
-// Sampling, one block a row and without a sort. `ReferenceOps.draw` defines the result.
+// Samples a token from each row of logits, in one thread block a row. `ReferenceOps.sample` defines the result.
+//
+// Logits become integer weights, whose sums are the same in any order. Min-p, top-k and top-p then each raise a floor,
+// below which a token is left out, so nothing needs to be sorted.
 #include "common.cuh"
 
 struct DrawSettings {
@@ -11,7 +14,7 @@ struct DrawSettings {
 constexpr float kWeightOne = 2147483648.0f;
 constexpr int kNoToken = -1;
 
-// Visits this thread's share of a row, with a batch of loads in flight. Rows need not be 16-byte aligned.
+// Visits this thread's share of a row, with several loads in flight at once. Rows need not be 16-byte aligned.
 template <class Visit>
 __device__ void for_each(const float* row, int vocab, Visit visit) {
   constexpr int kBatch = 8;
@@ -30,7 +33,7 @@ __device__ void for_each(const float* row, int vocab, Visit visit) {
   }
 }
 
-// The first of the largest logits, or kNoToken if that is not finite. A NaN counts as the largest.
+// The token with the largest logit (the first in a tie), or kNoToken if that is not finite. A NaN counts as largest.
 __device__ int best_token(const float* row, int vocab) {
   u64 best = 0;
   for_each(row, vocab, [&](int i, float logit) {
@@ -45,7 +48,7 @@ __device__ int best_token(const float* row, int vocab) {
 
 constexpr int kBinBits = 10, kBins = 1 << kBinBits;
 
-// 64-bit sums in shared memory, whose fast atomic additions have 32 bits.
+// Each bin is a 64-bit sum kept as two halves, because only 32-bit atomic additions are fast in shared memory.
 struct Histogram {
   unsigned low[kBins], high[kBins];
   u64 groups[kBins / kWarp];  // each the sum of 32 neighbouring bins
@@ -73,7 +76,8 @@ struct Histogram {
 
   __device__ u64 total() const { return warp_reduce(groups[threadIdx.x % kWarp], Sum()); }
 
-  // Counting down from the last bin, the one that brings the sum to `needed`. Those above it are taken off `needed`.
+  // Adds up the bins from the highest down, and returns the one at which the sum reaches `needed`.
+  // The sum of the bins above that one is subtracted from `needed`.
   __device__ int bin_that_reaches(u64& needed) const {
     int group = kBins / kWarp - 1;
     for (; groups[group] < needed; --group) needed -= groups[group];
@@ -83,9 +87,10 @@ struct Histogram {
   }
 };
 
-// A floor, from `floor` up, that leaves the fewest tokens whose number, or whose mass, is at least `need(total)`.
-// Weights are whole numbers kept as floats, and those order as their bits do. So this is a radix select: each round
-// sorts one range of bits into bins, and the next round looks into the bin where the sum gets there.
+// Raises `floor` as far as it can go while the tokens at or above it still add up to `need(total)`. Tokens are added up
+// by their number for top-k, or with kByMass by their weight for top-p.
+// This is a radix select, which works because positive floats are ordered as their bits are. Each round makes a
+// histogram over one range of bits, and the next round looks inside the bin at which the sum reached what is needed.
 template <bool kByMass, class Need>
 __device__ float raise_floor(Histogram& histogram, const float* weights, int vocab, float floor, Need need) {
   unsigned first = __float_as_uint(1.0f);
@@ -111,8 +116,8 @@ __device__ float raise_floor(Histogram& histogram, const float* weights, int voc
   }
 }
 
-// The token at which the running sum of weights passes the fraction `random` / 2^64 of their total. Each round narrows
-// it to one warp's part.
+// The token at which the running sum of weights passes the fraction `random` / 2^64 of their total. In each round,
+// every warp sums one part of the remaining range, and the search goes on in the part that contains the token.
 __device__ int token_at(const float* weights, int vocab, float floor, u64 random) {
   __shared__ u64 masses[kWarp];
   const int lane = threadIdx.x % kWarp, warp = threadIdx.x / kWarp, warps = blockDim.x / kWarp;
