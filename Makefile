@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 TORCH ?= torch==2.13.0
 TRITON ?= triton==3.7.*  # what that torch comes with on a GPU
-NATIVE := CMakeLists.txt $(shell find ops/cpu -name '*.cpp' -o -name '*.h')
+NATIVE := CMakeLists.txt $(shell find ops/cpu -name '*.cpp' -o -name '*.h' -o -name '*.cmake')
 # A GPU machine may have no network: without a .venv, use the Python that is there.
 GPU_PYTHON ?= $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
 

@@ -11,6 +11,8 @@ from torch.nn.functional import pad
 
 from asyncllm.ops.batch import BatchBuffer
 from asyncllm.ops.errors import UnsupportedError
+from asyncllm.ops.formats.base import WeightFormat
+from asyncllm.ops.formats.plain import PLAIN
 from asyncllm.ops.host import Memory, host_memory, usable_cores
 from asyncllm.ops.kernels import Kernels
 from asyncllm.ops.operands import AdapterStack, KVCache, KVLayout, Matrix
@@ -30,17 +32,20 @@ class Download(NamedTuple):
 
 class Ops(Kernels):
     name: str
-    exact: bool
+    exact: bool  # whether a row's result is the same bits whatever else is in the batch
     device: torch.device
     dtype: torch.dtype  # of weights and KV
     activation_dtype: torch.dtype
     pool: DevicePool  # scratch for the model's steps
     host_pool: DevicePool  # host memory that the device can copy to and from
-    quantization = ""  # how matrices are rounded, if they are. It is part of the KV's identity: never reword it
+    formats: Sequence[WeightFormat]  # those that its kernels can read
     replaced_kernels: Sequence[str] = ()  # ops that failed their check at start, and run on `reference`
 
-    def prepare(self, layout: KVLayout, heads: int, varied: bool = False) -> None:
-        """Called before the weights load, to refuse or get ready for a model. It is `varied` unless plain Llama."""
+    def prepare(self, layout: KVLayout, heads: int, beyond_llama: bool = False) -> None:
+        """Called before the weights load, to refuse a model or get ready for it.
+
+        `beyond_llama` says that the model uses ops or options that plain Llama does not, so these need checking too.
+        """
         if layout.head_size % 2:
             raise UnsupportedError(f"head size {layout.head_size} is not supported: RoPE needs an even one")
 
@@ -49,10 +54,20 @@ class Ops(Kernels):
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
 
-    def profile(self) -> DeviceProfile:
-        if self.device.type == "cuda":
-            return GPU_PROFILE
-        return cpu_profile(usable_cores(), torch.backends.cpu.get_cpu_capability() == "AVX512")
+    def profile(self, format_name: str = PLAIN) -> DeviceProfile:
+        """The device's speed, for a model whose weights are in that format."""
+        profile = GPU_PROFILE
+        if self.device.type == "cpu":
+            profile = cpu_profile(usable_cores(), torch.backends.cpu.get_cpu_capability() == "AVX512")
+        return profile._replace(peak_flops=self.find_format(format_name).speedup * profile.peak_flops)
+
+    def find_format(self, name: str) -> WeightFormat:
+        known = {one.name: one for one in self.formats}
+        if name not in known:
+            raise UnsupportedError(
+                f"the {self.name} back end has no kernels for {name} weights, only for {', '.join(known)}"
+            )
+        return known[name]
 
     # Memory
 
@@ -66,11 +81,16 @@ class Ops(Kernels):
         return Memory(total, available)
 
     @abstractmethod
-    def new_matrix(self, outputs: int, inputs: int) -> Matrix: ...
+    def allocate(self, dtype: torch.dtype, *shape: int) -> Tensor:
+        """Device memory that lasts as long as the model, such as for weights."""
+
+    def new_matrix(self, outputs: int, inputs: int, format_name: str = PLAIN) -> Matrix:
+        stored = self.find_format(format_name)
+        return Matrix(self.allocate(stored.dtype, *stored.shape(outputs, inputs)), outputs, inputs, stored)
 
     @abstractmethod
     def fill_matrix(self, matrix: Matrix, first_row: int, rows: Tensor) -> None:
-        """Copy in `rows`, of `self.dtype`. They may lie at any address, aligned or not."""
+        """Convert `rows`, of `self.dtype`, to the matrix's format. They may lie at any address, aligned or not."""
 
     @abstractmethod
     def new_kv(self, layout: KVLayout, blocks: int) -> KVCache:
@@ -86,28 +106,31 @@ class Ops(Kernels):
         ranks = torch.zeros(slots, dtype=torch.int32, device=self.device)
         return AdapterStack(a, b, ranks, slots, max_rank, inputs, outputs)
 
-    def fill_adapter(self, stack: AdapterStack, slot: int, halves: tuple[Tensor, Tensor] | None) -> None:
-        """Put `[rank, inputs]` and `[outputs, rank]` in a slot, or empty it. Call it in step order."""
-        rank = _padded(len(halves[0])) if halves else 0
-        if halves:
-            a, b = halves
+    def fill_adapter(self, stack: AdapterStack, slot: int, pair: tuple[Tensor, Tensor] | None) -> None:
+        """Put A of `[rank, inputs]` and B of `[outputs, rank]` in a slot, or empty it.
+
+        Call it on the thread that runs steps, so that it can't overtake a step that still reads the slot.
+        """
+        rank = _padded(len(pair[0])) if pair else 0
+        if pair:
+            a, b = pair
             if (a.shape[1], b.shape) != (stack.inputs, (stack.outputs, len(a))) or rank > stack.max_rank:
                 raise ValueError(f"{list(a.shape)} and {list(b.shape)} are no adapter for this stack")
-            for room, half in ((stack.a, pad(a, (0, 0, 0, rank - len(a)))), (stack.b, pad(b, (0, rank - len(a))))):
-                packed = self.pack_adapter(half).flatten()
+            for room, weights in ((stack.a, pad(a, (0, 0, 0, rank - len(a)))), (stack.b, pad(b, (0, rank - len(a))))):
+                packed = self.pack_adapter(weights).flatten()
                 room[slot, : len(packed)] = packed
         stack.ranks[slot] = rank
 
     def adapter_outputs(self, outputs: int) -> int:
-        """With the padding that `pack_adapter` adds."""
+        """How many outputs B has once `pack_adapter` has padded it."""
         return outputs
 
-    def pack_adapter(self, half: Tensor) -> Tensor:
-        """One half of an adapter, with its elements in the order that the kernels read."""
-        return half
+    def pack_adapter(self, weights: Tensor) -> Tensor:
+        """An adapter's A or B, with its elements in the order that the kernels read."""
+        return weights
 
     def upload(self, values: npt.NDArray[Any], out: Tensor) -> None:
-        """Copy in step order; `values` may be reused at once."""
+        """Copy to the device, after the kernels that are already queued. `values` may be reused at once."""
         out.copy_(torch.from_numpy(values))
 
     def download(self, values: Tensor) -> Download:

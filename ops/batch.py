@@ -27,7 +27,7 @@ class StepLimits(NamedTuple):
 class Span(NamedTuple):
     """Consecutive rows of one sequence."""
 
-    tokens: Sequence[int]  # `~i` stands for the token that logit row `i` of the previous step drew
+    tokens: Sequence[int]  # `~i` stands for the token that logit row `i` of the previous step sampled
     start: int  # the position of the first row
     blocks: "array[int]"  # typecode "i"; covers every position up to the last row's
     logit_rows: int  # how many of its last rows need logits
@@ -46,8 +46,8 @@ class Batch(NamedTuple):
     row_starts: Tensor  # [sequences + 1] sequence s has rows row_starts[s] up to row_starts[s + 1]
     table_starts: Tensor  # [sequences] where each sequence's blocks begin in block_tables
     block_tables: Tensor
-    drawn: Tensor  # [limits.logit_rows] the previous step's tokens
-    context: int  # no sequence is ever longer
+    sampled: Tensor  # [limits.logit_rows] the tokens that the previous step sampled
+    context: int  # the most tokens that a sequence can have
 
 
 class BatchBuffer:
@@ -65,25 +65,25 @@ class BatchBuffer:
         self._host = np.zeros(total, np.int32)
         self._device = torch.empty(total, dtype=torch.int32, device=device)
         self._words = self._host.data
-        # Python runs with cold caches between two steps, where a slice of a tensor costs tens of microseconds.
+        # A step evicts the CPU's caches, and after that a slice of a tensor costs tens of microseconds. So keep them.
         self._leading = lru_cache(8)(partial(_leading, self._host, self._device))
         self._views: dict[tuple[int, int, int], Batch] = {}
-        self.drawn = torch.zeros(limits.logit_rows, dtype=torch.int32, device=device)
+        self.sampled = torch.zeros(limits.logit_rows, dtype=torch.int32, device=device)
 
     def view(self, rows: int, sequences: int, logit_rows: int) -> Batch:
-        """The descriptor at these counts, whatever it holds: what a recording is made against."""
+        """The descriptor cut to these counts, whatever it now holds. A recording is made against such a view."""
         counts = (rows, sequences, logit_rows)
         if batch := self._views.get(counts):
             return batch
         sizes = [*_field_sizes(*counts), len(self._host)]
         fields = [self._device[offset : offset + size] for offset, size in zip(self._offsets, sizes, strict=True)]
-        batch = Batch._make([*fields, self.drawn, self.limits.context])
+        batch = Batch._make([*fields, self.sampled, self.limits.context])
         if rows == sequences == logit_rows:  # decode steps repeat; mixed ones are too varied to keep
             self._views[counts] = batch
         return batch
 
     def load(self, spans: Sequence[Span], padding: int = 0) -> Batch:
-        """Describe `spans`, followed by `padding` rows, and as many empty sequences and logit rows as fit."""
+        """Describe `spans`, then `padding` dummy rows. Each adds an empty sequence and a logit row, if these fit."""
         block_size = self.limits.block_size
         tokens: list[int] = []
         positions: list[int] = []
@@ -124,5 +124,5 @@ def _leading(host: npt.NDArray[np.int32], device: Tensor, size: int) -> tuple[np
 
 
 def _field_sizes(rows: int, sequences: int, logit_rows: int) -> list[int]:
-    """Of `Batch`'s fields, up to the block tables."""
+    """The length of each of `Batch`'s fields that comes before the block tables."""
     return [rows, rows, rows, rows, logit_rows, logit_rows, sequences + 1, sequences]

@@ -23,7 +23,7 @@ SAMPLE_SETTINGS = np.dtype(
         ("unused", "<i4"),
     ]
 )
-NO_TOKEN = -1
+NO_TOKEN = -1  # what `sample` gives for a row from which no token can be sampled
 
 
 class Activation(NamedTuple):
@@ -44,11 +44,18 @@ class Kernels(ABC):
     In an `exact` back end a row's result does not depend on what else is in the batch.
     """
 
+    def over_logit_rows(self) -> "Kernels":
+        """The same ops, for activations that have a row for each logit row, not one for each token.
+
+        A back end that records a step replays it at other sizes, so it must know which of the two counts an op follows.
+        """
+        return self
+
     # The model's step
 
     @abstractmethod
     def embed(self, batch: Batch, table: Matrix, out: Tensor, scale: float = 1) -> None:
-        """Look up each row's token, times `scale`. One that was to be drawn and is NO_TOKEN reads as token 0."""
+        """Look up each row's token, times `scale`. Where the previous step sampled NO_TOKEN, token 0 is read."""
 
     @abstractmethod
     def add_norm(
@@ -61,8 +68,8 @@ class Kernels(ABC):
         """RMS-norm a row's leading heads in place, one for each row of `weight`."""
 
     @abstractmethod
-    def linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
-        """`out = x @ matrix.T + bias`."""
+    def linear(self, x: Tensor, matrix: Matrix, out: Tensor, first_column: int = 0) -> None:
+        """Write `x @ matrix.T + bias` to the columns of `out` from `first_column`, and leave the others alone."""
 
     @abstractmethod
     def rope_write_kv(self, batch: Batch, qkv: Tensor, rope: Tensor, kv: KVCache, layer: int) -> None:
@@ -82,8 +89,8 @@ class Kernels(ABC):
         """
 
     @abstractmethod
-    def activate(self, x: Tensor, out: Tensor, curve: Activation = SILU) -> None:
-        """`out = curve(x)`; or `curve(gate) * up`, if a row of `x` is twice as wide and holds those two."""
+    def activate(self, x: Tensor, out: Tensor, activation: Activation = SILU) -> None:
+        """`out = activation(x)`. If `x` is twice as wide, it holds gate and up: `out = activation(gate) * up`."""
 
     @abstractmethod
     def soft_cap(self, logits: Tensor, cap: float) -> None:
@@ -91,7 +98,7 @@ class Kernels(ABC):
 
     @abstractmethod
     def keep_logit_rows(self, batch: Batch, x: Tensor, out: Tensor) -> None:
-        """Gather the rows that need logits. Every later op of the step runs over those rows only."""
+        """Gather the rows of `x` that need logits. Use `over_logit_rows()` for the ops that go on from `out`."""
 
     @abstractmethod
     def lora_shrink(self, x: Tensor, stack: AdapterStack, slots: Tensor, scale: float, out: Tensor) -> None:
@@ -111,7 +118,7 @@ class Kernels(ABC):
         `out` holds activations, or logits.
         """
 
-    # Sampling; never recorded
+    # Sampling. These are called directly, and are never part of a recording.
 
     @abstractmethod
     def log_softmax(self, logits: Tensor) -> None:
@@ -119,7 +126,7 @@ class Kernels(ABC):
 
     @abstractmethod
     def sample(self, logits: Tensor, settings: Tensor, out: Tensor) -> None:
-        """Pick a token for each row, by SAMPLE_SETTINGS, overwriting `logits`. `ReferenceOps` spells out how.
+        """Pick a token for each row by its SAMPLE_SETTINGS, overwriting `logits`. `reference/sampling.py` says how.
 
         A row that holds a NaN, or whose best logit is not finite, gives NO_TOKEN.
         """

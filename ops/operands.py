@@ -1,31 +1,50 @@
 """The weights and caches that ops work on."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from asyncllm.ops.formats.base import WeightFormat
 
-@dataclass(eq=False)
+
+@dataclass(frozen=True, eq=False)
 class Matrix:
-    """A weight of `[outputs, inputs]`, with `data` in its back end's own layout."""
+    """A weight of `[outputs, inputs]`. Its format says how `data` is laid out."""
 
     data: Tensor
     outputs: int
     inputs: int
+    format: WeightFormat
     bias: Tensor | None = None  # float32 [outputs]
+
+    def decode(self) -> Tensor:
+        return self.format.decode(self.data, self.outputs, self.inputs)
+
+
+class FusedMatrix:
+    """Modules that read the same input, such as q, k and v, with their outputs side by side.
+
+    Neighbouring modules of one format make one part, and each part is one product. Usually there is only one.
+    """
+
+    def __init__(self, parts: Sequence[Matrix]) -> None:
+        self.parts = parts
+        self.inputs = parts[0].inputs
+        self.outputs = sum(part.outputs for part in parts)
 
 
 @dataclass(eq=False)
 class AdapterStack:
-    """One module's LoRA adapters, a slot each. Only as much of a slot is read as its own rank needs."""
+    """One module's LoRA adapters, a slot each. A kernel reads only as much of a slot as that adapter's rank needs."""
 
     a: Tensor  # [slots, room for max_rank * inputs], in the back end's own layout
     b: Tensor  # [slots, room for outputs * max_rank]
-    ranks: Tensor  # int32 [slots], padded; 0 where the slot's adapter leaves this module alone
+    ranks: Tensor  # int32 [slots], padded to RANK_STEP; 0 where the slot's adapter leaves this module alone
     slots: int
-    max_rank: int  # padded
+    max_rank: int  # padded likewise
     inputs: int
     outputs: int
 

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 
 class DeviceProfile(NamedTuple):
-    peak_flops: float  # of the fastest device of this kind: the estimate until a step has been timed
+    peak_flops: float  # the fastest that a device of this kind can be; used until a step has been timed
     saturating_rows: int  # a step with fewer rows than this can't reach the device's full speed
     step_rows: int  # the default for `max_num_batched_tokens`
     row_multiple: int  # matrix products are fastest when the number of rows is a multiple of this

@@ -11,7 +11,7 @@ from asyncllm.ops.pool import Block, DevicePool, Pin
 
 
 class Scratch:
-    """The activations of one pass, returned together.
+    """Memory for the activations of one pass, which all goes back to its source when the pass ends.
 
     Blocks always have room for `capacity` rows, so that every batch size reuses the same few.
     """
@@ -34,7 +34,7 @@ class Scratch:
             self._source.put(self._blocks.pop())
 
 
-# Calls ops and nothing else: what it does to tensors by other means would not be replayed.
+# A model's forward pass. It must only call ops: what it did to tensors by other means would not be replayed.
 Forward = Callable[[Batch, Scratch], None]
 
 

@@ -8,6 +8,8 @@ from pathlib import Path
 import torch
 
 from asyncllm.ops.backend import Ops
+from asyncllm.ops.cpu import library
+from asyncllm.ops.cpu.backend import CpuOps
 from asyncllm.ops.errors import UnsupportedError
 from asyncllm.ops.reference.backend import ReferenceOps
 
@@ -37,7 +39,7 @@ def select_device(name: str) -> torch.device:
 
 
 def select_dtype(name: str, stored: str | None, device: torch.device) -> torch.dtype:
-    """`auto` keeps the checkpoint's own type, but for float32 on a GPU."""
+    """`auto` keeps the checkpoint's own type, except that on a GPU float32 becomes bfloat16."""
     if name == "auto":
         dtype = DTYPES.get(stored or "", torch.float32)
         return torch.bfloat16 if dtype == torch.float32 and device.type == "cuda" else dtype
@@ -55,10 +57,11 @@ def select_ops(
     graphs: bool = True,
     quantization: str | None = None,
 ) -> Ops:
+    """`quantization` is only checked here, so that a back end which lacks that format is refused with a remedy."""
     if backend not in ("auto", "reference"):
         raise UnsupportedError(f"backend must be auto or reference, not {backend!r}")
     if quantization is not None:
-        return _quantized_ops(quantization, backend, device, dtype)
+        _check_quantization(quantization, backend, device)
     if backend == "auto" and device.type == "cuda":
         try:
             from asyncllm.ops.cuda.backend import CudaOps
@@ -68,11 +71,7 @@ def select_ops(
             raise UnsupportedError(f"the CUDA back end needs {error.name}: {remedy}") from error
         return CudaOps(DriverRuntime(device), dtype, exact=bool(exact), graphs=graphs)
     if backend == "auto":
-        from asyncllm.ops.cpu.library import is_built
-
-        if is_built():
-            from asyncllm.ops.cpu.backend import CpuOps
-
+        if library.is_built():
             return CpuOps(dtype)
         logger.warning(
             "THE NATIVE CPU KERNELS ARE NOT BUILT: running on the reference back end, which is many times slower "
@@ -83,17 +82,13 @@ def select_ops(
     return ReferenceOps(dtype, device)
 
 
-def _quantized_ops(quantization: str, backend: str, device: torch.device, dtype: torch.dtype) -> Ops:
-    from asyncllm.ops.cpu.int8 import Int8Ops
-    from asyncllm.ops.cpu.library import is_built
-
+def _check_quantization(quantization: str, backend: str, device: torch.device) -> None:
     if quantization != "int8":
         raise UnsupportedError(f"quantization must be int8, or left out, not {quantization!r}")
     if device.type != "cpu" or backend != "auto":
         raise UnsupportedError("int8 runs only on the native CPU kernels: pass --device cpu and no --backend")
-    if not is_built():
+    if not library.is_built():
         raise UnsupportedError("int8 needs the native CPU kernels: install a C++ compiler, then reinstall asyncllm")
-    return Int8Ops(dtype)
 
 
 def _has_gpu() -> bool:

@@ -32,7 +32,7 @@ def doctor(
     with closing(ops):
         hardware = torch.cuda.get_device_name(chosen) if chosen.type == "cuda" else platform.machine()
         typer.echo(f"Device    {chosen} ({hardware})\nBack end  {ops.name}, {ops.dtype}, torch {torch.__version__}")
-        faults = dict(failing_ops(ops, KVLayout(2, 2, 128, 16, ops.dtype), heads=8, varied=True))
+        faults = dict(failing_ops(ops, KVLayout(2, 2, 128, 16, ops.dtype), heads=8, beyond_llama=True))
         bandwidth = measure_bandwidth(ops) if timing else None
         if bandwidth:
             memory, to_host, from_host = (f"{rate / 1e9:,.1f} GB/s" for rate in bandwidth)

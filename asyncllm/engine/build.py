@@ -44,6 +44,7 @@ from asyncllm.models.loader import Loader
 from asyncllm.models.spec import ModelSpec
 from asyncllm.ops.backend import Ops
 from asyncllm.ops.batch import StepLimits
+from asyncllm.ops.formats.plain import PLAIN
 from asyncllm.ops.host import Memory
 from asyncllm.ops.select import select_device, select_ops
 from asyncllm.structured.guides import Guides
@@ -80,7 +81,7 @@ class _Worker(NamedTuple):
     kv: PagedKV
     limits: StepLimits
     adapter_targets: Targets | None
-    kv_digest: str  # of all that shapes the KV besides the tokens; empty without a store
+    kv_digest: str  # covers all that shapes the KV besides the tokens; empty without a store
 
 
 def build_engine(args: AsyncEngineArgs, tuning: Tuning) -> Engine:
@@ -104,9 +105,10 @@ def build_engine(args: AsyncEngineArgs, tuning: Tuning) -> Engine:
         on_failure.pop_all()
     executor, limits = worker.executor, worker.limits
 
-    # The parts wake the loop, and the loop runs the core that is made of them. So it names the core before that exists.
+    # The core is made of parts that need the loop, so the loop must come first. Its lambdas find `core` later.
     loop = EngineLoop(lambda: core.turn(), lambda: core.fail_all(), tuning.backstop_seconds)
-    blocks, cost_model = BlockPool(worker.kv.num_blocks), StepCostModel(spec.cost, ops.profile())
+    blocks = BlockPool(worker.kv.num_blocks)
+    cost_model = StepCostModel(spec.cost, ops.profile(args.quantization or PLAIN))
     recorder = MetricsRecorder(limits.context, [display_name(url) for url in args.kv_stores])
     offload = None
     if args.kv_stores:
@@ -175,18 +177,19 @@ def _build_worker(
         chunked=args.enable_chunked_prefill,
     )
     layout, before_loading = spec.kv_layout(limits.block_size, ops.dtype), ops.memory()
-    ops.prepare(layout, config.heads, varied=args.enable_lora or not config.is_plain_llama)
-    if ops.quantization and args.kv_share_with_vllm:
+    ops.prepare(layout, config.heads, beyond_llama=args.enable_lora or not config.is_plain_llama)
+    weight_format = ops.find_format(args.quantization or PLAIN)
+    if args.quantization and args.kv_share_with_vllm:
         raise StartupError("can't share KV with vLLM under --quantization: its keys don't tell the two kinds apart")
-    memory.check_weights_fit(ops, spec.matrix_elements)
+    memory.check_weights_fit(ops, spec.matrix_elements, weight_format)
 
-    identity = config.describe_kv(limits.context) + f"{ops.dtype}{ops.quantization}".encode()
+    identity = config.describe_kv(limits.context) + f"{ops.dtype}{weight_format.kv_identity}".encode()
     digest = xxhash.xxh3_128(identity) if args.kv_stores else None
     source = startup.open_weights(args.load_format, folder, args.seed or 0, ops.device)
     with startup.progress_bar(spec.matrix_elements) as advance:
-        loader = Loader(source, ops, limits.context, digest, advance)
+        loader = Loader(source, ops, limits.context, digest, advance, format_of=lambda module: weight_format.name)
         model = Decoder(spec, loader)
-    # Made before the KV pool is sized, since it gets what these leave.
+    # The adapters' slots are made before the KV pool is sized, since the pool gets the memory that is left.
     stacks = AdapterStacks(model, loader, args.max_loras, args.max_lora_rank, limits.rows) if args.enable_lora else None
 
     def peak() -> Memory:

@@ -1,4 +1,4 @@
-"""The slots' weights on the device, and the ops that add them to a step."""
+"""The weights of the adapters in the device's slots, and the ops that apply them in a step."""
 
 from itertools import accumulate
 
@@ -9,11 +9,12 @@ from asyncllm.lora.targets import HEAD, AdapterWeights, Target, Targets, short_n
 from asyncllm.models.decoder import Decoder
 from asyncllm.models.loader import Loader
 from asyncllm.ops.batch import Batch
-from asyncllm.ops.operands import AdapterStack, Matrix
+from asyncllm.ops.kernels import Kernels
+from asyncllm.ops.operands import AdapterStack, FusedMatrix
 
 
 class AdapterStacks:
-    """Nothing here ever moves, so recordings and graphs stay valid whatever the slots come to hold."""
+    """No tensor here is ever reallocated, so recordings and graphs stay valid whatever the slots come to hold."""
 
     def __init__(self, model: Decoder, loader: Loader, slots: int, max_rank: int, rows: int) -> None:
         """`loader` is the one that has loaded `model`, and so knows the checkpoint's names for its matrices."""
@@ -21,7 +22,8 @@ class AdapterStacks:
         self._ops = ops = model.ops
         self.targets = Targets({}, max_rank, ops.dtype, loader.source)
         self._stacks: dict[str, AdapterStack] = {}
-        self._windows: dict[Matrix, list[tuple[AdapterStack, int]]] = {}  # each with its first column
+        # For each module in a matrix: its stack, and its first column in the matrix's output.
+        self._fused_stacks: dict[FusedMatrix, list[tuple[AdapterStack, int]]] = {}
 
         def add(name: str, target: Target) -> AdapterStack:
             self.targets.modules[name] = target
@@ -32,7 +34,7 @@ class AdapterStacks:
         for matrix in (*(matrix for part in parts for matrix in part.matrices), model.head):
             modules = loader.modules[matrix]
             first_columns = accumulate(modules.values(), initial=0)
-            self._windows[matrix] = [
+            self._fused_stacks[matrix] = [
                 (add(HEAD if matrix is model.head else short_name(name), Target(matrix.inputs, width, name)), first)
                 for (name, width), first in zip(modules.items(), first_columns, strict=False)
             ]
@@ -42,17 +44,17 @@ class AdapterStacks:
         self._low_rank = torch.zeros(rows, self._embedding.max_rank, dtype=torch.float32, device=ops.device)
 
     def fill(self, slot: int, weights: AdapterWeights) -> None:
-        """Call it in step order."""
+        """Call it on the thread that runs steps, so that it can't overtake a step that still reads the slot."""
         for name, stack in self._stacks.items():
             self._ops.fill_adapter(stack, slot, weights.get(name))
 
-    def add_to_embedding(self, batch: Batch, out: Tensor) -> None:
+    def add_to_embedding(self, ops: Kernels, batch: Batch, out: Tensor) -> None:
         low_rank = self._low_rank[: len(out)]
-        self._ops.lora_lookup(batch, self._embedding, low_rank)
-        self._ops.lora_expand(low_rank, self._embedding, batch.adapter_slots, 0, True, out)
+        ops.lora_lookup(batch, self._embedding, low_rank)
+        ops.lora_expand(low_rank, self._embedding, batch.adapter_slots, 0, True, out)
 
-    def add_to_linear(self, x: Tensor, matrix: Matrix, slots: Tensor, out: Tensor) -> None:
+    def add_to_linear(self, ops: Kernels, x: Tensor, matrix: FusedMatrix, slots: Tensor, out: Tensor) -> None:
         low_rank = self._low_rank[: len(out)]
-        for stack, first_column in self._windows[matrix]:
-            self._ops.lora_shrink(x, stack, slots, 1, low_rank)
-            self._ops.lora_expand(low_rank, stack, slots, first_column, True, out)
+        for stack, first_column in self._fused_stacks[matrix]:
+            ops.lora_shrink(x, stack, slots, 1, low_rank)
+            ops.lora_expand(low_rank, stack, slots, first_column, True, out)

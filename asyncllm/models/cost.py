@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 
 class PartCost(NamedTuple):
-    """Of one half of a layer, for one token."""
+    """What a mixer or a feed-forward part costs for one token."""
 
     per_token: int
     per_key: int = 0  # for each earlier token that it attends to

@@ -11,10 +11,10 @@ from asyncllm.models.layers.parts import FeedForward, Mixer
 from asyncllm.models.loader import Loader, MatrixSpec
 from asyncllm.models.spec import ModelSpec
 from asyncllm.ops.batch import Batch
-from asyncllm.ops.operands import KVCache, Matrix
+from asyncllm.ops.operands import FusedMatrix, KVCache
 from asyncllm.ops.program import Scratch
 
-# What comes before the decoder's own names: in a language model, in one that also sees images, and in a bare decoder.
+# The prefixes that checkpoints give the decoder's tensors: in a language model, in a multimodal one, and in a bare one.
 PREFIXES = ("model.", "transformer.", "language_model.model.", "model.language_model.", "")
 HEADS = ("lm_head", "language_model.lm_head")
 
@@ -63,17 +63,17 @@ class Decoder:
             layer.feed_forward.forward(step)
         step.linear(step.normed(self._final_norm, states[:logit_rows]), self.head, logits[:logit_rows])
         if config.logit_cap:
-            self.ops.soft_cap(logits[:logit_rows], config.logit_cap)
+            step.ops.soft_cap(logits[:logit_rows], config.logit_cap)
 
 
-def _load_table(config: ModelConfig, loader: Loader, module: str, rows: int) -> Matrix:
+def _load_table(config: ModelConfig, loader: Loader, module: str, rows: int) -> FusedMatrix:
     return loader.matrix(MatrixSpec((module,), (rows,), config.hidden_size))
 
 
-def _load_embedding_and_head(config: ModelConfig, loader: Loader, embedding: str) -> tuple[Matrix, Matrix]:
+def _load_embedding_and_head(config: ModelConfig, loader: Loader, embedding: str) -> tuple[FusedMatrix, FusedMatrix]:
     """A tied checkpoint may hold either name, or both. If both are there and differ, `transformers` unties them."""
 
-    def load(module: str) -> Matrix:
+    def load(module: str) -> FusedMatrix:
         return _load_table(config, loader, module, config.vocab_size)
 
     head = next((one for one in HEADS if f"{one}.weight" in loader.source), HEADS[0])

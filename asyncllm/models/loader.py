@@ -5,6 +5,8 @@ that order would orphan all stored KV of the model.
 """
 
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from itertools import groupby
 from typing import NamedTuple
 
 import torch
@@ -14,7 +16,8 @@ from torch import Tensor
 from asyncllm.checkpoints.safetensors import WeightSource, aligned_copy
 from asyncllm.models.rope import Rope, for_context, rope_table
 from asyncllm.ops.backend import Ops
-from asyncllm.ops.operands import Matrix
+from asyncllm.ops.formats.plain import PLAIN
+from asyncllm.ops.operands import FusedMatrix, Matrix
 
 
 class MatrixSpec(NamedTuple):
@@ -39,32 +42,32 @@ class Loader:
         context: int,
         digest: xxhash.xxh3_128 | None = None,
         advance: Callable[[int], None] = lambda elements: None,
+        format_of: Callable[[str], str] = lambda module: PLAIN,
     ) -> None:
-        """`advance` is told how many more matrix elements have been loaded, for a progress bar."""
+        """`advance` is told how many more matrix elements have been loaded, for a progress bar.
+
+        `format_of` is given a module's name in the checkpoint, and names the weight format to keep that module in.
+        """
         self.source = source
         self.ops = ops
-        self.modules: dict[Matrix, dict[str, int]] = {}  # the name and outputs of each module in a matrix
-        self._context, self._digest, self._advance = context, digest, advance
+        self.modules: dict[FusedMatrix, dict[str, int]] = {}  # the name and outputs of each module in a matrix
+        self._context, self._digest, self._advance, self._format_of = context, digest, advance, format_of
         self._rope_tables: list[tuple[Rope, Tensor]] = []
 
     def vector(self, name: str, size: int) -> Tensor:
         return torch.cat([slab.to(self.ops.device, torch.float32, copy=True) for slab in self._read(name, size)])
 
-    def matrix(self, spec: MatrixSpec, prefix: str = "") -> Matrix:
+    def matrix(self, spec: MatrixSpec, prefix: str = "") -> FusedMatrix:
         sizes = spec.outputs if len(spec.modules) > 1 else [sum(spec.outputs)]
         modules = {prefix + module: size for module, size in zip(spec.modules, sizes, strict=True)}
-        matrix, row = self.ops.new_matrix(sum(sizes), spec.inputs), 0
+        runs = [(name, {one: modules[one] for one in run}) for name, run in groupby(modules, self._format_of)]
+        parts = [self._load_weights(spec, run, format_name) for format_name, run in runs]
+        if spec.bias:  # the digest must take all the weights first, and then the biases
+            bias = torch.cat([self.vector(f"{module}.bias", outputs) for module, outputs in modules.items()])
+            biases = bias.split([part.outputs for part in parts])
+            parts = [replace(part, bias=own) for part, own in zip(parts, biases, strict=True)]
+        matrix = FusedMatrix(parts)
         self.modules[matrix] = modules
-        for module, outputs in modules.items():
-            slabs: Iterable[Tensor] = self._read(f"{module}.weight", outputs, spec.inputs)
-            if spec.transposed:
-                slabs = [torch.cat(list(self._read(f"{module}.weight", spec.inputs, outputs))).T.contiguous()]
-            for slab in slabs:
-                self.ops.fill_matrix(matrix, row, slab)
-                row += len(slab)
-                self._advance(slab.numel())
-        if spec.bias:
-            matrix.bias = torch.cat([self.vector(f"{module}.bias", outputs) for module, outputs in modules.items()])
         return matrix
 
     def rope_table(self, rope: Rope) -> Tensor:
@@ -78,6 +81,18 @@ class Loader:
 
     def equal(self, first: str, second: str, *shape: int) -> bool:
         return all(map(torch.equal, self._read(first, *shape), self._read(second, *shape)))
+
+    def _load_weights(self, spec: MatrixSpec, modules: dict[str, int], format_name: str) -> Matrix:
+        matrix, row = self.ops.new_matrix(sum(modules.values()), spec.inputs, format_name), 0
+        for module, outputs in modules.items():
+            slabs: Iterable[Tensor] = self._read(f"{module}.weight", outputs, spec.inputs)
+            if spec.transposed:
+                slabs = [torch.cat(list(self._read(f"{module}.weight", spec.inputs, outputs))).T.contiguous()]
+            for slab in slabs:
+                self.ops.fill_matrix(matrix, row, slab)
+                row += len(slab)
+                self._advance(slab.numel())
+        return matrix
 
     def _read(self, name: str, *shape: int) -> Iterator[Tensor]:
         for slab in self.source.read(name, shape):

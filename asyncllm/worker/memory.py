@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from asyncllm.ops.backend import Ops
 from asyncllm.ops.batch import StepLimits
+from asyncllm.ops.formats.base import WeightFormat
 from asyncllm.ops.host import Memory
 from asyncllm.ops.operands import KVLayout
 from asyncllm.types.errors import StartupError
@@ -29,12 +30,11 @@ class PoolSettings(NamedTuple):
     chunk_tokens: int  # 0 without a store
 
 
-def check_weights_fit(ops: Ops, matrix_elements: int) -> None:
-    """A GPU's allocations fail with an error. Past a cgroup's limit, the process is killed with no message."""
+def check_weights_fit(ops: Ops, matrix_elements: int, weight_format: WeightFormat) -> None:
+    """Only host memory needs this check. A GPU's allocation fails with an error, but a cgroup kills in silence."""
     if not ops.profile().uses_host_memory:
         return
-    sample = ops.new_matrix(64, 64)  # each back end has its own format
-    needed = matrix_elements * sample.data.nbytes // (sample.outputs * sample.inputs)
+    needed = matrix_elements * weight_format.nbytes(1024, 1024) // 1024**2  # a size that no format has to pad
     if needed > (memory := ops.memory()).available:
         raise StartupError(
             f"too little memory: the weights need {needed / GIB:.1f} GiB, and {memory.available / GIB:.1f} of "
@@ -88,6 +88,6 @@ def memory_after_largest_step(executor: ThreadExecutor, ops: Ops, limits: StepLi
 
 
 def _host_pool_bytes(memory: Memory) -> int:
-    """Where the reserve would leave little or nothing, the pool still gets a quarter of what there is."""
+    """If the reserve would leave little or nothing, the pool still gets a quarter of the available memory."""
     left = memory.available
     return min(HOST_KV_BYTES, memory.total // 4, max(left - HOST_RESERVE_BYTES, left // 4))

@@ -50,7 +50,7 @@ class Runner:
         self._adapters = adapters
         self._adapted_program = ops.record(partial(forward, adapters=adapters), buffer) if adapters else None
         self._programs = [program for program in (self._program, self._adapted_program) if program]
-        self._sampler = Sampler(ops, model.config.vocab_size, buffer.drawn, logits, masks)
+        self._sampler = Sampler(ops, model.config.vocab_size, buffer.sampled, logits, masks)
         self._sampled_rows: dict[int, int] = {}  # by sequence: the logit row that sampled for it in the last step
         self.profiler = None if profile_seconds is None else Profiler(self._programs, profile_seconds)
 

@@ -37,7 +37,7 @@ class SampledStep(NamedTuple):
     inputs: Sequence[SequenceInput]
     rows: int
     queries: Sequence[_LogprobQuery]
-    unsampled: dict[int, SequenceResult]  # by row
+    unsampled: dict[int, SequenceResult]  # by row, for those whose sampled token must be ignored
     hidden_size: int
     download: Download
     kernel_seconds: float

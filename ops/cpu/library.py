@@ -1,26 +1,22 @@
-"""Finds and loads the compiled kernels, and writes calls in the form that `src/abi.h` reads."""
+"""Finds and loads the compiled kernels, and runs ops on them."""
 
 import ctypes
 import hashlib
 import os
-import struct
 import sys
 import threading
 import weakref
-from collections.abc import Sequence
-from ctypes import c_char_p, c_int64, c_void_p
-from enum import IntEnum
+from collections.abc import Iterable
+from ctypes import c_char_p, c_double, c_int64, c_void_p
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-import torch
-from torch import Tensor
+from asyncllm.ops.cpu.abi import SOURCES, Op
+from asyncllm.ops.errors import UnsupportedError
 
 FILE_NAME = "libasyncllm_cpu.so"
-DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _SIGNATURES = {
-    "asyncllm_op_bytes": (c_int64, []),
     "asyncllm_isa": (c_char_p, [c_int64]),
     "asyncllm_attention_scratch": (c_int64, [c_int64] * 5),
     "asyncllm_start_threads": (c_void_p, [c_int64]),
@@ -28,56 +24,25 @@ _SIGNATURES = {
     "asyncllm_run": (None, [c_int64, c_void_p, c_char_p, *[c_int64] * 4, c_void_p]),
 }
 
-# A tensor stands for its address, and None for a null one.
-Field = Tensor | int | float | None
-
-
-class Kind(IntEnum):
-    PACK = 0
-    EMBED = 1
-    ADD_NORM = 2
-    LINEAR = 3
-    ROPE_WRITE_KV = 4
-    ATTENTION = 5
-    ACTIVATE = 6
-    KEEP_ROWS = 7
-    LORA_SHRINK = 8
-    LORA_EXPAND = 9
-    LOG_SOFTMAX = 10
-    DRAW = 11
-    COPY_KV = 12
-    HEAD_NORM = 13
-    SOFT_CAP = 14
-    LORA_LOOKUP = 15
-    PACK_INT8 = 16
-    EMBED_INT8 = 17
-    LINEAR_INT8 = 18
-
 
 class Counts(NamedTuple):
+    """The sizes of one run. Each op says whether it runs over `rows` or over `logit_rows`."""
+
     rows: int
-    sequences: int
-    logit_rows: int
+    sequences: int = 0
+    logit_rows: int = 0
 
 
-class Calls:
-    """An array of `Op`s, which keeps alive the tensors that they point into."""
+class OpArray:
+    """The ops of one native call. Holding them keeps alive the tensors that they point into."""
 
-    def __init__(self) -> None:
-        self.fields: list[Sequence[Field]] = []
-        self.encoded = b""
-        self.seconds: ctypes.Array[ctypes.c_double] | None = None  # if set, a run adds each op's time to it
-
-    def add(self, kind: Kind, dtype: torch.dtype, over_logit_rows: bool, *arguments: Field) -> None:
-        fields = (kind, DTYPES.index(dtype), over_logit_rows, *arguments)
-        form = "".join("d" if isinstance(field, float) else "q" for field in fields)
-        words = struct.pack(form, *(_address(field) if isinstance(field, Tensor) else field or 0 for field in fields))
-        self.fields.append(fields)
-        self.encoded += words.ljust(op_bytes(), b"\0")
+    def __init__(self, *ops: Op) -> None:
+        self.ops = ops
+        self.encoded = b"".join(op.encoded for op in ops)
 
 
-class Kernels:
-    """One instruction set and one pool of threads. The GIL is released during a run."""
+class NativeKernels:
+    """The library, with one instruction set and one pool of threads. The GIL is released during a run."""
 
     def __init__(self, threads: int, isa: str | None) -> None:
         isas = supported_isas()
@@ -99,15 +64,14 @@ class Kernels:
     def attention_scratch(self, queries: int, context: int, head_size: int) -> int:
         return int(self._library.asyncllm_attention_scratch(self._isa_index, queries, context, head_size, self.threads))
 
-    def run(self, calls: Calls, counts: Counts) -> None:
+    def run(self, array: OpArray, counts: Counts, seconds: "ctypes.Array[c_double] | None" = None) -> None:
+        """If `seconds` is given, each op's time is added to its entry."""
         with self._lock:
-            self._library.asyncllm_run(
-                self._isa_index, self._pool, calls.encoded, len(calls.fields), *counts, calls.seconds
-            )
+            self._library.asyncllm_run(self._isa_index, self._pool, array.encoded, len(array.ops), *counts, seconds)
 
-    def run_beside(self, calls: Calls, counts: Counts) -> None:
-        """On the calling thread alone, whatever the pool is doing."""
-        self._library.asyncllm_run(self._isa_index, None, calls.encoded, len(calls.fields), *counts, calls.seconds)
+    def run_beside(self, array: OpArray, counts: Counts) -> None:
+        """Run on the calling thread alone, without waiting for a step that is using the pool."""
+        self._library.asyncllm_run(self._isa_index, None, array.encoded, len(array.ops), *counts, None)
 
     def close(self) -> None:
         with self._lock:
@@ -121,27 +85,41 @@ def _join_threads(owner: int, pool: int) -> None:
 
 
 def is_built() -> bool:
-    """False after an install without a compiler, or when the library was built for another interface than this."""
+    """False after an install without a compiler. A library that is out of date raises `UnsupportedError`."""
     return _load() is not None
 
 
 def supported_isas() -> list[str]:
-    """Best first."""
+    """The instruction sets that this CPU has, the fastest first."""
     names: list[str] = []
     while name := _require().asyncllm_isa(len(names)):
         names.append(name.decode())
     return names
 
 
-def _address(tensor: Tensor) -> int:
-    if not (tensor.is_cpu and tensor.is_contiguous()):
-        raise ValueError(f"the CPU kernels need contiguous host tensors, not {tensor.stride()} on {tensor.device}")
-    return tensor.data_ptr()
+def source_digest(sources: Path) -> str:
+    """A digest of the C++ sources and the build flags. `src/build.cmake` puts the same one in the library."""
+    names = sorted(file.name for file in sources.iterdir() if file.suffix in (".h", ".cpp", ".cmake"))
+    listing = "".join(f"{name} {hashlib.sha256((sources / name).read_bytes()).hexdigest()}\n" for name in names)
+    return hashlib.sha256(listing.encode()).hexdigest()
 
 
-@cache
-def op_bytes() -> int:
-    return int(_require().asyncllm_op_bytes())
+def find_library(folders: Iterable[Path], sources: Path) -> ctypes.CDLL | None:
+    """The first library that was built from `sources`, or None if there is no library at all."""
+    files = [file.absolute() for folder in folders if (file := folder / FILE_NAME).is_file()]
+    digest = source_digest(sources)
+    for file in files:
+        library = ctypes.CDLL(str(file))
+        library.asyncllm_abi.restype = c_char_p
+        if library.asyncllm_abi().decode() == digest:
+            for name, (result, arguments) in _SIGNATURES.items():
+                function = getattr(library, name)
+                function.restype, function.argtypes = result, arguments
+            return library
+    if files:
+        remedy = "rebuild it with `make install` in a checkout, or else reinstall asyncllm"
+        raise UnsupportedError(f"{files[0]} was not built from the sources now in {sources}: {remedy}")
+    return None
 
 
 def _require() -> ctypes.CDLL:
@@ -152,17 +130,5 @@ def _require() -> ctypes.CDLL:
 
 @cache
 def _load() -> ctypes.CDLL | None:
-    here = Path(__file__).parent
-    abi = hashlib.sha256((here / "src/abi.h").read_bytes()).hexdigest()
-    # When this file runs from a checkout, the library is with the installed package.
-    for folder in (here, *(Path(entry, "asyncllm/ops/cpu") for entry in sys.path)):
-        if not (folder / FILE_NAME).is_file():
-            continue
-        library = ctypes.CDLL(str((folder / FILE_NAME).absolute()))
-        library.asyncllm_abi.restype = c_char_p
-        if library.asyncllm_abi().decode() == abi:
-            for name, (result, arguments) in _SIGNATURES.items():
-                function = getattr(library, name)
-                function.restype, function.argtypes = result, arguments
-            return library
-    return None
+    # When this file runs from a checkout, the library lies with the installed package.
+    return find_library([SOURCES.parent, *(Path(entry, "asyncllm/ops/cpu") for entry in sys.path)], SOURCES)

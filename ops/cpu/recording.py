@@ -1,51 +1,78 @@
-"""A model step as a list of native calls."""
+"""A model step as an array of native ops, which is recorded once and then replayed by one call a step."""
 
-import ctypes
+import threading
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from ctypes import Array, c_double
+from typing import NamedTuple
 
-import torch
+from asyncllm.ops.batch import BatchBuffer, Span, StepLimits
+from asyncllm.ops.cpu.abi import Op
+from asyncllm.ops.cpu.library import Counts, NativeKernels, OpArray
+from asyncllm.ops.pool import Pin
 
-from asyncllm.ops.batch import BatchBuffer, Span
-from asyncllm.ops.cpu.library import Calls, Counts, Field, Kernels, Kind
-from asyncllm.ops.pool import DevicePool, Pin
+
+class Tape(NamedTuple):
+    """A recording while it is being made."""
+
+    limits: StepLimits
+    pin: Pin  # the source of its scratch memory
+    ops: list[Op]
+
+    def add(self, op: Op, rows: int) -> None:
+        """The op's tensors have `rows` rows, which must be the most that a replay can ask of it."""
+        limit = self.limits.logit_rows if op.words["row_count"] == "logit" else self.limits.rows
+        if rows != limit:
+            raise ValueError(f"{op.kind} is recorded over {rows} rows, but would be replayed over {limit}")
+        self.ops.append(op)
+
+
+class Recorder(threading.local):
+    """While a thread has a tape, its ops are added to that and not run. Other threads are not affected."""
+
+    tape: Tape | None = None
+
+    @contextmanager
+    def onto(self, tape: Tape) -> Iterator[None]:
+        self.tape = tape
+        try:
+            yield
+        except BaseException:
+            tape.pin.release()
+            raise
+        finally:
+            self.tape = None
 
 
 class Recording:
-    """Made once, against the largest batch. The kernels read each step's counts, so nothing is padded."""
+    """It is made against the largest batch. The kernels read each step's counts, so nothing is padded."""
 
-    def __init__(self, kernels: Kernels, pool: DevicePool, buffer: BatchBuffer) -> None:
-        self.calls = Calls()
-        self.pin = Pin(pool)
-        self.over_logit_rows = False  # for the calls still to be recorded
-        self._kernels = kernels
-        self._buffer = buffer
-
-    def add(self, kind: Kind, dtype: torch.dtype, rows: int, fields: Sequence[Field]) -> None:
-        limit = self._buffer.limits.logit_rows if self.over_logit_rows else self._buffer.limits.rows
-        if rows != limit:
-            raise ValueError(f"{kind.name.lower()} is recorded over {rows} rows, but would be replayed over {limit}")
-        self.calls.add(kind, dtype, self.over_logit_rows, *fields)
+    def __init__(self, kernels: NativeKernels, buffer: BatchBuffer, tape: Tape) -> None:
+        self._kernels, self._buffer, self._pin = kernels, buffer, tape.pin
+        self._array = OpArray(*tape.ops)
+        self._seconds: Array[c_double] | None = None
 
     def run(self, spans: Sequence[Span]) -> None:
         batch = self._buffer.load(spans)
         counts = Counts(batch.tokens.shape[0], len(spans), batch.logit_rows.shape[0])
-        self._kernels.run(self.calls, counts)
+        self._kernels.run(self._array, counts, self._seconds)
 
     def kernel_seconds(self) -> dict[str, float]:
-        seconds, self.calls.seconds = self.calls.seconds, (ctypes.c_double * len(self.calls.fields))()
+        seconds, self._seconds = self._seconds, (c_double * len(self._array.ops))()
         totals: dict[str, float] = defaultdict(float)
-        for fields, spent in zip(self.calls.fields, seconds or (), strict=False):
-            totals[_name(fields)] += spent
+        for op, spent in zip(self._array.ops, seconds or (), strict=False):
+            totals[_label(op)] += spent
         return dict(totals)
 
     def close(self) -> None:
-        self.calls = Calls()
-        self.pin.release()
+        self._array = OpArray()
+        self._pin.release()
 
 
-def _name(fields: Sequence[Field]) -> str:
-    """Products are told apart by their matrices' shapes."""
-    kind = fields[0]
-    assert isinstance(kind, Kind)
-    return kind.name.lower() + (f" {fields[6]} to {fields[5]}" if kind in (Kind.LINEAR, Kind.LINEAR_INT8) else "")
+def _label(op: Op) -> str:
+    """In a profile, products are told apart by their matrices' formats and shapes."""
+    if op.kind != "linear":
+        return op.kind
+    format_name, inputs, outputs = (op.words[f"matrix.{name}"] for name in ("format", "inputs", "outputs"))
+    return f"linear {format_name} {inputs} to {outputs}"

@@ -3,7 +3,6 @@
 import logging
 import math
 from collections.abc import Sequence
-from types import MethodType
 from typing import Any
 
 import numpy as np
@@ -11,12 +10,13 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
-from asyncllm.ops.backend import Download
+from asyncllm.ops.backend import Download, Ops
 from asyncllm.ops.batch import Batch, BatchBuffer
 from asyncllm.ops.cuda import attention, grouped_lora, matmul
 from asyncllm.ops.cuda.graphs import GraphProgram
 from asyncllm.ops.cuda.runtime import Argument, Direction, Runtime
 from asyncllm.ops.errors import UnsupportedError
+from asyncllm.ops.formats.plain import PLAIN, PlainRows
 from asyncllm.ops.kernels import SILU, Activation
 from asyncllm.ops.operands import AdapterStack, KVCache, KVLayout, Matrix
 from asyncllm.ops.pool import Block, DevicePool
@@ -26,24 +26,26 @@ from asyncllm.ops.selftest.check import failing_ops
 
 logger = logging.getLogger(__name__)
 
-PACK = 8  # elements in a 16-byte access
+PACK = 8  # how many elements one 16-byte access moves
 WARP = 32
 MAX_THREADS = 1024
 THREADS = 256
-NORM_PACKS_A_THREAD = 2  # kNormPacksPerThread in rows.cu
-EXPAND_OUTPUTS_A_THREAD = 4  # kOutputsPerThread in lora.cu
-UNGROUPED_ROWS = 256  # more rows than this are mostly prefill, where neighbours share an adapter
+NORM_PACKS_PER_THREAD = 2  # kNormPacksPerThread in rows.cu
+EXPAND_OUTPUTS_PER_THREAD = 4  # kOutputsPerThread in lora.cu
+# A step with more rows than this is mostly prefill, where neighbouring rows share an adapter and can be grouped.
+UNGROUPED_ROWS = 256
 HEAD_SIZES = range(64, 257, 16)
-# Up to here our matmul reads weights faster than cuBLAS, so it serves even when exactness is off.
+# Up to this many rows, our matmul reads weights faster than cuBLAS, so it serves even when exactness is off.
 FEW_ROWS = 32
 # Pinning memory takes a millisecond, so the small copies of a step share a few sizes.
 SMALLEST_STAGING_BYTES = 1 << 16
 
 
-class CudaOps(ReferenceOps):
+class CudaOps(Ops):
     """Weights and KV are laid out as in `reference`, which can therefore stand in for any one kernel."""
 
     name = "cuda"
+    fill_matrix = staticmethod(ReferenceOps.fill_matrix)
 
     def __init__(self, runtime: Runtime, dtype: torch.dtype, *, exact: bool = False, graphs: bool = True) -> None:
         if dtype.itemsize != 2:
@@ -51,37 +53,42 @@ class CudaOps(ReferenceOps):
         self.device = runtime.device
         self.dtype = self.activation_dtype = dtype
         self.exact = exact
+        self.formats = [PlainRows(dtype)]
         self.pool = DevicePool(runtime.allocate_device)
         self.host_pool = DevicePool(runtime.allocate_pinned)
         self.runtime = runtime
         self._chunk_pool = DevicePool(runtime.allocate_device)
-        self._workspaces: dict[int, Tensor] = {}  # kept for good, since graphs hold their addresses
+        self._workspaces: dict[int, Tensor] = {}  # kept until `close`, since graphs hold their addresses
         self._graphs = graphs and not self.pool.bypass
 
-    def prepare(self, layout: KVLayout, heads: int, varied: bool = False) -> None:
+    def prepare(self, layout: KVLayout, heads: int, beyond_llama: bool = False) -> None:
         remedy = "pass --backend reference or --device cpu"
         if layout.head_size not in HEAD_SIZES:
             raise UnsupportedError(f"head size {layout.head_size} is not a multiple of 16 from 64 to 256: {remedy}")
         if heads > attention.TILE_QUERIES * layout.kv_heads:
             raise UnsupportedError(f"more than {attention.TILE_QUERIES} query heads share a KV head: {remedy}")
-        for name, fault in failing_ops(self, layout, heads, varied):
+        for name, fault in failing_ops(self, layout, heads, beyond_llama):
             if self.exact:
                 raise UnsupportedError(f"the CUDA kernel for {name} failed its check ({fault}): drop --exact")
             logger.warning("The CUDA kernel for %s failed its check (%s); the slow reference replaces it", name, fault)
-            setattr(self, name, MethodType(getattr(ReferenceOps, name), self))
+            setattr(self, name, getattr(ReferenceOps, name))
             self.replaced_kernels = [*self.replaced_kernels, name]
             self._graphs = False  # reference ops read values back to the host, which a capture forbids
 
     def bind_thread(self) -> None:
         self.runtime.use_step_stream()
 
-    def new_matrix(self, outputs: int, inputs: int) -> Matrix:
+    def allocate(self, dtype: torch.dtype, *shape: int) -> Tensor:
+        """It comes straight from the driver, because torch would keep the memory after the engine has closed."""
+        return self.runtime.allocate_device(math.prod(shape) * dtype.itemsize).view(dtype).view(shape)
+
+    def new_matrix(self, outputs: int, inputs: int, format_name: str = PLAIN) -> Matrix:
         if inputs % PACK:
             raise UnsupportedError(f"a width of {inputs} is not a multiple of {PACK}: pass --backend reference")
-        return Matrix(self._allocate(outputs, inputs), outputs, inputs)
+        return super().new_matrix(outputs, inputs, format_name)
 
     def new_kv(self, layout: KVLayout, blocks: int) -> KVCache:
-        return KVCache(self._allocate(*layout.chunk_shape(blocks * layout.block_size)), layout, blocks)
+        return KVCache(self.allocate(self.dtype, *layout.chunk_shape(blocks * layout.block_size)), layout, blocks)
 
     def upload(self, values: npt.NDArray[Any], out: Tensor) -> None:
         block = self._staging(values.nbytes)
@@ -122,7 +129,7 @@ class CudaOps(ReferenceOps):
 
     def embed(self, batch: Batch, table: Matrix, out: Tensor, scale: float = 1) -> None:
         width = table.inputs // PACK
-        self._launch("rows.gather_rows", out, width, table.data, batch.tokens, batch.drawn, out, width, float(scale))
+        self._launch("rows.gather_rows", out, width, table.data, batch.tokens, batch.sampled, out, width, float(scale))
 
     def keep_logit_rows(self, batch: Batch, x: Tensor, out: Tensor) -> None:
         width = x.shape[1] // PACK
@@ -132,10 +139,10 @@ class CudaOps(ReferenceOps):
         self, x: Tensor | None, residual: Tensor, weight: Tensor, eps: float, out: Tensor, bias: Tensor | None = None
     ) -> None:
         width = out.shape[1] // PACK
-        if width > NORM_PACKS_A_THREAD * MAX_THREADS:
+        if width > NORM_PACKS_PER_THREAD * MAX_THREADS:
             raise UnsupportedError(f"a hidden size of {out.shape[1]} is too wide: pass --backend reference")
-        threads = -(-width // NORM_PACKS_A_THREAD)
-        self._launch_block_a_row("rows.add_norm", out, threads, x, residual, weight, bias, out, width, float(eps))
+        threads = -(-width // NORM_PACKS_PER_THREAD)
+        self._launch_block_per_row("rows.add_norm", out, threads, x, residual, weight, bias, out, width, float(eps))
 
     def head_norm(self, qkv: Tensor, weight: Tensor, eps: float) -> None:
         heads, packs = weight.shape[0], weight.shape[1] // PACK
@@ -143,7 +150,9 @@ class CudaOps(ReferenceOps):
         sizes = (qkv.shape[1] // PACK, heads, packs, lanes)
         self._launch("rows.head_norm", qkv, heads * lanes, qkv, weight, *sizes, float(eps))
 
-    def linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
+    def linear(self, x: Tensor, matrix: Matrix, out: Tensor, first_column: int = 0) -> None:
+        if first_column or out.shape[1] != matrix.outputs:  # only a fused matrix of mixed formats asks for this
+            raise UnsupportedError("the CUDA matmul can only write whole rows")
         if self.exact or x.shape[0] <= FEW_ROWS or matrix.bias is not None:
             matmul.matmul(self.runtime, x, matrix, out)
         elif out.dtype == x.dtype:
@@ -165,9 +174,9 @@ class CudaOps(ReferenceOps):
     ) -> None:
         attention.attention(self.runtime, self._workspace, batch, qkv, kv, layer, scale, window, cap, out)
 
-    def activate(self, x: Tensor, out: Tensor, curve: Activation = SILU) -> None:
+    def activate(self, x: Tensor, out: Tensor, activation: Activation = SILU) -> None:
         width = out.shape[1] // PACK
-        self._launch("rows.activate", out, width, x, out, width, x.shape[1] != out.shape[1], *map(float, curve))
+        self._launch("rows.activate", out, width, x, out, width, x.shape[1] != out.shape[1], *map(float, activation))
 
     def soft_cap(self, logits: Tensor, cap: float) -> None:
         grid = (-(-logits.numel() // (4 * THREADS)), 1)
@@ -181,22 +190,22 @@ class CudaOps(ReferenceOps):
 
     def lora_lookup(self, batch: Batch, stack: AdapterStack, out: Tensor) -> None:
         arguments = (stack.a, batch.adapter_slots, stack.ranks, stack.slots, stack.max_rank, out, stack.inputs)
-        self._launch("lora.lora_lookup", out, stack.max_rank, batch.tokens, batch.drawn, *arguments)
+        self._launch("lora.lora_lookup", out, stack.max_rank, batch.tokens, batch.sampled, *arguments)
 
     def lora_expand(self, x: Tensor, stack: AdapterStack, slots: Tensor, offset: int, add: bool, out: Tensor) -> None:
         if not self.exact and x.shape[0] > UNGROUPED_ROWS:
             return grouped_lora.expand(self.runtime, x, stack, slots, offset, add, out)
         arguments = (x, stack.b, slots, stack.ranks, stack.slots, stack.max_rank, out, stack.outputs, offset)
-        threads = -(-stack.outputs // EXPAND_OUTPUTS_A_THREAD)
+        threads = -(-stack.outputs // EXPAND_OUTPUTS_PER_THREAD)
         self._launch("lora.lora_expand", x, threads, *arguments, out.shape[1], add, out.dtype == torch.float32)
 
     def log_softmax(self, logits: Tensor) -> None:
         vocab = logits.shape[1]
-        self._launch_block_a_row("sample.log_softmax", logits, vocab // 16, logits, vocab)
+        self._launch_block_per_row("sample.log_softmax", logits, vocab // 16, logits, vocab)
 
     def sample(self, logits: Tensor, settings: Tensor, out: Tensor) -> None:
         vocab = logits.shape[1]
-        self._launch_block_a_row("sample.draw", logits, vocab // 16, logits, settings, out, vocab)
+        self._launch_block_per_row("sample.draw", logits, vocab // 16, logits, settings, out, vocab)
 
     def gather_kv(self, kv: KVCache, blocks: Sequence[int], chunk: Tensor) -> None:
         self._copy_kv("gather", kv, blocks, chunk)
@@ -205,13 +214,13 @@ class CudaOps(ReferenceOps):
         self._copy_kv("scatter", kv, blocks, chunk)
 
     def _copy_kv(self, direction: Direction, kv: KVCache, blocks: Sequence[int], chunk: Tensor) -> None:
-        """Stages the chunk on the device, so that the slow part of the way takes a copy engine and no compute."""
+        """The chunk is staged on the device, so that the slow transfer uses a copy engine and delays no kernel."""
         staged, table = self._chunk_pool.get(chunk.nbytes), self._staging(4 * len(blocks))
         with self.runtime.on_copy_stream(direction):
             try:
                 if direction == "scatter":
                     staged.view(chunk.dtype, *chunk.shape).copy_(chunk, non_blocking=True)
-                # The kernel reads the table where it lies: a copy of its own would take longer.
+                # The kernel reads the block table from pinned host memory, which is quicker than copying it first.
                 table.memory.numpy().view(np.int32)[: len(blocks)] = blocks
                 block_packs = kv.layout.block_size * chunk.shape[3] // PACK
                 arguments = (kv.data, staged.memory, table.memory, kv.blocks, block_packs)
@@ -226,20 +235,16 @@ class CudaOps(ReferenceOps):
         done.synchronize()
 
     def _launch(self, kernel: str, rows: Tensor, columns: int, *arguments: Argument) -> None:
-        """A thread for each of `columns` in each of the rows."""
+        """Launch a thread for each of `columns` in each of the rows."""
         if rows.shape[0]:
             threads = min(_whole_warps(columns), THREADS)
             self.runtime.launch(kernel, self.dtype, (rows.shape[0], -(-columns // threads)), threads, arguments)
 
-    def _launch_block_a_row(self, kernel: str, rows: Tensor, threads: int, *arguments: Argument) -> None:
+    def _launch_block_per_row(self, kernel: str, rows: Tensor, threads: int, *arguments: Argument) -> None:
         """The block's size sets the order of sums, so it must not depend on the number of rows."""
         if rows.shape[0]:
             threads = min(max(_whole_warps(threads), 2 * WARP), MAX_THREADS)
             self.runtime.launch(kernel, self.dtype, (rows.shape[0], 1), threads, arguments)
-
-    def _allocate(self, *shape: int) -> Tensor:
-        """From the driver: torch would keep the memory after the engine has closed."""
-        return self.runtime.allocate_device(math.prod(shape) * self.dtype.itemsize).view(self.dtype).view(shape)
 
     def _staging(self, nbytes: int) -> Block:
         return self.host_pool.get(max(1 << nbytes.bit_length(), SMALLEST_STAGING_BYTES))

@@ -1,4 +1,4 @@
-"""Punica's ops on tensor cores, for prefill: a tile of rows is multiplied once by each adapter that it holds.
+"""The LoRA ops on tensor cores, for prefill: a tile of rows is multiplied once by each adapter that it holds.
 
 The sums come in another order than in lora.cu, so these serve only when exactness is off.
 """

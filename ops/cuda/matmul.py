@@ -20,7 +20,8 @@ class Tile(NamedTuple):
     stages: int
 
 
-# By the most rows that they serve: a tile for few outputs, which must still fill the GPU, and one for many.
+# Each key is the most rows that its two tiles serve. The first tile is for a matrix with few outputs, which must still
+# give every multiprocessor work, and the second is for one with many.
 # Decoding's tile is small enough that the next kernel's blocks fit beside it.
 TILES = {
     16: (Tile(16, 16, 128, 2, 6), Tile(16, 16, 128, 2, 6)),
@@ -31,8 +32,8 @@ TILES = {
 # With more rows than this, the tensor memory accelerator loads the tiles.
 MOST_ROWS_BY_POINTER = 64
 # Tiles of this many rows run side by side, and share their weights through the L2 cache.
-ROW_TILES_A_GROUP = tl.constexpr(8)
-PREFETCHED_LINES = tl.constexpr(8)  # of each row of weights
+ROW_TILES_PER_GROUP = tl.constexpr(8)
+PREFETCHED_LINES = tl.constexpr(8)  # how many cache lines of each row of weights
 
 
 @jit("rows")
@@ -52,14 +53,14 @@ def _matmul(
     PREFETCHERS: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    group_tiles = ROW_TILES_A_GROUP * tl.cdiv(outputs, TILE_OUTPUTS)
-    first_row_tile = tl.program_id(0) // group_tiles * ROW_TILES_A_GROUP
-    row_tiles = tl.minimum(tl.cdiv(rows, TILE_ROWS) - first_row_tile, ROW_TILES_A_GROUP)
+    group_tiles = ROW_TILES_PER_GROUP * tl.cdiv(outputs, TILE_OUTPUTS)
+    first_row_tile = tl.program_id(0) // group_tiles * ROW_TILES_PER_GROUP
+    row_tiles = tl.minimum(tl.cdiv(rows, TILE_ROWS) - first_row_tile, ROW_TILES_PER_GROUP)
     tile = tl.program_id(0) % group_tiles
     first_row, first_output = (first_row_tile + tile % row_tiles) * TILE_ROWS, tile // row_tiles * TILE_OUTPUTS
     row = first_row.to(tl.int64) + tl.arange(0, TILE_ROWS)
     output = first_output.to(tl.int64) + tl.arange(0, TILE_OUTPUTS)
-    if PREFETCHERS > 0:  # the memory would idle while the small kernel before this one runs
+    if PREFETCHERS > 0:  # start on the weights while the previous kernel, which uses little bandwidth, still runs
         _prefetch(weight, tl.minimum(output, outputs - 1), inputs, PREFETCHERS)
     if OVERLAP:
         gdc_wait()
@@ -121,7 +122,7 @@ def matmul(runtime: Runtime, x: Tensor, matrix: Matrix, out: Tensor) -> None:
 
 
 def row_counts_of_every_tile() -> list[int]:
-    """Products of these sizes use every tile that a matrix can get."""
+    """Products with these numbers of rows between them use every tile, so running them compiles every variant."""
     return [1, *TILES, *(most_rows + 1 for most_rows in TILES)]
 
 

@@ -9,18 +9,18 @@ from torch import Tensor
 from asyncllm.ops.backend import Ops
 from asyncllm.ops.operands import KVLayout
 from asyncllm.ops.reference.backend import ReferenceOps
-from asyncllm.ops.selftest.trials import OP_NAMES, Shape, Trials
+from asyncllm.ops.selftest.trials import OP_NAMES, Trials, TrialShape
 
-# A few decoding rows and a mixed batch, which kernels treat differently.
+# Each batch lists its sequences' first positions and rows. Kernels take one path for a few rows, and another for many.
 BATCHES = ([(290, 1), (0, 2)], [(240, 40), (5, 1), (0, 30)])
-VARIED_BATCHES = ([(290, 1), (0, 2)], [(0, 250), (5, 1), (0, 30)])
+BEYOND_LLAMA_BATCHES = ([(290, 1), (0, 2)], [(0, 250), (5, 1), (0, 30)])
 
 
-def failing_ops(ops: Ops, layout: KVLayout, heads: int, varied: bool = False) -> Iterator[tuple[str, str]]:
+def failing_ops(ops: Ops, layout: KVLayout, heads: int, beyond_llama: bool = False) -> Iterator[tuple[str, str]]:
     """Yields each failing op with its fault. An op that the caller then replaces can't fail the later ones."""
     for name in OP_NAMES:
         try:
-            error = worst_error(ops, name, layout, heads, varied)
+            error = worst_error(ops, name, layout, heads, beyond_llama)
         except torch.OutOfMemoryError:
             raise
         except Exception as crash:  # a compiler or a driver can raise anything
@@ -31,17 +31,17 @@ def failing_ops(ops: Ops, layout: KVLayout, heads: int, varied: bool = False) ->
 
 
 def tolerance(ops: Ops) -> float:
-    """A few roundings of a 16-bit result."""
+    """The largest relative error that passes: that of a few roundings to 16 bits."""
     return 2 * max(torch.finfo(ops.dtype).eps, torch.finfo(torch.float16).eps)
 
 
-def worst_error(ops: Ops, name: str, layout: KVLayout, heads: int, varied: bool = False) -> float:
+def worst_error(ops: Ops, name: str, layout: KVLayout, heads: int, beyond_llama: bool = False) -> float:
     """The largest relative error of any row, or NaN."""
     reference = ReferenceOps(ops.dtype, ops.device)
     errors = []
-    plain = Shape(layout._replace(layers=2), heads, width=512, outputs=304, spans=())
+    plain = TrialShape(layout._replace(layers=2), heads, width=512, outputs=304, spans=())
     shapes = [plain._replace(spans=spans) for spans in BATCHES]
-    shapes += [plain._replace(spans=spans, varied=True) for spans in VARIED_BATCHES if varied]
+    shapes += [plain._replace(spans=spans, beyond_llama=True) for spans in BEYOND_LLAMA_BATCHES if beyond_llama]
     for shape in shapes:
         for got, wanted in zip(_results(ops, shape, name), _results(reference, shape, name), strict=True):
             if not wanted.is_floating_point():
@@ -52,10 +52,10 @@ def worst_error(ops: Ops, name: str, layout: KVLayout, heads: int, varied: bool 
     return float(torch.stack(errors).max())
 
 
-def _results(ops: Ops, shape: Shape, name: str) -> Sequence[Tensor]:
+def _results(ops: Ops, shape: TrialShape, name: str) -> Sequence[Tensor]:
     with closing(Trials(ops, shape)) as trials:
         trial = getattr(trials, name)()
-        if ops.device.type == "cuda":  # kernels read weights early, and these have only just been written
+        if ops.device.type == "cuda":  # the matmul prefetches its weights, so they must be written by now
             torch.cuda.synchronize(ops.device)
         trial.run()
         return list(trial.results())

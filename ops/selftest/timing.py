@@ -10,13 +10,13 @@ import torch
 
 from asyncllm.ops.backend import Ops
 from asyncllm.ops.operands import KVLayout
-from asyncllm.ops.selftest.trials import Shape, Trials
+from asyncllm.ops.selftest.trials import Trials, TrialShape
 
 MIB = 2**20
 
 
 class Bandwidth(NamedTuple):
-    """In bytes a second, by plain copies."""
+    """What plain copies reach, in bytes a second."""
 
     memory: float  # reads and writes both count
     to_host: float
@@ -60,7 +60,7 @@ def measure_bandwidth(ops: Ops) -> Bandwidth:
 def measure_kernel(ops: Ops, name: str) -> tuple[float, int]:
     """The seconds and bytes of one call, at Llama-3-8B's widths and with more data than any cache holds."""
     gpu = ops.device.type == "cuda"
-    shape = Shape(KVLayout(1, 8, 128, 16, ops.dtype), 32, 4096, 14336, [(0, 32768 if gpu else 1024)])
+    shape = TrialShape(KVLayout(1, 8, 128, 16, ops.dtype), 32, 4096, 14336, [(0, 32768 if gpu else 1024)])
     if name in ("gather_kv", "scatter_kv"):
         shape = shape._replace(layout=shape.layout._replace(layers=32), spans=[(0, 256)])
     elif name == "linear":

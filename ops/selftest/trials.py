@@ -2,6 +2,7 @@
 
 from array import array
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import NamedTuple
 
@@ -22,25 +23,25 @@ OP_NAMES = (
 RANK = 16
 
 
-class Shape(NamedTuple):
+class TrialShape(NamedTuple):
     layout: KVLayout
     heads: int
     width: int
     outputs: int  # of the matrix, and so also the vocabulary
-    spans: Sequence[tuple[int, int]]  # each sequence's first position and its rows; each has its own adapter
-    varied: bool = False  # with what plain Llama lacks: biases, LayerNorm, GELU, partial RoPE, a window and a cap
+    spans: Sequence[tuple[int, int]]  # each sequence's first position and its number of rows
+    beyond_llama: bool = False  # adds biases, LayerNorm, GELU, partial RoPE, a window and a cap
 
 
 class Trial(NamedTuple):
     run: Callable[[], None]
     results: Callable[[], Sequence[Tensor]]
-    nbytes: int  # that `run` must read and write
+    nbytes: int  # how many bytes `run` must read and write
 
 
 class Trials:
     """Has a method for each of OP_NAMES. Back ends on one device get the same inputs."""
 
-    def __init__(self, ops: Ops, shape: Shape) -> None:
+    def __init__(self, ops: Ops, shape: TrialShape) -> None:
         self._ops, self._shape = ops, shape
         self._generator = torch.Generator(ops.device).manual_seed(0)
         block_size = shape.layout.block_size
@@ -77,7 +78,7 @@ class Trials:
     def add_norm(self) -> Trial:
         x, residual, out = (self._activations(self._shape.width) for _ in range(3))
         weight, bias = (self._random(torch.float32, x.shape[1]) for _ in range(2))
-        run = partial(self._ops.add_norm, x, residual, weight, 1e-5, out, bias if self._shape.varied else None)
+        run = partial(self._ops.add_norm, x, residual, weight, 1e-5, out, bias if self._shape.beyond_llama else None)
         return Trial(run, lambda: [residual, out], 4 * x.nbytes)
 
     def head_norm(self) -> Trial:
@@ -93,21 +94,21 @@ class Trials:
 
     def rope_write_kv(self) -> Trial:
         qkv, head_size = self._qkv(), self._shape.layout.head_size
-        rope = self._random(torch.float32, self._batch.context, 32 if self._shape.varied else head_size).sin()
+        rope = self._random(torch.float32, self._batch.context, 32 if self._shape.beyond_llama else head_size).sin()
         run = partial(self._ops.rope_write_kv, self._batch, qkv, rope, self._kv, self._shape.layout.layers - 1)
         return Trial(run, lambda: [qkv[:, : self._shape.heads * head_size], self._read_kv()], 2 * qkv.nbytes)
 
     def attention(self) -> Trial:
         layout = self._shape.layout
         qkv, out = self._qkv(), self._activations(self._shape.heads * layout.head_size)
-        window, cap = (70, 3) if self._shape.varied else (0, 0)
+        window, cap = (70, 3) if self._shape.beyond_llama else (0, 0)
         run = partial(self._ops.attention, self._batch, qkv, self._kv, 0, 2 * layout.head_size**-0.5, window, out, cap)
         return Trial(run, lambda: [out], self._chunk.nbytes // layout.layers + 2 * out.nbytes)
 
     def activate(self) -> Trial:
         gate_up, out = self._activations(2 * self._shape.outputs), self._activations(self._shape.outputs)
-        curve = ACTIVATIONS["gelu" if self._shape.varied else "silu"]
-        return Trial(partial(self._ops.activate, gate_up, out, curve), lambda: [out], 3 * out.nbytes)
+        activation = ACTIVATIONS["gelu" if self._shape.beyond_llama else "silu"]
+        return Trial(partial(self._ops.activate, gate_up, out, activation), lambda: [out], 3 * out.nbytes)
 
     def soft_cap(self) -> Trial:
         logits = self._random(torch.float32, self._rows, self._shape.outputs)
@@ -142,7 +143,7 @@ class Trials:
         logits = 4 * self._random(torch.float32, self._rows, self._shape.outputs)
         lines = [(row, 3, row % 3 * 8, row % 4 / 2, 1 - row % 5 / 10, 0, 0) for row in range(self._rows)]
         settings = torch.from_numpy(np.array(lines, SAMPLE_SETTINGS).view(np.int32)).view(-1, 8).to(self._ops.device)
-        out, overwritten = self._batch.drawn, torch.empty_like(logits)
+        out, overwritten = self._batch.sampled, torch.empty_like(logits)
         return Trial(
             lambda: self._ops.sample(overwritten.copy_(logits), settings, out), lambda: [out], 3 * logits.nbytes
         )
@@ -161,14 +162,17 @@ class Trials:
     def _matrix(self) -> Matrix:
         matrix = self._ops.new_matrix(self._shape.outputs, self._shape.width)
         self._ops.fill_matrix(matrix, 0, self._random(self._ops.dtype, matrix.outputs, matrix.inputs))
-        matrix.bias = 8 * self._random(torch.float32, matrix.outputs) if self._shape.varied else None
-        return matrix
+        return (
+            replace(matrix, bias=8 * self._random(torch.float32, matrix.outputs))
+            if self._shape.beyond_llama
+            else matrix
+        )
 
     def _adapters(self, inputs: int, outputs: int) -> AdapterStack:
         stack = self._ops.new_adapters(len(self._shape.spans), RANK, inputs, outputs)
         for slot in range(stack.slots):
-            halves = self._random(self._ops.dtype, RANK, inputs), self._random(self._ops.dtype, outputs, RANK)
-            self._ops.fill_adapter(stack, slot, halves)
+            pair = self._random(self._ops.dtype, RANK, inputs), self._random(self._ops.dtype, outputs, RANK)
+            self._ops.fill_adapter(stack, slot, pair)
         return stack
 
     def _qkv(self) -> Tensor:

@@ -11,6 +11,7 @@ from triton.backends.compiler import GPUTarget
 
 from asyncllm.ops.cuda.backend import CudaOps
 from asyncllm.ops.cuda.matmul import row_counts_of_every_tile
+from asyncllm.ops.formats.plain import PlainRows
 from asyncllm.ops.operands import Matrix
 from tests.cuda.host import HostRuntime
 from tests.ops.contract import PREFILL_SLOTS, expand, shrink
@@ -61,7 +62,7 @@ def main(arch):
             x, weight, out = (
                 torch.empty(shape, dtype=ops.dtype) for shape in [(rows, 512), (outputs, 512), (rows, outputs)]
             )
-            ops.linear(x, Matrix(weight, outputs, 512), out)
+            ops.linear(x, Matrix(weight, outputs, 512, PlainRows(ops.dtype)), out)
     for dtype, heads, head_size in [(torch.bfloat16, 8, 128), (torch.float16, 6, 64), (torch.bfloat16, 2, 256)]:
         sequences = Sequences(CudaOps(gpu, dtype), [40], heads, 2, head_size)
         for rows in (1, 40):

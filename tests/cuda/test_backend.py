@@ -16,6 +16,7 @@ from asyncllm.ops.errors import UnsupportedError
 from asyncllm.ops.operands import KVLayout
 from asyncllm.ops.pool import DevicePool
 from asyncllm.ops.program import EagerProgram
+from asyncllm.ops.selftest.trials import OP_NAMES
 from tests.cuda.host import HostRuntime
 from tests.ops.steps import Model, assert_same_bits
 from tests.oracle import load_transformers, random_prompt, run_together, scored_tokens, transformers_logprobs
@@ -124,6 +125,11 @@ def test_a_wrong_kernel_is_replaced_with_a_warning_and_a_metric(make_ops, tmp_pa
         llm.shutdown()
 
 
+def test_no_op_is_left_to_the_reference_unless_its_kernel_fails(make_ops):
+    ops = make_ops()
+    assert {getattr(ops, name).__module__ for name in OP_NAMES} == {"asyncllm.ops.cuda.backend"}
+
+
 def test_shapes_that_the_kernels_cannot_serve_are_refused(make_ops):
     with pytest.raises(UnsupportedError, match=r"head size 40.*--backend reference"):
         make_ops().prepare(KVLayout(1, 1, 40, 16, torch.float16), heads=1)
@@ -131,6 +137,11 @@ def test_shapes_that_the_kernels_cannot_serve_are_refused(make_ops):
         make_ops().prepare(KVLayout(1, 1, 64, 16, torch.float16), heads=71)
     with pytest.raises(UnsupportedError, match="width of 60"):
         make_ops().new_matrix(8, 60)
+    with pytest.raises(UnsupportedError, match="cuda back end has no kernels for int8"):
+        make_ops().new_matrix(8, 64, "int8")
+    ops = make_ops()
+    with pytest.raises(UnsupportedError, match="only write whole rows"):
+        ops.linear(torch.zeros(1, 64), ops.new_matrix(8, 64), torch.zeros(1, 16))
     with pytest.raises(UnsupportedError, match="bfloat16 or float16"):
         make_ops(torch.float32)
 

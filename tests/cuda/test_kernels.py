@@ -28,7 +28,7 @@ class TestGroupedLora:
 def test_the_check_at_start_passes_on_what_llama_lacks(make_ops, monkeypatch, name):
     monkeypatch.setattr("asyncllm.ops.selftest.check.BATCHES", [])
     ops = make_ops(exact=name == "linear")
-    assert worst_error(ops, name, KVLayout(2, 1, 64, 16, ops.dtype), heads=1, varied=True) <= tolerance(ops)
+    assert worst_error(ops, name, KVLayout(2, 1, 64, 16, ops.dtype), heads=1, beyond_llama=True) <= tolerance(ops)
 
 
 @pytest.mark.parametrize("name", [name for name in OP_NAMES if name not in ("linear", "attention", "sample")])

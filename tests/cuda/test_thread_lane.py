@@ -16,13 +16,13 @@ import torch
 from asyncllm.ops.cuda.backend import CudaOps
 from tests.cuda.host import HostRuntime, kernel_names
 from tests.ops import contract
-from tests.ops.steps import Sequences, activations, draw, poisoned, randn
+from tests.ops.steps import Sequences, activations, sample, poisoned, randn
 
 folder = Path(sys.argv[1])
 ops = CudaOps(HostRuntime(folder), torch.float16, exact=True)
 with patch.object(ops.runtime, "launch", wraps=ops.runtime.launch) as launch:
     ops.log_softmax(randn(0, 2, 1100))
-    draw(ops, randn(0, 3, 1100), [{"temperature": 0}, {}, {"top_k": 40, "top_p": 0.9, "min_p": 0.001}])
+    sample(ops, randn(0, 3, 1100), [{"temperature": 0}, {}, {"top_k": 40, "top_p": 0.9, "min_p": 0.001}])
     contract.family_ops(ops)
     contract.shrink(ops, 8, 136)
     contract.lookup(ops, 8)

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import torch
 
-from asyncllm.ops.cpu.library import DTYPES
+from asyncllm.ops.cpu.abi import DTYPES
 from tests.emulate import bochs, scenarios
 from tests.sanitize.dump import dumping
 from tests.sanitize.run import DIFFERS, expect, run

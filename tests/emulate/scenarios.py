@@ -5,12 +5,11 @@ import math
 import torch
 
 from asyncllm.ops.batch import Span
-from asyncllm.ops.cpu.library import Kind
 from asyncllm.ops.kernels import ACTIVATIONS
 from tests.ops import contract
-from tests.ops.steps import NAN, Sequences, draw, int32s, matrix, poisoned, randn, read_kv
+from tests.ops.steps import NAN, Sequences, int32s, matrix, poisoned, randn, read_kv, sample
 from tests.sanitize.dump import THREADS, DumpingKernels
-from tests.sanitize.scenarios import DumpedInt8Ops, DumpedOps, model_steps, plant
+from tests.sanitize.scenarios import DumpedOps, model_steps, plant
 
 # With room for larger tiles than any instruction set has.
 MOST_ROWS, MOST_PANELS = 16, 8
@@ -26,25 +25,25 @@ class RoomyKernels(DumpingKernels):
 
 def everything(kernels, folder, dtype):
     model_steps(kernels, folder, dtype, bypass=True)
-    floats, integers = DumpedOps(kernels, dtype, bypass=True), DumpedInt8Ops(kernels, dtype, bypass=True)
-    tiles_of_products(floats, inputs=19)
-    tiles_of_products(integers, inputs=67)
-    tiles_of_attention(floats)
-    tiles_of_adapters(floats)
-    ragged_rows(floats)
+    ops = DumpedOps(kernels, dtype, bypass=True)
+    tiles_of_products(ops, "plain", inputs=19)
+    tiles_of_products(ops, "int8", inputs=67)
+    tiles_of_attention(ops)
+    tiles_of_adapters(ops)
+    ragged_rows(ops)
     kernels.any_nan = True
     if dtype.itemsize == 2:
-        every_16_bit_value(floats)
-    for ops in (floats, integers):
-        special_products(ops)
-    special_rows(floats)
-    special_attention(floats)
+        every_16_bit_value(ops)
+    for weight_format in ops.formats:
+        special_products(ops, weight_format.name)
+    special_rows(ops)
+    special_attention(ops)
 
 
-def tiles_of_products(ops, inputs):
+def tiles_of_products(ops, format_name, inputs):
     """Few rows take several panels at once, as many as each thread's share comes to."""
     for panels in [*range(1, MOST_PANELS + 1), *range(MOST_PANELS + 1, THREADS * MOST_PANELS + 1, THREADS)]:
-        weight = matrix(ops, panels, 16 * panels - panels % 16, inputs, bias=panels % 2)
+        weight = matrix(ops, panels, 16 * panels - panels % 16, inputs, bias=panels % 2, format_name=format_name)
         for rows in range(1, 2 * MOST_ROWS + 2 if panels == 2 else MOST_PANELS // 2 + 1):
             contract.linear(ops, randn(rows, rows, inputs), weight)
 
@@ -73,13 +72,13 @@ def row_ops(ops, x):
     for bias in (None, randn(1, width)):
         ops.add_norm(None, x, randn(2, width), 1e-30, poisoned(ops, rows, width), bias)
     ops.head_norm(x.clone(), randn(3, 1, width), 1e-6)
-    for curve in ACTIVATIONS.values():
-        ops.activate(x, poisoned(ops, rows, width), curve)
+    for activation in ACTIVATIONS.values():
+        ops.activate(x, poisoned(ops, rows, width), activation)
     ops.activate(torch.cat([x, x.flip(0)], 1), poisoned(ops, rows, width))
     ops.soft_cap(x.clone(), 30)
     ops.log_softmax(x.clone())
     for setting in SETTINGS:
-        draw(ops, x, [setting | {"seed": row} for row in range(rows)])
+        sample(ops, x, [setting | {"seed": row} for row in range(rows)])
 
 
 def ragged_rows(ops):
@@ -118,9 +117,9 @@ def specials(width):
     return torch.cat([values[:, None].expand(-1, width), once, *mixtures, randn(1, 4, width) * 1e-39])
 
 
-def special_products(ops):
+def special_products(ops, format_name):
     x = specials(37)
-    weight = ops.new_matrix(len(x), 37)
+    weight = ops.new_matrix(len(x), 37, format_name)
     ops.fill_matrix(weight, 0, x.to(ops.dtype))
     contract.linear(ops, x, weight)
     for row in x[::5]:
@@ -159,4 +158,4 @@ WRONG_RESULTS = {"last bit": (1.0, 1.0000001), "sign of zero": (0.0, -0.0), "inf
 def wrong_result(kernels, given, claimed):
     kernels.any_nan = True
     row = torch.zeros(1, dtype=torch.int32)
-    plant(kernels, Kind.KEEP_ROWS, row, torch.tensor([given]), 1, torch.tensor([claimed]))
+    plant(kernels, "gather_rows", indices=row, x=torch.tensor([given]), width=1, out=torch.tensor([claimed]))

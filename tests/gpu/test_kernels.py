@@ -11,7 +11,7 @@ from asyncllm.ops.operands import KVLayout
 from asyncllm.ops.reference.backend import ReferenceOps
 from asyncllm.ops.selftest.check import failing_ops
 from tests.ops.contract import OpsContract, check, linear
-from tests.ops.steps import Sequences, activations, assert_same_bits, draw, matrix, randn, read_kv, write_kv
+from tests.ops.steps import Sequences, activations, assert_same_bits, matrix, randn, read_kv, sample, write_kv
 
 
 class TestContract(OpsContract):
@@ -23,7 +23,10 @@ class TestContract(OpsContract):
 
 @pytest.mark.parametrize(("heads", "kv_heads", "head_size"), [(32, 8, 128), (9, 3, 64), (4, 4, 96), (7, 1, 256)])
 def test_the_check_at_start_passes(make_ops, heads, kv_heads, head_size):
-    assert list(failing_ops(make_ops(), KVLayout(2, kv_heads, head_size, 16, torch.bfloat16), heads, varied=True)) == []
+    assert (
+        list(failing_ops(make_ops(), KVLayout(2, kv_heads, head_size, 16, torch.bfloat16), heads, beyond_llama=True))
+        == []
+    )
 
 
 @pytest.mark.parametrize(("outputs", "inputs"), [(4096, 14336), (28672, 4096)])
@@ -54,7 +57,7 @@ def test_long_attention_is_right_and_decodes_as_it_prefills(make_ops, heads, kv_
 def test_draws_over_a_large_vocabulary_match_the_reference(make_ops):
     logits = randn(0, 48, 128257) * 4
     rows = [{"seed": row, "top_k": row % 3 * 40, "top_p": 1 - row % 4 / 8, "min_p": row % 2 / 50} for row in range(48)]
-    assert draw(make_ops(), logits, rows) == draw(ReferenceOps(torch.bfloat16), logits, rows)
+    assert sample(make_ops(), logits, rows) == sample(ReferenceOps(torch.bfloat16), logits, rows)
 
 
 def test_offsets_past_32_bits(make_ops):

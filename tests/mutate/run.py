@@ -3,7 +3,6 @@
 A name may be the start of several, such as `key`. The same tests must first pass in a copy with every guard in place.
 """
 
-import hashlib
 import json
 import os
 import shutil
@@ -13,6 +12,7 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from asyncllm.ops.cpu.library import source_digest
 from tests.isolation import borrowing_python, copy_checkout, environment
 from tests.mutate.guards import GUARDS
 from tests.mutate.witness import REPORT
@@ -29,7 +29,7 @@ def build_library(tree):
     """Only the portable kernels, and lightly optimized: a sixth of the real build's time."""
     source = tree / NATIVE
     defined = {
-        "ABI_DIGEST": f'"{hashlib.sha256((source / "abi.h").read_bytes()).hexdigest()}"',
+        "SOURCE_DIGEST": f'"{source_digest(source)}"',
         "ISA": "portable",
         "KERNELS": "portable_kernels",
         "VEC_HEADER": '"vec_portable.h"',

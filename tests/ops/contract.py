@@ -20,12 +20,12 @@ from tests.ops.steps import (
     Sequences,
     activations,
     assert_same_bits,
-    draw,
     int32s,
     matrix,
     poisoned,
     randn,
     read_kv,
+    sample,
     unaligned,
     weights,
     write_kv,
@@ -131,7 +131,7 @@ def shrink(ops, rank, inputs, slots=SLOTS):
 def lookup(ops, rank):
     stack, sequences = adapters(ops, rank, 51, 8), Sequences(ops, [1] * len(SLOTS))
     out = torch.full((len(SLOTS), stack.max_rank), SENTINEL, device=ops.device)
-    sequences.buffer.drawn[0] = 50
+    sequences.buffer.sampled[0] = 50
     spans = [Span([~0 + 5 * row], 0, sequences.tables[row], 0, slot) for row, slot in enumerate(SLOTS)]
     ops.lora_lookup(sequences.buffer.load(spans), stack, out)
     return out
@@ -196,7 +196,7 @@ class OpsContract:
 
     def test_embed_reads_the_tokens_that_the_last_step_drew(self, ops):
         sequences, out = Sequences(ops, [4]), poisoned(ops, 4, 64)
-        sequences.buffer.drawn[:3] = int32s(ops, [9, NO_TOKEN, 31])
+        sequences.buffer.sampled[:3] = int32s(ops, [9, NO_TOKEN, 31])
         batch = sequences.buffer.load([Span([~2, 5, ~0, ~1], 0, sequences.tables[0], 0)])
         ops.embed(batch, matrix(ops, 0, 40, 64), out, scale=4)
         assert torch.equal(out.float().cpu(), 4 * weights(ops, 0, 40, 64)[[31, 5, 9, 0]].float())
@@ -353,7 +353,7 @@ class OpsContract:
         logits[0, 0] = logits[1, 2055] = logits[2, [700, 701, 1900]] = -3
         logits[3, :] = -math.inf
         logits[3, 1234] = -1e30
-        assert draw(ops, logits, [{"temperature": 0, "top_k": 5, "top_p": 0.5}] * 4) == [0, 2055, 700, 1234]
+        assert sample(ops, logits, [{"temperature": 0, "top_k": 5, "top_p": 0.5}] * 4) == [0, 2055, 700, 1234]
 
     @pytest.mark.parametrize("temperature", [0, 1])
     def test_a_broken_row_draws_no_token_and_spares_the_others(self, ops, temperature):
@@ -362,7 +362,7 @@ class OpsContract:
         logits[2, 500] = math.inf
         logits[3] = -math.inf
         logits[4, 77] = 1000
-        assert draw(ops, logits, [{"temperature": temperature}] * 5) == [*[NO_TOKEN] * 4, 77]
+        assert sample(ops, logits, [{"temperature": temperature}] * 5) == [*[NO_TOKEN] * 4, 77]
 
     @pytest.mark.parametrize(
         "setting",
@@ -386,13 +386,13 @@ class OpsContract:
         logits[::2] = logits[::2].round()  # ties, which a filter keeps or drops together
         logits[::3, ::5] = -math.inf
         rows = [setting | {"seed": (2**64 - 1) // (row + 1), "position": 1000 * row} for row in range(12)]
-        assert draw(ops, logits, rows) == draw(oracle_for(ops), logits, rows)
+        assert sample(ops, logits, rows) == sample(oracle_for(ops), logits, rows)
 
     @pytest.mark.parametrize("varied", ["seed", "position"])
     def test_draws_follow_the_filtered_distribution(self, ops, varied):
         count, logits = 600, torch.tensor([0.02, 0.4, 0.03, 0.2, 0.01, 0.3, 0.04, 0.0]).log() * 2
         rows = [{"temperature": 2, "top_p": 0.85, varied: index} for index in range(count)]
-        drawn = Counter(draw(ops, logits.repeat(count, 1), rows))
+        drawn = Counter(sample(ops, logits.repeat(count, 1), rows))
         expected = {1: count * 4 / 9, 3: count * 2 / 9, 5: count * 3 / 9}
         assert drawn.keys() == expected.keys()
         # The 99.9th percentile of chi-squared with two degrees of freedom.

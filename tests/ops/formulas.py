@@ -8,11 +8,15 @@ import torch
 from torch.nn import functional
 
 from asyncllm.ops.backend import Ops
+from asyncllm.ops.formats.plain import PlainRows
 from asyncllm.ops.kernels import ACTIVATIONS, NO_TOKEN, SAMPLE_SETTINGS, SILU
-from asyncllm.ops.operands import KVCache, Matrix
+from asyncllm.ops.operands import KVCache
 from asyncllm.ops.pool import DevicePool
 
-CURVES = {ACTIVATIONS["silu"]: functional.silu, ACTIVATIONS["gelu"]: lambda x: functional.gelu(x, approximate="tanh")}
+FUNCTIONS = {
+    ACTIVATIONS["silu"]: functional.silu,
+    ACTIVATIONS["gelu"]: lambda x: functional.gelu(x, approximate="tanh"),
+}
 
 
 def splitmix64(state):
@@ -29,7 +33,7 @@ def mixed(word):
 
 
 def tokens_of(batch):
-    return [token if token >= 0 else max(int(batch.drawn[~token]), 0) for token in batch.tokens.tolist()]
+    return [token if token >= 0 else max(int(batch.sampled[~token]), 0) for token in batch.tokens.tolist()]
 
 
 def adapter_rows(stack, slots):
@@ -58,12 +62,13 @@ class FormulaOps(Ops):
     exact = True
     device = torch.device("cpu")
     activation_dtype = torch.float32
+    formats = (PlainRows(torch.float64),)
 
     def __init__(self, dtype):
         self.dtype, self.pool, self.host_pool = dtype, DevicePool(), DevicePool()
 
-    def new_matrix(self, outputs, inputs):
-        return Matrix(torch.empty(outputs, inputs, dtype=torch.float64), outputs, inputs)
+    def allocate(self, dtype, *shape):
+        return torch.empty(shape, dtype=dtype)
 
     def fill_matrix(self, matrix, first_row, rows):
         matrix.data[first_row : first_row + len(rows)] = rows
@@ -88,9 +93,10 @@ class FormulaOps(Ops):
         for head, own in zip(qkv.split(weight.shape[1], 1), weight, strict=False):
             head[:] = functional.rms_norm(head.double(), own.shape, own.double(), eps)
 
-    def linear(self, x, matrix, out):
+    def linear(self, x, matrix, out, first_column=0):
+        columns = out[:, first_column : first_column + matrix.outputs]
         for row, values in enumerate(x.double()):
-            out[row] = (matrix.data * values).sum(1) + (0 if matrix.bias is None else matrix.bias)
+            columns[row] = (matrix.data * values).sum(1) + (0 if matrix.bias is None else matrix.bias)
 
     def rope_write_kv(self, batch, qkv, rope, kv, layer):
         _, kv_heads, head_size, block_size, _ = kv.layout
@@ -120,9 +126,9 @@ class FormulaOps(Ops):
                     weights = (cap * (scores / cap).tanh() if cap else scores).exp()
                     out[row, head * head_size : (head + 1) * head_size] = weights @ values / weights.sum()
 
-    def activate(self, x, out, curve=SILU):
+    def activate(self, x, out, activation=SILU):
         gate, *up = x.double().split(out.shape[1], 1)
-        out[:] = CURVES[curve](gate) * (up[0] if up else 1)
+        out[:] = FUNCTIONS[activation](gate) * (up[0] if up else 1)
 
     def soft_cap(self, logits, cap):
         logits[:] = cap * (2 * (2 * logits.double() / cap).sigmoid() - 1)

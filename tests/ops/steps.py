@@ -2,11 +2,13 @@
 
 from array import array
 from contextlib import contextmanager
+from dataclasses import replace
 
 import numpy as np
 import torch
 
 from asyncllm.ops.batch import BatchBuffer, Span, StepLimits
+from asyncllm.ops.formats.plain import PLAIN
 from asyncllm.ops.kernels import SAMPLE_SETTINGS
 from asyncllm.ops.operands import KVLayout
 
@@ -43,11 +45,10 @@ def weights(ops, seed, *shape):
     return (randn(seed, *shape) * shape[-1] ** -0.5).to(ops.dtype)
 
 
-def matrix(ops, seed, outputs, inputs, bias=False):
-    made = ops.new_matrix(outputs, inputs)
+def matrix(ops, seed, outputs, inputs, bias=False, format_name=PLAIN):
+    made = ops.new_matrix(outputs, inputs, format_name)
     ops.fill_matrix(made, 0, weights(ops, seed, outputs, inputs))
-    made.bias = randn(seed + 1, outputs).to(ops.device) if bias else None
-    return made
+    return replace(made, bias=randn(seed + 1, outputs).to(ops.device)) if bias else made
 
 
 def unaligned(values):
@@ -56,7 +57,7 @@ def unaligned(values):
     return torch.frombuffer(memory, dtype=values.dtype, offset=1).view(values.shape)
 
 
-def draw_settings(ops, rows):
+def sample_settings(ops, rows):
     """`rows` are dicts of the fields that differ from plain sampling."""
     table = np.zeros(len(rows), SAMPLE_SETTINGS)
     for index, row in enumerate(rows):
@@ -65,9 +66,9 @@ def draw_settings(ops, rows):
     return torch.from_numpy(table.view(np.int32).reshape(len(rows), -1)).to(ops.device)
 
 
-def draw(ops, logits, rows):
+def sample(ops, logits, rows):
     out = int32s(ops, [-7] * len(rows))
-    ops.sample(logits.to(ops.device, copy=True), draw_settings(ops, rows), out)
+    ops.sample(logits.to(ops.device, copy=True), sample_settings(ops, rows), out)
     return out.tolist()
 
 
@@ -139,13 +140,13 @@ class Sequences:
 
 
 class Model(Sequences):
-    def __init__(self, ops, lengths, hidden=64, mlp=96, vocab=56, **shape):
+    def __init__(self, ops, lengths, hidden=64, mlp=96, vocab=56, format_name=PLAIN, **shape):
         super().__init__(ops, lengths, **shape)
         self.hidden, self.mlp = hidden, mlp
-        self.table = matrix(ops, 1, vocab, hidden)
-        self.qkv = matrix(ops, 2, self.width, hidden, bias=True)
-        self.gate_up = matrix(ops, 4, 2 * mlp, self.heads * self.layout.head_size)
-        self.down = matrix(ops, 5, hidden, mlp)
+        self.table = matrix(ops, 1, vocab, hidden, format_name=format_name)
+        self.qkv = matrix(ops, 2, self.width, hidden, bias=True, format_name=format_name)
+        self.gate_up = matrix(ops, 4, 2 * mlp, self.heads * self.layout.head_size, format_name=format_name)
+        self.down = matrix(ops, 5, hidden, mlp, format_name=format_name)
         self.norm = (1 + randn(6, hidden) / 8).to(ops.device)
         self.logits = poisoned(ops, self.limits.logit_rows, vocab, dtype=torch.float32)
 
@@ -165,7 +166,7 @@ class Model(Sequences):
         if logit_rows:
             ops.add_norm(update, residual, self.norm, 1e-5, normed)
             ops.keep_logit_rows(batch, normed, update[:logit_rows])
-            ops.linear(update[:logit_rows], self.table, self.logits[:logit_rows])
+            ops.over_logit_rows().linear(update[:logit_rows], self.table, self.logits[:logit_rows])
 
     def run(self, steps):
         """Each step is a list of (sequence, start, end, logit rows). Returns each step's logits."""

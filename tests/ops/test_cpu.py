@@ -7,9 +7,11 @@ import pytest
 import torch
 
 from asyncllm.ops.batch import Span
+from asyncllm.ops.cpu.abi import DTYPES
 from asyncllm.ops.cpu.backend import CpuOps
-from asyncllm.ops.cpu.library import DTYPES, supported_isas
+from asyncllm.ops.cpu.library import supported_isas
 from asyncllm.ops.errors import UnsupportedError
+from asyncllm.ops.formats.plain import PLAIN
 from asyncllm.ops.host import usable_cores
 from asyncllm.ops.operands import KVLayout
 from asyncllm.ops.reference.backend import ReferenceOps
@@ -21,11 +23,11 @@ from tests.ops.steps import (
     Sequences,
     activations,
     assert_same_bits,
-    draw,
     matrix,
     poisoned,
     randn,
     read_kv,
+    sample,
     write_kv,
 )
 
@@ -103,10 +105,10 @@ def test_a_broken_position_reaches_only_the_rows_that_see_it(bf16, window):
     torch.testing.assert_close(sequences.attend_written(batch, qkv, window), expected, rtol=0, atol=0, equal_nan=True)
 
 
-def everything(ops):
+def everything(ops, format_name=PLAIN):
     long = [[(0, 0, 300, 1), (1, 0, 2, 2)], [(0, 300, 301, 1)], [(1, 2, 3, 1), (0, 301, 310, 9)]]
-    logits = torch.cat(Model(ops, [310, 3], **ODD_MODEL).run(long))
-    tokens = draw(ops, logits, [FILTERS[row % len(FILTERS)] | {"seed": row} for row in range(len(logits))])
+    logits = torch.cat(Model(ops, [310, 3], format_name=format_name, **ODD_MODEL).run(long))
+    tokens = sample(ops, logits, [FILTERS[row % len(FILTERS)] | {"seed": row} for row in range(len(logits))])
     logprobs = logits.clone()
     ops.log_softmax(logprobs)
     lora = [contract.shrink(ops, 5, 39), contract.expand(ops, 21, 40, 50, 3, add=True)]
@@ -147,7 +149,7 @@ def test_every_16_bit_value_is_widened_and_rounded_as_torch_does(dtype, isa):
 def test_draws_from_any_vocabulary(bf16, vocab, spread):
     rows = [setting | {"seed": seed} for setting in FILTERS for seed in range(2)]
     logits = randn(0, len(rows), vocab) * spread
-    assert draw(bf16, logits, rows) == draw(ReferenceOps(bf16.dtype), logits, rows)
+    assert sample(bf16, logits, rows) == sample(ReferenceOps(bf16.dtype), logits, rows)
 
 
 def test_a_token_outside_the_vocabulary_spoils_only_its_row(bf16):
@@ -177,6 +179,21 @@ def test_a_recording_refuses_an_op_that_its_replay_would_overrun(bf16):
         bf16.record(forward, Sequences(bf16, [10]).buffer)
     assert bf16.pool.stats().live_blocks == 0
     assert contract.gate(bf16, torch.zeros(1, 2)).item() == 0
+
+
+def test_each_op_of_a_recording_follows_its_own_row_count_in_any_order(bf16):
+    sequences = Sequences(bf16, [40])
+    rows, logit_rows = sequences.limits.rows, sequences.limits.logit_rows
+    x, kept, of_all, of_logit_rows = (torch.ones(count, 4) for count in (rows, logit_rows, rows, logit_rows))
+
+    def forward(batch, scratch):
+        bf16.over_logit_rows().soft_cap(of_logit_rows, 0.5)
+        bf16.keep_logit_rows(batch, x * 2, kept)
+        bf16.soft_cap(of_all, 0.5)
+
+    with closing(bf16.record(forward, sequences.buffer)) as program:
+        program.run([sequences.span(0, 0, 7, 3)])
+    assert [int((one != 1).all(1).sum()) for one in (of_logit_rows, kept, of_all)] == [3, 3, 7]
 
 
 def test_threads_that_share_a_back_end_keep_their_own_results(bf16):
@@ -222,6 +239,12 @@ def test_bad_arguments_never_reach_the_kernels(bf16):
     weight, kv = matrix(bf16, 0, 4, 8), bf16.new_kv(KVLayout(1, 1, 16, 16, bf16.dtype), 2)
     with pytest.raises(ValueError, match=r"\[2, 4\], not torch.float32 of \[1, 4\]"):
         bf16.linear(torch.zeros(2, 8), weight, poisoned(bf16, 1, 4))
+    with pytest.raises(ValueError, match=r"\[2, 7\], not torch.float32 of \[2, 6\]"):
+        bf16.linear(torch.zeros(2, 8), weight, poisoned(bf16, 2, 6), first_column=3)
+    with pytest.raises(ValueError, match="can't start at -1"):
+        bf16.linear(torch.zeros(2, 8), weight, poisoned(bf16, 2, 6), first_column=-1)
+    with pytest.raises(TypeError, match=r"logits is declared as float\*, and can't hold torch.float16"):
+        bf16.log_softmax(torch.zeros(2, 8, dtype=torch.float16))
     with pytest.raises(ValueError, match="contiguous"):
         bf16.linear(torch.zeros(8, 2).T, weight, poisoned(bf16, 2, 4))
     with pytest.raises(ValueError, match="2 rows from row 3 don't fit a matrix of 4"):

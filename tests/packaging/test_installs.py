@@ -109,7 +109,13 @@ def test_the_wheel_has_every_file_of_the_package_and_one_top_level_name(wheel, r
     tracked = run("git", "ls-files", "asyncllm", *LINKED_FOLDERS, cwd=repository).stdout.splitlines()
     files = {"asyncllm/" + name.removeprefix("asyncllm/") for name in tracked if (repository / name).is_file()}
     assert shipped == files | {LIBRARY}
-    read_at_run_time = ("py.typed", "server/page/index.html", "ops/cuda/kernels/lora.cu", "ops/cpu/src/abi.h")
+    read_at_run_time = (
+        "py.typed",
+        "server/page/index.html",
+        "ops/cuda/kernels/lora.cu",
+        "ops/cpu/src/abi.h",
+        "ops/cpu/src/build.cmake",
+    )
     assert {f"asyncllm/{name}" for name in read_at_run_time} <= shipped
 
 

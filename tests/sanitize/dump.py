@@ -17,12 +17,11 @@ from dataclasses import dataclass
 
 from torch import Tensor, UntypedStorage, dtype
 
-from asyncllm.ops.cpu.library import DTYPES, Kernels, Kind, op_bytes
+from asyncllm.ops.cpu.abi import DTYPES, OP_BYTES, WORD_BYTES
+from asyncllm.ops.cpu.library import NativeKernels
 
 REGION, WRITE, CALL, RUN, CHECK, END = range(6)
 THREADS = 3
-# What is left in these fields depends on which thread took which tile.
-SCRATCH_FIELDS = {Kind.ATTENTION: -2, Kind.DRAW: -1}
 
 
 @dataclass(eq=False)
@@ -36,7 +35,7 @@ class Region:
         return ctypes.string_at(self.storage.data_ptr(), self.storage.nbytes())
 
 
-class DumpingKernels(Kernels):
+class DumpingKernels(NativeKernels):
     """While `overlap` is set, KV copies are replayed beside the call that follows them.
 
     While `any_nan` is set, a NaN may be replayed as any other: its sign and payload depend on the architecture, and on
@@ -45,38 +44,38 @@ class DumpingKernels(Kernels):
 
     def __init__(self, file):
         super().__init__(THREADS, None)
-        self.kinds = set()
+        self.kinds = set()  # of the ops so far, each with its matrix's format if it has one
         self.overlap = self.any_nan = False
         self._file = file
         self._regions = {}
         self._touched = {}
-        self._words(op_bytes(), THREADS)
+        self._words(OP_BYTES, THREADS)
 
-    def run(self, calls, counts):
-        self.describe(calls, counts, beside=False)
-        super().run(calls, counts)
+    def run(self, array, counts, seconds=None):
+        self.describe(array, counts, beside=False)
+        super().run(array, counts, seconds)
         self.finish()
 
-    def run_beside(self, calls, counts):
-        self.describe(calls, counts, beside=True)
-        super().run_beside(calls, counts)
+    def run_beside(self, array, counts):
+        self.describe(array, counts, beside=True)
+        super().run_beside(array, counts)
         if not self.overlap:
             self.finish()
 
-    def describe(self, calls, counts, beside):
+    def describe(self, array, counts, beside):
         pointers = []
-        for index, fields in enumerate(calls.fields):
-            self.kinds.add(fields[0])
-            scratch = fields[SCRATCH_FIELDS[fields[0]]] if fields[0] in SCRATCH_FIELDS else None
-            for word, field in enumerate(fields):
+        for index, op in enumerate(array.ops):
+            self.kinds.add((op.kind, op.words.get("matrix.format") or op.words.get("table.format")))
+            for word, (name, field) in enumerate(op.words.items()):
                 if isinstance(field, Tensor) and field.numel():
                     region = self._region(field.untyped_storage())
                     region.used_as = field.dtype
-                    self._touch(region, is_scratch=field is scratch)
+                    # What is left in a field named `scratch` depends on which thread took which tile.
+                    self._touch(region, is_scratch=name == "scratch")
                     offset = field.data_ptr() - region.storage.data_ptr()
-                    pointers += [index * op_bytes() + 8 * word, region.index, offset]
-        self._words(CALL, beside, *counts, len(calls.fields))
-        self._file.write(calls.encoded)
+                    pointers += [index * OP_BYTES + WORD_BYTES * word, region.index, offset]
+        self._words(CALL, beside, *counts, len(array.ops))
+        self._file.write(array.encoded)
         self._words(len(pointers) // 3, *pointers)
 
     def finish(self):

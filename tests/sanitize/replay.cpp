@@ -123,7 +123,7 @@ private:
             std::memcpy(reinterpret_cast<char*>(call.ops.data()) + place, &address, sizeof address);
         }
         ops_run_ += call.ops.size();
-        if (!call.ops.empty()) last_kind_ = call.ops.back().kind;
+        if (!call.ops.empty()) last_kind_ = call.ops.back().header.kind;
         calls_.push_back(std::move(call));
     }
 
@@ -158,7 +158,7 @@ private:
         if (!same(peer_ ? by_peer_.at(index).data() : expected.data(), region.data, region.size, any_nan)) {
             std::fprintf(stderr, "%s, region %ld, after %ld ops, the last of kind %d: ", asyncllm_isa(isa_),
                          long(index), ops_run_, int(last_kind_));
-            fail(kDiffers, "a result differs (if the kernels have changed, reinstall asyncllm)");
+            fail(kDiffers, "a result differs");
         }
         ++checks_;
     }

@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
-from asyncllm.ops.cpu.library import DTYPES
+from asyncllm.ops.cpu.abi import DTYPES
 from tests.sanitize import scenarios
 from tests.sanitize.dump import dumping
 

@@ -14,9 +14,9 @@ from asyncllm.models.decoder import Decoder
 from asyncllm.models.loader import Loader
 from asyncllm.models.spec import ModelSpec
 from asyncllm.ops.batch import StepLimits
+from asyncllm.ops.cpu.abi import OP_STRUCTS, encode_op
 from asyncllm.ops.cpu.backend import CpuOps
-from asyncllm.ops.cpu.int8 import Int8Ops
-from asyncllm.ops.cpu.library import Calls, Counts, Kind
+from asyncllm.ops.cpu.library import Counts, OpArray
 from asyncllm.ops.kernels import SILU
 from asyncllm.ops.operands import KVLayout
 from asyncllm.ops.pool import DevicePool
@@ -25,7 +25,7 @@ from asyncllm.worker.executor import ThreadExecutor
 from asyncllm.worker.messages import PENDING_TOKEN, SampleSpec, SequenceInput
 from asyncllm.worker.runner import Runner
 from tests.ops import contract
-from tests.ops.steps import Model, unaligned, weights
+from tests.ops.steps import Model, matrix, randn, unaligned, weights
 from tests.tiny_models import write_tiny_llama
 
 # No size is a multiple of a vector, so every loop ends on a ragged edge.
@@ -61,10 +61,6 @@ class DumpedOps(CpuOps):
         super().fill_matrix(matrix, first_row, unaligned(rows))
 
 
-class DumpedInt8Ops(DumpedOps, Int8Ops):
-    pass
-
-
 class Steps:
     """A pooled lane has one recording. A bypassed one records for each size of step, so that no buffer has slack."""
 
@@ -73,9 +69,9 @@ class Steps:
 
     def run(self, *inputs):
         counts = (
-            sum(len(planned.tokens) for planned in inputs),
+            sum(len(one.tokens) for one in inputs),
             len(inputs),
-            sum(planned.logit_rows for planned in inputs),
+            sum(one.logit_rows for one in inputs),
         )
         limits = StepLimits(*(counts if self._model.ops.pool.bypass else (ROWS, 4, 12)), CONTEXT, 16)
         if self._limits != limits:
@@ -90,9 +86,9 @@ class Steps:
             self._executor.stop()
 
 
-def prompt(sequence, start, end, blocks, draw=None, scored=(), **fields):
+def prompt(sequence, start, end, blocks, sample=None, scored=(), **fields):
     tokens = [AWKWARD["vocab_size"] - 1 - 37 * position % 1000 for position in range(start, end)]
-    return SequenceInput(sequence, tokens, start, blocks, draw, scored, prompt_top=1, **fields)
+    return SequenceInput(sequence, tokens, start, blocks, sample, scored, prompt_top=1, **fields)
 
 
 def load_adapters(model, loader):
@@ -129,7 +125,7 @@ def model_steps(kernels, folder, dtype, bypass):
         last = [prompt(2, 32, 33, LOADED, GREEDY), prompt(0, 269, 270, LONG, FILTERED), prompt(1, 6, 7, SHORT, PLAIN)]
         steps.run(*last)
         kv.gather(SPARE, chunks[0])
-        steps.run(*(planned._replace(tokens=[PENDING_TOKEN], start=planned.start + 1) for planned in last))
+        steps.run(*(one._replace(tokens=[PENDING_TOKEN], start=one.start + 1) for one in last))
         steps.run(prompt(0, 271, 272, LONG, FILTERED))
 
         # Adapters beside the base model, then guesses to be checked, up to the context's last position.
@@ -153,33 +149,42 @@ def model_steps(kernels, folder, dtype, bypass):
     contract.mixed_attention(ops, cap=2, heads=2, head_size=34, rotated=18)
     contract.family_ops(ops, width=39, head_size=34)
     int8_steps = [[(0, 0, 29, 7), (1, 0, 2, 2)], [(0, 29, 30, 1)], [(1, 2, 3, 1), (0, 30, 31, 1)]]
-    Model(DumpedInt8Ops(kernels, dtype, bypass), [31, 3], hidden=39, mlp=75, vocab=171, head_size=34).run(int8_steps)
-    assert kernels.kinds == set(Kind), f"never run: {set(Kind) - kernels.kinds}"
+    Model(ops, [31, 3], hidden=39, mlp=75, vocab=171, head_size=34, format_name="int8").run(int8_steps)
+    on_matrices = {"pack", "embed", "linear"}
+    for weight_format in ops.formats:  # as the last part of a fused matrix of mixed formats
+        for rows in (2, 29):
+            ops.linear(randn(0, rows, 39), matrix(ops, 1, 37, 39, False, weight_format.name), randn(2, rows, 42), 5)
+    every_kernel = {(kind, None) for kind in OP_STRUCTS.keys() - on_matrices}
+    every_kernel |= {(kind, weight_format.name) for kind in on_matrices for weight_format in ops.formats}
+    assert kernels.kinds == every_kernel, f"never run: {every_kernel - kernels.kinds}"
 
 
 # The faults are only described to the replay: this process never runs them.
 
 
-def plant(kernels, kind, *fields, beside=False):
-    calls = Calls()
-    calls.add(kind, torch.bfloat16, False, *fields)
-    kernels.describe(calls, Counts(1, 0, 0), beside)
+def plant(kernels, kind, beside=False, **fields):
+    kernels.describe(OpArray(encode_op(kind, torch.bfloat16, "all", fields)), Counts(1), beside)
+
+
+def plant_gated_silu(kernels, gate_up, out, beside=False):
+    plant(kernels, "activate", beside, x=gate_up, width=32, gated=True, **SILU._asdict(), out=out)
 
 
 def overrun(kernels):
-    plant(kernels, Kind.ACTIVATE, torch.zeros(64), 32, True, *SILU, torch.zeros(31))
+    plant_gated_silu(kernels, torch.zeros(64), torch.zeros(31))
 
 
 def misaligned_weights(kernels):
     token, panel = torch.zeros(1, dtype=torch.int32), unaligned(torch.zeros(4, 16, dtype=torch.bfloat16))
-    plant(kernels, Kind.EMBED, token, token, panel, 16, 4, 1.0, torch.zeros(4))
+    table = {"panels": panel, "format": "plain", "outputs": 16, "inputs": 4}
+    plant(kernels, "embed", tokens=token, sampled=token, table=table, scale=1, out=torch.zeros(4))
 
 
 def race(kernels):
     gate_up, out = torch.zeros(64), torch.zeros(32)
     for beside in (True, False):
-        plant(kernels, Kind.ACTIVATE, gate_up, 32, True, *SILU, out, beside=beside)
+        plant_gated_silu(kernels, gate_up, out, beside)
 
 
 def wrong_result(kernels):
-    plant(kernels, Kind.ACTIVATE, torch.ones(64), 32, True, *SILU, torch.zeros(32))
+    plant_gated_silu(kernels, torch.ones(64), torch.zeros(32))

@@ -3,18 +3,18 @@
 import json
 import logging
 import sys
-from contextlib import closing
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from asyncllm import AsyncEngineArgs, AsyncLLM, StartupError
+from asyncllm import AsyncLLM, StartupError
 from asyncllm.checkpoints.folder import find_folder
+from asyncllm.connectors.formats.sealed import SealedFormat
+from asyncllm.engine import build
 from asyncllm.models.config import ModelConfig
 from asyncllm.ops import select
 from asyncllm.ops.errors import UnsupportedError
-from asyncllm.worker.startup import start_runner
 from tests.models.test_against_transformers import rewrite_weights
 from tests.oracle import run_together, scored_tokens
 from tests.tiny_models import write_tiny_llama
@@ -135,11 +135,14 @@ def test_dummy_weights_need_no_file_and_follow_the_seed(tmp_path):
     assert first == again != other
 
 
-def test_the_fingerprint_follows_all_that_shapes_the_kv_and_nothing_else(tmp_path):
+def test_the_fingerprint_follows_all_that_shapes_the_kv_and_nothing_else(tmp_path, monkeypatch):
     def fingerprint(folder, **engine_args):
-        args = AsyncEngineArgs(str(folder), device="cpu", kv_store=tmp_path.as_uri(), **engine_args)
-        with closing(start_runner(args, folder, ModelConfig.read(folder))) as runner:
-            return runner.fingerprint
+        llm = AsyncLLM(str(folder), device="cpu", kv_store="mem://", **engine_args)
+        llm.shutdown()
+        return digests.pop()
+
+    digests = []
+    monkeypatch.setattr(build, "SealedFormat", lambda spec: (digests.append(spec.model), SealedFormat(spec))[1])
 
     def tiny(name, **config):
         return write_tiny_llama(tmp_path / name, **config)

@@ -12,7 +12,7 @@ from asyncllm.models.layers.forward_pass import ForwardPass
 from asyncllm.models.layers.norm import Norm, load_norm
 from asyncllm.models.layers.parts import KVShape
 from asyncllm.models.loader import Loader, MatrixSpec
-from asyncllm.ops.operands import Matrix
+from asyncllm.ops.operands import FusedMatrix
 
 
 @dataclass(frozen=True)
@@ -65,12 +65,12 @@ class Attention:
     query_key_norm: Tensor | None  # a row for each query head and each key head
     rope: Tensor
     norm: Norm
-    qkv: Matrix
-    out: Matrix
+    qkv: FusedMatrix
+    out: FusedMatrix
     out_norm: Norm | None
 
     @property
-    def matrices(self) -> tuple[Matrix, Matrix]:
+    def matrices(self) -> tuple[FusedMatrix, FusedMatrix]:
         return self.qkv, self.out
 
     def mix(self, step: ForwardPass) -> Tensor:

@@ -5,25 +5,28 @@ from typing import Protocol
 from torch import Tensor
 
 from asyncllm.models.layers.norm import Norm
-from asyncllm.ops.backend import Ops
 from asyncllm.ops.batch import Batch
-from asyncllm.ops.operands import KVCache, Matrix
+from asyncllm.ops.kernels import Kernels
+from asyncllm.ops.operands import FusedMatrix, KVCache
 from asyncllm.ops.program import Scratch
 
 
 class Adapters(Protocol):
     """Adds each row's LoRA adapter to what the base model has computed."""
 
-    def add_to_embedding(self, batch: Batch, out: Tensor) -> None: ...
+    def add_to_embedding(self, ops: Kernels, batch: Batch, out: Tensor) -> None: ...
 
-    def add_to_linear(self, x: Tensor, matrix: Matrix, slots: Tensor, out: Tensor) -> None: ...
+    def add_to_linear(self, ops: Kernels, x: Tensor, matrix: FusedMatrix, slots: Tensor, out: Tensor) -> None: ...
 
 
 class ForwardPass:
-    """A part's result waits in `update`, and the next norm adds it to `residual`. That saves a trip through memory."""
+    """A part's result is not added to the residual stream at once. The next norm adds it, which saves an op.
+
+    Parts must read `ops` from here each time, because `keep_logit_rows` replaces it.
+    """
 
     def __init__(
-        self, ops: Ops, batch: Batch, scratch: Scratch, kv: KVCache, hidden_size: int, adapters: Adapters | None
+        self, ops: Kernels, batch: Batch, scratch: Scratch, kv: KVCache, hidden_size: int, adapters: Adapters | None
     ) -> None:
         self.ops, self.batch, self.kv = ops, batch, kv
         self._scratch, self._hidden_size, self._adapters = scratch, hidden_size, adapters
@@ -38,13 +41,14 @@ class ForwardPass:
             buffer = self._buffers[name, width] = self._scratch.take(self._rows, width)
         return buffer
 
-    def embed(self, tokens: Matrix, scale: float, positions: Matrix | None) -> None:
-        self.ops.embed(self.batch, tokens, self._residual, scale)
+    def embed(self, tokens: FusedMatrix, scale: float, positions: FusedMatrix | None) -> None:
+        """Start the residual stream. Each table is a single module, so it has a single part."""
+        self.ops.embed(self.batch, tokens.parts[0], self._residual, scale)
         if self._adapters:
-            self._adapters.add_to_embedding(self.batch, self._residual)
+            self._adapters.add_to_embedding(self.ops, self.batch, self._residual)
         if positions:
             self._update = self.buffer("update", self._hidden_size)
-            self.ops.embed(self.batch._replace(tokens=self.batch.positions), positions, self._update)
+            self.ops.embed(self.batch._replace(tokens=self.batch.positions), positions.parts[0], self._update)
 
     def normed(self, norm: Norm, out: Tensor | None = None) -> Tensor:
         """Add the waiting update to the residual stream, and return the norm of the sum."""
@@ -52,13 +56,16 @@ class ForwardPass:
         self.ops.add_norm(self._update, self._residual, norm.weight, norm.eps, out, norm.bias)
         return out
 
-    def linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> Tensor:
-        self.ops.linear(x, matrix, out)
+    def linear(self, x: Tensor, matrix: FusedMatrix, out: Tensor) -> Tensor:
+        first_column = 0
+        for part in matrix.parts:
+            self.ops.linear(x, part, out, first_column)
+            first_column += part.outputs
         if self._adapters:
-            self._adapters.add_to_linear(x, matrix, self._adapter_slots, out)
+            self._adapters.add_to_linear(self.ops, x, matrix, self._adapter_slots, out)
         return out
 
-    def update(self, x: Tensor, matrix: Matrix, norm: Norm | None) -> None:
+    def update(self, x: Tensor, matrix: FusedMatrix, norm: Norm | None) -> None:
         """End a part with its output projection, and with the norm that some families put after it."""
         self._update = update = self.linear(x, matrix, self.buffer("update", self._hidden_size))
         if norm is not None:
@@ -70,6 +77,7 @@ class ForwardPass:
         kept, residual = self._scratch.take(rows, mixed.shape[1]), self._scratch.take(rows, self._hidden_size)
         self.ops.keep_logit_rows(self.batch, mixed, kept)
         self.ops.keep_logit_rows(self.batch, self._residual, residual)
+        self.ops = self.ops.over_logit_rows()
         self._residual, self._adapter_slots = residual, self.batch.logit_adapter_slots
         self._buffers = {key: buffer[:rows] for key, buffer in self._buffers.items()}
         return kept

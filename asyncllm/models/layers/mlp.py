@@ -9,7 +9,7 @@ from asyncllm.models.layers.forward_pass import ForwardPass
 from asyncllm.models.layers.norm import Norm, load_norm
 from asyncllm.models.loader import Loader, MatrixSpec
 from asyncllm.ops.kernels import ACTIVATIONS, Activation
-from asyncllm.ops.operands import Matrix
+from asyncllm.ops.operands import FusedMatrix
 
 
 @dataclass(frozen=True)
@@ -44,12 +44,12 @@ class MlpSpec:
 class Mlp:
     activation: Activation
     norm: Norm
-    up: Matrix  # with a gate: the gate's rows, then the up projection's
-    down: Matrix
+    up: FusedMatrix  # with a gate: the gate's rows, then the up projection's
+    down: FusedMatrix
     out_norm: Norm | None
 
     @property
-    def matrices(self) -> tuple[Matrix, Matrix]:
+    def matrices(self) -> tuple[FusedMatrix, FusedMatrix]:
         return self.up, self.down
 
     def forward(self, step: ForwardPass) -> None:

@@ -3,7 +3,7 @@
 Each part comes in two forms. Its spec is made from the config alone, and declares the part's weights, cache and cost,
 so that memory can be checked before anything is read. Loading the spec gives the part that runs.
 
-A part reads the residual stream through its own norm, and leaves its result in the pass's `update`.
+A part reads the residual stream through its own norm, and hands its result to `ForwardPass.update`.
 """
 
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ from torch import Tensor
 from asyncllm.models.cost import PartCost
 from asyncllm.models.layers.forward_pass import ForwardPass
 from asyncllm.models.loader import Loader, MatrixSpec
-from asyncllm.ops.operands import Matrix
+from asyncllm.ops.operands import FusedMatrix
 
 
 class KVShape(NamedTuple):
@@ -28,8 +28,8 @@ class Mixer(Protocol):
     """It runs in two halves, because the last layer needs the second only for the rows that get logits."""
 
     @property
-    def matrices(self) -> Sequence[Matrix]:
-        """Those that an adapter may change."""
+    def matrices(self) -> Sequence[FusedMatrix]:
+        """The matrices that an adapter may change."""
 
     def mix(self, step: ForwardPass) -> Tensor:
         """Write the cache, and return each row's mix of earlier tokens."""
@@ -39,7 +39,7 @@ class Mixer(Protocol):
 
 class FeedForward(Protocol):
     @property
-    def matrices(self) -> Sequence[Matrix]: ...
+    def matrices(self) -> Sequence[FusedMatrix]: ...
 
     def forward(self, step: ForwardPass) -> None: ...
 

@@ -1,3 +1,4 @@
+// The exported functions. They choose an instruction set at run time, and hand each op to its kernels.
 #include "abi.h"
 
 #ifdef ASYNCLLM_HAS_AVX2
@@ -34,7 +35,7 @@ bool has_avx2() {
 bool has_avx512() { return has_avx2() && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw"); }
 #endif
 
-// Best first.
+// The fastest instruction set comes first.
 const Isa kIsas[] = {
 #ifdef ASYNCLLM_HAS_AVX512
     {"avx512", &avx512_kernels, has_avx512},
@@ -60,9 +61,7 @@ const Isa* supported_isa(int64_t index) {
 
 }  // namespace
 
-const char* asyncllm_abi() { return ASYNCLLM_ABI_DIGEST; }
-
-int64_t asyncllm_op_bytes() { return sizeof(Op); }
+const char* asyncllm_abi() { return ASYNCLLM_SOURCE_DIGEST; }
 
 const char* asyncllm_isa(int64_t index) {
     const Isa* isa = supported_isa(index);
@@ -88,7 +87,7 @@ void asyncllm_run(int64_t isa, ThreadPool* pool, const Op* ops, int64_t count, i
     using Clock = std::chrono::steady_clock;
     const Kernels& kernels = *supported_isa(isa)->kernels;
     for (const Op* op = ops; op != ops + count; ++op) {
-        const Step step{pool, op->over_logit_rows ? logit_rows : rows, sequences};
+        const Step step{pool, op->header.row_count == RowCount::logit ? logit_rows : rows, sequences};
         const auto began = seconds ? Clock::now() : Clock::time_point();
         if (step.rows > 0) kernels.run(*op, step);
         if (seconds) seconds[op - ops] += std::chrono::duration<double>(Clock::now() - began).count();

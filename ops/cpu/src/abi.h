@@ -1,4 +1,9 @@
-// The library's C interface. A step is an array of Ops, each a run of 8-byte fields that backend.py fills in order.
+// The library's C interface. A model's step is an array of Ops, which one call of asyncllm_run executes in order.
+//
+// This file is the only declaration of an op's layout: abi.py reads it, so that Python can fill the structs by field
+// name. Keep the declarations plain. A field must be a pointer, an int64_t, a double, or an enum or struct from here.
+//
+// To add an op, declare its struct, list it in ASYNCLLM_OPS, and write its kernel.
 #pragma once
 
 #include <cstdint>
@@ -9,18 +14,33 @@ class ThreadPool;
 
 enum class Dtype : int64_t { float32, bfloat16, float16 };
 
-// Panels of 16 outputs, each [inputs][16], or as int8_format.h describes. The last is padded.
+// The names are those of ops/formats/, which describes the layouts.
+enum class Format : int64_t { plain, int8 };
+
+// Which of a step's two row counts an op runs over: a row for each token, or only the rows that need logits.
+enum class RowCount : int64_t { all, logit };
+
+// A weight matrix, stored as panels of 16 outputs. The last panel is padded.
 struct Matrix {
     void* panels;
+    Format format;
     int64_t outputs, inputs;
 };
 
-// kv.h describes the layout.
+// The paged KV cache. kv.h describes the layout.
 struct Cache {
     void* data;
     int64_t layers, heads, head_size, block_size;
 };
 
+// The A or the B matrix of each LoRA slot. A slot holds the panels of a plain Matrix of that adapter's own rank.
+struct Adapters {
+    const void* weights;
+    const int32_t* ranks;
+    int64_t slots, slot_elements, max_rank;
+};
+
+// Converts rows of a checkpoint's weights to the matrix's format. The op's row count is the number of those rows.
 struct Pack {
     const char* source;  // need not be aligned
     int64_t first_row;
@@ -28,10 +48,21 @@ struct Pack {
 };
 
 struct Embed {
-    const int32_t *tokens, *drawn;
+    const int32_t *tokens, *sampled;  // the token ~i stands for sampled[i]
     Matrix table;
     double scale;
     float* out;
+};
+
+struct Linear {
+    const float* x;
+    Matrix matrix;
+    const float* bias;  // may be null
+    float* out;
+    int64_t out_width, first_column;  // the product may fill only some of the columns of `out`
+    // Scratch for a format that also quantizes `x`, and null for any other: the quantized rows, and a scale for each.
+    void* quantized_x;
+    float* row_scales;
 };
 
 struct AddNorm {
@@ -52,25 +83,12 @@ struct HeadNorm {
     double eps;
 };
 
-struct Linear {
-    const float* x;
-    Matrix matrix;
-    const float* bias;  // may be null
-    float* out;
-};
-
-struct LinearInt8 {
-    Linear linear;
-    void* groups;   // scratch: an InputGroup for each 32 inputs of each row
-    float* scales;  // scratch: [rows]
-};
-
 struct RopeWriteKv {
     const int32_t *positions, *slots;
     float* qkv;
     int64_t width;
     const float* rope;
-    int64_t rotated;  // of a head's elements
+    int64_t rotated;  // how many of a head's elements are rotated
     Cache cache;
     int64_t layer;
 };
@@ -91,7 +109,7 @@ struct Attention {
 struct Activate {
     const float* x;
     int64_t width, gated;
-    double linear, cubic;
+    double linear, cubic;  // the activation is x * sigmoid(linear * x + cubic * x^3)
     float* out;
 };
 
@@ -101,18 +119,11 @@ struct SoftCap {
     double cap;
 };
 
-struct KeepRows {
+struct GatherRows {
     const int32_t* indices;
     const float* x;
     int64_t width;
     float* out;
-};
-
-// One half of each slot's adapter, as the panels of a Matrix of that slot's own rank.
-struct Adapters {
-    const void* weights;
-    const int32_t* ranks;
-    int64_t slots, slot_elements, max_rank;
 };
 
 struct LoraShrink {
@@ -125,7 +136,7 @@ struct LoraShrink {
 };
 
 struct LoraLookup {
-    const int32_t *tokens, *drawn;
+    const int32_t *tokens, *sampled;
     int64_t vocab;
     Adapters a;
     const int32_t* slots;
@@ -146,22 +157,15 @@ struct LogSoftmax {
     int64_t vocab;
 };
 
-struct DrawSettings {
-    uint64_t seed;
-    int32_t position, top_k;
-    float temperature, top_p, min_p;
-    int32_t unused;
-};
-
-struct Draw {
+struct Sample {
     float* logits;
     int64_t vocab;
-    const char* settings;  // a DrawSettings for each row
+    const char* settings;  // sampling.h's SampleSettings, for each row
     int32_t* out;
     uint32_t* scratch;  // [threads][vocab]
 };
 
-// Its rows are blocks.
+// Copies between the cache and a chunk. The op's row count is the number of blocks.
 struct CopyKv {
     Cache cache;
     const int32_t* blocks;
@@ -169,60 +173,50 @@ struct CopyKv {
     int64_t to_chunk;
 };
 
-enum class Kind : int64_t {
-    pack,
-    embed,
-    add_norm,
-    linear,
-    rope_write_kv,
-    attention,
-    activate,
-    keep_rows,
-    lora_shrink,
-    lora_expand,
-    log_softmax,
-    draw,
-    copy_kv,
-    head_norm,
-    soft_cap,
-    lora_lookup,
-    pack_int8,
-    embed_int8,
-    linear_int8,
+// Each op's struct and name. Its kernel is `template <class T> void name(const Struct&, const Step&)`, where T is the
+// type of the weights and KV.
+#define ASYNCLLM_OPS(OP)           \
+    OP(Pack, pack)                 \
+    OP(Embed, embed)               \
+    OP(Linear, linear)             \
+    OP(AddNorm, add_norm)          \
+    OP(HeadNorm, head_norm)        \
+    OP(RopeWriteKv, rope_write_kv) \
+    OP(Attention, attention)       \
+    OP(Activate, activate)         \
+    OP(SoftCap, soft_cap)          \
+    OP(GatherRows, gather_rows)    \
+    OP(LoraShrink, lora_shrink)    \
+    OP(LoraLookup, lora_lookup)    \
+    OP(LoraExpand, lora_expand)    \
+    OP(LogSoftmax, log_softmax)    \
+    OP(Sample, sample)             \
+    OP(CopyKv, copy_kv)
+
+#define ASYNCLLM_KIND(Struct, name) name,
+enum class Kind : int64_t { ASYNCLLM_OPS(ASYNCLLM_KIND) };
+
+struct OpHeader {
+    Kind kind;
+    Dtype dtype;  // the type of the weights and KV
+    RowCount row_count;
 };
 
+#define ASYNCLLM_MEMBER(Struct, name) Struct name;
 struct Op {
-    Kind kind;
-    Dtype dtype;  // of the weights or KV
-    int64_t over_logit_rows;
+    OpHeader header;
     union {
-        Pack pack;
-        Embed embed;
-        AddNorm add_norm;
-        Linear linear;
-        LinearInt8 linear_int8;
-        RopeWriteKv rope_write_kv;
-        Attention attention;
-        Activate activate;
-        KeepRows keep_rows;
-        LoraShrink lora_shrink;
-        LoraExpand lora_expand;
-        LogSoftmax log_softmax;
-        Draw draw;
-        CopyKv copy_kv;
-        HeadNorm head_norm;
-        SoftCap soft_cap;
-        LoraLookup lora_lookup;
+        ASYNCLLM_OPS(ASYNCLLM_MEMBER)
     };
 };
 
-// What an op runs over, and on.
+// What a kernel learns only when it runs: its threads, and this step's counts.
 struct Step {
-    ThreadPool* pool;  // null for the calling thread alone
+    ThreadPool* pool;  // null to run on the calling thread alone
     int64_t rows, sequences;
 };
 
-// The ops, compiled for one instruction set.
+// The entry points of kernels.cpp, which is compiled once for each instruction set.
 struct Kernels {
     void (*run)(const Op& op, const Step& step);
     int64_t (*attention_scratch)(int64_t queries, int64_t context, int64_t head_size, int64_t threads);
@@ -230,13 +224,13 @@ struct Kernels {
 
 #pragma GCC visibility push(default)
 extern "C" {
-// A digest of this file, by which a library that was built from other sources is refused.
+// The digest of the sources and flags that this library was built from. build.cmake computes it.
 const char* asyncllm_abi();
-int64_t asyncllm_op_bytes();
 // The name of the index'th best instruction set that this CPU has, or null past the last.
 const char* asyncllm_isa(int64_t index);
+// How many floats of scratch an Attention op needs.
 int64_t asyncllm_attention_scratch(int64_t isa, int64_t queries, int64_t context, int64_t head_size, int64_t threads);
-// Null if the threads can't be started. The caller of asyncllm_run counts as one of them.
+// Returns null if the threads can't be started. The caller of asyncllm_run counts as one of them.
 ThreadPool* asyncllm_start_threads(int64_t threads);
 void asyncllm_join_threads(ThreadPool* pool);
 // A pool serves one call at a time. Unless `seconds` is null, each op's time is added to its entry.

@@ -1,4 +1,4 @@
-// Weights as 8-bit integers: filling them, looking rows up in them, and multiplying by them.
+// The kernels for weights that are kept as 8-bit integers. int8_format.h explains the format.
 #pragma once
 
 #include "int8_format.h"
@@ -47,19 +47,19 @@ inline void embed_int8(const Embed& op, const Step& step) {
 }
 
 struct Int8Product {
-    const LinearInt8& op;
+    const Linear& op;
     const InputGroup* rows;
     int64_t groups;
 
     Shape shape() const {
-        return {op.linear, groups * int64_t(sizeof(WeightGroup)), groups * (kQuads + 1),
+        return {op, groups * int64_t(sizeof(WeightGroup)), groups * (kQuads + 1),
                 groups * int64_t(sizeof(InputGroup))};
     }
 
     template <int Rows, int Panels, class FetchAhead>
     NEVER_INLINE void tile(int64_t row, int64_t panel, FetchAhead fetch_ahead) const {
         const int64_t count = groups;
-        const WeightGroup* group = int8_panel(op.linear.matrix, panel);
+        const WeightGroup* group = int8_panel(op.matrix, panel);
         const InputGroup* x = rows + row * count;
         alignas(64) float totals[Rows][Panels][kLanes];
         UNROLLED for (int r = 0; r < Rows; ++r) UNROLLED for (int p = 0; p < Panels; ++p)
@@ -85,16 +85,16 @@ struct Int8Product {
         }
         Vec results[Rows][Panels];
         UNROLLED for (int r = 0; r < Rows; ++r) UNROLLED for (int p = 0; p < Panels; ++p)
-            results[r][p] = load(totals[r][p]) * broadcast(op.scales[row + r]);
-        write_tile(op.linear, row, panel, results);
+            results[r][p] = load(totals[r][p]) * broadcast(op.row_scales[row + r]);
+        write_tile(op, row, panel, results);
     }
 };
 
-inline void linear_int8(const LinearInt8& op, const Step& step) {
-    const int64_t inputs = op.linear.matrix.inputs, groups = ceil_div(inputs, kGroup);
-    InputGroup* rows = static_cast<InputGroup*>(op.groups);
+inline void linear_int8(const Linear& op, const Step& step) {
+    const int64_t inputs = op.matrix.inputs, groups = ceil_div(inputs, kGroup);
+    InputGroup* rows = static_cast<InputGroup*>(op.quantized_x);
     for_rows(step, 4 * inputs, [&](int64_t row) {
-        op.scales[row] = quantize_row(op.linear.x + row * inputs, inputs, rows + row * groups);
+        op.row_scales[row] = quantize_row(op.x + row * inputs, inputs, rows + row * groups);
     });
     multiply(Int8Product{op, rows, groups}, step);
 }

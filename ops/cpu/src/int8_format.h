@@ -1,10 +1,11 @@
 // How weights and activations become 8-bit integers, in groups of 32 inputs with a scale each.
 //
-// A group is first turned by a Hadamard matrix, which leaves dot products alone and spreads an outlier over all 32
-// values. Value i is then paired with value i + 16. The even pairs make one half of the group, and the odd the other.
+// A group is first multiplied by a Hadamard matrix. That only scales dot products, and it spreads an outlier over all
+// 32 values. Value i is then paired with value i + 16. The even pairs make one half of the group, the odd the other.
 //
-// Scales are chosen to bound each half's length, so that by Cauchy-Schwarz the dot product of two halves fits in 16
-// bits. That lets a CPU without VNNI multiply and add 32 bytes in two instructions, where 32-bit sums would take three.
+// Scales are chosen to bound each half's Euclidean length, so that by Cauchy-Schwarz the dot product of two halves
+// fits in 16 bits. That lets a CPU without VNNI multiply and add 32 bytes in two instructions, where 32-bit sums would
+// take three.
 #pragma once
 
 #include "parallel.h"
@@ -16,17 +17,18 @@ constexpr int64_t kGroup = 2 * kLanes, kQuads = kGroup / 4;
 constexpr int kWeightLength = 222, kInputLength = 144;
 static_assert((kWeightLength + 2) * (kInputLength + 2) <= INT16_MAX);
 
-// Of 16 outputs. A panel is a run of these, and inputs are padded with zeros to whole groups.
+// A group of weights for each of 16 outputs. A panel is a run of these. Inputs are padded with zeros to whole groups.
 struct WeightGroup {
-    uint8_t quads[kQuads][kLanes][4];  // two pairs each, plus 128
+    uint8_t quads[kQuads][kLanes][4];  // a quad is two pairs of values, each stored plus 128
     Bfloat16 scales[kLanes];
 };
 
-// Of one row. A pair's magnitudes add up to at most 128, so that its product with any two bytes fits in 16 bits too.
+// One group of a row of activations. A pair's magnitudes add up to at most 128, so that its product with any two
+// bytes fits in 16 bits too.
 struct InputGroup {
     int8_t quads[kQuads][4];
-    int16_t starts[2];  // for each half: what cancels the 128 that was added to the weights
-    int16_t steps[2];   // the group's scale as a multiple of the row's, twice
+    int16_t starts[2];  // each half's sum starts here, which cancels the 128 that was added to the weights
+    int16_t steps[2];   // the group's scale as a multiple of the row's, repeated for each half
 };
 
 struct Group {
@@ -40,15 +42,15 @@ ALWAYS_INLINE Vec butterfly(Vec v) {
     return fma(v, load(signs), swapped<Apart>(v));
 }
 
-// Doing this twice multiplies by 32.
-ALWAYS_INLINE Group turned(Group group) {
+// The Walsh-Hadamard transform. It is its own inverse, except for a factor of 32.
+ALWAYS_INLINE Group hadamard(Group group) {
     const auto within = [](Vec v) { return butterfly<1>(butterfly<2>(butterfly<4>(butterfly<8>(v)))); };
     return {within(group.firsts + group.seconds), within(group.firsts - group.seconds)};
 }
 
 ALWAYS_INLINE Group load_group(const float* from, int64_t count, float factor) {
     const Vec seconds = count > kLanes ? load(from + kLanes, count - kLanes) : broadcast(0);
-    return turned({load(from, count) * broadcast(factor), seconds * broadcast(factor)});
+    return hadamard({load(from, count) * broadcast(factor), seconds * broadcast(factor)});
 }
 
 ALWAYS_INLINE Vec magnitude(Vec v) { return max(v, broadcast(0) - v); }
@@ -85,13 +87,14 @@ inline Bfloat16 quantize_weights(const float* weights, void* pairs) {
     const float length = std::sqrt(longer_half_squared(group));
     const float largest = max_of(max(magnitude(group.firsts), magnitude(group.seconds)));
     if (!(length < kInfinity)) return {0x7FC0};
-    const float least = std::max({largest / 127, length / kWeightLength, 0x1p-50f});  // smaller squares would be lost
+    // The scale has a floor, because the squares of still smaller weights would underflow in `length`.
+    const float least = std::max({largest / 127, length / kWeightLength, 0x1p-50f});
     const Bfloat16 scale{uint16_t((bit_cast<uint32_t>(least) + 0xFFFF) >> 16)};
     store_pairs(pairs, rounded(group, 1 / widen(scale)), 0);
     return scale;
 }
 
-// Each stage runs over a batch of groups, as one group's work is a single long chain of latencies.
+// Each stage runs over a batch of groups. Within one group every step waits for the last, which would idle the CPU.
 constexpr int64_t kBatch = 32;
 
 inline void quantize_groups(const float* x, int64_t inputs, float factor, InputGroup* groups) {
@@ -131,7 +134,7 @@ inline float quantize_row(const float* x, int64_t inputs, InputGroup* groups) {
         std::fill_n(groups, ceil_div(inputs, kGroup), InputGroup{});
         return NAN;
     }
-    // A turned pair is at most 32 times the largest input, so no group needs more steps than 16 bits hold.
+    // A transformed pair is at most 32 times the largest input, so no group needs more steps than 16 bits hold.
     const float step = max_of(largest) * (33.0f / 127 / INT16_MAX);
     for (int64_t i = 0; i < inputs; i += kBatch * kGroup)
         quantize_groups(x + i, std::min(inputs - i, kBatch * kGroup), 1 / step, groups + i / kGroup);

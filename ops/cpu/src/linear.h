@@ -1,7 +1,7 @@
 // How a matrix product is cut into tiles, and how its weights are fetched ahead of the arithmetic.
 //
-// A Product has a `shape()`. Its `tile<Rows, Panels>(row, panel, fetch_ahead)` computes one tile, and calls
-// `fetch_ahead(byte)` as it reads on through a panel, at least once for each cache line.
+// Each weight format supplies a Product, which has a `shape()`. Its `tile<Rows, Panels>(row, panel, fetch_ahead)`
+// computes one tile, and calls `fetch_ahead(byte)` as it reads through a panel, at least once for each cache line.
 #pragma once
 
 #include "parallel.h"
@@ -10,7 +10,7 @@ namespace asyncllm::ASYNCLLM_ISA {
 
 struct Shape {
     const Linear& op;
-    int64_t panel_bytes, fetches_a_panel, row_bytes;
+    int64_t panel_bytes, fetches_per_panel, row_bytes;
 
     int64_t panels() const { return ceil_div(op.matrix.outputs, kLanes); }
     const char* panel(int64_t index) const { return static_cast<const char*>(op.matrix.panels) + index * panel_bytes; }
@@ -20,7 +20,7 @@ struct Shape {
 NEVER_INLINE inline void write_edge(const Linear& op, int64_t row, int64_t rows, int64_t panel, int64_t panels,
                                     const float* sums) {
     const int64_t outputs = op.matrix.outputs;
-    for (float* out = op.out + row * outputs; rows > 0; --rows, out += outputs) {
+    for (float* out = op.out + row * op.out_width; rows > 0; --rows, out += op.out_width) {
         for (int64_t column = panel * kLanes; column < (panel + panels) * kLanes; column += kLanes, sums += kLanes) {
             const int64_t count = outputs - column;
             store(out + column, count, op.bias ? load(sums) + load(op.bias + column, count) : load(sums));
@@ -30,19 +30,19 @@ NEVER_INLINE inline void write_edge(const Linear& op, int64_t row, int64_t rows,
 
 template <int Rows, int Panels>
 ALWAYS_INLINE void write_tile(const Linear& op, int64_t row, int64_t panel, const Vec (&sums)[Rows][Panels]) {
-    const int64_t outputs = op.matrix.outputs;
-    if (op.bias || (panel + Panels) * kLanes > outputs) {
-        float kept[Rows][Panels][kLanes];  // so that no sum is live across the call
+    const int64_t width = op.out_width;
+    if (op.bias || (panel + Panels) * kLanes > op.matrix.outputs) {
+        float kept[Rows][Panels][kLanes];  // a copy, so that no register has to be saved across the call
         UNROLLED for (int r = 0; r < Rows; ++r) UNROLLED for (int p = 0; p < Panels; ++p) store(kept[r][p], sums[r][p]);
         return write_edge(op, row, Rows, panel, Panels, kept[0][0]);
     }
-    float* out = op.out + row * outputs + panel * kLanes;
+    float* out = op.out + row * width + panel * kLanes;
     UNROLLED for (int r = 0; r < Rows; ++r) UNROLLED for (int p = 0; p < Panels; ++p)
-        store(out + r * outputs + p * kLanes, sums[r][p]);
+        store(out + r * width + p * kLanes, sums[r][p]);
 }
 
-// So few rows that each weight is used in one pass: memory is the limit. Panels are taken several at once, which
-// gives enough independent sums and memory streams.
+// For so few rows that one tile holds them all. Each weight is read once, so memory bandwidth is the limit. A tile
+// takes several panels at once, which gives enough independent sums and memory streams.
 template <int Rows, class Product>
 void stream_weights(const Product& product, const Step& step) {
     constexpr int kMostPanels = std::max(kTilePanels / Rows, 1);
@@ -64,24 +64,24 @@ void stream_weights(const Product& product, const Step& step) {
     });
 }
 
-// Arithmetic is the limit. A block of rows stays in the L2 cache while the panels pass by, and the fetching of the
-// next panel is spread evenly over the work on this one.
+// For many rows, where arithmetic is the limit. A block of rows stays in the L2 cache while the panels pass by, and
+// the fetching of the next panel is spread evenly over the work on this one.
 template <class Product>
 void reuse_weights(const Product& product, const Step& step) {
     constexpr int64_t kBlockBytes = 224 << 10, kFewestBlockRows = 48;
     const Shape shape = product.shape();
     const int64_t panels = shape.panels(), panel_bytes = shape.panel_bytes, strips = ceil_div(step.rows, kTileRows);
     const int64_t block_rows = std::max(kBlockBytes / shape.row_bytes, kFewestBlockRows);
-    const int64_t blocks = ceil_div(strips, block_rows / kTileRows), outputs = shape.op.matrix.outputs;
-    const int64_t height = step.rows / strips, taller = step.rows % strips;  // no division may be left for each strip
+    const int64_t blocks = ceil_div(strips, block_rows / kTileRows), width = shape.op.out_width;
+    const int64_t height = step.rows / strips, taller = step.rows % strips;  // keeps divisions out of the loop
     for_tiles(step, blocks * panels, [&](int64_t tile, int64_t) {
         const int64_t panel = tile % panels;
         const Range own = even_part(strips, blocks, tile / panels);
-        const int64_t share = ceil_div(panel_bytes, own.size()), pace = ceil_div(share, shape.fetches_a_panel);
+        const int64_t share = ceil_div(panel_bytes, own.size()), pace = ceil_div(share, shape.fetches_per_panel);
         const char* next = shape.panel(panel) + panel_bytes;
         for (int64_t strip = own.first; strip < own.end; ++strip) {
             const int64_t row = strip * height + std::min(strip, taller), rows = height + (strip < taller);
-            for (int64_t r = row; r < row + rows; ++r) prefetch(shape.op.out, (r * outputs + panel * kLanes) * 4);
+            for (int64_t r = row; r < row + rows; ++r) prefetch(shape.op.out, (r * width + panel * kLanes) * 4);
             int64_t ahead = share * (strip - own.first);
             const auto fetch_ahead = [next, ahead, pace](int64_t) mutable { prefetch(next, ahead += pace); };
             with_constant<kTileRows>(rows, [&](auto count) {

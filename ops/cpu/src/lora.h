@@ -1,12 +1,12 @@
-// Punica's ops: each row is multiplied by its own slot's adapter. Neighbouring rows of one slot go as a group, which
-// shares the loads of the weights and changes no bit.
+// The LoRA ops, after Punica: each row is multiplied by the adapter in its own slot. Neighbouring rows of one slot are
+// computed as a group, which shares the loads of the weights and changes no bit.
 #pragma once
 
 #include "matrix.h"
 
 namespace asyncllm::ASYNCLLM_ISA {
 
-// 0 for a row without an adapter, which is left untouched.
+// Returns 0 for a row without an adapter, which is left untouched.
 inline int64_t rank_of(const Adapters& adapters, int64_t slot) {
     return slot < 0 || slot >= adapters.slots ? 0 : adapters.ranks[slot];
 }
@@ -52,7 +52,7 @@ void lora_shrink(const LoraShrink& op, const Step& step) {
 template <class T>
 void lora_lookup(const LoraLookup& op, const Step& step) {
     for_rows(step, op.a.max_rank, [&](int64_t row) {
-        const int64_t token = token_of(op.tokens, op.drawn, row);
+        const int64_t token = token_of(op.tokens, op.sampled, row);
         const int64_t rank = token < op.vocab ? rank_of(op.a, op.slots[row]) : 0;
         for (int64_t column = 0; column < rank; column += kLanes) {
             const T* slot = static_cast<const T*>(op.a.weights) + op.slots[row] * op.a.slot_elements;

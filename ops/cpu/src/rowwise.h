@@ -1,4 +1,4 @@
-// The ops that treat each row alone: norms and activations.
+// The ops that treat each row alone: norms, activations and gathering.
 #pragma once
 
 #include "parallel.h"
@@ -17,7 +17,8 @@ inline void rms_norm(const float* x, const float* weight, int64_t width, float e
     for (int64_t i = 0; i < width; ++i) out[i] = x[i] * scale * weight[i];
 }
 
-inline void add_norm(const AddNorm& op, const Step& step) {
+template <class>
+void add_norm(const AddNorm& op, const Step& step) {
     const int64_t width = op.width;
     for_rows(step, width, [&, width](int64_t row) {
         float *residual = op.residual + row * width, *out = op.out + row * width;
@@ -35,7 +36,8 @@ inline void add_norm(const AddNorm& op, const Step& step) {
     });
 }
 
-inline void head_norm(const HeadNorm& op, const Step& step) {
+template <class>
+void head_norm(const HeadNorm& op, const Step& step) {
     for_rows(step, op.width, [&](int64_t row) {
         float* heads = op.qkv + row * op.width;
         for (int64_t first = 0; first < op.heads * op.head_size; first += op.head_size)
@@ -43,7 +45,8 @@ inline void head_norm(const HeadNorm& op, const Step& step) {
     });
 }
 
-inline void activate(const Activate& op, const Step& step) {
+template <class>
+void activate(const Activate& op, const Step& step) {
     for_rows(step, op.width, [&](int64_t row) {
         const int64_t width = op.width;
         const bool gated = op.gated;
@@ -59,7 +62,8 @@ inline void activate(const Activate& op, const Step& step) {
     });
 }
 
-inline void soft_cap(const SoftCap& op, const Step& step) {
+template <class>
+void soft_cap(const SoftCap& op, const Step& step) {
     for_rows(step, op.vocab, [&](int64_t row) {
         float* logits = op.logits + row * op.vocab;
         for (int64_t i = 0; i < op.vocab; i += kLanes)
@@ -67,7 +71,8 @@ inline void soft_cap(const SoftCap& op, const Step& step) {
     });
 }
 
-inline void keep_rows(const KeepRows& op, const Step& step) {
+template <class>
+void gather_rows(const GatherRows& op, const Step& step) {
     for_rows(step, op.width, [&](int64_t row) {
         std::memcpy(op.out + row * op.width, op.x + op.indices[row] * op.width, op.width * sizeof(float));
     });

@@ -1,4 +1,4 @@
-// From logits to log-probabilities and tokens. reference.py spells out the rules of a draw.
+// From logits to log-probabilities and tokens. ops/reference/sampling.py spells out the rules of sampling.
 #pragma once
 
 #include "parallel.h"
@@ -7,6 +7,14 @@ namespace asyncllm::ASYNCLLM_ISA {
 
 constexpr int64_t kScanBlock = 512, kSkipBlock = 64;
 constexpr uint32_t kWeightOne = 1u << 31;
+
+// One row's settings, laid out as SAMPLE_SETTINGS in ops/kernels.py.
+struct SampleSettings {
+    uint64_t seed;
+    int32_t position, top_k;
+    float temperature, top_p, min_p;
+    int32_t unused;
+};
 
 struct Best {
     float logit;    // NaN if any logit is
@@ -29,7 +37,8 @@ inline Best find_best(const float* logits, int64_t vocab) {
     return best;
 }
 
-inline void log_softmax(const LogSoftmax& op, const Step& step) {
+template <class>
+void log_softmax(const LogSoftmax& op, const Step& step) {
     for_rows(step, op.vocab, [&](int64_t row) {
         const int64_t vocab = op.vocab;
         float* logits = op.logits + row * vocab;
@@ -51,7 +60,7 @@ inline uint64_t random_bits(uint64_t seed, int64_t position) {
     return mix(mix(seed) + uint64_t(position + 1) * 0x9E3779B97F4A7C15);
 }
 
-// Replaces each logit by its integer weight.
+// Replaces each logit by its probability relative to the best token's, as an integer up to kWeightOne.
 inline const uint32_t* weigh_logits(float* logits, int64_t vocab, float best, float temperature) {
     for (int64_t i = 0; i < vocab; i += kLanes) {
         const Vec exponent = (load(logits + i, vocab - i) - broadcast(best)) / broadcast(temperature);
@@ -64,26 +73,26 @@ inline const uint32_t* weigh_logits(float* logits, int64_t vocab, float best, fl
     return reinterpret_cast<const uint32_t*>(logits);
 }
 
-// Two measures of the weights that reach `floor`.
-inline uint64_t count_from(const uint32_t* weights, int64_t size, uint32_t floor) {
+// Two measures of the weights that reach `threshold`: top-k goes by their count, and top-p by their sum.
+inline uint64_t count_from(const uint32_t* weights, int64_t size, uint32_t threshold) {
     uint32_t count = 0;
-    for (int64_t i = 0; i < size; ++i) count += weights[i] >= floor;
+    for (int64_t i = 0; i < size; ++i) count += weights[i] >= threshold;
     return count;
 }
 
-inline uint64_t mass_from(const uint32_t* weights, int64_t size, uint32_t floor) {
+inline uint64_t mass_from(const uint32_t* weights, int64_t size, uint32_t threshold) {
     uint64_t mass = 0;
-    for (int64_t i = 0; i < size; ++i) mass += weights[i] & -uint32_t(weights[i] >= floor);
+    for (int64_t i = 0; i < size; ++i) mass += weights[i] & -uint32_t(weights[i] >= threshold);
     return mass;
 }
 
-// The highest floor, from `lowest` up, whose measure is still `needed`. A few passes over all the weights find its
-// order of magnitude, and a bisection over the weights of that order does the rest.
+// Finds the highest threshold, not below `lowest`, whose measure is at least `needed`. A few passes over all the
+// weights find its order of magnitude, and a bisection over the weights of that order does the rest.
 template <class Measure>
-uint32_t highest_floor(const uint32_t* weights, int64_t vocab, uint32_t lowest, uint64_t needed, Measure measure,
-                       uint32_t* candidates) {
+uint32_t highest_threshold(const uint32_t* weights, int64_t vocab, uint32_t lowest, uint64_t needed, Measure measure,
+                           uint32_t* candidates) {
     uint32_t high = kWeightOne + 1, low;
-    uint64_t above = 0;  // the measure from `high`
+    uint64_t above = 0;  // the measure of the weights that reach `high`
     for (;; high = low) {
         low = std::max(high >> 4, lowest);
         const uint64_t reached = measure(weights, vocab, low);
@@ -107,7 +116,7 @@ uint32_t highest_floor(const uint32_t* weights, int64_t vocab, uint32_t lowest, 
     return low;
 }
 
-inline int32_t draw_row(float* logits, int64_t vocab, const DrawSettings& settings, uint32_t* scratch) {
+inline int32_t sample_row(float* logits, int64_t vocab, const SampleSettings& settings, uint32_t* scratch) {
     const Best best = find_best(logits, vocab);
     if (!(std::fabs(best.logit) < kInfinity)) return -1;
     int64_t token = best.block;
@@ -115,20 +124,21 @@ inline int32_t draw_row(float* logits, int64_t vocab, const DrawSettings& settin
     if (!(settings.temperature > 0)) return token;
 
     const uint32_t* weights = weigh_logits(logits, vocab, best.logit, settings.temperature);
-    uint32_t floor = settings.min_p > 0 ? std::clamp<double>(double(settings.min_p) * kWeightOne, 1, kWeightOne) : 1;
+    uint32_t threshold =
+        settings.min_p > 0 ? std::clamp<double>(double(settings.min_p) * kWeightOne, 1, kWeightOne) : 1;
     if (0 < settings.top_k && settings.top_k < vocab)
-        floor = highest_floor(weights, vocab, floor, settings.top_k, count_from, scratch);
+        threshold = highest_threshold(weights, vocab, threshold, settings.top_k, count_from, scratch);
     if (settings.top_p < 1) {
-        const double needed = std::ceil(double(settings.top_p) * double(mass_from(weights, vocab, floor)));
-        floor = highest_floor(weights, vocab, floor, std::max(needed, 1.0), mass_from, scratch);
+        const double needed = std::ceil(double(settings.top_p) * double(mass_from(weights, vocab, threshold)));
+        threshold = highest_threshold(weights, vocab, threshold, std::max(needed, 1.0), mass_from, scratch);
     }
 
     const __uint128_t bits = random_bits(settings.seed, settings.position);
-    uint64_t target = bits * mass_from(weights, vocab, floor) >> 64;
+    uint64_t target = bits * mass_from(weights, vocab, threshold) >> 64;
     token = 0;
     for (const int64_t stride : {kScanBlock, int64_t(1)}) {
         for (;; token += stride) {
-            const uint64_t mass = mass_from(weights + token, std::min(stride, vocab - token), floor);
+            const uint64_t mass = mass_from(weights + token, std::min(stride, vocab - token), threshold);
             if (target < mass) break;
             target -= mass;
         }
@@ -136,11 +146,12 @@ inline int32_t draw_row(float* logits, int64_t vocab, const DrawSettings& settin
     return token;
 }
 
-inline void draw(const Draw& op, const Step& step) {
+template <class>
+void sample(const Sample& op, const Step& step) {
     for_tiles(step, step.rows, [&](int64_t row, int64_t thread) {
-        DrawSettings settings;
+        SampleSettings settings;
         std::memcpy(&settings, op.settings + row * sizeof settings, sizeof settings);
-        op.out[row] = draw_row(op.logits + row * op.vocab, op.vocab, settings, op.scratch + thread * op.vocab);
+        op.out[row] = sample_row(op.logits + row * op.vocab, op.vocab, settings, op.scratch + thread * op.vocab);
     });
 }
 

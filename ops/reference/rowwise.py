@@ -1,0 +1,42 @@
+"""The ops that treat each row alone: norms, activations and gathering."""
+
+import torch
+from torch import Tensor
+
+from asyncllm.ops.batch import Batch
+from asyncllm.ops.kernels import SILU, Activation
+
+
+def add_norm(
+    x: Tensor | None, residual: Tensor, weight: Tensor, eps: float, out: Tensor, bias: Tensor | None = None
+) -> None:
+    if x is not None:
+        residual += x
+    wide = residual.float()
+    if bias is None:
+        out.copy_(_rms_norm(wide, eps) * weight)
+    else:
+        out.copy_(_rms_norm(wide - wide.mean(-1, keepdim=True), eps) * weight + bias)
+
+
+def head_norm(qkv: Tensor, weight: Tensor, eps: float) -> None:
+    heads = qkv[:, : weight.numel()].unflatten(1, weight.shape)
+    heads.copy_(_rms_norm(heads.float(), eps) * weight)
+
+
+def activate(x: Tensor, out: Tensor, activation: Activation = SILU) -> None:
+    gate, up = x.float().tensor_split([out.shape[1]], -1)
+    activated = gate * torch.sigmoid(activation.linear * gate + activation.cubic * gate**3)
+    out.copy_(activated * up if up.shape[1] else activated)
+
+
+def soft_cap(logits: Tensor, cap: float) -> None:
+    logits.copy_(cap * torch.tanh(logits / cap))
+
+
+def keep_logit_rows(batch: Batch, x: Tensor, out: Tensor) -> None:
+    out.copy_(x[batch.logit_rows])
+
+
+def _rms_norm(x: Tensor, eps: float) -> Tensor:
+    return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps)
