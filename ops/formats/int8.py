@@ -30,7 +30,7 @@ class Int8(WeightFormat):
         # The outputs take turns with four bytes each, and values i and i + 16 of a group are neighbours.
         by_output = codes.unflatten(-1, (-1, PANEL, 4)).transpose(2, 3).flatten(3)
         values = by_output.unflatten(-1, (-1, 2)).transpose(-1, -2).flatten(3).float() - 128
-        groups = values @ hadamard_matrix() * scales.view(torch.bfloat16).float()[..., None] / GROUP
+        groups: Tensor = values @ hadamard_matrix() * scales.view(torch.bfloat16).float()[..., None] / GROUP
         return groups.transpose(1, 2).flatten(2).flatten(0, 1)[:outputs, :inputs]
 
     def quantized_input_bytes(self, inputs: int) -> int:
