@@ -1,42 +1,22 @@
-"""What an engine believes about a store: whether it is up, and which chunks it holds."""
+"""A circuit breaker, which keeps callers from waiting on a server that keeps failing."""
 
 import time
-from collections import OrderedDict
 
 TRIP_FAILURES = 3
-BACK_OFF_SECONDS = (0.1, 5.0)  # the first wait once tripped, which doubles, and the longest
-MAX_NOTES = 2**16
-
-
-class Notes:
-    """A set of keys that forgets the old ones."""
-
-    def __init__(self, seconds: float) -> None:
-        self._seconds = seconds
-        self._times: OrderedDict[bytes, float] = OrderedDict()
-
-    def __contains__(self, key: bytes) -> bool:
-        return key in self._times and time.monotonic() - self._times[key] < self._seconds
-
-    def add(self, key: bytes) -> None:
-        self._times[key] = time.monotonic()
-        self._times.move_to_end(key)
-        while self._times and (len(self._times) > MAX_NOTES or next(iter(self._times)) not in self):
-            self._times.popitem(last=False)
-
-    def discard(self, key: bytes) -> None:
-        self._times.pop(key, None)
-
-    def clear(self) -> None:
-        self._times.clear()
+BACK_OFF_SECONDS = (0.1, 5.0)  # how long it stays open the first time, and at most; the time doubles in between
 
 
 class Breaker:
-    """Trips on a run of failures. It is then open for `wait_seconds`, and after that on trial until a call ends."""
+    """It only keeps the state. Its callers decide what to skip.
+
+    closed     Calls go ahead. `TRIP_FAILURES` failures in a row trip it.
+    open       It is tripped, and no call should be made for another `wait_seconds`.
+    half-open  It is tripped, but the wait is over. A success closes it, and a failure opens it for twice as long.
+    """
 
     def __init__(self, back_off_seconds: tuple[float, float] = BACK_OFF_SECONDS) -> None:
         self._back_off_seconds = back_off_seconds
-        self.failures = 0  # in a row
+        self.failures = 0  # since the last success
         self._transfers_fail = False
         self._back_off = self._retry_at = 0.0
 
@@ -49,8 +29,9 @@ class Breaker:
         return max(self._retry_at - time.monotonic(), 0.0)
 
     def fail(self, transfer: bool) -> None:
+        """`transfer` is true for a get or a put, and false for a call that moves no chunk."""
         self._transfers_fail |= transfer
-        if self.wait_seconds:  # the calls that were under way when it opened
+        if self.wait_seconds:  # Calls that were under way when it opened must not each lengthen the wait.
             return
         self.failures += 1
         if self.is_tripped:
@@ -59,6 +40,7 @@ class Breaker:
             self._retry_at = time.monotonic() + self._back_off
 
     def succeed(self, transfer: bool) -> None:
-        if transfer or not self._transfers_fail:  # a store that answers lookups may still fail at every transfer
+        """A store may answer lookups and still fail every transfer, so only a transfer makes up for a failed one."""
+        if transfer or not self._transfers_fail:
             self.failures, self._transfers_fail = 0, False
             self._back_off = self._retry_at = 0.0

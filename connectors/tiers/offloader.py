@@ -1,6 +1,7 @@
-"""Copies between KV blocks and the buffers that stores read and fill. It is driven from one thread at a time.
+"""Copies chunks between KV blocks and the host buffers that stores read and fill. Call it from one thread at a time.
 
-Buffers are allocated and freed only on its own threads: pinning a chunk's memory for a GPU takes milliseconds.
+A gather collects a chunk's blocks into a buffer to be saved, and a scatter spreads a loaded buffer over blocks. Both
+run on worker threads. So do the allocation and freeing of buffers, since pinning memory for a GPU takes milliseconds.
 """
 
 import asyncio
@@ -20,45 +21,45 @@ COPY_NICENESS = 5
 
 @dataclass
 class Copy:
-    """A sealed chunk, shared by the tiers that have yet to write it."""
+    """A chunk's copy in a host buffer. The tiers that have yet to write it share it, and the last one frees it."""
 
     key: bytes
     made: Future[ChunkBuffer]
-    forget: Callable[[bytes], object]
-    users: int = 0
+    on_last_release: Callable[[bytes], object]
+    references: int = 0
 
-    def use(self) -> Self:
-        self.users += 1
+    def retain(self) -> Self:
+        self.references += 1
         return self
 
     async def value(self) -> memoryview:
         return (await asyncio.shield(asyncio.wrap_future(self.made))).view
 
     def release(self) -> None:
-        self.users -= 1
-        if not self.users:
-            self.forget(self.key)
+        self.references -= 1
+        if not self.references:
+            self.on_last_release(self.key)
             _release_when_made(self.made)
 
 
 class Offloader:
     def __init__(self, chunk_format: ChunkFormat, kv: PagedKV, ready_buffers: int) -> None:
-        """`ready_buffers` are allocated now, and kept for good."""
+        """`ready_buffers` buffers are allocated now and never freed, so that a first load need not wait for one."""
         self.copies: dict[bytes, Copy] = {}
         self._format, self._kv, self._ready_buffers = chunk_format, kv, ready_buffers
         kv.ready_buffers(chunk_format.size, ready_buffers)
-        # Apart, so that a load never waits behind copies that nobody is waiting for.
-        self._scatterer = ThreadPoolExecutor(2, "asyncllm-scatter", _give_way)
-        self._gatherer = ThreadPoolExecutor(1, "asyncllm-gather", _give_way)
+        # Scatters have their own threads, so that a request's load never waits behind background saves.
+        self._scatterer = ThreadPoolExecutor(2, "asyncllm-scatter", _lower_priority)
+        self._gatherer = ThreadPoolExecutor(1, "asyncllm-gather", _lower_priority)
 
     async def take_buffer(self) -> ChunkBuffer | None:
-        """None if memory is short."""
+        """A buffer for one chunk, or None if there is no memory for it."""
         if buffer := self._kv.take_idle_buffer(self._format.size):
             return buffer
         taken = self._scatterer.submit(self._kv.take_buffer, self._format.size)
         try:
             return await asyncio.wrap_future(taken)
-        except (MemoryError, OSError, RuntimeError):  # torch's word for it is the last
+        except (MemoryError, OSError, RuntimeError):  # torch reports a failed allocation as a RuntimeError.
             return None
         except asyncio.CancelledError:
             _release_when_made(taken)
@@ -68,16 +69,19 @@ class Offloader:
         self._gatherer.submit(self._kv.free_idle_buffers, self._format.size, self._ready_buffers)
 
     def gather(self, key: bytes, blocks: Sequence[int]) -> Copy:
-        """The blocks must not change until the copy is `made`."""
+        """Start to copy the blocks out. They must not change until the result's `made` future is done."""
         self.copies[key] = Copy(key, self._gatherer.submit(self._gather, key, blocks), self.copies.pop)
         return self.copies[key]
 
     def scatter(self, key: bytes, blocks: Sequence[int], buffer: ChunkBuffer) -> Future[bool]:
-        """Fill the blocks that are not negative, if the chunk is sound, and release the buffer."""
+        """Verify the chunk, copy it to the blocks if it is valid, and release the buffer.
+
+        A negative block number stands for a part of the chunk that is not wanted. The result says whether it was valid.
+        """
         return self._scatterer.submit(self._scatter, key, blocks, buffer)
 
     def verify(self, key: bytes, buffer: ChunkBuffer) -> Future[bool]:
-        """`scatter`, to no blocks."""
+        """Only verify the chunk, and release the buffer."""
         return self.scatter(key, (), buffer)
 
     def close(self) -> None:
@@ -96,9 +100,9 @@ class Offloader:
 
     def _scatter(self, key: bytes, blocks: Sequence[int], buffer: ChunkBuffer) -> bool:
         try:
-            if (sound := self._format.verify(key, buffer.view)) and blocks:
+            if (valid := self._format.verify(key, buffer.view)) and blocks:
                 self._kv.scatter(blocks, buffer)
-            return sound
+            return valid
         finally:
             buffer.release()
 
@@ -108,8 +112,8 @@ def _release_when_made(made: Future[ChunkBuffer]) -> None:
         made.add_done_callback(lambda _: None if made.exception() else made.result().release())
 
 
-def _give_way() -> None:
-    """A copy that displaces one of the model's threads stalls every stream. Only Linux has a niceness by thread."""
+def _lower_priority() -> None:
+    """A copy that takes a core from the model stalls every stream. Only Linux can set one thread's niceness."""
     if sys.platform == "linux":
         with suppress(OSError):
             os.nice(COPY_NICENESS)

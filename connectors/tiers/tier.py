@@ -1,55 +1,40 @@
-"""One store as an engine uses it: deadlines, breakers, counts, and a queue of writes that is its alone."""
+"""One store as an engine uses it. No call raises: whatever the store does, the cost is a miss or a dropped chunk.
+
+A tier outlives event loops, because a program may call `asyncio.run` many times on one engine. All that is bound to a
+loop, the open store and the task that writes to it, is in a `_LoopState`. That is made at the first use on each loop,
+and made again if it gets stuck. The write queue, the breakers and the counts carry over.
+"""
 
 import asyncio
 import contextlib
-import logging
 import math
-import time
-from collections import OrderedDict
-from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass, field
-from typing import NamedTuple, TypeVar
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
-from asyncllm.connectors.store import PartialOutageError, Store, StoreError
-from asyncllm.connectors.tiers.health import BACK_OFF_SECONDS, Breaker, Notes
+from asyncllm.connectors.store import Store, StoreError
+from asyncllm.connectors.tiers.call_guard import CallGuard, TierStats
+from asyncllm.connectors.tiers.health import BACK_OFF_SECONDS, Breaker
 from asyncllm.connectors.tiers.offloader import Copy
+from asyncllm.connectors.tiers.presence import PresenceCache
+from asyncllm.connectors.tiers.write_queue import WriteQueue
 
-logger = logging.getLogger(__name__)
-T = TypeVar("T")
-
-SLOWEST_RATE = 10e6  # bytes a second
-GIVE_UP_FAILURES = 6  # failed writes in a row, after which the queue is not worth its memory
-FLUSH_SECONDS = 5.0  # for the queue at shutdown, and when the event loop ends
-CLOSE_SECONDS = 0.5  # for a store to close its connections
-WARNING_SECONDS = 60.0  # between two warnings about a store that fails now and then
-OUTCOMES = ("loaded", "late", "missing", "corrupt", "stored", "dropped")
+FLUSH_SECONDS = 5.0  # how long queued chunks get to be written at shutdown, or when the event loop ends
+CLOSE_SECONDS = 0.5  # how long a store gets to close its connections
 
 
 class TierLimits(NamedTuple):
-    call_seconds: float = 2.0  # a call's deadline, to which the time for its bytes at SLOWEST_RATE is added
-    parallel_calls: int = 4  # lookups, and as many gets
-    note_seconds: float = 60.0  # a store may evict, so what it was seen to hold is believed only this long
-    queue_bytes: int = 256 * 2**20  # or `queue_chunks`, where that is more
+    call_seconds: float = 2.0  # the deadline of a call; a get or a put is given more time for its bytes
+    parallel_calls: int = 4  # how many lookups may be in flight, and how many gets
+    note_seconds: float = 60.0  # how long a chunk that was seen in the store is assumed to be still there
+    # The write queue takes this many bytes or this many chunks, whichever is more.
+    queue_bytes: int = 256 * 2**20
     queue_chunks: int = 32
-    stuck_seconds: float = 30.0  # with work waiting and no call begun, beyond a call's deadline
+    stuck_seconds: float = 30.0  # The tier reconnects if work waits this much longer than a call's deadline.
     back_off_seconds: tuple[float, float] = BACK_OFF_SECONDS
 
 
-@dataclass
-class TierStats:
-    name: str
-    # Apart, because a store that is full or read-only still serves what it has.
-    reads: Breaker
-    writes: Breaker
-    chunks: dict[str, int] = field(default_factory=lambda: dict.fromkeys(OUTCOMES, 0))
-    moved: dict[str, int] = field(default_factory=lambda: {"read": 0, "write": 0})  # bytes
-    hit_tokens: int = 0
-    errors: int = 0
-    queued_bytes: int = 0
-
-
-class _OnDemand:
-    """Makes the store at its first call, so that a third party's constructor that raises is one more failed call."""
+class _LazyStore:
+    """Makes the store during its first call, so that a plug-in's constructor that raises counts as a failed call."""
 
     def __init__(self, open_store: Callable[[], Store]) -> None:
         self._open_store = open_store
@@ -80,24 +65,20 @@ class _OnDemand:
         return self._store
 
 
-class _Session(NamedTuple):
-    """What belongs to one event loop. The task owns the store, so it closes even if the loop ends first."""
-
+class _LoopState(NamedTuple):
     store: Store
     lookups: asyncio.Semaphore
     gets: asyncio.Semaphore
-    has_work: asyncio.Event
-    wrote: asyncio.Event
-    task: asyncio.Task[None]
+    has_work: asyncio.Event  # wakes the writer
+    wrote: asyncio.Event  # wakes the callers of `until_written`
+    writer: asyncio.Task[None]  # It closes the store as it ends, so a loop that cancels its tasks leaves no socket.
 
     @property
     def is_live(self) -> bool:
-        return not self.task.done() and not self.task.get_loop().is_closed()
+        return not self.writer.done() and not self.writer.get_loop().is_closed()
 
 
 class Tier:
-    """Whatever the store does, the cost is a miss or a dropped chunk."""
-
     def __init__(
         self,
         name: str,
@@ -108,17 +89,14 @@ class Tier:
         time_call: Callable[[str, float], None],
     ) -> None:
         """`budget` is the most bytes that it ever writes. `time_call` is told each answered call's kind and time."""
-        self.name, self.limits, self._time_call = name, limits, time_call
+        self.name, self.limits, self._open_store = name, limits, open_store
         self.stats = TierStats(name, Breaker(limits.back_off_seconds), Breaker(limits.back_off_seconds))
-        self._open_store, self._chunk_bytes = open_store, chunk_bytes
-        self._budget = math.inf if budget is None else budget
-        self._held = Notes(self.limits.note_seconds)
-        self._unreadable = Notes(math.inf)  # the store may claim to have these, so they are written without asking
-        self._queue: OrderedDict[bytes, Copy] = OrderedDict()
-        self._retrying: set[bytes] = set()
-        self._session: _Session | None = None
-        self._warned_at = -math.inf
-        self._moved_at: dict[str, float] = {}  # when writes, gets and lookups were last seen to move, or to be idle
+        self._presence = PresenceCache(limits.note_seconds)
+        # A store that has failed may come back empty, so a failure clears what we know of its contents.
+        self._guard = CallGuard(self.stats, chunk_bytes, limits.call_seconds, time_call, self._presence.present.clear)
+        queue_bytes = max(limits.queue_bytes, limits.queue_chunks * chunk_bytes)
+        self._queue = WriteQueue(self._guard, self._presence, queue_bytes, math.inf if budget is None else budget)
+        self._state: _LoopState | None = None
         self.is_closed = False
 
     # Reading
@@ -126,32 +104,36 @@ class Tier:
     async def look_up(
         self, keys: Sequence[bytes], *, insist: bool = False, is_stale: Callable[[], bool] = lambda: False
     ) -> list[bool] | None:
-        """None if it failed, went stale in the queue, or if the breaker is open and the caller doesn't insist."""
+        """Which of the keys the store has, or None if the lookup failed or was skipped.
+
+        It is skipped while the breaker is open, unless the caller insists. It is also skipped if it had to wait behind
+        other lookups, and `is_stale()` then says that the caller no longer needs the answer.
+        """
         if self.is_closed:
             return None
-        session = self._current_session()
-        queues = session.lookups.locked()
-        async with session.lookups:
-            if (self.stats.reads.wait_seconds and not insist) or (queues and is_stale()):
+        state = self._current_session()
+        had_to_wait = state.lookups.locked()
+        async with state.lookups:
+            if (self.stats.reads.wait_seconds and not insist) or (had_to_wait and is_stale()):
                 return None
             try:
-                found = await self._call("lookup", self.stats.reads, session.store.contains(keys))
+                found = await self._guard.call("lookup", self.stats.reads, state.store.contains(keys))
             except StoreError:
                 return None
         for key, present in zip(keys, found, strict=True):
-            (self._held.add if present else self._held.discard)(key)
+            (self._presence.present.add if present else self._presence.present.discard)(key)
         return found
 
     def turn_to_get(self) -> asyncio.Semaphore:
-        """Held around a `get` and the use of its buffer, which bounds the memory of all loads together."""
+        """A load holds this during a `get` and until it is done with the buffer. That bounds all loads' memory."""
         return self._current_session().gets
 
     async def get(self, key: bytes, into: memoryview) -> bool:
         if self.is_closed:
             return False
         try:
-            if await self._call("get", self.stats.reads, self._current_session().store.get(key, into)):
-                self.stats.moved["read"] += self._chunk_bytes
+            if await self._guard.call("get", self.stats.reads, self._current_session().store.get(key, into)):
+                self.stats.moved["read"] += self._guard.chunk_bytes
                 return True
             self.stats.chunks["missing"] += 1
         except StoreError:
@@ -160,37 +142,36 @@ class Tier:
         return False
 
     def distrust(self, key: bytes) -> None:
-        """The next store of this chunk replaces whatever is there."""
-        self._unreadable.add(key)
+        """Record that the chunk could not be read, so that its next save overwrites whatever the store has."""
+        self._presence.unreadable.add(key)
 
     def distrusts(self, key: bytes) -> bool:
-        return key in self._unreadable
+        return key in self._presence.unreadable
 
     # Writing
 
     def needs(self, key: bytes) -> bool:
-        return key not in self._queue and (key not in self._held or key in self._unreadable)
+        """Whether the chunk should be enqueued: it is neither queued already nor known to be in the store."""
+        return key not in self._queue.pending and (key not in self._presence.present or self.distrusts(key))
 
     @property
     def has_room(self) -> bool:
-        cap = max(self.limits.queue_bytes, self.limits.queue_chunks * self._chunk_bytes)
-        return self.stats.queued_bytes + self._chunk_bytes <= min(cap, self._budget - self.stats.moved["write"])
+        return self._queue.has_room
 
     def enqueue(self, copy: Copy) -> None:
-        session = self._current_session()
-        self._queue[copy.key] = copy.use()
-        self.stats.queued_bytes += self._chunk_bytes
-        session.has_work.set()
+        state = self._current_session()
+        self._queue.add(copy)
+        state.has_work.set()
 
     def keep_writing(self) -> None:
-        """For a queue that is full: if its writer is stuck, another takes over."""
-        if self._queue and not self.is_closed:
+        """Replace the writer if it is stuck or its loop has ended. `enqueue` does that too, but not on a full queue."""
+        if self._queue.pending and not self.is_closed:
             self._current_session()
 
     async def until_written(self, keys: Sequence[bytes]) -> None:
-        """Or dropped."""
+        """Wait until none of the keys is queued. Each has then been either written or dropped."""
         for key in keys:
-            while key in self._queue and not self.is_closed:
+            while key in self._queue.pending and not self.is_closed:
                 wrote = self._current_session().wrote
                 wrote.clear()
                 await wrote.wait()
@@ -198,144 +179,64 @@ class Tier:
     # Life cycle
 
     def close(self) -> list[asyncio.Task[None]]:
-        """Returns the task that is closing the store, if there is one."""
+        """Stop the writer, and leave the queue for `flush`. Returns the task that is closing the store, if any."""
         self.is_closed = True
-        return self._disconnect()
+        return self._cancel_writer()
 
     def replace_store(self, open_store: Callable[[], Store]) -> None:
-        self._disconnect()
-        self._open_store, self._session = open_store, None
-        self._held.clear()
-        self._drop_queue()
+        self._cancel_writer()
+        self._open_store, self._state = open_store, None
+        self._presence.present.clear()
+        self._queue.drop_all()
 
     async def flush(self, timeout: float) -> None:
-        """After `close`, on any loop: write what is queued over a connection of its own, and drop the rest."""
+        """Write what is queued for up to `timeout` seconds, and drop the rest. Call it after `close`, on any loop."""
         try:
-            async with contextlib.aclosing(_OnDemand(self._open_store)) as store:
-                await self._write_all(store, timeout)
+            async with contextlib.aclosing(_LazyStore(self._open_store)) as store:
+                await self._queue.write_all(store, timeout)
         finally:
-            self._drop_queue()
+            self._queue.drop_all()
 
-    async def _write_all(self, store: Store, timeout: float) -> None:
-        try:
-            async with asyncio.timeout(timeout):
-                while self._queue:
-                    await self._write_next(store)
-        except TimeoutError:
-            logger.warning("%d KV chunks had not reached %s at the shutdown deadline", len(self._queue), self.name)
-
-    def _disconnect(self) -> list[asyncio.Task[None]]:
-        if self._session is None or not self._session.is_live:
+    def _cancel_writer(self) -> list[asyncio.Task[None]]:
+        if self._state is None or not self._state.is_live:
             return []
-        self._session.task.cancel()
-        return [self._session.task]
+        self._state.writer.cancel()
+        return [self._state.writer]
 
-    def _is_stuck(self, session: _Session) -> bool:
+    def _is_stuck(self, state: _LoopState) -> bool:
         """Ctrl-C inside asyncio's own code can lose a task's wake-up or a semaphore's permit, and nothing tells us."""
-        now = time.monotonic()
-        waiting = {"write": bool(self._queue), "get": session.gets.locked(), "lookup": session.lookups.locked()}
-        self._moved_at |= {kind: now for kind, has_work in waiting.items() if not has_work}
-        longest_call = self.limits.call_seconds + self._chunk_bytes / SLOWEST_RATE
-        return now - min(self._moved_at.values()) > self.limits.stuck_seconds + longest_call
+        waiting = {"write": bool(self._queue.pending), "get": state.gets.locked(), "lookup": state.lookups.locked()}
+        return self._guard.stalled_seconds(waiting) > self.limits.stuck_seconds
 
-    def _current_session(self) -> _Session:
-        if self._session is not None and self._session.is_live and self._is_stuck(self._session):
-            self._disconnect()
-            self._session.wrote.set()
-            self._session = None
-        if self._session is None or not self._session.is_live:
-            self._moved_at = dict.fromkeys(("write", "get", "lookup"), time.monotonic())
-            store, has_work, wrote = _OnDemand(self._open_store), asyncio.Event(), asyncio.Event()
-            task = asyncio.create_task(self._serve(store, has_work, wrote), name="asyncllm-store")
-            task.add_done_callback(lambda _: wrote.set())
-            # Ctrl-C may end it. The loop's caller has had that exception, so asyncio need not log it again.
-            task.add_done_callback(lambda done: done.cancelled() or done.exception())
+    def _current_session(self) -> _LoopState:
+        if self._state is not None and self._state.is_live and self._is_stuck(self._state):
+            self._cancel_writer()
+            self._state.wrote.set()
+            self._state = None
+        if self._state is None or not self._state.is_live:
+            self._guard.reset_stall()
+            store, has_work, wrote = _LazyStore(self._open_store), asyncio.Event(), asyncio.Event()
+            writer = asyncio.create_task(self._run_writer(store, has_work, wrote), name="asyncllm-store")
+            writer.add_done_callback(lambda _: wrote.set())
+            # Ctrl-C may end the task. The loop's caller has had that exception, so asyncio need not log it again.
+            writer.add_done_callback(lambda done: done.cancelled() or done.exception())
             lookups, gets = (asyncio.Semaphore(self.limits.parallel_calls) for _ in range(2))
-            self._session = _Session(store, lookups, gets, has_work, wrote, task)
-        return self._session
+            self._state = _LoopState(store, lookups, gets, has_work, wrote, writer)
+        return self._state
 
-    async def _serve(self, store: Store, has_work: asyncio.Event, wrote: asyncio.Event) -> None:
+    async def _run_writer(self, store: Store, has_work: asyncio.Event, wrote: asyncio.Event) -> None:
         async with contextlib.aclosing(store):
             try:
                 while True:
-                    while self._queue:
+                    while self._queue.pending:
                         await asyncio.sleep(self.stats.writes.wait_seconds)
-                        await self._write_next(store)
+                        await self._queue.write_next(store)
                         wrote.set()
                     has_work.clear()
                     await has_work.wait()
             except asyncio.CancelledError:
-                if not self.is_closed and self._session and self._session.store is store:
-                    # The loop is ending, and a program that never closes its engine has no other chance to flush.
-                    await self._write_all(store, FLUSH_SECONDS)
+                if not self.is_closed and self._state and self._state.store is store:
+                    # The tier did not cancel this task, so the loop is ending. A program that never closes its engine
+                    # has no later chance to save its chunks.
+                    await self._queue.write_all(store, FLUSH_SECONDS)
                 raise
-
-    async def _write_next(self, store: Store) -> None:
-        """A chunk gets two tries. It stays queued until it is settled, so that a flush can take over at any point."""
-        key, copy = next(iter(self._queue.items()))
-        breaker = self.stats.writes
-        try:
-            if key in self._unreadable or not (await self._call("lookup", breaker, store.contains([key])))[0]:
-                await self._call("put", breaker, store.put(key, await copy.value()))
-                self._count_put()
-        except PartialOutageError:
-            self.stats.chunks["dropped"] += 1
-        except StoreError:
-            if breaker.failures >= GIVE_UP_FAILURES:
-                self._drop_queue()
-                return
-            if key not in self._retrying:
-                self._retrying.add(key)
-                self._queue.move_to_end(key)
-                return
-            self.stats.chunks["dropped"] += 1
-        except Exception:
-            logger.exception("A KV chunk could not be copied")
-            self.stats.chunks["dropped"] += 1
-        else:
-            self._unreadable.discard(key)
-            self._held.add(key)
-        self._dequeue(key)
-
-    def _count_put(self) -> None:
-        self.stats.chunks["stored"] += 1
-        self.stats.moved["write"] += self._chunk_bytes
-        if self.stats.moved["write"] + self._chunk_bytes > self._budget:
-            logger.warning("%s has had its write budget of %d bytes, so it is only read now", self.name, self._budget)
-
-    def _dequeue(self, key: bytes) -> None:
-        self._queue.pop(key).release()
-        self._retrying.discard(key)
-        self.stats.queued_bytes -= self._chunk_bytes
-
-    def _drop_queue(self) -> None:
-        self.stats.chunks["dropped"] += len(self._queue)
-        for key in list(self._queue):
-            self._dequeue(key)
-
-    async def _call(self, kind: str, breaker: Breaker, call: Awaitable[T]) -> T:
-        """Put a deadline on a call to the store, and turn every failure into a StoreError."""
-        transfer, started = kind != "lookup", time.monotonic()
-        self._moved_at["write" if breaker is self.stats.writes else kind] = started
-        try:
-            async with asyncio.timeout(self.limits.call_seconds + transfer * self._chunk_bytes / SLOWEST_RATE):
-                result = await call
-        except PartialOutageError:
-            self.stats.errors += 1
-            raise
-        except Exception as error:
-            is_news = not (self.stats.reads.failures or self.stats.writes.failures)
-            if is_news and started - self._warned_at > WARNING_SECONDS:
-                self._warned_at = started
-                # Only a StoreError is known to be free of credentials.
-                cause = str(error) if isinstance(error, StoreError) else type(error).__name__
-                logger.warning("A %s at %s has failed, which fails no request: %r", kind, self.name, cause)
-            self.stats.errors += 1
-            self._held.clear()  # it may come back empty
-            breaker.fail(transfer)
-            raise StoreError from error
-        if breaker.is_tripped and transfer:
-            logger.info("%s works again", self.name)
-        breaker.succeed(transfer)
-        self._time_call(kind, time.monotonic() - started)
-        return result
