@@ -1,1 +1,5 @@
-"""Stores for KV chunks, one a URL scheme, and the offloader that moves chunks between them and blocks."""
+"""Keeps KV chunks outside the engine.
+
+`store` is the protocol that a store implements, `registry` maps a URL to one, and `contract` tests one. `stores` has
+those that we ship. `chunk` and `formats` say how a chunk is named and laid out. `tiers` guards the engine's calls.
+"""

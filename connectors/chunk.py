@@ -1,6 +1,6 @@
 """A stored chunk: the raw KV payload, then a trailer with the format's version and a checksum.
 
-The checksum covers the spec and the key too, so a sound chunk filed under another name fails it.
+The checksum covers the spec and the key too, so an intact chunk that is stored under another name fails it.
 `seal` and `verify` read the whole buffer and release the GIL: call them off the event loop.
 """
 
@@ -32,18 +32,18 @@ class ChunkFormat(Protocol):
 
     @property
     def size(self) -> int:
-        """The bytes of a stored chunk."""
+        """The size of a stored chunk, in bytes."""
 
     def keys(self, tokens: Sequence[int], cache_salt: str | None) -> ChunkKeys:
-        """`tokens` may grow later."""
+        """The keys of the chunks of `tokens`. If that list grows later, the result has the new chunks' keys too."""
 
     def seal(self, key: bytes, buffer: memoryview) -> None:
-        """Complete a buffer that holds the payload. This and `verify` are called on other threads."""
+        """Write what follows the payload in `buffer`. This and `verify` are called on worker threads."""
 
     def verify(self, key: bytes, buffer: memoryview) -> bool: ...
 
     def opener(self, url: str) -> Callable[[], Store]:
-        """Asked once for a URL. All the stores that the result makes see the same chunks."""
+        """A function that opens the URL's store. All the stores that one such function makes see the same chunks."""
 
 
 def payload_size(spec: ChunkSpec) -> int:

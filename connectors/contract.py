@@ -7,7 +7,7 @@ class TestMyStore(StoreContract):
     def url(self):
         return "mine://127.0.0.1:1234"
 
-Each test is another model, so the store needn't start empty. They write about 100 MB, and remove nothing.
+Each test uses a new model name, so the store need not start empty. They write about 100 MB, and remove nothing.
 """
 
 import asyncio
@@ -26,7 +26,7 @@ from asyncllm.connectors.store import ChunkSpec, Opener, Store, StoreError
 
 __all__ = ["StoreContract"]
 
-_LARGE = pytest.mark.parametrize("shape", [(2, 3, 256, 768)], ids=["large"])  # several reads or writes of a socket
+_LARGE = pytest.mark.parametrize("shape", [(2, 3, 256, 768)], ids=["large"])  # takes several socket reads or writes
 
 
 def key(number: int) -> bytes:
@@ -34,7 +34,7 @@ def key(number: int) -> bytes:
 
 
 def sealed(spec: ChunkSpec, number: int, seed: int = 0) -> memoryview:
-    """A sound chunk of random bits for `key(number)`."""
+    """A valid chunk of random bits for `key(number)`."""
     buffer = memoryview(bytearray(random.Random(f"{number} {seed}").randbytes(chunk.stored_size(spec))))
     chunk.seal(spec, key(number), buffer)
     return buffer
@@ -47,6 +47,7 @@ async def holds(store: Store, number: int, *values: memoryview) -> bool:
 
 
 async def cancel_after(turns: int, call: asyncio.Task[Any]) -> None:
+    """Cancel the call after that many turns of the event loop. If it has failed by then, raise its error."""
     for _ in range(turns):
         await asyncio.sleep(0)
     call.cancel()

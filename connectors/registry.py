@@ -1,4 +1,4 @@
-"""From a `kv_store` URL to its store. A scheme's library is imported only when a URL names it.
+"""Turns a `kv_store` URL into its store. A scheme's library is imported only when a URL names it.
 
 Another package adds a scheme with an entry point in the group `asyncllm.stores`. Its name is the scheme, and its object
 takes the URL and returns an `Opener`, or raises ValueError.
@@ -14,7 +14,7 @@ from urllib.parse import SplitResult, unquote, urlsplit
 from asyncllm.connectors.store import ChunkSpec, Opener, Store
 from asyncllm.connectors.stores.disk import DiskStore
 from asyncllm.connectors.stores.lmcache_tcp.store import LmStore
-from asyncllm.connectors.stores.memory import Memory, MemoryStore
+from asyncllm.connectors.stores.memory import LruCache, MemoryStore
 
 if TYPE_CHECKING:
     from asyncllm.connectors.stores.redis.node import RedisSettings
@@ -37,9 +37,10 @@ _NUMBER = re.compile(r"\d{1,9}", re.ASCII)
 
 
 def parse_url(url: str) -> Opener:
-    """Does no I/O: a store that is down shows at its first call. The chunks of mem:// live as long as the result.
+    """Check the URL, and return what makes its store. The chunks of mem:// live as long as the result does.
 
-    An error quotes no part of the URL: in a malformed one, any part may be a password.
+    This does no I/O, so a store that is down is only noticed at its first call. An error quotes no part of the URL,
+    because in a malformed one any part may be a password.
     """
     if not isinstance(url, str) or not url.isprintable():
         raise ValueError("bad kv_store URL: it must be one line of text")
@@ -48,7 +49,7 @@ def parse_url(url: str) -> Opener:
     except ValueError:
         raise ValueError("bad kv_store URL: its host is malformed") from None
     if parts.scheme not in _PARSERS:
-        return _parse_foreign(url, parts)
+        return _parse_plugin(url, parts)
     try:
         return _PARSERS[parts.scheme](parts)
     except ValueError as error:
@@ -82,14 +83,14 @@ def display_name(url: str) -> str:
     return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{database}"
 
 
-def _parse_lm(url: SplitResult) -> Opener:
+def _parse_lmcache_tcp(url: SplitResult) -> Opener:
     return partial(LmStore, *bare_address(url))
 
 
-def _parse_lmcache(url: SplitResult) -> Opener:
-    from asyncllm.connectors.stores.lmcache_zmq.store import LmcacheStore
+def _parse_lmcache_zmq(url: SplitResult) -> Opener:
+    from asyncllm.connectors.stores.lmcache_zmq.store import LmcacheZmqStore
 
-    return partial(LmcacheStore, *bare_address(url))
+    return partial(LmcacheZmqStore, *bare_address(url))
 
 
 def _parse_redis(url: SplitResult) -> Opener:
@@ -119,7 +120,7 @@ def redis_settings(url: SplitResult) -> "RedisSettings":
             raise ValueError("it has both a password and password_env")
         if not (password := os.environ.get(variable, "").strip("\r\n")):
             raise ValueError("the environment variable that password_env names is empty or not set")
-    elif url.username and url.password is None:  # some clients would take it for a password
+    elif url.username and url.password is None:  # Other Redis clients take "NAME@host" for a password.
         raise ValueError("a password needs a colon before it, and a user one after it")
     return RedisSettings(
         host,
@@ -144,10 +145,10 @@ def _parse_file(url: SplitResult) -> Opener:
 def _parse_mem(url: SplitResult) -> Opener:
     if url.netloc or url.path.strip("/"):
         raise ValueError("it takes no host or path")
-    return partial(MemoryStore, Memory(_max_size(url) or DEFAULT_MEMORY_BYTES))
+    return partial(MemoryStore, LruCache(_max_size(url) or DEFAULT_MEMORY_BYTES))
 
 
-def _parse_foreign(url: str, parts: SplitResult) -> Opener:
+def _parse_plugin(url: str, parts: SplitResult) -> Opener:
     from importlib.metadata import entry_points
 
     installed = entry_points(group=_ENTRY_POINTS)
@@ -166,6 +167,7 @@ def _parse_foreign(url: str, parts: SplitResult) -> Opener:
 
 
 def bare_address(url: SplitResult) -> tuple[str, int]:
+    """The host and port of a URL that may have nothing else."""
     if "@" in url.netloc:
         raise ValueError("it takes no user or password")
     address = _address(url)
@@ -179,7 +181,7 @@ def _address(url: SplitResult, default_port: int | None = None) -> tuple[str, in
         host, port = url.hostname, default_port if url.port is None else url.port
     except ValueError:
         host = port = None
-    if "@" in url.path + url.query + url.fragment:  # what looks like the host is then a part of the credentials
+    if "@" in url.path + url.query + url.fragment:  # What was parsed as the host is then part of the credentials.
         raise ValueError("it needs a host after its last @; in a password, write / as %2F, ? as %3F and # as %23")
     if not host or not _HOST.fullmatch(host) or not port:
         raise ValueError("it needs a host, and a port from 1 to 65535")
@@ -206,8 +208,8 @@ def _max_size(url: SplitResult) -> int | None:
 
 
 _PARSERS = {
-    "lm": _parse_lm,
-    "lmcache": _parse_lmcache,
+    "lm": _parse_lmcache_tcp,
+    "lmcache": _parse_lmcache_zmq,
     "redis": _parse_redis,
     "rediss": _parse_redis,
     "file": _parse_file,

@@ -1,4 +1,4 @@
-"""What the offloader needs of a place that keeps chunks."""
+"""The protocol that a store of KV chunks implements, and the errors that it may raise."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
@@ -13,7 +13,7 @@ class ChunkSpec(NamedTuple):
 
 
 class StoreError(Exception):
-    """The store could not be reached, or broke its protocol. A later call tries afresh."""
+    """The store could not be reached, or broke its protocol. The next call tries again."""
 
 
 class ProtocolError(StoreError):
@@ -25,17 +25,17 @@ class PartialOutageError(StoreError):
 
 
 class Store(Protocol):
-    """Made without I/O or a running loop, then used from one loop. A key is a chunk's digest.
+    """A store is constructed without I/O or a running loop, and is then used from one loop. A key is a chunk's digest.
 
     Calls may overlap, and may be cancelled: a cancelled call has stopped using its buffer when it returns.
     A store need only take values of `chunk.stored_size(spec)` bytes. `contract.StoreContract` tests all of this.
     """
 
     async def contains(self, keys: Sequence[bytes]) -> list[bool]:
-        """A hint only: a `get` may still miss."""
+        """Whether each key is stored. This is only a hint: a `get` may still miss."""
 
     async def get(self, key: bytes, into: memoryview) -> bool:
-        """Fill all of `into`. False for a miss, or for a value of any other length."""
+        """Fill all of `into`. Return False if the key is missing, or if its value has any other length."""
 
     async def put(self, key: bytes, value: memoryview) -> None:
         """Return once the store has all of `value`. It replaces what the key held."""
@@ -44,4 +44,4 @@ class Store(Protocol):
 
 
 Opener = Callable[[ChunkSpec], Store]
-"""What a URL stands for. It may be called many times, and all the stores that it makes see the same chunks."""
+"""Makes the store that a URL names. It may be called many times, and the stores that it makes share their chunks."""

@@ -1,4 +1,4 @@
-"""Scripted faults: which calls they strike, and what they do to a transfer. It knows no protocol."""
+"""Scripted faults: which calls they apply to, and what they do to a transfer. Both protocols use them."""
 
 import asyncio
 from collections.abc import Collection, Container
@@ -14,7 +14,7 @@ COMMANDS = ("put", "get", "exist", "health")
 
 @dataclass(eq=False)
 class Fault:
-    """A fault in force. `hits` counts the calls that it has struck."""
+    """A fault that `inject` has set. `calls` counts the calls of its commands, and `hits` those that it applied to."""
 
     kind: Kind
     on: Collection[str]
@@ -38,19 +38,19 @@ class Fault:
             raise ValueError(f"a delay, and only a delay, takes seconds above 0; {self.kind} got {self.seconds}")
 
     def clear(self) -> None:
-        """Strike no more, and let the calls that it stalls go on."""
+        """Switch the fault off, and let the calls that it stalls go on."""
         with self._monitor.changing():
             self.cleared = True
 
 
-class Strike:
-    """The faults that strike one call. The protocol moves the call's bytes through it."""
+class FaultInjector:
+    """Applies faults to one call. A protocol reads and writes that call's bytes through it."""
 
-    def __init__(self, script: list[Fault], command: str, peer: Peer, monitor: Monitor) -> None:
-        """Counts the call against each fault, so the caller must hold the monitor."""
+    def __init__(self, faults: list[Fault], command: str, peer: Peer, monitor: Monitor) -> None:
+        """This updates each fault's counts, so the caller must hold the monitor's lock."""
         self._peer, self._monitor = peer, monitor
         self._faults: list[Fault] = []
-        for fault in script:
+        for fault in faults:
             if command in fault.on and not fault.cleared:
                 fault.calls += 1
                 if fault.nth is None or fault.calls in fault.nth:
@@ -67,7 +67,7 @@ class Strike:
         return data[:index] + bytes([data[index] ^ 1]) + data[index + 1 :]
 
     async def read(self, count: int) -> bytes:
-        """Comes back short if the client closes."""
+        """Returns fewer than `count` bytes if the client closes the connection."""
         data = bytearray()
         for fault in self._faults:
             data += await self._peer.read(int(count * fault.at) - len(data))

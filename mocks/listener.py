@@ -1,4 +1,4 @@
-"""The life cycle of the mock's thread and sockets. It knows no protocol."""
+"""Starts and stops the mock's thread and sockets. Both protocols use it."""
 
 import asyncio
 import socket
@@ -17,11 +17,11 @@ class Peer:
         self._socket = connection
 
     async def read(self, count: int) -> bytearray:
-        """Comes back short if the client closes."""
+        """Returns fewer than `count` bytes if the client closes the connection."""
         loop, data = asyncio.get_running_loop(), bytearray()
         while len(data) < count and (part := await loop.sock_recv(self._socket, min(count - len(data), 1 << 18))):
             data += part
-            await asyncio.sleep(0)  # a client that never pauses must not hold up the others, or a stop
+            await asyncio.sleep(0)  # A client that never pauses must not hold up other clients, or a stop.
         return data
 
     async def write(self, data: bytes | memoryview) -> None:
@@ -35,15 +35,15 @@ Handler = Callable[[Peer], Coroutine[None, None, None]]
 
 
 class Listener:
-    """Starts and stops from any thread, any number of times."""
+    """It may be started and stopped from any thread, any number of times."""
 
     def __init__(self, handler: Handler, port: int) -> None:
         self.port = port
         self._handler = handler
         self._starting = threading.Lock()
         self._handoff = threading.Lock()
-        self._published: _Run | None = None  # whoever takes it from here must close it
-        self._latest: _Run | None = None
+        self._published: _ServerThread | None = None  # The running server. Whoever takes it from here must close it.
+        self._latest: _ServerThread | None = None  # The last one started, which other callers wait on while it closes.
 
     def start(self, prepare: Callable[[], None]) -> None:
         """Returns once connections are being accepted. `prepare` runs while nothing is being served."""
@@ -53,34 +53,34 @@ class Listener:
             if self._latest is not None:
                 self._latest.closed.wait()
             prepare()
-            run = _Run(self._handler, self.port)
+            run = _ServerThread(self._handler, self.port)
             self.port = run.port
             self._exchange(run)
             self._latest = run
 
     def stop(self) -> bool:
-        """Returns once the thread and every socket are gone: True to the one caller that closed them."""
-        latest = self._latest  # read first, so as never to wait for a run that starts after the exchange
+        """Returns once the thread and every socket are gone. Only the caller that closed them gets True."""
+        latest = self._latest  # Read this first, or we might wait on a server that starts after the exchange.
         if (owned := self._exchange(None)) is not None:
             owned.close()
         elif latest is not None:
             latest.closed.wait()
         return owned is not None
 
-    def _exchange(self, new: "_Run | None") -> "_Run | None":
+    def _exchange(self, new: "_ServerThread | None") -> "_ServerThread | None":
         with self._handoff:
             old = self._published
             self._published = new
         return old
 
 
-class _Run:
+class _ServerThread:
     """One listening socket and the thread that serves it. It is accepting by the time it is constructed."""
 
     def __init__(self, handler: Handler, port: int) -> None:
         self.closed = threading.Event()
         self._handler = handler
-        self._sessions: set[asyncio.Task[None]] = set()
+        self._tasks: set[asyncio.Task[None]] = set()
         self._socket = socket.create_server((HOST, port))
         self._socket.setblocking(False)
         self.port: int = self._socket.getsockname()[1]
@@ -106,13 +106,13 @@ class _Run:
     def _serve(self) -> None:
         self._loop.run_forever()
         self._loop.remove_reader(self._socket)
-        self._loop.run_until_complete(self._end_sessions())
+        self._loop.run_until_complete(self._cancel_tasks())
 
-    async def _end_sessions(self) -> None:
-        for session in self._sessions:
-            session.cancel()
-        if self._sessions:
-            await asyncio.wait(self._sessions)
+    async def _cancel_tasks(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        if self._tasks:
+            await asyncio.wait(self._tasks)
 
     def _accept(self) -> None:
         try:
@@ -120,12 +120,12 @@ class _Run:
         except (BlockingIOError, ConnectionError):
             return
         connection.setblocking(False)
-        session = self._loop.create_task(self._session(Peer(connection)))
-        self._sessions.add(session)
-        session.add_done_callback(self._sessions.discard)
-        # Not in a `finally`, which a task that is cancelled before its first step never reaches.
-        session.add_done_callback(lambda _: connection.close())
+        task = self._loop.create_task(self._handle(Peer(connection)))
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        # A `finally` in the task would not do, since a task that is cancelled before its first step never runs it.
+        task.add_done_callback(lambda _: connection.close())
 
-    async def _session(self, peer: Peer) -> None:
+    async def _handle(self, peer: Peer) -> None:
         with suppress(OSError):
             await self._handler(peer)

@@ -1,4 +1,4 @@
-"""The lock over the mock's state, and waiting for that state to change, from threads and from event loops."""
+"""A lock for the mock's state, with ways for threads and for event loops to wait until that state changes."""
 
 import asyncio
 import threading
@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 
 
 class Monitor:
-    """Conditions are evaluated by whoever waits, never on the server's thread."""
+    """A change only wakes the waiters. Each checks its own condition, so a test's code never runs on the server."""
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
@@ -19,7 +19,7 @@ class Monitor:
         with self.lock:
             yield
             for wake in self._wakers:
-                with suppress(RuntimeError):  # a loop that was closed under its waiter
+                with suppress(RuntimeError):  # The waiter's event loop may have been closed.
                     wake()
 
     def wait_until(self, condition: Callable[[], object], timeout: float) -> None:

@@ -1,4 +1,4 @@
-"""The mock as tests see it."""
+"""The mock's public class."""
 
 import asyncio
 from collections.abc import Callable, Collection, Container
@@ -6,7 +6,7 @@ from typing import Literal, Self
 
 from asyncllm.mocks.faults import COMMANDS, Fault, Kind
 from asyncllm.mocks.listener import HOST, Listener, Peer
-from asyncllm.mocks.state import State
+from asyncllm.mocks.state import ServerState
 
 
 class MockLmcacheServer:
@@ -27,7 +27,7 @@ class MockLmcacheServer:
         else:
             raise ValueError(f"unknown scheme {scheme!r}; choose from lm, lmcache")
         self._scheme, self._speak = scheme, serve
-        self._state = State()
+        self._state = ServerState()
         self._listener = Listener(self._serve, port)
 
     def __enter__(self) -> Self:
@@ -38,11 +38,11 @@ class MockLmcacheServer:
         self.stop()
 
     def start(self) -> None:
-        """Returns once it accepts. Like the real server, it restarts empty; faults and counts carry over."""
+        """Returns once it accepts connections. Like the real server it restarts empty, but faults and counts stay."""
         self._listener.start(prepare=self._state.restart)
 
     def stop(self) -> bool:
-        """Returns once its thread and sockets are gone: True to the one caller that stopped it."""
+        """Returns once its thread and sockets are gone. Only the caller that stopped it gets True."""
         return self._listener.stop()
 
     @property
@@ -63,7 +63,7 @@ class MockLmcacheServer:
 
     @property
     def connections(self) -> int:
-        """How many it is serving now."""
+        """How many connections are open now."""
         return self._state.connections
 
     @property
@@ -97,7 +97,7 @@ class MockLmcacheServer:
         seconds: float = 0.0,
         at: float | None = None,
     ) -> Fault:
-        """Strike the calls of the commands `on`, until the fault's `clear()`.
+        """Apply a fault to calls of the commands `on`, until the result's `clear()` is called. The kinds are:
 
         delay    wait for `seconds`
         stall    wait until the fault is cleared
@@ -107,8 +107,8 @@ class MockLmcacheServer:
         evict    forget the key before answering; a put is read and dropped
 
         `nth` picks calls, counted from 1 as of now: a number, or several, such as `range(3, 100)`. The default is all.
-        `at` is the share of the reply (or of a put's value) that passes before one of the first four strikes: half
-        for a cut, otherwise none. A delay, stall or refusal can also strike `on="connect"`.
+        `at` is the share of the reply (or of a put's value) that passes before one of the first four kinds acts. Its
+        default is half for a cut, and otherwise none. A delay, a stall or a refusal also takes `on="connect"`.
 
         asyncllm's client follows each put with an "exist", and repeats a call once if a pooled connection breaks before
         any reply. Both count as calls. On lmcache:// each get and put also begins with an "exist", which is a lookup.
@@ -120,11 +120,11 @@ class MockLmcacheServer:
         share = (0.5 if kind == "cut" else 0.0) if at is None else at
         fault = Fault(kind, commands, calls, seconds, share, self._state)
         with self._state.lock:
-            self._state.script.append(fault)
+            self._state.faults.append(fault)
         return fault
 
     def wait_until(self, condition: Callable[[], object], timeout: float = 30.0) -> None:
-        """Block until `condition()` holds, or raise TimeoutError. It is tried whenever the mock's state changes."""
+        """Block until `condition()` holds, or raise TimeoutError. It is checked whenever the mock's state changes."""
         self._state.wait_until(condition, timeout)
 
     async def until(self, condition: Callable[[], object], timeout: float = 30.0) -> None:

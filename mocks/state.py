@@ -4,14 +4,14 @@ from collections import Counter
 from typing import NamedTuple
 
 from asyncllm.connectors.stores.lmcache_tcp.wire import Layout
-from asyncllm.mocks.faults import Fault, Strike
+from asyncllm.mocks.faults import Fault, FaultInjector
 from asyncllm.mocks.listener import Peer
 from asyncllm.mocks.monitor import Monitor
 
 
 class Entry(NamedTuple):
     layout: Layout
-    value: bytes | None  # None: poisoned
+    value: bytes | None  # None for an lm:// key that a half-sent PUT has poisoned
 
 
 class Registration(NamedTuple):
@@ -20,21 +20,21 @@ class Registration(NamedTuple):
     shape: tuple[int, ...]
 
 
-class Call(NamedTuple):
+class RecordedCall(NamedTuple):
     command: str
     key: str
 
 
-class State(Monitor):
+class ServerState(Monitor):
     def __init__(self) -> None:
         super().__init__()
         self.entries: dict[str, Entry] = {}
-        self.calls: list[Call] = []
-        self.script: list[Fault] = []
+        self.calls: list[RecordedCall] = []
+        self.faults: list[Fault] = []
         self.connections = 0
         # Only lmcache:// has these.
         self.registrations: dict[int, Registration] = {}
-        self.sessions: dict[str, list[str]] = {}  # each with the keys that its lookup found
+        self.sessions: dict[str, list[str]] = {}  # for each session, the keys that its lookup found
         self.locks: Counter[str] = Counter()
 
     def restart(self) -> None:
@@ -42,11 +42,11 @@ class State(Monitor):
             for kept in (self.entries, self.registrations, self.sessions, self.locks):
                 kept.clear()
 
-    def begin(self, peer: Peer, command: str, key: str = "") -> Strike:
-        """Record a call, and decide what strikes it."""
+    def begin(self, peer: Peer, command: str, key: str = "") -> FaultInjector:
+        """Record a call, and pick the faults that apply to it."""
         with self.changing():
-            self.calls.append(Call(command, key))
-            return Strike(self.script, command, peer, self)
+            self.calls.append(RecordedCall(command, key))
+            return FaultInjector(self.faults, command, peer, self)
 
     def store(self, key: str, entry: Entry) -> None:
         with self.changing():

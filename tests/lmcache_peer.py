@@ -1,7 +1,7 @@
 """LMCache's own clients, as vLLM's connectors use them. This runs in LMCache's environment, not in ours.
 
-Each line of input is a JSON request, with a `url`, `model`, `tokens`, `dtype` and `shape`. With `values`, a list of
-chunks in hex, it stores them. The line that answers it lists the leading chunks that it then reads.
+Each line of input is a JSON request, with a `url`, `model`, `tokens`, `dtype` and `shape`. If it has `values`, a list
+of chunks in hex, those are stored first. The answer is one line, which lists the leading chunks that could be read.
 """
 
 import asyncio
@@ -33,7 +33,8 @@ async def through_connector(url, model, tokens, dtype, shape, values=(), salt=No
     config = LMCacheEngineConfig.from_defaults(chunk_size=shape[2], max_local_cpu_size=0.02, remote_url=url)
     metadata = LMCacheMetadata(model, 1, 1, 0, 0, dtype, (shape[1], 2, shape[2], 1, shape[3]), chunk_size=shape[2])
     database = token_database.ChunkedTokenDatabase(config, metadata)
-    token_database.NONE_HASH = hash(os.environ["PYTHONHASHSEED"])  # what it takes from vLLM, which isn't installed
+    # LMCache would take the start of its hash chain from vLLM, which is not installed here.
+    token_database.NONE_HASH = hash(os.environ["PYTHONHASHSEED"])
     keys = [key for _, _, key in database.process_tokens(tokens)]
     memory = LocalCPUBackend(config, metadata, dst_device="cpu")
     connector = CreateConnector(url, asyncio.get_running_loop(), memory, config, metadata)
@@ -47,7 +48,7 @@ async def through_connector(url, model, tokens, dtype, shape, values=(), salt=No
             break
         assert (chunk.tensor.dtype, list(chunk.tensor.shape)) == (dtype, shape)
         found.append(in_hex(chunk.tensor))
-    return found  # the Redis connector's `close` would wait for this very loop
+    return found  # The connector is left open, because the Redis one's `close` would deadlock on this loop.
 
 
 def through_server(url, model, tokens, dtype, shape, values=(), salt=""):

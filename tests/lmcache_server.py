@@ -12,8 +12,8 @@ from tests.servers import ChildServer, free_ports, not_installed
 VENV = Path(__file__).parents[1] / ".venv-lmcache"
 
 
-class LmServer(ChildServer):
-    """Has the mock's `url`, `port`, `connections` and `wait_until`."""
+class RealTcpServer(ChildServer):
+    """The lm:// server. Like the mock it has `url`, `port`, `connections` and `wait_until`, so a test takes either."""
 
     def __init__(self, port):
         command = [VENV / "bin" / "python", "-m", "lmcache.v1.server", "127.0.0.1", str(port)]
@@ -30,8 +30,8 @@ class LmServer(ChildServer):
         return self.process.num_fds() - self._idle_descriptors
 
 
-class ZeromqServer(ChildServer):
-    """Has the mock's `url`, `port`, `held`, `start`, `stop` and `wait_until`."""
+class RealZmqServer(ChildServer):
+    """The lmcache:// server. Like the mock it has `url`, `port`, `held`, `start`, `stop` and `wait_until`."""
 
     def __init__(self, arguments, release, ports):
         self.port, self._http_port = ports
@@ -57,18 +57,18 @@ class ZeromqServer(ChildServer):
 def real_lmcache_server(port=0):
     """The lm:// server, as a context manager."""
     _require_install()
-    return LmServer(port)
+    return RealTcpServer(port)
 
 
 def real_zeromq_server(*arguments, release="0.5.7.post1", ports=None):
     """The lmcache:// server, as a context manager. `arguments` go to `lmcache server`."""
     _require_install()
-    return ZeromqServer(arguments, release, ports or free_ports(2))
+    return RealZmqServer(arguments, release, ports or free_ports(2))
 
 
 @contextmanager
 def real_client(release, hash_seed):
-    """Gives a function that makes a request of lmcache_peer.py, with chunks as bytes."""
+    """Runs lmcache_peer.py, and yields a function that sends it one request. Chunks go in and come out as bytes."""
     _require_install()
     settings = {"PYTHONPATH": str(VENV / release), "PYTHONHASHSEED": hash_seed}
     settings |= {"LMCACHE_TRACK_USAGE": "false", "DO_NOT_TRACK": "1"}

@@ -14,7 +14,7 @@ SLOTS = 16384
 
 
 class RedisServer(ChildServer):
-    """`port` is plain. A server that is given a certificate also has `tls_port`."""
+    """It listens without TLS on `port`. If it is given a certificate, it also listens with TLS on `tls_port`."""
 
     def __init__(self, *arguments, program="redis-server"):
         path = shutil.which(program) or shutil.which(HOME / program / "bin" / program)
@@ -40,7 +40,7 @@ class RedisServer(ChildServer):
 
 @contextmanager
 def real_redis_cluster(password, *arguments):
-    """Three primaries."""
+    """Yields the nodes of a cluster of three primaries, once it is ready."""
     with ExitStack() as stack:
         arguments = ("--cluster-enabled", "yes", "--requirepass", password, *arguments)
         nodes = [stack.enter_context(RedisServer(*arguments)) for _ in range(3)]

@@ -1,4 +1,4 @@
-"""The engine's own `ChunkFormat`: SHA-256 chains for keys, and a trailer with a checksum."""
+"""The engine's own `ChunkFormat`. Keys are a chain of SHA-256 digests, and a trailer holds each chunk's checksum."""
 
 from collections.abc import Callable, Sequence
 from functools import partial

@@ -1,4 +1,9 @@
-"""The names that vLLM with LMCache gives to chunks."""
+"""The names that vLLM with LMCache gives to chunks.
+
+LMCache hashes each chunk's tokens together with the hash of the chunk before, and keeps 64 bits. vLLM starts that chain
+with the hash of a seed string, which is the value of PYTHONHASHSEED if that is set. Two engines arrive at the same
+names only if they agree on the algorithm and the seed. On lmcache:// neither matters, as the server hashes the tokens.
+"""
 
 import os
 import pickle
@@ -18,10 +23,10 @@ import xxhash
 from asyncllm.connectors.stores.lmcache_tcp.wire import MAX_KEY_SIZE, format_key
 from asyncllm.kvcache.identity import DigestChain, root_digest
 
-HASHING_SCHEMES = {"lm", "redis", "rediss"}  # the client hashes the tokens
+HASHING_SCHEMES = {"lm", "redis", "rediss"}  # With these, the client hashes the tokens.
 SHARING_SCHEMES = HASHING_SCHEMES | {"lmcache"}
 
-_UNSEEDED = "vllm-none-hash"
+_UNSEEDED = "vllm-none-hash"  # vLLM's seed string when PYTHONHASHSEED is not set
 _MAX_MODEL_SIZE = MAX_KEY_SIZE - len(format_key("", f"{-(2**63):x}", "bfloat16"))
 
 
@@ -58,16 +63,16 @@ def check_sharing(model: str, algorithm: str, urls: Sequence[str]) -> None:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Prefix:
-    """A prompt up to the end of a chunk."""
+class TokenPrefix:
+    """A prompt up to the end of one of its chunks, as a linked list of chunks."""
 
-    before: "Prefix | None"
-    tokens: bytes  # of that chunk, as big-endian 32-bit words
-    hash: int  # LMCache's, which knows nothing of the salt
+    before: "TokenPrefix | None"
+    tokens: bytes  # the last chunk's tokens, as big-endian 32-bit words
+    hash: int  # LMCache's hash of the whole prefix, which does not cover the salt
     salt: str | None
 
     def chunks(self) -> list[bytes]:
-        prefix: Prefix | None = self
+        prefix: TokenPrefix | None = self
         chunks = []
         while prefix is not None:
             chunks.append(prefix.tokens)
@@ -76,41 +81,44 @@ class Prefix:
 
 
 class SharedKey(bytes):
-    """Our own digest, so that the engine never relies on LMCache's 64 bits. It carries what a server wants instead."""
+    """A key whose bytes are our own digest, so that the engine never relies on LMCache's 64-bit hash.
 
-    prefix: Prefix
+    A shared store does not use those bytes. It builds LMCache's name for the chunk from `prefix`.
+    """
 
-    def __new__(cls, digest: bytes, prefix: Prefix) -> Self:
+    prefix: TokenPrefix
+
+    def __new__(cls, digest: bytes, prefix: TokenPrefix) -> Self:
         key = super().__new__(cls, digest)
         key.prefix = prefix
         return key
 
 
-def prefix_of(key: bytes) -> Prefix:
+def prefix_of(key: bytes) -> TokenPrefix:
     if not isinstance(key, SharedKey):
         raise TypeError("a store that is shared with vLLM takes only the keys of its format")
     return key.prefix
 
 
-class Hasher:
+class LmcacheHasher:
     def __init__(self, algorithm: str, chunk_size: int) -> None:
         self.chunk_size = chunk_size
         self._hash = _HASHES[algorithm]
         self._first = _builtin_hash_of_seed(_seed()) if algorithm == "builtin" else self._hash(_seed())
-        # Keys outlive their requests, so requests with a common start must not each keep its tokens.
-        self._alive: WeakValueDictionary[bytes, Prefix] = WeakValueDictionary()
+        # Keys outlive their requests. To save memory, requests that begin alike share one copy of those tokens.
+        self._alive: WeakValueDictionary[bytes, TokenPrefix] = WeakValueDictionary()
 
-    def extend(self, before: Prefix | None, digest: bytes, tokens: Sequence[int], salt: str | None) -> SharedKey:
+    def extend(self, before: TokenPrefix | None, digest: bytes, tokens: Sequence[int], salt: str | None) -> SharedKey:
         if (prefix := self._alive.get(digest)) is None:
             value = self._hash((self._first if before is None else before.hash, tuple(tokens), ()))
-            self._alive[digest] = prefix = Prefix(before, struct.pack(f">{len(tokens)}I", *tokens), value, salt)
+            self._alive[digest] = prefix = TokenPrefix(before, struct.pack(f">{len(tokens)}I", *tokens), value, salt)
         return SharedKey(digest, prefix)
 
 
 class SharedKeys:
     """The keys of a growing token list."""
 
-    def __init__(self, hasher: Hasher, tokens: Sequence[int], cache_salt: str | None) -> None:
+    def __init__(self, hasher: LmcacheHasher, tokens: Sequence[int], cache_salt: str | None) -> None:
         self._hasher, self._tokens, self._salt = hasher, tokens, cache_salt
         self._digests = DigestChain(root_digest(cache_salt), tokens, hasher.chunk_size)
         self._keys: list[SharedKey] = []
@@ -133,11 +141,12 @@ def _is_number(seed: str) -> bool:
 
 @cache
 def _builtin_hash_of_seed(seed: str) -> int:
-    """A string's hash depends on the seed that Python started with, and ours may have been set later.
+    """The `hash` of the seed string, as a Python that was started with that seed computes it.
 
-    Tuples of integers hash alike under every seed.
+    It takes a child process, because a string's hash is fixed when Python starts, and this process may have set the
+    variable later. The rest of the chain hashes only tuples of integers, which hash alike under every seed.
     """
     if not _is_number(seed):
-        return 0  # only lmcache:// is allowed to get here, and that server does its own hashing
+        return 0  # `check_sharing` allows this only for lmcache://, whose server does its own hashing.
     command = [sys.executable, "-S", "-c", f"print(hash({seed!r}))"]
     return int(subprocess.check_output(command, env=os.environ | {"PYTHONHASHSEED": seed}))

@@ -1,4 +1,4 @@
-"""The three stores that can be shared with vLLM, filing bare payloads where LMCache's own clients do."""
+"""The three stores that can be shared with vLLM. Each keeps bare payloads under the names that LMCache looks for."""
 
 import re
 import struct
@@ -14,9 +14,9 @@ from asyncllm.connectors.registry import bare_address, redis_settings
 from asyncllm.connectors.store import ChunkSpec, Opener
 from asyncllm.connectors.stores.lmcache_tcp.store import LmStore
 from asyncllm.connectors.stores.lmcache_tcp.wire import chunk_key, chunk_layout, format_key
-from asyncllm.connectors.stores.lmcache_zmq.session import Place
-from asyncllm.connectors.stores.lmcache_zmq.store import LmcacheStore
-from asyncllm.connectors.stores.lmcache_zmq.wire import Context
+from asyncllm.connectors.stores.lmcache_zmq.session import ChunkAddress
+from asyncllm.connectors.stores.lmcache_zmq.store import LmcacheZmqStore
+from asyncllm.connectors.stores.lmcache_zmq.wire import EngineContext
 from asyncllm.connectors.stores.redis.node import RedisSettings
 from asyncllm.connectors.stores.redis.store import RedisStore
 
@@ -26,19 +26,19 @@ _LEGAL_SALT = re.compile(r"[^@/\\\0]{1,128}")
 def shared_opener(url: str, model_name: str) -> Opener:
     parts = urlsplit(url)
     if parts.scheme == "lm":
-        return partial(_SharedLm, model_name, *bare_address(parts))
+        return partial(_SharedTcpStore, model_name, *bare_address(parts))
     if parts.scheme == "lmcache":
-        return partial(_SharedLmcache, model_name, *bare_address(parts))
-    return partial(_SharedRedis, model_name, redis_settings(parts))
+        return partial(_SharedZmqStore, model_name, *bare_address(parts))
+    return partial(_SharedRedisStore, model_name, redis_settings(parts))
 
 
 def shared_name(model_name: str, spec: ChunkSpec, key: bytes) -> str:
-    """LMCache leaves the salt out of these names, so a salted chunk gets one of ours."""
+    """LMCache's names leave out the salt, which would let tenants share. So a salted chunk gets a name of our own."""
     prefix = prefix_of(key)
     return format_key(model_name, f"{prefix.hash:x}", spec.dtype) if prefix.salt is None else chunk_key(spec, key)
 
 
-class _SharedLm(LmStore):
+class _SharedTcpStore(LmStore):
     def __init__(self, model_name: str, host: str, port: int, spec: ChunkSpec) -> None:
         self._model_name = model_name
         super().__init__(host, port, spec)
@@ -47,8 +47,8 @@ class _SharedLm(LmStore):
         return shared_name(self._model_name, self._spec, key)
 
 
-class _SharedRedis(RedisStore):
-    """A chunk is two strings. The one that describes it is written last, and says that it exists."""
+class _SharedRedisStore(RedisStore):
+    """LMCache keeps a chunk as two strings, payload and metadata. The metadata, written last, marks it present."""
 
     def __init__(self, model_name: str, settings: RedisSettings, spec: ChunkSpec) -> None:
         self._model_name = model_name
@@ -76,20 +76,21 @@ class _SharedRedis(RedisStore):
         return memoryview(struct.pack("<7i", length, format, dtype, *shape))
 
 
-class _SharedLmcache(LmcacheStore):
+class _SharedZmqStore(LmcacheZmqStore):
     def __init__(self, model_name: str, host: str, port: int, spec: ChunkSpec) -> None:
         self._model_name = model_name
         super().__init__(host, port, spec)
 
-    def _context(self, spec: ChunkSpec) -> Context:
+    def _context(self, spec: ChunkSpec) -> EngineContext:
         _, layers, tokens, width = spec.shape
         shape = {"num_layers": layers, "num_physical_slots": tokens, "hidden_dim_size": width, "use_mla": False}
         return replace(super()._context(spec), model_name=self._model_name, **shape)
 
-    def _place(self, key: bytes) -> Place:
+    def _address(self, key: bytes) -> ChunkAddress:
         prefix = prefix_of(key)
         chunks, salt = prefix.chunks(), prefix.salt
-        # An adapter's salt is hashed here, and a caller must not be able to spell the result.
+        # The server refuses some salts, such as an adapter's, so those are replaced by their hash. A salt that looks
+        # like such a hash is hashed too, or a caller could use it to reach another salt's chunks.
         if salt is not None and (salt.startswith("asyncllm-") or not _LEGAL_SALT.fullmatch(salt)):
             salt = f"asyncllm-{sha256(salt.encode()).hexdigest()}"
-        return Place(b"".join(chunks), len(chunks) - 1, 1, salt or "")
+        return ChunkAddress(b"".join(chunks), len(chunks) - 1, 1, salt or "")

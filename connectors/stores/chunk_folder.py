@@ -19,7 +19,7 @@ from pathlib import Path
 
 from asyncllm.connectors.stores.connection import SLICE
 
-DEFAULT_MAX_BYTES = 10 * 2**30
+DEFAULT_CAP = 10 * 2**30
 LEDGER = "asyncllm.usage"
 CAP = "asyncllm.max_size"
 PARTIAL = "asyncllm.partial"
@@ -28,10 +28,12 @@ _NUMBER_WIDTH = 20
 _DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 # On a full disk, each try first frees the chunk's size. A few suffice unless something else is filling the disk.
 _TRIES_ON_A_FULL_DISK = 4
-# If that did not help, the next round waits this long, and then ever longer, or the folder would be emptied in vain.
+# If those tries fail, nothing is evicted for a full disk for this long, and the pause doubles each time. Otherwise a
+# disk that stays full would empty the folder in vain.
 _FIRST_PAUSE_SECONDS = 10.0
 
-# Runs a quick write to a reader's buffer and gives its count of bytes; or gives 0, if the reader has given up.
+# Takes a function that writes to a reader's buffer without blocking, and returns how many bytes it wrote. If the
+# reader has given up and the buffer is no longer ours, it skips the function and returns 0.
 IfWanted = Callable[[Callable[[], int]], int]
 
 
@@ -43,9 +45,9 @@ def chunk_name(identity: bytes, key: bytes) -> str:
 class ChunkFolder:
     """Any number of threads may read, and one may write."""
 
-    def __init__(self, path: Path, max_bytes: int | None, lock_timeout: float) -> None:
-        """The first write makes `max_bytes` the folder's cap, unless it is None."""
-        self._path, self._max_bytes, self._lock_timeout = path, max_bytes, lock_timeout
+    def __init__(self, path: Path, max_bytes: int | None, lock_timeout: float, default_cap: int = DEFAULT_CAP) -> None:
+        """The first write makes `max_bytes` the folder's cap. If it is None, a folder with none gets `default_cap`."""
+        self._path, self._max_bytes, self._lock_timeout, self._default_cap = path, max_bytes, lock_timeout, default_cap
         self._has_set_cap = False
         self._evicts_again_at, self._eviction_pause = 0.0, _FIRST_PAUSE_SECONDS
         # (last use, name) as of the last scan, oldest last. Whatever was written or used since is newer than all of
@@ -69,7 +71,7 @@ class ChunkFolder:
         return False
 
     def write(self, name: str, value: memoryview, abandoned: threading.Event) -> None:
-        """Once `abandoned` is set, `value` may change, so it is not stored."""
+        """Once `abandoned` is set, the caller may reuse `value`'s memory, so the chunk is then not stored."""
         with self._locked_ledger(abandoned) as ledger:
             total = self._recover_total(ledger)
             for tries_left in reversed(range(_TRIES_ON_A_FULL_DISK)):
@@ -96,8 +98,9 @@ class ChunkFolder:
         with _opened(self._path / CAP) as file:
             cap = _recorded(file)
             if not cap or (self._max_bytes and not self._has_set_cap):
-                # A folder that is over the default and names no cap was given a larger one, which only its owner knows.
-                cap = self._max_bytes or DEFAULT_MAX_BYTES + (total if total > DEFAULT_MAX_BYTES else 0)
+                # A folder that records no cap but is over the default must have been given a larger one. We can't know
+                # it, so we leave room for all that is there and never cut the folder down.
+                cap = self._max_bytes or self._default_cap + (total if total > self._default_cap else 0)
                 _record(file, cap)
                 self._has_set_cap = True
             return cap
@@ -117,7 +120,7 @@ class ChunkFolder:
 
     def _recover_total(self, ledger: int) -> int:
         with suppress(FileNotFoundError):
-            (self._path / PARTIAL).unlink()  # we hold the lock, so its writer is dead
+            (self._path / PARTIAL).unlink()  # We hold the lock, so whoever left this file has died in mid-write.
             return self._scan()
         recorded = _recorded(ledger)
         return self._scan() if recorded is None or self._victims is None else recorded
@@ -136,7 +139,7 @@ class ChunkFolder:
         return total
 
     def _scan(self) -> int:
-        """List the victims anew, and return the true total."""
+        """Rebuild the list of chunks to evict, and return the chunks' true total size."""
         found = {}
         with os.scandir(self._path) as entries:
             for entry in entries:
@@ -166,8 +169,11 @@ class ChunkFolder:
 
 
 def _read_at(descriptor: int, offset: int, into: memoryview, if_wanted: IfWanted) -> int:
-    """A read that hangs can't be told to let go of its buffer. So only cached bytes go straight there."""
-    with suppress(OSError):  # it is not cached, or this file system can't tell
+    """Read straight into the caller's buffer if the kernel has the bytes cached, and otherwise by way of a copy.
+
+    A read that hangs can't be stopped, and might write to the buffer long after the caller has reused it.
+    """
+    with suppress(OSError):  # The bytes are not cached, or this file system can't tell.
         if count := if_wanted(lambda: os.preadv(descriptor, [into], offset, os.RWF_NOWAIT)):
             return count
     piece = os.pread(descriptor, len(into), offset)
@@ -189,7 +195,7 @@ def _try_lock(descriptor: int) -> bool:
 
 @contextmanager
 def _opened(path: Path) -> Iterator[int]:
-    """A file that holds one number."""
+    """Open or create one of the files that hold a single number: the ledger or the cap."""
     descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
     try:
         yield descriptor
@@ -207,5 +213,5 @@ def _record(descriptor: int, number: int) -> None:
 
 
 def _mark_used(descriptor: int) -> None:
-    now = time.time_ns()  # the kernel's own stamps are too coarse to order uses
+    now = time.time_ns()  # The kernel's own timestamps are too coarse to order the uses.
     os.utime(descriptor, ns=(now, now))

@@ -15,16 +15,17 @@ from typing import Any, TypeVar
 
 _T = TypeVar("_T")
 
-SLICE = 1 << 20  # the loop gets a turn, and the peer a new deadline, after this many bytes
+SLICE = 1 << 20  # Stores move a chunk in slices of this many bytes, and let other tasks run in between.
 _QUICKACK: int | None = getattr(socket, "TCP_QUICKACK", None)  # Linux only
 
 
 class Connection:
-    """For one task at a time. Every failure is an OSError, after which the connection is fit only to be closed."""
+    """One task may use it at a time. Every failure is an OSError, after which the connection must be closed."""
 
-    def __init__(self, family: int, timeout: float) -> None:
-        self.received = 0
-        self._timeout = timeout
+    def __init__(self, family: int, timeout: float, slice_bytes: int = SLICE) -> None:
+        """`timeout` bounds the connect, and each slice of a transfer."""
+        self.received = 0  # bytes so far
+        self._timeout, self._slice_bytes = timeout, slice_bytes
         self._wake: asyncio.Future[None] | None = None
         self._socket = socket.socket(family, socket.SOCK_STREAM)
         self._socket.setblocking(False)
@@ -40,17 +41,17 @@ class Connection:
         await self._transfer(self._try_receive, memoryview(into), writing=False)
 
     def reset_on_close(self, enabled: bool) -> None:
-        """While enabled, the peer sees a close as an error, even the kernel's close for a killed process."""
+        """While enabled, a close sends a TCP reset. That holds even when the kernel closes for a killed process."""
         self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", enabled, 0))
 
     def close(self) -> None:
-        """A call that is waiting fails at once."""
+        """A call that is waiting on the socket fails at once."""
         self._stop_waiting()
         self._socket.close()
 
     def _try_connect(self, address: tuple[Any, ...]) -> None:
         if (code := self._socket.connect_ex(address)) not in (0, errno.EISCONN):
-            raise OSError(code, os.strerror(code))  # a BlockingIOError while in progress
+            raise OSError(code, os.strerror(code))  # While the connect is in progress, this is a BlockingIOError.
 
     def _try_receive(self, into: memoryview) -> int:
         if _QUICKACK is not None:
@@ -62,10 +63,10 @@ class Connection:
         return count
 
     async def _transfer(self, move: Callable[[memoryview], int], buffer: memoryview, *, writing: bool) -> None:
-        for start in range(0, len(buffer), SLICE):
+        for start in range(0, len(buffer), self._slice_bytes):
             if start:
                 await asyncio.sleep(0)
-            rest, deadline = buffer[start : start + SLICE], self._deadline()
+            rest, deadline = buffer[start : start + self._slice_bytes], self._deadline()
             while rest:
                 rest = rest[await self._when_ready(move, rest, deadline, writing=writing) :]
 

@@ -1,4 +1,4 @@
-"""The connections to one server: made on demand, reused while they are in step, dropped otherwise."""
+"""The connections to one server. They are made on demand, and reused only after an exchange that went well."""
 
 import asyncio
 import socket
@@ -9,28 +9,31 @@ from typing import Any, TypeVar
 from asyncllm.connectors.stores.connection import Connection
 
 _T = TypeVar("_T")
+Exchange = Callable[[Connection], Awaitable[_T]]  # sends requests on a connection, and reads all of their replies
 
 
 class ConnectionPool:
-    """It has as many connections as exchanges have overlapped. `greet` is the first exchange on each."""
+    """It has no limit of its own: each concurrent exchange gets a connection. `greet` runs first on each new one."""
 
-    def __init__(
-        self, host: str, port: int, timeout: float, greet: Callable[[Connection], Awaitable[None]] | None = None
-    ) -> None:
+    def __init__(self, host: str, port: int, timeout: float, greet: Exchange[None] | None = None) -> None:
         self.closed = False
         self._host, self._port, self._timeout, self._greet = host, port, timeout, greet
         self._connections: set[Connection] = set()
         self._idle: list[Connection] = []
 
-    async def run(self, exchange: Callable[[Connection], Awaitable[_T]]) -> _T:
-        """`exchange` must be safe to repeat for as long as it has received nothing."""
+    async def run(self, exchange: Exchange[_T]) -> _T:
+        """Run the exchange, which must be safe to repeat for as long as it has received nothing.
+
+        An idle connection may have died in the pool, as when the server restarts. So if one breaks before any reply,
+        the exchange is run again on a new connection.
+        """
         if self._idle:
             pooled = self._idle.pop()
             received = pooled.received
             try:
                 return await self._run(pooled, exchange)
             except ConnectionError:
-                if pooled.received != received:  # otherwise it may have died in the pool
+                if pooled.received != received:
                     raise
         return await self._run(await self._connect(), exchange, self._greet)
 
@@ -41,18 +44,13 @@ class ConnectionPool:
         while self._connections:
             self._connections.pop().close()
 
-    async def _run(
-        self,
-        connection: Connection,
-        exchange: Callable[[Connection], Awaitable[_T]],
-        greet: Callable[[Connection], Awaitable[None]] | None = None,
-    ) -> _T:
+    async def _run(self, connection: Connection, exchange: Exchange[_T], greet: Exchange[None] | None = None) -> _T:
         try:
             if greet is not None:
                 await greet(connection)
             result = await exchange(connection)
         except BaseException:
-            self._drop(connection)  # a late reply would pass for the next call's
+            self._drop(connection)  # A late reply on it would be taken for the next exchange's.
             raise
         self._idle.append(connection)
         return result
@@ -60,7 +58,7 @@ class ConnectionPool:
     async def _connect(self) -> Connection:
         *preferred, last = await self._resolve()
         for family, address in preferred:
-            with suppress(OSError):  # localhost is often ::1 first, and LMCache listens on IPv4 only
+            with suppress(OSError):  # localhost often resolves to ::1 first, and LMCache listens on IPv4 only.
                 return await self._connect_to(family, address)
         return await self._connect_to(*last)
 

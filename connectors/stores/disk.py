@@ -1,4 +1,4 @@
-"""The store behind file:///dir: a chunk folder, worked by threads of its own.
+"""The store behind file:///dir: a `ChunkFolder`, whose blocking calls run on the store's own threads.
 
 A folder can hang for ever, as a network mount does when its server has gone. So nothing here waits for a thread: a
 call that is cancelled abandons its job, and the process can exit while a thread is stuck.
@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from asyncllm.connectors import chunk
-from asyncllm.connectors.daemon_pool import DaemonPool
 from asyncllm.connectors.store import ChunkSpec, StoreError
-from asyncllm.connectors.stores.chunk_folder import ChunkFolder, chunk_name
+from asyncllm.connectors.stores.chunk_folder import DEFAULT_CAP, ChunkFolder, chunk_name
+from asyncllm.connectors.stores.daemon_pool import DaemonPool
 
 _T = TypeVar("_T")
 
@@ -36,14 +36,17 @@ class _Job:
 
 
 class DiskStore:
-    """`max_bytes` becomes the folder's cap, for the chunks of every model; None keeps the cap that it has.
+    """`max_bytes` becomes the folder's cap, for the chunks of every model.
 
-    `timeout` bounds the wait for another writer.
+    With None, the folder keeps the cap that it has, or gets `default_cap` if it has none. `timeout` bounds the wait
+    for another writer's lock.
     """
 
-    def __init__(self, path: Path, max_bytes: int | None, spec: ChunkSpec, *, timeout: float = 5.0) -> None:
+    def __init__(
+        self, path: Path, max_bytes: int | None, spec: ChunkSpec, *, timeout: float = 5, default_cap: int = DEFAULT_CAP
+    ) -> None:
         self._path = path
-        self._folder = ChunkFolder(path, max_bytes, timeout)
+        self._folder = ChunkFolder(path, max_bytes, timeout, default_cap)
         self._identity = chunk.identity(spec)
         self._readers = DaemonPool(4, "asyncllm-disk-read")
         self._writer = DaemonPool(1, "asyncllm-disk-write")

@@ -1,5 +1,7 @@
 import asyncio
+import socket
 import subprocess
+from types import SimpleNamespace
 
 import pytest
 import uvloop
@@ -10,7 +12,8 @@ from tests.redis_server import RedisServer, real_redis_cluster
 
 pytest.register_assert_rewrite("asyncllm.connectors.contract")
 
-uvloop.new_event_loop().close()  # libuv's first loop opens a pipe for the life of the process; no test is to blame
+# libuv's first loop opens a pipe for the life of the process. Open it now, or the leak check would blame a test.
+uvloop.new_event_loop().close()
 
 
 def pytest_asyncio_loop_factories(config, item):
@@ -24,19 +27,19 @@ def mock(mock_server):
 
 
 @pytest.fixture(scope="package")
-def real():
+def real_tcp():
     with real_lmcache_server() as server:
         yield server
 
 
 @pytest.fixture
-def zeromq_mock():
+def mock_zmq():
     with MockLmcacheServer(scheme="lmcache") as server:
         yield server
 
 
 @pytest.fixture(scope="package")
-def zeromq_real():
+def real_zmq():
     """Its chunk size is neither ours nor the mock's, and its workers answer out of order."""
     with real_zeromq_server("--chunk-size", "64", "--max-workers", "2") as server:
         yield server
@@ -66,14 +69,18 @@ def secured(tmp_path_factory):
     rights = ["~asyncllm:*", "+exists", "+getrange", "+set", "+append", "+rename", "+expire", "+persist", "+del"]
     rights += ["+select"]
     with RedisServer(*tls, "--requirepass", "hunter2", "--user", "alice", "on", ">hunter2/@?", *rights) as server:
-        server.certificate = certificate
-        server.url = f"rediss://alice:hunter2%2F%40%3F@127.0.0.1:{server.tls_port}/3?ttl=600&ca_file={certificate}"
-        yield server
+        url = f"rediss://alice:hunter2%2F%40%3F@127.0.0.1:{server.tls_port}/3?ttl=600&ca_file={certificate}"
+        yield SimpleNamespace(url=url, port=server.port, tls_port=server.tls_port, certificate=certificate)
 
 
 @pytest.fixture(scope="package")
 def cluster():
     with real_redis_cluster("hunter2") as nodes:
-        nodes[0].url = f"redis://:hunter2@127.0.0.1:{nodes[0].port}?cluster=true"
-        nodes[0].nodes = nodes
-        yield nodes[0]
+        yield SimpleNamespace(url=f"redis://:hunter2@127.0.0.1:{nodes[0].port}?cluster=true", nodes=nodes)
+
+
+@pytest.fixture
+def listener():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        listener.setblocking(False)
+        yield listener

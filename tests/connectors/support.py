@@ -5,14 +5,15 @@ import uuid
 
 from asyncllm.connectors.contract import key as key
 from asyncllm.connectors.store import ChunkSpec
-from asyncllm.connectors.stores.lmcache_tcp.wire import REPLY_SIZE, Command, Reply, Request
+from asyncllm.connectors.stores.lmcache_tcp.wire import REPLY_SIZE, Command, ReplyHeader, Request
 
 SPEC = ChunkSpec("0123abcd", "bfloat16", (2, 3, 16, 8))
 MIB = 1 << 20
+NAME = "model@1@0@1@half"  # a key that an lm:// server accepts
 
 
 def fresh_spec():
-    """The real server is shared between tests and can't be emptied, so each test is another model."""
+    """The real server is shared between tests and can't be emptied, so each test uses a new model name."""
     return SPEC._replace(model=uuid.uuid4().hex)
 
 
@@ -35,13 +36,13 @@ def connect(server):
 
 
 def read(connection, count):
-    """Comes back short if the server closes."""
+    """Returns fewer than `count` bytes if the server closes the connection."""
     data = b""
     while len(data) < count and (part := connection.recv(count - len(data))):
         data += part
     return data
 
 
-def ask(connection, command=Command.HEALTH, name="model@1@0@1@half"):
+def ask(connection, command=Command.HEALTH, name=NAME):
     connection.sendall(Request(command, name).pack())
-    return Reply.unpack(read(connection, REPLY_SIZE))
+    return ReplyHeader.unpack(read(connection, REPLY_SIZE))

@@ -1,18 +1,18 @@
-"""The store behind lm://host:port: a client of LMCache's server."""
+"""The lm:// client. The package's docstring explains the traps that it avoids."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import TypeVar
 
 from asyncllm.connectors.store import ChunkSpec, ProtocolError, StoreError
 from asyncllm.connectors.stores.connection import Connection
-from asyncllm.connectors.stores.connection_pool import ConnectionPool
+from asyncllm.connectors.stores.connection_pool import ConnectionPool, Exchange
 from asyncllm.connectors.stores.lmcache_tcp.wire import (
     REPLY_SIZE,
     Command,
     Layout,
-    Reply,
+    ReplyHeader,
     Request,
     chunk_key,
     chunk_layout,
@@ -25,7 +25,7 @@ _LOOKUP_BATCH = 256
 
 
 class _UnusableValueError(Exception):
-    """A miss that leaves the connection out of step."""
+    """A miss after which the connection can't be reused. It is an exception so that the pool drops the connection."""
 
 
 class LmStore:
@@ -33,7 +33,7 @@ class LmStore:
 
     def __init__(self, host: str, port: int, spec: ChunkSpec, *, timeout: float = 5.0) -> None:
         self._host, self._port, self._spec = host, port, spec
-        # Each kind of call has its own share of the connections, so none queues behind another kind.
+        # Each kind of call has its own limit on connections, so that a get never waits behind puts.
         self._lookups, self._gets, self._puts = asyncio.Semaphore(2), asyncio.Semaphore(4), asyncio.Semaphore(2)
         self._pool = ConnectionPool(host, port, timeout)
 
@@ -66,8 +66,8 @@ class LmStore:
     def _request(self, command: Command, key: bytes) -> bytes:
         return Request(command, self._name(key)).pack()
 
-    async def _call(self, share: asyncio.Semaphore, exchange: Callable[[Connection], Awaitable[_T]]) -> _T:
-        async with share:
+    async def _call(self, limit: asyncio.Semaphore, exchange: Exchange[_T]) -> _T:
+        async with limit:
             try:
                 return await self._pool.run(exchange)
             except (OSError, ProtocolError) as error:
@@ -97,13 +97,13 @@ async def _get(request: bytes, layout: Layout, into: memoryview, connection: Con
         await connection.receive(into)
     except ConnectionError:
         if connection.received == received:
-            raise _UnusableValueError from None  # a key that some client poisoned; the server itself is well
+            raise _UnusableValueError from None  # Some client has poisoned this key. The server itself is healthy.
         raise
     return True
 
 
 async def _put(header: bytes, value: memoryview, confirmation: bytes, connection: Connection) -> bool:
-    # An orderly close in mid-value makes the server poison the key; a reset leaves the key as it was.
+    # A normal close in the middle of the value would make the server poison the key. A reset leaves the key as it was.
     connection.reset_on_close(True)
     await connection.send(header)
     await connection.send(value)
@@ -112,7 +112,7 @@ async def _put(header: bytes, value: memoryview, confirmation: bytes, connection
     return kept
 
 
-async def _receive_replies(connection: Connection, count: int) -> list[Reply]:
+async def _receive_replies(connection: Connection, count: int) -> list[ReplyHeader]:
     headers = bytearray(count * REPLY_SIZE)
     await connection.receive(headers)
-    return [Reply.unpack(headers[start : start + REPLY_SIZE]) for start in range(0, len(headers), REPLY_SIZE)]
+    return [ReplyHeader.unpack(headers[start : start + REPLY_SIZE]) for start in range(0, len(headers), REPLY_SIZE)]

@@ -1,4 +1,4 @@
-"""LMCache's lm:// messages as bytes, for the client and the mock. No I/O.
+"""LMCache's lm:// messages as bytes, for the client and the mock. It does no I/O.
 
 A value follows the header of a PUT, and of the reply to a GET that hits. A PUT gets no reply.
 """
@@ -19,7 +19,8 @@ REPLY_SIZE = _REPLY.size
 
 _FOUND, _MISSING = 200, 400
 _FORMATS, _DTYPE_CODES, _LOCATIONS = range(9), range(9), range(3)
-_DTYPES = {"float16": (2, "half"), "bfloat16": (3, "bfloat16"), "float32": (4, "float")}  # in a header, in a key
+# For each dtype: its code in a header, and its name in a key.
+_DTYPES = {"float16": (2, "half"), "bfloat16": (3, "bfloat16"), "float32": (4, "float")}
 _KEY = re.compile(  # model@world_size@worker@hash@dtype[@layer][@tag%value...]
     r"[^@]*@-?\d+@-?\d+@-?[0-9a-fA-F]+@(half|bfloat16|float|double|u?int8|int(16|32|64)|bool|fp8_\w+)"
     r"(@\d+)?(@[^@%]*%[^@]*)*"
@@ -35,10 +36,10 @@ class Command(IntEnum):
 
 
 class Layout(NamedTuple):
-    """What a header says of its value. The defaults are what LMCache sends when there is none."""
+    """How a header describes the value behind it. The defaults are what LMCache sends when no value follows."""
 
     length: int = 0
-    format: int = 1  # [2, layers, tokens, width]
+    format: int = 1  # LMCache's code for the order [2, layers, tokens, width]
     dtype: int = 2
     shape: tuple[int, ...] = (0, 0, 0, 0)
 
@@ -71,7 +72,7 @@ class Request(NamedTuple):
         return request
 
 
-class Reply(NamedTuple):
+class ReplyHeader(NamedTuple):
     found: bool
     layout: Layout = Layout()
 
@@ -80,11 +81,11 @@ class Reply(NamedTuple):
         return _REPLY.pack(_FOUND if self.found else _MISSING, length, format, dtype, *shape, 0)
 
     @staticmethod
-    def unpack(header: bytes | bytearray) -> "Reply":
+    def unpack(header: bytes | bytearray) -> "ReplyHeader":
         status, length, format, dtype, *shape, _location = _REPLY.unpack(header)
         if status not in (_FOUND, _MISSING) or length < 0 or (length and status == _MISSING):
             raise ProtocolError(f"not an lm:// reply: status {status}, length {length}")
-        return Reply(status == _FOUND, Layout(length, format, dtype, tuple(shape)))
+        return ReplyHeader(status == _FOUND, Layout(length, format, dtype, tuple(shape)))
 
 
 def chunk_key(spec: ChunkSpec, digest: bytes) -> str:
@@ -92,10 +93,10 @@ def chunk_key(spec: ChunkSpec, digest: bytes) -> str:
 
 
 def format_key(model: str, hex_hash: str, dtype: str) -> str:
-    """For the only worker of an engine."""
+    """LMCache's key for a chunk of an engine with a single worker: world size 1, worker 0."""
     return f"{model}@1@0@{hex_hash}@{_DTYPES[dtype][1]}"
 
 
 def chunk_layout(spec: ChunkSpec, length: int) -> Layout:
-    """The length counts the trailer and the shape doesn't; the server never compares them."""
+    """`length` may include our trailer, which the shape does not. The server never compares the two."""
     return Layout(length, dtype=_DTYPES[spec.dtype][0], shape=spec.shape)

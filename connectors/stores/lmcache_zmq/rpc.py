@@ -1,4 +1,4 @@
-"""Single calls to LMCache's ZeroMQ server, over a connection with no reply outstanding."""
+"""Single calls to LMCache's ZeroMQ server. Each needs a connection on which no earlier reply is still to come."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -8,12 +8,20 @@ from msgspec.msgpack import encode
 from asyncllm.connectors.store import ProtocolError
 from asyncllm.connectors.stores.connection import SLICE, Connection
 from asyncllm.connectors.stores.lmcache_zmq import zmtp
-from asyncllm.connectors.stores.lmcache_zmq.wire import REFUSAL, Context, Framing, Key, Op, Registered, decode
+from asyncllm.connectors.stores.lmcache_zmq.wire import (
+    REFUSAL,
+    CacheKey,
+    EngineContext,
+    Op,
+    RegisterReply,
+    TensorFraming,
+    decode,
+)
 
-Request = tuple[Op, *tuple[object, ...]]
+RpcRequest = tuple[Op, *tuple[object, ...]]
 
 _REMEDY = "run lmcache 0.5.7.post1 as `lmcache server --supported-transfer-mode engine_driven`"
-_CHUNK_SIZES = range(8, 16385)  # a chunk's tokens must have room for a digest
+_CHUNK_SIZES = range(8, 16385)  # Eight tokens are the fewest that can hold a 32-byte digest of our key.
 
 
 async def shake_hands(connection: Connection) -> None:
@@ -30,14 +38,15 @@ async def expect_chunk_size(connection: Connection, ours: int) -> None:
         raise ProtocolError(f"its chunks have {theirs} tokens, not {ours}; to share them, use --kv-chunk-size {theirs}")
 
 
-async def register(connection: Connection, context: Context) -> int:
-    """Returns the server's chunk size. Repeating it does no harm."""
-    # These two are answered in order, so a registration that is ignored shows without a wait.
+async def register(connection: Connection, context: EngineContext) -> int:
+    """Register, check that the server is one that we can use, and return its chunk size. It is safe to repeat."""
+    # An old server ignores a registration that it can't serve. These two requests are answered in order, so if the
+    # second is answered first, we know that at once and need not wait for a timeout.
     await connection.send(_pack(0, (Op.REGISTER, context)) + _pack(1, (Op.CHUNK_SIZE,)))
     number, result = await _read_reply(connection)
     if number != 0:
         raise ProtocolError(f"it ignored the registration, so it is too old or in the wrong mode; {_REMEDY}")
-    registered, chunk_size = decode(result, Registered), decode((await _read_reply(connection))[1], int)
+    registered, chunk_size = decode(result, RegisterReply), decode((await _read_reply(connection))[1], int)
     if registered.null_block_id is None:
         objection = f"it is 0.5.6 or older, and sends pickles, which are unsafe to load; {_REMEDY}"
     elif registered.shm_name:
@@ -50,8 +59,8 @@ async def register(connection: Connection, context: Context) -> int:
     raise ProtocolError(objection)
 
 
-async def call(connection: Connection, requests: Sequence[Request]) -> list[bytes]:
-    """The server may run the requests in any order. A result is empty for nil."""
+async def call(connection: Connection, requests: Sequence[RpcRequest]) -> list[bytes]:
+    """Send the requests together, and return their encoded results; nil is empty. They may be run in any order."""
     await connection.send(b"".join(_pack(number, request) for number, request in enumerate(requests)))
     results = dict([await _read_reply(connection) for _ in requests])
     if results.keys() != set(range(len(requests))):
@@ -59,22 +68,25 @@ async def call(connection: Connection, requests: Sequence[Request]) -> list[byte
     return [results[number] for number in range(len(requests))]
 
 
-async def begin_store(connection: Connection, key: Key, instance: int, framing: Framing) -> None:
-    """The tensor's data must follow, and then `end_store`. The server discards a message that is cut short."""
+async def begin_store(connection: Connection, key: CacheKey, instance: int, framing: TensorFraming) -> None:
+    """Next, send the tensor's data and call `end_store`. The server discards a message that is cut short."""
     tensor = zmtp.header(len(framing.stored) + framing.size, more=False) + framing.stored
     await connection.send(_pack(0, (Op.STORE, key, instance), more=True) + tensor)
 
 
 async def end_store(connection: Connection) -> None:
-    await _read_reply(connection)  # only a lookup tells whether the chunk was kept
+    await _read_reply(connection)  # The reply is always "true". Only a lookup tells whether the chunk was kept.
 
 
-async def begin_retrieve(connection: Connection, key: Key, instance: int) -> None:
+async def begin_retrieve(connection: Connection, key: CacheKey, instance: int) -> None:
     await connection.send(_pack(0, (Op.RETRIEVE, key, instance)))
 
 
-async def await_tensor(connection: Connection, framing: Framing) -> int | None:
-    """Read up to the tensor's data, and return how many bytes to `skip` after it. None if it isn't the one expected."""
+async def await_tensor(connection: Connection, framing: TensorFraming) -> int | None:
+    """Read a retrieve's reply up to the tensor's data, and return how many bytes to `skip` after that data.
+
+    If the reply has no tensor, or one of another dtype or shape, read all of it and return None.
+    """
     if await _read_heading(connection) != (0, True):
         raise ProtocolError("it answered a retrieve with something else")
     size, more = await zmtp.read_header(partial(_read, connection))
@@ -92,7 +104,7 @@ async def skip(connection: Connection, count: int) -> None:
         await connection.receive(bytearray(min(SLICE, count - start)))
 
 
-def _pack(number: int, request: Request, *, more: bool = False) -> bytes:
+def _pack(number: int, request: RpcRequest, *, more: bool = False) -> bytes:
     return zmtp.message([encode(part) for part in (number, *request)], more=more)
 
 

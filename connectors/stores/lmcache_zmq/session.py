@@ -1,75 +1,78 @@
-"""A chunk's name on LMCache's ZeroMQ server, and what a client owes the server once it has looked that name up.
+"""Where a chunk is on LMCache's ZeroMQ server, and the session in which a client looks it up.
 
-The server names a chunk by hashing its tokens, and never overwrites or deletes one. So it is given a made-up prompt
-that depends only on our key. That prompt's first chunk holds the first value stored, its second the value that
-replaced that one, and so on: one lookup counts the versions, and the last is current.
+The server takes no key of ours: it names a chunk by hashing the prompt up to that chunk's end. So we give it a made-up
+prompt, whose tokens are a digest of our key followed by zeros.
+
+The server also never overwrites or deletes a chunk, yet we must be able to replace one that is corrupt. So the made-up
+prompt's first chunk holds the first value stored, its second chunk holds the value that replaced that one, and so on.
+A lookup counts the prompt's leading chunks, which is the number of versions, and the last of them is the current one.
 """
 
 import secrets
 from collections.abc import Sequence
-from hashlib import sha256
 from typing import NamedTuple
 
 from asyncllm.connectors.store import ProtocolError
 from asyncllm.connectors.stores.connection import Connection
 from asyncllm.connectors.stores.lmcache_zmq import rpc
-from asyncllm.connectors.stores.lmcache_zmq.wire import Context, Key, Op, decode
+from asyncllm.connectors.stores.lmcache_zmq.wire import CacheKey, EngineContext, Op, decode
 
 MAX_VERSIONS = 8
 
 
-class Place(NamedTuple):
+class ChunkAddress(NamedTuple):
     """The chunks of a prompt that hold the versions of one value."""
 
-    tokens: bytes  # four bytes each; zeros follow as far as needed
-    first: int
-    room: int
+    tokens: bytes  # the prompt, four bytes a token, which is padded with zeros as far as needed
+    first: int  # the index of the chunk that holds the first version
+    max_versions: int
     salt: str = ""
 
 
-def made_up_place(key: bytes) -> Place:
-    return Place(sha256(key).digest(), 0, MAX_VERSIONS)
+class LookupSession:
+    """One lookup, and what it holds on the server until `end_sessions` frees that."""
 
-
-class Session:
-    def __init__(self, context: Context, chunk_size: int, place: Place) -> None:
+    def __init__(self, context: EngineContext, chunk_size: int, address: ChunkAddress) -> None:
         self.id = f"asyncllm-{secrets.token_hex(12)}"
         self.instance = context.instance_id
-        self.place = place
+        self.address = address
         self.versions = 0
-        self.locked = place.room  # until the lookup is answered; the server frees only what it found
-        self.retrieved: Key | None = None
+        # How many leading versions are locked. Until the lookup is answered we assume all, which is safe because the
+        # server frees only the locks that this session took.
+        self.locked = address.max_versions
+        self.retrieved: CacheKey | None = None  # a retrieve that has been begun, and has to be ended
         self._model, self._chunk_size = context.model_name, chunk_size
 
-    def leading(self, count: int) -> Key:
+    def leading(self, count: int) -> CacheKey:
         return self._key(0, count, None)
 
-    def version(self, index: int) -> Key:
+    def version(self, index: int) -> CacheKey:
         return self._key(index, index + 1, 0)
 
-    def _key(self, first: int, stop: int, worker: int | None) -> Key:
-        start, end = ((self.place.first + index) * self._chunk_size for index in (first, stop))
-        tokens = self.place.tokens.ljust(4 * end, b"\0")
-        return Key(self._model, tokens, start, end, self.id, worker, cache_salt=self.place.salt)
+    def _key(self, first: int, stop: int, worker: int | None) -> CacheKey:
+        start, end = ((self.address.first + index) * self._chunk_size for index in (first, stop))
+        tokens = self.address.tokens.ljust(4 * end, b"\0")
+        return CacheKey(self._model, tokens, start, end, self.id, worker, cache_salt=self.address.salt)
 
 
-async def look_up(connection: Connection, sessions: Sequence[Session], seconds: float) -> None:
-    await rpc.call(connection, [(Op.LOOKUP, each.leading(each.place.room), 1) for each in sessions])
+async def look_up(connection: Connection, sessions: Sequence[LookupSession], seconds: float) -> None:
+    """Count each session's versions, which locks them. The server waits up to `seconds` for its own lookup."""
+    await rpc.call(connection, [(Op.LOOKUP, each.leading(each.address.max_versions), 1) for each in sessions])
     counts = await rpc.call(connection, [(Op.WAIT_FOR_LOOKUP, each.id, seconds) for each in sessions])
     for session, count in zip(sessions, counts, strict=True):
         if not count:
             raise TimeoutError(f"a lookup took over {seconds:g} s")
-        first, room = session.place.first, session.place.room
-        if not 0 <= (reached := decode(count, int)) <= first + room:  # it counts from the start of the prompt
-            raise ProtocolError(f"it found {reached} chunks among {first + room}")
+        first, stop = session.address.first, session.address.first + session.address.max_versions
+        if not 0 <= (reached := decode(count, int)) <= stop:  # It counts from the prompt's start.
+            raise ProtocolError(f"it found {reached} chunks among {stop}")
         session.versions = session.locked = max(reached - first, 0)
 
 
-async def end(connection: Connection, sessions: Sequence[Session]) -> None:
-    """Free the sessions' locks, then the sessions. Once a session has ended, a repeat frees nothing."""
-    frees: list[rpc.Request] = [(Op.FREE_LOCKS, each.leading(each.locked), 1, []) for each in sessions if each.locked]
-    frees += [(Op.END_RETRIEVE, each.retrieved, each.instance) for each in sessions if each.retrieved]
-    await rpc.call(connection, frees)
+async def end_sessions(connection: Connection, sessions: Sequence[LookupSession]) -> None:
+    """Free the sessions' locks, and then the sessions. For a session that has ended, a repeat frees nothing."""
+    frees = [(Op.FREE_LOCKS, each.leading(each.locked), 1, ()) for each in sessions if each.locked]
+    ends = [(Op.END_RETRIEVE, each.retrieved, each.instance) for each in sessions if each.retrieved]
+    await rpc.call(connection, [*frees, *ends])
     for session in sessions:
         session.locked, session.retrieved = 0, None
     await rpc.call(connection, [(Op.END_SESSION, each.id) for each in sessions])

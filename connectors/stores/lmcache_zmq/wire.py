@@ -1,4 +1,4 @@
-"""The messages of LMCache 0.5.7's ZeroMQ server, for the client and the mock. No I/O.
+"""The messages of LMCache 0.5.7's ZeroMQ server, for the client and the mock. It does no I/O.
 
 Every frame is msgpack. A request is a number, an operation, and a frame for each argument. Its reply repeats the first
 two and adds the result, unless that is nil. A request that makes the server raise gets no reply.
@@ -16,31 +16,35 @@ from asyncllm.connectors.store import ProtocolError
 
 _T = TypeVar("_T")
 
-REFUSAL = encode("__lmcache_rpc_error__")  # in place of an operation that the server's mode lacks
+REFUSAL = encode("__lmcache_rpc_error__")  # replaces the operation in a reply, if the server's mode lacks it
 
 
 class Op(IntEnum):
+    """Each comment gives the operation's arguments, and after the arrow its result."""
+
     LOOKUP = 8  # key, 1: starts a session, and read-locks the leading chunks that it finds
-    WAIT_FOR_LOOKUP = 10  # session, seconds -> how many those are
+    WAIT_FOR_LOOKUP = 10  # session, seconds -> how many chunks the lookup found
     FREE_LOCKS = 12  # key, 1, []
     END_SESSION = 13  # session
-    REGISTER = 14  # context -> Registered
+    REGISTER = 14  # context -> RegisterReply
     UNREGISTER = 15  # instance
-    STORE = 17  # key, instance, tensor -> true, even if the chunk exists or there is no room, and nothing is written
+    STORE = 17  # key, instance, tensor -> true, even if nothing is written because the chunk exists or has no room
     RETRIEVE = 18  # key, instance -> tensor; frees the chunk's lock
     END_RETRIEVE = 19  # key, instance -> true
-    CHUNK_SIZE = 21  # -> tokens
+    CHUNK_SIZE = 21  # -> the number of tokens in a chunk
     PING = 22  # instance -> true
 
 
-class Context(msgspec.Struct):
+class EngineContext(msgspec.Struct):
+    """What a client registers: its own id, a model's name, and the shape of that model's chunks."""
+
     instance_id: int
     model_name: str
     num_layers: int
     num_physical_slots: int
     hidden_dim_size: int
     dtype_str: str
-    use_mla: bool  # one plane, not K and V
+    use_mla: bool  # If true, a chunk is one tensor, without the leading dimension for K and V.
     world_size: int
     block_size: int
 
@@ -50,40 +54,43 @@ class Context(msgspec.Struct):
         return plane if self.use_mla else (2, *plane)
 
 
-class Registered(msgspec.Struct):
+class RegisterReply(msgspec.Struct):
     shm_name: str
-    null_block_id: int | None = None  # servers that pickle their tensors don't send this
+    null_block_id: int | None = None  # Only 0.5.7 and later send this, so its absence marks a server that pickles.
 
 
-class Key(msgspec.Struct):
+class CacheKey(msgspec.Struct):
     model_name: str
     token_bytes: bytes  # the whole prefix, four bytes a token
     start: int
     end: int
-    request_id: str  # the session
+    request_id: str  # the session's id
     worker_id: int | None
     world_size: int = 1
     num_kv_readers: int = 1
     cache_salt: str = ""
 
 
-class Framing(NamedTuple):
-    """The bytes that precede a tensor's data. They spell out its dtype, shape and length."""
+class TensorFraming(NamedTuple):
+    """The msgpack that precedes a tensor's data, and gives its dtype, shape and length.
 
-    size: int
-    stored: bytes
-    retrieved: bytes
+    With these bytes known in advance, the data can go straight between the socket and the caller's buffer.
+    """
+
+    size: int  # of the data
+    stored: bytes  # precedes it in a STORE request
+    retrieved: bytes  # precedes it in the reply to a RETRIEVE
 
 
 RETRIEVED_TAIL = encode("context") + encode({})
 NOT_RETRIEVED = encode({"success": False, "data": b"", "context": {}})
 
 
-def framing(dtype: str, shape: tuple[int, ...]) -> Framing:
+def framing(dtype: str, shape: tuple[int, ...]) -> TensorFraming:
     size = math.prod(shape) * chunk.ITEM_SIZE[dtype]
     envelope = _open_ended({"version": 1, "tensors": [{"dtype": dtype, "shape": shape, "data": b""}]}, size)
     stored = _open_ended(b"", len(envelope) + size) + envelope
-    return Framing(size, stored, NOT_RETRIEVED[:1] + b"".join(map(encode, ["success", True, "data"])) + stored)
+    return TensorFraming(size, stored, NOT_RETRIEVED[:1] + b"".join(map(encode, ["success", True, "data"])) + stored)
 
 
 def decode(frame: bytes, kind: type[_T]) -> _T:

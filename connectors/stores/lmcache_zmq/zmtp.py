@@ -8,9 +8,9 @@ from collections.abc import Awaitable, Callable, Sequence
 
 from asyncllm.connectors.store import ProtocolError
 
-Read = Callable[[int], Awaitable[bytes]]  # exactly that many bytes, or an OSError
+Read = Callable[[int], Awaitable[bytes]]  # returns exactly that many bytes, or raises an OSError
 
-SMALL_FRAME = 1 << 16  # the most that `read_frame` accepts
+SMALL_FRAME = 1 << 16  # the largest frame that `read_frame` accepts
 
 _MORE, _LONG, _COMMAND = 1, 2, 4
 _GREETING = (b"\xff" + bytes(8) + b"\x7f\x03\x00NULL").ljust(64, b"\0")

@@ -1,7 +1,8 @@
 """A Redis cluster, in which a node that is dead or stalled costs only its own keys.
 
-redis-py's cluster client makes every command wait while it looks for the slots again, and may ask the stalled node for
-them. Here each node has a breaker of its own, and only a background task ever talks to one that has failed.
+We don't use redis-py's cluster client. When a node fails, it makes every command wait while it reloads the map from
+hash slots to nodes, and it may ask the stalled node for that map. Here a node that has failed is marked as down, and
+its keys fail at once. Only a background task talks to it, with a growing back-off, until it answers again.
 """
 
 import asyncio
@@ -16,7 +17,7 @@ from typing import Any, TypeVar
 from redis.crc import key_slot
 
 from asyncllm.connectors.store import PartialOutageError, StoreError
-from asyncllm.connectors.stores.redis.node import RedisNode, RedisSettings, UnreachableError, Word, WrongNodeError
+from asyncllm.connectors.stores.redis.node import Argument, RedisNode, RedisSettings, UnreachableError, WrongNodeError
 from asyncllm.connectors.tiers.health import Breaker
 
 logger = logging.getLogger(__name__)
@@ -29,25 +30,25 @@ _Address = tuple[str, int]
 
 
 class RedisCluster:
-    """Has the calls of a `RedisNode`. A command goes to the node of its first key."""
+    """It has the same methods as a `RedisNode`. A command goes to the node that owns its first key."""
 
     def __init__(self, settings: RedisSettings, timeout: float) -> None:
         self._settings, self._timeout = settings, min(timeout, NODE_SECONDS)
         self._nodes: dict[_Address, RedisNode] = {}
-        self._owners: list[tuple[range, _Address]] = []  # of the slots
+        self._owners: list[tuple[range, _Address]] = []  # each range of hash slots, with its node
         self._down: dict[_Address, Breaker] = {}
         self._probes: dict[_Address, asyncio.Task[None]] = {}
         self._mapping = asyncio.Lock()
         self._closed = False
 
-    async def command(self, *words: Word) -> Any:
+    async def command(self, *arguments: Argument) -> Any:
         async def send() -> Any:
-            return await self._ask(self._owner(str(words[1])), lambda node: node.command(*words))
+            return await self._ask(self._owner(str(arguments[1])), lambda node: node.command(*arguments))
 
         return await self._with_map(send)
 
     async def exist(self, names: Sequence[str]) -> dict[str, bool]:
-        """Without the names on nodes that are down, unless that is all of them."""
+        """Names whose node is down are left out of the result. If that is all of them, it raises instead."""
         return await self._with_map(lambda: self._exist(names))
 
     async def aclose(self) -> None:
@@ -70,6 +71,7 @@ class RedisCluster:
         return found
 
     async def _with_map(self, call: Callable[[], Awaitable[_Result]]) -> _Result:
+        """Make the call. If the slot map is missing or out of date, load it, and make the call again."""
         if self._owners:
             with suppress(WrongNodeError):
                 return await call()
@@ -127,7 +129,7 @@ class RedisCluster:
             await self._node(address).command("PING")
         except StoreError:
             self._down[address].fail(transfer=False)
-            with suppress(StoreError):  # a replica may have taken its place
+            with suppress(StoreError):  # A replica may have taken the node's place.
                 await self._map_slots()
         else:
             del self._down[address]

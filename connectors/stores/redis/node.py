@@ -19,7 +19,7 @@ from asyncllm.connectors.stores.connection import SLICE
 
 _LOOKUP_BATCH = 256
 
-Word = str | bytes | int
+Argument = str | bytes | int
 
 
 @dataclass(frozen=True)
@@ -55,9 +55,9 @@ class RedisNode:
         self._tls: ssl.SSLContext | None = None
         self._making_tls = asyncio.Lock()
 
-    async def command(self, *words: Word) -> Any:
+    async def command(self, *arguments: Argument) -> Any:
         async with self._guarded():
-            return await self._client.execute_command(*words)
+            return await self._client.execute_command(*arguments)
 
     async def exist(self, names: Sequence[str]) -> dict[str, bool]:
         found: list[int] = []
@@ -72,7 +72,7 @@ class RedisNode:
     async def aclose(self) -> None:
         """Commands that are under way fail."""
         self._closed = True
-        if self._deadlines:  # left to run, they would connect again
+        if self._deadlines:  # Expire the commands first, or redis-py would reconnect to retry them.
             self._idle.clear()
             for deadline in self._deadlines:
                 if not deadline.expired():
@@ -93,14 +93,17 @@ class RedisNode:
                     await self._make_tls()
                 yield
         except (RedisError, OSError) as error:
-            raise self._explain(error) from None  # the cause may quote the password
+            raise self._explain(error) from None  # The original error may quote the password.
         finally:
             self._deadlines.remove(deadline)
             if not self._deadlines:
                 self._idle.set()
 
     async def _make_tls(self) -> None:
-        """redis-py would load the certificates on the loop, unless a context with the same settings is alive."""
+        """Load the certificates on a thread, since redis-py would block the event loop to do it.
+
+        redis-py reuses a TLS context with the same settings for as long as one is alive, so we only have to keep ours.
+        """
         async with self._making_tls:
             if self._tls is None:
                 unused = SSLConnection(ssl_ca_certs=self._settings.ca_file, ssl_check_hostname=True)
@@ -116,7 +119,7 @@ class RedisNode:
         if isinstance(error, MovedError):
             advice = "a key has moved" if settings.cluster else "it is part of a cluster; add ?cluster=true to the URL"
             return WrongNodeError(f"{server}: {advice}")
-        text = str(error).partition(", with args")[0]  # a server echoes a command that it doesn't know, even AUTH
+        text = str(error).partition(", with args")[0]  # A server echoes an unknown command's arguments, even AUTH's.
         for secret in filter(None, (settings.password, settings.username)):
             text = text.replace(secret, "***")
         kind = UnreachableError if isinstance(error, RedisConnectionError | OSError) else StoreError
@@ -132,9 +135,9 @@ def _make_client(settings: RedisSettings) -> Any:
         "socket_read_size": SLICE,
         "socket_connect_timeout": None,  # the command's deadline covers it
         "socket_timeout": None,  # redis-py would use wait_for, which on Python 3.11 can swallow a cancellation
-        "retry": Retry(NoBackoff(), 1, (RedisConnectionError,)),  # a connection may have died in the pool
+        "retry": Retry(NoBackoff(), 1, (RedisConnectionError,)),  # A connection may have died in the pool.
     }
-    if settings.username or settings.password:  # unlike a plain password, a provider stays out of redis-py's reprs
+    if settings.username or settings.password:  # Unlike a plain password, a provider stays out of redis-py's reprs.
         options["credential_provider"] = UsernamePasswordCredentialProvider(settings.username, settings.password)
     if settings.tls:
         options |= {"ssl": True, "ssl_ca_certs": settings.ca_file, "ssl_check_hostname": True}

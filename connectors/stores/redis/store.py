@@ -1,7 +1,8 @@
 """The store behind redis:// and rediss://: Redis or Valkey, one server or a cluster.
 
-A chunk is one string, but it travels a slice to a command. redis-py copies a whole command or reply several times on
-the loop, and so does the server, whose other clients wait meanwhile.
+A chunk is one Redis string, but each command moves only one slice of it. A larger command would stall our event loop,
+on which redis-py copies it several times, and would stall the server's other clients too. So that no reader sees half
+a chunk, a put appends its slices to a temporary key, and then renames that.
 """
 
 import asyncio
@@ -14,7 +15,7 @@ from asyncllm.connectors.stores.connection import SLICE
 from asyncllm.connectors.stores.redis.cluster import RedisCluster
 from asyncllm.connectors.stores.redis.node import RedisNode, RedisSettings
 
-_DRAFT_SECONDS = 120  # how long the slices of a put that broke off stay on the server
+_TEMPORARY_SECONDS = 120  # the TTL of the temporary key, which is left behind if a put is interrupted
 
 
 class RedisStore:
@@ -48,11 +49,12 @@ class RedisStore:
         return [found.get(name, False) for name in names]
 
     async def _read(self, name: str, into: memoryview) -> bool:
-        """A value that is replaced meanwhile may come out mixed, which the chunk's checksum shows."""
+        """A value that is replaced between two slices comes out mixed. The chunk's checksum catches that."""
         async with self._gets:
             for start in range(0, len(into), SLICE):
                 end = min(start + SLICE, len(into))
-                last = end if end == len(into) else end - 1  # one byte too many shows a value that is too long
+                # The range includes `last`. The final slice asks for one byte more, to detect a value that is too long.
+                last = end if end == len(into) else end - 1
                 try:
                     part = await self._server.command("GETRANGE", name, start, last)
                 except StoreError as error:
@@ -66,18 +68,19 @@ class RedisStore:
 
     async def _write(self, name: str, value: memoryview) -> None:
         ttl = self._settings.ttl
-        tagged = name if "{" in name else f"{{{name}}}"  # in a cluster, the braces put a draft on its chunk's node
-        draft = f"{tagged}:{secrets.token_hex(8)}"
+        # A cluster picks a key's node by the part in braces. RENAME needs both of its keys on the same node.
+        tagged = name if "{" in name else f"{{{name}}}"
+        temporary = f"{tagged}:{secrets.token_hex(8)}"
         async with self._puts:
             # Slices are copied because a transport may go on sending after the call is cancelled.
             if len(value) <= SLICE:
                 await self._server.command("SET", name, bytes(value), *(["EX", str(ttl)] if ttl else []))
                 return
-            await self._server.command("SET", draft, bytes(value[:SLICE]), "EX", _DRAFT_SECONDS)
+            await self._server.command("SET", temporary, bytes(value[:SLICE]), "EX", _TEMPORARY_SECONDS)
             for start in range(SLICE, len(value), SLICE):
                 part = bytes(value[start : start + SLICE])
-                if await self._server.command("APPEND", draft, part) != start + len(part):
-                    await self._server.command("DEL", draft)
+                if await self._server.command("APPEND", temporary, part) != start + len(part):
+                    await self._server.command("DEL", temporary)
                     raise StoreError("Redis evicted a chunk that was still being written")
-            await self._server.command("RENAME", draft, name)
+            await self._server.command("RENAME", temporary, name)
             await (self._server.command("EXPIRE", name, ttl) if ttl else self._server.command("PERSIST", name))

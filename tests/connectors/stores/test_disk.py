@@ -11,7 +11,6 @@ from contextlib import aclosing, contextmanager
 import pytest
 
 from asyncllm.connectors.store import StoreError
-from asyncllm.connectors.stores import chunk_folder
 from asyncllm.connectors.stores.chunk_folder import CAP, LEDGER, PARTIAL, ChunkFolder, chunk_name
 from asyncllm.connectors.stores.disk import DiskStore
 from tests.connectors.support import SPEC, fetch, key, turns, value
@@ -86,20 +85,18 @@ async def test_a_smaller_cap_applies_to_the_chunks_of_every_model(tmp_path, stor
     assert held(tmp_path) == [8, 9, 10]
 
 
-async def test_a_writer_that_is_told_no_cap_keeps_the_folders(tmp_path, store, monkeypatch):
-    monkeypatch.setattr(chunk_folder, "DEFAULT_MAX_BYTES", 3000)
+async def test_a_writer_that_is_told_no_cap_keeps_the_folders(tmp_path, store):
     await fill(store, range(8))
-    async with aclosing(DiskStore(tmp_path, None, SPEC)) as other:
+    async with aclosing(DiskStore(tmp_path, None, SPEC, default_cap=3000)) as other:
         await fill(other, range(8, 11))
     assert held(tmp_path) == list(range(1, 11))
 
 
 @pytest.mark.parametrize(("found", "kept"), [(2, range(3, 6)), (8, range(1, 12))])
-async def test_a_folder_with_no_recorded_cap_is_never_cut_down(tmp_path, store, monkeypatch, found, kept):
-    monkeypatch.setattr(chunk_folder, "DEFAULT_MAX_BYTES", 3000)
+async def test_a_folder_with_no_recorded_cap_is_never_cut_down(tmp_path, store, found, kept):
     await fill(store, range(found))
     (tmp_path / CAP).unlink()
-    async with aclosing(DiskStore(tmp_path, None, SPEC)) as other:
+    async with aclosing(DiskStore(tmp_path, None, SPEC, default_cap=3000)) as other:
         await fill(other, range(found, found + 4))
     assert held(tmp_path) == list(kept)
 

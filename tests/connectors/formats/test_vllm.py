@@ -19,7 +19,7 @@ from tests.lmcache_server import real_client
 from tests.oracle import load_transformers
 
 SEED = "7"
-SPEC = ChunkSpec("weights", "bfloat16", (2, 2, 64, 128))  # the tiny model's, in the ZeroMQ server's chunks
+SPEC = ChunkSpec("weights", "bfloat16", (2, 2, 64, 128))  # the tiny model's shape, with `real_zmq`'s chunk size
 LARGE = SPEC._replace(shape=(2, 5, 64, 1024))  # takes several Redis commands
 
 
@@ -31,10 +31,10 @@ def _seed(monkeypatch):
 @pytest.fixture(scope="module")
 def clients():
     with real_client("0.5.6", SEED) as connector, real_client("0.5.7.post1", SEED) as separate:
-        yield {"real": connector, "redis": connector, "zeromq_real": separate}
+        yield {"real_tcp": connector, "redis": connector, "real_zmq": separate}
 
 
-@pytest.fixture(params=["real", "redis", "zeromq_real"])
+@pytest.fixture(params=["real_tcp", "redis", "real_zmq"])
 def name(request):
     return request.param
 
@@ -46,7 +46,7 @@ def server(request, name):
 
 @pytest.fixture
 def tokens():
-    """New for each test, as the servers are not."""
+    """Each test gets other tokens, because the tests share their servers."""
     return random.Random(fresh_spec().model).choices(range(3, 259), k=3 * 64 + 20)
 
 
@@ -109,7 +109,7 @@ async def test_a_salt_shares_with_itself_alone(server, lmcache, tokens, salt):
     assert await read(server.url, tokens, salt=salt + "!") == [None] * 3
 
 
-@pytest.mark.parametrize("name", ["zeromq_real"])
+@pytest.mark.parametrize("name", ["real_zmq"])
 async def test_the_zeromq_server_shares_within_a_salt_and_is_left_holding_nothing(server, lmcache, tokens):
     before = server.held
     lmcache(values=payloads(), salt="tenant")
@@ -118,9 +118,9 @@ async def test_the_zeromq_server_shares_within_a_salt_and_is_left_holding_nothin
     assert server.held == before
 
 
-async def test_another_chunk_size_than_the_servers_is_named(zeromq_real, tokens):
+async def test_another_chunk_size_than_the_servers_is_named(real_zmq, tokens):
     with pytest.raises(StoreError, match="--kv-chunk-size 64"):
-        await read(zeromq_real.url, tokens, SPEC._replace(shape=(2, 2, 32, 32)))
+        await read(real_zmq.url, tokens, SPEC._replace(shape=(2, 2, 32, 32)))
 
 
 async def test_a_redis_cluster_takes_shared_chunks(cluster, tokens):

@@ -1,18 +1,15 @@
 """The lm:// client against a server that misbehaves."""
 
 import asyncio
-import socket
 import tracemalloc
-from contextlib import aclosing, closing
+from contextlib import aclosing
 
 import pytest
 
 from asyncllm.connectors.store import StoreError
-from asyncllm.connectors.stores import connection as connection_module
-from asyncllm.connectors.stores.connection import Connection
 from asyncllm.connectors.stores.lmcache_tcp.store import LmStore
-from asyncllm.connectors.stores.lmcache_tcp.wire import REQUEST_SIZE, Layout, Reply
-from tests.connectors.support import MIB, SPEC, fetch, key, turns, value
+from asyncllm.connectors.stores.lmcache_tcp.wire import REQUEST_SIZE, Layout, ReplyHeader
+from tests.connectors.support import MIB, SPEC, fetch, key, value
 
 CALLS = {
     "get": lambda store: fetch(store, key(1)),
@@ -32,22 +29,6 @@ async def store(mock):
         for number in (1, 2):
             await store.put(key(number), value(number))
         yield store
-
-
-@pytest.fixture
-def listener():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        listener.setblocking(False)
-        yield listener
-
-
-@pytest.fixture
-async def pair(listener):
-    """A Connection, and the plain socket at its other end."""
-    with closing(Connection(socket.AF_INET, timeout=0.2)) as connection:
-        await connection.connect(listener.getsockname())
-        with (await asyncio.get_running_loop().sock_accept(listener))[0] as peer:
-            yield connection, peer
 
 
 async def test_a_server_that_is_down_is_an_error_until_it_is_up(mock):
@@ -159,7 +140,7 @@ async def test_a_huge_announced_length_is_neither_allocated_nor_awaited(listener
         with (await loop.sock_accept(listener))[0] as peer:
             await loop.sock_recv(peer, REQUEST_SIZE)
             tracemalloc.start()
-            peer.sendall(Reply(True, Layout(2**31 - 1)).pack())
+            peer.sendall(ReplyHeader(True, Layout(2**31 - 1)).pack())
             (result,) = await asyncio.wait_for(outcome, 10)
             _, peak = tracemalloc.get_traced_memory()
             tracemalloc.stop()
@@ -167,9 +148,9 @@ async def test_a_huge_announced_length_is_neither_allocated_nor_awaited(listener
     assert peak < MIB
 
 
-async def test_values_are_not_copied(real):
+async def test_values_are_not_copied(real_tcp):
     sent, received = value(1, 8 * MIB), memoryview(bytearray(8 * MIB))
-    async with client(real.port) as store:
+    async with client(real_tcp.port) as store:
         tracemalloc.start()
         await store.put(key(1), sent)
         await store.get(key(1), received)
@@ -177,35 +158,3 @@ async def test_values_are_not_copied(real):
         tracemalloc.stop()
     assert received == sent
     assert peak < MIB // 4
-
-
-async def test_a_transfer_that_never_has_to_wait_still_yields(pair, monkeypatch):
-    monkeypatch.setattr(connection_module, "SLICE", 100)
-    connection, peer = pair
-    peer.sendall(bytes(1000))
-    for transfer in (connection.receive, connection.send):
-        task = asyncio.create_task(transfer(bytearray(1000)))
-        await turns(5)
-        assert not task.done()
-        await task
-
-
-async def test_a_trickle_meets_the_deadline(pair):
-    connection, peer = pair
-    receive = asyncio.create_task(connection.receive(bytearray(100)))
-    while not receive.done():
-        peer.send(b"x")
-        await asyncio.wait([receive], timeout=0.02)
-    with pytest.raises(TimeoutError):
-        await receive
-
-
-@pytest.mark.skipif(not hasattr(socket, "TCP_QUICKACK"), reason="only Linux has TCP_QUICKACK")
-async def test_neither_end_is_left_waiting_on_nagle(pair):
-    connection, peer = pair
-    for _ in range(20):  # in a back and forth the kernel takes to delaying its ACKs
-        await connection.send(b"?")
-        peer.sendall(b"!")
-        await connection.receive(bytearray(1))
-    assert connection._socket.getsockopt(socket.IPPROTO_TCP, socket.TCP_QUICKACK)
-    assert connection._socket.getsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY)

@@ -10,17 +10,13 @@ import tracemalloc
 from contextlib import aclosing
 
 import pytest
-from redis.crc import key_slot
 
 from asyncllm.connectors.registry import open_store, parse_url
-from asyncllm.connectors.store import PartialOutageError, StoreError
-from asyncllm.connectors.stores.redis.cluster import NODE_SECONDS
+from asyncllm.connectors.store import StoreError
 from asyncllm.connectors.stores.redis.node import RedisSettings
 from asyncllm.connectors.stores.redis.store import RedisStore
-from asyncllm.connectors.tiers.tier import CALL_SECONDS
-from tests import redis_server
 from tests.connectors.support import MIB, SPEC, fetch, key, turns, value
-from tests.redis_server import RedisServer, real_redis_cluster
+from tests.redis_server import RedisServer
 
 
 def client(url):
@@ -29,7 +25,7 @@ def client(url):
 
 @pytest.fixture
 def own():
-    """A server that the test may abuse."""
+    """A server for this test alone, which it may stop or reconfigure."""
     with RedisServer() as server:
         yield server
 
@@ -52,12 +48,12 @@ async def test_a_key_of_another_type_is_a_miss_and_is_repaired(own):
         assert await fetch(store, key(1)) == value(1)
 
 
-async def test_a_put_that_loses_its_draft_leaves_nothing(own):
+async def test_a_put_that_loses_its_temporary_key_leaves_nothing(own):
     async with client(own.url) as store:
         put = asyncio.create_task(store.put(key(1), value(1, 8 * MIB)))
-        while not (drafts := own.ask("KEYS", "*")):
+        while not (temporary := own.ask("KEYS", "*")):
             await turns(1)
-        assert own.ask("TTL", drafts[0]) > 0
+        assert own.ask("TTL", temporary[0]) > 0
         own.ask("FLUSHALL")
         with pytest.raises(StoreError, match="evicted"):
             await put
@@ -119,64 +115,6 @@ async def test_only_a_slice_is_in_memory_at_a_time(own):
     assert peak < 12 * MIB
 
 
-async def test_a_cluster_spreads_chunks_and_is_recognised(cluster):
-    before = [node.ask("DBSIZE", password="hunter2") for node in cluster.nodes]
-    keys = [value(id(before) + number, 32).obj for number in range(60)]
-    async with client(cluster.url) as store:
-        for each in keys:
-            await store.put(each, value(1))
-    assert all(node.ask("DBSIZE", password="hunter2") > size for node, size in zip(cluster.nodes, before, strict=True))
-    async with client(cluster.url.partition("?")[0]) as store:
-        with pytest.raises(StoreError, match=r"add \?cluster=true"):
-            await store.contains(keys)
-
-
-@pytest.mark.parametrize("fault", ["dead", "stalled"])
-def test_a_cluster_s_bad_node_costs_only_its_own_chunks_and_one_warning(fault, caplog):
-    async def run(nodes):
-        keys = [value(number, 32).obj for number in range(30)]
-        async with client(f"redis://:hunter2@127.0.0.1:{nodes[0].port}?cluster=true") as store:
-            for each in keys:
-                await store.put(each, value(1))
-            lost = b" ".join(nodes[1].ask("KEYS", "*", password="hunter2")).decode()
-            kept = [each.hex() not in lost for each in keys]
-            nodes[1].stop() if fault == "dead" else nodes[1].process.suspend()
-            async with asyncio.timeout(CALL_SECONDS):
-                assert await store.contains(keys) == kept
-            # Now that the node is known to be down, no call waits for it: 20 waits would take far longer.
-            async with asyncio.timeout(5 * NODE_SECONDS):
-                for _ in range(20):
-                    assert await store.contains(keys) == kept
-                    assert await fetch(store, keys[kept.index(True)]) == value(1)
-                    with pytest.raises(PartialOutageError):
-                        await store.put(keys[kept.index(False)], value(1))
-            if fault == "stalled":
-                nodes[1].process.resume()
-                async with asyncio.timeout(30):
-                    while not all(await store.contains(keys)):
-                        pass
-
-    with real_redis_cluster("hunter2", "--cluster-require-full-coverage", "no") as nodes:
-        asyncio.run(run(nodes))
-    assert [record.levelname for record in caplog.records] == ["WARNING"]
-
-
-def test_a_key_whose_slot_has_moved_is_followed():
-    async def run(nodes):
-        async with client(f"redis://:hunter2@127.0.0.1:{nodes[0].port}?cluster=true") as store:
-            assert await store.contains([key(1)]) == [False]
-            slot = key_slot(store._name(key(1)).encode())
-            target = nodes[(slot * 3 // redis_server.SLOTS + 1) % 3]
-            for node in (target, *nodes):
-                owner = target.ask("CLUSTER", "MYID", password="hunter2")
-                node.ask("CLUSTER", "SETSLOT", slot, "NODE", owner, password="hunter2")
-            await store.put(key(1), value(1))
-            assert target.ask("DBSIZE", password="hunter2") == 1
-
-    with real_redis_cluster("hunter2") as nodes:
-        asyncio.run(run(nodes))
-
-
 async def test_a_password_from_the_environment(secured, monkeypatch):
     url = f"redis://127.0.0.1:{secured.port}?password_env=KV_PASSWORD"
     with pytest.raises(ValueError, match="empty or not set"):
@@ -187,7 +125,7 @@ async def test_a_password_from_the_environment(secured, monkeypatch):
 
 
 async def refusal(url, caplog):
-    """The error of a first call, once it is known that the password shows nowhere."""
+    """Returns the error of a first call, after checking that the password shows in no error, log or repr."""
     with caplog.at_level(logging.DEBUG):
         async with client(url) as store:
             with pytest.raises(StoreError) as caught:
@@ -217,16 +155,6 @@ async def test_a_refusal_names_its_cause_and_no_password(secured, caplog, form, 
 async def test_a_password_that_the_server_echoes_is_not_shown(caplog):
     with RedisServer("--rename-command", "AUTH", "") as server:
         assert "unknown command" in await refusal(f"redis://:{'hunter2' * 30}@127.0.0.1:{server.port}", caplog)
-
-
-@pytest.mark.parametrize(("ci", "outcome"), [("", pytest.skip.Exception), ("1", pytest.fail.Exception)])
-def test_a_missing_server_skips_except_under_ci(monkeypatch, tmp_path, ci, outcome):
-    monkeypatch.setattr(redis_server, "HOME", tmp_path)
-    monkeypatch.setenv("PATH", str(tmp_path))
-    monkeypatch.setenv("CI", ci)
-    with pytest.raises((pytest.skip.Exception, pytest.fail.Exception), match="redis-install") as caught:
-        RedisServer()
-    assert caught.type is outcome
 
 
 async def test_certificates_are_loaded_once_and_off_the_loop(secured, tmp_path, monkeypatch):

@@ -13,14 +13,14 @@ import pytest
 
 from asyncllm.connectors.registry import open_store
 from asyncllm.connectors.store import StoreError
-from asyncllm.connectors.stores.lmcache_tcp.wire import REPLY_SIZE, Command, Layout, Reply, Request, chunk_key
+from asyncllm.connectors.stores.lmcache_tcp.wire import REPLY_SIZE, Command, Layout, ReplyHeader, Request, chunk_key
 from tests.connectors.support import MIB, ask, connect, fetch, fresh_spec, key, read, turns, value
 
 LAYOUT = Layout(1000, 1, 3, (2, 3, 4, 5))  # the length doesn't match the shape
 VALUE = bytes(value(1))
 
 
-@pytest.fixture(params=["mock", "real"])
+@pytest.fixture(params=["mock", "real_tcp"])
 def server(request):
     return request.getfixturevalue(request.param)
 
@@ -51,8 +51,8 @@ def test_pipelined_requests_get_the_same_bytes(server, name):
     def requests(*commands):
         return b"".join(Request(command, name).pack() for command in commands)
 
-    miss, hit = Reply(False).pack(), Reply(True).pack()
-    expected = miss + miss + hit + Reply(True, LAYOUT).pack() + VALUE + hit
+    miss, hit = ReplyHeader(False).pack(), ReplyHeader(True).pack()
+    expected = miss + miss + hit + ReplyHeader(True, LAYOUT).pack() + VALUE + hit
     with connect(server) as connection:
         connection.sendall(requests(Command.EXIST, Command.GET))
         put(connection, name)
@@ -65,7 +65,7 @@ def test_a_close_in_mid_put_poisons_the_key_until_a_whole_put(server, name):
     abandon_put(server, name)
     with connect(server) as connection:
         assert ask(connection, Command.EXIST, name).found
-        assert ask(connection, Command.GET, name) == Reply(True, LAYOUT)
+        assert ask(connection, Command.GET, name) == ReplyHeader(True, LAYOUT)
         assert connection.recv(1) == b""
     with connect(server) as connection:
         put(connection, name)
@@ -106,7 +106,7 @@ def test_a_bad_header_closes_the_connection(server, change, answered):
     *numbers, name = fields.values()
     with connect(server) as connection:
         connection.sendall(struct.pack("<5i16x", *numbers) + name.ljust(150))
-        assert read(connection, REPLY_SIZE) == (Reply(True).pack() if answered else b"")
+        assert read(connection, REPLY_SIZE) == (ReplyHeader(True).pack() if answered else b"")
 
 
 async def test_the_client_takes_a_poisoned_key_for_a_miss_and_can_repair_it(server):

@@ -1,4 +1,8 @@
-"""Threads for work that may hang. Python joins those of a `ThreadPoolExecutor` at exit, and would hang with them."""
+"""A thread pool for work that may hang, such as reading a network mount whose server has gone.
+
+Python joins a `ThreadPoolExecutor`'s threads at exit, so one stuck thread would keep the process alive. These are
+daemon threads, which it does not wait for.
+"""
 
 import threading
 from collections.abc import Callable

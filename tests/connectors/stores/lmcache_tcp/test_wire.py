@@ -3,7 +3,7 @@
 import pytest
 
 from asyncllm.connectors.store import ChunkSpec, ProtocolError
-from asyncllm.connectors.stores.lmcache_tcp.wire import Command, Layout, Reply, Request, chunk_layout
+from asyncllm.connectors.stores.lmcache_tcp.wire import Command, Layout, ReplyHeader, Request, chunk_layout
 
 KEY = "org/model@1@0@2a753a5b2d054d86@bfloat16"
 LAYOUT = chunk_layout(ChunkSpec("model", "bfloat16", (2, 30, 256, 192)), 5898240)
@@ -20,9 +20,9 @@ REQUESTS = {
     "05000000 00000000 01000000 02000000 00000000 00000000 00000000 00000000 00000000": Request(Command.HEALTH, KEY),
 }
 REPLIES = {
-    "c8000000 00005a00 01000000 03000000 02000000 1e000000 00010000 c0000000 00000000": Reply(True, LAYOUT),
-    "c8000000 00000000 01000000 02000000 00000000 00000000 00000000 00000000 00000000": Reply(True),
-    "90010000 00000000 01000000 02000000 00000000 00000000 00000000 00000000 00000000": Reply(False),
+    "c8000000 00005a00 01000000 03000000 02000000 1e000000 00010000 c0000000 00000000": ReplyHeader(True, LAYOUT),
+    "c8000000 00000000 01000000 02000000 00000000 00000000 00000000 00000000 00000000": ReplyHeader(True),
+    "90010000 00000000 01000000 02000000 00000000 00000000 00000000 00000000 00000000": ReplyHeader(False),
 }
 
 
@@ -36,17 +36,22 @@ def test_requests(numbers, message):
 @pytest.mark.parametrize(("numbers", "message"), REPLIES.items())
 def test_replies(numbers, message):
     assert message.pack() == bytes.fromhex(numbers)
-    assert Reply.unpack(bytes.fromhex(numbers)) == message
+    assert ReplyHeader.unpack(bytes.fromhex(numbers)) == message
 
 
 @pytest.mark.parametrize(
     "header",
-    [b"HTTP/1.1 400 Bad Request".ljust(36), bytes(36), Reply(True, Layout(-1)).pack(), Reply(False, Layout(1)).pack()],
+    [
+        b"HTTP/1.1 400 Bad Request".ljust(36),
+        bytes(36),
+        ReplyHeader(True, Layout(-1)).pack(),
+        ReplyHeader(False, Layout(1)).pack(),
+    ],
     ids=["http", "zeros", "negative length", "miss with a value"],
 )
 def test_impossible_replies(header):
     with pytest.raises(ProtocolError):
-        Reply.unpack(header)
+        ReplyHeader.unpack(header)
 
 
 def test_a_long_key_is_refused_rather_than_cut():

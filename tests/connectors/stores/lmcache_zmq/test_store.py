@@ -8,15 +8,14 @@ from contextlib import aclosing, closing
 import pytest
 from msgspec.msgpack import encode
 
+from asyncllm.connectors import chunk
 from asyncllm.connectors.contract import cancel_after, holds, sealed
 from asyncllm.connectors.store import ProtocolError, StoreError
 from asyncllm.connectors.stores.connection import Connection
-from asyncllm.connectors.stores.lmcache_zmq import client as lmcache_client
-from asyncllm.connectors.stores.lmcache_zmq import rpc as lmcache_rpc
-from asyncllm.connectors.stores.lmcache_zmq import store as lmcache
-from asyncllm.connectors.stores.lmcache_zmq import zmtp
+from asyncllm.connectors.stores.lmcache_zmq import rpc, zmtp
+from asyncllm.connectors.stores.lmcache_zmq.client import ZmqTimeouts
 from asyncllm.connectors.stores.lmcache_zmq.session import MAX_VERSIONS
-from asyncllm.connectors.stores.lmcache_zmq.store import LmcacheStore
+from asyncllm.connectors.stores.lmcache_zmq.store import LmcacheZmqStore
 from asyncllm.connectors.stores.lmcache_zmq.wire import Op, framing
 from tests.connectors.support import MIB, SPEC, fresh_spec, key
 from tests.lmcache_server import real_zeromq_server
@@ -26,22 +25,22 @@ IDLE = NOTHING | {"registrations": 1}
 LARGE = (2, 16, 256, 1024)  # more than the sockets can buffer
 
 
-def client(server, spec=SPEC, timeout=30):
-    return aclosing(LmcacheStore("127.0.0.1", server.port, spec, timeout=timeout))
+def client(server, spec=SPEC, timeout=30, **timeouts):
+    return aclosing(LmcacheZmqStore("127.0.0.1", server.port, spec, ZmqTimeouts(timeout, **timeouts)))
 
 
 async def settles(server, held):
     async with asyncio.timeout(10):
         while server.held != held:
-            await asyncio.sleep(0.01)  # the real server announces nothing
+            await asyncio.sleep(0.01)  # The real server can only be polled.
 
 
 @pytest.fixture
-def mock(zeromq_mock):
-    return zeromq_mock
+def mock(mock_zmq):
+    return mock_zmq
 
 
-@pytest.fixture(params=["zeromq_mock", "zeromq_real"])
+@pytest.fixture(params=["mock_zmq", "real_zmq"])
 def server(request):
     return request.getfixturevalue(request.param)
 
@@ -171,12 +170,12 @@ async def test_versions_are_bounded(server):
 
 
 @pytest.mark.parametrize("change", [{"dtype": "float16"}, {"shape": (2, 3, 16, 9)}])
-async def test_a_chunk_of_another_dtype_or_shape_is_a_miss_and_is_repaired(zeromq_real, monkeypatch, change):
-    monkeypatch.setattr(lmcache.chunk, "identity", lambda spec: spec.model.encode())
+async def test_a_chunk_of_another_dtype_or_shape_is_a_miss_and_is_repaired(real_zmq, monkeypatch, change):
+    monkeypatch.setattr(chunk, "identity", lambda spec: spec.model.encode())
     spec = fresh_spec()
-    async with client(zeromq_real, foreign := spec._replace(**change)) as store:
+    async with client(real_zmq, foreign := spec._replace(**change)) as store:
         await store.put(key(1), sealed(foreign, 1))
-    async with client(zeromq_real, spec) as store:
+    async with client(real_zmq, spec) as store:
         assert await store.contains([key(1)]) == [True]
         assert not await store.get(key(1), sealed(spec, 1))
         await store.put(key(1), sealed(spec, 1))
@@ -197,28 +196,28 @@ def test_a_restart_loses_no_call(server):
     asyncio.run(main())
 
 
-async def test_an_idle_client_renews_a_registration_that_the_server_dropped(mock, monkeypatch):
-    monkeypatch.setattr(lmcache_client, "RENEW_SECONDS", 0.05)
-    async with client(mock) as store:
+async def test_an_idle_client_renews_a_registration_that_the_server_dropped(mock):
+    async with client(mock, renew_seconds=0.05) as store:
         await store.put(key(1), sealed(SPEC, 1))
         mock._state.registrations.clear()
         await mock.until(lambda: mock.held == IDLE, timeout=10)
         assert await call(store, "get")
 
 
-async def test_closing_on_a_stalled_server_fails_the_calls_and_ends(mock, store, monkeypatch):
-    monkeypatch.setattr(lmcache_client, "CLOSE_SECONDS", 0.05)
-    stall = mock.inject("stall", on="get")
-    gets = asyncio.gather(*(call(store, "get") for _ in range(6)), return_exceptions=True)
-    await mock.until(lambda: stall.hits == 4)
-    await asyncio.wait_for(store.aclose(), 10)
+async def test_closing_on_a_stalled_server_fails_the_calls_and_ends(mock):
+    async with client(mock, close_seconds=0.05) as store:
+        await store.put(key(1), sealed(SPEC, 1))
+        stall = mock.inject("stall", on="get")
+        gets = asyncio.gather(*(call(store, "get") for _ in range(6)), return_exceptions=True)
+        await mock.until(lambda: stall.hits == 4)
+        await asyncio.wait_for(store.aclose(), 10)
     assert all(isinstance(error, StoreError) and "closed" in str(error) for error in await gets)
 
 
-async def test_values_are_not_copied(zeromq_real):
+async def test_values_are_not_copied(real_zmq):
     spec = fresh_spec()._replace(shape=LARGE)
     sent, received = sealed(spec, 1), sealed(spec, 2)
-    async with client(zeromq_real, spec) as store:
+    async with client(real_zmq, spec) as store:
         tracemalloc.start()
         await store.put(key(1), sent)
         await store.get(key(1), received)
@@ -235,11 +234,11 @@ async def test_a_huge_announced_length_is_neither_allocated_nor_awaited(frames):
         with listener.accept()[0] as peer:
             peer.sendall(zmtp.message(frames, more=True) + zmtp.header(1 << 60, more=False))
             with pytest.raises(ProtocolError, match=f"announced.* {1 << 60} bytes"):
-                await lmcache_rpc.await_tensor(connection, framing("float16", (1, 1, 8)))
+                await rpc.await_tensor(connection, framing("float16", (1, 1, 8)))
 
 
-async def test_the_other_protocols_server_is_named(real):
-    async with client(real, timeout=0.2) as store:
+async def test_the_other_protocols_server_is_named(real_tcp):
+    async with client(real_tcp, timeout=0.2) as store:
         with pytest.raises(StoreError, match="use lm://"):
             await call(store, "exist")
 
