@@ -13,7 +13,7 @@ from urllib.parse import SplitResult, unquote, urlsplit
 
 from asyncllm.connectors.store import ChunkSpec, Opener, Store
 from asyncllm.connectors.stores.disk import DiskStore
-from asyncllm.connectors.stores.lmcache_tcp.store import LmStore
+from asyncllm.connectors.stores.lmcache_tcp.store import LmcacheTcpStore
 from asyncllm.connectors.stores.memory import LruCache, MemoryStore
 
 if TYPE_CHECKING:
@@ -84,7 +84,7 @@ def display_name(url: str) -> str:
 
 
 def _parse_lmcache_tcp(url: SplitResult) -> Opener:
-    return partial(LmStore, *bare_address(url))
+    return partial(LmcacheTcpStore, *bare_address(url))
 
 
 def _parse_lmcache_zmq(url: SplitResult) -> Opener:

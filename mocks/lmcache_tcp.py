@@ -1,16 +1,16 @@
 """The server's side of lm://. It has the traps of LMCache 0.5.6, which `connectors.stores.lmcache_tcp` lists."""
 
 from asyncllm.connectors.store import ProtocolError
-from asyncllm.connectors.stores.lmcache_tcp.wire import REQUEST_SIZE, Command, ReplyHeader, Request
+from asyncllm.connectors.stores.lmcache_tcp.wire import REQUEST_SIZE, Command, ReplyHeader, RequestHeader
 from asyncllm.mocks.faults import FaultInjector
 from asyncllm.mocks.listener import Peer
-from asyncllm.mocks.state import Entry, ServerState
+from asyncllm.mocks.state import ServerState, StoredValue
 
 
 async def serve(peer: Peer, state: ServerState) -> None:
     while len(header := await peer.read(REQUEST_SIZE)) == REQUEST_SIZE:
         try:
-            request = Request.unpack(header)
+            request = RequestHeader.unpack(header)
         except ProtocolError:
             return  # The real server closes the connection without a reply.
         if request.command is Command.LIST:
@@ -19,18 +19,18 @@ async def serve(peer: Peer, state: ServerState) -> None:
         await (_put if request.command is Command.PUT else _answer)(request, injector, state)
 
 
-async def _put(request: Request, injector: FaultInjector, state: ServerState) -> None:
+async def _put(request: RequestHeader, injector: FaultInjector, state: ServerState) -> None:
     value = await injector.read(request.layout.length)
     if injector.has("evict"):
         state.evict(request.key)
     elif len(value) < request.layout.length:
         # The client closed in the middle of the value, which poisons the key. A reset would have raised instead.
-        state.store(request.key, Entry(request.layout, None))
+        state.store(request.key, StoredValue(request.layout, None))
     else:
-        state.store(request.key, Entry(request.layout, injector.corrupted(value, len(value) // 2)))
+        state.store(request.key, StoredValue(request.layout, injector.corrupted(value, len(value) // 2)))
 
 
-async def _answer(request: Request, injector: FaultInjector, state: ServerState) -> None:
+async def _answer(request: RequestHeader, injector: FaultInjector, state: ServerState) -> None:
     if injector.has("evict"):
         state.evict(request.key)
     entry = state.entries.get(request.key)

@@ -13,7 +13,7 @@ from hashlib import sha256
 from msgspec.msgpack import encode
 
 from asyncllm.connectors.store import ProtocolError
-from asyncllm.connectors.stores.lmcache_tcp.wire import Layout
+from asyncllm.connectors.stores.lmcache_tcp.wire import ValueLayout
 from asyncllm.connectors.stores.lmcache_zmq import zmtp
 from asyncllm.connectors.stores.lmcache_zmq.wire import (
     NOT_RETRIEVED,
@@ -27,7 +27,7 @@ from asyncllm.connectors.stores.lmcache_zmq.wire import (
     framing,
 )
 from asyncllm.mocks.listener import Peer
-from asyncllm.mocks.state import Entry, Registration, ServerState
+from asyncllm.mocks.state import Registration, ServerState, StoredValue
 
 CHUNK_SIZE = 256
 
@@ -121,7 +121,7 @@ async def _store(peer: Peer, state: ServerState, heading: list[bytes], key: Cach
         state.sessions.setdefault(key.request_id, [])
         if not injector.has("evict"):
             value = injector.corrupted(tensor[len(expected.stored) :], expected.size // 2)
-            state.entries.setdefault(name, Entry(Layout(expected.size), value))
+            state.entries.setdefault(name, StoredValue(ValueLayout(expected.size), value))
     await peer.write(zmtp.message([*heading, encode(True)]))
 
 

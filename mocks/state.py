@@ -3,14 +3,14 @@
 from collections import Counter
 from typing import NamedTuple
 
-from asyncllm.connectors.stores.lmcache_tcp.wire import Layout
+from asyncllm.connectors.stores.lmcache_tcp.wire import ValueLayout
 from asyncllm.mocks.faults import Fault, FaultInjector
 from asyncllm.mocks.listener import Peer
 from asyncllm.mocks.monitor import Monitor
 
 
-class Entry(NamedTuple):
-    layout: Layout
+class StoredValue(NamedTuple):
+    layout: ValueLayout
     value: bytes | None  # None for an lm:// key that a half-sent PUT has poisoned
 
 
@@ -28,7 +28,7 @@ class RecordedCall(NamedTuple):
 class ServerState(Monitor):
     def __init__(self) -> None:
         super().__init__()
-        self.entries: dict[str, Entry] = {}
+        self.entries: dict[str, StoredValue] = {}
         self.calls: list[RecordedCall] = []
         self.faults: list[Fault] = []
         self.connections = 0
@@ -48,7 +48,7 @@ class ServerState(Monitor):
             self.calls.append(RecordedCall(command, key))
             return FaultInjector(self.faults, command, peer, self)
 
-    def store(self, key: str, entry: Entry) -> None:
+    def store(self, key: str, entry: StoredValue) -> None:
         with self.changing():
             self.entries[key] = entry
 

@@ -54,13 +54,13 @@ class RealZmqServer(ChildServer):
         }
 
 
-def real_lmcache_server(port=0):
+def real_tcp_server(port=0):
     """The lm:// server, as a context manager."""
     _require_install()
     return RealTcpServer(port)
 
 
-def real_zeromq_server(*arguments, release="0.5.7.post1", ports=None):
+def real_zmq_server(*arguments, release="0.5.7.post1", ports=None):
     """The lmcache:// server, as a context manager. `arguments` go to `lmcache server`."""
     _require_install()
     return RealZmqServer(arguments, release, ports or free_ports(2))

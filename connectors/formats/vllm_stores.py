@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from asyncllm.connectors.formats.vllm_keys import prefix_of
 from asyncllm.connectors.registry import bare_address, redis_settings
 from asyncllm.connectors.store import ChunkSpec, Opener
-from asyncllm.connectors.stores.lmcache_tcp.store import LmStore
+from asyncllm.connectors.stores.lmcache_tcp.store import LmcacheTcpStore
 from asyncllm.connectors.stores.lmcache_tcp.wire import chunk_key, chunk_layout, format_key
 from asyncllm.connectors.stores.lmcache_zmq.session import ChunkAddress
 from asyncllm.connectors.stores.lmcache_zmq.store import LmcacheZmqStore
@@ -38,7 +38,7 @@ def shared_name(model_name: str, spec: ChunkSpec, key: bytes) -> str:
     return format_key(model_name, f"{prefix.hash:x}", spec.dtype) if prefix.salt is None else chunk_key(spec, key)
 
 
-class _SharedTcpStore(LmStore):
+class _SharedTcpStore(LmcacheTcpStore):
     def __init__(self, model_name: str, host: str, port: int, spec: ChunkSpec) -> None:
         self._model_name = model_name
         super().__init__(host, port, spec)

@@ -17,7 +17,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from asyncllm.connectors.stores.connection import SLICE
+from asyncllm.connectors.stores import SLICE_BYTES
 
 DEFAULT_CAP = 10 * 2**30
 LEDGER = "asyncllm.usage"
@@ -65,7 +65,7 @@ class ChunkFolder:
             with suppress(OSError):  # a read-only folder still serves
                 _mark_used(file.fileno())
             done = 0
-            while done < len(into) and (count := _read_at(file.fileno(), done, into[done : done + SLICE], if_wanted)):
+            while done < len(into) and (count := _read_slice(file.fileno(), done, into, if_wanted)):
                 done += count
             return done == len(into)
         return False
@@ -168,11 +168,12 @@ class ChunkFolder:
         return replaced
 
 
-def _read_at(descriptor: int, offset: int, into: memoryview, if_wanted: IfWanted) -> int:
+def _read_slice(descriptor: int, offset: int, buffer: memoryview, if_wanted: IfWanted) -> int:
     """Read straight into the caller's buffer if the kernel has the bytes cached, and otherwise by way of a copy.
 
     A read that hangs can't be stopped, and might write to the buffer long after the caller has reused it.
     """
+    into = buffer[offset : offset + SLICE_BYTES]
     with suppress(OSError):  # The bytes are not cached, or this file system can't tell.
         if count := if_wanted(lambda: os.preadv(descriptor, [into], offset, os.RWF_NOWAIT)):
             return count

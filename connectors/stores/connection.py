@@ -13,16 +13,17 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, TypeVar
 
+from asyncllm.connectors.stores import SLICE_BYTES
+
 _T = TypeVar("_T")
 
-SLICE = 1 << 20  # Stores move a chunk in slices of this many bytes, and let other tasks run in between.
 _QUICKACK: int | None = getattr(socket, "TCP_QUICKACK", None)  # Linux only
 
 
-class Connection:
+class TcpConnection:
     """One task may use it at a time. Every failure is an OSError, after which the connection must be closed."""
 
-    def __init__(self, family: int, timeout: float, slice_bytes: int = SLICE) -> None:
+    def __init__(self, family: int, timeout: float, slice_bytes: int = SLICE_BYTES) -> None:
         """`timeout` bounds the connect, and each slice of a transfer."""
         self.received = 0  # bytes so far
         self._timeout, self._slice_bytes = timeout, slice_bytes

@@ -6,10 +6,10 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any, TypeVar
 
-from asyncllm.connectors.stores.connection import Connection
+from asyncllm.connectors.stores.connection import TcpConnection
 
 _T = TypeVar("_T")
-Exchange = Callable[[Connection], Awaitable[_T]]  # sends requests on a connection, and reads all of their replies
+Exchange = Callable[[TcpConnection], Awaitable[_T]]  # sends requests on a connection, and reads all of their replies
 
 
 class ConnectionPool:
@@ -18,8 +18,8 @@ class ConnectionPool:
     def __init__(self, host: str, port: int, timeout: float, greet: Exchange[None] | None = None) -> None:
         self.closed = False
         self._host, self._port, self._timeout, self._greet = host, port, timeout, greet
-        self._connections: set[Connection] = set()
-        self._idle: list[Connection] = []
+        self._connections: set[TcpConnection] = set()
+        self._idle: list[TcpConnection] = []
 
     async def run(self, exchange: Exchange[_T]) -> _T:
         """Run the exchange, which must be safe to repeat for as long as it has received nothing.
@@ -44,7 +44,7 @@ class ConnectionPool:
         while self._connections:
             self._connections.pop().close()
 
-    async def _run(self, connection: Connection, exchange: Exchange[_T], greet: Exchange[None] | None = None) -> _T:
+    async def _run(self, connection: TcpConnection, exchange: Exchange[_T], greet: Exchange[None] | None = None) -> _T:
         try:
             if greet is not None:
                 await greet(connection)
@@ -55,7 +55,7 @@ class ConnectionPool:
         self._idle.append(connection)
         return result
 
-    async def _connect(self) -> Connection:
+    async def _connect(self) -> TcpConnection:
         *preferred, last = await self._resolve()
         for family, address in preferred:
             with suppress(OSError):  # localhost often resolves to ::1 first, and LMCache listens on IPv4 only.
@@ -70,10 +70,10 @@ class ConnectionPool:
                 found = await asyncio.get_running_loop().getaddrinfo(self._host, self._port, type=socket.SOCK_STREAM)
         return [(family, address) for family, *_, address in found]
 
-    async def _connect_to(self, family: int, address: tuple[Any, ...]) -> Connection:
+    async def _connect_to(self, family: int, address: tuple[Any, ...]) -> TcpConnection:
         if self.closed:
             raise ConnectionAbortedError
-        connection = Connection(family, self._timeout)
+        connection = TcpConnection(family, self._timeout)
         self._connections.add(connection)
         try:
             await connection.connect(address)
@@ -82,6 +82,6 @@ class ConnectionPool:
             raise
         return connection
 
-    def _drop(self, connection: Connection) -> None:
+    def _drop(self, connection: TcpConnection) -> None:
         self._connections.discard(connection)
         connection.close()

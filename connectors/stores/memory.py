@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from asyncllm.connectors import chunk
 from asyncllm.connectors.store import ChunkSpec, StoreError
-from asyncllm.connectors.stores.connection import SLICE
+from asyncllm.connectors.stores import SLICE_BYTES
 
 
 class LruCache:
@@ -51,7 +51,7 @@ class MemoryStore:
         if slices is None or _size(slices) != len(into):
             return False
         for index, part in enumerate(slices):
-            into[index * SLICE : (index + 1) * SLICE] = part
+            into[index * SLICE_BYTES : (index + 1) * SLICE_BYTES] = part
             await asyncio.sleep(0)
         return True
 
@@ -60,8 +60,8 @@ class MemoryStore:
         if len(value) > cache.max_bytes:
             raise StoreError(f"mem://: a chunk of {len(value)} bytes is larger than max_size, {cache.max_bytes}")
         slices = []
-        for start in range(0, len(value), SLICE):
-            slices.append(bytes(value[start : start + SLICE]))
+        for start in range(0, len(value), SLICE_BYTES):
+            slices.append(bytes(value[start : start + SLICE_BYTES]))
             await asyncio.sleep(0)
         cache.put(self._identity + key, slices)
 

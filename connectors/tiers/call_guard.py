@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import TypeVar
 
 from asyncllm.connectors.store import PartialOutageError, StoreError
-from asyncllm.connectors.tiers.health import Breaker
+from asyncllm.connectors.tiers.breaker import CircuitBreaker
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -23,8 +23,8 @@ OUTCOMES = ("loaded", "late", "missing", "corrupt", "stored", "dropped")
 class TierStats:
     name: str
     # Reads and writes have separate breakers, because a store that is full or read-only still serves what it has.
-    reads: Breaker
-    writes: Breaker
+    reads: CircuitBreaker
+    writes: CircuitBreaker
     chunks: dict[str, int] = field(default_factory=lambda: dict.fromkeys(OUTCOMES, 0))
     moved: dict[str, int] = field(default_factory=lambda: {"read": 0, "write": 0})  # in bytes
     hit_tokens: int = 0
@@ -43,7 +43,7 @@ class CallGuard:
     _active_at: dict[str, float] = field(default_factory=dict, init=False)
     _warned_at: float = field(default=-math.inf, init=False)
 
-    async def call(self, kind: str, breaker: Breaker, call: Awaitable[T]) -> T:
+    async def call(self, kind: str, breaker: CircuitBreaker, call: Awaitable[T]) -> T:
         """Await a "lookup", "get" or "put" under its deadline, and turn every failure into a StoreError."""
         transfer, started = kind != "lookup", time.monotonic()
         self._active_at["write" if breaker is self.stats.writes else kind] = started

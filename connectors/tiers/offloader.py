@@ -20,7 +20,7 @@ COPY_NICENESS = 5
 
 
 @dataclass
-class Copy:
+class ChunkCopy:
     """A chunk's copy in a host buffer. The tiers that have yet to write it share it, and the last one frees it."""
 
     key: bytes
@@ -45,7 +45,7 @@ class Copy:
 class Offloader:
     def __init__(self, chunk_format: ChunkFormat, kv: PagedKV, ready_buffers: int) -> None:
         """`ready_buffers` buffers are allocated now and never freed, so that a first load need not wait for one."""
-        self.copies: dict[bytes, Copy] = {}
+        self.copies: dict[bytes, ChunkCopy] = {}
         self._format, self._kv, self._ready_buffers = chunk_format, kv, ready_buffers
         kv.ready_buffers(chunk_format.size, ready_buffers)
         # Scatters have their own threads, so that a request's load never waits behind background saves.
@@ -68,9 +68,9 @@ class Offloader:
     def free_idle_buffers(self) -> None:
         self._gatherer.submit(self._kv.free_idle_buffers, self._format.size, self._ready_buffers)
 
-    def gather(self, key: bytes, blocks: Sequence[int]) -> Copy:
+    def gather(self, key: bytes, blocks: Sequence[int]) -> ChunkCopy:
         """Start to copy the blocks out. They must not change until the result's `made` future is done."""
-        self.copies[key] = Copy(key, self._gatherer.submit(self._gather, key, blocks), self.copies.pop)
+        self.copies[key] = ChunkCopy(key, self._gatherer.submit(self._gather, key, blocks), self.copies.pop)
         return self.copies[key]
 
     def scatter(self, key: bytes, blocks: Sequence[int], buffer: ChunkBuffer) -> Future[bool]:

@@ -12,9 +12,9 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from asyncllm.connectors.store import Store, StoreError
+from asyncllm.connectors.tiers.breaker import BACK_OFF_SECONDS, CircuitBreaker
 from asyncllm.connectors.tiers.call_guard import CallGuard, TierStats
-from asyncllm.connectors.tiers.health import BACK_OFF_SECONDS, Breaker
-from asyncllm.connectors.tiers.offloader import Copy
+from asyncllm.connectors.tiers.offloader import ChunkCopy
 from asyncllm.connectors.tiers.presence import PresenceCache
 from asyncllm.connectors.tiers.write_queue import WriteQueue
 
@@ -90,7 +90,7 @@ class Tier:
     ) -> None:
         """`budget` is the most bytes that it ever writes. `time_call` is told each answered call's kind and time."""
         self.name, self.limits, self._open_store = name, limits, open_store
-        self.stats = TierStats(name, Breaker(limits.back_off_seconds), Breaker(limits.back_off_seconds))
+        self.stats = TierStats(name, CircuitBreaker(limits.back_off_seconds), CircuitBreaker(limits.back_off_seconds))
         self._presence = PresenceCache(limits.note_seconds)
         # A store that has failed may come back empty, so a failure clears what we know of its contents.
         self._guard = CallGuard(self.stats, chunk_bytes, limits.call_seconds, time_call, self._presence.present.clear)
@@ -111,7 +111,7 @@ class Tier:
         """
         if self.is_closed:
             return None
-        state = self._current_session()
+        state = self._loop_state()
         had_to_wait = state.lookups.locked()
         async with state.lookups:
             if (self.stats.reads.wait_seconds and not insist) or (had_to_wait and is_stale()):
@@ -126,13 +126,13 @@ class Tier:
 
     def turn_to_get(self) -> asyncio.Semaphore:
         """A load holds this during a `get` and until it is done with the buffer. That bounds all loads' memory."""
-        return self._current_session().gets
+        return self._loop_state().gets
 
     async def get(self, key: bytes, into: memoryview) -> bool:
         if self.is_closed:
             return False
         try:
-            if await self._guard.call("get", self.stats.reads, self._current_session().store.get(key, into)):
+            if await self._guard.call("get", self.stats.reads, self._loop_state().store.get(key, into)):
                 self.stats.moved["read"] += self._guard.chunk_bytes
                 return True
             self.stats.chunks["missing"] += 1
@@ -158,21 +158,21 @@ class Tier:
     def has_room(self) -> bool:
         return self._queue.has_room
 
-    def enqueue(self, copy: Copy) -> None:
-        state = self._current_session()
+    def enqueue(self, copy: ChunkCopy) -> None:
+        state = self._loop_state()
         self._queue.add(copy)
         state.has_work.set()
 
     def keep_writing(self) -> None:
         """Replace the writer if it is stuck or its loop has ended. `enqueue` does that too, but not on a full queue."""
         if self._queue.pending and not self.is_closed:
-            self._current_session()
+            self._loop_state()
 
     async def until_written(self, keys: Sequence[bytes]) -> None:
         """Wait until none of the keys is queued. Each has then been either written or dropped."""
         for key in keys:
             while key in self._queue.pending and not self.is_closed:
-                wrote = self._current_session().wrote
+                wrote = self._loop_state().wrote
                 wrote.clear()
                 await wrote.wait()
 
@@ -208,7 +208,7 @@ class Tier:
         waiting = {"write": bool(self._queue.pending), "get": state.gets.locked(), "lookup": state.lookups.locked()}
         return self._guard.stalled_seconds(waiting) > self.limits.stuck_seconds
 
-    def _current_session(self) -> _LoopState:
+    def _loop_state(self) -> _LoopState:
         if self._state is not None and self._state.is_live and self._is_stuck(self._state):
             self._cancel_writer()
             self._state.wrote.set()

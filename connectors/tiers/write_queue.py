@@ -11,7 +11,7 @@ from collections import OrderedDict
 
 from asyncllm.connectors.store import PartialOutageError, Store, StoreError
 from asyncllm.connectors.tiers.call_guard import CallGuard
-from asyncllm.connectors.tiers.offloader import Copy
+from asyncllm.connectors.tiers.offloader import ChunkCopy
 from asyncllm.connectors.tiers.presence import PresenceCache
 
 logger = logging.getLogger(__name__)
@@ -24,7 +24,7 @@ class WriteQueue:
         """`max_bytes` is the most that may wait at once, and `budget` the most bytes that are ever written."""
         self._guard, self._stats, self._chunk_bytes = guard, guard.stats, guard.chunk_bytes
         self._presence, self._max_bytes, self._budget = presence, max_bytes, budget
-        self.pending: OrderedDict[bytes, Copy] = OrderedDict()
+        self.pending: OrderedDict[bytes, ChunkCopy] = OrderedDict()
         self._failed_once: set[bytes] = set()
 
     @property
@@ -32,7 +32,7 @@ class WriteQueue:
         budget_left = self._budget - self._stats.moved["write"]
         return self._stats.queued_bytes + self._chunk_bytes <= min(self._max_bytes, budget_left)
 
-    def add(self, copy: Copy) -> None:
+    def add(self, copy: ChunkCopy) -> None:
         self.pending[copy.key] = copy.retain()
         self._stats.queued_bytes += self._chunk_bytes
 

@@ -7,7 +7,7 @@ import pytest
 import uvloop
 
 from asyncllm.mocks import MockLmcacheServer
-from tests.lmcache_server import real_lmcache_server, real_zeromq_server
+from tests.lmcache_server import real_tcp_server, real_zmq_server
 from tests.redis_server import RedisServer, real_redis_cluster
 
 pytest.register_assert_rewrite("asyncllm.connectors.contract")
@@ -28,7 +28,7 @@ def mock(mock_server):
 
 @pytest.fixture(scope="package")
 def real_tcp():
-    with real_lmcache_server() as server:
+    with real_tcp_server() as server:
         yield server
 
 
@@ -41,7 +41,7 @@ def mock_zmq():
 @pytest.fixture(scope="package")
 def real_zmq():
     """Its chunk size is neither ours nor the mock's, and its workers answer out of order."""
-    with real_zeromq_server("--chunk-size", "64", "--max-workers", "2") as server:
+    with real_zmq_server("--chunk-size", "64", "--max-workers", "2") as server:
         yield server
 
 

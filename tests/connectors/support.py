@@ -5,7 +5,7 @@ import uuid
 
 from asyncllm.connectors.contract import key as key
 from asyncllm.connectors.store import ChunkSpec
-from asyncllm.connectors.stores.lmcache_tcp.wire import REPLY_SIZE, Command, ReplyHeader, Request
+from asyncllm.connectors.stores.lmcache_tcp.wire import REPLY_SIZE, Command, ReplyHeader, RequestHeader
 
 SPEC = ChunkSpec("0123abcd", "bfloat16", (2, 3, 16, 8))
 MIB = 1 << 20
@@ -44,5 +44,5 @@ def read(connection, count):
 
 
 def ask(connection, command=Command.HEALTH, name=NAME):
-    connection.sendall(Request(command, name).pack())
+    connection.sendall(RequestHeader(command, name).pack())
     return ReplyHeader.unpack(read(connection, REPLY_SIZE))

@@ -11,7 +11,7 @@ def test_a_missing_lmcache_server_skips_except_under_ci(monkeypatch, tmp_path, c
     monkeypatch.setattr(lmcache_server, "VENV", tmp_path)
     monkeypatch.setenv("CI", ci)
     outcomes = (pytest.skip.Exception, pytest.fail.Exception)
-    with pytest.raises(outcomes, match="install-lmcache") as caught, lmcache_server.real_lmcache_server():
+    with pytest.raises(outcomes, match="install-lmcache") as caught, lmcache_server.real_tcp_server():
         pass
     assert caught.type is outcome
 

@@ -7,7 +7,7 @@ import pytest
 
 from asyncllm.connectors.registry import check_url, display_name, open_store
 from asyncllm.connectors.store import StoreError
-from asyncllm.connectors.stores.lmcache_tcp.store import LmStore
+from asyncllm.connectors.stores.lmcache_tcp.store import LmcacheTcpStore
 from tests.connectors.support import SPEC, key, value
 
 
@@ -107,7 +107,7 @@ def test_another_package_adds_a_scheme(tmp_path, monkeypatch):
     )
     monkeypatch.syspath_prepend(tmp_path)
     assert open_store("mine://host", SPEC) == ("mine://host", SPEC)
-    assert isinstance(open_store("lm://host:1", SPEC), LmStore)
+    assert isinstance(open_store("lm://host:1", SPEC), LmcacheTcpStore)
     with pytest.raises(ValueError, match=r"can't use mine://host$"):
         check_url("mine://user:hunter2@host")
     with pytest.raises(ValueError, match=r"broken:// failed to load.*no_such_module"):

@@ -6,7 +6,7 @@ from contextlib import aclosing
 import pytest
 
 from asyncllm.connectors.registry import open_store
-from asyncllm.connectors.stores.lmcache_tcp.wire import REPLY_SIZE, Command, Request
+from asyncllm.connectors.stores.lmcache_tcp.wire import REPLY_SIZE, Command, RequestHeader
 from asyncllm.mocks import MockLmcacheServer
 from tests.connectors.support import NAME, SPEC, ask, connect, fetch, key, read, value
 
@@ -15,7 +15,7 @@ from tests.connectors.support import NAME, SPEC, ask, connect, fetch, key, read,
 def test_a_stop_ends_calls_that_are_held(mock, kind, seconds):
     mock.inject(kind, seconds=seconds)
     with connect(mock) as connection:
-        connection.sendall(Request(Command.GET, NAME).pack())
+        connection.sendall(RequestHeader(Command.GET, NAME).pack())
         mock.wait_until(lambda: mock.seen("get") == [NAME])
         assert mock.stop()
         assert connection.recv(1) == b""
@@ -33,7 +33,7 @@ def test_a_delay(mock):
 def test_a_cut(mock, at, arrives):
     mock.inject("cut", at=at)
     with connect(mock) as connection:
-        connection.sendall(Request(Command.HEALTH, NAME).pack())
+        connection.sendall(RequestHeader(Command.HEALTH, NAME).pack())
         assert len(read(connection, REPLY_SIZE)) == arrives
 
 

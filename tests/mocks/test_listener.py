@@ -8,7 +8,7 @@ from contextlib import nullcontext, suppress
 import psutil
 import pytest
 
-from asyncllm.connectors.stores.lmcache_tcp.wire import REPLY_SIZE, Command, Request
+from asyncllm.connectors.stores.lmcache_tcp.wire import REPLY_SIZE, Command, RequestHeader
 from asyncllm.mocks import MockLmcacheServer
 from asyncllm.mocks.listener import Listener
 from tests.connectors.support import NAME, ask, connect
@@ -30,7 +30,7 @@ def test_a_thousand_starts_and_stops_race_with_connects(caplog):
             with suppress(ConnectionError, TimeoutError), socket.socket() as connection:
                 connection.settimeout(0.05)  # a SYN that meets a closing listener can be dropped, and is resent late
                 connection.connect(("127.0.0.1", server.port))
-                connection.sendall(Request(Command.HEALTH, NAME).pack())
+                connection.sendall(RequestHeader(Command.HEALTH, NAME).pack())
                 connection.recv(REPLY_SIZE)
 
         for _ in range(1000):

@@ -3,7 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from asyncllm.connectors.stores.lmcache_tcp.wire import Command, Layout, Request
+from asyncllm.connectors.stores.lmcache_tcp.wire import Command, RequestHeader, ValueLayout
 from asyncllm.mocks import MockLmcacheServer
 from tests.connectors.support import NAME, ask, connect
 
@@ -15,7 +15,7 @@ def test_it_restarts_empty_on_the_same_port():
         _ = server.url
     with server, connect(server) as connection:
         url = server.url
-        connection.sendall(Request(Command.PUT, NAME, Layout(2)).pack() + b"kv")
+        connection.sendall(RequestHeader(Command.PUT, NAME, ValueLayout(2)).pack() + b"kv")
         server.wait_until(lambda: server.chunks == {NAME: b"kv"})
         with pytest.raises(RuntimeError, match="already running"):
             server.start()

@@ -6,14 +6,14 @@ from functools import partial
 from typing import TypeVar
 
 from asyncllm.connectors.store import ChunkSpec, ProtocolError, StoreError
-from asyncllm.connectors.stores.connection import Connection
+from asyncllm.connectors.stores.connection import TcpConnection
 from asyncllm.connectors.stores.connection_pool import ConnectionPool, Exchange
 from asyncllm.connectors.stores.lmcache_tcp.wire import (
     REPLY_SIZE,
     Command,
-    Layout,
     ReplyHeader,
-    Request,
+    RequestHeader,
+    ValueLayout,
     chunk_key,
     chunk_layout,
 )
@@ -28,7 +28,7 @@ class _UnusableValueError(Exception):
     """A miss after which the connection can't be reused. It is an exception so that the pool drops the connection."""
 
 
-class LmStore:
+class LmcacheTcpStore:
     """`timeout` bounds a connect, the wait for a reply, and each MiB of a transfer."""
 
     def __init__(self, host: str, port: int, spec: ChunkSpec, *, timeout: float = 5.0) -> None:
@@ -52,7 +52,7 @@ class LmStore:
             return False
 
     async def put(self, key: bytes, value: memoryview) -> None:
-        header = Request(Command.PUT, self._name(key), chunk_layout(self._spec, value.nbytes)).pack()
+        header = RequestHeader(Command.PUT, self._name(key), chunk_layout(self._spec, value.nbytes)).pack()
         if not await self._call(self._puts, partial(_put, header, value.cast("B"), self._request(Command.EXIST, key))):
             raise self._error("the server did not keep a chunk")
 
@@ -64,7 +64,7 @@ class LmStore:
         return chunk_key(self._spec, key)
 
     def _request(self, command: Command, key: bytes) -> bytes:
-        return Request(command, self._name(key)).pack()
+        return RequestHeader(command, self._name(key)).pack()
 
     async def _call(self, limit: asyncio.Semaphore, exchange: Exchange[_T]) -> _T:
         async with limit:
@@ -77,7 +77,7 @@ class LmStore:
         return StoreError(f"LMCache server at {self._host}:{self._port}: {str(cause) or type(cause).__name__}")
 
 
-async def _exist(requests: list[bytes], connection: Connection) -> list[bool]:
+async def _exist(requests: list[bytes], connection: TcpConnection) -> list[bool]:
     await connection.send(b"".join(requests))
     replies = await _receive_replies(connection, len(requests))
     if any(reply.layout.length for reply in replies):
@@ -85,7 +85,7 @@ async def _exist(requests: list[bytes], connection: Connection) -> list[bool]:
     return [reply.found for reply in replies]
 
 
-async def _get(request: bytes, layout: Layout, into: memoryview, connection: Connection) -> bool:
+async def _get(request: bytes, layout: ValueLayout, into: memoryview, connection: TcpConnection) -> bool:
     await connection.send(request)
     (reply,) = await _receive_replies(connection, 1)
     if not reply.found:
@@ -102,7 +102,7 @@ async def _get(request: bytes, layout: Layout, into: memoryview, connection: Con
     return True
 
 
-async def _put(header: bytes, value: memoryview, confirmation: bytes, connection: Connection) -> bool:
+async def _put(header: bytes, value: memoryview, confirmation: bytes, connection: TcpConnection) -> bool:
     # A normal close in the middle of the value would make the server poison the key. A reset leaves the key as it was.
     connection.reset_on_close(True)
     await connection.send(header)
@@ -112,7 +112,7 @@ async def _put(header: bytes, value: memoryview, confirmation: bytes, connection
     return kept
 
 
-async def _receive_replies(connection: Connection, count: int) -> list[ReplyHeader]:
+async def _receive_replies(connection: TcpConnection, count: int) -> list[ReplyHeader]:
     headers = bytearray(count * REPLY_SIZE)
     await connection.receive(headers)
     return [ReplyHeader.unpack(headers[start : start + REPLY_SIZE]) for start in range(0, len(headers), REPLY_SIZE)]

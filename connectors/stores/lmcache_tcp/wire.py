@@ -35,7 +35,7 @@ class Command(IntEnum):
     HEALTH = 5
 
 
-class Layout(NamedTuple):
+class ValueLayout(NamedTuple):
     """How a header describes the value behind it. The defaults are what LMCache sends when no value follows."""
 
     length: int = 0
@@ -44,10 +44,10 @@ class Layout(NamedTuple):
     shape: tuple[int, ...] = (0, 0, 0, 0)
 
 
-class Request(NamedTuple):
+class RequestHeader(NamedTuple):
     command: Command
     key: str
-    layout: Layout = Layout()
+    layout: ValueLayout = ValueLayout()
     location: int = 0
 
     def pack(self) -> bytes:
@@ -58,13 +58,13 @@ class Request(NamedTuple):
         return _REQUEST.pack(self.command, length, format, dtype, self.location, *shape, key.ljust(MAX_KEY_SIZE))
 
     @staticmethod
-    def unpack(header: bytes | bytearray) -> "Request":
+    def unpack(header: bytes | bytearray) -> "RequestHeader":
         command, length, format, dtype, location, *shape, padded_key = _REQUEST.unpack(header)
         if format not in _FORMATS or dtype not in _DTYPE_CODES or location not in _LOCATIONS:
             raise ProtocolError(f"unknown format {format}, dtype {dtype} or location {location}")
         try:
-            layout = Layout(length, format, dtype, tuple(shape))
-            request = Request(Command(command), padded_key.decode().strip(), layout, location)
+            layout = ValueLayout(length, format, dtype, tuple(shape))
+            request = RequestHeader(Command(command), padded_key.decode().strip(), layout, location)
         except ValueError as error:
             raise ProtocolError(str(error)) from None
         if not _KEY.fullmatch(request.key):
@@ -74,7 +74,7 @@ class Request(NamedTuple):
 
 class ReplyHeader(NamedTuple):
     found: bool
-    layout: Layout = Layout()
+    layout: ValueLayout = ValueLayout()
 
     def pack(self) -> bytes:
         length, format, dtype, shape = self.layout
@@ -85,7 +85,7 @@ class ReplyHeader(NamedTuple):
         status, length, format, dtype, *shape, _location = _REPLY.unpack(header)
         if status not in (_FOUND, _MISSING) or length < 0 or (length and status == _MISSING):
             raise ProtocolError(f"not an lm:// reply: status {status}, length {length}")
-        return ReplyHeader(status == _FOUND, Layout(length, format, dtype, tuple(shape)))
+        return ReplyHeader(status == _FOUND, ValueLayout(length, format, dtype, tuple(shape)))
 
 
 def chunk_key(spec: ChunkSpec, digest: bytes) -> str:
@@ -97,6 +97,6 @@ def format_key(model: str, hex_hash: str, dtype: str) -> str:
     return f"{model}@1@0@{hex_hash}@{_DTYPES[dtype][1]}"
 
 
-def chunk_layout(spec: ChunkSpec, length: int) -> Layout:
+def chunk_layout(spec: ChunkSpec, length: int) -> ValueLayout:
     """`length` may include our trailer, which the shape does not. The server never compares the two."""
-    return Layout(length, dtype=_DTYPES[spec.dtype][0], shape=spec.shape)
+    return ValueLayout(length, dtype=_DTYPES[spec.dtype][0], shape=spec.shape)

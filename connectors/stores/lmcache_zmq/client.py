@@ -15,7 +15,7 @@ from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 from asyncllm.connectors.store import ProtocolError, StoreError
-from asyncllm.connectors.stores.connection import Connection
+from asyncllm.connectors.stores.connection import TcpConnection
 from asyncllm.connectors.stores.connection_pool import ConnectionPool, Exchange
 from asyncllm.connectors.stores.lmcache_zmq import rpc
 from asyncllm.connectors.stores.lmcache_zmq.session import ChunkAddress, LookupSession, end_sessions, look_up
@@ -101,7 +101,7 @@ class ZmqClient:
 
     @asynccontextmanager
     async def sessions(
-        self, connection: Connection, addresses: Sequence[ChunkAddress]
+        self, connection: TcpConnection, addresses: Sequence[ChunkAddress]
     ) -> AsyncIterator[list[LookupSession]]:
         """Look up at most BATCH addresses. What is found stays locked against eviction until the block ends."""
         sessions = [LookupSession(self._context, self._chunk_size, address) for address in addresses]
@@ -145,7 +145,7 @@ class ZmqClient:
         if not task.cancelled() and task.exception() is None and self._abandoned:
             self._wake_upkeep.set()  # The server answers again, so they can be ended now.
 
-    async def _greet(self, connection: Connection) -> None:
+    async def _greet(self, connection: TcpConnection) -> None:
         await rpc.shake_hands(connection)
         # Only a store that is shared with vLLM has real K and V. Its chunk size is checked before it registers, because
         # a registration with the wrong one would replace the shape that the model's other clients rely on.
@@ -153,13 +153,13 @@ class ZmqClient:
             await rpc.expect_chunk_size(connection, self._context.num_physical_slots)
         await self._register(connection)  # The server may have restarted since the last connection.
 
-    async def _register(self, connection: Connection) -> None:
+    async def _register(self, connection: TcpConnection) -> None:
         self._chunk_size = await rpc.register(connection, self._context)
         # If we die, the server keeps our registration for an hour. Once we have pinged, it keeps it for two minutes.
         await rpc.call(connection, [(Op.PING, self._context.instance_id)])
         self._renew_at = time.monotonic() + self._timeouts.renew_seconds
 
-    async def _with_registration(self, exchange: Exchange[_T], connection: Connection) -> _T:
+    async def _with_registration(self, exchange: Exchange[_T], connection: TcpConnection) -> _T:
         if time.monotonic() >= self._renew_at:
             await self._register(connection)
         return await exchange(connection)
@@ -176,7 +176,7 @@ class ZmqClient:
             with suppress(OSError, ProtocolError):
                 await self._pool.run(partial(self._with_registration, self._end_abandoned))
 
-    async def _end_abandoned(self, connection: Connection) -> None:
+    async def _end_abandoned(self, connection: TcpConnection) -> None:
         while self._abandoned:
             sessions = [self._abandoned.popleft() for _ in range(min(BATCH, len(self._abandoned)))]
             try:
@@ -185,6 +185,6 @@ class ZmqClient:
                 self._abandoned.extend(sessions)
                 raise
 
-    async def _unregister(self, connection: Connection) -> None:
+    async def _unregister(self, connection: TcpConnection) -> None:
         await self._end_abandoned(connection)
         await rpc.call(connection, [(Op.UNREGISTER, self._context.instance_id)])

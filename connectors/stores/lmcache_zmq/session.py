@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from asyncllm.connectors.store import ProtocolError
-from asyncllm.connectors.stores.connection import Connection
+from asyncllm.connectors.stores.connection import TcpConnection
 from asyncllm.connectors.stores.lmcache_zmq import rpc
 from asyncllm.connectors.stores.lmcache_zmq.wire import CacheKey, EngineContext, Op, decode
 
@@ -55,7 +55,7 @@ class LookupSession:
         return CacheKey(self._model, tokens, start, end, self.id, worker, cache_salt=self.address.salt)
 
 
-async def look_up(connection: Connection, sessions: Sequence[LookupSession], seconds: float) -> None:
+async def look_up(connection: TcpConnection, sessions: Sequence[LookupSession], seconds: float) -> None:
     """Count each session's versions, which locks them. The server waits up to `seconds` for its own lookup."""
     await rpc.call(connection, [(Op.LOOKUP, each.leading(each.address.max_versions), 1) for each in sessions])
     counts = await rpc.call(connection, [(Op.WAIT_FOR_LOOKUP, each.id, seconds) for each in sessions])
@@ -68,7 +68,7 @@ async def look_up(connection: Connection, sessions: Sequence[LookupSession], sec
         session.versions = session.locked = max(reached - first, 0)
 
 
-async def end_sessions(connection: Connection, sessions: Sequence[LookupSession]) -> None:
+async def end_sessions(connection: TcpConnection, sessions: Sequence[LookupSession]) -> None:
     """Free the sessions' locks, and then the sessions. For a session that has ended, a repeat frees nothing."""
     frees = [(Op.FREE_LOCKS, each.leading(each.locked), 1, ()) for each in sessions if each.locked]
     ends = [(Op.END_RETRIEVE, each.retrieved, each.instance) for each in sessions if each.retrieved]

@@ -8,7 +8,8 @@ from hashlib import sha256
 
 from asyncllm.connectors import chunk
 from asyncllm.connectors.store import ChunkSpec, ProtocolError
-from asyncllm.connectors.stores.connection import SLICE, Connection
+from asyncllm.connectors.stores import SLICE_BYTES
+from asyncllm.connectors.stores.connection import TcpConnection
 from asyncllm.connectors.stores.lmcache_zmq import rpc
 from asyncllm.connectors.stores.lmcache_zmq.client import BATCH, BorrowedBuffer, ZmqClient, ZmqTimeouts
 from asyncllm.connectors.stores.lmcache_zmq.session import MAX_VERSIONS, ChunkAddress, LookupSession
@@ -63,15 +64,15 @@ class LmcacheZmqStore:
     def _address(self, key: bytes) -> ChunkAddress:
         return ChunkAddress(sha256(key).digest(), 0, MAX_VERSIONS)
 
-    async def _count_versions(self, keys: Sequence[bytes], connection: Connection) -> list[int]:
+    async def _count_versions(self, keys: Sequence[bytes], connection: TcpConnection) -> list[int]:
         async with self._client.sessions(connection, [self._address(key) for key in keys]) as sessions:
             return [session.versions for session in sessions]
 
-    async def _get(self, key: bytes, borrowed: BorrowedBuffer, connection: Connection) -> bool:
+    async def _get(self, key: bytes, borrowed: BorrowedBuffer, connection: TcpConnection) -> bool:
         async with self._client.sessions(connection, [self._address(key)]) as (session,):
             return await self._retrieve(connection, session, borrowed, _fill)
 
-    async def _put(self, key: bytes, borrowed: BorrowedBuffer, connection: Connection) -> None:
+    async def _put(self, key: bytes, borrowed: BorrowedBuffer, connection: TcpConnection) -> None:
         """Store the value as a new version, unless the current one equals it. Then confirm it with a lookup."""
         while True:
             async with self._client.sessions(connection, [self._address(key)]) as (session,):
@@ -97,10 +98,10 @@ class LmcacheZmqStore:
 
     async def _retrieve(
         self,
-        connection: Connection,
+        connection: TcpConnection,
         session: LookupSession,
         borrowed: BorrowedBuffer,
-        read: Callable[[Connection, memoryview], Awaitable[bool]],
+        read: Callable[[TcpConnection, memoryview], Awaitable[bool]],
     ) -> bool:
         """Pass the current version to `read`, if there is one and it has our dtype and shape."""
         if not session.versions:
@@ -118,15 +119,15 @@ class LmcacheZmqStore:
         return result
 
 
-async def _fill(connection: Connection, into: memoryview) -> bool:
+async def _fill(connection: TcpConnection, into: memoryview) -> bool:
     await connection.receive(into)
     return True
 
 
-async def _compare(connection: Connection, value: memoryview) -> bool:
+async def _compare(connection: TcpConnection, value: memoryview) -> bool:
     same = True
-    for start in range(0, len(value), SLICE):
-        ours = value[start : start + SLICE]
+    for start in range(0, len(value), SLICE_BYTES):
+        ours = value[start : start + SLICE_BYTES]
         theirs = bytearray(len(ours))
         await connection.receive(theirs)
         same = same and theirs == ours

@@ -18,7 +18,7 @@ from redis.crc import key_slot
 
 from asyncllm.connectors.store import PartialOutageError, StoreError
 from asyncllm.connectors.stores.redis.node import Argument, RedisNode, RedisSettings, UnreachableError, WrongNodeError
-from asyncllm.connectors.tiers.health import Breaker
+from asyncllm.connectors.tiers.breaker import CircuitBreaker
 
 logger = logging.getLogger(__name__)
 
@@ -36,7 +36,7 @@ class RedisCluster:
         self._settings, self._timeout = settings, min(timeout, NODE_SECONDS)
         self._nodes: dict[_Address, RedisNode] = {}
         self._owners: list[tuple[range, _Address]] = []  # each range of hash slots, with its node
-        self._down: dict[_Address, Breaker] = {}
+        self._down: dict[_Address, CircuitBreaker] = {}
         self._probes: dict[_Address, asyncio.Task[None]] = {}
         self._mapping = asyncio.Lock()
         self._closed = False
@@ -118,7 +118,7 @@ class RedisCluster:
             except UnreachableError as error:
                 if address not in self._down:
                     logger.warning("A node of the cluster is down, so its chunks are misses: %r", str(error))
-                    self._down[address] = Breaker()
+                    self._down[address] = CircuitBreaker()
         elif not self._down[address].wait_seconds and address not in self._probes:
             self._probes[address] = asyncio.create_task(self._probe(address), name="asyncllm-redis-probe")
         kind = StoreError if all(owner in self._down for _, owner in self._owners) else PartialOutageError

@@ -15,7 +15,7 @@ from redis.exceptions import ConnectionError as RedisConnectionError
 from redis.exceptions import MovedError, RedisError
 
 from asyncllm.connectors.store import StoreError
-from asyncllm.connectors.stores.connection import SLICE
+from asyncllm.connectors.stores import SLICE_BYTES
 
 _LOOKUP_BATCH = 256
 
@@ -132,7 +132,7 @@ def _make_client(settings: RedisSettings) -> Any:
         "port": settings.port,
         "db": settings.database,
         "protocol": 2,
-        "socket_read_size": SLICE,
+        "socket_read_size": SLICE_BYTES,
         "socket_connect_timeout": None,  # the command's deadline covers it
         "socket_timeout": None,  # redis-py would use wait_for, which on Python 3.11 can swallow a cancellation
         "retry": Retry(NoBackoff(), 1, (RedisConnectionError,)),  # A connection may have died in the pool.

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 from asyncllm.connectors import chunk
 from asyncllm.connectors.store import ChunkSpec, StoreError
-from asyncllm.connectors.stores.connection import SLICE
+from asyncllm.connectors.stores import SLICE_BYTES
 from asyncllm.connectors.stores.redis.cluster import RedisCluster
 from asyncllm.connectors.stores.redis.node import RedisNode, RedisSettings
 
@@ -51,8 +51,8 @@ class RedisStore:
     async def _read(self, name: str, into: memoryview) -> bool:
         """A value that is replaced between two slices comes out mixed. The chunk's checksum catches that."""
         async with self._gets:
-            for start in range(0, len(into), SLICE):
-                end = min(start + SLICE, len(into))
+            for start in range(0, len(into), SLICE_BYTES):
+                end = min(start + SLICE_BYTES, len(into))
                 # The range includes `last`. The final slice asks for one byte more, to detect a value that is too long.
                 last = end if end == len(into) else end - 1
                 try:
@@ -73,12 +73,12 @@ class RedisStore:
         temporary = f"{tagged}:{secrets.token_hex(8)}"
         async with self._puts:
             # Slices are copied because a transport may go on sending after the call is cancelled.
-            if len(value) <= SLICE:
+            if len(value) <= SLICE_BYTES:
                 await self._server.command("SET", name, bytes(value), *(["EX", str(ttl)] if ttl else []))
                 return
-            await self._server.command("SET", temporary, bytes(value[:SLICE]), "EX", _TEMPORARY_SECONDS)
-            for start in range(SLICE, len(value), SLICE):
-                part = bytes(value[start : start + SLICE])
+            await self._server.command("SET", temporary, bytes(value[:SLICE_BYTES]), "EX", _TEMPORARY_SECONDS)
+            for start in range(SLICE_BYTES, len(value), SLICE_BYTES):
+                part = bytes(value[start : start + SLICE_BYTES])
                 if await self._server.command("APPEND", temporary, part) != start + len(part):
                     await self._server.command("DEL", temporary)
                     raise StoreError("Redis evicted a chunk that was still being written")

@@ -6,14 +6,14 @@ from contextlib import closing
 
 import pytest
 
-from asyncllm.connectors.stores.connection import Connection
+from asyncllm.connectors.stores.connection import TcpConnection
 from tests.connectors.support import turns
 
 
 @pytest.fixture
 async def pair(listener):
     """A connection with small slices, and the plain socket at its other end."""
-    with closing(Connection(socket.AF_INET, timeout=0.2, slice_bytes=100)) as connection:
+    with closing(TcpConnection(socket.AF_INET, timeout=0.2, slice_bytes=100)) as connection:
         await connection.connect(listener.getsockname())
         with (await asyncio.get_running_loop().sock_accept(listener))[0] as peer:
             yield connection, peer

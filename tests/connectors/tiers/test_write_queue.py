@@ -9,9 +9,9 @@ import pytest
 
 from asyncllm.connectors.registry import open_store
 from asyncllm.connectors.store import StoreError
+from asyncllm.connectors.tiers.breaker import CircuitBreaker
 from asyncllm.connectors.tiers.call_guard import CallGuard, TierStats
-from asyncllm.connectors.tiers.health import Breaker
-from asyncllm.connectors.tiers.offloader import Copy
+from asyncllm.connectors.tiers.offloader import ChunkCopy
 from asyncllm.connectors.tiers.presence import PresenceCache
 from asyncllm.connectors.tiers.write_queue import WriteQueue
 from tests.connectors.support import SPEC, fetch, key, value
@@ -19,7 +19,7 @@ from tests.connectors.support import SPEC, fetch, key, value
 
 @pytest.fixture
 def stats():
-    return TierStats("test", Breaker(), Breaker())
+    return TierStats("test", CircuitBreaker(), CircuitBreaker())
 
 
 @pytest.fixture
@@ -39,7 +39,7 @@ def queue(stats, presence, freed):
     for number in (1, 2):
         made = Future()
         made.set_result(SimpleNamespace(view=value(number), release=lambda: None))
-        queue.add(Copy(key(number), made, freed.append))
+        queue.add(ChunkCopy(key(number), made, freed.append))
     return queue
 
 

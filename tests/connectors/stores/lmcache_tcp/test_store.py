@@ -7,8 +7,8 @@ from contextlib import aclosing
 import pytest
 
 from asyncllm.connectors.store import StoreError
-from asyncllm.connectors.stores.lmcache_tcp.store import LmStore
-from asyncllm.connectors.stores.lmcache_tcp.wire import REQUEST_SIZE, Layout, ReplyHeader
+from asyncllm.connectors.stores.lmcache_tcp.store import LmcacheTcpStore
+from asyncllm.connectors.stores.lmcache_tcp.wire import REQUEST_SIZE, ReplyHeader, ValueLayout
 from tests.connectors.support import MIB, SPEC, fetch, key, value
 
 CALLS = {
@@ -19,7 +19,7 @@ CALLS = {
 
 
 def client(port, host="127.0.0.1", timeout=30):
-    return aclosing(LmStore(host, port, SPEC, timeout=timeout))
+    return aclosing(LmcacheTcpStore(host, port, SPEC, timeout=timeout))
 
 
 @pytest.fixture
@@ -140,7 +140,7 @@ async def test_a_huge_announced_length_is_neither_allocated_nor_awaited(listener
         with (await loop.sock_accept(listener))[0] as peer:
             await loop.sock_recv(peer, REQUEST_SIZE)
             tracemalloc.start()
-            peer.sendall(ReplyHeader(True, Layout(2**31 - 1)).pack())
+            peer.sendall(ReplyHeader(True, ValueLayout(2**31 - 1)).pack())
             (result,) = await asyncio.wait_for(outcome, 10)
             _, peak = tracemalloc.get_traced_memory()
             tracemalloc.stop()

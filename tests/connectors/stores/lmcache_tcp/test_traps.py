@@ -13,10 +13,17 @@ import pytest
 
 from asyncllm.connectors.registry import open_store
 from asyncllm.connectors.store import StoreError
-from asyncllm.connectors.stores.lmcache_tcp.wire import REPLY_SIZE, Command, Layout, ReplyHeader, Request, chunk_key
+from asyncllm.connectors.stores.lmcache_tcp.wire import (
+    REPLY_SIZE,
+    Command,
+    ReplyHeader,
+    RequestHeader,
+    ValueLayout,
+    chunk_key,
+)
 from tests.connectors.support import MIB, ask, connect, fetch, fresh_spec, key, read, turns, value
 
-LAYOUT = Layout(1000, 1, 3, (2, 3, 4, 5))  # the length doesn't match the shape
+LAYOUT = ValueLayout(1000, 1, 3, (2, 3, 4, 5))  # the length doesn't match the shape
 VALUE = bytes(value(1))
 
 
@@ -31,7 +38,7 @@ def name():
 
 
 def put(connection, name, data=VALUE):
-    connection.sendall(Request(Command.PUT, name, LAYOUT).pack() + data)
+    connection.sendall(RequestHeader(Command.PUT, name, LAYOUT).pack() + data)
 
 
 def settle(server):
@@ -49,7 +56,7 @@ def abandon_put(server, name, *, reset=False):
 
 def test_pipelined_requests_get_the_same_bytes(server, name):
     def requests(*commands):
-        return b"".join(Request(command, name).pack() for command in commands)
+        return b"".join(RequestHeader(command, name).pack() for command in commands)
 
     miss, hit = ReplyHeader(False).pack(), ReplyHeader(True).pack()
     expected = miss + miss + hit + ReplyHeader(True, LAYOUT).pack() + VALUE + hit

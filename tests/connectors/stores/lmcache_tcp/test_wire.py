@@ -3,21 +3,25 @@
 import pytest
 
 from asyncllm.connectors.store import ChunkSpec, ProtocolError
-from asyncllm.connectors.stores.lmcache_tcp.wire import Command, Layout, ReplyHeader, Request, chunk_layout
+from asyncllm.connectors.stores.lmcache_tcp.wire import Command, ReplyHeader, RequestHeader, ValueLayout, chunk_layout
 
 KEY = "org/model@1@0@2a753a5b2d054d86@bfloat16"
 LAYOUT = chunk_layout(ChunkSpec("model", "bfloat16", (2, 30, 256, 192)), 5898240)
 
 REQUESTS = {
-    "01000000 00005a00 01000000 03000000 00000000 02000000 1e000000 00010000 c0000000": Request(
+    "01000000 00005a00 01000000 03000000 00000000 02000000 1e000000 00010000 c0000000": RequestHeader(
         Command.PUT, KEY, LAYOUT
     ),
-    "01000000 00000900 06000000 03000000 01000000 01000000 02000000 00010000 40020000": Request(
-        Command.PUT, KEY, Layout(589824, 6, 3, (1, 2, 256, 576)), location=1
+    "01000000 00000900 06000000 03000000 01000000 01000000 02000000 00010000 40020000": RequestHeader(
+        Command.PUT, KEY, ValueLayout(589824, 6, 3, (1, 2, 256, 576)), location=1
     ),
-    "02000000 00000000 01000000 02000000 00000000 00000000 00000000 00000000 00000000": Request(Command.GET, KEY),
-    "03000000 00000000 01000000 02000000 00000000 00000000 00000000 00000000 00000000": Request(Command.EXIST, KEY),
-    "05000000 00000000 01000000 02000000 00000000 00000000 00000000 00000000 00000000": Request(Command.HEALTH, KEY),
+    "02000000 00000000 01000000 02000000 00000000 00000000 00000000 00000000 00000000": RequestHeader(Command.GET, KEY),
+    "03000000 00000000 01000000 02000000 00000000 00000000 00000000 00000000 00000000": RequestHeader(
+        Command.EXIST, KEY
+    ),
+    "05000000 00000000 01000000 02000000 00000000 00000000 00000000 00000000 00000000": RequestHeader(
+        Command.HEALTH, KEY
+    ),
 }
 REPLIES = {
     "c8000000 00005a00 01000000 03000000 02000000 1e000000 00010000 c0000000 00000000": ReplyHeader(True, LAYOUT),
@@ -30,7 +34,7 @@ REPLIES = {
 def test_requests(numbers, message):
     golden = bytes.fromhex(numbers) + KEY.encode() + b" " * 111
     assert message.pack() == golden
-    assert Request.unpack(golden) == message
+    assert RequestHeader.unpack(golden) == message
 
 
 @pytest.mark.parametrize(("numbers", "message"), REPLIES.items())
@@ -42,10 +46,10 @@ def test_replies(numbers, message):
 @pytest.mark.parametrize(
     "header",
     [
-        b"HTTP/1.1 400 Bad Request".ljust(36),
+        b"HTTP/1.1 400 Bad RequestHeader".ljust(36),
         bytes(36),
-        ReplyHeader(True, Layout(-1)).pack(),
-        ReplyHeader(False, Layout(1)).pack(),
+        ReplyHeader(True, ValueLayout(-1)).pack(),
+        ReplyHeader(False, ValueLayout(1)).pack(),
     ],
     ids=["http", "zeros", "negative length", "miss with a value"],
 )
@@ -56,4 +60,4 @@ def test_impossible_replies(header):
 
 def test_a_long_key_is_refused_rather_than_cut():
     with pytest.raises(ValueError, match="at most 150 bytes, not 152"):
-        Request(Command.GET, "é" * 76).pack()
+        RequestHeader(Command.GET, "é" * 76).pack()

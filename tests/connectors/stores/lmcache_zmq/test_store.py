@@ -11,14 +11,14 @@ from msgspec.msgpack import encode
 from asyncllm.connectors import chunk
 from asyncllm.connectors.contract import cancel_after, holds, sealed
 from asyncllm.connectors.store import ProtocolError, StoreError
-from asyncllm.connectors.stores.connection import Connection
+from asyncllm.connectors.stores.connection import TcpConnection
 from asyncllm.connectors.stores.lmcache_zmq import rpc, zmtp
 from asyncllm.connectors.stores.lmcache_zmq.client import ZmqTimeouts
 from asyncllm.connectors.stores.lmcache_zmq.session import MAX_VERSIONS
 from asyncllm.connectors.stores.lmcache_zmq.store import LmcacheZmqStore
 from asyncllm.connectors.stores.lmcache_zmq.wire import Op, framing
 from tests.connectors.support import MIB, SPEC, fresh_spec, key
-from tests.lmcache_server import real_zeromq_server
+from tests.lmcache_server import real_zmq_server
 
 NOTHING = {"registrations": 0, "sessions": 0, "locks": 0}
 IDLE = NOTHING | {"registrations": 1}
@@ -229,7 +229,7 @@ async def test_values_are_not_copied(real_zmq):
 
 @pytest.mark.parametrize("frames", [[], [encode(0), encode(Op.RETRIEVE)]])
 async def test_a_huge_announced_length_is_neither_allocated_nor_awaited(frames):
-    with socket.create_server(("127.0.0.1", 0)) as listener, closing(Connection(socket.AF_INET, 5)) as connection:
+    with socket.create_server(("127.0.0.1", 0)) as listener, closing(TcpConnection(socket.AF_INET, 5)) as connection:
         await connection.connect(listener.getsockname())
         with listener.accept()[0] as peer:
             peer.sendall(zmtp.message(frames, more=True) + zmtp.header(1 << 60, more=False))
@@ -257,6 +257,6 @@ def test_an_unusable_server_gets_a_message_that_says_what_to_run(release, mode, 
             with pytest.raises(StoreError, match=f"{cause}.*0.5.7.post1.*--supported-transfer-mode engine_driven"):
                 await call(store, "get")
 
-    with real_zeromq_server("--supported-transfer-mode", mode, release=release) as server:
+    with real_zmq_server("--supported-transfer-mode", mode, release=release) as server:
         asyncio.run(main())
         assert server.held == NOTHING

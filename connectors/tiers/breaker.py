@@ -6,7 +6,7 @@ TRIP_FAILURES = 3
 BACK_OFF_SECONDS = (0.1, 5.0)  # how long it stays open the first time, and at most; the time doubles in between
 
 
-class Breaker:
+class CircuitBreaker:
     """It only keeps the state. Its callers decide what to skip.
 
     closed     Calls go ahead. `TRIP_FAILURES` failures in a row trip it.
