@@ -42,8 +42,8 @@ def report_idle(args, streams):
             list(clients.map(lambda body: server.stream("/v1/completions", body), bodies))
         log.seek(0)
         table = log.read().partition("Profile of the whole run")[2]
-    idle, draw = (re.search(rf"{name}.* (\S+%)", table)[1] for name in ("runner idle", "kernel draw"))
-    print(f"Runner idle at {streams} streams over HTTP: {idle}, beside {draw} for the draw and its call")
+    idle, sampling = (re.search(rf"{name}.* (\S+%)", table)[1] for name in ("runner idle", "kernel sample"))
+    print(f"Runner idle at {streams} streams over HTTP: {idle}, beside {sampling} for the sampling kernel")
     if args.verbose:
         print(table)
 

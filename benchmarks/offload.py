@@ -24,7 +24,7 @@ from asyncllm.connectors.store import ChunkSpec
 from asyncllm.connectors.stores.lmcache_tcp import wire as lm_wire
 from benchmarks.restart import engine, first_token
 from benchmarks.workloads import Workload
-from tests.lmcache_server import VENV, real_lmcache_server, real_zeromq_server
+from tests.lmcache_server import VENV, real_tcp_server, real_zmq_server
 from tests.oracle import finish
 from tests.redis_server import RedisServer
 
@@ -45,7 +45,7 @@ def after_restart(stores, prompt, quantization=None):
 async def restarts(_, lengths=(2048, 2048 + 128, 4096), quantization=None):
     with ExitStack() as stack:
         urls = {"disk": Path(stack.enter_context(tempfile.TemporaryDirectory())).as_uri()}
-        for name, server in {"lm": real_lmcache_server, "lmcache": real_zeromq_server, "redis": RedisServer}.items():
+        for name, server in {"lm": real_tcp_server, "lmcache": real_zmq_server, "redis": RedisServer}.items():
             urls[name] = stack.enter_context(server()).url
         for length in lengths:
             document = tokens(length)
@@ -84,7 +84,7 @@ async def read_rate(server):
     def bare():
         start = time.perf_counter()
         for name in names:
-            plain.sendall(lm_wire.Request(lm_wire.Command.GET, name).pack())
+            plain.sendall(lm_wire.RequestHeader(lm_wire.Command.GET, name).pack())
             plain.recv(lm_wire.REPLY_SIZE, socket.MSG_WAITALL)
             rest = buffers[0]
             while rest:
@@ -228,7 +228,7 @@ def main():
     parser.add_argument("benchmarks", nargs="*", help=", ".join(BENCHMARKS))
     logging.getLogger("asyncllm").setLevel(logging.ERROR)
     for name in parser.parse_args().benchmarks or BENCHMARKS:
-        with real_lmcache_server() as server:
+        with real_tcp_server() as server:
             uvloop.run(BENCHMARKS[name](server))
 
 

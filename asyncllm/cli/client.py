@@ -14,7 +14,7 @@ KEEP_ALIVE_SECONDS = 2  # shorter than servers allow, so that none closes a conn
 ERROR_BYTES = 65536  # the most to read of an error's body
 
 
-class TokenUsage(NamedTuple):
+class ReportedUsage(NamedTuple):
     prompt_tokens: int
     output_tokens: int
     cached_tokens: int | None
@@ -26,7 +26,7 @@ class AnswerDelta(NamedTuple):
     text: str
     reasoning: str
     finish_reason: str | None
-    usage: TokenUsage | None
+    usage: ReportedUsage | None
 
 
 class OpenAIClient:
@@ -144,10 +144,10 @@ def _parse_event(data: bytes) -> AnswerDelta:
     raise ServerError(f"an event is not in OpenAI's format: {data.decode(errors='replace')}")
 
 
-def _usage(usage: dict[str, Any]) -> TokenUsage:
+def _usage(usage: dict[str, Any]) -> ReportedUsage:
     cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
     prompt, output = int(usage["prompt_tokens"]), int(usage["completion_tokens"])
-    return TokenUsage(prompt, output, None if cached is None else int(cached))
+    return ReportedUsage(prompt, output, None if cached is None else int(cached))
 
 
 async def _refusal(response: httpx.Response) -> str:

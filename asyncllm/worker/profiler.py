@@ -17,7 +17,9 @@ class Profiler:
         self._programs, self._interval_seconds = programs, interval_seconds
         self._kernels: Counter[str] = Counter()
         self._kernel_seconds()  # the first call switches the programs' timing on
-        self._totals = dict.fromkeys(("steps", "rows", "run", "sample", "draw", "wait", "complete", "plan"), 0.0)
+        self._totals = dict.fromkeys(
+            ("steps", "rows", "run", "sample", "sample kernel", "wait", "complete", "plan"), 0.0
+        )
         self._logged = self._totals.copy()
         self._logged_at = time.monotonic()
         self._last_ended: float | None = None
@@ -30,7 +32,7 @@ class Profiler:
         totals["wait"] += began - (self._last_ended or began)
         totals["run"] += ran - began
         totals["sample"] += ended - ran - sampling_kernel_seconds
-        totals["draw"] += sampling_kernel_seconds
+        totals["sample kernel"] += sampling_kernel_seconds
         self._last_ended = ended
         if ended - self._logged_at > self._interval_seconds:
             recent = {name: total - self._logged[name] for name, total in totals.items()}
@@ -60,15 +62,15 @@ class Profiler:
 
 
 def _log(period: str, totals: dict[str, float], kernels: dict[str, float]) -> None:
-    steps, whole = totals["steps"], totals["run"] + totals["sample"] + totals["draw"] + totals["wait"]
+    steps, whole = totals["steps"], totals["run"] + totals["sample"] + totals["sample kernel"] + totals["wait"]
     longest_first = sorted(kernels.items(), key=lambda kernel: -kernel[1])
     lines = {f"kernel {name}": seconds for name, seconds in longest_first if seconds}
-    lines["kernel draw, and its call"] = totals["draw"]
+    lines["kernel sample, and its call"] = totals["sample kernel"]
     lines["runner prepare" if kernels else "runner prepare and launch"] = totals["run"] - sum(kernels.values())
     lines["runner sample"] = totals["sample"]
     lines["runner wait for a plan"] = totals["wait"]
     if kernels:
-        lines["runner idle, in all"] = whole - sum(kernels.values()) - totals["draw"]
+        lines["runner idle, in all"] = whole - sum(kernels.values()) - totals["sample kernel"]
     lines["loop plan (overlaps)"] = totals["plan"]
     lines["loop take in results (overlaps)"] = totals["complete"]
     table = "".join(

@@ -7,8 +7,8 @@ splits. In a small batch the splits run in parallel to fill the GPU, and a secon
 Scores are exponents of 2, and their running maximum is rounded up to a whole number. So every rescaling multiplies by
 a power of two, which is exact, and both ways give the same bits.
 
-A partial result has three parts: `peak` is that running maximum, `mass` is the sum of the softmax weights, and `mix` is
-the weighted sum of the values.
+A partial result has three parts: `row_max` is that running maximum, `row_sum` is the sum of the softmax weights, and
+`acc` is the weighted sum of the values.
 """
 
 from collections.abc import Callable
@@ -24,20 +24,20 @@ from asyncllm.ops.operands import KVCache
 
 SPLIT_KEYS = 256
 TILE_QUERIES = 64  # the queries in a tile: its tokens times the query heads that share a KV head
-MOST_ROWS_SPLIT_APART = 32  # a batch of up to this many rows runs its splits in parallel
+MAX_SPLIT_KV_ROWS = 32  # a batch of up to this many rows runs its splits in parallel
 # A small batch is spread over this many programs for each multiprocessor, so that few stand idle in the last wave.
-PROGRAMS_A_MULTIPROCESSOR = 4
+PROGRAMS_PER_SM = 4
 LOG2_E = 1.4426950408889634
-NO_PEAK = tl.constexpr(-1e30)  # not -inf, which would give a NaN in a row that has seen no key yet
+NO_MAX = tl.constexpr(-1e30)  # not -inf, which would give a NaN in a row that has seen no key yet
 
 
 @jit()
 def _merge(
-    peak: tl.tensor, mass: tl.tensor, mix: tl.tensor, new_peak: tl.tensor, new_mass: tl.tensor, new_mix: tl.tensor
+    row_max: tl.tensor, row_sum: tl.tensor, acc: tl.tensor, new_max: tl.tensor, new_sum: tl.tensor, new_acc: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    top = tl.maximum(peak, new_peak)
-    old, new = tl.exp2(peak - top), tl.exp2(new_peak - top)
-    return top, mass * old + new_mass * new, mix * old[:, None] + new_mix * new[:, None]
+    top = tl.maximum(row_max, new_max)
+    old, new = tl.exp2(row_max - top), tl.exp2(new_max - top)
+    return top, row_sum * old + new_sum * new, acc * old[:, None] + new_acc * new[:, None]
 
 
 @jit()
@@ -66,7 +66,7 @@ def _attend(
     splits: int,
     window: int,
     scale: float,
-    squeeze: float | None,  # None without a soft cap. Were it annotated `float`, Triton would take None for a number.
+    cap_scale: float | None,  # None without a soft cap. Annotated `float`, None would be taken for a number.
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     HEAD_SIZE: tl.constexpr,
@@ -104,13 +104,13 @@ def _attend(
     query_mask = real[:, None] & (dim < HEAD_SIZE)
     query = tl.load(qkv + (row * (HEADS + 2 * KV_HEADS) + head)[:, None] * HEAD_SIZE + dim, query_mask, 0.0)
 
-    all_peak = tl.full((TILE_QUERIES,), NO_PEAK, tl.float32)
-    all_mass = tl.zeros((TILE_QUERIES,), tl.float32)
-    all_mix = tl.zeros((TILE_QUERIES, PADDED_SIZE), tl.float32)
+    all_max = tl.full((TILE_QUERIES,), NO_MAX, tl.float32)
+    all_sum = tl.zeros((TILE_QUERIES,), tl.float32)
+    all_acc = tl.zeros((TILE_QUERIES, PADDED_SIZE), tl.float32)
     for split in range(first_split, tl.cdiv(end_key, SPLIT_KEYS), tl.num_programs(1)):
-        peak = tl.full((TILE_QUERIES,), NO_PEAK, tl.float32)
-        mass = tl.zeros((TILE_QUERIES,), tl.float32)
-        mix = tl.zeros((TILE_QUERIES, PADDED_SIZE), tl.float32)
+        row_max = tl.full((TILE_QUERIES,), NO_MAX, tl.float32)
+        row_sum = tl.zeros((TILE_QUERIES,), tl.float32)
+        acc = tl.zeros((TILE_QUERIES, PADDED_SIZE), tl.float32)
         start = tl.maximum(split * SPLIT_KEYS, first_key // TILE_KEYS * TILE_KEYS)
         for first in range(start, tl.minimum((split + 1) * SPLIT_KEYS, end_key), TILE_KEYS):
             key = first + tl.arange(0, TILE_KEYS)
@@ -118,26 +118,26 @@ def _attend(
             place = (slot * KV_HEADS + kv_head)[:, None] * HEAD_SIZE + dim
             written = (key < end_key)[:, None] & (dim < HEAD_SIZE)
             scores = tl.dot(query, tl.trans(tl.load(keys + place, written, 0.0)))
-            if squeeze is not None:  # this is the soft cap's tanh, and `scale` then holds the cap
-                scores = 1 - 2 / (tl.exp2(tl.minimum(scores * squeeze, 64.0)) + 1)
+            if cap_scale is not None:  # this is the soft cap's tanh, and `scale` then holds the cap
+                scores = 1 - 2 / (tl.exp2(tl.minimum(scores * cap_scale, 64.0)) + 1)
             # Only a tile of keys that reaches the queries' positions or the window's edge needs a mask.
             if (first + TILE_KEYS > first_position) | (end_key - first > window):
                 distance = position[:, None] - key[None, :]
                 scores = tl.where((distance >= 0) & (distance < window), scores, -float("inf"))
-            top = tl.maximum(peak, tl.ceil(tl.max(scores, 1) * scale))
+            top = tl.maximum(row_max, tl.ceil(tl.max(scores, 1) * scale))
             weights = tl.exp2(tl.fma(scores, scale, -top[:, None]))
-            rescale = tl.exp2(peak - top)
-            peak, mass = top, mass * rescale + tl.sum(weights, 1)
-            mix = tl.dot(weights.to(query.dtype), tl.load(values + place, written, 0.0), mix * rescale[:, None])
+            rescale = tl.exp2(row_max - top)
+            row_max, row_sum = top, row_sum * rescale + tl.sum(weights, 1)
+            acc = tl.dot(weights.to(query.dtype), tl.load(values + place, written, 0.0), acc * rescale[:, None])
         if partials is None:
-            all_peak, all_mass, all_mix = _merge(all_peak, all_mass, all_mix, peak, mass, mix)
+            all_max, all_sum, all_acc = _merge(all_max, all_sum, all_acc, row_max, row_sum, acc)
         else:
             partial = partials + ((row * HEADS + head) * splits + split) * (HEAD_SIZE + 16)
-            tl.store(partial[:, None] + dim, mix, query_mask)
-            tl.store(partial + HEAD_SIZE, peak, real)
-            tl.store(partial + HEAD_SIZE + 1, mass, real)
+            tl.store(partial[:, None] + dim, acc, query_mask)
+            tl.store(partial + HEAD_SIZE, row_max, real)
+            tl.store(partial + HEAD_SIZE + 1, row_sum, real)
     if partials is None:
-        result = all_mix / tl.where(real, all_mass, 1.0)[:, None]
+        result = all_acc / tl.where(real, all_sum, 1.0)[:, None]
         tl.store(out + (row * HEADS + head)[:, None] * HEAD_SIZE + dim, result.to(query.dtype), query_mask)
 
 
@@ -165,19 +165,19 @@ def _merge_splits(
         return
     index = (row * HEADS + tl.program_id(1) + tl.arange(0, 1)).to(tl.int64)
     dim = tl.arange(0, PADDED_SIZE)[None, :]
-    peak = tl.full((1,), NO_PEAK, tl.float32)
-    mass = tl.zeros((1,), tl.float32)
-    mix = tl.zeros((1, PADDED_SIZE), tl.float32)
+    row_max = tl.full((1,), NO_MAX, tl.float32)
+    row_sum = tl.zeros((1,), tl.float32)
+    acc = tl.zeros((1, PADDED_SIZE), tl.float32)
     end_split = position // SPLIT_KEYS + 1
     for first in range(tl.maximum(position - window + 1, 0) // SPLIT_KEYS, end_split, 8):
         for ahead in tl.static_range(8):  # unrolled, so that the loads are in flight together
             split = first + ahead + tl.arange(0, 1)
             partial, exists = partials + (index * splits + split) * (HEAD_SIZE + 16), split < end_split
-            new_peak = tl.load(partial + HEAD_SIZE, exists, NO_PEAK)
-            new_mass = tl.load(partial + HEAD_SIZE + 1, exists, 0.0)
-            new_mix = tl.load(partial[:, None] + dim, exists[:, None] & (dim < HEAD_SIZE), 0.0)
-            peak, mass, mix = _merge(peak, mass, mix, new_peak, new_mass, new_mix)
-    tl.store(out + index[:, None] * HEAD_SIZE + dim, (mix / mass[:, None]).to(out.dtype.element_ty), dim < HEAD_SIZE)
+            new_max = tl.load(partial + HEAD_SIZE, exists, NO_MAX)
+            new_sum = tl.load(partial + HEAD_SIZE + 1, exists, 0.0)
+            new_acc = tl.load(partial[:, None] + dim, exists[:, None] & (dim < HEAD_SIZE), 0.0)
+            row_max, row_sum, acc = _merge(row_max, row_sum, acc, new_max, new_sum, new_acc)
+    tl.store(out + index[:, None] * HEAD_SIZE + dim, (acc / row_sum[:, None]).to(out.dtype.element_ty), dim < HEAD_SIZE)
 
 
 def attention(
@@ -197,9 +197,9 @@ def attention(
     rows, sequences, heads = qkv.shape[0], batch.table_starts.shape[0], out.shape[1] // head_size
     programs = (rows // (TILE_QUERIES * kv_heads // heads) + sequences) * kv_heads
     splits = -(-batch.context // SPLIT_KEYS)
-    apart = rows <= MOST_ROWS_SPLIT_APART
-    partials = workspace(MOST_ROWS_SPLIT_APART * heads * splits * (head_size + 16)) if apart else None
-    lanes = min(splits, -(-PROGRAMS_A_MULTIPROCESSOR * runtime.multiprocessors // programs)) if apart else 1
+    split_kv = rows <= MAX_SPLIT_KV_ROWS
+    partials = workspace(MAX_SPLIT_KV_ROWS * heads * splits * (head_size + 16)) if split_kv else None
+    parallel_splits = min(splits, -(-PROGRAMS_PER_SM * runtime.multiprocessors // programs)) if split_kv else 1
 
     sizes = (sequences, splits, window or batch.context)
     shared = common_options(runtime) | {
@@ -214,12 +214,12 @@ def attention(
         "TILE_QUERIES": TILE_QUERIES,
         "TILE_KEYS": 64 if head_size <= 128 else 32,
         "num_warps": 4 if head_size <= 128 else 8,
-        "num_stages": 5 if apart and runtime.shared_memory_bytes >= 160 << 10 else 3,
+        "num_stages": 5 if split_kv and runtime.shared_memory_bytes >= 160 << 10 else 3,
     }
     scales = (cap * LOG2_E, 2 * scale / cap * LOG2_E) if cap else (scale * LOG2_E, None)
     tables = (batch.positions, batch.row_starts, batch.table_starts, batch.block_tables)
     arguments = (qkv, kv.data[0, layer], kv.data[1, layer], *tables, partials, out, *sizes, *scales)
-    runtime.launch_triton(_attend, (programs, lanes), arguments, shared | options)
-    if apart:
+    runtime.launch_triton(_attend, (programs, parallel_splits), arguments, shared | options)
+    if split_kv:
         merging = (partials, batch.positions, batch.row_starts, out, *sizes)
         runtime.launch_triton(_merge_splits, (rows, heads), merging, shared | {"num_warps": 1})

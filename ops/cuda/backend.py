@@ -205,7 +205,7 @@ class CudaOps(Ops):
 
     def sample(self, logits: Tensor, settings: Tensor, out: Tensor) -> None:
         vocab = logits.shape[1]
-        self._launch_block_per_row("sample.draw", logits, vocab // 16, logits, settings, out, vocab)
+        self._launch_block_per_row("sample.sample", logits, vocab // 16, logits, settings, out, vocab)
 
     def gather_kv(self, kv: KVCache, blocks: Sequence[int], chunk: Tensor) -> None:
         self._copy_kv("gather", kv, blocks, chunk)

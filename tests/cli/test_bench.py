@@ -13,7 +13,7 @@ import pytest
 from asyncllm.cli.bench.load_generator import LoadGenerator, RequestTiming
 from asyncllm.cli.bench.summary import summarize
 from asyncllm.cli.bench.workloads import BenchPlan, WorkloadKind
-from asyncllm.cli.client import AnswerDelta, TokenUsage
+from asyncllm.cli.client import AnswerDelta, ReportedUsage
 from tests.cli.scripted import (
     DONE,
     ENVIRONMENT,
@@ -169,8 +169,8 @@ def test_a_plan_keeps_its_count_and_rate(workload):
 
 def test_figures():
     timings = [
-        RequestTiming([1.0, 1.5, 3.0], 3.0, TokenUsage(100, 9, 50)),
-        RequestTiming([2.0], 2.0, TokenUsage(300, 7, 0)),  # all in one event, which says nothing of a token's time
+        RequestTiming([1.0, 1.5, 3.0], 3.0, ReportedUsage(100, 9, 50)),
+        RequestTiming([2.0], 2.0, ReportedUsage(300, 7, 0)),  # all in one event, which says nothing of a token's time
         RequestTiming(error="lost"),
     ]
     report = summarize(timings, 4.0)

@@ -6,7 +6,7 @@ import pytest
 
 from asyncllm import AsyncLLM
 from tests.engine.helpers import GREEDY, SEEDED, bits, metric, random_prompt, run, run_all, sources
-from tests.lmcache_server import real_lmcache_server
+from tests.lmcache_server import real_tcp_server
 
 PENALIZED = replace(SEEDED, repetition_penalty=1.3, frequency_penalty=0.5, prompt_logprobs=2)
 
@@ -14,7 +14,7 @@ PENALIZED = replace(SEEDED, repetition_penalty=1.3, frequency_penalty=0.5, promp
 @pytest.fixture(params=["mock", "disk", "real"])
 def store_url(request, tmp_path):
     if request.param == "real":
-        with real_lmcache_server() as server:
+        with real_tcp_server() as server:
             yield server.url
     else:
         yield request.getfixturevalue("mock_server").url if request.param == "mock" else tmp_path.as_uri()

@@ -13,8 +13,8 @@ from unittest.mock import patch
 from asyncllm.connectors import chunk
 from asyncllm.connectors.registry import open_store
 from asyncllm.connectors.store import StoreError
-from asyncllm.connectors.stores import connection_pool
-from asyncllm.connectors.stores.connection import SLICE, Connection
+from asyncllm.connectors.stores import SLICE_BYTES, connection_pool
+from asyncllm.connectors.stores.connection import TcpConnection
 from asyncllm.connectors.stores.lmcache_tcp import store as lm
 from asyncllm.connectors.stores.lmcache_zmq import zmtp
 from asyncllm.connectors.stores.lmcache_zmq.wire import NOT_RETRIEVED, REFUSAL
@@ -81,9 +81,9 @@ def check(scheme, data):
     session = SESSIONS[int.from_bytes(replies.read(1)) % len(SESSIONS)]
     tracemalloc.start()
     try:
-        with patch.object(connection_pool, "Connection", partial(Replay, replies)):
+        with patch.object(connection_pool, "TcpConnection", partial(Replay, replies)):
             failed = asyncio.run(converse(f"{scheme}://127.0.0.1:1", session))
-        assert tracemalloc.get_traced_memory()[1] < 2 * SLICE, "a buffer was sized by the peer"
+        assert tracemalloc.get_traced_memory()[1] < 2 * SLICE_BYTES, "a buffer was sized by the peer"
     finally:
         tracemalloc.stop()
     return failed
@@ -91,7 +91,7 @@ def check(scheme, data):
 
 def seeds(scheme):
     """The replies of the mock server."""
-    receive, heard = Connection.receive, bytearray()
+    receive, heard = TcpConnection.receive, bytearray()
 
     async def record(connection, into):
         await receive(connection, into)
@@ -99,7 +99,7 @@ def seeds(scheme):
 
     for number, session in enumerate(SESSIONS):
         heard[:] = [number]
-        with MockLmcacheServer(scheme=scheme) as server, patch.object(Connection, "receive", record):
+        with MockLmcacheServer(scheme=scheme) as server, patch.object(TcpConnection, "receive", record):
             asyncio.run(converse(server.url, session))
         assert check(scheme, bytes(heard)) == 0
         yield bytes(heard)
@@ -110,7 +110,7 @@ def trust_a_value_s_length():
 
     async def receive_and_allocate(connection, count):
         replies = await receive_replies(connection, count)
-        bytearray(min(replies[0].layout.length, 4 * SLICE))
+        bytearray(min(replies[0].layout.length, 4 * SLICE_BYTES))
         return replies
 
     return patch.object(lm, "_receive_replies", receive_and_allocate)

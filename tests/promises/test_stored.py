@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from asyncllm.connectors.chunk import TRAILER_SIZE
-from asyncllm.connectors.stores.lmcache_tcp.wire import Layout
+from asyncllm.connectors.stores.lmcache_tcp.wire import ValueLayout
 from asyncllm.mocks import MockLmcacheServer
-from asyncllm.mocks.state import Entry
+from asyncllm.mocks.state import StoredValue
 from tests.promises.stored import CASES, FOLDER, STORED_TOKENS, ask, read_entries, write_checkpoint
 from tests.redis_server import RedisServer
 
@@ -41,7 +41,7 @@ async def test_a_folder_is_hit_whole(model, case, tmp_path):
 async def test_an_lmcache_server_is_hit_whole(model, case, scheme):
     with MockLmcacheServer(scheme=scheme) as mock:
         for key, value, (*head, shape) in read_entries(case, scheme):
-            mock._state.store(key, Entry(Layout(*head, tuple(shape)), value))
+            mock._state.store(key, StoredValue(ValueLayout(*head, tuple(shape)), value))
         assert (await ask(model, case, mock.url)).num_cached_tokens == STORED_TOKENS
 
 

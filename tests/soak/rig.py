@@ -11,7 +11,7 @@ from typing import NamedTuple
 from transformers import AutoConfig, AutoTokenizer
 
 from tests.adapters import ATTENTION, write_adapter
-from tests.lmcache_server import real_lmcache_server, real_zeromq_server
+from tests.lmcache_server import real_tcp_server, real_zmq_server
 from tests.servers import ChildServer
 from tests.soak.traffic import ADAPTERS, BASE, WORDS
 from tests.tiny_models import write_tiny_llama
@@ -42,7 +42,7 @@ class Rig(NamedTuple):
 def running_rig(folder, model, fault):
     model = model or str(write_tiny_llama(folder / "model"))
     lm_port, *ports = _lasting_ports(6)
-    stores = {"lmcache": real_zeromq_server(ports=ports[3:]), "lm": real_lmcache_server(lm_port)}
+    stores = {"lmcache": real_zmq_server(ports=ports[3:]), "lm": real_tcp_server(lm_port)}
     disk = f"?max_size={DISK_CHUNKS * _chunk_bytes(model)}"
     tiers = [f"file://{folder}/kv{disk}", stores["lmcache"].url, f"lm://127.0.0.1:{lm_port}"]
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from asyncllm.cli.bench.workloads import BenchPlan, SimulatedUser
-from asyncllm.cli.client import OpenAIClient, TokenUsage
+from asyncllm.cli.client import OpenAIClient, ReportedUsage
 from asyncllm.cli.report import ServerError
 
 
@@ -17,7 +17,7 @@ class RequestTiming:
 
     arrivals: list[float] = field(default_factory=list)  # one for each event that had text
     end: float = 0.0
-    usage: TokenUsage | None = None
+    usage: ReportedUsage | None = None
     error: str | None = None
 
 

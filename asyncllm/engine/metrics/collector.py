@@ -7,7 +7,7 @@ from typing import NamedTuple
 from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
-from asyncllm.connectors.tiers.tier import TierStats
+from asyncllm.connectors.tiers.call_guard import TierStats
 from asyncllm.engine.loop import EngineLoop
 from asyncllm.engine.metrics.export import Values, fill
 from asyncllm.engine.metrics.recorder import MetricsRecorder

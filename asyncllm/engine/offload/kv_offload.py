@@ -9,7 +9,7 @@ from functools import partial
 from typing import NamedTuple
 
 from asyncllm.connectors.chunk import ChunkFormat, ChunkKeys
-from asyncllm.connectors.tiers.offloader import Copy, Offloader
+from asyncllm.connectors.tiers.offloader import ChunkCopy, Offloader
 from asyncllm.connectors.tiers.tier import CLOSE_SECONDS, FLUSH_SECONDS, Tier
 from asyncllm.engine.loop import EngineLoop
 from asyncllm.engine.offload.load import ChunkLoad, LoadContext
@@ -116,7 +116,7 @@ class KVOffload:
                     tier.enqueue(self._copy(sequence, index, key))
                 progress.saved[tier] = index + 1
 
-    def _copy(self, sequence: Sequence, index: int, key: bytes) -> Copy:
+    def _copy(self, sequence: Sequence, index: int, key: bytes) -> ChunkCopy:
         """The copy holds its blocks until it is made, because the sequence may end before that."""
         if key in self.offloader.copies:
             return self.offloader.copies[key]

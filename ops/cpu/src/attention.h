@@ -39,9 +39,9 @@ inline int64_t attention_scratch(int64_t queries, int64_t context, int64_t head_
 }
 
 template <class T>
-class Attender {
+class AttentionKernel {
 public:
-    Attender(const Attention& op, const Step& step)
+    AttentionKernel(const Attention& op, const Step& step)
         : op_(op),
           step_(step),
           head_size_(op.cache.head_size),

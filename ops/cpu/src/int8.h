@@ -65,9 +65,9 @@ struct Int8Product {
         UNROLLED for (int r = 0; r < Rows; ++r) UNROLLED for (int p = 0; p < Panels; ++p)
             store(totals[r][p], broadcast(0));
         for (int64_t g = 0; g < count; ++g, ++group, ++x) {
-            Halves sums[Rows][Panels];
+            Int16Sums sums[Rows][Panels];
             UNROLLED for (int r = 0; r < Rows; ++r) UNROLLED for (int p = 0; p < Panels; ++p)
-                sums[r][p] = start_halves(x[r * count].starts);
+                sums[r][p] = start_sums(x[r * count].starts);
             _Pragma("GCC unroll 1") for (int64_t quad = 0; quad < kQuads; ++quad) {
                 fetch_ahead(g * sizeof *group + quad * sizeof group->quads[0]);
                 UNROLLED for (int p = 0; p < Panels; ++p) {
@@ -80,7 +80,7 @@ struct Int8Product {
             UNROLLED for (int p = 0; p < Panels; ++p) {
                 const Vec scales = load(group[p * count].scales);
                 UNROLLED for (int r = 0; r < Rows; ++r)
-                    store(totals[r][p], fma(join_halves(sums[r][p], x[r * count].steps), scales, load(totals[r][p])));
+                    store(totals[r][p], fma(sums_to_float(sums[r][p], x[r * count].steps), scales, load(totals[r][p])));
             }
         }
         Vec results[Rows][Panels];

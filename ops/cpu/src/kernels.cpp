@@ -10,7 +10,7 @@ namespace ASYNCLLM_ISA {
 
 template <class T>
 void attention(const Attention& op, const Step& step) {
-    Attender<T>(op, step).run();
+    AttentionKernel<T>(op, step).run();
 }
 
 template <class T>

@@ -115,7 +115,7 @@ NEVER_INLINE void score(const Segment& segment, Range keys, const float* queries
 }
 
 // Turns one query's scores into weights, and starts its partial with their sum and the best score.
-NEVER_INLINE inline void soften(float* scores, Range keys, float cap, PartialLayout layout, float* partial) {
+NEVER_INLINE inline void softmax(float* scores, Range keys, float cap, PartialLayout layout, float* partial) {
     const Range pages{keys.first / kLanes * kLanes, round_up(keys.end, kLanes)};
     if (cap > 0)
         for (int64_t i = pages.first; i < pages.end; i += kLanes) store(scores + i, soft_capped(load(scores + i), cap));
@@ -135,7 +135,7 @@ NEVER_INLINE inline void soften(float* scores, Range keys, float cap, PartialLay
 }
 
 template <int Rows, class Segment>
-NEVER_INLINE void weigh(const Segment& segment, Range keys, const float* weights, float* partials) {
+NEVER_INLINE void accumulate_values(const Segment& segment, Range keys, const float* weights, float* partials) {
     const PartialLayout layout(segment.head_size);
     for (int64_t column = 0; column < layout.weights; column += kLanes) {
         Vec sums[Rows][1];
@@ -153,16 +153,16 @@ void attend_segment(const Segment& segment, const Range* seen, const float* quer
     const PartialLayout layout(segment.head_size);
     score<Rows>(segment, {seen[0].first, seen[Rows - 1].end}, queries, scores);
     for (int r = 0; r < Rows; ++r)
-        if (seen[r].size() > 0) soften(scores + r * kSegment, seen[r], cap, layout, partials + r * layout.size);
+        if (seen[r].size() > 0) softmax(scores + r * kSegment, seen[r], cap, layout, partials + r * layout.size);
 
     // The values that a query doesn't see may be NaN, so they must be skipped instead of multiplied by zero. The keys
     // that all queries see are summed together, and those before and after them one query at a time.
     const auto weigh_alone = [&](int r, Range keys) {
-        if (keys.size() > 0) weigh<1>(segment, keys, scores + r * kSegment, partials + r * layout.size);
+        if (keys.size() > 0) accumulate_values<1>(segment, keys, scores + r * kSegment, partials + r * layout.size);
     };
     const Range shared{seen[Rows - 1].first, std::max(seen[Rows - 1].first, seen[0].end)};
     for (int r = 0; r < Rows; ++r) weigh_alone(r, {seen[r].first, std::min(seen[r].end, shared.first)});
-    if (shared.size() > 0) weigh<Rows>(segment, shared, scores, partials);
+    if (shared.size() > 0) accumulate_values<Rows>(segment, shared, scores, partials);
     for (int r = 0; r < Rows; ++r) weigh_alone(r, {shared.end, seen[r].end});
 }
 

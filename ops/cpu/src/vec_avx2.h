@@ -72,7 +72,7 @@ ALWAYS_INLINE Vec swapped(Vec v) {
 ALWAYS_INLINE float first_lane(Vec v) { return _mm256_cvtss_f32(v.low); }
 
 // These use a type with 16-bit lanes. With __m256i, whose lanes have 64 bits, GCC would copy each sum at every step.
-struct Halves {
+struct Int16Sums {
     __v16hu low, high;
 };
 
@@ -80,20 +80,20 @@ struct Quads {
     __m256i low, high;
 };
 
-ALWAYS_INLINE Halves start_halves(const int16_t* starts) {
+ALWAYS_INLINE Int16Sums start_sums(const int16_t* starts) {
     const auto sums = __v16hu(_mm256_set1_epi32(four_bytes(starts)));
     return {sums, sums};
 }
 
 ALWAYS_INLINE Quads load_quads(const uint8_t* from) { return {load_256(from), load_256(from + 32)}; }
 
-ALWAYS_INLINE Halves add_products(Halves sums, Quads weights, const int8_t* quad) {
+ALWAYS_INLINE Int16Sums add_products(Int16Sums sums, Quads weights, const int8_t* quad) {
     const __m256i x = _mm256_set1_epi32(four_bytes(quad));
     return {sums.low + __v16hu(_mm256_maddubs_epi16(weights.low, x)),
             sums.high + __v16hu(_mm256_maddubs_epi16(weights.high, x))};
 }
 
-ALWAYS_INLINE Vec join_halves(Halves sums, const int16_t* factors) {
+ALWAYS_INLINE Vec sums_to_float(Int16Sums sums, const int16_t* factors) {
     const __m256i both = _mm256_set1_epi32(four_bytes(factors));
     return {_mm256_cvtepi32_ps(_mm256_madd_epi16(__m256i(sums.low), both)),
             _mm256_cvtepi32_ps(_mm256_madd_epi16(__m256i(sums.high), both))};

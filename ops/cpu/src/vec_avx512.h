@@ -55,7 +55,7 @@ ALWAYS_INLINE Vec swapped(Vec v) {
 
 ALWAYS_INLINE float first_lane(Vec v) { return v.all[0]; }
 
-struct Halves {
+struct Int16Sums {
     __v32hu all;
 };
 
@@ -63,15 +63,15 @@ struct Quads {
     __m512i all;
 };
 
-ALWAYS_INLINE Halves start_halves(const int16_t* starts) { return {__v32hu(_mm512_set1_epi32(four_bytes(starts)))}; }
+ALWAYS_INLINE Int16Sums start_sums(const int16_t* starts) { return {__v32hu(_mm512_set1_epi32(four_bytes(starts)))}; }
 
 ALWAYS_INLINE Quads load_quads(const uint8_t* from) { return {_mm512_loadu_si512(from)}; }
 
-ALWAYS_INLINE Halves add_products(Halves sums, Quads weights, const int8_t* quad) {
+ALWAYS_INLINE Int16Sums add_products(Int16Sums sums, Quads weights, const int8_t* quad) {
     return {sums.all + __v32hu(_mm512_maddubs_epi16(weights.all, _mm512_set1_epi32(four_bytes(quad))))};
 }
 
-ALWAYS_INLINE Vec join_halves(Halves sums, const int16_t* factors) {
+ALWAYS_INLINE Vec sums_to_float(Int16Sums sums, const int16_t* factors) {
     const __m512i joined = _mm512_madd_epi16(__m512i(sums.all), _mm512_set1_epi32(four_bytes(factors)));
     return {_mm512_maskz_cvtepi32_ps(kAll, joined)};
 }

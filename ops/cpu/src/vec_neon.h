@@ -96,7 +96,7 @@ ALWAYS_INLINE void transpose(const char* from, int64_t from_stride, char* to, in
 }
 
 // The first index picks one of a lane's two sums, and the second picks lanes 0 to 7 or 8 to 15.
-struct Halves {
+struct Int16Sums {
     uint16x8_t parts[2][2];
 };
 
@@ -104,7 +104,7 @@ struct Quads {
     uint16x8_t parts[4][2];
 };
 
-ALWAYS_INLINE Halves start_halves(const int16_t* starts) {
+ALWAYS_INLINE Int16Sums start_sums(const int16_t* starts) {
     const uint16x8_t even = vdupq_n_u16(starts[0]), odd = vdupq_n_u16(starts[1]);
     return {{{even, even}, {odd, odd}}};
 }
@@ -119,7 +119,7 @@ ALWAYS_INLINE Quads load_quads(const uint8_t* from) {
     return quads;
 }
 
-ALWAYS_INLINE Halves add_products(Halves sums, const Quads& weights, const int8_t* quad) {
+ALWAYS_INLINE Int16Sums add_products(Int16Sums sums, const Quads& weights, const int8_t* quad) {
     const uint16x8_t x = vreinterpretq_u16_s16(vmovl_s8(vreinterpret_s8_s32(vdup_n_s32(four_bytes(quad)))));
     UNROLLED for (int i = 0; i < 2; ++i) {
         uint16x8_t &even = sums.parts[0][i], &odd = sums.parts[1][i];
@@ -129,7 +129,7 @@ ALWAYS_INLINE Halves add_products(Halves sums, const Quads& weights, const int8_
     return sums;
 }
 
-ALWAYS_INLINE Vec join_halves(Halves sums, const int16_t* factors) {
+ALWAYS_INLINE Vec sums_to_float(Int16Sums sums, const int16_t* factors) {
     return by_part([&](int i) {
         const auto half = [&](int which) {
             const int16x8_t eight = vreinterpretq_s16_u16(sums.parts[which][i / 2]);

@@ -89,7 +89,7 @@ void transpose(const char* from, int64_t from_stride, char* to, int64_t to_strid
 // The rest serves the int8 matmul (see int8_format.h).
 
 // Each lane has two 16-bit sums, one for each half of a group of inputs. They wrap around on overflow.
-struct Halves {
+struct Int16Sums {
     int16_t lanes[kLanes][2];
 };
 
@@ -98,8 +98,8 @@ struct Quads {
     uint8_t lanes[kLanes][4];
 };
 
-inline Halves start_halves(const int16_t* starts) {
-    Halves sums;
+inline Int16Sums start_sums(const int16_t* starts) {
+    Int16Sums sums;
     for (auto& lane : sums.lanes) std::memcpy(lane, starts, sizeof lane);
     return sums;
 }
@@ -112,13 +112,13 @@ inline Quads load_quads(const uint8_t* from) {
 
 // Adds to each sum the dot product of its pair of weights with the matching pair of the four inputs in `quad`.
 // That dot product must fit in 16 bits.
-inline Halves add_products(Halves sums, Quads weights, const int8_t* quad) {
+inline Int16Sums add_products(Int16Sums sums, Quads weights, const int8_t* quad) {
     for (int i = 0; i < kLanes; ++i)
         for (int j = 0; j < 4; ++j) sums.lanes[i][j / 2] += weights.lanes[i][j] * quad[j];
     return sums;
 }
 
-inline Vec join_halves(Halves sums, const int16_t* factors) {
+inline Vec sums_to_float(Int16Sums sums, const int16_t* factors) {
     return by_lane([&](int i) { return float(sums.lanes[i][0] * factors[0] + sums.lanes[i][1] * factors[1]); });
 }
 

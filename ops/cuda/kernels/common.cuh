@@ -59,10 +59,10 @@ __device__ T block_reduce(T value, Combine combine) {
   return warp_reduce(lane < blockDim.x / kWarp ? by_warp[lane] : T(0), combine);
 }
 
-// The token of this block's row. A negative entry `~i` in `tokens` means `drawn[i]`, which the previous step sampled.
-__device__ inline int token_of(const int* tokens, const int* drawn) {
+// The token of this block's row. A negative entry `~i` in `tokens` means `sampled[i]`, which the previous step sampled.
+__device__ inline int token_of(const int* tokens, const int* sampled) {
   const int token = tokens[blockIdx.x];
-  return token < 0 ? Max()(drawn[~token], 0) : token;
+  return token < 0 ? Max()(sampled[~token], 0) : token;
 }
 
 // This thread's index within its row, in a grid of (rows, thread blocks for each row).

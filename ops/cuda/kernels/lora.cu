@@ -23,10 +23,10 @@ extern "C" __global__ void lora_shrink(const Pack* x, const Pack* a, const int* 
   if (lane == 0) out[blockIdx.x * max_rank + r] = scale * sum;
 }
 
-extern "C" __global__ void lora_lookup(const int* tokens, const int* drawn, const Element* a, const int* slots,
+extern "C" __global__ void lora_lookup(const int* tokens, const int* sampled, const Element* a, const int* slots,
                                        const int* ranks, i64 slot_count, i64 max_rank, float* out, i64 vocab) {
   wait_for_previous_kernel();
-  const int slot = slots[blockIdx.x], token = token_of(tokens, drawn);
+  const int slot = slots[blockIdx.x], token = token_of(tokens, sampled);
   if (column() >= rank_of(slot, ranks, slot_count) || token >= vocab) return;
   out[blockIdx.x * max_rank + column()] = widen(a[(slot * max_rank + column()) * vocab + token]);
 }

@@ -1,11 +1,11 @@
 // Kernels that treat each row of activations alone. Widths are counted in packs.
 #include "common.cuh"
 
-extern "C" __global__ void gather_rows(const Pack* table, const int* indices, const int* drawn, Pack* out, i64 width,
+extern "C" __global__ void gather_rows(const Pack* table, const int* indices, const int* sampled, Pack* out, i64 width,
                                        float scale) {
   wait_for_previous_kernel();
   if (column() >= width) return;
-  Floats values = widen(table[token_of(indices, drawn) * width + column()]);
+  Floats values = widen(table[token_of(indices, sampled) * width + column()]);
   for (float& value : values.at) value *= scale;
   out[blockIdx.x * width + column()] = narrow(values);
 }

@@ -4,7 +4,7 @@
 // below which a token is left out, so nothing needs to be sorted.
 #include "common.cuh"
 
-struct DrawSettings {
+struct SampleSettings {
   u64 seed;
   int position, top_k;
   float temperature, top_p, min_p;
@@ -151,10 +151,11 @@ __device__ inline u64 mix(u64 z) {
 }
 
 // Needs at least two warps.
-extern "C" __global__ void __launch_bounds__(1024) draw(float* logits, const DrawSettings* settings, int* out, i64 vocab) {
+extern "C" __global__ void __launch_bounds__(1024) sample(float* logits, const SampleSettings* settings, int* out,
+                                                          i64 vocab) {
   wait_for_previous_kernel();
   float* row = logits + blockIdx.x * vocab;
-  const DrawSettings setting = settings[blockIdx.x];
+  const SampleSettings setting = settings[blockIdx.x];
   int token = best_token(row, vocab);
   if (token != kNoToken && setting.temperature != 0) {
     const float best = row[token];

@@ -12,10 +12,10 @@ import pytest
 
 from asyncllm.connectors.store import StoreError
 from asyncllm.connectors.stores.chunk_folder import ChunkFolder
-from asyncllm.connectors.stores.lmcache_tcp.store import LmStore
-from asyncllm.connectors.tiers import health
+from asyncllm.connectors.stores.lmcache_tcp.store import LmcacheTcpStore
+from asyncllm.connectors.tiers.breaker import TRIP_FAILURES
 from asyncllm.connectors.tiers.tier import TierLimits
-from asyncllm.mocks.state import Entry
+from asyncllm.mocks.state import StoredValue
 from tests.engine.helpers import (
     ENDLESS,
     GREEDY,
@@ -127,12 +127,12 @@ async def test_a_store_that_keeps_failing_is_left_alone_for_a_while(engine, stor
     mock_server.inject("refuse", on="exist")
     async with engine(enable_prefix_caching=False, kv_role="kv_consumer") as llm:
         assert [bits(await run(llm, PROMPT)) for _ in range(6)] == [stored] * 6
-        assert errors(llm) == health.TRIP_FAILURES
+        assert errors(llm) == TRIP_FAILURES
         assert [store_metric(llm, "breaker_state", direction=side) for side in ("read", "write")] == [2, 0]
 
 
 async def test_one_failed_put_costs_no_chunk_and_a_chunk_that_always_fails_no_other(engine, mock_server, monkeypatch):
-    put, keys = LmStore.put, []
+    put, keys = LmcacheTcpStore.put, []
 
     async def failing(store, key, value):
         keys.append(key)
@@ -140,7 +140,7 @@ async def test_one_failed_put_costs_no_chunk_and_a_chunk_that_always_fails_no_ot
             raise StoreError("no")
         await put(store, key, value)
 
-    monkeypatch.setattr(LmStore, "put", failing)
+    monkeypatch.setattr(LmcacheTcpStore, "put", failing)
     async with engine() as llm:
         await run(llm, PROMPT)
         await until_idle(llm)
@@ -166,7 +166,7 @@ async def test_a_read_only_disk_drops_stores_and_nothing_else(engine, tmp_path, 
 async def test_a_value_of_the_wrong_length_is_a_counted_miss_and_is_repaired(engine, stored, mock_server):
     state, key = mock_server._state, list(mock_server.chunks)[2]
     layout, value = state.entries[key]
-    state.store(key, Entry(layout._replace(length=len(value) - 2), value[:-2]))
+    state.store(key, StoredValue(layout._replace(length=len(value) - 2), value[:-2]))
     async with engine() as llm:
         result = await run(llm, PROMPT)
     assert (result.num_cached_tokens, bits(result), chunks(llm, "missing")) == (80, stored, 1)
@@ -222,7 +222,7 @@ async def test_the_chunks_on_both_sides_of_a_bad_one_are_kept(engine, stored, mo
 @pytest.mark.usefixtures("certain_hits")
 async def test_every_call_has_a_deadline_whatever_the_store(engine, stored, monkeypatch, tune, method):
     tune(call_seconds=0.1)
-    monkeypatch.setattr(LmStore, method, lambda *_: asyncio.Event().wait())
+    monkeypatch.setattr(LmcacheTcpStore, method, lambda *_: asyncio.Event().wait())
     async with engine() as llm:
         assert bits((await run_all(llm, [PROMPT, random_prompt(40, seed=1)]))[0]) == stored
         await until_idle(llm)

@@ -7,9 +7,8 @@ import pytest
 
 from asyncllm import StartupError
 from asyncllm.checkpoints.folder import find_folder
-from asyncllm.connectors.stores.lmcache_tcp.store import LmStore
-from asyncllm.connectors.tiers import health
-from asyncllm.connectors.tiers.health import Breaker
+from asyncllm.connectors.stores.lmcache_tcp.store import LmcacheTcpStore
+from asyncllm.connectors.tiers.breaker import TRIP_FAILURES, CircuitBreaker
 from asyncllm.connectors.tiers.tier import TierLimits
 from asyncllm.engine.offload import race
 from asyncllm.engine.scheduling.cost_model import StepCostModel
@@ -128,8 +127,8 @@ def test_the_cost_model_starts_below_the_truth_and_follows_the_fastest_long_step
 
 
 def test_the_breaker_trips_backs_off_and_closes_only_on_the_kind_of_call_that_failed(monkeypatch):
-    clock, breaker = [0.0], Breaker()
-    monkeypatch.setattr(health, "time", type("Clock", (), {"monotonic": lambda: clock[0]}))
+    clock, breaker = [0.0], CircuitBreaker()
+    monkeypatch.setattr("asyncllm.connectors.tiers.breaker.time", type("Clock", (), {"monotonic": lambda: clock[0]}))
     waits = []
     for _ in range(10):
         breaker.fail(transfer=True)
@@ -180,7 +179,7 @@ async def test_a_half_open_store_is_not_waited_for_and_a_sound_answer_restores_i
     tune(call_seconds=NEVER, back_off_seconds=(0, 0))
     refusal = mock_server.inject("refuse", on="exist")
     async with engine(enable_prefix_caching=False, kv_role="kv_consumer") as llm, asyncio.timeout(30):
-        for _ in range(health.TRIP_FAILURES):
+        for _ in range(TRIP_FAILURES):
             await run(llm, PROMPT)
         refusal.clear()
         stall = mock_server.inject("stall", on="exist")
@@ -209,7 +208,7 @@ async def test_a_chunk_that_lands_buys_time_for_its_own_load_and_later_ones(engi
         async def all_or_never(_, keys):
             return [True] * len(keys) if known in keys else await asyncio.Event().wait()
 
-        monkeypatch.setattr(LmStore, "contains", all_or_never)
+        monkeypatch.setattr(LmcacheTcpStore, "contains", all_or_never)
         for prompt in prompts:
             await llm.submit(prompt, GREEDY)
         await asyncio.sleep(0)

@@ -12,7 +12,7 @@ import pytest
 
 from asyncllm import AsyncLLM
 from asyncllm.connectors.store import PartialOutageError
-from asyncllm.connectors.stores.lmcache_tcp.store import LmStore
+from asyncllm.connectors.stores.lmcache_tcp.store import LmcacheTcpStore
 from asyncllm.connectors.tiers.tier import TierLimits
 from tests.engine.helpers import GREEDY, PROMPT, bits, chunks, errors, random_prompt, run, until, until_idle
 from tests.servers import EngineServer
@@ -69,7 +69,7 @@ async def test_a_node_that_is_down_trips_no_breaker_and_logs_no_flood(engine, mo
     async def put(*_):
         raise PartialOutageError("one node is down")
 
-    monkeypatch.setattr(LmStore, "put", put)
+    monkeypatch.setattr(LmcacheTcpStore, "put", put)
     async with engine() as llm:
         await run(llm, PROMPT)
         await until_idle(llm)
@@ -80,13 +80,13 @@ async def test_a_node_that_is_down_trips_no_breaker_and_logs_no_flood(engine, mo
 @pytest.mark.usefixtures("certain_hits")
 async def test_chunk_buffers_are_allocated_off_the_loop_and_freed_when_idle(engine, stored, monkeypatch, tune):
     tune(idle_buffer_seconds=0.01)
-    writing, put, threads = asyncio.Event(), LmStore.put, set()
+    writing, put, threads = asyncio.Event(), LmcacheTcpStore.put, set()
 
     async def held_put(*arguments):
         await writing.wait()
         await put(*arguments)
 
-    monkeypatch.setattr(LmStore, "put", held_put)
+    monkeypatch.setattr(LmcacheTcpStore, "put", held_put)
     async with engine() as llm:
         kv, stats = llm._core._executor.runner.kv, llm._core._executor.runner.ops.host_pool.stats
         take, at_rest = kv.take_buffer, stats().retained_bytes
@@ -115,7 +115,7 @@ def test_queued_chunks_are_written_when_the_loop_ends(tiny_model, mock_server):
 async def test_a_tier_recovers_from_what_an_interrupt_can_lose(engine, stored, monkeypatch, tune, lost):
     tune(stuck_seconds=0.2 - TierLimits().call_seconds, queue_bytes=0, queue_chunks=2)
     async with engine(enable_prefix_caching=False) as llm, asyncio.timeout(20):
-        session = llm._engine.offload.tiers[0]._current_session()
+        session = llm._engine.offload.tiers[0]._loop_state()
         if lost == "wake-up":
             await asyncio.sleep(0)  # for the writer to start waiting
             monkeypatch.setattr(session.has_work, "set", lambda: None)

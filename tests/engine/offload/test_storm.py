@@ -6,7 +6,7 @@ import random
 from collections import Counter
 from dataclasses import replace
 
-from asyncllm.connectors.tiers.offloader import Copy
+from asyncllm.connectors.tiers.offloader import ChunkCopy
 from asyncllm.engine.offload import race
 from asyncllm.engine.offload.load import ChunkLoad
 from asyncllm.engine.scheduling.sequence import Sequence
@@ -106,5 +106,5 @@ async def test_no_failure_no_differing_bit_and_nothing_left(engine, reference, m
             assert not any((offload._progress, offload._loads))
             assert not any((core.scheduler._pending_prefixes._producers, core.scheduler._pending_prefixes._deferred))
             early, late = counts
-            assert max(late[kind] - early[kind] for kind in (Sequence, ChunkLoad, Copy)) <= CLIENTS
+            assert max(late[kind] - early[kind] for kind in (Sequence, ChunkLoad, ChunkCopy)) <= CLIENTS
             assert late.total() - early.total() < 1500  # less than one object a request

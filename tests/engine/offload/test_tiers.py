@@ -87,7 +87,7 @@ async def test_a_stalled_tier_with_a_full_queue_holds_up_no_write_to_another(tie
 
 
 async def test_a_store_whose_constructor_raises_fails_no_request(engine, reference, monkeypatch):
-    monkeypatch.setattr("asyncllm.connectors.stores.lmcache_tcp.store.LmStore.__init__", lambda *_, **__: 1 / 0)
+    monkeypatch.setattr("asyncllm.connectors.stores.lmcache_tcp.store.LmcacheTcpStore.__init__", lambda *_, **__: 1 / 0)
     async with engine() as llm:
         assert [bits(await run(llm, PROMPT))] == await reference(PROMPT)
         assert errors(llm)
