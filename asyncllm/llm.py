@@ -161,7 +161,7 @@ class AsyncLLM:
         priority: int = 0,
         tokenization_kwargs: Mapping[str, Any] | None = None,
     ) -> RequestStream:
-        """Like `generate`, but bad input raises here, before the stream exists. Close a stream that you leave."""
+        """Like `generate`, but bad input raises here. If you stop reading the stream early, close it."""
         prepare = partial(self._engine.checker.prompt, prompt, tokenization_kwargs)
         params = SamplingParams() if params is None else params
         return await self._add(prepare, params, request_id, priority, lora_request)
@@ -213,7 +213,7 @@ class AsyncLLM:
     ) -> CacheReset:
         """Empty the local cache. The result is false while requests run, unless they are to be preempted for it.
 
-        `reset_connector` empties mem:// too. Other stores are shared and never emptied, so with one it is false.
+        `reset_connector` also empties mem://. Other stores are never emptied, so if there is one, the result is false.
         """
         await self.check_health()
         self._loop.attach()

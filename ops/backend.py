@@ -44,7 +44,7 @@ class Ops(Kernels):
     def prepare(self, layout: KVLayout, heads: int, beyond_llama: bool = False) -> None:
         """Called before the weights load, to refuse a model or get ready for it.
 
-        `beyond_llama` says that the model uses ops or options that plain Llama does not, so these need checking too.
+        `beyond_llama` adds self-tests for biases, LayerNorm, GELU, partial RoPE, windows, soft caps and adapters.
         """
         if layout.head_size % 2:
             raise UnsupportedError(f"head size {layout.head_size} is not supported: RoPE needs an even one")

@@ -65,7 +65,7 @@ class BatchBuffer:
         self._host = np.zeros(total, np.int32)
         self._device = torch.empty(total, dtype=torch.int32, device=device)
         self._words = self._host.data
-        # A step evicts the CPU's caches, and after that a slice of a tensor costs tens of microseconds. So keep them.
+        # Slices are cached: a step leaves the CPU's caches cold, and slicing a tensor then costs tens of microseconds.
         self._leading = lru_cache(8)(partial(_leading, self._host, self._device))
         self._views: dict[tuple[int, int, int], Batch] = {}
         self.sampled = torch.zeros(limits.logit_rows, dtype=torch.int32, device=device)
@@ -83,7 +83,7 @@ class BatchBuffer:
         return batch
 
     def load(self, spans: Sequence[Span], padding: int = 0) -> Batch:
-        """Describe `spans`, then `padding` dummy rows. Each adds an empty sequence and a logit row, if these fit."""
+        """Upload `spans`, and `padding` dummy rows to reach a CUDA graph's size. Returns the view for these counts."""
         block_size = self.limits.block_size
         tokens: list[int] = []
         positions: list[int] = []

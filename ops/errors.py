@@ -1,4 +1,4 @@
-"""The error that a back end raises to refuse a request."""
+"""The error that a back end raises for a model, device or setting that it can't serve."""
 
 
 class UnsupportedError(ValueError):

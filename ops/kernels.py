@@ -73,10 +73,10 @@ class Kernels(ABC):
 
     @abstractmethod
     def rope_write_kv(self, batch: Batch, qkv: Tensor, rope: Tensor, kv: KVCache, layer: int) -> None:
-        """Rotate the queries in place, and write rotated keys and values to each row's slot.
+        """Rotate the queries in place, and write rotated keys and values to the cache at `batch.kv_slots`.
 
         `qkv` holds query, key and value heads in turn. Row p of `rope` is position p's cosines, then its
-        sines. Only as many of a head's elements as it has are rotated, the first half paired with the second.
+        sines. Only a head's first `rope.shape[1]` elements are rotated, the first half paired with the second.
         """
 
     @abstractmethod

@@ -27,13 +27,13 @@ class Matrix:
 class FusedMatrix:
     """Modules that read the same input, such as q, k and v, with their outputs side by side.
 
-    Neighbouring modules of one format make one part, and each part is one product. Usually there is only one.
+    Neighbouring modules of one format make one segment, and each segment is one product. Usually there is only one.
     """
 
-    def __init__(self, parts: Sequence[Matrix]) -> None:
-        self.parts = parts
-        self.inputs = parts[0].inputs
-        self.outputs = sum(part.outputs for part in parts)
+    def __init__(self, segments: Sequence[Matrix]) -> None:
+        self.segments = segments
+        self.inputs = segments[0].inputs
+        self.outputs = sum(segment.outputs for segment in segments)
 
 
 @dataclass(eq=False)

@@ -1,6 +1,7 @@
 """A pool of host, pinned or device memory, which reuses blocks so that the allocator is seldom called.
 
 Each request is rounded up to a size class. If that class has no idle block, it may borrow one of up to twice its size.
+In this file and in the pool's metrics, a block is an `Allocation`. It has nothing to do with a block of KV.
 """
 
 import os
@@ -39,7 +40,7 @@ class PoolStats(NamedTuple):
 
 
 @dataclass(eq=False, slots=True)
-class Block:
+class Allocation:
     memory: Tensor
     owner: "DevicePool"
     # The size class that its holder asked for, or 0 if nobody holds it. A borrowed block is larger than this.
@@ -88,23 +89,23 @@ class DevicePool:
         self._allocate = allocate
         self._cap_bytes = cap_bytes
         self._lock = threading.Lock()
-        self._idle: defaultdict[int, list[Block]] = defaultdict(list)
-        self._fenced: list[tuple[Fence, Block]] = []
+        self._idle: defaultdict[int, list[Allocation]] = defaultdict(list)
+        self._fenced: list[tuple[Fence, Allocation]] = []
         self._live: Counter[int] = Counter()
         self._step_start: Counter[int] = Counter()
         self._step_peak: Counter[int] = Counter()
         self._hits = self._misses = self._retained_bytes = 0
 
-    def get(self, nbytes: int) -> Block:
+    def get(self, nbytes: int) -> Allocation:
         if block := self.get_idle(nbytes):
             return block
         # The driver may be slow, and other threads should not wait for it.
-        block = Block(self._allocate(self._class_of(nbytes)), self)
+        block = Allocation(self._allocate(self._class_of(nbytes)), self)
         with self._lock:
             self._misses += 1
             return self._lend(block, block.size)
 
-    def get_idle(self, nbytes: int) -> Block | None:
+    def get_idle(self, nbytes: int) -> Allocation | None:
         """Like `get`, but returns None instead of calling the allocator."""
         wanted = self._class_of(nbytes)
         with self._lock:
@@ -114,7 +115,7 @@ class DevicePool:
                 return self._lend(block, wanted)
         return None
 
-    def put(self, block: Block, fence: Fence | None = None) -> None:
+    def put(self, block: Allocation, fence: Fence | None = None) -> None:
         with self._lock:
             if block.owner is not self:
                 raise ValueError("this block belongs to another pool")
@@ -159,7 +160,7 @@ class DevicePool:
         with self._lock:
             missing = [size for size, count in demand.items() for _ in range(count - len(self._idle[size]))]
             for size in missing:
-                self._idle[size].append(Block(self._allocate(size), self))
+                self._idle[size].append(Allocation(self._allocate(size), self))
                 self._retained_bytes += size
             return len(missing)
 
@@ -171,20 +172,20 @@ class DevicePool:
     def _class_of(self, nbytes: int) -> int:
         return max(nbytes, 1) if self.bypass else size_class(nbytes)
 
-    def _take_idle(self, wanted: int) -> Block | None:
+    def _take_idle(self, wanted: int) -> Allocation | None:
         for size in _serving_classes(wanted):
             if blocks := self._idle.get(size):
                 self._retained_bytes -= size
                 return blocks.pop()
         return None
 
-    def _lend(self, block: Block, wanted: int) -> Block:
+    def _lend(self, block: Allocation, wanted: int) -> Allocation:
         block.charged_class = wanted
         self._live[wanted] += 1
         self._step_peak[wanted] = max(self._step_peak[wanted], self._live[wanted])
         return block
 
-    def _retain(self, block: Block) -> None:
+    def _retain(self, block: Allocation) -> None:
         if self.bypass or 0 < self._cap_bytes < self._retained_bytes + block.size:
             return
         self._idle[block.size].append(block)
@@ -199,25 +200,25 @@ class DevicePool:
                 self._fenced.append((fence, block))
 
 
-class Pin:
+class Reservation:
     """Takes blocks from a pool for a recording, such as a CUDA graph, and returns them only on `release`.
 
     Each replay writes to the same addresses, so the pool must not lend those blocks to others, or free them to stay
-    under its cap. Recordings that are made through one pin share its blocks.
+    under its cap. Recordings that are made through one reservation share its blocks.
     """
 
     def __init__(self, pool: DevicePool) -> None:
         self._pool = pool
-        self._held: list[Block] = []
-        self._idle: defaultdict[int, list[Block]] = defaultdict(list)
+        self._held: list[Allocation] = []
+        self._idle: defaultdict[int, list[Allocation]] = defaultdict(list)
 
-    def get(self, nbytes: int) -> Block:
+    def get(self, nbytes: int) -> Allocation:
         if idle := self._idle[size_class(nbytes)]:
             return idle.pop()
         self._held.append(self._pool.get(nbytes))
         return self._held[-1]
 
-    def put(self, block: Block) -> None:
+    def put(self, block: Allocation) -> None:
         # A bypassed pool gives exact sizes, which a later request of the same class could overrun.
         if not self._pool.bypass:
             self._idle[block.charged_class].append(block)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from asyncllm.ops.batch import Batch, BatchBuffer, Span
-from asyncllm.ops.pool import Block, DevicePool, Pin
+from asyncllm.ops.pool import Allocation, DevicePool, Reservation
 
 
 class Scratch:
@@ -16,11 +16,11 @@ class Scratch:
     Blocks always have room for `capacity` rows, so that every batch size reuses the same few.
     """
 
-    def __init__(self, source: DevicePool | Pin, dtype: torch.dtype, capacity: int) -> None:
+    def __init__(self, source: DevicePool | Reservation, dtype: torch.dtype, capacity: int) -> None:
         self._source = source
         self._dtype = dtype
         self._capacity = capacity
-        self._blocks: list[Block] = []
+        self._blocks: list[Allocation] = []
 
     def take(self, rows: int, width: int) -> Tensor:
         self._blocks.append(self._source.get(max(rows, self._capacity) * width * self._dtype.itemsize))

@@ -15,7 +15,7 @@ class ChatInput:
     tools: list[dict[str, Any]] | None = None
     tool_choice: ToolChoice = AUTO
     parallel_tool_calls: bool = True
-    # If true, the sampling parameters' `structured_outputs` is JSON that binds only an answer without tool calls.
+    # If true, the answer is either tool calls or JSON that matches the sampling parameters' `structured_outputs`.
     json_or_calls: bool = False
     documents: list[dict[str, str]] | None = None
     reasoning_effort: str | None = None

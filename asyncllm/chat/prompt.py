@@ -47,7 +47,7 @@ def render_prompt(
             may_call = options.get("tool_choice") != "none"
             chat = replace(chat, call_format=chat_format.tools.calls or PLAIN, may_call=may_call)
         if reasoning_effort is not None:
-            question = partial(_try_short, render, _only(chat, _QUESTION))
+            question = partial(_render_or_none, render, _only(chat, _QUESTION))
             variables = variables | effort_variables(reasoning_effort, chat_format, variables, question)
         if any(message.role == "developer" for message in chat.messages) and not _knows_developer(render, chat):
             chat = developer_as_system(chat)
@@ -108,7 +108,7 @@ def _knows_developer(render: Render, chat: Conversation) -> bool:
     Many templates write whatever role they are given, though their model has never seen it.
     """
     developer, unknown = (
-        (_try_short(render, _only(chat, ChatMessage(role, ("Obey.",)), _QUESTION)) or "").lower()
+        (_render_or_none(render, _only(chat, ChatMessage(role, ("Obey.",)), _QUESTION)) or "").lower()
         for role in ("developer", _MADE_UP_ROLE)
     )
     return "obey." in developer and developer != unknown.replace(_MADE_UP_ROLE, "developer")
@@ -119,7 +119,9 @@ def _renders_first_as_user(render: Render, chat: Conversation) -> bool:
     role = next((message.role for message in chat.messages if message.role not in SYSTEM_ROLES), "user")
     if role == "user":
         return False
-    own, users = (_try_short(render, _only(chat, ChatMessage(one, ("Hello.",)), _QUESTION)) for one in (role, "user"))
+    own, users = (
+        _render_or_none(render, _only(chat, ChatMessage(one, ("Hello.",)), _QUESTION)) for one in (role, "user")
+    )
     return own is not None and own == users
 
 
@@ -127,7 +129,7 @@ def _only(chat: Conversation, *messages: ChatMessage) -> Conversation:
     return replace(chat, messages=list(messages))
 
 
-def _try_short(render: Render, chat: Conversation, **more: Any) -> str | None:
+def _render_or_none(render: Render, chat: Conversation, **more: Any) -> str | None:
     try:
         return render(chat, add_generation_prompt=True, continue_final_message=False, **more)
     except VLLMValidationError:

@@ -1,4 +1,4 @@
-"""`asyncllm serve` and its own flags. The settings of the engine and of the HTTP app bring theirs with them."""
+"""`asyncllm serve` and its own flags. The others are generated from `AsyncEngineArgs` and `ServerSettings`."""
 
 import logging
 import os

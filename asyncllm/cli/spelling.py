@@ -10,7 +10,8 @@ class VllmSpelling(TyperCommand):
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         lists = {name for param in self.params if param.multiple for name in param.opts}
-        if any(param.nargs < 0 for param in self.params):  # then a further word is a positional argument
+        # If a command takes any number of positional arguments, a list flag can take only one value each time.
+        if any(param.nargs < 0 for param in self.params):
             lists.clear()
         spelled: list[str] = []
         flag = ""

@@ -15,6 +15,7 @@ logger = logging.getLogger(__name__)
 _BOOLEANS = dict.fromkeys(["true", "1", "yes", "on"], "true") | dict.fromkeys(["false", "0", "no", "off"], "false")
 _NUMBER = re.compile(r"\+?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?", re.ASCII | re.IGNORECASE)
 _MAX_NUMBER = 1e8
+_NO_BREAK_SPACE = "\N{NO-BREAK SPACE}"
 
 
 class _Entry(NamedTuple):
@@ -103,10 +104,13 @@ def _read_file(path: str) -> dict[Any, Any]:
 
     where = f"LMCACHE_CONFIG_FILE ({path})"
     with yaml_errors(where):
-        content = Path(os.path.expanduser(path)).read_bytes()
+        # Text that was pasted from a web page has no-break spaces, which YAML would take as a part of a name.
+        content = Path(os.path.expanduser(path)).read_bytes().replace(_NO_BREAK_SPACE.encode(), b" ")
         documents = [document for document in yaml.safe_load_all(content) if document is not None]
     if len(documents) > 1 or not all(isinstance(document, dict) for document in documents):
         raise StartupError(f"{where} must hold one YAML mapping, in lines such as `chunk_size: 256`")
+    if any(_NO_BREAK_SPACE in str(name) for document in documents for name in document):  # in a UTF-16 file
+        raise StartupError(f"{where} has a no-break space in a setting's name: use plain spaces")
     if not documents:
         logger.warning("%s is empty, so LMCache's defaults apply", where)
     return documents[0] if documents else {}

@@ -16,7 +16,7 @@ _HOSTS = Constraint(
 
 @dataclass(frozen=True, kw_only=True)
 class ServerSettings:
-    """Making one checks it, except for the parsers' names: `asyncllm.chat` knows those, and has `check_parsers`."""
+    """Validated on construction, except for the parsers' names, which `check_parsers` validates."""
 
     max_num_queued_reqs: Annotated[int, Setting("Server", "Most open answers; then 503.", POSITIVE)] = 4096
     request_memory_bytes: Annotated[

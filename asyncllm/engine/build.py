@@ -16,7 +16,7 @@ from asyncllm.connectors.chunk import ChunkFormat
 from asyncllm.connectors.formats.sealed import SealedFormat
 from asyncllm.connectors.registry import display_name
 from asyncllm.connectors.store import ChunkSpec
-from asyncllm.connectors.tiers.offloader import Offloader
+from asyncllm.connectors.tiers.copier import ChunkCopier
 from asyncllm.connectors.tiers.tier import Tier
 from asyncllm.engine.adapter_loader import AdapterLoader
 from asyncllm.engine.core import EngineCore
@@ -116,8 +116,8 @@ def build_engine(args: AsyncEngineArgs, tuning: Tuning) -> Engine:
         tiers = {_open_tier(url, args, tuning, chunk_format, recorder): url for url in args.kv_stores}
         reads, writes = args.kv_role != "kv_producer", args.kv_role != "kv_consumer"
         settings = OffloadSettings(rules, reads, writes, tuning.hedge_share, tuning.idle_buffer_seconds)
-        offloader = Offloader(chunk_format, worker.kv, tuning.tier.parallel_calls)
-        offload = KVOffload(settings, chunk_format, tiers, offloader, blocks, loop, lambda: cost_model.token_seconds)
+        copier = ChunkCopier(chunk_format, worker.kv, tuning.tier.parallel_calls)
+        offload = KVOffload(settings, chunk_format, tiers, copier, blocks, loop, lambda: cost_model.token_seconds)
     scheduler = Scheduler(
         limits,
         blocks,

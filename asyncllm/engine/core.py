@@ -91,7 +91,7 @@ class EngineCore:
 
     def _complete(self, step: _InFlight) -> None:
         now, (results, ended_at) = time.monotonic(), step.future.result()
-        if not self._steps:  # the device has been idle since it ended, so that time is part of this step's cost
+        if not self._steps:  # no step was queued after it, so the device idled until now: count that as its cost
             ended_at = now
         self._cost_model.record_step(step.inputs, ended_at - max(step.submitted_at, self._last_ended_at))
         self._last_ended_at = ended_at

@@ -1,7 +1,7 @@
 """Ties the engine to an asyncio event loop, which then owns all of its state.
 
-The engine works in turns: short callbacks that take in finished steps and plan new ones. It has no task of its own, so
-an idle engine leaves nothing on the event loop, and can move to another when that one has closed.
+The engine works in turns: short callbacks that take in finished steps and plan new ones. It has no task of its own
+(only each tier's writer has one), so it can move to another event loop when this one has closed.
 """
 
 import asyncio

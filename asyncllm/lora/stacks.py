@@ -39,7 +39,9 @@ class AdapterStacks:
                 for (name, width), first in zip(modules.items(), first_columns, strict=False)
             ]
         (stored_as,) = loader.modules[model.embedding]
-        embedding = Target(config.vocab_size, config.hidden_size, stored_as, True, config.embedding_scale)
+        embedding = Target(
+            config.vocab_size, config.hidden_size, stored_as, is_embedding=True, scale=config.embedding_scale
+        )
         self._embedding = add(config.family.names.embedding, embedding)
         self._low_rank = torch.zeros(rows, self._embedding.max_rank, dtype=torch.float32, device=ops.device)
 
@@ -51,10 +53,10 @@ class AdapterStacks:
     def add_to_embedding(self, ops: Kernels, batch: Batch, out: Tensor) -> None:
         low_rank = self._low_rank[: len(out)]
         ops.lora_lookup(batch, self._embedding, low_rank)
-        ops.lora_expand(low_rank, self._embedding, batch.adapter_slots, 0, True, out)
+        ops.lora_expand(low_rank, self._embedding, batch.adapter_slots, offset=0, add=True, out=out)
 
     def add_to_linear(self, ops: Kernels, x: Tensor, matrix: FusedMatrix, slots: Tensor, out: Tensor) -> None:
         low_rank = self._low_rank[: len(out)]
         for stack, first_column in self._fused_stacks[matrix]:
-            ops.lora_shrink(x, stack, slots, 1, low_rank)
-            ops.lora_expand(low_rank, stack, slots, first_column, True, out)
+            ops.lora_shrink(x, stack, slots, scale=1, out=low_rank)
+            ops.lora_expand(low_rank, stack, slots, offset=first_column, add=True, out=out)

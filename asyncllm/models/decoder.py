@@ -51,19 +51,19 @@ class Decoder:
     ) -> None:
         """For each logit row, leaves the final hidden state in `states` and the logits in `logits`."""
         config, logit_rows = self.config, len(batch.logit_rows)
-        step = ForwardPass(self.ops, batch, scratch, kv, config.hidden_size, adapters)
-        step.embed(self.embedding, config.embedding_scale, self._positions)
+        fwd = ForwardPass(self.ops, batch, scratch, kv, config.hidden_size, adapters)
+        fwd.embed(self.embedding, config.embedding_scale, self._positions)
         for layer in self.layers:
-            mixed = layer.mixer.mix(step)
+            mixed = layer.mixer.mix(fwd)
             if layer is self.layers[-1]:  # all KV is written by now, so only the rows that need logits go on
                 if not logit_rows:
                     return
-                mixed = step.keep_logit_rows(mixed)
-            layer.mixer.project(step, mixed)
-            layer.feed_forward.forward(step)
-        step.linear(step.normed(self._final_norm, states[:logit_rows]), self.head, logits[:logit_rows])
+                mixed = fwd.keep_logit_rows(mixed)
+            layer.mixer.project(fwd, mixed)
+            layer.feed_forward.forward(fwd)
+        fwd.linear(fwd.normed(self._final_norm, states[:logit_rows]), self.head, logits[:logit_rows])
         if config.logit_cap:
-            step.ops.soft_cap(logits[:logit_rows], config.logit_cap)
+            fwd.ops.soft_cap(logits[:logit_rows], config.logit_cap)
 
 
 def _load_table(config: ModelConfig, loader: Loader, module: str, rows: int) -> FusedMatrix:

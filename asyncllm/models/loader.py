@@ -61,12 +61,12 @@ class Loader:
         sizes = spec.outputs if len(spec.modules) > 1 else [sum(spec.outputs)]
         modules = {prefix + module: size for module, size in zip(spec.modules, sizes, strict=True)}
         runs = [(name, {one: modules[one] for one in run}) for name, run in groupby(modules, self._format_of)]
-        parts = [self._load_weights(spec, run, format_name) for format_name, run in runs]
+        segments = [self._load_weights(spec, run, format_name) for format_name, run in runs]
         if spec.bias:  # the digest must take all the weights first, and then the biases
             bias = torch.cat([self.vector(f"{module}.bias", outputs) for module, outputs in modules.items()])
-            biases = bias.split([part.outputs for part in parts])
-            parts = [replace(part, bias=own) for part, own in zip(parts, biases, strict=True)]
-        matrix = FusedMatrix(parts)
+            biases = bias.split([segment.outputs for segment in segments])
+            segments = [replace(segment, bias=own) for segment, own in zip(segments, biases, strict=True)]
+        matrix = FusedMatrix(segments)
         self.modules[matrix] = modules
         return matrix
 

@@ -52,7 +52,7 @@ class _RoutingFields(msgspec.Struct):
 
 
 def routing_text(body: bytes) -> str:
-    """The text whose prefix the router matches: the start of the prompt, behind one character.
+    """The text whose prefix the router matches: one hash character, then the start of the prompt.
 
     That character is a hash of the model's name and the salt, since requests that differ in those share no KV.
     """

@@ -51,7 +51,7 @@ def create_app(
     """
     if isinstance(api_keys, str) or not all(key and key.strip() for key in api_keys):
         raise StartupError("api_keys must be a list of keys, none of them empty")
-    ServerSettings(  # checks them
+    ServerSettings(  # made only to validate these three
         max_num_queued_reqs=max_num_queued_reqs, request_memory_bytes=request_memory_bytes, allowed_hosts=allowed_hosts
     )
     check_parsers(tool_call_parser, reasoning_parser)

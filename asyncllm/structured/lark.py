@@ -15,7 +15,7 @@ from asyncllm.types.sampling_params import StructuredOutputsParams, invalid
 
 MAX_CHARACTERS = 2**18  # of a schema, regex, list of choices or grammar
 MAX_DEPTH = 64  # of objects and arrays in a schema
-# The mask at a run of optional parts takes time by the square of its length. Counting them refuses such a grammar at
+# A mask's time is quadratic in the number of optional parts in a row. Counting them refuses such a grammar at
 # once, and not in the middle of an answer.
 MAX_OPTIONALS = 4096
 # GBNF, llama.cpp's grammar syntax, is translated in Python, in a time that grows with the product of these two.

@@ -20,7 +20,7 @@ Upload = Callable[[npt.NDArray[Any]], Tensor]
 MaskSource = Callable[[int, float], npt.NDArray[np.int32] | None]
 
 # For each value of a mask's byte: what to add to the logits of its eight tokens.
-_SHIFTS = np.where(np.arange(256)[:, None] >> np.arange(8) & 1, 0, -math.inf).astype(np.float32)
+_MASK_BIASES = np.where(np.arange(256)[:, None] >> np.arange(8) & 1, 0, -math.inf).astype(np.float32)
 _MASKED_AT_ONCE = 32  # rows; bounds the temporary tensors
 _NOTHING_LEFT = "no token is left that all of this request's constraints allow"
 
@@ -29,7 +29,7 @@ def process_logits(
     logits: Tensor, specs: Mapping[int, tuple[int, SampleSpec]], mask_source: MaskSource, upload: Upload
 ) -> dict[int, SequenceResult]:
     """`specs` has a sequence's id and spec for each row to change. Returns the rows whose sample must be ignored."""
-    shifts: list[npt.NDArray[np.float64]] = []
+    biases: list[npt.NDArray[np.float64]] = []
     penalties: list[npt.NDArray[np.float64]] = []
     masks: dict[int, npt.NDArray[np.int32]] = {}
     unsampled: dict[int, SequenceResult] = {}
@@ -44,7 +44,7 @@ def process_logits(
                 unsampled[row] = SequenceResult(error=kind(str(error)))
                 continue
             if mask is None:
-                unsampled[row] = SequenceResult(is_deferred=True)
+                unsampled[row] = SequenceResult(mask_was_late=True)
                 continue
             masks[row] = mask
             if banned and _allows_only(mask, banned):  # where a grammar allows only the end, min_tokens gives way
@@ -56,15 +56,15 @@ def process_logits(
             kept = logits[row, allowed]
             logits[row].fill_(-math.inf)[allowed] = kept
         if spec.logit_bias or banned:
-            shift = {**(spec.logit_bias or {}), **dict.fromkeys(banned, -math.inf)}
-            shifts.append(np.array([(first + token, amount) for token, amount in shift.items()], np.float64))
+            bias = {**(spec.logit_bias or {}), **dict.fromkeys(banned, -math.inf)}
+            biases.append(np.array([(first + token, amount) for token, amount in bias.items()], np.float64))
         if spec.penalties:
             penalties.append(_penalty_table(spec.penalties, first))
     if masks:
         _apply_masks(logits, masks, upload)
     flat = logits.view(-1)
-    if shifts:
-        places, amounts = upload(np.concatenate(shifts).T.copy())
+    if biases:
+        places, amounts = upload(np.concatenate(biases).T.copy())
         flat[places.long()] += amounts.float()
     if penalties:
         places, divisors, amounts = upload(np.concatenate(penalties).T.copy())
@@ -78,17 +78,17 @@ def _apply_masks(logits: Tensor, masks: Mapping[int, npt.NDArray[np.int32]], upl
     if logits.is_cpu:  # torch is slower at this, and would wake threads that compete with the kernels'
         values = logits.numpy()
         for row, mask in masks.items():
-            values[row] += _SHIFTS.take(mask.view(np.uint8), 0).ravel()[: values.shape[1]]
+            values[row] += _MASK_BIASES.take(mask.view(np.uint8), 0).ravel()[: values.shape[1]]
     else:
         _apply_masks_in_torch(logits, masks, upload)
 
 
 def _apply_masks_in_torch(logits: Tensor, masks: Mapping[int, npt.NDArray[np.int32]], upload: Upload) -> None:
-    rows, table = upload(np.array(list(masks), np.int64)), upload(_SHIFTS)
+    rows, table = upload(np.array(list(masks), np.int64)), upload(_MASK_BIASES)
     packed = upload(np.stack(list(masks.values()))).view(torch.uint8)
     for some_rows, some in zip(rows.split(_MASKED_AT_ONCE), packed.split(_MASKED_AT_ONCE), strict=True):
-        shifts = table.index_select(0, some.flatten().int()).view(len(some), -1)
-        logits.index_add_(0, some_rows, shifts[:, : logits.shape[1]])
+        biases = table.index_select(0, some.flatten().int()).view(len(some), -1)
+        logits.index_add_(0, some_rows, biases[:, : logits.shape[1]])
 
 
 def _allows_only(mask: npt.NDArray[np.int32], tokens: Sequence[int]) -> bool:

@@ -15,7 +15,7 @@ from asyncllm.worker.messages import SequenceInput
 
 GIB = 2**30
 HOST_KV_BYTES = 4 * GIB
-# Left free on the CPU, for the server's budget of request bytes and for a step's buffers.
+# Host memory that is kept out of the KV pool, for the server's open requests and a step's buffers.
 HOST_RESERVE_BYTES = GIB + GIB // 4
 HOST_REMEDY = "raise the limit (the container's, or ulimit -v), or use a smaller model or --quantization int8"
 # Left free on a GPU, for what the trial step does not use: kernels that load on first use, and chunks being copied.

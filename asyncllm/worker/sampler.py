@@ -76,7 +76,7 @@ class SampledStep(NamedTuple):
     def _verify(
         self, one: SequenceInput, first: int, tokens: list[int], logprobs: dict[int, TokenLogprobs]
     ) -> SequenceResult:
-        """Accept tokens up to the first that differs from its guess. The rows behind it had the wrong input.
+        """Accept tokens up to the first that differs from its guess. The rows after it had the wrong input.
 
         A row that could not be sampled ends the run too. The scheduler will run it again without a draft.
         """

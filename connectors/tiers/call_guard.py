@@ -39,7 +39,7 @@ class CallGuard:
     call_seconds: float
     on_success: Callable[[str, float], None]  # is given the call's kind, and the seconds that it took
     on_failure: Callable[[], None]
-    # For writes, gets and lookups: when a call last began, or none was waiting. `stalled_seconds` reads this.
+    # For each kind of call, the last time that one started or that none was waiting.
     _active_at: dict[str, float] = field(default_factory=dict, init=False)
     _warned_at: float = field(default=-math.inf, init=False)
 
@@ -71,7 +71,7 @@ class CallGuard:
         return result
 
     def stalled_seconds(self, has_waiting_work: dict[str, bool]) -> float:
-        """The longest time that any kind of work has waited with no call begun, beyond what one call may take.
+        """By how many seconds the most delayed kind of work is overdue. It is negative if none is.
 
         The kinds are "write", "get" and "lookup". The count for a kind starts again whenever it has no waiting work.
         """

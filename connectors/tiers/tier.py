@@ -1,7 +1,7 @@
 """One store as an engine uses it. No call raises: whatever the store does, the cost is a miss or a dropped chunk.
 
-A tier outlives event loops, because a program may call `asyncio.run` many times on one engine. All that is bound to a
-loop, the open store and the task that writes to it, is in a `_LoopState`. That is made at the first use on each loop,
+A tier outlives event loops, because a program may call `asyncio.run` many times on one engine. `_LoopState` holds
+what belongs to one loop: the open store and the task that writes to it. That is made at the first use on each loop,
 and made again if it gets stuck. The write queue, the breakers and the counts carry over.
 """
 
@@ -14,7 +14,7 @@ from typing import NamedTuple
 from asyncllm.connectors.store import Store, StoreError
 from asyncllm.connectors.tiers.breaker import BACK_OFF_SECONDS, CircuitBreaker
 from asyncllm.connectors.tiers.call_guard import CallGuard, TierStats
-from asyncllm.connectors.tiers.offloader import ChunkCopy
+from asyncllm.connectors.tiers.copier import ChunkCopy
 from asyncllm.connectors.tiers.presence import PresenceCache
 from asyncllm.connectors.tiers.write_queue import WriteQueue
 
@@ -25,7 +25,7 @@ CLOSE_SECONDS = 0.5  # how long a store gets to close its connections
 class TierLimits(NamedTuple):
     call_seconds: float = 2.0  # the deadline of a call; a get or a put is given more time for its bytes
     parallel_calls: int = 4  # how many lookups may be in flight, and how many gets
-    note_seconds: float = 60.0  # how long a chunk that was seen in the store is assumed to be still there
+    presence_ttl_seconds: float = 60.0  # how long a chunk that was seen in the store is assumed to be still there
     # The write queue takes this many bytes or this many chunks, whichever is more.
     queue_bytes: int = 256 * 2**20
     queue_chunks: int = 32
@@ -91,7 +91,7 @@ class Tier:
         """`budget` is the most bytes that it ever writes. `time_call` is told each answered call's kind and time."""
         self.name, self.limits, self._open_store = name, limits, open_store
         self.stats = TierStats(name, CircuitBreaker(limits.back_off_seconds), CircuitBreaker(limits.back_off_seconds))
-        self._presence = PresenceCache(limits.note_seconds)
+        self._presence = PresenceCache(limits.presence_ttl_seconds)
         # A store that has failed may come back empty, so a failure clears what we know of its contents.
         self._guard = CallGuard(self.stats, chunk_bytes, limits.call_seconds, time_call, self._presence.present.clear)
         queue_bytes = max(limits.queue_bytes, limits.queue_chunks * chunk_bytes)
@@ -124,7 +124,7 @@ class Tier:
             (self._presence.present.add if present else self._presence.present.discard)(key)
         return found
 
-    def turn_to_get(self) -> asyncio.Semaphore:
+    def get_permit(self) -> asyncio.Semaphore:
         """A load holds this during a `get` and until it is done with the buffer. That bounds all loads' memory."""
         return self._loop_state().gets
 
@@ -163,7 +163,7 @@ class Tier:
         self._queue.add(copy)
         state.has_work.set()
 
-    def keep_writing(self) -> None:
+    def ensure_writer(self) -> None:
         """Replace the writer if it is stuck or its loop has ended. `enqueue` does that too, but not on a full queue."""
         if self._queue.pending and not self.is_closed:
             self._loop_state()

@@ -11,7 +11,7 @@ from collections import OrderedDict
 
 from asyncllm.connectors.store import PartialOutageError, Store, StoreError
 from asyncllm.connectors.tiers.call_guard import CallGuard
-from asyncllm.connectors.tiers.offloader import ChunkCopy
+from asyncllm.connectors.tiers.copier import ChunkCopy
 from asyncllm.connectors.tiers.presence import PresenceCache
 
 logger = logging.getLogger(__name__)

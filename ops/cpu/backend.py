@@ -19,7 +19,7 @@ from asyncllm.ops.formats.int8 import Int8
 from asyncllm.ops.formats.plain import PlainPanels
 from asyncllm.ops.host import Arena, allocate_huge, usable_cores
 from asyncllm.ops.operands import KVCache, KVLayout
-from asyncllm.ops.pool import DevicePool, Pin
+from asyncllm.ops.pool import DevicePool, Reservation
 from asyncllm.ops.program import Forward, Program, Scratch
 
 LANES = 16  # the floats in one of the kernels' vectors, and so the tokens in a page of the KV cache
@@ -75,7 +75,7 @@ class CpuOps(CpuKernels, Ops):
 
     def record(self, forward: Forward, buffer: BatchBuffer) -> Program:
         limits = buffer.limits
-        tape = Tape(limits, Pin(self.pool), [])
-        with self._recorder.onto(tape), Scratch(tape.pin, self.activation_dtype, 0) as scratch:
+        tape = Tape(limits, Reservation(self.pool), [])
+        with self._recorder.onto(tape), Scratch(tape.reservation, self.activation_dtype, 0) as scratch:
             forward(buffer.view(limits.rows, limits.sequences, limits.logit_rows), scratch)
         return Recording(self.kernels, buffer, tape)

@@ -189,7 +189,7 @@ class CpuKernels(Kernels):
 
     def _scratch(self) -> Scratch:
         tape = self._recorder.tape
-        return Scratch(tape.pin if tape else self.pool, torch.float32, 0)
+        return Scratch(tape.reservation if tape else self.pool, torch.float32, 0)
 
     def _call(self, kind: str, rows: int, sequences: int = 0, /, **fields: Field) -> None:
         """Add the op to the recording that this thread is making, or else run it now."""

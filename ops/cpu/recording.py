@@ -10,14 +10,14 @@ from typing import NamedTuple
 from asyncllm.ops.batch import BatchBuffer, Span, StepLimits
 from asyncllm.ops.cpu.abi import Op
 from asyncllm.ops.cpu.library import Counts, NativeKernels, OpArray
-from asyncllm.ops.pool import Pin
+from asyncllm.ops.pool import Reservation
 
 
 class Tape(NamedTuple):
     """A recording while it is being made."""
 
     limits: StepLimits
-    pin: Pin  # the source of its scratch memory
+    reservation: Reservation  # the source of its scratch memory
     ops: list[Op]
 
     def add(self, op: Op, rows: int) -> None:
@@ -39,7 +39,7 @@ class Recorder(threading.local):
         try:
             yield
         except BaseException:
-            tape.pin.release()
+            tape.reservation.release()
             raise
         finally:
             self.tape = None
@@ -49,7 +49,7 @@ class Recording:
     """It is made against the largest batch. The kernels read each step's counts, so nothing is padded."""
 
     def __init__(self, kernels: NativeKernels, buffer: BatchBuffer, tape: Tape) -> None:
-        self._kernels, self._buffer, self._pin = kernels, buffer, tape.pin
+        self._kernels, self._buffer, self._reservation = kernels, buffer, tape.reservation
         self._array = OpArray(*tape.ops)
         self._seconds: Array[c_double] | None = None
 
@@ -67,7 +67,7 @@ class Recording:
 
     def close(self) -> None:
         self._array = OpArray()
-        self._pin.release()
+        self._reservation.release()
 
 
 def _label(op: Op) -> str:

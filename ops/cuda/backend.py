@@ -19,7 +19,7 @@ from asyncllm.ops.errors import UnsupportedError
 from asyncllm.ops.formats.plain import PLAIN, PlainRows
 from asyncllm.ops.kernels import SILU, Activation
 from asyncllm.ops.operands import AdapterStack, KVCache, KVLayout, Matrix
-from asyncllm.ops.pool import Block, DevicePool
+from asyncllm.ops.pool import Allocation, DevicePool
 from asyncllm.ops.program import Forward, Program, Scratch
 from asyncllm.ops.reference.backend import ReferenceOps
 from asyncllm.ops.selftest.check import failing_ops
@@ -246,7 +246,7 @@ class CudaOps(Ops):
             threads = min(max(_whole_warps(threads), 2 * WARP), MAX_THREADS)
             self.runtime.launch(kernel, self.dtype, (rows.shape[0], 1), threads, arguments)
 
-    def _staging(self, nbytes: int) -> Block:
+    def _staging(self, nbytes: int) -> Allocation:
         return self.host_pool.get(max(1 << nbytes.bit_length(), SMALLEST_STAGING_BYTES))
 
     def _workspace(self, floats: int) -> Tensor:

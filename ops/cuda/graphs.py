@@ -8,7 +8,7 @@ import torch
 
 from asyncllm.ops.batch import Batch, BatchBuffer, Span
 from asyncllm.ops.cuda.runtime import Runtime
-from asyncllm.ops.pool import DevicePool, Pin
+from asyncllm.ops.pool import DevicePool, Reservation
 from asyncllm.ops.program import EagerProgram, Forward, Scratch
 
 BUCKETS = (1, 2, 4, *range(8, 256, 8), *range(256, 513, 16))
@@ -23,7 +23,7 @@ class GraphProgram(EagerProgram):
         super().__init__(pool, dtype, forward, buffer)
         largest = min(*buffer.limits[:3], BUCKETS[-1])
         self._buckets = [*(bucket for bucket in BUCKETS if bucket < largest), largest]
-        self._pin = Pin(pool)
+        self._reservation = Reservation(pool)
         self._replays: dict[int, Callable[[], None]] = {}
         with runtime.on_capture_stream():
             # A capture can't compile, allocate, or call cuBLAS with a shape for the first time. So run each bucket once
@@ -34,7 +34,7 @@ class GraphProgram(EagerProgram):
             pool.pre_grow(pool.step_demand())
             for bucket in self._buckets:
                 batch = buffer.view(bucket, bucket, bucket)
-                self._replays[bucket] = runtime.capture(partial(self._launch, self._pin, batch))
+                self._replays[bucket] = runtime.capture(partial(self._launch, self._reservation, batch))
 
     def run(self, spans: Sequence[Span]) -> None:
         if len(spans) > self._buckets[-1] or not all(len(span.tokens) == span.logit_rows == 1 for span in spans):
@@ -45,8 +45,8 @@ class GraphProgram(EagerProgram):
 
     def close(self) -> None:
         self._replays.clear()
-        self._pin.release()
+        self._reservation.release()
 
-    def _launch(self, source: DevicePool | Pin, batch: Batch) -> None:
+    def _launch(self, source: DevicePool | Reservation, batch: Batch) -> None:
         with Scratch(source, self._dtype, self._buckets[-1]) as scratch:
             self._forward(batch, scratch)

@@ -12,8 +12,9 @@ PANEL = 16  # the CPU kernels compute this many outputs at once, so their format
 class WeightFormat(ABC):
     name: str
     dtype: torch.dtype  # of the tensor that holds the packed weights
-    # Stored KV is keyed by this text, among other things. Changing it would orphan every stored chunk.
-    kv_identity = ""
+    # This text is part of every stored chunk's key. It has no default, so that a format which rounds the weights can't
+    # share KV with plain ones by oversight. Changing it would orphan the format's stored chunks.
+    kv_identity: str
     speedup = 1.0  # how much faster than plain weights its products are expected to run
 
     @abstractmethod

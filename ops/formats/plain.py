@@ -15,6 +15,7 @@ class PlainRows(WeightFormat):
     """`[outputs, inputs]`, as in a checkpoint."""
 
     name = PLAIN
+    kv_identity = ""
     dtype: torch.dtype
 
     def shape(self, outputs: int, inputs: int) -> tuple[int, ...]:
@@ -29,6 +30,7 @@ class PlainPanels(WeightFormat):
     """`[panels, inputs, 16]`, so that one vector load has an input's weight for each of 16 outputs."""
 
     name = PLAIN
+    kv_identity = ""
     dtype: torch.dtype
 
     def shape(self, outputs: int, inputs: int) -> tuple[int, ...]:

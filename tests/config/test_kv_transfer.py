@@ -61,8 +61,9 @@ def test_each_form_and_role_with_lmcaches_defaults(resolve, form, role, caplog):
         YAML.encode("utf-16"),
         YAML.replace("512", '"512"').replace("true", "'True'").replace("size: 2", "size: 2.0  # GB"),
         f"---\n{YAML}---\n",
+        YAML.replace(": ", ":\N{NO-BREAK SPACE}").replace("\n", "\n\N{NO-BREAK SPACE}"),
     ],
-    ids=["plain", "notepad", "powershell", "quoted", "markers"],
+    ids=["plain", "notepad", "powershell", "quoted", "markers", "pasted"],
 )
 def test_the_file_as_people_save_it(resolve, file, caplog):
     args = resolve(file=file)
@@ -124,7 +125,7 @@ def test_sharing_takes_lmcaches_hash(resolve):
         ({"file": "a:\n\tb: 1"}, "not valid YAML at line 2, column 1"),
         ({"file": f"```yaml\n{YAML}```"}, "not valid YAML at line 1, column 1"),
         ({"file": YAML.encode("cp1252")}, r"lmcache.yaml\) is not text in UTF-8: invalid .* byte at position 5"),
-        ({"file": YAML.replace(": ", ":\N{NO-BREAK SPACE}")}, r"lmcache.yaml\) (is not valid YAML|must hold one)"),
+        ({"file": "\N{NO-BREAK SPACE}chunk_size: 512".encode("utf-16")}, "has a no-break space"),
         ({"file": "remote_url=redis://:hunter2@h"}, "one YAML mapping"),
         ({"file": b"\0\1\2"}, "not text"),
         ({"file": "remote_url: {a: b}"}, "a plain value"),

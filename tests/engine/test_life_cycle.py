@@ -74,7 +74,9 @@ async def test_a_request_that_bans_every_token_is_refused(llm, fields):
 
 
 async def test_a_request_that_cannot_be_sampled_fails_alone(llm, monkeypatch):
-    monkeypatch.setattr("asyncllm.engine.requests.input_checker.InputChecker._check_drawable", lambda *_: None)
+    monkeypatch.setattr(
+        "asyncllm.engine.requests.input_checker.InputChecker._check_some_token_allowed", lambda *_: None
+    )
     other = await llm.submit("fine", GREEDY)
     all_banned = SamplingParams(n=2, allowed_token_ids=[7], stop_token_ids=[7], min_tokens=4)
     with pytest.raises(EngineGenerateError, match="all are banned"):

@@ -48,7 +48,7 @@ def replayed_product(ops, matrix, rows):
 def test_each_module_of_a_fused_matrix_gives_the_bits_of_its_own_format(ops, tmp_path, formats, part_outputs, rows):
     folder = write_tiny_llama(tmp_path, **SIZES)
     mixed, digest = load(ops, folder, formats)
-    assert [part.outputs for part in mixed.parts] == part_outputs
+    assert [part.outputs for part in mixed.segments] == part_outputs
     uniform = {}
     for name in ("plain", "int8"):
         matrix, uniform_digest = load(ops, folder, [name] * 3)

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from asyncllm.ops.pool import BYPASS_VARIABLE, DevicePool, Pin, PoolStats, allocate_host, size_class
+from asyncllm.ops.pool import BYPASS_VARIABLE, DevicePool, PoolStats, Reservation, allocate_host, size_class
 
 
 class ManualFence:
@@ -100,13 +100,13 @@ def test_demand_is_the_peak_above_the_start_and_pre_growing_meets_it_once():
 
 def test_a_pin_withholds_its_blocks_from_the_pool_and_from_the_cap():
     pool = DevicePool(cap_bytes=64)
-    pin = Pin(pool)
-    small, large = pin.get(64), pin.get(4096)
-    pin.put(small)
-    pin.put(large)
+    reservation = Reservation(pool)
+    small, large = reservation.get(64), reservation.get(4096)
+    reservation.put(small)
+    reservation.put(large)
     assert pool.get(64) is not small
-    assert pin.get(4096) is large
-    pin.release()
+    assert reservation.get(4096) is large
+    reservation.release()
     assert pool.get(64) is small
 
 

@@ -56,7 +56,7 @@ class _Malformed(Exception):
 
 
 class AnswerParser:
-    """Turns an answer's outputs into events. Where the text was cut into pieces changes only how deltas are cut.
+    """Turns an answer's outputs into events. Joined, they are the same however the text was split into outputs.
 
     A call starts once the name of an allowed tool and the start of its arguments have been read; the arguments are
     then streamed. Text that might be the markup of a call is held back, and is released as plain text if it is not.

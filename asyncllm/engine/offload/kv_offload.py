@@ -9,7 +9,7 @@ from functools import partial
 from typing import NamedTuple
 
 from asyncllm.connectors.chunk import ChunkFormat, ChunkKeys
-from asyncllm.connectors.tiers.offloader import ChunkCopy, Offloader
+from asyncllm.connectors.tiers.copier import ChunkCopier, ChunkCopy
 from asyncllm.connectors.tiers.tier import CLOSE_SECONDS, FLUSH_SECONDS, Tier
 from asyncllm.engine.loop import EngineLoop
 from asyncllm.engine.offload.load import ChunkLoad, LoadContext
@@ -39,17 +39,17 @@ class KVOffload:
         settings: OffloadSettings,
         chunk_format: ChunkFormat,
         urls: Mapping[Tier, str],
-        offloader: Offloader,
+        copier: ChunkCopier,
         pool: BlockPool,
         loop: EngineLoop,
         token_seconds: Callable[[], float],
     ) -> None:
-        """`urls` has the tiers, nearest first. `token_seconds` says how long a step takes for a prompt's token."""
-        self.format, self.offloader, self.tiers = chunk_format, offloader, list(urls)
+        """`urls` maps each tier to its URL, nearest first. `token_seconds` gives the prefill time of one token."""
+        self.format, self.copier, self.tiers = chunk_format, copier, list(urls)
         self.chunk_size, self.writes = settings.rules.chunk_size, settings.writes
         self._settings, self._urls, self._pool, self._loop = settings, urls, pool, loop
         self._token_seconds = token_seconds
-        self._load_context = LoadContext(offloader, pool, loop, settings.hedge_share, self._credit)
+        self._load_context = LoadContext(copier, pool, loop, settings.hedge_share, self._credit)
         self._progress: dict[Sequence, _Progress] = {}
         self._loads: dict[Sequence, ChunkLoad] = {}  # oldest first
         self._tasks: set[asyncio.Task[None]] = set()
@@ -111,20 +111,20 @@ class KVOffload:
             for index in range(saved, progress.full):
                 if tier.needs(key := progress.keys[index]):
                     if not tier.has_room:
-                        tier.keep_writing()
+                        tier.ensure_writer()
                         break  # it is tried again when the sequence fills its next block
                     tier.enqueue(self._copy(sequence, index, key))
                 progress.saved[tier] = index + 1
 
     def _copy(self, sequence: Sequence, index: int, key: bytes) -> ChunkCopy:
         """The copy holds its blocks until it is made, because the sequence may end before that."""
-        if key in self.offloader.copies:
-            return self.offloader.copies[key]
+        if key in self.copier.copies:
+            return self.copier.copies[key]
         self._free_buffers_later()
         count = self.chunk_size // self._settings.rules.block_size
         blocks = sequence.blocks[index * count : (index + 1) * count].tolist()
         self._pool.hold(blocks)
-        copy = self.offloader.gather(key, blocks)
+        copy = self.copier.gather(key, blocks)
         post, release = self._loop.post, partial(self._pool.release, blocks)
         copy.made.add_done_callback(lambda _: post(release))
         return copy
@@ -136,8 +136,8 @@ class KVOffload:
         self._buffer_timer = asyncio.get_running_loop().call_later(seconds, self._free_buffers)
 
     def _free_buffers(self) -> None:
-        self.offloader.free_idle_buffers()
-        if self.offloader.copies:
+        self.copier.free_idle_buffers()
+        if self.copier.copies:
             self._free_buffers_later()
 
     def forget(self, sequence: Sequence) -> None:
@@ -170,17 +170,22 @@ class KVOffload:
                     await asyncio.wait(tasks, timeout=2 * CLOSE_SECONDS)
             await self._flush(timeout)
         finally:
-            self.offloader.close()
+            self._free_memory()
 
     def close(self, timeout: float | None) -> None:
         """A blocking `aclose`, for when the engine's event loop can't run. It writes on a loop of its own."""
         self._cancel_loads()
         self._disconnect()
-        if self.offloader.copies:
+        if self.copier.copies:
             flusher = threading.Thread(target=lambda: asyncio.run(self._flush(timeout)), name="asyncllm-flush")
             flusher.start()
             flusher.join()
-        self.offloader.close()
+        self._free_memory()
+
+    def _free_memory(self) -> None:
+        """A program may keep a closed engine around, which must not keep the chunks of mem:// alive."""
+        self.copier.close()
+        self.clear_own_tiers()
 
     def _cancel_loads(self) -> list[asyncio.Task[None]]:
         self._cancel_deadline_timer()

@@ -16,7 +16,7 @@ from functools import partial
 from typing import NamedTuple
 
 from asyncllm.connectors.chunk import ChunkKeys
-from asyncllm.connectors.tiers.offloader import Offloader
+from asyncllm.connectors.tiers.copier import ChunkCopier
 from asyncllm.connectors.tiers.tier import Tier
 from asyncllm.engine.loop import EngineLoop
 from asyncllm.engine.offload.race import Race
@@ -29,7 +29,7 @@ logger = logging.getLogger(__name__)
 class LoadContext(NamedTuple):
     """What all loads of an engine share."""
 
-    offloader: Offloader
+    copier: ChunkCopier
     pool: BlockPool
     loop: EngineLoop
     hedge_share: float
@@ -72,7 +72,7 @@ class ChunkLoad:
         candidates.difference_update(index for index, present in zip(chunks, found, strict=True) if not present)
         self._context.loop.wake()
         while not all(task.done() for task in nearer):
-            hedge_at = self._progressed_at + self._context.hedge_share * self.race.patience
+            hedge_at = self._progressed_at + self._context.hedge_share * self.race.initial_wait_seconds
             if (seconds := hedge_at - time.monotonic()) <= 0:
                 break
             await asyncio.wait(nearer, timeout=seconds)
@@ -91,18 +91,18 @@ class ChunkLoad:
     async def _fetch_each(self, tier: Tier, indexes: Iterator[int]) -> None:
         for index in indexes:
             if self._is_worth_a_get(tier, index):
-                async with tier.turn_to_get():
+                async with tier.get_permit():
                     if self._is_worth_a_get(tier, index) and not tier.stats.reads.wait_seconds:
                         await self._fetch(tier, index)
                 self._context.loop.wake()
             self._candidates[tier].discard(index)
 
     def _is_worth_a_get(self, tier: Tier, index: int) -> bool:
-        """Steps always outrun a half-open tier, as they don't wait for it. But only a get can close its breaker."""
+        """A half-open tier is asked even for a chunk that the race does not want: only a get can close its breaker."""
         return self.race.wants(index) or tier.stats.reads.is_tripped
 
     async def _fetch(self, tier: Tier, index: int) -> None:
-        if (buffer := await fetch_chunk(tier, self._keys[index], self._context.offloader)) is None:
+        if (buffer := await fetch_chunk(tier, self._keys[index], self._context.copier)) is None:
             return
         if self.race.wants(index):
             await self._context.loop.change(self._scatter, tier, index, buffer).wait()
@@ -123,7 +123,7 @@ class ChunkLoad:
                 settled.set()
 
         event_loop, post = asyncio.get_running_loop(), self._context.loop.post
-        scatter = self._context.offloader.scatter(self._keys[index], blocks, buffer)
+        scatter = self._context.copier.scatter(self._keys[index], blocks, buffer)
         scatter.add_done_callback(lambda done: post(partial(settle, done)))
         return settled
 
@@ -142,12 +142,12 @@ class ChunkLoad:
             self._context.on_loaded(self.race, tokens)
 
 
-async def fetch_chunk(tier: Tier, key: bytes, offloader: Offloader) -> ChunkBuffer | None:
+async def fetch_chunk(tier: Tier, key: bytes, copier: ChunkCopier) -> ChunkBuffer | None:
     """A chunk that is not verified yet, in a buffer that the caller must release.
 
     After an interrupt the buffer is left to the garbage collector, because the store may still be writing to it.
     """
-    if (buffer := await offloader.take_buffer()) is None:
+    if (buffer := await copier.take_buffer()) is None:
         return None
     try:
         if await tier.get(key, buffer.view):

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from itertools import compress
 
-from asyncllm.connectors.tiers.offloader import Offloader
+from asyncllm.connectors.tiers.copier import ChunkCopier
 from asyncllm.connectors.tiers.tier import Tier
 from asyncllm.engine.offload.kv_offload import KVOffload
 from asyncllm.engine.offload.load import fetch_chunk
@@ -17,7 +17,7 @@ async def prefetch(offload: KVOffload, prompt: Prompt, prefill: Callable[[int], 
     keys = [chain[index] for index in range(len(prompt.token_ids) // offload.chunk_size)]
     tiers, last_count = offload.tiers, -1
     while keys:
-        answers = await asyncio.gather(*(_held(tier, keys, offload.offloader, read=last_count < 0) for tier in tiers))
+        answers = await asyncio.gather(*(_held(tier, keys, offload.copier, read=last_count < 0) for tier in tiers))
         found = {tier: answer for tier, answer in zip(tiers, answers, strict=True) if answer is not None}
         tiers, count = list(found), sum(map(sum, found.values()))
         # A long prompt overflows the write queues, and needs more rounds. Those find its KV in the local cache.
@@ -30,22 +30,22 @@ async def prefetch(offload: KVOffload, prompt: Prompt, prefill: Callable[[int], 
     return 0
 
 
-async def _held(tier: Tier, keys: list[bytes], offloader: Offloader, *, read: bool) -> list[bool] | None:
-    """Which chunks it has, or None if it is down. A lookup lists damaged chunks too: only `read` finds those."""
+async def _held(tier: Tier, keys: list[bytes], copier: ChunkCopier, *, read: bool) -> list[bool] | None:
+    """Which chunks the tier has, or None if it is down. With `read`, each is also fetched, to find damaged ones."""
     if (found := await tier.look_up(keys, insist=True)) is None:
         return None
     if read:
         for key in reversed(list(compress(keys, found))):  # last to first, as a load reads them
-            await _check(tier, key, offloader)
+            await _check(tier, key, copier)
     return [listed and not tier.distrusts(key) for key, listed in zip(keys, found, strict=True)]
 
 
-async def _check(tier: Tier, key: bytes, offloader: Offloader) -> None:
+async def _check(tier: Tier, key: bytes, copier: ChunkCopier) -> None:
     """Read the chunk and verify it. If that fails in any way, the tier is told to write it again."""
-    if tier.is_closed or tier.stats.reads.wait_seconds or (buffer := await fetch_chunk(tier, key, offloader)) is None:
+    if tier.is_closed or tier.stats.reads.wait_seconds or (buffer := await fetch_chunk(tier, key, copier)) is None:
         tier.distrust(key)
     elif tier.is_closed:
         buffer.release()
-    elif not await asyncio.shield(asyncio.wrap_future(offloader.verify(key, buffer))):
+    elif not await asyncio.shield(asyncio.wrap_future(copier.verify(key, buffer))):
         tier.stats.chunks["corrupt"] += 1
         tier.distrust(key)

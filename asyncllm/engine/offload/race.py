@@ -3,8 +3,8 @@
 Waiting for a store is only worth it if the store is faster than computing, and nobody knows that in advance. So both
 start on the same prompt: the steps from its front, and the load from its back. They race until they meet.
 
-1. At first the steps wait, since a healthy store is far faster and would be slowed by sharing the cores. They wait only
-   until a deadline, which is all that a dead store can cost. Each chunk that arrives moves the deadline out.
+1. At first the sequence's steps wait, since a healthy store is far faster and would be slowed by sharing the cores.
+   Other sequences go on. The wait ends at a deadline, even if the store is dead. Each loaded chunk moves the deadline.
 2. After the deadline the steps start, with a short one first in case the load was only a little late.
 3. No block is written by both. The steps own every position that is `planned`. The load claims a chunk's blocks only
    once its bytes have arrived, and only those that the steps don't own. The steps stop short of a claim until its copy
@@ -23,7 +23,7 @@ from asyncllm.types.errors import StartupError
 # The first deadline is the grace, plus a share of the time that computing the prompt would take.
 GRACE_MS = 30
 GRACE_VARIABLE = "ASYNCLLM_KV_GRACE_MS"
-PATIENCE_SHARE = 0.07
+WAIT_SHARE = 0.07
 # A chunk that arrives moves the deadline out by this share of the time that it has saved.
 CREDIT_SHARE = 0.5
 # The first step after the deadline takes about this long. Each later one doubles what has been computed.
@@ -42,7 +42,7 @@ class RaceRules(NamedTuple):
     chunk_size: int
     block_size: int
     grace_seconds: float
-    first_step_rows: int = FIRST_STEP_ROWS  # at least
+    first_step_rows: int = FIRST_STEP_ROWS  # the fewest rows of the first step after the deadline
 
 
 class Race:
@@ -55,8 +55,8 @@ class Race:
         self.is_over = False
         # The last token is always computed, since no store has its logits.
         self._end = min(self.chunks.stop * self._chunk_size, len(sequence.tokens) - 1)
-        self.patience = self._grace + PATIENCE_SHARE * token_seconds * (self._end - sequence.planned)
-        self.deadline = now + self.patience
+        self.initial_wait_seconds = self._grace + WAIT_SHARE * token_seconds * (self._end - sequence.planned)
+        self.deadline = now + self.initial_wait_seconds
         self._claims: dict[int, range] = {}  # by chunk: the positions that the load owns
         self._loaded: dict[int, str] = {}  # the claims that are filled but not yet skipped, each with its store
         self._claimed_tokens = 0
@@ -89,15 +89,17 @@ class Race:
     def update(self, may_come: Callable[[int], bool], is_expected: Callable[[int], bool], now: float) -> None:
         """Skip what has been loaded, and set how far the steps may go.
 
-        A chunk `may_come` from any store, and `is_expected` if that store is healthy. Steps wait only for those.
+        `may_come(i)` says that some tier may still supply chunk i, and `is_expected(i)` that a healthy one may. Steps
+        wait only for an expected chunk.
         """
         sequence = self.sequence
         self._skip_loaded()
-        # Counted from `computed` and not `planned`, so that the load gets a chance between one step and the next.
+        # Each step doubles the tokens computed so far, so that the load can still supply the rest. That is counted from
+        # `computed` and not `planned`, so that the load gets a chance between one step and the next.
         done = sequence.computed
         first_step = max(self._first_step_rows, int(FIRST_STEP_SECONDS / self._token_seconds))
-        reach = done + max(first_step, done - self._skipped_tokens)
-        reach += -reach % self._block_size
+        compute_until = done + max(first_step, done - self._skipped_tokens)
+        compute_until += -compute_until % self._block_size
         stops: list[int] = []
         for index in range(sequence.planned // self._chunk_size, self.chunks.stop):
             if stops and min(stops) <= index * self._chunk_size:
@@ -106,7 +108,7 @@ class Race:
                 stops.append(self._claims[index].start)
             elif may_come(index) and (span := self._unplanned(index)):
                 waits = now < self.deadline and is_expected(index)
-                stops.append(span.start if waits else max(span.start, reach))
+                stops.append(span.start if waits else max(span.start, compute_until))
         self.is_over = not stops
         sequence.load_boundary = min(stops) if stops and min(stops) < len(sequence.tokens) else None
 

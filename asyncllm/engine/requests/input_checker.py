@@ -59,7 +59,7 @@ class InputChecker:
         params = params.clone()
         for name in ("stop_token_ids", "allowed_token_ids", "logit_bias"):
             check_token_ids(name, list(getattr(params, name) or ()), self.vocab_size)
-        self._check_drawable(params)
+        self._check_some_token_allowed(params)
         most = self.vocab_size if self.max_logprobs == -1 else min(self.max_logprobs, self.vocab_size)
         for name in ("logprobs", "prompt_logprobs"):
             count = getattr(params, name)
@@ -88,7 +88,7 @@ class InputChecker:
             )
         return room
 
-    def _check_drawable(self, params: SamplingParams) -> None:
+    def _check_some_token_allowed(self, params: SamplingParams) -> None:
         if params.min_tokens:
             banned = {*(params.stop_token_ids or ()), *(() if params.ignore_eos else self.eos_token_ids)}
             if banned.issuperset(params.allowed_token_ids or range(self.vocab_size)):

@@ -113,7 +113,7 @@ class Request:
         self.answers = [Answer(self, index, sequence) for index, sequence in enumerate(sequences)]
         self.unfinished = params.n
         self.lazy_logprobs = False
-        self._describe = partial(_describe, tokenizer if params.detokenize else None)
+        self._to_logprob_dict = partial(_to_logprob_dict, tokenizer if params.detokenize else None)
         self._unread: set[Answer] = set()
         self._prompt_logprobs: abc.Sequence[dict[int, Logprob] | None] | None = None
         self._error: Exception | None = None
@@ -144,8 +144,8 @@ class Request:
 
     def logprobs(self, entries: list[TokenLogprobs]) -> abc.Sequence[dict[int, Logprob]]:
         if self.lazy_logprobs and entries:
-            return LazySequence(self._describe, entries)
-        return list(map(self._describe, entries))
+            return LazySequence(self._to_logprob_dict, entries)
+        return list(map(self._to_logprob_dict, entries))
 
     def _has_output(self) -> bool:
         return bool(self._unread) and not (self.unfinished and self.params.output_kind is RequestOutputKind.FINAL_ONLY)
@@ -162,7 +162,7 @@ class Request:
         first = self.answers[0].sequence
         prompt_logprobs = None if delta else self._prompt_logprobs
         if self.params.prompt_logprobs is not None and self._prompt_logprobs is None and not first.needs_all_logits:
-            describe = self._describe
+            describe = self._to_logprob_dict
             lazy = LazySequence(lambda entry: entry and describe(entry), [None, *first.prompt_logprobs])
             prompt_logprobs = self._prompt_logprobs = lazy if self.lazy_logprobs else list(lazy)
         return RequestOutput(
@@ -178,7 +178,7 @@ class Request:
         )
 
 
-def _describe(tokenizer: Tokenizer | None, entry: TokenLogprobs) -> dict[int, Logprob]:
+def _to_logprob_dict(tokenizer: Tokenizer | None, entry: TokenLogprobs) -> dict[int, Logprob]:
     """vLLM's form of logprobs: the chosen token first, then the best ones."""
     text = (lambda _: None) if tokenizer is None else tokenizer.token_text
     described = {entry.token: Logprob(entry.logprob, entry.rank, text(entry.token))}

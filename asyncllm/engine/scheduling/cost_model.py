@@ -1,11 +1,12 @@
-"""Predicts how long a step will take, from the times of earlier steps. It is told those times, and reads no clock.
+"""A roofline model of a step's time, fitted to earlier steps. It is told their times, and reads no clock.
 
 A step has two costs. It must read all the weights once, however few rows it has. And it must do its arithmetic, which
 grows with the rows. The two overlap, so a step takes about the longer of them, and a little more when they are close.
 The model is the 4-norm of the two times. Steps that only decode show the first, and long steps the second.
 
-Three decisions rest on it: how much of a prompt to add to a step without making the decoding sequences stutter, whether
-draft tokens would pay, and how long to wait for a store instead of computing.
+Two decisions rest on it: how much of a prompt to add to a step without making the decoding sequences stutter, and
+whether draft tokens would pay. A simpler figure, `token_seconds`, sets how long to wait for a store instead of
+computing. It is the best time per row among the recent long steps.
 """
 
 from bisect import bisect_right
@@ -20,7 +21,8 @@ from asyncllm.worker.messages import SequenceInput
 
 LONG_STEP_ROWS = 128
 MAX_STRETCH = 8  # a step with a prompt in it may take this many times as long as one that only decodes
-DRAFT_RETRY_FACTOR = 100  # after drafts have cost extra time, they are tried again once this many times that has passed
+# Drafts are tried again after steps without them have run for this many times the drafts' overhead.
+DRAFT_RETRY_FACTOR = 100
 
 
 class StepCostModel:
@@ -32,7 +34,7 @@ class StepCostModel:
         self.token_seconds = 2 * model.per_token * self._flop_seconds  # to compute one token of a prompt
         self._recent_token_seconds: deque[float] = deque(maxlen=8)
         self._weight_read_seconds: deque[float] = deque(maxlen=7)
-        # What steps with drafts took beyond the prediction. No step queues behind one, and a GPU has no graph for it.
+        # Time that steps with drafts took beyond the prediction: they can't overlap the next step, or use a CUDA graph.
         self._draft_overheads = deque([0.0] * 5, maxlen=5)
         self._seconds_without_drafts = 0.0
 
@@ -66,7 +68,7 @@ class StepCostModel:
         return lambda rows: (self._seconds(flops * (1 + rows / len(inputs)), reading) + overhead) / plain
 
     def prefill_limit(self, decoding: Collection[int], joining: int) -> PrefillLimit | None:
-        """The usual step is taken to include the `joining` sequences, so a crowd of prompts gets longer steps."""
+        """Caps a step at MAX_STRETCH times one that only decodes, and that also holds the `joining` sequences."""
         if not self._weight_read_seconds:
             return None
         flops, step_rows = sum(self._flops(position, 1, 1) for position in decoding), len(decoding)

@@ -1,4 +1,4 @@
-"""Guesses a text's next tokens by finding its last few tokens earlier in the text, and copying what followed there.
+"""Prompt-lookup decoding: finds a text's last few tokens earlier in the text, and proposes what followed there.
 
 The longer the match, the likelier the guess. How much likelier differs between texts, so each text keeps its own hit
 rate for each class of match length: 1, 2 to 3, 4 to 7, and so on.
@@ -7,7 +7,7 @@ rate for each class of match length: 1, 2 to 3, 4 to 7, and so on.
 from collections.abc import Iterator
 
 LONGEST_MATCH = 32  # longer ones count as this long
-PRIOR_CHANCES = (0.0, 0.15, 0.35, 0.65, 0.8, 0.9, 0.95)  # the hit rates that a new text starts with
+PRIOR_CHANCES = (0.0, 0.15, 0.35, 0.65, 0.8, 0.9, 0.95)  # a new text's hit rates, by the length's `bit_length`
 PRIOR_WEIGHT = 4  # they count as this many guesses
 DECAY = 0.95  # older guesses count for less, because a text may go from quoting to inventing
 
@@ -17,7 +17,7 @@ class NgramProposer:
 
     def __init__(self, tokens: list[int]) -> None:
         self._tokens = tokens
-        self._followers: dict[int, int] = {}  # by the hash of 1, 2 or 3 tokens: the position behind their latest use
+        self._followers: dict[int, int] = {}  # by the hash of 1, 2 or 3 tokens: the position after their latest use
         self._first = self._indexed = 3  # the positions between them are in the index
         self._scored = len(tokens)
         self._source = 0  # the position of the guess for the next token

@@ -1,12 +1,12 @@
 """Decides which rows each step computes, and which KV blocks they use. It has no tensors, event loop or clock.
 
-Up to two steps are in flight, so that the device never waits for Python. The second is planned while the first is
-still running, and names its input as "the token that the first will sample". Two rules follow from that:
+Scheduling is asynchronous: up to two steps are in flight, so that the device seldom waits for Python. The second is
+planned while the first is still running, and names its input as "the token that the first will sample". So:
 
 - A block can't be freed or shared while a step in flight writes to it. So a finished sequence keeps its blocks until
   its last step is complete, and a sequence is preempted only when no step is in flight.
-- Some plans depend on the sampled token: a penalty, a grammar, or a draft that may be wrong. Such a step is marked
-  `needs_result`, and nothing is planned behind it.
+- The next plan may need a step's result: its token, for a penalty or a grammar, or how much of its draft was accepted.
+  Such a step is marked `needs_result`, and nothing is planned until it is complete.
 """
 
 import heapq
@@ -16,8 +16,8 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from operator import attrgetter
 
+from asyncllm.engine.scheduling.interfaces import Drafter, Limits, Offload, PrefillLimiter
 from asyncllm.engine.scheduling.pending_prefixes import PendingPrefixes
-from asyncllm.engine.scheduling.seams import Drafter, Limits, Offload, PrefillLimiter
 from asyncllm.engine.scheduling.sequence import Sequence, State
 from asyncllm.engine.scheduling.step import PrefillLimit, Step
 from asyncllm.kvcache.blocks import BlockPool
@@ -50,7 +50,7 @@ class Scheduler:
         self._prefix_caching, self._chunked_prefill = prefix_caching, chunked_prefill
         self._offload, self._prefill_limiter, self._drafter = offload, prefill_limiter, drafter
         self._in_flight: deque[Step] = deque()
-        # A waiting sequence is in one of these three. A finished one stays in the heap until it comes to the top.
+        # A waiting sequence is in `_waiting`, `_pending_prefixes` or `_parked`. Finished ones leave the heap lazily.
         self._waiting: list[tuple[tuple[int, int], Sequence]] = []
         self._pending_prefixes = PendingPrefixes(self._enqueue)
         self._parked: list[Sequence] = []  # preempted because their grammar's mask is seconds away
@@ -110,12 +110,12 @@ class Scheduler:
         for sequence, planned, result in zip(step.sequences, step.inputs, results, strict=True):
             if planned.drafted and result.token is None:
                 sequence.may_draft = False  # on a GPU, a NaN in a guessed row can spoil the rows before it
-            elif result.is_deferred:
+            elif result.mask_was_late:
                 sequence.rewind_to(sequence.planned - 1)
-                yield from self._take(sequence, sequence.planned, result)
-                self._pending_prefixes.withdraw(sequence)  # its last block may now be long in coming
+                yield from self._apply_results(sequence, sequence.planned, result)
+                self._pending_prefixes.withdraw(sequence)  # its mask is late, so nobody should wait for its blocks
             else:
-                yield from self._take(sequence, planned.start + len(planned.tokens) - planned.drafted, result)
+                yield from self._apply_results(sequence, planned.start + len(planned.tokens) - planned.drafted, result)
             sequence.steps_in_flight -= 1
             if sequence.state is State.FINISHED:
                 if not sequence.steps_in_flight:
@@ -141,6 +141,7 @@ class Scheduler:
         step = self._in_flight[-1]
         if len(self._in_flight) > 1 or step.needs_result:
             return False
+        # A step is short if the cost model has capped it, or if its prompts take at most an eighth of the rows.
         if step.is_out_of_time or step.rows - len(step.inputs) <= self._limits.rows // 8:
             return True
         # The step in flight is long. With a second long one behind it, a new request would have to wait for both.
@@ -191,7 +192,10 @@ class Scheduler:
             heapq.heappop(self._waiting)
 
     def _admit(self, sequence: Sequence, step: Step) -> bool:
-        """False if it must stay first in line. It takes the whole prompt's blocks now, so it can't stall half way."""
+        """True if it leaves the queue: admitted, or set aside until another sequence has computed its prefix.
+
+        It takes the whole prompt's blocks now, so that it can't stall half way.
+        """
         length, size = len(sequence.tokens), self._block_size
         # The last token is always computed, since no cache has its logits.
         readable = (length - 1) // size if self._prefix_caching and sequence.reads_cache else 0
@@ -220,7 +224,7 @@ class Scheduler:
         """Others are waiting, so make room by preempting sequences that can't run anyway. False if there are none."""
         stalled = [one for one in self.running if one.is_stalled and not (one.steps_in_flight or one in step.sequences)]
         for sequence in stalled:
-            self._evict(sequence)
+            self._stop_running(sequence)
         self._parked += stalled
         return bool(stalled)
 
@@ -243,8 +247,10 @@ class Scheduler:
 
     # Taking in results
 
-    def _take(self, sequence: Sequence, end: int, first: SequenceResult) -> Iterator[tuple[Sequence, SequenceResult]]:
-        """Accepted guesses are taken one at a time, so that those behind a stop token leave no trace."""
+    def _apply_results(
+        self, sequence: Sequence, end: int, first: SequenceResult
+    ) -> Iterator[tuple[Sequence, SequenceResult]]:
+        """Accepted guesses are taken one at a time, so that those after a stop token leave no trace."""
         for computed, result in enumerate((first, *first.accepted), end):
             if result.error is not None:
                 sequence.cacheable = False
@@ -252,7 +258,7 @@ class Scheduler:
             self._publish(sequence)
             if sequence.state is State.FINISHED:
                 return
-            sequence.take(result)
+            sequence.apply_result(result)
             if result.token is not None or result.error is not None:
                 yield sequence, result
 
@@ -281,10 +287,10 @@ class Scheduler:
         heapq.heappush(self._waiting, (sequence.order, sequence))
 
     def _preempt(self, sequence: Sequence) -> None:
-        self._evict(sequence)
+        self._stop_running(sequence)
         self._enqueue(sequence)
 
-    def _evict(self, sequence: Sequence) -> None:
+    def _stop_running(self, sequence: Sequence) -> None:
         self.running.remove(sequence)
         if self._offload:
             self._offload.forget(sequence)

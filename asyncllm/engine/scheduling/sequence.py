@@ -23,7 +23,7 @@ class State(Enum):
 
 
 class Sequence:
-    """There are no prefill and decode phases. `planned` catches up with the tokens, and `computed` with `planned`.
+    """Prefill and decode are not separate phases. Planning a step advances `planned`, and completing it `computed`.
 
     Each group of fields below has one owner, and only that owner assigns to them.
     """
@@ -119,7 +119,7 @@ class Sequence:
         self.planned = self.computed = position
 
     def skip_loaded(self, position: int, store: str) -> None:
-        """A load from `store` has filled the blocks from `computed` to `position`. No step is in flight."""
+        """A load from `store` has filled the blocks from `computed` to `position`. None of its steps is in flight."""
         if not self.preemptions:
             self.tokens_by_store[store] = self.tokens_by_store.get(store, 0) + position - self.computed
         self.planned = self.computed = position
@@ -142,14 +142,14 @@ class Sequence:
         return planned._replace(tokens=[*planned.tokens, *draft], drafted=len(draft))
 
     def rewind_to(self, position: int) -> None:
-        """The rows from here on must be planned again. No other step is in flight."""
+        """The rows from here on must be planned again. No other step of this sequence is in flight."""
         self.planned = position
 
     def mark_computed(self, position: int) -> None:
-        # An aborted sequence never takes in the token that its last planned row stood for.
+        # An aborted sequence never appends its pending token, so `position` may be one past its tokens.
         self.computed = min(position, len(self.tokens))
 
-    def take(self, result: SequenceResult) -> None:
+    def apply_result(self, result: SequenceResult) -> None:
         if self.pooler and result.states is not None:
             self.pooler.add(result.states)
         if self.needs_all_logits:

@@ -13,8 +13,8 @@ from asyncllm.worker.messages import PENDING_TOKEN, SequenceInput
 LONGEST_DRAFT = 16
 # The predicted speed-up must pass this, because the device also idles while the loop takes in a step with drafts.
 LEAST_GAIN = 1.03
-BACKLOG_A_STEP = 512  # prompt tokens that are indexed in one step, for all sequences together
-MOST_INDEXED = 2**17  # tokens, for all sequences together. Each takes up to about 250 bytes
+MAX_INDEXED_PER_STEP = 512  # prompt tokens that are indexed in one step, for all sequences together
+MAX_INDEXED_TOKENS = 2**17  # tokens, for all sequences together. Each takes up to about 250 bytes
 
 # How many times longer a step takes with that many draft rows.
 Slowdown = Callable[[int], float]
@@ -25,23 +25,23 @@ class Speculator:
     """The scheduler's `Drafter`."""
 
     def __init__(
-        self, slowdown: Callable[[list[SequenceInput]], Slowdown | None], most_indexed: int = MOST_INDEXED
+        self, slowdown: Callable[[list[SequenceInput]], Slowdown | None], max_indexed_tokens: int = MAX_INDEXED_TOKENS
     ) -> None:
         """`slowdown` gives None until a step has been timed."""
-        self._slowdown, self._most_indexed = slowdown, most_indexed
+        self._slowdown, self._most_indexed = slowdown, max_indexed_tokens
         self._proposers: dict[Sequence, NgramProposer] = {}
 
     def draft(self, step: Step) -> dict[int, list[int]]:
         if step.rows > len(step.inputs):  # a prompt is already using the step's spare arithmetic
             return {}
         guesses: dict[int, _Guesses] = {}
-        backlog = BACKLOG_A_STEP
+        backlog = MAX_INDEXED_PER_STEP
         for index, (sequence, planned) in enumerate(zip(step.sequences, step.inputs, strict=True)):
             if room := min(sequence.room_for_drafts(), LONGEST_DRAFT):
                 if (proposer := self._proposers.get(sequence)) is None:
                     proposer = self._proposers[sequence] = NgramProposer(sequence.tokens)
                 backlog -= proposer.catch_up(backlog)
-                # The first guess may be for a token that the step in flight is sampling. That one needs no row.
+                # If this row's token is still being sampled, the first guess is for that very token, so skip it.
                 skipped = planned.tokens[0] == PENDING_TOKEN
                 guesses[index] = islice(proposer.guesses(), skipped, skipped + room)
         if guesses:

@@ -73,15 +73,15 @@ class Attention:
     def matrices(self) -> tuple[FusedMatrix, FusedMatrix]:
         return self.qkv, self.out
 
-    def mix(self, step: ForwardPass) -> Tensor:
-        ops, config, layer, window = step.ops, self.spec.config, self.spec.layer, self.spec.window
-        qkv = step.linear(step.normed(self.norm), self.qkv, step.buffer("qkv", self.qkv.outputs))
+    def mix(self, fwd: ForwardPass) -> Tensor:
+        ops, config, layer, window = fwd.ops, self.spec.config, self.spec.layer, self.spec.window
+        qkv = fwd.linear(fwd.normed(self.norm), self.qkv, fwd.buffer("qkv", self.qkv.outputs))
         if self.query_key_norm is not None:
             ops.head_norm(qkv, self.query_key_norm, config.norm_eps)
-        ops.rope_write_kv(step.batch, qkv, self.rope, step.kv, layer)
-        attended = step.buffer("attended", self.out.inputs)
-        ops.attention(step.batch, qkv, step.kv, layer, config.attention_scale, window, attended, config.attention_cap)
+        ops.rope_write_kv(fwd.batch, qkv, self.rope, fwd.kv, layer)
+        attended = fwd.buffer("attended", self.out.inputs)
+        ops.attention(fwd.batch, qkv, fwd.kv, layer, config.attention_scale, window, attended, config.attention_cap)
         return attended
 
-    def project(self, step: ForwardPass, mixed: Tensor) -> None:
-        step.update(mixed, self.out, self.out_norm)
+    def project(self, fwd: ForwardPass, mixed: Tensor) -> None:
+        fwd.project_to_residual(mixed, self.out, self.out_norm)

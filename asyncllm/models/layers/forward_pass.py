@@ -20,10 +20,7 @@ class Adapters(Protocol):
 
 
 class ForwardPass:
-    """A part's result is not added to the residual stream at once. The next norm adds it, which saves an op.
-
-    Parts must read `ops` from here each time, because `keep_logit_rows` replaces it.
-    """
+    """A part's result waits in `_update` until the next norm adds it to the residual stream, in the same kernel."""
 
     def __init__(
         self, ops: Kernels, batch: Batch, scratch: Scratch, kv: KVCache, hidden_size: int, adapters: Adapters | None
@@ -43,12 +40,12 @@ class ForwardPass:
 
     def embed(self, tokens: FusedMatrix, scale: float, positions: FusedMatrix | None) -> None:
         """Start the residual stream. Each table is a single module, so it has a single part."""
-        self.ops.embed(self.batch, tokens.parts[0], self._residual, scale)
+        self.ops.embed(self.batch, tokens.segments[0], self._residual, scale)
         if self._adapters:
             self._adapters.add_to_embedding(self.ops, self.batch, self._residual)
         if positions:
             self._update = self.buffer("update", self._hidden_size)
-            self.ops.embed(self.batch._replace(tokens=self.batch.positions), positions.parts[0], self._update)
+            self.ops.embed(self.batch._replace(tokens=self.batch.positions), positions.segments[0], self._update)
 
     def normed(self, norm: Norm, out: Tensor | None = None) -> Tensor:
         """Add the waiting update to the residual stream, and return the norm of the sum."""
@@ -58,14 +55,14 @@ class ForwardPass:
 
     def linear(self, x: Tensor, matrix: FusedMatrix, out: Tensor) -> Tensor:
         first_column = 0
-        for part in matrix.parts:
-            self.ops.linear(x, part, out, first_column)
-            first_column += part.outputs
+        for segment in matrix.segments:
+            self.ops.linear(x, segment, out, first_column)
+            first_column += segment.outputs
         if self._adapters:
             self._adapters.add_to_linear(self.ops, x, matrix, self._adapter_slots, out)
         return out
 
-    def update(self, x: Tensor, matrix: FusedMatrix, norm: Norm | None) -> None:
+    def project_to_residual(self, x: Tensor, matrix: FusedMatrix, norm: Norm | None) -> None:
         """End a part with its output projection, and with the norm that some families put after it."""
         self._update = update = self.linear(x, matrix, self.buffer("update", self._hidden_size))
         if norm is not None:

@@ -52,8 +52,8 @@ class Mlp:
     def matrices(self) -> tuple[FusedMatrix, FusedMatrix]:
         return self.up, self.down
 
-    def forward(self, step: ForwardPass) -> None:
-        up = step.linear(step.normed(self.norm), self.up, step.buffer("up", self.up.outputs))
-        activated = step.buffer("activated", self.down.inputs)
-        step.ops.activate(up, activated, self.activation)
-        step.update(activated, self.down, self.out_norm)
+    def forward(self, fwd: ForwardPass) -> None:
+        up = fwd.linear(fwd.normed(self.norm), self.up, fwd.buffer("up", self.up.outputs))
+        activated = fwd.buffer("activated", self.down.inputs)
+        fwd.ops.activate(up, activated, self.activation)
+        fwd.project_to_residual(activated, self.down, self.out_norm)

@@ -3,7 +3,7 @@
 Each part comes in two forms. Its spec is made from the config alone, and declares the part's weights, cache and cost,
 so that memory can be checked before anything is read. Loading the spec gives the part that runs.
 
-A part reads the residual stream through its own norm, and hands its result to `ForwardPass.update`.
+A part reads the residual stream through its own norm, and hands its result to `ForwardPass.project_to_residual`.
 """
 
 from collections.abc import Sequence
@@ -31,17 +31,17 @@ class Mixer(Protocol):
     def matrices(self) -> Sequence[FusedMatrix]:
         """The matrices that an adapter may change."""
 
-    def mix(self, step: ForwardPass) -> Tensor:
+    def mix(self, fwd: ForwardPass) -> Tensor:
         """Write the cache, and return each row's mix of earlier tokens."""
 
-    def project(self, step: ForwardPass, mixed: Tensor) -> None: ...
+    def project(self, fwd: ForwardPass, mixed: Tensor) -> None: ...
 
 
 class FeedForward(Protocol):
     @property
     def matrices(self) -> Sequence[FusedMatrix]: ...
 
-    def forward(self, step: ForwardPass) -> None: ...
+    def forward(self, fwd: ForwardPass) -> None: ...
 
 
 class PartSpec(Protocol):

@@ -22,7 +22,7 @@ def add_status_routes(routes: Routes, llm: AsyncLLM, admission: Admission, relea
     @routes.get("/ping", also_post=True)
     @routes.get("/health")
     async def health() -> None:
-        """200 while the engine runs, and then 503."""
+        """200 while the engine runs; 503 once it has stopped or failed."""
         await llm.check_health()
 
     @routes.get("/load")

@@ -31,6 +31,8 @@ CONTAINER_BYTES = 160
 RENDERED_COPIES = 2  # of the parsed body, while a chat template renders it
 TOKEN_BYTES = 16  # for each byte of text, which is at most one token
 
+# Tables for `bytes.translate`. The first deletes all but JSON's punctuation. The second maps opening brackets to +1,
+# and closing ones to -1.
 _NOT_MARKS = bytes(set(range(256)) - set(b'"[]{},:'))
 _DEPTH_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 
@@ -45,7 +47,7 @@ class RequestBody(msgspec.Struct, kw_only=True):
     def check_fields(cls, given: Mapping[str, Any]) -> None:
         """May refuse the decoded JSON before it is converted. Fields that the struct lacks are then ignored."""
 
-    def own_names(self) -> dict[str, str]:
+    def parameter_aliases(self) -> dict[str, str]:
         """Maps the engine's name for a parameter to this body's, where they differ. Errors use the latter."""
         return {}
 

@@ -42,7 +42,7 @@ class ConnectionLimiter:
         self._awaited_bytes = 0
         self._warned_at = -WARNING_SECONDS
 
-    def await_request(self, connection: "HttpConnection", head_bytes: int = 0) -> None:
+    def mark_waiting(self, connection: "HttpConnection", head_bytes: int = 0) -> None:
         self._admitted.discard(connection)
         self._awaited_bytes += head_bytes - self._awaited.get(connection, 0)
         self._awaited[connection] = head_bytes
@@ -112,7 +112,7 @@ class HttpConnection(HttpToolsProtocol):
             if self._unparsed_bytes > MAX_HEAD_BYTES:
                 self.send_400_response(f"The headers are over the limit of {MAX_HEAD_BYTES} bytes")
             elif self._head_deadline:
-                self._limiter.await_request(self, self._unparsed_bytes)
+                self._limiter.mark_waiting(self, self._unparsed_bytes)
 
     # The parser calls the `on_` methods, and answers an exception from one with a 400.
 
@@ -162,7 +162,7 @@ class HttpConnection(HttpToolsProtocol):
 
     def _expect_head(self) -> None:
         self._head_deadline = self.loop.call_later(self._limits.head_seconds, self.transport.close)
-        self._limiter.await_request(self)
+        self._limiter.mark_waiting(self)
 
     def _watch_for_a_stall(self) -> None:
         unsent = self.transport.get_write_buffer_size()

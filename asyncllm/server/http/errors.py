@@ -28,16 +28,19 @@ class ErrorBody(TypedDict):
     error: ErrorDetails
 
 
-def error_body(error: BaseException, own_names: Mapping[str, str] | None = None) -> ErrorBody:
-    """`own_names` maps the engine's name for a parameter to the request's, so that an error names the latter."""
+def error_body(error: BaseException, parameter_aliases: Mapping[str, str] | None = None) -> ErrorBody:
+    """`parameter_aliases` maps the engine's name for a parameter to the request's, which the error then names."""
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
     message, parameter, trace = str(error), None, current_trace.get(None)
     match error:
         case VLLMValidationError():
             status, parameter = 400, error.parameter
-            if parameter and own_names and parameter in own_names:
-                message, parameter = message.replace(parameter, own_names[parameter], 1), own_names[parameter]
+            if parameter and parameter_aliases and parameter in parameter_aliases:
+                message, parameter = (
+                    message.replace(parameter, parameter_aliases[parameter], 1),
+                    parameter_aliases[parameter],
+                )
         case HTTPException():
             status, message = error.status_code, error.detail
         case DeadEndError():
@@ -56,7 +59,7 @@ def error_body(error: BaseException, own_names: Mapping[str, str] | None = None)
     return {"error": {"message": message, "type": kind, "param": parameter, "code": status}}
 
 
-def error_response(error: BaseException, own_names: Mapping[str, str] | None = None) -> Response:
-    body = error_body(error, own_names)
+def error_response(error: BaseException, parameter_aliases: Mapping[str, str] | None = None) -> Response:
+    body = error_body(error, parameter_aliases)
     headers = error.headers if isinstance(error, HTTPException) else None
     return Response(msgspec.json.encode(body), body["error"]["code"], headers, "application/json")

@@ -68,7 +68,7 @@ class Routes:
                 body = await read_body(request, body_type, self._limits.body_patience_seconds)
                 trace = current_trace.get()
                 trace.id = body.chosen_id() or trace.id
-                return _WhileConnected(lambda send: self._respond(route(body, send)), body.own_names())
+                return _WhileConnected(lambda send: self._respond(route(body, send)), body.parameter_aliases())
 
             self._app.add_route(path, endpoint, ["POST"])
             summary = route.__doc__ or ""
@@ -98,9 +98,9 @@ def _response_type(route: Callable[..., object]) -> type | None:
 class _WhileConnected(Response):
     """Runs a route while it is being sent, so that a disconnect cancels the route and closes what it has opened."""
 
-    def __init__(self, work: Callable[[Send], Awaitable[Response | None]], own_names: dict[str, str]) -> None:
+    def __init__(self, work: Callable[[Send], Awaitable[Response | None]], parameter_aliases: dict[str, str]) -> None:
         self._work = work
-        self._own_names = own_names
+        self._own_names = parameter_aliases
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async with anyio.create_task_group() as group:

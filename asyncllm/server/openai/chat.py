@@ -10,7 +10,7 @@ from asyncllm.llm import AsyncLLM
 from asyncllm.server.http.generation import Generation
 from asyncllm.server.http.model_names import ServedModel
 from asyncllm.server.openai import responses
-from asyncllm.server.openai.chat_input import read_chat_input, run_reader
+from asyncllm.server.openai.chat_input import on_thread_if_large, read_chat_input
 from asyncllm.server.openai.choices import ChoicesWriter, ChoiceUpdate
 from asyncllm.server.openai.logprobs import chat_logprobs, prompt_logprobs
 from asyncllm.server.openai.requests import ChatRequest
@@ -29,7 +29,9 @@ async def prepare_chat(
         raise invalid("logprobs", "true when top_logprobs is set", False)
     chat = await read_chat_input(request, llm.max_model_len)
     logprobs = request.top_logprobs if request.logprobs else None
-    params = await run_reader(request, partial(request.sampling_params, llm.generation_defaults, logprobs=logprobs))
+    params = await on_thread_if_large(
+        request, partial(request.sampling_params, llm.generation_defaults, logprobs=logprobs)
+    )
     plan = await planner.plan(chat, params)
     writer = ChatWriter(request, model.name, llm.tokenizer, plan, chat.tool_choice.mode == "named")
     return Generation(writer.id, [plan.prompt], plan.params, model.adapter, request.priority), writer
@@ -46,7 +48,7 @@ class ChatWriter(ChoicesWriter[ChatCompletion]):
         self._reason_after_calls: FinishReason = "stop" if is_named else "tool_calls"
         self._may_call = plan.answer_format.calls is not None
         self._parsers: defaultdict[int, AnswerParser] = defaultdict(partial(AnswerParser, plan.answer_format))
-        self._owes_prompt_ids = request.return_token_ids  # only a stream's first chunk has them
+        self._must_send_prompt_ids = request.return_token_ids  # only a stream's first chunk has them
 
     def _body(self, updates: list[ChoiceUpdate]) -> ChatCompletion:
         def choice(update: ChoiceUpdate) -> responses.ChatChoice:
@@ -56,7 +58,7 @@ class ChatWriter(ChoicesWriter[ChatCompletion]):
 
         choices, kind, output = map(choice, updates), "chat.completion", updates[0].output
         body = ChatCompletion(id=self.id, object=kind, created=self._created, model=self._model, choices=choices)
-        if self._owes_prompt_ids:
+        if self._must_send_prompt_ids:
             body["prompt_token_ids"] = output.prompt_token_ids
         if output.prompt_logprobs:
             body["prompt_logprobs"] = prompt_logprobs(output.prompt_logprobs)
@@ -64,15 +66,15 @@ class ChatWriter(ChoicesWriter[ChatCompletion]):
 
     def _chunk(self, update: ChoiceUpdate) -> ChatChunk | None:
         (delta, reason), answer = self._parse(update), update.answer
-        if not (delta or self._shows_without_text(answer)):
+        if not (delta or self._has_non_text_output(answer)):
             return None
         if not self._may_call:  # without tools, every chunk has a content, even if it is empty
             delta["content"] = delta.get("content") or ""
         choice = ChatChunkChoice(delta=delta, logprobs=self._logprobs(answer), index=update.index, finish_reason=reason)
         choices, kind = [self._with_extras(choice, answer)], self._chunk_object
         chunk = ChatChunk(id=self.id, object=kind, created=self._created, model=self._model, choices=choices)
-        if self._owes_prompt_ids:
-            chunk["prompt_token_ids"], self._owes_prompt_ids = update.output.prompt_token_ids, False
+        if self._must_send_prompt_ids:
+            chunk["prompt_token_ids"], self._must_send_prompt_ids = update.output.prompt_token_ids, False
         return chunk
 
     def _parse(self, update: ChoiceUpdate) -> tuple[AssistantMessage, FinishReason | None]:

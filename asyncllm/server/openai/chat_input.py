@@ -17,7 +17,7 @@ async def read_chat_input(request: ChatRequest, max_model_len: int) -> ChatInput
     return ChatInput(
         messages=request.messages,
         tools=request.tools,
-        tool_choice=await run_reader(request, lambda: read_tool_choice(request.tool_choice)),
+        tool_choice=await on_thread_if_large(request, lambda: read_tool_choice(request.tool_choice)),
         parallel_tool_calls=request.parallel_tool_calls,
         json_or_calls=(request.response_format or {}).get("type", "text") != "text",
         documents=request.documents,
@@ -48,7 +48,7 @@ def read_tool_choice(given: str | dict[str, Any] | None) -> ToolChoice:
     raise invalid("tool_choice", "none, auto, required, a function or allowed_tools", given)
 
 
-async def run_reader(request: ChatRequest, read: Callable[[], _Result]) -> _Result:
+async def on_thread_if_large(request: ChatRequest, read: Callable[[], _Result]) -> _Result:
     """Calls `read` on a thread if the request may have much JSON to check. A plain chat is faster without one."""
     if request.tools or request.response_format or request.structured_outputs:
         return await anyio.to_thread.run_sync(read)

@@ -77,12 +77,12 @@ class ChoicesWriter(ABC, Generic[_Body]):
         updates = []
         for answer in output.outputs:
             index = prompt_index * self._request.n + answer.index
-            if (is_first := index not in self._started) or answer.text or self._shows_without_text(answer):
+            if (is_first := index not in self._started) or answer.text or self._has_non_text_output(answer):
                 self._started.add(index)
                 updates.append(ChoiceUpdate(index, output, answer, is_first))
         return updates
 
-    def _shows_without_text(self, answer: CompletionOutput) -> bool:
+    def _has_non_text_output(self, answer: CompletionOutput) -> bool:
         return bool(answer.finish_reason or answer.logprobs or self._request.return_token_ids)
 
     def _with_extras(self, choice: _Choice, answer: CompletionOutput) -> _Choice:

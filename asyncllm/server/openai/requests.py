@@ -106,7 +106,7 @@ class EmbeddingRequest(EngineRequest, kw_only=True):
 
     unsupported = OF_EMBEDDINGS
 
-    def own_names(self) -> dict[str, str]:
+    def parameter_aliases(self) -> dict[str, str]:
         return {"prompt": "input"}
 
     def pooling_params(self) -> PoolingParams:
@@ -151,7 +151,7 @@ class GenerationRequest(EngineRequest, kw_only=True):
     unsupported = OF_GENERATION
     nullable = ("max_tokens",)  # null lets the answer fill the context
 
-    def own_names(self) -> dict[str, str]:
+    def parameter_aliases(self) -> dict[str, str]:
         return {} if self.max_completion_tokens is None else {"max_tokens": "max_completion_tokens"}
 
     def answer_length(self) -> int | None:
@@ -198,8 +198,8 @@ class ChatRequest(GenerationRequest, kw_only=True):
     reasoning_effort: _Effort | None = None
     include_reasoning: bool = True
 
-    def own_names(self) -> dict[str, str]:
-        names = super().own_names() | {"prompt": "messages"}
+    def parameter_aliases(self) -> dict[str, str]:
+        names = super().parameter_aliases() | {"prompt": "messages"}
         if self.logprobs:
             names["logprobs"] = "top_logprobs"
         return names
@@ -222,7 +222,7 @@ class TokenizeRequest(ModelRequest, kw_only=True):
 
     unsupported = OF_PROMPTS
 
-    def own_names(self) -> dict[str, str]:
+    def parameter_aliases(self) -> dict[str, str]:
         return {"prompt": "messages"} if self.prompt is None and self.messages is not None else {}
 
     def as_chat(self) -> ChatRequest:

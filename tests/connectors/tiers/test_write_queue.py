@@ -11,7 +11,7 @@ from asyncllm.connectors.registry import open_store
 from asyncllm.connectors.store import StoreError
 from asyncllm.connectors.tiers.breaker import CircuitBreaker
 from asyncllm.connectors.tiers.call_guard import CallGuard, TierStats
-from asyncllm.connectors.tiers.offloader import ChunkCopy
+from asyncllm.connectors.tiers.copier import ChunkCopy
 from asyncllm.connectors.tiers.presence import PresenceCache
 from asyncllm.connectors.tiers.write_queue import WriteQueue
 from tests.connectors.support import SPEC, fetch, key, value

@@ -261,7 +261,7 @@ async def test_a_chunk_that_the_store_evicted_is_stored_again(engine, mock_serve
 
 
 async def test_a_note_that_the_store_has_a_chunk_expires(engine, mock_server, tune):
-    tune(note_seconds=0)
+    tune(presence_ttl_seconds=0)
     async with engine() as llm:
         for _ in range(2):
             mock_server.evict()

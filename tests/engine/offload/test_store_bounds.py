@@ -2,8 +2,10 @@
 
 import asyncio
 import fcntl
+import gc
 import signal
 import threading
+import weakref
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
@@ -13,6 +15,7 @@ import pytest
 from asyncllm import AsyncLLM
 from asyncllm.connectors.store import PartialOutageError
 from asyncllm.connectors.stores.lmcache_tcp.store import LmcacheTcpStore
+from asyncllm.connectors.stores.memory import LruCache
 from asyncllm.connectors.tiers.tier import TierLimits
 from tests.engine.helpers import GREEDY, PROMPT, bits, chunks, errors, random_prompt, run, until, until_idle
 from tests.servers import EngineServer
@@ -126,3 +129,16 @@ async def test_a_tier_recovers_from_what_an_interrupt_can_lose(engine, stored, m
                 await session.gets.acquire()
             while not chunks(llm, "loaded"):
                 assert bits(await run(llm, PROMPT)) == stored
+
+
+@pytest.mark.parametrize("blocking", [False, True], ids=["aclose", "shutdown"])
+async def test_a_closed_engine_frees_its_memory_store(engine, monkeypatch, blocking):
+    caches, put = weakref.WeakSet(), LruCache.put
+    monkeypatch.setattr(LruCache, "put", lambda cache, *value: (caches.add(cache), put(cache, *value)))
+    llm = engine(kv_store="mem://")
+    assert (await llm.prefetch(PROMPT), len(caches)) == (6, 1)
+    if blocking:
+        llm.shutdown()
+    else:
+        await llm.aclose()
+    await until(lambda: (gc.collect(), not caches)[1])

@@ -6,7 +6,7 @@ import random
 from collections import Counter
 from dataclasses import replace
 
-from asyncllm.connectors.tiers.offloader import ChunkCopy
+from asyncllm.connectors.tiers.copier import ChunkCopy
 from asyncllm.engine.offload import race
 from asyncllm.engine.offload.load import ChunkLoad
 from asyncllm.engine.scheduling.sequence import Sequence

@@ -150,7 +150,7 @@ class Simulation:
         if planned.sample and (guide := sequence.guide):
             if guide.allowed(0) is None:
                 self.deferred += 1
-                return SequenceResult(prompt_logprobs=scores, is_deferred=True)
+                return SequenceResult(prompt_logprobs=scores, mask_was_late=True)
             assert guide.generated == sequence.tokens[sequence.prompt_length :]
         return SequenceResult(next_token(kv, planned.sample.banned) if planned.sample else None, None, scores)
 

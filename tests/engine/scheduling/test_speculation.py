@@ -9,7 +9,7 @@ import pytest
 
 from asyncllm import AsyncLLM
 from asyncllm.engine.scheduling.ngram_proposer import NgramProposer
-from asyncllm.engine.scheduling.speculation import BACKLOG_A_STEP, Speculator
+from asyncllm.engine.scheduling.speculation import MAX_INDEXED_PER_STEP, Speculator
 from asyncllm.ops.kernels import NO_TOKEN
 from asyncllm.types.errors import EngineGenerateError
 from asyncllm.worker.messages import PENDING_TOKEN
@@ -184,13 +184,13 @@ def test_a_long_prompt_is_indexed_a_little_at_a_time_and_after_its_first_token(c
     timeline.run(8)
     assert (len(timeline.times[sequence]), proposers) == (1, {})
     timeline.run(1)
-    assert 0 < proposers[sequence]._indexed < 2 * BACKLOG_A_STEP
+    assert 0 < proposers[sequence]._indexed < 2 * MAX_INDEXED_PER_STEP
     timeline.run()
     assert not proposers
 
 
 def test_all_indexes_together_keep_to_a_cap_and_to_the_latest_tokens(config):
-    timeline = Timeline(config, int8, most_indexed=1000)
+    timeline = Timeline(config, int8, max_indexed_tokens=1000)
     for start in (0, 2000):
         prompt = list(range(start, start + 2000))
         timeline.add(prompt, [*range(9000 + start, 9040 + start), *prompt[-60:]])

@@ -6,7 +6,7 @@ from collections import deque
 from asyncllm.engine.scheduling.cost_model import StepCostModel
 from asyncllm.engine.scheduling.scheduler import Scheduler
 from asyncllm.engine.scheduling.sequence import Sequence
-from asyncllm.engine.scheduling.speculation import MOST_INDEXED, Speculator
+from asyncllm.engine.scheduling.speculation import MAX_INDEXED_TOKENS, Speculator
 from asyncllm.kvcache.blocks import BlockPool
 from asyncllm.models.spec import ModelSpec
 from asyncllm.ops.profile import GPU_PROFILE, cpu_profile
@@ -36,7 +36,14 @@ def gpu(inputs, launch=0.002):
 
 class Timeline:
     def __init__(
-        self, config, seconds=cpu, device="cpu", speculation=True, cuts=True, rows=512, most_indexed=MOST_INDEXED
+        self,
+        config,
+        seconds=cpu,
+        device="cpu",
+        speculation=True,
+        cuts=True,
+        rows=512,
+        max_indexed_tokens=MAX_INDEXED_TOKENS,
     ):
         self.cost_model = StepCostModel(ModelSpec(config).cost, PROFILES[device])
         self.scheduler = Scheduler(
@@ -44,7 +51,7 @@ class Timeline:
             BlockPool(100_000),
             prefix_caching=False,
             prefill_limiter=self.cost_model if cuts else None,
-            drafter=Speculator(self.cost_model.draft_slowdown, most_indexed) if speculation else None,
+            drafter=Speculator(self.cost_model.draft_slowdown, max_indexed_tokens) if speculation else None,
         )
         self.now = 0.0
         self.times = {}  # by sequence: when each token came

@@ -98,5 +98,7 @@ GUARDS = [
           BUDGET + "test_a_waiting_request_holds_no_more_than_its_charge_and_frees_it_at_once[long prompt]"),
     Guard("store-lm-budget", "asyncllm/engine/build.py", " or tuning.lm_write_budget_bytes", "",
           BOUNDS + "test_lm_has_a_write_budget_by_default"),
+    Guard("shutdown-frees-memory-store", "asyncllm/engine/offload/kv_offload.py", "self.clear_own_tiers()", "pass",
+          BOUNDS + "test_a_closed_engine_frees_its_memory_store"),
 ]
 # fmt: on

@@ -42,12 +42,12 @@ class ChunkCopy:
             _release_when_made(self.made)
 
 
-class Offloader:
-    def __init__(self, chunk_format: ChunkFormat, kv: PagedKV, ready_buffers: int) -> None:
-        """`ready_buffers` buffers are allocated now and never freed, so that a first load need not wait for one."""
+class ChunkCopier:
+    def __init__(self, chunk_format: ChunkFormat, kv: PagedKV, kept_buffers: int) -> None:
+        """`kept_buffers` buffers are allocated now and never freed, so that a first load need not wait for one."""
         self.copies: dict[bytes, ChunkCopy] = {}
-        self._format, self._kv, self._ready_buffers = chunk_format, kv, ready_buffers
-        kv.ready_buffers(chunk_format.size, ready_buffers)
+        self._format, self._kv, self._kept_buffers = chunk_format, kv, kept_buffers
+        kv.preallocate_buffers(chunk_format.size, kept_buffers)
         # Scatters have their own threads, so that a request's load never waits behind background saves.
         self._scatterer = ThreadPoolExecutor(2, "asyncllm-scatter", _lower_priority)
         self._gatherer = ThreadPoolExecutor(1, "asyncllm-gather", _lower_priority)
@@ -66,7 +66,7 @@ class Offloader:
             raise
 
     def free_idle_buffers(self) -> None:
-        self._gatherer.submit(self._kv.free_idle_buffers, self._format.size, self._ready_buffers)
+        self._gatherer.submit(self._kv.free_idle_buffers, self._format.size, self._kept_buffers)
 
     def gather(self, key: bytes, blocks: Sequence[int]) -> ChunkCopy:
         """Start to copy the blocks out. They must not change until the result's `made` future is done."""
