@@ -189,7 +189,7 @@ async def test_500_adapters_over_8_slots(engine, own_folder, tmp_path, monkeypat
 
 
 def test_a_step_without_an_adapter_runs_no_lora_op(tiny_model, folders, monkeypatch):
-    monkeypatch.setattr("asyncllm.ops.reference.backend.ReferenceOps.lora_shrink", lambda *_: calls.append(1))
+    monkeypatch.setattr("asyncllm.ops.reference.backend.ReferenceOps.lora_shrink", lambda *_, **__: calls.append(1))
     calls = []
     run_mixed(tiny_model, [PROMPT], [None], {"backend": "reference", "device": "cpu"})
     assert not calls

@@ -31,6 +31,7 @@ def intervals(monkeypatch, caplog):
     return next_lines
 
 
+@pytest.mark.usefixtures("certain_hits")
 async def test_each_interval_with_work_gets_a_line_of_its_own_numbers(engine, intervals):
     async with engine() as llm:
         await llm.prefetch(PROMPT)
