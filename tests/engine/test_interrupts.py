@@ -136,7 +136,7 @@ def interrupt_at(scenario, interrupt, choose):
     """`choose` is given how often a function is entered, and says at which of those entries to interrupt."""
     census = Tripwire()
     assert scenario.play(census)
-    assert {"_scatter", "_preempt", "_drop_drafts", "_write_next"} <= {code.co_name for code in census.entries}
+    assert {"_scatter", "_preempt", "_drop_drafts", "write_next"} <= {code.co_name for code in census.entries}
     lived = []
     for code, count in census.entries.items():
         for nth in choose(count):
