@@ -3,6 +3,7 @@
 Only the very chunk that was sealed for a key passes. A write then repairs the chunk and the ledger.
 """
 
+import operator
 import tempfile
 import threading
 from pathlib import Path
@@ -48,11 +49,11 @@ def check(data):
         for file, content in files.items():
             Path(path, file).write_bytes(content)
         into = memoryview(bytearray(SIZE))
-        assert (veteran.read(name, into) and chunk.verify(SPEC, KEY, into)) == (files[name] == value)
+        assert (veteran.read(name, into, operator.call) and chunk.verify(SPEC, KEY, into)) == (files[name] == value)
 
         for folder in (veteran, newcomer):  # the first believes a well-formed ledger
             folder.write(name, memoryview(value), threading.Event())
-            assert folder.read(name, into)
+            assert folder.read(name, into, operator.call)
             assert into == value
         assert not Path(path, PARTIAL).exists()
         total = sum(file.stat().st_size for file in Path(path).glob("*.chunk"))

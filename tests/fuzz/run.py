@@ -12,13 +12,8 @@ from pathlib import Path
 
 import atheris
 
-TARGETS = {
-    "lm": "replies:LM",
-    "lmcache": "replies:LMCACHE",
-    "chunks": "chunks:CHUNKS",
-    "answers": "answers:ANSWERS",
-    "bodies": "bodies:BODIES",
-}
+from tests.fuzz.target import TARGETS
+
 PLANTED_SECONDS = 120  # the longest search for a planted fault
 
 

@@ -4,6 +4,14 @@ from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from typing import NamedTuple
 
+TARGETS = {
+    "lm": "replies:LM",
+    "lmcache": "replies:LMCACHE",
+    "chunks": "chunks:CHUNKS",
+    "answers": "answers:ANSWERS",
+    "bodies": "bodies:BODIES",
+}
+
 
 class Target(NamedTuple):
     check: Callable[[bytes], object]  # raises if a property fails
