@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from asyncllm.connectors import chunk
+from asyncllm.connectors.objects import ObjectStore
 from asyncllm.connectors.store import ChunkSpec, StoreError
 from asyncllm.connectors.stores.chunk_folder import DEFAULT_CAP, ChunkFolder, chunk_name
 from asyncllm.connectors.stores.daemon_pool import DaemonPool
@@ -35,7 +36,7 @@ class _Job:
             return 0 if self.abandoned.is_set() else write()
 
 
-class DiskStore:
+class DiskStore(ObjectStore):
     """`max_bytes` becomes the folder's cap, for the chunks of every model.
 
     With None, the folder keeps the cap that it has, or gets `default_cap` if it has none. `timeout` bounds the wait
@@ -52,6 +53,10 @@ class DiskStore:
         self._writer = DaemonPool(1, "asyncllm-disk-write")
         self._calls: set[asyncio.Future[Any]] = set()
         self._closed = False
+
+    async def connect(self) -> str:
+        await self.contains([bytes(32)])
+        return "a folder"
 
     async def contains(self, keys: Sequence[bytes]) -> list[bool]:
         names = [chunk_name(self._identity, key) for key in keys]

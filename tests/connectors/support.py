@@ -3,7 +3,9 @@ import random
 import socket
 import uuid
 
+from asyncllm.connectors import chunk
 from asyncllm.connectors.contract import key as key
+from asyncllm.connectors.objects import Kind, ObjectKey
 from asyncllm.connectors.store import ChunkSpec
 from asyncllm.connectors.stores.lmcache_tcp.wire import REPLY_SIZE, Command, ReplyHeader, RequestHeader
 
@@ -46,3 +48,8 @@ def read(connection, count):
 def ask(connection, command=Command.HEALTH, name=NAME):
     connection.sendall(RequestHeader(command, name).pack())
     return ReplyHeader.unpack(read(connection, REPLY_SIZE))
+
+
+def tail_key(number, tokens, label=None, spec=SPEC):
+    size = chunk.payload_size(spec) * tokens // spec.shape[2] + chunk.TRAILER_SIZE
+    return ObjectKey(key(number), Kind.TAIL, tokens, size, label)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import TypeVar
 
+from asyncllm.connectors.objects import ObjectStore
 from asyncllm.connectors.store import ChunkSpec, ProtocolError, StoreError
 from asyncllm.connectors.stores.connection import TcpConnection
 from asyncllm.connectors.stores.connection_pool import ConnectionPool, Exchange
@@ -16,19 +17,21 @@ from asyncllm.connectors.stores.lmcache_tcp.wire import (
     ValueLayout,
     chunk_key,
     chunk_layout,
+    format_key,
 )
 
 _T = TypeVar("_T")
 
 # The server stops reading while its replies go unread, so the replies to a batch must fit the socket's buffer.
 _LOOKUP_BATCH = 256
+_HEALTH_KEY = format_key("asyncllm", "0", "bfloat16")  # The server needs a well-formed key even where it uses none.
 
 
 class _UnusableValueError(Exception):
     """A miss after which the connection can't be reused. It is an exception so that the pool drops the connection."""
 
 
-class LmcacheTcpStore:
+class LmcacheTcpStore(ObjectStore):
     """`timeout` bounds a connect, the wait for a reply, and each MiB of a transfer."""
 
     def __init__(self, host: str, port: int, spec: ChunkSpec, *, timeout: float = 5.0) -> None:
@@ -36,6 +39,10 @@ class LmcacheTcpStore:
         # Each kind of call has its own limit on connections, so that a get never waits behind puts.
         self._lookups, self._gets, self._puts = asyncio.Semaphore(2), asyncio.Semaphore(4), asyncio.Semaphore(2)
         self._pool = ConnectionPool(host, port, timeout)
+
+    async def connect(self) -> str:
+        await self._call(self._lookups, partial(_exist, [RequestHeader(Command.HEALTH, _HEALTH_KEY).pack()]))
+        return "LMCache's TCP protocol, up to 0.5.6"
 
     async def contains(self, keys: Sequence[bytes]) -> list[bool]:
         found: list[bool] = []

@@ -7,6 +7,7 @@ from functools import partial
 from hashlib import sha256
 
 from asyncllm.connectors import chunk
+from asyncllm.connectors.objects import ObjectStore
 from asyncllm.connectors.store import ChunkSpec, ProtocolError
 from asyncllm.connectors.stores import SLICE_BYTES
 from asyncllm.connectors.stores.connection import TcpConnection
@@ -18,13 +19,19 @@ from asyncllm.connectors.stores.lmcache_zmq.wire import EngineContext, framing
 _TIMEOUTS = ZmqTimeouts()
 
 
-class LmcacheZmqStore:
+class LmcacheZmqStore(ObjectStore):
+    keeps_tails = False
+
     def __init__(self, host: str, port: int, spec: ChunkSpec, timeouts: ZmqTimeouts = _TIMEOUTS) -> None:
         context = self._context(spec)
         self._client = ZmqClient(host, port, context, timeouts)
         self._framing = framing(context.dtype_str, context.shape)
         # The server runs gets and puts on one thread by default, so more puts at once would only delay the gets.
         self._lookups, self._gets, self._puts = asyncio.Semaphore(2), asyncio.Semaphore(4), asyncio.Semaphore(1)
+
+    async def connect(self) -> str:
+        await self.contains([bytes(32)])
+        return "engine_driven"
 
     async def contains(self, keys: Sequence[bytes]) -> list[bool]:
         counts: list[int] = []

@@ -10,6 +10,7 @@ import secrets
 from collections.abc import Sequence
 
 from asyncllm.connectors import chunk
+from asyncllm.connectors.objects import ObjectStore
 from asyncllm.connectors.store import ChunkSpec, StoreError
 from asyncllm.connectors.stores import SLICE_BYTES
 from asyncllm.connectors.stores.redis.cluster import RedisCluster
@@ -18,7 +19,7 @@ from asyncllm.connectors.stores.redis.node import RedisNode, RedisSettings
 _TEMPORARY_SECONDS = 120  # the TTL of the temporary key, which is left behind if a put is interrupted
 
 
-class RedisStore:
+class RedisStore(ObjectStore):
     """`timeout` bounds each command, with the connect that it may need."""
 
     def __init__(self, settings: RedisSettings, spec: ChunkSpec, *, timeout: float = 5.0) -> None:
@@ -26,6 +27,10 @@ class RedisStore:
         self._prefix = f"asyncllm:{chunk.identity(spec).hex()}"
         self._server = RedisCluster(settings, timeout) if settings.cluster else RedisNode(settings, timeout)
         self._lookups, self._gets, self._puts = asyncio.Semaphore(2), asyncio.Semaphore(4), asyncio.Semaphore(2)
+
+    async def connect(self) -> str:
+        await self.contains([bytes(32)])
+        return "Redis"
 
     async def contains(self, keys: Sequence[bytes]) -> list[bool]:
         return await self._exist([self._name(key) for key in keys])

@@ -1,0 +1,113 @@
+"""What our own stores keep: objects of several kinds and sizes, each with a label that says whose it is.
+
+The public `Store` protocol knows only chunks, which all have one size. `ObjectStore` extends it, and the engine sees
+every store through that: one from another package is wrapped in a `WholeChunkStore`.
+"""
+
+from abc import abstractmethod
+from collections.abc import Collection, Sequence
+from enum import StrEnum
+from typing import NamedTuple, Protocol, Self, runtime_checkable
+
+from asyncllm.connectors import chunk
+from asyncllm.connectors.store import ChunkSpec, Store, StoreError
+
+
+class Kind(StrEnum):
+    CHUNK = "chunk"
+    TAIL = "tail"  # some of the blocks behind a prompt's or an answer's last whole chunk
+
+
+class Label(NamedTuple):
+    """Whose an object is. It is for operators, who list and erase by it: no hit depends on it."""
+
+    model: str  # the name that the engine served the model under
+    tenant: str  # from `secret.tenant_of`; empty for a request without a cache salt
+
+
+class ObjectKey(bytes):
+    """A key that also describes its object. It is `bytes` so that it can be passed to any `Store`.
+
+    The bytes alone name the object: two keys with the same bytes have the same kind and size.
+    """
+
+    kind: Kind
+    tokens: int
+    size: int  # of the stored value, in bytes
+    label: Label | None
+
+    def __new__(cls, digest: bytes, kind: Kind, tokens: int, size: int, label: Label | None) -> Self:
+        key = super().__new__(cls, digest)
+        key.kind, key.tokens, key.size, key.label = kind, tokens, size, label
+        return key
+
+
+def described(key: bytes, spec: ChunkSpec) -> ObjectKey:
+    """A plain key, as the `Store` protocol has it, names a whole chunk with no label."""
+    return (
+        key if isinstance(key, ObjectKey) else ObjectKey(key, Kind.CHUNK, spec.shape[2], chunk.stored_size(spec), None)
+    )
+
+
+class ObjectStore(Store):
+    """A `Store` that also takes the values of `ObjectKey`s, which may be smaller than a chunk."""
+
+    keeps_tails = True
+    can_erase = False
+
+    @abstractmethod
+    async def connect(self) -> str:
+        """Check that the store can be used, and return a few words on how it is reached, such as its protocol's mode.
+
+        If it can't be used, the StoreError says what to do about that. The other calls don't need this one first.
+        """
+
+    async def touch(self, keys: Sequence[bytes]) -> list[bool]:
+        """Like `contains`, but each object that is there counts as just used, the last key most recently."""
+        return await self.contains(keys)
+
+    async def used_bytes(self) -> int | None:
+        """How much the store holds, of all models, or None if it can't tell. It takes no scan of the store."""
+        return None
+
+    async def erase(self, tenants: Collection[str]) -> None:
+        """Delete every object, of any model, whose label has one of these tenants. It needs `can_erase`."""
+        raise StoreError("this store can't delete")
+
+
+class WholeChunkStore(ObjectStore):
+    """A store that implements only the public protocol."""
+
+    keeps_tails = False
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+
+    async def connect(self) -> str:
+        await self._store.contains([bytes(32)])
+        return "whole chunks only"
+
+    async def contains(self, keys: Sequence[bytes]) -> list[bool]:
+        return await self._store.contains([bytes(key) for key in keys])
+
+    async def get(self, key: bytes, into: memoryview) -> bool:
+        return await self._store.get(bytes(key), into)
+
+    async def put(self, key: bytes, value: memoryview) -> None:
+        await self._store.put(bytes(key), value)
+
+    async def aclose(self) -> None:
+        await self._store.aclose()
+
+
+@runtime_checkable
+class ClosableOpener(Protocol):
+    """An `Opener` whose stores share something that outlives each of them, and that is costly to set up.
+
+    An engine opens a store to greet it at start, and then one for each event loop, all through one opener.
+    """
+
+    def __call__(self, spec: ChunkSpec, /) -> Store: ...
+
+    def close(self) -> None:
+        """Called at shutdown, from any thread, when its stores are closed. It may block for up to a second."""
