@@ -88,9 +88,9 @@ def _parse_lmcache_tcp(url: SplitResult) -> Opener:
 
 
 def _parse_lmcache_zmq(url: SplitResult) -> Opener:
-    from asyncllm.connectors.stores.lmcache_zmq.store import LmcacheZmqStore
+    from asyncllm.connectors.stores.lmcache_zmq.opener import LmcacheZmqOpener
 
-    return partial(LmcacheZmqStore, *bare_address(url))
+    return LmcacheZmqOpener(*bare_address(url))
 
 
 def _parse_redis(url: SplitResult) -> Opener:

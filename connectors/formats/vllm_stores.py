@@ -7,16 +7,14 @@ from functools import partial
 from hashlib import sha256
 from urllib.parse import urlsplit
 
-from msgspec.structs import replace
-
 from asyncllm.connectors.formats.vllm_keys import prefix_of
 from asyncllm.connectors.registry import bare_address, redis_settings
 from asyncllm.connectors.store import ChunkSpec, Opener
 from asyncllm.connectors.stores.lmcache_tcp.store import LmcacheTcpStore
 from asyncllm.connectors.stores.lmcache_tcp.wire import chunk_key, chunk_layout, format_key
+from asyncllm.connectors.stores.lmcache_zmq.layout import Layout
 from asyncllm.connectors.stores.lmcache_zmq.session import ChunkAddress
 from asyncllm.connectors.stores.lmcache_zmq.store import LmcacheZmqStore
-from asyncllm.connectors.stores.lmcache_zmq.wire import EngineContext
 from asyncllm.connectors.stores.redis.node import RedisSettings
 from asyncllm.connectors.stores.redis.store import RedisStore
 
@@ -77,14 +75,14 @@ class _SharedRedisStore(RedisStore):
 
 
 class _SharedZmqStore(LmcacheZmqStore):
+    keeps_tails = False
+
     def __init__(self, model_name: str, host: str, port: int, spec: ChunkSpec) -> None:
-        self._model_name = model_name
+        self._shared = Layout(model_name, spec.dtype, spec.shape)
         super().__init__(host, port, spec)
 
-    def _context(self, spec: ChunkSpec) -> EngineContext:
-        _, layers, tokens, width = spec.shape
-        shape = {"num_layers": layers, "num_physical_slots": tokens, "hidden_dim_size": width, "use_mla": False}
-        return replace(super()._context(spec), model_name=self._model_name, **shape)
+    def _layout(self, size: int) -> Layout:
+        return self._shared
 
     def _address(self, key: bytes) -> ChunkAddress:
         prefix = prefix_of(key)
@@ -93,4 +91,4 @@ class _SharedZmqStore(LmcacheZmqStore):
         # like such a hash is hashed too, or a caller could use it to reach another salt's chunks.
         if salt is not None and (salt.startswith("asyncllm-") or not _LEGAL_SALT.fullmatch(salt)):
             salt = f"asyncllm-{sha256(salt.encode()).hexdigest()}"
-        return ChunkAddress(b"".join(chunks), len(chunks) - 1, 1, salt or "")
+        return ChunkAddress(self._shared, b"".join(chunks), len(chunks) - 1, 1, salt or "")

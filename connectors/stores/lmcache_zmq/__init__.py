@@ -1,7 +1,10 @@
-"""The store behind lmcache://, the ZeroMQ protocol of `lmcache server`, 0.5.7 or later, in its engine-driven mode.
+"""The store behind lmcache://, the ZeroMQ protocol of `lmcache server`, 0.5.7 or later.
 
-From the bottom up: `zmtp` frames messages, `wire` defines them, `rpc` makes single calls, `session` looks chunks up,
-`client` keeps the registration and cleans up, and `store` builds gets and puts from those. The server has these traps:
+From the bottom up: `zmtp` frames messages, `wire` defines them, `rpc` makes single calls, and `session` looks chunks
+up. A `transport` moves their bytes in one of the server's two modes, `engine_driven` or `lmcache_driven`. The second
+needs a `staging` area, in `shared_memory` or shared by `cuda_ipc`. `registration` picks the transport, `client` runs
+exchanges and cleans up after them, `store` builds gets and puts from those, and `opener` keeps what is costly to set
+up. The server has these traps:
 
 - A client must register a model and its chunks' shape. Without that, lookups miss and stores get no reply. The server
   forgets a registration when it restarts or after a silence, so the client renews it.
@@ -11,6 +14,7 @@ From the bottom up: `zmtp` frames messages, `wire` defines them, `rpc` makes sin
 - The server names a chunk by hashing its tokens, and never overwrites one. `session` explains how we still store under
   our own keys, and replace a corrupt chunk.
 - A store is answered with "true" even if nothing was kept. So the client confirms each put with a lookup.
-- A chunk's name does not cover its dtype, so the client checks the dtype and shape of each tensor that it retrieves.
+- A chunk's name does not cover its dtype. In the engine_driven mode the client checks the dtype and shape of each
+  tensor that it retrieves. In the other it can't, so it uses that one only for objects that have a checksum.
 - Version 0.5.6 sends tensors as pickles, and loading one can run any code. The client refuses such a server.
 """

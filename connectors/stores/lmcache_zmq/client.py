@@ -1,4 +1,4 @@
-"""Keeps a client registered with LMCache's ZeroMQ server, and makes sure that every session that it opens is ended.
+"""Runs exchanges with LMCache's ZeroMQ server while registered, and makes sure that every session that it opens is ended.
 
 The server frees nothing when a connection closes. We can't just free whatever we might hold, either, because freeing a
 lock twice takes it from another reader. So each exchange runs in a task of its own. If its caller is cancelled, the
@@ -6,77 +6,57 @@ task goes on until it knows which locks it holds. Sessions that it could not end
 """
 
 import asyncio
-import math
-import time
 from collections import deque
-from collections.abc import AsyncIterator, Iterator, Sequence
-from contextlib import asynccontextmanager, contextmanager, suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import asynccontextmanager, suppress
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 from asyncllm.connectors.store import ProtocolError, StoreError
 from asyncllm.connectors.stores.connection import TcpConnection
-from asyncllm.connectors.stores.connection_pool import ConnectionPool, Exchange
-from asyncllm.connectors.stores.lmcache_zmq import rpc
+from asyncllm.connectors.stores.connection_pool import ConnectionPool
+from asyncllm.connectors.stores.lmcache_zmq import rpc, shared_memory
+from asyncllm.connectors.stores.lmcache_zmq.buffers import BorrowedBuffer
+from asyncllm.connectors.stores.lmcache_zmq.layout import Layout
+from asyncllm.connectors.stores.lmcache_zmq.registration import Registration
 from asyncllm.connectors.stores.lmcache_zmq.session import ChunkAddress, LookupSession, end_sessions, look_up
-from asyncllm.connectors.stores.lmcache_zmq.wire import EngineContext, Op
+from asyncllm.connectors.stores.lmcache_zmq.transport import Transport
 
 _T = TypeVar("_T")
+Exchange = Callable[[TcpConnection, Transport], Awaitable[_T]]
 
 BATCH = 32  # the most sessions in one exchange
 _MAX_ABANDONED = 1024  # Older sessions than these are left to the server, which expires them within minutes.
 
 
-class ZmqTimeouts(NamedTuple):
+class ZmqLimits(NamedTuple):
     io_seconds: float = 5.0  # for a connect, the wait for a reply, and each MiB of a transfer
     renew_seconds: float = 20.0  # between registrations; by default the server forgets a client after 120 s of silence
     close_seconds: float = 1.0  # for ending the sessions and the registration at a close
-
-
-class BorrowedBuffer:
-    """A caller's buffer, as used by an exchange that may outlive the call.
-
-    When the call returns, it revokes the buffer. An exchange that is using the buffer is then cancelled at once. Any
-    other runs on until its next `check` or `use`.
-    """
-
-    def __init__(self, buffer: memoryview) -> None:
-        self._buffer = buffer.cast("B")
-        self._revoked = False
-        self._user: asyncio.Task[Any] | None = None
-
-    def check(self) -> None:
-        if self._revoked:
-            raise asyncio.CancelledError
-
-    @contextmanager
-    def use(self) -> Iterator[memoryview]:
-        self.check()
-        self._user = asyncio.current_task()
-        try:
-            yield self._buffer
-        finally:
-            self._user = None
-
-    def revoke(self) -> None:
-        self._revoked = True
-        if self._user is not None:
-            self._user.cancel()
+    # A session whose lookup missed is kept for the next lookup, which saves a third of a miss's requests.
+    spare_sessions: int = BATCH
 
 
 class ZmqClient:
-    def __init__(self, host: str, port: int, context: EngineContext, timeouts: ZmqTimeouts) -> None:
-        self._name, self._context, self._timeouts = f"LMCache server at {host}:{port}", context, timeouts
-        self._pool = ConnectionPool(host, port, timeouts.io_seconds, self._greet)
-        self._chunk_size = 0  # the server's, which the first registration tells us
-        self._renew_at = -math.inf
+    def __init__(self, host: str, port: int, registration: Registration, limits: ZmqLimits) -> None:
+        self._name, self._registration, self._limits = f"LMCache server at {host}:{port}", registration, limits
+        self._pool = ConnectionPool(host, port, limits.io_seconds, rpc.shake_hands)
+        self._renewing = asyncio.Lock()
+        self._spare: list[LookupSession] = []
         self._abandoned: deque[LookupSession] = deque(maxlen=_MAX_ABANDONED)  # left open by exchanges that failed
         self._wake_upkeep = asyncio.Event()
         self._upkeep: asyncio.Task[None] | None = None
         self._exchanges: dict[asyncio.Task[Any], BorrowedBuffer | None] = {}
         self._closed = False
+        registration.expire()  # If it comes from an earlier client, the server may have restarted since.
 
-    async def run(self, limit: asyncio.Semaphore, exchange: Exchange[_T], borrowed: BorrowedBuffer | None = None) -> _T:
+    async def run(
+        self,
+        limit: asyncio.Semaphore,
+        layouts: Sequence[Layout],
+        exchange: Exchange[_T],
+        borrowed: BorrowedBuffer | None = None,
+    ) -> _T:
         """Run the exchange in a task of its own, which holds a permit of `limit` until it ends."""
         await limit.acquire()
         if self._closed:
@@ -84,7 +64,9 @@ class ZmqClient:
             raise self.error("the store is closed")
         if self._upkeep is None:
             self._upkeep = asyncio.create_task(self._run_upkeep(), name="asyncllm-lmcache-upkeep")
-        task = asyncio.create_task(self._pool.run(partial(self._with_registration, exchange)), name="asyncllm-lmcache")
+            shared_memory.remove_orphans()
+        registered = partial(self._run_registered, layouts, exchange)
+        task = asyncio.create_task(self._pool.run(registered), name="asyncllm-lmcache")
         self._exchanges[task] = borrowed
         task.add_done_callback(partial(self._finished, limit))
         try:
@@ -101,40 +83,55 @@ class ZmqClient:
 
     @asynccontextmanager
     async def sessions(
-        self, connection: TcpConnection, addresses: Sequence[ChunkAddress]
+        self, connection: TcpConnection, transport: Transport, addresses: Sequence[ChunkAddress]
     ) -> AsyncIterator[list[LookupSession]]:
         """Look up at most BATCH addresses. What is found stays locked against eviction until the block ends."""
-        sessions = [LookupSession(self._context, self._chunk_size, address) for address in addresses]
+        spare = self._spare
+        sessions = [LookupSession(each, transport.chunk_size, spare.pop() if spare else None) for each in addresses]
         try:
-            await look_up(connection, sessions, self._timeouts.io_seconds / 2)
+            await look_up(connection, sessions, self._limits.io_seconds / 2)
             yield sessions
+            reusable = [each for each in sessions if each.is_reusable][
+                : max(self._limits.spare_sessions - len(spare), 0)
+            ]
+            sessions = [each for each in sessions if each not in reusable]
+            spare += reusable
             await end_sessions(connection, sessions)
         except BaseException:
             self._abandoned.extend(sessions)
             self._wake_upkeep.set()
             raise
 
-    async def aclose(self) -> None:
-        """Calls that are under way fail. A server that doesn't answer promptly is left to expire what we hold."""
-        if self._closed or self._upkeep is None:
-            self._closed = True
+    async def aclose(self, hand_on: Callable[[Registration], bool] = lambda _: False) -> None:
+        """Calls that are under way fail. A server that doesn't answer promptly is left to expire what we hold.
+
+        The registration is ended, unless `hand_on` takes it.
+        """
+        if self._closed:
             return
         self._closed = True
         self._wake_upkeep.set()
-        tasks = [self._upkeep, *self._exchanges]
+        tasks = [*filter(None, [self._upkeep]), *self._exchanges]
         for borrowed in filter(None, self._exchanges.values()):
             borrowed.revoke()
+        handed_on = False
         try:
             with suppress(OSError, ProtocolError):
-                async with asyncio.timeout(self._timeouts.close_seconds):
-                    await asyncio.wait(tasks)
-                    if self._chunk_size:
-                        await self._pool.run(self._unregister)
+                async with asyncio.timeout(self._limits.close_seconds):
+                    if tasks:
+                        await asyncio.wait(tasks)
+                    if self._abandoned or self._spare:
+                        await self._pool.run(partial(self._run_registered, (), self._end_unused))
+                    if not (handed_on := hand_on(self._registration)) and self._registration.is_registered:
+                        await self._pool.run(self._registration.unregister)
         finally:
             self._pool.close()
             for task in tasks:
                 task.cancel()
-            await asyncio.wait(tasks)
+            if not handed_on:
+                self._registration.close()
+            if tasks:
+                await asyncio.wait(tasks)
 
     def error(self, cause: object) -> StoreError:
         return StoreError(f"{self._name}: {str(cause) or type(cause).__name__}")
@@ -145,46 +142,43 @@ class ZmqClient:
         if not task.cancelled() and task.exception() is None and self._abandoned:
             self._wake_upkeep.set()  # The server answers again, so they can be ended now.
 
-    async def _greet(self, connection: TcpConnection) -> None:
-        await rpc.shake_hands(connection)
-        # Only a store that is shared with vLLM has real K and V. Its chunk size is checked before it registers, because
-        # a registration with the wrong one would replace the shape that the model's other clients rely on.
-        if not self._context.use_mla:
-            await rpc.expect_chunk_size(connection, self._context.num_physical_slots)
-        await self._register(connection)  # The server may have restarted since the last connection.
-
-    async def _register(self, connection: TcpConnection) -> None:
-        self._chunk_size = await rpc.register(connection, self._context)
-        # If we die, the server keeps our registration for an hour. Once we have pinged, it keeps it for two minutes.
-        await rpc.call(connection, [(Op.PING, self._context.instance_id)])
-        self._renew_at = time.monotonic() + self._timeouts.renew_seconds
-
-    async def _with_registration(self, exchange: Exchange[_T], connection: TcpConnection) -> _T:
-        if time.monotonic() >= self._renew_at:
-            await self._register(connection)
-        return await exchange(connection)
+    async def _run_registered(self, layouts: Sequence[Layout], exchange: Exchange[_T], connection: TcpConnection) -> _T:
+        registration, max_age = self._registration, self._limits.renew_seconds
+        try:
+            if (transport := registration.current(layouts, max_age)) is None:
+                async with self._renewing:
+                    transport = registration.current(layouts, max_age) or await registration.renew(connection, layouts)
+            return await exchange(connection, transport)
+        except OSError:
+            registration.doubt()
+            raise
+        except BaseException:
+            # A broken connection is how we learn of a restart. This one will be closed, and may have been the last.
+            registration.expire()
+            raise
 
     async def _run_upkeep(self) -> None:
-        """Renew the registration while the client is idle, and end the sessions that exchanges have abandoned."""
+        """Renew the registration while the client is idle, and end the sessions that no exchange is using."""
         while True:
             with suppress(TimeoutError):
-                async with asyncio.timeout(self._timeouts.renew_seconds):
+                async with asyncio.timeout(self._limits.renew_seconds):
                     await self._wake_upkeep.wait()
             self._wake_upkeep.clear()
             if self._closed:
                 return
             with suppress(OSError, ProtocolError):
-                await self._pool.run(partial(self._with_registration, self._end_abandoned))
+                await self._pool.run(partial(self._run_registered, (), self._end_unused))
 
-    async def _end_abandoned(self, connection: TcpConnection) -> None:
+    async def _end_unused(self, connection: TcpConnection, transport: Transport) -> None:
+        self._abandoned.extend(self._spare)
+        self._spare.clear()
         while self._abandoned:
             sessions = [self._abandoned.popleft() for _ in range(min(BATCH, len(self._abandoned)))]
+            for session in sessions:
+                if session.retrieved and session.retrieved[1] not in transport.instances.values():
+                    session.retrieved = None  # It ended with its registration, and the server would not answer.
             try:
                 await end_sessions(connection, sessions)
             except BaseException:
                 self._abandoned.extend(sessions)
                 raise
-
-    async def _unregister(self, connection: TcpConnection) -> None:
-        await self._end_abandoned(connection)
-        await rpc.call(connection, [(Op.UNREGISTER, self._context.instance_id)])

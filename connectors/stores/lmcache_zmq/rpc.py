@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+from io import BytesIO
 
 from msgspec.msgpack import encode
 
@@ -9,20 +10,21 @@ from asyncllm.connectors.store import ProtocolError
 from asyncllm.connectors.stores import SLICE_BYTES
 from asyncllm.connectors.stores.connection import TcpConnection
 from asyncllm.connectors.stores.lmcache_zmq import zmtp
-from asyncllm.connectors.stores.lmcache_zmq.wire import (
-    REFUSAL,
-    CacheKey,
-    EngineContext,
-    Op,
-    RegisterReply,
-    TensorFraming,
-    decode,
-)
+from asyncllm.connectors.stores.lmcache_zmq.wire import REFUSAL, CacheKey, Op, TensorFraming, decode
 
 RpcRequest = tuple[Op, *tuple[object, ...]]
 
-_REMEDY = "run lmcache 0.5.7.post1 as `lmcache server --supported-transfer-mode engine_driven`"
-_CHUNK_SIZES = range(8, 16385)  # Eight tokens are the fewest that can hold a 32-byte digest of our key.
+
+class UnusableError(ProtocolError):
+    """The server can't be used in one way, but may be in another. The connection is still in order."""
+
+
+class RefusedError(UnusableError):
+    """The server's mode lacks the operation."""
+
+
+class IgnoredError(UnusableError):
+    """The request made the server raise, and only its log says why."""
 
 
 async def shake_hands(connection: TcpConnection) -> None:
@@ -33,31 +35,26 @@ async def shake_hands(connection: TcpConnection) -> None:
         raise TimeoutError(f"{error} before its greeting; if it is lmcache_server, use lm://") from None
 
 
-async def expect_chunk_size(connection: TcpConnection, ours: int) -> None:
-    (result,) = await call(connection, [(Op.CHUNK_SIZE,)])
-    if (theirs := decode(result, int)) != ours:
-        raise ProtocolError(f"its chunks have {theirs} tokens, not {ours}; to share them, use --kv-chunk-size {theirs}")
+async def attempt(
+    connection: TcpConnection, requests: Sequence[RpcRequest], marker: RpcRequest = (Op.CHUNK_SIZE,)
+) -> list[bytes]:
+    """Like `call`, for requests that the server may refuse or ignore.
 
-
-async def register(connection: TcpConnection, context: EngineContext) -> int:
-    """Register, check that the server is one that we can use, and return its chunk size. It is safe to repeat."""
-    # An old server ignores a registration that it can't serve. These two requests are answered in order, so if the
-    # second is answered first, we know that at once and need not wait for a timeout.
-    await connection.send(_pack(0, (Op.REGISTER, context)) + _pack(1, (Op.CHUNK_SIZE,)))
-    number, result = await _read_reply(connection)
-    if number != 0:
-        raise ProtocolError(f"it ignored the registration, so it is too old or in the wrong mode; {_REMEDY}")
-    registered, chunk_size = decode(result, RegisterReply), decode((await _read_reply(connection))[1], int)
-    if registered.null_block_id is None:
-        objection = f"it is 0.5.6 or older, and sends pickles, which are unsafe to load; {_REMEDY}"
-    elif registered.shm_name:
-        objection = f"it hands chunks over in shared memory; {_REMEDY}, without --shm-name"
-    elif chunk_size not in _CHUNK_SIZES:
-        objection = f"its --chunk-size is {chunk_size}, not from {_CHUNK_SIZES[0]} to {_CHUNK_SIZES[-1]}"
-    else:
-        return chunk_size
-    await call(connection, [(Op.UNREGISTER, context.instance_id)])
-    raise ProtocolError(objection)
+    The marker is a request that is always answered, by the same thread of the server as the others. It is sent last, so
+    its answer tells us that no other is to come, and we need not wait for a timeout.
+    """
+    await connection.send(b"".join(_pack(number, request) for number, request in enumerate([*requests, marker])))
+    results: dict[int, bytes | None] = {}
+    while len(requests) not in results:
+        number, result = await _read_reply(connection)
+        if number in results or not 0 <= number <= len(requests):
+            raise ProtocolError("it answered a request that was not made")
+        results[number] = result
+    if None in results.values():
+        raise RefusedError
+    if len(results) <= len(requests):
+        raise IgnoredError
+    return [results[number] or b"" for number in range(len(requests))]
 
 
 async def call(connection: TcpConnection, requests: Sequence[RpcRequest]) -> list[bytes]:
@@ -66,7 +63,9 @@ async def call(connection: TcpConnection, requests: Sequence[RpcRequest]) -> lis
     results = dict([await _read_reply(connection) for _ in requests])
     if results.keys() != set(range(len(requests))):
         raise ProtocolError("it answered a request that was not made")
-    return [results[number] for number in range(len(requests))]
+    if None in results.values():
+        raise RefusedError("it no longer has the transfer mode that it had")
+    return [results[number] or b"" for number in range(len(requests))]
 
 
 async def begin_store(connection: TcpConnection, key: CacheKey, instance: int, framing: TensorFraming) -> None:
@@ -83,19 +82,22 @@ async def begin_retrieve(connection: TcpConnection, key: CacheKey, instance: int
     await connection.send(_pack(0, (Op.RETRIEVE, key, instance)))
 
 
-async def await_tensor(connection: TcpConnection, framing: TensorFraming) -> int | None:
+async def await_tensor(connection: TcpConnection, framings: Sequence[TensorFraming]) -> int | None:
     """Read a retrieve's reply up to the tensor's data, and return how many bytes to `skip` after that data.
 
-    If the reply has no tensor, or one of another dtype or shape, read all of it and return None.
+    If the reply has no tensor, or one that has none of these framings, read all of it and return None.
     """
-    if await _read_heading(connection) != (0, True):
+    if await _read_heading(connection) != (0, False, True):
         raise ProtocolError("it answered a retrieve with something else")
     size, more = await zmtp.read_header(partial(_read, connection))
-    if more or size > 2 * framing.size + zmtp.SMALL_FRAME:
-        raise ProtocolError(f"it announced {size} bytes for a chunk of {framing.size}")
-    head = await _read(connection, min(size, len(framing.retrieved)))
-    if head == framing.retrieved and size - len(head) >= framing.size:
-        return size - len(head) - framing.size
+    if more or size > 2 * framings[0].size + zmtp.SMALL_FRAME:
+        raise ProtocolError(f"it announced {size} bytes for a chunk of {framings[0].size}")
+    head = b""
+    for framing in sorted(framings, key=lambda each: len(each.retrieved)):
+        if (rest := size - len(framing.retrieved) - framing.size) >= 0:
+            head += await _read(connection, len(framing.retrieved) - len(head))
+            if head == framing.retrieved:
+                return rest
     await skip(connection, size - len(head))
     return None
 
@@ -109,18 +111,25 @@ def _pack(number: int, request: RpcRequest, *, more: bool = False) -> bytes:
     return zmtp.message([encode(part) for part in (number, *request)], more=more)
 
 
-async def _read_heading(connection: TcpConnection) -> tuple[int, bool]:
-    """The number of the request that is answered, and whether a result follows."""
-    number, _ = await zmtp.read_frame(partial(_read, connection))
-    operation, more = await zmtp.read_frame(partial(_read, connection))
-    if operation == REFUSAL:
-        raise ProtocolError(f"it is in the wrong mode; {_REMEDY}")
-    return decode(number, int), more
+async def _read_heading(connection: TcpConnection) -> tuple[int, bool, bool]:
+    """The number of the request that is answered, whether it was refused, and whether a result follows."""
+    # One read takes what most headings have in all: two frames, each of two bytes of header and one of content.
+    ahead = BytesIO(await _read(connection, 6))
+
+    async def read(count: int) -> bytes:
+        data = ahead.read(count)
+        return data if len(data) == count else data + await _read(connection, count - len(data))
+
+    number, _ = await zmtp.read_frame(read)
+    operation, more = await zmtp.read_frame(read)
+    return decode(number, int), operation == REFUSAL, more
 
 
-async def _read_reply(connection: TcpConnection) -> tuple[int, bytes]:
-    number, more = await _read_heading(connection)
-    return number, (await zmtp.read_frame(partial(_read, connection)))[0] if more else b""
+async def _read_reply(connection: TcpConnection) -> tuple[int, bytes | None]:
+    """The request's number and its result, which is None for a refusal."""
+    number, refused, more = await _read_heading(connection)
+    result = (await zmtp.read_frame(partial(_read, connection)))[0] if more else b""
+    return number, None if refused else result
 
 
 async def _read(connection: TcpConnection, count: int) -> bytes:

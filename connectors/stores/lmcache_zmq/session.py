@@ -15,7 +15,8 @@ from typing import NamedTuple
 from asyncllm.connectors.store import ProtocolError
 from asyncllm.connectors.stores.connection import TcpConnection
 from asyncllm.connectors.stores.lmcache_zmq import rpc
-from asyncllm.connectors.stores.lmcache_zmq.wire import CacheKey, EngineContext, Op, decode
+from asyncllm.connectors.stores.lmcache_zmq.layout import Layout
+from asyncllm.connectors.stores.lmcache_zmq.wire import CacheKey, Op, decode
 
 MAX_VERSIONS = 8
 
@@ -23,6 +24,7 @@ MAX_VERSIONS = 8
 class ChunkAddress(NamedTuple):
     """The chunks of a prompt that hold the versions of one value."""
 
+    layout: Layout
     tokens: bytes  # the prompt, four bytes a token, which is padded with zeros as far as needed
     first: int  # the index of the chunk that holds the first version
     max_versions: int
@@ -32,27 +34,40 @@ class ChunkAddress(NamedTuple):
 class LookupSession:
     """One lookup, and what it holds on the server until `end_sessions` frees that."""
 
-    def __init__(self, context: EngineContext, chunk_size: int, address: ChunkAddress) -> None:
-        self.id = f"asyncllm-{secrets.token_hex(12)}"
-        self.instance = context.instance_id
+    def __init__(self, address: ChunkAddress, chunk_size: int, spare: "LookupSession | None" = None) -> None:
+        """It takes over the id of `spare`, which then needs no ending of its own."""
+        self.id: str = spare.id if spare else f"asyncllm-{secrets.token_hex(12)}"
         self.address = address
         self.versions = 0
         # How many leading versions are locked. Until the lookup is answered we assume all, which is safe because the
         # server frees only the locks that this session took.
         self.locked = address.max_versions
-        self.retrieved: CacheKey | None = None  # a retrieve that has been begun, and has to be ended
-        self._model, self._chunk_size = context.model_name, chunk_size
+        self.retrieved: tuple[CacheKey, int] | None = None  # the key and instance of a retrieve that has to be ended
+        self._chunk_size, self._transferred = chunk_size, False
+
+    @property
+    def is_reusable(self) -> bool:
+        """After a transfer the server remembers the prompt's hashes, and would use them for the next prompt too."""
+        return not self.versions and not self._transferred
 
     def leading(self, count: int) -> CacheKey:
         return self._key(0, count, None)
 
-    def version(self, index: int) -> CacheKey:
-        return self._key(index, index + 1, 0)
+    def begin_store(self) -> CacheKey:
+        """The key of a new version."""
+        self._transferred = True
+        return self._key(self.versions, self.versions + 1, 0)
+
+    def begin_retrieve(self) -> CacheKey:
+        """The key of the current version. The retrieve frees that one's lock, so it must not be freed again."""
+        self._transferred, self.locked = True, self.versions - 1
+        return self._key(self.versions - 1, self.versions, 0)
 
     def _key(self, first: int, stop: int, worker: int | None) -> CacheKey:
-        start, end = ((self.address.first + index) * self._chunk_size for index in (first, stop))
-        tokens = self.address.tokens.ljust(4 * end, b"\0")
-        return CacheKey(self._model, tokens, start, end, self.id, worker, cache_salt=self.address.salt)
+        address = self.address
+        start, end, most = ((address.first + index) * self._chunk_size for index in (first, stop, address.max_versions))
+        tokens = address.tokens.ljust(4 * most, b"\0")
+        return CacheKey(address.layout.model, tokens, start, end, self.id, worker, cache_salt=address.salt)
 
 
 async def look_up(connection: TcpConnection, sessions: Sequence[LookupSession], seconds: float) -> None:
@@ -71,7 +86,7 @@ async def look_up(connection: TcpConnection, sessions: Sequence[LookupSession], 
 async def end_sessions(connection: TcpConnection, sessions: Sequence[LookupSession]) -> None:
     """Free the sessions' locks, and then the sessions. For a session that has ended, a repeat frees nothing."""
     frees = [(Op.FREE_LOCKS, each.leading(each.locked), 1, ()) for each in sessions if each.locked]
-    ends = [(Op.END_RETRIEVE, each.retrieved, each.instance) for each in sessions if each.retrieved]
+    ends = [(Op.END_RETRIEVE, *each.retrieved) for each in sessions if each.retrieved]
     await rpc.call(connection, [*frees, *ends])
     for session in sessions:
         session.locked, session.retrieved = 0, None

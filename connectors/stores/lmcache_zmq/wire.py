@@ -22,17 +22,25 @@ REFUSAL = encode("__lmcache_rpc_error__")  # replaces the operation in a reply, 
 class Op(IntEnum):
     """Each comment gives the operation's arguments, and after the arrow its result."""
 
-    LOOKUP = 8  # key, 1: starts a session, and read-locks the leading chunks that it finds
+    LOOKUP = 8  # key, 1: starts a session, read-locks the leading chunks that it finds, and marks them as just used
     WAIT_FOR_LOOKUP = 10  # session, seconds -> how many chunks the lookup found
     FREE_LOCKS = 12  # key, 1, []
     END_SESSION = 13  # session
+    CHUNK_SIZE = 21  # -> the number of tokens in a chunk
+    PING = 22  # instance -> true
+
+    # The engine_driven mode
     REGISTER = 14  # context -> RegisterReply
     UNREGISTER = 15  # instance
     STORE = 17  # key, instance, tensor -> true, even if nothing is written because the chunk exists or has no room
-    RETRIEVE = 18  # key, instance -> tensor; frees the chunk's lock
-    END_RETRIEVE = 19  # key, instance -> true
-    CHUNK_SIZE = 21  # -> the number of tokens in a chunk
-    PING = 22  # instance -> true
+    RETRIEVE = 18  # key, instance -> tensor, and frees the chunk's lock; from a server with a pool, PoolReply
+    END_RETRIEVE = 19  # key, instance -> true; from a server with a pool, it is this that frees the lock
+
+    # The lmcache_driven mode. An event tells when a GPU has finished a copy, and means nothing on a CPU.
+    REGISTER_BLOCKS = 1  # instance, [descriptor], model, 1, engine, hints, [LayerGroup]
+    UNREGISTER_BLOCKS = 2  # instance
+    STORE_BLOCK = 6  # key, instance, [[block]], event -> CopyReply
+    RETRIEVE_BLOCK = 7  # key, instance, [[block]], event, 0 -> CopyReply; frees the chunk's lock
 
 
 class EngineContext(msgspec.Struct):
@@ -55,8 +63,60 @@ class EngineContext(msgspec.Struct):
 
 
 class RegisterReply(msgspec.Struct):
-    shm_name: str
+    shm_name: str  # of its pool, or empty if it sends tensors inline
     null_block_id: int | None = None  # Only 0.5.7 and later send this, so its absence marks a server that pickles.
+
+
+class PoolSlot(msgspec.Struct):
+    offset: int
+    length: int
+    shape: tuple[int, ...]
+    dtype: str
+
+
+class PoolContext(msgspec.Struct):
+    slots: tuple[PoolSlot, ...] = ()
+
+
+class PoolReply(msgspec.Struct):
+    success: bool
+    context: PoolContext
+
+
+class TensorView(msgspec.Struct):
+    dtype: str
+    shape: tuple[int, ...]
+    stride: tuple[int, ...]
+    storage_offset: int
+    device_uuid: str
+
+
+class ShmDescriptor(msgspec.Struct, tag="cpu_shm"):
+    metadata: TensorView
+    shm_name: str
+    nbytes: int
+    version: int = 1
+
+
+class CudaDescriptor(msgspec.Struct, tag="cuda"):
+    metadata: TensorView
+    handle: tuple[object, ...]  # what torch gives for sharing a storage with another process
+    version: int = 1
+
+
+class LayerGroup(msgspec.Struct):
+    tokens_per_block: int
+    engine_group_id: int = 0
+    layer_indices: tuple[int, ...] = (0,)
+
+
+class CopyReply(NamedTuple):
+    event: bytes
+    success: bool
+
+
+DESCRIPTOR_TYPE = 1  # the msgpack extension that holds an encoded descriptor
+NULL_BLOCK = 0  # A store from this block is answered as any other, but copies and keeps nothing.
 
 
 class CacheKey(msgspec.Struct):
