@@ -1,7 +1,7 @@
 """Scripted faults: which calls they apply to, and what they do to a transfer. Both protocols use them."""
 
 import asyncio
-from collections.abc import Collection, Container
+from collections.abc import AsyncIterator, Collection, Container
 from dataclasses import dataclass
 from typing import Literal, get_args
 
@@ -75,11 +75,16 @@ class FaultInjector:
         return bytes(data + await self._peer.read(count - len(data)))
 
     async def write(self, data: bytes) -> None:
-        view, sent = memoryview(data), 0
+        async for part in self.parts(len(data)):
+            await self._peer.write(memoryview(data)[part])
+
+    async def parts(self, count: int) -> AsyncIterator[slice]:
+        """Splits a transfer of `count` bytes at the faults, and applies each between two parts."""
+        done = 0
         for fault in self._faults:
-            await self._peer.write(view[sent : (sent := int(len(data) * fault.at))])
+            yield slice(done, done := int(count * fault.at))
             await self._interrupt(fault)
-        await self._peer.write(view[sent:])
+        yield slice(done, count)
 
     async def _interrupt(self, fault: Fault) -> None:
         match fault.kind:

@@ -2,34 +2,47 @@
 
 Like the real server, it never overwrites a chunk, and says that a store went well whether or not it did. It keeps locks
 and sessions when a connection closes. A lookup misses if its model is not registered, and a request that it can't
-serve gets no reply.
+serve gets no reply. In the lmcache_driven mode it is a server without a GPU.
 """
 
+import mmap
+import os
 from collections import Counter
 from contextlib import suppress
 from functools import partial
 from hashlib import sha256
 
-from msgspec.msgpack import encode
+from msgspec.msgpack import Ext, encode
 
+from asyncllm.connectors.chunk import ITEM_SIZE
 from asyncllm.connectors.store import ProtocolError
 from asyncllm.connectors.stores.lmcache_tcp.wire import ValueLayout
-from asyncllm.connectors.stores.lmcache_zmq import zmtp
+from asyncllm.connectors.stores.lmcache_zmq import shared_memory, zmtp
 from asyncllm.connectors.stores.lmcache_zmq.wire import (
     NOT_RETRIEVED,
+    NULL_BLOCK,
     REFUSAL,
     RETRIEVED_TAIL,
     CacheKey,
+    CopyReply,
     EngineContext,
     Op,
     RegisterReply,
+    ShmDescriptor,
     decode,
     framing,
 )
+from asyncllm.mocks.faults import FaultInjector
 from asyncllm.mocks.listener import Peer
 from asyncllm.mocks.state import Registration, ServerState, StoredValue
 
 CHUNK_SIZE = 256
+
+_LACKS = {
+    "engine_driven": {Op.REGISTER_BLOCKS, Op.UNREGISTER_BLOCKS, Op.STORE_BLOCK, Op.RETRIEVE_BLOCK},
+    "lmcache_driven": {Op.REGISTER, Op.UNREGISTER, Op.STORE, Op.RETRIEVE, Op.END_RETRIEVE},
+    "auto": set(),
+}
 
 
 async def serve(peer: Peer, state: ServerState) -> None:
@@ -51,6 +64,13 @@ async def serve(peer: Peer, state: ServerState) -> None:
 
 async def _answer(peer: Peer, state: ServerState, heading: list[bytes], arguments: list[bytes]) -> None:
     match operation := decode(heading[1], int):
+        case _ if operation not in set(Op) - _LACKS[state.transfer_mode]:
+            if operation == Op.STORE:
+                await _read(peer, (await zmtp.read_header(partial(_read, peer)))[0])
+            await peer.write(zmtp.message([heading[0], REFUSAL, encode({"code": "operation_not_enabled"})]))
+        case Op.STORE_BLOCK | Op.RETRIEVE_BLOCK:
+            success = await _copy_block(peer, state, operation, arguments)
+            await peer.write(zmtp.message([*heading, encode(CopyReply(b"", success))]))
         case Op.LOOKUP:
             await _look_up(peer, state, heading, decode(arguments[0], CacheKey))
         case Op.STORE:
@@ -60,12 +80,10 @@ async def _answer(peer: Peer, state: ServerState, heading: list[bytes], argument
         case Op.PING:
             injector = state.begin(peer, "health")
             await injector.write(zmtp.message([injector.corrupted(heading[0], 0), heading[1], encode(True)]))
-        case _ if operation in set(Op):
+        case _:
             with state.changing():
                 result = _run_control_operation(state, operation, arguments)
             await peer.write(zmtp.message(heading if result is None else [*heading, encode(result)]))
-        case _:
-            await peer.write(zmtp.message([heading[0], REFUSAL, encode({"code": "operation_not_enabled"})]))
 
 
 def _run_control_operation(state: ServerState, operation: int, arguments: list[bytes]) -> object:
@@ -78,7 +96,10 @@ def _run_control_operation(state: ServerState, operation: int, arguments: list[b
             registration = Registration(context.model_name, context.dtype_str, context.shape)
             state.registrations.setdefault(context.instance_id, registration)
             return RegisterReply(shm_name="", null_block_id=0)
-        case Op.UNREGISTER:
+        case Op.REGISTER_BLOCKS:
+            if (instance := decode(arguments[0], int)) not in state.registrations:
+                state.registrations[instance] = _map_blocks(decode(arguments[2], str), arguments[1])
+        case Op.UNREGISTER | Op.UNREGISTER_BLOCKS:
             state.registrations.pop(decode(arguments[0], int), None)
         case Op.WAIT_FOR_LOOKUP:
             return len(state.sessions.get(decode(arguments[0], str), []))
@@ -114,33 +135,76 @@ async def _store(peer: Peer, state: ServerState, heading: list[bytes], key: Cach
     if len(tensor := await injector.read(size)) < size:
         raise ConnectionAbortedError
     with state.changing():
-        _, dtype, shape = state.registrations[instance]
+        _, dtype, shape, _ = state.registrations[instance]
         expected = framing(dtype, shape)
         if not tensor.startswith(expected.stored) or size != len(expected.stored) + expected.size:
             return
-        state.sessions.setdefault(key.request_id, [])
-        if not injector.has("evict"):
-            value = injector.corrupted(tensor[len(expected.stored) :], expected.size // 2)
-            state.entries.setdefault(name, StoredValue(ValueLayout(expected.size), value))
+        _keep(state, key, injector, tensor[len(expected.stored) :])
     await peer.write(zmtp.message([*heading, encode(True)]))
 
 
 async def _retrieve(peer: Peer, state: ServerState, heading: list[bytes], key: CacheKey, instance: int) -> None:
     (name,) = _names(key)
     injector = state.begin(peer, "get", name)
+    _, dtype, shape, _ = state.registrations[instance]
+    result = NOT_RETRIEVED
+    if (value := _take(state, key, injector)) is not None:
+        result = framing(dtype, shape).retrieved + value + RETRIEVED_TAIL
+    await injector.write(zmtp.message([*heading, result]))
+
+
+def _map_blocks(model: str, descriptors: bytes) -> Registration:
+    (extension,) = decode(descriptors, list[Ext])
+    try:
+        descriptor = decode(bytes(extension.data), ShmDescriptor)
+        with (shared_memory.FOLDER / os.path.basename(descriptor.shm_name)).open("r+b") as file:
+            memory = memoryview(mmap.mmap(file.fileno(), descriptor.nbytes))
+    except (OSError, ProtocolError) as error:
+        raise LookupError from error
+    view = descriptor.metadata
+    return Registration(model, view.dtype, view.shape, memory[view.storage_offset * ITEM_SIZE[view.dtype] :])
+
+
+async def _copy_block(peer: Peer, state: ServerState, operation: int, arguments: list[bytes]) -> bool:
+    key, ((index,),) = decode(arguments[0], CacheKey), decode(arguments[2], list[list[int]])
+    registration = state.registrations.get(decode(arguments[1], int))
+    if registration is None or registration.blocks is None:
+        return False
+    if operation == Op.STORE_BLOCK and index == NULL_BLOCK:
+        return True
+    size = registration.shape[-1] * ITEM_SIZE[registration.dtype]
+    block, (name,) = registration.blocks[index * size : (index + 1) * size], _names(key)
+    if operation == Op.STORE_BLOCK:
+        injector = state.begin(peer, "put", name)
+        _keep(state, key, injector, b"".join([bytes(block[part]) async for part in injector.parts(size)]))
+        return True
+    injector = state.begin(peer, "get", name)
+    value = _take(state, key, injector) or b""
+    async for part in injector.parts(size):
+        if len(value) == size:
+            block[part] = value[part]
+    return len(value) == size
+
+
+def _keep(state: ServerState, key: CacheKey, injector: FaultInjector, value: bytes) -> None:
+    (name,) = _names(key)
     with state.changing():
-        _, dtype, shape = state.registrations[instance]
+        state.sessions.setdefault(key.request_id, [])
+        if not injector.has("evict"):
+            stored = StoredValue(ValueLayout(len(value)), injector.corrupted(value, len(value) // 2))
+            state.entries.setdefault(name, stored)
+
+
+def _take(state: ServerState, key: CacheKey, injector: FaultInjector) -> bytes | None:
+    """The value, if a lookup has locked it. This frees that lock."""
+    (name,) = _names(key)
+    with state.changing():
         if injector.has("evict"):
             state.evict(name)
         entry = state.entries.get(name) if state.locks[name] else None
         state.locks -= Counter([name])
         state.sessions.setdefault(key.request_id, [])
-    result = NOT_RETRIEVED
-    if entry is not None and entry.value is not None:
-        result = (
-            framing(dtype, shape).retrieved + injector.corrupted(entry.value, len(entry.value) // 2) + RETRIEVED_TAIL
-        )
-    await injector.write(zmtp.message([*heading, result]))
+    return None if entry is None or entry.value is None else injector.corrupted(entry.value, len(entry.value) // 2)
 
 
 def _names(key: CacheKey) -> list[str]:

@@ -2,11 +2,11 @@
 
 import asyncio
 from collections.abc import Callable, Collection, Container
-from typing import Literal, Self
+from typing import Literal, Self, get_args
 
 from asyncllm.mocks.faults import COMMANDS, Fault, Kind
 from asyncllm.mocks.listener import HOST, Listener, Peer
-from asyncllm.mocks.state import ServerState
+from asyncllm.mocks.state import ServerState, TransferMode
 
 
 class MockLmcacheServer:
@@ -18,8 +18,13 @@ class MockLmcacheServer:
         server.wait_until(lambda: len(server.chunks) == 6)  # in a coroutine: await server.until(...)
     """
 
-    def __init__(self, port: int = 0, *, scheme: Literal["lm", "lmcache"] = "lm") -> None:
-        """Port 0 takes a free port at the first start, and keeps it. `scheme` picks the protocol."""
+    def __init__(
+        self, port: int = 0, *, scheme: Literal["lm", "lmcache"] = "lm", transfer_mode: TransferMode = "engine_driven"
+    ) -> None:
+        """Port 0 takes a free port at the first start, and keeps it. `scheme` picks the protocol.
+
+        `transfer_mode` is for lmcache://, and is the real server's --supported-transfer-mode.
+        """
         if scheme == "lm":
             from asyncllm.mocks.lmcache_tcp import serve
         elif scheme == "lmcache":
@@ -28,6 +33,7 @@ class MockLmcacheServer:
             raise ValueError(f"unknown scheme {scheme!r}; choose from lm, lmcache")
         self._scheme, self._speak = scheme, serve
         self._state = ServerState()
+        self.transfer_mode = transfer_mode
         self._listener = Listener(self._serve, port)
 
     def __enter__(self) -> Self:
@@ -43,7 +49,10 @@ class MockLmcacheServer:
 
     def stop(self) -> bool:
         """Returns once its thread and sockets are gone. Only the caller that stopped it gets True."""
-        return self._listener.stop()
+        stopped = self._listener.stop()
+        if stopped:
+            self._state.unmap()
+        return stopped
 
     @property
     def port(self) -> int:
@@ -54,6 +63,17 @@ class MockLmcacheServer:
     @property
     def url(self) -> str:
         return f"{self._scheme}://{HOST}:{self.port}"
+
+    @property
+    def transfer_mode(self) -> TransferMode:
+        """Set it between `stop` and `start`, to restart the server in another mode."""
+        return self._state.transfer_mode
+
+    @transfer_mode.setter
+    def transfer_mode(self, mode: TransferMode) -> None:
+        if mode not in get_args(TransferMode):
+            raise ValueError(f"unknown transfer mode {mode!r}; choose from {', '.join(get_args(TransferMode))}")
+        self._state.transfer_mode = mode
 
     @property
     def chunks(self) -> dict[str, bytes]:
@@ -111,7 +131,9 @@ class MockLmcacheServer:
         default is half for a cut, and otherwise none. A delay, a stall or a refusal also takes `on="connect"`.
 
         asyncllm's client follows each put with an "exist", and repeats a call once if a pooled connection breaks before
-        any reply. Both count as calls. On lmcache:// each get and put also begins with an "exist", which is a lookup.
+        any reply. Both count as calls. On lmcache:// each get and put also begins with an "exist", which is a lookup,
+        unless the get closely follows one. In the lmcache_driven mode a value passes through shared memory: `at` is the
+        share of it that has been copied, and a stalled copy goes on when it is cleared, even if its client has gone.
         """
         if isinstance(nth, int) and nth < 1:
             raise ValueError(f"nth counts from 1, not {nth}")

@@ -1,12 +1,14 @@
 """What the mock holds and has seen, whichever protocol it speaks."""
 
 from collections import Counter
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from asyncllm.connectors.stores.lmcache_tcp.wire import ValueLayout
 from asyncllm.mocks.faults import Fault, FaultInjector
 from asyncllm.mocks.listener import Peer
 from asyncllm.mocks.monitor import Monitor
+
+TransferMode = Literal["engine_driven", "lmcache_driven", "auto"]
 
 
 class StoredValue(NamedTuple):
@@ -18,6 +20,7 @@ class Registration(NamedTuple):
     model: str
     dtype: str
     shape: tuple[int, ...]
+    blocks: memoryview | None = None  # a client's shared memory, in the lmcache_driven mode
 
 
 class RecordedCall(NamedTuple):
@@ -36,11 +39,18 @@ class ServerState(Monitor):
         self.registrations: dict[int, Registration] = {}
         self.sessions: dict[str, list[str]] = {}  # for each session, the keys that its lookup found
         self.locks: Counter[str] = Counter()
+        self.transfer_mode: TransferMode = "engine_driven"
 
     def restart(self) -> None:
         with self.changing():
             for kept in (self.entries, self.registrations, self.sessions, self.locks):
                 kept.clear()
+
+    def unmap(self) -> None:
+        """Let go of clients' shared memory, as a process does when it dies."""
+        with self.changing():
+            for instance, registration in self.registrations.items():
+                self.registrations[instance] = registration._replace(blocks=None)
 
     def begin(self, peer: Peer, command: str, key: str = "") -> FaultInjector:
         """Record a call, and pick the faults that apply to it."""

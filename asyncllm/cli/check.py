@@ -17,6 +17,7 @@ from asyncllm.cli.report import one_line_errors
 from asyncllm.config.engine_args import AsyncEngineArgs
 from asyncllm.config.logs import start_logging
 from asyncllm.connectors import chunk
+from asyncllm.connectors.objects import ObjectStore
 from asyncllm.connectors.registry import SCHEMES, display_name, open_store
 from asyncllm.connectors.store import ChunkSpec, Store, StoreError
 from asyncllm.types.errors import StartupError
@@ -32,7 +33,7 @@ _FOR_A_MINUTE = f"one 4 MiB chunk, for {REDIS_SECONDS} s"
 # By scheme: the protocol's description, and what the check leaves behind in such a store.
 _PROTOCOLS = {
     "lm": ("LMCache's lm://, up to 0.5.6", "one 4 MiB chunk, the same for every check"),
-    "lmcache": ("LMCache's ZeroMQ server, engine-driven", "one 4 MiB chunk, until it is evicted"),
+    "lmcache": ("LMCache's ZeroMQ server", "one 4 MiB chunk, until it is evicted"),
     "redis": ("Redis", _FOR_A_MINUTE),
     "rediss": ("Redis over TLS", _FOR_A_MINUTE),
     "file": ("files; these reads come from the page cache", "nothing"),
@@ -113,6 +114,8 @@ async def _probe(store: Store, scheme: str) -> StoreSpeed:
             raise StoreError("the store lost a chunk that it had just taken; it may be full")
 
     async with aclosing(store):
+        if scheme == "lmcache" and isinstance(store, ObjectStore):
+            protocol += f"; {await store.connect()}"
         (known,) = await store.contains([PROBE_KEY])
         lookup_seconds = await _median_seconds(lambda: store.contains([PROBE_KEY]))
         _say("Reach", f"yes; a lookup takes {lookup_seconds * 1000:.2f} ms")

@@ -3,8 +3,8 @@
 From the bottom up: `zmtp` frames messages, `wire` defines them, `rpc` makes single calls, and `session` looks chunks
 up. A `transport` moves their bytes in one of the server's two modes, `engine_driven` or `lmcache_driven`. The second
 needs a `staging` area, in `shared_memory` or shared by `cuda_ipc`. `registration` picks the transport, `client` runs
-exchanges and cleans up after them, `store` builds gets and puts from those, and `opener` keeps what is costly to set
-up. The server has these traps:
+exchanges and ends the `open_sessions`, `store` builds gets and puts from those, and `opener` keeps what is costly to
+set up. The server has these traps:
 
 - A client must register a model and its chunks' shape. Without that, lookups miss and stores get no reply. The server
   forgets a registration when it restarts or after a silence, so the client renews it.

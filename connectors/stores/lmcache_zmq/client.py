@@ -1,4 +1,4 @@
-"""Runs exchanges with LMCache's ZeroMQ server while registered, and makes sure that every session that it opens is ended.
+"""Runs exchanges with LMCache's ZeroMQ server while registered, and cleans up after them.
 
 The server frees nothing when a connection closes. We can't just free whatever we might hold, either, because freeing a
 lock twice takes it from another reader. So each exchange runs in a task of its own. If its caller is cancelled, the
@@ -6,9 +6,8 @@ task goes on until it knows which locks it holds. Sessions that it could not end
 """
 
 import asyncio
-from collections import deque
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import asynccontextmanager, suppress
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
@@ -18,23 +17,19 @@ from asyncllm.connectors.stores.connection_pool import ConnectionPool
 from asyncllm.connectors.stores.lmcache_zmq import rpc, shared_memory
 from asyncllm.connectors.stores.lmcache_zmq.buffers import BorrowedBuffer
 from asyncllm.connectors.stores.lmcache_zmq.layout import Layout
+from asyncllm.connectors.stores.lmcache_zmq.open_sessions import OpenSessions
 from asyncllm.connectors.stores.lmcache_zmq.registration import Registration
-from asyncllm.connectors.stores.lmcache_zmq.session import ChunkAddress, LookupSession, end_sessions, look_up
 from asyncllm.connectors.stores.lmcache_zmq.transport import Transport
 
 _T = TypeVar("_T")
 Exchange = Callable[[TcpConnection, Transport], Awaitable[_T]]
-
-BATCH = 32  # the most sessions in one exchange
-_MAX_ABANDONED = 1024  # Older sessions than these are left to the server, which expires them within minutes.
 
 
 class ZmqLimits(NamedTuple):
     io_seconds: float = 5.0  # for a connect, the wait for a reply, and each MiB of a transfer
     renew_seconds: float = 20.0  # between registrations; by default the server forgets a client after 120 s of silence
     close_seconds: float = 1.0  # for ending the sessions and the registration at a close
-    # A session whose lookup missed is kept for the next lookup, which saves a third of a miss's requests.
-    spare_sessions: int = BATCH
+    keep_seconds: float = 0.5  # the longest that a session is kept for another use
 
 
 class ZmqClient:
@@ -42,9 +37,8 @@ class ZmqClient:
         self._name, self._registration, self._limits = f"LMCache server at {host}:{port}", registration, limits
         self._pool = ConnectionPool(host, port, limits.io_seconds, rpc.shake_hands)
         self._renewing = asyncio.Lock()
-        self._spare: list[LookupSession] = []
-        self._abandoned: deque[LookupSession] = deque(maxlen=_MAX_ABANDONED)  # left open by exchanges that failed
         self._wake_upkeep = asyncio.Event()
+        self.sessions = OpenSessions(limits.io_seconds / 2, limits.keep_seconds, self._wake_upkeep.set)
         self._upkeep: asyncio.Task[None] | None = None
         self._exchanges: dict[asyncio.Task[Any], BorrowedBuffer | None] = {}
         self._closed = False
@@ -81,27 +75,6 @@ class ZmqClient:
         except (OSError, ProtocolError) as error:
             raise self.error(error) from error
 
-    @asynccontextmanager
-    async def sessions(
-        self, connection: TcpConnection, transport: Transport, addresses: Sequence[ChunkAddress]
-    ) -> AsyncIterator[list[LookupSession]]:
-        """Look up at most BATCH addresses. What is found stays locked against eviction until the block ends."""
-        spare = self._spare
-        sessions = [LookupSession(each, transport.chunk_size, spare.pop() if spare else None) for each in addresses]
-        try:
-            await look_up(connection, sessions, self._limits.io_seconds / 2)
-            yield sessions
-            reusable = [each for each in sessions if each.is_reusable][
-                : max(self._limits.spare_sessions - len(spare), 0)
-            ]
-            sessions = [each for each in sessions if each not in reusable]
-            spare += reusable
-            await end_sessions(connection, sessions)
-        except BaseException:
-            self._abandoned.extend(sessions)
-            self._wake_upkeep.set()
-            raise
-
     async def aclose(self, hand_on: Callable[[Registration], bool] = lambda _: False) -> None:
         """Calls that are under way fail. A server that doesn't answer promptly is left to expire what we hold.
 
@@ -120,12 +93,14 @@ class ZmqClient:
                 async with asyncio.timeout(self._limits.close_seconds):
                     if tasks:
                         await asyncio.wait(tasks)
-                    if self._abandoned or self._spare:
-                        await self._pool.run(partial(self._run_registered, (), self._end_unused))
+                    self.sessions.abandon_kept()
+                    if self.sessions.abandoned:
+                        await self._pool.run(partial(self._run_registered, (), self.sessions.end_abandoned))
                     if not (handed_on := hand_on(self._registration)) and self._registration.is_registered:
                         await self._pool.run(self._registration.unregister)
         finally:
             self._pool.close()
+            self.sessions.abandon_kept()
             for task in tasks:
                 task.cancel()
             if not handed_on:
@@ -139,7 +114,7 @@ class ZmqClient:
     def _finished(self, limit: asyncio.Semaphore, task: asyncio.Task[Any]) -> None:
         limit.release()
         del self._exchanges[task]
-        if not task.cancelled() and task.exception() is None and self._abandoned:
+        if not task.cancelled() and task.exception() is None and self.sessions.abandoned:
             self._wake_upkeep.set()  # The server answers again, so they can be ended now.
 
     async def _run_registered(self, layouts: Sequence[Layout], exchange: Exchange[_T], connection: TcpConnection) -> _T:
@@ -158,7 +133,7 @@ class ZmqClient:
             raise
 
     async def _run_upkeep(self) -> None:
-        """Renew the registration while the client is idle, and end the sessions that no exchange is using."""
+        """Renew the registration while the client is idle, and end the sessions that have been abandoned."""
         while True:
             with suppress(TimeoutError):
                 async with asyncio.timeout(self._limits.renew_seconds):
@@ -167,18 +142,4 @@ class ZmqClient:
             if self._closed:
                 return
             with suppress(OSError, ProtocolError):
-                await self._pool.run(partial(self._run_registered, (), self._end_unused))
-
-    async def _end_unused(self, connection: TcpConnection, transport: Transport) -> None:
-        self._abandoned.extend(self._spare)
-        self._spare.clear()
-        while self._abandoned:
-            sessions = [self._abandoned.popleft() for _ in range(min(BATCH, len(self._abandoned)))]
-            for session in sessions:
-                if session.retrieved and session.retrieved[1] not in transport.instances.values():
-                    session.retrieved = None  # It ended with its registration, and the server would not answer.
-            try:
-                await end_sessions(connection, sessions)
-            except BaseException:
-                self._abandoned.extend(sessions)
-                raise
+                await self._pool.run(partial(self._run_registered, (), self.sessions.end_abandoned))

@@ -1,4 +1,4 @@
-"""A staging area on the engine's GPU, which the server opens through CUDA IPC. A server on a GPU takes no other kind."""
+"""A staging area on the engine's GPU, which the server opens through CUDA IPC. A server on a GPU takes no other."""
 
 import asyncio
 import sys

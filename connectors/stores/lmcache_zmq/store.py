@@ -1,7 +1,7 @@
 """The lmcache:// store: its gets and puts. The package's docstring explains the traps that they avoid."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from hashlib import sha256
 
@@ -10,8 +10,9 @@ from asyncllm.connectors.objects import ObjectStore, described
 from asyncllm.connectors.store import ChunkSpec, ProtocolError
 from asyncllm.connectors.stores.connection import TcpConnection
 from asyncllm.connectors.stores.lmcache_zmq.buffers import BorrowedBuffer, Consumer, compare, fill
-from asyncllm.connectors.stores.lmcache_zmq.client import BATCH, ZmqClient, ZmqLimits
+from asyncllm.connectors.stores.lmcache_zmq.client import ZmqClient, ZmqLimits
 from asyncllm.connectors.stores.lmcache_zmq.layout import Layout, row_layout
+from asyncllm.connectors.stores.lmcache_zmq.open_sessions import BATCH
 from asyncllm.connectors.stores.lmcache_zmq.registration import Registration
 from asyncllm.connectors.stores.lmcache_zmq.session import MAX_VERSIONS, ChunkAddress, LookupSession
 from asyncllm.connectors.stores.lmcache_zmq.transport import Transport
@@ -34,6 +35,7 @@ class LmcacheZmqStore(ObjectStore):
         self._spec, self._hand_on = spec, hand_on
         self._registration = registration or Registration(self._layout(chunk.stored_size(spec)))
         self._client = ZmqClient(host, port, self._registration, limits)
+        self._sessions = self._client.sessions
         # The server runs gets and puts on one thread by default, so more puts at once would only delay the gets.
         self._lookups, self._gets, self._puts = asyncio.Semaphore(2), asyncio.Semaphore(4), asyncio.Semaphore(1)
 
@@ -52,12 +54,11 @@ class LmcacheZmqStore(ObjectStore):
         return await self._client.run(self._lookups, layouts, describe)
 
     async def contains(self, keys: Sequence[bytes]) -> list[bool]:
-        """The first version is enough to go by, and costs the server less than all of them."""
-        return await self._find([self._address(key)._replace(max_versions=1) for key in keys])
+        return await self._in_batches(self._contains, keys)
 
     async def touch(self, keys: Sequence[bytes]) -> list[bool]:
         """The server counts what a lookup finds as just used, so this one has to find every version."""
-        return await self._find([self._address(key) for key in keys])
+        return await self._in_batches(self._count_versions, keys)
 
     async def get(self, key: bytes, into: memoryview) -> bool:
         address = self._address(key)
@@ -82,24 +83,38 @@ class LmcacheZmqStore(ObjectStore):
     def _address(self, key: bytes) -> ChunkAddress:
         return ChunkAddress(self._layout(described(key, self._spec).size), sha256(key).digest(), 0, MAX_VERSIONS)
 
-    async def _find(self, addresses: Sequence[ChunkAddress]) -> list[bool]:
+    async def _in_batches(self, count: Callable[..., Awaitable[list[int]]], keys: Sequence[bytes]) -> list[bool]:
         counts: list[int] = []
-        for start in range(0, len(addresses), BATCH):
-            batch = addresses[start : start + BATCH]
-            layouts = [address.layout for address in batch]
-            counts += await self._client.run(self._lookups, layouts, partial(self._count_versions, batch))
-        return [count > 0 for count in counts]
+        for start in range(0, len(keys), BATCH):
+            batch = [self._address(key) for key in keys[start : start + BATCH]]
+            counts += await self._client.run(self._lookups, [each.layout for each in batch], partial(count, batch))
+        return [each > 0 for each in counts]
+
+    async def _contains(
+        self, addresses: Sequence[ChunkAddress], connection: TcpConnection, transport: Transport
+    ) -> list[int]:
+        """Two versions cost the server less than all, and are enough to tell that an object has just one."""
+        shortened = [each._replace(max_versions=min(each.max_versions, 2)) for each in addresses]
+        async with self._sessions.look_up(connection, transport, shortened) as sessions:
+            counts = [session.versions for session in sessions]
+            for address, session in list(zip(addresses, sessions, strict=True)):
+                if session.versions == 1 and self._sessions.keep_found(address, session):
+                    sessions.remove(session)
+            return counts
 
     async def _count_versions(
         self, addresses: Sequence[ChunkAddress], connection: TcpConnection, transport: Transport
     ) -> list[int]:
-        async with self._client.sessions(connection, transport, addresses) as sessions:
+        async with self._sessions.look_up(connection, transport, addresses) as sessions:
             return [session.versions for session in sessions]
 
     async def _get(
         self, address: ChunkAddress, borrowed: BorrowedBuffer, connection: TcpConnection, transport: Transport
     ) -> bool:
-        async with self._client.sessions(connection, transport, [address]) as (session,):
+        if found := self._sessions.take_found(address):
+            async with self._sessions.using(connection, [found]):
+                return await _retrieve(connection, transport, found, borrowed, fill)
+        async with self._sessions.look_up(connection, transport, [address]) as (session,):
             return await _retrieve(connection, transport, session, borrowed, fill)
 
     async def _put(
@@ -107,7 +122,7 @@ class LmcacheZmqStore(ObjectStore):
     ) -> None:
         """Store the value as a new version, unless the current one equals it. Then confirm it with a lookup."""
         while True:
-            async with self._client.sessions(connection, transport, [address]) as (session,):
+            async with self._sessions.look_up(connection, transport, [address]) as (session,):
                 if session.versions == address.max_versions == 1:
                     return  # A chunk that is shared with vLLM is part of a real prompt, so it can't be replaced.
                 if await _retrieve(connection, transport, session, borrowed, compare):
@@ -116,7 +131,9 @@ class LmcacheZmqStore(ObjectStore):
                     await transport.store(connection, session, borrowed)
             if session.versions == MAX_VERSIONS:
                 raise ProtocolError(f"a chunk with {MAX_VERSIONS} versions can't be replaced until it is evicted")
-            if await self._confirm(address, session.versions + 1, connection, transport) == session.versions + 1:
+            versions = await self._confirm(address, session.versions + 1, connection, transport)
+            self._sessions.forget_found(address)
+            if versions == session.versions + 1:
                 return
             # Our version filled a gap that eviction had left, so a stale version behind the gap now counts as the
             # current one. Go round again, to store ours after it.
