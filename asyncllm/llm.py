@@ -18,6 +18,7 @@ from asyncllm.chat.tools.chat_format import ChatFormat
 from asyncllm.config.engine_args import AsyncEngineArgs
 from asyncllm.engine.build import build_engine
 from asyncllm.engine.offload.prefetch import prefetch
+from asyncllm.engine.requests.input_checker import check_salt
 from asyncllm.engine.requests.request import RequestStream
 from asyncllm.engine.scheduling.pooler import Pooler
 from asyncllm.engine.tuning import Tuning
@@ -185,9 +186,9 @@ class AsyncLLM:
     # Caches
 
     async def prefetch(self, prompt: PromptType, *, lora_request: LoRARequest | None = None, priority: int = 0) -> int:
-        """Put the prompt's whole chunks in every store, computing only those that none has.
+        """Put the prompt's KV in every store, computing only what none has.
 
-        Returns, once they are written, how many of them every store holds: fewer than all if a store has failed.
+        Returns, once it is written, how many whole chunks every store holds: fewer than all if a store has failed.
         """
         await self.check_health()
         self._loop.attach()
@@ -209,21 +210,30 @@ class AsyncLLM:
         return count
 
     async def reset_prefix_cache(
-        self, reset_running_requests: bool = False, reset_connector: bool = False
+        self, reset_running_requests: bool = False, reset_connector: bool = False, *, cache_salt: str | None = None
     ) -> CacheReset:
         """Empty the local cache. The result is false while requests run, unless they are to be preempted for it.
 
         `reset_connector` also empties mem://. Other stores are never emptied, so if there is one, the result is false.
+
+        With `cache_salt`, erase only that salt's KV, but everywhere: from the local cache, the write queues and every
+        store that can delete. Requests go on, and the other two arguments have no effect.
         """
+        check_salt(cache_salt)
         await self.check_health()
         self._loop.attach()
         offload = self._engine.offload
+        if cache_salt is not None:
+            self._core.erase(cache_salt)
+            cleared = ["local", *(await offload.erase(cache_salt) if offload else ())]
+        else:
+            cleared = ["local"] if await self._core.reset_prefix_cache(reset_running_requests) else []
+            if cleared and reset_connector and offload and not self.errored:
+                cleared += self._loop.change(offload.clear_own_tiers)
         tiers = ["local", *(tier.name for tier in (offload.tiers if offload else ()))]
-        cleared = ["local"] if await self._core.reset_prefix_cache(reset_running_requests) else []
-        if cleared and reset_connector and offload and not self.errored:
-            cleared += self._loop.change(offload.clear_own_tiers)
         kept = tuple(name for name in tiers if name not in cleared)
-        return CacheReset(not kept if reset_connector else bool(cleared), tuple(cleared), kept)
+        means_stores = reset_connector or cache_salt is not None
+        return CacheReset(not kept if means_stores else bool(cleared), tuple(cleared), kept)
 
     # Adapters
 

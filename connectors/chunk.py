@@ -1,4 +1,4 @@
-"""A stored chunk: the raw KV payload, then a trailer with the format's version and a checksum.
+"""A stored chunk or tail: the raw KV payload, then a trailer with the format's version and a checksum.
 
 The checksum covers the spec and the key too, so an intact chunk that is stored under another name fails it.
 `seal` and `verify` read the whole buffer and release the GIL: call them off the event loop.
@@ -6,12 +6,10 @@ The checksum covers the spec and the key too, so an intact chunk that is stored 
 
 import math
 import struct
-from collections.abc import Callable, Sequence
-from typing import Protocol
 
 import xxhash
 
-from asyncllm.connectors.store import ChunkSpec, Store
+from asyncllm.connectors.store import ChunkSpec
 
 VERSION = 1
 
@@ -22,28 +20,10 @@ ITEM_SIZE = {"bfloat16": 2, "float16": 2, "float32": 4}
 TRAILER_SIZE = _TRAILER.size
 
 
-class ChunkKeys(Protocol):
-    def __getitem__(self, index: int, /) -> bytes:
-        """The key of a full chunk. It stands for every token up to that chunk's end."""
-
-
-class ChunkFormat(Protocol):
-    """How one engine's chunks are named and packed. Every format starts with the raw payload."""
-
-    @property
-    def size(self) -> int:
-        """The size of a stored chunk, in bytes."""
-
-    def keys(self, tokens: Sequence[int], cache_salt: str | None) -> ChunkKeys:
-        """The keys of the chunks of `tokens`. If that list grows later, the result has the new chunks' keys too."""
-
-    def seal(self, key: bytes, buffer: memoryview) -> None:
-        """Write what follows the payload in `buffer`. This and `verify` are called on worker threads."""
-
-    def verify(self, key: bytes, buffer: memoryview) -> bool: ...
-
-    def opener(self, url: str) -> Callable[[], Store]:
-        """A function that opens the URL's store. All the stores that one such function makes see the same chunks."""
+def with_tokens(spec: ChunkSpec, tokens: int) -> ChunkSpec:
+    """A tail is laid out and sealed as a shorter chunk would be."""
+    both, layers, _, width = spec.shape
+    return spec._replace(shape=(both, layers, tokens, width))
 
 
 def payload_size(spec: ChunkSpec) -> int:

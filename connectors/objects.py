@@ -5,12 +5,12 @@ every store through that: one from another package is wrapped in a `WholeChunkSt
 """
 
 from abc import abstractmethod
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from enum import StrEnum
 from typing import NamedTuple, Protocol, Self, runtime_checkable
 
 from asyncllm.connectors import chunk
-from asyncllm.connectors.store import ChunkSpec, Store, StoreError
+from asyncllm.connectors.store import ChunkSpec, Opener, Store, StoreError
 
 
 class Kind(StrEnum):
@@ -111,3 +111,52 @@ class ClosableOpener(Protocol):
 
     def close(self) -> None:
         """Called at shutdown, from any thread, when its stores are closed. It may block for up to a second."""
+
+
+def _as_object_store(store: Store) -> ObjectStore:
+    return store if isinstance(store, ObjectStore) else WholeChunkStore(store)
+
+
+class StoreSource(NamedTuple):
+    """Opens one URL's store for one engine, as often as needed. All that it opens see the same objects."""
+
+    opener: Opener
+    spec: ChunkSpec
+    adapt: Callable[[Store], ObjectStore] = _as_object_store
+
+    def open(self) -> ObjectStore:
+        return self.adapt(self.opener(self.spec))
+
+    def close(self) -> None:
+        if isinstance(self.opener, ClosableOpener):
+            self.opener.close()
+
+
+class ObjectKeys(Protocol):
+    """The keys of one list of tokens, which may grow."""
+
+    def of(self, span: range) -> ObjectKey:
+        """The key of the chunk or tail at these positions. It stands for every token up to the span's end."""
+
+
+class ObjectFormat(Protocol):
+    """How one engine's objects are named and packed. A buffer starts with the raw payload until it is sealed."""
+
+    @property
+    def chunk_bytes(self) -> int:
+        """The size of a stored chunk. No object is larger."""
+
+    def keys(
+        self, tokens: Sequence[int], cache_salt: str | None, adapter_digest: bytes | None = None
+    ) -> ObjectKeys: ...
+
+    def tenants(self, cache_salt: str) -> Collection[str]:
+        """What the labels of this salt's objects may say."""
+
+    def seal(self, key: ObjectKey, buffer: memoryview) -> None:
+        """Turn the payload into the stored value, in place. This and `unseal` are called on worker threads."""
+
+    def unseal(self, key: ObjectKey, buffer: memoryview) -> bool:
+        """The reverse of `seal`. False if the value is not one that was sealed under this key."""
+
+    def source(self, url: str) -> StoreSource: ...

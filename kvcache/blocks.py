@@ -20,6 +20,7 @@ class BlockPool:
         self._holders: dict[int, int] = {}  # the reference count of each held block
         self._digests: dict[int, bytes] = {}  # the digest of each published block
         self._index: dict[bytes, int] = {}  # for each digest, the one block that `find` returns
+        self._salts: dict[int, str | None] = {}  # the cache salt under which each block was last published
 
     @property
     def held(self) -> int:
@@ -55,9 +56,9 @@ class BlockPool:
                 del self._cached[block]
                 self._holders[block] = 1
 
-    def publish(self, block: int, digest: bytes) -> None:
+    def publish(self, block: int, digest: bytes, cache_salt: str | None = None) -> None:
         """Offer a held block for sharing. It must be full, and nothing may write to it again."""
-        self._digests[block] = digest
+        self._digests[block], self._salts[block] = digest, cache_salt
         self._index.setdefault(digest, block)
 
     def release(self, blocks: Sequence[int]) -> None:
@@ -73,6 +74,14 @@ class BlockPool:
         self._cached.clear()
         self._digests.clear()
         self._index.clear()
+
+    def erase(self, cache_salt: str) -> None:
+        """Take one salt's blocks out of the cache. Those that are held become free when they are released."""
+        for block in [block for block in self._digests if self._salts[block] == cache_salt]:
+            self._index.pop(self._digests.pop(block), None)
+            if block in self._cached:
+                del self._cached[block]
+                self._free.append(block)
 
     def _take_one(self) -> int:
         if self._free:

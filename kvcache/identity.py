@@ -43,3 +43,13 @@ class DigestChain:
                 raise IndexError(f"span {index} is not full yet")
             digests.append(sha256(self._pack(digests[-1], *self._tokens[end - self._span : end])).digest())
         return digests[index + 1]
+
+    def tail(self, span: range) -> bytes:
+        """The digest of a part of one span. It covers every token up to the part's end, and where the part starts."""
+        index, offset = divmod(span.start, self._span)
+        tokens = self._tokens[index * self._span : span.stop]
+        if len(tokens) != offset + len(span):
+            raise IndexError(f"there are fewer than {span.stop} tokens")
+        before = self[index - 1] if index else self._digests[0]
+        # The "t" gives it an odd length, so no whole span's digest is ever made from the same bytes.
+        return sha256(struct.pack(f"<c32s{len(tokens) + 1}I", b"t", before, offset, *tokens)).digest()

@@ -1,6 +1,7 @@
 """The KV tensors, as offload sees them: blocks on one side, chunks of bytes on the other."""
 
 from collections.abc import Sequence
+from typing import Self
 
 from torch import Tensor
 
@@ -15,6 +16,10 @@ class ChunkBuffer:
     def __init__(self, allocation: Allocation, nbytes: int) -> None:
         self.allocation = allocation
         self.view = memoryview(allocation.memory.numpy().data)[:nbytes]
+
+    def shorten(self, nbytes: int) -> Self:
+        self.view = self.view[:nbytes]
+        return self
 
     def release(self) -> None:
         self.allocation.owner.put(self.allocation)

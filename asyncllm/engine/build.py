@@ -12,9 +12,11 @@ from prometheus_client import CollectorRegistry
 
 from asyncllm.checkpoints.folder import find_folder
 from asyncllm.config.engine_args import AsyncEngineArgs
-from asyncllm.connectors.chunk import ChunkFormat
 from asyncllm.connectors.formats.sealed import SealedFormat
+from asyncllm.connectors.objects import ObjectFormat
 from asyncllm.connectors.registry import display_name
+from asyncllm.connectors.secret import VARIABLE as SECRET_VARIABLE
+from asyncllm.connectors.secret import Secret
 from asyncllm.connectors.store import ChunkSpec
 from asyncllm.connectors.tiers.copier import ChunkCopier
 from asyncllm.connectors.tiers.tier import Tier
@@ -112,12 +114,13 @@ def build_engine(args: AsyncEngineArgs, tuning: Tuning) -> Engine:
     recorder = MetricsRecorder(limits.context, [display_name(url) for url in args.kv_stores])
     offload = None
     if args.kv_stores:
-        chunk_format = _choose_chunk_format(args, worker)
-        tiers = {_open_tier(url, args, tuning, chunk_format, recorder): url for url in args.kv_stores}
+        object_format = _choose_format(args, worker)
+        tiers = {_open_tier(url, args, tuning, object_format, recorder): url for url in args.kv_stores}
         reads, writes = args.kv_role != "kv_producer", args.kv_role != "kv_consumer"
         settings = OffloadSettings(rules, reads, writes, tuning.hedge_share, tuning.idle_buffer_seconds)
-        copier = ChunkCopier(chunk_format, worker.kv, tuning.tier.parallel_calls)
-        offload = KVOffload(settings, chunk_format, tiers, copier, blocks, loop, lambda: cost_model.token_seconds)
+        copier = ChunkCopier(object_format, worker.kv, tuning.tier.parallel_calls)
+        offload = KVOffload(settings, object_format, tiers, copier, blocks, loop, lambda: cost_model.token_seconds)
+        offload.connect()
     scheduler = Scheduler(
         limits,
         blocks,
@@ -224,11 +227,16 @@ def _build_adapter_registry(args: AsyncEngineArgs, targets: Targets) -> AdapterR
     return registry
 
 
-def _choose_chunk_format(args: AsyncEngineArgs, worker: _Worker) -> ChunkFormat:
+def _choose_format(args: AsyncEngineArgs, worker: _Worker) -> ObjectFormat:
     layout = worker.kv.layout
     spec = ChunkSpec(worker.kv_digest, str(layout.dtype).removeprefix("torch."), layout.chunk_shape(args.kv_chunk_size))
+    if secret := Secret.from_environment():
+        from asyncllm.connectors.formats.encrypted import EncryptedFormat
+
+        logger.info("Stored KV is encrypted, since %s is set", SECRET_VARIABLE)
+        return EncryptedFormat(spec, args.served_model_names[0], secret)
     if not args.kv_share_with_vllm:
-        return SealedFormat(spec)
+        return SealedFormat(spec, args.served_model_names[0])
     from asyncllm.connectors.formats.vllm import VllmFormat
 
     logger.warning(
@@ -240,9 +248,9 @@ def _choose_chunk_format(args: AsyncEngineArgs, worker: _Worker) -> ChunkFormat:
 
 
 def _open_tier(
-    url: str, args: AsyncEngineArgs, tuning: Tuning, chunk_format: ChunkFormat, recorder: MetricsRecorder
+    url: str, args: AsyncEngineArgs, tuning: Tuning, object_format: ObjectFormat, recorder: MetricsRecorder
 ) -> Tier:
     name = display_name(url)
     budget = (args.kv_write_budget_bytes or tuning.lm_write_budget_bytes) if name.startswith("lm://") else None
     time_call = partial(recorder.record_store_call, name)
-    return Tier(name, chunk_format.opener(url), chunk_format.size, budget, tuning.tier, time_call)
+    return Tier(name, object_format.source(url), object_format.chunk_bytes, budget, tuning.tier, time_call)

@@ -62,6 +62,9 @@ class EngineCore:
         self.loop.wake()
         return await done
 
+    def erase(self, cache_salt: str) -> None:
+        self.loop.change(self.scheduler.erase, cache_salt, self.tracker.sequences)
+
     def turn(self) -> bool:
         """Returns whether there is work left."""
         began = time.monotonic()

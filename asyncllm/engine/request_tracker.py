@@ -48,6 +48,11 @@ class RequestTracker:
     def has_requests(self) -> bool:
         return bool(self._requests)
 
+    @property
+    def sequences(self) -> Iterable[Sequence]:
+        """Those of the unfinished answers, including any that the scheduler has not been given yet."""
+        return self._answers.keys()
+
     def with_id(self, request_id: str) -> list[Request]:
         return list(self._requests.get(request_id, ()))
 

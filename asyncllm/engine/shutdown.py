@@ -56,6 +56,8 @@ class Shutdown:
     def _free(self) -> None:
         with self._lock:
             if not self._closed:
+                if self._offload is not None:
+                    self._offload.release()
                 for close in self._closers:
                     close()
                 self._closed = True

@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple, NotRequired, TypedDict
 
-from asyncllm.kvcache.identity import scoped_salt
 from asyncllm.types.lora_request import Adapter
 from asyncllm.types.sampling_params import invalid
 
@@ -31,9 +30,8 @@ class Prompt(NamedTuple):
     adapter: Adapter | None = None
 
     @property
-    def kv_salt(self) -> str | None:
-        """Combines the salt and the adapter: everything besides the tokens that keeps this prompt's KV apart."""
-        return scoped_salt(self.cache_salt, self.adapter.digest if self.adapter else None)
+    def adapter_digest(self) -> bytes | None:
+        return self.adapter.digest if self.adapter else None
 
 
 def prompt_fields(prompt: object) -> Mapping[str, Any]:

@@ -1,1 +1,1 @@
-"""How a chunk is named and laid out: our own way, and vLLM's."""
+"""How an object is named and laid out: with a checksum, encrypted, or as vLLM has it."""

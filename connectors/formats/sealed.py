@@ -1,27 +1,58 @@
-"""The engine's own `ChunkFormat`. Keys are a chain of SHA-256 digests, and a trailer holds each chunk's checksum."""
+"""The default `ObjectFormat`. Keys are a chain of SHA-256 digests, and a trailer holds each object's checksum."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Callable, Collection, Sequence
 
-from asyncllm.connectors.chunk import ChunkKeys, seal, stored_size, verify
+from asyncllm.connectors import chunk
+from asyncllm.connectors.objects import Kind, Label, ObjectKey, ObjectKeys, StoreSource
 from asyncllm.connectors.registry import parse_url
-from asyncllm.connectors.store import ChunkSpec, Store
-from asyncllm.kvcache.identity import DigestChain, root_digest
+from asyncllm.connectors.secret import Secret, tenant_of, tenants_of
+from asyncllm.connectors.store import ChunkSpec
+from asyncllm.kvcache.identity import DigestChain, root_digest, scoped_salt
+
+
+class SealedKeys:
+    def __init__(self, spec: ChunkSpec, digests: DigestChain, label: Label, name: Callable[[bytes], bytes]) -> None:
+        """`name` turns a digest into the key that a store sees."""
+        self._spec, self._digests, self._label, self._name = spec, digests, label, name
+        self._made: dict[range, ObjectKey] = {}
+
+    def of(self, span: range) -> ObjectKey:
+        if span not in self._made:
+            self._made[span] = self._make(span)
+        return self._made[span]
+
+    def _make(self, span: range) -> ObjectKey:
+        if (tokens := len(span)) == self._spec.shape[2]:
+            kind, digest = Kind.CHUNK, self._digests[span.start // tokens]
+        else:
+            kind, digest = Kind.TAIL, self._digests.tail(span)
+        size = chunk.stored_size(chunk.with_tokens(self._spec, tokens))
+        return ObjectKey(self._name(digest), kind, tokens, size, self._label)
 
 
 class SealedFormat:
-    def __init__(self, spec: ChunkSpec) -> None:
-        self.size = stored_size(spec)
-        self._spec = spec
+    _secret: Secret | None = None
 
-    def keys(self, tokens: Sequence[int], cache_salt: str | None) -> ChunkKeys:
-        return DigestChain(root_digest(cache_salt), tokens, self._spec.shape[2])
+    def __init__(self, spec: ChunkSpec, model_name: str = "") -> None:
+        """`model_name` goes into the labels, and into no key."""
+        self.chunk_bytes = chunk.stored_size(spec)
+        self._spec, self._model_name = spec, model_name
 
-    def seal(self, key: bytes, buffer: memoryview) -> None:
-        seal(self._spec, key, buffer)
+    def keys(self, tokens: Sequence[int], cache_salt: str | None, adapter_digest: bytes | None = None) -> ObjectKeys:
+        digests = DigestChain(root_digest(scoped_salt(cache_salt, adapter_digest)), tokens, self._spec.shape[2])
+        return SealedKeys(self._spec, digests, Label(self._model_name, tenant_of(cache_salt, self._secret)), self._name)
 
-    def verify(self, key: bytes, buffer: memoryview) -> bool:
-        return verify(self._spec, key, buffer)
+    def tenants(self, cache_salt: str) -> Collection[str]:
+        return tenants_of(cache_salt, self._secret)
 
-    def opener(self, url: str) -> Callable[[], Store]:
-        return partial(parse_url(url), self._spec)
+    def seal(self, key: ObjectKey, buffer: memoryview) -> None:
+        chunk.seal(chunk.with_tokens(self._spec, key.tokens), key, buffer)
+
+    def unseal(self, key: ObjectKey, buffer: memoryview) -> bool:
+        return chunk.verify(chunk.with_tokens(self._spec, key.tokens), key, buffer)
+
+    def source(self, url: str) -> StoreSource:
+        return StoreSource(parse_url(url), self._spec)
+
+    def _name(self, digest: bytes) -> bytes:
+        return digest

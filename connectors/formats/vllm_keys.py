@@ -20,8 +20,8 @@ from weakref import WeakValueDictionary
 
 import xxhash
 
+from asyncllm.connectors.objects import ObjectKey, ObjectKeys
 from asyncllm.connectors.stores.lmcache_tcp.wire import MAX_KEY_SIZE, format_key
-from asyncllm.kvcache.identity import DigestChain, root_digest
 
 HASHING_SCHEMES = {"lm", "redis", "rediss"}  # With these, the client hashes the tokens.
 SHARING_SCHEMES = HASHING_SCHEMES | {"lmcache"}
@@ -80,7 +80,7 @@ class TokenPrefix:
         return chunks[::-1]
 
 
-class SharedKey(bytes):
+class SharedKey(ObjectKey):
     """A key whose bytes are our own digest, so that the engine never relies on LMCache's 64-bit hash.
 
     A shared store does not use those bytes. It builds LMCache's name for the chunk from `prefix`.
@@ -88,8 +88,8 @@ class SharedKey(bytes):
 
     prefix: TokenPrefix
 
-    def __new__(cls, digest: bytes, prefix: TokenPrefix) -> Self:
-        key = super().__new__(cls, digest)
+    def __new__(cls, own: ObjectKey, prefix: TokenPrefix) -> Self:
+        key = super().__new__(cls, own, own.kind, own.tokens, own.size, own.label)
         key.prefix = prefix
         return key
 
@@ -108,27 +108,28 @@ class LmcacheHasher:
         # Keys outlive their requests. To save memory, requests that begin alike share one copy of those tokens.
         self._alive: WeakValueDictionary[bytes, TokenPrefix] = WeakValueDictionary()
 
-    def extend(self, before: TokenPrefix | None, digest: bytes, tokens: Sequence[int], salt: str | None) -> SharedKey:
-        if (prefix := self._alive.get(digest)) is None:
+    def extend(self, before: TokenPrefix | None, own: ObjectKey, tokens: Sequence[int], salt: str | None) -> SharedKey:
+        if (prefix := self._alive.get(own)) is None:
             value = self._hash((self._first if before is None else before.hash, tuple(tokens), ()))
-            self._alive[digest] = prefix = TokenPrefix(before, struct.pack(f">{len(tokens)}I", *tokens), value, salt)
-        return SharedKey(digest, prefix)
+            self._alive[own] = prefix = TokenPrefix(before, struct.pack(f">{len(tokens)}I", *tokens), value, salt)
+        return SharedKey(own, prefix)
 
 
 class SharedKeys:
-    """The keys of a growing token list."""
+    """The keys of a growing token list. A tail never goes to a shared store, so it keeps our own key."""
 
-    def __init__(self, hasher: LmcacheHasher, tokens: Sequence[int], cache_salt: str | None) -> None:
-        self._hasher, self._tokens, self._salt = hasher, tokens, cache_salt
-        self._digests = DigestChain(root_digest(cache_salt), tokens, hasher.chunk_size)
-        self._keys: list[SharedKey] = []
+    def __init__(self, hasher: LmcacheHasher, own: ObjectKeys, tokens: Sequence[int], salt: str | None) -> None:
+        self._hasher, self._own, self._tokens, self._salt = hasher, own, tokens, salt
+        self._chunks: list[SharedKey] = []
 
-    def __getitem__(self, index: int) -> bytes:
-        keys, size = self._keys, self._hasher.chunk_size
-        for new in range(len(keys), index + 1):
-            tokens = self._tokens[new * size : (new + 1) * size]
-            keys.append(self._hasher.extend(keys[-1].prefix if keys else None, self._digests[new], tokens, self._salt))
-        return keys[index]
+    def of(self, span: range) -> ObjectKey:
+        chunks, size = self._chunks, self._hasher.chunk_size
+        if len(span) < size:
+            return self._own.of(span)
+        for start in range(len(chunks) * size, span.stop, size):
+            own, tokens = self._own.of(range(start, start + size)), self._tokens[start : start + size]
+            chunks.append(self._hasher.extend(chunks[-1].prefix if chunks else None, own, tokens, self._salt))
+        return chunks[span.start // size]
 
 
 def _seed() -> str:

@@ -19,6 +19,11 @@ WARNING_SECONDS = 60.0  # the least time between two warnings about a store that
 OUTCOMES = ("loaded", "late", "missing", "corrupt", "stored", "dropped")
 
 
+def safe_cause(error: Exception) -> str:
+    """Another exception's text might hold a password. A StoreError's never does."""
+    return str(error) if isinstance(error, StoreError) else type(error).__name__
+
+
 @dataclass
 class TierStats:
     name: str
@@ -29,7 +34,9 @@ class TierStats:
     moved: dict[str, int] = field(default_factory=lambda: {"read": 0, "write": 0})  # in bytes
     hit_tokens: int = 0
     errors: int = 0
-    queued_bytes: int = 0
+    queued_bytes: int = 0  # of the copies that wait to be written
+    backlog_bytes: int = 0  # of the KV that waits in the local cache, to be copied or to be checked
+    used_bytes: int | None = None  # the store's size when it was last measured
 
 
 @dataclass
@@ -57,8 +64,7 @@ class CallGuard:
             was_healthy = not (self.stats.reads.failures or self.stats.writes.failures)
             if was_healthy and started - self._warned_at > WARNING_SECONDS:
                 self._warned_at = started
-                # Another exception's text might hold a password. A StoreError's never does.
-                cause = str(error) if isinstance(error, StoreError) else type(error).__name__
+                cause = safe_cause(error)
                 logger.warning("A %s at %s has failed, which fails no request: %r", kind, self.stats.name, cause)
             self.stats.errors += 1
             self.on_failure()

@@ -3,6 +3,7 @@
 import math
 import time
 from collections import OrderedDict
+from collections.abc import Sequence
 
 MAX_KEYS = 2**16
 
@@ -18,7 +19,7 @@ class ExpiringSet:
         return time.monotonic() - self._added_at.get(key, -math.inf) < self._seconds
 
     def add(self, key: bytes) -> None:
-        self._added_at[key] = time.monotonic()
+        self._added_at[bytes(key)] = time.monotonic()  # an `ObjectKey` would keep its description alive too
         self._added_at.move_to_end(key)
         while self._added_at and (len(self._added_at) > MAX_KEYS or next(iter(self._added_at)) not in self):
             self._added_at.popitem(last=False)
@@ -37,3 +38,11 @@ class PresenceCache:
         # The keys whose chunk was missing or corrupt when it was read. A lookup may still list them, so they are
         # written again without one.
         self.unreadable = ExpiringSet(math.inf)
+
+    def record(self, keys: Sequence[bytes], found: Sequence[bool]) -> None:
+        """Take in the answer to a lookup."""
+        for key, present in zip(keys, found, strict=True):
+            (self.present.add if present else self.present.discard)(key)
+
+    def is_sound(self, key: bytes) -> bool:
+        return key in self.present and key not in self.unreadable

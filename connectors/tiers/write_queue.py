@@ -1,15 +1,22 @@
-"""The chunks that wait to be written to one store. Each tier has its own queue, so a slow store delays no other.
+"""The objects that wait to be written to one store. Each tier has its own queue, so a slow store delays no other.
 
-The queue has no task or connection. Whoever calls `write_next` brings the store, and a chunk stays queued until it has
-been written or dropped. So a writer may be cancelled at any point, and another can go on from there, even on another
-event loop.
+An object is copied out of its KV blocks as it joins the queue, so that the blocks can be reused. Copies take memory,
+so the queue has a limit. What does not fit waits in the backlog, uncopied, and is lost only if its blocks are reused
+before there is room.
+
+The queue has no task or connection. Whoever calls `write_next` brings the store, and an object stays queued until it
+has been written or dropped. So a writer may be cancelled at any point, and another can go on from there, even on
+another event loop.
 """
 
-import asyncio
 import logging
 from collections import OrderedDict
+from collections.abc import Collection
+from itertools import islice
+from typing import Protocol
 
-from asyncllm.connectors.store import PartialOutageError, Store, StoreError
+from asyncllm.connectors.objects import ObjectKey, ObjectStore
+from asyncllm.connectors.store import PartialOutageError, StoreError
 from asyncllm.connectors.tiers.call_guard import CallGuard
 from asyncllm.connectors.tiers.copier import ChunkCopy
 from asyncllm.connectors.tiers.presence import PresenceCache
@@ -17,75 +24,149 @@ from asyncllm.connectors.tiers.presence import PresenceCache
 logger = logging.getLogger(__name__)
 
 GIVE_UP_FAILURES = 6  # After this many failed writes in a row, the whole queue is dropped to free its memory.
+LOOKUP_BATCH = 64  # One lookup asks whether the store already has this many of the queued objects.
+FIRST_SWEEP = 1024  # The backlog is cleared of lost objects when it has this many, and each time it has doubled since.
+
+
+class CachedObject(Protocol):
+    """An object whose KV was in the engine's blocks when it was offered."""
+
+    @property
+    def key(self) -> ObjectKey: ...
+
+    @property
+    def is_lost(self) -> bool:
+        """Whether its blocks have been reused."""
+
+    def copy(self) -> ChunkCopy | None:
+        """Start to copy it, unless it is lost."""
 
 
 class WriteQueue:
     def __init__(self, guard: CallGuard, presence: PresenceCache, max_bytes: int, budget: float) -> None:
-        """`max_bytes` is the most that may wait at once, and `budget` the most bytes that are ever written."""
-        self._guard, self._stats, self._chunk_bytes = guard, guard.stats, guard.chunk_bytes
+        """`max_bytes` is the most that the copies may take at once, and `budget` the most that is ever written."""
+        self._guard, self._stats = guard, guard.stats
         self._presence, self._max_bytes, self._budget = presence, max_bytes, budget
-        self.pending: OrderedDict[bytes, ChunkCopy] = OrderedDict()
+        self._copies: OrderedDict[ObjectKey, ChunkCopy] = OrderedDict()
+        self._backlog: OrderedDict[ObjectKey, CachedObject] = OrderedDict()
+        self._absent: set[bytes] = set()  # the copies that a lookup has shown the store to lack
         self._failed_once: set[bytes] = set()
+        self._writing: ObjectKey | None = None
+        self._sweep_at = FIRST_SWEEP
+        self._has_spent_budget = False
+        self.added = 0  # how many objects have ever joined it
+
+    def __len__(self) -> int:
+        return len(self._copies) + len(self._backlog)
+
+    def __contains__(self, key: bytes) -> bool:
+        return key in self._copies or key in self._backlog
 
     @property
-    def has_room(self) -> bool:
-        budget_left = self._budget - self._stats.moved["write"]
-        return self._stats.queued_bytes + self._chunk_bytes <= min(self._max_bytes, budget_left)
+    def finished(self) -> int:
+        """How many objects have ever left it, written or not."""
+        return self.added - len(self)
 
-    def add(self, copy: ChunkCopy) -> None:
-        self.pending[copy.key] = copy.retain()
-        self._stats.queued_bytes += self._chunk_bytes
+    def add(self, cached: CachedObject) -> None:
+        """If its key is in the backlog already, it takes that one's place, whose blocks may be gone by now."""
+        if cached.key in self._copies:
+            return
+        if cached.key not in self._backlog:
+            self._stats.backlog_bytes += cached.key.size
+            self.added += 1
+        self._backlog[cached.key] = cached
+        self._copy_backlog()
+        if len(self._backlog) >= self._sweep_at:
+            self._drop([key for key, waiting in self._backlog.items() if waiting.is_lost])
+            self._sweep_at = max(2 * len(self._backlog), FIRST_SWEEP)
 
-    async def write_next(self, store: Store) -> None:
-        """Write the first chunk, unless the store has it. If that fails, it gets one more try from the queue's end."""
-        key, copy = next(iter(self.pending.items()))
-        call, breaker = self._guard.call, self._stats.writes
+    async def write_next(self, store: ObjectStore) -> None:
+        """Write the first object, unless the store has it. If that fails, it gets one more try from the queue's end."""
+        self._copy_backlog()
+        if not self._copies:
+            return
+        key = self._writing = next(iter(self._copies))
         try:
-            if key in self._presence.unreadable or not (await call("lookup", breaker, store.contains([key])))[0]:
-                await call("put", breaker, store.put(key, await copy.value()))
-                self._count_put()
+            await self._write(key, store)
         except PartialOutageError:
-            self._stats.chunks["dropped"] += 1
+            self._drop([key])
         except StoreError:
-            if breaker.failures >= GIVE_UP_FAILURES:
+            if self._stats.writes.failures >= GIVE_UP_FAILURES:
                 self.drop_all()
-                return
-            if key not in self._failed_once:
+            elif key in self._failed_once:
+                self._drop([key])
+            else:
                 self._failed_once.add(key)
-                self.pending.move_to_end(key)
-                return
-            self._stats.chunks["dropped"] += 1
+                self._copies.move_to_end(key)
         except Exception:
             logger.exception("A KV chunk could not be copied")
-            self._stats.chunks["dropped"] += 1
-        else:
-            self._presence.unreadable.discard(key)
-            self._presence.present.add(key)
-        self._remove(key)
+            self._drop([key])
+        self._writing = None
+        self._copy_backlog()
 
-    async def write_all(self, store: Store, timeout: float) -> None:
-        """For a shutdown: it does not wait for an open breaker. What is not written in time stays queued."""
-        try:
-            async with asyncio.timeout(timeout):
-                while self.pending:
-                    await self.write_next(store)
-        except TimeoutError:
-            name = self._stats.name
-            logger.warning("%d KV chunks had not reached %s at the shutdown deadline", len(self.pending), name)
+    def discard(self, tenants: Collection[str]) -> list[ObjectKey]:
+        """Forget these tenants' objects. It is too late for one that is being written, so that one is returned."""
+        theirs = [key for key in (*self._copies, *self._backlog) if key.label and key.label.tenant in tenants]
+        for key in theirs:
+            if key != self._writing:
+                self._remove(key)
+        return [key for key in theirs if key == self._writing]
 
     def drop_all(self) -> None:
-        self._stats.chunks["dropped"] += len(self.pending)
-        for key in list(self.pending):
+        self._drop([*self._copies, *self._backlog])
+
+    async def _write(self, key: ObjectKey, store: ObjectStore) -> None:
+        call, breaker = self._guard.call, self._stats.writes
+        if key not in self._absent and key not in self._presence.unreadable:
+            unknown = [*islice((each for each in self._copies if each not in self._absent), LOOKUP_BATCH)]
+            self._presence.record(unknown, found := await call("lookup", breaker, store.touch(unknown)))
+            for each, present in zip(unknown, found, strict=True):
+                if present and each not in self._presence.unreadable:
+                    self._remove(each)
+                elif each in self._copies:
+                    self._absent.add(each)
+        if key in self._copies and self._fits_budget(key):
+            await call("put", breaker, store.put(key, await self._copies[key].value()))
+            self._stats.chunks["stored"] += 1
+            self._stats.moved["write"] += key.size
+            self._presence.unreadable.discard(key)
+            self._presence.present.add(key)
             self._remove(key)
 
-    def _count_put(self) -> None:
-        stats = self._stats
-        stats.chunks["stored"] += 1
-        stats.moved["write"] += self._chunk_bytes
-        if stats.moved["write"] + self._chunk_bytes > self._budget:
-            logger.warning("%s has had its write budget of %d bytes, so it is only read now", stats.name, self._budget)
+    def _copy_backlog(self) -> None:
+        while self._backlog:
+            key, cached = next(iter(self._backlog.items()))
+            if self._copies and self._stats.queued_bytes + key.size > self._max_bytes:
+                return
+            if not self._fits_budget(key):
+                continue
+            if (copy := cached.copy()) is None:
+                self._drop([key])
+                continue
+            self._remove(key)
+            self._copies[key] = copy.retain()
+            self._stats.queued_bytes += key.size
 
-    def _remove(self, key: bytes) -> None:
-        self.pending.pop(key).release()
+    def _fits_budget(self, key: ObjectKey) -> bool:
+        """An object that does not fit is dropped."""
+        if self._stats.moved["write"] + key.size <= self._budget:
+            return True
+        if not self._has_spent_budget:
+            self._has_spent_budget, name = True, self._stats.name
+            logger.warning("%s has had its write budget of %d bytes, so it is only read now", name, self._budget)
+        self._drop([key])
+        return False
+
+    def _drop(self, keys: list[ObjectKey]) -> None:
+        self._stats.chunks["dropped"] += len(keys)
+        for key in keys:
+            self._remove(key)
+
+    def _remove(self, key: ObjectKey) -> None:
+        if self._backlog.pop(key, None):
+            self._stats.backlog_bytes -= key.size
+        if copy := self._copies.pop(key, None):
+            self._stats.queued_bytes -= key.size
+            copy.release()
+        self._absent.discard(key)
         self._failed_once.discard(key)
-        self._stats.queued_bytes -= self._chunk_bytes

@@ -79,7 +79,8 @@ async def until(condition):
 
 async def until_idle(llm):
     gauges = ("vllm:num_requests_running", "vllm:num_requests_waiting", "vllm:kv_cache_usage_perc")
-    await until(lambda: not any(metric(llm, name) for name in gauges) and not store_metric(llm, "queued_bytes"))
+    queues = ("queued_bytes", "backlog_bytes")
+    await until(lambda: not any(metric(llm, name) for name in gauges) and not any(store_metric(llm, n) for n in queues))
 
 
 class Gate:

@@ -114,18 +114,21 @@ class MetricsCollector(Collector):
 
     def _stores(self) -> Iterator[Metric]:
         def family(
-            kind: str, name: str, description: str, read: Callable[[TierStats], Values], label: str = ""
+            kind: str, name: str, description: str, read: Callable[[TierStats], Values | None], label: str = ""
         ) -> Metric:
             metric = Metric(f"asyncllm_kv_store_{name}", description, kind)
             for tier in self._tiers:
-                fill(metric, self._labels | {"tier": tier.name}, read(tier), label)
+                if (values := read(tier)) is not None:
+                    fill(metric, self._labels | {"tier": tier.name}, values, label)
             return metric
 
         yield family("counter", "hit_tokens", "Tokens loaded, resumptions included.", lambda tier: tier.hit_tokens)
-        yield family("counter", "chunks", "Chunks, by what became of them.", lambda tier: tier.chunks, "outcome")
-        yield family("counter", "bytes", "Bytes of whole chunks.", lambda tier: tier.moved, "direction")
+        yield family("counter", "chunks", "Chunks and tails, by outcome.", lambda tier: tier.chunks, "outcome")
+        yield family("counter", "bytes", "Bytes of chunks and tails.", lambda tier: tier.moved, "direction")
         yield family("counter", "errors", "Calls that failed or timed out.", lambda tier: tier.errors)
         yield family("gauge", "queued_bytes", "Copies that wait to be stored.", lambda tier: tier.queued_bytes)
+        yield family("gauge", "backlog_bytes", "Cached KV to be stored or refreshed.", lambda tier: tier.backlog_bytes)
+        yield family("gauge", "size_bytes", "What the store holds, where it can tell.", lambda tier: tier.used_bytes)
         yield family("gauge", "breaker_state", "0 closed, 1 half-open, 2 open.", _breaker_states, "direction")
         calls = None
         for (tier, call), histogram in self._recorder.store_calls.items():

@@ -1,21 +1,26 @@
-"""The scheduler's `Offload`: it starts a load for each sequence that could use one, and saves each full chunk."""
+"""The scheduler's `Offload`: it gives each running sequence a load, if it could use one, and a save."""
 
 import asyncio
+import logging
 import threading
 import time
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Callable, Coroutine, Mapping
 from typing import NamedTuple
 
-from asyncllm.connectors.chunk import ChunkFormat, ChunkKeys
-from asyncllm.connectors.tiers.copier import ChunkCopier, ChunkCopy
-from asyncllm.connectors.tiers.tier import CLOSE_SECONDS, FLUSH_SECONDS, Tier
+from asyncllm.connectors.objects import ObjectFormat
+from asyncllm.connectors.tiers.copier import ChunkCopier
+from asyncllm.connectors.tiers.lazy_store import CLOSE_SECONDS
+from asyncllm.connectors.tiers.tier import FLUSH_SECONDS, Tier
 from asyncllm.engine.loop import EngineLoop
+from asyncllm.engine.offload.block_copier import BlockCopier
 from asyncllm.engine.offload.load import ChunkLoad, LoadContext
 from asyncllm.engine.offload.race import Race, RaceRules
+from asyncllm.engine.offload.save import Save, SaveContext
 from asyncllm.engine.scheduling.sequence import Sequence
 from asyncllm.kvcache.blocks import BlockPool
+from asyncllm.kvcache.spans import SpanGrid
+
+logger = logging.getLogger(__name__)
 
 
 class OffloadSettings(NamedTuple):
@@ -26,18 +31,11 @@ class OffloadSettings(NamedTuple):
     idle_buffer_seconds: float
 
 
-@dataclass
-class _Progress:
-    keys: ChunkKeys
-    saved: dict[Tier, int]  # how many of the leading chunks each tier has queued, or already has
-    full: int = 0  # how many chunks are computed
-
-
 class KVOffload:
     def __init__(
         self,
         settings: OffloadSettings,
-        chunk_format: ChunkFormat,
+        object_format: ObjectFormat,
         urls: Mapping[Tier, str],
         copier: ChunkCopier,
         pool: BlockPool,
@@ -45,29 +43,29 @@ class KVOffload:
         token_seconds: Callable[[], float],
     ) -> None:
         """`urls` maps each tier to its URL, nearest first. `token_seconds` gives the prefill time of one token."""
-        self.format, self.copier, self.tiers = chunk_format, copier, list(urls)
-        self.chunk_size, self.writes = settings.rules.chunk_size, settings.writes
-        self._settings, self._urls, self._pool, self._loop = settings, urls, pool, loop
-        self._token_seconds = token_seconds
-        self._load_context = LoadContext(copier, pool, loop, settings.hedge_share, self._credit)
-        self._progress: dict[Sequence, _Progress] = {}
+        self.format, self.copier, self.tiers = object_format, copier, list(urls)
+        self.grid, self.writes = SpanGrid(settings.rules.chunk_size, settings.rules.block_size), settings.writes
+        self._settings, self._urls, self._loop, self._token_seconds = settings, urls, loop, token_seconds
+        self._load_context = LoadContext(self.grid, copier, pool, loop, settings.hedge_share, self._credit)
+        self._block_copier = BlockCopier(copier, pool, loop, settings.idle_buffer_seconds)
+        self._save_context = SaveContext(self.grid, self.tiers, self._block_copier, self.writes)
+        self._saves: dict[Sequence, Save] = {}
         self._loads: dict[Sequence, ChunkLoad] = {}  # oldest first
         self._tasks: set[asyncio.Task[None]] = set()
         self._deadline_timer: asyncio.TimerHandle | None = None
-        self._buffer_timer: asyncio.TimerHandle | None = None
 
     # Loading
 
     def load(self, sequence: Sequence) -> None:
-        rules, length, computed = self._settings.rules, len(sequence.tokens), sequence.computed
-        lacks_a_chunk = computed // self.chunk_size < length // self.chunk_size
+        keys, rules = self._start_save(sequence, local_hit=sequence.computed).keys, self._settings.rules
+        tiers = [tier for tier in self.tiers if not tier.stats.reads.wait_seconds]
+        length, computed = len(sequence.tokens), sequence.computed
+        stop = (self.grid.block_start if any(tier.keeps_tails for tier in tiers) else self.grid.chunk_start)(length)
         lacks_only_last_block = computed > 0 and length - computed <= rules.block_size
-        if not self._settings.reads or not lacks_a_chunk or lacks_only_last_block:
-            return
-        if tiers := [tier for tier in self.tiers if not tier.stats.reads.wait_seconds]:
+        if self._settings.reads and tiers and computed < stop and not lacks_only_last_block:
             now = time.monotonic()
-            race = Race(sequence, rules, self._token_seconds(), now)
-            self._loads[sequence] = load = ChunkLoad(race, self._track(sequence).keys, tiers, self._load_context)
+            race = Race(sequence, stop, rules, self._token_seconds(), now)
+            self._loads[sequence] = load = ChunkLoad(race, keys, tiers, self._load_context)
             for task in load.tasks:
                 self._tasks.add(task)
                 task.add_done_callback(self._tasks.discard)
@@ -102,65 +100,53 @@ class KVOffload:
     # Saving
 
     def save(self, sequence: Sequence) -> None:
-        """Loaded chunks come here too, which is how a hit in one tier fills the others."""
-        if not self.writes or sequence.computed < self.chunk_size:
-            return
-        progress = self._track(sequence)
-        progress.full = sequence.computed // self.chunk_size
-        for tier, saved in progress.saved.items():
-            for index in range(saved, progress.full):
-                if tier.needs(key := progress.keys[index]):
-                    if not tier.has_room:
-                        tier.ensure_writer()
-                        break  # it is tried again when the sequence fills its next block
-                    tier.enqueue(self._copy(sequence, index, key))
-                progress.saved[tier] = index + 1
-
-    def _copy(self, sequence: Sequence, index: int, key: bytes) -> ChunkCopy:
-        """The copy holds its blocks until it is made, because the sequence may end before that."""
-        if key in self.copier.copies:
-            return self.copier.copies[key]
-        self._free_buffers_later()
-        count = self.chunk_size // self._settings.rules.block_size
-        blocks = sequence.blocks[index * count : (index + 1) * count].tolist()
-        self._pool.hold(blocks)
-        copy = self.copier.gather(key, blocks)
-        post, release = self._loop.post, partial(self._pool.release, blocks)
-        copy.made.add_done_callback(lambda _: post(release))
-        return copy
-
-    def _free_buffers_later(self) -> None:
-        if self._buffer_timer is not None:
-            self._buffer_timer.cancel()
-        seconds = self._settings.idle_buffer_seconds
-        self._buffer_timer = asyncio.get_running_loop().call_later(seconds, self._free_buffers)
-
-    def _free_buffers(self) -> None:
-        self.copier.free_idle_buffers()
-        if self.copier.copies:
-            self._free_buffers_later()
+        (self._saves.get(sequence) or self._start_save(sequence, local_hit=0)).advance()
 
     def forget(self, sequence: Sequence) -> None:
         if load := self._loads.pop(sequence, None):
             load.race.cancel()
-        if progress := self._progress.pop(sequence, None):
-            for tier, saved in progress.saved.items():
-                tier.stats.chunks["dropped"] += sum(tier.needs(progress.keys[i]) for i in range(saved, progress.full))
+        if save := self._saves.pop(sequence, None):
+            save.end()
 
-    def _track(self, sequence: Sequence) -> _Progress:
-        if sequence not in self._progress:
-            keys = self.format.keys(sequence.tokens, sequence.cache_salt)
-            self._progress[sequence] = _Progress(keys, dict.fromkeys(self.tiers, 0))
-        return self._progress[sequence]
+    def _start_save(self, sequence: Sequence, local_hit: int) -> Save:
+        keys = self.format.keys(sequence.tokens, sequence.cache_salt, sequence.adapter_digest)
+        self._saves[sequence] = Save(sequence, keys, local_hit, self._save_context)
+        return self._saves[sequence]
 
-    # Life cycle
+    # Erasing
+
+    async def erase(self, cache_salt: str) -> list[str]:
+        """Erase a salt from the queues and the stores, and return the names of the tiers that have deleted it.
+
+        Call it right after the scheduler's `erase`, which keeps that salt's sequences from queueing anything more.
+        """
+        tenants = self.format.tenants(cache_salt)
+        being_written = {tier: tier.discard(tenants) for tier in self.tiers}
+        erased = await asyncio.gather(*(tier.erase(tenants, keys) for tier, keys in being_written.items()))
+        return [tier.name for tier, is_erased in zip(self.tiers, erased, strict=True) if is_erased]
 
     def clear_own_tiers(self) -> list[str]:
         """Empty the tiers that no other engine shares, and return their names."""
         own = [tier for tier in self.tiers if tier.name.startswith("mem://")]
         for tier in own:
-            tier.replace_store(self.format.opener(self._urls[tier]))
+            tier.replace_store(self.format.source(self._urls[tier]))
         return [tier.name for tier in own]
+
+    # Life cycle
+
+    def connect(self) -> None:
+        """Greet every store, and log what came of it. It blocks. An engine starts whether they answer or not."""
+
+        async def greet() -> None:
+            greetings = await asyncio.gather(*(tier.connect() for tier in self.tiers))
+            for tier, (answered, words) in zip(self.tiers, greetings, strict=True):
+                words = words if words.isprintable() else repr(words)  # some of them come from the server
+                if answered:
+                    logger.info("KV store %s answered: %s", tier.name, words)
+                else:
+                    logger.warning("KV store %s can't be used, so requests compute until it can: %s", tier.name, words)
+
+        _run_on_own_loop(greet())
 
     async def aclose(self, timeout: float | None) -> None:
         """Write what is queued, for up to `timeout` seconds."""
@@ -176,11 +162,14 @@ class KVOffload:
         """A blocking `aclose`, for when the engine's event loop can't run. It writes on a loop of its own."""
         self._cancel_loads()
         self._disconnect()
-        if self.copier.copies:
-            flusher = threading.Thread(target=lambda: asyncio.run(self._flush(timeout)), name="asyncllm-flush")
-            flusher.start()
-            flusher.join()
+        if any(tier.has_queued for tier in self.tiers):
+            _run_on_own_loop(self._flush(timeout))
         self._free_memory()
+
+    def release(self) -> None:
+        """The last part of a shutdown, which may block."""
+        for tier in self.tiers:
+            tier.release()
 
     def _free_memory(self) -> None:
         """A program may keep a closed engine around, which must not keep the chunks of mem:// alive."""
@@ -189,14 +178,23 @@ class KVOffload:
 
     def _cancel_loads(self) -> list[asyncio.Task[None]]:
         self._cancel_deadline_timer()
-        if self._buffer_timer is not None:
-            self._buffer_timer.cancel()
-        for sequence in list(self._loads):
-            self.forget(sequence)
+        self._block_copier.cancel_timer()
+        while self._loads:
+            self._loads.popitem()[1].race.cancel()
         return [task for task in self._tasks if not task.get_loop().is_closed() and task.cancel()]
 
     def _disconnect(self) -> list[asyncio.Task[None]]:
-        return [task for tier in self.tiers for task in tier.close()]
+        closing = [task for tier in self.tiers for task in tier.close()]
+        while self._saves:  # the answers that the shutdown has cut short
+            self._saves.popitem()[1].end()
+        return closing
 
     async def _flush(self, timeout: float | None) -> None:
         await asyncio.gather(*(tier.flush(FLUSH_SECONDS if timeout is None else timeout) for tier in self.tiers))
+
+
+def _run_on_own_loop(work: Coroutine[None, None, None]) -> None:
+    """On a new thread, since the caller's may be running a loop."""
+    thread = threading.Thread(target=asyncio.run, args=(work,), name="asyncllm-stores")
+    thread.start()
+    thread.join()

@@ -1,48 +1,61 @@
-"""Puts a prompt's chunks in every tier ahead of time."""
+"""Puts a prompt's chunks and tails in every tier ahead of time."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from itertools import compress
+from functools import partial
 
+from asyncllm.connectors.objects import ObjectKey, ObjectKeys
 from asyncllm.connectors.tiers.copier import ChunkCopier
 from asyncllm.connectors.tiers.tier import Tier
 from asyncllm.engine.offload.kv_offload import KVOffload
-from asyncllm.engine.offload.load import fetch_chunk
+from asyncllm.engine.offload.load import fetch_object
+from asyncllm.kvcache.spans import outermost
 from asyncllm.types.inputs import Prompt
 
 
 async def prefetch(offload: KVOffload, prompt: Prompt, prefill: Callable[[int], Awaitable[None]]) -> int:
     """Returns how many chunks every tier has. `prefill` runs that many of the prompt's tokens as a request."""
-    chain = offload.format.keys(prompt.token_ids, prompt.kv_salt)
-    keys = [chain[index] for index in range(len(prompt.token_ids) // offload.chunk_size)]
-    tiers, last_count = offload.tiers, -1
-    while keys:
-        answers = await asyncio.gather(*(_held(tier, keys, offload.copier, read=last_count < 0) for tier in tiers))
-        found = {tier: answer for tier, answer in zip(tiers, answers, strict=True) if answer is not None}
-        tiers, count = list(found), sum(map(sum, found.values()))
-        # A long prompt overflows the write queues, and needs more rounds. Those find its KV in the local cache.
-        if count == len(keys) * len(tiers) or count <= last_count:
-            return sum(map(all, zip(*found.values(), strict=True))) if tiers == offload.tiers else 0
+    grid, length = offload.grid, len(prompt.token_ids)
+    keys = offload.format.keys(prompt.token_ids, prompt.cache_salt, prompt.adapter_digest)
+    chunks, tails = grid.chunks(0, length), grid.tails(grid.chunk_start(length), length)
+    wanted = {tier: chunks + tails if tier.keeps_tails else chunks for tier in offload.tiers}
+    last_count = -1
+    while any(wanted.values()):
+        held_by = partial(_held, keys=keys, copier=offload.copier, read=last_count < 0)
+        answers = await asyncio.gather(*(held_by(tier, spans) for tier, spans in wanted.items()))
+        found = {tier: answer for tier, answer in zip(wanted, answers, strict=True) if answer is not None}
+        wanted, count = {tier: wanted[tier] for tier in found}, sum(map(_tokens, found.values()))
+        # Blocks may be reused before a slow tier has taken them, and then it takes another round.
+        if count == sum(map(_tokens, wanted.values())) or count <= last_count:
+            return len(set(chunks).intersection(*found.values())) if len(found) == len(offload.tiers) else 0
         last_count = count
-        await prefill(len(keys) * offload.chunk_size)
-        for tier in tiers:
-            await tier.until_written(keys)
+        await prefill(max(map(_tokens, wanted.values())))
+        for tier, spans in wanted.items():
+            await tier.until_written([keys.of(span) for span in spans])
     return 0
 
 
-async def _held(tier: Tier, keys: list[bytes], copier: ChunkCopier, *, read: bool) -> list[bool] | None:
-    """Which chunks the tier has, or None if it is down. With `read`, each is also fetched, to find damaged ones."""
-    if (found := await tier.look_up(keys, insist=True)) is None:
+def _tokens(spans: list[range]) -> int:
+    return sum(map(len, outermost(spans)))
+
+
+async def _held(
+    tier: Tier, spans: list[range], keys: ObjectKeys, copier: ChunkCopier, read: bool
+) -> list[range] | None:
+    """Which objects a load would get, or None if the tier is down. With `read`, each is fetched, to find damage."""
+    spans = spans[::-1]  # as a load uses them
+    if (found := await tier.look_up([keys.of(span) for span in spans], insist=True)) is None:
         return None
+    listed = outermost(span for span, is_listed in zip(spans, found, strict=True) if is_listed)
     if read:
-        for key in reversed(list(compress(keys, found))):  # last to first, as a load reads them
-            await _check(tier, key, copier)
-    return [listed and not tier.distrusts(key) for key, listed in zip(keys, found, strict=True)]
+        for span in reversed(listed):
+            await _check(tier, keys.of(span), copier)
+    return [span for span in listed if not tier.distrusts(keys.of(span))]
 
 
-async def _check(tier: Tier, key: bytes, copier: ChunkCopier) -> None:
-    """Read the chunk and verify it. If that fails in any way, the tier is told to write it again."""
-    if tier.is_closed or tier.stats.reads.wait_seconds or (buffer := await fetch_chunk(tier, key, copier)) is None:
+async def _check(tier: Tier, key: ObjectKey, copier: ChunkCopier) -> None:
+    """Read the object and verify it. If that fails in any way, the tier is told to write it again."""
+    if tier.is_closed or tier.stats.reads.wait_seconds or (buffer := await fetch_object(tier, key, copier)) is None:
         tier.distrust(key)
     elif tier.is_closed:
         buffer.release()

@@ -6,15 +6,18 @@ start on the same prompt: the steps from its front, and the load from its back. 
 1. At first the sequence's steps wait, since a healthy store is far faster and would be slowed by sharing the cores.
    Other sequences go on. The wait ends at a deadline, even if the store is dead. Each loaded chunk moves the deadline.
 2. After the deadline the steps start, with a short one first in case the load was only a little late.
-3. No block is written by both. The steps own every position that is `planned`. The load claims a chunk's blocks only
-   once its bytes have arrived, and only those that the steps don't own. The steps stop short of a claim until its copy
-   has settled. Then they skip it, or compute it if it was corrupt.
+3. No block is written by both. The steps own every position that is `planned`. The load claims an object's blocks only
+   once its bytes have arrived, and only those that nobody owns yet. The steps stop short of a claim until its copy has
+   settled. Then they skip it, or compute it if it was corrupt.
+
+An object is a chunk or a tail, and is named here by its span of positions (see `kvcache.spans`).
 
 This is a state machine: it does no I/O, and is told the time.
 """
 
 import os
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from asyncllm.engine.scheduling.sequence import Sequence
@@ -45,39 +48,49 @@ class RaceRules(NamedTuple):
     first_step_rows: int = FIRST_STEP_ROWS  # the fewest rows of the first step after the deadline
 
 
+class Offer(NamedTuple):
+    """An object that some tier may still supply."""
+
+    span: range
+    is_expected: bool  # whether that tier is healthy; the steps wait only for such an offer
+
+
 class Race:
-    def __init__(self, sequence: Sequence, rules: RaceRules, token_seconds: float, now: float) -> None:
-        """`token_seconds` is how long the steps take for one token."""
+    def __init__(self, sequence: Sequence, stop: int, rules: RaceRules, token_seconds: float, now: float) -> None:
+        """No store has anything beyond the position `stop`. `token_seconds` is how long the steps take for a token."""
         self._chunk_size, self._block_size, self._grace, self._first_step_rows = rules
         self._token_seconds = token_seconds
         self.sequence = sequence
-        self.chunks = range(sequence.planned // self._chunk_size, len(sequence.tokens) // self._chunk_size)
+        self.span = range(sequence.planned, stop)
         self.is_over = False
         # The last token is always computed, since no store has its logits.
-        self._end = min(self.chunks.stop * self._chunk_size, len(sequence.tokens) - 1)
+        self._end = min(stop, len(sequence.tokens) - 1)
         self.initial_wait_seconds = self._grace + WAIT_SHARE * token_seconds * (self._end - sequence.planned)
         self.deadline = now + self.initial_wait_seconds
-        self._claims: dict[int, range] = {}  # by chunk: the positions that the load owns
-        self._loaded: dict[int, str] = {}  # the claims that are filled but not yet skipped, each with its store
+        # By chunk, and then by object: the positions that the load owns.
+        self._claims: defaultdict[int, dict[range, range]] = defaultdict(dict)
+        # The claims that are filled but not yet skipped, by their first position: the object, and its store.
+        self._loaded: dict[int, tuple[range, str]] = {}
         self._claimed_tokens = 0
         self._skipped_tokens = sequence.planned  # that came from the local cache or from the load
 
-    def wants(self, index: int) -> bool:
-        return not self.is_over and index not in self._claims and bool(self._unplanned(index))
+    def wants(self, span: range) -> bool:
+        return not self.is_over and bool(self._unowned(span))
 
-    def claim(self, index: int) -> list[int]:
-        """Take a chunk that it `wants`. Returns its blocks, with -1 for each that the load must leave alone."""
-        span = self._claims[index] = self._unplanned(index)
-        self._claimed_tokens += len(span)
-        count, first = self._chunk_size // self._block_size, span.start // self._block_size
-        return [-1] * (first - index * count) + self.sequence.blocks[first : (index + 1) * count].tolist()
+    def claim(self, span: range) -> list[int]:
+        """Take an object that it `wants`. Returns its blocks, with -1 for each that the load must leave alone."""
+        claim = self._claims_near(span)[span] = self._unowned(span)
+        self._claimed_tokens += len(claim)
+        first, owned, stop = (position // self._block_size for position in (span.start, claim.start, span.stop))
+        return [-1] * (owned - first) + self.sequence.blocks[owned:stop].tolist()
 
-    def settle(self, index: int, store: str | None) -> int:
+    def settle(self, span: range, store: str | None) -> int:
         """A claim's copy has ended. `store` is None if it failed. Returns how many tokens it has supplied."""
+        claims = self._claims_near(span)
         if store is not None and not self.is_over:
-            self._loaded[index] = store
-            return len(self._claims[index])
-        self._claimed_tokens -= len(self._claims.pop(index))
+            self._loaded[claims[span].start] = span, store
+            return len(claims[span])
+        self._claimed_tokens -= len(claims.pop(span))
         return 0
 
     def credit(self, tokens: int, now: float) -> None:
@@ -86,12 +99,8 @@ class Race:
         worth = CREDIT_SHARE * self._token_seconds
         self.deadline = min(self.deadline + worth * tokens, now + self._grace + worth * missing)
 
-    def update(self, may_come: Callable[[int], bool], is_expected: Callable[[int], bool], now: float) -> None:
-        """Skip what has been loaded, and set how far the steps may go.
-
-        `may_come(i)` says that some tier may still supply chunk i, and `is_expected(i)` that a healthy one may. Steps
-        wait only for an expected chunk.
-        """
+    def update(self, offers_in: Callable[[int], Iterable[Offer]], now: float) -> None:
+        """Skip what has been loaded, and set how far the steps may go. `offers_in` takes a chunk's index."""
         sequence = self.sequence
         self._skip_loaded()
         # Each step doubles the tokens computed so far, so that the load can still supply the rest. That is counted from
@@ -101,14 +110,14 @@ class Race:
         compute_until = done + max(first_step, done - self._skipped_tokens)
         compute_until += -compute_until % self._block_size
         stops: list[int] = []
-        for index in range(sequence.planned // self._chunk_size, self.chunks.stop):
+        for index in range(sequence.planned // self._chunk_size, -(-self._end // self._chunk_size)):
             if stops and min(stops) <= index * self._chunk_size:
                 break
-            if index in self._claims:
-                stops.append(self._claims[index].start)
-            elif may_come(index) and (span := self._unplanned(index)):
-                waits = now < self.deadline and is_expected(index)
-                stops.append(span.start if waits else max(span.start, compute_until))
+            stops += (claim.start for claim in self._claims[index].values())
+            for span, is_expected in offers_in(index):
+                if unowned := self._unowned(span):
+                    waits = now < self.deadline and is_expected
+                    stops.append(unowned.start if waits else max(unowned.start, compute_until))
         self.is_over = not stops
         sequence.load_boundary = min(stops) if stops and min(stops) < len(sequence.tokens) else None
 
@@ -118,16 +127,22 @@ class Race:
 
     def _skip_loaded(self) -> None:
         sequence = self.sequence
-        while (index := sequence.planned // self._chunk_size) in self._loaded:
-            span = self._claims[index]
-            if sequence.computed != span.start:  # a step is still writing the blocks before it
-                return
-            del self._claims[index]
-            self._claimed_tokens -= len(span)
-            self._skipped_tokens += len(span)
-            sequence.skip_loaded(span.stop, self._loaded.pop(index))
+        # While `computed` is behind `planned`, a step is still writing the blocks before the claim.
+        while sequence.computed == sequence.planned and sequence.planned in self._loaded:
+            span, store = self._loaded.pop(sequence.planned)
+            claim = self._claims_near(span).pop(span)
+            self._claimed_tokens -= len(claim)
+            self._skipped_tokens += len(claim)
+            sequence.skip_loaded(claim.stop, store)
 
-    def _unplanned(self, index: int) -> range:
-        """The chunk's positions, from the first block that no step has touched."""
+    def _unowned(self, span: range) -> range:
+        """The object's positions, from the first block behind those that a step has touched or a claim owns.
+
+        Claims matter here when one tier has a whole chunk, and another has tails of it.
+        """
         untouched = -(-self.sequence.planned // self._block_size) * self._block_size
-        return range(max(index * self._chunk_size, untouched), min((index + 1) * self._chunk_size, self._end))
+        claimed = [claim.stop for claim in self._claims_near(span).values() if claim.start < span.stop]
+        return range(max(span.start, untouched, *claimed), min(span.stop, self._end))
+
+    def _claims_near(self, span: range) -> dict[range, range]:
+        return self._claims[span.start // self._chunk_size]

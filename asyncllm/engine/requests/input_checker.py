@@ -35,8 +35,7 @@ class InputChecker:
 
     def _check_prompt(self, fields: Mapping[str, Any], tokenization_kwargs: Mapping[str, Any]) -> Prompt:
         text, salt, ids = fields.get("prompt"), fields.get("cache_salt"), fields.get("prompt_token_ids")
-        if salt is not None and not check_text("cache_salt", salt):
-            raise invalid("cache_salt", "a string that is not empty", salt)
+        check_salt(salt)
         if text is not None or ids is None:
             check_text("prompt", text)
         options = check_encode_options(tokenization_kwargs)
@@ -97,3 +96,8 @@ class InputChecker:
 
 def _is_long(field: object) -> bool:
     return isinstance(field, Sized) and len(field) >= (LONG_TEXT if isinstance(field, str) else LONG_IDS)
+
+
+def check_salt(cache_salt: object) -> None:
+    if cache_salt is not None and not check_text("cache_salt", cache_salt):
+        raise invalid("cache_salt", "a string that is not empty", cache_salt)

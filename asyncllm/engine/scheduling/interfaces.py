@@ -32,7 +32,7 @@ class Offload(Protocol):
         """More of the sequence's blocks are full."""
 
     def forget(self, sequence: Sequence) -> None:
-        """It is giving up its blocks. Clear its `load_boundary`, and hold any block that is still being filled."""
+        """It is about to give up its blocks. Clear its `load_boundary`, and hold any that is still being copied."""
 
 
 class PrefillLimiter(Protocol):

@@ -14,6 +14,7 @@ from array import array
 from bisect import insort
 from collections import deque
 from collections.abc import Iterable, Iterator
+from itertools import chain
 from operator import attrgetter
 
 from asyncllm.engine.scheduling.interfaces import Drafter, Limits, Offload, PrefillLimiter
@@ -63,6 +64,8 @@ class Scheduler:
 
     def finish(self, sequence: Sequence) -> None:
         """End a sequence in any state. It keeps its blocks for as long as a step writes to them."""
+        if self._offload:
+            self._offload.forget(sequence)
         state, sequence.state = sequence.state, State.FINISHED
         if state is State.WAITING:
             self.num_waiting -= 1
@@ -72,8 +75,6 @@ class Scheduler:
             self.running.remove(sequence)
             if not sequence.steps_in_flight:
                 self._release(sequence)
-        if self._offload:
-            self._offload.forget(sequence)
         if self._drafter:
             self._drafter.forget(sequence)
         if sequence.guide:
@@ -134,6 +135,14 @@ class Scheduler:
                 sequence.cacheable = False
         self.blocks.clear_cache()
         return True
+
+    def erase(self, cache_salt: str, unfinished: Iterable[Sequence]) -> None:
+        """Take one salt out of the prefix cache. Its sequences go on, but add nothing to any cache from now on."""
+        for sequence in chain(unfinished, *(step.sequences for step in self._in_flight)):
+            if sequence.cache_salt == cache_salt:
+                sequence.cacheable = False
+                self._pending_prefixes.withdraw(sequence)
+        self.blocks.erase(cache_salt)
 
     # Planning
 
@@ -268,7 +277,7 @@ class Scheduler:
         if full > sequence.published_blocks and sequence.cacheable:
             if self._prefix_caching:
                 for index in range(sequence.published_blocks, full):
-                    self.blocks.publish(sequence.blocks[index], sequence.digests[index])
+                    self.blocks.publish(sequence.blocks[index], sequence.digests[index], sequence.cache_salt)
                     self._pending_prefixes.resolve(sequence.digests[index])
             sequence.published_blocks = full
             if self._offload and sequence.state is not State.FINISHED:

@@ -7,7 +7,7 @@ from functools import cached_property
 
 from asyncllm.engine.scheduling.pooler import Pooler
 from asyncllm.engine.scheduling.token_counts import TokenCounts
-from asyncllm.kvcache.identity import DigestChain, root_digest
+from asyncllm.kvcache.identity import DigestChain, root_digest, scoped_salt
 from asyncllm.structured.guide import Guide
 from asyncllm.types.sampling_params import SamplingParams
 from asyncllm.worker.messages import PENDING_TOKEN, Penalties, SampleSpec, SequenceInput, SequenceResult, TokenLogprobs
@@ -38,6 +38,7 @@ class Sequence:
         seed: int = 0,
         eos_token_ids: Collection[int] = (),
         cache_salt: str | None = None,
+        adapter_digest: bytes | None = None,
         priority: int = 0,
         wants_prompt_logprobs: bool = False,
         pooler: Pooler | None = None,
@@ -51,7 +52,7 @@ class Sequence:
         self.prompt_length = len(prompt)
         self.max_length = len(prompt) + params.max_tokens
         self.stop_tokens = frozenset((*(params.stop_token_ids or ()), *(() if params.ignore_eos else eos_token_ids)))
-        self.cache_salt = cache_salt
+        self.cache_salt, self.adapter_digest = cache_salt, adapter_digest
         self.guide, self.pooler = guide, pooler
         self.penalized = bool(params.presence_penalty or params.frequency_penalty or params.repetition_penalty != 1)
         self.needs_last_token = self.penalized or guide is not None  # to know how the next one is sampled
@@ -59,7 +60,7 @@ class Sequence:
 
         # Its progress, which only its own methods change.
         self.tokens = prompt.copy()
-        self.digests = DigestChain(root_digest(cache_salt), self.tokens, block_size)
+        self.digests = DigestChain(root_digest(scoped_salt(cache_salt, adapter_digest)), self.tokens, block_size)
         self.planned = 0  # positions whose KV is written, or will be by a step in flight
         self.computed = 0  # positions whose KV is written
         self.needs_all_logits = wants_prompt_logprobs or bool(pooler and pooler.needs_every_row)  # of the prompt

@@ -59,10 +59,15 @@ def payloads(spec=SPEC):
     return [random.Random(index).randbytes(payload_size(spec)) for index in range(3)]
 
 
+def chunk_keys(chunk_format, tokens, spec, salt=None):
+    keys, size = chunk_format.keys(tokens, salt), spec.shape[2]
+    return [keys.of(range(index * size, (index + 1) * size)) for index in range(3)]
+
+
 async def write(url, tokens, values, spec=SPEC, salt=None):
     chunk_format = VllmFormat(spec, "org/model", "builtin")
-    keys = chunk_format.keys(tokens, salt)
-    async with aclosing(chunk_format.opener(url)()) as store:
+    keys = chunk_keys(chunk_format, tokens, spec, salt)
+    async with aclosing(chunk_format.source(url).open()) as store:
         for index, value in enumerate(values):
             buffer = memoryview(bytearray(value + bytes(TRAILER_SIZE)))
             chunk_format.seal(keys[index], buffer)
@@ -73,11 +78,11 @@ async def write(url, tokens, values, spec=SPEC, salt=None):
 async def read(url, tokens, spec=SPEC, salt=None):
     """Each of the three chunks, or None."""
     chunk_format, values = VllmFormat(spec, "org/model", "builtin"), []
-    keys = chunk_format.keys(tokens, salt)
-    async with aclosing(chunk_format.opener(url)()) as store:
+    keys = chunk_keys(chunk_format, tokens, spec, salt)
+    async with aclosing(chunk_format.source(url).open()) as store:
         for index in range(3):
-            buffer = memoryview(bytearray(chunk_format.size))
-            sound = await store.get(keys[index], buffer) and chunk_format.verify(keys[index], buffer)
+            buffer = memoryview(bytearray(chunk_format.chunk_bytes))
+            sound = await store.get(keys[index], buffer) and chunk_format.unseal(keys[index], buffer)
             values.append(bytes(buffer[:-TRAILER_SIZE]) if sound else None)
     return values
 
@@ -131,8 +136,8 @@ async def test_a_redis_cluster_takes_shared_chunks(cluster, tokens):
 async def test_a_folder_keeps_its_checksum_and_hides_shared_chunks_from_other_engines(tmp_path, tokens):
     await write(tmp_path.as_uri(), tokens, payloads())
     plain = SealedFormat(SPEC)
-    async with aclosing(plain.opener(tmp_path.as_uri())()) as store:
-        assert await store.contains([plain.keys(tokens, None)[0]]) == [False]
+    async with aclosing(plain.source(tmp_path.as_uri()).open()) as store:
+        assert await store.contains(chunk_keys(plain, tokens, SPEC)[:1]) == [False]
     damaged = next(tmp_path.glob("*.chunk"))
     damaged.write_bytes(b"!!" + damaged.read_bytes()[2:])
     assert (await read(tmp_path.as_uri(), tokens)).count(None) == 1

@@ -10,11 +10,12 @@ from tests.connectors.support import SPEC
 
 TOKENS = [(i * 7919 + 13) % 50000 for i in range(600)]
 WIDE = SPEC._replace(shape=(2, 30, 256, 192))
+SECOND = range(256, 512)
 
 
 def names(algorithm, salt=None, spec=WIDE):
     keys = VllmFormat(spec, "org/model", algorithm).keys(TOKENS, salt)
-    return [shared_name("org/model", spec, keys[index]) for index in range(2)]
+    return [shared_name("org/model", spec, keys.of(span)) for span in (range(256), SECOND)]
 
 
 @pytest.mark.parametrize(
@@ -44,10 +45,10 @@ def test_keys_follow_a_growing_prompt_and_keep_a_common_start_once():
     chunk_format, tokens = VllmFormat(WIDE, "org/model", "sha256"), TOKENS[:511]
     growing, whole = chunk_format.keys(tokens, None), chunk_format.keys(TOKENS, None)
     with pytest.raises(IndexError):
-        growing[1]
+        growing.of(SECOND)
     tokens.append(TOKENS[511])
-    assert growing[1] == whole[1]
-    assert prefix_of(growing[1]) is prefix_of(whole[1])
+    assert growing.of(SECOND) == whole.of(SECOND)
+    assert prefix_of(growing.of(SECOND)) is prefix_of(whole.of(SECOND))
 
 
 @pytest.mark.parametrize(

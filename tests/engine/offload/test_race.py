@@ -91,7 +91,7 @@ def test_a_load_that_lands_under_a_step_takes_only_the_blocks_behind_it(document
     simulation, offload, sequence = document
     offload.now = 1
     simulation.plan()
-    offload.arrive(next(iter(offload.offers)), 0)
+    offload.arrive(next(iter(offload.offers)), offload.chunk(0))
     simulation.check_writers()
     offload.deliver()
     simulation.run()
@@ -203,7 +203,7 @@ async def test_a_chunk_that_lands_buys_time_for_its_own_load_and_later_ones(engi
     async with engine() as llm:
         llm._core._cost_model.token_seconds = 1.0
         mock_server.inject("stall", on="get", nth=1)
-        known = llm._engine.offload.format.keys(prompts[1], None)[0]
+        known = llm._engine.offload.format.keys(prompts[1], None).of(range(16))
 
         async def all_or_never(_, keys):
             return [True] * len(keys) if known in keys else await asyncio.Event().wait()

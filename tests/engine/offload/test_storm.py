@@ -103,7 +103,7 @@ async def test_no_failure_no_differing_bit_and_nothing_left(engine, reference, m
             assert all(store_metric(llm, "hit_tokens_total", tier=name) for name in ("mem://", *stores[1:]))
             core, offload = llm._core, llm._engine.offload
             assert not any((core.tracker._requests, core.tracker._answers, llm._preparing))
-            assert not any((offload._progress, offload._loads))
+            assert not any((offload._saves, offload._loads))
             assert not any((core.scheduler._pending_prefixes._producers, core.scheduler._pending_prefixes._deferred))
             early, late = counts
             assert max(late[kind] - early[kind] for kind in (Sequence, ChunkLoad, ChunkCopy)) <= CLIENTS

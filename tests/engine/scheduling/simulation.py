@@ -4,13 +4,15 @@ import itertools
 import operator
 import random
 from collections import deque
+from functools import partial
 from typing import NamedTuple
 
-from asyncllm.engine.offload.race import Race, RaceRules
+from asyncllm.engine.offload.race import Offer, Race, RaceRules
 from asyncllm.engine.scheduling.scheduler import Scheduler
 from asyncllm.engine.scheduling.sequence import Sequence, State
 from asyncllm.kvcache.blocks import BlockPool
 from asyncllm.kvcache.identity import root_digest
+from asyncllm.kvcache.spans import SpanGrid
 from asyncllm.types.sampling_params import SamplingParams
 from asyncllm.worker.messages import PENDING_TOKEN, SequenceResult, TokenLogprobs
 
@@ -217,25 +219,33 @@ class SlowGuide:
 
 
 class SlowOffload:
-    """A remote cache that has every chunk, and races for each when it is told to. Its clock moves only by hand."""
+    """A remote cache that has every chunk, and races for each when it is told to. Its clock moves only by hand.
 
-    def __init__(self, simulation, chunk_blocks=2, token_seconds=0.001):
+    With `tails`, it also has every tail, as if from several tiers, so its objects overlap in every possible way.
+    """
+
+    def __init__(self, simulation, chunk_blocks=2, token_seconds=0.001, tails=False):
         size = simulation.limits.block_size
         self.rules = RaceRules(chunk_blocks * size, size, grace_seconds=0.03)
         self.now = 0.0
-        self.offers = {}  # by race: the chunks that may still come
+        self.offers = {}  # by race: the spans of the objects that may still come
         self.scatters = []
-        self._simulation, self._token_seconds = simulation, token_seconds
+        self._simulation, self._token_seconds, self._tails = simulation, token_seconds, tails
+        self._grid = SpanGrid(chunk_blocks * size, size)
         simulation.scheduler._offload = self
 
     def load(self, sequence):
-        race = Race(sequence, self.rules, self._token_seconds, self.now)
-        self.offers[race] = set(race.chunks)
+        grid, start = self._grid, sequence.planned
+        stop = (grid.block_start if self._tails else grid.chunk_start)(len(sequence.tokens))
+        offers = self.offers[Race(sequence, stop, self.rules, self._token_seconds, self.now)] = grid.chunks(start, stop)
+        if self._tails:
+            for first in range(grid.chunk_start(start), stop, grid.chunk_size):
+                offers += grid.tails(max(first, start), stop)
         self.update_loads()
 
     def update_loads(self):
         for race, offers in list(self.offers.items()):
-            race.update(offers.__contains__, offers.__contains__, self.now)
+            race.update(partial(self._offers_in, offers), self.now)
             if race.is_over:
                 del self.offers[race]
 
@@ -247,30 +257,36 @@ class SlowOffload:
             race.cancel()
             del self.offers[race]
 
-    def arrive(self, race, index):
-        """A chunk's bytes have come. From now until `settle`, its blocks hold rubbish."""
-        self.offers[race].discard(index)
-        if race.wants(index):
-            size, blocks = self.rules.block_size, race.claim(index)
-            values = prefix_kv(race.sequence.cache_salt, race.sequence.tokens)[index * self.rules.chunk_size :]
+    def chunk(self, index):
+        return range(index * self.rules.chunk_size, (index + 1) * self.rules.chunk_size)
+
+    def arrive(self, race, span):
+        """An object's bytes have come. From now until `settle`, its blocks hold rubbish."""
+        self.offers[race].remove(span)
+        if race.wants(span):
+            size, blocks = self.rules.block_size, race.claim(span)
+            values = prefix_kv(race.sequence.cache_salt, race.sequence.tokens)[span.start : span.stop]
             slots = [(block, offset) for block in blocks for offset in range(size)]
-            writes = {slot: value for slot, value in zip(slots, values, strict=False) if slot[0] >= 0}
+            writes = {slot: value for slot, value in zip(slots, values, strict=True) if slot[0] >= 0}
             held = [block for block in blocks if block >= 0]
             self._simulation.pool.hold(held)
             self._simulation.memory.update(dict.fromkeys(writes, -1))
-            self.scatters.append((race, index, held, writes))
+            self.scatters.append((race, span, held, writes))
 
     def settle(self, place=0, sound=True):
-        race, index, held, writes = self.scatters.pop(place)
+        race, span, held, writes = self.scatters.pop(place)
         if sound:
             self._simulation.memory.update(writes)
         self._simulation.pool.release(held)
-        race.credit(race.settle(index, "store" if sound else None), self.now)
+        race.credit(race.settle(span, "store" if sound else None), self.now)
 
-    def deliver(self, *indexes):
-        """The oldest race's chunks; by default all that are left."""
+    def deliver(self, *chunks):
+        """The oldest race's chunks, by index; by default all that it is still offered."""
         race = next(iter(self.offers))
-        for index in indexes or list(self.offers[race]):
-            self.arrive(race, index)
+        for span in [*map(self.chunk, chunks)] or list(self.offers[race]):
+            self.arrive(race, span)
         while self.scatters:
             self.settle()
+
+    def _offers_in(self, offers, chunk):
+        return [Offer(span, True) for span in offers if span.start in self.chunk(chunk)]

@@ -42,7 +42,7 @@ def storm(seed):
         block_size=block_size,
     )
     scheduler = simulation.scheduler
-    offload = SlowOffload(simulation, rng.randint(1, 3)) if rng.random() < 0.6 else None
+    offload = SlowOffload(simulation, rng.randint(1, 5), tails=rng.random() < 0.6) if rng.random() < 0.6 else None
     if rng.random() < 0.6:
         scheduler._drafter = Oracle(partial(expected_tokens, stops=False), seed)
     if rng.random() < 0.4:
@@ -78,7 +78,8 @@ def storm(seed):
             scheduler.reset_prefix_cache(preempt=rng.random() < 0.5)
         elif move < 0.25 and offload and offload.offers:
             race = rng.choice(list(offload.offers))
-            offload.arrive(race, rng.choice(race.chunks))
+            for span in rng.sample(offload.offers[race], min(len(offload.offers[race]), 1)):
+                offload.arrive(race, span)
         elif move < 0.33 and offload and offload.scatters:
             offload.settle(rng.randrange(len(offload.scatters)), sound=rng.random() < 0.8)
         elif move < 0.37 and offload:

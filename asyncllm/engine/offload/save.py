@@ -1,0 +1,82 @@
+"""Decides what the tiers are offered of one running sequence, and when.
+
+- Each chunk, as soon as it is full.
+- The prompt's tails, as soon as the prompt is computed: the next request may bring that prompt with another answer.
+- The answer's tails, when the sequence ends or is preempted. Until then they might still become a whole chunk.
+
+Tails are written only for blocks that no stored tail has. So a growing chat writes a token at most twice: in a tail,
+and in its chunk.
+
+What came from the local cache is not written but refreshed, which writes only what a tier turns out to lack. That also
+gives a shared prefix, such as a system prompt, tails of its own, which end where the prompts begin to differ.
+"""
+
+from typing import NamedTuple
+
+from asyncllm.connectors.objects import ObjectKeys
+from asyncllm.connectors.tiers.tier import Tier
+from asyncllm.engine.offload.block_copier import BlockCopier
+from asyncllm.engine.offload.extent import Extent, Lease
+from asyncllm.engine.scheduling.sequence import Sequence
+from asyncllm.kvcache.spans import SpanGrid
+
+
+class SaveContext(NamedTuple):
+    """What all saves of an engine share."""
+
+    grid: SpanGrid
+    tiers: list[Tier]
+    copier: BlockCopier
+    writes: bool  # An engine that only reads still refreshes.
+
+
+class Save:
+    def __init__(self, sequence: Sequence, keys: ObjectKeys, local_hit: int, context: SaveContext) -> None:
+        """`local_hit` is the number of its tokens that the local cache has supplied."""
+        self.keys = keys
+        self._sequence, self._context, self._grid, self._lease = sequence, context, context.grid, Lease()
+        # A hit leaves out the block with the last token. If it has all the others, this is most likely the same prompt
+        # again, whose stored tails or chunk include that block.
+        if local_hit and local_hit == self._grid.block_start(len(sequence.tokens) - 1):
+            local_hit = self._grid.block_start(len(sequence.tokens))
+        self._to_refresh = local_hit
+        self._offered = 0  # the position up to which the tiers have been offered everything
+        self._full = 0  # the position up to which its blocks are full
+
+    def advance(self) -> None:
+        """More of its blocks are full. Loaded ones count too, which is how a hit in one tier fills the others."""
+        self._full = self._grid.block_start(self._sequence.computed)
+        if self._to_refresh:
+            self._refresh(min(self._to_refresh, self._full))
+        if (prompt_end := self._grid.block_start(self._sequence.prompt_length)) <= self._full:
+            self._write(prompt_end)
+        self._write(self._grid.chunk_start(self._full))
+
+    def end(self) -> None:
+        """It is about to give up its blocks."""
+        if self._sequence.cacheable:
+            self._write(self._full)
+        self._lease.is_held = False
+
+    def _refresh(self, stop: int) -> None:
+        # Last to first, so that the first chunk, which the most prompts share, is the last to be evicted.
+        for extent in reversed(self._extents(stop)):
+            for tier in self._context.tiers:
+                extent.refresh(tier, restore=self._context.writes)
+        self._offered, self._to_refresh = stop, 0
+
+    def _write(self, stop: int) -> None:
+        if stop > self._offered and self._context.writes:
+            for extent in self._extents(stop):
+                for tier in self._context.tiers:
+                    extent.write(tier)
+            self._offered = stop
+
+    def _extents(self, stop: int) -> list[Extent]:
+        """From what has been offered up to `stop`: the whole chunks, and the blocks behind the last."""
+        spans = self._grid.chunks(self._offered, stop)
+        if rest := range(max(self._offered, self._grid.chunk_start(stop)), stop):
+            spans.append(rest)
+        return [
+            Extent(span, self._sequence, self._lease, self.keys, self._grid, self._context.copier) for span in spans
+        ]

@@ -1,0 +1,58 @@
+"""The `ObjectFormat` for a store that need not be trusted. Names are keyed, and values are sealed with AES-256-GCM.
+
+A value is the encrypted payload, a nonce of 8 random bytes, and the 16-byte tag. That is exactly as long as a value
+with a checksum, which stores from other packages rely on. The short nonce is safe because each object has a cipher key
+of its own, derived from its name. For the same reason, a value that is moved to another name fails its tag.
+"""
+
+import os
+
+from cryptography.exceptions import InvalidTag
+from cryptography.hazmat.primitives.ciphers import Cipher, CipherContext, algorithms, modes
+
+from asyncllm.connectors import chunk
+from asyncllm.connectors.formats.sealed import SealedFormat
+from asyncllm.connectors.objects import ObjectKey
+from asyncllm.connectors.secret import Secret
+from asyncllm.connectors.store import ChunkSpec
+from asyncllm.connectors.stores import SLICE_BYTES
+
+_NONCE_SIZE = 8
+
+
+class EncryptedFormat(SealedFormat):
+    _secret: Secret
+
+    def __init__(self, spec: ChunkSpec, model_name: str, secret: Secret) -> None:
+        super().__init__(spec._replace(model=secret.derive("model", spec.model.encode()).hex()), model_name)
+        self._secret = secret
+
+    def seal(self, key: ObjectKey, buffer: memoryview) -> None:
+        nonce = os.urandom(_NONCE_SIZE)
+        encryptor = Cipher(self._cipher(key), modes.GCM(nonce)).encryptor()
+        _apply_in_place(encryptor, buffer)
+        buffer[-chunk.TRAILER_SIZE :] = nonce + encryptor.tag
+
+    def unseal(self, key: ObjectKey, buffer: memoryview) -> bool:
+        trailer = bytes(buffer[-chunk.TRAILER_SIZE :])
+        nonce, tag = trailer[:_NONCE_SIZE], trailer[_NONCE_SIZE:]
+        try:
+            _apply_in_place(Cipher(self._cipher(key), modes.GCM(nonce, tag)).decryptor(), buffer)
+        except InvalidTag:
+            return False
+        return True
+
+    def _name(self, digest: bytes) -> bytes:
+        return self._secret.derive("name", digest)
+
+    def _cipher(self, key: ObjectKey) -> algorithms.AES256:
+        identity = chunk.identity(chunk.with_tokens(self._spec, key.tokens))
+        return algorithms.AES256(self._secret.derive("cipher", identity + key))
+
+
+def _apply_in_place(context: CipherContext, buffer: memoryview) -> None:
+    """It goes a slice at a time, so that the event loop's thread never waits long for the GIL."""
+    payload = buffer[: -chunk.TRAILER_SIZE]
+    for start in range(0, len(payload), SLICE_BYTES):
+        context.update_into(payload[start : start + SLICE_BYTES], buffer[start:])
+    context.finalize()
