@@ -105,11 +105,16 @@ def _leaked_threads(before):
     new = [thread for thread in threading.enumerate() if thread not in before and not _is_foreign(thread)]
     for thread in new:
         thread.join(max(deadline - time.monotonic(), 0))
-    return [f"thread {thread.name}" for thread in new if thread.is_alive()]
+    return [f"thread {thread.name}" for thread in new if thread.is_alive() and not _is_foreign(thread)]
 
 
 def _is_foreign(thread):
-    """tqdm keeps one monitor for the life of the process, and a dummy stands for a native thread."""
+    """tqdm keeps one monitor for the life of the process, and a dummy stands for a native thread.
+
+    anyio keeps a pool for the whole process, whose threads end by themselves. Only one that is still busy is a leak.
+    """
+    if thread.name == "AnyIO worker thread" and hasattr(thread, "pool"):
+        return thread in thread.pool.idle_workers
     return type(thread).__name__ in ("TMonitor", "_DummyThread")
 
 

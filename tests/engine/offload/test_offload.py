@@ -347,18 +347,18 @@ async def test_slow_stores_hold_no_blocks(engine, reference, mock_server, tune):
         assert sources(llm)[2] == 6 * 48
 
 
-async def test_a_full_queue_drops_and_a_stuck_store_cannot_stop_shutdown(engine, mock_server, tune):
+async def test_a_stuck_store_cannot_stop_shutdown(engine, mock_server, tune):
     tune(call_seconds=NEVER, queue_bytes=0, queue_chunks=2)
     mock_server.inject("stall", on="put")
     for on_the_loop in (True, False):
         llm = engine()
         await run(llm, PROMPT)
-        assert chunks(llm, "dropped") == 4
+        assert store_metric(llm, "backlog_bytes") == 2 * store_metric(llm, "queued_bytes") > 0
         if on_the_loop:
             await llm.aclose(timeout=0.05)
         else:
             llm.shutdown(timeout=0.05)
-        assert (chunks(llm, "dropped"), store_metric(llm, "queued_bytes")) == (6, 0)
+        assert [chunks(llm, "dropped"), *(store_metric(llm, f"{n}_bytes") for n in ("queued", "backlog"))] == [6, 0, 0]
 
 
 @pytest.mark.usefixtures("certain_hits")

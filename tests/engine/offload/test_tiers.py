@@ -81,9 +81,9 @@ async def test_a_stalled_tier_with_a_full_queue_holds_up_no_write_to_another(tie
         for seed in range(3):
             await run(llm, random_prompt(100, seed))
             await until(lambda: not store_metric(llm, "queued_bytes", tier=mock_server.url))
-        assert (len(mock_server.chunks), chunks(llm, "dropped", tier=near.url)) == (18, 12)
-        assert metric(llm, "asyncllm_pool_live_blocks", pool="host") == 6
+        assert (len(mock_server.chunks), metric(llm, "asyncllm_pool_live_blocks", pool="host")) == (18, 6)
         stall.clear()
+    assert near.chunks == mock_server.chunks
 
 
 async def test_a_store_whose_constructor_raises_fails_no_request(engine, reference, monkeypatch):
