@@ -15,9 +15,10 @@ from asyncllm.connectors.formats.sealed import SealedFormat
 from asyncllm.connectors.objects import ObjectKey
 from asyncllm.connectors.secret import Secret
 from asyncllm.connectors.store import ChunkSpec
-from asyncllm.connectors.stores import SLICE_BYTES
 
 _NONCE_SIZE = 8
+_SLICE_BYTES = 1 << 18  # small enough to stay in the CPU's cache
+_AES_BLOCK = 16  # the library wants this much spare room behind its output
 
 
 class EncryptedFormat(SealedFormat):
@@ -51,8 +52,9 @@ class EncryptedFormat(SealedFormat):
 
 
 def _apply_in_place(context: CipherContext, buffer: memoryview) -> None:
-    """It goes a slice at a time, so that the event loop's thread never waits long for the GIL."""
-    payload = buffer[: -chunk.TRAILER_SIZE]
-    for start in range(0, len(payload), SLICE_BYTES):
-        context.update_into(payload[start : start + SLICE_BYTES], buffer[start:])
+    """The library can't write over its input, so each slice goes to a scratch buffer and is copied back."""
+    payload, scratch = buffer[: -chunk.TRAILER_SIZE], memoryview(bytearray(_SLICE_BYTES + _AES_BLOCK))
+    for start in range(0, len(payload), _SLICE_BYTES):
+        part = payload[start : start + _SLICE_BYTES]
+        part[:] = scratch[: context.update_into(part, scratch)]
     context.finalize()

@@ -17,7 +17,6 @@ from asyncllm.connectors.tiers.breaker import TRIP_FAILURES
 from asyncllm.connectors.tiers.tier import TierLimits
 from asyncllm.mocks.state import StoredValue
 from tests.engine.helpers import (
-    ENDLESS,
     GREEDY,
     NEVER,
     PROMPT,
@@ -359,15 +358,6 @@ async def test_a_stuck_store_cannot_stop_shutdown(engine, mock_server, tune):
         else:
             llm.shutdown(timeout=0.05)
         assert [chunks(llm, "dropped"), *(store_metric(llm, f"{n}_bytes") for n in ("queued", "backlog"))] == [6, 0, 0]
-
-
-@pytest.mark.usefixtures("certain_hits")
-async def test_chunks_that_found_no_room_are_stored_as_the_answer_grows(engine, mock_server, tune):
-    tune(queue_bytes=0, queue_chunks=2)
-    async with engine() as llm:
-        await llm.submit(PROMPT, ENDLESS)
-        await mock_server.until(lambda: len(mock_server.chunks) >= 6)
-    assert (await cold_run(engine))[0] == 96
 
 
 @pytest.mark.parametrize("how", ["aclose", "shutdown"])

@@ -79,7 +79,9 @@ async def test_no_failure_no_differing_bit_and_nothing_left(engine, reference, m
         for server in servers:
             add_faults(server, rng)
         stores = ["mem://?max_size=100kB", mock_server.url, far.url]
-        async with engine(kv_store=stores, num_gpu_blocks_override=28, max_num_batched_tokens=40) as llm:
+        async with engine(
+            kv_store=stores, kv_chunk_size=64, num_gpu_blocks_override=28, max_num_batched_tokens=40
+        ) as llm:
             for round_ in range(ROUNDS):
                 if round_ == ROUNDS - 2:  # on a busy machine the far tier wins no race, so these rounds wait for it
                     settings = llm._engine.offload._settings

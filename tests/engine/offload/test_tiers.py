@@ -213,3 +213,26 @@ async def test_a_password_reaches_no_log_metric_or_repr(engine, mock_server, cap
 def test_bad_settings_are_named(engine, args):
     with pytest.raises(StartupError, match=next(iter(args))):
         engine(**args)
+
+
+async def test_at_start_each_tier_says_whether_it_answered(tiered, near, mock_server, tune, caplog):
+    tune(connect_seconds=0.5)
+    stall = near.inject("stall", on="health")
+    with caplog.at_level("INFO", "asyncllm"):
+        await tiered().aclose()
+        stall.clear()
+        mock_server.stop()
+        await tiered().aclose()
+    lines = [(record.levelname, record.getMessage()) for record in caplog.records if "KV store" in record.getMessage()]
+    answered, unusable = (
+        "answered: LMCache's TCP protocol, up to 0.5.6",
+        "can't be used, so requests compute until it can",
+    )
+    assert lines[:3] == [
+        ("WARNING", f"KV store {near.url} {unusable}: it did not answer within 0.5 s"),
+        ("INFO", f"KV store {mock_server.url} {answered}"),
+        ("INFO", f"KV store {near.url} {answered}"),
+    ]
+    assert lines[3:] == [("WARNING", lines[3][1])]
+    assert f"{mock_server.url} {unusable}" in lines[3][1]
+    assert "refused" in lines[3][1]
