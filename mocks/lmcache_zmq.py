@@ -19,6 +19,7 @@ from asyncllm.connectors.store import ProtocolError
 from asyncllm.connectors.stores.lmcache_tcp.wire import ValueLayout
 from asyncllm.connectors.stores.lmcache_zmq import shared_memory, zmtp
 from asyncllm.connectors.stores.lmcache_zmq.wire import (
+    ALIGNED_CHUNK_SIZE,
     NOT_RETRIEVED,
     NULL_BLOCK,
     REFUSAL,
@@ -63,7 +64,7 @@ async def serve(peer: Peer, state: ServerState) -> None:
 
 
 async def _answer(peer: Peer, state: ServerState, heading: list[bytes], arguments: list[bytes]) -> None:
-    match operation := decode(heading[1], int):
+    match operation := Op.CHUNK_SIZE if heading[1] == encode(ALIGNED_CHUNK_SIZE) else decode(heading[1], int):
         case _ if operation not in set(Op) - _LACKS[state.transfer_mode]:
             if operation == Op.STORE:
                 await _read(peer, (await zmtp.read_header(partial(_read, peer)))[0])
@@ -95,7 +96,7 @@ def _run_control_operation(state: ServerState, operation: int, arguments: list[b
             context = decode(arguments[0], EngineContext)
             registration = Registration(context.model_name, context.dtype_str, context.shape)
             state.registrations.setdefault(context.instance_id, registration)
-            return RegisterReply(shm_name="", null_block_id=0)
+            return RegisterReply(shm_name="")
         case Op.REGISTER_BLOCKS:
             if (instance := decode(arguments[0], int)) not in state.registrations:
                 state.registrations[instance] = _map_blocks(decode(arguments[2], str), arguments[1])

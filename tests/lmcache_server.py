@@ -33,22 +33,26 @@ class RealTcpServer(ChildServer):
 class RealZmqServer(ChildServer):
     """The lmcache:// server. Like the mock it has `url`, `port`, `held`, `start`, `stop` and `wait_until`."""
 
-    def __init__(self, arguments, release, ports):
+    def __init__(self, arguments, release, ports, mode):
         self.port, self._http_port = ports
         self.url = f"lmcache://127.0.0.1:{self.port}"
         command = [VENV.with_name("scripts") / "serve-lmcache.sh", *arguments]
-        super().__init__(
-            command, ports, RELEASE=release, PORT=str(self.port), HTTP_PORT=str(self._http_port), SIZE_GB="1"
-        )
+        settings = {"PORT": str(self.port), "HTTP_PORT": str(self._http_port), "SIZE_GB": "1"}
+        super().__init__(command, ports, RELEASE=release, TRANSFER_MODE=mode, **settings)
+
+    @property
+    def status(self):
+        with closing(HTTPConnection("127.0.0.1", self._http_port, timeout=30)) as connection:
+            connection.request("GET", "/status")
+            return json.load(connection.getresponse())
 
     @property
     def held(self):
-        with closing(HTTPConnection("127.0.0.1", self._http_port, timeout=30)) as connection:
-            connection.request("GET", "/status")
-            status = json.load(connection.getresponse())
+        status = self.status
         memory = status["storage_manager"]["l1_manager"]
+        instances = status.get("registered_non_cuda_instance_ids", []) + status.get("registered_gpu_ids", [])
         return {
-            "registrations": len(status.get("registered_non_cuda_instance_ids", [])),
+            "registrations": len(instances),
             "sessions": status["active_sessions"] + status["active_prefetch_jobs"],
             "locks": memory["read_locked_count"] + memory["write_locked_count"],
         }
@@ -60,10 +64,13 @@ def real_tcp_server(port=0):
     return RealTcpServer(port)
 
 
-def real_zmq_server(*arguments, release="0.5.7.post1", ports=None):
-    """The lmcache:// server, as a context manager. `arguments` go to `lmcache server`."""
+def real_zmq_server(*arguments, release="0.5.7.post1", ports=None, mode="auto"):
+    """The lmcache:// server, as a context manager. `arguments` go to `lmcache server`.
+
+    `mode` is its transfer mode. If that is empty, it is not told one, and runs as it does by default.
+    """
     _require_install()
-    return RealZmqServer(arguments, release, ports or free_ports(2))
+    return RealZmqServer(arguments, release, ports or free_ports(2), mode)
 
 
 @contextmanager

@@ -45,11 +45,11 @@ class DriverRuntime:
         self._step_stream = torch.cuda.Stream(device)
         # With a high priority, a copy's short kernel can run between the thread blocks of a long step.
         self._copy_streams = {direction: torch.cuda.Stream(device, priority=-1) for direction in ("gather", "scatter")}
-        handle = _checked(driver.cuDeviceGet(device.index))
+        handle = checked(driver.cuDeviceGet(device.index))
         most_shared = driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN
-        self.shared_memory_bytes: int = _checked(driver.cuDeviceGetAttribute(most_shared, handle))
+        self.shared_memory_bytes: int = checked(driver.cuDeviceGetAttribute(most_shared, handle))
         # This is the context that torch uses too. Like torch, we keep it until the process ends.
-        self._context = _checked(driver.cuDevicePrimaryCtxRetain(handle))
+        self._context = checked(driver.cuDevicePrimaryCtxRetain(handle))
         self._modules: dict[tuple[str, torch.dtype], Any] = {}
         self._functions: dict[tuple[str, torch.dtype], Any] = {}
         self._overlap = driver.CUlaunchAttribute()
@@ -150,14 +150,14 @@ def _without_garbage_collection() -> Iterator[None]:
 
 def _call_in(context: object, function: Callable[..., Any], *arguments: object) -> Any:
     """Call the driver with `context` current. The calling thread may have another context, or none."""
-    _checked(driver.cuCtxPushCurrent(context))
+    checked(driver.cuCtxPushCurrent(context))
     try:
-        return _checked(function(*arguments))
+        return checked(function(*arguments))
     finally:
         driver.cuCtxPopCurrent()
 
 
-def _checked(reply: tuple[Any, ...]) -> Any:
+def checked(reply: tuple[Any, ...]) -> Any:
     if reply[0] == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
         raise torch.OutOfMemoryError("the CUDA driver is out of memory")
     if reply[0] != driver.CUresult.CUDA_SUCCESS:

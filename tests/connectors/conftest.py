@@ -1,6 +1,8 @@
 import asyncio
 import socket
 import subprocess
+import uuid
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -38,9 +40,33 @@ def mock_zmq():
         yield server
 
 
+@pytest.fixture
+def mock_driven():
+    with MockLmcacheServer(scheme="lmcache", transfer_mode="lmcache_driven") as server:
+        yield server
+
+
+@pytest.fixture(scope="package")
+def real_default():
+    """In LMCache's default mode, and small enough to fill."""
+    with real_zmq_server("--l1-size-gb", "0.25", mode="") as server:
+        yield server
+
+
+@pytest.fixture(scope="package")
+def real_pool():
+    name = f"lmcache_l1_pool_{uuid.uuid4().hex}"
+    try:
+        with real_zmq_server("--shm-name", name, "--no-l1-use-lazy", mode="engine_driven") as server:
+            server.pool = Path("/dev/shm", name)
+            yield server
+    finally:
+        Path("/dev/shm", name).unlink(missing_ok=True)
+
+
 @pytest.fixture(scope="package")
 def real_zmq():
-    """Its chunk size is neither ours nor the mock's, and its workers answer out of order."""
+    """It has both modes. Its chunk size is neither ours nor the mock's, and its workers answer out of order."""
     with real_zmq_server("--chunk-size", "64", "--max-workers", "2") as server:
         yield server
 

@@ -4,7 +4,7 @@ import pytest
 
 from asyncllm.connectors import contract
 
-SERVERS = ["mock", "real_tcp", "mock_zmq", "real_zmq", "redis", "valkey", "secured", "cluster"]
+SERVERS = ["mock", "real_tcp", "mock_zmq", "real_zmq", "real_pool", "redis", "valkey", "secured", "cluster"]
 
 
 class TestStores(contract.StoreContract):

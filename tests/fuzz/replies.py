@@ -8,6 +8,7 @@ import tracemalloc
 from contextlib import aclosing, suppress
 from functools import partial
 from io import BytesIO
+from itertools import product
 from unittest.mock import patch
 
 from asyncllm.connectors import chunk
@@ -97,9 +98,11 @@ def seeds(scheme):
         await receive(connection, into)
         heard.extend(into)
 
-    for number, session in enumerate(SESSIONS):
+    modes = ["engine_driven", "lmcache_driven"] if scheme == "lmcache" else ["engine_driven"]
+    for (number, session), mode in product(enumerate(SESSIONS), modes):
         heard[:] = [number]
-        with MockLmcacheServer(scheme=scheme) as server, patch.object(TcpConnection, "receive", record):
+        server = MockLmcacheServer(scheme=scheme, transfer_mode=mode)
+        with server, patch.object(TcpConnection, "receive", record):
             asyncio.run(converse(server.url, session))
         assert check(scheme, bytes(heard)) == 0
         yield bytes(heard)

@@ -25,6 +25,11 @@ def test_it_restarts_empty_on_the_same_port():
         assert not ask(connection, Command.EXIST, NAME).found
 
 
+def test_an_unknown_transfer_mode_is_named():
+    with pytest.raises(ValueError, match=r"'fast'.*engine_driven, lmcache_driven, auto"):
+        MockLmcacheServer(scheme="lmcache", transfer_mode="fast")
+
+
 async def test_waits_time_out(mock):
     with pytest.raises(TimeoutError):
         mock.wait_until(lambda: mock.chunks, timeout=0.01)

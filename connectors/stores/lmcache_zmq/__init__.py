@@ -16,5 +16,7 @@ set up. The server has these traps:
 - A store is answered with "true" even if nothing was kept. So the client confirms each put with a lookup.
 - A chunk's name does not cover its dtype. In the engine_driven mode the client checks the dtype and shape of each
   tensor that it retrieves. In the other it can't, so it uses that one only for objects that have a checksum.
+- In the lmcache_driven mode it expects one copy at a time for each registration, and never unmaps our memory. `staging`
+  and `shared_memory` explain what follows from those.
 - Version 0.5.6 sends tensors as pickles, and loading one can run any code. The client refuses such a server.
 """

@@ -19,7 +19,7 @@ from asyncllm.connectors.stores.lmcache_zmq.buffers import BorrowedBuffer
 from asyncllm.connectors.stores.lmcache_zmq.layout import Layout
 from asyncllm.connectors.stores.lmcache_zmq.open_sessions import OpenSessions
 from asyncllm.connectors.stores.lmcache_zmq.registration import Registration
-from asyncllm.connectors.stores.lmcache_zmq.transport import Transport
+from asyncllm.connectors.stores.lmcache_zmq.transport import SpoiledError, Transport
 
 _T = TypeVar("_T")
 Exchange = Callable[[TcpConnection, Transport], Awaitable[_T]]
@@ -120,10 +120,13 @@ class ZmqClient:
     async def _run_registered(self, layouts: Sequence[Layout], exchange: Exchange[_T], connection: TcpConnection) -> _T:
         registration, max_age = self._registration, self._limits.renew_seconds
         try:
-            if (transport := registration.current(layouts, max_age)) is None:
-                async with self._renewing:
-                    transport = registration.current(layouts, max_age) or await registration.renew(connection, layouts)
-            return await exchange(connection, transport)
+            while True:
+                if (transport := registration.current(layouts, max_age)) is None:
+                    async with self._renewing:
+                        current = registration.current(layouts, max_age)
+                        transport = current or await registration.renew(connection, layouts)
+                with suppress(SpoiledError):
+                    return await exchange(connection, transport)
         except OSError:
             registration.doubt()
             raise

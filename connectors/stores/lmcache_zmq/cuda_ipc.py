@@ -6,6 +6,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
+from msgspec.structs import replace
+
+from asyncllm.connectors.chunk import ITEM_SIZE
 from asyncllm.connectors.stores.lmcache_zmq.staging import CHUNKS
 from asyncllm.connectors.stores.lmcache_zmq.wire import CudaDescriptor, TensorView
 
@@ -36,6 +39,8 @@ class CudaStaging:
         start = chunk_bytes + -chunk_bytes % _ALIGNMENT
         self.span = range(start, start + CHUNKS * chunk_bytes)
         with self._cuda_errors():
+            from asyncllm.ops.cuda.ipc import export_memory
+
             self._index = max(range(torch.cuda.device_count()), key=torch.cuda.memory_allocated)
             self.device = str(torch.cuda.get_device_properties(self._index).uuid)
             self._stream = torch.cuda.Stream(self._index)  # On the engine's stream, a copy would wait for its step.
@@ -45,10 +50,12 @@ class CudaStaging:
                 self._event.record(self._stream)
                 self._stream.synchronize()
                 self.event = bytes(self._event.ipc_handle())
-                self._handle = tuple(self._memory.untyped_storage()._share_cuda_())
+                self._handle, self._offset = export_memory(self._memory)
 
     def descriptor(self, view: TensorView) -> CudaDescriptor:
-        return CudaDescriptor(view, self._handle)
+        start = view.storage_offset * ITEM_SIZE[view.dtype]
+        size = self.span.stop - start
+        return CudaDescriptor(replace(view, storage_offset=0), self._handle, self._offset + start, size)
 
     async def reserve(self) -> None:
         """The memory had to be taken before it could be described."""
@@ -91,7 +98,7 @@ class CudaStaging:
     def _cuda_errors(self) -> Iterator[None]:
         try:
             yield
-        except RuntimeError as error:
+        except (RuntimeError, ImportError) as error:
             self.has_failed = True
             first_line, _, _ = str(error).partition("\n")
             raise OSError(f"CUDA IPC failed: {first_line}") from error

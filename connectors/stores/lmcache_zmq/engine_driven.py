@@ -79,10 +79,7 @@ class EngineDrivenTransport(Transport):
     async def _register(self, connection: TcpConnection, layouts: Sequence[Layout]) -> str:
         """Returns the name of the server's pool, if it has one."""
         results = await rpc.attempt(connection, [(Op.REGISTER, self._context(layout)) for layout in layouts])
-        reply = decode(results[0], RegisterReply)
-        if reply.null_block_id is None:
-            raise rpc.UnusableError("it is 0.5.6 or older, and sends pickles, which are unsafe to load")
-        return reply.shm_name
+        return decode(results[0], RegisterReply).shm_name
 
     def _context(self, layout: Layout) -> EngineContext:
         layers, rows, width = layout.shape[-3:]

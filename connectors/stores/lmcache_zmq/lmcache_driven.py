@@ -21,6 +21,7 @@ from asyncllm.connectors.stores.lmcache_zmq.transport import Transport
 from asyncllm.connectors.stores.lmcache_zmq.wire import (
     DESCRIPTOR_TYPE,
     NULL_BLOCK,
+    CacheKey,
     CopyReply,
     LayerGroup,
     Op,
@@ -48,7 +49,7 @@ class LmcacheDrivenTransport(Transport):
 
     @property
     def is_spoiled(self) -> bool:
-        return self._slots.has_lost_one
+        return self._slots.is_spoiled
 
     @property
     def is_busy(self) -> bool:
@@ -64,8 +65,9 @@ class LmcacheDrivenTransport(Transport):
         async with self._slots.take(layout.size) as slot:
             with borrowed.use() as value:
                 await copy_in_slices(self._area.write, slot.start, value)
-            request = (Op.STORE_BLOCK, session.begin_store(), *self._arguments(layout, self._block(slot)))
-            if not await self._let_copy(connection, slot, request):
+            async with self._slots.expose(slot):
+                stored = await self._let_copy(connection, slot, Op.STORE_BLOCK, session.begin_store(), layout)
+            if not stored:
                 raise ProtocolError("it failed to store a chunk, and its log says why")
 
     async def retrieve(
@@ -73,31 +75,34 @@ class LmcacheDrivenTransport(Transport):
     ) -> bool:
         layout = session.address.layout
         async with self._slots.take(layout.size) as slot:
-            borrowed.check()
-            request = (Op.RETRIEVE_BLOCK, session.begin_retrieve(), *self._arguments(layout, self._block(slot)), 0)
-            if not await self._let_copy(connection, slot, request):
+            async with self._slots.expose(slot):
+                found = await self._let_copy(connection, slot, Op.RETRIEVE_BLOCK, session.begin_retrieve(), layout)
+            if not found:
                 return False
             with borrowed.use() as buffer:
                 return await consume(source_at(self._area.read, slot.start), buffer)
 
     def close(self) -> None:
-        self._area.close(self._slots.exposed)
+        self._area.close(self._slots.close())
 
-    async def _let_copy(self, connection: TcpConnection, slot: range, request: rpc.RpcRequest) -> bool:
-        with self._slots.expose(slot):
-            (result,) = await rpc.call(connection, [request])
-            reply = decode(result, CopyReply)
-            async with asyncio.timeout(_COPY_SECONDS):
-                await self._area.wait_for(reply.event)
+    async def _let_copy(self, connection: TcpConnection, slot: range, op: Op, key: CacheKey, layout: Layout) -> bool:
+        block = 1 + (slot.start - self._area.span.start) // len(slot)
+        (result,) = await rpc.call(connection, [self._request(op, key, self._instance(layout), block)])
+        reply = decode(result, CopyReply)
+        async with asyncio.timeout(_COPY_SECONDS):
+            await self._area.wait_for(reply.event)
         return reply.success
 
     async def _prove(self, connection: TcpConnection, layout: Layout) -> None:
         """A server on a GPU lets us register shared memory, but raises at each copy. A store of nothing shows that."""
         await self._register(connection, [layout])
         session = LookupSession(ChunkAddress(layout, b"", 0, 1), self.chunk_size)
-        probe = (Op.STORE_BLOCK, session.begin_store(), *self._arguments(layout, NULL_BLOCK))
+        probe, marker = (
+            self._request(Op.STORE_BLOCK, session.begin_store(), instance, NULL_BLOCK)
+            for instance in (self._instance(layout), _NO_INSTANCE)
+        )
         try:
-            await rpc.attempt(connection, [probe], marker=(*probe[:2], _NO_INSTANCE, *probe[3:]))
+            await rpc.attempt(connection, [probe], marker)
         except rpc.IgnoredError:
             await rpc.call(connection, [(Op.END_SESSION, session.id)])
             raise rpc.UnusableError(f"it can't copy through {self._area.kind}, as when only it has a GPU") from None
@@ -111,9 +116,10 @@ class LmcacheDrivenTransport(Transport):
     async def _register(self, connection: TcpConnection, layouts: Sequence[Layout]) -> None:
         # A block holds one row, but we say that it stands for a whole chunk's tokens, as compressed KV does. That frees
         # a row's length from having to be a multiple of the chunk size.
-        rest = (1, "vllm", {}, [LayerGroup(self.chunk_size)])
-        requests = [
-            (Op.REGISTER_BLOCKS, self._instance(each), [self._blocks(each)], each.model, *rest) for each in layouts
+        groups = [LayerGroup(self.chunk_size)]
+        requests: list[rpc.RpcRequest] = [
+            (Op.REGISTER_BLOCKS, self._instance(each), [self._blocks(each)], each.model, 1, "vllm", {}, groups)
+            for each in layouts
         ]
         try:
             await rpc.attempt(connection, requests)
@@ -129,8 +135,6 @@ class LmcacheDrivenTransport(Transport):
         view = TensorView(BLOCK_DTYPE, shape, (items, items, 1), start, self._area.device)
         return Ext(DESCRIPTOR_TYPE, encode(self._area.descriptor(view)))
 
-    def _block(self, slot: range) -> int:
-        return 1 + (slot.start - self._area.span.start) // len(slot)
-
-    def _arguments(self, layout: Layout, block: int) -> tuple[object, ...]:
-        return self._instance(layout), [[block]], self._area.event
+    def _request(self, op: Op, key: CacheKey, instance: int, block: int) -> rpc.RpcRequest:
+        request = (op, key, instance, [[block]], self._area.event)
+        return (*request, 0) if op is Op.RETRIEVE_BLOCK else request  # A retrieve also says how many tokens to skip.

@@ -14,7 +14,7 @@ from asyncllm.connectors.stores.lmcache_zmq.engine_driven import EngineDrivenTra
 from asyncllm.connectors.stores.lmcache_zmq.layout import Layout
 from asyncllm.connectors.stores.lmcache_zmq.lmcache_driven import LmcacheDrivenTransport
 from asyncllm.connectors.stores.lmcache_zmq.transport import Transport
-from asyncllm.connectors.stores.lmcache_zmq.wire import Op, decode
+from asyncllm.connectors.stores.lmcache_zmq.wire import ALIGNED_CHUNK_SIZE, Op, decode
 
 # The server's engine_driven mode alone would do for us, but would shut out vLLM's workers on GPUs.
 _REMEDY = "run lmcache 0.5.7.post1 as `lmcache server --supported-transfer-mode auto`, without --shm-name"
@@ -85,7 +85,12 @@ class Registration:
             transport.close()
 
     async def _ask_chunk_size(self, connection: TcpConnection) -> int:
-        (result,) = await rpc.call(connection, [(Op.CHUNK_SIZE,)])
+        try:
+            (result,) = await rpc.attempt(connection, [(ALIGNED_CHUNK_SIZE, 1)])
+        except rpc.IgnoredError:
+            raise ProtocolError(
+                f"it is 0.5.6 or older, and sends pickles, which are unsafe to load; {_REMEDY}"
+            ) from None
         theirs, layout = decode(result, int), self._layouts[0]
         # A registration with the wrong chunk size would replace the shape that the model's other clients rely on.
         if not layout.is_row and theirs != (ours := layout.shape[2]):
@@ -114,6 +119,8 @@ class Registration:
                     raise
             except rpc.UnusableError as objection:
                 objections.append(objection)
+                if isinstance(objection, rpc.RefusedError):
+                    self._retired.pop()
             else:
                 self._retired.remove(transport)
                 self._retire()
@@ -179,7 +186,7 @@ def _explain(objections: list[rpc.UnusableError]) -> str:
     """`objections` has one for each transport that was tried, and the last is for the engine_driven mode."""
     *staged, last = objections
     if isinstance(last, rpc.IgnoredError):
-        return "it ignored the registration, so it is too old"
+        return "it ignored our registration, and its log says why"
     if not isinstance(last, rpc.RefusedError):
         return str(last)
     if not staged:

@@ -12,7 +12,7 @@ from asyncllm.connectors.stores.connection import TcpConnection
 from asyncllm.connectors.stores.lmcache_zmq import zmtp
 from asyncllm.connectors.stores.lmcache_zmq.wire import REFUSAL, CacheKey, Op, TensorFraming, decode
 
-RpcRequest = tuple[Op, *tuple[object, ...]]
+RpcRequest = tuple[Op | str, *tuple[object, ...]]
 
 
 class UnusableError(ProtocolError):

@@ -5,10 +5,11 @@ sizes overlap, and `Slots` keeps two that do from being used at once.
 """
 
 import asyncio
-from collections.abc import AsyncIterator, Iterator, Sequence
-from contextlib import asynccontextmanager, contextmanager
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from contextlib import asynccontextmanager
 from typing import Protocol
 
+from asyncllm.connectors.stores.lmcache_zmq.transport import SpoiledError
 from asyncllm.connectors.stores.lmcache_zmq.wire import CudaDescriptor, ShmDescriptor, TensorView
 
 CHUNKS = 2  # how many fit in an area: the server copies one while we copy the other
@@ -39,40 +40,62 @@ class StagingArea(Protocol):
 
 
 class Slots:
+    """Once a slot is lost, or they are closed, each wait ends in a SpoiledError."""
+
     def __init__(self, span: range) -> None:
         self._span = span
+        self.is_spoiled = False
         self.taken: list[range] = []
-        self.exposed: list[range] = []  # The server may read or write these. One that isn't also taken is lost.
+        self._exposed: list[range] = []  # The server may read or write these.
         self._waiters: list[asyncio.Event] = []
-
-    @property
-    def has_lost_one(self) -> bool:
-        return any(slot not in self.taken for slot in self.exposed)
 
     @asynccontextmanager
     async def take(self, size: int) -> AsyncIterator[range]:
-        while (slot := self._first_free(size)) is None:
-            if not self.taken:
-                raise OSError("no staging memory is left that it is sure to have finished with")
-            self._waiters.append(changed := asyncio.Event())
-            await changed.wait()
-        self.taken.append(slot)
+        await self._until(lambda: any(self._free(size)))
+        self.taken.append(slot := next(self._free(size)))
         try:
             yield slot
         finally:
             self.taken.remove(slot)
-            while self._waiters:
-                self._waiters.pop(0).set()
+            self._wake()
 
-    @contextmanager
-    def expose(self, slot: range) -> Iterator[None]:
-        """If the block raises, we can't know when the server has finished with the slot, so it is never used again."""
-        self.exposed.append(slot)
-        yield
-        self.exposed.remove(slot)
+    @asynccontextmanager
+    async def expose(self, slot: range) -> AsyncIterator[None]:
+        """For a copy by the server. If the block raises, we can't know when that ends, so the slot is lost.
 
-    def _first_free(self, size: int) -> range | None:
+        Slots of one size take turns. The server passes them all through one buffer, without a lock, and with several
+        workers it would mix them up.
+        """
+        await self._until(lambda: all(len(other) != len(slot) for other in self._exposed))
+        self._exposed.append(slot)
+        try:
+            yield
+            self._exposed.remove(slot)
+        except BaseException:
+            self.is_spoiled = True
+            raise
+        finally:
+            self._wake()
+
+    def close(self) -> list[range]:
+        """Returns the slots that the server may still be using."""
+        self.is_spoiled = True
+        return self._exposed
+
+    def _free(self, size: int) -> Iterator[range]:
         for start in range(self._span.start, self._span.stop - size + 1, size):
-            if all(other.stop <= start or start + size <= other.start for other in self.taken + self.exposed):
-                return range(start, start + size)
-        return None
+            if all(other.stop <= start or start + size <= other.start for other in self.taken):
+                yield range(start, start + size)
+
+    async def _until(self, condition: Callable[[], bool]) -> None:
+        """An asyncio.Condition would tie the slots to one event loop."""
+        while not self.is_spoiled:
+            if condition():
+                return
+            self._waiters.append(changed := asyncio.Event())
+            await changed.wait()
+        raise SpoiledError
+
+    def _wake(self) -> None:
+        while self._waiters:
+            self._waiters.pop(0).set()

@@ -13,6 +13,10 @@ from asyncllm.connectors.stores.lmcache_zmq.session import LookupSession
 from asyncllm.connectors.stores.lmcache_zmq.wire import Op
 
 
+class SpoiledError(Exception):
+    """Another exchange has spoiled the transport. This one has sent it nothing, and can start again with the next."""
+
+
 class Transport(ABC):
     confirm_delays: Sequence[float]  # the seconds to wait before each lookup that checks on a store
     _unregister_op: Op

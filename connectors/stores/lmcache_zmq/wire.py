@@ -18,6 +18,9 @@ _T = TypeVar("_T")
 
 REFUSAL = encode("__lmcache_rpc_error__")  # replaces the operation in a reply, if the server's mode lacks it
 
+# An operation that goes by name: alignment -> chunk size. Only 0.5.7 and later have it, and older servers ignore it.
+ALIGNED_CHUNK_SIZE = "negotiate_chunk_size"
+
 
 class Op(IntEnum):
     """Each comment gives the operation's arguments, and after the arrow its result."""
@@ -64,7 +67,6 @@ class EngineContext(msgspec.Struct):
 
 class RegisterReply(msgspec.Struct):
     shm_name: str  # of its pool, or empty if it sends tensors inline
-    null_block_id: int | None = None  # Only 0.5.7 and later send this, so its absence marks a server that pickles.
 
 
 class PoolSlot(msgspec.Struct):
@@ -98,9 +100,11 @@ class ShmDescriptor(msgspec.Struct, tag="cpu_shm"):
     version: int = 1
 
 
-class CudaDescriptor(msgspec.Struct, tag="cuda"):
-    metadata: TensorView
-    handle: tuple[object, ...]  # what torch gives for sharing a storage with another process
+class CudaDescriptor(msgspec.Struct, tag="cuda_raw"):
+    metadata: TensorView  # The server ignores its offset, and goes by `alloc_offset`.
+    ipc_handle: bytes
+    alloc_offset: int
+    nbytes: int
     version: int = 1
 
 

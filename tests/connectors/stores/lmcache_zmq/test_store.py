@@ -3,7 +3,7 @@
 import asyncio
 import socket
 import tracemalloc
-from contextlib import aclosing, closing
+from contextlib import closing
 
 import pytest
 from msgspec.msgpack import encode
@@ -13,31 +13,18 @@ from asyncllm.connectors.contract import cancel_after, holds, sealed
 from asyncllm.connectors.store import ProtocolError, StoreError
 from asyncllm.connectors.stores.connection import TcpConnection
 from asyncllm.connectors.stores.lmcache_zmq import rpc, zmtp
-from asyncllm.connectors.stores.lmcache_zmq.client import ZmqTimeouts
 from asyncllm.connectors.stores.lmcache_zmq.session import MAX_VERSIONS
-from asyncllm.connectors.stores.lmcache_zmq.store import LmcacheZmqStore
 from asyncllm.connectors.stores.lmcache_zmq.wire import Op, framing
+from tests.connectors.stores.lmcache_zmq.support import IDLE, NOTHING, client, elsewhere, settles
 from tests.connectors.support import MIB, SPEC, fresh_spec, key
 from tests.lmcache_server import real_zmq_server
 
-NOTHING = {"registrations": 0, "sessions": 0, "locks": 0}
-IDLE = NOTHING | {"registrations": 1}
 LARGE = (2, 16, 256, 1024)  # more than the sockets can buffer
 
 
-def client(server, spec=SPEC, timeout=30, **timeouts):
-    return aclosing(LmcacheZmqStore("127.0.0.1", server.port, spec, ZmqTimeouts(timeout, **timeouts)))
-
-
-async def settles(server, held):
-    async with asyncio.timeout(10):
-        while server.held != held:
-            await asyncio.sleep(0.01)  # The real server can only be polled.
-
-
-@pytest.fixture
-def mock(mock_zmq):
-    return mock_zmq
+@pytest.fixture(params=["mock_zmq", "mock_driven"])
+def mock(request):
+    return request.getfixturevalue(request.param)
 
 
 @pytest.fixture(params=["mock_zmq", "real_zmq"])
@@ -49,6 +36,7 @@ def server(request):
 async def store(mock):
     async with client(mock) as store:
         await store.put(key(1), sealed(SPEC, 1))
+        await settles(mock, IDLE)
         yield store
 
 
@@ -65,8 +53,8 @@ async def test_calls_leave_only_the_registration_and_a_close_leaves_nothing(serv
         assert await store.contains([key(1), key(2), key(1)]) == [True, False, True]
         assert await holds(store, 1, sealed(spec, 1, seed=2))
         assert not await holds(store, 2, sealed(spec, 2))
-        assert server.held == IDLE
-    assert server.held == NOTHING
+        await settles(server, IDLE)
+    await settles(server, NOTHING)
 
 
 async def test_calls_cancelled_at_any_point_leave_nothing(server):
@@ -80,7 +68,7 @@ async def test_calls_cancelled_at_any_point_leave_nothing(server):
         await settles(server, IDLE)
         get = asyncio.create_task(store.get(key(1), into))
         await cancel_after(5, get)
-    assert server.held == NOTHING
+    await settles(server, NOTHING)
 
 
 @pytest.mark.parametrize(("command", "at"), [("exist", 0), ("get", 0), ("get", 0.5), ("put", 0.1)])
@@ -95,7 +83,8 @@ async def test_a_cancelled_call_returns_at_once_and_lets_go_of_its_buffer(mock, 
         buffer[:] = bytes(len(buffer))
         stall.clear()
         await settles(mock, IDLE)
-        assert await store.contains([key(1), key(2)]) == [True, False]
+        assert await store.contains([key(1)]) == [True]
+        assert all(value == sealed(spec, 1) for value in mock.chunks.values())
         assert buffer.obj.count(0) == len(buffer)
 
 
@@ -150,7 +139,7 @@ async def test_a_put_that_the_server_drops_is_an_error(mock, store):
 async def test_a_chunk_evicted_after_its_lookup_is_a_miss(mock, store):
     mock.inject("evict", on="get")
     assert not await call(store, "get")
-    assert mock.held == IDLE
+    await settles(mock, IDLE)
 
 
 async def test_a_put_wins_over_versions_that_eviction_had_hidden(mock, store):
@@ -170,8 +159,9 @@ async def test_versions_are_bounded(server):
 
 
 @pytest.mark.parametrize("change", [{"dtype": "float16"}, {"shape": (2, 3, 16, 9)}])
-async def test_a_chunk_of_another_dtype_or_shape_is_a_miss_and_is_repaired(real_zmq, monkeypatch, change):
+async def test_a_chunk_of_another_dtype_or_shape_is_a_miss_and_is_repaired(real_zmq, monkeypatch, tmp_path, change):
     monkeypatch.setattr(chunk, "identity", lambda spec: spec.model.encode())
+    elsewhere(monkeypatch, tmp_path)
     spec = fresh_spec()
     async with client(real_zmq, foreign := spec._replace(**change)) as store:
         await store.put(key(1), sealed(foreign, 1))
@@ -191,7 +181,7 @@ def test_a_restart_loses_no_call(server):
             assert await call(store, "exist") == [False]
             await store.put(key(1), sealed(spec, 1))
             assert await call(store, "get", spec)
-        assert server.held == NOTHING
+        await settles(server, NOTHING)
 
     asyncio.run(main())
 
@@ -209,15 +199,19 @@ async def test_closing_on_a_stalled_server_fails_the_calls_and_ends(mock):
         await store.put(key(1), sealed(SPEC, 1))
         stall = mock.inject("stall", on="get")
         gets = asyncio.gather(*(call(store, "get") for _ in range(6)), return_exceptions=True)
-        await mock.until(lambda: stall.hits == 4)
+        await mock.until(lambda: stall.hits == (4 if mock.transfer_mode == "engine_driven" else 1))
         await asyncio.wait_for(store.aclose(), 10)
     assert all(isinstance(error, StoreError) and "closed" in str(error) for error in await gets)
 
 
-async def test_values_are_not_copied(real_zmq):
+@pytest.mark.parametrize("is_remote", [False, True])
+async def test_values_are_not_copied(real_zmq, monkeypatch, tmp_path, is_remote):
+    if is_remote:
+        elsewhere(monkeypatch, tmp_path)
     spec = fresh_spec()._replace(shape=LARGE)
     sent, received = sealed(spec, 1), sealed(spec, 2)
     async with client(real_zmq, spec) as store:
+        await store.connect()
         tracemalloc.start()
         await store.put(key(1), sent)
         await store.get(key(1), received)
@@ -234,7 +228,7 @@ async def test_a_huge_announced_length_is_neither_allocated_nor_awaited(frames):
         with listener.accept()[0] as peer:
             peer.sendall(zmtp.message(frames, more=True) + zmtp.header(1 << 60, more=False))
             with pytest.raises(ProtocolError, match=f"announced.* {1 << 60} bytes"):
-                await rpc.await_tensor(connection, framing("float16", (1, 1, 8)))
+                await rpc.await_tensor(connection, [framing("float16", (1, 1, 8))])
 
 
 async def test_the_other_protocols_server_is_named(real_tcp):
@@ -243,20 +237,12 @@ async def test_the_other_protocols_server_is_named(real_tcp):
             await call(store, "exist")
 
 
-@pytest.mark.parametrize(
-    ("release", "mode", "cause"),
-    [
-        ("0.5.6", "engine_driven", "pickles"),
-        ("0.5.6", "lmcache_driven", "too old or in the wrong mode"),
-        ("0.5.7.post1", "lmcache_driven", "it is in the wrong mode"),
-    ],
-)
-def test_an_unusable_server_gets_a_message_that_says_what_to_run(release, mode, cause):
+def test_an_old_server_gets_a_message_that_says_what_to_run():
     async def main():
         async with client(server) as store:
-            with pytest.raises(StoreError, match=f"{cause}.*0.5.7.post1.*--supported-transfer-mode engine_driven"):
+            with pytest.raises(StoreError, match=r"pickles.*0.5.7.post1.*--supported-transfer-mode auto"):
                 await call(store, "get")
 
-    with real_zmq_server("--supported-transfer-mode", mode, release=release) as server:
+    with real_zmq_server(release="0.5.6") as server:
         asyncio.run(main())
         assert server.held == NOTHING
