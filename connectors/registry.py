@@ -11,8 +11,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 from urllib.parse import SplitResult, unquote, urlsplit
 
+from asyncllm.connectors.catalog import Catalog
 from asyncllm.connectors.store import ChunkSpec, Opener, Store
-from asyncllm.connectors.stores.disk import DiskStore
+from asyncllm.connectors.stores.disk.catalog import FolderCatalog
+from asyncllm.connectors.stores.disk.store import DiskStore
 from asyncllm.connectors.stores.lmcache_tcp.store import LmcacheTcpStore
 from asyncllm.connectors.stores.memory import LruCache, MemoryStore
 
@@ -27,7 +29,7 @@ _FORMS = {
     "lmcache": "lmcache://HOST:PORT",
     "redis": "redis://[[USER]:PASSWORD@]HOST[:PORT][/DB][?password_env=NAME&ttl=SECONDS&cluster=true]",
     "rediss": "rediss://[[USER]:PASSWORD@]HOST[:PORT][/DB][?password_env=NAME&ttl=SECONDS&cluster=true&ca_file=PATH]",
-    "file": "file:///DIR[?max_size=10GiB]",
+    "file": "file:///DIR[?max_size=10GiB&ttl=SECONDS]",
     "mem": "mem://[?max_size=4GiB]",
 }
 SCHEMES = ", ".join(f"{scheme}://" for scheme in _FORMS)
@@ -63,6 +65,20 @@ def open_store(url: str, spec: ChunkSpec) -> Store:
 def check_url(url: str) -> None:
     """Raise the ValueError that `open_store` would, before the model is loaded."""
     parse_url(url)
+
+
+def open_catalog(url: str) -> Catalog | None:
+    """What lists and deletes the objects of the URL's store, or None if that kind of store can't."""
+    check_url(url)
+    parts = urlsplit(url)
+    if parts.scheme == "file":
+        return FolderCatalog(_folder(parts))
+    if parts.scheme in ("redis", "rediss"):
+        from asyncllm.connectors.stores.redis.catalog import RedisCatalog
+        from asyncllm.connectors.stores.redis.cluster import open_server
+
+        return RedisCatalog(open_server(redis_settings(parts), timeout=5))
+    return None
 
 
 def display_name(url: str) -> str:
@@ -105,11 +121,9 @@ def redis_settings(url: SplitResult) -> "RedisSettings":
     host, port = _address(url, default_port=6379)
     tls = url.scheme == "rediss"
     options = _options(url, "password_env", "ttl", "cluster", *(["ca_file"] if tls else []))
-    database, ttl, cluster = url.path.strip("/") or "0", options.get("ttl"), options.get("cluster", "false")
+    database, ttl, cluster = url.path.strip("/") or "0", _ttl(options), options.get("cluster", "false")
     if not _NUMBER.fullmatch(database):
         raise ValueError("its path must be a database's number")
-    if ttl is not None and not (_NUMBER.fullmatch(ttl) and int(ttl)):
-        raise ValueError("ttl must be a positive whole number of seconds")
     if cluster not in ("true", "false"):
         raise ValueError("cluster must be true or false")
     if cluster == "true" and int(database):
@@ -131,21 +145,26 @@ def redis_settings(url: SplitResult) -> "RedisSettings":
         tls=tls,
         ca_file=options.get("ca_file"),
         cluster=cluster == "true",
-        ttl=int(ttl) if ttl else None,
+        ttl=ttl,
     )
 
 
 def _parse_file(url: SplitResult) -> Opener:
+    folder, options = _folder(url), _options(url, "max_size", "ttl")
+    return partial(DiskStore, folder, _max_size(options), ttl=_ttl(options))
+
+
+def _folder(url: SplitResult) -> Path:
     folder = unquote(url.path, errors="surrogateescape")
     if url.netloc not in ("", "localhost") or not os.path.isabs(folder) or "\0" in folder:
         raise ValueError("it needs an absolute path, so three slashes")
-    return partial(DiskStore, Path(folder), _max_size(url))
+    return Path(folder)
 
 
 def _parse_mem(url: SplitResult) -> Opener:
     if url.netloc or url.path.strip("/"):
         raise ValueError("it takes no host or path")
-    return partial(MemoryStore, LruCache(_max_size(url) or DEFAULT_MEMORY_BYTES))
+    return partial(MemoryStore, LruCache(_max_size(_options(url, "max_size")) or DEFAULT_MEMORY_BYTES))
 
 
 def _parse_plugin(url: str, parts: SplitResult) -> Opener:
@@ -196,8 +215,16 @@ def _options(url: SplitResult, *allowed: str) -> dict[str, str]:
     return options
 
 
-def _max_size(url: SplitResult) -> int | None:
-    if (text := _options(url, "max_size").get("max_size")) is None:
+def _ttl(options: dict[str, str]) -> int | None:
+    if (text := options.get("ttl")) is None:
+        return None
+    if not (_NUMBER.fullmatch(text) and int(text)):
+        raise ValueError("ttl must be a positive whole number of seconds")
+    return int(text)
+
+
+def _max_size(options: dict[str, str]) -> int | None:
+    if (text := options.get("max_size")) is None:
         return None
     if match := _SIZE.fullmatch(text):
         number, prefix, binary = match.groups()

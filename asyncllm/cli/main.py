@@ -3,6 +3,7 @@
 import typer
 
 from asyncllm.cli.bench.command import bench
+from asyncllm.cli.catalog.commands import ls, rm
 from asyncllm.cli.chat import chat
 from asyncllm.cli.check import check
 from asyncllm.cli.demo import demo
@@ -23,7 +24,9 @@ app.command(cls=VllmSpelling)(bench)
 app.command(cls=VllmSpelling)(demo)
 app.command(cls=VllmSpelling)(doctor)
 
-cache = typer.Typer(help="Fill a KV store, or test one.", no_args_is_help=True)
+cache = typer.Typer(help="Fill a KV store, test it, see what it holds, or erase from it.", no_args_is_help=True)
 cache.command(cls=VllmSpelling)(warm)
 cache.command(cls=VllmSpelling)(check)
+cache.command(cls=VllmSpelling)(ls)
+cache.command(cls=VllmSpelling)(rm)
 app.add_typer(cache, name="cache")

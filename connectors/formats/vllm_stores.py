@@ -2,7 +2,7 @@
 
 import re
 import struct
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import partial
 from hashlib import sha256
 from urllib.parse import urlsplit
@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from asyncllm.connectors.formats.vllm_keys import prefix_of
 from asyncllm.connectors.registry import bare_address, redis_settings
-from asyncllm.connectors.store import ChunkSpec, Opener
+from asyncllm.connectors.store import ChunkSpec, Opener, StoreError
 from asyncllm.connectors.stores.lmcache_tcp.store import LmcacheTcpStore
 from asyncllm.connectors.stores.lmcache_tcp.wire import chunk_key, chunk_layout, format_key
 from asyncllm.connectors.stores.lmcache_zmq.session import ChunkAddress
@@ -19,6 +19,7 @@ from asyncllm.connectors.stores.lmcache_zmq.store import LmcacheZmqStore
 from asyncllm.connectors.stores.lmcache_zmq.wire import EngineContext
 from asyncllm.connectors.stores.redis.node import RedisSettings
 from asyncllm.connectors.stores.redis.store import RedisStore
+from asyncllm.connectors.stores.redis.strings import use
 
 _LEGAL_SALT = re.compile(r"[^@/\\\0]{1,128}")
 
@@ -48,28 +49,45 @@ class _SharedTcpStore(LmcacheTcpStore):
 
 
 class _SharedRedisStore(RedisStore):
-    """LMCache keeps a chunk as two strings, payload and metadata. The metadata, written last, marks it present."""
+    """LMCache keeps a chunk as two strings, payload and metadata. The metadata, written last, marks it present.
+
+    These keys are LMCache's as much as ours, so they get no labels, and we never delete them.
+    """
+
+    keeps_tails = False
+    can_erase = False
 
     def __init__(self, model_name: str, settings: RedisSettings, spec: ChunkSpec) -> None:
         self._model_name = model_name
         super().__init__(settings, spec)
 
     async def contains(self, keys: Sequence[bytes]) -> list[bool]:
-        return await self._exist([f"{self._name(key)}metadata" for key in keys])
+        return await self._strings.look_up([("EXISTS", f"{self._name(key)}metadata") for key in keys])
+
+    async def touch(self, keys: Sequence[bytes]) -> list[bool]:
+        names = [f"{self._name(key)}{part}" for key in keys for part in ("kv_bytes", "metadata")]
+        found = await self._strings.look_up([use(name) for name in names])
+        return [payload and metadata for payload, metadata in zip(found[::2], found[1::2], strict=True)]
 
     async def get(self, key: bytes, into: memoryview) -> bool:
         name, expected = self._name(key), self._metadata(into)
         found = memoryview(bytearray(len(expected)))
-        if not await self._read(f"{name}metadata", found) or found != expected:
+        if await self._strings.read(f"{name}metadata", found) is None or found != expected:
             return False
-        return await self._read(f"{name}kv_bytes", into.cast("B"))
+        return await self._strings.read(f"{name}kv_bytes", into.cast("B")) is not None
 
     async def put(self, key: bytes, value: memoryview) -> None:
-        await self._write(f"{self._name(key)}kv_bytes", value.cast("B"))
-        await self._write(f"{self._name(key)}metadata", self._metadata(value))
+        await self._strings.write(f"{self._name(key)}kv_bytes", value.cast("B"))
+        await self._strings.write(f"{self._name(key)}metadata", self._metadata(value))
+
+    async def erase(self, tenants: Collection[str]) -> None:
+        raise StoreError("chunks that are shared with vLLM have no labels to erase them by")
 
     def _name(self, key: bytes) -> str:
         return shared_name(self._model_name, self._spec, key)
+
+    def _probe_name(self) -> str:
+        return format_key(self._model_name, "0", self._spec.dtype)
 
     def _metadata(self, payload: memoryview) -> memoryview:
         length, format, dtype, shape = chunk_layout(self._spec, payload.nbytes)

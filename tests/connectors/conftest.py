@@ -70,7 +70,8 @@ def secured(tmp_path_factory):
     rights += ["+select"]
     with RedisServer(*tls, "--requirepass", "hunter2", "--user", "alice", "on", ">hunter2/@?", *rights) as server:
         url = f"rediss://alice:hunter2%2F%40%3F@127.0.0.1:{server.tls_port}/3?ttl=600&ca_file={certificate}"
-        yield SimpleNamespace(url=url, port=server.port, tls_port=server.tls_port, certificate=certificate)
+        ports = {"port": server.port, "tls_port": server.tls_port}
+        yield SimpleNamespace(url=url, certificate=certificate, ask=server.ask, **ports)
 
 
 @pytest.fixture(scope="package")

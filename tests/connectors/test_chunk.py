@@ -2,7 +2,7 @@ import pytest
 
 from asyncllm.connectors import chunk
 from asyncllm.connectors.store import ChunkSpec
-from asyncllm.connectors.stores.chunk_folder import chunk_name
+from asyncllm.connectors.stores.disk.names import chunk_name
 from asyncllm.connectors.stores.lmcache_tcp.wire import chunk_key
 
 SPEC = ChunkSpec("0123abcd", "bfloat16", (2, 1, 2, 2))

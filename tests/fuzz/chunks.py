@@ -1,6 +1,6 @@
 """A chunk folder whose files hold any bytes.
 
-Only the very chunk that was sealed for a key passes. A write then repairs the chunk and the ledger.
+Only the very chunk that was sealed for a key passes. A write then repairs the chunk, its label and the ledger.
 """
 
 import operator
@@ -10,15 +10,22 @@ from pathlib import Path
 from unittest.mock import patch
 
 from asyncllm.connectors import chunk
+from asyncllm.connectors.label_record import LabelRecord
+from asyncllm.connectors.objects import Kind, Label, ObjectKey
 from asyncllm.connectors.store import ChunkSpec
-from asyncllm.connectors.stores.chunk_folder import LEDGER, PARTIAL, ChunkFolder, chunk_name
+from asyncllm.connectors.stores.disk.labels import FolderLabels
+from asyncllm.connectors.stores.disk.names import LEDGER, PARTIAL, chunk_name, label_name
+from asyncllm.connectors.stores.disk.reader import FolderReader
+from asyncllm.connectors.stores.disk.writer import FolderWriter
 from tests.fuzz.target import Target
 
 SPEC = ChunkSpec("model", "bfloat16", (2, 1, 4, 2))
 KEY = bytes(range(32))
 SIZE = chunk.stored_size(SPEC)
 CAP = 2 * SIZE
-APART = b"<apart>"  # the input is edits to the chunk's file, then the ledger, then perhaps a partial file
+APART = b"<apart>"  # the input is edits to the chunk's file, then the ledger, then perhaps a partial file and a label
+LABELLED = ObjectKey(KEY, Kind.CHUNK, 4, SIZE, Label("model", "0123"))
+RECORD = LabelRecord.of(LABELLED, SIZE, written=1.5)
 
 
 def sealed(key):
@@ -38,22 +45,25 @@ def edited(value, edits):
 
 def check(data):
     value, name = sealed(KEY), chunk_name(chunk.identity(SPEC), KEY)
-    files = dict(zip([name, LEDGER, PARTIAL], data.split(APART), strict=False))
+    files = dict(zip([name, LEDGER, PARTIAL, label_name(name)], data.split(APART), strict=False))
     files[name] = edited(value, files[name])
     assert not chunk.verify(SPEC, KEY + data + b"x", memoryview(value))
     assert chunk.verify(SPEC, KEY, memoryview(files[name])) == (files[name] == value)
 
     with tempfile.TemporaryDirectory() as path:
-        veteran, newcomer = (ChunkFolder(Path(path), CAP, lock_timeout=1) for _ in range(2))
-        veteran.write(chunk_name(chunk.identity(SPEC), b"other"), memoryview(value), threading.Event())
+        veteran, newcomer = (FolderWriter(Path(path), CAP, lock_timeout=1) for _ in range(2))
+        reader, labels = FolderReader(Path(path), chunk.identity(SPEC)), FolderLabels(Path(path))
+        veteran.write(chunk_name(chunk.identity(SPEC), bytes(32)), memoryview(value), RECORD, threading.Event())
         for file, content in files.items():
             Path(path, file).write_bytes(content)
         into = memoryview(bytearray(SIZE))
-        assert (veteran.read(name, into, operator.call) and chunk.verify(SPEC, KEY, into)) == (files[name] == value)
+        labels.read(name)
+        assert (reader.read(LABELLED, into, operator.call) and chunk.verify(SPEC, KEY, into)) == (files[name] == value)
 
         for folder in (veteran, newcomer):  # the first believes a well-formed ledger
-            folder.write(name, memoryview(value), threading.Event())
-            assert folder.read(name, into, operator.call)
+            folder.write(name, memoryview(value), RECORD, threading.Event())
+            assert reader.read(LABELLED, into, operator.call)
+            assert labels.read(name) == RECORD
             assert into == value
         assert not Path(path, PARTIAL).exists()
         total = sum(file.stat().st_size for file in Path(path).glob("*.chunk"))
@@ -61,7 +71,7 @@ def check(data):
 
 
 def seeds():
-    return [b"", APART + b"%020d" % CAP, APART + b"%020d" % CAP + APART + sealed(KEY)[:9]]
+    return [b"", APART + b"%020d" % CAP, APART + b"%020d" % CAP + APART + sealed(KEY)[:9], APART * 3 + RECORD.pack()]
 
 
 def ignore_the_payload():

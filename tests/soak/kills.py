@@ -7,7 +7,7 @@ from contextlib import suppress
 import httpx
 import psutil
 
-from asyncllm.connectors.stores.chunk_folder import LEDGER, PARTIAL
+from asyncllm.connectors.stores.disk.names import LEDGER, PARTIAL
 
 
 async def restart(server, seconds_down):

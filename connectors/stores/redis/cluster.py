@@ -11,13 +11,20 @@ from collections import defaultdict
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 from typing import Any, TypeVar
 
 from redis.crc import key_slot
 
 from asyncllm.connectors.store import PartialOutageError, StoreError
-from asyncllm.connectors.stores.redis.node import Argument, RedisNode, RedisSettings, UnreachableError, WrongNodeError
+from asyncllm.connectors.stores.redis.node import (
+    Argument,
+    Command,
+    NodeInfo,
+    RedisNode,
+    RedisSettings,
+    UnreachableError,
+    WrongNodeError,
+)
 from asyncllm.connectors.tiers.breaker import CircuitBreaker
 
 logger = logging.getLogger(__name__)
@@ -47,9 +54,25 @@ class RedisCluster:
 
         return await self._with_map(send)
 
-    async def exist(self, names: Sequence[str]) -> dict[str, bool]:
-        """Names whose node is down are left out of the result. If that is all of them, it raises instead."""
-        return await self._with_map(lambda: self._exist(names))
+    async def pipeline(self, commands: Sequence[Command]) -> list[Any]:
+        """The reply to a command whose node is down is a PartialOutageError. If that is all of them, it is raised."""
+        return await self._with_map(lambda: self._pipeline(commands))
+
+    async def info(self, *sections: str) -> list[NodeInfo]:
+        """The item of a node that is down is a PartialOutageError."""
+
+        async def ask(address: _Address) -> list[NodeInfo]:
+            try:
+                return await self._ask(address, lambda node: node.info(*sections))
+            except PartialOutageError as error:
+                return [error]
+
+        answers = await self._with_map(lambda: _gather([ask(address) for address in self._addresses()]))
+        return [info for (info,) in answers]
+
+    async def primaries(self) -> list[RedisNode]:
+        await self._map_slots()
+        return [self._node(address) for address in self._addresses()]
 
     async def aclose(self) -> None:
         self._closed = True
@@ -58,17 +81,27 @@ class RedisCluster:
         for node in list(self._nodes.values()):
             await node.aclose()
 
-    async def _exist(self, names: Sequence[str]) -> dict[str, bool]:
-        by_owner = defaultdict(list)
-        for name in names:
-            by_owner[self._owner(name)].append(name)
-        asked = (self._ask(owner, partial(RedisNode.exist, names=own)) for owner, own in by_owner.items())
-        answers = await asyncio.gather(*asked, return_exceptions=True)
-        found = {name: held for answer in answers if isinstance(answer, dict) for name, held in answer.items()}
-        for error in (answer for answer in answers if isinstance(answer, BaseException)):
-            if not (found and isinstance(error, PartialOutageError)):
-                raise error
-        return found
+    async def _pipeline(self, commands: Sequence[Command]) -> list[Any]:
+        places = defaultdict(list)
+        for place, command in enumerate(commands):
+            places[self._owner(str(command[1]))].append(place)
+        replies: list[Any] = [None] * len(commands)
+
+        async def ask(owner: _Address | None, own: list[int]) -> None:
+            try:
+                answers = await self._ask(owner, lambda node: node.pipeline([commands[place] for place in own]))
+            except PartialOutageError as error:
+                answers = [error] * len(own)
+            for place, answer in zip(own, answers, strict=True):
+                replies[place] = answer
+
+        await _gather([ask(owner, own) for owner, own in places.items()])
+        if replies and all(isinstance(reply, PartialOutageError) for reply in replies):
+            raise replies[0]
+        return replies
+
+    def _addresses(self) -> list[_Address]:
+        return list(dict.fromkeys(owner for _, owner in self._owners))
 
     async def _with_map(self, call: Callable[[], Awaitable[_Result]]) -> _Result:
         """Make the call. If the slot map is missing or out of date, load it, and make the call again."""
@@ -136,3 +169,17 @@ class RedisCluster:
             logger.info("The cluster's node at %s:%d works again", *address)
         finally:
             del self._probes[address]
+
+
+def open_server(settings: RedisSettings, timeout: float) -> RedisNode | RedisCluster:
+    return RedisCluster(settings, timeout) if settings.cluster else RedisNode(settings, timeout)
+
+
+async def _gather(calls: Sequence[Awaitable[_Result]]) -> list[_Result]:
+    """Unlike `asyncio.gather`, it leaves no call running when it raises."""
+    results = []
+    for result in await asyncio.gather(*calls, return_exceptions=True):
+        if isinstance(result, BaseException):
+            raise result
+        results.append(result)
+    return results

@@ -12,14 +12,17 @@ from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 from redis.credentials import UsernamePasswordCredentialProvider
 from redis.exceptions import ConnectionError as RedisConnectionError
-from redis.exceptions import MovedError, RedisError
+from redis.exceptions import MovedError, RedisError, ResponseError
 
 from asyncllm.connectors.store import StoreError
 from asyncllm.connectors.stores import SLICE_BYTES
 
-_LOOKUP_BATCH = 256
+_PIPELINE_BATCH = 256
+_USE_CLUSTER = "it is part of a cluster; add ?cluster=true to the URL"
 
 Argument = str | bytes | int
+Command = tuple[Argument, ...]
+NodeInfo = dict[str, Any] | StoreError | None
 
 
 @dataclass(frozen=True)
@@ -43,31 +46,61 @@ class WrongNodeError(StoreError):
     """The key belongs to another node of a cluster."""
 
 
+def checked(reply: Any) -> Any:
+    """Raises a pipeline's reply if it is an error."""
+    if isinstance(reply, StoreError):
+        raise reply
+    return reply
+
+
 class RedisNode:
     """`timeout` bounds each command, with the connect that it may need."""
 
     def __init__(self, settings: RedisSettings, timeout: float) -> None:
         self._settings, self._timeout = settings, timeout
+        self._name = f"Redis server at {settings.host}:{settings.port}"
         self._client = _make_client(settings)
         self._deadlines: set[asyncio.Timeout] = set()
         self._idle = asyncio.Event()
         self._closed = False
         self._tls: ssl.SSLContext | None = None
         self._making_tls = asyncio.Lock()
+        self._refuses_info = False
 
     async def command(self, *arguments: Argument) -> Any:
         async with self._guarded():
             return await self._client.execute_command(*arguments)
 
-    async def exist(self, names: Sequence[str]) -> dict[str, bool]:
-        found: list[int] = []
-        for start in range(0, len(names), _LOOKUP_BATCH):
+    async def pipeline(self, commands: Sequence[Command]) -> list[Any]:
+        """The replies, in order. A command that the server refuses has a StoreError in its reply's place."""
+        replies: list[Any] = []
+        for start in range(0, len(commands), _PIPELINE_BATCH):
             async with self._guarded():
                 batch = self._client.pipeline(transaction=False)
-                for name in names[start : start + _LOOKUP_BATCH]:
-                    batch.exists(name)
-                found += await batch.execute()
-        return dict(zip(names, map(bool, found), strict=True))
+                for command in commands[start : start + _PIPELINE_BATCH]:
+                    batch.execute_command(*command)
+                replies += await batch.execute(raise_on_error=False)
+        if moved := next((reply for reply in replies if isinstance(reply, MovedError)), None):
+            raise self._explain(moved)
+        return [self._explain(reply) if isinstance(reply, ResponseError) else reply for reply in replies]
+
+    async def info(self, *sections: str) -> list[NodeInfo]:
+        """What INFO says, in a list with one item for each node. It is None if the user may not run that."""
+        if self._refuses_info:  # Each try would be one more entry in the server's log of refusals.
+            return [None]
+        (info,) = await self.pipeline([("INFO", *sections)])
+        if isinstance(info, StoreError):
+            self._refuses_info = "permission" in str(info) or "unknown command" in str(info)
+            return [None]
+        if info.get("cluster_enabled") and not self._settings.cluster:
+            raise StoreError(f"{self._name}: {_USE_CLUSTER}")
+        return [info]
+
+    async def primaries(self) -> list["RedisNode"]:
+        """The nodes that together have every key."""
+        if (await self.command("INFO", "cluster")).get("cluster_enabled"):
+            raise StoreError(f"{self._name}: {_USE_CLUSTER}")
+        return [self]
 
     async def aclose(self) -> None:
         """Commands that are under way fail."""
@@ -110,14 +143,13 @@ class RedisNode:
                 self._tls = await asyncio.to_thread(unused.ssl_context.get)
 
     def _explain(self, error: Exception | None) -> StoreError:
-        settings = self._settings
-        server = f"Redis server at {settings.host}:{settings.port}"
+        settings, server = self._settings, self._name
         if self._closed:
             return StoreError(f"{server}: the store is closed")
         if isinstance(error, TimeoutError):
             return UnreachableError(f"{server}: the server stalled for {self._timeout:g} s")
         if isinstance(error, MovedError):
-            advice = "a key has moved" if settings.cluster else "it is part of a cluster; add ?cluster=true to the URL"
+            advice = "a key has moved" if settings.cluster else _USE_CLUSTER
             return WrongNodeError(f"{server}: {advice}")
         text = str(error).partition(", with args")[0]  # A server echoes an unknown command's arguments, even AUTH's.
         for secret in filter(None, (settings.password, settings.username)):

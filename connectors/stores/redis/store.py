@@ -1,91 +1,127 @@
-"""The store behind redis:// and rediss://: Redis or Valkey, one server or a cluster.
+"""The `ObjectStore` of Redis or Valkey, on one server or a cluster.
 
-A chunk is one Redis string, but each command moves only one slice of it. A larger command would stall our event loop,
-on which redis-py copies it several times, and would stall the server's other clients too. So that no reader sees half
-a chunk, a put appends its slices to a temporary key, and then renames that.
+An object is one string, and its label is another. The label is written first, expires last, and is used whenever its
+object is. A full server can still evict it first; `catalog.py` says how an erasure deals with that.
 """
 
-import asyncio
-import secrets
-from collections.abc import Sequence
+import time
+from collections.abc import Collection, Sequence
+from typing import Any
 
 from asyncllm.connectors import chunk
-from asyncllm.connectors.objects import ObjectStore
+from asyncllm.connectors.catalog import Selection
+from asyncllm.connectors.label_record import LabelRecord
+from asyncllm.connectors.objects import ObjectKey, ObjectStore, described
+from asyncllm.connectors.sizes import format_size
 from asyncllm.connectors.store import ChunkSpec, StoreError
-from asyncllm.connectors.stores import SLICE_BYTES
-from asyncllm.connectors.stores.redis.cluster import RedisCluster
-from asyncllm.connectors.stores.redis.node import RedisNode, RedisSettings
+from asyncllm.connectors.stores.redis.catalog import RedisCatalog
+from asyncllm.connectors.stores.redis.cluster import open_server
+from asyncllm.connectors.stores.redis.names import label_name, object_name
+from asyncllm.connectors.stores.redis.node import Command, RedisSettings
+from asyncllm.connectors.stores.redis.strings import TEMPORARY_SECONDS, RedisStrings, use
 
-_TEMPORARY_SECONDS = 120  # the TTL of the temporary key, which is left behind if a put is interrupted
+_NEVER_EXPIRES = -1  # what TTL answers
 
 
 class RedisStore(ObjectStore):
     """`timeout` bounds each command, with the connect that it may need."""
 
+    can_erase = True
+
     def __init__(self, settings: RedisSettings, spec: ChunkSpec, *, timeout: float = 5.0) -> None:
-        self._settings, self._spec = settings, spec
-        self._prefix = f"asyncllm:{chunk.identity(spec).hex()}"
-        self._server = RedisCluster(settings, timeout) if settings.cluster else RedisNode(settings, timeout)
-        self._lookups, self._gets, self._puts = asyncio.Semaphore(2), asyncio.Semaphore(4), asyncio.Semaphore(2)
+        self._settings, self._spec, self._identity = settings, spec, chunk.identity(spec)
+        self._server = open_server(settings, timeout)
+        self._strings = RedisStrings(self._server, settings.ttl)
 
     async def connect(self) -> str:
-        await self.contains([bytes(32)])
-        return "Redis"
+        nodes = await self._server.info()
+        down = [str(info) for info in nodes if isinstance(info, StoreError)]
+        if not down:  # This shows that the user may reach our keys.
+            await self._strings.look_up([("EXISTS", self._probe_name())])
+        settings, known = self._settings, [info for info in nodes if isinstance(info, dict)]
+        words = [_product(known[0]) if known else "Redis", *["TLS"] * settings.tls]
+        if settings.cluster:
+            words.append(f"a cluster of {len(nodes)} nodes")
+        if known:
+            words += _limits(known)
+        return ", ".join([*words, *([f"ttl {settings.ttl} s"] if settings.ttl else []), *down])
 
     async def contains(self, keys: Sequence[bytes]) -> list[bool]:
-        return await self._exist([self._name(key) for key in keys])
+        return await self._strings.look_up([("EXISTS", self._name(key)) for key in keys])
+
+    async def touch(self, keys: Sequence[bytes]) -> list[bool]:
+        names = [self._name(key) for key in keys]
+        found = await self._strings.look_up([use(each) for name in names for each in (name, label_name(name))])
+        held, labelled = found[::2], found[1::2]
+        await self._adopt([key for index, key in enumerate(keys) if held[index] and not labelled[index]])
+        return held
 
     async def get(self, key: bytes, into: memoryview) -> bool:
-        return await self._read(self._name(key), into.cast("B"))
+        name = self._name(key)
+        replies = await self._strings.read(name, into.cast("B"), beside=[use(label_name(name))])
+        if replies == [b""]:
+            await self._adopt([key])
+        return replies is not None
 
     async def put(self, key: bytes, value: memoryview) -> None:
-        await self._write(self._name(key), value.cast("B"))
+        name, ttl, value = self._name(key), self._settings.ttl, value.cast("B")
+        if (wanted := described(key, self._spec)).label is None:
+            return await self._strings.write(name, value)
+        label = self._set_label(wanted, len(value), ttl)
+        # If this write is cut short, the value that it was to replace must not outlive the new label.
+        expire: list[Command] = [("EXPIRE", name, ttl)] if ttl else []
+        # The label is set again at the end, since an erasure may have removed it while the value was on its way.
+        await self._strings.write(name, value, before=[*expire, label], after=[label])
+
+    async def used_bytes(self) -> int | None:
+        """The memory that the server uses, which is what `maxmemory` caps. It includes keys that are not ours."""
+        nodes = await self._server.info("memory")
+        used = [info.get("used_memory") if isinstance(info, dict) else None for info in nodes]
+        return None if None in used else sum(filter(None, used))
+
+    async def erase(self, tenants: Collection[str]) -> None:
+        async for _ in RedisCatalog(self._server).delete(Selection(tenants)):
+            pass
 
     async def aclose(self) -> None:
         """Calls that are under way fail."""
         await self._server.aclose()
 
     def _name(self, key: bytes) -> str:
-        return f"{self._prefix}:{{{key.hex()}}}"
+        return object_name(self._identity, key)
 
-    async def _exist(self, names: Sequence[str]) -> list[bool]:
-        async with self._lookups:
-            found = await self._server.exist(names)
-        return [found.get(name, False) for name in names]
+    def _probe_name(self) -> str:
+        return self._name(bytes(32))
 
-    async def _read(self, name: str, into: memoryview) -> bool:
-        """A value that is replaced between two slices comes out mixed. The chunk's checksum catches that."""
-        async with self._gets:
-            for start in range(0, len(into), SLICE_BYTES):
-                end = min(start + SLICE_BYTES, len(into))
-                # The range includes `last`. The final slice asks for one byte more, to detect a value that is too long.
-                last = end if end == len(into) else end - 1
-                try:
-                    part = await self._server.command("GETRANGE", name, start, last)
-                except StoreError as error:
-                    if "WRONGTYPE" in str(error):
-                        return False
-                    raise
-                if not isinstance(part, bytes) or len(part) != end - start:
-                    return False
-                into[start:end] = part
-        return True
+    def _set_label(self, key: ObjectKey, size: int, ttl: int | None) -> Command:
+        record = LabelRecord.of(key, size, time.time()).pack()
+        return ("SET", label_name(self._name(key)), record, *(("EX", ttl + TEMPORARY_SECONDS) if ttl else ()))
 
-    async def _write(self, name: str, value: memoryview) -> None:
-        ttl = self._settings.ttl
-        # A cluster picks a key's node by the part in braces. RENAME needs both of its keys on the same node.
-        tagged = name if "{" in name else f"{{{name}}}"
-        temporary = f"{tagged}:{secrets.token_hex(8)}"
-        async with self._puts:
-            # Slices are copied because a transport may go on sending after the call is cancelled.
-            if len(value) <= SLICE_BYTES:
-                await self._server.command("SET", name, bytes(value), *(["EX", str(ttl)] if ttl else []))
-                return
-            await self._server.command("SET", temporary, bytes(value[:SLICE_BYTES]), "EX", _TEMPORARY_SECONDS)
-            for start in range(SLICE_BYTES, len(value), SLICE_BYTES):
-                part = bytes(value[start : start + SLICE_BYTES])
-                if await self._server.command("APPEND", temporary, part) != start + len(part):
-                    await self._server.command("DEL", temporary)
-                    raise StoreError("Redis evicted a chunk that was still being written")
-            await self._server.command("RENAME", temporary, name)
-            await (self._server.command("EXPIRE", name, ttl) if ttl else self._server.command("PERSIST", name))
+    async def _adopt(self, keys: Sequence[bytes]) -> None:
+        """Label objects that have no label. It is not an error if the server is full, or the user may not run TTL."""
+        if labelled := [key for key in keys if isinstance(key, ObjectKey) and key.label]:
+            ttls = await self._server.pipeline([("TTL", self._name(key)) for key in labelled])
+            await self._server.pipeline(
+                [
+                    (*self._set_label(key, key.size, None if ttl == _NEVER_EXPIRES else ttl + 1), "NX")
+                    for key, ttl in zip(labelled, ttls, strict=True)
+                    if isinstance(ttl, int) and ttl >= _NEVER_EXPIRES
+                ]
+            )
+
+
+def _product(info: dict[str, Any]) -> str:
+    if "valkey_version" in info:
+        return f"Valkey {info['valkey_version']}"
+    return f"Redis {info.get('redis_version', '')}".strip()
+
+
+def _limits(nodes: list[dict[str, Any]]) -> list[str]:
+    used, cap = (sum(info.get(field, 0) for info in nodes) for field in ("used_memory", "maxmemory"))
+    if not cap:
+        words = [f"{format_size(used)} used", "no maxmemory"]
+    else:
+        policy = nodes[0].get("maxmemory_policy")
+        when_full = "noeviction, so writes fail once it is full" if policy == "noeviction" else str(policy)
+        words = [f"{format_size(used)} of {format_size(cap)} used", when_full]
+    return words + ["a read-only replica"] * bool(nodes[0].get("slave_read_only"))

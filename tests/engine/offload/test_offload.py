@@ -11,7 +11,7 @@ from dataclasses import replace
 import pytest
 
 from asyncllm.connectors.store import StoreError
-from asyncllm.connectors.stores.chunk_folder import ChunkFolder
+from asyncllm.connectors.stores.disk.writer import FolderWriter
 from asyncllm.connectors.stores.lmcache_tcp.store import LmcacheTcpStore
 from asyncllm.connectors.tiers.breaker import TRIP_FAILURES
 from asyncllm.connectors.tiers.tier import TierLimits
@@ -154,7 +154,7 @@ async def test_a_read_only_disk_drops_stores_and_nothing_else(engine, tmp_path, 
     def refuse(*_):
         raise OSError(errno.EROFS, os.strerror(errno.EROFS))
 
-    monkeypatch.setattr(ChunkFolder, "write", refuse)
+    monkeypatch.setattr(FolderWriter, "write", refuse)
     async with engine(kv_store=tmp_path.as_uri()) as llm:
         await run(llm, random_prompt(100, seed=1))
         await until_idle(llm)

@@ -1,5 +1,6 @@
 """The guards of every area."""
 
-from tests.mutate.guards import config, connectors, engine, models, ops, server, text
+from tests.mutate.guards import catalog, config, connectors, engine, models, ops, server, text
 
-GUARDS = [guard for area in (config, connectors, engine, models, ops, server, text) for guard in area.GUARDS]
+AREAS = (catalog, config, connectors, engine, models, ops, server, text)
+GUARDS = [guard for area in AREAS for guard in area.GUARDS]

@@ -22,14 +22,14 @@ GUARDS = [
           BOUNDS + "test_queued_chunks_are_written_when_the_loop_ends"),
     Guard("store-stuck", "connectors/tiers/tier.py", " and self._is_stuck(self._state)", " and False",
           BOUNDS + "test_a_tier_recovers_from_what_an_interrupt_can_lose"),
-    Guard("store-evicts-in-vain", "connectors/stores/chunk_folder.py", " and time.monotonic() >= self._evicts_again_at",
-          "", "tests/connectors/stores/test_disk.py::test_a_disk_that_stays_full_does_not_empty_the_folder"),
-    Guard("store-late-read", "connectors/stores/disk.py", "0 if self.abandoned.is_set() else write()", "write()",
-          "tests/connectors/stores/test_disk.py::"
+    Guard("store-evicts-in-vain", "connectors/stores/disk/writer.py", " and time.monotonic() >= self._evicts_again_at",
+          "", "tests/connectors/stores/disk/test_store.py::test_a_disk_that_stays_full_does_not_empty_the_folder"),
+    Guard("store-late-read", "connectors/stores/disk/threads.py", "0 if self.abandoned.is_set() else write()",
+          "write()", "tests/connectors/stores/disk/test_store.py::"
           "test_a_cancelled_get_does_not_wait_for_a_hung_read_which_then_leaves_the_buffer_alone"),
-    Guard("store-full-disk", "connectors/stores/chunk_folder.py", "error.errno in _DISK_FULL and", "False and",
-          "tests/connectors/stores/test_disk.py::test_a_full_disk_evicts"),
-    Guard("store-folder-cap", "connectors/stores/chunk_folder.py", "cap = _recorded(file)", "cap = None",
-          "tests/connectors/stores/test_disk.py::test_a_writer_that_is_told_no_cap_keeps_the_folders"),
+    Guard("store-full-disk", "connectors/stores/disk/writer.py", "error.errno in _DISK_FULL and", "False and",
+          "tests/connectors/stores/disk/test_store.py::test_a_full_disk_evicts"),
+    Guard("store-folder-cap", "connectors/stores/disk/writer.py", "old = recorded(file)", "old = None",
+          "tests/connectors/stores/disk/test_store.py::test_a_writer_that_is_told_no_cap_keeps_the_folders"),
 ]
 # fmt: on

@@ -11,14 +11,16 @@ from contextlib import aclosing, contextmanager
 import pytest
 
 from asyncllm.connectors.store import StoreError
-from asyncllm.connectors.stores.chunk_folder import CAP, LEDGER, PARTIAL, ChunkFolder, chunk_name
-from asyncllm.connectors.stores.disk import DiskStore
+from asyncllm.connectors.stores.disk.names import CAP, LEDGER, PARTIAL, chunk_name
+from asyncllm.connectors.stores.disk.reader import FolderReader
+from asyncllm.connectors.stores.disk.store import DiskStore
+from asyncllm.connectors.stores.disk.writer import FolderWriter
 from tests.connectors.support import SPEC, fetch, key, turns, value
 
 CHILD = """
 import asyncio, os, resource, signal, sys
 from pathlib import Path
-from asyncllm.connectors.stores.disk import DiskStore
+from asyncllm.connectors.stores.disk.store import DiskStore
 from tests.connectors.support import SPEC, key, value
 
 store = DiskStore(Path(sys.argv[1]), 10_000, SPEC, timeout=60)
@@ -108,8 +110,8 @@ async def test_a_full_disk_evicts(tmp_path, store, monkeypatch, code):
             raise OSError(code, os.strerror(code))
         return replace(folder, *arguments)
 
-    replace = ChunkFolder._replace
-    monkeypatch.setattr(ChunkFolder, "_replace", replace_on_a_disk_of_four)
+    replace = FolderWriter._replace
+    monkeypatch.setattr(FolderWriter, "_replace", replace_on_a_disk_of_four)
     await fill(store, range(7))
     assert held(tmp_path) == [3, 4, 5, 6]
     assert int((tmp_path / LEDGER).read_text()) == 4000
@@ -120,7 +122,7 @@ async def test_a_disk_that_stays_full_does_not_empty_the_folder(tmp_path, store,
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     await fill(store, range(5))
-    monkeypatch.setattr(ChunkFolder, "_replace", refuse)
+    monkeypatch.setattr(FolderWriter, "_replace", refuse)
     for number in range(5, 9):
         with pytest.raises(StoreError):
             await fill(store, [number])
@@ -247,9 +249,9 @@ async def test_a_cancelled_get_does_not_wait_for_a_hung_read_which_then_leaves_t
         finally:
             loop.call_soon_threadsafe(ended.set)
 
-    read = ChunkFolder.read
+    read = FolderReader.read
     await fill(store, [1])
-    monkeypatch.setattr(ChunkFolder, "read", hung_read)
+    monkeypatch.setattr(FolderReader, "read", hung_read)
     buffer = bytearray(1000)
     get = asyncio.create_task(store.get(key(1), memoryview(buffer)))
     await entered.wait()

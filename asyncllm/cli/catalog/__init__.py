@@ -1,0 +1,1 @@
+"""`asyncllm cache ls` and `asyncllm cache rm`: what a store holds, and deleting from it."""
