@@ -17,7 +17,7 @@ from asyncllm.chat.thinking import params_for_effort
 from asyncllm.chat.tools.chat_format import ChatFormat
 from asyncllm.config.engine_args import AsyncEngineArgs
 from asyncllm.engine.build import build_engine
-from asyncllm.engine.offload.prefetch import prefetch
+from asyncllm.engine.offload.prefetch import Prefetched, prefetch
 from asyncllm.engine.requests.input_checker import check_salt
 from asyncllm.engine.requests.request import RequestStream
 from asyncllm.engine.scheduling.pooler import Pooler
@@ -190,6 +190,12 @@ class AsyncLLM:
 
         Returns, once it is written, how many whole chunks every store holds: fewer than all if a store has failed.
         """
+        return (await self._prefetch(prompt, lora_request, priority)).chunks
+
+    async def _prefetch(
+        self, prompt: PromptType, lora_request: LoRARequest | None = None, priority: int = 0
+    ) -> Prefetched:
+        """`cache warm` calls this too, since it reports on the tails as well."""
         await self.check_health()
         self._loop.attach()
         if (offload := self._engine.offload) is None or not offload.writes:
@@ -205,9 +211,9 @@ class AsyncLLM:
             ) as stream:
                 await anext(stream)
 
-        count = await prefetch(offload, checked, prefill)
+        result = await prefetch(offload, checked, prefill)
         await self.check_health()
-        return count
+        return result
 
     async def reset_prefix_cache(
         self, reset_running_requests: bool = False, reset_connector: bool = False, *, cache_salt: str | None = None

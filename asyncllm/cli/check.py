@@ -82,8 +82,8 @@ def report_break_even(speed: StoreSpeed, prefill: PrefillSpeed) -> None:
     if saved <= 0:
         _say("Verdict", f"computing is {needed / speed.read_rate:.1f}x as fast as loading")
     else:
-        chunk_size = AsyncEngineArgs.kv_chunk_size
-        shortest = chunk_size * (int(speed.lookup_seconds / saved / chunk_size) + 1)
+        block_size = AsyncEngineArgs.block_size
+        shortest = block_size * (int(speed.lookup_seconds / saved / block_size) + 1)
         _say("Verdict", f"loading is {speed.read_rate / needed:.1f}x as fast as computing, from {shortest} tokens on")
 
 

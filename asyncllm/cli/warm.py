@@ -139,18 +139,17 @@ async def _store(
 ) -> str:
     if len(tokens) >= llm.max_model_len:
         raise _NotStoredError(f"it has {len(tokens)} tokens, and the model's context holds {llm.max_model_len}")
-    whole, stored = len(tokens) - len(tokens) % args.kv_chunk_size, 0
-    if not whole:
-        return f"nothing to store, as its {len(tokens)} tokens don't fill a chunk of {args.kv_chunk_size}"
-    while stored < whole:
-        end = min(stored + CHUNKS_PER_STEP * args.kv_chunk_size, whole)
-        prompt: TokensPrompt = {"prompt_token_ids": tokens[:end]}
+    if len(tokens) < args.block_size:
+        return f"nothing to store, as its {len(tokens)} tokens don't fill a block of {args.block_size}"
+    step, stored = CHUNKS_PER_STEP * args.kv_chunk_size, 0
+    for start in range(0, len(tokens), step):
+        prompt: TokensPrompt = {"prompt_token_ids": tokens[: start + step]}
         if framing.cache_salt is not None:
             prompt["cache_salt"] = framing.cache_salt
-        if (reached := await llm.prefetch(prompt) * args.kv_chunk_size) < end:
+        _, stored, is_complete = await llm._prefetch(prompt)
+        if not is_complete:
             raise _NotStoredError(
-                f"only {reached} of {len(tokens)} tokens are stored. Is the store up, and has it room?"
+                f"only {stored} of {len(tokens)} tokens are stored. Is the store up, and has it room?"
             )
-        advance(end - stored)
-        stored = end
+        advance(min(step, len(tokens) - start))
     return f"{stored} of {len(tokens)} tokens are stored"

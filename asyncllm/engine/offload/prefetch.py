@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 from functools import partial
+from typing import NamedTuple
 
 from asyncllm.connectors.objects import ObjectKey, ObjectKeys
 from asyncllm.connectors.tiers.copier import ChunkCopier
@@ -13,26 +14,34 @@ from asyncllm.kvcache.spans import outermost
 from asyncllm.types.inputs import Prompt
 
 
-async def prefetch(offload: KVOffload, prompt: Prompt, prefill: Callable[[int], Awaitable[None]]) -> int:
-    """Returns how many chunks every tier has. `prefill` runs that many of the prompt's tokens as a request."""
+class Prefetched(NamedTuple):
+    chunks: int  # how many whole chunks every tier has
+    tokens: int  # the fewest tokens that any tier has
+    is_complete: bool  # whether every tier has all that it can keep
+
+
+async def prefetch(offload: KVOffload, prompt: Prompt, prefill: Callable[[int], Awaitable[None]]) -> Prefetched:
+    """`prefill` runs that many of the prompt's tokens as a request."""
     grid, length = offload.grid, len(prompt.token_ids)
     keys = offload.format.keys(prompt.token_ids, prompt.cache_salt, prompt.adapter_digest)
     chunks, tails = grid.chunks(0, length), grid.tails(grid.chunk_start(length), length)
     wanted = {tier: chunks + tails if tier.keeps_tails else chunks for tier in offload.tiers}
     last_count = -1
-    while any(wanted.values()):
+    while True:
         held_by = partial(_held, keys=keys, copier=offload.copier, read=last_count < 0)
         answers = await asyncio.gather(*(held_by(tier, spans) for tier, spans in wanted.items()))
         found = {tier: answer for tier, answer in zip(wanted, answers, strict=True) if answer is not None}
         wanted, count = {tier: wanted[tier] for tier in found}, sum(map(_tokens, found.values()))
         # Blocks may be reused before a slow tier has taken them, and then it takes another round.
-        if count == sum(map(_tokens, wanted.values())) or count <= last_count:
-            return len(set(chunks).intersection(*found.values())) if len(found) == len(offload.tiers) else 0
+        if (is_complete := count == sum(map(_tokens, wanted.values()))) or count <= last_count:
+            if len(found) < len(offload.tiers):
+                return Prefetched(0, 0, False)
+            everywhere = set(chunks).intersection(*found.values())
+            return Prefetched(len(everywhere), min(map(_tokens, found.values())), is_complete)
         last_count = count
         await prefill(max(map(_tokens, wanted.values())))
         for tier, spans in wanted.items():
             await tier.until_written([keys.of(span) for span in spans])
-    return 0
 
 
 def _tokens(spans: list[range]) -> int:
