@@ -16,18 +16,20 @@ class Secret:
 
     @classmethod
     def from_environment(cls) -> Self | None:
-        """Space around it is dropped, since a secret that was read from a file often ends in a newline."""
-        if (text := os.environ.get(VARIABLE)) is None:
-            return None
-        if not text.strip():  # as after `export ASYNCLLM_KV_SECRET=$MISSPELT`, which must not turn encryption off
-            raise ValueError(
-                f"{VARIABLE} is empty: give it a value, such as that of `openssl rand -hex 32`, or unset it"
-            )
-        return cls(text.strip())
+        return None if (text := read_variable()) is None else cls(text)
 
     def derive(self, purpose: str, data: bytes) -> bytes:
         """32 bytes that nobody without the secret can compute, or trace back to `data`."""
         return hmac.digest(self._key, purpose.encode() + b"\0" + data, "sha256")
+
+
+def read_variable() -> str | None:
+    """The secret's text, without the space around it: a secret that was read from a file often ends in a newline."""
+    if (text := os.environ.get(VARIABLE)) is None:
+        return None
+    if not text.strip():  # as after `export ASYNCLLM_KV_SECRET=$MISSPELT`, which must not turn encryption off
+        raise ValueError(f"{VARIABLE} is empty: give it a value, such as that of `openssl rand -hex 32`, or unset it")
+    return text.strip()
 
 
 def tenant_of(cache_salt: str | None, secret: Secret | None) -> str:

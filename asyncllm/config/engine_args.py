@@ -4,12 +4,13 @@ To add one, add a field with a `Setting`: its check and its command-line flag fo
 two settings goes into `check`.
 """
 
+import logging
 import os
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, fields
 from typing import Annotated, Any
 
-from asyncllm.config.kv_transfer import KVTransferConfig, translate
+from asyncllm.config.kv_transfer import KVTransferConfig, memory_url, translate
 from asyncllm.config.setting import (
     POSITIVE,
     UNCHECKED,
@@ -21,15 +22,21 @@ from asyncllm.config.setting import (
     one_of,
     positive,
 )
+from asyncllm.connectors import secret
 from asyncllm.connectors.formats.vllm_keys import check_sharing
 from asyncllm.connectors.registry import SCHEMES, check_url, display_name
 from asyncllm.types.errors import StartupError, VLLMValidationError
 from asyncllm.types.lora_request import LoRARequest, parse_module
 
+logger = logging.getLogger(__name__)
+
 _LENGTH = Constraint("a positive integer, or -1 for the longest", lambda value: value == -1 or POSITIVE.accepts(value))
 _LOGPROBS = at_least(-1)._replace(wording="an integer from 0, or -1 for no limit")
 _ONE_DEVICE = Constraint("1, as an engine runs on one device", lambda value: value == 1)
 _SHARE = Constraint("above 0 and at most 1", lambda value: isinstance(value, int | float) and 0 < value <= 1)
+_GIBIBYTES = Constraint(
+    "a number of GiB, from 0 to 1000000", lambda value: type(value) in (int, float) and 0 <= value <= 10**6
+)
 _ROLE = one_of("kv_both", "kv_producer", "kv_consumer")
 
 
@@ -101,6 +108,13 @@ class AsyncEngineArgs:
     kv_transfer_config: Annotated[
         KVTransferConfig | Mapping[str, Any] | str | None, Setting("KV cache", "vLLM's JSON, for an LMCache connector.")
     ] = None
+    kv_offloading_size: Annotated[
+        float | None, Setting("KV cache", "vLLM's flag: GiB of mem://, before any other store.", _GIBIBYTES)
+    ] = None
+    kv_offloading_backend: Annotated[
+        str,
+        Setting("KV cache", "With that size: native (mem://) or lmcache (its server).", one_of("native", "lmcache")),
+    ] = "native"
     kv_share_with_vllm: Annotated[bool, Setting("KV cache", "Use LMCache's keys and values: no checksum.")] = False
     kv_hash_algorithm: Annotated[str, Setting("KV cache", "LMCache's hash, for shared keys.", UNCHECKED)] = "builtin"
 
@@ -140,6 +154,8 @@ class AsyncEngineArgs:
         check_settings(self)
         if not all(isinstance(name, str) and name for name in self.served_model_names):
             raise bad_setting("served_model_name", "a name or a list of names", self.served_model_name)
+        self._apply_kv_offloading()
+        self._check_secret()
         self._check_stores()
         self._check_adapters()
 
@@ -166,11 +182,40 @@ class AsyncEngineArgs:
 
     def _apply_kv_transfer_config(self) -> None:
         """Replaces `kv_transfer_config` by the settings that it stands for."""
-        for name, value in translate(self.kv_transfer_config, sharing=self.kv_share_with_vllm).items():
+        to_lmcache = self.kv_offloading_size is not None and self.kv_offloading_backend == "lmcache"
+        source = "kv_transfer_config" if self.kv_transfer_config else "kv_offloading_backend"
+        settings = translate(self.kv_transfer_config, sharing=self.kv_share_with_vllm, offloading_to_lmcache=to_lmcache)
+        for name, value in settings.items():
             if getattr(self, name) not in (value, getattr(AsyncEngineArgs, name)):
-                raise StartupError(f"{name} is also set, differently, through kv_transfer_config: set it in one place")
+                raise StartupError(f"{name} is also set, differently, through {source}: set it in one place")
             setattr(self, name, value)
         self.kv_transfer_config = None
+
+    def _apply_kv_offloading(self) -> None:
+        """Replaces vLLM's two offloading settings by a mem:// tier. `translate` has already added LMCache's server."""
+        if self.kv_offloading_size is None:
+            if self.kv_offloading_backend != "native":
+                logger.warning("kv_offloading_backend has no effect, here or in vLLM, without kv_offloading_size")
+        elif self.kv_offloading_backend == "lmcache":
+            logger.info("As in vLLM, kv_offloading_size only switches LMCache on: its server has a size of its own")
+        elif self.kv_offloading_size:
+            if any(str(url).lower().startswith("mem:") for url in self.kv_stores):
+                raise StartupError(
+                    "kv_offloading_size adds a mem:// tier, and kv_store or LMCache's local_cpu has one: keep only one"
+                )
+            self.kv_store = [memory_url(self.kv_offloading_size), *self.kv_stores]
+        self.kv_offloading_size, self.kv_offloading_backend = None, "native"
+
+    def _check_secret(self) -> None:
+        try:
+            has_secret = secret.read_variable() is not None
+        except ValueError as error:
+            raise StartupError(str(error)) from None
+        if has_secret and self.kv_share_with_vllm:
+            raise StartupError(
+                f"can't share KV with vLLM, which could not read the chunks that {secret.VARIABLE} encrypts: "
+                "unset it, or leave out kv_share_with_vllm"
+            )
 
     def _check_stores(self) -> None:
         names = []

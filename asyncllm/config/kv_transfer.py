@@ -20,26 +20,30 @@ from asyncllm.types.errors import StartupError
 
 logger = logging.getLogger(__name__)
 
-# Settings that we have no switch for, each with the value that describes what we always do. Any other value gets a
-# warning that it has no effect.
+_TRANSFER_MODES = ["auto", "engine_driven", "lmcache_driven"]  # we speak them all, and ask the server which to use
+
+# Settings that we have no switch for, each with the values that ask for no more than we always do. Any other value gets
+# a warning that it has no effect.
 _FIXED_VALUES = {
-    "remote_serde": "naive",
-    "cache_policy": "lru",
-    "save_decode_cache": "true",
-    "save_unfull_chunk": "false",
-    "use_layerwise": "false",
-    "enable_async_loading": "true",
-    "enable_blending": "false",
-    "enable_controller": "false",
-    "enable_p2p": "false",
-    "enable_pd": "false",
-    "min_retrieve_tokens": "0",
-    "track_usage": "false",
-    "mp.save_decode_cache": "true",
-    "mp_transfer_mode": "engine_driven",
-    "kv_load_failure_policy": "recompute",
-    "kv_parallel_size": "1",
+    "remote_serde": ["naive"],
+    "cache_policy": ["lru"],
+    "save_decode_cache": ["true"],
+    "save_unfull_chunk": ["false", "true"],
+    "use_layerwise": ["false"],
+    "enable_async_loading": ["true"],
+    "enable_blending": ["false"],
+    "enable_controller": ["false"],
+    "enable_p2p": ["false"],
+    "enable_pd": ["false"],
+    "min_retrieve_tokens": ["0"],
+    "track_usage": ["false"],
+    "mp.save_decode_cache": ["true"],
+    "mp_transfer_mode": _TRANSFER_MODES,
+    "mp.mp_transfer_mode": _TRANSFER_MODES,
+    "kv_load_failure_policy": ["recompute"],
+    "kv_parallel_size": ["1"],
 }
+_FIXED_WHEN_SHARING = _FIXED_VALUES | {"save_unfull_chunk": ["false"]}  # only whole chunks are shared with vLLM
 
 
 @dataclass
@@ -60,9 +64,14 @@ class KVTransferConfig:
     kv_port: int | None = None
 
 
-def translate(config: object, *, sharing: bool = False) -> dict[str, Any]:
-    """The fields of `AsyncEngineArgs` that `config` stands for. Logs each setting that has no effect."""
+def translate(config: object, *, sharing: bool = False, offloading_to_lmcache: bool = False) -> dict[str, Any]:
+    """The fields of `AsyncEngineArgs` that `config` stands for. Logs each setting that has no effect.
+
+    In vLLM, `kv_offloading_backend="lmcache"` selects LMCacheMPConnector, whose address `config` may still give.
+    """
     given = _as_dict(config)
+    if offloading_to_lmcache and not given.get("kv_connector"):
+        given["kv_connector"] = "LMCacheMPConnector"
     if not any(given.values()):
         if config != {} and ("LMCACHE_CONFIG_FILE" in os.environ or "LMCACHE_REMOTE_URL" in os.environ):
             logger.warning("The LMCACHE_* variables have no effect without an LMCache connector in kv_transfer_config")
@@ -71,6 +80,8 @@ def translate(config: object, *, sharing: bool = False) -> dict[str, Any]:
     read = _CONNECTORS.get(str(connector).removesuffix("Dynamic"))
     if read is None:
         raise StartupError(f"kv_connector must be {' or '.join(_CONNECTORS)}, got {connector!r}")
+    if offloading_to_lmcache and read is not _separate_server:
+        raise StartupError(f"kv_offloading_backend lmcache selects LMCacheMPConnector, but kv_connector is {connector}")
     extra = given.pop("kv_connector_extra_config", None) or {}
     if not isinstance(extra, Mapping):
         raise StartupError("kv_connector_extra_config must be an object")
@@ -80,9 +91,13 @@ def translate(config: object, *, sharing: bool = False) -> dict[str, Any]:
     settings = LmcacheSettings(extra)
     result = read(settings, sharing) | ({"kv_role": role} if role is not None else {})
     settings.add(given, "{}")
-    if ignored := settings.unused(_FIXED_VALUES):
+    if ignored := settings.unused(_FIXED_WHEN_SHARING if sharing else _FIXED_VALUES):
         logger.warning("These vLLM and LMCache settings have no effect here: %s", ", ".join(ignored))
     return result
+
+
+def memory_url(gibibytes: float) -> str:
+    return f"mem://?max_size={_bytes(gibibytes)}"
 
 
 def _as_dict(config: object) -> dict[str, Any]:
@@ -101,8 +116,8 @@ def _as_dict(config: object) -> dict[str, Any]:
 
 
 def _in_process(settings: LmcacheSettings, sharing: bool) -> dict[str, Any]:
-    """LMCacheConnectorV1 runs LMCache inside vLLM, with up to three tiers: host memory, a disk and a remote store."""
-    result: dict[str, Any] = {"kv_store": _host_tier(settings) + _disk_tier(settings) + _remote_tier(settings)}
+    """LMCacheConnectorV1 runs LMCache inside vLLM, with tiers in host memory, on a disk and in remote stores."""
+    result: dict[str, Any] = {"kv_store": _host_tier(settings) + _disk_tier(settings) + _remote_tiers(settings)}
     if not result["kv_store"]:
         logger.warning("LMCache's settings switch off every store")
     if (size := settings.number("chunk_size")) is not None:
@@ -112,7 +127,7 @@ def _in_process(settings: LmcacheSettings, sharing: bool) -> dict[str, Any]:
     if sharing:
         for name in ("remote_serde", "use_layerwise"):
             if not settings.agrees(name, _FIXED_VALUES[name]):
-                raise settings.error(name, f"must be {_FIXED_VALUES[name]} to share KV with vLLM")
+                raise settings.error(name, f"must be {_FIXED_VALUES[name][0]} to share KV with vLLM")
         if algorithm := settings.text("pre_caching_hash_algorithm"):
             result["kv_hash_algorithm"] = algorithm.removesuffix("_64bit")
     return result
@@ -120,7 +135,7 @@ def _in_process(settings: LmcacheSettings, sharing: bool) -> dict[str, Any]:
 
 def _host_tier(settings: LmcacheSettings) -> list[str]:
     enabled, size = settings.boolean("local_cpu"), settings.number("max_local_cpu_size")
-    return [] if enabled is False or size == 0 else [f"mem://?max_size={_bytes(5.0 if size is None else size)}"]
+    return [] if enabled is False or size == 0 else [memory_url(5.0 if size is None else size)]
 
 
 def _disk_tier(settings: LmcacheSettings) -> list[str]:
@@ -133,14 +148,46 @@ def _disk_tier(settings: LmcacheSettings) -> list[str]:
     return [f"{_folder_url(folder)}?max_size={_bytes(size)}"]
 
 
-def _remote_tier(settings: LmcacheSettings) -> list[str]:
-    if not (url := settings.text("remote_url")):
-        return []
+def _remote_tiers(settings: LmcacheSettings) -> list[str]:
+    """A store for each plug-in, and then the one of the older `remote_url`. Several may name the same store."""
+    plugins = [name.strip() for name in (settings.text("remote_storage_plugins") or "").split(",") if name.strip()]
+    if not all(re.fullmatch(r"[\w.-]+", plugin) for plugin in plugins):
+        raise settings.error("remote_storage_plugins", "must list names, such as redis or fs.backup")
+    if plugins:
+        settings.unpack("extra_config")
+    urls = []
+    for plugin in plugins:
+        if read := _PLUGINS.get(plugin.partition(".")[0]):  # a name is TYPE or TYPE.INSTANCE
+            urls.append(read(settings, plugin))
+        else:
+            logger.warning("The remote storage plug-in %s has no effect: only %s do", plugin, " and ".join(_PLUGINS))
+    if url := settings.text("remote_url"):
+        urls.append(_remote_url(url, settings, "remote_url"))
+    return list(dict.fromkeys(urls))
+
+
+def _redis_plugin(settings: LmcacheSettings, plugin: str) -> str:
+    keys = (f"remote_storage_plugin.{plugin}.redis_url", "remote_storage_plugin.redis.redis_url", "redis_url")
+    for name in (*(f"extra_config.{key}" for key in keys), "remote_url"):
+        if url := settings.text(name):
+            return _remote_url(url, settings, name)
+    return "redis://localhost:6379"
+
+
+def _folder_plugin(settings: LmcacheSettings, plugin: str) -> str:
+    own_key = f"remote_storage_plugin.{plugin}.base_path"
+    for key in (own_key, "fs_base_path"):
+        if paths := settings.text(f"extra_config.{key}"):
+            return _folder_url(_first_of(paths, key))
+    raise settings.error("remote_storage_plugins", f"names {plugin}, which needs {own_key} in extra_config")
+
+
+def _remote_url(url: str, settings: LmcacheSettings, name: str) -> str:
     if match := re.fullmatch(r"fs://[^/]*(/.*)", url):
-        return [_folder_url(_first_of(match[1], "remote_url"))]
+        return _folder_url(_first_of(match[1], name))
     if match := re.fullmatch(r"redis-cluster://((?:.*@)?[^,]*).*", url):  # the first node lists the others
         url = f"redis://{match[1]}?cluster=true"
-    return [_checked(url, settings, "remote_url")]
+    return _checked(url, settings, name)
 
 
 def _separate_server(settings: LmcacheSettings, sharing: bool) -> dict[str, Any]:
@@ -181,4 +228,5 @@ def _checked(url: str, settings: LmcacheSettings, name: str) -> str:
     return url
 
 
+_PLUGINS = {"redis": _redis_plugin, "fs": _folder_plugin}
 _CONNECTORS = {"LMCacheConnectorV1": _in_process, "LMCacheMPConnector": _separate_server}

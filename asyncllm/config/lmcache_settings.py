@@ -1,9 +1,11 @@
 """Reads LMCache's settings from its YAML file, from `LMCACHE_*` variables, and from vLLM's extra config."""
 
+import json
 import logging
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,12 +23,13 @@ _NO_BREAK_SPACE = "\N{NO-BREAK SPACE}"
 class _Entry(NamedTuple):
     value: object
     label: str  # its name and source as the user wrote them, for messages
+    was_read: bool = False
 
 
 class LmcacheSettings:
     """The three sources merged as in LMCache: variables override the file, and the extra config overrides both.
 
-    Reading a setting consumes it, so that `unused` can list the ones that had no effect.
+    A setting that is read is marked, so that `unused` can list the ones that had no effect.
     """
 
     def __init__(self, extra_config: Mapping[Any, Any]) -> None:
@@ -44,11 +47,23 @@ class LmcacheSettings:
         """`label` is a template for messages, with `{}` in the place of a setting's name."""
         self._entries |= {str(name): _Entry(value, label.format(_shown(name))) for name, value in values.items()}
 
+    def unpack(self, name: str) -> None:
+        """Replaces a mapping, which a variable gives as JSON, by a setting `name.KEY` for each of its keys."""
+        if name not in self._entries or (text := _clean(values := self._entries[name].value)) is None:
+            return
+        if isinstance(values, str):
+            with suppress(ValueError, RecursionError):
+                values = json.loads(text)
+        if not isinstance(values, Mapping):
+            raise self.error(name, "must be a mapping, or a JSON object")
+        del self._entries[name]
+        self._entries |= {f"{name}.{key}": _Entry(value, f"{_shown(key)} (in {name})") for key, value in values.items()}
+
     def text(self, name: str) -> str | None:
-        """Consumes a setting, and returns it as text, or None if it is unset. A list's items are joined by commas."""
+        """A setting as text, or None if it is unset. A list's items are joined by commas."""
         if (entry := self._entries.get(name)) is None:
             return None
-        self._entries[name] = entry._replace(value=None)
+        self._entries[name] = entry._replace(was_read=True)
         values = entry.value if isinstance(entry.value, list | tuple) else [entry.value]
         if any(isinstance(value, Mapping | list) for value in values):
             raise self.error(name, "must be a plain value")
@@ -71,14 +86,15 @@ class LmcacheSettings:
             raise self.error(name, f"must be a number from 0 to {_MAX_NUMBER:.0f}, with no unit or comma")
         return float(text)
 
-    def agrees(self, name: str, wanted: str | None) -> bool:
-        """Whether a setting is unset, was already consumed, or has the value `wanted`."""
-        text = _clean(self._entries[name].value) if name in self._entries else None
-        return text is None or wanted in (text.lower(), _BOOLEANS.get(text.lower(), text))
+    def agrees(self, name: str, wanted: Collection[str]) -> bool:
+        """Whether a setting is unset, was already read, or has one of the values in `wanted`."""
+        entry = self._entries.get(name)
+        text = _clean(entry.value) if entry and not entry.was_read else None
+        return text is None or text.lower() in wanted or _BOOLEANS.get(text.lower(), text) in wanted
 
-    def unused(self, harmless: Mapping[str, str]) -> list[str]:
+    def unused(self, harmless: Mapping[str, Collection[str]]) -> list[str]:
         """The labels of the settings that were never read, except those that have their value in `harmless`."""
-        return [entry.label for name, entry in self._entries.items() if not self.agrees(name, harmless.get(name))]
+        return [entry.label for name, entry in self._entries.items() if not self.agrees(name, harmless.get(name, ()))]
 
     def error(self, name: str, fault: str) -> StartupError:
         return StartupError(f"{self._entries[name].label if name in self._entries else name} {fault}")

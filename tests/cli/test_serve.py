@@ -92,6 +92,8 @@ def test_a_config_file_gives_flags_and_the_command_line_wins(invoke, tmp_path):
         no-enable-prefix-caching: true
         lora-modules: [x=/x, {name: y, path: /y}]
         allowed-origins: ["http://page.test"]
+        kv-offloading-size: 1.5
+        kv-offloading-backend: lmcache
         kv-transfer-config: {kv_connector: LMCacheMPConnector, kv_connector_extra_config: {lmcache.mp.port: 7}}
     """)
     _, plan = invoke(f"--config {tmp_path}/flags.yaml")
@@ -105,6 +107,7 @@ def test_a_config_file_gives_flags_and_the_command_line_wins(invoke, tmp_path):
     assert (args.enable_lora, args.enable_prefix_caching, plan.api_keys) == (True, False, ["0123"])
     assert [(one.lora_name, one.lora_path) for one in args.lora_requests] == [("x", "/x"), ("y", "/y")]
     assert plan.cors["allow_origins"] == ["http://page.test"]
+    assert (args.kv_offloading_size, args.kv_offloading_backend) == (1.5, "lmcache")
     assert json.loads(args.kv_transfer_config)["kv_connector_extra_config"] == {"lmcache.mp.port": 7}
     line = f"mine --max_model_len 32 --config {tmp_path}/flags.yaml --served-model-name c --enable-prefix-caching"
     changed = {"model": "mine", "max_model_len": 32, "served_model_name": ["c"], "enable_prefix_caching": True}

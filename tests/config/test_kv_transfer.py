@@ -4,6 +4,7 @@ import json
 import os
 
 import pytest
+import yaml
 
 from asyncllm import AsyncEngineArgs, AsyncLLM, KVTransferConfig, StartupError
 from tests.engine.helpers import random_prompt, run
@@ -22,6 +23,17 @@ remote_url: "redis://:hunter2@127.0.0.1:1"
 remote_serde: "naive"
 """
 TIERS = [f"mem://?max_size={2**29}", f"file:///kv/caf%C3%A9%20%231?max_size={2**31}", "redis://:hunter2@127.0.0.1:1"]
+PLUGINS = """\
+remote_storage_plugins: [fs.fast, redis, fs]
+extra_config:
+  remote_storage_plugin.fs.fast.base_path: /kv/fast
+  remote_storage_plugin.redis.redis_url: "rediss://:hunter2@127.0.0.1:1/2"
+  fs_base_path: /kv/slow
+"""
+PLUGIN_TIERS = [HOST_TIER, "file:///kv/fast", "rediss://:hunter2@127.0.0.1:1/2", "file:///kv/slow"]
+NATIVE = {"kv_offloading_size": 0.5}
+TO_LMCACHE = {"kv_offloading_size": 4, "kv_offloading_backend": "lmcache"}
+SHARING = {"kv_share_with_vllm": True}
 
 
 @pytest.fixture
@@ -92,6 +104,97 @@ def test_stores(resolve, settings, stores):
     assert resolve(**settings).kv_stores == stores
 
 
+def test_plugins_from_the_file_the_variables_and_the_extra_config(resolve, caplog):
+    settings = yaml.safe_load(PLUGINS)
+    assert resolve(extra={f"lmcache.{name}": value for name, value in settings.items()}).kv_stores == PLUGIN_TIERS
+    assert resolve(file=PLUGINS).kv_stores == PLUGIN_TIERS
+    variables = {"REMOTE_STORAGE_PLUGINS": "fs.fast, redis,fs,", "EXTRA_CONFIG": json.dumps(settings["extra_config"])}
+    assert resolve(file="chunk_size: 256", **variables).kv_stores == PLUGIN_TIERS
+    assert not caplog.text
+
+
+@pytest.mark.parametrize(
+    ("plugins", "extra_config", "remote_url", "stores"),
+    [
+        ("redis", {}, "", ["redis://localhost:6379"]),
+        ("redis", {}, "redis://old", ["redis://old"]),
+        ("redis", {"redis_url": "redis://new"}, "lm://old:1", ["redis://new", "lm://old:1"]),
+        ("redis.a,redis.b", {"remote_storage_plugin.redis.redis_url": "redis://h"}, "", ["redis://h"]),
+        (
+            "redis.a,redis.b",
+            {"remote_storage_plugin.redis.a.redis_url": "redis://a", "redis_url": "redis://b"},
+            "",
+            ["redis://a", "redis://b"],
+        ),
+    ],
+)
+def test_where_the_redis_plugin_finds_its_server(resolve, plugins, extra_config, remote_url, stores, caplog):
+    args = resolve(REMOTE_STORAGE_PLUGINS=plugins, EXTRA_CONFIG=json.dumps(extra_config), REMOTE_URL=remote_url)
+    assert args.kv_stores == [HOST_TIER, *stores]
+    assert not caplog.text
+
+
+def test_a_plugin_that_we_lack_and_its_settings_are_named(resolve, caplog):
+    file = PLUGINS.replace("fs]", "fs, hfbucket.a]") + "  remote_storage_plugin.hfbucket.a.token: hunter2\n"
+    assert resolve(file=file).kv_stores == PLUGIN_TIERS
+    plugin, settings = caplog.messages
+    assert "plug-in hfbucket.a has no effect" in plugin
+    assert settings.endswith(": remote_storage_plugin.hfbucket.a.token (in extra_config)")
+
+
+@pytest.mark.parametrize(
+    ("settings", "stores"),
+    [
+        ({"config": None, "flags": NATIVE}, [f"mem://?max_size={2**29}"]),
+        ({"config": None, "flags": {"kv_offloading_size": 0}}, []),
+        ({"config": None, "flags": NATIVE | {"kv_store": "lm://h:1"}}, [f"mem://?max_size={2**29}", "lm://h:1"]),
+        ({"config": MP, "flags": NATIVE}, [f"mem://?max_size={2**29}", "lmcache://localhost:5555"]),
+        ({"config": None, "flags": TO_LMCACHE}, ["lmcache://localhost:5555"]),
+        ({"config": {}, "extra": {"lmcache.mp.port": 7}, "flags": TO_LMCACHE}, ["lmcache://localhost:7"]),
+        ({"config": MP, "extra": {"lmcache.mp.port": 7}, "flags": TO_LMCACHE}, ["lmcache://localhost:7"]),
+    ],
+)
+def test_vllms_offloading_flags(resolve, settings, stores, caplog):
+    args = resolve(**settings)
+    assert args.kv_stores == stores
+    args.check()  # as a replica does, after the command has
+    assert args.kv_stores == stores
+    assert not caplog.text
+
+
+def test_an_offloading_backend_without_a_size_is_named(resolve, caplog):
+    assert resolve(None, flags={"kv_offloading_backend": "lmcache"}).kv_stores == []
+    assert "without kv_offloading_size" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("settings", "warns"),
+    [
+        *[({"config": MP, "MP_TRANSFER_MODE": mode}, False) for mode in ("auto", "engine_driven", "lmcache_driven")],
+        ({"config": MP, "extra": {"lmcache.mp.mp_transfer_mode": "auto"}}, False),
+        ({"config": MP, "MP_TRANSFER_MODE": "engine"}, True),
+        ({"SAVE_UNFULL_CHUNK": "True"}, False),
+        ({"SAVE_UNFULL_CHUNK": "False"}, False),
+        ({"config": MP, "SAVE_UNFULL_CHUNK": "False", "flags": SHARING | {"kv_hash_algorithm": "sha256"}}, False),
+        ({"config": MP, "SAVE_UNFULL_CHUNK": "True", "flags": SHARING | {"kv_hash_algorithm": "sha256"}}, True),
+    ],
+)
+def test_only_a_value_that_we_do_not_meet_gets_a_warning(resolve, settings, warns, caplog):
+    resolve(**settings)
+    assert bool(caplog.text) == warns
+
+
+@pytest.mark.parametrize(
+    ("secret", "flags", "cause"), [(" \n", {}, "is empty"), ("hunter2", SHARING, "vLLM, which could not read")]
+)
+def test_a_secret_that_cannot_work_is_refused_before_the_model_is_read(monkeypatch, tmp_path, secret, flags, cause):
+    monkeypatch.setenv("ASYNCLLM_KV_SECRET", secret)
+    with pytest.raises(StartupError, match=cause) as raised:
+        AsyncLLM(str(tmp_path), kv_store="lmcache://127.0.0.1:1", **flags)
+    assert "ASYNCLLM_KV_SECRET" in str(raised.value)
+    assert "hunter2" not in str(raised.value)
+
+
 def test_one_warning_names_what_has_no_effect_and_quotes_no_value(resolve, caplog):
     file = YAML + "cache_policy: LFU\nchunk_sise: 1\nenable_pd: false\nextra_config: {password: hunter2}\n"
     config = V1 | {"kv_load_failure_policy": "fail", "kv_parallel_size": 1}
@@ -136,6 +239,18 @@ def test_sharing_takes_lmcaches_hash(resolve):
         ({"REMOTE_URL": "s3://a:hunter2@bucket"}, "LMCACHE_REMOTE_URL can't be used"),
         ({"config": MP, "extra": {"lmcache.mp.host": "ipc:///x"}}, "tcp://"),
         ({"REMOTE_SERDE": "cachegen", "flags": {"kv_share_with_vllm": True}}, "must be naive"),
+        ({"REMOTE_STORAGE_PLUGINS": "fs.a"}, r"needs remote_storage_plugin.fs.a.base_path in extra_config"),
+        ({"REMOTE_STORAGE_PLUGINS": "redis://:hunter2@h"}, "must list names"),
+        ({"REMOTE_STORAGE_PLUGINS": "redis", "EXTRA_CONFIG": "{redis_url: hunter2}"}, "LMCACHE_EXTRA_CONFIG must be"),
+        ({"file": PLUGINS.replace("rediss:", "unix:")}, r"redis.redis_url \(in extra_config\) can't be used"),
+        ({"flags": NATIVE}, "kv_offloading_size adds a mem:// tier"),
+        ({"flags": TO_LMCACHE}, "but kv_connector is LMCacheConnectorV1"),
+        ({"config": None, "flags": TO_LMCACHE | {"kv_store": "mem://"}}, "differently, through kv_offloading_backend"),
+        ({"config": None, "flags": NATIVE | {"kv_offloading_backend": "disk"}}, "must be native or lmcache"),
+        *[
+            ({"config": None, "flags": {"kv_offloading_size": size}}, "kv_offloading_size must be a number of GiB")
+            for size in (-1, float("nan"), 2**33, "4", True)
+        ],
     ],
 )
 def test_a_bad_setting_is_named_in_one_line(resolve, settings, cause):

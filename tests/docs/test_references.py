@@ -22,8 +22,6 @@ FOREIGN_FLAGS = {
     "docs/from-vllm.md": {
         "--chunk-size",
         "--kv-cache-dtype",
-        "--kv-offloading-backend",
-        "--kv-offloading-size",
         "--root-path",
         "--uvicorn-log-level",
     },
