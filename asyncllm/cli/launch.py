@@ -10,6 +10,7 @@ import uvloop
 
 from asyncllm.cli.listener import bind, listen
 from asyncllm.cli.serve_plan import ServePlan
+from asyncllm.connectors.registry import display_name
 from asyncllm.replicas.cluster import connect
 from asyncllm.replicas.fleet import Fleet
 
@@ -63,7 +64,8 @@ def _serve_replicas(plan: ServePlan, fleet: Fleet, listener: socket.socket) -> N
 
         options = plan.app_options(allowed_hosts=["*"])  # the front proxy has already checked the Host header
         with deploy(name, fleet, fleet.resources_per_replica(nodes, args.device), args, options) as handle:
-            front = FrontProxy(handle, plan.api_keys, plan.allowed_hosts(address), plan.server.request_memory_bytes)
+            stores, hosts = [display_name(url) for url in args.kv_stores], plan.allowed_hosts(address)
+            front = FrontProxy(handle, stores, plan.api_keys, hosts, plan.server.request_memory_bytes)
             _start_listening(front.app, plan, listener)
             uvloop.run(run_server(front.app, front, listener, plan.tls, plan.shutdown_timeout))
 

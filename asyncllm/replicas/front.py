@@ -23,13 +23,16 @@ from starlette.responses import JSONResponse, Response
 from starlette.types import Message, Receive, Scope, Send
 
 from asyncllm.replicas.replica import ForwardedRequest
+from asyncllm.replicas.reset import FleetReset
+from asyncllm.server.admin.cache import add_cache_routes
 from asyncllm.server.http.admission import unavailable
 from asyncllm.server.http.auth import KeyCheck
 from asyncllm.server.http.body import receive_body
 from asyncllm.server.http.budget import Charging, MemoryBudget, current_charge
-from asyncllm.server.http.errors import error_body, error_response
+from asyncllm.server.http.errors import add_error_handlers, error_body, error_response
 from asyncllm.server.http.hosts import HostCheck
-from asyncllm.server.http.routes import METRICS_TYPE, cancel_on_disconnect
+from asyncllm.server.http.limits import DEFAULT_LIMITS
+from asyncllm.server.http.routes import METRICS_TYPE, Routes, cancel_on_disconnect
 from asyncllm.server.http.trace import Tracing, current_trace
 
 ROUTED_BYTES = 2**15  # how much of a prompt's start the router sees
@@ -65,10 +68,15 @@ def routing_text(body: bytes) -> str:
 
 
 class FrontProxy:
-    """Answers for the whole fleet at /health, /ping, /load and /metrics, and passes the rest to a replica."""
+    """Answers for the whole fleet at /health, /ping, /load, /metrics and /reset_prefix_cache, and relays the rest."""
 
     def __init__(
-        self, handle: DeploymentHandle[Any], api_keys: Sequence[str], hosts: Sequence[str], request_memory_bytes: int
+        self,
+        handle: DeploymentHandle[Any],
+        store_names: Sequence[str],
+        api_keys: Sequence[str],
+        hosts: Sequence[str],
+        request_memory_bytes: int,
     ) -> None:
         self._handle = handle
         self._respond: Any = handle.options(method_name="respond", stream=True)
@@ -78,6 +86,8 @@ class FrontProxy:
         self.app.add_route("/ping", self._health, ["GET", "POST"])
         self.app.add_route("/load", self._load)
         self.app.add_route("/metrics", self._metrics)
+        add_cache_routes(Routes(self.app, DEFAULT_LIMITS), FleetReset(handle, store_names))
+        add_error_handlers(self.app)
         self.app.router.default = self._forward
         self.app.add_middleware(Charging, budget=MemoryBudget(request_memory_bytes))
         # The replicas check keys too. This check keeps a stranger's prompt out of Ray and its router's memory.

@@ -22,6 +22,8 @@ from asyncllm.llm import AsyncLLM
 from asyncllm.ops.host import usable_cores
 from asyncllm.server import create_app
 from asyncllm.server.admin.stats import log_stats
+from asyncllm.types.errors import VLLMValidationError
+from asyncllm.types.outputs import CacheReset
 
 logger = logging.getLogger(__name__)
 
@@ -44,8 +46,9 @@ class Replica:
         _listen_on_the_nodes_address()
         os.environ["ASYNCLLM_NUM_ENGINES"] = str(max(min(max_replicas, usable_cores() // threads), 1))
         os.environ["ASYNCLLM_NUM_THREADS"] = str(threads)
-        # With one seed for all, every replica would draw the same samples.
-        self._llm = AsyncLLM.from_engine_args(replace(args, seed=None))
+        # With one seed for all, every replica would draw the same samples. The command has already applied
+        # kv_transfer_config, and with None in its place the engine would warn that LMCache's variables have no effect.
+        self._llm = AsyncLLM.from_engine_args(replace(args, seed=None, kv_transfer_config={}))
         self._app = create_app(self._llm, **app_options)
         self._stats = None if args.disable_log_stats else asyncio.create_task(log_stats(self._llm))
         gc.freeze()
@@ -90,6 +93,15 @@ class Replica:
         for family in families:
             family.samples = [each._replace(labels=each.labels | {"replica": self._id}) for each in family.samples]
         return families
+
+    async def reset(
+        self, running_requests: bool, connector: bool, salt: str | None
+    ) -> CacheReset | VLLMValidationError:
+        """A refusal is returned, since Ray would log one that is raised, and its message may quote the salt."""
+        try:
+            return await self._llm.reset_prefix_cache(running_requests, connector, cache_salt=salt)
+        except VLLMValidationError as refusal:
+            return refusal
 
     async def check_health(self) -> None:
         """Ray replaces a replica that keeps failing this."""

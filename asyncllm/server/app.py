@@ -3,8 +3,7 @@
 import importlib.metadata
 from collections.abc import Sequence
 
-from fastapi import FastAPI, Request, Response
-from starlette.exceptions import HTTPException
+from fastapi import FastAPI
 
 from asyncllm.chat.encoder import ChatEncoder
 from asyncllm.chat.planner import ChatPlanner
@@ -13,12 +12,13 @@ from asyncllm.chat.tools.parser_names import check_parsers
 from asyncllm.config.server_settings import ServerSettings
 from asyncllm.llm import AsyncLLM
 from asyncllm.server.admin.adapters import add_adapter_routes
+from asyncllm.server.admin.cache import add_cache_routes
 from asyncllm.server.admin.status import add_status_routes
 from asyncllm.server.admin.tokenize import add_tokenizer_routes
 from asyncllm.server.http.admission import Admission
 from asyncllm.server.http.auth import KeyCheck
 from asyncllm.server.http.budget import Charging, MemoryBudget
-from asyncllm.server.http.errors import error_response
+from asyncllm.server.http.errors import add_error_handlers
 from asyncllm.server.http.generation import GenerationRunner
 from asyncllm.server.http.hosts import HostCheck
 from asyncllm.server.http.limits import DEFAULT_LIMITS, HttpLimits
@@ -28,7 +28,7 @@ from asyncllm.server.openai.routes import add_openai_routes
 from asyncllm.server.openapi import add_docs
 from asyncllm.server.page import add_page
 from asyncllm.text.prompt_encoder import PromptEncoder
-from asyncllm.types.errors import EngineDeadError, StartupError, VLLMValidationError
+from asyncllm.types.errors import StartupError
 
 
 def create_app(
@@ -84,11 +84,11 @@ def build_app(
     add_tokenizer_routes(routes, llm, planner, admission)
     if allow_lora_updates:
         add_adapter_routes(routes, llm)
+    add_cache_routes(routes, llm)
     add_status_routes(routes, llm, admission, app.version)
     add_docs(app, routes.operations, with_keys=with_keys)
     add_page(app)
-    for kind in (HTTPException, VLLMValidationError, EngineDeadError, Exception):
-        app.add_exception_handler(kind, _handle_error)
+    add_error_handlers(app)
     app.add_middleware(Charging, budget=budget)
     return app
 
@@ -98,7 +98,3 @@ def _version() -> str:
         return importlib.metadata.version("asyncllm")
     except importlib.metadata.PackageNotFoundError:  # run from a checkout that is not installed
         return "unknown"
-
-
-async def _handle_error(request: Request, error: Exception) -> Response:
-    return error_response(error)

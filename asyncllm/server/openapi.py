@@ -80,7 +80,10 @@ def _describe(operations: Sequence[Operation], with_keys: bool) -> dict[str, Any
         failure = {"description": "Failure", "content": content(ErrorBody)}
         entry: dict[str, Any] = {"summary": one.summary, "responses": {"200": success, "default": failure}}
         if one.body_type:
-            entry["requestBody"] = {"required": True, "content": content(one.body_type)}
+            entry["requestBody"] = {"required": not one.body_type.query_fields, "content": content(one.body_type)}
+            for name in one.body_type.query_fields:
+                schema = schemas[one.body_type.__name__]["properties"][name]
+                entry.setdefault("parameters", []).append({"name": name, "in": "query", "schema": schema})
         if with_keys and not is_open(one.method, one.path):
             entry["security"] = [{"key": []}]
         paths[one.path] = {one.method.lower(): entry}

@@ -92,6 +92,27 @@ def test_a_document_from_a_busy_replica_is_loaded_by_the_other_with_the_same_bit
     assert loaded.json()["choices"] == computed.json()["choices"]
 
 
+def test_a_reset_reaches_every_replica(pair):
+    def reset(**request):
+        return pair.http.post("/reset_prefix_cache", **request).json()
+
+    prompts = [document(letter) + " a question" for letter in "lmnopq"]
+    homes = {pair.ask(prompt, cache_salt="hunter2").headers["x-replica"] for prompt in prompts}
+    assert len(homes) == 2
+    pair.store(unsalted := document("r") + " a question")
+    erased = reset(json={"cache_salt": "hunter2"})
+    local, folder = erased["cleared"]
+    assert (erased["success"], local, erased["kept"]) == (True, "local", [])
+    assert {cached(pair.ask(prompt, cache_salt="hunter2")) for prompt in prompts} == {(0, 0)}
+    assert cached(pair.ask(unsalted)) == (2 * CHUNK, 0)
+    pair.wait_until_idle()
+    assert reset() == {"success": True, "cleared": ["local"], "kept": [folder]}
+    assert cached(pair.ask(unsalted)) == (0, 2 * CHUNK)
+    assert reset(json={"cache_slat": "a"})["error"]["code"] == 400
+    assert reset(headers={"Authorization": ""})["error"]["code"] == 401
+    assert "hunter2" not in pair.log
+
+
 @pytest.mark.parametrize("stream", [True, False])
 def test_a_client_that_leaves_aborts_its_request(pair, stream):
     def aborted():

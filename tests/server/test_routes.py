@@ -55,6 +55,7 @@ async def test_the_official_client_on_every_route(long_tiny_model, tmp_path, kin
         tokens = await other("/tokenize", messages=HELLO)
         assert tokens["count"] == chat.usage.prompt_tokens
         assert (await other("/detokenize", tokens=tokens["tokens"]))["prompt"].startswith("<|im_start|>user\nHello")
+        assert (await other("/reset_prefix_cache", cache_salt="a"))["success"]
         assert await other("/version") == {"version": importlib.metadata.version("asyncllm")}
         assert await other("/load") == {"server_load": 0}
         assert await other("/health", str) == await other("/ping", str) == ""
@@ -112,6 +113,7 @@ async def test_openapi_describes_the_requests_and_all_of_each_answer(served):
         ("/v1/embeddings", {"input": [5, 6]}),
         ("/tokenize", {"prompt": "a", "return_token_strs": True}),
         ("/detokenize", {"tokens": [5]}),
+        ("/reset_prefix_cache", {"cache_salt": "a"}),
         *[(path, None) for path in ("/v1/models", "/version", "/load")],
     ]:
         ((method, operation),) = document["paths"][path].items()

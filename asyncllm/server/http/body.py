@@ -4,8 +4,9 @@ Parsing is one call that blocks the event loop, so the body's size, depth and nu
 """
 
 import re
+import reprlib
 from array import array
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import accumulate
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
@@ -42,6 +43,8 @@ class RequestBody(msgspec.Struct, kw_only=True):
 
     # A null field takes its default, unless it is listed here.
     nullable: ClassVar[tuple[str, ...]] = ()
+    # The fields that may come in the URL's query. If there are any, no other parameter may, and the body is optional.
+    query_fields: ClassVar[tuple[str, ...]] = ()
 
     @classmethod
     def check_fields(cls, given: Mapping[str, Any]) -> None:
@@ -77,6 +80,8 @@ async def read_body(request: Request, kind: type[Body], patience_seconds: float)
     if "origin" in headers and headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
         raise HTTPException(415, "A request from a web page needs 'Content-Type: application/json'")
     text = await receive_body(request, patience_seconds)
+    if kind.query_fields and not text:
+        text = b"{}"
     await _reserve(text, await check_json_bounds(text, JsonBounds()))
     if large := len(text) > LARGE_BYTES:
         await pause()
@@ -87,6 +92,8 @@ async def read_body(request: Request, kind: type[Body], patience_seconds: float)
     if large:
         await pause()
     kind.check_fields(given)
+    if kind.query_fields:
+        given |= _query_fields(request, kind.query_fields, given)
     given |= _header_fields(request)
     known = given.keys() & kind.__struct_fields__
     fields = {name: given[name] for name in known if given[name] is not None or name in kind.nullable}
@@ -155,6 +162,19 @@ async def receive_body(request: Request, patience_seconds: float = DEFAULT_LIMIT
     except TimeoutError:
         raise HTTPException(408, "The body came too slowly", {"Connection": "close"}) from None
     return b"".join(chunks)
+
+
+def _query_fields(request: Request, allowed: Sequence[str], body: Mapping[str, Any]) -> dict[str, str]:
+    fields: dict[str, str] = {}
+    for name, value in request.query_params.multi_items():
+        if name not in allowed:
+            raise VLLMValidationError(
+                f"The URL takes only {' and '.join(allowed)}, not {reprlib.repr(name)}. Other fields go in a JSON body"
+            )
+        if name in fields or name in body:
+            raise VLLMValidationError(f"{name} is given twice", parameter=name)
+        fields[name] = value
+    return fields
 
 
 def _header_fields(request: Request) -> dict[str, object]:

@@ -6,7 +6,9 @@ from http import HTTPStatus
 from typing import TypedDict
 
 import msgspec
+from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
+from starlette.requests import Request
 from starlette.responses import Response
 
 from asyncllm.server.http.trace import current_trace
@@ -63,3 +65,11 @@ def error_response(error: BaseException, parameter_aliases: Mapping[str, str] | 
     body = error_body(error, parameter_aliases)
     headers = error.headers if isinstance(error, HTTPException) else None
     return Response(msgspec.json.encode(body), body["error"]["code"], headers, "application/json")
+
+
+def add_error_handlers(app: Starlette) -> None:
+    async def handle(_: Request, error: Exception) -> Response:
+        return error_response(error)
+
+    for kind in (HTTPException, VLLMValidationError, EngineDeadError, Exception):
+        app.add_exception_handler(kind, handle)

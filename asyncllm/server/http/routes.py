@@ -11,7 +11,7 @@ from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
 from starlette.types import Receive, Scope, Send
 
-from asyncllm.server.http.body import Body, read_body
+from asyncllm.server.http.body import Body, RequestBody, read_body
 from asyncllm.server.http.budget import current_charge
 from asyncllm.server.http.errors import error_response
 from asyncllm.server.http.json_writer import in_chunks, json_pieces
@@ -34,7 +34,7 @@ class Operation(NamedTuple):
     method: str
     path: str
     summary: str
-    body_type: type | None
+    body_type: type[RequestBody] | None
     response_type: type | None
     event_type: type | None = None
 
