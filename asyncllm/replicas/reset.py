@@ -15,7 +15,7 @@ from asyncllm.types.outputs import CacheReset
 
 logger = logging.getLogger(__name__)
 
-RESET_SECONDS = 120  # how long the replicas get to answer. Erasing a salt reads the label of every stored object
+RESET_SECONDS = 150  # how long the replicas get to answer, which is more than each gives a store to erase a salt
 
 
 class FleetReset:

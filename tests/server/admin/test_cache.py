@@ -38,14 +38,14 @@ async def test_with_no_body_it_is_vllms_route(long_tiny_model, certain_hits):
             assert (await served.http.post(f"{ROUTE}?reset_running_requests=1")).json()["success"]
 
 
-async def test_a_salt_is_erased_from_each_tier_that_can_delete(tiny_model, tmp_path, mock_server, certain_hits, caplog):
+async def test_a_salt_is_erased_from_each_tier_that_can_delete(tiny_model, mock_server, certain_hits, caplog):
     caplog.set_level(logging.INFO)
-    folder, options = f"file://{tmp_path}", {"enable_log_requests": True}
-    async with serving(tiny_model, options, kv_store=[folder, mock_server.url], kv_chunk_size=16) as served:
+    options = {"enable_log_requests": True}
+    async with serving(tiny_model, options, kv_store=["mem://", mock_server.url], kv_chunk_size=16) as served:
         for salt in ("hunter2", "another", None):
             await store(served, salt)
         response = await served.http.post(ROUTE, json={"cache_salt": "hunter2"})
-        assert response.json() == {"success": False, "cleared": ["local", folder], "kept": [mock_server.url]}
+        assert response.json() == {"success": False, "cleared": ["local", "mem://"], "kept": [mock_server.url]}
         assert await cached(served, "hunter2") == {mock_server.url: TOKENS}
         assert await cached(served, "another") == await cached(served) == {"local": TOKENS}
     assert ROUTE in caplog.text
