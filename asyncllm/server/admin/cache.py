@@ -1,5 +1,6 @@
 """POST /reset_prefix_cache."""
 
+import logging
 import reprlib
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Protocol, TypedDict
@@ -9,9 +10,12 @@ from starlette.types import Send
 
 from asyncllm.server.http.body import RequestBody
 from asyncllm.server.http.routes import Routes
+from asyncllm.server.http.trace import current_trace
 from asyncllm.server.openai.requests import MAX_SALT_LENGTH
 from asyncllm.types.errors import VLLMValidationError
 from asyncllm.types.outputs import CacheReset
+
+logger = logging.getLogger(__name__)
 
 
 class Resettable(Protocol):
@@ -57,4 +61,7 @@ def add_cache_routes(routes: Routes, engine: Resettable) -> None:
         """Empty the local prefix cache, or erase one cache_salt from it and from every store that can delete."""
         salt = None if body.cache_salt is msgspec.UNSET else body.cache_salt
         result = await engine.reset_prefix_cache(body.reset_running_requests, body.reset_external, cache_salt=salt)
+        scope = "the prefix cache" if salt is None else "one salt"
+        cleared, kept = (", ".join(names) or "nothing" for names in (result.cleared, result.kept))
+        logger.info("Request %s reset %s: cleared %s; kept %s", current_trace.get(), scope, cleared, kept)
         return {"success": result.success, "cleared": list(result.cleared), "kept": list(result.kept)}

@@ -48,7 +48,7 @@ async def test_a_salt_is_erased_from_each_tier_that_can_delete(tiny_model, mock_
         assert response.json() == {"success": False, "cleared": ["local", "mem://"], "kept": [mock_server.url]}
         assert await cached(served, "hunter2") == {mock_server.url: TOKENS}
         assert await cached(served, "another") == await cached(served) == {"local": TOKENS}
-    assert ROUTE in caplog.text
+    assert f"reset one salt: cleared local, mem://; kept {mock_server.url}" in caplog.text
     assert "hunter2" not in caplog.text
 
 
