@@ -30,7 +30,7 @@ class Survey:
     def doubts(self) -> Iterator[str]:
         if self._unlabelled.objects:
             yield (
-                f"Left out: {self._unlabelled} with no label, as an earlier release wrote them, which could match too. "
+                f"Left out: {self._unlabelled} with no label, such as an earlier release's, which could match too. "
                 "`cache rm --all` deletes them, and so does `--older-than` alone, once they have been unused that long."
             )
         if self._has_other_tenants and VARIABLE not in os.environ:

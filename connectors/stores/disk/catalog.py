@@ -65,11 +65,12 @@ class FolderCatalog:
             return True
 
         entries = {name: self._entry(name) for name in names}
-        if partial_file := entries.pop(PARTIAL, None):
-            deleted.append(partial_file)
+        unfinished = entries.pop(PARTIAL, None)
         suspects = [name for name, entry in entries.items() if entry is None or is_doomed(entry)]
-        if suspects or partial_file:
-            self._writer.delete(suspects, is_still_doomed, job.abandoned)
+        if suspects or unfinished:
+            writer_died = self._writer.delete(suspects, is_still_doomed, job.abandoned)
+            if unfinished and writer_died:
+                deleted.append(unfinished)
         return deleted
 
     def _entry(self, name: str) -> Entry | None:

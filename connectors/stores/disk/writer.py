@@ -69,12 +69,13 @@ class FolderWriter:
                 finally:
                     record(ledger, total)
 
-    def delete(self, names: Iterable[str], is_doomed: Callable[[str], bool], abandoned: threading.Event) -> None:
+    def delete(self, names: Iterable[str], is_doomed: Callable[[str], bool], abandoned: threading.Event) -> bool:
         """Delete those that are still doomed once we have the lock, and the labels of those that are gone already.
 
-        What a dead writer left half-written goes too.
+        What a dead writer left half-written goes too. It returns whether there was such an object.
         """
         with locked_ledger(self._path, Sharing.of(self._path), self._lock_timeout, abandoned) as ledger:
+            had_partial = self._size(PARTIAL) is not None
             total = self._recover_total(ledger, rescan=False)
             try:
                 (self._path / PARTIAL_LABEL).unlink(missing_ok=True)
@@ -86,6 +87,7 @@ class FolderWriter:
                         total -= size
             finally:
                 record(ledger, total)
+        return had_partial
 
     def cap_for(self, recorded_cap: int | None, total: int) -> int:
         """The cap that the next write will keep to."""

@@ -79,7 +79,9 @@ async def test_no_failure_no_differing_bit_and_nothing_left(engine, reference, m
         for server in servers:
             add_faults(server, rng)
         stores = ["mem://?max_size=100kB", mock_server.url, far.url]
-        async with engine(kv_store=stores, num_gpu_blocks_override=28, max_num_batched_tokens=40) as llm:
+        async with engine(
+            kv_store=stores, kv_chunk_size=64, num_gpu_blocks_override=28, max_num_batched_tokens=40
+        ) as llm:
             for round_ in range(ROUNDS):
                 if round_ == ROUNDS - 2:  # on a busy machine the far tier wins no race, so these rounds wait for it
                     settings = llm._engine.offload._settings
@@ -103,7 +105,7 @@ async def test_no_failure_no_differing_bit_and_nothing_left(engine, reference, m
             assert all(store_metric(llm, "hit_tokens_total", tier=name) for name in ("mem://", *stores[1:]))
             core, offload = llm._core, llm._engine.offload
             assert not any((core.tracker._requests, core.tracker._answers, llm._preparing))
-            assert not any((offload._progress, offload._loads))
+            assert not any((offload._saves, offload._loads))
             assert not any((core.scheduler._pending_prefixes._producers, core.scheduler._pending_prefixes._deferred))
             early, late = counts
             assert max(late[kind] - early[kind] for kind in (Sequence, ChunkLoad, ChunkCopy)) <= CLIENTS
