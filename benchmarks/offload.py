@@ -10,11 +10,12 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import ExitStack, aclosing, asynccontextmanager, suppress
+from contextlib import ExitStack, aclosing, asynccontextmanager, contextmanager, suppress
 from functools import partial
-from itertools import pairwise
+from itertools import pairwise, product
 from pathlib import Path
 from statistics import mean, median, quantiles
+from unittest.mock import patch
 
 import uvloop
 
@@ -28,44 +29,92 @@ from tests.lmcache_server import VENV, real_tcp_server, real_zmq_server
 from tests.oracle import finish
 from tests.redis_server import RedisServer
 
-QUESTION_TOKENS = 32
-CHUNK_BYTES = 5_898_240
-REPEATS = 3
+LARGE_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+SECRET = {"ASYNCLLM_KV_SECRET": "only for this benchmark"}
+QUESTION_TOKENS = 16
+TOKEN_BYTES = 23_040
+CHUNK_BYTES = 256 * TOKEN_BYTES
+STORING_TURNS = 60
+REPEATS = 5
 
 
 def tokens(count):
     return Workload(1, count, 1).prompts()[0]
 
 
-def after_restart(stores, prompt, quantization=None):
-    command = [sys.executable, "-m", "benchmarks.restart"]
-    return json.loads(subprocess.check_output(command, input=json.dumps([stores, prompt, quantization]).encode()))
+def after_restart(stores, document, questions=1, variables=None, **engine_args):
+    """The seconds to the first token of each new question about the document, in one new process."""
+    prompts = [document + tokens(QUESTION_TOKENS) for _ in range(questions)]
+    command, given = [sys.executable, "-m", "benchmarks.restart"], json.dumps([stores, prompts, engine_args]).encode()
+    results = json.loads(subprocess.check_output(command, input=given, env=os.environ | (variables or {})))
+    if stores and results[0][1] < len(document) - 16:
+        print(f"Only {results[0][1]} of {len(document)} tokens came from {stores}")
+    return [seconds for seconds, _ in results]
 
 
-async def restarts(_, lengths=(2048, 2048 + 128, 4096), quantization=None):
+@contextmanager
+def every_store():
+    """The LMCache server has its default transfer mode."""
     with ExitStack() as stack:
         urls = {"disk": Path(stack.enter_context(tempfile.TemporaryDirectory())).as_uri()}
         for name, server in {"lm": real_tcp_server, "lmcache": real_zmq_server, "redis": RedisServer}.items():
             urls[name] = stack.enter_context(server()).url
+        yield urls
+
+
+async def prefetch(stores, document, variables=None, **engine_args):
+    with patch.dict(os.environ, variables or {}):
+        async with engine(stores, **engine_args) as llm:
+            await llm.prefetch({"prompt_token_ids": document})
+
+
+async def restarts(_, lengths=(2048, 2200, 4096), **engine_args):
+    with every_store() as urls:
+        runs = {"cold": (None, None), **{name: (url, None) for name, url in urls.items()}}
+        runs["disk with a secret"] = urls["disk"], SECRET
         for length in lengths:
             document = tokens(length)
-            async with engine(list(urls.values()), quantization=quantization) as llm:
-                await llm.prefetch({"prompt_token_ids": document})
+            await prefetch(list(urls.values()), document, **engine_args)
+            await prefetch(urls["disk"], document, SECRET, **engine_args)
             turns = [
-                [
-                    after_restart(url, document + tokens(QUESTION_TOKENS), quantization)[0]
-                    for url in (None, *urls.values())
-                ]
+                [after_restart(url, document, 1, variables, **engine_args)[0] for url, variables in runs.values()]
                 for _ in range(REPEATS)
             ]
-            cold, *warm = map(median, zip(*turns, strict=True))
-            hits = [f"{name} {1e3 * one:.0f} ms ({cold / one:.1f}x)" for name, one in zip(urls, warm, strict=True)]
+            times = dict(zip(runs, map(median, zip(*turns, strict=True)), strict=True))
+            cold = times.pop("cold")
+            hits = [f"{name} {1e3 * one:.0f} ms ({cold / one:.1f}x)" for name, one in times.items()]
             print(f"First token after a restart, {length} tokens: cold {cold:.2f} s, {', '.join(hits)}", flush=True)
 
 
 async def restarts_int8(server):
     print("With int8:")
-    await restarts(server, (4096,), "int8")
+    await restarts(server, (4096,), quantization="int8")
+
+
+async def large(_):
+    """A hit can't take less than the question's own step, timed on a local hit, plus one read of the files."""
+
+    def bare_read(folder):
+        paths = list(Path(folder).glob("*.chunk"))
+        buffer = bytearray(b"x") * max(path.stat().st_size for path in paths)
+        start = time.perf_counter()
+        for path in paths:
+            with path.open("rb", buffering=0) as file:
+                file.readinto(buffer)
+        return time.perf_counter() - start
+
+    document, turns = tokens(2048), []
+    for name, variables in (("plain", None), ("with a secret", SECRET)):
+        with tempfile.TemporaryDirectory() as folder:
+            await prefetch(url := Path(folder).as_uri(), document, variables, model=LARGE_MODEL)
+            turns.clear()
+            for _ in range(REPEATS):
+                read = bare_read(folder)  # first, as the restart adds its question's tail to the folder
+                hit, *local = after_restart(url, document, 4, variables, model=LARGE_MODEL)
+                turns.append((hit, median(local), read, hit / (median(local) + read)))
+        hit, step, read, ratio = map(median, zip(*turns, strict=True))
+        print(f"1.7B, 2,048 tokens from disk, {name}: {1e3 * hit:.0f} ms, {ratio:.2f}x of the question's", end=" ")
+        print(f"step ({1e3 * step:.0f} ms) and a bare read ({1e3 * read:.0f} ms)", flush=True)
 
 
 async def read_rate(server):
@@ -108,28 +157,31 @@ async def read_rate(server):
     print(f"lm:// read rate: {own:.0f} MB/s, {own / lmcache:.2f}x LMCache's client, {own / loop:.0%} of recv_into")
 
 
-async def storing(server):
-    """Many short turns, since the machine's speed drifts. The time includes the last chunk's way to the server."""
-    load, turns, ratios, total = Workload(2, 256, 8), 60, [], 0.0
+async def storing(_, names=("disk", "lm", "lmcache", "redis")):
+    """Many short turns, since the machine's speed drifts. The time includes the last object's way to the store."""
 
-    async def seconds(llm):
+    async def seconds(llm, load):
         start, prompts = time.perf_counter(), load.prompts()
         await asyncio.gather(*(finish(llm, prompt, max_tokens=load.output_tokens, logprobs=None) for prompt in prompts))
-        while llm is offloading and sum_of(llm, "asyncllm_kv_store_queued_bytes"):
-            await asyncio.sleep(0.005)
+        while llm is not plain and llm._engine.offload.tiers[0].has_queued:
+            await asyncio.sleep(0.001)
         return time.perf_counter() - start
 
-    idle = sum(server.process.cpu_times()[:2])
-    async with engine() as plain, engine(server.url) as offloading:
-        for turn in range(turns):
-            times = {llm: await seconds(llm) for llm in [plain, offloading][:: (-1) ** turn]}
-            ratios.append(times[plain] / times[offloading])
-            total += times[offloading]
-        assert sum_of(offloading, "asyncllm_kv_store_chunks_total", outcome="stored") == turns * load.streams
-    low, middle, high = quantiles(ratios)
-    share = (sum(server.process.cpu_times()[:2]) - idle) / total / len(os.sched_getaffinity(0))
-    print(f"Throughput when all is stored: {middle:.1%} of no store (quartiles {low:.1%} and {high:.1%}),", end=" ")
-    print(f"with the server itself on {share:.1%} of the cores")
+    with every_store() as urls:
+        async with engine() as plain:
+            for load, name in product((Workload(4, 56, 16), Workload(2, 256, 8)), names):
+                ratios = []
+                async with engine(urls[name]) as offloading:
+                    for turn in range(STORING_TURNS):
+                        times = {llm: await seconds(llm, load) for llm in [plain, offloading][:: (-1) ** turn]}
+                        ratios.append(times[plain] / times[offloading])
+                    stored = sum_of(offloading, "asyncllm_kv_store_bytes_total", direction="write") // TOKEN_BYTES
+                assert stored >= STORING_TURNS * load.streams * (
+                    (load.prompt_tokens + load.output_tokens - 1) // 16 * 16
+                )
+                low, middle, high = quantiles(ratios)
+                print(f"Throughput with all stored, {load} to {name}: {middle:.1%} of no store", end=" ")
+                print(f"(quartiles {low:.1%} and {high:.1%})", flush=True)
 
 
 def sum_of(llm, name, **labels):
@@ -219,7 +271,7 @@ async def gaps(server):
 
 
 BENCHMARKS = {
-    function.__name__: function for function in (restarts, restarts_int8, read_rate, storing, bad_stores, gaps)
+    function.__name__: function for function in (restarts, restarts_int8, large, read_rate, storing, bad_stores, gaps)
 }
 
 

@@ -1,4 +1,4 @@
-"""Starts an engine in a new process, and prints one prompt's time to first token and its number of cached tokens."""
+"""Starts an engine in a new process, and prints each prompt's time to first token and its number of cached tokens."""
 
 import json
 import sys
@@ -11,8 +11,8 @@ from tests.oracle import finish
 from tests.tiny_models import REAL_MODEL
 
 
-def engine(stores=None, **engine_args):
-    return AsyncLLM(REAL_MODEL, device="cpu", kv_store=stores, **engine_args)
+def engine(stores=None, model=REAL_MODEL, **engine_args):
+    return AsyncLLM(model, device="cpu", kv_store=stores, **engine_args)
 
 
 async def first_token(llm, prompt):
@@ -21,9 +21,9 @@ async def first_token(llm, prompt):
     return time.perf_counter() - start, output.num_cached_tokens
 
 
-async def main(stores, prompt, quantization):
-    async with engine(stores, quantization=quantization) as llm:
-        print(json.dumps(await first_token(llm, prompt)))
+async def main(stores, prompts, engine_args):
+    async with engine(stores, **engine_args) as llm:
+        print(json.dumps([await first_token(llm, prompt) for prompt in prompts]))
 
 
 if __name__ == "__main__":

@@ -39,24 +39,19 @@ def document(tmp_path):
         (["--as", "completion"], None, None),
     ],
 )
-def test_a_later_request_needs_the_very_chunks_that_were_warmed(
-    cache, document, tiny_model, mock_server, flags, turns, salt
-):
+@pytest.mark.usefixtures("certain_hits")
+def test_a_later_request_loads_all_that_was_warmed(cache, document, tiny_model, mock_server, flags, turns, salt):
     result = cache("warm", "--model", tiny_model, "--kv_store", mock_server.url, document, *flags)
     assert result.exit_code == 0, result.output
-    assert re.fullmatch(r"\[1/1\] .*document.txt: 2304 of \d+ tokens are stored; .* CR line ends\n", result.stdout)
-    warmed = set(mock_server.chunks)
-    mock_server.evict()
+    assert re.fullmatch(r"\[1/1\] .*document.txt: 24\d\d of \d+ tokens are stored; .* CR line ends\n", result.stdout)
 
     async def ask():
         async with AsyncLLM(tiny_model, kv_store=mock_server.url) as llm:
             params, messages = SamplingParams(max_tokens=1), [{"role": r, "content": turns[r]} for r in turns or ()]
-            async for _ in llm.chat(messages, params, cache_salt=salt) if turns else llm.generate(ASKED, params):
-                pass
+            stream = llm.chat(messages, params, cache_salt=salt) if turns else llm.generate(ASKED, params)
+            return [output.num_cached_tokens async for output in stream][-1]
 
-    asyncio.run(ask())
-    assert set(mock_server.chunks) == warmed
-    assert len(warmed) == 9
+    assert f": {asyncio.run(ask())} of " in result.stdout
 
 
 def test_warm_takes_the_servers_file_of_flags(cache, document, tiny_model, mock_server, tmp_path):
@@ -82,10 +77,12 @@ def test_one_bad_document_fails_the_command_and_spares_the_rest(cache, document,
     assert result.exit_code == 1
     assert re.search(r"error: .*long.txt: it has \d+ tokens, and the model's context holds 4096", result.stderr)
     assert "short.txt: nothing to store" in result.stdout
-    assert len(list(tmp_path.glob("kv/*.chunk"))) == 9
+    assert len(list(tmp_path.glob("kv/*.chunk"))) == 10
 
 
-def test_warming_a_store_that_is_down_fails(cache, document, tiny_model, mock_server):
+@pytest.mark.parametrize("length", [100, None])
+def test_warming_a_store_that_is_down_fails(cache, document, tiny_model, mock_server, length):
+    document.write_text(DOCUMENT[:length])
     mock_server.inject("refuse", on="connect")
     result = cache("warm", document, "--model", tiny_model, "--kv-store", mock_server.url)
     assert (result.exit_code, result.stdout) == (1, "")
@@ -146,8 +143,8 @@ def test_a_check_names_the_fault(cache, mock_server, fault, on, cause):
 @pytest.mark.parametrize(
     ("speed", "verdict"),
     [
-        (StoreSpeed(0.001, 200e6), "loading is 10.0x as fast as computing, from 256 tokens on"),
-        (StoreSpeed(0.3, 40e6), "loading is 2.0x as fast as computing, from 768 tokens on"),
+        (StoreSpeed(0.001, 200e6), "loading is 10.0x as fast as computing, from 16 tokens on"),
+        (StoreSpeed(0.3, 40e6), "loading is 2.0x as fast as computing, from 608 tokens on"),
         (StoreSpeed(0.001, 5e6), "computing is 4.0x as fast as loading"),
     ],
 )

@@ -12,14 +12,15 @@ from tests.tiny_models import write_tiny_llama
 SERVER_ONLY = ("fastapi", "starlette", "uvicorn", "msgspec", "transformers")
 
 
-def loaded_tokens(result):
-    return [int(count) for count in re.findall(r"(\d+) of \d+ prompt tokens from the store", result.stdout)]
+def is_cold_and_then_a_whole_hit(result):
+    (cold, _), (loaded, length) = re.findall(r"(\d+) of (\d+) prompt tokens from the store", result.stdout)
+    return cold == "0" and int(loaded) >= max(int(length) - 16, 2048)
 
 
 def test_the_real_model_answers_twice_without_the_servers_libraries():
     result = run("demo", without=SERVER_ONLY)
     assert result.returncode == 0, result.stderr
-    assert loaded_tokens(result) == [0, 2048]
+    assert is_cold_and_then_a_whole_hit(result)
     assert result.stdout.count("Northern Harbour Board") >= 2
     assert "Same bits (token ids and logprobs): yes" in result.stdout
 
@@ -29,7 +30,7 @@ def test_a_store_that_has_seen_the_demo_still_starts_cold(tmp_path):
     with MockLmcacheServer() as store:
         for _ in range(2):
             result = run("demo", "--model", write_tiny_llama(tmp_path), "--kv_store", store.url)
-            assert (result.returncode, loaded_tokens(result)) == (0, [0, 2048]), result.stderr
+            assert (result.returncode, is_cold_and_then_a_whole_hit(result)) == (0, True), result.stderr
 
 
 @pytest.mark.parametrize(

@@ -44,7 +44,7 @@ async def test_alone_batched_chunked_preempted_and_after_a_local_hit(tiny_model,
 @pytest.mark.usefixtures("certain_hits")
 async def test_after_a_remote_hit_at_every_boundary_and_split(tiny_model, store_url):
     options = {"kv_store": store_url, "kv_chunk_size": 32}
-    hits = {31: 0, 32: 31, 33: 32, 65: 64, 100: 96}
+    hits = {15: 0, 31: 16, 48: 47, 32: 31, 33: 32, 65: 64, 100: 96}
     cases = [
         (random_prompt(length, seed=length), params, hits[length]) for length in hits for params in (GREEDY, SEEDED)
     ]

@@ -15,6 +15,7 @@ from tests.engine.helpers import (
     NEVER,
     PROMPT,
     bits,
+    chunks,
     gated,
     metric,
     outputs,
@@ -54,6 +55,15 @@ async def test_a_salt_goes_from_every_tier_with_its_adapters_and_others_stay(
         await until_idle(llm)
         await llm.reset_prefix_cache()
         assert [await cached(llm, prompt, lora_request=adapter) for prompt, adapter in requests] == [96] * 6
+
+
+async def test_an_erased_prompt_that_comes_again_is_stored_again(engine):
+    async with engine(kv_store="mem://", kv_role="kv_producer") as llm:
+        for _ in range(2):
+            await run(llm, salted("gone"))
+            await until_idle(llm)
+            await llm.reset_prefix_cache(cache_salt="gone")
+        assert chunks(llm, "stored") == 2 * 6
 
 
 async def test_a_store_that_can_t_delete_or_fails_to_is_named_and_gets_no_more(engine, mock_server, monkeypatch, tune):

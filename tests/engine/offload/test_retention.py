@@ -51,6 +51,17 @@ async def test_blocks_that_were_reused_meanwhile_are_not_written(engine, referen
     assert await cold_run(engine) == (32, *await reference(PROMPT))
 
 
+async def test_an_object_that_has_lost_only_its_last_block_is_not_written(engine, mock_server, tune):
+    tune(call_seconds=NEVER, queue_bytes=0, queue_chunks=1)
+    stall = mock_server.inject("stall", on="put")
+    async with engine(num_gpu_blocks_override=7, kv_chunk_size=48) as llm:
+        await run(llm, PROMPT)
+        await run(llm, random_prompt(20, seed=1), replace(GREEDY, skip_writing_prefix_cache=True))
+        stall.clear()
+        await until_idle(llm)
+        assert (chunks(llm, "stored"), chunks(llm, "dropped")) == (1, 1)
+
+
 async def test_with_no_prefix_cache_the_backlog_is_written_while_the_request_runs(engine, mock_server, tune):
     tune(queue_bytes=0, queue_chunks=2)
     async with engine(enable_prefix_caching=False) as llm:

@@ -1,5 +1,7 @@
 """The guards of every area."""
 
-from tests.mutate.guards import config, connectors, engine, models, ops, reset, server, text
+from tests.mutate.guards import config, connectors, engine, models, ops, reset, retention, server, text
 
-GUARDS = [guard for area in (config, connectors, engine, models, ops, reset, server, text) for guard in area.GUARDS]
+GUARDS = [
+    guard for area in (config, connectors, engine, models, ops, reset, retention, server, text) for guard in area.GUARDS
+]

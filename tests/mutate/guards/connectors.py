@@ -9,7 +9,8 @@ BOUNDS = "tests/engine/offload/test_store_bounds.py::"
 GUARDS = [
     Guard("mock-handoff", "mocks/listener.py", "with self._handoff:", "if True:",
           "tests/mocks/test_listener.py::test_two_stoppers_held_inside_the_handoff_have_one_owner"),
-    Guard("key-salt-stored", "connectors/formats/sealed.py", "root_digest(cache_salt)", "root_digest(None)", KEY),
+    Guard("key-salt-stored", "connectors/formats/sealed.py", "scoped_salt(cache_salt, adapter_digest)",
+          "scoped_salt(None, adapter_digest)", KEY),
     Guard("key-dtype", "connectors/chunk.py", "{spec.dtype} ", "",
           CHUNK + "test_a_chunk_of_another_spec_with_the_same_size_fails"),
     Guard("checksum-payload", "connectors/chunk.py", "checksum.update(payload)", "pass",
@@ -18,7 +19,7 @@ GUARDS = [
           CHUNK + "test_a_chunk_under_another_key_fails"),
     Guard("store-hung-exit", "connectors/stores/daemon_pool.py", "daemon=True", "daemon=False",
           BOUNDS + "test_sigterm_ends_a_server_whose_folder_hangs"),
-    Guard("store-loop-ends", "connectors/tiers/tier.py", "await self._queue.write_all(store, FLUSH_SECONDS)", "pass",
+    Guard("store-loop-ends", "connectors/tiers/tier.py", "await self._upkeep.finish(store, FLUSH_SECONDS)", "pass",
           BOUNDS + "test_queued_chunks_are_written_when_the_loop_ends"),
     Guard("store-stuck", "connectors/tiers/tier.py", " and self._is_stuck(self._state)", " and False",
           BOUNDS + "test_a_tier_recovers_from_what_an_interrupt_can_lose"),
