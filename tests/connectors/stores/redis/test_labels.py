@@ -7,7 +7,7 @@ from contextlib import aclosing
 import pytest
 
 from asyncllm.connectors.catalog import Selection
-from asyncllm.connectors.formats.vllm_keys import LmcacheHasher, SharedKeys
+from asyncllm.connectors.formats.vllm import VllmFormat
 from asyncllm.connectors.formats.vllm_stores import shared_opener
 from asyncllm.connectors.registry import open_catalog
 from asyncllm.connectors.store import StoreError
@@ -172,13 +172,14 @@ async def test_what_connect_says(own, valkey, cluster, secured):
 
 
 async def test_keys_that_are_shared_with_vllm_are_refreshed_and_are_not_ours_to_erase(own):
-    keys = SharedKeys(LmcacheHasher("sha256_cbor", 16), range(32), "salt")
+    chain = VllmFormat(SPEC, "org/model", "sha256_cbor").keys(range(32), "salt")
+    keys = [chain.of(range(start, start + 16)) for start in (0, 16)]
     async with aclosing(shared_opener(own.url, "org/model")(SPEC)) as store:
         assert (await store.connect()).startswith("Redis")
         await store.put(keys[0], value(0))
         for name in (names := own.ask("KEYS", "*")):
             age(own, name)
-        assert await store.touch([keys[0], keys[1]]) == [True, False]
+        assert await store.touch(keys) == [True, False]
         assert [own.ask("OBJECT", "IDLETIME", name) < 1000 for name in names] == [True, True]
         assert (store.keeps_tails, store.can_erase, await entries(own.url)) == (False, False, [])
 
