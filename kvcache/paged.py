@@ -39,6 +39,9 @@ class PagedKV:
         self.cache = self.cache._replace(data=self.cache.data.new_empty(0), blocks=0)
         self.num_blocks = 0
 
+    def prefault(self, blocks: range) -> None:
+        self._ops.prefault_kv(self.cache, blocks)
+
     def take_buffer(self, nbytes: int) -> ChunkBuffer:
         return ChunkBuffer(self._ops.host_pool.get(nbytes), nbytes)
 

@@ -96,6 +96,9 @@ class Ops(Kernels):
     def new_kv(self, layout: KVLayout, blocks: int) -> KVCache:
         """Host memory is not touched until used. A layout that the kernels can't serve is an `UnsupportedError`."""
 
+    def prefault_kv(self, kv: KVCache, blocks: range) -> None:
+        """Pay now for the first touch of these blocks, where that has a cost. Any thread may call it at any time."""
+
     def new_adapters(self, slots: int, max_rank: int, inputs: int, outputs: int) -> AdapterStack:
         """All slots start empty. Host memory is not touched until it is used."""
         max_rank = _padded(max_rank)

@@ -1,6 +1,7 @@
 """Finds how many cores and how much memory this process may use, and allocates host memory in huge pages."""
 
 import contextlib
+import ctypes
 import math
 import mmap
 import os
@@ -19,6 +20,7 @@ from asyncllm.ops.pool import allocate_host
 HUGE_PAGE = 2 << 20
 SLAB = 64 << 20
 CACHE_LINE = 64
+_MADV_POPULATE_WRITE = 23  # since Linux 5.14
 
 
 class Memory(NamedTuple):
@@ -111,6 +113,13 @@ def _counters(file: Path) -> dict[str, int]:
 def allocate_huge(nbytes: int) -> Tensor:
     """Allocate a KV chunk's buffer in huge pages. With 4 KiB pages, the page faults take longer than the transfer."""
     return Arena(slab_bytes=0).take(torch.uint8, nbytes) if nbytes >= HUGE_PAGE else allocate_host(nbytes)
+
+
+def prefault(memory: Tensor) -> None:
+    """Make the tensor's pages resident, if the system can. It changes no byte, so other threads may be writing."""
+    skipped = memory.data_ptr() % mmap.PAGESIZE
+    start, length = ctypes.c_void_p(memory.data_ptr() - skipped), ctypes.c_size_t(memory.nbytes + skipped)
+    ctypes.CDLL(None).madvise(start, length, _MADV_POPULATE_WRITE)  # `mmap.madvise` would hold the GIL
 
 
 class Arena:

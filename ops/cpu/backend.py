@@ -17,7 +17,7 @@ from asyncllm.ops.errors import UnsupportedError
 from asyncllm.ops.formats.base import PANEL
 from asyncllm.ops.formats.int8 import Int8
 from asyncllm.ops.formats.plain import PlainPanels
-from asyncllm.ops.host import Arena, allocate_huge, usable_cores
+from asyncllm.ops.host import Arena, allocate_huge, prefault, usable_cores
 from asyncllm.ops.operands import KVCache, KVLayout
 from asyncllm.ops.pool import DevicePool, Reservation
 from asyncllm.ops.program import Forward, Program, Scratch
@@ -63,6 +63,9 @@ class CpuOps(CpuKernels, Ops):
         layers, heads, head_size, block_size, dtype = layout
         page = (2, -(-head_size // LANES) * LANES, LANES)
         return KVCache(Arena().take(dtype, blocks, layers, heads, block_size // LANES, *page), layout, blocks)
+
+    def prefault_kv(self, kv: KVCache, blocks: range) -> None:
+        prefault(kv.data[blocks.start : blocks.stop])
 
     def upload(self, values: npt.NDArray[Any], out: Tensor) -> None:
         out.numpy()[...] = values  # torch's own copy is slower, and lets go of the GIL

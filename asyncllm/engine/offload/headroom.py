@@ -1,0 +1,45 @@
+"""Keeps some unused blocks of the KV pool resident, so that a load does not have to fault them in.
+
+On the CPU, the pool takes memory only as its blocks are first written. Beside a step's arithmetic those page faults
+are small, but they take longer than a store needs to deliver the same bytes. So we pay for them ahead of time: at
+start, and again whenever the engine is idle.
+"""
+
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+from asyncllm.kvcache.blocks import BlockPool
+from asyncllm.kvcache.paged import PagedKV
+
+MAX_BYTES = 512 * 2**20
+SLICE_BYTES = 8 * 2**20  # how much is faulted in between two checks that the engine is still idle
+
+
+class Headroom:
+    def __init__(self, kv: PagedKV, pool: BlockPool, context: int) -> None:
+        """It is as large as one prompt of `context` tokens can need, up to `MAX_BYTES`."""
+        block_bytes = kv.layout.token_bytes * kv.layout.block_size
+        self._kv, self._pool = kv, pool
+        self._blocks = min(-(-context // kv.layout.block_size), MAX_BYTES // block_bytes)
+        self._slice_blocks = max(SLICE_BYTES // block_bytes, 1)
+        self._resident = 0  # the blocks before this one
+        self._thread = ThreadPoolExecutor(1, "asyncllm-prefault")
+
+    def fill(self, is_wanted: Callable[[], bool] = lambda: True) -> None:
+        """It blocks. A stale count of the pool's touched blocks does no harm, so any thread may call it."""
+        while is_wanted() and (missing := self._missing()):
+            self._kv.prefault(part := missing[: self._slice_blocks])
+            self._resident = part.stop
+
+    def fill_while(self, is_idle: Callable[[], bool]) -> None:
+        """The same in the background."""
+        if self._missing():
+            self._thread.submit(self.fill, is_idle)
+
+    def close(self) -> None:
+        self._blocks = 0
+        self._thread.shutdown()
+
+    def _missing(self) -> range:
+        touched = self._pool.touched
+        return range(max(self._resident, touched), min(touched + self._blocks, self._pool.num_blocks))
