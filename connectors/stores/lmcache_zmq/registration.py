@@ -88,9 +88,8 @@ class Registration:
         try:
             (result,) = await rpc.attempt(connection, [(ALIGNED_CHUNK_SIZE, 1)])
         except rpc.IgnoredError:
-            raise ProtocolError(
-                f"it is 0.5.6 or older, and sends pickles, which are unsafe to load; {_REMEDY}"
-            ) from None
+            objection = "it is 0.5.6 or older, and sends pickles, which are unsafe to load"
+            raise ProtocolError(f"{objection}; {_REMEDY}") from None
         theirs, layout = decode(result, int), self._layouts[0]
         # A registration with the wrong chunk size would replace the shape that the model's other clients rely on.
         if not layout.is_row and theirs != (ours := layout.shape[2]):
