@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from asyncllm.ops.cpu.library import source_digest
-from tests import redis_server
+from tests import lmcache_server, redis_server
 from tests.isolation import borrowing_python, copy_checkout, environment
 from tests.mutate.guards import GUARDS
 from tests.mutate.witness import REPORT
@@ -81,7 +81,8 @@ def prove(guards, folder):
     """Gives the number of guards that stay unproved."""
     python, intact = borrowing_python(folder / "venv"), copy_checkout(folder / "intact")
     build_library(intact)
-    (intact / redis_server.HOME.name).symlink_to(redis_server.HOME)  # Some guards' tests need a real Redis.
+    for installed in (redis_server.HOME, lmcache_server.VENV):  # Some guards' tests need a real server.
+        (intact / installed.name).symlink_to(installed)
 
     def copy(name):
         return shutil.copytree(intact, folder / name, symlinks=True)
