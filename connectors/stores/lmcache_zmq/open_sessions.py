@@ -1,7 +1,8 @@
 """The sessions that a client has open on the server. Each is ended in time, but first it may be used again.
 
-Every request costs the server about as much CPU as copying a megabyte, so two kinds of session are kept for a while.
-One whose lookup missed serves the next lookup. One that found a chunk serves the get that usually follows.
+Every request costs the server CPU, which it may share with the engine, so sessions are kept for a moment. One whose
+lookup missed serves the next lookup. One that found a chunk serves the get that usually follows. Any other gives up its
+locks, and is ended later, when no caller is waiting.
 """
 
 import asyncio
@@ -10,7 +11,13 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
 
 from asyncllm.connectors.stores.connection import TcpConnection
-from asyncllm.connectors.stores.lmcache_zmq.session import ChunkAddress, LookupSession, end_sessions, look_up
+from asyncllm.connectors.stores.lmcache_zmq.session import (
+    ChunkAddress,
+    LookupSession,
+    end_sessions,
+    free_locks,
+    look_up,
+)
 from asyncllm.connectors.stores.lmcache_zmq.transport import Transport
 
 BATCH = 32  # the most sessions in one exchange
@@ -22,6 +29,7 @@ class OpenSessions:
         """`on_abandon` must see to it that `end_abandoned` is called."""
         self._lookup_seconds, self._keep_seconds, self._on_abandon = lookup_seconds, keep_seconds, on_abandon
         self._missed: list[LookupSession] = []
+        self._spent: list[LookupSession] = []
         self._found: dict[ChunkAddress, LookupSession] = {}
         self._expiry: asyncio.TimerHandle | None = None
         self.abandoned: deque[LookupSession] = deque(maxlen=_MAX_ABANDONED)
@@ -42,15 +50,14 @@ class OpenSessions:
         """Answer for the sessions that are still in the list when the block ends."""
         try:
             yield
-            if reusable := [each for each in sessions if each.is_reusable]:
-                sessions = [each for each in sessions if each not in reusable]
-                self._missed += reusable
-                self._set_expiry()
-            await end_sessions(connection, sessions)
+            await free_locks(connection, sessions)
         except BaseException:
             self.abandoned.extend(sessions)
             self.abandon_kept()  # The server may have restarted.
             raise
+        for session in sessions:
+            (self._missed if session.is_reusable else self._spent).append(session)
+        self._set_expiry()
 
     def keep_found(self, address: ChunkAddress, session: LookupSession) -> bool:
         """Take over a session that has found the current version at `address`, unless there is one already."""
@@ -62,13 +69,13 @@ class OpenSessions:
 
     def forget_found(self, address: ChunkAddress) -> None:
         if session := self.take_found(address):
-            self.abandoned.append(session)
-            self._on_abandon()
+            self._spent.append(session)
 
     def abandon_kept(self) -> None:
         if self._expiry is not None:
             self._expiry.cancel()
-        self.abandoned.extend([*self._missed, *self._found.values()])
+        self.abandoned.extend([*self._missed, *self._spent, *self._found.values()])
+        self._spent.clear()
         self._missed.clear()
         self._found.clear()
         self._expiry = None

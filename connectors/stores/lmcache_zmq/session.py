@@ -83,11 +83,15 @@ async def look_up(connection: TcpConnection, sessions: Sequence[LookupSession], 
         session.versions = session.locked = max(reached - first, 0)
 
 
-async def end_sessions(connection: TcpConnection, sessions: Sequence[LookupSession]) -> None:
-    """Free the sessions' locks, and then the sessions. For a session that has ended, a repeat frees nothing."""
+async def free_locks(connection: TcpConnection, sessions: Sequence[LookupSession]) -> None:
+    """A repeat frees nothing."""
     frees = [(Op.FREE_LOCKS, each.leading(each.locked), 1, ()) for each in sessions if each.locked]
     ends = [(Op.END_RETRIEVE, *each.retrieved) for each in sessions if each.retrieved]
     await rpc.call(connection, [*frees, *ends])
     for session in sessions:
         session.locked, session.retrieved = 0, None
+
+
+async def end_sessions(connection: TcpConnection, sessions: Sequence[LookupSession]) -> None:
+    await free_locks(connection, sessions)
     await rpc.call(connection, [(Op.END_SESSION, each.id) for each in sessions])

@@ -1,7 +1,7 @@
 """The lmcache:// store: its gets and puts. The package's docstring explains the traps that they avoid."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from hashlib import sha256
 
@@ -54,11 +54,13 @@ class LmcacheZmqStore(ObjectStore):
         return await self._client.run(self._lookups, layouts, describe)
 
     async def contains(self, keys: Sequence[bytes]) -> list[bool]:
-        return await self._in_batches(self._contains, keys)
-
-    async def touch(self, keys: Sequence[bytes]) -> list[bool]:
-        """The server counts what a lookup finds as just used, so this one has to find every version."""
-        return await self._in_batches(self._count_versions, keys)
+        """It is `touch` as well, because the server counts what a lookup finds as just used."""
+        found: list[bool] = []
+        for start in range(0, len(keys), BATCH):
+            batch = [self._address(key) for key in keys[start : start + BATCH]]
+            layouts = [address.layout for address in batch]
+            found += await self._client.run(self._lookups, layouts, partial(self._contains, batch))
+        return found
 
     async def get(self, key: bytes, into: memoryview) -> bool:
         address = self._address(key)
@@ -83,16 +85,9 @@ class LmcacheZmqStore(ObjectStore):
     def _address(self, key: bytes) -> ChunkAddress:
         return ChunkAddress(self._layout(described(key, self._spec).size), sha256(key).digest(), 0, MAX_VERSIONS)
 
-    async def _in_batches(self, count: Callable[..., Awaitable[list[int]]], keys: Sequence[bytes]) -> list[bool]:
-        counts: list[int] = []
-        for start in range(0, len(keys), BATCH):
-            batch = [self._address(key) for key in keys[start : start + BATCH]]
-            counts += await self._client.run(self._lookups, [each.layout for each in batch], partial(count, batch))
-        return [each > 0 for each in counts]
-
     async def _contains(
         self, addresses: Sequence[ChunkAddress], connection: TcpConnection, transport: Transport
-    ) -> list[int]:
+    ) -> list[bool]:
         """Two versions cost the server less than all, and are enough to tell that an object has just one."""
         shortened = [each._replace(max_versions=min(each.max_versions, 2)) for each in addresses]
         async with self._sessions.look_up(connection, transport, shortened) as sessions:
@@ -100,7 +95,9 @@ class LmcacheZmqStore(ObjectStore):
             for address, session in list(zip(addresses, sessions, strict=True)):
                 if session.versions == 1 and self._sessions.keep_found(address, session):
                     sessions.remove(session)
-            return counts
+        if replaced := [address for address, count in zip(addresses, counts, strict=True) if count > 1]:
+            await self._count_versions(replaced, connection, transport)  # so that the current ones count as used too
+        return [count > 0 for count in counts]
 
     async def _count_versions(
         self, addresses: Sequence[ChunkAddress], connection: TcpConnection, transport: Transport

@@ -4,7 +4,7 @@ ZMQ = "connectors/stores/lmcache_zmq/"
 MODES = "tests/connectors/stores/lmcache_zmq/test_modes.py::"
 STAGING = "tests/connectors/stores/lmcache_zmq/test_staging.py::"
 KILLED = STAGING + "test_the_next_client_frees_what_a_killed_one_left_and_nothing_else"
-KEPT = MODES + "test_a_session_that_is_kept_never_gives_another_or_an_older_value"
+KEPT = MODES + "test_a_session_that_is_kept_never_gives_an_older_value"
 
 # fmt: off
 GUARDS = [
@@ -29,8 +29,11 @@ GUARDS = [
           MODES + "test_a_place_outside_the_pool_is_an_error"),
     Guard("lmcache-pool-owner", ZMQ + "engine_driven.py", "if not same:", "if False:",
           MODES + "test_another_servers_pool_of_the_same_name_is_not_read"),
-    Guard("lmcache-session-hashes", ZMQ + "session.py", " and not self._transferred", "", KEPT),
+    Guard("lmcache-session-hashes", ZMQ + "session.py", " and not self._transferred", "",
+          MODES + "test_a_session_that_has_stored_is_not_used_for_another_key"),
     Guard("lmcache-stale-session", ZMQ + "store.py", "self._sessions.forget_found(address)", "pass", KEPT),
+    Guard("lmcache-touch-versions", ZMQ + "store.py", "if count > 1]", "if False]",
+          MODES + "test_a_touched_object_outlives_newer_ones_in_a_full_server"),
     Guard("lmcache-restart", ZMQ + "client.py", "registration.doubt()", "registration.expire()",
           MODES + "test_the_mode_is_picked_again_after_a_restart"),
     Guard("lmcache-unchecked-layout", ZMQ + "registration.py", "if not self._layouts[0].is_row:", "if False:",

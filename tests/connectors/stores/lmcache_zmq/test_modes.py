@@ -116,7 +116,7 @@ async def test_a_tail_takes_only_its_own_size_on_the_server(real_zmq):
     assert tail.size <= used() - before < 1.1 * tail.size
 
 
-async def test_a_lookup_of_mixed_sizes_takes_two_round_trips_and_its_get_one_lookup(mock_driven, monkeypatch):
+async def test_a_lookup_of_mixed_sizes_takes_two_round_trips_and_its_get_one(mock_driven, monkeypatch):
     spec, calls, call = SPEC._replace(shape=(2, 3, 256, 8)), [], rpc.call
 
     async def record(connection, requests):
@@ -127,14 +127,22 @@ async def test_a_lookup_of_mixed_sizes_takes_two_round_trips_and_its_get_one_loo
         await store.connect()
         await store.put(key(1), sealed(spec, 1))
         monkeypatch.setattr(rpc, "call", record)
-        await store.contains([key(1), *(tail_key(tokens, tokens, spec=spec) for tokens in (16, 32, 64, 128))])
+        await store.touch([key(1), *(tail_key(tokens, tokens, spec=spec) for tokens in (16, 32, 64, 128))])
         assert calls == [Op.LOOKUP, Op.WAIT_FOR_LOOKUP]
         assert await holds(store, 1, sealed(spec, 1))
-        assert calls[2:] == [Op.RETRIEVE_BLOCK, Op.END_SESSION]
+        assert calls[2:] == [Op.RETRIEVE_BLOCK]
     assert mock_driven.held == NOTHING
 
 
-async def test_a_session_that_is_kept_never_gives_another_or_an_older_value(real_zmq):
+async def test_a_session_that_has_stored_is_not_used_for_another_key(real_zmq):
+    async with client(real_zmq, spec := fresh_spec(), keep_seconds=60) as store:
+        await store.contains([key(number) for number in range(8)])  # leaves sessions to choose from
+        for number in range(8):
+            await store.put(key(number), sealed(spec, number))
+        assert [await holds(store, number, sealed(spec, number)) for number in range(8)] == [True] * 8
+
+
+async def test_a_session_that_is_kept_never_gives_an_older_value(real_zmq):
     async with client(real_zmq, spec := fresh_spec(), keep_seconds=60) as store:
         for seed in range(3):
             for number in (1, 2):
@@ -151,7 +159,7 @@ def test_a_touched_object_outlives_newer_ones_in_a_full_server(real_default):
 
     async def main():
         async with client(real_default, spec) as store:
-            for seed in (0, 1):  # The current version must be refreshed too, and not only the first.
+            for seed in (3, 2, 1):  # The current version must be refreshed too, and not only the first.
                 await store.put(hot, value(seed, hot.size))
             await store.put(cold, value(2, cold.size))
             filler = memoryview(bytes(chunk.stored_size(spec)))
