@@ -132,7 +132,7 @@ class MockLmcacheServer:
 
         asyncllm's client follows each put with an "exist", and repeats a call once if a pooled connection breaks before
         any reply. Both count as calls. On lmcache:// each get and put also begins with an "exist", which is a lookup,
-        unless the get closely follows one. In the lmcache_driven mode a value passes through shared memory: `at` is the
+        unless it closely follows one. In the lmcache_driven mode a value passes through shared memory: `at` is the
         share of it that has been copied, and a stalled copy goes on when it is cleared, even if its client has gone.
         """
         if isinstance(nth, int) and nth < 1:

@@ -31,6 +31,7 @@ class OpenSessions:
         self._missed: list[LookupSession] = []
         self._spent: list[LookupSession] = []
         self._found: dict[ChunkAddress, LookupSession] = {}
+        self.absent: set[ChunkAddress] = set()  # what has just been missed, and so can be stored without a lookup
         self._expiry: asyncio.TimerHandle | None = None
         self.abandoned: deque[LookupSession] = deque(maxlen=_MAX_ABANDONED)
 
@@ -44,6 +45,21 @@ class OpenSessions:
         async with self.using(connection, sessions):
             await look_up(connection, sessions, self._lookup_seconds)
             yield sessions
+
+    @asynccontextmanager
+    async def for_put(
+        self, connection: TcpConnection, transport: Transport, address: ChunkAddress
+    ) -> AsyncIterator[list[LookupSession]]:
+        """Like `look_up`, but it doesn't ask again for what has just been missed."""
+        if address not in self.absent:
+            async with self.look_up(connection, transport, [address]) as sessions:
+                yield sessions
+            return
+        self.absent.remove(address)
+        session = LookupSession(address, transport.chunk_size, self._missed.pop() if self._missed else None)
+        session.locked = 0
+        async with self.using(connection, [session]):
+            yield [session]
 
     @asynccontextmanager
     async def using(self, connection: TcpConnection, sessions: list[LookupSession]) -> AsyncIterator[None]:
@@ -78,6 +94,7 @@ class OpenSessions:
         self._spent.clear()
         self._missed.clear()
         self._found.clear()
+        self.absent.clear()
         self._expiry = None
         if self.abandoned:
             self._on_abandon()

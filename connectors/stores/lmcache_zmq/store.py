@@ -93,6 +93,7 @@ class LmcacheZmqStore(ObjectStore):
         async with self._sessions.look_up(connection, transport, shortened) as sessions:
             counts = [session.versions for session in sessions]
             for address, session in list(zip(addresses, sessions, strict=True)):
+                (self._sessions.absent.discard if session.versions else self._sessions.absent.add)(address)
                 if session.versions == 1 and self._sessions.keep_found(address, session):
                     sessions.remove(session)
         if replaced := [address for address, count in zip(addresses, counts, strict=True) if count > 1]:
@@ -108,6 +109,7 @@ class LmcacheZmqStore(ObjectStore):
     async def _get(
         self, address: ChunkAddress, borrowed: BorrowedBuffer, connection: TcpConnection, transport: Transport
     ) -> bool:
+        self._sessions.absent.discard(address)  # If this finds a damaged value, the next put has to replace it.
         if found := self._sessions.take_found(address):
             async with self._sessions.using(connection, [found]):
                 return await _retrieve(connection, transport, found, borrowed, fill)
@@ -119,7 +121,7 @@ class LmcacheZmqStore(ObjectStore):
     ) -> None:
         """Store the value as a new version, unless the current one equals it. Then confirm it with a lookup."""
         while True:
-            async with self._sessions.look_up(connection, transport, [address]) as (session,):
+            async with self._sessions.for_put(connection, transport, address) as (session,):
                 if session.versions == address.max_versions == 1:
                     return  # A chunk that is shared with vLLM is part of a real prompt, so it can't be replaced.
                 if await _retrieve(connection, transport, session, borrowed, compare):

@@ -34,6 +34,8 @@ GUARDS = [
     Guard("lmcache-stale-session", ZMQ + "store.py", "self._sessions.forget_found(address)", "pass", KEPT),
     Guard("lmcache-touch-versions", ZMQ + "store.py", "if count > 1]", "if False]",
           MODES + "test_a_touched_object_outlives_newer_ones_in_a_full_server"),
+    Guard("lmcache-stale-miss", ZMQ + "store.py", "self._sessions.absent.discard(address)", "pass",
+          MODES + "test_a_put_skips_its_lookup_after_a_miss_but_not_after_a_get"),
     Guard("lmcache-restart", ZMQ + "client.py", "registration.doubt()", "registration.expire()",
           MODES + "test_the_mode_is_picked_again_after_a_restart"),
     Guard("lmcache-unchecked-layout", ZMQ + "registration.py", "if not self._layouts[0].is_row:", "if False:",

@@ -153,6 +153,17 @@ async def test_a_session_that_is_kept_never_gives_an_older_value(real_zmq):
         assert await holds(store, 1, sealed(spec, 1, 2))
 
 
+async def test_a_put_skips_its_lookup_after_a_miss_but_not_after_a_get(mock_driven):
+    async with client(mock_driven, keep_seconds=60) as store, client(mock_driven) as other:
+        await store.contains([key(1), key(2)])
+        await store.put(key(1), sealed(SPEC, 1))
+        assert len(mock_driven.seen("exist")) == 3
+        await other.put(key(2), damaged := sealed(SPEC, 3))
+        assert await holds(store, 2, damaged)
+        await store.put(key(2), sealed(SPEC, 2))
+        assert await holds(store, 2, sealed(SPEC, 2))
+
+
 def test_a_touched_object_outlives_newer_ones_in_a_full_server(real_default):
     spec = fresh_spec()._replace(shape=(2, 16, 256, 512))  # 8 MiB, so that 26 fill the server
     hot, cold = tail_key(1, 64, spec=spec), tail_key(2, 64, spec=spec)
