@@ -25,6 +25,7 @@ from asyncllm.engine.core import EngineCore
 from asyncllm.engine.loop import EngineLoop
 from asyncllm.engine.metrics.collector import CacheInfo, MetricsCollector
 from asyncllm.engine.metrics.recorder import MetricsRecorder
+from asyncllm.engine.offload.headroom import Headroom
 from asyncllm.engine.offload.kv_offload import KVOffload, OffloadSettings
 from asyncllm.engine.offload.race import RaceRules, grace_seconds
 from asyncllm.engine.request_tracker import GuideTable, RequestTracker
@@ -112,15 +113,9 @@ def build_engine(args: AsyncEngineArgs, tuning: Tuning) -> Engine:
     blocks = BlockPool(worker.kv.num_blocks)
     cost_model = StepCostModel(spec.cost, ops.profile(args.quantization or PLAIN))
     recorder = MetricsRecorder(limits.context, [display_name(url) for url in args.kv_stores])
-    offload = None
-    if args.kv_stores:
-        object_format = _choose_format(args, worker)
-        tiers = {_open_tier(url, args, tuning, object_format, recorder): url for url in args.kv_stores}
-        reads, writes = args.kv_role != "kv_producer", args.kv_role != "kv_consumer"
-        settings = OffloadSettings(rules, reads, writes, tuning.hedge_share, tuning.idle_buffer_seconds)
-        copier = ChunkCopier(object_format, worker.kv, tuning.tier.parallel_calls)
-        offload = KVOffload(settings, object_format, tiers, copier, blocks, loop, lambda: cost_model.token_seconds)
-        offload.connect()
+    offload = (
+        _build_offload(args, tuning, rules, worker, blocks, loop, cost_model, recorder) if args.kv_stores else None
+    )
     scheduler = Scheduler(
         limits,
         blocks,
@@ -225,6 +220,29 @@ def _build_adapter_registry(args: AsyncEngineArgs, targets: Targets) -> AdapterR
         registry.close()
         raise StartupError(str(error)) from error
     return registry
+
+
+def _build_offload(
+    args: AsyncEngineArgs,
+    tuning: Tuning,
+    rules: RaceRules,
+    worker: _Worker,
+    blocks: BlockPool,
+    loop: EngineLoop,
+    cost_model: StepCostModel,
+    recorder: MetricsRecorder,
+) -> KVOffload:
+    object_format = _choose_format(args, worker)
+    tiers = {_open_tier(url, args, tuning, object_format, recorder): url for url in args.kv_stores}
+    reads, writes = args.kv_role != "kv_producer", args.kv_role != "kv_consumer"
+    settings = OffloadSettings(rules, reads, writes, tuning.hedge_share, tuning.idle_buffer_seconds)
+    copier = ChunkCopier(object_format, worker.kv, tuning.tier.parallel_calls)
+    headroom = Headroom(worker.kv, blocks, worker.limits.context if reads else 0)
+    offload = KVOffload(
+        settings, object_format, tiers, copier, blocks, headroom, loop, lambda: cost_model.token_seconds
+    )
+    offload.start()
+    return offload
 
 
 def _choose_format(args: AsyncEngineArgs, worker: _Worker) -> ObjectFormat:

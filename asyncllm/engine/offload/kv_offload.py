@@ -13,6 +13,7 @@ from asyncllm.connectors.tiers.lazy_store import CLOSE_SECONDS
 from asyncllm.connectors.tiers.tier import FLUSH_SECONDS, Tier
 from asyncllm.engine.loop import EngineLoop
 from asyncllm.engine.offload.block_copier import BlockCopier
+from asyncllm.engine.offload.headroom import Headroom
 from asyncllm.engine.offload.load import ChunkLoad, LoadContext
 from asyncllm.engine.offload.race import Race, RaceRules
 from asyncllm.engine.offload.save import Save, SaveContext
@@ -39,6 +40,7 @@ class KVOffload:
         urls: Mapping[Tier, str],
         copier: ChunkCopier,
         pool: BlockPool,
+        headroom: Headroom,
         loop: EngineLoop,
         token_seconds: Callable[[], float],
     ) -> None:
@@ -46,6 +48,7 @@ class KVOffload:
         self.format, self.copier, self.tiers = object_format, copier, list(urls)
         self.grid, self.writes = SpanGrid(settings.rules.chunk_size, settings.rules.block_size), settings.writes
         self._settings, self._urls, self._loop, self._token_seconds = settings, urls, loop, token_seconds
+        self._headroom = headroom
         self._load_context = LoadContext(self.grid, copier, pool, loop, settings.hedge_share, self._credit)
         self._block_copier = BlockCopier(copier, pool, loop, settings.idle_buffer_seconds)
         self._save_context = SaveContext(self.grid, self.tiers, self._block_copier, self.writes)
@@ -107,6 +110,8 @@ class KVOffload:
             load.race.cancel()
         if save := self._saves.pop(sequence, None):
             save.end()
+        if not self._saves:
+            self._headroom.fill_while(lambda: not self._saves)
 
     def _start_save(self, sequence: Sequence, local_hit: int) -> Save:
         keys = self.format.keys(sequence.tokens, sequence.cache_salt, sequence.adapter_digest)
@@ -134,8 +139,8 @@ class KVOffload:
 
     # Life cycle
 
-    def connect(self) -> None:
-        """Greet every store, and log what came of it. It blocks. An engine starts whether they answer or not."""
+    def start(self) -> None:
+        """Get ready for a load, greet every store, and log what came of that. It blocks. No store need answer."""
 
         async def greet() -> None:
             greetings = await asyncio.gather(*(tier.connect() for tier in self.tiers))
@@ -146,6 +151,7 @@ class KVOffload:
                 else:
                     logger.warning("KV store %s can't be used, so requests compute until it can: %s", tier.name, words)
 
+        self._headroom.fill()
         _run_on_own_loop(greet())
 
     async def aclose(self, timeout: float | None) -> None:
@@ -173,6 +179,7 @@ class KVOffload:
 
     def _free_memory(self) -> None:
         """A program may keep a closed engine around, which must not keep the chunks of mem:// alive."""
+        self._headroom.close()
         self.copier.close()
         self.clear_own_tiers()
 

@@ -29,7 +29,7 @@ async def exported(llm):
 
 
 async def test_every_query_names_only_what_is_exported(engine):
-    async with engine() as llm:
+    async with engine(kv_store="mem://") as llm:
         metrics = await exported(llm)
     assert TARGETS
     for target in TARGETS:
