@@ -160,7 +160,7 @@ async def test_prefetch_keeps_tails_and_mends_them(engine, tmp_path, length):
 
 @pytest.mark.parametrize("secret", [None, "a secret that is long enough"])
 async def test_a_store_of_the_public_protocol_sees_only_plain_keys_and_whole_chunks(engine, monkeypatch, secret):
-    values = {}
+    values, puts = {}, []
 
     class Plain:
         def __init__(self, spec):
@@ -174,8 +174,8 @@ async def test_a_store_of_the_public_protocol_sees_only_plain_keys_and_whole_chu
             return True
 
         async def put(self, key, value):
-            assert (type(key), len(value)) == (bytes, self.size)
             values[key] = bytes(value)
+            puts.append((type(key), len(value) == self.size))
 
         async def aclose(self):
             pass
@@ -184,4 +184,4 @@ async def test_a_store_of_the_public_protocol_sees_only_plain_keys_and_whole_chu
     if secret:
         monkeypatch.setenv("ASYNCLLM_KV_SECRET", secret)
     _, expected = await cold_run(engine, random_prompt(300), kv_store="plain://")
-    assert (await cold_run(engine, random_prompt(300), kv_store="plain://"), len(values)) == ((256, expected), 1)
+    assert (await cold_run(engine, random_prompt(300), kv_store="plain://"), puts) == ((256, expected), [(bytes, True)])
