@@ -16,6 +16,7 @@ from asyncllm.connectors.store import ProtocolError, StoreError
 from asyncllm.connectors.stores.connection import TcpConnection
 from asyncllm.connectors.stores.lmcache_zmq import cuda_ipc, engine_driven, rpc, shared_memory
 from asyncllm.connectors.stores.lmcache_zmq.layout import Layout
+from asyncllm.connectors.stores.lmcache_zmq.lmcache_driven import LmcacheDrivenTransport
 from asyncllm.connectors.stores.lmcache_zmq.wire import (
     CacheKey,
     EngineContext,
@@ -134,12 +135,14 @@ async def test_a_lookup_of_mixed_sizes_takes_two_round_trips_and_its_get_one(moc
     assert mock_driven.held == NOTHING
 
 
-async def test_a_session_that_has_stored_is_not_used_for_another_key(real_zmq):
+async def test_a_session_that_has_stored_is_not_used_for_another_key(real_zmq, monkeypatch):
     async with client(real_zmq, spec := fresh_spec(), keep_seconds=60) as store:
-        await store.contains([key(number) for number in range(8)])  # leaves sessions to choose from
-        for number in range(8):
-            await store.put(key(number), sealed(spec, number))
-        assert [await holds(store, number, sealed(spec, number)) for number in range(8)] == [True] * 8
+        with monkeypatch.context() as unconfirmed:  # as on a server that is slow to publish
+            unconfirmed.setattr(LmcacheDrivenTransport, "confirm_delays", ())
+            with pytest.raises(StoreError, match="did not keep"):
+                await store.put(key(1), sealed(spec, 1))
+        await store.put(key(2), sealed(spec, 2))
+        assert await holds(store, 2, sealed(spec, 2))
 
 
 async def test_a_session_that_is_kept_never_gives_an_older_value(real_zmq):
