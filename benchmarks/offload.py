@@ -57,7 +57,8 @@ def every_store():
     """The LMCache server has its default transfer mode."""
     with ExitStack() as stack:
         urls = {"disk": Path(stack.enter_context(tempfile.TemporaryDirectory())).as_uri()}
-        for name, server in {"lm": real_tcp_server, "lmcache": real_zmq_server, "redis": RedisServer}.items():
+        servers = {"lm": real_tcp_server, "lmcache": partial(real_zmq_server, mode=""), "redis": RedisServer}
+        for name, server in servers.items():
             urls[name] = stack.enter_context(server()).url
         yield urls
 

@@ -9,6 +9,7 @@ import errno
 import os
 import socket
 import struct
+import sys
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, TypeVar
@@ -18,6 +19,7 @@ from asyncllm.connectors.stores import SLICE_BYTES
 _T = TypeVar("_T")
 
 _QUICKACK: int | None = getattr(socket, "TCP_QUICKACK", None)  # Linux only
+_FIRST_WINDOW_BYTES = 4 << 20
 
 
 class TcpConnection:
@@ -34,6 +36,11 @@ class TcpConnection:
 
     async def connect(self, address: tuple[Any, ...]) -> None:
         await self._when_ready(self._try_connect, address, self._deadline(), writing=True)
+        if sys.platform == "linux":
+            # A new socket's receive buffer is small, and takes a chunk or two to grow. Asking for a high low-water mark
+            # grows it at once. SO_RCVBUF would too, but would also keep it from growing further on a distant link.
+            for mark in (_FIRST_WINDOW_BYTES, 1):
+                self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, mark)
 
     async def send(self, data: bytes | memoryview) -> None:
         await self._transfer(self._socket.send, memoryview(data), writing=True)

@@ -159,5 +159,5 @@ async def test_an_engine_shares_the_kv_that_transformers_computes(server, lmcach
     async with engine() as llm, asyncio.timeout(60):
         await llm.prefetch(tokens)  # so that no load is late
         warm = await run(llm, tokens)
-    assert warm.num_cached_tokens == 192
+    assert warm.num_cached_tokens == len(tokens) // 16 * 16  # mem:// is not shared, so it keeps the tail too
     assert bits(warm) == bits(cold)
