@@ -161,8 +161,8 @@ async def read_rate(server):
 async def storing(_, names=("disk", "lm", "lmcache", "redis")):
     """Many short turns, since the machine's speed drifts. The time includes the last object's way to the store."""
 
-    async def seconds(llm, load):
-        start, prompts = time.perf_counter(), load.prompts()
+    async def seconds(llm, load, prompts):
+        start = time.perf_counter()
         await asyncio.gather(*(finish(llm, prompt, max_tokens=load.output_tokens, logprobs=None) for prompt in prompts))
         while llm is not plain and llm._engine.offload.tiers[0].has_queued:
             await asyncio.sleep(0.001)
@@ -174,7 +174,8 @@ async def storing(_, names=("disk", "lm", "lmcache", "redis")):
                 ratios = []
                 async with engine(urls[name]) as offloading:
                     for turn in range(STORING_TURNS):
-                        times = {llm: await seconds(llm, load) for llm in [plain, offloading][:: (-1) ** turn]}
+                        prompts = load.prompts()  # the same for both, since drafts make some answers quicker
+                        times = {llm: await seconds(llm, load, prompts) for llm in [plain, offloading][:: (-1) ** turn]}
                         ratios.append(times[plain] / times[offloading])
                     stored = sum_of(offloading, "asyncllm_kv_store_bytes_total", direction="write") // TOKEN_BYTES
                 assert stored >= STORING_TURNS * load.streams * (

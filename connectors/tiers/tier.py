@@ -17,6 +17,7 @@ from asyncllm.connectors.store import StoreError
 from asyncllm.connectors.tiers.breaker import BACK_OFF_SECONDS, CircuitBreaker
 from asyncllm.connectors.tiers.call_guard import CallGuard, TierStats, safe_cause
 from asyncllm.connectors.tiers.lazy_store import LazyStore
+from asyncllm.connectors.tiers.lookup_batcher import IsStale, LookupBatcher
 from asyncllm.connectors.tiers.presence import PresenceCache
 from asyncllm.connectors.tiers.refresh_queue import Refresh, RefreshQueue
 from asyncllm.connectors.tiers.upkeep import Upkeep
@@ -42,6 +43,7 @@ class TierLimits(NamedTuple):
 
 class _LoopState(NamedTuple):
     store: ObjectStore
+    batcher: LookupBatcher
     lookups: asyncio.Semaphore
     gets: asyncio.Semaphore
     has_work: asyncio.Event  # wakes the writer
@@ -94,13 +96,20 @@ class Tier:
     # Reading
 
     async def look_up(
-        self, keys: Sequence[bytes], *, insist: bool = False, is_stale: Callable[[], bool] = lambda: False
+        self, keys: Sequence[bytes], *, insist: bool = False, is_stale: IsStale = lambda: False
     ) -> list[bool] | None:
         """Which of the keys the store has, or None if the lookup failed or was skipped. It counts as a use of them.
 
         It is skipped while the breaker is open, unless the caller insists. It is also skipped if it had to wait behind
         other lookups, and `is_stale()` then says that the caller no longer needs the answer.
         """
+        if insist or self.is_closed:
+            return await self._look_up_now(keys, is_stale, insist=insist)
+        return await self._loop_state().batcher.look_up(keys, is_stale)
+
+    async def _look_up_now(
+        self, keys: Sequence[bytes], is_stale: IsStale, *, insist: bool = False
+    ) -> list[bool] | None:
         if self.is_closed:
             return None
         state = self._loop_state()
@@ -167,7 +176,7 @@ class Tier:
     # Erasing
 
     def discard(self, tenants: Collection[str]) -> list[ObjectKey]:
-        """Take these tenants out of the queues. Returns the key that it is too late for, if there is one."""
+        """Take these tenants out of the queues. Returns the keys that it is too late for."""
         self._refreshes.discard(tenants)
         return self._queue.discard(tenants)
 
@@ -252,7 +261,7 @@ class Tier:
             # Ctrl-C may end the task. The loop's caller has had that exception, so asyncio need not log it again.
             writer.add_done_callback(lambda done: done.cancelled() or done.exception())
             lookups, gets = (asyncio.Semaphore(self.limits.parallel_calls) for _ in range(2))
-            self._state = _LoopState(store, lookups, gets, has_work, wrote, writer)
+            self._state = _LoopState(store, LookupBatcher(self._look_up_now), lookups, gets, has_work, wrote, writer)
         return self._state
 
     async def _run_writer(self, store: ObjectStore, has_work: asyncio.Event, wrote: asyncio.Event) -> None:

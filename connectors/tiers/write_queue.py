@@ -9,10 +9,11 @@ has been written or dropped. So a writer may be cancelled at any point, and anot
 another event loop.
 """
 
+import asyncio
 import logging
 from collections import OrderedDict
 from collections.abc import Collection
-from itertools import islice
+from itertools import accumulate, islice
 from typing import Protocol
 
 from asyncllm.connectors.objects import ObjectKey, ObjectStore
@@ -25,6 +26,7 @@ logger = logging.getLogger(__name__)
 
 GIVE_UP_FAILURES = 6  # After this many failed writes in a row, the whole queue is dropped to free its memory.
 LOOKUP_BATCH = 64  # One lookup asks whether the store already has this many of the queued objects.
+PARALLEL_PUTS = 4  # Tails are written this many at a time, as a small put is mostly a wait for the store's reply.
 FIRST_SWEEP = 1024  # The backlog is cleared of lost objects when it has this many, and each time it has doubled since.
 
 
@@ -51,7 +53,7 @@ class WriteQueue:
         self._backlog: OrderedDict[ObjectKey, CachedObject] = OrderedDict()
         self._absent: set[bytes] = set()  # the copies that a lookup has shown the store to lack
         self._failed_once: set[bytes] = set()
-        self._writing: ObjectKey | None = None
+        self._writing: list[ObjectKey] = []
         self._sweep_at = FIRST_SWEEP
         self._has_spent_budget = False
         self.added = 0  # how many objects have ever joined it
@@ -81,64 +83,83 @@ class WriteQueue:
             self._sweep_at = max(2 * len(self._backlog), FIRST_SWEEP)
 
     async def write_next(self, store: ObjectStore) -> None:
-        """Write the first object, unless the store has it. If that fails, it gets one more try from the queue's end."""
+        """Write the first chunk or the first few tails, except those that the store has."""
         self._copy_backlog()
-        if not self._copies:
-            return
-        key = self._writing = next(iter(self._copies))
+        # Together they are no larger than a chunk, since they may wait for each other under a chunk's deadline.
+        first = [*islice(self._copies, PARALLEL_PUTS)]
+        count = sum(total <= self._guard.chunk_bytes for total in accumulate(key.size for key in first))
+        self._writing = keys = first[: max(count, 1)]
         try:
-            await self._write(key, store)
-        except PartialOutageError:
-            self._drop([key])
-        except StoreError:
-            if self._stats.writes.failures >= GIVE_UP_FAILURES:
-                self.drop_all()
-            elif key in self._failed_once:
-                self._drop([key])
-            else:
-                self._failed_once.add(key)
-                self._copies.move_to_end(key)
-        except Exception:
-            logger.exception("A KV chunk could not be copied")
-            self._drop([key])
-        self._writing = None
+            if any(key not in self._absent and key not in self._presence.unreadable for key in keys):
+                await self._skip_stored(store)
+        except StoreError as error:
+            self._fail(keys[0], error)
+        else:
+            wanted = [key for key in keys if key in self._copies]
+            totals = accumulate(key.size for key in wanted)
+            writes = [
+                self._write(key, store) for key, size in zip(wanted, totals, strict=True) if self._fits(key, size)
+            ]
+            await asyncio.gather(*writes, return_exceptions=True)  # which waits for all, even if it is cancelled
+        self._writing = []
         self._copy_backlog()
 
     def discard(self, tenants: Collection[str]) -> list[ObjectKey]:
-        """Forget these tenants' objects. It is too late for one that is being written, so that one is returned."""
+        """Forget these tenants' objects. It is too late for those that are being written, so they are returned."""
         theirs = [key for key in (*self._copies, *self._backlog) if key.label and key.label.tenant in tenants]
         for key in theirs:
-            if key != self._writing:
+            if key not in self._writing:
                 self._remove(key)
-        return [key for key in theirs if key == self._writing]
+        return [key for key in theirs if key in self._writing]
 
     def drop_all(self) -> None:
         self._drop([*self._copies, *self._backlog])
 
+    async def _skip_stored(self, store: ObjectStore) -> None:
+        unknown = [*islice((key for key in self._copies if key not in self._absent), LOOKUP_BATCH)]
+        found = await self._guard.call("lookup", self._stats.writes, store.touch(unknown))
+        self._presence.record(unknown, found)
+        for key, present in zip(unknown, found, strict=True):
+            if present and key not in self._presence.unreadable:
+                self._remove(key)
+            elif key in self._copies:
+                self._absent.add(key)
+
     async def _write(self, key: ObjectKey, store: ObjectStore) -> None:
-        call, breaker = self._guard.call, self._stats.writes
-        if key not in self._absent and key not in self._presence.unreadable:
-            unknown = [*islice((each for each in self._copies if each not in self._absent), LOOKUP_BATCH)]
-            self._presence.record(unknown, found := await call("lookup", breaker, store.touch(unknown)))
-            for each, present in zip(unknown, found, strict=True):
-                if present and each not in self._presence.unreadable:
-                    self._remove(each)
-                elif each in self._copies:
-                    self._absent.add(each)
-        if key in self._copies and self._fits_budget(key):
-            await call("put", breaker, store.put(key, await self._copies[key].value()))
+        try:
+            await self._guard.call("put", self._stats.writes, store.put(key, await self._copies[key].value()))
+        except Exception as error:
+            self._fail(key, error)
+        else:
             self._stats.chunks["stored"] += 1
             self._stats.moved["write"] += key.size
             self._presence.unreadable.discard(key)
             self._presence.present.add(key)
             self._remove(key)
 
+    def _fail(self, key: ObjectKey, error: Exception) -> None:
+        """After a store's first error, an object gets one more try from the queue's end."""
+        if key not in self._copies:
+            return
+        if not isinstance(error, StoreError):
+            logger.error("A KV chunk could not be copied", exc_info=error)
+            self._drop([key])
+        elif isinstance(error, PartialOutageError):
+            self._drop([key])
+        elif self._stats.writes.failures >= GIVE_UP_FAILURES:  # The puts beside this one still need their buffers.
+            self._drop([key, *(other for other in (*self._copies, *self._backlog) if other not in self._writing)])
+        elif key in self._failed_once:
+            self._drop([key])
+        else:
+            self._failed_once.add(key)
+            self._copies.move_to_end(key)
+
     def _copy_backlog(self) -> None:
         while self._backlog:
             key, cached = next(iter(self._backlog.items()))
             if self._copies and self._stats.queued_bytes + key.size > self._max_bytes:
                 return
-            if not self._fits_budget(key):
+            if not self._fits(key, key.size):
                 continue
             if (copy := cached.copy()) is None:
                 self._drop([key])
@@ -147,9 +168,9 @@ class WriteQueue:
             self._copies[key] = copy.retain()
             self._stats.queued_bytes += key.size
 
-    def _fits_budget(self, key: ObjectKey) -> bool:
-        """An object that does not fit is dropped."""
-        if self._stats.moved["write"] + key.size <= self._budget:
+    def _fits(self, key: ObjectKey, size: int) -> bool:
+        """Whether the budget allows `size` more bytes. If not, the object is dropped."""
+        if self._stats.moved["write"] + size <= self._budget:
             return True
         if not self._has_spent_budget:
             self._has_spent_budget, name = True, self._stats.name

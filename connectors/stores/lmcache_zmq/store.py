@@ -36,8 +36,7 @@ class LmcacheZmqStore(ObjectStore):
         self._registration = registration or Registration(self._layout(chunk.stored_size(spec)))
         self._client = ZmqClient(host, port, self._registration, limits)
         self._sessions = self._client.sessions
-        # The server runs gets and puts on one thread by default, so more puts at once would only delay the gets.
-        self._lookups, self._gets, self._puts = asyncio.Semaphore(2), asyncio.Semaphore(4), asyncio.Semaphore(1)
+        self._lookups, self._gets, self._puts = asyncio.Semaphore(2), asyncio.Semaphore(4), asyncio.Semaphore(4)
 
     async def connect(self) -> str:
         self._registration.is_greeted = True

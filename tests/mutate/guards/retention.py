@@ -33,7 +33,7 @@ GUARDS = [
           KEPT + "test_a_hot_prompt_outlasts_one_offs_in_a_store_with_room_for_two"),
     Guard("erase-waits-for-write", TIERS + "tier.py", "await self.until_written(being_written)", "pass",
           ERASE + "test_a_write_that_is_under_way_is_erased_too"),
-    Guard("erase-queue", TIERS + "write_queue.py", "if key != self._writing:", "if False:",
+    Guard("erase-queue", TIERS + "write_queue.py", "if key not in self._writing:", "if False:",
           ERASE + "test_a_store_that_can_t_delete_or_fails_to_is_named_and_gets_no_more"),
     Guard("erase-running", "asyncllm/engine/scheduling/scheduler.py", "chain(unfinished, ", "chain(",
           ERASE + "test_its_running_and_waiting_requests_end_as_usual_and_leave_nothing"),
