@@ -4,7 +4,7 @@ import contextlib
 import importlib
 import time
 import uuid
-from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Mapping, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, Self
@@ -47,6 +47,7 @@ class AsyncLLM:
         self._core, self._loop, encoder = engine.core, engine.core.loop, engine.checker.encoder
         self._chats = ChatEncoder(encoder, ChatFormat(encoder.tokenizer))
         self._preparing: dict[object, str] = {}  # the ids of requests that have not reached the core yet
+        self._erasure_watchers: dict[object, set[str]] = {}
 
         self.tokenizer = encoder.tokenizer
         self.max_model_len: int = encoder.max_model_len
@@ -200,18 +201,19 @@ class AsyncLLM:
         self._loop.attach()
         if (offload := self._engine.offload) is None or not offload.writes:
             raise VLLMValidationError("prefetch needs a kv_store, and a kv_role that stores", parameter="kv_store")
-        checked = await self._with_adapter(await self._engine.checker.prompt(prompt), lora_request)
 
         async def prefill(length: int) -> None:
             async def prepare() -> Prompt:
                 return Prompt(None, checked.token_ids[:length], checked.cache_salt)
 
-            with contextlib.closing(
-                await self._add(prepare, _prefill_only(), None, priority, checked.adapter)
-            ) as stream:
-                await anext(stream)
+            if checked.cache_salt not in erased:
+                stream = await self._add(prepare, _prefill_only(), None, priority, checked.adapter)
+                with contextlib.closing(stream):
+                    await anext(stream)
 
-        result = await prefetch(offload, checked, prefill)
+        with self._watch_erasures() as erased:
+            checked = await self._with_adapter(await self._engine.checker.prompt(prompt), lora_request)
+            result = await prefetch(offload, checked, prefill)
         await self.check_health()
         return result
 
@@ -230,6 +232,8 @@ class AsyncLLM:
         self._loop.attach()
         offload = self._engine.offload
         if cache_salt is not None:
+            for erased in self._erasure_watchers.values():
+                erased.add(cache_salt)
             self._core.erase(cache_salt)
             cleared = ["local", *(await offload.erase(cache_salt) if offload else ())]
         else:
@@ -310,6 +314,16 @@ class AsyncLLM:
             raise VLLMValidationError("adapters need enable_lora: pass --enable-lora", parameter="lora_request")
         return self._engine.adapters
 
+    @contextlib.contextmanager
+    def _watch_erasures(self) -> Iterator[set[str]]:
+        """The salts that are erased meanwhile. Work that the core does not know of yet must not bring them back."""
+        ticket, erased = object(), set[str]()
+        self._erasure_watchers[ticket] = erased
+        try:
+            yield erased
+        finally:
+            del self._erasure_watchers[ticket]
+
     async def _find_adapter(self, lora_request: LoRARequest) -> tuple[Adapter, bool]:
         await self.check_health()
         self._loop.attach()
@@ -343,9 +357,12 @@ class AsyncLLM:
         ticket = object()  # `abort` removes this entry if it is called while the prompt is being tokenized
         self._preparing[ticket] = request_id
         try:
-            prompt = await self._with_adapter(await prepare(), lora_request)
-            params = self._engine.checker.params(params, len(prompt.token_ids))
-            new_guide = await self._engine.guides.prepare(params)
+            with self._watch_erasures() as erased:
+                prompt = await self._with_adapter(await prepare(), lora_request)
+                params = self._engine.checker.params(params, len(prompt.token_ids))
+                new_guide = await self._engine.guides.prepare(params)
+            if prompt.cache_salt in erased:
+                params = replace(params, skip_writing_prefix_cache=True)
         finally:
             aborted = self._preparing.pop(ticket, None) is None
         await self.check_health()

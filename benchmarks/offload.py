@@ -260,7 +260,7 @@ async def gaps(server):
             engine(server.url) as llm,
             aclosing(llm.generate({"prompt_token_ids": tokens(32)}, params)) as stream,
         ):
-            counts = llm._engine.offload.tiers[0].stats.chunks  # a scrape for each token would itself be a load
+            counts = llm._engine.offload.tiers[0].stats.objects  # a scrape for each token would itself be a load
             usual = [await anext(stream) and time.perf_counter() for _ in range(40)]
             loading, during = asyncio.create_task(first_token(llm, document + tokens(1))), usual[-1:]
             while counts["loaded"] < 16 and not loading.done():

@@ -30,7 +30,7 @@ class TierStats:
     # Reads and writes have separate breakers, because a store that is full or read-only still serves what it has.
     reads: CircuitBreaker
     writes: CircuitBreaker
-    chunks: dict[str, int] = field(default_factory=lambda: dict.fromkeys(OUTCOMES, 0))
+    objects: dict[str, int] = field(default_factory=lambda: dict.fromkeys(OUTCOMES, 0))
     moved: dict[str, int] = field(default_factory=lambda: {"read": 0, "write": 0})  # in bytes
     hit_tokens: int = 0
     errors: int = 0
@@ -50,12 +50,15 @@ class CallGuard:
     _active_at: dict[str, float] = field(default_factory=dict, init=False)
     _warned_at: float = field(default=-math.inf, init=False)
 
-    async def call(self, kind: str, breaker: CircuitBreaker, call: Awaitable[T]) -> T:
-        """Await a "lookup", "get" or "put" under its deadline, and turn every failure into a StoreError."""
+    async def call(self, kind: str, breaker: CircuitBreaker, call: Awaitable[T], keys: int = 1) -> T:
+        """Await a "lookup", "get" or "put" under its deadline, and turn every failure into a StoreError.
+
+        A lookup of many `keys` gets up to five times as long, since a store may have to ask for each in turn.
+        """
         transfer, started = kind != "lookup", time.monotonic()
         self._active_at["write" if breaker is self.stats.writes else kind] = started
         try:
-            async with asyncio.timeout(self._deadline_seconds(transfer)):
+            async with asyncio.timeout(self._deadline_seconds(transfer) * min(1 + (keys - 1) / 16, 5)):
                 result = await call
         except PartialOutageError:
             self.stats.errors += 1

@@ -12,11 +12,14 @@ from dataclasses import dataclass, field
 IsStale = Callable[[], bool]  # whether the caller no longer needs the answer
 Send = Callable[[Sequence[bytes], IsStale], Awaitable[list[bool] | None]]
 
+MAX_KEYS = 64  # No lookup joins a batch that would then have more, so none waits long for the keys of others.
+
 
 @dataclass
 class _Batch:
     keys: list[bytes] = field(default_factory=list)
     callers: list[IsStale] = field(default_factory=list)
+    is_sent: bool = False
     found: list[bool] | None = None
     has_ended: asyncio.Event = field(default_factory=asyncio.Event)
 
@@ -29,17 +32,20 @@ class LookupBatcher:
         self._open: _Batch | None = None
 
     async def look_up(self, keys: Sequence[bytes], is_stale: IsStale) -> list[bool] | None:
-        batch = self._open = self._open or _Batch()
+        if self._open is None or self._open.is_sent or len(self._open.keys) + len(keys) > MAX_KEYS:
+            self._open = _Batch()
+        batch = self._open
         start = len(batch.keys)
         batch.keys += keys
         batch.callers.append(is_stale)
         await asyncio.sleep(0)  # for the tasks that were started together with this one
-        if self._open is batch:
+        if not batch.is_sent:
             try:
-                self._open = None
+                batch.is_sent = True
                 batch.found = await self._send(batch.keys, lambda: all(caller() for caller in batch.callers))
             finally:
                 batch.has_ended.set()
+                batch.callers.clear()  # They refer to their requests, which the last batch must not keep alive.
             await asyncio.sleep(0)  # so that this caller resumes together with the others
         await batch.has_ended.wait()
         return None if batch.found is None else batch.found[start : start + len(keys)]

@@ -18,9 +18,9 @@ from asyncllm.connectors.tiers.call_guard import CallGuard
 from asyncllm.connectors.tiers.presence import PresenceCache
 from asyncllm.connectors.tiers.write_queue import WriteQueue
 
-PAUSE_FACTOR = 19  # so that touches keep a store busy for at most a twentieth of the time
+PAUSE_FACTOR = 19  # so that touches keep a store busy for a twentieth of the time
 LONGEST_PAUSE_SECONDS = 1.0
-BATCH = 256  # the most refreshes in one call
+BATCH = 64  # the most refreshes in one call
 MAX_WAITING = 2**14  # Beyond this many, the oldest refresh is forgotten.
 
 
@@ -33,9 +33,9 @@ class Refresh(NamedTuple):
 
 class _Waiting(NamedTuple):
     refresh: Refresh
-    # The writes that were queued before the hit make it look older than it is. So it is repeated until they are done,
-    # which is when the write queue has finished this many.
-    repeat_until: int
+    # How many writes had ever been queued at the time of the hit. Those that reach the store after the touch make the
+    # hit look older than it is, so the touch is repeated until they are all done.
+    earlier_writes: int
 
 
 class RefreshQueue:
@@ -43,6 +43,7 @@ class RefreshQueue:
         self._guard, self._stats, self._presence, self._writes = guard, guard.stats, presence, writes
         self._waiting: dict[ObjectKey, _Waiting] = {}  # oldest first
         self._paused_until = 0.0
+        self.rounds = 0
 
     def __len__(self) -> int:
         return len(self._waiting)
@@ -54,6 +55,11 @@ class RefreshQueue:
     def due_at(self) -> float:
         return self._paused_until if self._waiting else math.inf
 
+    @property
+    def last_round_due(self) -> int:
+        """When `rounds` has reached this, all that is waiting now has had its turn. One round may be under way."""
+        return self.rounds + 1 + math.ceil(len(self._waiting) / BATCH)
+
     def add(self, refresh: Refresh) -> None:
         self._add(_Waiting(refresh, self._writes.added))
         if len(self._waiting) > MAX_WAITING:
@@ -64,18 +70,20 @@ class RefreshQueue:
         batch, began, finished = dict(islice(self._waiting.items(), BATCH)), time.monotonic(), self._writes.finished
         keys = [*dict.fromkeys(key for waiting in batch.values() for key in waiting.refresh.keys)]
         try:
-            found = await self._guard.call("lookup", self._stats.writes, store.touch(keys))
+            found = await self._guard.call("lookup", self._stats.writes, store.touch(keys), len(keys))
         except StoreError:
             found = None
         if found is not None:
             self._presence.record(keys, found)
-        for name, waiting in batch.items():
-            if found is not None and name in self._waiting:  # unless it was erased meanwhile
-                waiting.refresh.restore()
-            if self._waiting.get(name) is waiting:  # unless a later hit has replaced it
-                self._remove(name)
-                if found is not None and finished < waiting.repeat_until:
-                    self._add(waiting)
+        for name, touched in batch.items():
+            if (latest := self._waiting.get(name)) is None:  # It was erased meanwhile.
+                continue
+            self._remove(name)
+            if found is not None:
+                latest.refresh.restore()
+            if latest is not touched or (found is not None and finished < touched.earlier_writes):
+                self._add(latest)
+        self.rounds += 1
         now = time.monotonic()
         self._paused_until = now + min(PAUSE_FACTOR * (now - began), LONGEST_PAUSE_SECONDS)
 
@@ -88,9 +96,10 @@ class RefreshQueue:
             self._remove(name)
 
     def _add(self, waiting: _Waiting) -> None:
-        self._remove(name := waiting.refresh.keys[-1])
+        """One that is already waiting keeps its place, or the hottest prompt would never get to the front."""
+        if (name := waiting.refresh.keys[-1]) not in self._waiting:
+            self._stats.backlog_bytes += name.size
         self._waiting[name] = waiting
-        self._stats.backlog_bytes += name.size
 
     def _remove(self, name: ObjectKey) -> None:
         if self._waiting.pop(name, None):

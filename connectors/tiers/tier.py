@@ -47,7 +47,7 @@ class _LoopState(NamedTuple):
     lookups: asyncio.Semaphore
     gets: asyncio.Semaphore
     has_work: asyncio.Event  # wakes the writer
-    wrote: asyncio.Event  # wakes the callers of `until_written`
+    progressed: asyncio.Event  # wakes the callers of `until_written`
     writer: asyncio.Task[None]  # It closes the store as it ends, so a loop that cancels its tasks leaves no socket.
 
     @property
@@ -118,7 +118,7 @@ class Tier:
             if (self.stats.reads.wait_seconds and not insist) or (had_to_wait and is_stale()):
                 return None
             try:
-                found = await self._guard.call("lookup", self.stats.reads, state.store.touch(keys))
+                found = await self._guard.call("lookup", self.stats.reads, state.store.touch(keys), len(keys))
             except StoreError:
                 return None
         self._presence.record(keys, found)
@@ -135,7 +135,7 @@ class Tier:
             if await self._guard.call("get", self.stats.reads, self._loop_state().store.get(key, into)):
                 self.stats.moved["read"] += key.size
                 return True
-            self.stats.chunks["missing"] += 1
+            self.stats.objects["missing"] += 1
         except StoreError:
             pass
         self.distrust(key)
@@ -150,38 +150,46 @@ class Tier:
 
     # Writing
 
-    def has(self, key: bytes) -> bool:
+    def is_known_stored(self, key: bytes) -> bool:
         """Whether the object is known to be in the store and sound."""
         return self._presence.is_sound(key)
 
     def is_queued(self, key: bytes) -> bool:
         return key in self._queue
 
+    def ensure_writer(self) -> None:
+        """Start the task that works through the queues, or replace it if it is stuck or its loop has ended."""
+        if not self.is_closed:
+            self._loop_state()
+
     def write(self, cached: CachedObject) -> None:
-        self._wake_writer()
         self._queue.add(cached)
+        self._wake_writer()
 
     def refresh(self, refresh: Refresh) -> None:
-        self._wake_writer()
         self._refreshes.add(refresh)
+        self._wake_writer()
 
     async def until_written(self, keys: Sequence[bytes]) -> None:
-        """Wait until none of the keys is queued. Each has then been either written or dropped."""
+        """Wait until each of the keys that is queued now has been written, found in the store, or dropped."""
+        refreshed_by = self._refreshes.last_round_due  # A hot key is queued for another refresh again and again.
         for key in keys:
-            while (key in self._queue or key in self._refreshes) and not self.is_closed:
-                wrote = self._loop_state().wrote
-                wrote.clear()
-                await wrote.wait()
+            while key in self._queue or (self._refreshes.rounds < refreshed_by and key in self._refreshes):
+                if self.is_closed:
+                    return
+                progressed = self._loop_state().progressed
+                progressed.clear()
+                await progressed.wait()
 
     # Erasing
 
     def discard(self, tenants: Collection[str]) -> list[ObjectKey]:
-        """Take these tenants out of the queues. Returns the keys that it is too late for."""
+        """Take these tenants out of the queues. Returns the keys whose write has already begun."""
         self._refreshes.discard(tenants)
         return self._queue.discard(tenants)
 
     async def erase(self, tenants: Collection[str], being_written: Sequence[bytes]) -> bool:
-        """Whether the store has deleted these tenants' objects. `being_written` is what `discard` has returned."""
+        """Whether these tenants' objects are surely gone. `being_written` is what `discard` has returned."""
         if not self._can_erase:
             return False
         try:
@@ -190,14 +198,20 @@ class Tier:
                 if self.is_closed:
                     return False
                 store = self._loop_state().store
-                await store.erase(tenants)
+                unlabelled = await store.erase(tenants)
         except Exception as error:
             logger.warning("A tenant could not be erased from %s: %r", self.name, safe_cause(error))
             return False
         finally:
             self._presence.present.clear()
         await self._upkeep.measure(store)
-        return True
+        if unlabelled:
+            logger.warning(
+                "%s still has %d objects with no label, which may be the erased salt's; "
+                "`asyncllm cache rm` deletes them with --older-than or --all",
+                *(self.name, unlabelled),
+            )
+        return not unlabelled
 
     # Life cycle
 
@@ -224,7 +238,7 @@ class Tier:
         finally:
             self._drop_queued()
 
-    def release(self) -> None:
+    def close_opener(self) -> None:
         """Free what its stores have shared. It comes last, and may block."""
         self._source.close()
 
@@ -233,9 +247,9 @@ class Tier:
         self._refreshes.drop_all()
 
     def _wake_writer(self) -> None:
-        """Call it before adding to a queue. Otherwise the idle time before that would look like a stuck writer's."""
-        if not self.is_closed:
-            self._loop_state().has_work.set()
+        """It starts no writer, since a request may be aborted when the event loop is stopped, or about to close."""
+        if self._state is not None and self._state.is_live:
+            self._state.has_work.set()
 
     def _cancel_writer(self) -> list[asyncio.Task[None]]:
         if self._state is None or not self._state.is_live:
@@ -251,23 +265,25 @@ class Tier:
     def _loop_state(self) -> _LoopState:
         if self._state is not None and self._state.is_live and self._is_stuck(self._state):
             self._cancel_writer()
-            self._state.wrote.set()
+            self._state.progressed.set()
             self._state = None
         if self._state is None or not self._state.is_live:
             self._guard.reset_stall()
-            store, has_work, wrote = LazyStore(self._source.open), asyncio.Event(), asyncio.Event()
-            writer = asyncio.create_task(self._run_writer(store, has_work, wrote), name="asyncllm-store")
-            writer.add_done_callback(lambda _: wrote.set())
+            store, has_work, progressed = LazyStore(self._source.open), asyncio.Event(), asyncio.Event()
+            writer = asyncio.create_task(self._run_writer(store, has_work, progressed), name="asyncllm-store")
+            writer.add_done_callback(lambda _: progressed.set())
             # Ctrl-C may end the task. The loop's caller has had that exception, so asyncio need not log it again.
             writer.add_done_callback(lambda done: done.cancelled() or done.exception())
             lookups, gets = (asyncio.Semaphore(self.limits.parallel_calls) for _ in range(2))
-            self._state = _LoopState(store, LookupBatcher(self._look_up_now), lookups, gets, has_work, wrote, writer)
+            self._state = _LoopState(
+                store, LookupBatcher(self._look_up_now), lookups, gets, has_work, progressed, writer
+            )
         return self._state
 
-    async def _run_writer(self, store: ObjectStore, has_work: asyncio.Event, wrote: asyncio.Event) -> None:
+    async def _run_writer(self, store: ObjectStore, has_work: asyncio.Event, progressed: asyncio.Event) -> None:
         async with contextlib.aclosing(store):
             try:
-                await self._upkeep.run(store, has_work, wrote)
+                await self._upkeep.run(store, has_work, progressed)
             except asyncio.CancelledError:
                 if not self.is_closed and self._state and self._state.store is store:
                     # The tier did not cancel this task, so the loop is ending. A program that never closes its engine

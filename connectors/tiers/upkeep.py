@@ -35,7 +35,9 @@ class Upkeep:
                 await self.measure(store)
             elif self._writes or now >= self._refreshes.due_at:
                 await asyncio.sleep(self._stats.writes.wait_seconds)
-                await self._step(store, refresh=time.monotonic() >= self._refreshes.due_at)
+                if time.monotonic() >= self._refreshes.due_at:
+                    await self._refreshes.refresh_next(store)
+                await self._write_next(store)
                 progressed.set()
             else:
                 with suppress(TimeoutError):
@@ -47,7 +49,7 @@ class Upkeep:
         try:
             async with asyncio.timeout(timeout):
                 while self.has_work:
-                    await self._step(store, refresh=not self._writes)
+                    await (self._write_next(store) if self._writes else self._refreshes.refresh_next(store))
         except TimeoutError:
             if count := len(self._writes):
                 logger.warning("%d KV objects had not reached %s at the shutdown deadline", count, self._stats.name)
@@ -60,9 +62,7 @@ class Upkeep:
                 used = await store.used_bytes()
         self._stats.used_bytes = used
 
-    async def _step(self, store: ObjectStore, *, refresh: bool) -> None:
-        if refresh:
-            await self._refreshes.refresh_next(store)
-        else:
+    async def _write_next(self, store: ObjectStore) -> None:
+        if self._writes:
             await self._writes.write_next(store)
             self._measure_after = MEASURE_SOON_SECONDS

@@ -105,7 +105,7 @@ class WriteQueue:
         self._copy_backlog()
 
     def discard(self, tenants: Collection[str]) -> list[ObjectKey]:
-        """Forget these tenants' objects. It is too late for those that are being written, so they are returned."""
+        """Forget these tenants' objects. Those whose write has already begun stay, and are returned."""
         theirs = [key for key in (*self._copies, *self._backlog) if key.label and key.label.tenant in tenants]
         for key in theirs:
             if key not in self._writing:
@@ -117,7 +117,7 @@ class WriteQueue:
 
     async def _skip_stored(self, store: ObjectStore) -> None:
         unknown = [*islice((key for key in self._copies if key not in self._absent), LOOKUP_BATCH)]
-        found = await self._guard.call("lookup", self._stats.writes, store.touch(unknown))
+        found = await self._guard.call("lookup", self._stats.writes, store.touch(unknown), len(unknown))
         self._presence.record(unknown, found)
         for key, present in zip(unknown, found, strict=True):
             if present and key not in self._presence.unreadable:
@@ -131,7 +131,7 @@ class WriteQueue:
         except Exception as error:
             self._fail(key, error)
         else:
-            self._stats.chunks["stored"] += 1
+            self._stats.objects["stored"] += 1
             self._stats.moved["write"] += key.size
             self._presence.unreadable.discard(key)
             self._presence.present.add(key)
@@ -179,7 +179,7 @@ class WriteQueue:
         return False
 
     def _drop(self, keys: list[ObjectKey]) -> None:
-        self._stats.chunks["dropped"] += len(keys)
+        self._stats.objects["dropped"] += len(keys)
         for key in keys:
             self._remove(key)
 

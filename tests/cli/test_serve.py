@@ -262,7 +262,7 @@ def test_sigterm_lets_a_request_finish_and_flushes_its_kv(model):
     prompt = "a" * 600
     with MockLmcacheServer() as store:
         store.inject("delay", on=("exist", "get"), nth=1, seconds=0.5)  # the request is still open at the signal
-        store.inject("delay", on="put", seconds=0.3)
+        store.inject("delay", on="put", seconds=0.2)
         flags = ["--kv-store", store.url, "--shutdown_timeout", 200, "--api-key", "one", "two"]
         with serving(model, *flags) as (process, http):
             listening = [c.laddr.ip for c in psutil.Process(process.pid).net_connections() if c.status == "LISTEN"]
@@ -275,4 +275,4 @@ def test_sigterm_lets_a_request_finish_and_flushes_its_kv(model):
                 process.send_signal(signal.SIGTERM)
                 assert list(stream)[-1].choices[0].finish_reason == "length"
             assert_clean_exit(process)
-        assert len(store.chunks) == (600 + 1000) // 256
+        assert len(store.chunks) == 6 + 2 + 2  # chunks, and the tails of the prompt and of the answer

@@ -123,7 +123,7 @@ class MetricsCollector(Collector):
             return metric
 
         yield family("counter", "hit_tokens", "Tokens loaded, resumptions included.", lambda tier: tier.hit_tokens)
-        yield family("counter", "chunks", "Chunks and tails, by outcome.", lambda tier: tier.chunks, "outcome")
+        yield family("counter", "chunks", "Chunks and tails, by outcome.", lambda tier: tier.objects, "outcome")
         yield family("counter", "bytes", "Bytes of chunks and tails.", lambda tier: tier.moved, "direction")
         yield family("counter", "errors", "Calls that failed or timed out.", lambda tier: tier.errors)
         yield family("gauge", "queued_bytes", "Copies that wait to be stored.", lambda tier: tier.queued_bytes)

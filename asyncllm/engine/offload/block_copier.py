@@ -6,6 +6,7 @@ from functools import partial
 
 from asyncllm.connectors.objects import ObjectKey
 from asyncllm.connectors.tiers.copier import ChunkCopier, ChunkCopy
+from asyncllm.engine.interrupts import running_loop
 from asyncllm.engine.loop import EngineLoop
 from asyncllm.kvcache.blocks import BlockPool
 
@@ -44,7 +45,8 @@ class BlockCopier:
 
     def _free_buffers_later(self) -> None:
         self.cancel_timer()
-        self._timer = asyncio.get_running_loop().call_later(self._idle_seconds, self._free_buffers)
+        if event_loop := running_loop():  # A stream may be closed while no loop runs.
+            self._timer = event_loop.call_later(self._idle_seconds, self._free_buffers)
 
     def _free_buffers(self) -> None:
         self._copier.free_idle_buffers()

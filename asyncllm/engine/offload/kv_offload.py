@@ -103,6 +103,8 @@ class KVOffload:
     # Saving
 
     def save(self, sequence: Sequence) -> None:
+        for tier in self.tiers:
+            tier.ensure_writer()
         (self._saves.get(sequence) or self._start_save(sequence, local_hit=0)).advance()
 
     def forget(self, sequence: Sequence) -> None:
@@ -175,7 +177,7 @@ class KVOffload:
     def release(self) -> None:
         """The last part of a shutdown, which may block."""
         for tier in self.tiers:
-            tier.release()
+            tier.close_opener()
 
     def _free_memory(self) -> None:
         """A program may keep a closed engine around, which must not keep the chunks of mem:// alive."""
@@ -201,7 +203,19 @@ class KVOffload:
 
 
 def _run_on_own_loop(work: Coroutine[None, None, None]) -> None:
-    """On a new thread, since the caller's may be running a loop."""
-    thread = threading.Thread(target=asyncio.run, args=(work,), name="asyncllm-stores")
+    """On a new thread, since the caller's may be running a loop.
+
+    `asyncio.run` ends by waiting for the loop's helper threads, and one may be stuck in a DNS query. We don't wait too.
+    """
+    has_ended = threading.Event()
+
+    async def run() -> None:
+        try:
+            await work
+        finally:
+            has_ended.set()
+
+    thread = threading.Thread(target=asyncio.run, args=(run(),), name="asyncllm-stores", daemon=True)
     thread.start()
-    thread.join()
+    has_ended.wait()
+    thread.join(CLOSE_SECONDS)

@@ -114,7 +114,7 @@ class ChunkLoad:
         if self.race.wants(span):
             await self._context.loop.change(self._scatter, tier, span, buffer).wait()
         else:
-            tier.stats.chunks["late"] += 1
+            tier.stats.objects["late"] += 1
             buffer.release()
 
     def _scatter(self, tier: Tier, span: range, buffer: ChunkBuffer) -> asyncio.Event:
@@ -139,11 +139,11 @@ class ChunkLoad:
             logger.error("A KV chunk could not be copied", exc_info=scatter.exception())
             self.race.settle(span, None)
         elif not scatter.result():
-            tier.stats.chunks["corrupt"] += 1
+            tier.stats.objects["corrupt"] += 1
             tier.distrust(self._keys.of(span))
             self.race.settle(span, None)
         elif tokens := self.race.settle(span, tier.name):
-            tier.stats.chunks["loaded"] += 1
+            tier.stats.objects["loaded"] += 1
             tier.stats.hit_tokens += tokens
             self._progressed_at = time.monotonic()
             self._context.on_loaded(self.race, tokens)

@@ -69,5 +69,5 @@ async def _check(tier: Tier, key: ObjectKey, copier: ChunkCopier) -> None:
     elif tier.is_closed:
         buffer.release()
     elif not await asyncio.shield(asyncio.wrap_future(copier.verify(key, buffer))):
-        tier.stats.chunks["corrupt"] += 1
+        tier.stats.objects["corrupt"] += 1
         tier.distrust(key)

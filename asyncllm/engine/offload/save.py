@@ -16,7 +16,7 @@ from typing import NamedTuple
 from asyncllm.connectors.objects import ObjectKeys
 from asyncllm.connectors.tiers.tier import Tier
 from asyncllm.engine.offload.block_copier import BlockCopier
-from asyncllm.engine.offload.extent import Extent, Lease
+from asyncllm.engine.offload.cached_span import CachedSpan, Lease
 from asyncllm.engine.scheduling.sequence import Sequence
 from asyncllm.kvcache.spans import SpanGrid
 
@@ -39,44 +39,45 @@ class Save:
         # again, whose stored tails or chunk include that block.
         if local_hit and local_hit == self._grid.block_start(len(sequence.tokens) - 1):
             local_hit = self._grid.block_start(len(sequence.tokens))
-        self._to_refresh = local_hit
-        self._offered = 0  # the position up to which the tiers have been offered everything
-        self._full = 0  # the position up to which its blocks are full
+        # Token positions: how far its local hit goes, how far the tiers have been offered it, and how far it is full.
+        self._refresh_until = local_hit
+        self._offered_until = 0
+        self._full_until = 0
 
     def advance(self) -> None:
         """More of its blocks are full. Loaded ones count too, which is how a hit in one tier fills the others."""
-        self._full = self._grid.block_start(self._sequence.computed)
-        if self._to_refresh:
-            self._refresh(min(self._to_refresh, self._full))
-        if (prompt_end := self._grid.block_start(self._sequence.prompt_length)) <= self._full:
+        self._full_until = self._grid.block_start(self._sequence.computed)
+        if self._refresh_until:
+            self._refresh(min(self._refresh_until, self._full_until))
+        if (prompt_end := self._grid.block_start(self._sequence.prompt_length)) <= self._full_until:
             self._write(prompt_end)
-        self._write(self._grid.chunk_start(self._full))
+        self._write(self._grid.chunk_start(self._full_until))
 
     def end(self) -> None:
         """It is about to give up its blocks."""
         if self._sequence.cacheable:
-            self._write(self._full)
-        self._lease.is_held = False
+            self._write(self._full_until)
+        self._lease.sequence_has_blocks = False
 
     def _refresh(self, stop: int) -> None:
         # Last to first, so that the first chunk, which the most prompts share, is the last to be evicted.
-        for extent in reversed(self._extents(stop)):
+        for cached in reversed(self._spans_until(stop)):
             for tier in self._context.tiers:
-                extent.refresh(tier, restore=self._context.writes)
-        self._offered, self._to_refresh = stop, 0
+                cached.refresh(tier, restore=self._context.writes)
+        self._offered_until, self._refresh_until = stop, 0
 
     def _write(self, stop: int) -> None:
-        if stop > self._offered and self._context.writes:
-            for extent in self._extents(stop):
+        if stop > self._offered_until and self._context.writes:
+            for cached in self._spans_until(stop):
                 for tier in self._context.tiers:
-                    extent.write(tier)
-            self._offered = stop
+                    cached.offer(tier)
+            self._offered_until = stop
 
-    def _extents(self, stop: int) -> list[Extent]:
+    def _spans_until(self, stop: int) -> list[CachedSpan]:
         """From what has been offered up to `stop`: the whole chunks, and the blocks behind the last."""
-        spans = self._grid.chunks(self._offered, stop)
-        if rest := range(max(self._offered, self._grid.chunk_start(stop)), stop):
+        spans = self._grid.chunks(self._offered_until, stop)
+        if rest := range(max(self._offered_until, self._grid.chunk_start(stop)), stop):
             spans.append(rest)
         return [
-            Extent(span, self._sequence, self._lease, self.keys, self._grid, self._context.copier) for span in spans
+            CachedSpan(span, self._sequence, self._lease, self.keys, self._grid, self._context.copier) for span in spans
         ]

@@ -69,7 +69,7 @@ async def test_a_stored_chunk_is_written_again_only_if_it_was_unreadable(queue, 
     presence.unreadable.add(key(2))
     await write_all(queue, store)
     assert [await fetch(store, key(1)), await fetch(store, key(2))] == [value(0), value(2)]
-    assert stats.chunks["stored"] == 1
+    assert stats.objects["stored"] == 1
     assert key(2) not in presence.unreadable
 
 
@@ -84,7 +84,7 @@ async def test_a_chunk_that_fails_gets_one_more_try_after_the_others(queue, stor
     await write_all(queue, store)
     assert tries == [key(1), key(2), key(1)]
     assert freed == [key(2), key(1)]
-    assert (stats.chunks["stored"], stats.chunks["dropped"], stats.queued_bytes) == (1, 1, 0)
+    assert (stats.objects["stored"], stats.objects["dropped"], stats.queued_bytes) == (1, 1, 0)
 
 
 async def test_another_writer_takes_over_from_one_that_is_cancelled(queue, store, freed, monkeypatch):
@@ -113,7 +113,7 @@ async def test_what_finds_no_room_is_copied_later_unless_its_blocks_are_gone(que
     queue.add(Cached(4, freed))  # another request has computed it again
     await write_all(queue, store)
     assert await store.contains([key(3), key(4), key(5)]) == [False, True, True]
-    assert (stats.chunks["dropped"], stats.queued_bytes, stats.backlog_bytes) == (1, 0, 0)
+    assert (stats.objects["dropped"], stats.queued_bytes, stats.backlog_bytes) == (1, 0, 0)
 
 
 def test_lost_objects_do_not_pile_up_behind_a_stalled_store(queue, freed):

@@ -128,6 +128,28 @@ async def test_a_request_that_was_aborted_under_a_step_leaves_nothing(engine):
         assert await cached(llm, salted("gone")) == 0
 
 
+@pytest.mark.parametrize("work", ["generate", "prefetch"])
+async def test_work_that_the_scheduler_has_not_seen_yet_leaves_nothing(engine, work):
+    prompt = {"prompt": "a" * 600, "cache_salt": "gone"}  # long enough to be tokenized on a thread
+    async with engine(kv_store="mem://") as llm:
+        with gated(llm._engine.checker.encoder, "encode") as gate:
+            working = asyncio.create_task(run(llm, prompt) if work == "generate" else llm.prefetch(prompt))
+            await until(gate.reached.is_set)
+            assert await llm.reset_prefix_cache(cache_salt="gone")
+        await working
+        await until_idle(llm)
+        assert await cached(llm, prompt) == 0
+
+
+async def test_a_store_with_unlabelled_chunks_is_not_reported_as_cleared(engine, tmp_path, caplog):
+    async with engine(kv_store=tmp_path.as_uri()) as llm:
+        await llm.prefetch(salted("gone"))
+        next(tmp_path.glob("*.label")).unlink()
+        assert await llm.reset_prefix_cache(cache_salt="gone") == CacheReset(False, ("local",), (tmp_path.as_uri(),))
+    assert len(list(tmp_path.glob("*.chunk"))) == 1
+    assert "1 objects with no label" in caplog.text
+
+
 @pytest.mark.parametrize("salt", ["", 5, "\ud800"])
 async def test_a_bad_salt_is_refused_and_erases_nothing(llm, salt):
     await run(llm, PROMPT)

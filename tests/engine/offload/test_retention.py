@@ -2,9 +2,12 @@
 
 import asyncio
 from dataclasses import replace
+from functools import partial
 
 import pytest
 
+from asyncllm import AsyncLLM
+from asyncllm.connectors.tiers import refresh_queue
 from tests.engine.helpers import (
     GREEDY,
     NEVER,
@@ -156,3 +159,48 @@ async def test_hits_that_come_while_a_store_is_busy_are_merged(engine, mock_serv
             await run(llm, PROMPT)
         stall.clear()
     assert len(mock_server.seen("exist")) - asked <= 2 * 6
+
+
+async def test_a_prompt_that_is_computed_again_is_stored_whole_though_it_was_there_a_moment_ago(engine, mock_server):
+    async with engine(kv_chunk_size=64) as llm:
+        for _ in range(2):
+            mock_server.evict()
+            await run(llm, HOT)
+            await until_idle(llm)
+            await llm.reset_prefix_cache()
+    assert (await cold_run(engine, HOT, kv_chunk_size=64))[0] == 112
+
+
+async def test_a_prefetch_ends_though_its_prefix_is_hit_again_during_every_refresh(engine, monkeypatch):
+    monkeypatch.setattr(refresh_queue, "PAUSE_FACTOR", 0)
+    async with engine(kv_store="mem://") as llm:
+        await llm.prefetch(PROMPT[:32])
+        store = llm._engine.offload.tiers[0]._loop_state().store
+        touch = store.touch
+
+        async def touch_and_hit(keys):
+            await run(llm, PROMPT[:33], ONE_TOKEN)
+            return await touch(keys)
+
+        with monkeypatch.context() as patch:
+            patch.setattr(store, "touch", touch_and_hit)
+            async with asyncio.timeout(20):
+                assert await llm.prefetch(PROMPT) == 6
+
+
+@pytest.mark.parametrize("loop_ends", [True, False])
+def test_a_stream_may_be_closed_while_no_loop_runs(tiny_model, tmp_path, loop_ends):
+    async def begin():
+        stream = await llm.submit(PROMPT[:10], replace(GREEDY, max_tokens=200))
+        while len((output := await anext(stream)).outputs[0].token_ids) < 40:
+            pass
+        return stream, output.prompt_token_ids + output.outputs[0].token_ids
+
+    engine = partial(AsyncLLM, tiny_model, kv_store=tmp_path.as_uri())
+    llm = engine()
+    with asyncio.Runner() as runner:
+        stream, tokens = asyncio.run(begin()) if loop_ends else runner.run(begin())
+        stream.close()
+        assert not llm.errored
+        llm.shutdown()
+    assert asyncio.run(cold_run(engine, tokens + [5] * 200))[0] >= 48

@@ -1,6 +1,8 @@
 """Several stores, and what an operator or a request may ask of them."""
 
 import asyncio
+import socket
+import threading
 from dataclasses import replace
 
 import pytest
@@ -236,3 +238,28 @@ async def test_at_start_each_tier_says_whether_it_answered(tiered, near, mock_se
     assert lines[3:] == [("WARNING", lines[3][1])]
     assert f"{mock_server.url} {unusable}" in lines[3][1]
     assert "refused" in lines[3][1]
+
+
+@pytest.mark.usefixtures("certain_hits")
+async def test_requests_that_arrive_together_share_lookups_of_a_bounded_size(engine, stored):
+    prompts = [*(random_prompt(100, seed) for seed in range(1, 12)), PROMPT]  # with six keys each
+    async with engine(kv_role="kv_consumer") as llm:
+        results = await run_all(llm, prompts, replace(GREEDY, skip_writing_prefix_cache=True))
+        assert store_metric(llm, "call_seconds_count", call="lookup") == 2
+    assert [result.num_cached_tokens for result in results] == [0] * 11 + [96]
+
+
+async def test_a_name_server_that_hangs_does_not_hold_up_the_start(engine, monkeypatch, tune):
+    def resolve(*_, flags=0, **__):
+        if not flags:
+            waits.append(resumed.wait(30))
+        raise socket.gaierror
+
+    tune(connect_seconds=0.05)
+    resumed, waits = threading.Event(), []
+    monkeypatch.setattr(socket, "getaddrinfo", resolve)
+    llm = engine(kv_store="lm://cache.invalid:1")
+    resumed.set()
+    await llm.aclose()
+    await until(lambda: waits)
+    assert waits == [True]

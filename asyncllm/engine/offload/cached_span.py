@@ -19,12 +19,12 @@ from asyncllm.kvcache.spans import SpanGrid
 
 @dataclass
 class Lease:
-    """Whether a sequence still has its blocks. Until then they need no digest, so this works with no prefix cache."""
+    """While a sequence has its blocks, they are found with no digest. So this works without a prefix cache too."""
 
-    is_held: bool = True
+    sequence_has_blocks: bool = True
 
 
-class Extent:
+class CachedSpan:
     def __init__(
         self, span: range, sequence: Sequence, lease: Lease, keys: ObjectKeys, grid: SpanGrid, copier: BlockCopier
     ) -> None:
@@ -37,42 +37,48 @@ class Extent:
         self._blocks = sequence.blocks[indexes.start : indexes.stop].tolist()
         self._digests = [sequence.digests[index] for index in indexes]
 
-    def write(self, tier: Tier) -> None:
-        """Queue the parts that the tier is not known to have."""
-        if not (self._is_chunk or tier.keeps_tails):
-            return
-        if self._is_chunk:
-            spans = [] if tier.has(self._keys[self._span]) else [self._span]
-        else:
-            # A tail that is queued is added again, in case the blocks that it was queued with have been reused.
-            # A damaged one must be replaced under its own key, or every load would go on choosing it.
-            again = [span for span, key in self._keys.items() if tier.is_queued(key) or tier.distrusts(key)]
-            held = [span for span, key in self._keys.items() if tier.has(key)]
-            spans = again + self._grid.fill_gaps(self._span.start, self._span.stop, again + held)
-        for span in spans:
-            tier.write(_CachedObject(self._keys[span], span, self))
+    def offer(self, tier: Tier) -> None:
+        """Queue what the tier lacks. Whatever it only seems to have is refreshed, as it may have been evicted since."""
+        self._write_missing(tier)
+        if any(map(tier.is_known_stored, self._keys.values())):
+            self.refresh(tier, restore=True)
 
     def refresh(self, tier: Tier, *, restore: bool) -> None:
         if self._is_chunk or tier.keeps_tails:
-            tier.refresh(Refresh([*self._keys.values()], partial(self.write, tier) if restore else lambda: None))
+            write = partial(self._write_missing, tier) if restore else lambda: None
+            tier.refresh(Refresh([*self._keys.values()], write))
 
     def find_blocks(self, span: range) -> list[int] | None:
         first = span.start % self._grid.chunk_size // self._grid.block_size
         part = slice(first, first + len(span) // self._grid.block_size)
-        return self._blocks[part] if self._lease.is_held else self._copier.find(self._digests[part])
+        return self._blocks[part] if self._lease.sequence_has_blocks else self._copier.find(self._digests[part])
 
     def copy(self, span: range) -> ChunkCopy | None:
         return self._copier.copy(self._keys[span], partial(self.find_blocks, span))
+
+    def _write_missing(self, tier: Tier) -> None:
+        if not (self._is_chunk or tier.keeps_tails):
+            return
+        held = [span for span, key in self._keys.items() if tier.is_known_stored(key)]
+        if self._is_chunk:
+            spans = [] if held else [self._span]
+        else:
+            # A tail that is queued is added again, in case the blocks that it was queued with have been reused.
+            # A damaged one must be replaced under its own key, or every load would go on choosing it.
+            to_rewrite = [span for span, key in self._keys.items() if tier.is_queued(key) or tier.distrusts(key)]
+            spans = to_rewrite + self._grid.fill_gaps(self._span.start, self._span.stop, to_rewrite + held)
+        for span in spans:
+            tier.write(_CachedObject(self._keys[span], span, self))
 
 
 class _CachedObject(NamedTuple):
     key: ObjectKey
     span: range
-    extent: Extent
+    whole: CachedSpan
 
     @property
     def is_lost(self) -> bool:
-        return self.extent.find_blocks(self.span) is None
+        return self.whole.find_blocks(self.span) is None
 
     def copy(self) -> ChunkCopy | None:
-        return self.extent.copy(self.span)
+        return self.whole.copy(self.span)
