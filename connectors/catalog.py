@@ -1,6 +1,6 @@
 """Listing a store's objects, of every model, and choosing which of them to delete. Folders and Redis can do that."""
 
-from collections.abc import AsyncIterator, Collection
+from collections.abc import AsyncIterator, Callable, Collection
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -50,7 +50,22 @@ class Catalog(Protocol):
     def entries(self) -> AsyncIterator[Entry]:
         """Every object, without counting as a use of it."""
 
-    def delete(self, selection: Selection) -> AsyncIterator[Entry]:
-        """Delete the objects that match, with their labels. Each is yielded once it is gone."""
+    def delete(self, is_doomed: Callable[[Entry], bool]) -> AsyncIterator[Entry]:
+        """Delete the objects that are doomed, with their labels. Each is yielded once it is gone."""
 
     async def aclose(self) -> None: ...
+
+
+async def erase_tenants(catalog: Catalog, tenants: Collection[str]) -> int:
+    """Returns how many objects with no label it has left, which might be these tenants' too."""
+    selection, left = Selection(tenants), 0
+
+    def is_doomed(entry: Entry) -> bool:
+        nonlocal left
+        matches = selection.matches(entry)
+        left += not matches and entry.label is None
+        return matches
+
+    async for _ in catalog.delete(is_doomed):
+        pass
+    return left

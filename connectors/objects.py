@@ -70,8 +70,11 @@ class ObjectStore(Store):
         """How much the store holds, of all models, or None if it can't tell. It takes no scan of the store."""
         return None
 
-    async def erase(self, tenants: Collection[str]) -> None:
-        """Delete every object, of any model, whose label has one of these tenants. It needs `can_erase`."""
+    async def erase(self, tenants: Collection[str]) -> int:
+        """Delete every object, of any model, whose label has one of these tenants. It needs `can_erase`.
+
+        Returns how many objects with no label it has left, which might be these tenants' too.
+        """
         raise StoreError("this store can't delete")
 
 

@@ -49,7 +49,8 @@ class _SharedTcpStore(LmcacheTcpStore):
 class _SharedRedisStore(RedisStore):
     """LMCache keeps a chunk as two strings, payload and metadata. The metadata, written last, marks it present.
 
-    These keys are LMCache's as much as ours, so they get no labels, and we never delete them.
+    They get no labels. Keys under LMCache's names are never deleted. The catalog lists a salted chunk, which has a name
+    of our own, as unlabelled.
     """
 
     keeps_tails = False
@@ -78,7 +79,7 @@ class _SharedRedisStore(RedisStore):
         await self._strings.write(f"{self._name(key)}kv_bytes", value.cast("B"))
         await self._strings.write(f"{self._name(key)}metadata", self._metadata(value))
 
-    async def erase(self, tenants: Collection[str]) -> None:
+    async def erase(self, tenants: Collection[str]) -> int:
         raise StoreError("chunks that are shared with vLLM have no labels to erase them by")
 
     def _name(self, key: bytes) -> str:

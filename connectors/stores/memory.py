@@ -92,8 +92,9 @@ class MemoryStore(ObjectStore):
     async def used_bytes(self) -> int:
         return self._open().size
 
-    async def erase(self, tenants: Collection[str]) -> None:
+    async def erase(self, tenants: Collection[str]) -> int:
         self._open().erase(tenants)
+        return 0  # Only this process writes here, and an engine labels all that it writes.
 
     async def aclose(self) -> None:
         self._cache = None

@@ -34,8 +34,8 @@ class LazyStore(ObjectStore):
     async def used_bytes(self) -> int | None:
         return await self.opened().used_bytes()
 
-    async def erase(self, tenants: Collection[str]) -> None:
-        await self.opened().erase(tenants)
+    async def erase(self, tenants: Collection[str]) -> int:
+        return await self.opened().erase(tenants)
 
     async def aclose(self) -> None:
         self._closed = True

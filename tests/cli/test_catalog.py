@@ -171,3 +171,17 @@ def test_redis_needs_no_torch_and_shows_no_password():
         refused = cache("ls", url.replace("hunter2", "hunter3"))
         assert (removed.returncode, refused.exit_code, left(url)) == (0, 1, {HIS})
     assert "hunter" not in removed.stdout + removed.stderr + refused.output
+
+
+@pytest.mark.parametrize(
+    ("refused", "is_known"), [([], True), (["-client"], True), (["-client", "-memory"], False), (["-object"], False)]
+)
+def test_older_than_deletes_what_it_showed_or_says_that_the_age_is_unknown(refused, is_known):
+    with RedisServer() as server:
+        write(server.url, key(1))
+        (name,) = server.ask("KEYS", "*")
+        server.ask("RESTORE", name, 0, server.ask("DUMP", name), "REPLACE", "IDLETIME", 1000)
+        server.ask("ACL", "SETUSER", "eraser", "on", ">word", "~*", "+@all", *refused)
+        output = cache("rm", f"redis://eraser:word@127.0.0.1:{server.port}", "--older-than", "10m", "--yes").output
+        assert ("(unlabelled)" in output, "Deleted 1 " in output, server.ask("DBSIZE") == 0) == (is_known,) * 3
+        assert ("age can't be known" in output) != is_known

@@ -49,11 +49,11 @@ async def test_objects_of_any_size_are_listed_and_a_tenant_is_erased_under_every
         assert (record.kind, record.tokens, start <= record.written <= time.time()) == (Kind.TAIL, 4, True)
 
         assert store.can_erase
-        await store.erase({ALICE.tenant})
+        assert await store.erase({ALICE.tenant}) == 1
         assert await store.contains([*hers, his, key(21)]) == [False] * len(hers) + [True, True]
         assert await labels(url) == [BOB, None]
     async with aclosing(open_catalog(url)) as catalog:
-        assert len([entry async for entry in catalog.delete(Selection())]) == 2
+        assert len([entry async for entry in catalog.delete(Selection().matches)]) == 2
     assert await entries(url) == []
 
 

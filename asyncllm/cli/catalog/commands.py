@@ -50,7 +50,7 @@ def ls(
         print(survey.matched.as_table())
     else:
         print(f"Nothing in {_name(url)} matches." if selection != Selection() else f"{_name(url)} holds no KV of ours.")
-    _note(survey.doubts())
+    _note(survey.warnings())
 
 
 def rm(
@@ -72,9 +72,9 @@ def rm(
         scan(url, lambda catalog: catalog.entries(), survey.add)
         found = survey.matched.total
         print(survey.matched.as_table() if found.objects else f"Nothing in {_name(url)} matches.", flush=True)
-        if survey.presumed.objects:
-            _note([f"Included: {survey.presumed} with no label, since this server may have evicted their labels."])
-        _note(survey.doubts())
+        if (included := survey.matched_without_label).objects:
+            _note([f"Included: {included} with no label, since this server may have evicted their labels."])
+        _note(survey.warnings())
         if not yes and not sys.stdin.isatty():
             raise StartupError("nothing was deleted, as there is no terminal to ask on; add --yes")
         if yes or (found.objects and typer.confirm(f"Delete {found} from {_name(url)}?", abort=True)):
@@ -86,7 +86,7 @@ def _delete(url: str, selection: Selection) -> None:
     """It scans again, so that what was written while we asked goes too."""
     deleted = Tally()
     try:
-        scan(url, lambda catalog: catalog.delete(selection), deleted.add)
+        scan(url, lambda catalog: catalog.delete(selection.matches), deleted.add)
     except StartupError as error:
         raise StartupError(f"{error}; not all was deleted, so run this again") from None
     print(f"Deleted {deleted}.", flush=True)

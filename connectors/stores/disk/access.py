@@ -18,7 +18,7 @@ def check_access(path: Path) -> list[str]:
         parent = next(each for each in path.parents if each.exists())
         if not os.access(parent, os.W_OK | os.X_OK):
             raise OSError(f"it does not exist, and this account can't write to {str(parent)!r} to create it") from None
-        return ["to be created"]
+        return []
     except PermissionError:
         raise OSError("this account may not enter a folder above it") from None
     if not stat.S_ISDIR(status.st_mode):

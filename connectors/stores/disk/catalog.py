@@ -7,7 +7,7 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from asyncllm.connectors.catalog import Entry, Selection
+from asyncllm.connectors.catalog import Entry
 from asyncllm.connectors.stores.disk.access import check_access
 from asyncllm.connectors.stores.disk.labels import FolderLabels
 from asyncllm.connectors.stores.disk.ledger import LOCK_POLL_SECONDS
@@ -30,10 +30,7 @@ class FolderCatalog:
             for entry in await self._threads.run(partial(self._read_batch, batch)):
                 yield entry
 
-    def delete(self, selection: Selection) -> AsyncIterator[Entry]:
-        return self.delete_if(selection.matches)
-
-    async def delete_if(self, is_doomed: Callable[[Entry], bool]) -> AsyncIterator[Entry]:
+    async def delete(self, is_doomed: Callable[[Entry], bool]) -> AsyncIterator[Entry]:
         """Labels that have lost their object go too, and so does what a dead writer left half-written."""
         listing = await self._threads.run(self._list)
         for batch in _batches([PARTIAL, *listing.objects, *listing.orphans]):

@@ -25,12 +25,7 @@ class FolderLabels:
 
     def read(self, name: str) -> LabelRecord | None:
         try:
-            # A link or a pipe in a label's place is not ours, and opening a pipe could block for ever.
-            descriptor = os.open(self._path / label_name(name), os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
-            try:
-                return LabelRecord.parse(os.read(descriptor, MAX_BYTES))
-            finally:
-                os.close(descriptor)
+            return self._read(name)
         except OSError:
             return None
 
@@ -38,8 +33,7 @@ class FolderLabels:
         """Call it with the ledger locked. A record with no label keeps the label that the object had."""
         if record.label is None and record.expires is None and not self.has(name):
             return
-        if record.expires is not None and not self.may_expire():
-            os.close(sharing.create(self._path / EXPIRING))
+        self._note_expiry(record, sharing)
         path = self._path / label_name(name)
         try:
             _create(path, record, sharing)
@@ -50,10 +44,24 @@ class FolderLabels:
             _create(partial, record, sharing)
             partial.replace(path)
 
-    def adopt(self, name: str, record: LabelRecord) -> None:
-        """Label an object that has no label. It needs no lock, since it never replaces a file."""
-        with suppress(OSError):  # a read-only folder still serves
-            _create(self._path / label_name(name), record, Sharing.of(self._path))
+    def add_missing_label(self, name: str, record: LabelRecord, ttl: int | None) -> bool:
+        """Label an object whose record is absent, damaged or names no owner. Returns whether it did.
+
+        It takes no lock: a writer that it races with is giving the same object the same owner.
+        """
+        with suppress(OSError):  # A read-only folder still serves, and a record that we can't open may be sound.
+            with suppress(FileNotFoundError):
+                if (old := self._read(name)) is None:
+                    record = record._replace(expires=record.written + ttl if ttl else None)
+                elif old.label is None:
+                    record = old._replace(label=record.label)
+                else:
+                    return False
+                self.remove(name)
+            self._note_expiry(record, sharing := Sharing.of(self._path))
+            _create(self._path / label_name(name), record, sharing)
+            return True
+        return False
 
     def has(self, name: str) -> bool:
         return os.path.lexists(self._path / label_name(name))
@@ -61,6 +69,19 @@ class FolderLabels:
     def remove(self, name: str) -> None:
         if (path := self._path / label_name(name)).is_file() and not path.is_symlink():
             path.unlink(missing_ok=True)
+
+    def _read(self, name: str) -> LabelRecord | None:
+        # A link or a pipe in a label's place is not ours, and opening a pipe could block for ever.
+        descriptor = os.open(self._path / label_name(name), os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+        try:
+            return LabelRecord.parse(os.read(descriptor, MAX_BYTES))
+        finally:
+            os.close(descriptor)
+
+    def _note_expiry(self, record: LabelRecord, sharing: Sharing) -> None:
+        if record.expires is not None and not self.may_expire():
+            with suppress(FileExistsError):
+                os.close(sharing.create(self._path / EXPIRING))
 
 
 def _create(path: Path, record: LabelRecord, sharing: Sharing) -> None:

@@ -24,9 +24,10 @@ IfWanted = Callable[[Callable[[], int]], int]
 class FolderReader:
     """An object that has expired is a miss. So is another account's private one, which a write can then replace."""
 
-    def __init__(self, path: Path, identity: bytes) -> None:
-        self._path, self._identity, self._labels = path, identity, FolderLabels(path)
-        self.adoptions = 0
+    def __init__(self, path: Path, identity: bytes, ttl: int | None) -> None:
+        """`ttl` is for an object whose own was lost with a damaged label."""
+        self._path, self._identity, self._ttl, self._labels = path, identity, ttl, FolderLabels(path)
+        self.labels_added = 0
 
     def find(self, keys: Sequence[ObjectKey], *, touch: bool) -> list[bool]:
         may_expire = self._labels.may_expire()
@@ -65,9 +66,9 @@ class FolderReader:
         return record is not None and record.has_expired(time.time())
 
     def _use(self, name: str, key: ObjectKey, status: os.stat_result) -> None:
-        if key.label and not self._labels.has(name):
-            self._labels.adopt(name, LabelRecord.of(key, status.st_size, written=status.st_mtime))
-            self.adoptions += 1
+        if key.label:
+            record = LabelRecord.of(key, status.st_size, written=status.st_mtime)
+            self.labels_added += self._labels.add_missing_label(name, record, self._ttl)
         with suppress(OSError):  # a read-only folder still serves
             mark_used(self._path / name)
 

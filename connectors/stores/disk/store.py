@@ -8,7 +8,7 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from asyncllm.connectors import chunk
-from asyncllm.connectors.catalog import Entry, Selection
+from asyncllm.connectors.catalog import Entry, erase_tenants
 from asyncllm.connectors.label_record import LabelRecord
 from asyncllm.connectors.objects import ObjectStore, described
 from asyncllm.connectors.sizes import format_size
@@ -52,7 +52,7 @@ class DiskStore(ObjectStore):
         default_cap: int = DEFAULT_CAP,
     ) -> None:
         self._path, self._spec, self._identity, self._ttl = path, spec, chunk.identity(spec), ttl
-        self._reader = FolderReader(path, self._identity)
+        self._reader = FolderReader(path, self._identity, ttl)
         self._writer = FolderWriter(path, max_bytes, timeout, default_cap)
         self._catalog = FolderCatalog(path, timeout=timeout)
         self._reads = FolderThreads(path, 4, "asyncllm-disk-read")
@@ -86,11 +86,10 @@ class DiskStore(ObjectStore):
             self._sweep = asyncio.create_task(self._delete_expired(), name="asyncllm-disk-sweep")
         return used
 
-    async def erase(self, tenants: Collection[str]) -> None:
+    async def erase(self, tenants: Collection[str]) -> int:
         # This runs on the thread that writes, so a put that was cancelled but is still under way ends first.
-        if await self._writes.run(lambda _: self._path.exists()):
-            async for _ in self._catalog.delete(Selection(tenants)):
-                pass
+        exists = await self._writes.run(lambda _: self._path.exists())
+        return await erase_tenants(self._catalog, tenants) if exists else 0
 
     async def aclose(self) -> None:
         """Calls that are under way fail."""
@@ -102,7 +101,7 @@ class DiskStore(ObjectStore):
 
     @property
     def _labels_made(self) -> int:
-        return self._writer.writes + self._reader.adoptions
+        return self._writer.writes + self._reader.labels_added
 
     async def _find(self, keys: Sequence[bytes], *, touch: bool) -> list[bool]:
         wanted = [described(key, self._spec) for key in keys]
@@ -113,6 +112,8 @@ class DiskStore(ObjectStore):
         used = peek(self._path / LEDGER) or 0
         cap = self._writer.cap_for(peek(self._path / CAP), used)
         ttl = [f"ttl {self._ttl} s"] if self._ttl else []
+        if not self._path.exists():
+            return ", ".join([f"a new folder, capped at {format_size(cap)}", *ttl])
         return ", ".join([f"a folder, {format_size(used)} of {format_size(cap)} used", *ttl, *remarks])
 
     def _used(self) -> int | None:
@@ -130,7 +131,7 @@ class DiskStore(ObjectStore):
             return entry.record is not None and entry.record.has_expired(now)
 
         try:
-            async for _ in self._catalog.delete_if(has_expired):
+            async for _ in self._catalog.delete(has_expired):
                 pass
         except StoreError as error:  # as in a read-only folder, which `connect` has reported
             logger.debug("Could not delete expired objects: %r", str(error))

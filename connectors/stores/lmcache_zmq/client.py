@@ -42,7 +42,7 @@ class ZmqClient:
         self._upkeep: asyncio.Task[None] | None = None
         self._exchanges: dict[asyncio.Task[Any], BorrowedBuffer | None] = {}
         self._closed = False
-        registration.expire()  # If it comes from an earlier client, the server may have restarted since.
+        registration.require_renewal()  # If it comes from an earlier client, the server may have restarted since.
 
     async def run(
         self,
@@ -75,10 +75,10 @@ class ZmqClient:
         except (OSError, ProtocolError) as error:
             raise self.error(error) from error
 
-    async def aclose(self, hand_on: Callable[[Registration], bool] = lambda _: False) -> None:
+    async def aclose(self, keep_for_next_store: Callable[[Registration], bool] = lambda _: False) -> None:
         """Calls that are under way fail. A server that doesn't answer promptly is left to expire what we hold.
 
-        The registration is ended, unless `hand_on` takes it.
+        The registration is ended, unless `keep_for_next_store` takes it.
         """
         if self._closed:
             return
@@ -87,7 +87,7 @@ class ZmqClient:
         tasks = [*filter(None, [self._upkeep]), *self._exchanges]
         for borrowed in filter(None, self._exchanges.values()):
             borrowed.revoke()
-        handed_on = False
+        is_kept = False
         try:
             with suppress(OSError, ProtocolError):
                 async with asyncio.timeout(self._limits.close_seconds):
@@ -96,14 +96,14 @@ class ZmqClient:
                     self.sessions.abandon_kept()
                     if self.sessions.abandoned:
                         await self._pool.run(partial(self._run_registered, (), self.sessions.end_abandoned))
-                    if not (handed_on := hand_on(self._registration)) and self._registration.is_registered:
+                    if not (is_kept := keep_for_next_store(self._registration)) and self._registration.is_registered:
                         await self._pool.run(self._registration.unregister)
         finally:
             self._pool.close()
             self.sessions.abandon_kept()
             for task in tasks:
                 task.cancel()
-            if not handed_on:
+            if not is_kept:
                 self._registration.close()
             if tasks:
                 await asyncio.wait(tasks)
@@ -128,11 +128,11 @@ class ZmqClient:
                 with suppress(SpoiledError):
                     return await exchange(connection, transport)
         except OSError:
-            registration.doubt()
+            registration.recheck_modes()
             raise
         except BaseException:
             # A broken connection is how we learn of a restart. This one will be closed, and may have been the last.
-            registration.expire()
+            registration.require_renewal()
             raise
 
     async def _run_upkeep(self) -> None:

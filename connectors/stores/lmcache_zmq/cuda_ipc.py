@@ -89,6 +89,9 @@ class CudaStaging:
             _never_freed.append(self._memory)
         self._memory = None
 
+    def free_rest(self) -> None:
+        """It stays, since a late copy could overwrite a tensor of the engine's, and no checksum covers those."""
+
     def _part(self, offset: int, size: int) -> "torch.Tensor":
         if self._memory is None:
             raise OSError("the staging area has been closed")

@@ -76,6 +76,9 @@ class EngineDrivenTransport(Transport):
             self._pool.close()
         self._pool = self._pool_name = None
 
+    def free_rest(self) -> None:
+        """The server is lent no memory of ours."""
+
     async def _register(self, connection: TcpConnection, layouts: Sequence[Layout]) -> str:
         """Returns the name of the server's pool, if it has one."""
         results = await rpc.attempt(connection, [(Op.REGISTER, self._context(layout)) for layout in layouts])

@@ -41,7 +41,7 @@ class LmcacheDrivenTransport(Transport):
     def __init__(self, chunk_size: int, area: StagingArea) -> None:
         super().__init__(chunk_size)
         self._area, self._slots = area, Slots(area.span)
-        self._is_proven = False
+        self._server_can_copy = False
 
     @property
     def description(self) -> str:
@@ -56,8 +56,8 @@ class LmcacheDrivenTransport(Transport):
         return bool(self._slots.taken)
 
     async def register(self, connection: TcpConnection, layouts: Sequence[Layout]) -> None:
-        if not self._is_proven:
-            await self._prove(connection, layouts[0])
+        if not self._server_can_copy:
+            await self._check_server_can_copy(connection, layouts[0])
         await self._register(connection, layouts)
 
     async def store(self, connection: TcpConnection, session: LookupSession, borrowed: BorrowedBuffer) -> None:
@@ -65,7 +65,7 @@ class LmcacheDrivenTransport(Transport):
         async with self._slots.take(layout.size) as slot:
             with borrowed.use() as value:
                 await copy_in_slices(self._area.write, slot.start, value)
-            async with self._slots.expose(slot):
+            async with self._slots.lend_to_server(slot):
                 stored = await self._let_copy(connection, slot, Op.STORE_BLOCK, session.begin_store(), layout)
             if not stored:
                 raise ProtocolError("it failed to store a chunk, and its log says why")
@@ -75,7 +75,7 @@ class LmcacheDrivenTransport(Transport):
     ) -> bool:
         layout = session.address.layout
         async with self._slots.take(layout.size) as slot:
-            async with self._slots.expose(slot):
+            async with self._slots.lend_to_server(slot):
                 found = await self._let_copy(connection, slot, Op.RETRIEVE_BLOCK, session.begin_retrieve(), layout)
             if not found:
                 return False
@@ -85,6 +85,9 @@ class LmcacheDrivenTransport(Transport):
     def close(self) -> None:
         self._area.close(self._slots.close())
 
+    def free_rest(self) -> None:
+        self._area.free_rest()
+
     async def _let_copy(self, connection: TcpConnection, slot: range, op: Op, key: CacheKey, layout: Layout) -> bool:
         block = 1 + (slot.start - self._area.span.start) // len(slot)
         (result,) = await rpc.call(connection, [self._request(op, key, self._instance(layout), block)])
@@ -93,7 +96,7 @@ class LmcacheDrivenTransport(Transport):
             await self._area.wait_for(reply.event)
         return reply.success
 
-    async def _prove(self, connection: TcpConnection, layout: Layout) -> None:
+    async def _check_server_can_copy(self, connection: TcpConnection, layout: Layout) -> None:
         """A server on a GPU lets us register shared memory, but raises at each copy. A store of nothing shows that."""
         await self._register(connection, [layout])
         session = LookupSession(ChunkAddress(layout, b"", 0, 1), self.chunk_size)
@@ -111,7 +114,7 @@ class LmcacheDrivenTransport(Transport):
             await self._area.reserve()
         except OSError as error:
             raise rpc.UnusableError(str(error)) from None
-        self._is_proven = True
+        self._server_can_copy = True
 
     async def _register(self, connection: TcpConnection, layouts: Sequence[Layout]) -> None:
         # A block holds one row, but we say that it stands for a whole chunk's tokens, as compressed KV does. That frees

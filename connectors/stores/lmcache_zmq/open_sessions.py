@@ -63,7 +63,10 @@ class OpenSessions:
 
     @asynccontextmanager
     async def using(self, connection: TcpConnection, sessions: list[LookupSession]) -> AsyncIterator[None]:
-        """Answer for the sessions that are still in the list when the block ends."""
+        """On exit, the sessions still in the list give up their locks, and are kept to be reused or ended later.
+
+        If the block raises, they and all kept sessions are left for the background task to end.
+        """
         try:
             yield
             await free_locks(connection, sessions)

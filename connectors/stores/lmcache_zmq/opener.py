@@ -1,7 +1,7 @@
 """The opener of lmcache:// stores. It carries what `connect` has set up from one store to the next.
 
-Staging memory and registrations take too long to make during an engine's first request. A store that was never greeted
-with `connect`, or whose opener is gone, has nobody to close it later, and so frees everything itself.
+Staging memory and registrations take too long to make during an engine's first request. A store on which `connect` was
+never called, or whose opener is gone, has nobody to close it later, and so frees everything itself.
 """
 
 import asyncio
@@ -30,12 +30,12 @@ class LmcacheZmqOpener:
     def __call__(self, spec: ChunkSpec, /) -> LmcacheZmqStore:
         opener = weakref.ref(self)
 
-        def hand_on(registration: Registration) -> bool:
+        def keep_for_next_store(registration: Registration) -> bool:
             return (alive := opener()) is not None and alive._keep(spec, registration)
 
         with self._lock:
             kept = self._kept.pop(spec, None)
-        return LmcacheZmqStore(self._host, self._port, spec, registration=kept, hand_on=hand_on)
+        return LmcacheZmqStore(self._host, self._port, spec, registration=kept, keep_for_next_store=keep_for_next_store)
 
     def close(self) -> None:
         with self._lock:
@@ -49,7 +49,7 @@ class LmcacheZmqOpener:
 
     def _keep(self, spec: ChunkSpec, registration: Registration) -> bool:
         with self._lock:
-            is_wanted = registration.is_greeted and not self._closed
+            is_wanted = registration.was_connected and not self._closed
             return is_wanted and self._kept.setdefault(spec, registration) is registration
 
     async def _end(self, registrations: Iterable[Registration]) -> None:

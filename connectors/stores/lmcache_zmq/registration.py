@@ -19,6 +19,8 @@ from asyncllm.connectors.stores.lmcache_zmq.wire import ALIGNED_CHUNK_SIZE, Op, 
 # The server's engine_driven mode alone would do for us, but would shut out vLLM's workers on GPUs.
 _REMEDY = "run lmcache 0.5.7.post1 as `lmcache server --supported-transfer-mode auto`, without --shm-name"
 _CHUNK_SIZES = range(8, 16385)  # Eight tokens are the fewest that can hold a 32-byte digest of our key.
+# The server begins no copy for a transport that is unregistered. One that it had begun gets this long to end.
+LATE_COPY_SECONDS = 10.0
 
 _Maker = Callable[["Registration", int], Transport]
 
@@ -27,13 +29,14 @@ class Registration:
     """One task may call `renew` or `unregister` at a time."""
 
     def __init__(self, chunk_layout: Layout) -> None:
-        self.is_greeted = False  # whether a store has called `connect` on it
+        self.was_connected = False  # whether a store has called `connect` on it
         self._layouts = [chunk_layout]
         self._transport: Transport | None = None
         self._made_by: _Maker | None = None
         self._retired: list[Transport] = []  # These may still be registered, or in use by an exchange.
+        self._unregistered: list[tuple[float, Transport]] = []  # each with when that was, oldest first
         self._cuda: cuda_ipc.CudaStaging | None = None
-        self._renewed_at, self._doubts, self._doubts_settled = -math.inf, 0, 0
+        self._renewed_at, self._rechecks_asked, self._rechecks_done = -math.inf, 0, 0
 
     @property
     def is_registered(self) -> bool:
@@ -42,36 +45,37 @@ class Registration:
     def current(self, layouts: Iterable[Layout], max_age: float) -> Transport | None:
         """The transport, unless `renew` is due."""
         transport = self._transport
-        if transport is None or transport.is_spoiled or self._doubts != self._doubts_settled:
+        if transport is None or transport.is_spoiled or self._rechecks_asked != self._rechecks_done:
             return None
         is_fresh = time.monotonic() - self._renewed_at < max_age
         return transport if is_fresh and all(layout in transport.instances for layout in layouts) else None
 
-    def expire(self) -> None:
+    def require_renewal(self) -> None:
         """The server may have forgotten us. If it has also changed its mode, the next renewal finds that out."""
         self._renewed_at = -math.inf
 
-    def doubt(self) -> None:
+    def recheck_modes(self) -> None:
         """The server may have restarted, so the next renewal also asks for the modes that it lacked before."""
-        self._doubts += 1
+        self._rechecks_asked += 1
 
     async def renew(self, connection: TcpConnection, layouts: Iterable[Layout]) -> Transport:
         self._layouts = list(dict.fromkeys([*self._layouts, *layouts]))
-        self.expire()
-        doubts, started = self._doubts, time.monotonic()
+        self.require_renewal()
+        rechecks, started = self._rechecks_asked, time.monotonic()
         chunk_size = await self._ask_chunk_size(connection)
+        self._free_unregistered(before=started - LATE_COPY_SECONDS)
         transport = self._transport
         if transport and (transport.is_spoiled or transport.chunk_size != chunk_size):
             self._retire()
         try:
-            transport = await self._choose(connection, chunk_size, ask_again=doubts != self._doubts_settled)
+            transport = await self._choose(connection, chunk_size, ask_again=rechecks != self._rechecks_done)
         except rpc.UnusableError:
             await self._unregister_retired(connection)
             raise
         # If we die, the server keeps a registration for an hour. Once we have pinged, it keeps it for two minutes.
         await rpc.call(connection, [(Op.PING, instance) for instance in transport.instances.values()])
         await self._unregister_retired(connection)
-        self._renewed_at, self._doubts_settled = started, doubts
+        self._renewed_at, self._rechecks_done = started, rechecks
         return transport
 
     async def unregister(self, connection: TcpConnection) -> None:
@@ -83,6 +87,7 @@ class Registration:
         self._retire()
         for transport in self._retired:
             transport.close()
+        self._free_unregistered(before=math.inf)
 
     async def _ask_chunk_size(self, connection: TcpConnection) -> int:
         try:
@@ -179,6 +184,11 @@ class Registration:
             transport.close()
             await transport.unregister(connection)
             self._retired.remove(transport)
+            self._unregistered.append((time.monotonic(), transport))
+
+    def _free_unregistered(self, before: float) -> None:
+        while self._unregistered and self._unregistered[0][0] <= before:
+            self._unregistered.pop(0)[1].free_rest()
 
 
 def _explain(objections: list[rpc.UnusableError]) -> str:

@@ -80,6 +80,7 @@ class StagingSegment(_OpenFile):
     def __init__(self, chunk_bytes: int) -> None:
         self._path, self._descriptor = _create_locked()
         self._in_use: list[range] = []
+        self._rest: _Rest | None = None
         self._finalizer = weakref.finalize(self, _close_own, self._path, self._descriptor, self._in_use, os.getpid())
         try:
             room = os.fstatvfs(self._descriptor)
@@ -118,6 +119,32 @@ class StagingSegment(_OpenFile):
 
     def close(self, in_use: Sequence[range]) -> None:
         self._in_use[:] = in_use
+        if in_use and self._finalizer.alive:
+            with suppress(OSError):  # We have no descriptor to spare.
+                self._rest = _Rest(self._descriptor)
+        self._finalizer()
+
+    def free_rest(self) -> None:
+        if self._rest is not None:
+            self._rest.free()
+            self._rest = None
+
+
+class _Rest(_OpenFile):
+    """The pages of a closed segment that were lent to the server for a copy which it never answered."""
+
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor = os.dup(descriptor)
+        self._finalizer = weakref.finalize(self, os.close, self._descriptor)
+
+    def free(self) -> None:
+        """A copy that comes even now would store zeros, which fail the object's checksum.
+
+        It would also take the pages anew, which kills the server if the folder is full. So they stay if room is short.
+        """
+        room = os.fstatvfs(self._descriptor)
+        if room.f_bavail * room.f_frsize >= os.fstat(self._descriptor).st_blocks * 512:
+            _free_pages(self._descriptor, ())
         self._finalizer()
 
 
@@ -160,6 +187,11 @@ def _close_own(path: Path, descriptor: int, in_use: Sequence[range], owner: int)
 
 
 def _remove(path: Path, descriptor: int, in_use: Sequence[range]) -> None:
+    _free_pages(descriptor, in_use)
+    path.unlink(missing_ok=True)
+
+
+def _free_pages(descriptor: int, in_use: Sequence[range]) -> None:
     """Free the pages that are not in use. That leaves holes, which unlike a truncation can't crash the server."""
     with suppress(OSError, ValueError), mmap.mmap(descriptor, 0) as memory:  # An empty file can't be mapped.
         start = 0
@@ -167,7 +199,6 @@ def _remove(path: Path, descriptor: int, in_use: Sequence[range]) -> None:
             if (length := kept.start - kept.start % mmap.PAGESIZE - start) > 0:
                 memory.madvise(mmap.MADV_REMOVE, start, length)
             start = _round_up(kept.stop)
-    path.unlink(missing_ok=True)
 
 
 def _round_up(size: int) -> int:

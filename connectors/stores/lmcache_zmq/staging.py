@@ -38,6 +38,9 @@ class StagingArea(Protocol):
     def close(self, in_use: Sequence[range]) -> None:
         """The server may yet read or write the parts that are in use."""
 
+    def free_rest(self) -> None:
+        """Free the parts that `close` kept, if a copy that comes even now could do no harm."""
+
 
 class Slots:
     """Once a slot is lost, or they are closed, each wait ends in a SpoiledError."""
@@ -46,7 +49,7 @@ class Slots:
         self._span = span
         self.is_spoiled = False
         self.taken: list[range] = []
-        self._exposed: list[range] = []  # The server may read or write these.
+        self._lent: list[range] = []  # The server may read or write these.
         self._waiters: list[asyncio.Event] = []
 
     @asynccontextmanager
@@ -60,17 +63,17 @@ class Slots:
             self._wake()
 
     @asynccontextmanager
-    async def expose(self, slot: range) -> AsyncIterator[None]:
+    async def lend_to_server(self, slot: range) -> AsyncIterator[None]:
         """For a copy by the server. If the block raises, we can't know when that ends, so the slot is lost.
 
         Slots of one size take turns. The server passes them all through one buffer, without a lock, and with several
         workers it would mix them up.
         """
-        await self._until(lambda: all(len(other) != len(slot) for other in self._exposed))
-        self._exposed.append(slot)
+        await self._until(lambda: all(len(other) != len(slot) for other in self._lent))
+        self._lent.append(slot)
         try:
             yield
-            self._exposed.remove(slot)
+            self._lent.remove(slot)
         except BaseException:
             self.is_spoiled = True
             raise
@@ -80,7 +83,7 @@ class Slots:
     def close(self) -> list[range]:
         """Returns the slots that the server may still be using."""
         self.is_spoiled = True
-        return self._exposed
+        return self._lent
 
     def _free(self, size: int) -> Iterator[range]:
         for start in range(self._span.start, self._span.stop - size + 1, size):

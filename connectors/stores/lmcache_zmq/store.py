@@ -29,17 +29,17 @@ class LmcacheZmqStore(ObjectStore):
         spec: ChunkSpec,
         limits: ZmqLimits = _LIMITS,
         registration: Registration | None = None,
-        hand_on: Callable[[Registration], bool] = lambda _: False,
+        keep_for_next_store: Callable[[Registration], bool] = lambda _: False,
     ) -> None:
-        """`registration` is one that an earlier store has handed on."""
-        self._spec, self._hand_on = spec, hand_on
+        """`registration` is one that was kept from an earlier store."""
+        self._spec, self._keep_for_next_store = spec, keep_for_next_store
         self._registration = registration or Registration(self._layout(chunk.stored_size(spec)))
         self._client = ZmqClient(host, port, self._registration, limits)
         self._sessions = self._client.sessions
         self._lookups, self._gets, self._puts = asyncio.Semaphore(2), asyncio.Semaphore(4), asyncio.Semaphore(4)
 
     async def connect(self) -> str:
-        self._registration.is_greeted = True
+        self._registration.was_connected = True
         chunk_tokens, payload = self._spec.shape[2], chunk.payload_size(self._spec)
         layouts, tokens = [], _USUAL_BLOCK_TOKENS
         while self.keeps_tails and tokens < chunk_tokens:
@@ -49,7 +49,7 @@ class LmcacheZmqStore(ObjectStore):
         async def describe(_: TcpConnection, transport: Transport) -> str:
             return transport.description
 
-        self._registration.doubt()  # so that it is the server that answers, and not our memory of it
+        self._registration.recheck_modes()  # so that it is the server that answers, and not our memory of it
         return await self._client.run(self._lookups, layouts, describe)
 
     async def contains(self, keys: Sequence[bytes]) -> list[bool]:
@@ -76,7 +76,7 @@ class LmcacheZmqStore(ObjectStore):
         await self._client.run(self._puts, [address.layout], partial(self._put, address, borrowed), borrowed)
 
     async def aclose(self) -> None:
-        await self._client.aclose(self._hand_on)
+        await self._client.aclose(self._keep_for_next_store)
 
     def _layout(self, size: int) -> Layout:
         return row_layout(self._spec, size)

@@ -56,6 +56,10 @@ class Transport(ABC):
     def close(self) -> None:
         """Free what it holds on this host. It is safe to repeat."""
 
+    @abstractmethod
+    def free_rest(self) -> None:
+        """Free what `close` kept for a copy that the server never answered. Call it only after `unregister`."""
+
     async def unregister(self, connection: TcpConnection) -> None:
         with suppress(rpc.UnusableError):  # The server has restarted in another mode.
             await rpc.attempt(connection, [(self._unregister_op, each) for each in self.instances.values()])

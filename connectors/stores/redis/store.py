@@ -9,12 +9,12 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from asyncllm.connectors import chunk
-from asyncllm.connectors.catalog import Selection
+from asyncllm.connectors.catalog import erase_tenants
 from asyncllm.connectors.label_record import LabelRecord
 from asyncllm.connectors.objects import ObjectKey, ObjectStore, described
 from asyncllm.connectors.sizes import format_size
 from asyncllm.connectors.store import ChunkSpec, StoreError
-from asyncllm.connectors.stores.redis.catalog import RedisCatalog
+from asyncllm.connectors.stores.redis.catalog import RedisCatalog, read_label
 from asyncllm.connectors.stores.redis.cluster import open_server
 from asyncllm.connectors.stores.redis.names import label_name, object_name
 from asyncllm.connectors.stores.redis.node import Command, RedisSettings
@@ -51,16 +51,16 @@ class RedisStore(ObjectStore):
 
     async def touch(self, keys: Sequence[bytes]) -> list[bool]:
         names = [self._name(key) for key in keys]
-        found = await self._strings.look_up([use(each) for name in names for each in (name, label_name(name))])
-        held, labelled = found[::2], found[1::2]
-        await self._adopt([key for index, key in enumerate(keys) if held[index] and not labelled[index]])
+        replies = await self._strings.ask([command for name in names for command in (use(name), read_label(name))])
+        held, labels = [bool(reply) for reply in replies[::2]], replies[1::2]
+        await self._add_missing_labels([(key, labels[index]) for index, key in enumerate(keys) if held[index]])
         return held
 
     async def get(self, key: bytes, into: memoryview) -> bool:
         name = self._name(key)
-        replies = await self._strings.read(name, into.cast("B"), beside=[use(label_name(name))])
-        if replies == [b""]:
-            await self._adopt([key])
+        replies = await self._strings.read(name, into.cast("B"), beside=[read_label(name)])
+        if replies:
+            await self._add_missing_labels([(key, replies[0])])
         return replies is not None
 
     async def put(self, key: bytes, value: memoryview) -> None:
@@ -79,9 +79,8 @@ class RedisStore(ObjectStore):
         used = [info.get("used_memory") if isinstance(info, dict) else None for info in nodes]
         return None if None in used else sum(filter(None, used))
 
-    async def erase(self, tenants: Collection[str]) -> None:
-        async for _ in RedisCatalog(self._server).delete(Selection(tenants)):
-            pass
+    async def erase(self, tenants: Collection[str]) -> int:
+        return await erase_tenants(RedisCatalog(self._server), tenants)
 
     async def aclose(self) -> None:
         """Calls that are under way fail."""
@@ -97,17 +96,27 @@ class RedisStore(ObjectStore):
         record = LabelRecord.of(key, size, time.time()).pack()
         return ("SET", label_name(self._name(key)), record, *(("EX", ttl + TEMPORARY_SECONDS) if ttl else ()))
 
-    async def _adopt(self, keys: Sequence[bytes]) -> None:
-        """Label objects that have no label. It is not an error if the server is full, or the user may not run TTL."""
-        if labelled := [key for key in keys if isinstance(key, ObjectKey) and key.label]:
+    async def _add_missing_labels(self, found: Sequence[tuple[bytes, object]]) -> None:
+        """Takes keys, each with what `read_label` gave, and labels those whose label is absent or damaged.
+
+        It is not an error if the server is full, or the user may not run TTL.
+        """
+        if labelled := [
+            key for key, reply in found if isinstance(key, ObjectKey) and key.label and not _is_label(reply)
+        ]:
             ttls = await self._server.pipeline([("TTL", self._name(key)) for key in labelled])
             await self._server.pipeline(
                 [
-                    (*self._set_label(key, key.size, None if ttl == _NEVER_EXPIRES else ttl + 1), "NX")
+                    self._set_label(key, key.size, None if ttl == _NEVER_EXPIRES else ttl + 1)
                     for key, ttl in zip(labelled, ttls, strict=True)
                     if isinstance(ttl, int) and ttl >= _NEVER_EXPIRES
                 ]
             )
+
+
+def _is_label(reply: object) -> bool:
+    record = LabelRecord.parse(reply) if isinstance(reply, bytes) else None
+    return record is not None and record.label is not None
 
 
 def _product(info: dict[str, Any]) -> str:

@@ -30,10 +30,14 @@ class RedisStrings:
         self._lookups, self._reads, self._writes = asyncio.Semaphore(2), asyncio.Semaphore(4), asyncio.Semaphore(2)
 
     async def look_up(self, commands: Sequence[Command]) -> list[bool]:
-        """Whether each command found its key. A key whose node of a cluster is down is not found."""
+        """Whether each command found its key."""
+        return [bool(reply) for reply in await self.ask(commands)]
+
+    async def ask(self, commands: Sequence[Command]) -> list[Any]:
+        """The replies. That for a key of another type, or whose node of a cluster is down, is None."""
         async with self._lookups:
             replies = await self._server.pipeline(commands)
-        return [not isinstance(reply, PartialOutageError) and bool(_string_or_none(reply)) for reply in replies]
+        return [None if isinstance(reply, PartialOutageError) else string_or_none(reply) for reply in replies]
 
     async def read(self, name: str, into: memoryview, beside: Sequence[Command] = ()) -> list[Any] | None:
         """None for a miss. Otherwise the replies to `beside`, which are sent with the first slice to save a round trip.
@@ -47,7 +51,7 @@ class RedisStrings:
                 # The range includes `last`. The final slice asks for one byte more, to detect a value that is too long.
                 last = end if end == len(into) else end - 1
                 part, *more = await self._server.pipeline([("GETRANGE", name, start, last), *(() if start else beside)])
-                if not isinstance(part := _string_or_none(part), bytes) or len(part) != end - start:
+                if not isinstance(part := string_or_none(part), bytes) or len(part) != end - start:
                     return None
                 into[start:end] = part
                 replies += more
@@ -85,6 +89,6 @@ class RedisStrings:
             checked(reply)
 
 
-def _string_or_none(reply: Any) -> Any:
+def string_or_none(reply: Any) -> Any:
     """A key of another type is a miss, which the next write repairs."""
     return None if isinstance(reply, StoreError) and "WRONGTYPE" in str(reply) else checked(reply)

@@ -111,7 +111,7 @@ async def test_deleting_everything_spares_what_is_not_ours(tmp_path):
     os.mkfifo(pipe := folder / label_name(name(7)))
     assert await labels(folder.as_uri()) == [None, None]
     async with aclosing(open_catalog(folder.as_uri())) as catalog:
-        assert len([entry async for entry in catalog.delete(Selection())]) == 2
+        assert len([entry async for entry in catalog.delete(Selection().matches)]) == 2
     assert all(path.read_text() == "mine" for path in (*files, *links))
     assert pipe.exists()
 
@@ -130,10 +130,36 @@ async def test_erasing_beside_a_writer_keeps_the_ledger_right(tmp_path):
 
 async def test_only_a_write_creates_the_folder(tmp_path):
     async with client(f"{(tmp_path / 'kv').as_uri()}?max_size=2GiB&ttl=60") as store:
-        assert await store.connect() == "a folder, 0 B of 2 GiB used, ttl 60 s, to be created"
+        assert await store.connect() == "a new folder, capped at 2 GiB, ttl 60 s"
         assert (await store.used_bytes(), await store.touch([owned(1, ALICE)])) == (0, [False])
-        await store.erase({ALICE.tenant})
+        assert await store.erase({ALICE.tenant}) == 0
         assert not list(tmp_path.iterdir())
         await put_all(store, [owned(1, ALICE, 2048)])
     async with client((tmp_path / "kv").as_uri()) as store:
         assert await store.connect() == "a folder, 2 KiB of 2 GiB used"
+
+
+@pytest.mark.parametrize("damage", [b"", bytes(130), b'{"tenant": "a'])
+async def test_a_use_repairs_a_damaged_label(tmp_path, monkeypatch, damage):
+    url, clock, keys = tmp_path.as_uri(), time.time, [owned(number, ALICE) for number in range(3)]
+    async with client(url) as endless, client(f"{url}?ttl=100") as store:
+        await put_all(endless, keys)
+        for path in tmp_path.glob("*.label"):
+            path.write_bytes(damage)
+        assert await store.erase({ALICE.tenant}) == 3
+        await store.touch(keys[:1])
+        await fetch(store, keys[1])
+        assert await labels(url) == [ALICE, ALICE, None]
+        monkeypatch.setattr(time, "time", lambda: clock() + 120)
+        assert await store.contains(keys) == [False, False, True]
+        assert await store.erase({ALICE.tenant}) == 1
+
+
+async def test_a_use_names_the_owner_of_an_object_that_had_only_a_ttl(tmp_path, monkeypatch):
+    url, clock = tmp_path.as_uri(), time.time
+    async with client(url) as endless, client(f"{url}?ttl=100") as store:
+        await put_all(store, [key(0)])
+        await endless.touch([owned(0, ALICE)])
+        assert await labels(url) == [ALICE]
+        monkeypatch.setattr(time, "time", lambda: clock() + 120)
+        assert await store.contains([key(0)]) == [False]

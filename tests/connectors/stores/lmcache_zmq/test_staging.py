@@ -17,7 +17,7 @@ from asyncllm.connectors import chunk
 from asyncllm.connectors.contract import cancel_after, holds, sealed
 from asyncllm.connectors.registry import open_store, parse_url
 from asyncllm.connectors.store import StoreError
-from asyncllm.connectors.stores.lmcache_zmq import shared_memory
+from asyncllm.connectors.stores.lmcache_zmq import registration, shared_memory
 from asyncllm.connectors.stores.lmcache_zmq.cuda_ipc import CudaStaging
 from asyncllm.connectors.stores.lmcache_zmq.layout import row_layout
 from asyncllm.connectors.stores.lmcache_zmq.lmcache_driven import LmcacheDrivenTransport
@@ -45,7 +45,7 @@ async def test_slots_of_different_sizes_never_overlap_and_a_lost_one_is_not_reus
         assert not waiter.done()
     assert await waiter == range(100, 140)
     with pytest.raises(TimeoutError):
-        async with slots.take(25) as lost, slots.expose(lost):
+        async with slots.take(25) as lost, slots.lend_to_server(lost):
             raise TimeoutError
     with pytest.raises(SpoiledError):
         await take(25)
@@ -80,9 +80,36 @@ async def test_a_late_put_still_stores_its_own_value(mock_driven):
         with pytest.raises(StoreError, match="stalled"):
             await store.put(key(1), sealed(WIDE, 1))
         await store.put(key(2), sealed(WIDE, 2))
-    late.clear()
-    await mock_driven.until(lambda: len(mock_driven.chunks) == 2)
+        late.clear()
+        await mock_driven.until(lambda: len(mock_driven.chunks) == 2)
     assert list(mock_driven.chunks.values()) == [sealed(WIDE, 2), sealed(WIDE, 1)]
+
+
+@pytest.mark.parametrize(
+    ("then", "is_freed"), [("renewal", True), ("close", True), ("no answer", False), ("no room", False)]
+)
+async def test_the_pages_of_an_unanswered_copy_are_freed_once_that_is_safe(mock_driven, monkeypatch, then, is_freed):
+    async with client(mock_driven, WIDE, timeout=0.3) as store:
+        await store.connect()
+        (name,) = open_segments()
+        with (FOLDER / name).open() as segment:
+            late = mock_driven.inject("stall", on="put", nth=1)
+            with pytest.raises(StoreError, match="stalled"):
+                await store.put(key(1), sealed(WIDE, 1))
+            if then == "no answer":
+                mock_driven.stop()
+            else:
+                await store.connect()
+            assert os.fstat(segment.fileno()).st_blocks
+            if then == "no room":
+                monkeypatch.setattr(os, "fstatvfs", lambda _: SimpleNamespace(f_bavail=1000, f_frsize=1))
+            if then == "renewal":
+                monkeypatch.setattr(registration, "LATE_COPY_SECONDS", 0)
+                await store.connect()
+            else:
+                await store.aclose()
+            assert (os.fstat(segment.fileno()).st_blocks == 0) == is_freed
+            late.clear()
 
 
 async def test_a_server_that_dies_in_mid_copy_costs_that_call_and_leaves_no_segment(mock_driven):
@@ -98,7 +125,7 @@ async def test_a_server_that_dies_in_mid_copy_costs_that_call_and_leaves_no_segm
         mock_driven.start()
         await store.put(key(1), sealed(WIDE, 1))
         assert await holds(store, 1, sealed(WIDE, 1))
-        (new,) = open_segments()
+        (new,) = open_segments().keys() - {old}
         assert not (FOLDER / old).exists()
         mock_driven.stop()
     assert not (FOLDER / new).exists()
@@ -119,7 +146,7 @@ async def test_a_close_frees_the_memory_although_the_server_keeps_it_mapped(real
 def test_the_next_client_frees_what_a_killed_one_left_and_nothing_else(mock_driven, monkeypatch, tmp_path):
     code = f"""
 import asyncio, pathlib
-from asyncllm.connectors.stores.lmcache_zmq import shared_memory
+from asyncllm.connectors.stores.lmcache_zmq import registration, shared_memory
 shared_memory.FOLDER = pathlib.Path({str(tmp_path)!r})
 asyncio.run((segment := shared_memory.StagingSegment(100_000)).reserve())
 print(flush=True)
@@ -181,7 +208,7 @@ def test_an_opener_carries_what_was_set_up_to_the_next_loop_until_it_is_closed(m
 
     opener = parse_url(mock_driven.url)
     asyncio.run(use(lambda store: store.put(key(1), sealed(WIDE, 1))))
-    assert mock_driven.held == NOTHING, "nobody closes an opener whose stores are not greeted"
+    assert mock_driven.held == NOTHING, "nobody closes an opener whose stores never connect"
     asyncio.run(use(lambda store: store.connect()))
     (name,) = open_segments()
     if restarts:

@@ -11,6 +11,7 @@ from asyncllm.connectors.formats.vllm import VllmFormat
 from asyncllm.connectors.formats.vllm_stores import shared_opener
 from asyncllm.connectors.registry import open_catalog
 from asyncllm.connectors.store import StoreError
+from asyncllm.connectors.stores.redis import catalog as redis_catalog
 from asyncllm.connectors.stores.redis.names import label_name
 from tests.connectors.labelled import ALICE, BOB, client, entries, labels, owned, put_all
 from tests.connectors.support import MIB, NAME, SPEC, fetch, key, turns, value
@@ -44,7 +45,9 @@ async def test_a_touch_or_a_get_refreshes_object_and_label_and_a_listing_refresh
 
 
 @pytest.mark.parametrize("policy", ["allkeys-lru", "allkeys-random"])
-def test_an_erasure_misses_nothing_on_a_server_that_has_evicted_labels(own, policy):
+def test_an_erasure_misses_nothing_on_a_server_that_has_evicted_labels(own, policy, monkeypatch):
+    monkeypatch.setattr(redis_catalog, "TEMPORARY_SECONDS", 0)  # so that every orphan label is old enough to go
+
     async def run():
         keys = [owned(number, (ALICE, BOB)[number % 2], 20_000) for number in range(600)]
         async with client(own.url) as store:
@@ -132,7 +135,7 @@ async def test_deleting_everything_spares_what_is_not_ours(own):
     own.ask("LPUSH", name, "mine")
     assert await labels(own.url) == [ALICE, None, None]
     async with aclosing(open_catalog(own.url)) as catalog:
-        assert len([entry async for entry in catalog.delete(Selection())]) == 3
+        assert len([entry async for entry in catalog.delete(Selection().matches)]) == 3
     assert set(own.ask("KEYS", "*")) == {b"asyncllm:\xff", name.encode(), *map(str.encode, alike)}
     assert own.ask("DBSIZE", db=1) == 2
 
@@ -172,7 +175,7 @@ async def test_what_connect_says(own, valkey, cluster, secured):
 
 
 async def test_keys_that_are_shared_with_vllm_are_refreshed_and_are_not_ours_to_erase(own):
-    chain = VllmFormat(SPEC, "org/model", "sha256_cbor").keys(range(32), "salt")
+    chain = VllmFormat(SPEC, "org/model", "sha256_cbor").keys(range(32), None)
     keys = [chain.of(range(start, start + 16)) for start in (0, 16)]
     async with aclosing(shared_opener(own.url, "org/model")(SPEC)) as store:
         assert (await store.connect()).startswith("Redis")
@@ -182,6 +185,66 @@ async def test_keys_that_are_shared_with_vllm_are_refreshed_and_are_not_ours_to_
         assert await store.touch(keys) == [True, False]
         assert [own.ask("OBJECT", "IDLETIME", name) < 1000 for name in names] == [True, True]
         assert (store.keeps_tails, store.can_erase, await entries(own.url)) == (False, False, [])
+
+
+@pytest.mark.parametrize("where", ["own", "cluster"])
+async def test_salted_chunks_written_while_sharing_are_ours_and_unlabelled(request, where):
+    server = await asyncio.to_thread(request.getfixturevalue, where)
+    format = VllmFormat(SPEC, "org/model", "sha256_cbor")
+    theirs, *ours = (format.keys(range(16), salt).of(range(16)) for salt in (None, *"abcde"))
+    async with aclosing(open_catalog(server.url)) as catalog, client(server.url) as store:
+        _ = [entry async for entry in catalog.delete(Selection().matches)]
+        async with aclosing(shared_opener(server.url, "org/model")(SPEC)) as shared:
+            await put_all(shared, [theirs, *ours])
+            assert await labels(server.url) == [None] * 5
+            assert await store.erase({ALICE.tenant}) == 5
+            assert len([entry async for entry in catalog.delete(Selection().matches)]) == 5
+            assert await shared.contains([theirs, *ours]) == [True] + [False] * 5
+        assert await entries(server.url) == []
+
+
+async def test_a_use_repairs_a_damaged_label(own):
+    keys = [owned(number, ALICE) for number in range(4)]
+    async with client(own.url) as store:
+        await put_all(store, keys)
+        for each, damage in zip(keys, ["", "{", "junk", "junk"], strict=True):
+            own.ask("SET", label_name(store._name(each)), damage)
+        await store.touch(keys[:2])
+        await fetch(store, keys[2])
+        assert await labels(own.url) == [ALICE] * 3 + [None]
+        assert await store.erase({ALICE.tenant}) == 1
+
+
+@pytest.mark.parametrize(("label", "is_old", "left"), [(BOB, False, [BOB]), (BOB, True, [None]), (ALICE, False, [])])
+async def test_a_put_that_lands_during_an_erasure_goes_only_if_it_matches(own, monkeypatch, label, is_old, left):
+    async def land_after_the_check(server, commands):
+        replies = await run(server, commands)
+        if ("EXISTS", name) in commands:
+            own.ask("SET", name, "value")
+        return replies
+
+    run = redis_catalog._run
+    async with client(own.url) as store:
+        await put_all(store, [owned(1, label)])
+        own.ask("DEL", name := store._name(key(1)))
+        monkeypatch.setattr(redis_catalog, "_run", land_after_the_check)
+        monkeypatch.setattr(redis_catalog, "TEMPORARY_SECONDS", 0 if is_old else 120)
+        await store.erase({ALICE.tenant})
+    assert await labels(own.url) == left
+
+
+async def test_an_object_that_is_labelled_during_an_erasure_is_not_taken_for_anyones(own, monkeypatch):
+    async def put_first(*arguments):
+        await put_all(store, [owned(1, BOB)])
+        return await measure(*arguments)
+
+    measure = redis_catalog._measure
+    own.ask("CONFIG", "SET", "maxmemory", "1gb", "maxmemory-policy", "allkeys-lru", "appendonly", "yes")
+    async with client(own.url) as store:
+        await put_all(store, [key(1)])
+        monkeypatch.setattr(redis_catalog, "_measure", put_first)
+        assert await store.erase({ALICE.tenant}) == 0
+    assert await labels(own.url) == [BOB]
 
 
 def test_an_erasure_covers_the_nodes_that_are_up_and_names_the_one_that_is_down():
