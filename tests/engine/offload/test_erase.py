@@ -8,6 +8,7 @@ import pytest
 from asyncllm import CacheReset, LoRARequest, VLLMValidationError
 from asyncllm.connectors.store import StoreError
 from asyncllm.connectors.stores.memory import MemoryStore
+from asyncllm.engine.requests import input_checker
 from tests.adapters import write_adapter
 from tests.engine.helpers import (
     ENDLESS,
@@ -132,7 +133,7 @@ async def test_a_request_that_was_aborted_under_a_step_leaves_nothing(engine):
 async def test_work_that_the_scheduler_has_not_seen_yet_leaves_nothing(engine, work):
     prompt = {"prompt": "a" * 600, "cache_salt": "gone"}  # long enough to be tokenized on a thread
     async with engine(kv_store="mem://") as llm:
-        with gated(llm._engine.checker.encoder, "encode") as gate:
+        with gated(input_checker, "check_salt") as gate:
             working = asyncio.create_task(run(llm, prompt) if work == "generate" else llm.prefetch(prompt))
             await until(gate.reached.is_set)
             assert await llm.reset_prefix_cache(cache_salt="gone")
