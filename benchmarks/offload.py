@@ -87,6 +87,20 @@ async def restarts(_, lengths=(2048, 2200, 4096), **engine_args):
             print(f"First token after a restart, {length} tokens: cold {cold:.2f} s, {', '.join(hits)}", flush=True)
 
 
+async def repeats(_):
+    """With the grace period that ships, a store has to win the race even for a prompt of two blocks."""
+    prompts = [tokens(length) for length in (17, 40, 100, 229, 255, 256, 489, 1000)]
+    with every_store() as urls:
+        async with engine(list(urls.values())) as llm:
+            expected = [(await finish(llm, prompt, max_tokens=4)).outputs[0].logprobs for prompt in prompts]
+        for name, url in urls.items():
+            async with engine(url) as llm:
+                results = [await finish(llm, prompt, max_tokens=4) for prompt in prompts]
+            assert [result.outputs[0].logprobs for result in results] == expected
+            most = max(len(result.prompt_token_ids) - result.num_cached_tokens for result in results)
+            print(f"Prompts of 17 to 1,000 tokens again from {name}: at most {most} tokens computed, the same bits")
+
+
 async def restarts_int8(server):
     print("With int8:")
     await restarts(server, (4096,), quantization="int8")
@@ -273,7 +287,8 @@ async def gaps(server):
 
 
 BENCHMARKS = {
-    function.__name__: function for function in (restarts, restarts_int8, large, read_rate, storing, bad_stores, gaps)
+    function.__name__: function
+    for function in (restarts, restarts_int8, repeats, large, read_rate, storing, bad_stores, gaps)
 }
 
 

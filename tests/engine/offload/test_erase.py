@@ -59,9 +59,9 @@ async def test_a_salt_goes_from_every_tier_with_its_adapters_and_others_stay(
 
 
 async def test_an_erased_prompt_that_comes_again_is_stored_again(engine):
-    async with engine(kv_store="mem://", kv_role="kv_producer") as llm:
+    async with engine(kv_store="mem://", kv_role="kv_producer", enable_prefix_caching=False) as llm:
         for _ in range(2):
-            await run(llm, salted("gone"))
+            await run(llm, salted("gone"), replace(GREEDY, max_tokens=1))
             await until_idle(llm)
             await llm.reset_prefix_cache(cache_salt="gone")
         assert chunks(llm, "stored") == 2 * 6
