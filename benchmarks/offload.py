@@ -34,7 +34,8 @@ SECRET = {"ASYNCLLM_KV_SECRET": "only for this benchmark"}
 QUESTION_TOKENS = 16
 TOKEN_BYTES = 23_040
 CHUNK_BYTES = 256 * TOKEN_BYTES
-STORING_TURNS = 60
+STORING_TURNS, STORING_WARM_UP = 46, 6
+STORING_POOL_BYTES = 32 * 2**20
 REPEATS = 5
 
 
@@ -173,7 +174,10 @@ async def read_rate(server):
 
 
 async def storing(_, names=("disk", "lm", "lmcache", "redis")):
-    """Many short turns, since the machine's speed drifts. The time includes the last object's way to the store."""
+    """Many short turns, since the machine's speed drifts. The time includes the last object's way to the store.
+
+    Both KV pools are small, and the first turns are not counted. So no engine pays for the first touch of its pool.
+    """
 
     async def seconds(llm, load, prompts):
         start = time.perf_counter()
@@ -183,10 +187,10 @@ async def storing(_, names=("disk", "lm", "lmcache", "redis")):
         return time.perf_counter() - start
 
     with every_store() as urls:
-        async with engine() as plain:
+        async with engine(kv_cache_memory_bytes=STORING_POOL_BYTES) as plain:
             for load, name in product((Workload(4, 56, 16), Workload(2, 256, 8)), names):
                 ratios = []
-                async with engine(urls[name]) as offloading:
+                async with engine(urls[name], kv_cache_memory_bytes=STORING_POOL_BYTES) as offloading:
                     for turn in range(STORING_TURNS):
                         prompts = load.prompts()  # the same for both, since drafts make some answers quicker
                         times = {llm: await seconds(llm, load, prompts) for llm in [plain, offloading][:: (-1) ** turn]}
@@ -195,7 +199,7 @@ async def storing(_, names=("disk", "lm", "lmcache", "redis")):
                 assert stored >= STORING_TURNS * load.streams * (
                     (load.prompt_tokens + load.output_tokens - 1) // 16 * 16
                 )
-                low, middle, high = quantiles(ratios)
+                low, middle, high = quantiles(ratios[STORING_WARM_UP:])
                 print(f"Throughput with all stored, {load} to {name}: {middle:.1%} of no store", end=" ")
                 print(f"(quartiles {low:.1%} and {high:.1%})", flush=True)
 

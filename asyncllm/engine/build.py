@@ -237,7 +237,7 @@ def _build_offload(
     reads, writes = args.kv_role != "kv_producer", args.kv_role != "kv_consumer"
     settings = OffloadSettings(rules, reads, writes, tuning.hedge_share, tuning.idle_buffer_seconds)
     copier = ChunkCopier(object_format, worker.kv, tuning.tier.parallel_calls)
-    headroom = Headroom(worker.kv, blocks, worker.limits.context if reads else 0)
+    headroom = Headroom(worker.kv, blocks, worker.limits.context if reads else 0, tuning.headroom_idle_seconds)
     offload = KVOffload(
         settings, object_format, tiers, copier, blocks, headroom, loop, lambda: cost_model.token_seconds
     )

@@ -15,6 +15,8 @@ class Tuning(NamedTuple):
     first_step_rows: int = FIRST_STEP_ROWS
     # The buffers that a burst of chunks needed are freed after this long without a new chunk.
     idle_buffer_seconds: float = 10.0
+    # More unused KV blocks are made resident after this long without a request.
+    headroom_idle_seconds: float = 1.0
     # An lm:// server never evicts, so without a budget it would grow until it is killed.
     lm_write_budget_bytes: int = 4 * 2**30
     # While there is work, the engine takes a turn at least this often, in case a wake-up was lost.

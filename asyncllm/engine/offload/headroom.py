@@ -2,12 +2,14 @@
 
 On the CPU, the pool takes memory only as its blocks are first written. Beside a step's arithmetic those page faults
 are small, but they take longer than a store needs to deliver the same bytes. So we pay for them ahead of time: at
-start, and again whenever the engine is idle.
+start, and again whenever the engine has been idle for a while.
 """
 
+import asyncio
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
+from asyncllm.engine.interrupts import running_loop
 from asyncllm.kvcache.blocks import BlockPool
 from asyncllm.kvcache.paged import PagedKV
 
@@ -16,14 +18,15 @@ SLICE_BYTES = 8 * 2**20  # how much is faulted in between two checks that the en
 
 
 class Headroom:
-    def __init__(self, kv: PagedKV, pool: BlockPool, context: int) -> None:
+    def __init__(self, kv: PagedKV, pool: BlockPool, context: int, idle_seconds: float) -> None:
         """It is as large as one prompt of `context` tokens can need, up to `MAX_BYTES`."""
         block_bytes = kv.layout.token_bytes * kv.layout.block_size
-        self._kv, self._pool = kv, pool
+        self._kv, self._pool, self._idle_seconds = kv, pool, idle_seconds
         self._blocks = min(-(-context // kv.layout.block_size), MAX_BYTES // block_bytes)
         self._slice_blocks = max(SLICE_BYTES // block_bytes, 1)
         self._resident = 0  # the blocks before this one
         self._thread = ThreadPoolExecutor(1, "asyncllm-prefault")
+        self._timer: asyncio.TimerHandle | None = None
 
     def fill(self, is_wanted: Callable[[], bool] = lambda: True) -> None:
         """It blocks. A stale count of the pool's touched blocks does no harm, so any thread may call it."""
@@ -31,14 +34,20 @@ class Headroom:
             self._kv.prefault(part := missing[: self._slice_blocks])
             self._resident = part.stop
 
-    def fill_while(self, is_idle: Callable[[], bool]) -> None:
-        """The same in the background."""
-        if self._missing():
-            self._thread.submit(self.fill, is_idle)
+    def fill_later(self, is_idle: Callable[[], bool]) -> None:
+        """The same in the background. It waits first, so that a short gap between requests takes no core from them."""
+        self._cancel_timer()
+        if self._missing() and (event_loop := running_loop()):
+            self._timer = event_loop.call_later(self._idle_seconds, self._thread.submit, self.fill, is_idle)
 
     def close(self) -> None:
+        self._cancel_timer()
         self._blocks = 0
         self._thread.shutdown()
+
+    def _cancel_timer(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
 
     def _missing(self) -> range:
         touched = self._pool.touched

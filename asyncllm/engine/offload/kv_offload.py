@@ -113,7 +113,7 @@ class KVOffload:
         if save := self._saves.pop(sequence, None):
             save.end()
         if not self._saves:
-            self._headroom.fill_while(lambda: not self._saves)
+            self._headroom.fill_later(lambda: not self._saves)
 
     def _start_save(self, sequence: Sequence, local_hit: int) -> Save:
         keys = self.format.keys(sequence.tokens, sequence.cache_salt, sequence.adapter_digest)

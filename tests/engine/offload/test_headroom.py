@@ -16,7 +16,8 @@ def resident_bytes(llm):
     return sum(page & 1 for page in pages) * mmap.PAGESIZE
 
 
-async def test_it_is_bounded_and_follows_the_blocks_in_use_without_changing_them(engine, reference, monkeypatch):
+async def test_it_is_bounded_and_follows_the_blocks_in_use_without_changing_them(engine, reference, monkeypatch, tune):
+    tune(headroom_idle_seconds=0)
     monkeypatch.setattr(headroom, "MAX_BYTES", 3 * MIB)
     async with engine(kv_store="mem://", kv_chunk_size=256, kv_cache_memory_bytes=32 * MIB) as llm:
         assert 3 * MIB <= resident_bytes(llm) <= 4 * MIB  # the system may round up to huge pages of 2 MiB
