@@ -34,6 +34,7 @@ SECRET = {"ASYNCLLM_KV_SECRET": "only for this benchmark"}
 QUESTION_TOKENS = 16
 TOKEN_BYTES = 23_040
 CHUNK_BYTES = 256 * TOKEN_BYTES
+STORING_LOADS = [((24, 56, 120, 300), 32), ((56,) * 4, 16)]  # the prompts' lengths, and each answer's
 STORING_TURNS, STORING_WARM_UP = 46, 6
 STORING_POOL_BYTES = 32 * 2**20
 REPEATS = 5
@@ -179,29 +180,29 @@ async def storing(_, names=("disk", "lm", "lmcache", "redis")):
     Both KV pools are small, and the first turns are not counted. So no engine pays for the first touch of its pool.
     """
 
-    async def seconds(llm, load, prompts):
+    async def seconds(llm, prompts, answer_tokens):
         start = time.perf_counter()
-        await asyncio.gather(*(finish(llm, prompt, max_tokens=load.output_tokens, logprobs=None) for prompt in prompts))
+        await asyncio.gather(*(finish(llm, prompt, max_tokens=answer_tokens, logprobs=None) for prompt in prompts))
         while llm is not plain and llm._engine.offload.tiers[0].has_queued:
             await asyncio.sleep(0.001)
         return time.perf_counter() - start
 
+    small = partial(engine, kv_cache_memory_bytes=STORING_POOL_BYTES)
     with every_store() as urls:
-        async with engine(kv_cache_memory_bytes=STORING_POOL_BYTES) as plain:
-            for load, name in product((Workload(4, 56, 16), Workload(2, 256, 8)), names):
+        async with small() as plain:
+            for (lengths, answer_tokens), name in product(STORING_LOADS, names):
                 ratios = []
-                async with engine(urls[name], kv_cache_memory_bytes=STORING_POOL_BYTES) as offloading:
+                async with small(urls[name]) as offloading:
                     for turn in range(STORING_TURNS):
-                        prompts = load.prompts()  # the same for both, since drafts make some answers quicker
-                        times = {llm: await seconds(llm, load, prompts) for llm in [plain, offloading][:: (-1) ** turn]}
+                        prompts = [*map(tokens, lengths)]  # the same for both, since drafts make some answers quicker
+                        order = [plain, offloading][:: (-1) ** turn]
+                        times = {llm: await seconds(llm, prompts, answer_tokens) for llm in order}
                         ratios.append(times[plain] / times[offloading])
                     stored = sum_of(offloading, "asyncllm_kv_store_bytes_total", direction="write") // TOKEN_BYTES
-                assert stored >= STORING_TURNS * load.streams * (
-                    (load.prompt_tokens + load.output_tokens - 1) // 16 * 16
-                )
+                assert stored >= STORING_TURNS * sum((length + answer_tokens - 1) // 16 * 16 for length in lengths)
                 low, middle, high = quantiles(ratios[STORING_WARM_UP:])
-                print(f"Throughput with all stored, {load} to {name}: {middle:.1%} of no store", end=" ")
-                print(f"(quartiles {low:.1%} and {high:.1%})", flush=True)
+                print(f"Throughput with all stored to {name}, {lengths} tokens in and {answer_tokens} out:", end=" ")
+                print(f"{middle:.1%} of no store (quartiles {low:.1%} and {high:.1%})", flush=True)
 
 
 def sum_of(llm, name, **labels):
