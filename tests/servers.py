@@ -61,6 +61,12 @@ class ChildServer:
         self._child.kill()
         self._child.wait()
 
+    def restart(self):
+        """Lets it shut down in order, as a deployment would."""
+        self._child.terminate()
+        self._child.wait()
+        self.start()
+
     def wait_until(self, condition, timeout=30):
         """Polls, since the server announces nothing."""
         deadline = time.monotonic() + timeout

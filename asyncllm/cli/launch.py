@@ -60,12 +60,17 @@ def _serve_replicas(plan: ServePlan, fleet: Fleet, listener: socket.socket) -> N
     with connect(fleet) as nodes:
         from asyncllm.replicas.deployment import deploy
         from asyncllm.replicas.front import FrontProxy
+        from asyncllm.replicas.shared_turns import share_turns
         from asyncllm.server.run import run_server
 
         options = plan.app_options(allowed_hosts=["*"])  # the front proxy has already checked the Host header
-        with deploy(name, fleet, fleet.resources_per_replica(nodes, args.device), args, options) as handle:
+        share = fleet.resources_per_replica(nodes, args.device)
+        with (
+            share_turns(plan.server.response_store_bytes) as turns,
+            deploy(name, fleet, share, args, options | {"response_store": turns}) as handle,
+        ):
             stores, hosts = [display_name(url) for url in args.kv_stores], plan.allowed_hosts(address)
-            front = FrontProxy(handle, stores, plan.api_keys, hosts, plan.server.request_memory_bytes)
+            front = FrontProxy(handle, turns, stores, plan.api_keys, hosts, plan.server.request_memory_bytes)
             _start_listening(front.app, plan, listener)
             uvloop.run(run_server(front.app, front, listener, plan.tls, plan.shutdown_timeout))
 

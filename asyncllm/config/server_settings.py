@@ -22,6 +22,9 @@ class ServerSettings:
     request_memory_bytes: Annotated[
         int, Setting("Server", "Most memory that open requests may hold; then 503.", at_least(2**20))
     ] = 512 * 2**20
+    response_store_bytes: Annotated[
+        int, Setting("Server", "Memory for the responses that previous_response_id can name.", at_least(0))
+    ] = 128 * 2**20
     tool_call_parser: Annotated[str | None, Setting("Server", "How the model writes tool calls; else detected.")] = None
     reasoning_parser: Annotated[str | None, Setting("Server", "How the model marks its thinking; else detected.")] = (
         None

@@ -15,7 +15,7 @@ from asyncllm.replicas.fleet import Fleet, Resources
 from asyncllm.replicas.replica import Replica
 from asyncllm.types.errors import StartupError
 
-_REMEMBERED_CHARS = 2**22  # how much of each replica's prompts the router remembers: about a million tokens
+_REMEMBERED_CHARS = 2**18  # how much of each replica's prompts the router remembers: about four million tokens
 _LOGGING = {"log_level": "WARNING", "enable_access_log": False}
 _DRAIN_SECONDS = 600  # how long a replica that is being removed may take to finish its streams
 

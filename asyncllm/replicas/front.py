@@ -10,9 +10,7 @@ from contextlib import aclosing
 from typing import Any
 
 import anyio
-import msgspec
 import prometheus_client
-import xxhash
 from fastapi import FastAPI
 from ray.exceptions import RayError
 from ray.serve.exceptions import BackPressureError, RayServeException
@@ -22,49 +20,28 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.types import Message, Receive, Scope, Send
 
+from asyncllm.chat.turn_store import TurnStore
 from asyncllm.replicas.replica import ForwardedRequest
 from asyncllm.replicas.reset import FleetReset
+from asyncllm.replicas.routing import RoutingFields
 from asyncllm.server.admin.cache import add_cache_routes
 from asyncllm.server.http.admission import unavailable
 from asyncllm.server.http.auth import KeyCheck
 from asyncllm.server.http.body import receive_body
 from asyncllm.server.http.budget import Charging, MemoryBudget, current_charge
-from asyncllm.server.http.errors import add_error_handlers, error_body, error_response
+from asyncllm.server.http.error_shapes import error_shape, route_path
+from asyncllm.server.http.errors import ErrorResponse, add_error_handlers, describe_failure
 from asyncllm.server.http.hosts import HostCheck
 from asyncllm.server.http.limits import DEFAULT_LIMITS
+from asyncllm.server.http.response_writer import event_pieces
 from asyncllm.server.http.routes import METRICS_TYPE, Routes, cancel_on_disconnect
 from asyncllm.server.http.trace import Tracing, current_trace
 
-ROUTED_BYTES = 2**15  # how much of a prompt's start the router sees
 POLL_SECONDS = 5  # how long /health and /metrics wait for the replicas
 BODY_COPIES = 3  # of a request's body in memory: ours, and those that Ray makes to send it
 
 _SCOPE_KEYS = ("type", "http_version", "method", "scheme", "path", "query_string", "headers", "client", "server")
 _EVENTS = b"text/event-stream"
-_NONE = msgspec.Raw()
-
-
-class _RoutingFields(msgspec.Struct):
-    """The fields that routing looks at. They stay raw JSON, since the router only compares how prompts begin."""
-
-    model: msgspec.Raw = _NONE
-    cache_salt: msgspec.Raw = _NONE
-    prompt: msgspec.Raw = _NONE
-    messages: msgspec.Raw = _NONE
-    input: msgspec.Raw = _NONE
-
-
-def routing_text(body: bytes) -> str:
-    """The text whose prefix the router matches: one hash character, then the start of the prompt.
-
-    That character is a hash of the model's name and the salt, since requests that differ in those share no KV.
-    """
-    try:
-        given = msgspec.json.decode(body, type=_RoutingFields)
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):  # a replica will say what is wrong
-        return ""
-    space = xxhash.xxh32_intdigest(bytes(given.model) + bytes(given.cache_salt)) % 2**15
-    return chr(space) + str(memoryview(given.prompt or given.messages or given.input)[:ROUTED_BYTES], "latin-1")
 
 
 class FrontProxy:
@@ -73,12 +50,14 @@ class FrontProxy:
     def __init__(
         self,
         handle: DeploymentHandle[Any],
+        turns: TurnStore,
         store_names: Sequence[str],
         api_keys: Sequence[str],
         hosts: Sequence[str],
         request_memory_bytes: int,
     ) -> None:
         self._handle = handle
+        self._turns = turns
         self._respond: Any = handle.options(method_name="respond", stream=True)
         self._open: set[anyio.CancelScope] = set()
         self.app = FastAPI(openapi_url=None, redirect_slashes=False)
@@ -113,7 +92,7 @@ class FrontProxy:
                 except asyncio.CancelledError:
                     check.cancel()
                     raise
-        return error_response(unavailable("No replica is healthy"))
+        return ErrorResponse(unavailable("No replica is healthy"))
 
     async def _load(self, _: Request) -> Response:
         return JSONResponse({"server_load": len(self._open)})
@@ -123,7 +102,7 @@ class FrontProxy:
             asked = self._handle.broadcast("metrics")
             results = await asked.results_async(timeout_s=POLL_SECONDS, return_exceptions=True)
         except (TimeoutError, RayServeException):
-            return error_response(unavailable(f"The replicas did not all report within {POLL_SECONDS} seconds"))
+            return ErrorResponse(unavailable(f"The replicas did not all report within {POLL_SECONDS} seconds"))
         merged = _MergedMetrics([result for result in results if not isinstance(result, BaseException)])
         text = await asyncio.to_thread(prometheus_client.generate_latest, merged)
         return Response(text, media_type=METRICS_TYPE)
@@ -134,14 +113,21 @@ class FrontProxy:
             charge = current_charge.get()
             charge.resize(charge.body_size + BODY_COPIES * len(body))
             charge.end_receiving()
+            route = await self._route(body)
         except HTTPException as refusal:
-            return await error_response(refusal)(scope, receive, send)
-        forwarded = ForwardedRequest({key: scope[key] for key in _SCOPE_KEYS}, body, routing_text(body))
+            return await ErrorResponse(refusal)(scope, receive, send)
+        forwarded = ForwardedRequest({key: scope[key] for key in _SCOPE_KEYS}, body, route)
         async with anyio.create_task_group() as group:
             group.start_soon(cancel_on_disconnect, receive, group.cancel_scope)
             await self._relay(forwarded, receive, send)
             charge.has_ended_well = True
             group.cancel_scope.cancel()
+
+    async def _route(self, body: bytes) -> str:
+        """A request that continues a response has little of its prompt in its body, so it takes that one's route."""
+        fields = RoutingFields.read(body)
+        previous = await self._turns.get(fields.previous_response_id) if fields.previous_response_id else None
+        return previous.route if previous else fields.text()
 
     async def _relay(self, forwarded: ForwardedRequest, receive: Receive, send: Send) -> None:
         cause, streaming, has_begun = "The server was shut down", False, False
@@ -170,10 +156,10 @@ class FrontProxy:
             finally:
                 self._open.remove(request)
         if streaming:
-            event = msgspec.json.encode(error_body(unavailable(cause)))
-            await send({"type": "http.response.body", "body": b"data: %b\n\ndata: [DONE]\n\n" % event})
+            last = error_shape(route_path(forwarded.scope)).last_events(describe_failure(unavailable(cause)))
+            await send({"type": "http.response.body", "body": b"".join(event_pieces(last))})
         elif not has_begun:  # once half a body is sent, only cutting the connection can tell the client
-            await error_response(unavailable(cause))(forwarded.scope, receive, send)
+            await ErrorResponse(unavailable(cause))(forwarded.scope, receive, send)
 
     async def _messages(self, forwarded: ForwardedRequest) -> AsyncGenerator[Message, None]:
         response = self._respond.remote(forwarded)

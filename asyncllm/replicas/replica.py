@@ -20,6 +20,7 @@ from asyncllm.config.engine_args import AsyncEngineArgs
 from asyncllm.config.logs import start_logging
 from asyncllm.llm import AsyncLLM
 from asyncllm.ops.host import usable_cores
+from asyncllm.replicas.shared_turns import current_route
 from asyncllm.server import create_app
 from asyncllm.server.admin.stats import log_stats
 from asyncllm.types.errors import VLLMValidationError
@@ -76,6 +77,7 @@ class Replica:
                 await sender.send(message)
 
         async def run() -> None:
+            current_route.set(request.prompt)
             with sender:
                 await self._app(request.scope, receive, send)
 

@@ -9,11 +9,11 @@ import msgspec
 from fastapi import FastAPI, Request, Response
 from fastapi.openapi.docs import get_swagger_ui_html
 from starlette.responses import StreamingResponse
-from starlette.routing import Route, Router
+from starlette.routing import Route, Router, compile_path
 
 from asyncllm.server.http.auth import is_open
 from asyncllm.server.http.budget import current_charge
-from asyncllm.server.http.errors import ErrorBody
+from asyncllm.server.http.error_shapes import error_shape
 from asyncllm.server.http.routes import Operation
 
 _ASSETS = {"swagger-ui-bundle.js": "text/javascript", "swagger-ui.css": "text/css"}
@@ -64,29 +64,33 @@ def _read_asset(name: str) -> bytes:
 
 def _describe(operations: Sequence[Operation], with_keys: bool) -> dict[str, Any]:
     named = {kind for one in operations for kind in (one.body_type, one.response_type, one.event_type) if kind}
-    kinds = [ErrorBody, *named]
+    kinds = [*{error_shape(one.path).body_type for one in operations}, *named]
     references, schemas = msgspec.json.schema_components(kinds, ref_template="#/components/schemas/{name}")
     reference = dict(zip(kinds, references, strict=True))
 
     def content(kind: type | None) -> dict[str, Any]:
         return {"text/plain" if kind is str else "application/json": {"schema": reference[kind]}} if kind else {}
 
-    paths = {}
+    paths: dict[str, dict[str, Any]] = {}
     for one in operations:
         success: dict[str, Any] = {"description": "Success", "content": content(one.response_type)}
         if one.event_type:
-            success["description"] += ". With `stream`, each event's data is a chunk or an error, and the last `[DONE]`"
+            success["description"] += ". With `stream`, it comes as server-sent events"
             success["content"]["text/event-stream"] = {"x-chunk": reference[one.event_type]}
-        failure = {"description": "Failure", "content": content(ErrorBody)}
+        failure = {"description": "Failure", "content": content(error_shape(one.path).body_type)}
         entry: dict[str, Any] = {"summary": one.summary, "responses": {"200": success, "default": failure}}
         if one.body_type:
             entry["requestBody"] = {"required": not one.body_type.query_fields, "content": content(one.body_type)}
             for name in one.body_type.query_fields:
                 schema = schemas[one.body_type.__name__]["properties"][name]
                 entry.setdefault("parameters", []).append({"name": name, "in": "query", "schema": schema})
+        _, path, in_path = compile_path(one.path)
+        for name in in_path:
+            parameter = {"name": name, "in": "path", "required": True, "schema": {"type": "string"}}
+            entry.setdefault("parameters", []).append(parameter)
         if with_keys and not is_open(one.method, one.path):
             entry["security"] = [{"key": []}]
-        paths[one.path] = {one.method.lower(): entry}
+        paths.setdefault(path, {})[one.method.lower()] = entry
     schemes = {"key": {"type": "http", "scheme": "bearer"}} if with_keys else {}
     components = {"schemas": dict(sorted(schemas.items())), "securitySchemes": schemes}
     return {"openapi": "3.1.0", "paths": paths, "components": components}

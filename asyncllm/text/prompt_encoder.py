@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from asyncllm.text.tokenizer import Tokenizer
-from asyncllm.types.errors import VLLMValidationError
+from asyncllm.types.errors import PromptTooLongError
 from asyncllm.types.sampling_params import check_integer, invalid
 
 # The limit for a text that need not fit the context, such as one to be truncated. This much takes seconds to tokenize.
@@ -31,8 +31,8 @@ class PromptEncoder:
             raise self.too_long(f"{len(text)} characters")
         return self.tokenizer.encode(text, **options)
 
-    def too_long(self, size: str) -> VLLMValidationError:
-        return VLLMValidationError(
+    def too_long(self, size: str) -> PromptTooLongError:
+        return PromptTooLongError(
             f"prompt has {size}, but this model's maximum context length is {self.max_model_len} tokens, "
             "and the answer needs at least 1 of them",
             parameter="prompt",

@@ -14,6 +14,10 @@ class VLLMValidationError(ValueError):
         self.value = value
 
 
+class PromptTooLongError(VLLMValidationError):
+    """The prompt leaves no room for an answer. An agent that is told so can shorten its history and try again."""
+
+
 class EngineGenerateError(RuntimeError):
     """One request failed; the engine goes on."""
 

@@ -11,18 +11,24 @@ OFFLINE = ("HF_HUB_OFFLINE", "HF_DATASETS_OFFLINE", "HF_HUB_DISABLE_TELEMETRY", 
 
 
 @pytest.fixture
-def tool(tmp_path):
-    """Runs one of the installed tools in `tmp_path`, with no network but our server, and checks that it succeeds."""
+def offline(tmp_path):
+    """The environment for a client, in which it uses no network but our server."""
     if not (BIN.parent / "installed").exists():
         not_installed("the clients' venv", "install-clients.sh")
     environment = os.environ | dict.fromkeys(OFFLINE, "1") | {"HF_HOME": str(tmp_path / "hf"), "NO_PROXY": "127.0.0.1"}
     environment["OMP_NUM_THREADS"] = "1"  # torch's threads spin, and crawl when they must share cores
     environment["GUIDELLM__MAX_WORKER_PROCESSES"] = "1"  # each imports torch and transformers
     environment.pop("PYTHONDONTWRITEBYTECODE", None)  # they are installed uncompiled, as most of it is never imported
+    return environment
+
+
+@pytest.fixture
+def tool(tmp_path, offline):
+    """Runs one of the installed tools in `tmp_path`, and checks that it succeeds."""
 
     def run(name, *arguments):
         command = [BIN / name, *map(str, arguments)]
-        result = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
+        result = subprocess.run(command, cwd=tmp_path, env=offline, capture_output=True, text=True)
         assert result.returncode == 0, result.stdout[-8000:] + result.stderr[-4000:]
         return result.stdout
 

@@ -52,7 +52,7 @@ def check(data):
 
     with tempfile.TemporaryDirectory() as path:
         veteran, newcomer = (FolderWriter(Path(path), CAP, lock_timeout=1) for _ in range(2))
-        reader, labels = FolderReader(Path(path), chunk.identity(SPEC)), FolderLabels(Path(path))
+        reader, labels = FolderReader(Path(path), chunk.identity(SPEC), None), FolderLabels(Path(path))
         veteran.write(chunk_name(chunk.identity(SPEC), bytes(32)), memoryview(value), RECORD, threading.Event())
         for file, content in files.items():
             Path(path, file).write_bytes(content)

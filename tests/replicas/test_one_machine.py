@@ -92,6 +92,34 @@ def test_a_document_from_a_busy_replica_is_loaded_by_the_other_with_the_same_bit
     assert loaded.json()["choices"] == computed.json()["choices"]
 
 
+def test_a_response_is_continued_on_its_own_replica_or_on_another_if_that_is_busy(pair):
+    def respond(text, **fields):
+        body = {"input": text, "max_output_tokens": 4, "temperature": 0} | fields
+        response = pair.http.post("/v1/responses", json=body).raise_for_status()
+        return response.headers["x-replica"], response.json()
+
+    pair.wait_until_idle()
+    firsts = [respond(document(letter)) for letter in "RSTU"]
+    assert len({home for home, _ in firsts}) == 2
+    for home, first in firsts:
+        replica, second = respond("And then?", previous_response_id=first["id"])
+        assert (replica, respond("Next?", previous_response_id=second["id"])[0]) == (home, home)
+        assert pair.http.get(f"/v1/responses/{second['id']}").json() == second
+    with ExitStack() as stack:
+        body = {"input": "a", "previous_response_id": first["id"], "ignore_eos": True, "stream": True}
+        crowd = [stack.enter_context(pair.http.stream("POST", "/v1/responses", json=body)) for _ in range(3)]
+        assert {response.headers["x-replica"] for response in crowd} == {home}
+        replica, elsewhere = respond("And then?", previous_response_id=first["id"])
+    assert replica != home
+    assert elsewhere["output"][0]["content"] == second["output"][0]["content"]
+
+
+def test_errors_from_the_endpoint_and_from_a_replica_have_anthropics_shape(pair):
+    for headers, kind in (({"Authorization": ""}, "authentication"), ({"x-api-key": KEY}, "invalid_request")):
+        response = pair.http.post("/v1/messages", json={}, headers={"Authorization": ""} | headers)
+        assert (response.json()["type"], response.json()["error"]["type"]) == ("error", f"{kind}_error")
+
+
 def test_a_reset_reaches_every_replica(pair):
     def reset(**request):
         return pair.http.post("/reset_prefix_cache", **request).json()
@@ -151,6 +179,22 @@ def test_a_killed_replica_fails_only_its_own_streams_and_returns_warm(pair):
     loaded = pair.ask(by_replica[victim])
     assert (loaded.headers["x-replica"], cached(loaded)) == (newcomer, (0, 2 * CHUNK))
     assert loaded.json()["choices"] == computed[prompts.index(by_replica[victim])].json()["choices"]
+
+
+def test_a_killed_replicas_streams_end_in_their_own_apis_error_and_its_responses_stay(pair):
+    endless, ask = {"ignore_eos": True, "stream": True}, [{"role": "user", "content": document("V")}]
+    pair.wait_until_idle()
+    first = pair.http.post("/v1/responses", json={"input": ask, "max_output_tokens": 1})
+    with ExitStack() as stack:
+        bodies = {"/v1/responses": {"input": ask}, "/v1/messages": {"messages": ask}}
+        streams = [stack.enter_context(pair.http.stream("POST", at, json=one | endless)) for at, one in bodies.items()]
+        (victim,) = {response.headers["x-replica"] for response in (first, *streams)}
+        pair.process_of(victim).kill()
+        responses, messages = (list(filter(None, stream.iter_lines()))[-2:] for stream in streams)
+    assert (responses[0], events(responses)[0]["code"]) == ("event: error", "server_error")
+    assert (messages[0], events(messages)[0]["error"]["type"]) == ("event: error", "overloaded_error")
+    going_on = {"input": "a", "max_output_tokens": 1, "previous_response_id": first.json()["id"]}
+    assert pair.http.post("/v1/responses", json=going_on).status_code == 200
 
 
 def test_sigterm_drains_flushes_and_leaves_no_process(model, environment, mock_server, tmp_path):

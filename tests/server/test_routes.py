@@ -45,6 +45,11 @@ async def test_the_official_client_on_every_route(long_tiny_model, tmp_path, kin
         assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == chat.choices[0].message.content
         assert chat.id == f"chatcmpl-{chat._request_id}"
         assert len((await call(client.embeddings.create, model="tiny", input="Hello")).data[0].embedding) == 64
+        response = await call(client.responses.create, model="tiny", input=HELLO, max_output_tokens=1)
+        assert await call(client.responses.retrieve, response.id) == response
+        assert (await call(client.models.retrieve, "alias")).root == "tiny"
+        assert (await other("/v1/messages", messages=HELLO, max_tokens=1))["role"] == "assistant"
+        assert await other("/v1/messages/count_tokens", messages=HELLO) == {"input_tokens": chat.usage.prompt_tokens}
         with pytest.raises(openai.BadRequestError) as refused:
             await call(client.chat.completions.create, messages=HELLO, top_p=2, **GREEDY)
         assert refused.value.param == "top_p"
@@ -62,7 +67,8 @@ async def test_the_official_client_on_every_route(long_tiny_model, tmp_path, kin
         assert "vllm:num_requests_running" in await other("/metrics", str)
         await call(client.close)
 
-        typed = {"/v1/completions", "/v1/chat/completions", "/v1/embeddings", "/v1/models"}
+        typed = {"/v1/completions", "/v1/chat/completions", "/v1/embeddings", "/v1/models", "/v1/models/{model}"}
+        typed |= {"/v1/responses", "/v1/responses/{response_id}"}
         assert visited | typed == (await served.http.get("/openapi.json")).json()["paths"].keys()
 
 

@@ -10,7 +10,7 @@ import zlib
 import pytest
 
 from asyncllm import AsyncLLM, StructuredOutputsParams, VLLMValidationError
-from asyncllm.server.openai.structured import read_constraint
+from asyncllm.server.api.structured import read_constraint
 from asyncllm.structured import guides, matcher
 from asyncllm.structured.messages import MatcherSpec, Vocabulary
 from tests.structured.conftest import answers, held_to

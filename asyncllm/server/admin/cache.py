@@ -8,10 +8,10 @@ from typing import Annotated, Any, ClassVar, Protocol, TypedDict
 import msgspec
 from starlette.types import Send
 
+from asyncllm.server.api.fields import MAX_SALT_LENGTH
 from asyncllm.server.http.body import RequestBody
 from asyncllm.server.http.routes import Routes
 from asyncllm.server.http.trace import current_trace
-from asyncllm.server.openai.requests import MAX_SALT_LENGTH
 from asyncllm.types.errors import VLLMValidationError
 from asyncllm.types.outputs import CacheReset
 

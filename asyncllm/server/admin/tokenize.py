@@ -6,8 +6,9 @@ import anyio.to_thread
 import msgspec
 from starlette.types import Send
 
-from asyncllm.chat.planner import ChatPlanner
 from asyncllm.llm import AsyncLLM
+from asyncllm.server.api.chats import ChatService
+from asyncllm.server.api.unsupported import OF_PROMPTS, refuse_unsupported
 from asyncllm.server.http.admission import Admission
 from asyncllm.server.http.budget import current_charge
 from asyncllm.server.http.json_writer import LazyList, in_slices
@@ -15,7 +16,6 @@ from asyncllm.server.http.model_names import find_model
 from asyncllm.server.http.routes import Routes
 from asyncllm.server.openai.chat_input import read_chat_input
 from asyncllm.server.openai.requests import DetokenizeRequest, TokenizeRequest
-from asyncllm.server.openai.unsupported import OF_PROMPTS, refuse_unsupported
 from asyncllm.types.errors import VLLMValidationError
 from asyncllm.types.sampling_params import check_token_ids
 
@@ -33,13 +33,15 @@ class Detokenized(TypedDict):
     prompt: str
 
 
-def add_tokenizer_routes(routes: Routes, llm: AsyncLLM, planner: ChatPlanner, admission: Admission) -> None:
+def add_tokenizer_routes(routes: Routes, chats: ChatService, admission: Admission) -> None:
+    llm = chats.llm
+
     @routes.post("/tokenize")
     async def tokenize(body: TokenizeRequest, _: Send) -> Tokenized:
         """The token ids of a prompt or of a chat."""
         find_model(llm, body.model)
         with admission.hold(1):
-            return await _tokenize(llm, planner, body)
+            return await _tokenize(chats, body)
 
     @routes.post("/detokenize")
     async def detokenize(body: DetokenizeRequest, _: Send) -> Detokenized:
@@ -49,12 +51,14 @@ def add_tokenizer_routes(routes: Routes, llm: AsyncLLM, planner: ChatPlanner, ad
             return await _detokenize(llm, body)
 
 
-async def _tokenize(llm: AsyncLLM, planner: ChatPlanner, request: TokenizeRequest) -> Tokenized:
+async def _tokenize(chats: ChatService, request: TokenizeRequest) -> Tokenized:
     """A prompt may be longer than the context: clients ask in order to learn whether it fits."""
+    llm = chats.llm
     if (request.prompt is None) == (request.messages is None):
         raise VLLMValidationError("Send either prompt or messages", parameter="prompt")
     if request.prompt is None:
-        tokens = await planner.render(await read_chat_input(request.as_chat(), llm.max_model_len))
+        as_chat = request.as_chat()
+        tokens = await chats.render(as_chat, await read_chat_input(as_chat))
     else:
         refuse_unsupported(msgspec.structs.asdict(request) | {"prompt": None}, OF_PROMPTS, "without messages")
         special = request.add_special_tokens is not False

@@ -9,7 +9,8 @@ from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from asyncllm.server.http.errors import error_response
+from asyncllm.server.http.error_shapes import route_path
+from asyncllm.server.http.errors import ErrorResponse
 
 # The routes that probes, scrapers and browsers fetch without a key. None of them computes or changes anything.
 _OPEN = re.compile(r"GET /(health|ping|load|metrics|version|openapi\.json|docs|(docs|page)/[\w.-]+)?|POST /ping")
@@ -30,13 +31,15 @@ class KeyCheck:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan" or self._admits(scope):
             return await self._app(scope, receive, send)
-        refusal = HTTPException(401, "Send a valid key as 'Authorization: Bearer KEY'", {"WWW-Authenticate": "Bearer"})
-        await error_response(refusal)(scope, receive, send)
+        message = "Send a valid key as 'Authorization: Bearer KEY' or as 'x-api-key: KEY'"
+        await ErrorResponse(HTTPException(401, message, {"WWW-Authenticate": "Bearer"}))(scope, receive, send)
 
     def _admits(self, scope: Scope) -> bool:
-        if is_open(scope.get("method", ""), scope["path"].removeprefix(scope.get("root_path", ""))):
+        if is_open(scope.get("method", ""), route_path(scope)):
             return True
-        scheme, _, token = Headers(scope=scope).get("authorization", "").partition(" ")
-        given = hashlib.sha256(token.encode("latin-1")).digest()
-        matches = sum(hmac.compare_digest(given, digest) for digest in self._digests)
-        return matches > 0 and scheme.lower() == "bearer"
+        headers = Headers(scope=scope)
+        scheme, _, token = headers.get("authorization", "").partition(" ")
+        # Anthropic's clients may send both headers, with a placeholder in one of them.
+        offered = (token if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
+        given = [hashlib.sha256(key.encode("latin-1")).digest() for key in offered]
+        return sum(hmac.compare_digest(one, digest) for one in given for digest in self._digests) > 0

@@ -17,6 +17,7 @@ from starlette.requests import ClientDisconnect, Request
 
 from asyncllm.server.http.budget import current_charge
 from asyncllm.server.http.limits import DEFAULT_LIMITS
+from asyncllm.server.http.surrogates import without_lone_surrogates
 from asyncllm.server.http.time_slices import in_turns, pause
 from asyncllm.types.errors import VLLMValidationError
 from asyncllm.types.sampling_params import invalid
@@ -36,6 +37,7 @@ TOKEN_BYTES = 16  # for each byte of text, which is at most one token
 # and closing ones to -1.
 _NOT_MARKS = bytes(set(range(256)) - set(b'"[]{},:'))
 _DEPTH_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
+_decode = msgspec.json.Decoder(dict[str, Any]).decode
 
 
 class RequestBody(msgspec.Struct, kw_only=True):
@@ -82,15 +84,7 @@ async def read_body(request: Request, kind: type[Body], patience_seconds: float)
     text = await receive_body(request, patience_seconds)
     if kind.query_fields and not text:
         text = b"{}"
-    await _reserve(text, await check_json_bounds(text, JsonBounds()))
-    if large := len(text) > LARGE_BYTES:
-        await pause()
-    try:
-        given = msgspec.json.decode(text, type=dict[str, Any])
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise VLLMValidationError(f"The body must be a JSON object: {error}") from None
-    if large:
-        await pause()
+    given = await parse_object(text)
     kind.check_fields(given)
     if kind.query_fields:
         given |= _query_fields(request, kind.query_fields, given)
@@ -102,6 +96,25 @@ async def read_body(request: Request, kind: type[Body], patience_seconds: float)
     except msgspec.ValidationError as error:
         field = re.search(r"(?:`\$\.|required field `)(\w+)", str(error))
         raise VLLMValidationError(str(error), parameter=field[1] if field else None) from None
+
+
+async def parse_object(text: bytes) -> dict[str, Any]:
+    """Parses JSON within the limits of a body, and charges the request for it."""
+    await _reserve(text, await check_json_bounds(text, JsonBounds()))
+    if large := len(text) > LARGE_BYTES:
+        await pause()
+    try:
+        try:
+            given = _decode(text)
+        except msgspec.DecodeError:
+            given = _decode(await without_lone_surrogates(text))
+            if "\ufffd" in str(given.get("cache_salt")):  # replacing could make two tenants' salts the same
+                raise invalid("cache_salt", "whole Unicode characters", given["cache_salt"]) from None
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise VLLMValidationError(f"The body must be a JSON object: {error}") from None
+    if large:
+        await pause()
+    return given
 
 
 async def check_json_bounds(text: bytes, bounds: JsonBounds) -> JsonCounts:

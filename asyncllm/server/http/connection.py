@@ -9,7 +9,7 @@ from typing import Any
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from asyncllm.server.http.admission import unavailable
-from asyncllm.server.http.errors import error_response
+from asyncllm.server.http.errors import ErrorResponse
 from asyncllm.server.http.limits import HttpLimits
 
 logger = logging.getLogger(__name__)
@@ -133,7 +133,7 @@ class HttpConnection(HttpToolsProtocol):
         self._head_deadline, self._unparsed_bytes = None, 0
         self.app = self.config.loaded_app
         if self.url not in PROBES and not self._limiter.admit(self):
-            self.app = error_response(unavailable("The server has all the connections that `ulimit -n` allows"))
+            self.app = ErrorResponse(unavailable("The server has all the connections that `ulimit -n` allows"))
         super().on_headers_complete()
 
     def on_body(self, body: bytes) -> None:

@@ -1,36 +1,29 @@
-"""Turns any exception into a status and an error body, which has OpenAI's shape."""
+"""Turns any exception into a status, a message and a response."""
 
 import logging
 from collections.abc import Mapping
-from http import HTTPStatus
-from typing import TypedDict
 
 import msgspec
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
 
+from asyncllm.server.http.error_shapes import Failure, error_shape, route_path
 from asyncllm.server.http.trace import current_trace
-from asyncllm.types.errors import DeadEndError, EngineDeadError, EngineGenerateError, VLLMValidationError
+from asyncllm.types.errors import (
+    DeadEndError,
+    EngineDeadError,
+    EngineGenerateError,
+    PromptTooLongError,
+    VLLMValidationError,
+)
 
 logger = logging.getLogger(__name__)
 
-_TYPES = {400: "BadRequestError", 404: "NotFoundError", 500: "InternalServerError"}
 
-
-class ErrorDetails(TypedDict):
-    message: str
-    type: str
-    param: str | None
-    code: int
-
-
-class ErrorBody(TypedDict):
-    error: ErrorDetails
-
-
-def error_body(error: BaseException, parameter_aliases: Mapping[str, str] | None = None) -> ErrorBody:
+def describe_failure(error: BaseException, parameter_aliases: Mapping[str, str] | None = None) -> Failure:
     """`parameter_aliases` maps the engine's name for a parameter to the request's, which the error then names."""
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
@@ -55,21 +48,27 @@ def error_body(error: BaseException, parameter_aliases: Mapping[str, str] | None
         case _:
             logger.error("Request %s failed", trace, exc_info=error)
             status, message = 500, "The server failed on this request; its log has the cause"
-    kind = _TYPES.get(status) or HTTPStatus(status).phrase
+    failure = Failure(status, message, parameter, isinstance(error, PromptTooLongError))
     if trace:
-        trace.note = f", {kind}"
-    return {"error": {"message": message, "type": kind, "param": parameter, "code": status}}
+        trace.note = f", {failure.kind}"
+    return failure
 
 
-def error_response(error: BaseException, parameter_aliases: Mapping[str, str] | None = None) -> Response:
-    body = error_body(error, parameter_aliases)
-    headers = error.headers if isinstance(error, HTTPException) else None
-    return Response(msgspec.json.encode(body), body["error"]["code"], headers, "application/json")
+class ErrorResponse(Response):
+    """Answers with an error, in the shape of the API that the request was for."""
+
+    def __init__(self, error: BaseException, parameter_aliases: Mapping[str, str] | None = None) -> None:
+        self._failure = describe_failure(error, parameter_aliases)
+        self._extra_headers = error.headers if isinstance(error, HTTPException) else None
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        body = msgspec.json.encode(error_shape(route_path(scope)).body(self._failure))
+        await Response(body, self._failure.status, self._extra_headers, "application/json")(scope, receive, send)
 
 
 def add_error_handlers(app: Starlette) -> None:
     async def handle(_: Request, error: Exception) -> Response:
-        return error_response(error)
+        return ErrorResponse(error)
 
     for kind in (HTTPException, VLLMValidationError, EngineDeadError, Exception):
         app.add_exception_handler(kind, handle)

@@ -1,6 +1,6 @@
 """Runs a request's prompts on the engine, charges their memory, and streams or collects the answers for any API."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import aclosing
 from functools import partial
 from operator import call
@@ -14,8 +14,8 @@ from asyncllm.engine.requests.footprint import held_bytes, most_copied_bytes
 from asyncllm.engine.requests.request import RequestStream
 from asyncllm.llm import AsyncLLM
 from asyncllm.server.http.budget import current_charge
-from asyncllm.server.http.json_writer import in_chunks, json_pieces
-from asyncllm.server.http.response_writer import ResponseWriter, ServerSentEvent, UsageCounter
+from asyncllm.server.http.json_writer import in_chunks
+from asyncllm.server.http.response_writer import ResponseWriter, UsageCounter, event_pieces
 from asyncllm.server.http.time_slices import in_turns
 from asyncllm.server.http.trace import current_trace
 from asyncllm.types.inputs import PromptType
@@ -88,6 +88,7 @@ async def _collect(writer: ResponseWriter[_Body], streams: Sequence[RequestStrea
         async for index, stream in in_turns(enumerate(streams)):
             async for output in stream:
                 writer.collect(index, output)
+    await writer.finish()
     _note_usage(writer.usage)
     return writer.body()
 
@@ -106,13 +107,14 @@ class _EventStream:
         try:
             with current_charge.get().growing(partial(_held_bytes, streams)):
                 await self._forward_all(streams, params)
+            await self._writer.finish()
         except Exception as error:
             _close(streams)  # free the engine first, since the client may be slow to read the last events
             last = self._writer.last_events(error)
         else:
             _note_usage(self._writer.usage)
             last = self._writer.last_events(None)
-        body = b"\n\n" * self._is_mid_event + b"".join(_event_pieces(last))
+        body = b"\n\n" * self._is_mid_event + b"".join(event_pieces(last))
         await self._send({"type": "http.response.body", "body": body})
 
     async def _forward_all(self, streams: Sequence[RequestStream], params: SamplingParams) -> None:
@@ -134,19 +136,12 @@ class _EventStream:
         """An event may span several chunks, so the lock keeps other prompts' events from landing inside it."""
         async for output in stream:
             async with writing:
-                pieces = _event_pieces(self._writer.events(index, output))
+                pieces = event_pieces(self._writer.events(index, output))
                 async with aclosing(in_chunks(pieces, self._chunk_bytes)) as chunks:
                     async for chunk, more in chunks:
                         if chunk:
                             await self._send({"type": "http.response.body", "body": chunk, "more_body": True})
                         self._is_mid_event = more
-
-
-def _event_pieces(events: Sequence[ServerSentEvent]) -> Iterator[bytes]:
-    for start, data in events:
-        yield start
-        yield from json_pieces(data)
-        yield b"\n\n"
 
 
 def _close(streams: list[RequestStream]) -> None:

@@ -13,7 +13,7 @@ from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from asyncllm.server.http.errors import error_response
+from asyncllm.server.http.errors import ErrorResponse
 
 # No public DNS server can answer for these names, so a web page can't own them.
 _LOCAL_NAMES = ("localhost", "*.localhost", "host.docker.internal")
@@ -31,7 +31,7 @@ class HostCheck:
         if scope["type"] == "lifespan" or self._admits(scope):
             return await self._app(scope, receive, send)
         message = "This server does not answer to that Host. If the name is yours, add it to --allowed-hosts"
-        await error_response(HTTPException(403, message))(scope, receive, send)
+        await ErrorResponse(HTTPException(403, message))(scope, receive, send)
 
     def _admits(self, scope: Scope) -> bool:
         if self._only_on_loopback:

@@ -1,8 +1,9 @@
 """What each API implements to turn a generation's outputs into its own response."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Protocol, TypeVar
 
+from asyncllm.server.http.json_writer import json_pieces
 from asyncllm.types.outputs import RequestOutput
 
 _Body_co = TypeVar("_Body_co", covariant=True)
@@ -12,6 +13,18 @@ _Body_co = TypeVar("_Body_co", covariant=True)
 # an `event:` line.
 ServerSentEvent = tuple[bytes, object]
 DATA = b"data: "
+
+
+def named_event(data: Mapping[str, object]) -> ServerSentEvent:
+    """An event that is named after the `type` in its data."""
+    return f"event: {data['type']}\ndata: ".encode(), data
+
+
+def event_pieces(events: Sequence[ServerSentEvent]) -> Iterator[bytes]:
+    for start, data in events:
+        yield start
+        yield from json_pieces(data)
+        yield b"\n\n"
 
 
 class UsageCounter:
@@ -45,9 +58,14 @@ class ResponseWriter(Protocol[_Body_co]):
     several answers were asked for, since all other events are encoded in one call.
     """
 
+    id: str  # the engine names its requests after it, so it shows in logs and traces
     usage: UsageCounter
 
     def collect(self, prompt_index: int, output: RequestOutput) -> None: ...
+
+    async def finish(self) -> None:
+        """Is called after the last output, and before the client can learn that the response is complete."""
+        return
 
     def body(self) -> _Body_co: ...
 

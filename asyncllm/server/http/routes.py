@@ -13,7 +13,7 @@ from starlette.types import Receive, Scope, Send
 
 from asyncllm.server.http.body import Body, RequestBody, read_body
 from asyncllm.server.http.budget import current_charge
-from asyncllm.server.http.errors import error_response
+from asyncllm.server.http.errors import ErrorResponse
 from asyncllm.server.http.json_writer import in_chunks, json_pieces
 from asyncllm.server.http.limits import HttpLimits
 from asyncllm.server.http.trace import current_trace
@@ -24,7 +24,7 @@ METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 # A route returns JSON as a TypedDict, or plain text. None is an empty response to a GET; from a POST route, it means
 # that the route has sent its own response.
 Result = Mapping[str, object] | str | PlainTextResponse | None
-GetRoute = Callable[[], Awaitable[Result]]
+PathRoute = Callable[..., Awaitable[Result]]  # it has no body, and takes the parameters in its path
 PostRoute = Callable[[Body, Send], Awaitable[Result]]
 
 
@@ -47,13 +47,19 @@ class Routes:
         self._app = app
         self._limits = limits
 
-    def get(self, path: str, *, also_post: bool = False) -> Callable[[GetRoute], GetRoute]:
-        def add(route: GetRoute) -> GetRoute:
-            async def endpoint(_: Request) -> Response:
-                return await self._respond(route()) or Response()
+    def get(self, path: str, *, also_post: bool = False) -> Callable[[PathRoute], PathRoute]:
+        return self._without_body(path, ["GET", "POST"] if also_post else ["GET"])
 
-            self._app.add_route(path, endpoint, ["GET", "POST"] if also_post else ["GET"])
-            self.operations.append(Operation("GET", path, route.__doc__ or "", None, _response_type(route)))
+    def delete(self, path: str) -> Callable[[PathRoute], PathRoute]:
+        return self._without_body(path, ["DELETE"])
+
+    def _without_body(self, path: str, methods: list[str]) -> Callable[[PathRoute], PathRoute]:
+        def add(route: PathRoute) -> PathRoute:
+            async def endpoint(request: Request) -> Response:
+                return await self._respond(route(**request.path_params)) or Response()
+
+            self._app.add_route(path, endpoint, methods)
+            self.operations.append(Operation(methods[0], path, route.__doc__ or "", None, _response_type(route)))
             return route
 
         return add
@@ -109,7 +115,7 @@ class _WhileConnected(Response):
                 response = await self._work(send)
                 current_charge.get().has_ended_well = True
             except Exception as error:
-                response = error_response(error, self._own_names)
+                response = ErrorResponse(error, self._own_names)
             if response is not None:
                 await response(scope, receive, send)
             group.cancel_scope.cancel()

@@ -3,38 +3,35 @@
 from collections import defaultdict
 from functools import partial
 
+from starlette.types import Send
+
 from asyncllm.chat.events import ArgumentsDelta, Finish, FinishReason, ReasoningDelta, TextDelta, ToolCallStart
-from asyncllm.chat.planner import ChatPlan, ChatPlanner
+from asyncllm.chat.planner import ChatPlan
 from asyncllm.chat.tools.parser import AnswerParser
-from asyncllm.llm import AsyncLLM
-from asyncllm.server.http.generation import Generation
+from asyncllm.server.api.chats import ChatService
 from asyncllm.server.http.model_names import ServedModel
-from asyncllm.server.openai import responses
-from asyncllm.server.openai.chat_input import on_thread_if_large, read_chat_input
+from asyncllm.server.openai import bodies
+from asyncllm.server.openai.bodies import AssistantMessage, ChatChunk, ChatChunkChoice, ChatCompletion, ChatToolCall
+from asyncllm.server.openai.chat_input import read_chat_input
 from asyncllm.server.openai.choices import ChoicesWriter, ChoiceUpdate
 from asyncllm.server.openai.logprobs import chat_logprobs, prompt_logprobs
 from asyncllm.server.openai.requests import ChatRequest
-from asyncllm.server.openai.responses import AssistantMessage, ChatChunk, ChatChunkChoice, ChatCompletion, ChatToolCall
 from asyncllm.text.tokenizer import Tokenizer
 from asyncllm.types.outputs import CompletionOutput
 from asyncllm.types.sampling_params import invalid
 
 
-async def prepare_chat(
-    llm: AsyncLLM, planner: ChatPlanner, request: ChatRequest, model: ServedModel
-) -> tuple[Generation, "ChatWriter"]:
+async def answer_chat(
+    chats: ChatService, request: ChatRequest, model: ServedModel, send: Send
+) -> ChatCompletion | None:
     if request.echo:
         raise invalid("echo", "false: only /v1/completions echoes", True)
     if request.top_logprobs and not request.logprobs:
         raise invalid("logprobs", "true when top_logprobs is set", False)
-    chat = await read_chat_input(request, llm.max_model_len)
-    logprobs = request.top_logprobs if request.logprobs else None
-    params = await on_thread_if_large(
-        request, partial(request.sampling_params, llm.generation_defaults, logprobs=logprobs)
-    )
-    plan = await planner.plan(chat, params)
-    writer = ChatWriter(request, model.name, llm.tokenizer, plan, chat.tool_choice.mode == "named")
-    return Generation(writer.id, [plan.prompt], plan.params, model.adapter, request.priority), writer
+    chat = await read_chat_input(request)
+    plan = await chats.plan(request, chat, logprobs=request.top_logprobs if request.logprobs else None)
+    writer = ChatWriter(request, model.name, chats.llm.tokenizer, plan, chat.tool_choice.mode == "named")
+    return await chats.answer(request, model, plan, writer, send)
 
 
 class ChatWriter(ChoicesWriter[ChatCompletion]):
@@ -51,9 +48,9 @@ class ChatWriter(ChoicesWriter[ChatCompletion]):
         self._must_send_prompt_ids = request.return_token_ids  # only a stream's first chunk has them
 
     def _body(self, updates: list[ChoiceUpdate]) -> ChatCompletion:
-        def choice(update: ChoiceUpdate) -> responses.ChatChoice:
+        def choice(update: ChoiceUpdate) -> bodies.ChatChoice:
             (message, reason), logprobs = self._parse(update), self._logprobs(update.answer)
-            made = responses.ChatChoice(message=message, logprobs=logprobs, index=update.index, finish_reason=reason)
+            made = bodies.ChatChoice(message=message, logprobs=logprobs, index=update.index, finish_reason=reason)
             return self._with_extras(made, update.answer)
 
         choices, kind, output = map(choice, updates), "chat.completion", updates[0].output
@@ -104,7 +101,7 @@ class ChatWriter(ChoicesWriter[ChatCompletion]):
         message.setdefault("tool_calls", []).append(call)
         return call
 
-    def _logprobs(self, answer: CompletionOutput) -> responses.ChatLogprobs | None:
+    def _logprobs(self, answer: CompletionOutput) -> bodies.ChatLogprobs | None:
         if not self._request.logprobs:
             return None
         return chat_logprobs(self._tokenizer, answer.token_ids, answer.logprobs or (), self._request.top_logprobs)

@@ -1,32 +1,27 @@
 """Translates OpenAI's chat request into the `ChatInput` that `asyncllm.chat` takes."""
 
-from collections.abc import Callable
-from typing import Any, TypeVar
-
-import anyio.to_thread
+from typing import Any
 
 from asyncllm.chat.input import ChatInput
 from asyncllm.chat.tools.config import AUTO, ToolChoice, function_name
+from asyncllm.server.api.chats import on_thread_if
 from asyncllm.server.openai.requests import ChatRequest
 from asyncllm.types.sampling_params import invalid
 
-_Result = TypeVar("_Result")
 
-
-async def read_chat_input(request: ChatRequest, max_model_len: int) -> ChatInput:
+async def read_chat_input(request: ChatRequest) -> ChatInput:
     return ChatInput(
         messages=request.messages,
         tools=request.tools,
-        tool_choice=await on_thread_if_large(request, lambda: read_tool_choice(request.tool_choice)),
+        tool_choice=await on_thread_if(
+            isinstance(request.tool_choice, dict), lambda: read_tool_choice(request.tool_choice)
+        ),
         parallel_tool_calls=request.parallel_tool_calls,
-        json_or_calls=(request.response_format or {}).get("type", "text") != "text",
         documents=request.documents,
         reasoning_effort=request.reasoning_effort,
         continue_final_message=request.continue_final_message,
         add_generation_prompt=request.add_generation_prompt,
         chat_template_kwargs=request.chat_template_kwargs,
-        tokenization_kwargs=request.tokenization_kwargs(max_model_len),
-        cache_salt=request.cache_salt,
     )
 
 
@@ -46,10 +41,3 @@ def read_tool_choice(given: str | dict[str, Any] | None) -> ToolChoice:
         case {"function": _}:
             return ToolChoice("named", (function_name(given, "tool_choice"),))
     raise invalid("tool_choice", "none, auto, required, a function or allowed_tools", given)
-
-
-async def on_thread_if_large(request: ChatRequest, read: Callable[[], _Result]) -> _Result:
-    """Calls `read` on a thread if the request may have much JSON to check. A plain chat is faster without one."""
-    if request.tools or request.response_format or request.structured_outputs:
-        return await anyio.to_thread.run_sync(read)
-    return read()

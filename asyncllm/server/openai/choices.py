@@ -1,19 +1,18 @@
 """What the responses of completions and chats have in common: the envelope, the choices and the usage."""
 
 import time
-from abc import ABC, abstractmethod
-from typing import Generic, TypeVar
+from abc import abstractmethod
+from typing import TypeVar
 
 import msgspec
 
-from asyncllm.server.http.errors import error_body
-from asyncllm.server.http.response_writer import DATA, ServerSentEvent, UsageCounter
+from asyncllm.server.http.error_shapes import DONE, OPENAI
+from asyncllm.server.http.errors import describe_failure
+from asyncllm.server.http.response_writer import DATA, ResponseWriter, ServerSentEvent, UsageCounter
 from asyncllm.server.http.trace import current_trace
+from asyncllm.server.openai.bodies import Choice, Completion, Envelope, TokenUsage
 from asyncllm.server.openai.requests import GenerationRequest
-from asyncllm.server.openai.responses import Choice, Completion, Envelope, TokenUsage
 from asyncllm.types.outputs import CompletionOutput, RequestOutput
-
-_DONE = DATA, msgspec.Raw(b"[DONE]")
 
 _Body = TypeVar("_Body", bound=Envelope)
 _Choice = TypeVar("_Choice", bound=Choice)
@@ -28,8 +27,8 @@ class ChoiceUpdate(msgspec.Struct):
     is_first: bool
 
 
-class ChoicesWriter(ABC, Generic[_Body]):
-    """A `ResponseWriter` for OpenAI's routes. Each event has one choice, since many clients read only the first."""
+class ChoicesWriter(ResponseWriter[_Body]):
+    """For OpenAI's completions and chats. Each event has one choice, since many clients read only the first."""
 
     def __init__(self, request: GenerationRequest, model: str, id_prefix: str, chunk_object: str) -> None:
         self.id = f"{id_prefix}-{current_trace.get().id}"
@@ -58,11 +57,11 @@ class ChoicesWriter(ABC, Generic[_Body]):
 
     def last_events(self, error: Exception | None) -> list[ServerSentEvent]:
         if error is not None:
-            return [(DATA, error_body(error)), _DONE]
+            return OPENAI.last_events(describe_failure(error))
         if not self._request.stream_options.include_usage:
-            return [_DONE]
+            return [DONE]
         last = Completion(id=self.id, object=self._chunk_object, created=self._created, model=self._model, choices=[])
-        return [(DATA, last | {"usage": self._usage()}), _DONE]
+        return [(DATA, last | {"usage": self._usage()}), DONE]
 
     @abstractmethod
     def _body(self, updates: list[ChoiceUpdate]) -> _Body:

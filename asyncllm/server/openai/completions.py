@@ -9,10 +9,10 @@ from asyncllm.chat.events import FinishReason
 from asyncllm.llm import AsyncLLM
 from asyncllm.server.http.generation import Generation
 from asyncllm.server.http.model_names import ServedModel
+from asyncllm.server.openai.bodies import Completion, CompletionChoice, CompletionLogprobs
 from asyncllm.server.openai.choices import ChoicesWriter, ChoiceUpdate
 from asyncllm.server.openai.logprobs import Positions, completion_logprobs, prompt_logprobs
 from asyncllm.server.openai.requests import MAX_CHOICES, CompletionRequest, read_prompts
-from asyncllm.server.openai.responses import Completion, CompletionChoice, CompletionLogprobs
 from asyncllm.types.outputs import CompletionOutput, RequestOutput
 from asyncllm.types.sampling_params import invalid
 

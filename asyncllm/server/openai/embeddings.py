@@ -12,8 +12,8 @@ from asyncllm.server.http.budget import current_charge
 from asyncllm.server.http.model_names import ServedModel
 from asyncllm.server.http.time_slices import pause
 from asyncllm.server.http.trace import current_trace
+from asyncllm.server.openai.bodies import Embedding, Embeddings, TokenUsage
 from asyncllm.server.openai.requests import EmbeddingRequest
-from asyncllm.server.openai.responses import Embedding, Embeddings, TokenUsage
 from asyncllm.types.inputs import PromptType
 from asyncllm.types.outputs import PoolingRequestOutput
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from itertools import chain, starmap
 
-from asyncllm.server.openai import responses
+from asyncllm.server.openai import bodies
 from asyncllm.text.tokenizer import Tokenizer
 from asyncllm.types.outputs import Logprob
 
@@ -15,7 +15,7 @@ Positions = Sequence[dict[int, Logprob] | None]
 
 def completion_logprobs(
     tokenizer: Tokenizer, tokens: Sequence[int], parts: Sequence[Positions], offsets: Iterable[int], as_ids: bool
-) -> responses.CompletionLogprobs:
+) -> bodies.CompletionLogprobs:
     """`parts` are the prompt's logprobs and the answer's. They are lazy, and joining them would build every entry."""
     name = "token_id:{}".format if as_ids else partial(_name, tokenizer)
     pairs = zip(tokens, chain(*parts), strict=True)
@@ -29,18 +29,18 @@ def completion_logprobs(
 
 def chat_logprobs(
     tokenizer: Tokenizer, tokens: Sequence[int], positions: Sequence[dict[int, Logprob]], top: int
-) -> responses.ChatLogprobs:
-    def entry(token: int, logprob: Logprob) -> responses.ChatLogprob:
+) -> bodies.ChatLogprobs:
+    def entry(token: int, logprob: Logprob) -> bodies.ChatLogprob:
         spelling = list(tokenizer.token_bytes(token))
         return {"token": _name(tokenizer, token), "logprob": _finite(logprob), "bytes": spelling}
 
-    def position(token: int, found: dict[int, Logprob]) -> responses.ChatTokenLogprobs:
+    def position(token: int, found: dict[int, Logprob]) -> bodies.ChatTokenLogprobs:
         return {**entry(token, found[token]), "top_logprobs": [entry(*best) for best in _best_first(found)[:top]]}
 
     return {"content": starmap(position, zip(tokens, positions, strict=True))}
 
 
-def prompt_logprobs(positions: Positions) -> responses.PromptLogprobs:
+def prompt_logprobs(positions: Positions) -> bodies.PromptLogprobs:
     """vLLM's shape, which is that of the Python API."""
     return (
         found and {token: Logprob(_finite(one), one.rank, one.decoded_token) for token, one in found.items()}

@@ -1,39 +1,31 @@
-"""The request bodies: their fields, their limits, and what they ask of the engine."""
+"""The request bodies of OpenAI's routes, and of vLLM's additions to them."""
 
 from collections.abc import Mapping
 from dataclasses import fields
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 
-from asyncllm.server.http.body import RequestBody
-from asyncllm.server.http.trace import MAX_REQUEST_ID_LENGTH
-from asyncllm.server.openai.structured import read_constraint
-from asyncllm.server.openai.unsupported import (
-    OF_DETOKENIZING,
-    OF_EMBEDDINGS,
-    OF_GENERATION,
-    OF_PROMPTS,
-    Unsupported,
-    refuse_unsupported,
+from asyncllm.server.api.fields import (
+    MAX_MESSAGES,
+    Effort,
+    EngineRequest,
+    Json,
+    ModelRequest,
+    SamplingRequest,
+    StopString,
+    StopStrings,
 )
+from asyncllm.server.api.unsupported import OF_DETOKENIZING, OF_EMBEDDINGS, OF_PROMPTS
+from asyncllm.server.http.body import RequestBody
 from asyncllm.text.prompt_encoder import MAX_CHARACTERS
 from asyncllm.types.inputs import TextPrompt, TokensPrompt
 from asyncllm.types.pooling_params import PoolingParams
-from asyncllm.types.sampling_params import MAX_COUNT, RequestOutputKind, SamplingParams, invalid
+from asyncllm.types.sampling_params import SamplingParams, invalid
 
 MAX_CHOICES = 1024  # prompts times n
-MAX_STOP_STRINGS = 64
-MAX_STOP_LENGTH = 1024
-MAX_STOP_TOKENS = 1024
-MAX_BIASED_TOKENS = 4096
-MAX_ALLOWED_TOKENS = 2**16
-MAX_MESSAGES = 2**14
-MAX_SALT_LENGTH = 1024
 MAX_DETOKENIZE_TOKENS = 2**20
 
-_StopString = Annotated[str, msgspec.Meta(max_length=MAX_STOP_LENGTH)]
-_Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 _Count = Annotated[int, msgspec.Meta(ge=0)]
 
 # The engine checks the items of these lists, so msgspec need not. These schemas only describe them for OpenAPI.
@@ -52,47 +44,6 @@ _Messages = Annotated[list[_Message], msgspec.Meta(max_length=MAX_MESSAGES)]
 class StreamOptions(msgspec.Struct):
     include_usage: bool | None = None
     continuous_usage_stats: bool | None = None
-
-
-class ModelRequest(RequestBody, kw_only=True):
-    model: str | None = None
-    request_id: Annotated[str, msgspec.Meta(max_length=MAX_REQUEST_ID_LENGTH)] | None = None
-
-    unsupported: ClassVar[Unsupported] = {}
-
-    @classmethod
-    def check_fields(cls, given: Mapping[str, Any]) -> None:
-        """Refuses a body that has a field which this route lacks, and which would change the answer."""
-        lacked = {name: harmless for name, harmless in cls.unsupported.items() if name not in cls.__struct_fields__}
-        refuse_unsupported(given, lacked)
-
-    def chosen_id(self) -> str | None:
-        return self.request_id
-
-
-class EngineRequest(ModelRequest, kw_only=True):
-    priority: int = 0
-    cache_salt: Annotated[str, msgspec.Meta(max_length=MAX_SALT_LENGTH)] | None = None
-    truncate_prompt_tokens: Annotated[int, msgspec.Meta(ge=-1, le=MAX_COUNT)] | None = None
-    truncation_side: Literal["left", "right"] = "left"
-    add_special_tokens: bool = True
-    skip_reading_prefix_cache: bool | None = None
-    skip_writing_prefix_cache: bool | None = None
-
-    def tokenization_kwargs(self, max_model_len: int) -> dict[str, Any]:
-        """A `truncate_prompt_tokens` of -1 keeps as much of the prompt as leaves room for the answer."""
-        options = {"add_special_tokens": self.add_special_tokens}
-        if (keep := self.truncate_prompt_tokens) is None:
-            return options
-        if keep == -1:
-            keep = max_model_len - max(self.answer_length() or 1, 1)
-        if keep < 1:
-            rule = f"positive, or -1 with max_tokens below the context's {max_model_len}"
-            raise invalid("truncate_prompt_tokens", rule, self.truncate_prompt_tokens)
-        return options | {"truncation": True, "max_length": keep, "truncation_side": self.truncation_side}
-
-    def answer_length(self) -> int | None:
-        return None
 
 
 class EmbeddingRequest(EngineRequest, kw_only=True):
@@ -117,38 +68,20 @@ class EmbeddingRequest(EngineRequest, kw_only=True):
         return PoolingParams(**values)
 
 
-class GenerationRequest(EngineRequest, kw_only=True):
-    """The fields that completions and chats share. Those that `SamplingParams` also has are checked by it."""
+class GenerationRequest(SamplingRequest, kw_only=True):
+    """The fields that completions and chats share."""
 
-    stream: bool = False
     stream_options: StreamOptions = msgspec.field(default_factory=StreamOptions)
     return_token_ids: bool = False
 
     n: Annotated[int, msgspec.Meta(ge=1, le=MAX_CHOICES)] = 1
-    temperature: float | None = None
-    top_p: float | None = None
-    top_k: int | None = None
-    min_p: float | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    repetition_penalty: float | None = None
-    seed: int | None = None
-    logit_bias: Annotated[dict[int, float], msgspec.Meta(max_length=MAX_BIASED_TOKENS)] | None = None
-    allowed_token_ids: Annotated[list[int], msgspec.Meta(max_length=MAX_ALLOWED_TOKENS)] | None = None
-    bad_words: list[str] | None = None
-    response_format: dict[str, Any] | None = None
-    structured_outputs: dict[str, Any] | None = None
+    response_format: Json | None = None
     max_tokens: int | None = None
     max_completion_tokens: int | None = None
-    min_tokens: int | None = None
-    stop: _StopString | Annotated[list[_StopString], msgspec.Meta(max_length=MAX_STOP_STRINGS)] | None = None
-    stop_token_ids: Annotated[list[int], msgspec.Meta(max_length=MAX_STOP_TOKENS)] | None = None
-    ignore_eos: bool | None = None
+    stop: StopString | StopStrings | None = None
     prompt_logprobs: int | None = None
-    skip_special_tokens: bool | None = None
     include_stop_str_in_output: bool | None = None
 
-    unsupported = OF_GENERATION
     nullable = ("max_tokens",)  # null lets the answer fill the context
 
     def parameter_aliases(self) -> dict[str, str]:
@@ -157,21 +90,15 @@ class GenerationRequest(EngineRequest, kw_only=True):
     def answer_length(self) -> int | None:
         return self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
 
+    def json_format(self) -> Json | None:
+        return self.response_format
+
     def sampling_params(self, defaults: Mapping[str, Any], **chosen: Any) -> SamplingParams:
-        """Values that the route has `chosen` override the request's own, which override the model's `defaults`."""
         if self.stream and self.prompt_logprobs is not None:
             raise invalid("prompt_logprobs", "left out when stream is true", self.prompt_logprobs)
-        values = {name: getattr(self, name) for name in _SAMPLING_FIELDS}
-        values["max_tokens"] = self.answer_length()
-        values["structured_outputs"] = read_constraint(self.response_format, self.structured_outputs)
-        given = {name: value for name, value in [*values.items(), *chosen.items()] if value is not None}
         if self.n > 1 and defaults.get("temperature") == 0:  # a greedy default would make all the answers the same
-            given.setdefault("temperature", SamplingParams.temperature)
-        kind = RequestOutputKind.DELTA if self.stream else RequestOutputKind.FINAL_ONLY
-        return SamplingParams(**{"max_tokens": None, **defaults, **given, "output_kind": kind})
-
-
-_SAMPLING_FIELDS = {field.name for field in fields(SamplingParams)} & set(GenerationRequest.__struct_fields__)
+            defaults = {**defaults, "temperature": SamplingParams.temperature}
+        return super().sampling_params(defaults, **chosen)
 
 
 class CompletionRequest(GenerationRequest, kw_only=True):
@@ -195,7 +122,7 @@ class ChatRequest(GenerationRequest, kw_only=True):
     tools: list[dict[str, Any]] | None = None
     tool_choice: str | dict[str, Any] | None = None
     parallel_tool_calls: bool = True
-    reasoning_effort: _Effort | None = None
+    reasoning_effort: Effort | None = None
     include_reasoning: bool = True
 
     def parameter_aliases(self) -> dict[str, str]:
@@ -218,7 +145,7 @@ class TokenizeRequest(ModelRequest, kw_only=True):
     chat_template_kwargs: dict[str, Any] | None = None
     tools: list[dict[str, Any]] | None = None
     tool_choice: str | dict[str, Any] | None = None
-    reasoning_effort: _Effort | None = None
+    reasoning_effort: Effort | None = None
 
     unsupported = OF_PROMPTS
 
@@ -227,7 +154,6 @@ class TokenizeRequest(ModelRequest, kw_only=True):
 
     def as_chat(self) -> ChatRequest:
         shared = {name: getattr(self, name, None) for name in ChatRequest.__struct_fields__}
-        shared["truncate_prompt_tokens"] = MAX_COUNT  # this cuts nothing, but allows a prompt longer than the context
         return ChatRequest(**{name: value for name, value in shared.items() if value is not None})
 
 

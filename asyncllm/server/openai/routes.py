@@ -4,22 +4,19 @@ import time
 
 from starlette.types import Send
 
-from asyncllm.chat.planner import ChatPlanner
-from asyncllm.llm import AsyncLLM
+from asyncllm.server.api.chats import ChatService
 from asyncllm.server.http.admission import Admission
-from asyncllm.server.http.generation import GenerationRunner
 from asyncllm.server.http.model_names import find_model
 from asyncllm.server.http.routes import Routes
-from asyncllm.server.openai.chat import prepare_chat
+from asyncllm.server.openai.bodies import ChatChunk, ChatCompletion, Completion, Embeddings, ModelCard, ModelList
+from asyncllm.server.openai.chat import answer_chat
 from asyncllm.server.openai.completions import CompletionWriter
 from asyncllm.server.openai.embeddings import embed
 from asyncllm.server.openai.requests import ChatRequest, CompletionRequest, EmbeddingRequest, read_prompts
-from asyncllm.server.openai.responses import ChatChunk, ChatCompletion, Completion, Embeddings, ModelCard, ModelList
 
 
-def add_openai_routes(
-    routes: Routes, llm: AsyncLLM, planner: ChatPlanner, admission: Admission, runner: GenerationRunner
-) -> None:
+def add_openai_routes(routes: Routes, chats: ChatService, admission: Admission) -> None:
+    llm, runner = chats.llm, chats.runner
     started = int(time.time())
 
     @routes.post("/v1/completions", event_type=Completion)
@@ -34,8 +31,7 @@ def add_openai_routes(
         """Write the assistant's next message."""
         model = find_model(llm, body.model)
         with admission.hold(body.n):
-            generation, writer = await prepare_chat(llm, planner, body, model)
-            return await runner.run(generation, writer, send)
+            return await answer_chat(chats, body, model, send)
 
     @routes.post("/v1/embeddings")
     async def embeddings(body: EmbeddingRequest, _: Send) -> Embeddings:
@@ -45,7 +41,9 @@ def add_openai_routes(
         with admission.hold(len(prompts)):
             return await embed(llm, body, prompts, model)
 
-    def card(name: str, root: str, parent: str | None) -> ModelCard:
+    def card(name: str) -> ModelCard:
+        adapter, base = find_model(llm, name).adapter, llm.served_model_names[0]
+        root, parent = (adapter.lora_path, adapter.base_model_name or base) if adapter else (base, None)
         limit = llm.max_model_len
         return ModelCard(
             id=name, object="model", created=started, owned_by="asyncllm", max_model_len=limit, root=root, parent=parent
@@ -54,7 +52,9 @@ def add_openai_routes(
     @routes.get("/v1/models")
     async def models() -> ModelList:
         """The model's names, and its adapters."""
-        names = llm.served_model_names
-        cards = [card(name, names[0], None) for name in names]
-        cards += [card(name, one.lora_path, one.base_model_name or names[0]) for name, one in llm.loras.items()]
-        return {"object": "list", "data": cards}
+        return {"object": "list", "data": [*map(card, [*llm.served_model_names, *llm.loras])]}
+
+    @routes.get("/v1/models/{model:path}")  # a name may have slashes
+    async def one_model(model: str) -> ModelCard:
+        """One of the model's names, or an adapter."""
+        return card(find_model(llm, model).name)

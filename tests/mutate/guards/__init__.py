@@ -1,6 +1,7 @@
 """The guards of every area."""
 
 from tests.mutate.guards import (
+    apis,
     catalog,
     config,
     connectors,
@@ -14,5 +15,5 @@ from tests.mutate.guards import (
     text,
 )
 
-AREAS = (catalog, config, connectors, engine, lmcache, models, ops, reset, retention, server, text)
+AREAS = (apis, catalog, config, connectors, engine, lmcache, models, ops, reset, retention, server, text)
 GUARDS = [guard for area in AREAS for guard in area.GUARDS]

@@ -10,6 +10,7 @@ from contextlib import ExitStack, asynccontextmanager, closing
 import pytest
 
 from asyncllm.chat.tools.chat_format import ChatFormat
+from asyncllm.chat.turn_store import MemoryTurnStore
 from asyncllm.server.app import build_app
 from asyncllm.server.http.admission import Admission
 from asyncllm.server.http.budget import MemoryBudget
@@ -25,7 +26,7 @@ HEAD = b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\
 
 
 def app_with(llm, memory):
-    app = build_app(llm, ChatFormat(llm.tokenizer), Admission(4096), memory, memory.limits)
+    app = build_app(llm, ChatFormat(llm.tokenizer), Admission(4096), memory, memory.limits, MemoryTurnStore(0))
     app.add_middleware(Tracing, log_requests=False)
     return app
 

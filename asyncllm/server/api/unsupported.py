@@ -3,7 +3,7 @@
 Each table maps a field to its harmless values; any other value is refused. A field that is in no table is ignored.
 """
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from asyncllm.types.errors import VLLMValidationError
@@ -57,6 +57,25 @@ OF_GENERATION: Unsupported = {
     "vllm_xargs": ({},),
     "web_search_options": (),
 }
+# For the APIs that give one answer, as a list of blocks. They lack these fields of OpenAI's chats.
+OF_BLOCK_APIS: Unsupported = {
+    **OF_GENERATION,
+    "add_generation_prompt": (True,),
+    "continue_final_message": (False,),
+    "echo": (False,),
+    "include_stop_str_in_output": (False,),
+    "logprobs": (False,),
+    "max_completion_tokens": (),
+    "max_output_tokens": (),
+    "max_tokens": (),
+    "n": (1,),
+    "parallel_tool_calls": (True,),
+    "prompt_logprobs": (),
+    "reasoning_effort": (),
+    "response_format": ({"type": "text"},),
+    "return_token_ids": (False,),
+    "stop": ([],),
+}
 OF_EMBEDDINGS: Unsupported = {
     **OF_PROMPTS,
     "embed_dtype": ("float32",),
@@ -70,17 +89,26 @@ OF_EMBEDDINGS: Unsupported = {
 }
 OF_DETOKENIZING: Unsupported = {"skip_special_tokens": (False,)}
 
-_INSTEAD = {
-    "functions": "tools",
-    "function_call": "tool_choice",
-    "max_new_tokens": "max_tokens",
-    **dict.fromkeys(("enable_thinking", "reasoning", "thinking"), "reasoning_effort"),
-    **{name: f"structured_outputs.{name.removeprefix('guided_')}" for name in OF_GENERATION if "guided_" in name},
+# The fields that do the same job on other routes.
+_LENGTHS = ("max_tokens", "max_output_tokens")
+_EFFORTS = ("reasoning_effort", "reasoning.effort", "output_config.effort")
+_INSTEAD: Mapping[str, tuple[str, ...]] = {
+    "functions": ("tools",),
+    "function_call": ("tool_choice",),
+    "response_format": ("text.format", "output_config.format"),
+    "stop": ("stop_sequences",),
+    **dict.fromkeys((*_LENGTHS, "max_new_tokens", "max_completion_tokens"), _LENGTHS),
+    **dict.fromkeys(("enable_thinking", "reasoning", "reasoning_effort", "thinking"), _EFFORTS),
+    **{name: (f"structured_outputs.{name.removeprefix('guided_')}",) for name in OF_GENERATION if "guided_" in name},
 }
 
 
-def refuse_unsupported(given: Mapping[str, Any], unsupported: Unsupported, where: str = "on this route") -> None:
+def refuse_unsupported(
+    given: Mapping[str, Any], unsupported: Unsupported, where: str = "on this route", fields: Collection[str] = ()
+) -> None:
+    """The error suggests another field only if it is among the route's `fields`."""
     for name, harmless in unsupported.items():
         if given.get(name) is not None and given[name] not in harmless:
-            instead = f": use {_INSTEAD[name]}" if name in _INSTEAD else ""
+            others = (other for other in _INSTEAD.get(name, ()) if other.partition(".")[0] in fields)
+            instead = next((f": use {other}" for other in others), "")
             raise VLLMValidationError(f"{name} is not supported {where}{instead}", parameter=name)
