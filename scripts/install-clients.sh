@@ -5,7 +5,7 @@ set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
 home=$root/.venv-clients
 packages=('lm-eval[api]==0.4.13' 'accelerate' 'guidellm==0.8.1' 'schemathesis==4.32.5'
-  'openai-agents' 'langchain-openai')
+  'openai-agents==0.30.0' 'langchain-openai==1.8.11')
 
 [ "$(cat "$home/installed" 2>/dev/null)" = "${packages[*]}" ] && exit
 libraries() { "$1/bin/python" -c 'import sysconfig; print(sysconfig.get_path("purelib"))'; }
