@@ -23,8 +23,11 @@ def read_chat_input(request: MessagesRequest) -> ChatInput:
     transcript = Transcript()
     if request.system:
         transcript.add_text("system", _texts(request.system, "system"))
+    last_from_user = max((index for index, one in enumerate(request.messages) if one.role == "user"), default=0)
     for index, message in enumerate(request.messages):
-        _add_message(transcript, message, f"messages[{index}].content")
+        has_expired = message.clear_at == "next_user_message" and index < last_from_user
+        if message.role != "system" or (message.content and not has_expired):
+            _add_message(transcript, message, f"messages[{index}].content")
     last = transcript.messages[-1] if transcript.messages else {}
     thinking = request.thinking.type if request.thinking else None
     return ChatInput(
@@ -32,7 +35,7 @@ def read_chat_input(request: MessagesRequest) -> ChatInput:
         tools=[_read_tool(tool, f"tools[{index}]") for index, tool in enumerate(request.tools)] or None,
         tool_choice=_read_tool_choice(request.tool_choice),
         parallel_tool_calls=not request.tool_choice.disable_parallel_tool_use,
-        reasoning_effort="none" if thinking == "disabled" else request.output_config.effort,
+        reasoning_effort="none" if thinking == "disabled" else request.effort(),
         # In this API, a final message from the assistant is the start of the answer.
         continue_final_message=last.get("role") == "assistant" and "tool_calls" not in last,
         chat_template_kwargs=_thinking_variables(thinking) | request.chat_template_kwargs,
@@ -84,7 +87,7 @@ def _text(block: object, place: str) -> str:
         case {"type": "document", "source": {"type": "text", "data": str(text)}, **rest}:
             return "\n\n".join(one for one in (rest.get("title"), rest.get("context"), text) if isinstance(one, str))
         case {"type": str(kind)} if kind != "text":
-            raise invalid(place, "text: this server takes no images, PDFs or results of hosted tools", kind)
+            raise invalid(place, "text: this server takes no images, PDFs, changes of tools or results of hosted tools", kind)
     raise invalid(place, 'a string, or blocks of the form {"type": "text", "text": ...}', block)
 
 

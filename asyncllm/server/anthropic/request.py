@@ -16,11 +16,6 @@ _UNSUPPORTED: Unsupported = {
 }
 
 
-class InputMessage(msgspec.Struct):
-    role: Literal["user", "assistant", "system"]
-    content: str | list[Json]
-
-
 class MessagesToolChoice(msgspec.Struct):
     type: Literal["auto", "any", "tool", "none"] = "auto"
     name: str | None = None
@@ -40,6 +35,14 @@ class OutputFormat(msgspec.Struct):
 class OutputConfig(msgspec.Struct):
     effort: Effort | None = None
     format: OutputFormat | None = None
+
+
+class InputMessage(msgspec.Struct):
+    role: Literal["user", "assistant", "system"]
+    content: str | list[Json] = ""
+    # Only a system message has these two.
+    clear_at: Literal["next_user_message", "never"] | None = None
+    output_config: OutputConfig | None = None
 
 
 class ContextManagement(msgspec.Struct):
@@ -74,8 +77,13 @@ class MessagesRequest(SamplingRequest, kw_only=True):
             "prompt": "messages",
             "stop": "stop_sequences",
             "response_format": "output_format" if self.output_format else "output_config.format",
-            "reasoning_effort": "output_config.effort" if self.output_config.effort else "thinking",
+            "reasoning_effort": "output_config.effort" if self.effort() else "thinking",
         }
+
+    def effort(self) -> Effort | None:
+        """A system message may change it in mid-conversation, and the latest one counts."""
+        configs = [self.output_config, *(message.output_config for message in self.messages)]
+        return next((config.effort for config in reversed(configs) if config and config.effort), None)
 
     def answer_length(self) -> int | None:
         return self.max_tokens

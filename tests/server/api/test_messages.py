@@ -107,6 +107,15 @@ async def test_a_final_message_from_the_assistant_is_continued(claude, script):
     assert script.prompts[-1].endswith("assistant: It is")
 
 
+async def test_a_system_message_may_expire_or_change_the_effort(served, script):
+    once = {"role": "system", "content": "Just now.", "clear_at": "next_user_message"}
+    unthinking = {"role": "system", "output_config": {"effort": "none"}}
+    for messages in ([*ASK, once], [*ASK, once, *ASK, unthinking]):
+        body = {"messages": messages, "max_tokens": 1, "output_config": {"effort": "high"}}
+        (await served.http.post(ROUTE, json=body)).raise_for_status()
+    assert [(prompt.count("system"), "</think>" in prompt) for prompt in script.prompts] == [(1, False), (0, True)]
+
+
 async def test_tokens_are_counted_as_a_message_would_use_them_and_past_the_context(claude):
     fields = {"model": "tiny", "messages": ASK, "system": "Be brief.", "tools": TOOLS}
     counted = (await claude.messages.count_tokens(**fields)).input_tokens
