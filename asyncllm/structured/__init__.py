@@ -7,7 +7,8 @@ grammars make it crash or run for seconds, so it runs in a sandbox of separate p
 When a request arrives (`Guides.prepare`, in `guides.py`):
 
 1. `lark.py` checks the constraint's size, and translates it to Lark, which is llguidance's grammar syntax. A JSON
-   Schema is first tightened by `json_schema.py` where llguidance would let invalid values through.
+   Schema is first put into the keywords that llguidance has (`rewrites.py`), and tightened where llguidance would let
+   invalid values through (`json_schema.py`).
 2. `known_cheap.py` says whether the constraint is of a common kind that is always quick. That decides which of three
    mask queues (`mask_queue.py`) it starts in. Each queue feeds one worker process, so that a slow grammar does not
    hold up the quick ones.

@@ -22,7 +22,7 @@ import numpy.typing as npt
 from asyncllm.structured.bad_words import BadWords, BadWordsGuide
 from asyncllm.structured.guide import MASK_WAIT_SECONDS, Guide
 from asyncllm.structured.known_cheap import is_known_cheap
-from asyncllm.structured.lark import as_grammar
+from asyncllm.structured.lark import TOOL_LABEL, as_grammar
 from asyncllm.structured.mask_queue import AssignedGrammar, MaskQueue, RemoteMatcher
 from asyncllm.structured.messages import MatcherSpec, Vocabulary, WorkerLimits
 from asyncllm.structured.sandbox import Sandbox
@@ -34,6 +34,7 @@ from asyncllm.types.sampling_params import SamplingParams, StructuredOutputsPara
 # queue's worker again. This many are remembered.
 MAX_KNOWN_EXPENSIVE = 1024
 TRANSLATION_THREADS = 2
+_BAD_SCHEMA = "failed to compile JSON schema"  # how llguidance starts such an error
 
 GuideFactory = Callable[[], Guide]
 
@@ -92,6 +93,24 @@ class Guides:
         if not (stop_tokens := frozenset((*self._eos_token_ids, *stop_ids))):
             message = f"{parameter} needs stop_token_ids, because this model names no end-of-text token"
             raise VLLMValidationError(message, parameter=parameter)
+        try:
+            grammar = await self._compile(constraint, stop_tokens)
+        except DeadEndError as error:
+            culprit = await self._find_bad_tool(constraint, stop_tokens) if _BAD_SCHEMA in str(error) else None
+            raise VLLMValidationError(culprit or f"{parameter} can't be used: {error}", parameter=parameter) from None
+        return partial(GrammarGuide, grammar, self._wake)
+
+    async def _find_bad_tool(self, constraint: StructuredOutputsParams, stop_tokens: frozenset[int]) -> str | None:
+        """llguidance does not say which of a grammar's schemas it refuses, so each tool's is compiled alone."""
+        for part in constraint._built_from:
+            if part._parameter == "tools" and isinstance(part.json, dict) and TOOL_LABEL in part.json:
+                try:
+                    await self._compile(part, stop_tokens)
+                except DeadEndError as error:
+                    return f"{part.json[TOOL_LABEL]}: tools can't be used: {error}"
+        return None
+
+    async def _compile(self, constraint: StructuredOutputsParams, stop_tokens: frozenset[int]) -> AssignedGrammar:
         lark, queue = await self._translate(constraint)
         spec, digest = MatcherSpec(lark, stop_tokens), hashlib.sha256(lark).digest()
         grammar = AssignedGrammar(spec, self._expensive if digest in self._known_expensive else queue)
@@ -101,15 +120,13 @@ class Guides:
         grammar.queue.submit(probe)
         try:
             await asyncio.wrap_future(probe.mask)
-        except DeadEndError as error:
-            raise VLLMValidationError(f"{parameter} can't be used: {error}", parameter=parameter) from None
         finally:
             grammar.queue.release(probe)
             if grammar.queue is self._expensive:
                 self._known_expensive[digest] = None
                 if len(self._known_expensive) > MAX_KNOWN_EXPENSIVE:
                     del self._known_expensive[next(iter(self._known_expensive))]
-        return partial(GrammarGuide, grammar, self._wake)
+        return grammar
 
     async def _translate(self, constraint: StructuredOutputsParams) -> tuple[bytes, MaskQueue]:
         """Returns the constraint as compressed Lark, and the queue that it starts in."""

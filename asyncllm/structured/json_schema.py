@@ -5,53 +5,42 @@ an answer that fits the new schema also fits the one that the client sent. What 
 """
 
 import re
-from collections.abc import Iterator
 from typing import Any
-from urllib.parse import unquote
 
+from asyncllm.structured.rewrites import rewrite_schema
+from asyncllm.structured.string_rules import DATE_PATTERNS
+from asyncllm.structured.subschemas import resolve_pointer, subschemas
 from asyncllm.types.errors import VLLMValidationError
 from asyncllm.types.sampling_params import invalid
 
 MAX_EXACT_INTEGER = 2**53  # llguidance stores numbers as doubles, which round larger integers
 
-# The keywords whose value is a schema or a list of schemas, and those whose value maps names to schemas.
-_SUBSCHEMAS = ("items", "prefixItems", "additionalItems", "additionalProperties", "allOf", "anyOf", "oneOf")
-_NAMED_SUBSCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
-# An anchor's name, or a JSON Pointer that goes only through keywords which `_subschemas` follows.
+# An anchor's name, or a JSON Pointer that goes only through keywords which `subschemas` follows.
 _SAFE_POINTER = re.compile(r"[\w.-]*|(/(\$defs|definitions|properties)/[^/%]+|/items)*")
 
 _LOWER, _UPPER = ("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum")
 
-# llguidance's own formats allow the year 0, February 29 of every year, and second 60 of every minute.
-# These patterns replace them.
-_YEAR = r"(\d{3}[1-9]|\d\d[1-9]0|\d[1-9]00|[1-9]000)"
-_DAY = r"((0[1-9]|1[0-2])-(0[1-9]|1\d|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)"
-_MULTIPLE_OF_4 = "(0[48]|[2468][048]|[13579][26])"
-_DATE = rf"({_YEAR}-{_DAY}|(\d\d{_MULTIPLE_OF_4}|{_MULTIPLE_OF_4}00)-02-29)"
-_CLOCK = r"([01]\d|2[0-3]):[0-5]\d"
-_TIME = rf"{_CLOCK}:[0-5]\d(\.\d+)?(Z|[+-]{_CLOCK})"
-_FORMATS = {"date": f"^{_DATE}$", "time": f"^{_TIME}$", "date-time": f"^{_DATE}T{_TIME}$"}
-
 
 def tighten_schema(root: dict[str, Any], parameter: str, disable_additional_properties: bool = False) -> None:
     """Changes `root` and its subschemas in place. Errors name the request's field `parameter`."""
+    rewrite_schema(root, parameter)
     for schema in _reachable(root, parameter):
         _check_integers([schema.get("const"), schema.get("enum")], parameter)
         _tighten_bounds(schema, parameter)
-        _tighten_format(schema, parameter)
+        _tighten_date(schema, parameter)
         _check_property_count(schema, parameter)
         if disable_additional_properties and ("properties" in schema or "patternProperties" in schema):
             schema.setdefault("additionalProperties", False)
 
 
-def _tighten_format(schema: dict[str, Any], parameter: str) -> None:
-    if not (isinstance(name := schema.get("format"), str) and name in _FORMATS):
+def _tighten_date(schema: dict[str, Any], parameter: str) -> None:
+    if not (isinstance(name := schema.get("format"), str) and name in DATE_PATTERNS):
         return
     del schema["format"]
     if "pattern" not in schema:
-        schema["pattern"] = _FORMATS[name]
+        schema["pattern"] = DATE_PATTERNS[name]
     elif isinstance(others := schema.get("allOf", []), list):
-        schema["allOf"] = [*others, {"pattern": _FORMATS[name]}]
+        schema["allOf"] = [*others, {"pattern": DATE_PATTERNS[name]}]
     else:
         raise invalid(parameter, "a schema whose allOf is a list", others)
 
@@ -91,15 +80,15 @@ def _check_integers(value: object, parameter: str) -> None:
 
 def _reachable(root: dict[str, Any], parameter: str) -> list[dict[str, Any]]:
     """Every subschema, and every target of a `$ref`, which may be anywhere, such as in OpenAPI's `components`."""
-    found = list(_subschemas(root))
+    found = list(subschemas(root))
     seen, num_nested = set(map(id, found)), len(found)
     for one in found:  # the loop also visits what it appends
-        if isinstance(ref := one.get("$ref"), str) and id(target := _resolve_pointer(root, ref)) not in seen:
-            new = [inner for inner in _subschemas(target) if id(inner) not in seen]
+        if isinstance(ref := one.get("$ref"), str) and id(target := resolve_pointer(root, ref)) not in seen:
+            new = [inner for inner in subschemas(target) if id(inner) not in seen]
             seen.update(map(id, new))
             found += new
     # Below an inner `$id`, pointers start from that subschema and not from the root, so the loop above may have missed
-    # their targets. Such a schema is accepted only if every target is one that `_subschemas` finds anyway.
+    # their targets. Such a schema is accepted only if every target is one that `subschemas` finds anyway.
     if any(isinstance(one.get("$id"), str) for one in found[1:]):
         pointers = (one["$ref"].partition("#")[2] for one in found if isinstance(one.get("$ref"), str))
         if len(found) > num_nested or not all(map(_SAFE_POINTER.fullmatch, pointers)):
@@ -108,26 +97,3 @@ def _reachable(root: dict[str, Any], parameter: str) -> list[dict[str, Any]]:
                 parameter=parameter,
             )
     return found
-
-
-def _resolve_pointer(root: object, ref: str) -> object:
-    """The object that the JSON Pointer after the `#` in `ref` points to, or None if there is none."""
-    for part in unquote(ref.partition("#")[2]).split("/")[1:]:
-        if isinstance(root, list):
-            root = root[int(part)] if re.fullmatch(r"\+?[0-9]{1,9}", part) and int(part) < len(root) else None
-        else:
-            root = root.get(part.replace("~1", "/").replace("~0", "~")) if isinstance(root, dict) else None
-    return root if isinstance(root, dict) else None
-
-
-def _subschemas(schema: object) -> Iterator[dict[str, Any]]:
-    """Yields the schema and all that are nested in it, without following `$ref`."""
-    if isinstance(schema, list):
-        for one in schema:
-            yield from _subschemas(one)
-    elif isinstance(schema, dict):
-        yield schema
-        yield from _subschemas([schema[word] for word in _SUBSCHEMAS if word in schema])
-        for word in _NAMED_SUBSCHEMAS:
-            if isinstance(schema.get(word), dict):
-                yield from _subschemas(list(schema[word].values()))

@@ -9,6 +9,7 @@ import re
 from typing import Any
 
 from asyncllm.structured.json_schema import tighten_schema
+from asyncllm.structured.string_rules import literal
 from asyncllm.text.tokenizer import check_text
 from asyncllm.types.errors import VLLMValidationError
 from asyncllm.types.sampling_params import StructuredOutputsParams, invalid
@@ -20,6 +21,8 @@ MAX_DEPTH = 64  # of objects and arrays in a schema
 MAX_OPTIONALS = 4096
 # GBNF, llama.cpp's grammar syntax, is translated in Python, in a time that grows with the product of these two.
 MAX_GBNF_CHARACTERS, MAX_GBNF_RULES = 2**15, 512
+
+TOOL_LABEL = "$comment"  # the annotation by which a tool's schema says whose it is, for errors
 
 _OPTIONAL = re.compile(r"[?*]|\{[0,]|\(\||\|\)")
 # Tells a Lark grammar from a GBNF one.
@@ -36,7 +39,7 @@ _ONLY_BLANKS = re.compile(rf"({_BLANK}|\[({_BLANK})+\]|\(\?:|[()|?*+]|\{{[\d,]+\
 def check_schema(schema: object, parameter: str) -> dict[str, Any]:
     """Check the size and depth of a JSON Schema (a dict, or its text), and return a copy. Errors name `parameter`.
 
-    Keywords that llguidance does not support are found only later, when the grammar is compiled.
+    Its keywords are not looked at.
     """
     try:
         text = schema if isinstance(schema, str) else json.dumps(schema, ensure_ascii=False, separators=(",", ":"))
@@ -71,8 +74,7 @@ def as_rule(params: StructuredOutputsParams) -> str:
     if params.choice is not None:
         _check_size("|".join(params.choice), parameter)
         # The choices become one regex, because llguidance allows a rule only 2,000 alternatives.
-        escaped = (re.sub(r"[^0-9A-Za-z]", lambda found: f"\\x{{{ord(found[0]):x}}}", one) for one in params.choice)
-        return f"/({'|'.join(escaped)})/"
+        return f"/({'|'.join(map(literal, params.choice))})/"
     if params.grammar is not None:
         return f"%lark {{\n{as_grammar(params)}\n}}"
     schema = check_schema({"type": "object"} if params.json is None else params.json, parameter)

@@ -1,10 +1,13 @@
 """Checks a chat's tools, and works out which of them the model may or must call."""
 
 import re
+from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
-from asyncllm.structured.lark import check_schema
+from asyncllm.structured.json_schema import tighten_schema
+from asyncllm.structured.lark import TOOL_LABEL, check_schema
+from asyncllm.types.errors import VLLMValidationError
 from asyncllm.types.sampling_params import invalid
 
 MAX_TOOLS = 1024
@@ -49,33 +52,38 @@ class ToolConfig:
 def read_tools(listed: list[dict[str, Any]] | None, choice: ToolChoice, parallel: bool) -> ToolConfig:
     if len(listed or ()) > MAX_TOOLS:
         raise invalid("tools", f"a list of at most {MAX_TOOLS}", len(listed or ()))
-    tools: dict[str, Tool] = {}
-    for given in listed or ():
-        if (name := function_name(given, "tools")) in tools:
-            raise invalid("tools", "functions of different names", name)
-        tools[name] = _read_function(given["function"])
+    functions = [_read_function(tool) for tool in listed or ()]
     if choice.names is not None:
-        if unknown := set(choice.names) - tools.keys():
+        if unknown := set(choice.names) - {function["name"] for function in functions}:
             raise invalid("tool_choice", "a function that is in tools", min(unknown))
-        tools = {name: tools[name] for name in choice.names}
-    if choice.mode == "none" or (choice == AUTO and not tools):
+        order = {name: index for index, name in enumerate(dict.fromkeys(choice.names))}
+        functions = sorted((one for one in functions if one["name"] in order), key=lambda one: order[one["name"]])
+    if choice.mode == "none" or (choice == AUTO and not functions):
         return ToolConfig("none", {}, parallel)
+    # A tool that can't be called is only text in the prompt, so only the others' names and schemas matter.
+    tools: dict[str, Tool] = {}
+    for function in functions:
+        if not _NAME.fullmatch(name := function["name"]):
+            raise invalid("tools", "named with 1 to 128 letters, digits and _ . : / -", name)
+        if name in tools:
+            raise invalid("tools", "functions of different names", name)
+        tools[name] = _read_tool(function, forced=choice.mode != "auto")
     if not tools:
         raise invalid("tool_choice", "none or auto when there is no tool to call", choice.mode)
     return ToolConfig(choice.mode, tools, parallel and choice.mode != "named")
 
 
 def function_name(tool: object, parameter: str) -> str:
-    """The checked name of a tool. An error blames `parameter`."""
+    """The name of a tool. An error blames `parameter`."""
     match tool:
         case {"function": {"name": str(name)}, **rest} if rest.get("type", "function") == "function":
-            if not _NAME.fullmatch(name):
-                raise invalid(parameter, "named with 1 to 128 letters, digits and _ . : / -", name)
             return name
     raise invalid(parameter, 'of the form {"type": "function", "function": {"name": ...}}', tool)
 
 
-def _read_function(function: dict[str, Any]) -> Tool:
+def _read_function(tool: dict[str, Any]) -> dict[str, Any]:
+    function_name(tool, "tools")
+    function: dict[str, Any] = tool["function"]
     for key, kind, rule in (
         ("description", str, "string"),
         ("parameters", dict, "JSON Schema"),
@@ -83,7 +91,19 @@ def _read_function(function: dict[str, Any]) -> Tool:
     ):
         if not isinstance(function.get(key), kind | None):
             raise invalid("tools", f"functions with a {rule} for {key}", function[key])
-    schema = {"type": "object"} | check_schema(function.get("parameters") or _NO_PARAMETERS, "tools")
-    if schema["type"] != "object":
-        raise invalid("tools", "functions whose parameters have the type 'object'", schema["type"])
-    return Tool(schema, bool(function.get("strict")))
+    return function
+
+
+def _read_tool(function: dict[str, Any], forced: bool) -> Tool:
+    """A schema's keywords are checked only if a grammar will enforce them."""
+    label, strict = f"function {function['name']!r}", bool(function.get("strict"))
+    try:
+        schema = {"type": "object"} | check_schema(function.get("parameters") or _NO_PARAMETERS, "tools")
+        if strict or forced:
+            if "object" not in (types if isinstance(types := schema["type"], list) else [types]):
+                raise invalid("tools", "functions whose parameters have the type 'object'", types)
+            schema |= {"type": "object", TOOL_LABEL: label}
+            tighten_schema(deepcopy(schema), "tools")  # the grammar does this again, but can't name the tool
+    except VLLMValidationError as error:
+        raise VLLMValidationError(f"{label}: {error}", parameter="tools") from None
+    return Tool(schema, strict)
