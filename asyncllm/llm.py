@@ -18,7 +18,7 @@ from asyncllm.chat.tools.chat_format import ChatFormat
 from asyncllm.config.engine_args import AsyncEngineArgs
 from asyncllm.engine.build import build_engine
 from asyncllm.engine.offload.prefetch import Prefetched, prefetch
-from asyncllm.engine.requests.input_checker import check_salt
+from asyncllm.engine.requests.input_checker import InputChecker, check_salt
 from asyncllm.engine.requests.request import RequestStream
 from asyncllm.engine.scheduling.pooler import Pooler
 from asyncllm.engine.tuning import Tuning
@@ -145,8 +145,9 @@ class AsyncLLM:
             skip_reading_prefix_cache=params.skip_reading_prefix_cache,
             skip_writing_prefix_cache=params.skip_writing_prefix_cache,
         )
-        prepare = partial(self._engine.checker.prompt, prompt, tokenization_kwargs)
-        stream = await self._add(prepare, prefill, request_id, priority, lora_request, pooler)
+        checker = self._engine.checker.without_answer()
+        prepare = partial(checker.prompt, prompt, tokenization_kwargs)
+        stream = await self._add(prepare, prefill, request_id, priority, lora_request, pooler, checker)
         with contextlib.closing(stream):
             done = await anext(stream)
         if done.outputs[0].finish_reason != "abort":
@@ -207,7 +208,8 @@ class AsyncLLM:
                 return Prompt(None, checked.token_ids[:length], checked.cache_salt)
 
             if checked.cache_salt not in erased:
-                stream = await self._add(prepare, _prefill_only(), None, priority, checked.adapter)
+                checker = self._engine.checker.without_answer()
+                stream = await self._add(prepare, _prefill_only(), None, priority, checked.adapter, checker=checker)
                 with contextlib.closing(stream):
                     await anext(stream)
 
@@ -345,6 +347,7 @@ class AsyncLLM:
         priority: int,
         lora_request: LoRARequest | None,
         pooler: Pooler | None = None,
+        checker: InputChecker | None = None,
     ) -> RequestStream:
         arrived_at = time.monotonic()
         await self.check_health()
@@ -359,7 +362,7 @@ class AsyncLLM:
         try:
             with self._watch_erasures() as erased:
                 prompt = await self._with_adapter(await prepare(), lora_request)
-                params = self._engine.checker.params(params, len(prompt.token_ids))
+                params = (checker or self._engine.checker).params(params, len(prompt.token_ids))
                 new_guide = await self._engine.guides.prepare(params)
             if prompt.cache_salt in erased:
                 params = replace(params, skip_writing_prefix_cache=True)

@@ -19,7 +19,7 @@ def every_module(model):
     )
 
 
-def write_adapter(folder, model, seed=0, targets=None, deviation=0.05, **options):
+def write_adapter(folder, model, seed=0, targets=None, deviation=0.05, save_embedding_layers="auto", **options):
     """Write an adapter for the model in the folder `model`, by default on every module. `options` go to PEFT."""
     from peft import LoraConfig, get_peft_model
 
@@ -29,7 +29,9 @@ def write_adapter(folder, model, seed=0, targets=None, deviation=0.05, **options
         for name, parameter in adapted.named_parameters():
             if "lora_" in name:
                 parameter.copy_(torch.randn(parameter.shape, generator=generator) * deviation)
-        adapted.save_pretrained(folder)
+            elif "modules_to_save" in name:
+                parameter += torch.randn(parameter.shape, generator=generator) * deviation
+        adapted.save_pretrained(folder, save_embedding_layers=save_embedding_layers)
     return str(folder)
 
 

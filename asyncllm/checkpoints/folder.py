@@ -18,16 +18,28 @@ def locate(name: str | Path, expected_file: str, from_hub: Callable[[], Path]) -
     except StartupError:
         raise
     except Exception as error:  # the hub's client raises its HTTP library's errors as well as its own
-        reason = str(error).strip().partition("\n")[0] or type(error).__name__
+        from asyncllm.checkpoints.hub_errors import explain
+
+        reason = explain(str(name), error)
         raise StartupError(f"{str(name)!r} is not a folder, and the hub did not serve it: {reason}") from error
 
 
-def find_folder(model: str | Path, revision: str | None = None, *, weights: bool = True, timeout: float = 60) -> Path:
-    """`timeout` is the most seconds to wait for the hub's list of files. Weights are fetched only if `weights`."""
+def find_folder(
+    model: str | Path,
+    revision: str | None = None,
+    *,
+    weights: bool = True,
+    timeout: float = 60,
+    check: Callable[[Path], object] = lambda folder: None,
+) -> Path:
+    """`timeout` is the most seconds to wait for the hub's list of files. Weights are fetched only if `weights`.
+
+    Before any are, `check` gets the folder with the other files, and can raise to save the download.
+    """
 
     def from_hub() -> Path:
         from asyncllm.checkpoints.hub import fetch_model  # the hub's client is slow to import
 
-        return fetch_model(str(model), revision, weights, timeout)
+        return fetch_model(str(model), revision, weights, timeout, check)
 
     return locate(model, "config.json", from_hub)

@@ -7,6 +7,7 @@ So the hub is asked once for the commit's list of files, and the list is kept. L
 import contextlib
 import json
 import re
+from collections.abc import Callable
 from glob import escape
 from pathlib import Path
 
@@ -28,7 +29,9 @@ _SIDE_FILES = re.compile(
 )
 
 
-def fetch_model(model: str, revision: str | None, weights: bool, timeout: float) -> Path:
+def fetch_model(
+    model: str, revision: str | None, weights: bool, timeout: float, check: Callable[[Path], object]
+) -> Path:
     """The files that a cached copy lacks are fetched at that copy's commit, so that versions are never mixed."""
     cached = (try_to_load_from_cache(model, name, revision=revision) for name in _ESSENTIAL_FILES)
     folder = next((Path(file).parent for file in cached if isinstance(file, str)), None)
@@ -38,7 +41,12 @@ def fetch_model(model: str, revision: str | None, weights: bool, timeout: float)
         return UnconfirmedFolder(folder)
     _download_missing(model, folder, list(filter(_SIDE_FILES.fullmatch, files)))
     if weights:
-        _download_missing(model, folder, [WEIGHTS_FILE] if WEIGHTS_FILE in files else _weight_files(folder))
+        if not {"config.json", "adapter_config.json"} & set(files):
+            raise StartupError(f"{model} has no config.json: name a repository in transformers' format, not GGUF")
+        shards = [WEIGHTS_FILE] if WEIGHTS_FILE in files else _weight_files(folder)
+        if not all((folder / name).exists() for name in shards):
+            check(folder)
+            _download(model, folder.name, shards)
     return folder
 
 

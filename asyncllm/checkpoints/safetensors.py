@@ -41,7 +41,7 @@ class Checkpoint:
     def read(self, name: str, shape: tuple[int, ...]) -> Iterator[Tensor]:
         if name not in self._shards:
             raise StartupError(f"tensor {name} is missing from the checkpoint in {self._folder}")
-        for first, end in _slabs(shape):
+        for first, end in slabs(shape):
             # Mapped pages stay resident until the file is closed, so each slab gets its own mapping.
             with self._open(self._shards[name]) as file:
                 try:
@@ -71,7 +71,7 @@ class RandomWeights:
 
     def read(self, name: str, shape: tuple[int, ...]) -> Iterator[Tensor]:
         mean = 1.0 if name.endswith("norm.weight") else 0.0
-        for first, end in _slabs(shape):
+        for first, end in slabs(shape):
             slab = torch.empty(end - first, *shape[1:], device=self._generator.device)
             yield slab.normal_(mean, 0.02, generator=self._generator)
 
@@ -89,6 +89,7 @@ def aligned_copy(mapped: Tensor) -> Tensor:
     return mapped.view(torch.uint8).clone().view(mapped.dtype)
 
 
-def _slabs(shape: tuple[int, ...]) -> Iterator[tuple[int, int]]:
+def slabs(shape: tuple[int, ...]) -> Iterator[tuple[int, int]]:
+    """The first row and the end of each slab of a tensor."""
     rows = max(SLAB_ELEMENTS // torch.Size(shape[1:]).numel(), 1)
     return ((first, min(first + rows, shape[0])) for first in range(0, shape[0], rows))

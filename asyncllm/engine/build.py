@@ -85,16 +85,15 @@ class _Worker(NamedTuple):
     limits: StepLimits
     adapter_targets: Targets | None
     kv_digest: str  # covers all that shapes the KV besides the tokens; empty without a store
+    has_head: bool
 
 
 def build_engine(args: AsyncEngineArgs, tuning: Tuning) -> Engine:
     """`args` must have passed their `check`. Whatever else can be refused is refused before the weights are read."""
     rules = RaceRules(args.kv_chunk_size, args.block_size, grace_seconds(), tuning.first_step_rows)
-    folder = find_folder(args.model, args.revision, weights=args.load_format != "dummy")
-    config = ModelConfig.read(folder)
-    defaults = _generation_defaults(config) if args.generation_config == "auto" else {}
-    tokenizer_folder = folder if args.tokenizer is None else find_folder(args.tokenizer, weights=False)
-    tokenizer = Tokenizer.load(tokenizer_folder, args.chat_template)
+    read_settings = partial(_read_settings, args)
+    folder = find_folder(args.model, args.revision, weights=args.load_format != "dummy", check=read_settings)
+    config, defaults, tokenizer = read_settings(folder)
     ends = {*config.eos_token_ids, tokenizer.eos_token_id}
     eos_token_ids = [token for token in ends if token is not None and 0 <= token < config.vocab_size]
 
@@ -137,12 +136,22 @@ def build_engine(args: AsyncEngineArgs, tuning: Tuning) -> Engine:
     metrics.register(MetricsCollector(name, cache_info, recorder, loop, scheduler, tracker.slots, ops, tier_stats))
 
     encoder, kv_tokens = PromptEncoder(tokenizer, limits.context), blocks.num_blocks * limits.block_size
-    checker = InputChecker(encoder, config.vocab_size, args.max_logprobs, eos_token_ids, kv_tokens)
+    checker = InputChecker(encoder, config.vocab_size, args.max_logprobs, eos_token_ids, kv_tokens, worker.has_head)
     guides = Guides(tokenizer, config.vocab_size, eos_token_ids, loop.wake_from_thread, tuning.sandbox)
     by_priority = args.scheduling_policy == "priority"
     requests = RequestFactory(tokenizer, limits.block_size, eos_token_ids, args.seed, by_priority)
     shutdown = Shutdown(loop, offload, [part.close for part in (guides, adapters, executor) if part])
     return Engine(config, defaults, ops.exact, checker, guides, requests, core, adapters, offload, metrics, shutdown)
+
+
+def _read_settings(args: AsyncEngineArgs, folder: Path) -> tuple[ModelConfig, dict[str, Any], Tokenizer]:
+    """Reads all but the weights, so it can refuse a model before those are downloaded."""
+    config = ModelConfig.read(folder)
+    defaults = _generation_defaults(config) if args.generation_config == "auto" else {}
+    startup.choose_context(args.max_model_len, config)
+    tokenizer_folder = folder if args.tokenizer is None else find_folder(args.tokenizer, weights=False)
+    tokenizer = Tokenizer.load(tokenizer_folder, args.chat_template)
+    return config, defaults, tokenizer
 
 
 def _generation_defaults(config: ModelConfig) -> dict[str, Any]:
@@ -208,7 +217,8 @@ def _build_worker(
     )
     seconds = tuning.profile_seconds if args.profile else None
     executor = ThreadExecutor(ops, partial(Runner, model, stacks, kv, limits, masks=masks, profile_seconds=seconds))
-    return _Worker(executor, kv, limits, stacks.targets if stacks else None, digest.hexdigest() if digest else "")
+    kv_digest = digest.hexdigest() if digest else ""
+    return _Worker(executor, kv, limits, stacks.targets if stacks else None, kv_digest, model.has_head)
 
 
 def _build_adapter_registry(args: AsyncEngineArgs, targets: Targets) -> AdapterRegistry:

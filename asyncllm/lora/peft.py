@@ -10,29 +10,17 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
+from torch import Tensor
 
 from asyncllm.checkpoints.files import read_json
 from asyncllm.checkpoints.folder import locate
-from asyncllm.checkpoints.safetensors import aligned_copy, check_dtype
-from asyncllm.lora.targets import HEAD, AdapterWeights, LoraPair, Target, Targets, short_name
+from asyncllm.checkpoints.safetensors import aligned_copy, slabs
+from asyncllm.lora.options import CONFIG_FILE, check_options
+from asyncllm.lora.targets import AdapterWeights, LoraPair, Target, Targets
+from asyncllm.lora.tensors import check_vocabulary, checked_slice, match_tensors, pair_keys
+from asyncllm.ops.host import host_memory
 
-CONFIG_FILE = "adapter_config.json"
 WEIGHTS_FILE = "adapter_model.safetensors"
-PREFIX = "base_model.model."
-
-# The options of adapter_config.json that we know. Any other must be off, so that an option which PEFT adds later is
-# refused instead of ignored.
-_APPLIED = {"r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern"}
-_IMPLIED_BY_TENSORS = {"target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "fan_in_fan_out"}
-_WITHOUT_EFFECT = {
-    *("auto_mapping", "base_model_name_or_path", "revision", "peft_version", "task_type", "inference_mode"),
-    *("lora_dropout", "runtime_config", "megatron_core", "qalora_group_size", "eva_config", "corda_config"),
-}
-_CHOICES: dict[str, tuple[object, ...]] = {
-    "peft_type": ("LORA",),
-    "bias": ("none",),
-    "init_lora_weights": (True, False, "gaussian", "eva", "orthogonal"),  # any other changes the base weights
-}
 
 
 def find_adapter(path: str) -> Path:
@@ -58,69 +46,30 @@ def read_adapter(folder: Path, targets: Targets, *, check_base: bool = True) -> 
         if not (folder / name).is_file():
             raise ValueError(f"{folder} has no {name}; only PEFT's safetensors adapters are loaded")
     config = read_json(folder / CONFIG_FILE)
-    _check_options(config)
+    check_options(config)
     try:
         # safetensors' default back end, which maps the file, leaks two Python objects for each tensor that is read.
         with safe_open(folder / WEIGHTS_FILE, framework="pt", backend="pread") as file:
-            pairs, base_copies = _match_tensors(sorted(file.keys()), targets)
-            weights = {
+            matched = match_tensors(sorted(file.keys()), config, targets)
+            check_vocabulary(file, matched, targets)
+            pairs = {
                 name: _read_pair(file, module, targets.modules[name], config, targets)
-                for name, module in sorted(pairs.items())
+                for name, module in sorted(matched.pairs.items())
             }
-            for key, target in base_copies.items() if check_base else ():
+            tables = _read_tables(file, matched.tables, targets)
+            for key, target in matched.base_copies.items() if check_base else ():
                 _check_base_copy(file, key, target, targets)
     except (SafetensorError, OSError) as error:
         raise ValueError(f"can't read {folder / WEIGHTS_FILE}: {error}") from error
     digest = sha256()
-    for name, pair in weights.items():
+    for name, pair in pairs.items():
         digest.update(f"{name} {len(pair[0])} ".encode())
         for matrix in pair:
             digest.update(matrix.view(torch.uint8).numpy().data)
-    return weights, digest.digest()
-
-
-def _check_options(config: Mapping[str, Any]) -> None:
-    for name, value in config.items():
-        if name in _CHOICES:
-            supported = value in _CHOICES[name]
-        else:
-            supported = not value or name in _APPLIED | _IMPLIED_BY_TENSORS | _WITHOUT_EFFECT
-        if not supported:
-            raise ValueError(f"{CONFIG_FILE}: {name!r} = {value!r:.80} is not supported")
-
-
-def _pair_keys(module: str, target: Target) -> tuple[str, str]:
-    a, b = ("lora_embedding_A", "lora_embedding_B") if target.is_embedding else ("lora_A.weight", "lora_B.weight")
-    return f"{PREFIX}{module}.{a}", f"{PREFIX}{module}.{b}"
-
-
-def _match_tensors(keys: list[str], targets: Targets) -> tuple[dict[str, str], dict[str, Target]]:
-    """Match every tensor of the file to a module of the model, or raise.
-
-    The first result gives, by short name, the adapter's own name for each module that it changes. The second gives, by
-    key, the copies of the model's embedding and head that PEFT saves when those are targets.
-    """
-    pairs: dict[str, str] = {}
-    base_copies: dict[str, Target] = {}
-    left = set(keys)  # the tensors that are not matched yet
-    for key in keys:
-        module, marker, _ = key.removeprefix(PREFIX).partition(".lora_")
-        if not marker:
-            module = module.removesuffix(".weight").removesuffix(".base_layer")
-        name = short_name(module)
-        if not key.startswith(PREFIX) or (target := targets.modules.get(name)) is None:
-            continue
-        if marker and name not in pairs and left.issuperset(_pair_keys(module, target)):
-            pairs[name] = module
-            left.difference_update(_pair_keys(module, target))
-        elif not marker and (target.is_embedding or name == HEAD):
-            base_copies[key] = target
-            left.remove(key)
-    if left:
-        raise ValueError(f"{len(left)} of its tensors match nothing in this model, or lack a half: {sorted(left)[:8]}")
-    if not pairs:
-        raise ValueError(f"{WEIGHTS_FILE} holds no LoRA tensors")
-    return pairs, base_copies
+    for name, table in tables.items():
+        digest.update(f"{name} whole ".encode())
+        digest.update(table.view(torch.uint8).numpy().data)
+    return AdapterWeights(pairs, tables), digest.digest()
 
 
 def _read_pair(file: Any, module: str, target: Target, config: Mapping[str, Any], targets: Targets) -> LoraPair:
@@ -131,9 +80,9 @@ def _read_pair(file: Any, module: str, target: Target, config: Mapping[str, Any]
     if rank > targets.max_rank:
         raise ValueError(f"{module} has rank {rank}, and max_lora_rank is {targets.max_rank}: raise --max-lora-rank")
     scale = target.scale * alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
-    a_key, b_key = _pair_keys(module, target)
-    a = _checked_slice(file, a_key, rank, target.inputs)[:].to(targets.dtype)
-    b = (_checked_slice(file, b_key, target.outputs, rank)[:].float() * scale).to(targets.dtype)
+    a_key, b_key = pair_keys(module, target)
+    a = checked_slice(file, a_key, rank, target.inputs)[:].to(targets.dtype)
+    b = (checked_slice(file, b_key, target.outputs, rank)[:].float() * scale).to(targets.dtype)
     if not (a.isfinite().all() and b.isfinite().all()):
         raise ValueError(f"the tensors of {module} are not finite in {targets.dtype}")
     return a, b
@@ -150,20 +99,36 @@ def _module_setting(config: Mapping[str, Any], name: str, patterns: str, module:
     return config.get(name, 8)
 
 
+def _read_tables(file: Any, keys: Mapping[str, str], targets: Targets) -> dict[str, Tensor]:
+    """Equal tables become one tensor, so that an embedding and a head that stayed tied take their memory once."""
+    if not keys:
+        return {}
+    if not targets.takes_tables:
+        raise ValueError("modules_to_save is supported only on the CPU: for a GPU, merge the adapter into the model")
+    # Each table is held twice: as it is read here, and in a slot.
+    needed = 2 * len(keys) * math.prod(targets.table_shape) * targets.dtype.itemsize
+    if needed > (available := host_memory().available):
+        raise ValueError(
+            f"too little memory: its modules_to_save need {needed / 2**30:.1f} GiB, and {available / 2**30:.1f} are "
+            "available. Lower --max-loras or --max-cpu-loras, or merge the adapter into the model"
+        )
+    tables: dict[str, Tensor] = {}
+    for name, key in sorted(keys.items()):
+        stored = checked_slice(file, key, *targets.table_shape)
+        table = torch.empty(targets.table_shape, dtype=targets.dtype)
+        for first, end in slabs(targets.table_shape):
+            table[first:end] = stored[first:end]
+            if not table[first:end].isfinite().all():
+                raise ValueError(f"tensor {key} is not finite in {targets.dtype}")
+        tables[name] = next((one for one in tables.values() if torch.equal(one, table)), table)
+    return tables
+
+
 def _check_base_copy(file: Any, key: str, target: Target, targets: Targets) -> None:
     """PEFT would use the saved copy of this weight, and we use the model's own, so the two must be equal."""
-    shape = (target.inputs, target.outputs) if target.is_embedding else (target.outputs, target.inputs)
-    copy, row = _checked_slice(file, key, *shape), 0
-    for slab in targets.source.read(f"{target.stored_as}.weight", shape):
+    copy, row = checked_slice(file, key, *targets.table_shape), 0
+    for slab in targets.source.read(f"{target.stored_as}.weight", targets.table_shape):
         ours, theirs = (aligned_copy(one).to("cpu", targets.dtype) for one in (slab, copy[row : row + len(slab)]))
         if not torch.equal(ours, theirs):
-            raise ValueError(f"tensor {key} differs from the model's own, and only LoRA tensors can be applied")
+            raise ValueError(f"tensor {key} differs from the model's own, but is not in modules_to_save")
         row += len(slab)
-
-
-def _checked_slice(file: Any, key: str, *shape: int) -> Any:
-    stored = file.get_slice(key)
-    if tuple(stored.get_shape()) != shape:
-        raise ValueError(f"tensor {key} has shape {stored.get_shape()}; the model and {CONFIG_FILE} need {list(shape)}")
-    check_dtype(key, stored.get_dtype())
-    return stored

@@ -5,6 +5,7 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
+from asyncllm.lora.tables import Tables
 from asyncllm.lora.targets import HEAD, AdapterWeights, Target, Targets, short_name
 from asyncllm.models.decoder import Decoder
 from asyncllm.models.loader import Loader
@@ -20,7 +21,13 @@ class AdapterStacks:
         """`loader` is the one that has loaded `model`, and so knows the checkpoint's names for its matrices."""
         config = model.config
         self._ops = ops = model.ops
-        self.targets = Targets({}, max_rank, ops.dtype, loader.source)
+        # A GPU gives all the memory that is left to the KV pool, so it has none for a table that comes later.
+        takes_tables = ops.device.type == "cpu" and ops.name != "cuda"
+        family = config.family
+        self.targets = Targets(
+            {}, max_rank, ops.dtype, loader.source, family.names.embedding, family.image_modules, takes_tables
+        )
+        self.tables = Tables(model)
         self._stacks: dict[str, AdapterStack] = {}
         # For each module in a matrix: its stack, and its first column in the matrix's output.
         self._fused_stacks: dict[FusedMatrix, list[tuple[AdapterStack, int]]] = {}
@@ -42,13 +49,14 @@ class AdapterStacks:
         embedding = Target(
             config.vocab_size, config.hidden_size, stored_as, is_embedding=True, scale=config.embedding_scale
         )
-        self._embedding = add(config.family.names.embedding, embedding)
+        self._embedding = add(family.names.embedding, embedding)
         self._low_rank = torch.zeros(rows, self._embedding.max_rank, dtype=torch.float32, device=ops.device)
 
     def fill(self, slot: int, weights: AdapterWeights) -> None:
         """Call it on the thread that runs steps, so that it can't overtake a step that still reads the slot."""
         for name, stack in self._stacks.items():
-            self._ops.fill_adapter(stack, slot, weights.get(name))
+            self._ops.fill_adapter(stack, slot, weights.pairs.get(name))
+        self.tables.fill(slot, weights.tables)
 
     def add_to_embedding(self, ops: Kernels, batch: Batch, out: Tensor) -> None:
         low_rank = self._low_rank[: len(out)]

@@ -11,7 +11,13 @@ from asyncllm.models.decoder import HEADS, PREFIXES
 HEAD = HEADS[0]
 
 LoraPair = tuple[Tensor, Tensor]  # A is [rank, inputs]. B is [outputs, rank], and is already multiplied by the scale.
-AdapterWeights = dict[str, LoraPair]  # keyed by each module's `short_name`
+
+
+class AdapterWeights(NamedTuple):
+    """Both are keyed by each module's `short_name`."""
+
+    pairs: dict[str, LoraPair]
+    tables: dict[str, Tensor]  # an embedding or a head that replaces the model's, as [vocabulary, hidden size]
 
 
 class Target(NamedTuple):
@@ -29,6 +35,13 @@ class Targets(NamedTuple):
     max_rank: int
     dtype: torch.dtype
     source: WeightSource
+    embedding: str  # the embedding's short name
+    image_modules: tuple[str, ...]  # how the short names of the modules that text never passes through start
+    takes_tables: bool
+
+    @property
+    def table_shape(self) -> tuple[int, int]:
+        return self.modules[HEAD].outputs, self.modules[HEAD].inputs
 
 
 def short_name(module: str) -> str:

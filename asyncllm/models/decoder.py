@@ -30,7 +30,10 @@ class Decoder:
         self.ops = loader.ops
         names = config.family.names
         prefix = next((one for one in PREFIXES if f"{one}{names.final_norm}.weight" in loader.source), PREFIXES[0])
-        self.embedding, self.head = _load_embedding_and_head(config, loader, prefix + names.embedding)
+        self.has_head = not _is_saved_without_head(config, loader, prefix)
+        # Every step ends in a head. The embedding stands in for a missing one, and those logits are never shown.
+        tied = config.tied_embeddings or not self.has_head
+        self.embedding, self.head = _load_embedding_and_head(config, loader, prefix + names.embedding, tied)
         self._positions = None
         if names.positions:
             self._positions = _load_table(config, loader, prefix + names.positions, config.max_positions)
@@ -48,11 +51,15 @@ class Decoder:
         states: Tensor,
         logits: Tensor,
         adapters: Adapters | None = None,
+        embedded: Tensor | None = None,
     ) -> None:
-        """For each logit row, leaves the final hidden state in `states` and the logits in `logits`."""
+        """For each logit row, leaves the final hidden state in `states` and the logits in `logits`.
+
+        A caller that looks up the tokens itself gives their vectors as `embedded`, which the pass overwrites.
+        """
         config, logit_rows = self.config, len(batch.logit_rows)
         fwd = ForwardPass(self.ops, batch, scratch, kv, config.hidden_size, adapters)
-        fwd.embed(self.embedding, config.embedding_scale, self._positions)
+        fwd.embed(self.embedding, config.embedding_scale, self._positions, embedded)
         for layer in self.layers:
             mixed = layer.mixer.mix(fwd)
             if layer is self.layers[-1]:  # all KV is written by now, so only the rows that need logits go on
@@ -70,7 +77,17 @@ def _load_table(config: ModelConfig, loader: Loader, module: str, rows: int) -> 
     return loader.matrix(MatrixSpec((module,), (rows,), config.hidden_size))
 
 
-def _load_embedding_and_head(config: ModelConfig, loader: Loader, embedding: str) -> tuple[FusedMatrix, FusedMatrix]:
+def _is_saved_without_head(config: ModelConfig, loader: Loader, prefix: str) -> bool:
+    """Embedding models are saved as bare decoders, or with their pooling. Any other that lacks its head is damaged."""
+    for_embeddings = not prefix or config.pooling.type is not None
+    has_embedding = f"{prefix}{config.family.names.embedding}.weight" in loader.source
+    has_head = config.tied_embeddings or any(f"{head}.weight" in loader.source for head in HEADS)
+    return for_embeddings and has_embedding and not has_head
+
+
+def _load_embedding_and_head(
+    config: ModelConfig, loader: Loader, embedding: str, tied: bool
+) -> tuple[FusedMatrix, FusedMatrix]:
     """A tied checkpoint may hold either name, or both. If both are there and differ, `transformers` unties them."""
 
     def load(module: str) -> FusedMatrix:
@@ -78,7 +95,7 @@ def _load_embedding_and_head(config: ModelConfig, loader: Loader, embedding: str
 
     head = next((one for one in HEADS if f"{one}.weight" in loader.source), HEADS[0])
     stored = [module for module in (embedding, head) if f"{module}.weight" in loader.source]
-    if config.tied_embeddings and (
+    if tied and (
         len(stored) < 2 or loader.equal(f"{embedding}.weight", f"{head}.weight", config.vocab_size, config.hidden_size)
     ):
         shared = load(stored[0] if stored else embedding)

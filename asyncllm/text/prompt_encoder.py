@@ -22,6 +22,7 @@ ENCODE_OPTIONS = {"add_special_tokens", "truncation", "max_length", "truncation_
 class PromptEncoder:
     tokenizer: Tokenizer
     max_model_len: int
+    answer_tokens: int = 1  # how many of those a prompt must leave free
 
     def encode(self, text: str, options: dict[str, Any]) -> list[int]:
         """`options` come from `check_encode_options`."""
@@ -32,11 +33,10 @@ class PromptEncoder:
         return self.tokenizer.encode(text, **options)
 
     def too_long(self, size: str) -> PromptTooLongError:
-        return PromptTooLongError(
-            f"prompt has {size}, but this model's maximum context length is {self.max_model_len} tokens, "
-            "and the answer needs at least 1 of them",
-            parameter="prompt",
-        )
+        message = f"prompt has {size}, but this model's maximum context length is {self.max_model_len} tokens"
+        if self.answer_tokens:
+            message += f", and the answer needs at least {self.answer_tokens} of them"
+        return PromptTooLongError(message, parameter="prompt")
 
 
 def check_encode_options(given: Mapping[str, Any]) -> dict[str, Any]:

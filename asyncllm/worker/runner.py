@@ -11,6 +11,7 @@ from torch import Tensor
 
 from asyncllm.kvcache.paged import PagedKV
 from asyncllm.lora.stacks import AdapterStacks
+from asyncllm.lora.tables import ProgramWithTables
 from asyncllm.lora.targets import AdapterWeights
 from asyncllm.models.decoder import Decoder
 from asyncllm.ops.batch import NO_SLOT, BatchBuffer, Span, StepLimits
@@ -48,7 +49,9 @@ class Runner:
         self._program = ops.record(forward, buffer)
         # Adapters have a recording of their own, so that they cost nothing in a step that has none.
         self._adapters = adapters
-        self._adapted_program = ops.record(partial(forward, adapters=adapters), buffer) if adapters else None
+        self._adapted_program = adapters and ProgramWithTables(
+            model, adapters.tables, partial(forward, adapters=adapters), buffer, self._states, logits
+        )
         self._programs = [program for program in (self._program, self._adapted_program) if program]
         self._sampler = Sampler(ops, model.config.vocab_size, buffer.sampled, logits, masks)
         self._sampled_rows: dict[int, int] = {}  # by sequence: the logit row that sampled for it in the last step

@@ -4,6 +4,7 @@ import asyncio
 import hashlib
 import json
 import shutil
+import socket
 import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, HTTPServer
@@ -35,6 +36,11 @@ class Handler(BaseHTTPRequestHandler):
         hub.requests.append(path)
         hub.may_answer.wait()
         name = path.partition("/resolve/")[2].partition("/")[2]
+        if hub.refusal and hub.refusal[0] in path:
+            self.send_response(hub.refusal[1])
+            self.send_header("X-Error-Code", hub.refusal[2])
+            self.send_header("Content-Length", 0)
+            return self.end_headers()
         if "/tree/" in path:
             body = json.dumps(
                 [{"type": "file", "path": one, "size": len(data), "oid": etag(data)} for one, data in hub.files.items()]
@@ -67,7 +73,7 @@ def hub(tmp_path, monkeypatch):
     with HTTPServer(("127.0.0.1", 0), Handler) as server:
         server.files = {file.name: file.read_bytes() for file in write_tiny_llama(tmp_path / "model").iterdir()}
         server.files |= {name: text.encode() for name, text in SIDE_FILES.items()}
-        server.requests, server.may_answer = [], threading.Event()
+        server.requests, server.refusal, server.may_answer = [], None, threading.Event()
         server.may_answer.set()
         url = f"http://127.0.0.1:{server.server_port}"
         monkeypatch.setattr(constants, "ENDPOINT", url)
@@ -156,3 +162,54 @@ def test_an_adapters_repository_is_refused_as_a_model(hub):
     hub.files = {"adapter_config.json": b"{}", "adapter_model.safetensors": b"halves"}
     with pytest.raises(StartupError, match="holds a LoRA adapter"):
         ModelConfig.read(find_folder(NAME))
+
+
+def refusal(hub, **settings):
+    with pytest.raises(StartupError) as raised:
+        AsyncLLM(NAME, **settings)
+    assert "\n" not in str(raised.value)
+    assert not [path for path in hub.requests if path.endswith(".safetensors")]
+    return str(raised.value)
+
+
+@pytest.mark.parametrize(
+    ("answer", "cause", "remedy"),
+    [
+        (("/resolve/", 401, "GatedRepo"), "gated", "HF_TOKEN"),
+        (("/resolve/", 403, "GatedRepo"), "gated", f"/{NAME}, then"),
+        (("/", 404, "RevisionNotFound"), "no such revision", "--revision"),
+        (("/", 401, "RepoNotFound"), "no such repository, or it is private", "HF_TOKEN"),
+        (("/", 403, ""), "refused the access token", "HF_TOKEN"),
+        (("/", 503, ""), "HTTP 503", "try again"),
+    ],
+)
+def test_a_refusal_by_the_hub_gives_the_cause_and_the_remedy(hub, answer, cause, remedy):
+    hub.refusal = answer
+    message = refusal(hub, revision="v2")
+    assert cause in message
+    assert remedy in message
+
+
+def test_no_network_gives_the_cause_and_the_remedy(hub, monkeypatch):
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        monkeypatch.setattr(constants, "ENDPOINT", url := f"http://127.0.0.1:{deaf.getsockname()[1]}")
+        assert f"{url} can't be reached" in refusal(hub)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert "HF_HUB_OFFLINE is set" in refusal(hub)
+
+
+@pytest.mark.parametrize(
+    ("config", "settings", "cause"),
+    [
+        ({"architectures": ["MambaForCausalLM"]}, {}, "'MambaForCausalLM' is not supported; these are: Llama"),
+        ({"quantization_config": {"quant_method": "awq"}}, {}, "quantized checkpoints (awq)"),
+        ({}, {"max_model_len": 5000}, "only 4096 positions"),
+        (None, {}, "has no config.json"),
+    ],
+)
+def test_a_model_that_cannot_run_is_refused_before_its_weights_download(hub, config, settings, cause):
+    stored = json.loads(hub.files.pop("config.json"))
+    if config is not None:
+        hub.files["config.json"] = json.dumps(stored | config).encode()
+    assert cause in refusal(hub, **settings)

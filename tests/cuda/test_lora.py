@@ -1,7 +1,9 @@
 """Adapters through the whole engine, on the host runtime."""
 
+import pytest
 import torch
 
+from asyncllm import VLLMValidationError
 from tests.adapters import load_peft, run_mixed, write_adapter
 from tests.cuda.host import HostRuntime
 from tests.oracle import WHOLE_ROWS, max_error, mean_error, random_prompt
@@ -24,3 +26,13 @@ def test_two_adapters_take_turns_in_a_slot_under_the_same_graphs(make_ops, tmp_p
         assert mean_error(load_peft(model, folder), output) < 0.01
         assert max_error(load_peft(model, folder), output) < 0.03
     assert mean_error(load_peft(model, None), outputs[0]) > 0.05
+
+
+def test_an_adapter_with_a_head_of_its_own_is_refused(make_ops, tmp_path, monkeypatch):
+    sizes = {"num_hidden_layers": 1, "num_attention_heads": 1, "num_key_value_heads": 1}
+    model = write_tiny_llama(tmp_path / "model", dtype=torch.float16, **sizes)
+    monkeypatch.setattr("asyncllm.engine.build.select_ops", lambda *_, **__: make_ops())
+    monkeypatch.setattr("asyncllm.ops.cuda.backend.failing_ops", lambda *_: [])
+    folder = write_adapter(tmp_path / "a", model, targets=["q_proj"], modules_to_save=["lm_head"])
+    with pytest.raises(VLLMValidationError, match="modules_to_save is supported only on the CPU"):
+        run_mixed(model, [[5]], [folder], ENGINE | {"max_num_seqs": 1, "max_num_batched_tokens": 1})

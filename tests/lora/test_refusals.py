@@ -26,7 +26,8 @@ async def check_refused(engine, folder, cause, **args):
     ("option", "value"),
     [
         ("use_dora", True),
-        ("modules_to_save", ["norm"]),
+        ("modules_to_save", "lm_head"),
+        ("trainable_token_indices", [5]),
         ("bias", "all"),
         ("lora_bias", True),
         ("peft_type", "IA3"),
@@ -57,7 +58,8 @@ async def test_options(engine, own_folder, option, value):
         (lambda all: all | {B: all[B] / 0}, "not finite"),
         (lambda all: all | {EMBEDDING: all[EMBEDDING] + 1}, "embed_tokens.*differs"),
         (lambda all: all | {HEAD: all[HEAD].flip(0)}, "lm_head.*differs"),
-        (lambda all: all | {EMBEDDING: torch.ones(260, 64)}, r"\[260, 64\]"),
+        (lambda all: all | {EMBEDDING: torch.ones(260, 64)}, r"\[260, 64\].*vocabulary was resized"),
+        (lambda all: all | {A.replace("layers", "vision_tower.layers"): all[A]}, "match nothing.*vision_tower"),
         (lambda all: {}, "no LoRA tensors"),
     ],
 )

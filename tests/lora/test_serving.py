@@ -162,7 +162,8 @@ async def test_500_adapters_over_8_slots(engine, own_folder, tmp_path, monkeypat
 
     def watched_read(*args, **options):
         weights, digest = read(*args, **options)
-        alive.add(weights := Watched(weights))
+        weights = weights._replace(pairs=Watched(weights.pairs))
+        alive.add(weights.pairs)
         counts.append(len(alive))
         return weights, digest
 

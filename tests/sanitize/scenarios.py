@@ -9,6 +9,7 @@ import torch
 from asyncllm.checkpoints.safetensors import Checkpoint
 from asyncllm.kvcache.paged import PagedKV
 from asyncllm.lora.stacks import AdapterStacks
+from asyncllm.lora.targets import AdapterWeights
 from asyncllm.models.config import ModelConfig
 from asyncllm.models.decoder import Decoder
 from asyncllm.models.loader import Loader
@@ -100,7 +101,7 @@ def load_adapters(model, loader):
             name: (weights(model.ops, seed, rank, target.inputs), weights(model.ops, seed, target.outputs, rank))
             for seed, (name, target) in enumerate(targets)
         }
-        adapters.fill(slot, halves)
+        adapters.fill(slot, AdapterWeights(halves, {}))
     return adapters
 
 

@@ -1,9 +1,9 @@
 """Checks a request against the model that will run it."""
 
 from collections.abc import Collection, Mapping, Sized
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import anyio.to_thread
 
@@ -26,6 +26,11 @@ class InputChecker:
     max_logprobs: int  # -1 for no limit
     eos_token_ids: Collection[int] = ()
     kv_capacity: int = MAX_COUNT  # in tokens
+    has_head: bool = True
+
+    def without_answer(self) -> Self:
+        """For a request that only computes its prompt, which may then fill the whole context."""
+        return replace(self, encoder=replace(self.encoder, answer_tokens=0))
 
     async def prompt(self, prompt: PromptType, tokenization_kwargs: Mapping[str, Any] | None = None) -> Prompt:
         """A long one is checked and tokenized off the loop. `tokenization_kwargs` are those of `Tokenizer.encode`."""
@@ -44,7 +49,7 @@ class InputChecker:
         elif options.get("truncation") and (keep := options.get("max_length")):
             ids = check_token_ids("prompt", ids)
             ids = ids[-keep:] if options.get("truncation_side") == "left" else ids[:keep]
-        if isinstance(ids, Sized) and len(ids) >= self.encoder.max_model_len:
+        if isinstance(ids, Sized) and len(ids) + self.encoder.answer_tokens > self.encoder.max_model_len:
             raise self.encoder.too_long(f"{len(ids)} tokens")
         ids = check_token_ids("prompt", ids, self.vocab_size)
         if not ids:
@@ -55,6 +60,9 @@ class InputChecker:
         """A copy whose `max_tokens` is set, and cut to what the context and the KV pool have room for."""
         if not isinstance(params, SamplingParams):
             raise invalid("sampling_params", "a SamplingParams", params)
+        if self.encoder.answer_tokens and not self.has_head:
+            message = "This model can't generate, since its checkpoint has no lm_head. It serves only embeddings"
+            raise VLLMValidationError(f"{message}: call /v1/embeddings, or encode", parameter="model")
         params = params.clone()
         for name in ("stop_token_ids", "allowed_token_ids", "logit_bias"):
             check_token_ids(name, list(getattr(params, name) or ()), self.vocab_size)
@@ -65,7 +73,7 @@ class InputChecker:
             if count is not None and (self.vocab_size if count == -1 else count) > most:
                 raise invalid(name, f"from 0 to {most} (the engine's max_logprobs)", count)
         context = self.encoder.max_model_len
-        room = context - prompt_length
+        room = max(context - prompt_length, 1)  # an embedding also ends by sampling a token, which needs no position
         if params.min_tokens > room:
             rule = f"at most {room}: the prompt takes {prompt_length} of the context's {context} tokens"
             raise invalid("min_tokens", rule, params.min_tokens)

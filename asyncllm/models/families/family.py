@@ -51,4 +51,5 @@ class Family:
     gated: bool = True  # the MLP has a gate projection
     transposed: bool = False  # a layer's matrices are stored as [inputs, outputs]
     overflows_float16: bool = False  # its residual stream grows past float16's range
+    image_modules: tuple[str, ...] = ()  # how the names start of a multimodal model's parts that text never reaches
     other_types: tuple[str, ...] = ()  # other values of `model_type` for which `transformers` computes the same

@@ -39,6 +39,7 @@ GEMMA3 = replace(
     GEMMA2,
     model_type="gemma3_text",
     bare_architecture="Gemma3TextModel",
+    image_modules=("vision_tower.", "multi_modal_projector."),
     options=(*_OPTIONS, "rope_local_base_freq"),
     names=GEMMA2.names._replace(query_key_norms=("self_attn.q_norm", "self_attn.k_norm")),
     defaults=_DEFAULTS

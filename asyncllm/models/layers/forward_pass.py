@@ -38,9 +38,12 @@ class ForwardPass:
             buffer = self._buffers[name, width] = self._scratch.take(self._rows, width)
         return buffer
 
-    def embed(self, tokens: FusedMatrix, scale: float, positions: FusedMatrix | None) -> None:
+    def embed(self, tokens: FusedMatrix, scale: float, positions: FusedMatrix | None, embedded: Tensor | None) -> None:
         """Start the residual stream. Each table is a single module, so it has a single part."""
-        self.ops.embed(self.batch, tokens.segments[0], self._residual, scale)
+        if embedded is None:
+            self.ops.embed(self.batch, tokens.segments[0], self._residual, scale)
+        else:
+            self._residual = embedded[: self._rows]
         if self._adapters:
             self._adapters.add_to_embedding(self.ops, self.batch, self._residual)
         if positions:

@@ -57,7 +57,7 @@ class EngineRequest(ModelRequest, kw_only=True):
         if (keep := self.truncate_prompt_tokens) is None:
             return options
         if keep == -1:
-            keep = max_model_len - max(self.answer_length() or 1, 1)
+            keep = max_model_len - self._answer_room()
         if keep < 1:
             rule = f"positive, or -1 with max_tokens below the context's {max_model_len}"
             raise invalid("truncate_prompt_tokens", rule, self.truncate_prompt_tokens)
@@ -65,6 +65,9 @@ class EngineRequest(ModelRequest, kw_only=True):
 
     def answer_length(self) -> int | None:
         return None
+
+    def _answer_room(self) -> int:
+        return max(self.answer_length() or 1, 1)
 
 
 class SamplingRequest(EngineRequest, kw_only=True):

@@ -60,6 +60,9 @@ class EmbeddingRequest(EngineRequest, kw_only=True):
     def parameter_aliases(self) -> dict[str, str]:
         return {"prompt": "input"}
 
+    def _answer_room(self) -> int:
+        return 0
+
     def pooling_params(self) -> PoolingParams:
         names = {field.name for field in fields(PoolingParams)} & set(self.__struct_fields__)
         values = {name: getattr(self, name) for name in names}
