@@ -316,7 +316,7 @@ async def test_bad_requests_name_their_field(tmp_path):
             offering(name=1),
             offering(strict="yes"),
             offering(parameters=[1]),
-            offering(parameters={"type": "string"}),
+            offering(parameters={"type": "string"}, strict=True),
             offering(parameters=json.loads('{"a":' * 100 + "1" + "}" * 100)),
             offering(parameters={"properties": {"a": {"$ref": "#/nowhere"}}}) | {"tool_choice": "required"},
         ],

@@ -28,7 +28,7 @@ GUARDS = [
           SANDBOX + "test_a_late_mask_wakes_the_engine"),
     Guard("grammar-ctrl-c", "asyncllm/structured/sandbox.py", "start_new_session=True", "start_new_session=False",
           SANDBOX + "test_the_processes_are_light_outlive_ctrl_c_and_end_with_a_killed_engine"),
-    Guard("grammar-date-pattern", "asyncllm/structured/json_schema.py", '[*others, {"pattern": _FORMATS[name]}]',
+    Guard("grammar-date-pattern", "asyncllm/structured/json_schema.py", '[*others, {"pattern": DATE_PATTERNS[name]}]',
           '[*others, {"format": name}]', DATES + "[pattern]"),
     Guard("grammar-ref-anywhere", "asyncllm/structured/json_schema.py", "found += new", "pass", DATES + "[components]"),
     Guard("bad-words-unspaced", "asyncllm/structured/bad_words.py", "yield tokens[len(line_break) :]", "pass",
