@@ -77,8 +77,8 @@ class _Rewriter:
         """The keywords that constrain a value. A schema that is only a `$ref` has those of its target."""
         if not isinstance(schema, dict):
             return {} if schema is True else None
-        if schema.keys() - _ANNOTATIONS == {"$ref"}:
-            schema = self.target(schema) or schema
+        if schema.keys() - _ANNOTATIONS == {"$ref"} and (target := self.target(schema)) is not None:
+            schema = target
             self._reads += sum(len(value) if isinstance(value, list) else 1 for value in schema.values())
             if self._reads > _MAX_READS:
                 raise _NoRewriteError("$ref", "if fewer refer to large definitions")
