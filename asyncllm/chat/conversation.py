@@ -43,6 +43,7 @@ class Conversation:
     documents: list[Json]
     call_format: CallFormat
     may_call: bool = True
+    has_tool_turns: bool = True  # if not, the model has never seen the role "tool", even if its template copies it
     arguments_as_text: bool = False
 
     @classmethod

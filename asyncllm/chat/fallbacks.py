@@ -3,12 +3,22 @@
 import json
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
-from itertools import groupby, takewhile
+from itertools import groupby, takewhile, zip_longest
 
 from asyncllm.chat.conversation import SYSTEM_ROLES, ChatMessage, Conversation
 from asyncllm.text.chat_template import REASONING_KEYS
 
 Fallback = Callable[[Conversation], Conversation]
+
+# Small models are sensitive to this wording. If the tools come first, they call one whatever the question; and without
+# the line after the results, they repeat the call. tests/clients/test_described_tools.py tries it on real weights.
+_TOOLS = (
+    "Answer the user in plain text, from your own knowledge. "
+    "Only if the question is about what one of the tools below does, call it instead, like this:\n"
+    "{example}\n\nTools:\n<tools>{tools}</tools>"
+)
+_AFTER_RESULTS = "Do not repeat this call. Answer in plain text if you can."
+_NO_CALLS = "You can't call a tool now, so answer in plain text."
 
 
 def developer_as_system(chat: Conversation) -> Conversation:
@@ -16,19 +26,24 @@ def developer_as_system(chat: Conversation) -> Conversation:
 
 
 def describe_tools(chat: Conversation) -> Conversation:
+    """The system message is the same at each step of an agent's loop, so that each prompt extends the last one."""
     if not chat.tools:
         return chat
-    lines = ["These tools exist. The parameters of each are the JSON Schema of its arguments."]
-    lines += [json.dumps(tool.get("function", tool), ensure_ascii=False) for tool in chat.tools]
-    if chat.may_call:
-        example = chat.call_format.write([("the tool's name", {"an argument": "its value"})])
-        lines += ["If you need no tool, answer in plain text. To use one, answer with only this:", example]
-    else:
-        lines.append("You can't use them now, so answer in plain text.")
+    example = chat.call_format.write([("tool_name", {"parameter": "value"})])
+    tools = json.dumps([tool.get("function", tool) for tool in chat.tools], ensure_ascii=False)
     first, *others = chat.messages
     if first.role not in SYSTEM_ROLES:
         first, others = ChatMessage("system"), chat.messages
-    return replace(chat, messages=[_followed_by(first, "\n".join(lines)), *others], tools=[])
+    messages = [_followed_by(first, _TOOLS.format(example=example, tools=tools)), *others]
+    chat = replace(chat, messages=messages, tools=[])
+    if not chat.has_tool_turns:
+        chat = results_as_user(_with(chat, _with_reminders(messages)))
+    if not chat.may_call:
+        last = max((at for at, one in enumerate(chat.messages) if one.role in ("user", "tool")), default=0)
+        chat = _with(
+            chat, (_followed_by(one, _NO_CALLS) if at == last else one for at, one in enumerate(chat.messages))
+        )
+    return chat
 
 
 def names_in_text(chat: Conversation) -> Conversation:
@@ -45,13 +60,7 @@ def join_parts(chat: Conversation) -> Conversation:
 
 def merge_neighbours(chat: Conversation) -> Conversation:
     """Merges consecutive messages of one role, for a template that wants the roles to alternate."""
-
-    def side(message: ChatMessage) -> str | None:
-        role = "system" if message.role in SYSTEM_ROLES else message.role
-        return role if role in ("system", "user", "assistant") and not message.calls else None
-
-    runs = ((role, list(run)) for role, run in groupby(chat.messages, side))
-    return _with(chat, (one for role, run in runs for one in ([_merged(run)] if role and len(run) > 1 else run)))
+    return _with(chat, (_merged(run) for run in _runs(chat.messages)))
 
 
 def later_system_as_user(chat: Conversation) -> Conversation:
@@ -139,9 +148,30 @@ def _with(chat: Conversation, messages: Iterable[ChatMessage]) -> Conversation:
     return replace(chat, messages=list(messages))
 
 
+def _with_reminders(messages: list[ChatMessage]) -> Iterator[ChatMessage]:
+    for message, following in zip_longest(messages, messages[1:]):
+        is_last_result = message.role == "tool" and (following is None or following.role != "tool")
+        yield _followed_by(message, _AFTER_RESULTS) if is_last_result else message
+
+
+def _runs(messages: Iterable[ChatMessage]) -> Iterator[list[ChatMessage]]:
+    """Groups the consecutive messages that could be merged."""
+
+    def side(message: ChatMessage) -> str | None:
+        role = "system" if message.role in SYSTEM_ROLES else message.role
+        return role if role in ("system", "user", "assistant") and not message.calls else None
+
+    for role, group in groupby(messages, side):
+        run = list(group)
+        yield from [run] if role else ([one] for one in run)
+
+
 def _merged_if_changed(chat: Conversation, messages: Iterator[ChatMessage]) -> Conversation:
-    changed = _with(chat, messages)
-    return chat if changed == chat else merge_neighbours(changed)
+    """Merges each new message with its neighbours. The others stay apart, as they are in the cached earlier prompts."""
+    old = set(map(id, chat.messages))
+    return _with(
+        chat, (one for run in _runs(messages) for one in (run if old.issuperset(map(id, run)) else [_merged(run)]))
+    )
 
 
 def _opening_instructions(chat: Conversation) -> int:
@@ -164,6 +194,8 @@ def _followed_by(message: ChatMessage, text: str, gap: str = "\n\n") -> ChatMess
 
 
 def _merged(run: list[ChatMessage]) -> ChatMessage:
+    if len(run) == 1:
+        return run[0]
     rest = {key: value for message in run for key, value in message.rest.items()}
     if reasoning := "\n\n".join(filter(None, (message.rest.get("reasoning") for message in run))):
         rest |= dict.fromkeys(REASONING_KEYS, reasoning)

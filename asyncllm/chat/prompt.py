@@ -44,8 +44,10 @@ def render_prompt(
     try:
         chat = Conversation.read(messages, tools, variables["documents"], PLAIN)
         if chat.tools or any(message.calls or message.role == "tool" for message in chat.messages):
-            may_call = options.get("tool_choice") != "none"
-            chat = replace(chat, call_format=chat_format.tools.calls or PLAIN, may_call=may_call)
+            support, may_call = chat_format.tools, options.get("tool_choice") != "none"
+            chat = replace(
+                chat, call_format=support.calls or PLAIN, may_call=may_call, has_tool_turns=support.is_native
+            )
         if reasoning_effort is not None:
             question = partial(_render_or_none, render, _only(chat, _QUESTION))
             variables = variables | effort_variables(reasoning_effort, chat_format, variables, question)

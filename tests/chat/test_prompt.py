@@ -1,6 +1,7 @@
 import copy
 import json
 from dataclasses import dataclass
+from itertools import accumulate
 
 import pytest
 from openai.types.chat import ChatCompletionMessage
@@ -24,7 +25,7 @@ SYSTEM_FIRST = looping("{{ raise_exception('too late') if m.role == 'system' and
 WITH_DEVELOPER = looping("{{ '<rules>' if m.role == 'developer' else '<other>' }}{{ m.content }}")
 WITH_NAMES = looping("<{{ m.name }}>{{ m.content }}")
 AS_JSON = "{{ messages | tojson }}"
-CALL = '[{"name": "zzcall1", "arguments": {"zzkey1": "zzvalue1"}}]'
+CALL = '<tool_call>[{"name": "zzcall1", "arguments": {"zzkey1": "zzvalue1"}}]</tool_call>'
 
 
 def render(template, messages, **options):
@@ -42,7 +43,7 @@ def render(template, messages, **options):
         (SYSTEM_FIRST, [said("system"), ASK, said("system", 2)], "<system>zzsystem1<user>zzuser1\n\nzzsystem2"),
         (ALTERNATING, [said("assistant"), ASK], "<user><assistant>zzassistant1<user>zzuser1"),
         (ANY_ROLE, [ASK, ASK, said("critic")], "<user>zzuser1<user>zzuser1<critic>zzcritic1"),
-        (ANY_ROLE, [ASK, ASK, calls(1), result(1)], f"<user>zzuser1\n\nzzuser1<assistant>{CALL}<tool>zzresult1"),
+        (ANY_ROLE, [ASK, ASK, calls(1), result(1)], f"<user>zzuser1<user>zzuser1<assistant>{CALL}<tool>zzresult1"),
         (
             THREE_ROLES,
             [said("system"), ASK, calls(1), result(1)],
@@ -79,6 +80,21 @@ def test_tools_that_the_template_would_not_show_whole_are_described(showing):
     prompt = render(showing + ANY_ROLE, [said("system"), ASK], tools=[tool(1)])
     assert prompt.startswith("<system>zzsystem1\n\n")
     assert prompt.count(json.dumps(tool(1)["function"])) == 1
+
+
+@pytest.mark.parametrize("template", [ANY_ROLE, THREE_ROLES, ALTERNATING], ids=["any", "three", "alternating"])
+@pytest.mark.parametrize("last_choice", ["auto", "none"])
+def test_each_step_with_described_tools_extends_the_prompt_before_it(template, last_choice):
+    opening = [said("system"), said("developer"), ASK, said("user", 2)]
+    steps = [opening, [calls(1, 2, content="Wait"), result(1), result(2)], [calls(3), result(3)]]
+    first, second, third = (
+        render(template, messages, tools=[tool(1)], tool_choice=choice)
+        for messages, choice in zip(accumulate(steps), ["auto", "auto", last_choice], strict=True)
+    )
+    assert second.startswith(first)
+    assert third.startswith(second)
+    assert "<user>Result of zzcall3:\nzzresult3\n\n" in third
+    assert ("can't call" in third) == (last_choice == "none")
 
 
 def test_tools_and_documents_that_the_template_shows_are_left_to_it():

@@ -38,7 +38,7 @@ class CallFormat:
             objects = ({"name": name, self.arguments_key: arguments} for name, arguments in calls)
             bodies = [json.dumps(one, ensure_ascii=False) for one in objects]
         if self.listed:
-            return f"{self.opener}[{self.separator.join(bodies)}]"
+            return f"{self.opener}[{self.separator.join(bodies)}]{self.closer}"
         opener = "" if self.bare else self.opener
         return self.separator.join(opener + self.padding + body + self.padding + self.closer for body in bodies)
 
@@ -62,7 +62,8 @@ HERMES = CallFormat("<tool_call>", "</tool_call>", padding="\n", separator="\n")
 LLAMA = CallFormat("<|python_tag|>", separator="; ", arguments_key="parameters", bare=True)
 MISTRAL = CallFormat("[TOOL_CALLS]", separator=", ", listed=True, inner_markers=(ARGS, CALL_ID), short_ids=True)
 MISTRAL_ARGS = replace(MISTRAL, separator="", listed=False, name_first=True)
-PLAIN = CallFormat(separator=", ", bare=True, listed=True)  # for a model that has no format of its own
+# For a model whose template and vocabulary show no format. SmolLM2 is trained on this one.
+PLAIN = CallFormat("<tool_call>", "</tool_call>", separator=", ", bare=True, listed=True)
 
 THINK = ThoughtFormat("<think>", "</think>")
 

@@ -63,21 +63,18 @@ class _Grammar:
 
     def calls(self, call_format: CallFormat, tool_config: ToolConfig) -> str:
         opener = self._marker(call_format.opener)
-        return f"{opener}{'?' if opener and call_format.bare else ''} {self._after_opener(call_format, tool_config)}"
+        return f"{opener}{'?' if call_format.bare else ''} {self._after_opener(call_format, tool_config)}"
 
     def text_or_calls(self, call_format: CallFormat, tool_config: ToolConfig) -> str:
         after = self._after_opener(call_format, tool_config)
         if call_format.bare:
-            if not call_format.opener:
-                self.rules.append(f"REPLY: {_NO_JSON_FIRST}")
-                return f"REPLY | {after}"
             self.rules.append(f"REPLY: {_without(call_format.opener)} & {_NO_JSON_FIRST}")
             return f"REPLY | {self._marker(call_format.opener)}? {after}"
         self.rules.append(f"REPLY: {_without(call_format.opener)}")
         return f"REPLY | {self._text_through(call_format.opener, 'preamble')} {after}"
 
     def _after_opener(self, call_format: CallFormat, tool_config: ToolConfig) -> str:
-        calls = []
+        calls, closer = [], self._marker(call_format.closer)
         for name, tool in tool_config.tools.items():
             schema = tool.schema if tool.strict or tool_config.forced else {"type": "object"}
             arguments = self.embed(StructuredOutputsParams(json=schema, _parameter="tools"))
@@ -85,7 +82,7 @@ class _Grammar:
                 calls.append(f"{json.dumps(name)} {self._marker(ARGS)} {arguments}")
             else:
                 head = f'{call_format.padding}{{"name": "{name}", "{call_format.arguments_key}": '
-                tail = f"{_literal('}' + call_format.padding)} {self._marker(call_format.closer)}"
+                tail = f"{_literal('}' + call_format.padding)} {'' if call_format.listed else closer}"
                 calls.append(f"{_literal(head)} {arguments} {tail}")
         self.rules.append(f"call: {' | '.join(calls)}")
         reopener = "" if call_format.listed or call_format.bare else self._marker(call_format.opener)
@@ -93,7 +90,7 @@ class _Grammar:
         if not call_format.listed:
             return some
         space = '" "?' if call_format.opener else ""  # SentencePiece models put one after the opener
-        return f'{space} "[" {some} "]"'
+        return f'{space} "[" {some} "]" {closer}'
 
     def _text_through(self, marker: str, name: str) -> str:
         """Any text up to and including the first `marker`."""

@@ -269,8 +269,8 @@ async def test_auto_works_on_a_template_that_ignores_tools(tiny_model):
     async with serving(tiny_model) as served:
         text = await prompt(served, ASK, tools=TOOLS)
         assert json.dumps(WEATHER["function"], ensure_ascii=False) in text
-        assert '[{"name": ' in text
-        assert '[{"name": ' not in await prompt(served, ASK, tools=TOOLS, tool_choice="none")
+        assert '<tool_call>[{"name": ' in text
+        assert "can't call" in await prompt(served, ASK, tools=TOOLS, tool_choice="none")
         choice = await chat(served, tools=TOOLS, **Family("").saying(f"[{FIRST}, {SECOND}]"))
         assert summary(choice) == (None, None, [("weather", ZURICH), ("time", "{}")], "tool_calls")
         assert summary(await chat(served, tools=TOOLS, **Family("").saying("[1] Hi"))) == (None, "[1] Hi", [], "stop")
