@@ -8,7 +8,7 @@ from itertools import groupby
 from typing import Any, NamedTuple, TypeVar
 
 from asyncllm.chat.json_limit import JsonLimit
-from asyncllm.chat.tools.formats import CallFormat
+from asyncllm.chat.tools.markup import CallFormat
 from asyncllm.text.chat_template import read_messages
 from asyncllm.text.template_sandbox import plain_data
 from asyncllm.types.sampling_params import invalid

@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from itertools import groupby, takewhile, zip_longest
 
-from asyncllm.chat.conversation import SYSTEM_ROLES, ChatMessage, Conversation
+from asyncllm.chat.conversation import SYSTEM_ROLES, ChatMessage, Conversation, Json
+from asyncllm.chat.tools.writer import write_calls
 from asyncllm.text.chat_template import REASONING_KEYS
 
 Fallback = Callable[[Conversation], Conversation]
@@ -29,8 +30,8 @@ def describe_tools(chat: Conversation) -> Conversation:
     """The system message is the same at each step of an agent's loop, so that each prompt extends the last one."""
     if not chat.tools:
         return chat
-    example = chat.call_format.write([("tool_name", {"parameter": "value"})])
-    tools = json.dumps([tool.get("function", tool) for tool in chat.tools], ensure_ascii=False)
+    example = write_calls(chat.call_format, [("tool_name", {"parameter": "value"})])
+    tools = json.dumps([_described(tool) for tool in chat.tools], ensure_ascii=False)
     first, *others = chat.messages
     if first.role not in SYSTEM_ROLES:
         first, others = ChatMessage("system"), chat.messages
@@ -121,7 +122,7 @@ def results_as_user(chat: Conversation) -> Conversation:
 
 def calls_as_text(chat: Conversation) -> Conversation:
     def written(message: ChatMessage) -> ChatMessage:
-        calls = chat.call_format.write([(call.name, call.arguments) for call in message.calls])
+        calls = write_calls(chat.call_format, [(call.name, call.arguments) for call in message.calls])
         return _followed_by(replace(message, calls=()), calls, "\n")
 
     return _merged_if_changed(chat, (written(one) if one.calls else one for one in chat.messages))
@@ -146,6 +147,14 @@ FALLBACKS: tuple[Fallback, ...] = (
 
 def _with(chat: Conversation, messages: Iterable[ChatMessage]) -> Conversation:
     return replace(chat, messages=list(messages))
+
+
+def _described(tool: Json) -> Json:
+    """Pydantic's schemas start with "properties", which a small model then copies into its arguments."""
+    match function := tool.get("function", tool):
+        case {"parameters": {"type": kind} as parameters}:
+            return {**function, "parameters": {"type": kind, **parameters}}
+    return function if isinstance(function, dict) else tool
 
 
 def _with_reminders(messages: list[ChatMessage]) -> Iterator[ChatMessage]:

@@ -9,11 +9,12 @@ from asyncllm.chat.encoder import ChatEncoder
 from asyncllm.chat.input import ChatInput
 from asyncllm.chat.options import with_generation_prompt
 from asyncllm.chat.thinking import params_for_effort
+from asyncllm.chat.tools.answer_format import AnswerFormat
 from asyncllm.chat.tools.config import ToolConfig, read_tools
-from asyncllm.chat.tools.formats import PLAIN, CallFormat
-from asyncllm.chat.tools.grammar import constrain
-from asyncllm.chat.tools.parser import AnswerFormat
-from asyncllm.text.chat_template import read_texts
+from asyncllm.chat.tools.formats import PLAIN
+from asyncllm.chat.tools.grammar import constrain, forbid_calls
+from asyncllm.chat.tools.markup import CallFormat
+from asyncllm.text.chat_template import read_messages
 from asyncllm.text.detokenizer import ParamsWithMarkers
 from asyncllm.types.errors import VLLMValidationError
 from asyncllm.types.inputs import TokensPrompt
@@ -75,14 +76,16 @@ class ChatPlanner:
         thinking = False
         if thoughts:
             if chat.continue_final_message:
-                begun = "".join(read_texts(chat.messages[-1].get("content")))
+                begun = "".join(read_messages(chat.messages[-1:])[0]["content"])
                 thinking = begun.rfind(thoughts.opener) > begun.rfind(thoughts.closer)
             end = self._format.tokenizer.decode(token_ids[-_PROMPT_END_TOKENS:]).rstrip()
             thinking = thinking or end.endswith(thoughts.opener)
-            if end.endswith(thoughts.closer) or (chat.reasoning_effort == "none" and not thinking):
+            if thoughts.channels:  # the reply has a header too, unless the prompt has that
+                thoughts = None if chat.continue_final_message and not thinking else thoughts
+            elif end.endswith(thoughts.closer) or (chat.reasoning_effort == "none" and not thinking):
                 thoughts = None
-        calls, names = self._call_format(tool_config), tool_config.tools.keys()
-        return AnswerFormat(calls, names, tool_config.parallel, thoughts, thinking, chat.json_or_calls)
+        calls = self._call_format(tool_config)
+        return AnswerFormat(calls, tool_config.tools, tool_config.parallel, thoughts, thinking, chat.json_or_calls)
 
     def _call_format(self, tool_config: ToolConfig) -> CallFormat | None:
         if tool_config.mode == "none":
@@ -101,10 +104,21 @@ class ChatPlanner:
     ) -> SamplingParams:
         constraint = constrain(self._format, answer_format, tool_config, params.structured_outputs)
         params = replace(params, structured_outputs=constraint)
-        if chat.tools and tool_config.mode == "none" and (unwanted := self._format.tools.calls):
-            # The prompt still lists the tools, so that its prefix stays cached. Banning the opener prevents calls.
-            openers = dict.fromkeys(self._format.tokens([unwanted.opener]), -MAX_LOGIT_BIAS)
-            params.logit_bias = openers | (params.logit_bias or {}) or None
+        if chat.tools and tool_config.mode == "none":
+            params = self._without_calls(chat, params, answer_format)
+        if not params.ignore_eos and (stops := self._format.tokens(answer_format.stops)):
+            params = replace(params, stop_token_ids=[*(params.stop_token_ids or ()), *sorted(stops)])
         params = params_for_effort(params, chat.reasoning_effort, self._format)
         markers = self._format.tokens(answer_format.markers)
         return ParamsWithMarkers(**vars(params), markers=markers) if markers else params
+
+    def _without_calls(self, chat: ChatInput, params: SamplingParams, answer_format: AnswerFormat) -> SamplingParams:
+        """The prompt still lists the tools, so that its prefix stays cached. So the model must be kept from calling."""
+        support = self._format.tools
+        if not (calls := support.calls or (None if support.is_native else PLAIN)):
+            return params
+        openers = dict.fromkeys(self._format.tokens([calls.opener]), -MAX_LOGIT_BIAS)
+        params = replace(params, logit_bias=openers | (params.logit_bias or {}) or None)
+        if (openers and not calls.bare) or params.structured_outputs or chat.continue_final_message:
+            return params
+        return replace(params, structured_outputs=forbid_calls(self._format, answer_format, calls))

@@ -110,6 +110,10 @@ def _read_message(given: object) -> dict[str, Any]:
     # Null fields are dropped. Clients send back every field of an answer, and templates only test that a key exists.
     message = {key: value for key, value in message.items() if value is not None}
     thoughts = [message[key] for key in REASONING_KEYS if key in message]
+    if message["role"] == "assistant" and isinstance(parts := message.get("content"), list):
+        message["content"] = [part for part in parts if not _is_thought(part)]
+        if in_parts := read_texts([part for part in parts if _is_thought(part)]):
+            thoughts.append("\n".join(in_parts))
     if not all(isinstance(thought, str) for thought in thoughts):
         raise invalid("messages", "given reasoning as a string", thoughts)
     if thoughts:
@@ -123,11 +127,17 @@ def read_texts(content: object) -> list[str]:
     return [_read_part(part) for part in parts]
 
 
+def _is_thought(part: object) -> bool:
+    return isinstance(part, Mapping) and part.get("type") == "thinking"
+
+
 def _read_part(part: object) -> str:
     if isinstance(part, Mapping):
-        if (kind := part.get("type")) not in ("text", "refusal"):
+        if (kind := part.get("type")) not in ("text", "refusal", "thinking"):
             raise invalid("messages", "text only: every content part needs the type 'text'", kind)
         part = part.get(kind)
+        if kind == "thinking" and isinstance(part, list):  # Mistral's clients put text parts in it
+            part = "".join(read_texts(part))
     if not isinstance(part, str):
         raise invalid("messages", "text, as a string or as text parts", part)
     return part

@@ -154,6 +154,14 @@ def test_objects_and_older_shapes_reach_the_template_in_one_form():
         assert seen(said("assistant", **{name: "So"})) == [said("assistant") | dict.fromkeys(names, "So")]
 
 
+@pytest.mark.parametrize("thought", ["So", [{"type": "text", "text": "So"}]], ids=["as text", "in parts"])
+def test_a_thinking_part_is_an_assistants_reasoning_and_anyone_elses_text(thought):
+    parts = [{"type": "thinking", "thinking": thought, "closed": True}, {"type": "text", "text": "Yes"}]
+    system, assistant = json.loads(render(AS_JSON, [said(role, content=parts) for role in ("system", "assistant")]))
+    assert system["content"] == "So\nYes"
+    assert (assistant["reasoning_content"], assistant["content"]) == ("So", "Yes")
+
+
 @pytest.mark.parametrize("arguments", ['{"a": "x', "[1]", "[" * 100_000], ids=["cut off", "a list", "deep"])
 def test_arguments_that_are_no_object_stay_as_they_were_written(arguments):
     message = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": arguments}}]}
@@ -180,6 +188,9 @@ ONLY_HIGH = "{{ raise_exception('high only') if reasoning_effort | default('high
         ("<think>", "high", "<think>"),
         (ONLY_HIGH + "{{ enable_thinking }}", "none", "False"),
         (ONLY_HIGH + "<think>", "none", "<think></think>"),
+        (ONLY_HIGH + "{{ reasoning_effort }}", "low", "high"),
+        ("{{ {'low': 1, 'high': 2, 'max': 3}[reasoning_effort] + 0 }}", "medium", "2"),
+        ("{{ {'low': 1, 'high': 2, 'max': 3}[reasoning_effort] + 0 }}", "minimal", "1"),
     ],
 )
 def test_reasoning_effort_uses_whatever_switch_the_template_has(ending, effort, expected):
@@ -191,7 +202,7 @@ def test_reasoning_effort_uses_whatever_switch_the_template_has(ending, effort, 
     ("ending", "options"),
     [
         (ONLY_HIGH, {"reasoning_effort": "none"}),
-        (ONLY_HIGH + "<think>", {"reasoning_effort": "low"}),
+        (ONLY_HIGH + "<think>", {"reasoning_effort": "some"}),
         ("", {"reasoning_effort": "none", "chat_template_kwargs": {"enable_thinking": True}}),
     ],
 )

@@ -10,10 +10,12 @@ from transformers.utils.chat_template_utils import render_jinja_template
 from asyncllm.chat.prompt import render_prompt
 from asyncllm.types.errors import VLLMValidationError
 from tests.chat.templates import SPECIAL, calls, format_of, markers, real_templates, result, said, tool
+from tests.chat.test_real_calls import check_calls
 
 ASK, AGAIN = said("user"), said("user", 2)
 PLAIN_CHATS = [[ASK], [said("system"), ASK], [ASK, said("assistant"), AGAIN]]
 IN_PARTS = [{"type": "text", "text": f"zzpart{number}"} for number in range(1, 5)]
+THOUGHT = {"type": "thinking", "thinking": "So"}
 LEGACY_CALL = {"role": "assistant", "function_call": {"name": "zzcall1", "arguments": '{"zzkey1": "zzvalue1"}'}}
 CUT_OFF = {"role": "assistant", "tool_calls": [{"id": "id_1", "function": {"name": "f", "arguments": '{"a": "zzcut1'}}]}
 
@@ -32,6 +34,12 @@ CHATS = {
     "two calls": {"messages": [ASK, calls(1, 2), result(1), result(2)]},
     "legacy call": {"messages": [ASK, LEGACY_CALL, {"role": "function", "name": "f", "content": "zzresult1"}]},
     "cut-off call": {"messages": [ASK, CUT_OFF, result(1)]},
+    "after a cut-off call": {
+        "messages": [ASK, calls(2), result(2), CUT_OFF, result(1), said("assistant"), AGAIN],
+        "tools": [tool(1)],
+    },
+    "thinking part": {"messages": [ASK, said("assistant", content=[THOUGHT, IN_PARTS[0]]), AGAIN]},
+    "low effort": {"messages": [ASK], "reasoning_effort": "low"},
     "call first": {"messages": [calls(1), result(1)]},
     "result alone": {"messages": [ASK, result(1), AGAIN]},
     "agent": {
@@ -77,11 +85,12 @@ def templates():
     return found
 
 
-def test_no_part_is_lost_and_plain_chats_are_those_of_transformers(templates):
+def test_no_part_is_lost_calls_are_read_back_and_plain_chats_are_those_of_transformers(templates):
     """One test, as compiling the templates takes longer than all that they render."""
-    faults, compared = [], 0
+    faults, compared, read_back = [], 0, 0
     for name, template in templates.items():
         chat_format = format_of(template)
+        read_back += check_calls(name, chat_format)
         faults += [(name, *fault) for fault in (*_losses(chat_format), *_open_thoughts(chat_format))]
         for messages, prompts in [*((one, True) for one in PLAIN_CHATS), ([ASK, said("assistant")], False)]:
             expected = theirs(template, messages, add_generation_prompt=prompts)
@@ -90,6 +99,7 @@ def test_no_part_is_lost_and_plain_chats_are_those_of_transformers(templates):
                 if _undated(ours(chat_format, messages, add_generation_prompt=prompts)) != _undated(expected):
                     faults.append((name, "differs", messages))
     assert faults == []
+    assert read_back == 130
     assert compared > 3.9 * len(templates)  # a few refuse a system message
 
 

@@ -13,7 +13,7 @@ pytestmark = pytest.mark.timeout(900)
 
 def tool(name, description, **types):
     properties = {key: {"type": kind} for key, kind in types.items()}
-    parameters = {"type": "object", "properties": properties, "required": list(types)}
+    parameters = {"properties": properties, "required": list(types), "type": "object"}  # in the order of pydantic
     return {"type": "function", "function": {"name": name, "description": description, "parameters": parameters}}
 
 

@@ -1,12 +1,17 @@
 """Detects a model's formats for tool calls and thoughts, from its chat template and its vocabulary."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from asyncllm.chat.events import ArgumentsDelta
 from asyncllm.chat.tools import formats
-from asyncllm.chat.tools.formats import CallFormat, ThoughtFormat
+from asyncllm.chat.tools.answer_format import AnswerFormat
+from asyncllm.chat.tools.config import Tool
+from asyncllm.chat.tools.markup import CallFormat, Tags, ThoughtFormat
+from asyncllm.chat.tools.parser import AnswerParser
+from asyncllm.chat.tools.writer import write_calls
 from asyncllm.text.tokenizer import Tokenizer
 from asyncllm.types.errors import VLLMValidationError
 
@@ -36,10 +41,14 @@ class ChatFormat:
     def tools(self) -> ToolSupport:
         """The first use runs the template, so it must not be on the event loop."""
         offered = self._render([_QUESTION])
-        called = self._render(_round_trip(_ARGUMENTS)) or self._render(_round_trip(json.dumps(_ARGUMENTS)))
-        calls = self._named_calls or self._find_calls(called or offered)
-        if calls is formats.MISTRAL and self._is_name_first(called):
-            calls = formats.MISTRAL_ARGS
+        called = self._render_call()
+        if self.thoughts is formats.HARMONY_THINK:
+            calls: CallFormat | None = formats.HARMONY
+        elif named := self._named_calls:
+            calls = self._find_calls(formats.variants(named), called or offered) or named
+        else:
+            others = [one for one in formats.ALL_CALLS if one is not formats.HARMONY]
+            calls = self._find_calls(others, called or offered)
         return ToolSupport(calls, "probed_tool" in offered or "probed_text" in called)
 
     def token(self, marker: str) -> int | None:
@@ -51,32 +60,47 @@ class ChatFormat:
         return frozenset(token for token in map(self.token, markers) if token is not None)
 
     def _find_thoughts(self) -> ThoughtFormat | None:
+        if self._named_calls is formats.HARMONY:
+            return formats.HARMONY_THINK
         template = self.tokenizer.chat_template or ""
-        for thoughts in formats.THOUGHT_FORMATS.values():
+        for thoughts in formats.ALL_THOUGHTS:
+            if thoughts.channels and self._named_calls:
+                continue  # channels leave no room for another format of calls
             if thoughts.opener in template or thoughts.closer in template or self.token(thoughts.closer) is not None:
                 return thoughts
         return None
 
-    def _find_calls(self, rendered: str) -> CallFormat | None:
-        if "<function=" in rendered or "<arg_key>" in rendered:
-            return None  # these formats put XML inside Hermes's tags, and would be mistaken for it
-        for calls in formats.CALL_FORMATS.values():
-            if calls.opener in rendered:
-                return calls
-        if '{"name": "probed_tool", "parameters": {"a": "probed_text"' in rendered:
-            return formats.LLAMA
+    def _find_calls(self, candidates: list[CallFormat], rendered: str) -> CallFormat | None:
         if "probed_text" in rendered:
-            return None  # the template writes calls, but in a format that we don't know
-        return next((calls for calls in formats.CALL_FORMATS.values() if self.token(calls.opener) is not None), None)
+            exact = (one for one in candidates if write_calls(one, [("probed_tool", _ARGUMENTS)]) in rendered)
+            near = (one for one in candidates if _finds_call(one, rendered))
+            return next(exact, None) or max(near, key=lambda one: _evidence(one, rendered.__contains__), default=None)
+        # The template writes no calls. It may still tell the model how to, or the vocabulary may have their markers.
+        template = self.tokenizer.chat_template or ""
+        for shows in (rendered.__contains__, lambda text: self.token(text) is not None, template.__contains__):
+            if possible := [one for one in candidates if shows(one.opener)]:
+                return max(possible, key=lambda one: _evidence(one, shows))
+        return None
 
-    def _is_name_first(self, called: str) -> bool:
-        return formats.ARGS in called if "probed_text" in called else self.token(formats.ARGS) is not None
+    def _render_call(self) -> str:
+        return self._render(_round_trip(_ARGUMENTS)) or self._render(_round_trip(json.dumps(_ARGUMENTS)))
 
     def _render(self, messages: list[dict[str, Any]]) -> str:
         try:
             return str(self.tokenizer.apply_chat_template(messages, tools=[_TOOL], tokenize=False))
         except VLLMValidationError:
             return ""
+
+
+def _finds_call(calls: CallFormat, text: str) -> bool:
+    events = AnswerParser(AnswerFormat(calls, {"probed_tool": Tool(_PARAMETERS, False)})).feed(text, last=True)
+    return any(isinstance(event, ArgumentsDelta) and "probed_text" in event.text for event in events)
+
+
+def _evidence(calls: CallFormat, shows: Callable[[str], bool]) -> int:
+    """How many of the format's own pieces of markup are shown."""
+    tags = calls.arguments.parts if isinstance(calls.arguments, Tags) else []
+    return sum(map(shows, {*calls.markers, *(part.strip() for part in (*calls.parts, *tags) if "<" in part)}))
 
 
 def _round_trip(arguments: object) -> list[dict[str, Any]]:

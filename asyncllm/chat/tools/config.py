@@ -31,7 +31,7 @@ AUTO = ToolChoice("auto")
 @dataclass(frozen=True)
 class Tool:
     schema: dict[str, Any]  # the JSON Schema of its arguments, which are an object
-    strict: bool  # whether a grammar enforces the schema even when no call is forced
+    strict: bool  # whether a grammar enforces the schema: the client asked for that, or forces a call
 
 
 @dataclass(frozen=True)
@@ -106,4 +106,4 @@ def _read_tool(function: dict[str, Any], forced: bool) -> Tool:
             tighten_schema(deepcopy(schema), "tools")  # the grammar does this again, but can't name the tool
     except VLLMValidationError as error:
         raise VLLMValidationError(f"{label}: {error}", parameter="tools") from None
-    return Tool(schema, strict)
+    return Tool(schema, strict or forced)

@@ -1,72 +1,136 @@
-"""How each family of models writes its tool calls and its thoughts."""
+"""How each family of models writes its tool calls and its thoughts. `markup.py` explains the terms."""
 
-import hashlib
-import json
-import re
-import secrets
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
 
-ARGS = "[ARGS]"
-CALL_ID = "[CALL_ID]"
+from asyncllm.chat.tools.markup import CallFormat, Channels, Literals, Tags, ThoughtFormat
 
+_OBJECT = '{"name": "NAME", "arguments": ARGUMENTS}'
 
-@dataclass(frozen=True)
-class CallFormat:
-    """A call is `opener`, a JSON object of its name and arguments, and `closer`."""
-
-    opener: str = ""
-    closer: str = ""
-    padding: str = ""  # inside the opener and the closer
-    separator: str = ""  # between calls
-    arguments_key: str = "arguments"
-    bare: bool = False  # calls that start the answer need no opener
-    listed: bool = False  # one opener, then a JSON list of all the calls
-    name_first: bool = False  # `name[ARGS]{...}` in place of the object
-    inner_markers: tuple[str, ...] = ()
-    short_ids: bool = False  # the template refuses any id but one of nine letters and digits
-
-    @property
-    def markers(self) -> list[str]:
-        return [marker for marker in (self.opener, self.closer, *self.inner_markers) if marker]
-
-    def write(self, calls: list[tuple[str, Any]]) -> str:
-        """Writes calls, each a name and its arguments, as the model would."""
-        if self.name_first:
-            bodies = [name + ARGS + json.dumps(arguments, ensure_ascii=False) for name, arguments in calls]
-        else:
-            objects = ({"name": name, self.arguments_key: arguments} for name, arguments in calls)
-            bodies = [json.dumps(one, ensure_ascii=False) for one in objects]
-        if self.listed:
-            return f"{self.opener}[{self.separator.join(bodies)}]{self.closer}"
-        opener = "" if self.bare else self.opener
-        return self.separator.join(opener + self.padding + body + self.padding + self.closer for body in bodies)
-
-    def new_id(self) -> str:
-        return self.accepted_id(f"call_{secrets.token_hex(12)}")
-
-    def accepted_id(self, given: str) -> str:
-        """An id that the template accepts. It is deterministic, so results match their calls and prompts cache."""
-        if not self.short_ids or re.fullmatch("[A-Za-z0-9]{9}", given):
-            return given
-        return hashlib.sha256(given.encode(errors="replace")).hexdigest()[:9]
-
-
-@dataclass(frozen=True)
-class ThoughtFormat:
-    opener: str
-    closer: str
-
-
-HERMES = CallFormat("<tool_call>", "</tool_call>", padding="\n", separator="\n")
-LLAMA = CallFormat("<|python_tag|>", separator="; ", arguments_key="parameters", bare=True)
-MISTRAL = CallFormat("[TOOL_CALLS]", separator=", ", listed=True, inner_markers=(ARGS, CALL_ID), short_ids=True)
-MISTRAL_ARGS = replace(MISTRAL, separator="", listed=False, name_first=True)
+HERMES = CallFormat("hermes", "<tool_call>", f"\n{_OBJECT}\n", "</tool_call>", "\n")
 # For a model whose template and vocabulary show no format. SmolLM2 is trained on this one.
-PLAIN = CallFormat("<tool_call>", "</tool_call>", separator=", ", bare=True, listed=True)
+PLAIN = CallFormat("hermes", "<tool_call>", _OBJECT, "</tool_call>", ", ", "[CALLS]", bare=True)
+LLAMA = CallFormat(
+    "llama3_json",
+    "<|python_tag|>",
+    '{"name": "NAME", "parameters": ARGUMENTS}',
+    separator="; ",
+    group="CALLS",
+    bare=True,
+    usually_bare=True,
+)
+MISTRAL = CallFormat("mistral", "[TOOL_CALLS]", _OBJECT, separator=", ", group="[CALLS]", short_ids=True)
+MISTRAL_ARGS = CallFormat("mistral", "[TOOL_CALLS]", "NAME[ARGS]ARGUMENTS", id_marker="[CALL_ID]", short_ids=True)
 
-THINK = ThoughtFormat("<think>", "</think>")
+QWEN_XML = CallFormat(
+    "qwen3_xml",
+    "<tool_call>",
+    "\n<function=NAME>\nARGUMENTS</function>\n",
+    "</tool_call>",
+    "\n",
+    arguments=Tags("<parameter=KEY>\nVALUE\n</parameter>\n", python_words=True),
+)
+GLM = CallFormat(
+    "glm47",
+    "<tool_call>",
+    "NAMEARGUMENTS",
+    "</tool_call>",
+    arguments=Tags("<arg_key>KEY</arg_key><arg_value>VALUE</arg_value>"),
+)
+GLM_LINES = replace(
+    GLM,
+    layout="NAME\nARGUMENTS",
+    separator="\n",
+    arguments=Tags("<arg_key>KEY</arg_key>\n<arg_value>VALUE</arg_value>\n"),
+)
+GEMMA4 = CallFormat(
+    "gemma4",
+    "<|tool_call>",
+    "call:NAMEARGUMENTS",
+    "<tool_call|>",
+    arguments=Literals("{", ":", ",", "}", quote='<|"|>'),
+    stop="<|tool_response>",
+)
+HARMONY = CallFormat(
+    "openai",
+    "<|channel|>commentary to=functions.",
+    "NAME <|constrain|>json<|message|>ARGUMENTS",
+    separator="<|call|><|start|>assistant",
+    stop="<|call|>",
+)
+
+_KEYWORDS = Literals("(", "=", ", ", ")", python_words=True)
+LFM2 = CallFormat("lfm2", "<|tool_call_start|>", "NAMEARGUMENTS", "<|tool_call_end|>", ", ", "[CALLS]", _KEYWORDS)
+OLMO3 = CallFormat("olmo3", "<function_calls>", "NAMEARGUMENTS", "</function_calls>", "\n", "CALLS", _KEYWORDS)
+PYTHONIC = replace(LFM2, name="pythonic", opener="<|python_tag|>", closer="", bare=True, usually_bare=True)
+LLAMA4 = replace(PYTHONIC, name="llama4_pythonic", opener="<|python_start|>", closer="<|python_end|>")
+
+DEEPSEEK_V31 = CallFormat(
+    "deepseek_v31",
+    "<｜tool▁calls▁begin｜>",
+    "<｜tool▁call▁begin｜>NAME<｜tool▁sep｜>ARGUMENTS<｜tool▁call▁end｜>",
+    "<｜tool▁calls▁end｜>",
+    group="CALLS",
+)
+DEEPSEEK_V3 = replace(
+    DEEPSEEK_V31,
+    name="deepseek_v3",
+    layout="<｜tool▁call▁begin｜>function<｜tool▁sep｜>NAME\n```json\nARGUMENTS\n```<｜tool▁call▁end｜>",
+    separator="\n",
+)
+
+
+def _dsml(name: str, calls: str, invoke: str = "invoke", parameter: str = "parameter") -> CallFormat:
+    layout = f'<｜DSML｜{invoke} name="NAME">\nARGUMENTS</｜DSML｜{invoke}>'
+    tags = Tags(f'<｜DSML｜{parameter} name="KEY" string="IS_STRING">VALUE</｜DSML｜{parameter}>\n')
+    return CallFormat(name, f"<｜DSML｜{calls}>", layout, f"</｜DSML｜{calls}>", "\n", "\nCALLS\n", tags)
+
+
+DEEPSEEK_V32 = _dsml("deepseek_v32", "function_calls")
+DEEPSEEK_V4 = _dsml("deepseek_v4", "tool_calls")
+DEEPSEEK_V41 = _dsml("deepseek_v41", " calls", " invoke", " parameter")
+
+# Where the evidence fits several, the first is taken.
+ALL_CALLS = (
+    *(HERMES, PLAIN, LLAMA, MISTRAL, MISTRAL_ARGS, QWEN_XML, GLM, GLM_LINES, GEMMA4, HARMONY),
+    *(LFM2, OLMO3, LLAMA4, PYTHONIC, DEEPSEEK_V3, DEEPSEEK_V31, DEEPSEEK_V32, DEEPSEEK_V4, DEEPSEEK_V41),
+)
+
+THINK = ThoughtFormat("qwen3", "<think>", "</think>")
+MISTRAL_THINK = ThoughtFormat("mistral", "[THINK]", "[/THINK]")
+GEMMA4_THINK = ThoughtFormat("gemma4", "<|channel>thought", "<channel|>", padding="\n")
+_CHANNELS = Channels(
+    start="<|start|>assistant",
+    channel="<|channel|>",
+    recipient="to=functions.",
+    body="<|message|>",
+    end="<|end|>",
+    stops=("<|call|>", "<|return|>"),
+    thought="analysis",
+    preamble="commentary",
+    reply="final",
+)
+HARMONY_THINK = ThoughtFormat(
+    "openai_gptoss",
+    _CHANNELS.header(_CHANNELS.thought),
+    _CHANNELS.end + _CHANNELS.start,
+    channels=_CHANNELS,
+    efforts=("low", "medium", "high"),
+)
+ALL_THOUGHTS = (HARMONY_THINK, GEMMA4_THINK, THINK, MISTRAL_THINK)
 
 # The keys are vLLM's values for --tool-call-parser and --reasoning-parser.
-CALL_FORMATS = {"hermes": HERMES, "llama3_json": LLAMA, "mistral": MISTRAL}
-THOUGHT_FORMATS = {"deepseek_r1": THINK, "mistral": ThoughtFormat("[THINK]", "[/THINK]"), "qwen3": THINK}
+CALL_FORMATS = {one.name: one for one in reversed(ALL_CALLS)} | {
+    "glm45": GLM_LINES,
+    "llama4_json": LLAMA,
+    "poolside_v1": GLM_LINES,
+    "qwen3_coder": QWEN_XML,
+    "qwen3_json": HERMES,
+}
+THOUGHT_FORMATS = {one.name: one for one in ALL_THOUGHTS}
+THOUGHT_FORMATS |= dict.fromkeys(("deepseek_r1", "deepseek_v3", "deepseek_v4", "deepseek_v41"), THINK)
+THOUGHT_FORMATS |= dict.fromkeys(("glm45", "glm47", "nemotron_v3", "olmo3", "poolside_v1"), THINK)
+
+
+def variants(calls: CallFormat) -> list[CallFormat]:
+    """`calls`, and then the other formats of the same name."""
+    return [calls, *(one for one in ALL_CALLS if one.name == calls.name and one != calls)]

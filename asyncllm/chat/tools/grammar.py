@@ -1,19 +1,16 @@
 """One Lark grammar for all that an answer must obey: its thought, its calls, and the request's own constraint."""
 
-import json
-import re
-
+from asyncllm.chat.tools.answer_format import AnswerFormat
 from asyncllm.chat.tools.chat_format import ChatFormat
 from asyncllm.chat.tools.config import ToolConfig
-from asyncllm.chat.tools.formats import ARGS, CallFormat, ThoughtFormat
-from asyncllm.chat.tools.parser import AnswerFormat
-from asyncllm.structured.lark import as_rule
+from asyncllm.chat.tools.markup import CallFormat
+from asyncllm.chat.tools.rules.arguments import arguments_rule
+from asyncllm.chat.tools.rules.builder import ANY, Rules, quoted, without
+from asyncllm.chat.tools.writer import write_calls
 from asyncllm.types.errors import VLLMValidationError
 from asyncllm.types.sampling_params import StructuredOutputsParams
 
-_ANY = "/(?s:.*)/"
-_NO_JSON_FIRST = r"/\s*([^\s{\[](?s:.*))?/"
-_JSON_LEXEME = re.compile(r'"[^"]*"|.', re.DOTALL)
+_BREAKS = r"/\n{0,2}/"
 
 
 def constrain(
@@ -27,93 +24,108 @@ def constrain(
     if constraint and not or_calls and (tool_config.forced or tool_config.strict):
         message = "structured_outputs can't be combined with strict tools or a tool_choice that forces a call"
         raise VLLMValidationError(message, parameter="structured_outputs")
-    grammar = _Grammar(chat_format)
+    grammar = _Grammar(chat_format, answer_format)
     calls = answer_format.calls
     if calls and tool_config.forced:
-        answer = grammar.calls(calls, tool_config)
+        answer = grammar.calls(calls)
     elif calls and constraint and or_calls:
-        answer = f"{grammar.embed(constraint)} | {grammar.calls(calls, tool_config)}"
+        answer = f"{grammar.reply(constraint)} | {grammar.calls(calls)}"
     elif calls and tool_config.strict:
-        answer = grammar.text_or_calls(calls, tool_config)
+        answer = grammar.text_or_calls(calls)
     elif constraint and answer_format.thoughts:
-        answer = grammar.embed(constraint)
+        answer = grammar.reply(constraint)
     else:
         return constraint
-    thought = grammar.thought(answer_format.thoughts, answer_format.thinking) if answer_format.thoughts else ""
-    lark = "\n".join([f"start: {thought} answer", f"answer: {answer}", *grammar.rules])
-    parameter = constraint._parameter if constraint and not tool_config.forced else "tools"
-    return StructuredOutputsParams(grammar=lark, _parameter=parameter, _built_from=tuple(grammar.embedded))
+    return grammar.finish(answer, constraint._parameter if constraint and not tool_config.forced else "tools")
+
+
+def forbid_calls(chat_format: ChatFormat, answer_format: AnswerFormat, calls: CallFormat) -> StructuredOutputsParams:
+    """For a format whose calls no ban on one token can prevent.
+
+    The text can't even start as a call does: a model that has begun one goes on with it, misspelt if need be.
+    """
+    grammar = _Grammar(chat_format, answer_format)
+    return grammar.finish(grammar.text(calls, write_calls(calls, [("f", {})])[0]), "tool_choice")
 
 
 class _Grammar:
     """Each method returns an expression, and adds the rules that it names."""
 
-    def __init__(self, chat_format: ChatFormat) -> None:
-        self._token = chat_format.token
-        self.rules: list[str] = []
-        self.embedded: list[StructuredOutputsParams] = []
+    def __init__(self, chat_format: ChatFormat, answer_format: AnswerFormat) -> None:
+        self._rules = Rules(chat_format.token)
+        self._format, self._channels = answer_format, answer_format.channels
+        self._reply_start = self._rules.markup(self._channels.header(self._channels.reply)) if self._channels else ""
 
-    def embed(self, constraint: StructuredOutputsParams) -> str:
-        self.embedded.append(constraint)
-        return as_rule(constraint)
+    def finish(self, answer: str, parameter: str) -> StructuredOutputsParams:
+        lark = "\n".join([f"start: {self._thought()} answer", f"answer: {answer}", *self._rules.lines])
+        return StructuredOutputsParams(grammar=lark, _parameter=parameter, _built_from=tuple(self._rules.embedded))
 
-    def thought(self, thoughts: ThoughtFormat, opened: bool) -> str:
-        rest = f'{self._text_through(thoughts.closer, "thought")} "\\n"? "\\n"?'
-        return rest if opened else f"({self._marker(thoughts.opener)} {rest})?"
+    def reply(self, constraint: StructuredOutputsParams) -> str:
+        return f"{self._reply_start} {self._rules.embed(constraint)}"
 
-    def calls(self, call_format: CallFormat, tool_config: ToolConfig) -> str:
-        opener = self._marker(call_format.opener)
-        return f"{opener}{'?' if call_format.bare else ''} {self._after_opener(call_format, tool_config)}"
+    def text(self, calls: CallFormat, not_first: str = "") -> str:
+        """A reply that has no call, and whose first character is none of `not_first`."""
+        if self._channels:
+            return f"{self._reply_start} {self._rules.lexeme(f'{ANY} & {without(self._channels.end)}')}"
+        excluded = "".join(f"\\x{ord(character):02x}" for character in not_first)
+        text = self._no_thought(rf"/\s*([^\s{excluded}](?s:.*))?/" if not_first else ANY)
+        return self._rules.lexeme(f"{text} & {without(calls.opener)}")
 
-    def text_or_calls(self, call_format: CallFormat, tool_config: ToolConfig) -> str:
-        after = self._after_opener(call_format, tool_config)
-        if call_format.bare:
-            self.rules.append(f"REPLY: {_without(call_format.opener)} & {_NO_JSON_FIRST}")
-            return f"REPLY | {self._marker(call_format.opener)}? {after}"
-        self.rules.append(f"REPLY: {_without(call_format.opener)}")
-        return f"REPLY | {self._text_through(call_format.opener, 'preamble')} {after}"
+    def calls(self, calls: CallFormat) -> str:
+        rules, inner = self._rules, self._inner(calls)
+        opener = rules.markup(calls.opener) if self._channels else rules.text_through(calls.opener, "")
+        marked = f"{opener} {self._after_opener(calls, inner)}"
+        return f"{marked} | {inner}" if calls.bare else marked
 
-    def _after_opener(self, call_format: CallFormat, tool_config: ToolConfig) -> str:
-        calls, closer = [], self._marker(call_format.closer)
-        for name, tool in tool_config.tools.items():
-            schema = tool.schema if tool.strict or tool_config.forced else {"type": "object"}
-            arguments = self.embed(StructuredOutputsParams(json=schema, _parameter="tools"))
-            if call_format.name_first:
-                calls.append(f"{json.dumps(name)} {self._marker(ARGS)} {arguments}")
-            else:
-                head = f'{call_format.padding}{{"name": "{name}", "{call_format.arguments_key}": '
-                tail = f"{_literal('}' + call_format.padding)} {'' if call_format.listed else closer}"
-                calls.append(f"{_literal(head)} {arguments} {tail}")
-        self.rules.append(f"call: {' | '.join(calls)}")
-        reopener = "" if call_format.listed or call_format.bare else self._marker(call_format.opener)
-        some = f"call ({_literal(call_format.separator)} {reopener} call)*" if tool_config.parallel else "call"
-        if not call_format.listed:
-            return some
-        space = '" "?' if call_format.opener else ""  # SentencePiece models put one after the opener
-        return f'{space} "[" {some} "]" {closer}'
+    def text_or_calls(self, calls: CallFormat) -> str:
+        rules = self._rules
+        if channels := self._channels:
+            aside = rules.text_through(channels.end + channels.start, unless=channels.end)
+            preamble = f"{rules.markup(channels.header(channels.preamble))} {aside}"
+            return f"{self.text(calls)} | ({preamble})? {self.calls(calls)}"
+        if calls.bare:
+            inner = self._inner(calls)
+            marked = f"{rules.text_through(calls.opener, _BREAKS)} {self._after_opener(calls, inner)}"
+            return f"{self.text(calls, '{[')} | {marked} | {rules.lexeme(_BREAKS)} {inner}"
+        rest = self._after_opener(calls, self._inner(calls))
+        return f"{self.text(calls)} | {rules.text_through(calls.opener, self._no_thought(ANY))} {rest}"
 
-    def _text_through(self, marker: str, name: str) -> str:
-        """Any text up to and including the first `marker`."""
-        if self._token(marker) is None:
-            self.rules.append(f"{name}[lazy]: {_ANY} {json.dumps(marker)}")
-            return name
-        # The text may not spell the marker with other tokens either, since the parser would take that for the marker.
-        self.rules.append(f"{name.upper()}: {_without(marker)}")
-        return f"{name.upper()} {self._marker(marker)}"
+    def _no_thought(self, text: str) -> str:
+        """Without this, the lexer would take a thought whose markers are plain text for the start of the reply."""
+        thoughts = self._format.thoughts
+        return f"{text} & ~({_BREAKS} {quoted(thoughts.opener)} {ANY})" if thoughts else text
 
-    def _marker(self, marker: str) -> str:
-        if not marker:
+    def _thought(self) -> str:
+        rules, thoughts = self._rules, self._format.thoughts
+        if not thoughts:
             return ""
-        return json.dumps(marker) if (token := self._token(marker)) is None else f"<[{token}]>"
+        if self._channels:
+            start, rest = rules.markup(thoughts.opener), rules.text_through(thoughts.closer, unless=self._channels.end)
+        else:
+            start = rules.text_through(thoughts.opener, _BREAKS)
+            rest = f'{rules.text_through(thoughts.closer)} "\\n"? "\\n"?'
+        return rest if self._format.thinking else f"({start} {rest})?"
 
+    def _after_opener(self, calls: CallFormat, inner: str) -> str:
+        markup = self._rules.markup
+        space = '" "?' if calls.group.startswith("[") else ""  # SentencePiece models put one after the opener
+        closed = f"{space} {inner} {markup(calls.closer)}"
+        if calls.group or not self._allows_more(calls):
+            return closed
+        return f"{closed} ({markup(calls.separator)} {markup(calls.opener)} {closed})*"
 
-def _without(marker: str) -> str:
-    return f"{_ANY} & ~({_ANY} {json.dumps(marker)} {_ANY})"
+    def _inner(self, calls: CallFormat) -> str:
+        """What is between an opener and its closer."""
+        rules, (start, end) = self._rules, calls.group_parts
+        call = rules.rule(" | ".join(self._call(calls, name) for name in self._format.tools))
+        more = f"({rules.markup(calls.separator)} {call})*" if calls.group and self._allows_more(calls) else ""
+        return rules.rule(f"{rules.markup(start)} {call} {more} {rules.markup(end)}")
 
+    def _call(self, calls: CallFormat, name: str) -> str:
+        markup, (head, middle, tail), tool = self._rules.markup, calls.parts, self._format.tools[name]
+        named = markup(head + name + middle) if calls.is_object else f"{markup(head)} {quoted(name)} {markup(middle)}"
+        arguments = arguments_rule(self._rules, calls.arguments, name, tool.schema if tool.strict else None)
+        return f"{named} {arguments} {markup(tail)}"
 
-def _literal(text: str) -> str:
-    """Matches `text`, split into JSON's own lexemes.
-
-    The lexer never backtracks, so one long literal would rule out a JSON reply that merely starts the same way.
-    """
-    return " ".join(map(json.dumps, _JSON_LEXEME.findall(text)))
+    def _allows_more(self, calls: CallFormat) -> bool:
+        return self._format.parallel and not (calls.stop and calls.stop in calls.separator)

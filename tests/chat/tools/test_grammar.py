@@ -28,9 +28,8 @@ def checker(family, folder):
     def allows(text, tools=None, choice=None, parallel=True, asked=None, thinking=False):
         """`text` may be in pieces, each tokenized alone."""
         tool_config = read_tools(tools, read_tool_choice(choice), parallel)
-        expected = AnswerFormat(
-            chat_format.tools.calls if tools else None, tool_config.tools, parallel, chat_format.thoughts, thinking
-        )
+        calls = chat_format.tools.calls if tools else None
+        expected = AnswerFormat(calls, tool_config.tools, tool_config.parallel, chat_format.thoughts, thinking)
         lark = constrain(chat_format, replace(expected, json_or_calls=True), tool_config, asked).grammar
         matcher = LLMatcher(vocabulary, lark + OPTIONS, log_level=0)
         assert not matcher.is_error(), matcher.get_error()

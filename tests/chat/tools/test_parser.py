@@ -7,11 +7,13 @@ from unittest.mock import ANY
 import pytest
 
 from asyncllm.chat.events import ArgumentsDelta, TextDelta, ToolCallStart
+from asyncllm.chat.tools.config import Tool
 from asyncllm.chat.tools.formats import HERMES, LLAMA, MISTRAL, MISTRAL_ARGS, PLAIN, THINK
 from asyncllm.chat.tools.parser import AnswerFormat, AnswerParser
-from tests.chat.collect import collect
+from asyncllm.chat.tools.writer import write_calls
+from tests.chat.tools import samples
 
-NAMES = {"f", "get.it"}
+TOOLS = dict.fromkeys(["f", "get.it"], Tool({}, strict=False))
 F = '{"name": "f", "arguments": {"a": 1}}'
 G = '{"name": "get.it", "arguments": {}}'
 BOTH = [("f", '{"a": 1}'), ("get.it", "{}")]
@@ -22,9 +24,7 @@ TRICKY = json.dumps(
 
 def parse(pieces, form=None, **expected):
     """Reasoning, content, calls and whether they are whole, as a client would add them up."""
-    parser = AnswerParser(AnswerFormat(form, NAMES, **expected))
-    events = [event for at, piece in enumerate(pieces) for event in parser.feed(piece, last=at == len(pieces) - 1)]
-    return *collect(events), parser.calls_are_whole
+    return samples.parse(pieces, AnswerFormat(form, TOOLS, **expected))
 
 
 def parse_both_ways(text, form=None, **expected):
@@ -87,7 +87,7 @@ def test_what_is_no_call_stays_content_to_the_character(form, text):
 
 @pytest.mark.parametrize("form", [HERMES, LLAMA, MISTRAL, MISTRAL_ARGS, PLAIN])
 def test_written_calls_are_read_back(form):
-    text = form.write([("f", json.loads(TRICKY)), ("get.it", {})])
+    text = write_calls(form, [("f", json.loads(TRICKY)), ("get.it", {})])
     assert parse_both_ways(text, form) == ("", "", [("f", TRICKY), BOTH[1]], True)
 
 
@@ -99,7 +99,7 @@ def test_a_call_that_is_cut_off_keeps_its_arguments_so_far():
 
 
 def test_arguments_and_content_are_released_as_they_come():
-    parser = AnswerParser(AnswerFormat(HERMES, NAMES))
+    parser = AnswerParser(AnswerFormat(HERMES, TOOLS))
     assert parser.feed("Look <") == [TextDelta("Look")]
     assert parser.feed('tool_call>{"name": "f", "arguments": {"a') == [
         ToolCallStart(0, ANY, "f"),
@@ -169,12 +169,12 @@ def test_the_work_grows_with_the_length_and_no_faster(start, unit):
             nonlocal total
             total += 1
 
-        parser = AnswerParser(AnswerFormat(HERMES, NAMES))
+        parser = AnswerParser(AnswerFormat(HERMES, TOOLS))
         sys.setprofile(tally)
         try:
             for piece in [start, *[unit] * count]:
                 parser.feed(piece)
-                total += len(parser._cursor._text)
+                total += len(parser._scanner._text)
             parser.feed("", last=True)
         finally:
             sys.setprofile(None)
@@ -193,5 +193,5 @@ def test_the_work_grows_with_the_length_and_no_faster(start, unit):
 )
 def test_a_json_reply_is_no_call_whatever_it_quotes(form, reply):
     assert parse_both_ways(reply, form, json_or_calls=True) == ("", reply, [], True)
-    calls = form.write([("f", {"a": 1}), ("get.it", {})])
+    calls = write_calls(form, [("f", {"a": 1}), ("get.it", {})])
     assert parse_both_ways(calls, form, json_or_calls=True) == ("", "", BOTH, True)

@@ -282,11 +282,11 @@ async def test_auto_works_on_a_template_that_ignores_tools(tiny_model):
 
 
 async def test_a_format_that_is_not_known_needs_a_name(tmp_path):
-    family = Family(template(each("<tool_call><function={{ c.function.name }}>{{ c.function.arguments }}")))
+    family = Family(template(each("<tool_call><run {{ c.function.name }}>{{ c.function.arguments }}")))
     async with serving(family.write(tmp_path)) as served:
         with pytest.raises(openai.BadRequestError, match="--tool-call-parser"):
             await chat(served, tools=TOOLS)
-        for flag, known in (("tool_call_parser", "hermes, llama3_json"), ("reasoning_parser", "deepseek_r1")):
+        for flag, known in (("tool_call_parser", "hermes, lfm2"), ("reasoning_parser", "deepseek_r1")):
             with pytest.raises(ValueError, match=known):
                 create_app(served.llm, **{flag: "other"})
     async with serving(tmp_path, {"tool_call_parser": "hermes"}) as served:

@@ -6,6 +6,7 @@ pieces were cut. No text is scanned twice, except for what might be the start of
 
 import re
 from collections.abc import Callable, Generator
+from functools import cache
 from typing import TypeVar
 
 from asyncllm.text.detokenizer import partial_match
@@ -27,6 +28,10 @@ class Cursor:
     def add(self, text: str, *, last: bool) -> None:
         self._text, self._at, self._ended = self._text[self._at :] + text, 0, last
 
+    @property
+    def is_spent(self) -> bool:
+        return self._at == len(self._text)
+
     def sees(self, literal: str) -> ParseStep[bool]:
         """Whether `literal` is next. An empty one never is."""
         while not self._text.startswith(literal, self._at):
@@ -41,11 +46,15 @@ class Cursor:
             self._move(self._at + len(literal))
         return found
 
-    def take_any(self) -> ParseStep[str]:
-        """Move past one character and return it. At the end of the text, return an empty string."""
+    def peek(self) -> ParseStep[str]:
+        """The next character. At the end of the text, an empty string."""
         while self._at == len(self._text) and not self._ended:
             yield
-        character = self._text[self._at : self._at + 1]
+        return self._text[self._at : self._at + 1]
+
+    def take_any(self) -> ParseStep[str]:
+        """Move past the next character, and return it."""
+        character = yield from self.peek()
         self._move(self._at + len(character))
         return character
 
@@ -58,18 +67,28 @@ class Cursor:
                 return
             yield
 
-    def until(self, marker: str) -> ParseStep[bool]:
-        """Move up to `marker`. Without one, or if it never comes, move to the end and return false."""
-        while not marker or (found := self._text.find(marker, self._at)) < 0:
+    def until(self, *markers: str) -> ParseStep[str]:
+        """Move up to the first of `markers`, and return it. If none comes, move to the end and return nothing."""
+        while True:
+            found = _any_of(markers).search(self._text, self._at) if markers else None
+            if self._ended or not markers:
+                undecided = len(self._text)
+            else:
+                undecided = max(min(partial_match(self._text, marker) for marker in markers), self._at)
+            if found and found.start() < undecided:
+                self._move(found.start())
+                return found[0]
+            self._move(undecided)
             if self._ended:
-                self._move(len(self._text))
-                return False
-            self._move(max(partial_match(self._text, marker), self._at) if marker else len(self._text))
+                return ""
             yield
-        self._move(found)
-        return True
 
     def _move(self, to: int) -> None:
         if to > self._at:
             self.sink(self._text[self._at : to])
             self._at = to
+
+
+@cache
+def _any_of(markers: tuple[str, ...]) -> re.Pattern[str]:
+    return re.compile("|".join(map(re.escape, markers)))

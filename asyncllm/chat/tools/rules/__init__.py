@@ -1,0 +1,1 @@
+"""The Lark rules from which `grammar.py` builds an answer's grammar."""
