@@ -59,7 +59,7 @@ class Parameters:
                 break
             match schema:
                 case {"$ref": str(reference)}:
-                    word, target = "$ref", resolve_pointer(self.root, reference)
+                    word, target = "$ref", self._target(reference)
                 case {"allOf": [target]}:
                     word = "allOf"
                 case _:
@@ -75,7 +75,7 @@ class Parameters:
         types: set[str] = set()
         for schema in self._branches([self.schema_of(key)]):
             if isinstance(values := _values(schema), list):
-                types.update(map(type_of, values))
+                types.update(map(_type_of, values))
             elif "type" in schema:
                 types.update("number" if name == "integer" else name for name in _type_names(schema))
         return types
@@ -125,15 +125,18 @@ class Parameters:
             copy.pop("$defs", None)
             copy.pop("definitions", None)
             for one in subschemas(copy):
-                reference = one.get("$ref")
-                if not isinstance(reference, str) or not (reference == "#" or reference.startswith("#/")):
-                    continue
-                if (target := resolve_pointer(self.root, reference)) is not None:
+                if (target := self._target(one.get("$ref"))) is not None:
                     if id(target) not in names:
                         names[id(target)] = f"part{len(copies)}"
                         copies.append(_copy(target))
                     one["$ref"] = f"#/$defs/{names[id(target)]}"
         return copies[0] | ({"$defs": dict(zip(names.values(), copies[1:], strict=True))} if names else {})
+
+    def _target(self, reference: object) -> Schema | None:
+        """None for a reference that is not a JSON Pointer into the tool's schema."""
+        if isinstance(reference, str) and (reference == "#" or reference.startswith("#/")):
+            return resolve_pointer(self.root, reference)
+        return None
 
     def _branches(self, schemas: list[object]) -> list[Schema]:
         """The schemas, and all that they combine or refer to."""
@@ -141,8 +144,7 @@ class Parameters:
         for schema in schemas:  # the loop also visits what it appends
             if isinstance(schema, Mapping) and id(schema) not in found:
                 found[id(schema)] = schema
-                if isinstance(reference := schema.get("$ref"), str):
-                    schemas.append(resolve_pointer(self.root, reference))
+                schemas.append(self._target(schema.get("$ref")))
                 for word in ("allOf", "anyOf", "oneOf"):
                     schemas += schema[word] if isinstance(schema.get(word), list) else ()
         return list(found.values())
@@ -152,7 +154,7 @@ def assertions(schema: Schema) -> set[str]:
     return _ASSERTIONS & schema.keys()
 
 
-def type_of(value: object) -> str:
+def _type_of(value: object) -> str:
     return _TYPES.get(type(value), "null")
 
 

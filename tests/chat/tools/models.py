@@ -45,8 +45,10 @@ class Family(NamedTuple):
     tokens: tuple[str, ...] = ()
     special: bool = True
 
-    def write(self, folder):
-        write_tiny_llama(folder, vocab_size=TINY_CONFIG["vocab_size"] + len(self.tokens))
+    def write(self, folder, max_length=TINY_CONFIG["max_position_embeddings"]):
+        write_tiny_llama(
+            folder, vocab_size=TINY_CONFIG["vocab_size"] + len(self.tokens), max_position_embeddings=max_length
+        )
         tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
         tokenizer.add_tokens([AddedToken(token, special=self.special, normalized=False) for token in self.tokens])
         tokenizer.save(str(folder / "tokenizer.json"))

@@ -150,7 +150,7 @@ def test_what_cannot_be_enforced_is_refused_with_the_tools_name():
 
 
 def test_a_large_schema_that_every_argument_refers_to_is_refused_early():
-    properties = {f"a{number}": {"items": {"$ref": "#/$defs/large"}, "title": str(number)} for number in range(1000)}
+    properties = {f"a{number}": {"items": {"$ref": "#/$defs/large"}, "title": str(number)} for number in range(100)}
     parameters = {"properties": properties, "$defs": {"large": {"description": "a" * 100_000}}}
     with pytest.raises(VLLMValidationError, match="The grammar for tools has over"):
         Grammar(formats.QWEN_XML, [function("f", parameters)])

@@ -275,6 +275,9 @@ async def test_auto_works_on_a_template_that_ignores_tools(tiny_model):
         assert summary(choice) == (None, None, [("weather", ZURICH), ("time", "{}")], "tool_calls")
         assert summary(await chat(served, tools=TOOLS, **Family("").saying("[1] Hi"))) == (None, "[1] Hi", [], "stop")
 
+        eager = {"logit_bias": favouring(served, **{"<": 100, "a": 50}), "max_tokens": 2}
+        assert summary(await chat(served, tools=TOOLS, tool_choice="none", **eager)) == (None, "a<", [], "length")
+
         to_call = favouring(served, **{"[": 100})
         check_calls(await chat(served, tools=STRICT, logit_bias=to_call, parallel_tool_calls=False))
         reply = await chat(served, tools=STRICT, logit_bias=favouring(served, a=100), max_tokens=3)

@@ -6,6 +6,7 @@ from tests.mutate.guards import (
     config,
     connectors,
     engine,
+    formats,
     inputs,
     lmcache,
     models,
@@ -16,5 +17,20 @@ from tests.mutate.guards import (
     text,
 )
 
-AREAS = (apis, catalog, config, connectors, engine, inputs, lmcache, models, ops, reset, retention, server, text)
+AREAS = (
+    apis,
+    catalog,
+    config,
+    connectors,
+    engine,
+    formats,
+    inputs,
+    lmcache,
+    models,
+    ops,
+    reset,
+    retention,
+    server,
+    text,
+)
 GUARDS = [guard for area in AREAS for guard in area.GUARDS]
