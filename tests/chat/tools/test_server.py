@@ -349,3 +349,10 @@ async def test_bad_requests_name_their_field(tmp_path):
                     "/v1/chat/completions", json={"messages": ASK, "max_tokens": 1} | body
                 )
                 assert (response.status_code, response.json()["error"]["param"]) == (400, parameter), response.text
+
+
+async def test_a_formats_own_stop_token_ends_the_answer(tmp_path):
+    family = Family(template(""), ("<|call|>",))
+    async with serving(family.write(tmp_path), {"tool_call_parser": "openai"}) as served:
+        choice = await chat(served, logit_bias={family.token("<|call|>"): 100}, max_tokens=3)
+        assert (choice.finish_reason, choice.stop_reason) == ("stop", family.token("<|call|>"))

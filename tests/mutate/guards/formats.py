@@ -1,8 +1,8 @@
 from tests.mutate.guard import Guard
 
 CHAT, TOOLS = "asyncllm/chat", "asyncllm/chat/tools"
-FORMATS, GRAMMARS, REAL = (
-    f"tests/chat/tools/test_{name}.py::test_" for name in ("formats", "format_grammars", "real_formats")
+FORMATS, GRAMMARS, SERVER = (
+    f"tests/chat/tools/test_{name}.py::test_" for name in ("formats", "format_grammars", "server")
 )
 
 # fmt: off
@@ -10,9 +10,9 @@ GUARDS = [
     Guard("formats-prompt-extends", f"{CHAT}/fallbacks.py", "old.issuperset(map(id, run))", "False",
           "tests/chat/test_prompt.py::test_each_step_with_described_tools_extends_the_prompt_before_it"),
     Guard("formats-none", f"{CHAT}/planner.py", "if (openers and not calls.bare) or", "if True or",
-          "tests/chat/tools/test_server.py::test_auto_works_on_a_template_that_ignores_tools"),
+          f"{SERVER}auto_works_on_a_template_that_ignores_tools"),
     Guard("formats-stops", f"{CHAT}/planner.py", "*sorted(stops)", "",
-          f"{REAL}harmony_has_a_header_on_every_answer_and_stops_at_a_call"),
+          f"{SERVER}a_formats_own_stop_token_ends_the_answer"),
     Guard("formats-depth", f"{TOOLS}/reading/literals.py", "if depth > MAX_DEPTH:", "if False:",
           f"{FORMATS}python_that_is_no_literal_makes_a_broken_call"),
     Guard("formats-enforced-types", f"{TOOLS}/reading/tags.py", "if not self._is_enforced:", "if True:",
