@@ -8,7 +8,7 @@ FORMATS, GRAMMARS, SERVER = (
 # fmt: off
 GUARDS = [
     Guard("formats-prompt-extends", f"{CHAT}/fallbacks.py", "old.issuperset(map(id, run))", "False",
-          "tests/chat/test_prompt.py::test_each_step_with_described_tools_extends_the_prompt_before_it"),
+          "tests/chat/test_prompt.py::test_a_chat_is_reworded_only_as_far_as_its_template_needs"),
     Guard("formats-none", f"{CHAT}/planner.py", "if (openers and not calls.bare) or", "if True or",
           f"{SERVER}auto_works_on_a_template_that_ignores_tools"),
     Guard("formats-stops", f"{CHAT}/planner.py", "*sorted(stops)", "",
