@@ -8,7 +8,7 @@ from itertools import groupby
 from typing import Any, NamedTuple, TypeVar
 
 from asyncllm.chat.json_limit import JsonLimit
-from asyncllm.chat.tools.formats import CallFormat
+from asyncllm.chat.tools.markup import CallFormat
 from asyncllm.text.chat_template import read_messages
 from asyncllm.text.template_sandbox import plain_data
 from asyncllm.types.sampling_params import invalid
@@ -43,6 +43,7 @@ class Conversation:
     documents: list[Json]
     call_format: CallFormat
     may_call: bool = True
+    has_tool_turns: bool = True  # if not, the model has never seen the role "tool", even if its template copies it
     arguments_as_text: bool = False
 
     @classmethod

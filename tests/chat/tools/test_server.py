@@ -269,11 +269,14 @@ async def test_auto_works_on_a_template_that_ignores_tools(tiny_model):
     async with serving(tiny_model) as served:
         text = await prompt(served, ASK, tools=TOOLS)
         assert json.dumps(WEATHER["function"], ensure_ascii=False) in text
-        assert '[{"name": ' in text
-        assert '[{"name": ' not in await prompt(served, ASK, tools=TOOLS, tool_choice="none")
+        assert '<tool_call>[{"name": ' in text
+        assert "can't call" in await prompt(served, ASK, tools=TOOLS, tool_choice="none")
         choice = await chat(served, tools=TOOLS, **Family("").saying(f"[{FIRST}, {SECOND}]"))
         assert summary(choice) == (None, None, [("weather", ZURICH), ("time", "{}")], "tool_calls")
         assert summary(await chat(served, tools=TOOLS, **Family("").saying("[1] Hi"))) == (None, "[1] Hi", [], "stop")
+
+        eager = {"logit_bias": favouring(served, **{"<": 100, "a": 50}), "max_tokens": 2}
+        assert summary(await chat(served, tools=TOOLS, tool_choice="none", **eager)) == (None, "a<", [], "length")
 
         to_call = favouring(served, **{"[": 100})
         check_calls(await chat(served, tools=STRICT, logit_bias=to_call, parallel_tool_calls=False))
@@ -282,11 +285,11 @@ async def test_auto_works_on_a_template_that_ignores_tools(tiny_model):
 
 
 async def test_a_format_that_is_not_known_needs_a_name(tmp_path):
-    family = Family(template(each("<tool_call><function={{ c.function.name }}>{{ c.function.arguments }}")))
+    family = Family(template(each("<tool_call><run {{ c.function.name }}>{{ c.function.arguments }}")))
     async with serving(family.write(tmp_path)) as served:
         with pytest.raises(openai.BadRequestError, match="--tool-call-parser"):
             await chat(served, tools=TOOLS)
-        for flag, known in (("tool_call_parser", "hermes, llama3_json"), ("reasoning_parser", "deepseek_r1")):
+        for flag, known in (("tool_call_parser", "hermes, lfm2"), ("reasoning_parser", "deepseek_r1")):
             with pytest.raises(ValueError, match=known):
                 create_app(served.llm, **{flag: "other"})
     async with serving(tmp_path, {"tool_call_parser": "hermes"}) as served:
@@ -346,3 +349,10 @@ async def test_bad_requests_name_their_field(tmp_path):
                     "/v1/chat/completions", json={"messages": ASK, "max_tokens": 1} | body
                 )
                 assert (response.status_code, response.json()["error"]["param"]) == (400, parameter), response.text
+
+
+async def test_a_formats_own_stop_token_ends_the_answer(tmp_path):
+    family = Family(template(""), ("<|call|>",))
+    async with serving(family.write(tmp_path), {"tool_call_parser": "openai"}) as served:
+        choice = await chat(served, logit_bias={family.token("<|call|>"): 100}, max_tokens=3)
+        assert (choice.finish_reason, choice.stop_reason) == ("stop", family.token("<|call|>"))
