@@ -10,8 +10,10 @@ from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, fields
 from typing import Annotated, Any
 
+from asyncllm.config.generation_overrides import read_overrides
 from asyncllm.config.kv_transfer import KVTransferConfig, memory_url, translate
 from asyncllm.config.setting import (
+    JSON_OBJECT,
     POSITIVE,
     UNCHECKED,
     Constraint,
@@ -37,6 +39,10 @@ _SHARE = Constraint("above 0 and at most 1", lambda value: isinstance(value, int
 _GIBIBYTES = Constraint(
     "a number of GiB, from 0 to 1000000", lambda value: type(value) in (int, float) and 0 <= value <= 10**6
 )
+_GENERATION = Constraint(
+    "auto, vllm, or a folder with a generation_config.json",
+    lambda value: value in ("auto", "vllm") or os.path.isfile(f"{value}/generation_config.json"),
+)
 _ROLE = one_of("kv_both", "kv_producer", "kv_consumer")
 
 
@@ -59,8 +65,11 @@ class AsyncEngineArgs:
     seed: Annotated[int | None, Setting("Model", "Seeds the requests that bring no seed.")] = None
     max_logprobs: Annotated[int, Setting("Model", "Most logprobs a token; -1 for no limit.", _LOGPROBS)] = 20
     generation_config: Annotated[
-        str, Setting("Server", "Sampling defaults: auto (the model's) or vllm.", one_of("auto", "vllm"))
+        str, Setting("Server", "Sampling defaults: auto (the model's), vllm (none), or a folder's.", _GENERATION)
     ] = "auto"
+    override_generation_config: Annotated[
+        Mapping[str, Any] | str | None, Setting("Server", "Sampling defaults that win over those.", JSON_OBJECT)
+    ] = None
     disable_log_stats: Annotated[bool, Setting("Server", "Don't log statistics every 10 seconds.")] = False
 
     device: Annotated[str, Setting("Device", "auto, cpu, cuda or cuda:N.", UNCHECKED)] = "auto"
@@ -154,13 +163,14 @@ class AsyncEngineArgs:
         check_settings(self)
         if not all(isinstance(name, str) and name for name in self.served_model_names):
             raise bad_setting("served_model_name", "a name or a list of names", self.served_model_name)
+        read_overrides(self.override_generation_config)
         self._apply_kv_offloading()
         self._check_secret()
         self._check_stores()
         self._check_adapters()
 
     def _normalize(self) -> None:
-        for name in ("tokenizer", "chat_template"):
+        for name in ("tokenizer", "chat_template", "generation_config"):
             if isinstance(path := getattr(self, name), os.PathLike):
                 setattr(self, name, os.fspath(path))
         for name in ("enable_prefix_caching", "enable_chunked_prefill"):

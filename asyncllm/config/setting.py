@@ -5,7 +5,8 @@
 `check_settings` enforces that line, and `asyncllm.cli.setting_flags` turns it into `--block-size`.
 """
 
-from collections.abc import Callable, Iterator
+import json
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import fields
 from types import NoneType, UnionType
 from typing import Annotated, Any, NamedTuple, get_args, get_origin
@@ -31,6 +32,7 @@ class SettingField(NamedTuple):
     name: str
     flag_type: Any
     is_optional: bool
+    is_json: bool
     default: Any
     setting: Setting
 
@@ -47,6 +49,19 @@ def one_of(*choices: str) -> Constraint:
     return Constraint(f"{', '.join(choices[:-1])} or {choices[-1]}", lambda value: value in choices)
 
 
+def json_object(value: Mapping[str, Any] | str | None) -> dict[str, Any]:
+    """The value of a `JSON_OBJECT` setting, which is text if it came from a flag."""
+    return dict((json.loads(value) if isinstance(value, str) else value) or {})
+
+
+def _is_json_object(value: object) -> bool:
+    try:
+        return isinstance(json.loads(value) if isinstance(value, str) else value, Mapping)
+    except (ValueError, RecursionError):
+        return False
+
+
+JSON_OBJECT = Constraint("a JSON object", _is_json_object)
 POSITIVE = at_least(1)._replace(wording="a positive integer")
 UNCHECKED = Constraint("anything", lambda _: True)  # for a value that the code which uses it checks
 
@@ -67,7 +82,8 @@ def setting_fields(cls: Any) -> Iterator[SettingField]:
             annotation, setting = get_args(field.type)
             types = get_args(annotation) if isinstance(annotation, UnionType) else (annotation,)
             flag_type = min(_FLAG_TYPES.keys() & types, key=list(_FLAG_TYPES).index)
-            yield SettingField(field.name, flag_type, NoneType in types, field.default, setting)
+            is_json = Mapping in map(get_origin, types)
+            yield SettingField(field.name, flag_type, NoneType in types, is_json, field.default, setting)
 
 
 def check_settings(settings: object) -> None:

@@ -12,6 +12,7 @@ from prometheus_client import CollectorRegistry
 
 from asyncllm.checkpoints.folder import find_folder
 from asyncllm.config.engine_args import AsyncEngineArgs
+from asyncllm.config.generation_overrides import read_overrides
 from asyncllm.connectors.formats.sealed import SealedFormat
 from asyncllm.connectors.objects import ObjectFormat
 from asyncllm.connectors.registry import display_name
@@ -22,6 +23,7 @@ from asyncllm.connectors.tiers.copier import ChunkCopier
 from asyncllm.connectors.tiers.tier import Tier
 from asyncllm.engine.adapter_loader import AdapterLoader
 from asyncllm.engine.core import EngineCore
+from asyncllm.engine.generation_defaults import choose_defaults
 from asyncllm.engine.loop import EngineLoop
 from asyncllm.engine.metrics.collector import CacheInfo, MetricsCollector
 from asyncllm.engine.metrics.recorder import MetricsRecorder
@@ -54,7 +56,6 @@ from asyncllm.structured.guides import Guides
 from asyncllm.text.prompt_encoder import PromptEncoder
 from asyncllm.text.tokenizer import Tokenizer
 from asyncllm.types.errors import StartupError, VLLMValidationError
-from asyncllm.types.sampling_params import SamplingParams
 from asyncllm.worker import memory, startup
 from asyncllm.worker.executor import ThreadExecutor
 from asyncllm.worker.logits_processors import MaskSource
@@ -91,8 +92,9 @@ def build_engine(args: AsyncEngineArgs, tuning: Tuning) -> Engine:
     """`args` must have passed their `check`. Whatever else can be refused is refused before the weights are read."""
     rules = RaceRules(args.kv_chunk_size, args.block_size, grace_seconds(), tuning.first_step_rows)
     folder = find_folder(args.model, args.revision, weights=args.load_format != "dummy")
-    config = ModelConfig.read(folder)
-    defaults = _generation_defaults(config) if args.generation_config == "auto" else {}
+    source = args.generation_config
+    config = ModelConfig.read(folder, generation_folder=None if source in ("auto", "vllm") else Path(source))
+    defaults, max_new_tokens = choose_defaults(config, source, read_overrides(args.override_generation_config))
     tokenizer_folder = folder if args.tokenizer is None else find_folder(args.tokenizer, weights=False)
     tokenizer = Tokenizer.load(tokenizer_folder, args.chat_template)
     ends = {*config.eos_token_ids, tokenizer.eos_token_id}
@@ -137,23 +139,12 @@ def build_engine(args: AsyncEngineArgs, tuning: Tuning) -> Engine:
     metrics.register(MetricsCollector(name, cache_info, recorder, loop, scheduler, tracker.slots, ops, tier_stats))
 
     encoder, kv_tokens = PromptEncoder(tokenizer, limits.context), blocks.num_blocks * limits.block_size
-    checker = InputChecker(encoder, config.vocab_size, args.max_logprobs, eos_token_ids, kv_tokens)
+    checker = InputChecker(encoder, config.vocab_size, args.max_logprobs, eos_token_ids, kv_tokens, max_new_tokens)
     guides = Guides(tokenizer, config.vocab_size, eos_token_ids, loop.wake_from_thread, tuning.sandbox)
     by_priority = args.scheduling_policy == "priority"
     requests = RequestFactory(tokenizer, limits.block_size, eos_token_ids, args.seed, by_priority)
     shutdown = Shutdown(loop, offload, [part.close for part in (guides, adapters, executor) if part])
     return Engine(config, defaults, ops.exact, checker, guides, requests, core, adapters, offload, metrics, shutdown)
-
-
-def _generation_defaults(config: ModelConfig) -> dict[str, Any]:
-    """Checked at start, or every request would be refused for a field that its caller never sent."""
-    try:
-        SamplingParams(**config.generation_defaults)
-    except VLLMValidationError as error:
-        raise StartupError(f"generation_config.json: {error}. Pass --generation-config vllm to ignore it") from error
-    if config.generation_refusal:
-        raise StartupError(f"{config.generation_refusal}. Pass --generation-config vllm to ignore the model's defaults")
-    return dict(config.generation_defaults)
 
 
 def _select_ops(args: AsyncEngineArgs, config: ModelConfig) -> Ops:

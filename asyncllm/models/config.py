@@ -65,7 +65,8 @@ class ModelConfig:
     mlp_bias: bool
 
     @classmethod
-    def read(cls, folder: Path) -> Self:
+    def read(cls, folder: Path, generation_folder: Path | None = None) -> Self:
+        """The generation_config.json of `generation_folder` takes the place of the model's own."""
         if (folder / "adapter_config.json").exists():
             raise StartupError(
                 f"{folder} holds a LoRA adapter (adapter_config.json): serve its base model, with --enable-lora "
@@ -74,8 +75,8 @@ class ModelConfig:
         stored = read_json(folder / "config.json")
         family, config = _read_settings(stored)
         # Older checkpoints keep their generation settings in config.json.
-        generation_file = "generation_config.json" if (folder / "generation_config.json").exists() else "config.json"
-        generation = config if generation_file == "config.json" else read_json(folder / generation_file)
+        path = (generation_folder or folder) / "generation_config.json"
+        generation_file, generation = (path.name, read_json(path)) if path.exists() else ("config.json", config)
 
         def size(name: str, default: int | None = None) -> int:
             value = config.get(name, default)

@@ -222,7 +222,7 @@ def test_help_needs_neither_torch_nor_the_server(arguments):
         (["--api-key", ""], "--api-key has no key"),
         (["--tool-call-parser", "mine", "--enable-auto-tool-choice"], "hermes"),
         (["--host", ""], "--host is empty"),
-        (["--generation-config", "mine"], "auto or vllm"),
+        (["--generation-config", "mine"], "auto, vllm, or a folder"),
     ],
 )
 def test_a_bad_setting_is_one_line(model, flags, cause):

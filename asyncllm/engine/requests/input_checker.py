@@ -26,6 +26,7 @@ class InputChecker:
     max_logprobs: int  # -1 for no limit
     eos_token_ids: Collection[int] = ()
     kv_capacity: int = MAX_COUNT  # in tokens
+    max_new_tokens: int = MAX_COUNT  # in any one answer
 
     async def prompt(self, prompt: PromptType, tokenization_kwargs: Mapping[str, Any] | None = None) -> Prompt:
         """A long one is checked and tokenized off the loop. `tokenization_kwargs` are those of `Tokenizer.encode`."""
@@ -69,6 +70,11 @@ class InputChecker:
         if params.min_tokens > room:
             rule = f"at most {room}: the prompt takes {prompt_length} of the context's {context} tokens"
             raise invalid("min_tokens", rule, params.min_tokens)
+        if params.min_tokens > self.max_new_tokens:
+            raise invalid(
+                "min_tokens", f"at most the engine's max_new_tokens, {self.max_new_tokens}", params.min_tokens
+            )
+        room = min(room, self.max_new_tokens)
         params.max_tokens = min(params.max_tokens or room, room, self._room_in_pool(params, prompt_length))
         return params
 
