@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from pathlib import Path
 
+from asyncllm.checkpoints.hub_access import DEFAULT_ACCESS, HubAccess
 from asyncllm.types.errors import StartupError
 
 
@@ -22,12 +23,19 @@ def locate(name: str | Path, expected_file: str, from_hub: Callable[[], Path]) -
         raise StartupError(f"{str(name)!r} is not a folder, and the hub did not serve it: {reason}") from error
 
 
-def find_folder(model: str | Path, revision: str | None = None, *, weights: bool = True, timeout: float = 60) -> Path:
+def find_folder(
+    model: str | Path,
+    revision: str | None = None,
+    *,
+    weights: bool = True,
+    timeout: float = 60,
+    access: HubAccess = DEFAULT_ACCESS,
+) -> Path:
     """`timeout` is the most seconds to wait for the hub's list of files. Weights are fetched only if `weights`."""
 
     def from_hub() -> Path:
         from asyncllm.checkpoints.hub import fetch_model  # the hub's client is slow to import
 
-        return fetch_model(str(model), revision, weights, timeout)
+        return fetch_model(str(model), revision, weights, timeout, access)
 
     return locate(model, "config.json", from_hub)

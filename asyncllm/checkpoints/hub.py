@@ -13,6 +13,7 @@ from pathlib import Path
 from huggingface_hub import model_info, snapshot_download, try_to_load_from_cache
 
 from asyncllm.checkpoints.files import WEIGHTS_FILE, UnconfirmedFolder, read_index
+from asyncllm.checkpoints.hub_access import HubAccess
 from asyncllm.types.errors import StartupError
 
 # A start that could do with the cache alone waits at most this long for the hub's list of files.
@@ -28,21 +29,21 @@ _SIDE_FILES = re.compile(
 )
 
 
-def fetch_model(model: str, revision: str | None, weights: bool, timeout: float) -> Path:
+def fetch_model(model: str, revision: str | None, weights: bool, timeout: float, access: HubAccess) -> Path:
     """The files that a cached copy lacks are fetched at that copy's commit, so that versions are never mixed."""
-    cached = (try_to_load_from_cache(model, name, revision=revision) for name in _ESSENTIAL_FILES)
+    cached = (try_to_load_from_cache(model, name, access.cache_dir, revision) for name in _ESSENTIAL_FILES)
     folder = next((Path(file).parent for file in cached if isinstance(file, str)), None)
     # This download names the revision and not a commit, so that the cache records which commit the revision means.
-    folder = folder or _download(model, revision, _ESSENTIAL_FILES)
-    if (files := _repository_files(model, folder, weights, timeout)) is None:
+    folder = folder or _download(model, revision, _ESSENTIAL_FILES, access)
+    if (files := _repository_files(model, folder, weights, timeout, access)) is None:
         return UnconfirmedFolder(folder)
-    _download_missing(model, folder, list(filter(_SIDE_FILES.fullmatch, files)))
+    _download_missing(model, folder, list(filter(_SIDE_FILES.fullmatch, files)), access)
     if weights:
-        _download_missing(model, folder, [WEIGHTS_FILE] if WEIGHTS_FILE in files else _weight_files(folder))
+        _download_missing(model, folder, [WEIGHTS_FILE] if WEIGHTS_FILE in files else _weight_files(folder), access)
     return folder
 
 
-def _repository_files(model: str, folder: Path, weights: bool, timeout: float) -> list[str] | None:
+def _repository_files(model: str, folder: Path, weights: bool, timeout: float, access: HubAccess) -> list[str] | None:
     """The names of all files of a cached commit. None if the hub can't be reached and the cache can do without it."""
     with contextlib.suppress(OSError, ValueError):
         return list(json.loads(_listing_file(folder).read_bytes()))
@@ -50,10 +51,10 @@ def _repository_files(model: str, folder: Path, weights: bool, timeout: float) -
     needed = ["tokenizer_config.json"] if (folder / "tokenizer.json").exists() else []
     needed += ["generation_config.json", *_weight_files(folder)] if weights else []
     # The cache also remembers which files the repository lacks, so None means that the hub was never asked.
-    unknown = [name for name in needed if try_to_load_from_cache(model, name, revision=folder.name) is None]
+    unknown = [name for name in needed if try_to_load_from_cache(model, name, access.cache_dir, folder.name) is None]
     can_start = not unknown and all((folder / name).exists() for name in _ESSENTIAL_FILES)
     try:
-        return _fetch_listing(model, folder, min(timeout, OPTIONAL_LISTING_SECONDS) if can_start else timeout)
+        return _fetch_listing(model, folder, min(timeout, OPTIONAL_LISTING_SECONDS) if can_start else timeout, access)
     except Exception as error:  # the hub's client raises its HTTP library's errors as well as its own
         if unknown:
             raise StartupError(
@@ -63,8 +64,9 @@ def _repository_files(model: str, folder: Path, weights: bool, timeout: float) -
         return None
 
 
-def _fetch_listing(model: str, folder: Path, timeout: float) -> list[str]:
-    files = [one.rfilename for one in model_info(model, revision=folder.name, timeout=timeout).siblings or ()]
+def _fetch_listing(model: str, folder: Path, timeout: float, access: HubAccess) -> list[str]:
+    info = model_info(model, revision=folder.name, timeout=timeout, token=access.token)
+    files = [one.rfilename for one in info.siblings or ()]
     with contextlib.suppress(OSError):  # a cache may be read-only
         _listing_file(folder).parent.mkdir(exist_ok=True)
         _listing_file(folder).write_text(json.dumps(files))
@@ -76,13 +78,14 @@ def _listing_file(folder: Path) -> Path:
     return folder.parent.parent / ".asyncllm" / f"{folder.name}.json"
 
 
-def _download_missing(model: str, folder: Path, files: list[str]) -> None:
+def _download_missing(model: str, folder: Path, files: list[str], access: HubAccess) -> None:
     if missing := [name for name in files if not (folder / name).exists()]:
-        _download(model, folder.name, missing)
+        _download(model, folder.name, missing, access)
 
 
-def _download(model: str, revision: str | None, files: list[str]) -> Path:
-    return Path(snapshot_download(model, revision=revision, allow_patterns=list(map(escape, files))))
+def _download(model: str, revision: str | None, files: list[str], access: HubAccess) -> Path:
+    patterns, cache, token = list(map(escape, files)), access.cache_dir, access.token
+    return Path(snapshot_download(model, revision=revision, allow_patterns=patterns, cache_dir=cache, token=token))
 
 
 def _weight_files(folder: Path) -> list[str]:

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from dataclasses import fields
 from typing import Any, NamedTuple
 
+from asyncllm.chat.template_defaults import read_defaults
 from asyncllm.chat.tools.parser_names import check_parsers
 from asyncllm.cli.listener import tls_context
 from asyncllm.cli.setting_flags import from_flags
@@ -47,6 +48,7 @@ class ServePlan(NamedTuple):
 def plan_from_flags(flags: Flags, api_keys: list[str]) -> ServePlan:
     server = from_flags(ServerSettings, flags)
     check_parsers(server.tool_call_parser, server.reasoning_parser)
+    read_defaults(server.default_chat_template_kwargs)
     cors = _cors_options(flags)
     tls = tls_context(flags["ssl_certfile"], flags["ssl_keyfile"], flags["ssl_ca_certs"], flags["ssl_cert_reqs"])
     engine, fleet, host, port = from_flags(AsyncEngineArgs, flags), _fleet(flags), flags["host"], flags["port"]

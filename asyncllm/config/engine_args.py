@@ -6,6 +6,7 @@ two settings goes into `check`.
 
 import logging
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, fields
 from typing import Annotated, Any
@@ -54,6 +55,10 @@ class AsyncEngineArgs:
     _: KW_ONLY
     tokenizer: Annotated[str | None, Setting("Model", "Take the tokenizer from this name or folder.")] = None
     revision: Annotated[str | None, Setting("Model", "A branch, tag or commit on the hub.")] = None
+    tokenizer_revision: Annotated[str | None, Setting("Model", "The same, for the tokenizer.")] = None
+    download_dir: Annotated[str | None, Setting("Model", "Keep the hub's files here, not in its usual cache.")] = None
+    # `_check_token` checks it, since the usual message would quote it.
+    hf_token: Annotated[str | None, Setting("Model", "A token for the hub; else HF_TOKEN.", UNCHECKED)] = None
     served_model_name: Annotated[str | list[str] | None, Setting("Server", "The model's names in the API.")] = None
     chat_template: Annotated[str | None, Setting("Model", "A Jinja template, or a file with one.")] = None
     trust_remote_code: Annotated[bool, Setting("Model", "Accepted; a model's own code is never run.")] = False
@@ -128,10 +133,10 @@ class AsyncEngineArgs:
     kv_hash_algorithm: Annotated[str, Setting("KV cache", "LMCache's hash, for shared keys.", UNCHECKED)] = "builtin"
 
     def __repr__(self) -> str:
-        """Shows every setting, but not the passwords that a store's URL or `kv_transfer_config` may hold."""
+        """Shows every setting, but no token, and no password from a store's URL or `kv_transfer_config`."""
         values = {field.name: getattr(self, field.name) for field in fields(self)}
         values["kv_store"] = [display_name(str(url)) for url in self.kv_stores] or None
-        values["kv_transfer_config"] = self.kv_transfer_config and "(not shown)"
+        values |= {name: values[name] and "(not shown)" for name in ("kv_transfer_config", "hf_token")}
         return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in values.items())})"
 
     @property
@@ -165,18 +170,27 @@ class AsyncEngineArgs:
             raise bad_setting("served_model_name", "a name or a list of names", self.served_model_name)
         read_overrides(self.override_generation_config)
         self._apply_kv_offloading()
+        self._check_token()
         self._check_secret()
         self._check_stores()
         self._check_adapters()
 
     def _normalize(self) -> None:
-        for name in ("tokenizer", "chat_template", "generation_config"):
+        for name in ("tokenizer", "chat_template", "generation_config", "download_dir"):
             if isinstance(path := getattr(self, name), os.PathLike):
                 setattr(self, name, os.fspath(path))
         for name in ("enable_prefix_caching", "enable_chunked_prefill"):
             if getattr(self, name) is None:  # in vLLM, None asks for the default
                 setattr(self, name, True)
         self.dtype = str(self.dtype).removeprefix("torch.")  # vLLM takes a torch.dtype too
+
+    def _check_token(self) -> None:
+        """vLLM takes True for the stored login, which is the default. A token from a file often ends in a newline."""
+        token = "" if self.hf_token in (None, True) else self.hf_token
+        # The HTTP client would refuse any other character with a message that quotes the token.
+        if not isinstance(token, str) or not re.fullmatch(r"[!-~]*", token.strip()):
+            raise StartupError("hf_token must be one word of ASCII")
+        self.hf_token = token.strip() or None
 
     def _check_adapters(self) -> None:
         if (self.max_cpu_loras or self.max_loras) < self.max_loras:

@@ -1,11 +1,11 @@
 """The settings of the HTTP app. Each is both a flag of `asyncllm serve` and an option of `create_app`."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, Any
 
-from asyncllm.config.setting import POSITIVE, Constraint, Setting, at_least, check_settings
+from asyncllm.config.setting import JSON_OBJECT, POSITIVE, Constraint, Setting, at_least, check_settings
 
 _HOST = re.compile(r"\*|(\*\.)?[\w.-]+|[\da-f]*:[\da-f]*:[\da-f:.]*", re.I)  # the last branch is an IPv6 address
 _HOSTS = Constraint(
@@ -29,6 +29,10 @@ class ServerSettings:
     reasoning_parser: Annotated[str | None, Setting("Server", "How the model marks its thinking; else detected.")] = (
         None
     )
+    default_chat_template_kwargs: Annotated[
+        Mapping[str, Any] | str | None, Setting("Server", "The template's variables; a request's own win.", JSON_OBJECT)
+    ] = None
+    disable_fastapi_docs: Annotated[bool, Setting("Server", "Don't serve /docs and /openapi.json.")] = False
     enable_log_requests: Annotated[bool, Setting("Server", "Log a line for each request, without its text.")] = False
     allowed_hosts: Annotated[
         list[str] | Sequence[str] | None, Setting("Access", "Host names to answer to, besides localhost.", _HOSTS)

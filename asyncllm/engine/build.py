@@ -11,6 +11,7 @@ import xxhash
 from prometheus_client import CollectorRegistry
 
 from asyncllm.checkpoints.folder import find_folder
+from asyncllm.checkpoints.hub_access import HubAccess
 from asyncllm.config.engine_args import AsyncEngineArgs
 from asyncllm.config.generation_overrides import read_overrides
 from asyncllm.connectors.formats.sealed import SealedFormat
@@ -91,11 +92,15 @@ class _Worker(NamedTuple):
 def build_engine(args: AsyncEngineArgs, tuning: Tuning) -> Engine:
     """`args` must have passed their `check`. Whatever else can be refused is refused before the weights are read."""
     rules = RaceRules(args.kv_chunk_size, args.block_size, grace_seconds(), tuning.first_step_rows)
-    folder = find_folder(args.model, args.revision, weights=args.load_format != "dummy")
+    access = HubAccess(args.download_dir, args.hf_token)
+    folder = find_folder(args.model, args.revision, weights=args.load_format != "dummy", access=access)
     source = args.generation_config
     config = ModelConfig.read(folder, generation_folder=None if source in ("auto", "vllm") else Path(source))
     defaults, max_new_tokens = choose_defaults(config, source, read_overrides(args.override_generation_config))
-    tokenizer_folder = folder if args.tokenizer is None else find_folder(args.tokenizer, weights=False)
+    tokenizer_folder = folder
+    if args.tokenizer or args.tokenizer_revision:
+        name = args.tokenizer or args.model
+        tokenizer_folder = find_folder(name, args.tokenizer_revision, weights=False, access=access)
     tokenizer = Tokenizer.load(tokenizer_folder, args.chat_template)
     ends = {*config.eos_token_ids, tokenizer.eos_token_id}
     eos_token_ids = [token for token in ends if token is not None and 0 <= token < config.vocab_size]

@@ -1,12 +1,14 @@
 """Builds the ASGI app from the routes and the middleware."""
 
 import importlib.metadata
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from fastapi import FastAPI
 
 from asyncllm.chat.encoder import ChatEncoder
 from asyncllm.chat.planner import ChatPlanner
+from asyncllm.chat.template_defaults import read_defaults
 from asyncllm.chat.tools.chat_format import ChatFormat
 from asyncllm.chat.tools.parser_names import check_parsers
 from asyncllm.chat.turn_store import MemoryTurnStore, TurnStore
@@ -48,6 +50,8 @@ def create_app(
     enable_log_requests: bool = False,
     tool_call_parser: str | None = None,
     reasoning_parser: str | None = None,
+    default_chat_template_kwargs: Mapping[str, Any] | str | None = None,
+    disable_fastapi_docs: bool = False,
 ) -> FastAPI:
     """An ASGI app that serves `llm`, on the loop that `llm` runs on. The caller still owns `llm`, and closes it.
 
@@ -63,12 +67,24 @@ def create_app(
         request_memory_bytes=request_memory_bytes,
         response_store_bytes=response_store_bytes,
         allowed_hosts=allowed_hosts,
+        default_chat_template_kwargs=default_chat_template_kwargs,
     )
     check_parsers(tool_call_parser, reasoning_parser)
     chat_format = ChatFormat(llm.tokenizer, tool_call_parser, reasoning_parser)
     admission, budget = Admission(max_num_queued_reqs), MemoryBudget(request_memory_bytes)
     turns = response_store or MemoryTurnStore(response_store_bytes)
-    app = build_app(llm, chat_format, admission, budget, DEFAULT_LIMITS, turns, allow_lora_updates, bool(api_keys))
+    app = build_app(
+        llm,
+        chat_format,
+        admission,
+        budget,
+        DEFAULT_LIMITS,
+        turns,
+        allow_lora_updates,
+        bool(api_keys),
+        template_defaults=read_defaults(default_chat_template_kwargs),
+        with_docs=not disable_fastapi_docs,
+    )
     # A request passes through the middleware in the reverse of this order.
     if api_keys:
         app.add_middleware(KeyCheck, keys=api_keys)
@@ -87,12 +103,15 @@ def build_app(
     turns: TurnStore,
     allow_lora_updates: bool = False,
     with_keys: bool = False,
+    *,
+    template_defaults: Mapping[str, Any] | None = None,
+    with_docs: bool = True,
 ) -> FastAPI:
     """Wires the routes. Tests call it with their own budget and limits. The caller must add `Tracing`."""
     app = FastAPI(title="asyncllm", version=_version(), openapi_url=None)
     routes = Routes(app, limits)
     planner = ChatPlanner(ChatEncoder(PromptEncoder(llm.tokenizer, llm.max_model_len), chat_format))
-    chats = ChatService(llm, planner, GenerationRunner(llm, limits.chunk_bytes))
+    chats = ChatService(llm, planner, GenerationRunner(llm, limits.chunk_bytes), template_defaults or {})
     add_openai_routes(routes, chats, admission)
     add_responses_routes(routes, chats, admission, turns)
     add_anthropic_routes(routes, chats, admission)
@@ -101,7 +120,8 @@ def build_app(
         add_adapter_routes(routes, llm)
     add_cache_routes(routes, llm)
     add_status_routes(routes, llm, admission, app.version)
-    add_docs(app, routes.operations, with_keys=with_keys)
+    if with_docs:
+        add_docs(app, routes.operations, with_keys=with_keys)
     add_page(app)
     add_error_handlers(app)
     app.add_middleware(Charging, budget=budget)

@@ -33,6 +33,7 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, path = self.server, unquote(urlsplit(self.path).path)
         hub.requests.append(path)
+        hub.tokens.add(self.headers["authorization"])
         hub.may_answer.wait()
         name = path.partition("/resolve/")[2].partition("/")[2]
         if "/tree/" in path:
@@ -67,7 +68,7 @@ def hub(tmp_path, monkeypatch):
     with HTTPServer(("127.0.0.1", 0), Handler) as server:
         server.files = {file.name: file.read_bytes() for file in write_tiny_llama(tmp_path / "model").iterdir()}
         server.files |= {name: text.encode() for name, text in SIDE_FILES.items()}
-        server.requests, server.may_answer = [], threading.Event()
+        server.requests, server.tokens, server.may_answer = [], set(), threading.Event()
         server.may_answer.set()
         url = f"http://127.0.0.1:{server.server_port}"
         monkeypatch.setattr(constants, "ENDPOINT", url)

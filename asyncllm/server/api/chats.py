@@ -1,6 +1,6 @@
 """Runs a chat for any API."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeVar
@@ -10,6 +10,7 @@ from starlette.types import Send
 
 from asyncllm.chat.input import ChatInput
 from asyncllm.chat.planner import ChatPlan, ChatPlanner
+from asyncllm.chat.template_defaults import with_defaults
 from asyncllm.llm import AsyncLLM
 from asyncllm.server.api.billing_line import without_billing_line
 from asyncllm.server.api.fields import SamplingRequest
@@ -28,6 +29,7 @@ class ChatService:
     llm: AsyncLLM
     planner: ChatPlanner
     runner: GenerationRunner
+    template_defaults: Mapping[str, Any]
 
     async def render(self, request: SamplingRequest, chat: ChatInput) -> list[int]:
         """The prompt's token ids. They may be more than the context holds: clients ask in order to learn that."""
@@ -56,6 +58,7 @@ class ChatService:
         return replace(
             chat,
             messages=without_billing_line(chat.messages),
+            chat_template_kwargs=with_defaults(chat, self.template_defaults),
             json_or_calls=request.wants_json(),
             tokenization_kwargs=request.tokenization_kwargs(self.llm.max_model_len),
             cache_salt=request.cache_salt,
