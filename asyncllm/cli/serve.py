@@ -1,6 +1,5 @@
 """`asyncllm serve` and its own flags. The others are generated from `AsyncEngineArgs` and `ServerSettings`."""
 
-import logging
 import os
 import re
 from typing import Annotated, Any
@@ -10,15 +9,18 @@ import typer
 from asyncllm.cli.config_file import apply_config
 from asyncllm.cli.report import one_line_errors
 from asyncllm.cli.serve_plan import plan_from_flags
-from asyncllm.cli.setting_flags import flag, with_flags
+from asyncllm.cli.setting_flags import flag, from_flags, with_flags
 from asyncllm.config.engine_args import AsyncEngineArgs
-from asyncllm.config.logs import start_logging
+from asyncllm.config.log_settings import LogSettings
+from asyncllm.config.logs import start_server_logging
+from asyncllm.config.proxy_settings import ProxySettings
 from asyncllm.config.server_settings import ServerSettings
+from asyncllm.config.trace_settings import TraceSettings
 from asyncllm.replicas.fleet import TARGET_ONGOING_REQUESTS
 from asyncllm.types.errors import StartupError
 
 
-@with_flags(ServerSettings, AsyncEngineArgs)
+@with_flags(ServerSettings, ProxySettings, LogSettings, TraceSettings, AsyncEngineArgs)
 def serve(
     context: typer.Context,
     model: Annotated[str, typer.Argument(help="A Hugging Face name, or a folder.")],
@@ -51,8 +53,8 @@ def serve(
     """Serve a model over OpenAI's HTTP API."""
     from asyncllm.cli.launch import launch
 
-    start_logging(logging.INFO)
     with one_line_errors():
+        start_server_logging(from_flags(LogSettings, context.params))
         start = context.obj or launch  # a test passes in a function that loads no model
         start(plan_from_flags(context.params, _api_keys(context)))
 

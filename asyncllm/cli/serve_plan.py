@@ -12,7 +12,10 @@ from asyncllm.chat.tools.parser_names import check_parsers
 from asyncllm.cli.listener import tls_context
 from asyncllm.cli.setting_flags import from_flags
 from asyncllm.config.engine_args import AsyncEngineArgs
+from asyncllm.config.log_settings import LogSettings
+from asyncllm.config.proxy_settings import ProxySettings
 from asyncllm.config.server_settings import ServerSettings
+from asyncllm.config.trace_settings import TraceSettings
 from asyncllm.replicas.fleet import Fleet
 from asyncllm.types.errors import StartupError
 
@@ -29,6 +32,9 @@ class ServePlan(NamedTuple):
     tls: ssl.SSLContext | None
     cors: Mapping[str, Any]  # the options of Starlette's CORSMiddleware
     shutdown_timeout: int
+    proxy: ProxySettings
+    logs: LogSettings
+    traces: TraceSettings
 
     def allowed_hosts(self, bound_address: str) -> list[str]:
         """The names to accept in a request's Host header.
@@ -50,7 +56,8 @@ def plan_from_flags(flags: Flags, api_keys: list[str]) -> ServePlan:
     cors = _cors_options(flags)
     tls = tls_context(flags["ssl_certfile"], flags["ssl_keyfile"], flags["ssl_ca_certs"], flags["ssl_cert_reqs"])
     engine, fleet, host, port = from_flags(AsyncEngineArgs, flags), _fleet(flags), flags["host"], flags["port"]
-    return ServePlan(engine, server, fleet, api_keys, host, port, tls, cors, flags["shutdown_timeout"])
+    operations = from_flags(ProxySettings, flags), from_flags(LogSettings, flags), from_flags(TraceSettings, flags)
+    return ServePlan(engine, server, fleet, api_keys, host, port, tls, cors, flags["shutdown_timeout"], *operations)
 
 
 def _fleet(flags: Flags) -> Fleet | None:
