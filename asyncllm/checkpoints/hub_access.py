@@ -8,7 +8,7 @@ class HubAccess:
     """None leaves the choice to the hub's client, which reads HF_HOME, HF_TOKEN and the stored login."""
 
     cache_dir: str | None = None
-    token: str | None = field(default=None, repr=False)
+    token: str | bool | None = field(default=None, repr=False)
 
 
 DEFAULT_ACCESS = HubAccess()

@@ -1,59 +1,82 @@
 """`--config`: flags from a YAML file. They become the command's defaults, so the command line wins."""
 
-import difflib
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import typer
 
-from asyncllm.cli.report import one_line_errors
+from asyncllm.cli.report import exit_with_errors, one_line_errors
+from asyncllm.cli.setting_flags import JSON
+from asyncllm.cli.spelling import Arity, Flags, Given, options_of
+from asyncllm.cli.vllm.review import Review, vocabulary_of
 from asyncllm.config.yaml_errors import yaml_errors
 from asyncllm.types.errors import StartupError
 
-# These flags take JSON. In the file, their values may be written as YAML instead.
-_JSON_FLAGS = {"kv_transfer_config", "lora_modules", "allowed_origins", "allowed_methods", "allowed_headers"}
-
 
 def apply_config(context: typer.Context, path: str | None) -> str | None:
-    """The file holds flags of `serve`. Another command takes those that it shares, so one file can serve both."""
+    """For a command other than `serve`. It takes the flags that it shares with `serve`, so one file can serve both."""
     if path is not None:
-        commands = vars(context.find_root().command)["commands"]
+        review = Review(options_of(vars(context.find_root().command)["commands"]["serve"].params))
         with one_line_errors():
-            context.default_map = _defaults(path, commands["serve"].params)
+            file = read_config(path, review.options)
+        context.default_map = as_defaults(review.flags(file.flags), review.options)
+        if problems := [*file.problems, *review.refusals]:
+            exit_with_errors(problems)
     return path
 
 
-def _defaults(path: str, params: list[Any]) -> dict[str, Any]:
-    params = [param for param in params if param.name != "config"]
-    by_key = {param.name.replace("_", "-"): param for param in params}
-    opposites = {name.lstrip("-"): param for param in params for name in param.secondary_opts}
-    defaults, seen = {}, set()
+def as_defaults(flags: Flags, options: Mapping[str, Any]) -> dict[str, Any]:
+    """The flags as a typer context's `default_map`."""
+    defaults: dict[str, Any] = {"model": flags["--model"][0]} if "--model" in flags else {}
+    given = ((options[name], values) for name, values in flags.items() if name != "--model")
+    return defaults | {option.name: values if option.multiple else values[0] for option, values in given}
+
+
+def read_config(path: str, options: Mapping[str, Any]) -> Given:
+    """`options` are those of `serve`. A key may be spelled in any way that its flag may."""
+    vocabulary, given, seen, problems = vocabulary_of(options), Given(), set(), []
     for written, (value, raw) in _read(path).items():
-        key = written.replace("_", "-")
-        if (param := by_key.get(key) or opposites.get(key)) is None:
-            hint = "".join(f". Did you mean {near}?" for near in difflib.get_close_matches(key, by_key, n=1))
-            raise StartupError(f"{path}: {written!r} is not a flag{hint}")
-        if param.name in seen:
-            raise StartupError(f"{path}: {written} is set twice, in two spellings")
-        seen.add(param.name)
-        # An empty value normally means the default. For a key or a certificate, that would leave the server open.
-        if value is None and param.rich_help_panel == "Access":
-            raise StartupError(f"{path}: {written} has no value. Quote one that starts with #, or remove the line")
-        if value is None:
+        name, _, key = written.partition(".")
+        flag = vocabulary.find(f"-{name}") or vocabulary.find(f"--{name}")
+        if flag is None or flag.name == "--config":
+            near = None if flag else vocabulary.nearest(name)
+            problems.append(f"{written!r} is not a flag" + (f". Did you mean {near.lstrip('-')}?" if near else ""))
             continue
-        if key in opposites:
-            if not isinstance(value, bool):
-                raise StartupError(f"{path}: {written} must be true or false")
-            raw = str(not value)
-        given = value if param.name in _JSON_FLAGS else raw
-        items = given if param.multiple and isinstance(given, list) else [given]
-        if param.name in _JSON_FLAGS:
-            items = [item if isinstance(item, str) else json.dumps(item, default=str) for item in items]
-        if not items or not all(isinstance(item, str) for item in items):
-            raise StartupError(f"{path}: {written} must be one value{', or a list of some' * param.multiple}")
-        defaults[param.name] = items if param.multiple else items[0]
-    return defaults
+        option = options.get(flag.name)
+        if (flag.name, key) in seen:
+            problems.append(f"{written} is set twice, in two spellings")
+        elif value is None:
+            # An empty value normally means the default. For a key or a certificate, that would leave the server open.
+            if option and option.rich_help_panel == "Access":
+                problems.append(f"{written} has no value. Quote one that starts with #, or remove the line")
+        elif texts := _as_json(value, flag.arity) if _takes_json(flag.name, option) else _as_text(raw, flag.arity):
+            given.add(flag, texts, key)
+        elif option or flag.name == "--model":
+            problems.append(f"{written} must be one value{', or a list of some' * (flag.arity is Arity.MANY)}")
+        seen.add((flag.name, key))
+    given.problems = [f"{path}: {problem}" for problem in (*problems, *given.problems)]
+    return given
+
+
+def _takes_json(name: str, option: Any) -> bool:
+    """Such a value may be written as YAML. Of vLLM's flags that we lack, any might take JSON."""
+    return name == "--lora-modules" or (option.metavar == JSON if option else name != "--model")
+
+
+def _as_json(value: Any, arity: Arity) -> list[str]:
+    return [item if isinstance(item, str) else json.dumps(item, default=str) for item in _items(value, arity)]
+
+
+def _as_text(raw: Any, arity: Arity) -> list[str]:
+    """Empty if the value has the wrong shape."""
+    items = _items(raw, arity)
+    return items if all(isinstance(item, str) for item in items) else []
+
+
+def _items(value: Any, arity: Arity) -> list[Any]:
+    return value if arity is Arity.MANY and isinstance(value, list) else [value]
 
 
 def _read(path: str) -> dict[str, tuple[Any, Any]]:

@@ -1,8 +1,9 @@
 """What the commands show on a terminal: errors as one line, and a server's text made safe to print."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from typing import NoReturn
 
 import typer
 
@@ -36,5 +37,10 @@ def one_line_errors() -> Iterator[None]:
     try:
         yield
     except (StartupError, VLLMValidationError, ServerError) as error:
-        print("error:", *str(error).splitlines(), file=sys.stderr)
-        raise typer.Exit(1) from None
+        exit_with_errors([str(error)])
+
+
+def exit_with_errors(errors: Iterable[str]) -> NoReturn:
+    for error in errors:
+        print("error:", *map(printable, error.splitlines()), file=sys.stderr)
+    raise typer.Exit(1) from None

@@ -57,9 +57,20 @@ def plan_from_flags(flags: Flags, api_keys: list[str]) -> ServePlan:
     read_defaults(server.default_chat_template_kwargs)
     cors = _cors_options(flags)
     tls = tls_context(flags["ssl_certfile"], flags["ssl_keyfile"], flags["ssl_ca_certs"], flags["ssl_cert_reqs"])
+    if flags["ssl_ciphers"] is not None:
+        _limit_ciphers(tls, flags["ssl_ciphers"])
     engine, fleet, host, port = from_flags(AsyncEngineArgs, flags), _fleet(flags), flags["host"], flags["port"]
     operations = from_flags(ProxySettings, flags), from_flags(LogSettings, flags), from_flags(TraceSettings, flags)
     return ServePlan(engine, server, fleet, api_keys, host, port, tls, cors, flags["shutdown_timeout"], *operations)
+
+
+def _limit_ciphers(tls: ssl.SSLContext | None, ciphers: str) -> None:
+    if tls is None:
+        raise StartupError("--ssl-ciphers needs --ssl-certfile")
+    try:
+        tls.set_ciphers(ciphers)
+    except ssl.SSLError:
+        raise StartupError(f"--ssl-ciphers names no cipher that OpenSSL has: {ciphers!r}") from None
 
 
 def _fleet(flags: Flags) -> Fleet | None:

@@ -6,10 +6,13 @@ from typing import Annotated, Any, TypeVar
 
 import typer
 
+from asyncllm.cli.sizes import read_size
 from asyncllm.config.setting import SettingField, setting_fields
 
 Command = Callable[..., None]
 T = TypeVar("T")
+
+JSON = "<json>"  # how `--help` shows the value of a flag that takes JSON
 
 
 def flag(panel: str, text: str, **options: Any) -> Any:
@@ -41,7 +44,23 @@ def from_flags(cls: Callable[..., T], flags: Mapping[str, Any]) -> T:
     return cls(**values | lists)
 
 
+def _integer(text: str | int) -> int:
+    try:
+        return read_size(text)
+    except ValueError:
+        raise typer.BadParameter(f"{text!r} is not an integer, such as 4096, 4K or 1G") from None
+
+
 def _parameter(field: SettingField) -> inspect.Parameter:
-    option = flag(field.setting.panel, field.setting.help, envvar=field.setting.envvar)
+    value: dict[str, Any] = {"metavar": JSON} if field.is_json else {}
+    if field.flag_type is int:
+        value = {"metavar": "<int>", "parser": _integer}
+    option = flag(
+        field.setting.panel,
+        field.setting.help,
+        envvar=field.setting.envvar,
+        show_default=field.default is not False,
+        **value,
+    )
     annotation: Any = Annotated[field.flag_type | None if field.is_optional else field.flag_type, option]
     return inspect.Parameter(field.name, inspect.Parameter.KEYWORD_ONLY, default=field.default, annotation=annotation)

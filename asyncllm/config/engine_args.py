@@ -58,7 +58,7 @@ class AsyncEngineArgs:
     tokenizer_revision: Annotated[str | None, Setting("Model", "The same, for the tokenizer.")] = None
     download_dir: Annotated[str | None, Setting("Model", "Keep the hub's files here, not in its usual cache.")] = None
     # `_check_token` checks it, since the usual message would quote it.
-    hf_token: Annotated[str | None, Setting("Model", "A token for the hub; else HF_TOKEN.", UNCHECKED)] = None
+    hf_token: Annotated[str | bool | None, Setting("Model", "A token for the hub; else HF_TOKEN.", UNCHECKED)] = None
     served_model_name: Annotated[str | list[str] | None, Setting("Server", "The model's names in the API.")] = None
     chat_template: Annotated[str | None, Setting("Model", "A Jinja template, or a file with one.")] = None
     trust_remote_code: Annotated[bool, Setting("Model", "Accepted; a model's own code is never run.")] = False

@@ -82,7 +82,7 @@ def setting_fields(cls: Any) -> Iterator[SettingField]:
             annotation, setting = get_args(field.type)
             types = get_args(annotation) if isinstance(annotation, UnionType) else (annotation,)
             flag_type = min(_FLAG_TYPES.keys() & types, key=list(_FLAG_TYPES).index)
-            is_json = Mapping in map(get_origin, types)
+            is_json = any(get_origin(one) is Mapping for one in types)
             yield SettingField(field.name, flag_type, NoneType in types, is_json, field.default, setting)
 
 

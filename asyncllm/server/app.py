@@ -1,6 +1,5 @@
 """Builds the ASGI app from the routes and the middleware."""
 
-import importlib.metadata
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,6 +12,7 @@ from asyncllm.chat.tools.chat_format import ChatFormat
 from asyncllm.chat.tools.parser_names import check_parsers
 from asyncllm.chat.turn_store import MemoryTurnStore, TurnStore
 from asyncllm.config.server_settings import ServerSettings
+from asyncllm.config.version import installed_version
 from asyncllm.llm import AsyncLLM
 from asyncllm.server.admin.adapters import add_adapter_routes
 from asyncllm.server.admin.cache import add_cache_routes
@@ -108,7 +108,7 @@ def build_app(
     with_docs: bool = True,
 ) -> FastAPI:
     """Wires the routes. Tests call it with their own budget and limits. The caller must add `Tracing`."""
-    app = FastAPI(title="asyncllm", version=_version(), openapi_url=None)
+    app = FastAPI(title="asyncllm", version=installed_version(), openapi_url=None)
     routes = Routes(app, limits)
     planner = ChatPlanner(ChatEncoder(PromptEncoder(llm.tokenizer, llm.max_model_len), chat_format))
     chats = ChatService(llm, planner, GenerationRunner(llm, limits.chunk_bytes), template_defaults or {})
@@ -126,10 +126,3 @@ def build_app(
     add_error_handlers(app)
     app.add_middleware(Charging, budget=budget)
     return app
-
-
-def _version() -> str:
-    try:
-        return importlib.metadata.version("asyncllm")
-    except importlib.metadata.PackageNotFoundError:  # run from a checkout that is not installed
-        return "unknown"

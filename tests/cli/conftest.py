@@ -3,12 +3,27 @@ import subprocess
 import sys
 
 import pytest
+from typer.testing import CliRunner
+
+from asyncllm.cli.main import app
 
 
 @pytest.fixture
 def restored_log_level(caplog):
     """A command that runs in this process sets our logger's level. `caplog` puts it back after the test."""
     caplog.set_level(logging.NOTSET, "asyncllm")
+
+
+@pytest.fixture
+def invoke(restored_log_level):
+    """Runs `serve` up to where it would start. Gives the result and then, if the flags were sound, the plan."""
+
+    def invoke(line, name="serve"):
+        plans = []
+        result = CliRunner().invoke(app, [name, *line.split()], obj=plans.append, catch_exceptions=False)
+        return result, *plans
+
+    return invoke
 
 
 def command(*arguments, without=()):

@@ -13,10 +13,8 @@ import httpx
 import openai
 import psutil
 import pytest
-from typer.testing import CliRunner
 
 from asyncllm import AsyncEngineArgs
-from asyncllm.cli.main import app
 from asyncllm.mocks import MockLmcacheServer
 from tests.cli.conftest import command, run
 from tests.servers import EngineServer
@@ -44,18 +42,6 @@ def serving(*arguments):
 def assert_clean_exit(process):
     assert process.wait(30) == 0
     assert "Traceback" not in process.stderr.read()
-
-
-@pytest.fixture
-def invoke(restored_log_level):
-    """Runs `serve` up to where it would start. Gives the result and then, if the flags were sound, the plan."""
-
-    def invoke(line):
-        plans = []
-        result = CliRunner().invoke(app, ["serve", *line.split()], obj=plans.append, catch_exceptions=False)
-        return result, *plans
-
-    return invoke
 
 
 @pytest.fixture
@@ -124,7 +110,7 @@ def test_a_config_file_gives_flags_and_the_command_line_wins(invoke, tmp_path):
         ("api-key: #secret", "", "api-key has no value"),
         ("ssl-certfile:", "", "ssl-certfile has no value"),
         ("api-key: ' '", "", "--api-key has no key"),
-        ("", "--api-key --enable-lora", "--api-key has no key"),
+        ("", "--api-key --enable-lora", "--api-key needs a value"),
         ("kv-store: mem://\nkv-store: mem://secret", "", "line 2: kv-store is set twice"),
         ("kv-store: mem://\nkv_store: mem://", "", "kv_store is set twice"),
         ("exact: true\nno-exact: true", "", "no-exact is set twice"),
@@ -137,6 +123,7 @@ def test_a_config_file_gives_flags_and_the_command_line_wins(invoke, tmp_path):
         ("api-key: [secret", "", "is not valid YAML at line 1"),
         (None, "", "can't read --config"),
         ("", "--allowed-origins *", "--allowed-origins must be a JSON list"),
+        ("", "--ssl-ciphers HIGH", "needs --ssl-certfile"),
         ("", "--ssl-keyfile key.pem", "need --ssl-certfile"),
         ("", "--ssl-certfile absent.pem", "Can't use --ssl-certfile absent.pem"),
         ("", "--ssl-certfile absent.pem --ssl-cert-reqs 2", "needs --ssl-ca-certs"),
@@ -192,12 +179,18 @@ def test_tls_with_client_certificates_and_cors(model, tmp_path):
     make = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
     subprocess.run([*make.split(), "-out", cert, "-keyout", key], check=True, capture_output=True)
     tls = ["--ssl-certfile", cert, "--ssl-keyfile", key, "--ssl-ca-certs", cert, "--ssl-cert-reqs", 2]
+    tls += ["--ssl-ciphers", "ECDHE-RSA-CHACHA20-POLY1305"]
     with EngineServer(model, *tls, "--api-key", "key", "--allowed-origins", '["http://page.test"]') as server:
         url, context = f"https://127.0.0.1:{server.port}", ssl.create_default_context(cafile=cert)
         for address in (server.url, url):  # in the clear, and without a certificate
             with pytest.raises(httpx.TransportError):
                 httpx.get(f"{address}/health", verify=context, timeout=60)
         context.load_cert_chain(cert, key)
+        context.maximum_version = ssl.TLSVersion.TLSv1_2
+        with context.wrap_socket(
+            socket.create_connection(("127.0.0.1", server.port)), server_hostname="127.0.0.1"
+        ) as one:
+            assert one.cipher()[0] == tls[-1]
         with httpx.Client(base_url=url, verify=context, timeout=60) as http:
             for origin, status in (("http://page.test", 200), ("http://other.test", 400)):
                 asks = {"access-control-request-method": "POST", "access-control-request-headers": "authorization"}

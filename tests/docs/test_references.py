@@ -6,6 +6,7 @@ from urllib.parse import unquote, urlsplit
 
 import pytest
 
+from asyncllm.cli.vllm.table import TABLE
 from tests.docs.pages import PAGES, tokens
 from tests.isolation import ROOT
 from tests.promises.surface import commands
@@ -19,12 +20,7 @@ FLAGS = {
 }
 # Flags of other programs, which these pages name without the program.
 FOREIGN_FLAGS = {
-    "docs/from-vllm.md": {
-        "--chunk-size",
-        "--kv-cache-dtype",
-        "--root-path",
-        "--uvicorn-log-level",
-    },
+    "docs/from-vllm.md": {"--chunk-size", "--disable-prefix-caching", "--max-num-batched-token", *TABLE.flags()},
 }
 
 

@@ -87,7 +87,9 @@ def _text(block: object, place: str) -> str:
         case {"type": "document", "source": {"type": "text", "data": str(text)}, **rest}:
             return "\n\n".join(one for one in (rest.get("title"), rest.get("context"), text) if isinstance(one, str))
         case {"type": str(kind)} if kind != "text":
-            raise invalid(place, "text: this server takes no images, PDFs, changes of tools or results of hosted tools", kind)
+            raise invalid(
+                place, "text: this server takes no images, PDFs, changes of tools or results of hosted tools", kind
+            )
     raise invalid(place, 'a string, or blocks of the form {"type": "text", "text": ...}', block)
 
 
