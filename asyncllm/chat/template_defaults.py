@@ -1,12 +1,14 @@
 """`default_chat_template_kwargs`: variables that a server gives its chat template unless a request says otherwise."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from asyncllm.chat.input import ChatInput
 from asyncllm.chat.options import template_variables
 from asyncllm.config.setting import json_object
 from asyncllm.types.errors import StartupError, VLLMValidationError
+
+if TYPE_CHECKING:  # the command line imports this module, and must not wait for the tokenizer's libraries
+    from asyncllm.chat.input import ChatInput
 
 _SET_BY_EFFORT = ("reasoning_effort", "enable_thinking", "thinking")
 
@@ -21,7 +23,7 @@ def read_defaults(setting: Mapping[str, Any] | str | None) -> dict[str, Any]:
     return defaults
 
 
-def with_defaults(chat: ChatInput, defaults: Mapping[str, Any]) -> dict[str, Any]:
+def with_defaults(chat: "ChatInput", defaults: Mapping[str, Any]) -> dict[str, Any]:
     """The chat's `chat_template_kwargs`. A default also gives way to a field of the request that means the same."""
     own = {
         **dict.fromkeys(_SET_BY_EFFORT, chat.reasoning_effort),

@@ -147,7 +147,9 @@ TABLE = Table(
     """),
     refused("the server speaks HTTP, on a TCP port", "--uds= --grpc --grpc-port="),
     refused("certificates are read once: restart the server when they change", "--enable-ssl-refresh"),
-    refused("there is no mode for confidential computing", "VLLM_CONFIDENTIAL_COMPUTE"),
+    refused("there is no mode for confidential computing", """
+        VLLM_CONFIDENTIAL_COMPUTE
+    """),
     refused("a process can't be saved and restored", "--checkpoint-prepare-on-startup"),
     refused("the queue is limited by --max-num-queued-reqs and --request-memory-bytes", "--max-num-queued-tokens="),
     refused("the limits on a request are fixed, and this one would be stricter", """
