@@ -1,4 +1,4 @@
-"""Every flag and VLLM_* variable of vLLM 0.36, and those that it has removed since 0.6. rows.py has the notation.
+"""Every flag and VLLM_* variable of vLLM 0.36, and removed ones that charts still pass. rows.py has the notation.
 
 A setting may have no effect only if ignoring it changes no answer, apart from rounding, and opens nothing up. One that
 only switches on a route or a field that we lack has no effect, since a request that uses those gets an error.
@@ -128,12 +128,12 @@ TABLE = Table(
         --lora-dtype= --lora-target-modules=... --long-lora-scaling-factors=... --enable-lora-bias --default-mm-loras=
         --enable-prompt-adapter --prompt-adapters=...
     """),
-    refused("it changes the prompt, in a way that we can't", """
+    refused("the prompt can't be changed in this way", """
         --chat-template-content-format= --exclude-tools-when-tool-choice-none --reasoning-effort-map=
         --anthropic-disabled-thinking-effort= --reasoning-config=
         VLLM_SYSTEM_START_DATE= VLLM_GPT_OSS_HARMONY_SYSTEM_INSTRUCTIONS
     """),
-    refused("it changes which tokens are chosen or what a response holds, in a way that we can't", """
+    refused("the choice of tokens, or what a response holds, can't be changed in this way", """
         --masked-token-ids=... --watermark-config= --logprobs-mode= --response-role= --return-sampling-mask
         --enable-return-routed-experts --aux-output-config= --enable-per-request-metrics VLLM_RAISE_ON_LOGIT_NANS
     """),
@@ -225,7 +225,7 @@ TABLE = Table(
         VLLM_SKINNY_GEMM_MAX_WEIGHT_BYTES VLLM_MULTI_STREAM_GEMM_TOKEN_THRESHOLD VLLM_USE_LOCALITY_DOMAINS
         VLLM_WSL2_ENABLE_PIN_MEMORY
     """),
-    no_effect("it tunes how vLLM's processes and devices work together, and an engine here is one of each", """
+    no_effect("it is for vLLM's processes and devices, and an engine here has one of each", """
         --distributed-executor-backend=mp|uni|ray --worker-use-ray --ray-workers-use-nsight --api-server-count=
         --master-addr= --master-port= --distributed-timeout-seconds= --cpu-distributed-timeout-seconds=
         --headless-client-handshake-address= --disable-custom-all-reduce --disable-frontend-multiprocessing
@@ -290,7 +290,7 @@ TABLE = Table(
     no_effect("a stream has no filler, and a response no fingerprint", """
         --sse-keep-alive-interval= --fingerprint-mode= --fingerprint-value=
     """),
-    no_effect("it is for vLLM's own logs, metrics or debugging; our log never holds a request's text", """
+    no_effect("it is for vLLM's own logs, metrics or debugging", """
         --max-log-len= --enable-log-outputs --enable-log-deltas --log-error-stack --aggregate-engine-logging
         --disable-access-log-for-endpoints= --enable-logging-iteration-details --show-hidden-metrics-for-version=
         --kv-cache-metrics --kv-cache-metrics-sample= --custom-histogram-buckets= --cudagraph-metrics
