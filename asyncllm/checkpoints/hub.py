@@ -7,6 +7,7 @@ So the hub is asked once for the commit's list of files, and the list is kept. L
 import contextlib
 import json
 import re
+from collections.abc import Callable
 from glob import escape
 from pathlib import Path
 
@@ -29,7 +30,9 @@ _SIDE_FILES = re.compile(
 )
 
 
-def fetch_model(model: str, revision: str | None, weights: bool, timeout: float, access: HubAccess) -> Path:
+def fetch_model(
+    model: str, revision: str | None, weights: bool, timeout: float, check: Callable[[Path], object], access: HubAccess
+) -> Path:
     """The files that a cached copy lacks are fetched at that copy's commit, so that versions are never mixed."""
     cached = (try_to_load_from_cache(model, name, access.cache_dir, revision) for name in _ESSENTIAL_FILES)
     folder = next((Path(file).parent for file in cached if isinstance(file, str)), None)
@@ -39,7 +42,12 @@ def fetch_model(model: str, revision: str | None, weights: bool, timeout: float,
         return UnconfirmedFolder(folder)
     _download_missing(model, folder, list(filter(_SIDE_FILES.fullmatch, files)), access)
     if weights:
-        _download_missing(model, folder, [WEIGHTS_FILE] if WEIGHTS_FILE in files else _weight_files(folder), access)
+        if not {"config.json", "adapter_config.json"} & set(files):
+            raise StartupError(f"{model} has no config.json: name a repository in transformers' format, not GGUF")
+        shards = [WEIGHTS_FILE] if WEIGHTS_FILE in files else _weight_files(folder)
+        if not all((folder / name).exists() for name in shards):
+            check(folder)
+            _download(model, folder.name, shards, access)
     return folder
 
 

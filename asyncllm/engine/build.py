@@ -24,7 +24,7 @@ from asyncllm.connectors.tiers.copier import ChunkCopier
 from asyncllm.connectors.tiers.tier import Tier
 from asyncllm.engine.adapter_loader import AdapterLoader
 from asyncllm.engine.core import EngineCore
-from asyncllm.engine.generation_defaults import choose_defaults
+from asyncllm.engine.generation_defaults import GenerationDefaults, choose_defaults
 from asyncllm.engine.loop import EngineLoop
 from asyncllm.engine.metrics.collector import CacheInfo, MetricsCollector
 from asyncllm.engine.metrics.recorder import MetricsRecorder
@@ -87,21 +87,16 @@ class _Worker(NamedTuple):
     limits: StepLimits
     adapter_targets: Targets | None
     kv_digest: str  # covers all that shapes the KV besides the tokens; empty without a store
+    has_head: bool
 
 
 def build_engine(args: AsyncEngineArgs, tuning: Tuning) -> Engine:
     """`args` must have passed their `check`. Whatever else can be refused is refused before the weights are read."""
     rules = RaceRules(args.kv_chunk_size, args.block_size, grace_seconds(), tuning.first_step_rows)
     access = HubAccess(args.download_dir, args.hf_token)
-    folder = find_folder(args.model, args.revision, weights=args.load_format != "dummy", access=access)
-    source = args.generation_config
-    config = ModelConfig.read(folder, generation_folder=None if source in ("auto", "vllm") else Path(source))
-    defaults, max_new_tokens = choose_defaults(config, source, read_overrides(args.override_generation_config))
-    tokenizer_folder = folder
-    if args.tokenizer or args.tokenizer_revision:
-        name = args.tokenizer or args.model
-        tokenizer_folder = find_folder(name, args.tokenizer_revision, weights=False, access=access)
-    tokenizer = Tokenizer.load(tokenizer_folder, args.chat_template)
+    read_settings, weights = partial(_read_settings, args, access), args.load_format != "dummy"
+    folder = find_folder(args.model, args.revision, weights=weights, check=read_settings, access=access)
+    config, (defaults, max_new_tokens), tokenizer = read_settings(folder)
     ends = {*config.eos_token_ids, tokenizer.eos_token_id}
     eos_token_ids = [token for token in ends if token is not None and 0 <= token < config.vocab_size]
 
@@ -144,12 +139,27 @@ def build_engine(args: AsyncEngineArgs, tuning: Tuning) -> Engine:
     metrics.register(MetricsCollector(name, cache_info, recorder, loop, scheduler, tracker.slots, ops, tier_stats))
 
     encoder, kv_tokens = PromptEncoder(tokenizer, limits.context), blocks.num_blocks * limits.block_size
-    checker = InputChecker(encoder, config.vocab_size, args.max_logprobs, eos_token_ids, kv_tokens, max_new_tokens)
+    checker = InputChecker(
+        encoder, config.vocab_size, args.max_logprobs, eos_token_ids, kv_tokens, worker.has_head, max_new_tokens
+    )
     guides = Guides(tokenizer, config.vocab_size, eos_token_ids, loop.wake_from_thread, tuning.sandbox)
     by_priority = args.scheduling_policy == "priority"
     requests = RequestFactory(tokenizer, limits.block_size, eos_token_ids, args.seed, by_priority)
     shutdown = Shutdown(loop, offload, [part.close for part in (guides, adapters, executor) if part])
     return Engine(config, defaults, ops.exact, checker, guides, requests, core, adapters, offload, metrics, shutdown)
+
+
+def _read_settings(
+    args: AsyncEngineArgs, access: HubAccess, folder: Path
+) -> tuple[ModelConfig, GenerationDefaults, Tokenizer]:
+    """Reads all but the weights, so it can refuse a model before those are downloaded."""
+    source = args.generation_config
+    config = ModelConfig.read(folder, generation_folder=None if source in ("auto", "vllm") else Path(source))
+    defaults = choose_defaults(config, source, read_overrides(args.override_generation_config))
+    startup.choose_context(args.max_model_len, config)
+    if args.tokenizer or args.tokenizer_revision:
+        folder = find_folder(args.tokenizer or args.model, args.tokenizer_revision, weights=False, access=access)
+    return config, defaults, Tokenizer.load(folder, args.chat_template)
 
 
 def _select_ops(args: AsyncEngineArgs, config: ModelConfig) -> Ops:
@@ -204,7 +214,8 @@ def _build_worker(
     )
     seconds = tuning.profile_seconds if args.profile else None
     executor = ThreadExecutor(ops, partial(Runner, model, stacks, kv, limits, masks=masks, profile_seconds=seconds))
-    return _Worker(executor, kv, limits, stacks.targets if stacks else None, digest.hexdigest() if digest else "")
+    kv_digest = digest.hexdigest() if digest else ""
+    return _Worker(executor, kv, limits, stacks.targets if stacks else None, kv_digest, model.has_head)
 
 
 def _build_adapter_registry(args: AsyncEngineArgs, targets: Targets) -> AdapterRegistry:

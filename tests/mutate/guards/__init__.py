@@ -7,6 +7,7 @@ from tests.mutate.guards import (
     connectors,
     engine,
     flags,
+    inputs,
     lmcache,
     models,
     ops,
@@ -16,5 +17,5 @@ from tests.mutate.guards import (
     text,
 )
 
-AREAS = (apis, catalog, config, connectors, engine, flags, lmcache, models, ops, reset, retention, server, text)
+AREAS = (apis, catalog, config, connectors, engine, flags, inputs, lmcache, models, ops, reset, retention, server, text)
 GUARDS = [guard for area in AREAS for guard in area.GUARDS]
