@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from pathlib import Path
 
+from asyncllm.checkpoints.hub_access import DEFAULT_ACCESS, HubAccess
 from asyncllm.types.errors import StartupError
 
 
@@ -31,6 +32,7 @@ def find_folder(
     weights: bool = True,
     timeout: float = 60,
     check: Callable[[Path], object] = lambda folder: None,
+    access: HubAccess = DEFAULT_ACCESS,
 ) -> Path:
     """`timeout` is the most seconds to wait for the hub's list of files. Weights are fetched only if `weights`.
 
@@ -40,6 +42,6 @@ def find_folder(
     def from_hub() -> Path:
         from asyncllm.checkpoints.hub import fetch_model  # the hub's client is slow to import
 
-        return fetch_model(str(model), revision, weights, timeout, check)
+        return fetch_model(str(model), revision, weights, timeout, check, access)
 
     return locate(model, "config.json", from_hub)

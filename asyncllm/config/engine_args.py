@@ -6,12 +6,15 @@ two settings goes into `check`.
 
 import logging
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, fields
 from typing import Annotated, Any
 
+from asyncllm.config.generation_overrides import read_overrides
 from asyncllm.config.kv_transfer import KVTransferConfig, memory_url, translate
 from asyncllm.config.setting import (
+    JSON_OBJECT,
     POSITIVE,
     UNCHECKED,
     Constraint,
@@ -37,6 +40,10 @@ _SHARE = Constraint("above 0 and at most 1", lambda value: isinstance(value, int
 _GIBIBYTES = Constraint(
     "a number of GiB, from 0 to 1000000", lambda value: type(value) in (int, float) and 0 <= value <= 10**6
 )
+_GENERATION = Constraint(
+    "auto, vllm, or a folder with a generation_config.json",
+    lambda value: value in ("auto", "vllm") or os.path.isfile(f"{value}/generation_config.json"),
+)
 _ROLE = one_of("kv_both", "kv_producer", "kv_consumer")
 
 
@@ -48,6 +55,10 @@ class AsyncEngineArgs:
     _: KW_ONLY
     tokenizer: Annotated[str | None, Setting("Model", "Take the tokenizer from this name or folder.")] = None
     revision: Annotated[str | None, Setting("Model", "A branch, tag or commit on the hub.")] = None
+    tokenizer_revision: Annotated[str | None, Setting("Model", "The same, for the tokenizer.")] = None
+    download_dir: Annotated[str | None, Setting("Model", "Keep the hub's files here, not in its usual cache.")] = None
+    # `_check_token` checks it, since the usual message would quote it.
+    hf_token: Annotated[str | bool | None, Setting("Model", "A token for the hub; else HF_TOKEN.", UNCHECKED)] = None
     served_model_name: Annotated[str | list[str] | None, Setting("Server", "The model's names in the API.")] = None
     chat_template: Annotated[str | None, Setting("Model", "A Jinja template, or a file with one.")] = None
     trust_remote_code: Annotated[bool, Setting("Model", "Accepted; a model's own code is never run.")] = False
@@ -59,8 +70,11 @@ class AsyncEngineArgs:
     seed: Annotated[int | None, Setting("Model", "Seeds the requests that bring no seed.")] = None
     max_logprobs: Annotated[int, Setting("Model", "Most logprobs a token; -1 for no limit.", _LOGPROBS)] = 20
     generation_config: Annotated[
-        str, Setting("Server", "Sampling defaults: auto (the model's) or vllm.", one_of("auto", "vllm"))
+        str, Setting("Server", "Sampling defaults: auto (the model's), vllm (none), or a folder's.", _GENERATION)
     ] = "auto"
+    override_generation_config: Annotated[
+        Mapping[str, Any] | str | None, Setting("Server", "Sampling defaults that win over those.", JSON_OBJECT)
+    ] = None
     disable_log_stats: Annotated[bool, Setting("Server", "Don't log statistics every 10 seconds.")] = False
 
     device: Annotated[str, Setting("Device", "auto, cpu, cuda or cuda:N.", UNCHECKED)] = "auto"
@@ -119,10 +133,10 @@ class AsyncEngineArgs:
     kv_hash_algorithm: Annotated[str, Setting("KV cache", "LMCache's hash, for shared keys.", UNCHECKED)] = "builtin"
 
     def __repr__(self) -> str:
-        """Shows every setting, but not the passwords that a store's URL or `kv_transfer_config` may hold."""
+        """Shows every setting, but no token, and no password from a store's URL or `kv_transfer_config`."""
         values = {field.name: getattr(self, field.name) for field in fields(self)}
         values["kv_store"] = [display_name(str(url)) for url in self.kv_stores] or None
-        values["kv_transfer_config"] = self.kv_transfer_config and "(not shown)"
+        values |= {name: values[name] and "(not shown)" for name in ("kv_transfer_config", "hf_token")}
         return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in values.items())})"
 
     @property
@@ -154,19 +168,29 @@ class AsyncEngineArgs:
         check_settings(self)
         if not all(isinstance(name, str) and name for name in self.served_model_names):
             raise bad_setting("served_model_name", "a name or a list of names", self.served_model_name)
+        read_overrides(self.override_generation_config)
         self._apply_kv_offloading()
+        self._check_token()
         self._check_secret()
         self._check_stores()
         self._check_adapters()
 
     def _normalize(self) -> None:
-        for name in ("tokenizer", "chat_template"):
+        for name in ("tokenizer", "chat_template", "generation_config", "download_dir"):
             if isinstance(path := getattr(self, name), os.PathLike):
                 setattr(self, name, os.fspath(path))
         for name in ("enable_prefix_caching", "enable_chunked_prefill"):
             if getattr(self, name) is None:  # in vLLM, None asks for the default
                 setattr(self, name, True)
         self.dtype = str(self.dtype).removeprefix("torch.")  # vLLM takes a torch.dtype too
+
+    def _check_token(self) -> None:
+        """vLLM takes True for the stored login, which is the default. A token from a file often ends in a newline."""
+        token = "" if self.hf_token in (None, True) else self.hf_token
+        # The HTTP client would refuse any other character with a message that quotes the token.
+        if not isinstance(token, str) or not re.fullmatch(r"[!-~]*", token.strip()):
+            raise StartupError("hf_token must be one word of ASCII")
+        self.hf_token = token.strip() or None
 
     def _check_adapters(self) -> None:
         if (self.max_cpu_loras or self.max_loras) < self.max_loras:

@@ -34,6 +34,7 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, path = self.server, unquote(urlsplit(self.path).path)
         hub.requests.append(path)
+        hub.tokens.add(self.headers["authorization"])
         hub.may_answer.wait()
         name = path.partition("/resolve/")[2].partition("/")[2]
         if hub.refusal and hub.refusal[0] in path:
@@ -74,6 +75,7 @@ def hub(tmp_path, monkeypatch):
         server.files = {file.name: file.read_bytes() for file in write_tiny_llama(tmp_path / "model").iterdir()}
         server.files |= {name: text.encode() for name, text in SIDE_FILES.items()}
         server.requests, server.refusal, server.may_answer = [], None, threading.Event()
+        server.tokens = set()
         server.may_answer.set()
         url = f"http://127.0.0.1:{server.server_port}"
         monkeypatch.setattr(constants, "ENDPOINT", url)

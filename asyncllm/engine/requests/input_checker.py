@@ -27,6 +27,7 @@ class InputChecker:
     eos_token_ids: Collection[int] = ()
     kv_capacity: int = MAX_COUNT  # in tokens
     has_head: bool = True
+    max_new_tokens: int = MAX_COUNT  # in any one answer
 
     def without_answer(self) -> Self:
         """For a request that only computes its prompt, which may then fill the whole context."""
@@ -77,6 +78,11 @@ class InputChecker:
         if params.min_tokens > room:
             rule = f"at most {room}: the prompt takes {prompt_length} of the context's {context} tokens"
             raise invalid("min_tokens", rule, params.min_tokens)
+        if params.min_tokens > self.max_new_tokens:
+            raise invalid(
+                "min_tokens", f"at most the engine's max_new_tokens, {self.max_new_tokens}", params.min_tokens
+            )
+        room = min(room, self.max_new_tokens)
         params.max_tokens = min(params.max_tokens or room, room, self._room_in_pool(params, prompt_length))
         return params
 

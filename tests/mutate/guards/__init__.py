@@ -1,36 +1,6 @@
-"""The guards of every area."""
+"""The guards of every area: each module here lists its own."""
 
-from tests.mutate.guards import (
-    apis,
-    catalog,
-    config,
-    connectors,
-    engine,
-    formats,
-    inputs,
-    lmcache,
-    models,
-    ops,
-    reset,
-    retention,
-    server,
-    text,
-)
+from importlib import import_module
+from pkgutil import iter_modules
 
-AREAS = (
-    apis,
-    catalog,
-    config,
-    connectors,
-    engine,
-    formats,
-    inputs,
-    lmcache,
-    models,
-    ops,
-    reset,
-    retention,
-    server,
-    text,
-)
-GUARDS = [guard for area in AREAS for guard in area.GUARDS]
+GUARDS = [guard for area in iter_modules(__path__) for guard in import_module(f"{__name__}.{area.name}").GUARDS]
