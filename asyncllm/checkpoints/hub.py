@@ -6,6 +6,7 @@ So the hub is asked once for the commit's list of files, and the list is kept. L
 
 import contextlib
 import json
+import logging
 import re
 from glob import escape
 from pathlib import Path
@@ -14,6 +15,8 @@ from huggingface_hub import model_info, snapshot_download, try_to_load_from_cach
 
 from asyncllm.checkpoints.files import WEIGHTS_FILE, UnconfirmedFolder, read_index
 from asyncllm.types.errors import StartupError
+
+logger = logging.getLogger(__name__)
 
 # A start that could do with the cache alone waits at most this long for the hub's list of files.
 OPTIONAL_LISTING_SECONDS = 3.0
@@ -82,6 +85,7 @@ def _download_missing(model: str, folder: Path, files: list[str]) -> None:
 
 
 def _download(model: str, revision: str | None, files: list[str]) -> Path:
+    logger.info("Downloading %s of %s", ", ".join(files) if len(files) < 4 else f"{len(files)} files", model)
     return Path(snapshot_download(model, revision=revision, allow_patterns=list(map(escape, files))))
 
 

@@ -1,6 +1,5 @@
 """Starts the engine, or the replicas, and the HTTP server that a `ServePlan` describes."""
 
-import asyncio
 import gc
 import logging
 import socket
@@ -22,6 +21,7 @@ logger = logging.getLogger(__name__)
 
 def launch(plan: ServePlan) -> None:
     with bind(plan.host, plan.port) as listener:
+        logger.info("Starting %s", plan.engine.model)  # the imports that follow take seconds
         if plan.fleet is None:
             uvloop.run(_serve(plan, listener))
         else:
@@ -34,20 +34,16 @@ async def _serve(plan: ServePlan, listener: socket.socket) -> None:
     gc.disable()
     from asyncllm.llm import AsyncLLM
     from asyncllm.server import create_app
-    from asyncllm.server.admin.stats import log_stats
+    from asyncllm.server.reporting import reporting
     from asyncllm.server.run import run_server
 
     gc.freeze()
     gc.enable()
     async with AsyncLLM.from_engine_args(plan.engine) as llm:
         app = create_app(llm, **plan.app_options(plan.allowed_hosts(listener.getsockname()[0])))
-        _start_listening(app, plan, listener)
-        stats = None if plan.engine.disable_log_stats else asyncio.create_task(log_stats(llm))
-        try:
-            await run_server(app, llm, listener, plan.tls, plan.shutdown_timeout)
-        finally:
-            if stats:
-                stats.cancel()
+        with reporting(app, llm, plan.traces, with_stats=not plan.engine.disable_log_stats):
+            _start_listening(app, plan, listener)
+            await run_server(app, llm, listener, plan.tls, plan.shutdown_timeout, proxy=plan.proxy)
 
 
 def _serve_replicas(plan: ServePlan, fleet: Fleet, listener: socket.socket) -> None:
@@ -67,20 +63,23 @@ def _serve_replicas(plan: ServePlan, fleet: Fleet, listener: socket.socket) -> N
         share = fleet.resources_per_replica(nodes, args.device)
         with (
             share_turns(plan.server.response_store_bytes) as turns,
-            deploy(name, fleet, share, args, options | {"response_store": turns}) as handle,
+            deploy(name, fleet, share, args, options | {"response_store": turns}, plan.logs, plan.traces) as handle,
         ):
             stores, hosts = [display_name(url) for url in args.kv_stores], plan.allowed_hosts(address)
             front = FrontProxy(handle, turns, stores, plan.api_keys, hosts, plan.server.request_memory_bytes)
             _start_listening(front.app, plan, listener)
-            uvloop.run(run_server(front.app, front, listener, plan.tls, plan.shutdown_timeout))
+            uvloop.run(run_server(front.app, front, listener, plan.tls, plan.shutdown_timeout, proxy=plan.proxy))
 
 
 def _start_listening(app: "FastAPI", plan: ServePlan, listener: socket.socket) -> None:
+    from starlette.middleware import Middleware
     from starlette.middleware.cors import CORSMiddleware
 
-    # CORS is added last so that it runs before the key is checked: a browser's preflight request carries no key.
+    # CORS runs second: after the middleware that logs refusals, and before the key is checked, since a browser's
+    # preflight request carries no key.
     if plan.cors["allow_origins"]:
-        app.add_middleware(CORSMiddleware, **plan.cors, expose_headers=["X-Request-Id", "Retry-After"])
+        cors = Middleware(CORSMiddleware, **plan.cors, expose_headers=["X-Request-Id", "Retry-After"])
+        app.user_middleware.insert(1, cors)
     gc.freeze()  # what the start has made also lives as long as the process
-    model = plan.engine.served_model_names[0]
-    logger.info("Serving %s at %s://%s", model, "https" if plan.tls else "http", listen(listener))
+    model, scheme = plan.engine.served_model_names[0], "https" if plan.tls else "http"
+    logger.info("Serving %s at %s://%s%s", model, scheme, listen(listener), plan.proxy.prefix)

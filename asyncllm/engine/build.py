@@ -190,6 +190,8 @@ def _build_worker(
     # The adapters' slots are made before the KV pool is sized, since the pool gets the memory that is left.
     stacks = AdapterStacks(model, loader, args.max_loras, args.max_lora_rank, limits.rows) if args.enable_lora else None
 
+    logger.info("Warming up")
+
     def peak() -> Memory:
         trial = ThreadExecutor(ops, partial(Runner, model, stacks, PagedKV(ops, layout, 1), limits))
         return memory.memory_after_largest_step(trial, ops, limits)
@@ -201,13 +203,15 @@ def _build_worker(
         chunk_tokens=args.kv_chunk_size if args.kv_stores else 0,
     )
     kv = PagedKV(ops, layout, memory.count_blocks(pool, ops, layout, before_loading, peak))
-    logger.info(
-        "Loaded on %s (%s back end, %s%s); the KV pool holds %d tokens",
-        *(ops.device, ops.name, args.quantization or str(ops.dtype).removeprefix("torch."), ", exact" * ops.exact),
-        kv.num_blocks * limits.block_size,
-    )
     seconds = tuning.profile_seconds if args.profile else None
     executor = ThreadExecutor(ops, partial(Runner, model, stacks, kv, limits, masks=masks, profile_seconds=seconds))
+    weight_bytes = sum(segment.data.nbytes for matrix in loader.modules for segment in matrix.segments)
+    kv_tokens = kv.num_blocks * limits.block_size
+    logger.info(
+        "Loaded on %s (%s back end, %s%s): the weights take %.2f GiB, and the KV pool %.2f GiB for %d tokens",
+        *(ops.device, ops.name, args.quantization or str(ops.dtype).removeprefix("torch."), ", exact" * ops.exact),
+        *(weight_bytes / memory.GIB, kv_tokens * layout.token_bytes / memory.GIB, kv_tokens),
+    )
     return _Worker(executor, kv, limits, stacks.targets if stacks else None, digest.hexdigest() if digest else "")
 
 

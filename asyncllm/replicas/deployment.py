@@ -11,6 +11,8 @@ from ray.serve.config import AutoscalingConfig, RequestRouterConfig
 from ray.serve.handle import DeploymentHandle
 
 from asyncllm.config.engine_args import AsyncEngineArgs
+from asyncllm.config.log_settings import LogSettings
+from asyncllm.config.trace_settings import TraceSettings
 from asyncllm.replicas.fleet import Fleet, Resources
 from asyncllm.replicas.replica import Replica
 from asyncllm.types.errors import StartupError
@@ -22,7 +24,13 @@ _DRAIN_SECONDS = 600  # how long a replica that is being removed may take to fin
 
 @contextmanager
 def deploy(
-    name: str, fleet: Fleet, share: Resources, args: AsyncEngineArgs, app_options: Mapping[str, Any]
+    name: str,
+    fleet: Fleet,
+    share: Resources,
+    args: AsyncEngineArgs,
+    app_options: Mapping[str, Any],
+    logs: LogSettings,
+    traces: TraceSettings,
 ) -> Iterator[DeploymentHandle[Any]]:
     """Entering waits until the first replicas are ready. Leaving waits until all have flushed their KV and exited."""
     queue = app_options["max_num_queued_reqs"]
@@ -43,7 +51,7 @@ def deploy(
     serve.start(proxy_location="Disabled", logging_config=_LOGGING)
     try:
         try:
-            application = deployment.bind(args, app_options, share.cpus, fleet.max_size)
+            application = deployment.bind(args, app_options, logs, traces, share.cpus, fleet.max_size)
             handle = serve.run(application, name=name, route_prefix=None)
         except RuntimeError as error:
             raise StartupError(f"A replica failed to start: {_cause(name) or error}") from error

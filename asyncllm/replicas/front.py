@@ -40,7 +40,18 @@ from asyncllm.server.http.trace import Tracing, current_trace
 POLL_SECONDS = 5  # how long /health and /metrics wait for the replicas
 BODY_COPIES = 3  # of a request's body in memory: ours, and those that Ray makes to send it
 
-_SCOPE_KEYS = ("type", "http_version", "method", "scheme", "path", "query_string", "headers", "client", "server")
+_SCOPE_KEYS = (
+    "type",
+    "http_version",
+    "method",
+    "scheme",
+    "root_path",
+    "path",
+    "query_string",
+    "headers",
+    "client",
+    "server",
+)
 _EVENTS = b"text/event-stream"
 
 

@@ -5,7 +5,7 @@ import gc
 import logging
 import os
 from collections.abc import AsyncIterator, Mapping
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -17,12 +17,14 @@ from ray.serve._private import replica as ray_replica
 from starlette.types import Message, Scope
 
 from asyncllm.config.engine_args import AsyncEngineArgs
-from asyncllm.config.logs import start_logging
+from asyncllm.config.log_settings import LogSettings
+from asyncllm.config.logs import start_server_logging
+from asyncllm.config.trace_settings import TraceSettings
 from asyncllm.llm import AsyncLLM
 from asyncllm.ops.host import usable_cores
 from asyncllm.replicas.shared_turns import current_route
 from asyncllm.server import create_app
-from asyncllm.server.admin.stats import log_stats
+from asyncllm.server.reporting import reporting
 from asyncllm.types.errors import VLLMValidationError
 from asyncllm.types.outputs import CacheReset
 
@@ -41,9 +43,17 @@ class ForwardedRequest:
 class Replica:
     """Ray constructs this, and calls its methods, on one event loop that is already running."""
 
-    def __init__(self, args: AsyncEngineArgs, app_options: Mapping[str, Any], threads: int, max_replicas: int) -> None:
+    def __init__(
+        self,
+        args: AsyncEngineArgs,
+        app_options: Mapping[str, Any],
+        logs: LogSettings,
+        traces: TraceSettings,
+        threads: int,
+        max_replicas: int,
+    ) -> None:
         self._id = serve.get_replica_context().replica_id.unique_id
-        start_logging(logging.INFO)
+        start_server_logging(logs, replica=self._id)
         _listen_on_the_nodes_address()
         os.environ["ASYNCLLM_NUM_ENGINES"] = str(max(min(max_replicas, usable_cores() // threads), 1))
         os.environ["ASYNCLLM_NUM_THREADS"] = str(threads)
@@ -51,7 +61,8 @@ class Replica:
         # kv_transfer_config, and with None in its place the engine would warn that LMCache's variables have no effect.
         self._llm = AsyncLLM.from_engine_args(replace(args, seed=None, kv_transfer_config={}))
         self._app = create_app(self._llm, **app_options)
-        self._stats = None if args.disable_log_stats else asyncio.create_task(log_stats(self._llm))
+        self._reporting = ExitStack()
+        self._reporting.enter_context(reporting(self._app, self._llm, traces, with_stats=not args.disable_log_stats))
         gc.freeze()
         logger.info("Replica %s is process %d, on %d cores", self._id, os.getpid(), usable_cores())
 
@@ -110,13 +121,12 @@ class Replica:
         await self._llm.check_health()
 
     async def close(self) -> None:
-        if self._stats:
-            self._stats.cancel()
-        await self._llm.aclose()
+        with self._reporting:
+            await self._llm.aclose()
 
     async def __del__(self) -> None:
         """Ray awaits this once the replica has drained, even if it failed to start."""
-        if hasattr(self, "_stats"):
+        if hasattr(self, "_reporting"):
             await self.close()
 
 

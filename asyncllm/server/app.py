@@ -90,6 +90,7 @@ def build_app(
 ) -> FastAPI:
     """Wires the routes. Tests call it with their own budget and limits. The caller must add `Tracing`."""
     app = FastAPI(title="asyncllm", version=_version(), openapi_url=None)
+    app.state.chat_format = chat_format
     routes = Routes(app, limits)
     planner = ChatPlanner(ChatEncoder(PromptEncoder(llm.tokenizer, llm.max_model_len), chat_format))
     chats = ChatService(llm, planner, GenerationRunner(llm, limits.chunk_bytes))

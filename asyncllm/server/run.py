@@ -14,6 +14,7 @@ import anyio
 import uvicorn
 from fastapi import FastAPI
 
+from asyncllm.config.proxy_settings import ProxySettings
 from asyncllm.server.http.connection import ConnectionLimiter, HttpConnection
 from asyncllm.server.http.limits import DEFAULT_LIMITS, HttpLimits
 
@@ -22,6 +23,7 @@ _LINGER_SECONDS = 2
 # Producing a token takes the GIL many times. While a thread renders a long chat, each wait would last Python's default
 # switch interval of 5 ms.
 _GIL_SWITCH_SECONDS = 0.0005
+_DEFAULT_PROXY = ProxySettings()
 
 
 class Closable(Protocol):
@@ -37,6 +39,7 @@ async def run_server(
     tls: ssl.SSLContext | None,
     shutdown_timeout: int,
     limits: HttpLimits = DEFAULT_LIMITS,
+    proxy: ProxySettings = _DEFAULT_PROXY,
 ) -> None:
     """On SIGTERM or SIGINT, open requests get `shutdown_timeout` seconds; then `llm` closes, which ends the rest."""
     config = uvicorn.Config(
@@ -47,6 +50,8 @@ async def run_server(
         log_config=None,
         access_log=False,
         proxy_headers=False,
+        root_path=proxy.prefix,
+        timeout_keep_alive=proxy.timeout_keep_alive,
     )
     config.load()
     config.ssl = tls

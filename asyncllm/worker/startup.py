@@ -1,8 +1,10 @@
 """The decisions made while a model starts: its dtype, the size of a step, and what to say when memory runs out."""
 
 import errno
+import logging
 import os
 import re
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -19,6 +21,9 @@ from asyncllm.ops.select import select_dtype
 from asyncllm.types.errors import StartupError
 from asyncllm.worker.memory import HOST_REMEDY
 
+logger = logging.getLogger(__name__)
+
+PROGRESS_SECONDS = 5.0  # between the log's lines about loading
 MAX_SEQUENCES = 256
 # Prompt logprobs need logits for every row, so such a prompt advances by this many rows a step, at least.
 MIN_LOGIT_ROWS = 128
@@ -60,11 +65,21 @@ def open_weights(load_format: str, folder: Path, seed: int, device: torch.device
 
 @contextmanager
 def progress_bar(total: int) -> Iterator[Callable[[int], None]]:
-    """Yields the function that advances it. It shows only on a terminal."""
+    """Yields the function that advances it. A terminal gets a bar, and anything else a line of the log now and then."""
+    logger.info("Loading the weights")
     console = Console(stderr=True)
     with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
         task = progress.add_task("Loading weights", total=total)
-        yield lambda elements: progress.advance(task, elements)
+        logged_at = time.monotonic()
+
+        def advance(elements: int) -> None:
+            nonlocal logged_at
+            progress.advance(task, elements)
+            if progress.disable and time.monotonic() >= logged_at + PROGRESS_SECONDS:
+                logged_at = time.monotonic()
+                logger.info("Loading the weights: %d%%", progress.tasks[0].percentage)
+
+        yield advance
 
 
 @contextmanager

@@ -12,9 +12,14 @@ from tests.isolation import ROOT
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 # Only these parts may import what an extra brings.
-EXTRAS = {"ops/cuda/": "cuda", "asyncllm/replicas/": "ray", "connectors/contract.py": "test"}
-# Found by name: the server's HTTP parser, and the files of its /docs page.
-NEVER_IMPORTED = {"httptools", "fastapi-offline"}
+EXTRAS = {
+    "ops/cuda/": "cuda",
+    "asyncllm/replicas/": "ray",
+    "asyncllm/server/otel/": "otel",
+    "connectors/contract.py": "test",
+}
+# Found by name: the files of the server's /docs page.
+NEVER_IMPORTED = {"fastapi-offline"}
 
 
 def names(requirements):

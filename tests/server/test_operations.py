@@ -77,8 +77,8 @@ async def test_a_request_has_one_id_everywhere_and_it_stays_text(long_tiny_model
         f"Request {made_up.headers['x-request-id']}: {served_well}",
         f"Request a: {served_well}",
         f"Request %s%0D%0A%C3%A9%1B: {served_well}",
-        f"Request bad: POST {ROUTE} 400, BadRequestError",
-        "Request lost: POST /a%0Ab 404, NotFoundError",
+        f"Request bad: POST {ROUTE} 400, BadRequestError: prompt must be a list of token ids, got ...",
+        "Request lost: POST /a%0Ab 404, NotFoundError: Not Found",
         f"Request gone: POST {ROUTE} 499, the client left",
     ]
 

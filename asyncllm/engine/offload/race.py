@@ -63,6 +63,7 @@ class Race:
         self.sequence = sequence
         self.span = range(sequence.planned, stop)
         self.is_over = False
+        self._began_at = now
         # The last token is always computed, since no store has its logits.
         self._end = min(stop, len(sequence.tokens) - 1)
         self.initial_wait_seconds = self._grace + WAIT_SHARE * token_seconds * (self._end - sequence.planned)
@@ -102,6 +103,8 @@ class Race:
     def update(self, offers_in: Callable[[int], Iterable[Offer]], now: float) -> None:
         """Skip what has been loaded, and set how far the steps may go. `offers_in` takes a chunk's index."""
         sequence = self.sequence
+        if not sequence.preemptions:
+            sequence.load_times = self._began_at, now
         self._skip_loaded()
         # Each step doubles the tokens computed so far, so that the load can still supply the rest. That is counted from
         # `computed` and not `planned`, so that the load gets a chance between one step and the next.

@@ -3,7 +3,9 @@
 import asyncio
 import weakref
 from collections import abc
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import partial
 from typing import Self
 
@@ -16,6 +18,20 @@ from asyncllm.types.inputs import Prompt
 from asyncllm.types.outputs import CompletionOutput, Logprob, RequestOutput
 from asyncllm.types.sampling_params import RequestOutputKind, SamplingParams
 from asyncllm.worker.messages import TokenLogprobs
+
+_watched: ContextVar["list[Request] | None"] = ContextVar("watched_requests", default=None)
+
+
+@contextmanager
+def watch_requests() -> Iterator[list["Request"]]:
+    """Collects the requests that this task, and the tasks that it starts, give to an engine. Traces use it."""
+    requests: list[Request] = []
+    token = _watched.set(requests)
+    try:
+        yield requests
+    finally:
+        _watched.reset(token)
+        requests.clear()  # a task of the engine's that was started meanwhile still has the list, and may live long
 
 
 class Answer:
@@ -118,6 +134,8 @@ class Request:
         self._prompt_logprobs: abc.Sequence[dict[int, Logprob] | None] | None = None
         self._error: Exception | None = None
         self._waiter: asyncio.Future[None] | None = None
+        if (watched := _watched.get()) is not None:
+            watched.append(self)
 
     def notify(self, answer: Answer) -> None:
         self._unread.add(answer)

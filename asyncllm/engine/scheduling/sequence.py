@@ -81,6 +81,7 @@ class Sequence:
 
         # The race's. A load from a store may fill the blocks from this position on, so steps stop short of it.
         self.load_boundary: int | None = None
+        self.load_times: tuple[float, float] | None = None  # when its first race began, and was last seen running
 
     @property
     def reads_cache(self) -> bool:

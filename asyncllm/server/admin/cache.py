@@ -63,5 +63,6 @@ def add_cache_routes(routes: Routes, engine: Resettable) -> None:
         result = await engine.reset_prefix_cache(body.reset_running_requests, body.reset_external, cache_salt=salt)
         scope = "the prefix cache" if salt is None else "one salt"
         cleared, kept = (", ".join(names) or "nothing" for names in (result.cleared, result.kept))
-        logger.info("Request %s reset %s: cleared %s; kept %s", current_trace.get(), scope, cleared, kept)
+        trace = current_trace.get()
+        logger.info("Request %s reset %s: cleared %s; kept %s", trace, scope, cleared, kept, extra=trace.log_fields)
         return {"success": result.success, "cleared": list(result.cleared), "kept": list(result.kept)}

@@ -1,4 +1,7 @@
-"""Adds deadlines and limits to uvicorn's connections, which would wait for ever for a client that has stalled."""
+"""Adds deadlines and limits to uvicorn's connections, which would wait for ever for a client that has stalled.
+
+They also decline upgrades, and take the root path off a request whose proxy has left it on.
+"""
 
 import asyncio
 import logging
@@ -6,11 +9,18 @@ import resource
 import time
 from typing import Any
 
+import httptools
+from starlette.exceptions import HTTPException
+from starlette.responses import RedirectResponse
+from starlette.types import ASGIApp, Receive, Scope, Send
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from asyncllm.server.http.admission import unavailable
 from asyncllm.server.http.errors import ErrorResponse
 from asyncllm.server.http.limits import HttpLimits
+from asyncllm.server.http.refusals import RefusalLog
+from asyncllm.server.http.trace import Tracing
+from asyncllm.server.http.upgrade import asks_for_websocket, head_without_offer, no_websocket
 
 logger = logging.getLogger(__name__)
 
@@ -41,6 +51,7 @@ class ConnectionLimiter:
         self._awaited: dict[HttpConnection, int] = {}  # the oldest first, with the bytes of its head so far
         self._awaited_bytes = 0
         self._warned_at = -WARNING_SECONDS
+        self.refusals = RefusalLog()  # of the requests that never reach the app
 
     def mark_waiting(self, connection: "HttpConnection", head_bytes: int = 0) -> None:
         self._admitted.discard(connection)
@@ -79,6 +90,10 @@ class ConnectionLimiter:
             logger.warning(message, len(self.open), self.most)
 
 
+class _LimitError(Exception):
+    """A request's head breaks a limit. The message is ours, so it may be logged."""
+
+
 class HttpConnection(HttpToolsProtocol):
     """A connection that is closed if a request's head comes late, or if the client stops reading a response.
 
@@ -93,6 +108,8 @@ class HttpConnection(HttpToolsProtocol):
         self._stall_deadline: asyncio.TimerHandle | None = None
         self._unparsed_bytes = 0  # since the last head or piece of a body; the parser may be holding them all
         self._header_bytes = 0
+        self._is_between_requests = False  # one has fully arrived, and no byte of the next
+        self._wants_websocket = False
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -107,33 +124,46 @@ class HttpConnection(HttpToolsProtocol):
 
     def data_received(self, data: bytes) -> None:
         self._unparsed_bytes += len(data)
-        super().data_received(data)
+        self._parse(data)
         if self._unparsed_bytes and not self.transport.is_closing():
             if self._unparsed_bytes > MAX_HEAD_BYTES:
-                self.send_400_response(f"The headers are over the limit of {MAX_HEAD_BYTES} bytes")
+                self._refuse_unparsed(f"The headers are over the limit of {MAX_HEAD_BYTES} bytes")
             elif self._head_deadline:
                 self._limiter.mark_waiting(self, self._unparsed_bytes)
+
+    def timeout_keep_alive_handler(self) -> None:
+        """Does nothing. Uvicorn's timer would end for good at any byte, so `_expect_head` sets one of ours."""
 
     # The parser calls the `on_` methods, and answers an exception from one with a 400.
 
     def on_message_begin(self) -> None:
         self._header_bytes = 0
+        if self._is_between_requests:
+            self._is_between_requests = False
+            if self._head_deadline:
+                self._expect_head()
         super().on_message_begin()
 
     def on_header(self, name: bytes, value: bytes) -> None:
         self._header_bytes += len(name) + len(value)
         if self._header_bytes + len(self.url) > MAX_HEAD_BYTES or len(self.headers) >= MAX_HEADERS:
-            raise ValueError("too many headers")
+            raise _LimitError(f"The headers are over the limit of {MAX_HEAD_BYTES} bytes or {MAX_HEADERS} lines")
         super().on_header(name, value)
 
     def on_headers_complete(self) -> None:
         if len(self.pipeline) >= MAX_PIPELINED:
-            raise ValueError("too many pipelined requests")
+            raise _LimitError(f"More than {MAX_PIPELINED} requests are pipelined")
+        if self.parser.get_method() == b"CONNECT":  # the parser treats it as an upgrade that can't be declined
+            raise _LimitError("This server is not a proxy")
+        if self.parser.should_upgrade():  # the head is about to be parsed again
+            return
         _cancel(self._head_deadline)
         self._head_deadline, self._unparsed_bytes = None, 0
-        self.app = self.config.loaded_app
-        if self.url not in PROBES and not self._limiter.admit(self):
-            self.app = ErrorResponse(unavailable("The server has all the connections that `ulimit -n` allows"))
+        # Uvicorn puts the root path before each URL, which is right only if the proxy has taken it off.
+        root, path = self.root_path.encode(), self.url.partition(b"?")[0]
+        if path.startswith(root + b"/"):
+            self.url = self.url.removeprefix(root)
+        self.app = self._choose_app(lacks_slash=path == root)
         super().on_headers_complete()
 
     def on_body(self, body: bytes) -> None:
@@ -141,8 +171,12 @@ class HttpConnection(HttpToolsProtocol):
         super().on_body(body)
 
     def on_message_complete(self) -> None:
-        self._unparsed_bytes = 0
-        if not self._head_deadline:  # a deadline means that the response ended early, and the next head is awaited
+        if self.parser.should_upgrade():
+            return
+        self._unparsed_bytes, self._is_between_requests = 0, True
+        if self._head_deadline:  # the response ended before its request did
+            self._expect_head()
+        else:
             self._limiter.request_received(self)
         super().on_message_complete()
 
@@ -160,8 +194,45 @@ class HttpConnection(HttpToolsProtocol):
         _cancel(self._stall_deadline)
         super().resume_writing()
 
+    def _parse(self, data: bytes) -> None:
+        while data:
+            try:
+                return self.parser.feed_data(data)
+            except httptools.HttpParserUpgrade as offer:
+                method, version = self.parser.get_method(), self.parser.get_http_version()
+                data = head_without_offer(method, self.url, version, self.headers) + data[offer.args[0] :]
+                self._wants_websocket = asks_for_websocket(self.headers)
+                self.parser = httptools.HttpRequestParser(self)
+                self.parser.set_dangerous_leniencies(lenient_data_after_close=True)  # as uvicorn sets its own
+            except httptools.HttpParserCallbackError as error:  # the error for a bad URL would quote it
+                cause = error.__context__
+                return self._refuse_unparsed(str(cause) if isinstance(cause, _LimitError) else "The URL is not valid")
+            except httptools.HttpParserError as error:  # these messages are fixed texts of the parser's
+                return self._refuse_unparsed(f"The request is not valid HTTP/1.1: {error}")
+
+    def _choose_app(self, lacks_slash: bool) -> Any:
+        if self.url not in PROBES and not self._limiter.admit(self):
+            return self._refusal(unavailable("The server has all the connections that `ulimit -n` allows"))
+        if self._wants_websocket:
+            return self._refusal(no_websocket())
+        # The page's links are relative, so they need the slash after the root path.
+        return RedirectResponse(f"{self.root_path}/") if lacks_slash else self.config.loaded_app
+
+    def _refusal(self, error: HTTPException) -> ASGIApp:
+        async def respond(scope: Scope, receive: Receive, send: Send) -> None:
+            await ErrorResponse(error)(scope, receive, send)  # made here, so that it is recorded in this trace
+
+        return Tracing(respond, log_requests=False, refusals=self._limiter.refusals)
+
+    def _refuse_unparsed(self, reason: str) -> None:
+        if self._limiter.refusals.has_room():
+            self._limiter.refusals.write(f"A connection got a 400 and was closed. {reason}", {"status": 400})
+        self.send_400_response(reason)
+
     def _expect_head(self) -> None:
-        self._head_deadline = self.loop.call_later(self._limits.head_seconds, self.transport.close)
+        _cancel(self._head_deadline)
+        seconds = self.timeout_keep_alive if self._is_between_requests else self._limits.head_seconds
+        self._head_deadline = self.loop.call_later(seconds, self.transport.close)
         self._limiter.mark_waiting(self)
 
     def _watch_for_a_stall(self) -> None:

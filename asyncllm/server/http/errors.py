@@ -28,6 +28,7 @@ def describe_failure(error: BaseException, parameter_aliases: Mapping[str, str] 
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
     message, parameter, trace = str(error), None, current_trace.get(None)
+    fields = trace.log_fields if trace else None
     match error:
         case VLLMValidationError():
             status, parameter = 400, error.parameter
@@ -43,14 +44,14 @@ def describe_failure(error: BaseException, parameter_aliases: Mapping[str, str] 
         case EngineDeadError():
             status = 503
         case EngineGenerateError():
-            logger.error("Request %s failed: %r", trace, message)
+            logger.error("Request %s failed: %r", trace, message, extra=fields)
             status = 500
         case _:
-            logger.error("Request %s failed", trace, exc_info=error)
+            logger.error("Request %s failed", trace, exc_info=error, extra=fields)
             status, message = 500, "The server failed on this request; its log has the cause"
     failure = Failure(status, message, parameter, isinstance(error, PromptTooLongError))
     if trace:
-        trace.note = f", {failure.kind}"
+        trace.failure = failure
     return failure
 
 

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 
 class HttpLimits(NamedTuple):
-    head_seconds: float = 30.0  # to send a request's line and headers
+    head_seconds: float = 30.0  # to send a request's line and headers; a new connection's time starts at once
     body_patience_seconds: float = 30.0  # how long a body may pause, or lag behind the slowest allowed rate
     stall_seconds: float = 60.0  # how long a client may read nothing of a response that has filled the buffers
     memory_wait_seconds: float = 10.0  # how long a request waits for room in the memory budget

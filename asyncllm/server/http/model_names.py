@@ -21,4 +21,5 @@ def find_model(llm: AsyncLLM, asked: str | None) -> ServedModel:
     if adapter := llm.loras.get(asked):
         return ServedModel(asked, adapter)
     others = " and the adapters in /v1/models" if llm.loras else ""
-    raise HTTPException(404, f"The model {reprlib.repr(asked)} does not exist; this server has {names}{others}")
+    served = ", ".join(names) + others
+    raise HTTPException(404, f"The model {reprlib.repr(asked)} does not exist; this server has {served}")

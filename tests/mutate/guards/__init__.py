@@ -8,6 +8,7 @@ from tests.mutate.guards import (
     engine,
     lmcache,
     models,
+    operations,
     ops,
     reset,
     retention,
@@ -15,5 +16,5 @@ from tests.mutate.guards import (
     text,
 )
 
-AREAS = (apis, catalog, config, connectors, engine, lmcache, models, ops, reset, retention, server, text)
+AREAS = (apis, catalog, config, connectors, engine, lmcache, models, operations, ops, reset, retention, server, text)
 GUARDS = [guard for area in AREAS for guard in area.GUARDS]

@@ -1,0 +1,1 @@
+"""OpenTelemetry traces. Import this only if they are on, since it needs the otel extra."""
