@@ -70,7 +70,7 @@ def cached(response):
 class Served:
     def __init__(self, process, log, verify):
         self.process, self._log = process, log
-        found = wait_for(lambda: re.search(r"Serving .* at (\S+)", self.log) or process.poll() is not None, 240)
+        found = wait_for(lambda: re.search(r'Serving .* at ([^\s"]+)', self.log) or process.poll() is not None, 240)
         assert process.poll() is None, self.log
         self.http = httpx.Client(
             base_url=found[1],

@@ -12,6 +12,7 @@ import pytest
 
 from asyncllm.ops.host import usable_cores
 from asyncllm.server.http.body import MAX_BODY_BYTES
+from tests.collector import TRACE_ID, TRACEPARENT, http_collector
 from tests.replicas.conftest import CHUNK, KEY, cached, document, events, is_running, serving, wait_for
 
 
@@ -195,6 +196,29 @@ def test_a_killed_replicas_streams_end_in_their_own_apis_error_and_its_responses
     assert (messages[0], events(messages)[0]["error"]["type"]) == ("event: error", "overloaded_error")
     going_on = {"input": "a", "max_output_tokens": 1, "previous_response_id": first.json()["id"]}
     assert pair.http.post("/v1/responses", json=going_on).status_code == 200
+
+
+def test_a_root_path_json_logs_and_traces_reach_the_replicas(model, environment):
+    with http_collector() as (endpoint, spans):
+        flags = ["--root-path", "/llm", "--log-format", "json", "--otlp-traces-endpoint", endpoint]
+        with serving(environment, model, "--replicas", 1, *flags) as served:
+            http, body = served.http, {"prompt": "a", "max_tokens": 2}
+            for base in (http.base_url, http.base_url.copy_with(path="/")):
+                assert http.post(f"{base}v1/completions", json=body, headers=TRACEPARENT).status_code == 200
+                assert http.get(f"{base}openapi.json").json()["servers"] == [{"url": "/llm"}]
+                for path in ("health", "metrics", "", "docs/swagger-ui.css"):
+                    assert http.get(f"{base}{path}", headers={"authorization": ""}).status_code == 200
+            refused = http.post("/v1/messages", json={}, headers={"x-request-id": "by-replica"})
+            stranger = http.post("/v1/messages", headers={"x-request-id": "by-front", "authorization": ""})
+            assert refused.json()["type"] == stranger.json()["type"] == "error"
+            wait_for(lambda: "by-replica" in served.log)
+            served.process.terminate()
+            assert served.process.wait(60) == 0
+            lines = list(map(json.loads, served.log.splitlines()))
+    refusals = {line["request_id"]: line.get("replica") for line in lines if "request_id" in line}
+    assert refusals == {"by-replica": refused.headers["x-replica"], "by-front": None}
+    assert sum("request_id" in line for line in lines) == 2
+    assert [span.name for span in spans if span.trace_id.hex() == TRACE_ID].count("decode") == 2
 
 
 def test_sigterm_drains_flushes_and_leaves_no_process(model, environment, mock_server, tmp_path):
