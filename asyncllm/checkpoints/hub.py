@@ -6,6 +6,7 @@ So the hub is asked once for the commit's list of files, and the list is kept. L
 
 import contextlib
 import json
+import logging
 import re
 from collections.abc import Callable
 from glob import escape
@@ -16,6 +17,8 @@ from huggingface_hub import model_info, snapshot_download, try_to_load_from_cach
 from asyncllm.checkpoints.files import WEIGHTS_FILE, UnconfirmedFolder, read_index
 from asyncllm.checkpoints.hub_access import HubAccess
 from asyncllm.types.errors import StartupError
+
+logger = logging.getLogger(__name__)
 
 # A start that could do with the cache alone waits at most this long for the hub's list of files.
 OPTIONAL_LISTING_SECONDS = 3.0
@@ -92,6 +95,7 @@ def _download_missing(model: str, folder: Path, files: list[str], access: HubAcc
 
 
 def _download(model: str, revision: str | None, files: list[str], access: HubAccess) -> Path:
+    logger.info("Downloading %s of %s", ", ".join(files) if len(files) < 4 else f"{len(files)} files", model)
     patterns, cache, token = list(map(escape, files)), access.cache_dir, access.token
     return Path(snapshot_download(model, revision=revision, allow_patterns=patterns, cache_dir=cache, token=token))
 
