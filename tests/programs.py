@@ -26,14 +26,14 @@ def promtool(*words, text=None):
 
 
 @asynccontextmanager
-async def browser_page(**options):
+async def chromium():
     if (path := shutil.which("chromium")) is None:
         not_installed("chromium", "install-chromium.sh")
     async with (
         async_playwright() as playwright,
         await playwright.chromium.launch(executable_path=path, args=_LOOPBACK_ONLY) as browser,
     ):
-        yield await browser.new_page(**options)
+        yield browser
 
 
 @asynccontextmanager

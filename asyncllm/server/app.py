@@ -101,7 +101,7 @@ def build_app(
         add_adapter_routes(routes, llm)
     add_cache_routes(routes, llm)
     add_status_routes(routes, llm, admission, app.version)
-    add_docs(app, routes.operations, with_keys=with_keys)
+    add_docs(app, routes.operations, llm.served_model_names[0], with_keys=with_keys)
     add_page(app)
     add_error_handlers(app)
     app.add_middleware(Charging, budget=budget)

@@ -122,7 +122,7 @@ async def test_the_app_works_under_a_prefix_in_a_users_own(long_tiny_model):
         assert (await http.post(f"/llm{ROUTE}", json=SHORT)).status_code == 401
         docs = await http.get("/llm/docs")
         addresses = re.findall(r"""(?:src=|href=|url: )["'](?!data:)(.*?)["']""", docs.text)
-        assert len(addresses) == 3
+        assert len(addresses) == 4
         for address in addresses:
             assert str(docs.url.join(address)).startswith(str(http.base_url.join("/llm/")))
             assert (await http.get(docs.url.join(address))).status_code == 200

@@ -31,14 +31,8 @@ _Count = Annotated[int, msgspec.Meta(ge=0)]
 # The engine checks the items of these lists, so msgspec need not. These schemas only describe them for OpenAPI.
 _TEXT, _TOKENS = {"type": "string"}, {"type": "array", "items": {"type": "integer", "minimum": 0}}
 _PROMPT_FORMS = [_TOKENS, {"items": {"anyOf": [_TEXT, _TOKENS]}}]
-_PART = {"type": "object", "properties": {"type": {"const": "text"}, "text": _TEXT}, "required": ["type", "text"]}
-_MESSAGE = {
-    "properties": {"role": _TEXT, "content": {"anyOf": [_TEXT, {"type": "array", "items": _PART}, {"type": "null"}]}},
-    "required": ["role"],
-}
 _Prompts = str | Annotated[list[Any], msgspec.Meta(extra_json_schema={"anyOf": _PROMPT_FORMS})]
-_Message = Annotated[dict[str, Any], msgspec.Meta(extra_json_schema=_MESSAGE)]
-_Messages = Annotated[list[_Message], msgspec.Meta(max_length=MAX_MESSAGES)]
+_Messages = Annotated[list[Json], msgspec.Meta(max_length=MAX_MESSAGES)]
 
 
 class StreamOptions(msgspec.Struct):

@@ -1,105 +1,101 @@
-// Live charts of the whole server, from a scrape each second.
+// Draws live charts of the whole server, from a scrape each second.
 
 import { scrape } from "./api.js";
-import { byId, count, fromTemplate, reading } from "./dom.js";
+import { byId, element, fromTemplate, reading } from "./dom.js";
+import { CHARTS } from "./series.js";
+import { Timeline } from "./timeline.js";
 
-const SECONDS = 60;
-const RATE_SECONDS = 3;
-const HIT_RATE_SECONDS = 10; // a longer window, because prompts come in bursts
-
-const added = (name, now, before) => now[`vllm:${name}_total`] - before[`vllm:${name}_total`];
-const gauge = (name) => (now) => now[name];
-const rate = (name) => (now, before) => added(name, now, before) / (now.at - before.at);
-const share = (name) => (now, before) => (100 * added(name, now, before)) / added("prompt_tokens", now, before);
-
-// A series has a label, a colour, and a function that computes its value from two scrapes. NaN leaves a gap.
-const CHARTS = [
-  { title: "Generation", series: [["tokens/s", "plain", rate("generation_tokens")]] },
-  { title: "Prompts", series: [["tokens/s", "plain", rate("prompt_tokens")]] },
-  {
-    title: "Queue",
-    series: [
-      ["running", "plain", gauge("vllm:num_requests_running")],
-      ["waiting", "computed", gauge("vllm:num_requests_waiting")],
-    ],
-  },
-  {
-    title: "Hit rate",
-    unit: "%",
-    lookBack: HIT_RATE_SECONDS,
-    series: [
-      ["found locally", "local", share("prefix_cache_hits")],
-      ["loaded", "store", share("external_prefix_cache_hits")],
-    ],
-  },
-].map((chart) => {
+const timeline = new Timeline();
+const nodes = CHARTS.map(({ title }) => {
   const node = fromTemplate("chart");
-  node.querySelector("h2").textContent = chart.title;
-  byId("charts").append(node);
-  return { unit: "", lookBack: RATE_SECONDS, ...chart, node };
+  node.querySelector("h2").textContent = title;
+  byId("time-scale").before(node);
+  return node;
 });
 
-let scrapes = [];
-
-function draw({ node, series, unit, lookBack }) {
-  const end = scrapes.at(-1)?.at;
-  const lines = series.map(([, , value]) => {
-    const points = scrapes.map((now, index) => {
-      return { x: 100 - (100 * (end - now.at)) / SECONDS, y: value(now, scrapes[Math.max(index - lookBack, 0)]) };
-    });
-    return points.filter(({ x }) => x >= 0);
-  });
-  const top = unit === "%" ? 100 : roundUp(Math.max(...lines.flat().map(({ y }) => y || 0)));
+function draw({ series, format, leastTop, lookBack, areEvents }, node) {
+  const lines = series.map(([, , value]) => points(value, lookBack));
+  const top = roundUp(Math.max(leastTop, ...lines.flat().map(({ y }) => y || 0)));
   const svg = node.querySelector("svg");
-  const drawn = lines.flatMap((line, index) => paths(svg, line, top, series[index][1]));
-  svg.replaceChildren(svg.firstElementChild, ...drawn);
-  node.querySelector(".top").textContent = `0 to ${count(top)}${unit}`;
+  const shapes = lines.flatMap((line, index) => {
+    return Object.entries(outlines(line, top, areEvents)).map(([kind, d]) => [`${kind} ${series[index][1]}`, d]);
+  });
+  const paths = [["outage", outages()], ...shapes].map(([className, d]) => {
+    const path = document.createElementNS(svg.namespaceURI, "path");
+    path.setAttribute("class", className);
+    path.setAttribute("d", d);
+    return path;
+  });
+  svg.replaceChildren(svg.firstElementChild, ...paths);
+  node.querySelector(".top").textContent = `0 to ${format(top)}`;
   const legend = series.map(([label, colour], index) => {
-    const value = lines[index].at(-1)?.y;
-    return reading(Number.isFinite(value) ? count(value) + unit : "–", label, colour);
+    const value = lines[index].findLast(({ y }) => !areEvents || Number.isFinite(y))?.y;
+    return reading(Number.isFinite(value) ? format(value) : "–", label, colour);
   });
   node.querySelector(".legend").replaceChildren(...legend);
 }
 
-/** Two SVG paths for a series: its line, and the area under it. */
-function paths(svg, points, top, colour) {
-  const runs = [[]];
-  for (const { x, y } of points) {
-    if (Number.isFinite(y)) runs.at(-1).push([x, 100 - (100 * y) / top]);
-    else runs.push([]);
-  }
-  const drawn = runs.filter((run) => run.length);
-  const shapes = { area: (run) => `M${run.join("L")}V100H${run[0][0]}Z`, line: (run) => `M${run.join("L")}h0` };
-  return Object.entries(shapes).map(([kind, shape]) => {
-    const path = document.createElementNS(svg.namespaceURI, "path");
-    path.setAttribute("class", `${kind} ${colour}`);
-    path.setAttribute("d", drawn.map(shape).join(""));
-    return path;
-  });
+/** No value is computed across the start of a run, where the counters may have started again. */
+function points(value, lookBack) {
+  const all = timeline.runs.flatMap((run) => [
+    { x: timeline.x(run[0]), y: NaN },
+    ...run.map((now, index) => ({ x: timeline.x(now), y: value(now, run[Math.max(index - lookBack, 0)]) })),
+  ]);
+  return all.filter(({ x }) => x >= 0);
 }
 
-/** Rounds up to 2, 5, 10, 20, 50 and so on. */
+/** The SVG path data of a series, by the class that styles it. */
+function outlines(line, top, areEvents) {
+  const pieces = [[]];
+  for (const { x, y } of line) {
+    if (Number.isFinite(y)) pieces.at(-1).push([x, 100 - (100 * y) / top]);
+    else pieces.push([]);
+  }
+  if (areEvents) return { bars: pieces.flat().map((point) => `M${point}V100`).join("") };
+  const each = (shape) => pieces.filter((piece) => piece.length).map(shape).join("");
+  return {
+    area: each((piece) => `M${piece.join("L")}V100H${piece[0][0]}Z`),
+    line: each((piece) => `M${piece.join("L")}h0`),
+  };
+}
+
+function outages() {
+  const x = (scraped) => Math.max(timeline.x(scraped), 0);
+  const band = (run, index) => `M${x(timeline.runs[index].at(-1))},0V100H${x(run[0])}V0Z`;
+  return timeline.runs.slice(1).map(band).join("");
+}
+
+/** Rounds up to 1, 2, 5, 10, 20 and so on. */
 function roundUp(value) {
-  const power = 10 ** Math.floor(Math.log10(Math.max(value, 2)));
-  return power * [1, 2, 5, 10].find((digit) => digit * power >= Math.max(value, 2));
+  const power = 10 ** Math.floor(Math.log10(value));
+  return power * [1, 2, 5, 10].find((digit) => digit * power >= value);
+}
+
+function drawTimeScale() {
+  const labels = [0, 50, 100].map((x) => {
+    const age = Math.round(Date.now() / 1000 - timeline.timeAt(x));
+    return age < 2 ? "now" : age < 120 ? `${age} s ago` : `${Math.round(age / 60)} min ago`;
+  });
+  byId("time-scale").replaceChildren(...labels.map((label) => element("span", "", label)));
 }
 
 function showStatus(words, className) {
   const status = byId("status");
-  if (status.textContent !== words) Object.assign(status, { textContent: words, className });
+  if (status.textContent === words) return;
+  if (status.className === "failed" && className !== "failed") document.dispatchEvent(new Event("server-back"));
+  Object.assign(status, { textContent: words, className });
 }
 
 async function poll() {
   try {
-    const now = { ...(await scrape()), at: performance.now() / 1000 };
-    const restarted = scrapes.length && added("generation_tokens", now, scrapes.at(-1)) < 0;
-    scrapes = [...(restarted ? [] : scrapes), now].filter(({ at }) => now.at - at <= SECONDS + HIT_RATE_SECONDS);
+    timeline.add(await scrape(), Date.now() / 1000);
     showStatus("Live", "local");
   } catch (error) {
-    scrapes = [];
-    showStatus(error.status ? `No metrics (${error.status})` : "Not reachable", "failed");
+    timeline.interrupt();
+    showStatus(["other", "key", "unavailable"].includes(error.kind) ? "No metrics" : "Not reachable", "failed");
   }
-  CHARTS.forEach(draw);
+  CHARTS.forEach((chart, index) => draw(chart, nodes[index]));
+  if (timeline.last) drawTimeScale();
   setTimeout(poll, 1000);
 }
 

@@ -1,110 +1,131 @@
-// The chat box, with the choice of a model and the request for a key.
+// The chat box: sends questions, acts on its buttons, and keeps it all over a reload.
 
-import { AnswerView } from "./answer.js";
-import { listModels, setKey, streamChat } from "./api.js";
-import { byId, count, element } from "./dom.js";
+import { CallError, streamChat } from "./api.js";
+import { Conversation, addChunk, newTurn } from "./conversation.js";
+import { byId, count, element, onClick } from "./dom.js";
+import { FINISHED, RELOADED, STOPPED, cutOff, failure } from "./endings.js";
+import { showEnding, showProgress, showTurns } from "./log.js";
+import { askForKey, chosenModel, contextTokens, refreshModels } from "./models.js";
+import { keepOverReload } from "./reload.js";
+import { load } from "./storage.js";
 
-const [log, message, system, model] = ["log", "message", "system", "model"].map(byId);
-let history = [];
+const [message, system] = ["message", "system"].map(byId);
+const conversation = new Conversation(load("turns") ?? [], load("removed") ?? []);
 let running = null; // the AbortController of the answer under way
 
-async function ask() {
-  const turns = history; // "New chat" may replace `history` while this answer streams
-  const question = { role: "user", content: message.value };
-  const context = system.value.trim() ? [{ role: "system", content: system.value }] : [];
-  const answer = new AnswerView();
-  log.append(element("p", "question", question.content), answer.node);
-  log.scrollTop = log.scrollHeight;
+async function ask(question) {
+  const turn = newTurn(question);
+  conversation.turns.push(turn);
+  running = new AbortController();
+  show();
+  turn.ending = await answer(turn, running.signal);
+  running = null;
+  showEnding(turn);
+  show();
+}
+
+/** Fills in the turn, and returns its ending. */
+async function answer(turn, signal) {
+  const sentAt = performance.now();
+  let isCutOff = false;
+  try {
+    for await (const chunk of streamChat(chosenModel(), conversation.messages(system.value), signal)) {
+      addChunk(turn, chunk, (performance.now() - sentAt) / 1000);
+      isCutOff ||= chunk.choices[0]?.finish_reason === "length";
+      showProgress(turn);
+    }
+    return isCutOff ? cutOff(turn.usage, contextTokens()) : FINISHED;
+  } catch (error) {
+    if (signal.aborted) return STOPPED;
+    refreshModels(); // the key may have changed, or the adapter been unloaded
+    return failure(error instanceof CallError ? error : new CallError("broken"), contextTokens());
+  }
+}
+
+function send() {
+  const question = message.value;
+  if (running || !question.trim()) return;
   message.value = "";
-  setRunning(new AbortController(), answer);
-  try {
-    for await (const chunk of streamChat(model.value, [...context, ...turns, question], running.signal)) {
-      answer.take(chunk);
-      redraw(answer);
-    }
-  } catch (error) {
-    if (running.signal.aborted) answer.note("Stopped");
-    else answer.fail(error);
-    if (error.status === 401 || error.status === 404) showModels(); // the key changed, or the adapter was unloaded
-    if (!answer.text && !running.signal.aborted) message.value ||= question.content; // so it can be sent again
-  }
-  if (answer.text && model.hidden) showModels(); // the server was unreachable when the page loaded
-  if (answer.text) turns.push(question, { role: "assistant", content: answer.text });
-  answer.showCost();
-  setRunning(null, answer);
-  redraw(answer);
+  ask(question);
 }
 
-function setRunning(controller, answer) {
-  running = controller;
-  answer.node.setAttribute("aria-busy", Boolean(running));
+function retry() {
+  message.focus(); // the button that had the focus is about to go
+  ask(conversation.turns.pop().question);
+}
+
+function dropAndRetry() {
+  conversation.dropOlderHalf();
+  retry();
+}
+
+function editQuestion() {
+  message.value = [conversation.turns.pop().question, message.value].filter(Boolean).join("\n\n");
+  message.focus();
+  show();
+}
+
+function editDocument() {
+  byId("context").open = true;
+  system.focus();
+}
+
+/** The ways out of the last turn's ending that apply now. */
+function remedyButtons() {
+  const remedies = {
+    retry: ["Try again", retry],
+    edit: ["Edit the question", editQuestion],
+    key: ["Enter the key", askForKey],
+    drop: conversation.turns.length > 1 && ["Drop older messages", dropAndRetry],
+    document: system.value && ["Edit the document", editDocument],
+  };
+  const offered = (conversation.turns.at(-1)?.ending?.remedies ?? []).map((name) => remedies[name]);
+  return offered.filter(Boolean).map(([label, act]) => onClick(element("button", "", label), act));
+}
+
+function show() {
+  const removed = conversation.removed.at(-1)?.length;
+  byId("removed").hidden = !removed;
+  byId("removed-words").textContent = `Removed ${removed} earlier ${removed === 1 ? "question" : "questions"}`;
+  byId("welcome").hidden = conversation.turns.length > 0;
   byId("send").textContent = running ? "Stop" : "Send";
+  byId("context-size").textContent = system.value && `${count(system.value.length)} characters`;
+  keep();
+  showTurns(conversation.turns, remedyButtons());
 }
 
-let frame = 0;
-let follows = true; // whether the log scrolls to new text, which it does until the reader scrolls up
-let lastTop = 0;
-
-/** Redraws at most once a frame, however fast the tokens come. */
-function redraw(answer) {
-  frame ||= requestAnimationFrame(() => {
-    frame = 0;
-    answer.showCost();
-    if (follows) log.scrollTop = log.scrollHeight;
-  });
+function keep() {
+  const { turns, removed } = conversation;
+  return keepOverReload({ model: chosenModel(), turns, draft: message.value, system: system.value, removed });
 }
 
-async function showModels(refusal = "This server needs an API key") {
-  try {
-    const chosen = model.value;
-    const options = (await listModels()).map(({ id, parent }) => {
-      return new Option(parent ? `${id} (adapter)` : id, id, false, id === chosen);
-    });
-    // Replacing the options closes the list if it is open, so they are replaced only if they have changed.
-    if (String(options.map((one) => one.value)) !== String([...model.options].map((one) => one.value))) {
-      model.replaceChildren(...options);
-    }
-    model.hidden = false;
-    if (!byId("key-form").hidden) message.focus();
-    byId("key-form").hidden = true;
-  } catch (error) {
-    if (error.status !== 401) return; // the page's header already shows that the server is unreachable
-    byId("key-label").textContent = refusal;
-    byId("key-form").hidden = false;
-    byId("key").select();
-    byId("key").focus();
-  }
-}
-
-byId("composer").addEventListener("submit", (event) => {
-  event.preventDefault();
-  if (running) running.abort();
-  else if (message.value.trim()) ask();
-});
+onClick(byId("send"), () => (running ? running.abort() : send()));
 message.addEventListener("keydown", (event) => {
   if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
   event.preventDefault();
-  if (!running) byId("composer").requestSubmit();
+  send();
 });
-document.addEventListener("keydown", (event) => event.key === "Escape" && running?.abort());
-log.addEventListener("scroll", () => {
-  follows = log.scrollHeight - log.scrollTop - log.clientHeight < 40 || (follows && log.scrollTop >= lastTop);
-  lastTop = log.scrollTop;
-});
-byId("clear").addEventListener("click", () => {
+document.addEventListener("keydown", (event) => event.key === "Escape" && !event.isComposing && running?.abort());
+onClick(byId("clear"), () => {
   running?.abort();
-  history = [];
-  log.replaceChildren();
+  conversation.clear();
   message.focus();
+  show();
 });
-system.addEventListener("input", () => {
-  byId("context-size").textContent = system.value && `${count(system.value.length)} characters`;
+onClick(byId("undo"), () => {
+  conversation.undo();
+  message.focus();
+  show();
 });
-byId("key-form").addEventListener("submit", (event) => {
-  event.preventDefault();
-  // The server compares the header's bytes with its key's UTF-8, so each byte is sent as one character.
-  setKey(String.fromCharCode(...new TextEncoder().encode(byId("key").value.trim())));
-  showModels("That key was refused");
+system.addEventListener("input", show);
+document.addEventListener("key-accepted", () => {
+  if (conversation.turns.at(-1)?.ending?.remedies.includes("key")) retry();
+  else message.focus();
 });
-model.addEventListener("focus", () => showModels()); // adapters may have been loaded or unloaded
-showModels();
+addEventListener("beforeunload", (event) => keep() || event.preventDefault());
+document.addEventListener("visibilitychange", keep); // a phone may discard a hidden tab without any other event
+
+for (const turn of [conversation.turns, ...conversation.removed].flat()) turn.ending ??= RELOADED;
+system.value = load("system") ?? "";
+message.value = load("draft") ?? "";
+show();

@@ -14,3 +14,11 @@ export function element(tag, className, ...children) {
 export const reading = (value, label, colour = "") => element("li", colour, element("b", "", value), ` ${label}`);
 
 export const count = (value) => value.toLocaleString("en", { maximumFractionDigits: value < 100 ? 1 : 0 });
+
+export const duration = (seconds) => (seconds < 1 ? `${Math.round(1000 * seconds)} ms` : `${count(seconds)} s`);
+
+/** A click often changes what is under the pointer, so the second click of a double click is ignored. */
+export function onClick(button, act) {
+  button.addEventListener("click", (event) => event.detail > 1 || act());
+  return button;
+}
