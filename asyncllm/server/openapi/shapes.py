@@ -22,7 +22,7 @@ def _type(*values: str | None) -> Json:
     return _choice("Says which kind of object this is.", *values)
 
 
-def _object(title: str, required: Json, **optional: Json) -> Json:
+def _object(title: str, required: Json, /, **optional: Json) -> Json:
     return {"title": title, "type": "object", "properties": required | optional, "required": [*required]}
 
 
