@@ -20,6 +20,7 @@ const ui = SwaggerUIBundle({
   deepLinking: true,
   tryItOutEnabled: true,
   displayRequestDuration: true,
+  defaultModelExpandDepth: 2, // deep enough to show each field's description
   defaultModelsExpandDepth: 0,
   validatorUrl: null, // it would send the document to another site
   responseInterceptor: offerResponseId,

@@ -59,12 +59,12 @@ def describe_api(operations: Sequence[Operation], version: str, model_name: str,
         if with_keys and not is_open(one.method, one.path):
             entry["security"] = [{"key": []}]
         paths.setdefault(path, {})[one.method.lower()] = entry
-    schemes = {"key": {"type": "http", "scheme": "bearer"}} if with_keys else {}
+    schemes = {"securitySchemes": {"key": {"type": "http", "scheme": "bearer"}}} if with_keys else {}
     return {
         "openapi": "3.1.0",
         "info": {"title": "asyncllm", "version": version, "description": _INTRODUCTION},
         "paths": paths,
-        "components": {"schemas": dict(sorted(schemas.items())), "securitySchemes": schemes},
+        "components": {"schemas": dict(sorted(schemas.items())), **schemes},
     }
 
 

@@ -12,11 +12,13 @@ import { load } from "./storage.js";
 const [message, system] = ["message", "system"].map(byId);
 const conversation = new Conversation(load("turns") ?? [], load("removed") ?? []);
 let running = null; // the AbortController of the answer under way
+let isLeaving = false; // a reload cuts the connection while this page still runs, and that is no failure
 
 async function ask(question) {
   const turn = newTurn(question);
   conversation.turns.push(turn);
   running = new AbortController();
+  isLeaving = false;
   show();
   turn.ending = await answer(turn, running.signal);
   running = null;
@@ -37,6 +39,7 @@ async function answer(turn, signal) {
     return isCutOff ? cutOff(turn.usage, contextTokens()) : FINISHED;
   } catch (error) {
     if (signal.aborted) return STOPPED;
+    if (isLeaving) return RELOADED;
     refreshModels(); // the key may have changed, or the adapter been unloaded
     return failure(error instanceof CallError ? error : new CallError("broken"), contextTokens());
   }
@@ -122,7 +125,10 @@ document.addEventListener("key-accepted", () => {
   if (conversation.turns.at(-1)?.ending?.remedies.includes("key")) retry();
   else message.focus();
 });
-addEventListener("beforeunload", (event) => keep() || event.preventDefault());
+addEventListener("beforeunload", (event) => {
+  isLeaving = true;
+  if (!keep()) event.preventDefault();
+});
 document.addEventListener("visibilitychange", keep); // a phone may discard a hidden tab without any other event
 
 for (const turn of [conversation.turns, ...conversation.removed].flat()) turn.ending ??= RELOADED;

@@ -9,11 +9,12 @@ from tests.mutate.guards import (
     lmcache,
     models,
     ops,
+    page,
     reset,
     retention,
     server,
     text,
 )
 
-AREAS = (apis, catalog, config, connectors, engine, lmcache, models, ops, reset, retention, server, text)
+AREAS = (apis, catalog, config, connectors, engine, lmcache, models, ops, page, reset, retention, server, text)
 GUARDS = [guard for area in AREAS for guard in area.GUARDS]

@@ -1,6 +1,6 @@
 """Retakes docs/page.png: python -m tests.server.page.screenshot [FILE]
 
-One server reads a document and stops. A second, with the same folder as its store, is asked about it on the page.
+The page asks about a document, and asks again once the server has restarted with the same folder as its store.
 """
 
 import asyncio
@@ -11,7 +11,7 @@ from contextlib import contextmanager
 import httpx
 
 from asyncllm.cli.document import write_document
-from tests.programs import ROOT, browser_page
+from tests.programs import ROOT, chromium
 from tests.servers import ChildServer, free_ports
 from tests.tiny_models import REAL_MODEL
 
@@ -21,25 +21,12 @@ MAX_BYTES = 150_000
 
 
 @contextmanager
-def serving(store):
-    (port,) = free_ports(1)
+def serving(port, store):
     options = ["--host", "127.0.0.1", "--port", str(port), "--kv-store", store]
     with ChildServer([sys.executable, "-m", "asyncllm", "serve", REAL_MODEL, *options], [port]) as server:
-        yield f"http://127.0.0.1:{port}"
+        yield
         server.process.terminate()  # so that it flushes
         server.process.wait()
-
-
-def chat(*turns):
-    return {"messages": [{"role": role, "content": text} for role, text in turns], "max_tokens": 48, "temperature": 0}
-
-
-async def other_users(http):
-    """Traffic for the charts, which span a minute."""
-    turns = [("user", f"{DOCUMENT[:300]}\nWrite a poem about that.")]
-    for users in (1, 2, 4, 6, 3, 2, 5, 8, 4, 2, 3, 6, 4, 7, 5, 3, 2, 1):
-        posts = (http.post("/v1/chat/completions", json=chat(*turns) | {"min_tokens": 48}) for _ in range(users))
-        await asyncio.gather(asyncio.sleep(3), *posts)
 
 
 async def greedily(route):
@@ -48,27 +35,43 @@ async def greedily(route):
     await route.continue_(post_data=route.request.post_data_json | fields)
 
 
+async def other_users(url, crowds):
+    """Traffic for the charts, which span a minute."""
+    question = {"role": "user", "content": f"{DOCUMENT[:300]}\nWrite a poem about that."}
+    body = {"messages": [question], "min_tokens": 32, "max_tokens": 32}
+    async with httpx.AsyncClient(base_url=url, timeout=300) as http:
+        for users in crowds:
+            await asyncio.gather(
+                asyncio.sleep(3), *(http.post("/v1/chat/completions", json=body) for _ in range(users))
+            )
+
+
+async def ask(page, question):
+    await page.fill("#message", question)
+    await page.press("#message", "Enter")
+    await page.wait_for_selector(".turn:last-child .answer[aria-busy=false]", timeout=300_000)
+    await asyncio.sleep(2)  # for the charts
+
+
 async def main(target):
+    (port,) = free_ports(1)
+    url = f"http://127.0.0.1:{port}"
     with tempfile.TemporaryDirectory(prefix="kv-") as folder:
-        with serving(f"file://{folder}") as url:
-            body = chat(("system", DOCUMENT), ("user", "Summarize it.")) | {"max_tokens": 1}
-            httpx.post(f"{url}/v1/chat/completions", json=body, timeout=300).raise_for_status()
-        with serving(f"file://{folder}") as url:
-            view = {"viewport": {"width": 1200, "height": 740}, "color_scheme": "dark"}
-            async with browser_page(**view) as page, httpx.AsyncClient(base_url=url, timeout=300) as http:
-                await http.get("/health")
-                await page.route("**/chat/completions", greedily)
+        async with chromium() as browser:
+            page = await browser.new_page(viewport={"width": 1200, "height": 740}, color_scheme="dark")
+            await page.route("**/chat/completions", greedily)
+            with serving(port, f"file://{folder}"):
                 await page.goto(url)
                 await page.click("#context summary")
                 await page.fill("#system", DOCUMENT)
                 await page.click("#context summary")
-                await other_users(http)
-                for question in QUESTIONS:
-                    await page.fill("#message", question)
-                    await page.press("#message", "Enter")
-                    await page.wait_for_selector(".answer:last-child[aria-busy=false]", timeout=300_000)
-                    await asyncio.sleep(1.5)  # for the charts
-                assert "loaded from" in await page.locator(".sources").first.inner_text()
+                await other_users(url, (1, 2, 4, 3, 5, 2, 4, 3, 1))
+                await ask(page, QUESTIONS[0])
+            with serving(port, f"file://{folder}"):
+                await page.wait_for_selector("#status.local")
+                await ask(page, QUESTIONS[1])
+                await other_users(url, (2, 4, 3, 1))
+                assert "loaded from" in await page.locator(".sources").last.inner_text()
                 size = len(await page.screenshot(path=target))
     assert size < MAX_BYTES, f"{target} has {size} bytes"
 

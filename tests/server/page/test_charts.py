@@ -109,5 +109,5 @@ async def test_a_cold_prompt_shows_while_it_is_computed_and_a_store_shows_its_ga
 
     assert (await charts.heights("Computed"))[-1] == 5
     title = "Time to first token"
-    await expect(charts.part(title, "li")).to_have_text(["5 s computed", "– local", "250 ms loaded"])
+    await expect(charts.part(title, "li")).to_have_text(["5 s computed", "\N{EN DASH} local", "250 ms loaded"])
     assert [await charts.heights(title, f".bars.{colour}") for colour in ("computed", "store")] == [[100], [5]]

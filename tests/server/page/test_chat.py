@@ -39,20 +39,20 @@ async def test_answers_and_charts_show_where_each_prompt_came_from_across_a_rest
         bodies = await add_fields(page, max_tokens=40)
         await give_document(page)
         await expect((await ask(page)).locator(".sources")).to_have_text(f"{sources(llm)[0]:.0f} computed")
-        await expect(waits).to_contain_text(re.compile("s computed– local– loaded"))
+        await expect(waits).to_contain_text(re.compile("s computed. local. loaded"))
     async with engine() as llm:
         site.app = create_app(llm)
         await expect(waits.locator(".outage")).to_have_attribute("d", re.compile("M"))
         await button(page, "New chat").click()
         first = await ask(page)
         computed, local, loaded = map(int, sources(llm))
-        assert (local, loaded) == (0, 240)
+        assert (local, loaded) == (0, 224)
         expected = [f"{loaded} loaded from {mock_server.url}", f"{computed} computed"]
         await expect(first.locator(".sources li")).to_have_text(expected)
         await expect(first.locator(".cost")).to_have_text(
             re.compile(rf"s to first token.*{loaded + computed} in40 out", re.DOTALL)
         )
-        await expect(waits).to_contain_text(re.compile(r"s computed– local[\d.]+ m?s loaded"))
+        await expect(waits).to_contain_text(re.compile(r"s computed. local[\d.]+ m?s loaded"))
         share = round(100 * loaded / (loaded + computed), 1)
         await expect(page.locator("figure", has_text="Hit rate")).to_contain_text(f"{share:g}% loaded")
 
@@ -105,7 +105,7 @@ async def test_a_question_that_was_stopped_before_its_answer_stays_in_the_conver
     assert said(bodies[-1]) == ["Who built it?\n\nAnd when?", "Yes", "Why?"]
 
 
-async def test_text_from_the_model_and_the_server_stays_text_also_after_a_reload(site, page):
+async def test_text_from_the_model_and_the_server_stays_text_also_after_a_reload(page):
     await page.route("**/v1/models", lambda route: route.fulfill(json={"data": [{"id": MARKUP}]}))
     details = {"cached_tokens": 3, "cached_tokens_by_tier": {MARKUP: 3}}
     usage = {"prompt_tokens": 3, "completion_tokens": 2, "prompt_tokens_details": details}

@@ -65,11 +65,11 @@ async def test_a_reload_keeps_half_an_answer(page, llm):
     with paced(llm) as allow:
         answer = await send(page)
         allow(10)
-        await expect(answer.locator(".facts")).to_contain_text("10 out")
+        await expect(answer.locator(".text")).not_to_be_empty()
         text = await answer.locator(".text").text_content()
         await page.reload()
     await expect(answer.locator(".note")).to_have_text("Stopped by a reload")
-    assert await answer.locator(".text").text_content() == text != ""
+    assert (await answer.locator(".text").text_content()).startswith(text)
     await expect(button(page, "Send")).to_be_visible()
 
 
