@@ -8,7 +8,6 @@ from contextlib import ExitStack, contextmanager
 from fastapi import FastAPI
 
 from asyncllm.chat.tools.chat_format import ChatFormat
-from asyncllm.chat.tools.formats import CALL_FORMATS, THOUGHT_FORMATS
 from asyncllm.config.trace_settings import TraceSettings
 from asyncllm.llm import AsyncLLM
 from asyncllm.server.admin.stats import log_stats
@@ -32,6 +31,5 @@ def reporting(app: FastAPI, llm: AsyncLLM, traces: TraceSettings, *, with_stats:
 
 
 def _describe_formats(chat_format: ChatFormat) -> str:
-    calls = next((name for name, one in CALL_FORMATS.items() if one == chat_format.tools.calls), "none")
-    thoughts = next((name for name, one in THOUGHT_FORMATS.items() if one == chat_format.thoughts), "none")
-    return f"call format: {calls}; thought format: {thoughts}"
+    calls, thoughts = chat_format.tools.calls, chat_format.thoughts
+    return f"call format: {calls.name if calls else 'unknown'}; thought format: {thoughts.name if thoughts else 'none'}"
