@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from http import HTTPStatus
-from typing import Literal, NamedTuple, TypedDict
+from typing import Literal, NamedTuple, NotRequired, TypedDict
 
 import msgspec
 from starlette.types import Scope
@@ -48,6 +48,7 @@ class ErrorBody(TypedDict):
 class AnthropicErrorDetails(TypedDict):
     type: str
     message: str
+    details: NotRequired[dict[str, str]]
 
 
 class AnthropicErrorBody(TypedDict):
@@ -69,8 +70,11 @@ def _openai_body(failure: Failure) -> ErrorBody:
 def _anthropic_body(failure: Failure) -> AnthropicErrorBody:
     # Claude Code looks for these words to learn that it must compact its conversation.
     message = "prompt is too long: " * failure.prompt_is_too_long + failure.message
-    kind = _ANTHROPIC_TYPES.get(failure.status, "invalid_request_error")
-    return {"type": "error", "error": {"type": kind, "message": message}}
+    error = AnthropicErrorDetails(type=_ANTHROPIC_TYPES.get(failure.status, "invalid_request_error"), message=message)
+    # The SDK's tool runner first asks the server to keep the conversation. This code makes it send all of it instead.
+    if failure.parameter == "thread":
+        error["details"] = {"error_code": "thread_unsupported_request"}
+    return {"type": "error", "error": error}
 
 
 def _responses_events(failure: Failure) -> list[ServerSentEvent]:

@@ -188,6 +188,22 @@ async def test_what_would_change_the_answer_is_refused_by_name_before_the_stream
         assert words in message
 
 
+async def test_the_tool_runner_goes_on_without_a_thread(claude, script):
+    @anthropic.beta_async_tool
+    async def weather(city: str) -> str:
+        """Tells the weather."""
+        script.answer = "It is sunny."
+        return f"Sunny in {city}"
+
+    script.answer = call("weather", ZURICH)
+    last = await claude.beta.messages.tool_runner(
+        model="tiny", max_tokens=99, messages=ASK, tools=[weather]
+    ).until_done()
+    assert summary(last) == ([("text", "It is sunny.")], "end_turn")
+    assert QUESTION in script.prompts[-1]
+    assert "Sunny in Zürich" in script.prompts[-1]
+
+
 def test_each_field_of_the_official_client_is_classed():
     of_billing = {"billing_policy", "fallback_credit_token", "metadata", "user_profile_id", "workspace_id"}
     of_serving = {"betas", "diagnostics", "fallbacks", "inference_geo", "server_timeout_minutes", "service_tier"}
