@@ -1,34 +1,38 @@
 """What happens in one answer to a chat, in the order in which the model writes it."""
 
+from dataclasses import dataclass
 from typing import Literal
-
-import msgspec
 
 FinishReason = Literal["stop", "length", "tool_calls", "abort"]
 
 
-class ReasoningDelta(msgspec.Struct):
+@dataclass(slots=True)
+class ReasoningDelta:
     text: str
 
 
-class TextDelta(msgspec.Struct):
+@dataclass(slots=True)
+class TextDelta:
     text: str
 
 
-class ToolCallStart(msgspec.Struct):
+@dataclass(slots=True)
+class ToolCallStart:
     index: int  # among the answer's calls
     id: str
     name: str
 
 
-class ArgumentsDelta(msgspec.Struct):
+@dataclass(slots=True)
+class ArgumentsDelta:
     """More of the JSON arguments of the call that started last."""
 
     index: int
     text: str
 
 
-class Finish(msgspec.Struct):
+@dataclass(slots=True)
+class Finish:
     """The last event. The reason is "tool_calls" if the model stopped by itself and all of its calls are complete."""
 
     reason: FinishReason

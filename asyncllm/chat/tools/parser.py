@@ -2,10 +2,9 @@
 
 import re
 from contextlib import suppress
+from dataclasses import replace
 from itertools import groupby
 from typing import cast
-
-import msgspec
 
 from asyncllm.chat.events import (
     ArgumentsDelta,
@@ -162,6 +161,6 @@ def _joined(events: list[_Parsed]) -> list[ChatEvent]:
     for _, group in groupby(events, type):
         run = list(group)
         if deltas := [event for event in run if not isinstance(event, ToolCallStart)]:
-            run = [msgspec.structs.replace(deltas[0], text="".join(delta.text for delta in deltas))]
+            run = [replace(deltas[0], text="".join(delta.text for delta in deltas))]
         joined += run
     return joined
