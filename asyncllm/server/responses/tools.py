@@ -11,6 +11,8 @@ from asyncllm.server.api.transcript import function_tool, paragraphs
 from asyncllm.types.errors import VLLMValidationError
 from asyncllm.types.sampling_params import invalid
 
+MAX_NAMESPACE_LENGTH = 128  # its name is copied into that of each member, so a long one could fill the memory
+
 # A custom tool takes free text. Models are trained to call functions, so it becomes one with a single string.
 _CUSTOM_PARAMETERS = {
     "type": "object",
@@ -32,7 +34,9 @@ class Toolbox:
         self.names: dict[str, ToolName] = {}  # by the name that the model sees
         for index, tool in enumerate(tools):
             match tool:
-                case {"type": "namespace", "name": str(), "tools": list(members)}:
+                case {"type": "namespace", "name": str(name), "tools": list(members)}:
+                    if len(name) > MAX_NAMESPACE_LENGTH:
+                        raise invalid(f"tools[{index}].name", f"at most {MAX_NAMESPACE_LENGTH} characters", name)
                     for number, member in enumerate(members):
                         self._add(member, tool, f"tools[{index}].tools[{number}]")
                 case _:

@@ -23,5 +23,7 @@ GUARDS = [
           f"{ALL}half_a_surrogate_pair_is_replaced"),
     Guard("api-invalid-arguments", f"{SERVER}/anthropic/writer.py", '{"INVALID_JSON": call.text}', "{}",
           f"{MESSAGES}arguments_that_are_not_json_cannot_pass_for_a_call_with_none"),
+    Guard("api-namespace-length", f"{SERVER}/responses/tools.py", "if len(name) > MAX_NAMESPACE_LENGTH:", "if False:",
+          f"{RESPONSES}what_would_change_the_answer_is_refused_by_name_before_the_stream_opens"),
 ]
 # fmt: on

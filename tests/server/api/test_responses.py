@@ -195,6 +195,7 @@ REFUSED = [
     ({"input": "a" * 5000}, "input", "maximum context length"),
     ({"tools": [{"type": "web_search"}]}, "tools", 'web_search = "disabled"'),
     ({"tools": [{"type": "function", "function": {"name": "a"}}]}, "tools[0]", "of the form"),
+    ({"tools": [{"type": "namespace", "name": "a" * 129, "tools": TOOLS}]}, "tools[0].name", "at most 128"),
     ({"tool_choice": {"type": "file_search"}}, "tool_choice", "file_search"),
     ({"text": {"format": {"type": "json_schema"}}}, "text.format", "schema"),
     ({"text": {"format": {"type": "xml"}}}, "text.format", "xml"),
