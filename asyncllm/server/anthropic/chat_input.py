@@ -7,7 +7,7 @@ from asyncllm.chat.input import ChatInput
 from asyncllm.chat.tools.config import ToolChoice
 from asyncllm.server.anthropic.request import InputMessage, MessagesRequest, MessagesToolChoice
 from asyncllm.server.anthropic.signature import hidden_thinking
-from asyncllm.server.api.fields import Json
+from asyncllm.server.api.fields import MAX_MESSAGES, Json
 from asyncllm.server.api.transcript import Transcript, function_tool, paragraphs
 from asyncllm.types.sampling_params import invalid
 
@@ -28,10 +28,12 @@ def read_chat_input(request: MessagesRequest) -> ChatInput:
         has_expired = message.clear_at == "next_user_message" and index < last_from_user
         if message.role != "system" or (message.content and not has_expired):
             _add_message(transcript, message, f"messages[{index}].content")
-    last = transcript.messages[-1] if transcript.messages else {}
+    if len(messages := transcript.messages()) > MAX_MESSAGES:
+        raise invalid("messages", f"at most {MAX_MESSAGES}, with each tool_result counted as one", len(messages))
+    last = messages[-1] if messages else {}
     thinking = request.thinking.type if request.thinking else None
     return ChatInput(
-        messages=transcript.messages,
+        messages=messages,
         tools=[_read_tool(tool, f"tools[{index}]") for index, tool in enumerate(request.tools)] or None,
         tool_choice=_read_tool_choice(request.tool_choice),
         parallel_tool_calls=not request.tool_choice.disable_parallel_tool_use,

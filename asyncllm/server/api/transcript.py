@@ -9,30 +9,35 @@ class Transcript:
     """An assistant's thought, text and calls come one by one, and are gathered into one message."""
 
     def __init__(self) -> None:
-        self.messages: list[Json] = []
+        self._messages: list[Json] = []
+
+    def messages(self) -> list[Json]:
+        """Thoughts are joined only here. To join each as it comes would take quadratic time."""
+        return [
+            one | {"reasoning": "\n\n".join(one["reasoning"])} if "reasoning" in one else one for one in self._messages
+        ]
 
     def add_text(self, role: str, texts: Sequence[str]) -> None:
         if role == "assistant":
             self._assistant()["content"] += texts
         else:
-            self.messages.append({"role": role, "content": [*texts]})
+            self._messages.append({"role": role, "content": [*texts]})
 
     def add_reasoning(self, text: str) -> None:
         if text:
-            message = self._assistant()
-            message["reasoning"] = "\n\n".join(filter(None, [message.get("reasoning"), text]))
+            self._assistant().setdefault("reasoning", []).append(text)
 
     def add_call(self, call_id: str, name: str, arguments: str | Json) -> None:
         call = {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
         self._assistant().setdefault("tool_calls", []).append(call)
 
     def add_result(self, call_id: str | None, texts: Sequence[str]) -> None:
-        self.messages.append({"role": "tool", "tool_call_id": call_id, "content": [*texts]})
+        self._messages.append({"role": "tool", "tool_call_id": call_id, "content": [*texts]})
 
     def _assistant(self) -> Json:
-        if not self.messages or self.messages[-1]["role"] != "assistant":
-            self.messages.append({"role": "assistant", "content": []})
-        return self.messages[-1]
+        if not self._messages or self._messages[-1]["role"] != "assistant":
+            self._messages.append({"role": "assistant", "content": []})
+        return self._messages[-1]
 
 
 def function_tool(name: object, description: object, parameters: object, strict: object) -> Json:

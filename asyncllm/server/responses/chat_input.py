@@ -22,7 +22,7 @@ def read_chat_input(request: ResponsesRequest, items: list[Json]) -> tuple[ChatI
     for item in items:
         _add_item(transcript, item)
     chat = ChatInput(
-        messages=transcript.messages,
+        messages=transcript.messages(),
         tools=toolbox.functions or None,
         tool_choice=read_tool_choice(request.tool_choice),
         parallel_tool_calls=request.parallel_tool_calls,

@@ -25,5 +25,7 @@ GUARDS = [
           f"{MESSAGES}arguments_that_are_not_json_cannot_pass_for_a_call_with_none"),
     Guard("api-namespace-length", f"{SERVER}/responses/tools.py", "if len(name) > MAX_NAMESPACE_LENGTH:", "if False:",
           f"{RESPONSES}what_would_change_the_answer_is_refused_by_name_before_the_stream_opens"),
+    Guard("api-result-count", f"{SERVER}/anthropic/chat_input.py", ") > MAX_MESSAGES:", ") < 0:",
+          f"{MESSAGES}what_would_change_the_answer_is_refused_by_name_before_the_stream_opens"),
 ]
 # fmt: on

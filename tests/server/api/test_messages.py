@@ -102,6 +102,12 @@ async def test_omitted_thinking_still_reaches_the_next_turn(claude, script):
     assert "assistant: (Zürich is Swiss.)Yes." in script.prompts[-1]
 
 
+async def test_the_thoughts_of_one_message_are_joined(claude, script):
+    thoughts = [{"type": "thinking", "thinking": text, "signature": ""} for text in ("One.", "Two.")]
+    await create(claude, [*ASK, {"role": "assistant", "content": thoughts}, *ASK], max_tokens=1)
+    assert "(One.\n\nTwo.)" in script.prompts[-1]
+
+
 async def test_a_final_message_from_the_assistant_is_continued(claude, script):
     await create(claude, [*ASK, {"role": "assistant", "content": "It is"}], max_tokens=1)
     assert script.prompts[-1].endswith("assistant: It is")
@@ -164,6 +170,7 @@ REFUSED = [
     ),
     (asking({"type": "tool_use", "id": "a", "name": "b", "input": {}}), "blocks that the user can send"),
     (asking({"type": "text"}), "messages[0].content"),
+    (asking(*[{"type": "tool_result", "tool_use_id": "a"}] * 16385), "at most 16384"),
     ({"messages": []}, "messages"),
     ({"system": [IMAGE]}, "system must be text"),
     ({"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, "web_search_20250305"),
