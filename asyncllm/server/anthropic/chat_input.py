@@ -69,9 +69,11 @@ def _add_block(transcript: Transcript, role: str, block: Json, place: str) -> No
         case "assistant", {"type": "tool_use", "id": str(call_id), "name": str(name), "input": dict(arguments)}:
             transcript.add_call(call_id, name, arguments)
         case "user", {"type": "tool_result", "tool_use_id": str(call_id)}:
-            texts = _texts(block.get("content") or "", place)
+            if (status := block.get("status")) not in (None, "completed", "failed"):
+                raise invalid(place, "made of results whose status is completed or failed", status)
+            texts, has_failed = _texts(block.get("content") or "", place), block.get("is_error") or status == "failed"
             # Chat templates have no field for a failure, so it is said in words.
-            transcript.add_result(call_id, ["Error: " + "\n".join(texts)] if block.get("is_error") else texts)
+            transcript.add_result(call_id, ["Error: " + "\n".join(texts)] if has_failed else texts)
         case _:
             raise invalid(place, f"made of blocks that the {role} can send, each with all of its fields", block)
 

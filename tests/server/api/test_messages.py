@@ -102,6 +102,12 @@ async def test_omitted_thinking_still_reaches_the_next_turn(claude, script):
     assert "assistant: (Zürich is Swiss.)Yes." in script.prompts[-1]
 
 
+async def test_a_result_whose_status_is_failed_is_an_error(claude, script):
+    result = {"type": "tool_result", "tool_use_id": "a", "content": "no clock", "status": "failed"}
+    await create(claude, **asking(result), max_tokens=1)
+    assert "tool: Error: no clock" in script.prompts[-1]
+
+
 async def test_the_thoughts_of_one_message_are_joined(claude, script):
     thoughts = [{"type": "thinking", "thinking": text, "signature": ""} for text in ("One.", "Two.")]
     await create(claude, [*ASK, {"role": "assistant", "content": thoughts}, *ASK], max_tokens=1)
@@ -171,6 +177,7 @@ REFUSED = [
     (asking({"type": "tool_use", "id": "a", "name": "b", "input": {}}), "blocks that the user can send"),
     (asking({"type": "text"}), "messages[0].content"),
     (asking(*[{"type": "tool_result", "tool_use_id": "a"}] * 16385), "at most 16384"),
+    (asking({"type": "tool_result", "tool_use_id": "a", "status": "running"}), "running"),
     ({"messages": []}, "messages"),
     ({"system": [IMAGE]}, "system must be text"),
     ({"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, "web_search_20250305"),
