@@ -25,6 +25,8 @@ def read_chat_input(request: MessagesRequest) -> ChatInput:
         transcript.add_text("system", _texts(request.system, "system"))
     last_from_user = max((index for index, one in enumerate(request.messages) if one.role == "user"), default=0)
     for index, message in enumerate(request.messages):
+        if message.tool_calls:
+            raise invalid(f"messages[{index}]", "given its calls as tool_use blocks", "tool_calls")
         has_expired = message.clear_at == "next_user_message" and index < last_from_user
         if message.role != "system" or (message.content and not has_expired):
             _add_message(transcript, message, f"messages[{index}].content")
@@ -98,6 +100,8 @@ def _text(block: object, place: str) -> str:
 def _read_tool(tool: Json, place: str) -> Json:
     if tool.get("type") not in (None, "custom"):
         raise invalid(place, "your own tool, with an input_schema: this server has no built-in tools", tool["type"])
+    if tool.get("parameters"):
+        raise invalid(place, "given its schema as input_schema", "parameters")
     examples = tool.get("input_examples")
     shown = f"Examples of its input: {json.dumps(examples, ensure_ascii=False)}" if examples else None
     description = paragraphs(tool.get("description"), shown)

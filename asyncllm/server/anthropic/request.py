@@ -11,7 +11,7 @@ from asyncllm.types.sampling_params import invalid
 
 _UNSUPPORTED: Unsupported = {
     **OF_BLOCK_APIS,
-    **dict.fromkeys(("compaction", "container", "instructions", "resumption", "thread"), ()),
+    **dict.fromkeys(("compaction", "container", "resumption", "thread"), ()),
     "mcp_servers": ([],),
 }
 
@@ -43,6 +43,7 @@ class InputMessage(msgspec.Struct):
     # Only a system message has these two.
     clear_at: Literal["next_user_message", "never"] | None = None
     output_config: OutputConfig | None = None
+    tool_calls: list[Any] | None = None  # OpenAI's spelling, which is read only to be refused
 
 
 class ContextManagement(msgspec.Struct):

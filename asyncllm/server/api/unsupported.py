@@ -57,24 +57,30 @@ OF_GENERATION: Unsupported = {
     "vllm_xargs": ({},),
     "web_search_options": (),
 }
-# For the APIs that give one answer, as a list of blocks. They lack these fields of OpenAI's chats.
+# For the APIs that give one answer, as a list of blocks. They lack these fields of chats, or of each other.
 OF_BLOCK_APIS: Unsupported = {
     **OF_GENERATION,
     "add_generation_prompt": (True,),
     "continue_final_message": (False,),
     "echo": (False,),
     "include_stop_str_in_output": (False,),
+    "instructions": (),
     "logprobs": (False,),
     "max_completion_tokens": (),
     "max_output_tokens": (),
     "max_tokens": (),
     "n": (1,),
+    "output_config": ({},),
+    "output_format": (),
     "parallel_tool_calls": (True,),
+    "previous_response_id": (),
     "prompt_logprobs": (),
     "reasoning_effort": (),
     "response_format": ({"type": "text"},),
     "return_token_ids": (False,),
     "stop": ([],),
+    "stop_sequences": ([],),
+    "text": ({},),
 }
 OF_EMBEDDINGS: Unsupported = {
     **OF_PROMPTS,
@@ -97,6 +103,7 @@ _INSTEAD: Mapping[str, tuple[str, ...]] = {
     "function_call": ("tool_choice",),
     "response_format": ("text.format", "output_config.format"),
     "stop": ("stop_sequences",),
+    "stop_sequences": ("stop",),
     **dict.fromkeys((*_LENGTHS, "max_new_tokens", "max_completion_tokens"), _LENGTHS),
     **dict.fromkeys(("enable_thinking", "reasoning", "reasoning_effort", "thinking"), _EFFORTS),
     **{name: (f"structured_outputs.{name.removeprefix('guided_')}",) for name in OF_GENERATION if "guided_" in name},

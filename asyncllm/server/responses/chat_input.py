@@ -34,6 +34,8 @@ def read_chat_input(request: ResponsesRequest, items: list[Json]) -> tuple[ChatI
 
 def _add_item(transcript: Transcript, item: Json) -> None:
     match item.get("type") or "message", item:
+        case "message", {"tool_calls": [_, *_]}:
+            raise invalid("input", "given calls as function_call items", "tool_calls")
         case "message", {"role": "system" | "developer" | "user" | "assistant" as role, "content": content}:
             transcript.add_text(role, _texts(content))
         case "reasoning", _:  # a summary stands in only where the reasoning itself is missing

@@ -44,6 +44,8 @@ class Toolbox:
 
     def _add(self, tool: object, namespace: Json, place: str) -> None:
         match tool:
+            case {"type": "function", "input_schema": dict()}:
+                raise invalid(place, "given its schema as parameters", "input_schema")
             case {"type": "function", "name": str(name), **rest}:
                 schema, strict, rules = rest.get("parameters"), rest.get("strict"), None
             case {"type": "custom", "name": str(name), **rest}:

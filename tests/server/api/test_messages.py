@@ -188,6 +188,10 @@ REFUSED = [
     ({"output_config": {"task_budget": {"total": 5}}}, "task_budget"),
     ({"stop": ["a"]}, "use stop_sequences"),
     ({"stop_sequences": [""]}, "stop_sequences"),
+    ({"messages": [*ASK, {"role": "assistant", "tool_calls": [{}]}]}, "as tool_use blocks"),
+    ({"tools": [{"name": "a", "parameters": CITY}]}, "as input_schema"),
+    ({"previous_response_id": "resp_1"}, "previous_response_id is not supported"),
+    ({"text": {"format": {"type": "json_object"}}}, "text is not supported"),
     ({"n": 2}, "n is not supported"),
     ({"max_tokens": 0}, "max_tokens"),
 ]
