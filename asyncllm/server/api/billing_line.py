@@ -8,8 +8,10 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-_LINE = re.compile(r"x-anthropic-billing-header:[^\n]*\n*")
-_LINE_IN_JSON = re.compile(rb'x-anthropic-billing-header:[^"\\]*')
+# Only the `key=value;` pairs are matched, since a gateway may join the system prompt to them with no line break.
+_PAIRS = r'x-anthropic-billing-header:(?: ?[\w.-]{1,64}=[^;\n"\\]{0,256};?){1,32}'
+_LINE = re.compile(rf"{_PAIRS} *\n*")
+_LINE_IN_JSON = re.compile(_PAIRS.encode())
 
 
 def without_billing_line(messages: Sequence[Any]) -> Sequence[Any]:

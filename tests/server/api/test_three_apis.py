@@ -76,7 +76,8 @@ async def test_a_billing_line_does_not_reach_the_prompt(served, script):
     for number, route in enumerate(ROUTES):
         line = f"x-anthropic-billing-header: cc_version=2.1; cc_entrypoint=cli; cch={number:05};"
         await answer(served, route)
-        await answer(served, route, system=f"{line}\nBe brief.")
+        for joint in ("\n", " ", ""):
+            await answer(served, route, system=f"{line}{joint}Be brief.")
         if route != RESPONSES:
             await answer(served, route, system=[{"type": "text", "text": text} for text in (line, "Be brief.")])
     assert len(set(script.prompts)) == 1
