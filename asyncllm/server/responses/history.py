@@ -70,7 +70,7 @@ class History:
         found: dict[int, msgspec.Raw] = {}
         outputs: dict[str, list[msgspec.Raw]] = {}  # by response, so that each is fetched once
         async for place, item in in_turns(enumerate(items)):
-            if item.get("type") == "item_reference" or item.keys() == {"id"}:
+            if _is_reference(item):
                 parts = _ITEM_ID.fullmatch(str(item.get("id")))
                 response_id, index = (f"resp_{parts[1]}", int(parts[2])) if parts else ("", 0)
                 if response_id not in outputs:
@@ -89,6 +89,11 @@ class History:
             raise HTTPException(413, f"The stored items of this request are over the limit of {MAX_BODY_BYTES} bytes")
         parsed: list[Json] = (await parse_object(msgspec.json.encode({"items": items})))["items"]
         return parsed
+
+
+def _is_reference(item: Json) -> bool:
+    """The type of a reference may be left out or null, and so may that of a message."""
+    return item.get("type") == "item_reference" or (item.get("type") is None and item.keys() - {"type"} == {"id"})
 
 
 def _output(turn: Turn) -> list[msgspec.Raw]:

@@ -62,7 +62,8 @@ async def test_the_three_ways_to_go_on_from_an_answer_give_one_prompt(served, sc
     assert first.usage.output_tokens_details.reasoning_tokens == len("Hmm.")
 
     script.answer, fields = "Sunny.", {"tools": TOOLS, "instructions": "Be brief."}
-    references = [{"type": "item_reference", "id": item.id} for item in first.output]
+    kinds = ("item_reference", None, "item_reference", None)
+    references = [{"type": kind, "id": item.id} for kind, item in zip(kinds, first.output, strict=True)]
     await create(served, [*ASK, *first.output, *results(first)], **fields)
     await create(served, [*ASK, *references, *results(first)], **fields)
     second = await create(served, results(first), previous_response_id=first.id, **fields)
