@@ -54,6 +54,9 @@ class MemoryTurnStore:
     async def get(self, turn_id: str) -> Turn | None:
         return self._turns.get(turn_id)
 
+    async def route(self, turn_id: str) -> str | None:
+        return turn.route if (turn := self._turns.get(turn_id)) else None
+
     async def history(self, turn_id: str) -> list[Turn]:
         """Marks the turns as used, the oldest last. It must be evicted last, as the others are useless without it."""
         turns: list[Turn] = []

@@ -20,10 +20,10 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.types import Message, Receive, Scope, Send
 
-from asyncllm.chat.turn_store import TurnStore
 from asyncllm.replicas.replica import ForwardedRequest
 from asyncllm.replicas.reset import FleetReset
 from asyncllm.replicas.routing import RoutingFields
+from asyncllm.replicas.shared_turns import SharedTurnStore
 from asyncllm.server.admin.cache import add_cache_routes
 from asyncllm.server.http.admission import unavailable
 from asyncllm.server.http.auth import KeyCheck
@@ -61,7 +61,7 @@ class FrontProxy:
     def __init__(
         self,
         handle: DeploymentHandle[Any],
-        turns: TurnStore,
+        turns: SharedTurnStore,
         store_names: Sequence[str],
         api_keys: Sequence[str],
         hosts: Sequence[str],
@@ -137,8 +137,8 @@ class FrontProxy:
     async def _route(self, body: bytes) -> str:
         """A request that continues a response has little of its prompt in its body, so it takes that one's route."""
         fields = RoutingFields.read(body)
-        previous = await self._turns.get(fields.previous_response_id) if fields.previous_response_id else None
-        return previous.route if previous else fields.text()
+        earlier = await self._turns.route(fields.previous_response_id) if fields.previous_response_id else None
+        return earlier or fields.text()
 
     async def _relay(self, forwarded: ForwardedRequest, receive: Receive, send: Send) -> None:
         cause, streaming, has_begun = "The server was shut down", False, False

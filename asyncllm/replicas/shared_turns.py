@@ -34,6 +34,12 @@ class SharedTurnStore:
             turn: Turn | None = await self._actor.get.remote(turn_id)
         return turn
 
+    async def route(self, turn_id: str) -> str | None:
+        """Fetches only this field. The whole turn may be megabytes, which the request's memory charge lacks."""
+        with _or_unavailable():
+            route: str | None = await self._actor.route.remote(turn_id)
+        return route
+
     async def history(self, turn_id: str) -> list[Turn]:
         with _or_unavailable():
             return list(await self._actor.history.remote(turn_id))
