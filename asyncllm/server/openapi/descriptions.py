@@ -96,6 +96,7 @@ _MESSAGES = {
     "MessagesRequest.messages": _CHATS["messages"] + " A final message from the assistant is continued.",
     "InputMessage.role": "Who wrote the message.",
     "InputMessage.content": "A text, or a list of blocks.",
+    "InputMessage.tool_calls": "Refused: calls are `tool_use` blocks in this API.",
     "clear_at": "For a system message. With `next_user_message`, it is left out once a user's message follows it.",
     "InputMessage.output_config": "For a system message. Its `effort` replaces the request's, and the latest counts.",
     "system": "The system prompt, as a text or as text blocks.",
