@@ -7,7 +7,7 @@ from asyncllm.chat.input import ChatInput
 from asyncllm.chat.tools.config import ToolChoice
 from asyncllm.server.anthropic.request import InputMessage, MessagesRequest, MessagesToolChoice
 from asyncllm.server.anthropic.signature import hidden_thinking
-from asyncllm.server.api.fields import Json
+from asyncllm.server.api.fields import MAX_MESSAGES, Json
 from asyncllm.server.api.transcript import Transcript, function_tool, paragraphs
 from asyncllm.types.sampling_params import invalid
 
@@ -25,13 +25,17 @@ def read_chat_input(request: MessagesRequest) -> ChatInput:
         transcript.add_text("system", _texts(request.system, "system"))
     last_from_user = max((index for index, one in enumerate(request.messages) if one.role == "user"), default=0)
     for index, message in enumerate(request.messages):
+        if message.tool_calls:
+            raise invalid(f"messages[{index}]", "given its calls as tool_use blocks", "tool_calls")
         has_expired = message.clear_at == "next_user_message" and index < last_from_user
         if message.role != "system" or (message.content and not has_expired):
             _add_message(transcript, message, f"messages[{index}].content")
-    last = transcript.messages[-1] if transcript.messages else {}
+    if len(messages := transcript.messages()) > MAX_MESSAGES:
+        raise invalid("messages", f"at most {MAX_MESSAGES}, with each tool_result counted as one", len(messages))
+    last = messages[-1] if messages else {}
     thinking = request.thinking.type if request.thinking else None
     return ChatInput(
-        messages=transcript.messages,
+        messages=messages,
         tools=[_read_tool(tool, f"tools[{index}]") for index, tool in enumerate(request.tools)] or None,
         tool_choice=_read_tool_choice(request.tool_choice),
         parallel_tool_calls=not request.tool_choice.disable_parallel_tool_use,
@@ -67,9 +71,11 @@ def _add_block(transcript: Transcript, role: str, block: Json, place: str) -> No
         case "assistant", {"type": "tool_use", "id": str(call_id), "name": str(name), "input": dict(arguments)}:
             transcript.add_call(call_id, name, arguments)
         case "user", {"type": "tool_result", "tool_use_id": str(call_id)}:
-            texts = _texts(block.get("content") or "", place)
+            if (status := block.get("status")) not in (None, "completed", "failed"):
+                raise invalid(place, "made of results whose status is completed or failed", status)
+            texts, has_failed = _texts(block.get("content") or "", place), block.get("is_error") or status == "failed"
             # Chat templates have no field for a failure, so it is said in words.
-            transcript.add_result(call_id, ["Error: " + "\n".join(texts)] if block.get("is_error") else texts)
+            transcript.add_result(call_id, ["Error: " + "\n".join(texts)] if has_failed else texts)
         case _:
             raise invalid(place, f"made of blocks that the {role} can send, each with all of its fields", block)
 
@@ -94,6 +100,8 @@ def _text(block: object, place: str) -> str:
 def _read_tool(tool: Json, place: str) -> Json:
     if tool.get("type") not in (None, "custom"):
         raise invalid(place, "your own tool, with an input_schema: this server has no built-in tools", tool["type"])
+    if tool.get("parameters"):
+        raise invalid(place, "given its schema as input_schema", "parameters")
     examples = tool.get("input_examples")
     shown = f"Examples of its input: {json.dumps(examples, ensure_ascii=False)}" if examples else None
     description = paragraphs(tool.get("description"), shown)

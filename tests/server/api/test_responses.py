@@ -62,7 +62,8 @@ async def test_the_three_ways_to_go_on_from_an_answer_give_one_prompt(served, sc
     assert first.usage.output_tokens_details.reasoning_tokens == len("Hmm.")
 
     script.answer, fields = "Sunny.", {"tools": TOOLS, "instructions": "Be brief."}
-    references = [{"type": "item_reference", "id": item.id} for item in first.output]
+    kinds = ("item_reference", None, "item_reference", None)
+    references = [{"type": kind, "id": item.id} for kind, item in zip(kinds, first.output, strict=True)]
     await create(served, [*ASK, *first.output, *results(first)], **fields)
     await create(served, [*ASK, *references, *results(first)], **fields)
     second = await create(served, results(first), previous_response_id=first.id, **fields)
@@ -195,6 +196,7 @@ REFUSED = [
     ({"input": "a" * 5000}, "input", "maximum context length"),
     ({"tools": [{"type": "web_search"}]}, "tools", 'web_search = "disabled"'),
     ({"tools": [{"type": "function", "function": {"name": "a"}}]}, "tools[0]", "of the form"),
+    ({"tools": [{"type": "namespace", "name": "a" * 129, "tools": TOOLS}]}, "tools[0].name", "at most 128"),
     ({"tool_choice": {"type": "file_search"}}, "tool_choice", "file_search"),
     ({"text": {"format": {"type": "json_schema"}}}, "text.format", "schema"),
     ({"text": {"format": {"type": "xml"}}}, "text.format", "xml"),
@@ -203,6 +205,10 @@ REFUSED = [
     ({"background": True}, "background", "not supported"),
     ({"conversation": "conv_1"}, "conversation", "not supported"),
     ({"prompt": {"id": "a"}}, "prompt", "not supported"),
+    ({"input": [{"role": "assistant", "content": "", "tool_calls": [{}]}]}, "input", "function_call items"),
+    ({"tools": [{"type": "function", "name": "a", "input_schema": CITY}]}, "tools[0]", "as parameters"),
+    ({"stop_sequences": ["a"]}, "stop_sequences", "use stop"),
+    ({"output_config": {"effort": "low"}}, "output_config", "not supported"),
     ({"max_tokens": 5}, "max_tokens", "use max_output_tokens"),
     ({"max_output_tokens": 0}, "max_output_tokens", "max_output_tokens"),
     ({"reasoning_effort": "low"}, "reasoning_effort", "use reasoning.effort"),
