@@ -94,6 +94,10 @@ def test_any_split_of_damaged_text_gives_the_same_and_loses_nothing(calls):
         ({"$ref": "#/$defs/loop"}, "[1]", [1]),
         ({}, '"a"', '"a"'),
         ({}, "NaN", "NaN"),
+        ({}, "(555)", "(555)"),
+        ({}, "+33.612", "+33.612"),
+        ({"type": ["string", "number"]}, "01.10", "01.10"),
+        ({"type": "number"}, ".5", 0.5),
         ({"type": {}, "anyOf": 1, "enum": 2, "$ref": 3}, "1", 1),
     ],
 )
@@ -120,10 +124,15 @@ def test_other_spellings_are_read(calls, text, value):
     assert read(text, expecting(calls, {})) == ("", "", [("f", {"a": value})])
 
 
-@pytest.mark.parametrize("given", ["1", "a=b", "a=1 + 2", "a=" + "[" * 2000], ids=["no key", "a name", "a sum", "deep"])
+@pytest.mark.parametrize("given", ["1", "a=b", "a=1 + 2", "a=(1)", "a=" + "[" * 2000], ids=lambda given: given[:8])
 def test_python_that_is_no_literal_makes_a_broken_call(given):
     _, content, ((_, arguments),), are_whole = parse([f"{LFM2.opener}[f({given})]{LFM2.closer}"], expecting(LFM2, {}))
     assert (content, are_whole, arguments[-3:]) == ("", False, f"{given[-1]})]")
+
+
+def test_a_key_keeps_what_only_python_counts_as_white_space():
+    """A grammar allows this as another key than "a", with another schema."""
+    assert read("[f(\x1fa =1)]", expecting(PYTHONIC, {})) == ("", "", [("f", {"\x1fa": 1})])
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import sys
 from contextlib import suppress
 
 from asyncllm.chat.tools.reading.cursor import ParseStep, Sink
-from asyncllm.chat.tools.reading.scanner import Malformed, Scanner
+from asyncllm.chat.tools.reading.scanner import BLANK, Malformed, Scanner
 from asyncllm.chat.tools.writer import to_json
 
 MAX_DEPTH = 100  # each level takes room on Python's stack
@@ -74,6 +74,8 @@ class LiteralReader:
         while not (yield from self._scanner.skip(closer)):
             self.emit(comma)
             yield from self.value(depth + 1)
+            if closer == ")" and not comma and (yield from self._scanner.comes(closer)):
+                raise Malformed  # (1) is no tuple, and the "[" that was sent can't be taken back
             comma = yield from self._comma(closer)
         self.emit("]")
 
@@ -92,7 +94,7 @@ class LiteralReader:
         except Malformed:
             scanner.held[:0] = pieces
             raise
-        if not (key := (yield from scanner.capture(scanner.span(_KEY))).strip()):
+        if not (key := (yield from scanner.capture(scanner.span(_KEY))).strip(BLANK)):
             raise Malformed
         return to_json(key)
 

@@ -67,6 +67,9 @@ class TagReader:
 def _typed(text: str, types: set[str]) -> str:
     """A value that fits no type is passed on all the same, for the tool to refuse."""
     literal = literal_as_json(text)
-    if literal and ("string" not in types or _TYPE_BY_FIRST.get(literal[0], "number") in types - {"string"}):
-        return literal
-    return to_json(text)
+    if not literal or "string" not in types:
+        return literal or to_json(text)
+    kind = _TYPE_BY_FIRST.get(literal[0], "number")
+    # Python would also read 01.5, +1.5 and 5. as numbers, but a model that means a number does not write those.
+    is_respelt = kind == "number" and literal != text.strip()
+    return literal if kind in types - {"string"} and not is_respelt else to_json(text)
