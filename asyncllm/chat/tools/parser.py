@@ -16,15 +16,15 @@ from asyncllm.chat.events import (
     ToolCallStart,
 )
 from asyncllm.chat.tools.answer_format import AnswerFormat as AnswerFormat
-from asyncllm.chat.tools.markup import MARKER, Channels, ThoughtFormat
+from asyncllm.chat.tools.markup import Channels, ThoughtFormat
 from asyncllm.chat.tools.reading.calls import CallReader
 from asyncllm.chat.tools.reading.cursor import ParseStep
 from asyncllm.chat.tools.reading.scanner import BLANK, Malformed, Scanner
 from asyncllm.types.outputs import CompletionOutput
 
 _Parsed = ReasoningDelta | TextDelta | ToolCallStart | ArgumentsDelta
-# Matches as much of a message's header as was written before the answer ended.
-_HEADER = re.compile(rf"(\s*({MARKER.pattern}\w*|to=[^\s<]*))*\s*")
+# Matches as much of a message's header as was written before its text, or the end of the answer.
+_HEADER = re.compile(r"(\s*(<\|\w+\|>\w*|to=[^\s<]*))*\s*")
 
 
 class AnswerParser:
@@ -127,13 +127,15 @@ class AnswerParser:
     def _header(self, channels: Channels, ends: tuple[str, ...]) -> ParseStep[bool]:
         """Read a header, and the arguments if it is a call's. Returns whether it is a thought's."""
         scanner = self._scanner
-        header = yield from scanner.capture(scanner.until(channels.body))
+        header = yield from scanner.capture(scanner.until(channels.body, *ends))
+        is_thought = channels.channel + channels.thought in header
         if not (yield from scanner.take(channels.body)):
             scanner.held[:] = [_HEADER.sub("", header, count=1)]
-        elif "to=" not in header:
+            return is_thought
+        if "to=" not in header:
             scanner.held.clear()
-            return channels.channel + channels.thought in header
-        elif self._calls and (name := re.search(rf"{re.escape(channels.recipient)}([^\s<]+)", header)):
+            return is_thought
+        if self._calls and (name := re.search(rf"{re.escape(channels.recipient)}([^\s<]+)", header)):
             with suppress(Malformed):
                 yield from self._calls.read_json_arguments(name[1], (*ends, channels.start))
         return False

@@ -150,6 +150,8 @@ def test_a_key_keeps_what_only_python_counts_as_white_space():
         (f"<|channel|>analysis<|message|>So.{NEXT}<|channel|>commentary to=functions.n", "So.", "", 0),
         ("<|channel|>analysis to=python<|message|>1", "", "<|channel|>analysis to=python<|message|>1", 0),
         ("<|channel|>final Yes.", "", "Yes.", 0),
+        ("<|channel|>final <b>Yes</b>", "", "<b>Yes</b>", 0),
+        (f"<|channel|>analysis So.{NEXT}<|channel|>final<|message|>Yes.", "So.", "Yes.", 0),
         (" Yes.", "", " Yes.", 0),
     ],
 )
