@@ -4,6 +4,7 @@ A rewrite never lets more values through. If a keyword has no rewrite, the error
 """
 
 import json
+from collections.abc import Mapping
 from itertools import chain, permutations
 from typing import Any
 
@@ -59,7 +60,7 @@ class _Rewriter:
 
     def rewrite(self, schema: Schema) -> None:
         # llguidance skips a property or an alternative that can have no value, but not if a `$ref` leads to it.
-        if _allows_nothing(schema) or _allows_nothing(self.target(schema) or {}):
+        if allows_nothing(schema) or allows_nothing(self.target(schema) or {}):
             for word in ("not", "$ref"):
                 schema.pop(word, None)
             schema["enum"] = []
@@ -132,7 +133,7 @@ class _Rewriter:
             raise refusal
 
 
-def _allows_nothing(schema: Schema) -> bool:
+def allows_nothing(schema: Mapping[str, Any]) -> bool:
     return schema.get("not") in ({}, True, _ZOD_ANYTHING) or schema.get("enum") == []
 
 

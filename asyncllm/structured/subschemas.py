@@ -9,7 +9,10 @@ Schema = dict[str, Any]
 
 DEFINITIONS = ("$defs", "definitions")
 # The keywords whose value is a schema or a list of schemas, and those whose value maps names to schemas.
-_SUBSCHEMAS = ("items", "prefixItems", "additionalItems", "additionalProperties", "allOf", "anyOf", "oneOf")
+_SUBSCHEMAS = (
+    *("items", "prefixItems", "additionalItems", "additionalProperties", "propertyNames"),
+    *("allOf", "anyOf", "oneOf"),
+)
 _NAMED_SUBSCHEMAS = ("properties", "patternProperties", *DEFINITIONS)
 
 

@@ -8,7 +8,8 @@ import json
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from asyncllm.structured.subschemas import resolve_pointer, subschemas
+from asyncllm.structured.rewrites import allows_nothing
+from asyncllm.structured.subschemas import DEFINITIONS, resolve_pointer, subschemas
 
 Schema = Mapping[str, Any]
 
@@ -62,6 +63,8 @@ class Parameters:
                     word, target = "$ref", self._target(reference)
                 case {"allOf": [target]}:
                     word = "allOf"
+                case {"anyOf": [{"not": _} as first, target]} if allows_nothing(first):  # an optional value of Zod 3
+                    word = "anyOf"
                 case _:
                     break
             beside = assertions(schema) - {word}
@@ -69,6 +72,15 @@ class Parameters:
                 break
             schema = target
         return schema if isinstance(schema, Mapping) else ANY_VALUE if schema else {"not": {}}
+
+    def is_possible(self, schema: object) -> bool:
+        """False if it plainly allows no value. llguidance refuses such a schema when it stands alone."""
+        return not allows_nothing(self.resolved(schema))
+
+    def has_unclear_references(self) -> bool:
+        """Below an inner `$id`, a pointer starts from there and not from the root."""
+        root, *inner = subschemas(dict(self.root))
+        return any("$id" in one for one in inner) and any("$ref" in one for one in (root, *inner))
 
     def types_of(self, key: str) -> set[str]:
         """The JSON types that an argument may have, with integers as numbers. Empty if the schema does not say."""
@@ -113,8 +125,8 @@ class Parameters:
         properties, required = schema.get("properties", {}), dict.fromkeys(schema.get("required", ()))
         others = schema.get("additionalProperties", ANY_VALUE)
         listed = [Member(key, properties.get(key, others), key in required) for key in {**properties, **required}]
-        possible = [one for one in listed if one.required or self.resolved(one.schema).get("not") not in ({}, True)]
-        is_open = "additionalProperties" in schema or not properties
+        possible = [one for one in listed if one.required or self.is_possible(one.schema)]
+        is_open = ("additionalProperties" in schema or not properties) and self.is_possible(others)
         return Members(possible, others if is_open and len(possible) == len(listed) else False)
 
     def standalone(self, schema: object) -> dict[str, Any]:
@@ -122,8 +134,6 @@ class Parameters:
         names: dict[int, str] = {}
         copies = [_copy(schema if isinstance(schema, Mapping) else self.resolved(schema))]
         for copy in copies:  # the loop also visits what it appends
-            copy.pop("$defs", None)
-            copy.pop("definitions", None)
             for one in subschemas(copy):
                 if (target := self._target(one.get("$ref"))) is not None:
                     if id(target) not in names:
@@ -186,6 +196,8 @@ def _is_null(schema: Schema) -> bool:
     return assertions(schema) == {"type"} and schema["type"] == "null"
 
 
-def _copy(schema: object) -> dict[str, Any]:
-    copy: dict[str, Any] = json.loads(json.dumps(schema))
+def _copy(schema: Schema) -> dict[str, Any]:
+    """The copy gets new definitions, and an `$id` would keep its pointers from reaching them."""
+    kept = {word: value for word, value in schema.items() if word not in ("$id", *DEFINITIONS)}
+    copy: dict[str, Any] = json.loads(json.dumps(kept))
     return copy

@@ -143,8 +143,38 @@ def test_whatever_a_grammar_allows_is_read_as_arguments_that_fit(calls):
     assert len(seen) > 3
 
 
+NEVER = {"not": {}}
+
+
+@pytest.mark.parametrize(
+    ("schema", "more", "good", "bad"),
+    [
+        ({"propertyNames": {"$ref": "#/$defs/name"}}, {"$defs": {"name": {"enum": ["k"]}}}, {}, {"j": 1}),
+        ({"anyOf": [NEVER, {"type": "string"}]}, {}, "x", None),
+        ({"anyOf": [{"type": "integer"}, NEVER, {"type": "null"}]}, {}, 1, "x"),
+        ({"type": "array", "items": NEVER}, {}, [], [1]),
+        ({"type": "integer"}, {"additionalProperties": NEVER}, 1, "x"),
+        ({"$ref": "#"}, {"$id": "https://example.com/f"}, {}, 1),
+    ],
+    ids=["typed keys", "optional", "union", "empty list", "no other keys", "recursive with an id"],
+)
+def test_what_can_be_enforced_in_json_can_be_in_other_formats(schema, more, good, bad):
+    parameters = {"properties": {"a": schema, "b": {"enum": []}}} | more
+    for calls in (formats.QWEN_XML, formats.GEMMA4, formats.LFM2):
+        grammar = Grammar(calls, [function("f", parameters)])
+        assert grammar.allows(write_calls(calls, [("f", {"a": good})]))
+        assert not grammar.allows(write_calls(calls, [("f", {"b": good})]))
+        if calls is not formats.QWEN_XML or bad is not None:  # there, None is spelt as a string is
+            assert not grammar.allows(write_calls(calls, [("f", {"a": bad})]))
+
+
 def test_what_cannot_be_enforced_is_refused_with_the_tools_name():
-    for parameters, words in (({"anyOf": [{"required": ["a"]}]}, "anyOf"), ({"properties": {"a>b": {}}}, "a>b")):
+    inner = {"$id": "https://example.com/a", "$ref": "#/$defs/t", "$defs": {"t": {"type": "boolean"}}}
+    for parameters, words in (
+        ({"anyOf": [{"required": ["a"]}]}, "anyOf"),
+        ({"properties": {"a>b": {}}}, "a>b"),
+        ({"properties": {"a": inner}, "$defs": {"t": {"type": "null"}}}, "inner"),
+    ):
         with pytest.raises(VLLMValidationError, match=f"function 'f' has .*{words}"):
             Grammar(formats.QWEN_XML, [function("f", parameters)])
 

@@ -26,6 +26,8 @@ def arguments_rule(rules: Rules, syntax: Tags | Literals | None, name: str, sche
         return rules.embed(StructuredOutputsParams(json=dict(parameters.root), _parameter="tools"))
     if words := parameters.beyond_members(parameters.root):
         raise _refusal(name, f"{min(words)} at the top of its parameters")
+    if parameters.has_unclear_references():
+        raise _refusal(name, "an inner $id together with $ref")
     members = parameters.members(parameters.root)
     if isinstance(syntax, Literals):
         return _LiteralRules(rules, parameters, syntax).members(members, 0)
@@ -93,11 +95,12 @@ class _LiteralRules:
             return f"{rules.markup(quote)} {_text_through(rules, text, quote)}" + ' | "null"' * text.nullable
         if not parameters.beyond_members(schema):
             return self.members(parameters.members(schema), depth)
-        if words == {"anyOf"} and isinstance(schema["anyOf"], list) and schema["anyOf"]:
-            return " | ".join(self._value(one, depth + 1) for one in schema["anyOf"])
+        options = schema["anyOf"] if words == {"anyOf"} and isinstance(schema["anyOf"], list) else []
+        if possible := list(filter(parameters.is_possible, options)):
+            return " | ".join(self._value(one, depth + 1) for one in possible)
         items, least = schema.get("items", ANY_VALUE), schema.get("minItems", 0)
         is_list = schema.get("type") == "array" and words <= {"type", "items", "minItems"}
-        if is_list and isinstance(items, dict) and least in (0, 1):
+        if is_list and isinstance(items, dict) and parameters.is_possible(items) and least in (0, 1):
             item = self._value(items, depth + 1)
             return f'"[" ({item} ({rules.markup(self._literals.separator)} {item})*){"" if least else "?"} "]"'
         return _json(rules, parameters, schema, False)
