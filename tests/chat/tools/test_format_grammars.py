@@ -184,3 +184,10 @@ def test_a_large_schema_that_every_argument_refers_to_is_refused_early():
     parameters = {"properties": properties, "$defs": {"large": {"description": "a" * 100_000}}}
     with pytest.raises(VLLMValidationError, match="The grammar for tools has over"):
         Grammar(formats.QWEN_XML, [function("f", parameters)])
+
+
+def test_so_is_one_that_gives_every_argument_the_same_rule():
+    properties = {f"a{number}": {"$ref": "#/$defs/large"} for number in range(100)}
+    parameters = {"properties": properties, "$defs": {"large": {"description": "a" * 100_000}}}
+    with pytest.raises(VLLMValidationError, match="too many parameters that refer"):
+        Grammar(formats.QWEN_XML, [function("f", parameters)])

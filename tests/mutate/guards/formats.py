@@ -22,5 +22,9 @@ GUARDS = [
           f"{GRAMMARS}what_cannot_be_enforced_is_refused_with_the_tools_name"),
     Guard("formats-grammar-size", f"{TOOLS}/rules/builder.py", "if self._size > MAX_CHARACTERS:", "if False:",
           f"{GRAMMARS}a_large_schema_that_every_argument_refers_to_is_refused_early"),
+    Guard("formats-repeated-rules", f"{TOOLS}/rules/builder.py", "if self._size_with_repeats > _MAX_WITH_REPEATS:",
+          "if False:", f"{GRAMMARS}so_is_one_that_gives_every_argument_the_same_rule"),
+    Guard("formats-inner-id", f"{TOOLS}/rules/arguments.py", "if parameters.has_unclear_references():", "if False:",
+          f"{GRAMMARS}what_cannot_be_enforced_is_refused_with_the_tools_name"),
 ]
 # fmt: on

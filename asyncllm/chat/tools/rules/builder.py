@@ -13,6 +13,8 @@ from asyncllm.types.errors import VLLMValidationError
 from asyncllm.types.sampling_params import StructuredOutputsParams
 
 ANY = "/(?s:.*)/"
+# A repeated rule adds nothing to the grammar, but takes as long to build. This bounds the time.
+_MAX_WITH_REPEATS = 8 * MAX_CHARACTERS
 _JSON_LEXEME = re.compile(r'"[^"]*"|.', re.DOTALL)
 
 
@@ -24,7 +26,7 @@ class Rules:
         self.embedded: list[StructuredOutputsParams] = []
         self._token = token
         self._names: dict[tuple[str, str], str] = {}
-        self._count = self._size = 0
+        self._count = self._size = self._size_with_repeats = 0
 
     def new_name(self, kind: str = "r") -> str:
         self._count += 1
@@ -40,6 +42,9 @@ class Rules:
 
     def rule(self, body: str, kind: str = "r") -> str:
         """A name for `body`. In Lark, a name in capitals makes it one lexeme."""
+        self._size_with_repeats += len(body)
+        if self._size_with_repeats > _MAX_WITH_REPEATS:
+            raise VLLMValidationError("tools has too many parameters that refer to large schemas", parameter="tools")
         if (kind, body) not in self._names:
             self._names[kind, body] = self.define(self.new_name(kind), body)
         return self._names[kind, body]
