@@ -129,6 +129,7 @@ def _read_arguments(given: object, limit: JsonLimit) -> Json | str:
     limit.count_text(given)
     with suppress(ValueError, RecursionError):
         if isinstance(arguments := json.loads(given.strip() or "null"), dict | None):
+            json.dumps(arguments, ensure_ascii=False).encode()  # half a surrogate pair fails here, and so stays escaped
             return arguments or {}
     return given
 

@@ -10,17 +10,18 @@ _TURN_BYTES = 512  # what Python needs for a turn, besides its contents
 
 
 class Turn(NamedTuple):
-    """A request's own input and its response, as its API's JSON. What came before is in the previous turn."""
+    """A request's own input and output, as its API's JSON. What came before is in the previous turn."""
 
     previous_id: str | None
     tenant: bytes  # a digest of the request's cache_salt
     input: bytes
-    response: bytes
+    output: bytes
+    response: bytes = b""  # the output in its envelope, which repeats the tools and so may be far larger
     route: str = ""  # what the replicas' router saw of the request, so that the next turn goes to the same replica
 
     @property
     def size(self) -> int:
-        return _TURN_BYTES + len(self.input) + len(self.response) + 2 * len(self.route)
+        return _TURN_BYTES + len(self.input) + len(self.output) + len(self.response) + 2 * len(self.route)
 
 
 class TurnStore(Protocol):
@@ -29,7 +30,7 @@ class TurnStore(Protocol):
     async def get(self, turn_id: str) -> Turn | None: ...
 
     async def history(self, turn_id: str) -> list[Turn]:
-        """The turn and all before it, oldest first. Empty if any of them is gone."""
+        """The turn and all before it, oldest first, without responses or routes. Empty if any of them is gone."""
 
     async def delete(self, turn_id: str) -> bool: ...
 
@@ -65,7 +66,7 @@ class MemoryTurnStore:
             if wanted not in self._turns:
                 return []
             self._turns.move_to_end(wanted)
-            turns.append(self._turns[wanted])
+            turns.append(self._turns[wanted]._replace(response=b"", route=""))
             wanted = turns[-1].previous_id
         return turns[::-1]
 

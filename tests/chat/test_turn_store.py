@@ -24,3 +24,9 @@ async def test_a_turn_larger_than_the_store_evicts_nothing_and_a_deleted_one_lea
     assert (await store.delete("b"), await store.delete("large")) == (True, False)
     await store.put("c", turn())
     assert await store.get("a") == await store.get("c") == turn()
+
+
+async def test_a_history_leaves_out_what_the_next_turn_does_not_need():
+    store, whole = MemoryTurnStore(10_000), turn()._replace(response=b"c" * 1000, route="d")
+    await store.put("a", whole)
+    assert (await store.get("a"), await store.history("a")) == (whole, [turn()])

@@ -4,6 +4,7 @@ import hashlib
 import re
 import reprlib
 import secrets
+from collections.abc import Mapping
 
 import msgspec
 from starlette.exceptions import HTTPException
@@ -17,10 +18,6 @@ from asyncllm.types.errors import VLLMValidationError
 
 _ITEM_ID = re.compile(r"[a-z]+_([0-9a-f]{32})(\d{1,9})")
 _GONE = "It was not stored, has been evicted or deleted, or had another cache_salt. Send the whole conversation"
-
-
-class _Output(msgspec.Struct):
-    output: list[msgspec.Raw]
 
 
 def new_response_id() -> str:
@@ -49,10 +46,11 @@ class History:
         self._own_items = await self._with_references(self._request.items())
         return [*await self._earlier_items(), *self._own_items]
 
-    async def save(self, response_id: str, response: object) -> None:
+    async def save(self, response_id: str, response: Mapping[str, object]) -> None:
         if self._request.store:
-            own, written = map(msgspec.json.encode, (self._own_items, response))
-            await self._store.put(response_id, Turn(self._request.previous_response_id, self._tenant, own, written))
+            own, output, whole = map(msgspec.json.encode, (self._own_items, response["output"], response))
+            turn = Turn(self._request.previous_response_id, self._tenant, own, output, whole)
+            await self._store.put(response_id, turn)
 
     async def _earlier_items(self) -> list[Json]:
         if (previous := self._request.previous_response_id) is None:
@@ -63,7 +61,7 @@ class History:
             raise VLLMValidationError(message, parameter="previous_response_id")
         items: list[msgspec.Raw] = []
         async for turn in in_turns(turns):
-            items += [*msgspec.json.decode(turn.input, type=list[msgspec.Raw]), *_output(turn)]
+            items += [*_split(turn.input), *_split(turn.output)]
         return await self._parse(items)
 
     async def _with_references(self, items: list[Json]) -> list[Json]:
@@ -75,7 +73,7 @@ class History:
                 response_id, index = (f"resp_{parts[1]}", int(parts[2])) if parts else ("", 0)
                 if response_id not in outputs:
                     turn = await self._store.get(response_id)
-                    outputs[response_id] = _output(turn) if turn and turn.tenant == self._tenant else []
+                    outputs[response_id] = _split(turn.output) if turn and turn.tenant == self._tenant else []
                 if index >= len(outputs[response_id]):
                     message = f"The item {reprlib.repr(item.get('id'))} is not found. {_GONE}"
                     raise VLLMValidationError(message, parameter="input")
@@ -96,6 +94,5 @@ def _is_reference(item: Json) -> bool:
     return item.get("type") == "item_reference" or (item.get("type") is None and item.keys() - {"type"} == {"id"})
 
 
-def _output(turn: Turn) -> list[msgspec.Raw]:
-    """Copies, since a slice would keep the whole response alive."""
-    return [item.copy() for item in msgspec.json.decode(turn.response, type=_Output).output]
+def _split(items: bytes) -> list[msgspec.Raw]:
+    return msgspec.json.decode(items, type=list[msgspec.Raw])

@@ -94,6 +94,13 @@ async def test_half_a_surrogate_pair_is_replaced(served, script, route):
     assert "cache_salt" in refused.text
 
 
+async def test_half_a_pair_in_the_arguments_of_an_earlier_call_stays_escaped(served, script):
+    body = conversation(RESPONSES)
+    body["input"][3]["arguments"] = '{"city": "Z\\ud83d"}'
+    (await served.http.post(RESPONSES, json=body)).raise_for_status()
+    assert "ud83d" in script.prompts[-1]
+
+
 @pytest.mark.parametrize("ending", ["abort", "shutdown"])
 async def test_a_stream_that_is_cut_short_ends_in_its_apis_error(served, ending):
     endless = {"extra_body": {"ignore_eos": True}, "model": "tiny", "stream": True}

@@ -41,6 +41,8 @@ def test_each_field_of_the_official_client_and_of_the_other_route_is_classed(kin
         (CompletionRequest, "reasoning_effort", "low"),
         (ChatRequest, "enable_thinking", False),
         (ChatRequest, "system", "Be brief."),
+        (ChatRequest, "instructions", "Be brief."),
+        (ChatRequest, "previous_response_id", "resp_1"),
         (ChatRequest, "max_new_tokens", 2),
         (ChatRequest, "prompt", "a"),
         (ChatRequest, "verbosity", "low"),
