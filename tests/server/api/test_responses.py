@@ -145,7 +145,7 @@ async def test_a_response_is_continued_only_under_its_own_salt(served):
 
 
 async def test_the_store_is_bounded(thinker):
-    async with serving(thinker, {"response_store_bytes": 4000}) as served:
+    async with serving(thinker, {"response_store_bytes": 5000}) as served:
         body = {"input": "a" * 500, "max_output_tokens": 1}
         ids = [(await served.http.post(ROUTE, json=body)).json()["id"] for _ in range(4)]
         assert [(await served.http.get(f"{ROUTE}/{one}")).status_code for one in ids] == [404, 404, 200, 200]
