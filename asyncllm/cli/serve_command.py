@@ -30,10 +30,11 @@ class ServeCommand(Command):
         review: Review = ctx.meta[REVIEW]
         vocabulary = vocabulary_of(review.options)
         line = read_words(args, vocabulary, takes_lists=True)
+        # A list may have taken the model, even if the file names another. In `--api-key KEY MODEL` it would be a key.
+        if not line.arguments and "--model" not in line.flags:
+            line = read_words(args, vocabulary, takes_lists=False)
         with one_line_errors():
             file = read_config(line.flags["--config"][0], review.options) if "--config" in line.flags else Given()
-        if not line.arguments and "--model" not in line.flags | file.flags:  # then a list may have taken the model
-            line = read_words(args, vocabulary, takes_lists=False)
         review.refusals += [*line.problems, *file.problems]
 
         flags = review.flags(line.flags)

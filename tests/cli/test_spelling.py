@@ -72,7 +72,13 @@ def test_a_file_takes_the_same_spellings(invoke, tmp_path):
     """)
     line = "mine --max-model-len -1 --kv-cache-memory-bytes 1G --enable-log-requests --api-key a b"
     line += " --override-generation-config.temperature 0 --default-chat-template-kwargs.enable_thinking false"
-    assert invoke(f"--config {tmp_path}/flags.yaml --api-key a b")[1] == invoke(line)[1]
+    assert invoke(f"--config {tmp_path}/flags.yaml --api-key a --api-key b")[1] == invoke(line)[1]
+
+
+def test_the_model_after_a_list_flag_wins_over_the_files_and_is_no_key(invoke, tmp_path):
+    (tmp_path / "flags.yaml").write_text("model: other")
+    plan = invoke(f"--config {tmp_path}/flags.yaml --api-key a mine")[1]
+    assert (plan.engine.model, plan.api_keys) == ("mine", ["a"])
 
 
 @pytest.mark.parametrize(
