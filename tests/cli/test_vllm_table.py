@@ -124,6 +124,7 @@ def test_what_would_change_answers_or_safety_is_refused(start, flags, variables)
     [
         ("-tp 1 -pp=1 --kv-cache-dtype auto --runner pooling --load-format auto --tokenizer-mode AUTO", "", ""),
         ("--hf-token --hf-overrides {} --quantization None --dtype auto --rope-scaling= --no-headless", "", ""),
+        ("--root-path None --dtype= --max-num-queued-reqs None", "", ""),
         ("--async-scheduling --disable-log-requests", "VLLM_USE_MODELSCOPE=False VLLM_PLUGINS= VLLM_DP_SIZE=1", ""),
         ("--no-async-scheduling --load-format runai_streamer", "", "--async-scheduling --load-format"),
         (

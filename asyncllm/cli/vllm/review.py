@@ -70,8 +70,8 @@ class Review:
     def _is_unset(self, name: str, value: str) -> bool:
         if (option := self.options.get(name)) is None:
             return name != "--model" and value in (*_UNSET, *_EMPTY_JSON)
-        # An empty key or certificate must not come to mean an open server.
-        return value in _UNSET and option.default is None and option.rich_help_panel != "Access"
+        # An empty key or certificate must not come to mean an open server. An empty host is refused where it is bound.
+        return value in _UNSET and name != "--host" and option.rich_help_panel != "Access"
 
     def _judge(self, name: str, value: str, renamed: Flags) -> Verdict:
         entry = TABLE.find(name, value) or TABLE.find(name.partition(".")[0], "")
