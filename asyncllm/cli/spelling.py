@@ -66,7 +66,9 @@ class Given:
 
     def add(self, flag: Meaning, values: list[str], key: str = "") -> None:
         """`key` is the dotted path of a key in the flag's JSON. A flag with one value keeps the last that it gets."""
-        if key:
+        if key and flag.arity is not Arity.ONE:
+            self.problems.append(f"{flag.name} takes no JSON, so no dot can follow its name")
+        elif key:
             try:
                 self.flags[flag.name] = [with_key(self.flags.get(flag.name, ["{}"])[-1], key, values[0])]
             except ValueError:

@@ -94,6 +94,8 @@ def test_the_model_after_a_list_flag_wins_over_the_files_and_is_no_key(invoke, t
         (["--hf-token", "a", "secret"], "a value has no flag before it"),
         (["--model", "other"], "more than one model"),
         (["--enforce-eager=secret"], "--enforce-eager must be true or false"),
+        (["--api-key.secret", "a"], "--api-key takes no JSON"),
+        (["--no-enable-lora.a"], "--enable-lora takes no JSON"),
         (["--max-model-len", "4kb"], "'4kb' is not an integer"),
         (
             ["--kv-transfer-config.a", "secret", "--kv-transfer-config.a.b", "1"],
