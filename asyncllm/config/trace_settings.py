@@ -14,7 +14,7 @@ _EXPORTERS = {
     "grpc": "opentelemetry-exporter-otlp-proto-grpc",
     "http/protobuf": "opentelemetry-exporter-otlp-proto-http",
 }
-_ENDPOINT = re.compile(r"((grpcs?|https?)://)?([\w.-]+|\[[\da-f:]+\])(:\d{1,5})?(/\S*)?", re.I)
+_ENDPOINT = re.compile(r"((grpcs?|https?)://)?([\w.-]+|\[[\da-f:]+\])(:\d{1,5})?(/[^\s?#]*)?", re.I)
 _MODULES = Constraint("model, worker or all", lambda names: {*",".join(names).split(",")} <= {"model", "worker", "all"})
 
 
@@ -39,8 +39,11 @@ class TraceSettings:
         return named or ("http/protobuf" if (self.otlp_traces_endpoint or "").endswith(HTTP_PATH) else "grpc")
 
     def _check_exporter(self, endpoint: str) -> None:
-        if not _ENDPOINT.fullmatch(endpoint):  # it is not quoted, since it may hold a password
-            raise StartupError("--otlp-traces-endpoint must be a URL with no user, such as grpc://localhost:4317")
+        if not _ENDPOINT.fullmatch(endpoint):  # a user or a query may hold a secret, and the endpoint is logged
+            raise StartupError(
+                "--otlp-traces-endpoint must be a URL with no user or query, such as grpc://localhost:4317. "
+                "Put a token in OTEL_EXPORTER_OTLP_HEADERS"
+            )
         if self.protocol not in _EXPORTERS:
             raise StartupError(f"OTEL_EXPORTER_OTLP_TRACES_PROTOCOL must be grpc or http/protobuf: {self.protocol!r}")
         if self.protocol != "grpc" and not endpoint.startswith(("http://", "https://")):

@@ -143,6 +143,7 @@ def test_vllms_variables_are_honoured(monkeypatch):
         ("--log-config-file a.json --log-format json", "--log-format json can't be used"),
         ("--collect-detailed-traces all", "needs --otlp-traces-endpoint"),
         ("--otlp-traces-endpoint http://me:secret@localhost", "must be a URL with no user"),
+        ("--otlp-traces-endpoint http://localhost/v1/traces?key=secret", "no user or query"),
     ],
 )
 def test_a_bad_setting_is_named(flags, cause):
