@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from asyncllm.config.logs import REFUSALS_LOGGER
 from asyncllm.server.http.error_shapes import Failure
-from asyncllm.server.http.redaction import own_words, redact_message
+from asyncllm.server.http.redaction import redact_message
 
 logger = logging.getLogger(REFUSALS_LOGGER)
 
@@ -21,7 +21,6 @@ def reason_for(failure: Failure) -> str:
 
 class RefusalLog:
     def __init__(self) -> None:
-        own_words()  # it reads files, which a request should not wait for
         self._window_ends_at = 0.0
         self._in_window = 0
 

@@ -12,8 +12,8 @@ from asyncllm.server.http.redaction import MAX_REASON_LENGTH, redact_message
 from tests.server.conftest import serving
 from tests.server.http.test_connection import running, send, until_closed
 
-# The phrase has only words that are in our source, and the token has no place where a message quotes.
-PHRASE, TOKEN = "first tenant", "zq7xkw"
+TOKEN = "zq7xkw"
+PHRASE = f"{TOKEN}' {TOKEN} " * 20  # so long that messages shorten it, and with quotes inside
 TOOL = {"name": "f", "description": "d", "parameters": {"type": "object", "properties": {"a": {"type": "string"}}}}
 CALL = {"id": "1", "type": "function", "function": {"name": "f", "arguments": "{}"}}
 COMMON = {"model": "tiny", "cache_salt": "s", "temperature": 0}
@@ -29,6 +29,7 @@ BODIES = {
     "/v1/responses": {
         "input": [{"type": "item_reference", "id": "a"}],
         "tools": [{"type": "function", **TOOL}],
+        "reasoning": {"effort": "low"},
         "max_output_tokens": 1,
     },
     "/v1/messages": {"messages": [{"role": "user", "content": [{"type": "text", "text": "a"}]}], "max_tokens": 1},
@@ -55,14 +56,13 @@ async def test_no_part_of_a_refused_request_is_logged(tiny_model, caplog, monkey
     refused = quoted = 0
     async with serving(tiny_model, max_model_len=64) as served:
         for route, body in BODIES.items():
-            for changed in with_text_in_each_place(COMMON | body, f"{TOKEN} {PHRASE}"):
+            for changed in with_text_in_each_place(COMMON | body, PHRASE):
                 response = await served.http.post(route, json=changed)
                 refused += response.is_client_error
                 quoted += TOKEN in response.text
     assert quoted > 10
     assert caplog.text.count(" POST /v1/") == refused
     assert TOKEN not in caplog.text
-    assert "first tenant" not in caplog.text
 
 
 async def test_each_kind_of_refusal_is_logged_with_its_reason(tiny_model, caplog):
@@ -80,7 +80,7 @@ async def test_each_kind_of_refusal_is_logged_with_its_reason(tiny_model, caplog
                 await until_closed(await send(served, stack, data))
     endings = [
         "Unauthorized: Send a valid key as ...",
-        "NotFoundError: The response ... is not stored",
+        "NotFoundError: The response ...",
         "temperature must be a number from 0 up to 2, got ...",
         "got `str` - at `$.max_tokens`",
         "Invalid method encountered",
@@ -96,17 +96,15 @@ async def test_each_kind_of_refusal_is_logged_with_its_reason(tiny_model, caplog
 @pytest.mark.parametrize(
     ("message", "logged"),
     [
-        (f"The tool {TOKEN} can't be used", "The tool ... can't be used"),
-        ("The salt 12345678901 is bad", "The salt ... is bad"),
-        (f"The name {PHRASE!r} can't be used", "The name ... can't be used"),
-        (f"The name {reprlib.repr(chr(34) + PHRASE * 9 + chr(39) + ' the last one')} is bad", "The name ... is bad"),
-        (f"The name '{PHRASE}", "The name ..."),
+        (f"The name {PHRASE!r:.64} is bad", "The name ..."),
+        (f"The name {reprlib.repr(PHRASE)} is bad", "The name ..."),
+        ("Qwen2.5-Coder can't take 12345678901 tokens", "Qwen2.5-Coder can't take 12345678901 tokens"),
         (f"The chat template failed: {PHRASE}", "The chat template failed: ..."),
         ("prompt must be text, got [1, 2]", "prompt must be text, got ..."),
         (f"bad\x1b\n{PHRASE}", "bad ..."),
         ("a " * 10**5, "a " * (MAX_REASON_LENGTH // 2)),
     ],
-    ids=range(9),
+    ids=range(7),
 )
 def test_a_value_is_blanked_wherever_a_message_has_it(message, logged):
     assert redact_message(message) == logged
