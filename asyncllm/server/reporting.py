@@ -31,5 +31,9 @@ def reporting(app: FastAPI, llm: AsyncLLM, traces: TraceSettings, *, with_stats:
 
 
 def _describe_formats(chat_format: ChatFormat) -> str:
-    calls, thoughts = chat_format.tools.calls, chat_format.thoughts
-    return f"call format: {calls.name if calls else 'unknown'}; thought format: {thoughts.name if thoughts else 'none'}"
+    tools, thoughts = chat_format.tools, chat_format.thoughts
+    if tools.calls:
+        calls = tools.calls.name
+    else:
+        calls = "unknown, so name a --tool-call-parser" if tools.is_native else "none, so a plain one is used"
+    return f"call format: {calls}; thought format: {thoughts.name if thoughts else 'none'}"
