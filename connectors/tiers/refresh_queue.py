@@ -62,7 +62,9 @@ class RefreshQueue:
 
     def add(self, refresh: Refresh) -> None:
         self._add(_Waiting(refresh, self._writes.added))
-        if len(self._waiting) > MAX_WAITING:
+        # A store that is failing takes almost none, so they would pile up for as long as it is down.
+        most = BATCH if self._stats.writes.is_tripped else MAX_WAITING
+        while len(self._waiting) > most:
             self._remove(next(iter(self._waiting)))
 
     async def refresh_next(self, store: ObjectStore) -> None:

@@ -13,6 +13,8 @@ REUSED = KEPT + "test_blocks_that_were_reused_meanwhile_are_not_written"
 
 # fmt: off
 GUARDS = [
+    Guard("refresh-while-down", TIERS + "refresh_queue.py", "if self._stats.writes.is_tripped", "if False",
+          "tests/connectors/tiers/test_refresh_queue.py::test_refreshes_do_not_pile_up_for_a_store_that_is_down"),
     Guard("tail-claims-apart", ENGINE + "race.py", "untouched, *claimed)", "untouched)", STORM),
     Guard("tail-key-place", "kvcache/identity.py", "before, offset, *tokens", "before, 0, *tokens",
           "tests/kvcache/test_spans.py::test_a_tails_digest_covers_its_place_and_every_token_up_to_its_end"),
