@@ -8,6 +8,7 @@ import pytest
 from asyncllm import StartupError
 from asyncllm.checkpoints.folder import find_folder
 from asyncllm.connectors.stores.lmcache_tcp.store import LmcacheTcpStore
+from asyncllm.connectors.tiers import lookup_batcher
 from asyncllm.connectors.tiers.breaker import TRIP_FAILURES, CircuitBreaker
 from asyncllm.connectors.tiers.tier import TierLimits
 from asyncllm.engine.offload import race
@@ -209,6 +210,7 @@ async def test_a_chunk_that_lands_buys_time_for_its_own_load_and_later_ones(engi
             return [True] * len(keys) if known in keys else await asyncio.Event().wait()
 
         monkeypatch.setattr(LmcacheTcpStore, "contains", all_or_never)
+        monkeypatch.setattr(lookup_batcher, "MAX_KEYS", 0)  # in one call, all three prompts would get the same answer
         for prompt in prompts:
             await llm.submit(prompt, GREEDY)
         await asyncio.sleep(0)
