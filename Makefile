@@ -7,7 +7,7 @@ NATIVE := CMakeLists.txt $(shell find ops/cpu -name '*.cpp' -o -name '*.h' -o -n
 GPU_PYTHON ?= $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
 
 .PHONY: install demo lmcache programs lint sanitize emulate mutate soak overload fuzz bench bench-offload bench-lora
-.PHONY: test test-clients test-replicas test-packaging test-cuda test-gpu
+.PHONY: test test-clients test-replicas test-packaging test-quantized test-cuda test-gpu
 
 install: .venv/installed
 
@@ -36,6 +36,10 @@ test-packaging: .venv/test-installed
 test-clients: .venv/test-installed
 	scripts/install-clients.sh
 	$(BIN)/python -m pytest tests/clients $(ARGS)
+
+test-quantized: .venv/test-installed
+	scripts/install-llama.sh
+	$(BIN)/python -m pytest tests/quantized $(ARGS)
 
 test-cuda: .venv/test-installed
 	$(BIN)/python -m pytest tests/cuda --ignore-glob='*_lane.py' $(ARGS)

@@ -12,7 +12,10 @@ from torch.nn.functional import pad
 from asyncllm.ops.batch import BatchBuffer
 from asyncllm.ops.errors import UnsupportedError
 from asyncllm.ops.formats.base import WeightFormat
+from asyncllm.ops.formats.encoding import Encoding
+from asyncllm.ops.formats.packed import Packed
 from asyncllm.ops.formats.plain import PLAIN
+from asyncllm.ops.formats.stored import QuantizedRows
 from asyncllm.ops.host import Memory, host_memory, usable_cores
 from asyncllm.ops.kernels import Kernels
 from asyncllm.ops.operands import AdapterStack, KVCache, KVLayout, Matrix
@@ -38,7 +41,7 @@ class Ops(Kernels):
     activation_dtype: torch.dtype
     pool: DevicePool  # scratch for the model's steps
     host_pool: DevicePool  # host memory that the device can copy to and from
-    formats: Sequence[WeightFormat]  # those that its kernels can read
+    formats: Sequence[WeightFormat]  # those that it can make from float weights
     replaced_kernels: Sequence[str] = ()  # ops that failed their check at start, and run on `reference`
 
     def prepare(self, layout: KVLayout, heads: int, beyond_llama: bool = False) -> None:
@@ -91,6 +94,21 @@ class Ops(Kernels):
     @abstractmethod
     def fill_matrix(self, matrix: Matrix, first_row: int, rows: Tensor) -> None:
         """Convert `rows`, of `self.dtype`, to the matrix's format. They may lie at any address, aligned or not."""
+
+    def new_quantized(self, outputs: int, inputs: int, encoding: Encoding, input_order: Tensor | None = None) -> Matrix:
+        packed = Packed(encoding)
+        data = self.allocate(packed.dtype, *packed.shape(outputs, inputs))
+        data[-1] = 0  # nothing else writes to the rows that pad the last panel
+        order = None if input_order is None else input_order.to(self.device, torch.int32, copy=True)
+        return Matrix(data, outputs, inputs, packed, input_order=order)
+
+    @abstractmethod
+    def fill_quantized(self, matrix: Matrix, first_row: int, rows: QuantizedRows) -> None:
+        """Repack rows that have the matrix's encoding."""
+
+    def describe_input_rounding(self, encoding: Encoding) -> str:
+        """How products with such weights round their activations, if they do. It is part of stored chunks' keys."""
+        return ""
 
     @abstractmethod
     def new_kv(self, layout: KVLayout, blocks: int) -> KVCache:

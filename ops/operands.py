@@ -19,9 +19,11 @@ class Matrix:
     inputs: int
     format: WeightFormat
     bias: Tensor | None = None  # float32 [outputs]
+    input_order: Tensor | None = None  # int32 [inputs]: column i of `data` belongs to input `input_order[i]`
 
     def decode(self) -> Tensor:
-        return self.format.decode(self.data, self.outputs, self.inputs)
+        weights = self.format.decode(self.data, self.outputs, self.inputs)
+        return weights if self.input_order is None else weights[:, self.input_order.argsort()]
 
 
 class FusedMatrix:

@@ -2,26 +2,18 @@
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from asyncllm.checkpoints.files import WEIGHTS_FILE, read_index
+from asyncllm.checkpoints.source import WeightSource, slabs
 from asyncllm.types.errors import StartupError
 
-SLAB_ELEMENTS = 8 << 20  # a tensor is read in slabs of whole rows, each with about this many elements
 
-
-class WeightSource(Protocol):
-    def __contains__(self, name: str) -> bool: ...
-
-    def read(self, name: str, shape: tuple[int, ...]) -> Iterator[Tensor]:
-        """Yield the tensor's rows a slab at a time, so that loading needs little memory beyond the model's own."""
-
-
-class Checkpoint:
+class Checkpoint(WeightSource):
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         shards = read_index(folder)
@@ -60,7 +52,7 @@ class Checkpoint:
             raise StartupError(f"can't read {self._folder / shard}: {error}") from error
 
 
-class RandomWeights:
+class RandomWeights(WeightSource):
     """Weights for benchmarks. They have a trained model's scale, since a GPU multiplies zeros faster than real data."""
 
     def __init__(self, seed: int, device: torch.device) -> None:
@@ -87,9 +79,3 @@ def aligned_copy(mapped: Tensor) -> Tensor:
     The copy also stays valid if the file is rewritten.
     """
     return mapped.view(torch.uint8).clone().view(mapped.dtype)
-
-
-def slabs(shape: tuple[int, ...]) -> Iterator[tuple[int, int]]:
-    """The first row and the end of each slab of a tensor."""
-    rows = max(SLAB_ELEMENTS // torch.Size(shape[1:]).numel(), 1)
-    return ((first, min(first + rows, shape[0])) for first in range(0, shape[0], rows))

@@ -14,7 +14,8 @@ from torch import Tensor
 
 from asyncllm.checkpoints.files import read_json
 from asyncllm.checkpoints.folder import locate
-from asyncllm.checkpoints.safetensors import aligned_copy, slabs
+from asyncllm.checkpoints.safetensors import aligned_copy
+from asyncllm.checkpoints.source import slabs
 from asyncllm.lora.options import CONFIG_FILE, check_options
 from asyncllm.lora.targets import AdapterWeights, LoraPair, Target, Targets
 from asyncllm.lora.tensors import check_vocabulary, checked_slice, match_tensors, pair_keys

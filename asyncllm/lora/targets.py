@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from asyncllm.checkpoints.safetensors import WeightSource
+from asyncllm.checkpoints.source import WeightSource
 from asyncllm.models.decoder import HEADS, PREFIXES
 
 HEAD = HEADS[0]

@@ -95,9 +95,7 @@ def _load_embedding_and_head(
 
     head = next((one for one in HEADS if f"{one}.weight" in loader.source), HEADS[0])
     stored = [module for module in (embedding, head) if f"{module}.weight" in loader.source]
-    if tied and (
-        len(stored) < 2 or loader.equal(f"{embedding}.weight", f"{head}.weight", config.vocab_size, config.hidden_size)
-    ):
+    if tied and (len(stored) < 2 or loader.equal(embedding, head, config.vocab_size, config.hidden_size)):
         shared = load(stored[0] if stored else embedding)
         return shared, shared
     return load(embedding), load(head)

@@ -13,11 +13,15 @@ import torch
 import xxhash
 from torch import Tensor
 
-from asyncllm.checkpoints.safetensors import WeightSource, aligned_copy
+from asyncllm.checkpoints.safetensors import aligned_copy
+from asyncllm.checkpoints.source import WeightSource
 from asyncllm.models.rope import Rope, for_context, rope_table
 from asyncllm.ops.backend import Ops
+from asyncllm.ops.formats.packed import Packed
 from asyncllm.ops.formats.plain import PLAIN
+from asyncllm.ops.formats.stored import QuantizedWeight
 from asyncllm.ops.operands import FusedMatrix, Matrix
+from asyncllm.types.errors import StartupError
 
 
 class MatrixSpec(NamedTuple):
@@ -46,7 +50,7 @@ class Loader:
     ) -> None:
         """`advance` is told how many more matrix elements have been loaded, for a progress bar.
 
-        `format_of` is given a module's name in the checkpoint, and names the weight format to keep that module in.
+        `format_of` is given a module's name in the checkpoint, and names the format to keep its float weights in.
         """
         self.source = source
         self.ops = ops
@@ -60,8 +64,20 @@ class Loader:
     def matrix(self, spec: MatrixSpec, prefix: str = "") -> FusedMatrix:
         sizes = spec.outputs if len(spec.modules) > 1 else [sum(spec.outputs)]
         modules = {prefix + module: size for module, size in zip(spec.modules, sizes, strict=True)}
-        runs = [(name, {one: modules[one] for one in run}) for name, run in groupby(modules, self._format_of)]
-        segments = [self._load_weights(spec, run, format_name) for format_name, run in runs]
+        quantized = {module: self.source.quantized(module, size, spec.inputs) for module, size in modules.items()}
+
+        def storage(module: str) -> object:
+            if (weight := quantized[module]) is None:
+                return self._format_of(module)
+            return weight.encoding, None if weight.input_order is None else weight.input_order.tolist()
+
+        segments = []
+        for _, group in groupby(modules, storage):
+            run = {module: modules[module] for module in group}
+            if weights := {module: weight for module in run if (weight := quantized[module])}:
+                segments.append(self._load_quantized(weights, sum(run.values()), spec.inputs))
+            else:
+                segments.append(self._load_floats(spec, run))
         if spec.bias:  # the digest must take all the weights first, and then the biases
             bias = torch.cat([self.vector(f"{module}.bias", outputs) for module, outputs in modules.items()])
             biases = bias.split([segment.outputs for segment in segments])
@@ -79,11 +95,14 @@ class Loader:
         self._rope_tables.append((rope, table))
         return table
 
-    def equal(self, first: str, second: str, *shape: int) -> bool:
-        return all(map(torch.equal, self._read(first, *shape), self._read(second, *shape)))
+    def equal(self, first: str, second: str, outputs: int, inputs: int) -> bool:
+        """Whether two modules have the same float weights."""
+        if any(self.source.quantized(module, outputs, inputs) for module in (first, second)):
+            return False
+        return all(map(torch.equal, *(self._read(f"{module}.weight", outputs, inputs) for module in (first, second))))
 
-    def _load_weights(self, spec: MatrixSpec, modules: dict[str, int], format_name: str) -> Matrix:
-        matrix, row = self.ops.new_matrix(sum(modules.values()), spec.inputs, format_name), 0
+    def _load_floats(self, spec: MatrixSpec, modules: dict[str, int]) -> Matrix:
+        matrix, row = self.ops.new_matrix(sum(modules.values()), spec.inputs, self._format_of(next(iter(modules)))), 0
         for module, outputs in modules.items():
             slabs: Iterable[Tensor] = self._read(f"{module}.weight", outputs, spec.inputs)
             if spec.transposed:
@@ -92,6 +111,24 @@ class Loader:
                 self.ops.fill_matrix(matrix, row, slab)
                 row += len(slab)
                 self._advance(slab.numel())
+        return matrix
+
+    def _load_quantized(self, weights: dict[str, QuantizedWeight], outputs: int, inputs: int) -> Matrix:
+        encoding, _, input_order = next(iter(weights.values()))
+        matrix, row = self.ops.new_quantized(outputs, inputs, encoding, input_order), 0
+        if self._digest:
+            order = None if input_order is None else input_order.tolist()
+            self._digest.update(f"{encoding}; {self.ops.describe_input_rounding(encoding)}; {order}".encode())
+        for weight in weights.values():
+            for index, rows in enumerate(weight.read()):
+                if self._digest:
+                    self._digest.update(b"" if index else rows.layout.name.encode())
+                    self._digest.update(rows.data.cpu().contiguous().numpy().data)
+                self.ops.fill_quantized(matrix, row, rows)
+                row += len(rows.data)
+                self._advance(len(rows.data) * inputs)
+        if not Packed(encoding).has_finite_factors(matrix.data):
+            raise StartupError(f"{' or '.join(weights)} has a scale that is not finite: the checkpoint is damaged")
         return matrix
 
     def _read(self, name: str, *shape: int) -> Iterator[Tensor]:

@@ -13,7 +13,8 @@ import torch
 from rich.console import Console
 from rich.progress import Progress
 
-from asyncllm.checkpoints.safetensors import Checkpoint, RandomWeights, WeightSource
+from asyncllm.checkpoints.safetensors import Checkpoint, RandomWeights
+from asyncllm.checkpoints.source import WeightSource
 from asyncllm.models.config import ModelConfig
 from asyncllm.ops.batch import StepLimits
 from asyncllm.ops.errors import UnsupportedError

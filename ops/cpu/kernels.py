@@ -9,10 +9,12 @@ from asyncllm.ops.batch import Batch
 from asyncllm.ops.cpu.abi import Field, encode_op
 from asyncllm.ops.cpu.library import Counts, NativeKernels, OpArray
 from asyncllm.ops.cpu.recording import Recorder
+from asyncllm.ops.formats.stored import QuantizedRows
 from asyncllm.ops.kernels import SAMPLE_SETTINGS, SILU, Activation, Kernels
 from asyncllm.ops.operands import AdapterStack, KVCache, Matrix
 from asyncllm.ops.pool import DevicePool
 from asyncllm.ops.program import Scratch
+from asyncllm.ops.reference.matrix import fill_quantized
 
 
 class CpuKernels(Kernels):
@@ -33,6 +35,9 @@ class CpuKernels(Kernels):
             raise ValueError(f"{len(rows)} rows from row {first_row} don't fit a matrix of {matrix.outputs}")
         source = _checked(rows.contiguous(), len(rows), matrix.inputs, dtype=self.dtype)
         self._call("pack", len(rows), source=source, first_row=first_row, matrix=_matrix(matrix))
+
+    def fill_quantized(self, matrix: Matrix, first_row: int, rows: QuantizedRows) -> None:
+        fill_quantized(matrix, first_row, rows)
 
     def embed(self, batch: Batch, table: Matrix, out: Tensor, scale: float = 1) -> None:
         rows = len(batch.tokens)

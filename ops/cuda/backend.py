@@ -46,6 +46,7 @@ class CudaOps(Ops):
 
     name = "cuda"
     fill_matrix = staticmethod(ReferenceOps.fill_matrix)
+    fill_quantized = staticmethod(ReferenceOps.fill_quantized)
 
     def __init__(self, runtime: Runtime, dtype: torch.dtype, *, exact: bool = False, graphs: bool = True) -> None:
         if dtype.itemsize != 2:

@@ -19,6 +19,7 @@ class ReferenceOps(Ops):
     embed = staticmethod(matrix.embed)
     linear = staticmethod(matrix.linear)
     fill_matrix = staticmethod(matrix.fill_matrix)
+    fill_quantized = staticmethod(matrix.fill_quantized)
     add_norm = staticmethod(rowwise.add_norm)
     head_norm = staticmethod(rowwise.head_norm)
     activate = staticmethod(rowwise.activate)

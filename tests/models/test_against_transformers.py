@@ -141,5 +141,5 @@ def test_tensors_at_unaligned_offsets(tmp_path, backend, dtype):
 
 
 def test_a_tensor_read_in_many_slabs(tmp_path, monkeypatch):
-    monkeypatch.setattr("asyncllm.checkpoints.safetensors.SLAB_ELEMENTS", 50 * 64)
+    monkeypatch.setattr("asyncllm.checkpoints.source.SLAB_ELEMENTS", 50 * 64)
     assert_agrees(write_tiny_llama(tmp_path, dtype=torch.float32))

@@ -1,0 +1,41 @@
+"""What the loader asks of a checkpoint, whatever its files are. Tensors go by their names in `transformers`."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from asyncllm.ops.formats.stored import QuantizedWeight
+
+SLAB_ELEMENTS = 8 << 20  # a tensor is read in slabs of whole rows, each with about this many elements
+
+
+class WeightSource(ABC):
+    @abstractmethod
+    def __contains__(self, name: str) -> bool:
+        """A quantized module has a `weight` too, whatever its file calls it."""
+
+    @abstractmethod
+    def read(self, name: str, shape: tuple[int, ...]) -> Iterator[Tensor]:
+        """Yield a float tensor's rows a slab at a time, so that loading needs little memory beyond the model's own."""
+
+    def quantized(self, module: str, outputs: int, inputs: int) -> QuantizedWeight | None:
+        """The module's weight if it is stored as codes, or None if `read` serves it."""
+        return None
+
+    @property
+    def quantization(self) -> str | None:
+        """A short name of how the checkpoint is quantized, for people to read."""
+        return None
+
+    @property
+    def quantized_bytes(self) -> int | None:
+        """About how much memory a quantized checkpoint's weights will take."""
+        return None
+
+
+def slabs(shape: tuple[int, ...]) -> Iterator[tuple[int, int]]:
+    """The first row and the end of each slab of a tensor."""
+    rows = max(SLAB_ELEMENTS // torch.Size(shape[1:]).numel(), 1)
+    return ((first, min(first + rows, shape[0])) for first in range(0, shape[0], rows))

@@ -1,0 +1,132 @@
+"""The one layout in which every back end keeps quantized weights. `encoding.py` says what its numbers mean.
+
+A row is a run of 32-bit words, and a panel interleaves the words of 16 rows. So one vector load has the same word of 16
+outputs. A row's words are a block for every 256 inputs: first its factors, then its groups of 32 codes. The last block
+has room for all its factors, but only for the groups that the row needs.
+
+A quad is the codes of four neighbouring inputs, one in each byte of a word. Codes are cut into a low plane of 2, 4 or 8
+bits and a high plane of the rest. A plane of p bits takes p words of a group, and quad q lies in its word `q % p`, from
+bit `q // p * p` of each byte. So a shift and a mask take a quad out.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from asyncllm.ops.formats.base import PANEL, WeightFormat
+from asyncllm.ops.formats.encoding import BLOCK, CODE_TABLES, GROUP, Encoding
+from asyncllm.ops.formats.stored import CODES, BitPositions, bit_runs
+
+WORD_BITS = 32
+PACKED = "packed"
+# Exponents with all bits set, which make a float infinite or NaN. E4M3 has only NaN, with its mantissa set too.
+_NOT_FINITE = {"float32": 0x7F800000, "bfloat16": 0x7F80, "float16": 0x7C00, "e4m3": 0x7F, "e8m0": 0xFF}
+
+
+@dataclass(unsafe_hash=True)
+class Packed(WeightFormat):
+    """int32 `[panels, words, 16]`."""
+
+    name = PACKED
+    dtype = torch.int32
+    kv_identity = ""  # the loader digests the stored weights themselves, with their encoding
+    encoding: Encoding
+
+    @cached_property
+    def factor_bits(self) -> dict[str, int]:
+        """The bit of a block at which each factor starts. The widest come first, so that no value straddles words."""
+        starts, end = {}, 0
+        for name, factor in sorted(self.encoding.factors.items(), key=lambda item: -item[1].bits):
+            starts[name], end = end, end + factor.per_block * factor.bits
+        return starts
+
+    @cached_property
+    def factor_words(self) -> int:
+        return -(-sum(factor.per_block * factor.bits for factor in self.encoding.factors.values()) // WORD_BITS)
+
+    @property
+    def block_words(self) -> int:
+        return self.factor_words + BLOCK // GROUP * self.encoding.code_bits
+
+    @property
+    def planes(self) -> tuple[int, ...]:
+        low = 1 << self.encoding.code_bits.bit_length() - 1
+        return tuple(bits for bits in (low, self.encoding.code_bits - low) if bits)
+
+    @cached_property
+    def positions(self) -> dict[str, BitPositions]:
+        """Where each bit lies in a block, as in `BlockLayout`."""
+        column = np.arange(BLOCK)
+        quad, word = column % GROUP // 4, self.factor_words + column // GROUP * self.encoding.code_bits
+        planes = []
+        for bits in self.planes:
+            planes.append(bit_runs((word + quad % bits) * WORD_BITS + column % 4 * 8 + quad // bits * bits, bits))
+            word = word + bits
+        return {CODES: np.concatenate(planes, 1)} | {
+            name: bit_runs(self.factor_bits[name] + np.arange(factor.per_block) * factor.bits, factor.bits)
+            for name, factor in self.encoding.factors.items()
+        }
+
+    def shape(self, outputs: int, inputs: int) -> tuple[int, ...]:
+        words = -(-inputs // BLOCK) * self.factor_words + -(-inputs // GROUP) * self.encoding.code_bits
+        return -(-outputs // PANEL), words, PANEL
+
+    def decode(self, packed: Tensor, outputs: int, inputs: int) -> Tensor:
+        encoding, rows = self.encoding, packed.transpose(1, 2).flatten(0, 1)[:outputs]
+        blocks = pad(rows, (0, -rows.shape[1] % self.block_words)).unflatten(1, (-1, self.block_words))
+
+        def bit_field(name: str, lowest: int, bits: int) -> Tensor:
+            first = torch.from_numpy(self.positions[name][:, lowest]).to(packed.device, torch.int32)
+            field = blocks[..., first // WORD_BITS] >> first % WORD_BITS
+            return field if bits == WORD_BITS else field & (1 << bits) - 1
+
+        def term(name: str, default: int) -> Tensor | int:
+            if (factor := encoding.factors.get(name)) is None:
+                return default
+            return _to_float(bit_field(name, 0, factor.bits), factor.type).repeat_interleave(factor.span, -1)
+
+        low, *high = self.planes
+        codes = bit_field(CODES, 0, low) | (bit_field(CODES, low, *high) << low if high else 0)
+        values = _code_values(codes, encoding.codes)
+        values -= term("zero", encoding.zero if isinstance(encoding.zero, int) else 0)
+        weights = values * (term("block_scale", 1) * term("scale", 1)) - term("block_minimum", 1) * term("minimum", 0)
+        return weights.flatten(1)[:, :inputs]
+
+    def has_finite_factors(self, packed: Tensor) -> bool:
+        masks: dict[int, list[int]] = {}
+        for name, factor in self.encoding.factors.items():
+            for first in self.positions[name][:, 0].tolist() if factor.type in _NOT_FINITE else ():
+                masks.setdefault(first // WORD_BITS, []).append(_NOT_FINITE[factor.type] << first % WORD_BITS)
+        for word, own in masks.items():
+            cleared = ~packed[:, word :: self.block_words]
+            if not all(
+                (cleared & int(np.uint32(mask).view(np.int32))).count_nonzero() == cleared.numel() for mask in own
+            ):
+                return False
+        return True
+
+
+def _code_values(codes: Tensor, kind: str) -> Tensor:
+    if kind in CODE_TABLES:
+        return torch.tensor(CODE_TABLES[kind], dtype=torch.float32, device=codes.device)[codes]
+    return _to_float(codes, "e4m3" if kind == "fp8" else "uint8")
+
+
+def _to_float(bits: Tensor, factor_type: str) -> Tensor:
+    """The numbers that int32 bit patterns stand for."""
+    match factor_type:
+        case "float32":
+            return bits.view(torch.float32)
+        case "bfloat16" | "float16":
+            return bits.to(torch.int16).view(getattr(torch, factor_type)).float()
+        case "e4m3":
+            return bits.to(torch.uint8).view(torch.float8_e4m3fn).float()
+        case "e8m0":
+            return (bits << 23).clamp(min=1 << 22).view(torch.float32)  # the least is a subnormal float32
+        case "int8":
+            return bits.to(torch.int8).float()
+    return bits.float()
