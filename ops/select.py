@@ -49,19 +49,10 @@ def select_dtype(name: str, stored: str | None, device: torch.device) -> torch.d
 
 
 def select_ops(
-    backend: str,
-    device: torch.device,
-    dtype: torch.dtype,
-    *,
-    exact: bool | None = None,
-    graphs: bool = True,
-    quantization: str | None = None,
+    backend: str, device: torch.device, dtype: torch.dtype, *, exact: bool | None = None, graphs: bool = True
 ) -> Ops:
-    """`quantization` is only checked here, so that a back end which lacks that format is refused with a remedy."""
     if backend not in ("auto", "reference"):
         raise UnsupportedError(f"backend must be auto or reference, not {backend!r}")
-    if quantization is not None:
-        _check_quantization(quantization, backend, device)
     if backend == "auto" and device.type == "cuda":
         try:
             from asyncllm.ops.cuda.backend import CudaOps
@@ -80,15 +71,6 @@ def select_ops(
     if exact:
         raise UnsupportedError("the reference back end is not exact: drop --exact, or use the native kernels")
     return ReferenceOps(dtype, device)
-
-
-def _check_quantization(quantization: str, backend: str, device: torch.device) -> None:
-    if quantization != "int8":
-        raise UnsupportedError(f"quantization must be int8, or left out, not {quantization!r}")
-    if device.type != "cpu" or backend != "auto":
-        raise UnsupportedError("int8 runs only on the native CPU kernels: pass --device cpu and no --backend")
-    if not library.is_built():
-        raise UnsupportedError("int8 needs the native CPU kernels: install a C++ compiler, then reinstall asyncllm")
 
 
 def _has_gpu() -> bool:

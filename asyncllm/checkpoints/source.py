@@ -24,6 +24,10 @@ class WeightSource(ABC):
         """The module's weight if it is stored as codes, or None if `read` serves it."""
         return None
 
+    def has_floats(self, module: str, outputs: int, inputs: int) -> bool:
+        """Whether `read` can serve the module's weight."""
+        return self.quantized(module, outputs, inputs) is None
+
     @property
     def quantization(self) -> str | None:
         """A short name of how the checkpoint is quantized, for people to read."""

@@ -50,14 +50,13 @@ from asyncllm.models.loader import Loader
 from asyncllm.models.spec import ModelSpec
 from asyncllm.ops.backend import Ops
 from asyncllm.ops.batch import StepLimits
-from asyncllm.ops.formats.plain import PLAIN
 from asyncllm.ops.host import Memory
 from asyncllm.ops.select import select_device, select_ops
 from asyncllm.structured.guides import Guides
 from asyncllm.text.prompt_encoder import PromptEncoder
 from asyncllm.text.tokenizer import Tokenizer
 from asyncllm.types.errors import StartupError, VLLMValidationError
-from asyncllm.worker import memory, startup
+from asyncllm.worker import memory, quantization, startup
 from asyncllm.worker.executor import ThreadExecutor
 from asyncllm.worker.logits_processors import MaskSource
 from asyncllm.worker.runner import Runner
@@ -113,7 +112,7 @@ def build_engine(args: AsyncEngineArgs, tuning: Tuning) -> Engine:
     # The core is made of parts that need the loop, so the loop must come first. Its lambdas find `core` later.
     loop = EngineLoop(lambda: core.turn(), lambda: core.fail_all(), tuning.backstop_seconds)
     blocks = BlockPool(worker.kv.num_blocks)
-    cost_model = StepCostModel(spec.cost, ops.profile(args.quantization or PLAIN))
+    cost_model = StepCostModel(spec.cost, ops.profile(quantization.float_format(args.quantization, ops).name))
     recorder = MetricsRecorder(limits.context, [display_name(url) for url in args.kv_stores])
     offload = (
         _build_offload(args, tuning, rules, worker, blocks, loop, cost_model, recorder) if args.kv_stores else None
@@ -165,7 +164,7 @@ def _read_settings(
 def _select_ops(args: AsyncEngineArgs, config: ModelConfig) -> Ops:
     device = select_device(args.device)
     dtype, graphs = startup.choose_dtype(args.dtype, config, device), not args.enforce_eager
-    return select_ops(args.backend, device, dtype, exact=args.exact, graphs=graphs, quantization=args.quantization)
+    return select_ops(args.backend, device, dtype, exact=args.exact, graphs=graphs)
 
 
 def _build_worker(
@@ -182,7 +181,7 @@ def _build_worker(
     )
     layout, before_loading = spec.kv_layout(limits.block_size, ops.dtype), ops.memory()
     ops.prepare(layout, config.heads, beyond_llama=args.enable_lora or not config.is_plain_llama)
-    weight_format = ops.find_format(args.quantization or PLAIN)
+    weight_format = quantization.float_format(args.quantization, ops)
     if args.quantization and args.kv_share_with_vllm:
         raise StartupError("can't share KV with vLLM under --quantization: its keys don't tell the two kinds apart")
     memory.check_weights_fit(ops, spec.matrix_elements, weight_format)
@@ -190,6 +189,7 @@ def _build_worker(
     identity = config.describe_kv(limits.context) + f"{ops.dtype}{weight_format.kv_identity}".encode()
     digest = xxhash.xxh3_128(identity) if args.kv_stores else None
     source = startup.open_weights(args.load_format, folder, args.seed or 0, ops.device)
+    source = quantization.apply_flag(args.quantization, source, spec, ops)
     with startup.progress_bar(spec.matrix_elements) as advance:
         loader = Loader(source, ops, limits.context, digest, advance, format_of=lambda module: weight_format.name)
         model = Decoder(spec, loader)

@@ -97,7 +97,7 @@ class Loader:
 
     def equal(self, first: str, second: str, outputs: int, inputs: int) -> bool:
         """Whether two modules have the same float weights."""
-        if any(self.source.quantized(module, outputs, inputs) for module in (first, second)):
+        if not all(self.source.has_floats(module, outputs, inputs) for module in (first, second)):
             return False
         return all(map(torch.equal, *(self._read(f"{module}.weight", outputs, inputs) for module in (first, second))))
 

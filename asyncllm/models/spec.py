@@ -29,7 +29,12 @@ class ModelSpec:
     def matrix_elements(self) -> int:
         """How many weights the layers, the embedding and the head hold. A tied embedding and head count once."""
         in_layers = sum(matrix.elements for part in self._parts for matrix in part.matrices)
-        return in_layers + (1 if self.config.tied_embeddings else 2) * self._head_elements
+        return in_layers + self.table_elements
+
+    @property
+    def table_elements(self) -> int:
+        """The share of `matrix_elements` that the embedding and the head hold."""
+        return (1 if self.config.tied_embeddings else 2) * self._head_elements
 
     @property
     def cost(self) -> ModelCost:

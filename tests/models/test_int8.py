@@ -50,8 +50,7 @@ async def test_its_stored_chunks_are_its_own(tiny_model, tmp_path, certain_hits)
 @pytest.mark.parametrize(
     ("args", "message"),
     [
-        ({"quantization": "awq"}, "quantization must be int8, or left out, not 'awq'"),
-        ({"backend": "reference"}, "int8 runs only on the native CPU kernels"),
+        ({"quantization": "awq"}, "quantization is 'awq', but the checkpoint is not quantized"),
         (
             {"kv_store": "lm://127.0.0.1:1", "kv_share_with_vllm": True, "kv_hash_algorithm": "sha256_cbor"},
             "can't share KV with vLLM under --quantization",
