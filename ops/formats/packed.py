@@ -93,8 +93,9 @@ class Packed(WeightFormat):
         codes = bit_field(CODES, 0, low) | (bit_field(CODES, low, *high) << low if high else 0)
         values = _code_values(codes, encoding.codes)
         values -= term("zero", encoding.zero if isinstance(encoding.zero, int) else 0)
-        weights = values * (term("block_scale", 1) * term("scale", 1)) - term("block_minimum", 1) * term("minimum", 0)
-        return weights.flatten(1)[:, :inputs]
+        values *= term("block_scale", 1) * term("scale", 1)
+        values -= term("block_minimum", 1) * term("minimum", 0)
+        return values.flatten(1)[:, :inputs]
 
     def has_finite_factors(self, packed: Tensor) -> bool:
         masks: dict[int, list[int]] = {}

@@ -61,7 +61,7 @@ def join_parts(encoding: Encoding, codes: Tensor, code_stride: int, **factors: T
 
     def by_block(part: Tensor, block_bytes: int) -> Tensor:
         part = part.contiguous().flatten().view(torch.uint8).view(len(codes), -1)
-        return pad(part, (0, blocks * block_bytes - part.shape[1])).unflatten(1, (blocks, block_bytes))
+        return pad(part, (0, blocks * block_bytes - part.shape[1])).view(len(codes), blocks, block_bytes)
 
     parts = [by_block(codes, BLOCK * code_stride // 8)]
     for name, factor in encoding.factors.items():

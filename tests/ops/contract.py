@@ -13,6 +13,7 @@ import torch
 from asyncllm.ops.batch import NO_SLOT, Span
 from asyncllm.ops.kernels import ACTIVATIONS, NO_TOKEN
 from asyncllm.ops.reference.backend import ReferenceOps
+from tests.ops.encodings import ENCODINGS, quantized_matrix, random_rows
 from tests.ops.formulas import FormulaOps
 from tests.ops.steps import (
     NAN,
@@ -200,6 +201,30 @@ class OpsContract:
         batch = sequences.buffer.load([Span([~2, 5, ~0, ~1], 0, sequences.tables[0], 0)])
         ops.embed(batch, matrix(ops, 0, 40, 64), out, scale=4)
         assert torch.equal(out.float().cpu(), 4 * weights(ops, 0, 40, 64)[[31, 5, 9, 0]].float())
+
+    # Quantized matrices
+
+    @pytest.mark.parametrize("name", ENCODINGS)
+    def test_a_quantized_product_is_that_of_the_decoded_weights_in_any_batch(self, ops, name):
+        encoding, x = ENCODINGS[name], activations(ops, 0, 35, 328)
+        weight = quantized_matrix(ops, encoding, 1, 40, 328, bias=True, shuffled=name == "awq")
+        whole, expected = linear(ops, x, weight, torch.float32), x.double() @ weight.decode().double().T
+        errors = (whole - weight.bias - expected).norm(dim=1) / expected.norm(dim=1)
+        assert errors.max() < (0.012 if ops.describe_input_rounding(encoding) else 1e-4)
+        for start, end in [(34, 35), (3, 5), (7, 10), (16, 27)]:
+            check_alike(ops, linear(ops, x[start:end], weight, torch.float32), whole[start:end])
+
+    @pytest.mark.parametrize("name", ENCODINGS)
+    def test_a_quantized_table_is_filled_in_parts_and_looked_up_without_loss(self, ops, name):
+        encoding, order = ENCODINGS[name], torch.arange(328).roll(5) if name == "awq" else None
+        rows, table = random_rows(encoding, 0, 56, 328), ops.new_quantized(56, 328, encoding, order)
+        for start, end in [(37, 56), (0, 5), (5, 37)]:
+            ops.fill_quantized(table, start, rows._replace(data=unaligned(rows.data[start:end])))
+        sequences, out = Sequences(ops, [56]), poisoned(ops, 56, 328)
+        ops.embed(sequences.buffer.load([Span(range(56), 0, sequences.tables[0], 0)]), table, out)
+        whole = (reference := ReferenceOps(ops.dtype)).new_quantized(56, 328, encoding, order)
+        reference.fill_quantized(whole, 0, rows)
+        assert torch.equal(out.cpu(), whole.decode().to(out.dtype))
 
     # Rows
 

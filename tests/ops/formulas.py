@@ -73,6 +73,9 @@ class FormulaOps(Ops):
     def fill_matrix(self, matrix, first_row, rows):
         matrix.data[first_row : first_row + len(rows)] = rows
 
+    def fill_quantized(self, matrix, first_row, rows):
+        raise NotImplementedError("the packages that write each format judge its decoding")
+
     def new_kv(self, layout, blocks):
         shape = (blocks, layout.block_size, layout.layers, 2, layout.kv_heads, layout.head_size)
         return KVCache(torch.empty(shape, dtype=layout.dtype), layout, blocks)

@@ -11,6 +11,7 @@ from asyncllm.ops.batch import BatchBuffer, Span, StepLimits
 from asyncllm.ops.formats.plain import PLAIN
 from asyncllm.ops.kernels import SAMPLE_SETTINGS
 from asyncllm.ops.operands import KVLayout
+from tests.ops.encodings import ENCODINGS, quantized_matrix
 
 NAN = float("nan")
 LAYERS = 2
@@ -46,6 +47,9 @@ def weights(ops, seed, *shape):
 
 
 def matrix(ops, seed, outputs, inputs, bias=False, format_name=PLAIN):
+    """`format_name` may also name one of ENCODINGS."""
+    if format_name in ENCODINGS:
+        return quantized_matrix(ops, ENCODINGS[format_name], seed, outputs, inputs, bias)
     made = ops.new_matrix(outputs, inputs, format_name)
     ops.fill_matrix(made, 0, weights(ops, seed, outputs, inputs))
     return replace(made, bias=randn(seed + 1, outputs).to(ops.device)) if bias else made
