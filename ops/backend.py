@@ -52,6 +52,9 @@ class Ops(Kernels):
         if layout.head_size % 2:
             raise UnsupportedError(f"head size {layout.head_size} is not supported: RoPE needs an even one")
 
+    def prepare_encoding(self, encoding: Encoding) -> None:
+        """Called before each quantized matrix loads, so that a back end can check its kernels for that encoding."""
+
     def bind_thread(self) -> None:
         """Called first by each thread that will run steps."""
         if self.device.type == "cuda":

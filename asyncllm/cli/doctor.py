@@ -16,9 +16,11 @@ def doctor(
     import torch
 
     from asyncllm.ops.errors import UnsupportedError
+    from asyncllm.ops.formats.encoding import Encoding
     from asyncllm.ops.operands import KVLayout
     from asyncllm.ops.select import select_device, select_dtype, select_ops
-    from asyncllm.ops.selftest.check import failing_ops
+    from asyncllm.ops.selftest.check import failing_ops, failing_quantized_ops
+    from asyncllm.ops.selftest.encodings import COMMON_ENCODINGS, ENCODINGS
     from asyncllm.ops.selftest.timing import measure_bandwidth, measure_kernel
     from asyncllm.ops.selftest.trials import OP_NAMES
 
@@ -38,14 +40,22 @@ def doctor(
             memory, to_host, from_host = (f"{rate / 1e9:,.1f} GB/s" for rate in bandwidth)
             typer.echo(f"Copies    {memory} read and written; {to_host} to and {from_host} from a chunk buffer")
         typer.echo()
-        for name in OP_NAMES:
-            line = f"{name:18}{f'FAILED: {faults[name]}' if name in faults else 'ok'}"
-            if bandwidth and name not in faults:
-                seconds, nbytes = measure_kernel(ops, name)
+
+        def report(label: str, fault: str | None, name: str, encoding: Encoding | None = None) -> None:
+            line = f"{label:18}{f'FAILED: {fault}' if fault else 'ok'}"
+            if bandwidth and not fault:
+                seconds, nbytes = measure_kernel(ops, name, encoding)
                 rate = nbytes / seconds
                 line += (
                     f"{seconds * 1e6:10,.0f} us{rate / 1e9:10,.1f} GB/s{rate / bandwidth.bounding(name):7.0%} of a copy"
                 )
             typer.echo(line)
+
+        for name in OP_NAMES:
+            report(name, faults.get(name), name)
+        for name in COMMON_ENCODINGS:
+            if own := [f"{op}: {fault}" for op, fault in failing_quantized_ops(ops, ENCODINGS[name])]:
+                faults[name] = "; ".join(own)
+            report(f"linear, {name}", faults.get(name), "linear", ENCODINGS[name])
     if faults:
         raise typer.Exit(1)

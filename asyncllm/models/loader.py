@@ -115,6 +115,7 @@ class Loader:
 
     def _load_quantized(self, weights: dict[str, QuantizedWeight], outputs: int, inputs: int) -> Matrix:
         encoding, _, input_order = next(iter(weights.values()))
+        self.ops.prepare_encoding(encoding)
         matrix, row = self.ops.new_quantized(outputs, inputs, encoding, input_order), 0
         if self._digest:
             order = None if input_order is None else input_order.tolist()

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,22 +12,23 @@ from torch import Tensor
 
 from asyncllm.ops.backend import Download, Ops
 from asyncllm.ops.batch import Batch, BatchBuffer
-from asyncllm.ops.cuda import attention, grouped_lora, matmul
+from asyncllm.ops.cuda import attention, grouped_lora, matmul, quantized
 from asyncllm.ops.cuda.graphs import GraphProgram
-from asyncllm.ops.cuda.runtime import Argument, Direction, Runtime
+from asyncllm.ops.cuda.runtime import WARP, Argument, Direction, Macros, Runtime
 from asyncllm.ops.errors import UnsupportedError
+from asyncllm.ops.formats.encoding import GROUP, Encoding
+from asyncllm.ops.formats.packed import Packed
 from asyncllm.ops.formats.plain import PLAIN, PlainRows
 from asyncllm.ops.kernels import SILU, Activation
 from asyncllm.ops.operands import AdapterStack, KVCache, KVLayout, Matrix
 from asyncllm.ops.pool import Allocation, DevicePool
 from asyncllm.ops.program import Forward, Program, Scratch
 from asyncllm.ops.reference.backend import ReferenceOps
-from asyncllm.ops.selftest.check import failing_ops
+from asyncllm.ops.selftest.check import failing_ops, failing_quantized_ops
 
 logger = logging.getLogger(__name__)
 
 PACK = 8  # how many elements one 16-byte access moves
-WARP = 32
 MAX_THREADS = 1024
 THREADS = 256
 NORM_PACKS_PER_THREAD = 2  # kNormPacksPerThread in rows.cu
@@ -59,7 +60,8 @@ class CudaOps(Ops):
         self.host_pool = DevicePool(runtime.allocate_pinned)
         self.runtime = runtime
         self._chunk_pool = DevicePool(runtime.allocate_device)
-        self._workspaces: dict[int, Tensor] = {}  # kept until `close`, since graphs hold their addresses
+        self._workspaces: list[Tensor] = []  # all are kept until `close`, since graphs hold their addresses
+        self._checked_encodings: set[Encoding] = set()
         self._graphs = graphs and not self.pool.bypass
 
     def prepare(self, layout: KVLayout, heads: int, beyond_llama: bool = False) -> None:
@@ -68,7 +70,16 @@ class CudaOps(Ops):
             raise UnsupportedError(f"head size {layout.head_size} is not a multiple of 16 from 64 to 256: {remedy}")
         if heads > attention.TILE_QUERIES * layout.kv_heads:
             raise UnsupportedError(f"more than {attention.TILE_QUERIES} query heads share a KV head: {remedy}")
-        for name, fault in failing_ops(self, layout, heads, beyond_llama):
+        self._replace(failing_ops(self, layout, heads, beyond_llama))
+
+    def prepare_encoding(self, encoding: Encoding) -> None:
+        if encoding not in self._checked_encodings:
+            self._checked_encodings.add(encoding)
+            faults = failing_quantized_ops(self, encoding)
+            self._replace((name, f"{fault}, with weights of {encoding}") for name, fault in faults)
+
+    def _replace(self, faults: Iterable[tuple[str, str]]) -> None:
+        for name, fault in faults:
             if self.exact:
                 raise UnsupportedError(f"the CUDA kernel for {name} failed its check ({fault}): drop --exact")
             logger.warning("The CUDA kernel for %s failed its check (%s); the slow reference replaces it", name, fault)
@@ -84,9 +95,12 @@ class CudaOps(Ops):
         return self.runtime.allocate_device(math.prod(shape) * dtype.itemsize).view(dtype).view(shape)
 
     def new_matrix(self, outputs: int, inputs: int, format_name: str = PLAIN) -> Matrix:
-        if inputs % PACK:
-            raise UnsupportedError(f"a width of {inputs} is not a multiple of {PACK}: pass --backend reference")
+        _check_width(inputs)
         return super().new_matrix(outputs, inputs, format_name)
+
+    def new_quantized(self, outputs: int, inputs: int, encoding: Encoding, input_order: Tensor | None = None) -> Matrix:
+        _check_width(inputs)
+        return super().new_quantized(outputs, inputs, encoding, input_order)
 
     def new_kv(self, layout: KVLayout, blocks: int) -> KVCache:
         return KVCache(self.allocate(self.dtype, *layout.chunk_shape(blocks * layout.block_size)), layout, blocks)
@@ -118,10 +132,10 @@ class CudaOps(Ops):
         super().close()
 
     def record(self, forward: Forward, buffer: BatchBuffer) -> Program:
-        # Triton compiles a kernel at its first launch. Let that be now, and not while a request waits.
-        most = buffer.limits.rows
+        # A kernel is compiled at its first launch. Let that be now, and not while a request waits.
+        most, row_counts = buffer.limits.rows, [*matmul.row_counts_of_every_tile(), *quantized.TILES]
         with self.runtime.on_capture_stream():
-            for rows in sorted({min(rows, most) for rows in matmul.row_counts_of_every_tile()}):
+            for rows in sorted({min(rows, most) for rows in row_counts}):
                 with Scratch(self.pool, self.dtype, most) as scratch:
                     forward(buffer.load([], padding=rows), scratch)
         if self._graphs:
@@ -129,6 +143,10 @@ class CudaOps(Ops):
         return super().record(forward, buffer)
 
     def embed(self, batch: Batch, table: Matrix, out: Tensor, scale: float = 1) -> None:
+        if isinstance(table.format, Packed):
+            arguments = (table.data, table.input_order, batch.tokens, batch.sampled, out, table.inputs, float(scale))
+            threads, macros = 4 * -(-table.inputs // GROUP), quantized.embedding_macros(table.format.encoding)
+            return self._launch("packed_embed.unpack_rows", out, threads, *arguments, macros=macros)
         width = table.inputs // PACK
         self._launch("rows.gather_rows", out, width, table.data, batch.tokens, batch.sampled, out, width, float(scale))
 
@@ -152,9 +170,15 @@ class CudaOps(Ops):
         self._launch("rows.head_norm", qkv, heads * lanes, qkv, weight, *sizes, float(eps))
 
     def linear(self, x: Tensor, matrix: Matrix, out: Tensor, first_column: int = 0) -> None:
-        if first_column or out.shape[1] != matrix.outputs:  # only a fused matrix of mixed formats asks for this
-            raise UnsupportedError("the CUDA matmul can only write whole rows")
-        if self.exact or x.shape[0] <= FEW_ROWS or matrix.bias is not None:
+        if out.shape[1] != matrix.outputs or first_column:
+            out = out.narrow(1, first_column, matrix.outputs)
+        if matrix.input_order is not None:
+            ordered = self._workspace(x.nbytes // 4).view(x.dtype).view(x.shape)
+            self._launch("rows.gather_columns", x, matrix.inputs, x, matrix.input_order, ordered, matrix.inputs)
+            x = ordered
+        if isinstance(matrix.format, Packed):
+            quantized.product(self.runtime, x, matrix, out)
+        elif self.exact or x.shape[0] <= FEW_ROWS or matrix.bias is not None:
             matmul.matmul(self.runtime, x, matrix, out)
         elif out.dtype == x.dtype:
             torch.mm(x, matrix.data.T, out=out)
@@ -235,11 +259,12 @@ class CudaOps(Ops):
                 self.host_pool.put(table, done)
         done.synchronize()
 
-    def _launch(self, kernel: str, rows: Tensor, columns: int, *arguments: Argument) -> None:
+    def _launch(self, kernel: str, rows: Tensor, columns: int, *arguments: Argument, macros: Macros = ()) -> None:
         """Launch a thread for each of `columns` in each of the rows."""
         if rows.shape[0]:
             threads = min(_whole_warps(columns), THREADS)
-            self.runtime.launch(kernel, self.dtype, (rows.shape[0], -(-columns // threads)), threads, arguments)
+            grid = rows.shape[0], -(-columns // threads)
+            self.runtime.launch(kernel, self.dtype, grid, threads, arguments, macros)
 
     def _launch_block_per_row(self, kernel: str, rows: Tensor, threads: int, *arguments: Argument) -> None:
         """The block's size sets the order of sums, so it must not depend on the number of rows."""
@@ -251,9 +276,15 @@ class CudaOps(Ops):
         return self.host_pool.get(max(1 << nbytes.bit_length(), SMALLEST_STAGING_BYTES))
 
     def _workspace(self, floats: int) -> Tensor:
-        if floats not in self._workspaces:
-            self._workspaces[floats] = self.runtime.allocate_device(4 * floats).view(torch.float32)
-        return self._workspaces[floats]
+        """Memory that one op's kernels pass between them. The next op may be given the same."""
+        if not self._workspaces or len(self._workspaces[-1]) < floats:
+            self._workspaces.append(self.runtime.allocate_device(4 * floats).view(torch.float32))
+        return self._workspaces[-1][:floats]
+
+
+def _check_width(inputs: int) -> None:
+    if inputs % PACK:
+        raise UnsupportedError(f"a width of {inputs} is not a multiple of {PACK}: pass --backend reference")
 
 
 def _whole_warps(threads: int) -> int:

@@ -15,7 +15,7 @@ from cuda.bindings import driver
 from torch import Tensor
 
 from asyncllm.ops.cuda.nvrtc import KERNEL_FOLDER, cached_cubin
-from asyncllm.ops.cuda.runtime import Argument, Direction, Grid, PackedArguments
+from asyncllm.ops.cuda.runtime import Argument, Direction, Grid, Macros, PackedArguments
 from asyncllm.ops.errors import UnsupportedError
 from asyncllm.ops.pool import Fence
 
@@ -50,8 +50,8 @@ class DriverRuntime:
         self.shared_memory_bytes: int = checked(driver.cuDeviceGetAttribute(most_shared, handle))
         # This is the context that torch uses too. Like torch, we keep it until the process ends.
         self._context = checked(driver.cuDevicePrimaryCtxRetain(handle))
-        self._modules: dict[tuple[str, torch.dtype], Any] = {}
-        self._functions: dict[tuple[str, torch.dtype], Any] = {}
+        self._modules: dict[tuple[str, torch.dtype, Macros], Any] = {}
+        self._functions: dict[tuple[str, torch.dtype, Macros], Any] = {}
         self._overlap = driver.CUlaunchAttribute()
         self._overlap.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
         self._overlap.value.programmaticStreamSerializationAllowed = 1
@@ -68,7 +68,9 @@ class DriverRuntime:
         self._release_with(memory, driver.cuMemFreeHost, address)
         return torch.frombuffer(memory, dtype=torch.uint8)
 
-    def launch(self, kernel: str, dtype: torch.dtype, grid: Grid, threads: int, arguments: Sequence[Argument]) -> None:
+    def launch(
+        self, kernel: str, dtype: torch.dtype, grid: Grid, threads: int, arguments: Sequence[Argument], macros: Macros = ()
+    ) -> None:
         config = driver.CUlaunchConfig()
         config.gridDimX, config.gridDimY, config.gridDimZ = *grid, 1
         config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
@@ -76,7 +78,7 @@ class DriverRuntime:
         if self.overlaps_launches:
             config.attrs, config.numAttrs = [self._overlap], 1
         packed = PackedArguments(arguments)
-        self._call(driver.cuLaunchKernelEx, config, self._function(kernel, dtype), packed.address, 0)
+        self._call(driver.cuLaunchKernelEx, config, self._function(kernel, dtype, macros), packed.address, 0)
 
     def launch_triton(self, kernel: Any, grid: Grid, arguments: Sequence[Argument], options: Mapping[str, int]) -> None:
         kernel[grid](*arguments, **options)
@@ -118,16 +120,16 @@ class DriverRuntime:
                 graph.capture_end()
         return graph.replay
 
-    def _function(self, kernel: str, dtype: torch.dtype) -> Any:
-        if (kernel, dtype) not in self._functions:
+    def _function(self, kernel: str, dtype: torch.dtype, macros: Macros) -> Any:
+        if (kernel, dtype, macros) not in self._functions:
             file, name = kernel.split(".")
-            if (file, dtype) not in self._modules:
-                cubin = cached_cubin(KERNEL_FOLDER / f"{file}.cu", dtype, self._arch)
-                self._modules[file, dtype] = self._call(driver.cuModuleLoadData, cubin)
-                self._release_with(self, driver.cuModuleUnload, self._modules[file, dtype])
-            module = self._modules[file, dtype]
-            self._functions[kernel, dtype] = self._call(driver.cuModuleGetFunction, module, name.encode())
-        return self._functions[kernel, dtype]
+            if (file, dtype, macros) not in self._modules:
+                cubin = cached_cubin(KERNEL_FOLDER / f"{file}.cu", dtype, self._arch, macros)
+                self._modules[file, dtype, macros] = self._call(driver.cuModuleLoadData, cubin)
+                self._release_with(self, driver.cuModuleUnload, self._modules[file, dtype, macros])
+            module = self._modules[file, dtype, macros]
+            self._functions[kernel, dtype, macros] = self._call(driver.cuModuleGetFunction, module, name.encode())
+        return self._functions[kernel, dtype, macros]
 
     def _call(self, function: Callable[..., Any], *arguments: object) -> Any:
         return _call_in(self._context, function, *arguments)

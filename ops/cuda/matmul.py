@@ -45,6 +45,7 @@ def _matmul(
     rows: int,
     outputs: int,
     inputs: int,
+    out_width: int,
     TILE_ROWS: tl.constexpr,
     TILE_OUTPUTS: tl.constexpr,
     TILE_INPUTS: tl.constexpr,
@@ -85,7 +86,7 @@ def _matmul(
     if bias is not None:
         total += tl.load(bias + output, output < outputs, 0.0)[None, :]
     inside = (row[:, None] < rows) & (output[None, :] < outputs)
-    tl.store(out + row[:, None] * outputs + output[None, :], total.to(out.dtype.element_ty), inside)
+    tl.store(out + row[:, None] * out_width + output[None, :], total.to(out.dtype.element_ty), inside)
 
 
 @jit()
@@ -96,6 +97,7 @@ def _prefetch(weight: tl.tensor, output: tl.tensor, inputs: int, PROGRAMS: tl.co
 
 
 def matmul(runtime: Runtime, x: Tensor, matrix: Matrix, out: Tensor) -> None:
+    """`out` may be some columns of a wider tensor."""
     rows = x.shape[0]
     narrow, wide = next(tiles for most_rows, tiles in TILES.items() if rows <= most_rows)
     tile = wide if _count(wide, rows, matrix) >= runtime.multiprocessors * 2 // 3 else narrow
@@ -117,7 +119,7 @@ def matmul(runtime: Runtime, x: Tensor, matrix: Matrix, out: Tensor) -> None:
             TensorDescriptor.from_tensor(x, [tile.rows, tile.inputs]),
             TensorDescriptor.from_tensor(matrix.data, [tile.outputs, tile.inputs]),
         ]
-    arguments = (*factors, matrix.bias, out, rows, matrix.outputs, matrix.inputs)
+    arguments = (*factors, matrix.bias, out, rows, matrix.outputs, matrix.inputs, out.stride(0))
     runtime.launch_triton(_matmul, (_count(tile, rows, matrix), 1), arguments, options)
 
 

@@ -10,17 +10,19 @@ from typing import Any
 import torch
 from cuda.bindings import nvrtc
 
+from asyncllm.ops.cuda.runtime import Macros
+
 KERNEL_FOLDER = Path(__file__).parent / "kernels"
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 
 
-def source_options(dtype: torch.dtype) -> list[str]:
-    return ["-std=c++17", f"-DBFLOAT16={int(dtype == torch.bfloat16)}"]
+def source_options(dtype: torch.dtype, macros: Macros = ()) -> list[str]:
+    return ["-std=c++17", f"-DBFLOAT16={int(dtype == torch.bfloat16)}", *(f"-D{macro}" for macro in macros)]
 
 
-def compile_cubin(source: Path, dtype: torch.dtype, arch: int) -> tuple[bytes, str]:
+def compile_cubin(source: Path, dtype: torch.dtype, arch: int, macros: Macros = ()) -> tuple[bytes, str]:
     """The machine code for sm_`arch`, and the compiler's warnings."""
-    options = [*source_options(dtype), f"-arch=sm_{arch}", f"-I{KERNEL_FOLDER}"]
+    options = [*source_options(dtype, macros), f"-arch=sm_{arch}", f"-I{KERNEL_FOLDER}"]
     program = _checked(nvrtc.nvrtcCreateProgram(source.read_bytes(), source.name.encode(), 0, [], []))
     try:
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [os.fsencode(option) for option in options])
@@ -36,16 +38,17 @@ def compile_cubin(source: Path, dtype: torch.dtype, arch: int) -> tuple[bytes, s
         nvrtc.nvrtcDestroyProgram(program)
 
 
-def cached_cubin(source: Path, dtype: torch.dtype, arch: int) -> bytes:
+def cached_cubin(source: Path, dtype: torch.dtype, arch: int, macros: Macros = ()) -> bytes:
     """The machine code from the cache on disk. If the cache is damaged or can't be written, we just compile again."""
     inputs = [path.read_bytes() for path in (source, *sorted(KERNEL_FOLDER.glob("*.cuh")))]
-    key = hashlib.sha256(repr((inputs, source_options(dtype), arch, nvrtc.nvrtcVersion()[1:])).encode()).hexdigest()
+    options = source_options(dtype, macros)
+    key = hashlib.sha256(repr((inputs, options, arch, nvrtc.nvrtcVersion()[1:])).encode()).hexdigest()
     path = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "asyncllm", "kernels", key)
     with contextlib.suppress(OSError):
         stored = path.read_bytes()
         if hashlib.sha256(stored[_CHECKSUM_BYTES:]).digest() == stored[:_CHECKSUM_BYTES]:
             return stored[_CHECKSUM_BYTES:]
-    cubin, _ = compile_cubin(source, dtype, arch)
+    cubin, _ = compile_cubin(source, dtype, arch, macros)
     with contextlib.suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:

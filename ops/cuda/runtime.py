@@ -11,9 +11,12 @@ from torch import Tensor
 
 from asyncllm.ops.pool import Fence
 
+WARP = 32
+
 # In that order, a kernel receives these as a pointer, a null pointer, an i64 and a float.
 Argument = Tensor | None | int | float
 Grid = tuple[int, int]
+Macros = tuple[str, ...]  # each is "NAME=value"
 Direction = Literal["gather", "scatter"]
 
 
@@ -30,8 +33,10 @@ class Runtime(Protocol):
 
     def allocate_pinned(self, nbytes: int) -> Tensor: ...
 
-    def launch(self, kernel: str, dtype: torch.dtype, grid: Grid, threads: int, arguments: Sequence[Argument]) -> None:
-        """`kernel` is "file.function", where file.cu is in the kernels folder."""
+    def launch(
+        self, kernel: str, dtype: torch.dtype, grid: Grid, threads: int, arguments: Sequence[Argument], macros: Macros = ()
+    ) -> None:
+        """`kernel` is "file.function", where file.cu is in the kernels folder. It is compiled with `macros`."""
 
     def launch_triton(self, kernel: Any, grid: Grid, arguments: Sequence[Argument], options: Mapping[str, int]) -> None:
         """`options` holds the kernel's constants and the compiler's options."""

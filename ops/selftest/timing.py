@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 
 from asyncllm.ops.backend import Ops
+from asyncllm.ops.formats.encoding import Encoding
 from asyncllm.ops.operands import KVLayout
 from asyncllm.ops.selftest.trials import Trials, TrialShape
 
@@ -57,14 +58,14 @@ def measure_bandwidth(ops: Ops) -> Bandwidth:
         ops.host_pool.put(block)
 
 
-def measure_kernel(ops: Ops, name: str) -> tuple[float, int]:
+def measure_kernel(ops: Ops, name: str, encoding: Encoding | None = None) -> tuple[float, int]:
     """The seconds and bytes of one call, at Llama-3-8B's widths and with more data than any cache holds."""
     gpu = ops.device.type == "cuda"
     shape = TrialShape(KVLayout(1, 8, 128, 16, ops.dtype), 32, 4096, 14336, [(0, 32768 if gpu else 1024)])
     if name in ("gather_kv", "scatter_kv"):
         shape = shape._replace(layout=shape.layout._replace(layers=32), spans=[(0, 256)])
     elif name == "linear":
-        shape = shape._replace(outputs=128256 if gpu else 16384, spans=[(0, 1)])
+        shape = shape._replace(outputs=128256 if gpu else 65536 if encoding else 16384, spans=[(0, 1)], encoding=encoding)
     elif name == "attention":
         shape = shape._replace(spans=[(4095, 1)] * (32 if gpu else 4))
     elif name in ("log_softmax", "sample"):

@@ -12,15 +12,19 @@ from torch import Tensor
 
 from asyncllm.ops.backend import Ops
 from asyncllm.ops.batch import BatchBuffer, Span, StepLimits
+from asyncllm.ops.formats.encoding import Encoding
 from asyncllm.ops.kernels import ACTIVATIONS, SAMPLE_SETTINGS
 from asyncllm.ops.operands import AdapterStack, KVCache, KVLayout, Matrix
+from asyncllm.ops.selftest.encodings import random_rows
 
 # The copies come first: the other trials fill and read the cache through them.
 OP_NAMES = (
     *("scatter_kv", "gather_kv", "embed", "add_norm", "head_norm", "linear", "rope_write_kv", "attention"),
     *("activate", "soft_cap", "keep_logit_rows", "lora_shrink", "lora_lookup", "lora_expand", "log_softmax", "sample"),
 )
+QUANTIZED_OP_NAMES = ("embed", "linear")
 RANK = 16
+DISTINCT_ROWS = 1024  # a larger quantized matrix repeats its rows, since making them is slow
 
 
 class TrialShape(NamedTuple):
@@ -30,6 +34,7 @@ class TrialShape(NamedTuple):
     outputs: int  # of the matrix, and so also the vocabulary
     spans: Sequence[tuple[int, int]]  # each sequence's first position and its number of rows
     beyond_llama: bool = False  # adds biases, LayerNorm, GELU, partial RoPE, a window and a cap
+    encoding: Encoding | None = None  # of the matrix, if that is quantized. `beyond_llama` then shuffles its inputs
 
 
 class Trial(NamedTuple):
@@ -71,9 +76,9 @@ class Trials:
         return Trial(run, lambda: [self._chunk.clone()], self._chunk.nbytes)
 
     def embed(self) -> Trial:
-        out = self._activations(self._shape.width)
-        nbytes = out.nbytes + out.numel() * self._ops.dtype.itemsize
-        return Trial(partial(self._ops.embed, self._batch, self._matrix(), out), lambda: [out], nbytes)
+        out, table = self._activations(self._shape.width), self._matrix()
+        nbytes = out.nbytes + self._rows * table.data.nbytes // table.outputs
+        return Trial(partial(self._ops.embed, self._batch, table, out), lambda: [out], nbytes)
 
     def add_norm(self) -> Trial:
         x, residual, out = (self._activations(self._shape.width) for _ in range(3))
@@ -88,9 +93,8 @@ class Trials:
         return Trial(partial(self._ops.head_norm, qkv, weight, 1e-5), lambda: [qkv], nbytes)
 
     def linear(self) -> Trial:
-        x, out = self._activations(self._shape.width), self._activations(self._shape.outputs)
-        nbytes = x.nbytes + out.nbytes + x.shape[1] * out.shape[1] * self._ops.dtype.itemsize
-        return Trial(partial(self._ops.linear, x, self._matrix(), out), lambda: [out], nbytes)
+        x, out, matrix = self._activations(self._shape.width), self._activations(self._shape.outputs), self._matrix()
+        return Trial(partial(self._ops.linear, x, matrix, out), lambda: [out], x.nbytes + out.nbytes + matrix.data.nbytes)
 
     def rope_write_kv(self) -> Trial:
         qkv, head_size = self._qkv(), self._shape.layout.head_size
@@ -160,13 +164,22 @@ class Trials:
         return self._chunk.clone()
 
     def _matrix(self) -> Matrix:
-        matrix = self._ops.new_matrix(self._shape.outputs, self._shape.width)
-        self._ops.fill_matrix(matrix, 0, self._random(self._ops.dtype, matrix.outputs, matrix.inputs))
-        return (
-            replace(matrix, bias=8 * self._random(torch.float32, matrix.outputs))
-            if self._shape.beyond_llama
-            else matrix
-        )
+        outputs, inputs = self._shape.outputs, self._shape.width
+        if self._shape.encoding:
+            matrix, bias_size = self._quantized_matrix(self._shape.encoding, outputs, inputs), 0.5
+        else:
+            matrix, bias_size = self._ops.new_matrix(outputs, inputs), 8
+            self._ops.fill_matrix(matrix, 0, self._random(self._ops.dtype, outputs, inputs))
+        bias = bias_size * self._random(torch.float32, outputs) if self._shape.beyond_llama else None
+        return replace(matrix, bias=bias)
+
+    def _quantized_matrix(self, encoding: Encoding, outputs: int, inputs: int) -> Matrix:
+        order = self._random(torch.float32, inputs).argsort() if self._shape.beyond_llama else None
+        matrix = self._ops.new_quantized(outputs, inputs, encoding, order)
+        rows = random_rows(encoding, 0, min(outputs, DISTINCT_ROWS), inputs)
+        for first in range(0, outputs, DISTINCT_ROWS):
+            self._ops.fill_quantized(matrix, first, rows._replace(data=rows.data[: outputs - first]))
+        return matrix
 
     def _adapters(self, inputs: int, outputs: int) -> AdapterStack:
         stack = self._ops.new_adapters(len(self._shape.spans), RANK, inputs, outputs)

@@ -26,14 +26,14 @@ _interpreter_lock = threading.Lock()  # Triton's interpreter patches its own mod
 
 
 def kernel_names(source):
-    return re.findall(r"__global__ void\s+(?:__launch_bounds__\(\d+\)\s+)?(\w+)\(", source.read_text())
+    return re.findall(r"__global__ void\s+(?:__launch_bounds__\([^)]+\)\s+)?(\w+)\(", source.read_text())
 
 
 @functools.cache
-def build(source, dtype):
+def build(source, dtype, macros):
     unit = f'#include "{Path(__file__).with_name("shim.h")}"\n#include "{source}"\n'
     unit += "".join(f"EXPORT_KERNEL({name})\n" for name in kernel_names(source))
-    flags = [*source_options(dtype), "-std=c++20", "-O1", "-g1", "-shared", "-fPIC", "-fno-strict-aliasing"]
+    flags = [*source_options(dtype, macros), "-std=c++20", "-O1", "-g1", "-shared", "-fPIC", "-fno-strict-aliasing"]
     # A misaligned 16-byte access is a fault on a GPU too.
     checks = os.environ.get(SANITIZE_VARIABLE, "alignment")
     flags += [f"-fsanitize={checks}", "-fno-sanitize-recover=all", f"-I{KERNEL_FOLDER}"]
@@ -80,9 +80,9 @@ class HostRuntime:
 
     allocate_pinned = allocate_device
 
-    def launch(self, kernel, dtype, grid, threads, arguments):
+    def launch(self, kernel, dtype, grid, threads, arguments, macros=()):
         file, name = kernel.split(".")
-        function = getattr(build(self._kernel_folder / f"{file}.cu", dtype), f"launch_{name}")
+        function = getattr(build(self._kernel_folder / f"{file}.cu", dtype, macros), f"launch_{name}")
         kinds = "".join("f" if isinstance(one, float) else "i" if isinstance(one, int) else "p" for one in arguments)
         packed = PackedArguments(arguments)
 

@@ -41,11 +41,19 @@ struct Barrier {
   unsigned members = 0, arrived = 0, round = 0;
 };
 
+struct Copy {
+  void* target;
+  const void* source;
+};
+
 struct Fiber {
   ucontext_t context;
   std::unique_ptr<char[]> stack{new char[kStackBytes]};
   bool done;
   uint64_t offered;
+  unsigned fragments[2][6];  // for two `mma`s in turn, so that each needs only one barrier
+  unsigned copy_count;
+  Copy copies[16];
   void* identity = nullptr;
 };
 
@@ -100,6 +108,7 @@ HARDWARE inline bool run_block(unsigned threads) {
   for (unsigned t = 0; t < threads; ++t) {
     Fiber& fiber = block.fibers[t];
     fiber.done = false;
+    fiber.copy_count = 0;
     getcontext(&fiber.context);
     fiber.context.uc_stack = {fiber.stack.get(), 0, kStackBytes};
     fiber.context.uc_link = &block.scheduler;
@@ -175,6 +184,7 @@ using std::min;
 inline unsigned atomicAdd(unsigned* sum, unsigned amount) { return __atomic_fetch_add(sum, amount, __ATOMIC_RELAXED); }
 inline float __uint_as_float(unsigned bits) { return std::bit_cast<float>(bits); }
 inline unsigned __float_as_uint(float value) { return std::bit_cast<unsigned>(value); }
+inline float __fmul_rn(float a, float b) { return a * b; }
 inline float rsqrtf(float value) { return 1 / std::sqrt(value); }
 inline float __fdividef(float a, float b) { return a / b; }
 #define __expf expf
@@ -183,6 +193,7 @@ inline unsigned long long __umul64hi(unsigned long long a, unsigned long long b)
 // In place of ptx.cuh.
 #define ASYNCLLM_PTX
 inline void wait_for_previous_kernel() {}
+inline float widen_float16(unsigned short bits) { return std::bit_cast<_Float16>(bits); }
 #if BFLOAT16
 inline float widen(unsigned short bits) { return __uint_as_float(unsigned{bits} << 16); }
 inline unsigned short narrow(float value) {
@@ -190,6 +201,79 @@ inline unsigned short narrow(float value) {
   return value != value ? 0x7FFF : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
 }
 #else
-inline float widen(unsigned short bits) { return std::bit_cast<_Float16>(bits); }
+inline float widen(unsigned short bits) { return widen_float16(bits); }
 inline unsigned short narrow(float value) { return std::bit_cast<unsigned short>(static_cast<_Float16>(value)); }
 #endif
+
+inline unsigned multiply_add_pairs(unsigned a, unsigned b, unsigned c) {
+  const auto one = [&](int shift) { return narrow(std::fma(widen(a >> shift), widen(b >> shift), widen(c >> shift))); };
+  return one(0) | unsigned{one(16)} << 16;
+}
+
+inline unsigned permute_bytes(unsigned low, unsigned high, unsigned selector) {
+  unsigned result = 0;
+  for (int i = 0; i < 4; ++i, selector >>= 4) {
+    const unsigned byte = (uint64_t{high} << 32 | low) >> 8 * (selector & 7) & 0xFF;
+    result |= (selector & 8 ? byte / 128 * 0xFF : byte) << 8 * i;
+  }
+  return result;
+}
+
+namespace shim {
+
+HARDWARE inline void mma(const unsigned* top, const unsigned* bottom, const unsigned* right, double* products) {
+  Barrier& warp = block.warps[threadIdx.x / 32];
+  const unsigned turn = warp.round % 2, lane = threadIdx.x % 32;
+  Fiber* lanes = &block.fibers[threadIdx.x - lane];
+  for (int i = 0; i < 6; ++i) lanes[lane].fragments[turn][i] = (i < 2 ? top : i < 4 ? bottom : right)[i % 2];
+  wait(warp);
+  for (int sum = 0; sum < 4; ++sum) {
+    products[sum] = 0;
+    for (int t = 0; t < 4; ++t) {
+      const unsigned* row = lanes[lane / 4 * 4 + t].fragments[turn] + sum / 2 * 2;
+      const unsigned* column = lanes[(lane % 4 * 2 + sum % 2) * 4 + t].fragments[turn] + 4;
+      for (int i = 0; i < 4; ++i) products[sum] += double{widen(row[i / 2] >> i % 2 * 16)} * widen(column[i / 2] >> i % 2 * 16);
+    }
+  }
+}
+
+HARDWARE inline void push_copy(void* target, const void* source) {
+  Fiber& fiber = block.fibers[threadIdx.x];
+  if (fiber.copy_count == std::size(fiber.copies)) std::abort();
+  fiber.copies[fiber.copy_count++] = {target, source};
+}
+
+HARDWARE inline Copy pop_copy() {
+  Fiber& fiber = block.fibers[threadIdx.x];
+  return fiber.copy_count ? fiber.copies[--fiber.copy_count] : Copy{};
+}
+
+struct alignas(16) Chunk {
+  uint64_t halves[2];
+};
+
+}  // namespace shim
+
+inline void mma(const unsigned (&top)[2], const unsigned (&bottom)[2], const unsigned (&right)[2], float (&sums)[4]) {
+  double products[4];
+  shim::mma(top, bottom, right, products);
+  for (int i = 0; i < 4; ++i) sums[i] += products[i];
+}
+
+// A copy spoils its target at once and arrives as late as it may, so that a read on either side of it shows.
+inline void start_copy(void* shared, const void* source, bool real) {
+  static const shim::Chunk zeros = {};
+  *static_cast<shim::Chunk*>(shared) = {~0ull, ~0ull};
+  shim::push_copy(shared, real ? source : &zeros);
+}
+
+inline void finish_copies() {
+  for (shim::Copy copy = shim::pop_copy(); copy.target; copy = shim::pop_copy())
+    *static_cast<shim::Chunk*>(copy.target) = *static_cast<const shim::Chunk*>(copy.source);
+}
+
+// Reads both ends, so that the sanitizers check their bounds and alignment.
+inline void prefetch(const void* first, int bytes) {
+  for (const char* end : {static_cast<const char*>(first), static_cast<const char*>(first) + bytes - 16})
+    [[maybe_unused]] volatile uint64_t read = reinterpret_cast<const shim::Chunk*>(end)->halves[0];
+}

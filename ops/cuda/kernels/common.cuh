@@ -31,6 +31,8 @@ __device__ inline Pack narrow(Floats wide) {
   return pack;
 }
 
+__device__ inline int divide_up(unsigned count, unsigned size) { return (count + size - 1) / size; }
+
 struct Sum {
   template <class T>
   __device__ T operator()(T a, T b) const { return a + b; }

@@ -10,6 +10,12 @@ extern "C" __global__ void gather_rows(const Pack* table, const int* indices, co
   out[blockIdx.x * width + column()] = narrow(values);
 }
 
+// Unlike the other widths, this one counts elements.
+extern "C" __global__ void gather_columns(const Element* x, const int* order, Element* out, i64 width) {
+  wait_for_previous_kernel();
+  if (column() < width) out[blockIdx.x * width + column()] = x[blockIdx.x * width + order[column()]];
+}
+
 constexpr int kNormPacksPerThread = 2;
 
 // Adds `x`, if it is not null, to the residual. Then applies LayerNorm, or RMSNorm if `bias` is null.

@@ -1,0 +1,104 @@
+// The product of a few rows with quantized weights, which is bound by reading them. A thread block takes a panel or
+// two, and each of its warps one slice of the inputs, so that even a small matrix keeps many loads in flight.
+#include "packed_product.cuh"
+
+constexpr int kPrefetchedBlocks = AHEAD;
+
+using Totals = RowPair[kRowTiles][kOutputs];
+
+__device__ inline void add_group(const GroupWeights& weights, const GroupInputs& x, RowPair (&totals)[kOutputs]) {
+#pragma unroll
+  for (int run = 0; run < kRuns; ++run)
+    add_run(weights, x, run, kNeedsInputSums ? sum_inputs(x, run) : RowPair{}, totals);
+}
+
+__device__ inline void add_whole_block(const Words* block, const Quad* const (&x)[kRowTiles], int first_input,
+                                       Totals& totals) {
+  PackedGroup packed[kGroupsPerBlock];
+#pragma unroll
+  for (int group = 0; group < PRELOAD; ++group) packed[group].load(block, group);
+  wait_for_previous_kernel();  // no kernel writes weights, so their loads need not wait
+  GroupInputs inputs[kGroupsPerBlock][kRowTiles];
+#pragma unroll
+  for (int first = 0; first < kGroupsPerBlock; first += BATCH) {
+#pragma unroll
+    for (int group = first; group < first + BATCH; ++group) {
+      if (group >= PRELOAD) packed[group].load(block, group);
+#pragma unroll
+      for (int i = 0; i < 2 * kRowTiles; ++i)
+        inputs[group][i / 2].halves[i % 2] = (x[i / 2] + first_input / kQuad)[(group * kGroup + i % 2 * kHalf) / kQuad];
+    }
+#if FENCE
+    __syncwarp();
+#endif
+#pragma unroll
+    for (int group = first; group < first + BATCH; ++group) {
+      const GroupWeights weights(packed[group], group);
+#pragma unroll
+      for (int tile = 0; tile < kRowTiles; ++tile) add_group(weights, inputs[group][tile], totals[tile]);
+    }
+  }
+}
+
+__device__ inline void add_short_block(const Words* block, const Quad* const (&x)[kRowTiles], int first_input,
+                                       int inputs, Totals& totals) {
+  wait_for_previous_kernel();
+#pragma unroll 1
+  for (int group = 0; first_input + group * kGroup < inputs; ++group) {
+    PackedGroup packed;
+    packed.load(block, group);
+    const GroupWeights weights(packed, group);
+#pragma unroll
+    for (int tile = 0; tile < kRowTiles; ++tile) {
+      GroupInputs own = {};
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const int input = first_input + group * kGroup + half * kHalf;
+        if (input + quad_of_thread() * kQuad < inputs) own.halves[half] = x[tile][input / kQuad];
+      }
+      add_group(weights, own, totals[tile]);
+    }
+  }
+}
+
+// The grid is (rows, outputs), and there is a warp for each slice that has inputs.
+extern "C" __global__ void __launch_bounds__(kSlices * kWarp, MIN_BLOCKS)
+    sliced_product(const Quad* x, const unsigned* weights, const float* bias, void* out, i64 rows, i64 outputs,
+                   i64 inputs, i64 out_width, i64 wide) {
+  __shared__ float by_slice[kSlices][BLOCK_ROWS][kWarpOutputs + 1];
+  const int slice = threadIdx.x / kWarp, first_row = blockIdx.x * BLOCK_ROWS, first_output = blockIdx.y * kWarpOutputs;
+  const int first = slice * blocks_per_slice(inputs);
+  const int end = min(first + blocks_per_slice(inputs), divide_up(inputs, kBlock));
+  if (AHEAD) prefetch_blocks(weights, first_output, outputs, inputs, first + (PRELOAD == 8), min(first + kPrefetchedBlocks + 1, end));
+
+  const Words* row = find_thread_row(weights, first_output, outputs, inputs);
+  const Quad* own_x[kRowTiles];
+#pragma unroll
+  for (int tile = 0; tile < kRowTiles; ++tile)
+    own_x[tile] = x + min(i64{first_row + tile * kTileRows + row_of_thread()}, rows - 1) * (inputs / kQuad) + quad_of_thread();
+  Totals totals = {};
+#pragma unroll 1
+  for (int block = first; block < min(end, static_cast<int>(inputs / kBlock)); ++block) {
+    add_whole_block(find_block(row, block), own_x, block * kBlock, totals);
+    const int ahead = block + kPrefetchedBlocks + 1;
+    if (AHEAD && ahead < end) prefetch_blocks(weights, first_output, outputs, inputs, ahead, ahead + 1);
+  }
+  if (end * kBlock > inputs) add_short_block(find_block(row, end - 1), own_x, (end - 1) * kBlock, inputs, totals);
+
+#pragma unroll
+  for (int tile = 0; tile < kRowTiles; ++tile)
+#pragma unroll
+    for (int i = 0; i < 2 * kOutputs; ++i)
+      by_slice[slice][tile * kTileRows + 2 * quad_of_thread() + i % 2][row_of_thread() * kOutputs + i / 2] =
+          totals[tile][i / 2].of[i % 2];
+  __syncthreads();
+  for (int i = threadIdx.x; i < BLOCK_ROWS * kWarpOutputs; i += blockDim.x) {
+    const int own_row = i / kWarpOutputs, own_output = i % kWarpOutputs, output = first_output + own_output;
+    if (first_row + own_row >= rows || output >= outputs) continue;
+    float result = 0;
+#pragma unroll
+    for (unsigned one = 0; one < kSlices; ++one)
+      if (one < blockDim.x / kWarp) result += by_slice[one][own_row][own_output];
+    store_result(bias ? result + bias[output] : result, out, (first_row + own_row) * out_width + output, wide);
+  }
+}

@@ -1,0 +1,101 @@
+"""Launches the kernels for quantized weights, which are compiled for one encoding and one tile at a time."""
+
+from functools import cache
+from typing import NamedTuple, cast
+
+import numpy as np
+from torch import Tensor
+
+from asyncllm.ops.cuda.runtime import WARP, Macros, Runtime
+from asyncllm.ops.errors import UnsupportedError
+from asyncllm.ops.formats.encoding import BLOCK, CODE_TABLES, Encoding
+from asyncllm.ops.formats.packed import Packed
+from asyncllm.ops.operands import Matrix
+
+SLICES = 8  # the most parts into which a row's sum is cut. It sets the order of sums, so all tiles share it
+FACTORS = ("scale", "block_scale", "zero", "minimum", "block_minimum")
+LARGEST_ZERO = 128  # above this, bfloat16 can't hold what `integer_pair` in packed.cuh subtracts
+
+
+class Tile(NamedTuple):
+    """What one thread block computes."""
+
+    rows: int
+    warp_outputs: int  # 16 or 32
+    warps: int | None = None  # how many have outputs of their own. If None, the warps share outputs and split the inputs
+    extra: tuple[str, ...] = ()
+
+    @property
+    def kernel(self) -> str:
+        return "packed_tiled.tiled_product" if self.warps else "packed_sliced.sliced_product"
+
+
+def _sliced(rows, outputs, ahead=2, preload=8, batch=8, fence=0, blocks=2, line=0):
+    extra = (f"AHEAD={ahead}", f"PRELOAD={preload}", f"BATCH={batch}", f"FENCE={fence}", f"MIN_BLOCKS={blocks}")
+    return Tile(rows, outputs, None, extra + ((f"LINE_PREFETCH={line}",) if line else ()))
+
+
+def _tiled(rows, outputs, warps, ahead=2, unroll=2, blocks=1):
+    return Tile(rows, outputs, warps, (f"AHEAD={ahead}", f"UNROLL={unroll}", f"MIN_BLOCKS={blocks}"))
+
+
+# Each key is the most rows that its tile serves.
+TILES = {8: _sliced(8, 16), 64: _sliced(16, 16), 2**31: _tiled(64, 32, 4)}
+
+
+def product(runtime: Runtime, x: Tensor, matrix: Matrix, out: Tensor, tile: Tile | None = None) -> None:
+    """`out` may be some columns of a wider tensor."""
+    rows = x.shape[0]
+    tile = tile or next(tile for most_rows, tile in TILES.items() if rows <= most_rows)
+    blocks = -(-matrix.inputs // BLOCK)
+    slices = -(-blocks // -(-blocks // SLICES))
+    grid = -(-rows // tile.rows), -(-matrix.outputs // (tile.warp_outputs * (tile.warps or 1)))
+    arguments = (x, matrix.data, matrix.bias, out, rows, matrix.outputs, matrix.inputs, out.stride(0), out.itemsize == 4)
+    macros = product_macros(encoding_of(matrix), tile)
+    runtime.launch(tile.kernel, x.dtype, grid, WARP * (tile.warps or slices), arguments, macros)
+
+
+def encoding_of(matrix: Matrix) -> Encoding:
+    return cast(Packed, matrix.format).encoding
+
+
+@cache
+def product_macros(encoding: Encoding, tile: Tile) -> Macros:
+    sizes = {"THREAD_OUTPUTS": tile.warp_outputs // 8, "BLOCK_ROWS": tile.rows, "WARPS": tile.warps, "SLICES": SLICES}
+    return _as_macros(_describe(encoding) | sizes) + tile.extra
+
+
+@cache
+def embedding_macros(encoding: Encoding) -> Macros:
+    return _as_macros(_describe(encoding) | {"THREAD_OUTPUTS": 1})
+
+
+def _as_macros(values: dict[str, object]) -> Macros:
+    return tuple(f"{name}={value}" for name, value in values.items() if value is not None)
+
+
+def _describe(encoding: Encoding) -> dict[str, object]:
+    """A code's value is `CODE_UNIT * (byte - CODE_ZERO)`, where the byte is the code or its entry in the table."""
+    packed, zero = Packed(encoding), encoding.zero if isinstance(encoding.zero, int) else 0
+    if not 0 <= zero <= LARGEST_ZERO:
+        raise UnsupportedError(f"a zero point of {zero} is not from 0 to {LARGEST_ZERO}: pass --backend reference")
+    codes, byte_bits, unit, table = "e4m3" if encoding.codes == "fp8" else "integer", encoding.code_bits, 1.0, np.zeros(16)
+    if encoding.codes in CODE_TABLES:
+        values = np.array(CODE_TABLES[encoding.codes])
+        unit = 0.5 if (values % 1).any() else 1.0
+        byte_bits, zero = (7, 64) if abs(values / unit).max() < 64 else (8, 128)
+        codes, table = "table", values / unit + zero
+    macros: dict[str, object] = {
+        "CODES": codes,
+        "CODE_BITS": encoding.code_bits,
+        "BYTE_BITS": byte_bits,
+        "CODE_ZERO": zero,
+        "CODE_UNIT": f"{unit}f",
+        "FACTOR_WORDS": packed.factor_words,
+    }
+    macros |= {f"TABLE_{index}": f"{word}u" for index, word in enumerate(table.astype(np.uint8).view("<u4"))}
+    for name in FACTORS:
+        factor = encoding.factors.get(name)
+        fields = (factor.type, factor.bits, factor.span, packed.factor_bits[name]) if factor else ("none", 0, BLOCK, 0)
+        macros |= {f"{name.upper()}_{field}": one for field, one in zip(("TYPE", "BITS", "SPAN", "FIRST_BIT"), fields, strict=True)}
+    return macros
