@@ -7,9 +7,10 @@ import json
 import statistics
 import tempfile
 import time
-from contextlib import closing
+from contextlib import closing, nullcontext
 from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 import uvloop
@@ -20,6 +21,7 @@ from asyncllm.models.spec import ModelSpec
 from asyncllm.ops.select import select_device, select_ops
 from asyncllm.ops.selftest.timing import measure_bandwidth, seconds
 from benchmarks import workloads
+from benchmarks.random_quantized import RECIPES, RandomQuantized
 from tests.tiny_models import TINY_CONFIG, write_tiny_llama
 
 LLAMA_3_8B = TINY_CONFIG | {
@@ -38,6 +40,7 @@ WORKLOADS = workloads.WORKLOADS | {"crowd": workloads.Workload(256, 128, 64)}
 DOCUMENT = workloads.Workload(1, 4096 + 32, 1)
 NUCLEUS = {"temperature": 0.8, "top_p": 0.95}
 REPEATS = 3
+QUANTIZATIONS = [*RECIPES, "int8", "fp8"]
 
 report = partial(print, flush=True)
 
@@ -106,7 +109,24 @@ async def measure_workloads(folder, bandwidth, flops):
         prefill = 2 * layers * WORKLOADS["prefill"].prompt_tokens / times["prefill"]
         report(f"prefill: {prefill / 1e12:.0f} TFLOP/s in the layers' matrices, {prefill / flops:.1%} of the product's")
         report(f"crowd: the GPU is idle {await idle_share(default, WORKLOADS['crowd']):.1%} of the time")
-    return times["decode"]
+    return rate, times
+
+
+async def measure_quantized(folder, name, plain_rate, plain_times):
+    """Reports how many times as fast as bfloat16 each workload is."""
+    if name in RECIPES:
+        weights = RandomQuantized(RECIPES[name], LLAMA_3_8B["num_hidden_layers"], select_device("cuda"))
+        source, flags = patch("asyncllm.worker.startup.open_weights", return_value=weights), {}
+    else:
+        source, flags = nullcontext(), {"quantization": name}
+    with source:
+        llm = start(folder, **flags)
+    async with llm:
+        rate, *times = await in_turns(
+            partial(decode_rate, llm), *(partial(wall_seconds, llm, load) for load in WORKLOADS.values())
+        )
+    speedups = (f"{load} {plain_times[load] / own:.2f}x" for load, own in zip(WORKLOADS, times, strict=True))
+    report(f"{name}: one stream {rate:.1f} tokens/s, {rate / plain_rate:.2f}x;", ", ".join(speedups))
 
 
 async def measure_hit(folder):
@@ -148,18 +168,22 @@ def measure_ceilings():
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--no-peer", action="store_true", help="leave out transformers")
-    peer = not parser.parse_args().no_peer
+    parser.add_argument("--quantized", nargs="*", choices=QUANTIZATIONS, default=QUANTIZATIONS, help="weights to try")
+    args = parser.parse_args()
     bandwidth, flops = measure_ceilings()
     report(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
     report(f"a plain copy moves {bandwidth / 1e9:,.0f} GB/s, and a plain product makes {flops / 1e12:.0f} TFLOP/s")
     with tempfile.TemporaryDirectory() as folder:
         (write_tiny_llama(folder) / "config.json").write_text(json.dumps(LLAMA_3_8B))
-        decode_seconds = uvloop.run(measure_workloads(folder, bandwidth, flops))
+        rate, times = uvloop.run(measure_workloads(folder, bandwidth, flops))
+        for name in args.quantized:
+            gc.collect()
+            uvloop.run(measure_quantized(folder, name, rate, times))
         uvloop.run(measure_hit(folder))
         gc.collect()
-        if peer:
+        if not args.no_peer:
             peer_seconds = transformers_decode_seconds(folder)
-            report(f"transformers: {peer_seconds:.3f} s for decode, so {peer_seconds / decode_seconds:.2f}x")
+            report(f"transformers: {peer_seconds:.3f} s for decode, so {peer_seconds / times['decode']:.2f}x")
 
 
 if __name__ == "__main__":

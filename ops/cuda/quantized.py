@@ -23,6 +23,7 @@ class Tile(NamedTuple):
     rows: int
     warp_outputs: int  # 16 or 32
     warps: int | None = None  # how many have outputs of their own. If None, the warps share outputs and split the inputs
+    slices: int = SLICES
     extra: tuple[str, ...] = ()
 
     @property
@@ -30,13 +31,13 @@ class Tile(NamedTuple):
         return "packed_tiled.tiled_product" if self.warps else "packed_sliced.sliced_product"
 
 
-def _sliced(rows, outputs, ahead=2, preload=8, batch=8, fence=0, blocks=2, line=0):
+def _sliced(rows, outputs, ahead=2, preload=8, batch=8, fence=0, blocks=2, line=0, slices=8):
     extra = (f"AHEAD={ahead}", f"PRELOAD={preload}", f"BATCH={batch}", f"FENCE={fence}", f"MIN_BLOCKS={blocks}")
-    return Tile(rows, outputs, None, extra + ((f"LINE_PREFETCH={line}",) if line else ()))
+    return Tile(rows, outputs, None, slices, extra + ((f"LINE_PREFETCH={line}",) if line else ()))
 
 
 def _tiled(rows, outputs, warps, ahead=2, unroll=2, blocks=1):
-    return Tile(rows, outputs, warps, (f"AHEAD={ahead}", f"UNROLL={unroll}", f"MIN_BLOCKS={blocks}"))
+    return Tile(rows, outputs, warps, 8, (f"AHEAD={ahead}", f"UNROLL={unroll}", f"MIN_BLOCKS={blocks}"))
 
 
 # Each key is the most rows that its tile serves.
@@ -48,7 +49,7 @@ def product(runtime: Runtime, x: Tensor, matrix: Matrix, out: Tensor, tile: Tile
     rows = x.shape[0]
     tile = tile or next(tile for most_rows, tile in TILES.items() if rows <= most_rows)
     blocks = -(-matrix.inputs // BLOCK)
-    slices = -(-blocks // -(-blocks // SLICES))
+    slices = -(-blocks // -(-blocks // tile.slices))
     grid = -(-rows // tile.rows), -(-matrix.outputs // (tile.warp_outputs * (tile.warps or 1)))
     arguments = (x, matrix.data, matrix.bias, out, rows, matrix.outputs, matrix.inputs, out.stride(0), out.itemsize == 4)
     macros = product_macros(encoding_of(matrix), tile)
@@ -61,7 +62,7 @@ def encoding_of(matrix: Matrix) -> Encoding:
 
 @cache
 def product_macros(encoding: Encoding, tile: Tile) -> Macros:
-    sizes = {"THREAD_OUTPUTS": tile.warp_outputs // 8, "BLOCK_ROWS": tile.rows, "WARPS": tile.warps, "SLICES": SLICES}
+    sizes = {"THREAD_OUTPUTS": tile.warp_outputs // 8, "BLOCK_ROWS": tile.rows, "WARPS": tile.warps, "SLICES": tile.slices}
     return _as_macros(_describe(encoding) | sizes) + tile.extra
 
 
@@ -75,22 +76,16 @@ def _as_macros(values: dict[str, object]) -> Macros:
 
 
 def _describe(encoding: Encoding) -> dict[str, object]:
-    """A code's value is `CODE_UNIT * (byte - CODE_ZERO)`, where the byte is the code or its entry in the table."""
     packed, zero = Packed(encoding), encoding.zero if isinstance(encoding.zero, int) else 0
     if not 0 <= zero <= LARGEST_ZERO:
         raise UnsupportedError(f"a zero point of {zero} is not from 0 to {LARGEST_ZERO}: pass --backend reference")
-    codes, byte_bits, unit, table = "e4m3" if encoding.codes == "fp8" else "integer", encoding.code_bits, 1.0, np.zeros(16)
-    if encoding.codes in CODE_TABLES:
-        values = np.array(CODE_TABLES[encoding.codes])
-        unit = 0.5 if (values % 1).any() else 1.0
-        byte_bits, zero = (7, 64) if abs(values / unit).max() < 64 else (8, 128)
-        codes, table = "table", values / unit + zero
+    codes, table = "integer" if encoding.codes.startswith("int") else encoding.codes, np.zeros(16)
+    if codes == "nl4":  # the kernels take a table's entries as unsigned bytes
+        codes, table, zero = "table", np.add(CODE_TABLES[codes], 128), 128
     macros: dict[str, object] = {
         "CODES": codes,
         "CODE_BITS": encoding.code_bits,
-        "BYTE_BITS": byte_bits,
         "CODE_ZERO": zero,
-        "CODE_UNIT": f"{unit}f",
         "FACTOR_WORDS": packed.factor_words,
     }
     macros |= {f"TABLE_{index}": f"{word}u" for index, word in enumerate(table.astype(np.uint8).view("<u4"))}

@@ -12,7 +12,7 @@ constexpr int kOutputs = THREAD_OUTPUTS;
 constexpr int kBlockWords = FACTOR_WORDS + kGroupsPerBlock * CODE_BITS;
 constexpr int kLowBits = CODE_BITS == 8 ? 8 : CODE_BITS >= 4 ? 4 : 2, kHighBits = CODE_BITS - kLowBits;
 
-enum class Codes { integer, table, e4m3 };
+enum class Codes { integer, table, fp4, fp8 };
 constexpr Codes kCodes = Codes::CODES;
 
 // The same word of each of this thread's outputs.
@@ -118,21 +118,27 @@ __device__ inline unsigned pair_of(float value) { return narrow(value) * 0x10001
 // last place is worth 1, so that one exact subtraction converts it.
 __device__ inline unsigned integer_pair(unsigned bytes, int first, int second, unsigned zero) {
   constexpr unsigned kExponents = BFLOAT16 ? 0x43004300 : 0x64006400;
-  const unsigned placed = permute_bytes(bytes, kExponents, 0x5050 | second << 8 | first);
-  if constexpr (BFLOAT16 && BYTE_BITS == 8) {
+  const unsigned selector = 0x5050 | second << 8 | first;
+  if constexpr (BFLOAT16 && (CODE_BITS == 8 || kCodes == Codes::table)) {
     // The mantissa has only 7 bits. The eighth lands in the exponent, and picks whether 128 or 256 is subtracted.
-    const unsigned centred = multiply_add_pairs((placed & 0xFF80FF80) ^ 0x00800080, pair_of(-1), placed & 0xFF7FFF7F);
+    const unsigned placed = permute_bytes(bytes ^ 0x80808080, kExponents, selector);
+    const unsigned centred = multiply_add_pairs(placed & 0xFF80FF80, pair_of(-1), placed & 0xFF7FFF7F);
     return zero == 128 ? centred : multiply_add_pairs(centred, pair_of(1), pair_of(128.0f - zero));
   } else {
-    return multiply_add_pairs(kExponents + zero * 0x10001, pair_of(-1), placed);
+    return multiply_add_pairs(kExponents + zero * 0x10001, pair_of(-1), permute_bytes(bytes, kExponents, selector));
   }
 }
 
-// E4M3's exponent and mantissa are moved to where the wider float has them, and a product corrects the exponent's bias.
-__device__ inline unsigned e4m3_pair(unsigned bytes, int first) {
+// The small floats at the top of two neighbouring bytes, as 16-bit floats. Their bits are moved to the wider type's
+// places, and a product makes up for the exponent's other bias. That is right for subnormal numbers too.
+template <int kExponentBits, int kMantissaBits>
+__device__ unsigned float_pair(unsigned bytes, int first) {
+  constexpr int kWideMantissaBits = BFLOAT16 ? 7 : 10, kWideBias = BFLOAT16 ? 127 : 15;
+  constexpr unsigned kKept = 0x8000 | ((1 << (kExponentBits + kMantissaBits)) - 1) << (kWideMantissaBits - kMantissaBits);
+  constexpr unsigned kCorrection = (2 * kWideBias - ((1 << (kExponentBits - 1)) - 1)) << kWideMantissaBits;
   const unsigned sign_extended = permute_bytes(bytes, 0, 0x9180 + first * 0x1111);
-  const unsigned moved = BFLOAT16 ? sign_extended << 4 & 0x87F087F0 : sign_extended << 7 & 0xBF80BF80;
-  return multiply_add_pairs(moved, pair_of(BFLOAT16 ? 0x1p120f : 0x1p8f), pair_of(-0.0f));
+  const unsigned moved = sign_extended << (kWideMantissaBits + kExponentBits - 7) & kKept * 0x10001;
+  return multiply_add_pairs(moved, kCorrection * 0x10001, pair_of(-0.0f));
 }
 
 // The table's bytes for the four lowest nibbles of `codes`.
@@ -172,9 +178,9 @@ struct PackedGroup {
   __device__ Unpacked unpack(int group, int half, int output) const {
     return {
         values(group, half, output),
-        __fmul_rn(block_scale.value(group, half, output, 1) * CODE_UNIT, scale.value(group, half, output, 1)),
+        block_scale.value(group, half, output, 1) * scale.value(group, half, output, 1),
         kFloatZero ? zero.value(group, half, output, 0) : 0,
-        __fmul_rn(block_minimum.value(group, half, output, 1), minimum.value(group, half, output, 0)),
+        block_minimum.value(group, half, output, 1) * minimum.value(group, half, output, 0),
     };
   }
 
@@ -182,11 +188,15 @@ struct PackedGroup {
     if constexpr (kCodes == Codes::table) {  // a word's nibbles belong to the two halves in turn
       const unsigned first = look_up(low.words[0].of[output]), second = look_up(low.words[0].of[output] >> 16);
       return {integer_pair(first, half, half + 2, CODE_ZERO), integer_pair(second, half, half + 2, CODE_ZERO)};
+    } else if constexpr (kCodes == Codes::fp4) {
+      const unsigned bytes = low.words[0].of[output] << 4 * (1 - half);
+      return {float_pair<2, 1>(bytes, 0), float_pair<2, 1>(bytes, 2)};
+    } else if constexpr (kCodes == Codes::fp8) {
+      return {float_pair<4, 3>(low.quad(half, output), 0), float_pair<4, 3>(low.quad(half, output), 2)};
     } else {
       const unsigned bytes = low.quad(half, output) | high.quad(half, output) << kLowBits;
       const unsigned less = kSmallZero ? zero.bits(group, half, output) & 0xF : CODE_ZERO;
-      if constexpr (kCodes == Codes::e4m3) return {e4m3_pair(bytes, 0), e4m3_pair(bytes, 2)};
-      else return {integer_pair(bytes, 0, 1, less), integer_pair(bytes, 2, 3, less)};
+      return {integer_pair(bytes, 0, 1, less), integer_pair(bytes, 2, 3, less)};
     }
   }
 };
