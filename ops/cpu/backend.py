@@ -15,7 +15,9 @@ from asyncllm.ops.cpu.library import NativeKernels
 from asyncllm.ops.cpu.recording import Recorder, Recording, Tape
 from asyncllm.ops.errors import UnsupportedError
 from asyncllm.ops.formats.base import PANEL
+from asyncllm.ops.formats.encoding import Encoding
 from asyncllm.ops.formats.int8 import Int8
+from asyncllm.ops.formats.packed import Packed
 from asyncllm.ops.formats.plain import PlainPanels
 from asyncllm.ops.host import Arena, allocate_huge, prefault, usable_cores
 from asyncllm.ops.operands import KVCache, KVLayout
@@ -51,6 +53,9 @@ class CpuOps(CpuKernels, Ops):
 
     def allocate(self, dtype: torch.dtype, *shape: int) -> Tensor:
         return self._arena.take(dtype, *shape)
+
+    def describe_input_rounding(self, encoding: Encoding) -> str:
+        return "" if encoding.codes == "fp8" else f"8 bits, in groups of {Packed(encoding).input_group}"
 
     def adapter_outputs(self, outputs: int) -> int:
         return -(-outputs // PANEL) * PANEL

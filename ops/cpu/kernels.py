@@ -8,13 +8,16 @@ from torch import Tensor
 from asyncllm.ops.batch import Batch
 from asyncllm.ops.cpu.abi import Field, encode_op
 from asyncllm.ops.cpu.library import Counts, NativeKernels, OpArray
+from asyncllm.ops.cpu.matrix_fields import matrix_fields
 from asyncllm.ops.cpu.recording import Recorder
+from asyncllm.ops.formats.encoding import BLOCK
+from asyncllm.ops.formats.packed import Packed
+from asyncllm.ops.formats.repack import plan_repacking
 from asyncllm.ops.formats.stored import QuantizedRows
 from asyncllm.ops.kernels import SAMPLE_SETTINGS, SILU, Activation, Kernels
 from asyncllm.ops.operands import AdapterStack, KVCache, Matrix
 from asyncllm.ops.pool import DevicePool
 from asyncllm.ops.program import Scratch
-from asyncllm.ops.reference.matrix import fill_quantized
 
 
 class CpuKernels(Kernels):
@@ -31,18 +34,35 @@ class CpuKernels(Kernels):
         return CpuKernels(self.dtype, self.kernels, self.pool, self._recorder, row_count="logit")
 
     def fill_matrix(self, matrix: Matrix, first_row: int, rows: Tensor) -> None:
-        if not 0 <= first_row <= matrix.outputs - len(rows):
-            raise ValueError(f"{len(rows)} rows from row {first_row} don't fit a matrix of {matrix.outputs}")
+        _check_rows_fit(matrix, first_row, len(rows))
+        if isinstance(matrix.format, Packed):
+            raise ValueError("a quantized matrix takes no float weights")
         source = _checked(rows.contiguous(), len(rows), matrix.inputs, dtype=self.dtype)
-        self._call("pack", len(rows), source=source, first_row=first_row, matrix=_matrix(matrix))
+        self._call("pack", len(rows), source=source, first_row=first_row, matrix=matrix_fields(matrix))
 
     def fill_quantized(self, matrix: Matrix, first_row: int, rows: QuantizedRows) -> None:
-        fill_quantized(matrix, first_row, rows)
+        layout, (count, row_bytes) = rows.layout, rows.data.shape
+        _check_rows_fit(matrix, first_row, count)
+        if matrix.format != Packed(layout.encoding) or -(-row_bytes // layout.nbytes) != -(-matrix.inputs // BLOCK):
+            raise ValueError(f"rows of {row_bytes} bytes of {layout.name} don't fit this matrix")
+        inverted, moves = plan_repacking(layout)
+        self._call(
+            "repack",
+            count,
+            source=_checked(rows.data.contiguous(), count, row_bytes, dtype=torch.uint8),
+            row_bytes=row_bytes,
+            block_bytes=layout.nbytes,
+            first_row=first_row,
+            inverted=inverted,
+            moves=moves,
+            move_count=len(moves),
+            matrix=matrix_fields(matrix),
+        )
 
     def embed(self, batch: Batch, table: Matrix, out: Tensor, scale: float = 1) -> None:
         rows = len(batch.tokens)
         _checked(out, rows, table.inputs)
-        self._call("embed", rows, **_tokens(batch), table=_matrix(table), scale=scale, out=out)
+        self._call("embed", rows, **_tokens(batch), table=matrix_fields(table), scale=scale, out=out)
 
     def linear(self, x: Tensor, matrix: Matrix, out: Tensor, first_column: int = 0) -> None:
         _check_first_column(first_column)
@@ -53,7 +73,7 @@ class CpuKernels(Kernels):
                 "linear",
                 rows,
                 x=_checked(x, rows, matrix.inputs),
-                matrix=_matrix(matrix),
+                matrix=matrix_fields(matrix),
                 bias=None if matrix.bias is None else _checked(matrix.bias, matrix.outputs),
                 out=_checked(out, rows, width),
                 out_width=width,
@@ -215,6 +235,11 @@ def _checked(tensor: Tensor, *shape: int, dtype: torch.dtype = torch.float32) ->
     return tensor
 
 
+def _check_rows_fit(matrix: Matrix, first_row: int, rows: int) -> None:
+    if not 0 <= first_row <= matrix.outputs - rows:
+        raise ValueError(f"{rows} rows from row {first_row} don't fit a matrix of {matrix.outputs}")
+
+
 def _check_first_column(column: int) -> None:
     if column < 0:
         raise ValueError(f"a window of columns can't start at {column}")
@@ -222,10 +247,6 @@ def _check_first_column(column: int) -> None:
 
 def _tokens(batch: Batch) -> dict[str, Field]:
     return {"tokens": batch.tokens, "sampled": batch.sampled}
-
-
-def _matrix(matrix: Matrix) -> Field:
-    return {"panels": matrix.data, "format": matrix.format.name, "outputs": matrix.outputs, "inputs": matrix.inputs}
 
 
 def _adapters(stack: AdapterStack, weights: Tensor) -> Field:

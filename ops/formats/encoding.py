@@ -49,6 +49,8 @@ class Encoding:
     def __post_init__(self) -> None:
         if any(factor.span not in SPANS for factor in self.factors.values()):
             raise ValueError(f"a factor must span {SPANS} inputs: {self}")
+        if self.codes in ("int5", "nl4", "fp8") and any(factor.span < GROUP for factor in self.factors.values()):
+            raise ValueError(f"no kernel takes factors for fewer than {GROUP} of these codes: {self}")
         if (self.zero or self.minimum) and not self.codes.startswith("int"):
             raise ValueError(f"only integer codes can have a zero or a minimum: {self}")
         if (self.minimum and isinstance(self.zero, Factor)) or (self.block_minimum and not self.minimum):

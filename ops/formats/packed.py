@@ -57,6 +57,12 @@ class Packed(WeightFormat):
         low = 1 << self.encoding.code_bits.bit_length() - 1
         return tuple(bits for bits in (low, self.encoding.code_bits - low) if bits)
 
+    @property
+    def input_group(self) -> int:
+        """How many inputs a kernel sums before it scales the sum. A sum of 32 6-bit codes could overflow."""
+        finest = min(factor.span for factor in self.encoding.factors.values())
+        return 16 if finest == 16 or self.encoding.codes in ("int2", "int3", "int6") else GROUP
+
     @cached_property
     def positions(self) -> dict[str, BitPositions]:
         """Where each bit lies in a block, as in `BlockLayout`."""
@@ -96,6 +102,10 @@ class Packed(WeightFormat):
         values *= term("block_scale", 1) * term("scale", 1)
         values -= term("block_minimum", 1) * term("minimum", 0)
         return values.flatten(1)[:, :inputs]
+
+    def quantized_input_bytes(self, inputs: int) -> int:
+        """An `InputBlock` of the CPU kernels for each block: the values, and 12 bytes for each group of 16."""
+        return -(-inputs // BLOCK) * (BLOCK * (4 if self.encoding.codes == "fp8" else 2) + BLOCK // 16 * 12)
 
     def has_finite_factors(self, packed: Tensor) -> bool:
         masks: dict[int, list[int]] = {}

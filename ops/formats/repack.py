@@ -10,6 +10,8 @@ from torch import Tensor
 from asyncllm.ops.formats.packed import WORD_BITS, Packed
 from asyncllm.ops.formats.stored import NO_BIT, BlockLayout
 
+MOST_BLOCK_BYTES = 512  # the CPU kernel's buffer has this size
+
 
 class Repacking(NamedTuple):
     """Each packed word starts as its entry of `inverted`. Each move then does `word ^= (source << shift) & mask`."""
@@ -21,6 +23,8 @@ class Repacking(NamedTuple):
 @cache
 def plan_repacking(layout: BlockLayout) -> Repacking:
     """Bits that go the same distance between the same two words share a move."""
+    if layout.nbytes > MOST_BLOCK_BYTES:
+        raise ValueError(f"a block of {layout.name} has more than {MOST_BLOCK_BYTES} bytes")
     packed = Packed(layout.encoding)
     inverted = np.zeros(packed.block_words, np.uint32)
     masks: dict[tuple[int, int, int], int] = {}

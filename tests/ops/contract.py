@@ -13,7 +13,7 @@ import torch
 from asyncllm.ops.batch import NO_SLOT, Span
 from asyncllm.ops.kernels import ACTIVATIONS, NO_TOKEN
 from asyncllm.ops.reference.backend import ReferenceOps
-from tests.ops.encodings import ENCODINGS, quantized_matrix, random_rows
+from tests.ops.encodings import ENCODINGS, eight_bit_activations, quantized_matrix, random_rows
 from tests.ops.formulas import FormulaOps
 from tests.ops.steps import (
     NAN,
@@ -206,11 +206,10 @@ class OpsContract:
 
     @pytest.mark.parametrize("name", ENCODINGS)
     def test_a_quantized_product_is_that_of_the_decoded_weights_in_any_batch(self, ops, name):
-        encoding, x = ENCODINGS[name], activations(ops, 0, 35, 328)
-        weight = quantized_matrix(ops, encoding, 1, 40, 328, bias=True, shuffled=name == "awq")
+        weight = quantized_matrix(ops, ENCODINGS[name], 1, 40, 328, bias=True, shuffled=name == "awq")
+        x = eight_bit_activations(ops, 0, 35, weight)
         whole, expected = linear(ops, x, weight, torch.float32), x.double() @ weight.decode().double().T
-        errors = (whole - weight.bias - expected).norm(dim=1) / expected.norm(dim=1)
-        assert errors.max() < (0.012 if ops.describe_input_rounding(encoding) else 1e-4)
+        assert ((whole - weight.bias - expected).norm(dim=1) / expected.norm(dim=1)).max() < 1e-4
         for start, end in [(34, 35), (3, 5), (7, 10), (16, 27)]:
             check_alike(ops, linear(ops, x[start:end], weight, torch.float32), whole[start:end])
 

@@ -40,7 +40,7 @@ def test_a_wrong_field_is_an_error(row_count, fields, message):
 
 
 def test_the_fields_of_a_nested_struct_are_checked_too():
-    with pytest.raises(TypeError, match=r"Matrix is missing the fields \['format', 'inputs', 'outputs'\]"):
+    with pytest.raises(TypeError, match=r"Matrix is missing the fields \['encoding', 'format', "):
         encode_op("pack", torch.float32, "all", {"source": LOGITS, "first_row": 0, "matrix": {"panels": LOGITS}})
 
 

@@ -4,6 +4,9 @@
 #ifdef ASYNCLLM_HAS_AVX2
 #include <cpuid.h>
 #endif
+#if defined(ASYNCLLM_HAS_NEON) && defined(__linux__)
+#include <sys/auxv.h>
+#endif
 
 #include <chrono>
 #include <exception>
@@ -14,12 +17,19 @@
 namespace asyncllm {
 
 extern const Kernels avx512_kernels, avx2_kernels, neon_kernels, portable_kernels;
+namespace avx512_vnni { LinearKernel linear_packed; }
+namespace avx512 { LinearKernel linear_packed; }
+namespace avx2 { LinearKernel linear_packed; }
+namespace neon_dot { LinearKernel linear_packed; }
+namespace neon { LinearKernel linear_packed; }
+namespace portable { LinearKernel linear_packed; }
 
 namespace {
 
 struct Isa {
     const char* name;
     const Kernels* kernels;
+    LinearKernel* linear_packed;
     bool (*is_supported)();
 };
 
@@ -33,20 +43,34 @@ bool has_avx2() {
 
 #ifdef ASYNCLLM_HAS_AVX512
 bool has_avx512() { return has_avx2() && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw"); }
+
+bool has_vnni() { return has_avx512() && __builtin_cpu_supports("avx512vnni"); }
+#endif
+
+#ifdef ASYNCLLM_HAS_NEON
+bool has_dot_products() {
+#ifdef __linux__
+    return getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
+#else
+    return true;  // every Apple processor for a Mac has them
+#endif
+}
 #endif
 
 // The fastest instruction set comes first.
 const Isa kIsas[] = {
 #ifdef ASYNCLLM_HAS_AVX512
-    {"avx512", &avx512_kernels, has_avx512},
+    {"avx512_vnni", &avx512_kernels, avx512_vnni::linear_packed, has_vnni},
+    {"avx512", &avx512_kernels, avx512::linear_packed, has_avx512},
 #endif
 #ifdef ASYNCLLM_HAS_NEON
-    {"neon", &neon_kernels, [] { return true; }},
+    {"neon_dot", &neon_kernels, neon_dot::linear_packed, has_dot_products},
+    {"neon", &neon_kernels, neon::linear_packed, [] { return true; }},
 #endif
 #ifdef ASYNCLLM_HAS_AVX2
-    {"avx2", &avx2_kernels, has_avx2},
+    {"avx2", &avx2_kernels, avx2::linear_packed, has_avx2},
 #endif
-    {"portable", &portable_kernels, [] { return true; }},
+    {"portable", &portable_kernels, portable::linear_packed, [] { return true; }},
 };
 
 const Isa* supported_isa(int64_t index) {
@@ -85,11 +109,12 @@ void asyncllm_join_threads(ThreadPool* pool) { delete pool; }
 void asyncllm_run(int64_t isa, ThreadPool* pool, const Op* ops, int64_t count, int64_t rows, int64_t sequences,
                   int64_t logit_rows, double* seconds) {
     using Clock = std::chrono::steady_clock;
-    const Kernels& kernels = *supported_isa(isa)->kernels;
+    const Isa& chosen = *supported_isa(isa);
     for (const Op* op = ops; op != ops + count; ++op) {
-        const Step step{pool, op->header.row_count == RowCount::logit ? logit_rows : rows, sequences};
+        const int64_t own_rows = op->header.row_count == RowCount::logit ? logit_rows : rows;
+        const Step step{pool, own_rows, sequences, chosen.linear_packed};
         const auto began = seconds ? Clock::now() : Clock::time_point();
-        if (step.rows > 0) kernels.run(*op, step);
+        if (step.rows > 0) chosen.kernels->run(*op, step);
         if (seconds) seconds[op - ops] += std::chrono::duration<double>(Clock::now() - began).count();
     }
 }

@@ -15,7 +15,24 @@ class ThreadPool;
 enum class Dtype : int64_t { float32, bfloat16, float16 };
 
 // The names are those of ops/formats/, which describes the layouts.
-enum class Format : int64_t { plain, int8 };
+enum class Format : int64_t { plain, int8, packed };
+
+enum class Codes : int64_t { integer, nl4, fp4, fp8 };
+
+enum class FactorType : int64_t { none, float32, bfloat16, float16, e4m3, e8m0, int8, uint8, uint4 };
+
+struct Factor {
+    FactorType type;
+    int64_t first_bit, span;
+};
+
+// What the words of a packed matrix mean. See encoding.py and packed.py in ops/formats/.
+struct Encoding {
+    Codes codes;
+    int64_t code_bits, zero, factor_words;
+    int64_t group_inputs;  // how many activations are rounded together
+    Factor scale, block_scale, zero_point, minimum, block_minimum;
+};
 
 // Which of a step's two row counts an op runs over: a row for each token, or only the rows that need logits.
 enum class RowCount : int64_t { all, logit };
@@ -25,6 +42,8 @@ struct Matrix {
     void* panels;
     Format format;
     int64_t outputs, inputs;
+    Encoding encoding;           // only for the packed format
+    const int32_t* input_order;  // likewise, and may be null
 };
 
 // The paged KV cache. kv.h describes the layout.
@@ -44,6 +63,15 @@ struct Adapters {
 struct Pack {
     const char* source;  // need not be aligned
     int64_t first_row;
+    Matrix matrix;
+};
+
+// The same for rows that are quantized already.
+struct Repack {
+    const char* source;
+    int64_t row_bytes, block_bytes, first_row;
+    const int32_t *inverted, *moves;
+    int64_t move_count;
     Matrix matrix;
 };
 
@@ -177,6 +205,7 @@ struct CopyKv {
 // type of the weights and KV.
 #define ASYNCLLM_OPS(OP)           \
     OP(Pack, pack)                 \
+    OP(Repack, repack)             \
     OP(Embed, embed)               \
     OP(Linear, linear)             \
     OP(AddNorm, add_norm)          \
@@ -210,10 +239,14 @@ struct Op {
     };
 };
 
-// What a kernel learns only when it runs: its threads, and this step's counts.
+struct Step;
+using LinearKernel = void(const Linear&, const Step&);
+
+// What a kernel learns only when it runs: its threads, this step's counts, and the CPU's best packed_linear.cpp.
 struct Step {
     ThreadPool* pool;  // null to run on the calling thread alone
     int64_t rows, sequences;
+    LinearKernel* linear_packed;
 };
 
 // The entry points of kernels.cpp, which is compiled once for each instruction set.

@@ -24,11 +24,16 @@ endforeach()
 string(SHA256 digest "${listing}")
 set_property(SOURCE ${src}/abi.cpp PROPERTY COMPILE_DEFINITIONS ASYNCLLM_SOURCE_DIGEST="${digest}")
 
-function(add_isa name)
-  add_library(${name} OBJECT ${src}/kernels.cpp)
+# One that borrows another's vectors only adds dot products of bytes, and borrows that one's other kernels too.
+function(add_isa name vectors dots)
+  add_library(${name} OBJECT ${src}/packed_linear.cpp)
+  if(name STREQUAL vectors)
+    target_sources(${name} PRIVATE ${src}/kernels.cpp)
+  endif()
   target_compile_options(${name} PRIVATE ${ARGN})
   target_compile_definitions(
-    ${name} PRIVATE ASYNCLLM_ISA=${name} ASYNCLLM_KERNELS=${name}_kernels ASYNCLLM_VEC_HEADER="vec_${name}.h")
+    ${name} PRIVATE ASYNCLLM_ISA=${name} ASYNCLLM_KERNELS=${name}_kernels ASYNCLLM_VEC_HEADER="vec_${vectors}.h"
+    ASYNCLLM_DOTS_HEADER="dots_${dots}.h")
   target_link_libraries(asyncllm_cpu PRIVATE ${name})
   string(TOUPPER ${name} upper)
   target_compile_definitions(asyncllm_cpu PRIVATE ASYNCLLM_HAS_${upper})
@@ -36,10 +41,12 @@ endfunction()
 
 # Portable comes first. The linker keeps the first copy that it meets of each of the standard library's inline
 # functions, and that copy must run on every CPU.
-add_isa(portable)
+add_isa(portable portable portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  add_isa(avx2 -mavx2 -mfma -mf16c)
-  add_isa(avx512 -mavx512f -mavx512bw -mfma -mf16c)
+  add_isa(avx2 avx2 x86 -mavx2 -mfma -mf16c)
+  add_isa(avx512 avx512 x86 -mavx512f -mavx512bw -mfma -mf16c)
+  add_isa(avx512_vnni avx512 x86 -mavx512f -mavx512bw -mavx512vnni -mfma -mf16c)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
-  add_isa(neon)
+  add_isa(neon neon neon)
+  add_isa(neon_dot neon neon -march=armv8.2-a+dotprod)
 endif()

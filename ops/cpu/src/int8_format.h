@@ -53,8 +53,6 @@ ALWAYS_INLINE Group load_group(const float* from, int64_t count, float factor) {
     return hadamard({load(from, count) * broadcast(factor), seconds * broadcast(factor)});
 }
 
-ALWAYS_INLINE Vec magnitude(Vec v) { return max(v, broadcast(0) - v); }
-
 // Lane 0 gets the sum of the even lanes, and lane 1 that of the odd.
 ALWAYS_INLINE Vec sums_by_half(Vec v) {
     v = v + swapped<8>(v);

@@ -5,14 +5,20 @@
 
 namespace asyncllm::ASYNCLLM_ISA {
 
-// Calls `use(rows, from)` for each panel that `op` writes to. `rows` are that panel's new rows, and `from` points to
-// the first of them in the source.
-template <class T, class Use>
-void for_source_panels(const Pack& op, const Step& step, Use use) {
-    const int64_t first_panel = op.first_row / kLanes, end_row = op.first_row + step.rows;
+// Calls `use(rows)` for each panel that gets some of the step's rows, which start at `first_row` of the matrix.
+template <class Use>
+void for_new_panels(int64_t first_row, const Step& step, Use use) {
+    const int64_t first_panel = first_row / kLanes, end_row = first_row + step.rows;
     for_tiles(step, ceil_div(end_row, kLanes) - first_panel, [&](int64_t tile, int64_t) {
         const int64_t top = (first_panel + tile) * kLanes;
-        const Range rows{std::max(top, op.first_row), std::min(top + kLanes, end_row)};
+        use(Range{std::max(top, first_row), std::min(top + kLanes, end_row)});
+    });
+}
+
+// The same for float weights, as `use(rows, from)`. `from` points to the first of those rows in the source.
+template <class T, class Use>
+void for_source_panels(const Pack& op, const Step& step, Use use) {
+    for_new_panels(op.first_row, step, [&](Range rows) {
         use(rows, op.source + (rows.first - op.first_row) * op.matrix.inputs * sizeof(T));
     });
 }

@@ -49,6 +49,8 @@ ALWAYS_INLINE void store(float* to, int64_t count, Vec v) {
     std::memcpy(to, lanes, count * sizeof(float));
 }
 
+ALWAYS_INLINE Vec magnitude(Vec v) { return max(v, broadcast(0) - v); }
+
 template <class Combine>
 ALWAYS_INLINE float fold(Vec v, Combine combine) {
     v = combine(v, swapped<8>(v));

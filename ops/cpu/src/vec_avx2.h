@@ -5,7 +5,7 @@
 
 namespace asyncllm::ASYNCLLM_ISA {
 
-constexpr int kTileRows = 6, kTilePanels = 4;
+constexpr int kTileRows = 6, kTilePanels = 4, kRegisterBytes = 32;
 
 struct Vec {
     __m256 low, high;

@@ -8,6 +8,7 @@ namespace asyncllm::ASYNCLLM_ISA {
 // The largest tiles whose sums fit in registers: kTileRows rows by one panel, or one row by kTilePanels panels.
 // Neither number changes a result.
 constexpr int kTileRows = 4, kTilePanels = 4;
+constexpr int kRegisterBytes = 16;
 
 struct Vec {
     float lanes[kLanes];

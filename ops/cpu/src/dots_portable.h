@@ -1,0 +1,59 @@
+// Dot products of quantized weights with rounded activations, in plain C++. This defines the bits that every other
+// `dots_` header must give. The sums are exact integers, so each may add them in any order and width.
+#pragma once
+
+#include "words.h"
+
+// Unrolling these loops over sixteen scalar lanes would take most of the library's build time.
+#define UNROLLED_OPERANDS _Pragma("GCC unroll 1")
+
+namespace asyncllm::ASYNCLLM_ISA {
+
+// The low half of each word is a float16.
+NEVER_INLINE inline Vec low_halves_to_float(Words words) {
+    uint32_t lanes[kLanes];
+    store(lanes, words);
+    return by_lane([&](int i) { return widen(Float16{uint16_t(lanes[i])}); });
+}
+
+// Replaces each byte, which is below 16, by its entry in the table.
+NEVER_INLINE inline Words look_up_bytes(const uint8_t* table, Words indices) {
+    uint8_t bytes[sizeof indices];
+    std::memcpy(bytes, &indices, sizeof bytes);
+    for (uint8_t& byte : bytes) byte = table[byte];
+    std::memcpy(&indices, bytes, sizeof bytes);
+    return indices;
+}
+
+// A sum for each of 16 outputs, over one group of inputs. It multiplies `code - centre` by inputs from -127 to 127.
+struct NarrowDots {
+    using Input = int8_t;
+    static constexpr int kOperands = 1;  // how many calls of `add` a quad takes
+    int32_t sums[kLanes];
+
+    // `sums` are of the group's inputs: of the first two of every quad, and of the last two.
+    static GroupTerms terms(const int32_t* sums, int centre, int step) { return {-centre * (sums[0] + sums[1]), step}; }
+
+    static Words operand(Words quad, int) { return quad; }
+
+    void start(const GroupTerms& terms) { std::fill_n(sums, kLanes, terms.start); }
+
+    // Reads four bytes of `x`.
+    NEVER_INLINE void add(Words operand, const Input* x) {
+        uint8_t codes[kLanes][4];
+        std::memcpy(codes, &operand, sizeof codes);
+        for (int i = 0; i < kLanes; ++i)
+            for (int j = 0; j < 4; ++j) sums[i] += codes[i][j] * x[j];
+    }
+
+    // The sums times the step, rounded once.
+    Vec finish(const GroupTerms& terms) const {
+        return by_lane([&](int i) { return float(sums[i]) * float(terms.step); });
+    }
+};
+
+// `NarrowDots` may assume codes of at most 5 bits in a group of 32, or 6 bits in a group of 16. These take 8 bits,
+// with a centre of 128.
+using WideDots = NarrowDots;
+
+}  // namespace asyncllm::ASYNCLLM_ISA

@@ -1,0 +1,77 @@
+// Sixteen 32-bit words, one for each output of a panel, and the bit operations that unpack quantized weights from them.
+#pragma once
+
+#include "vec.h"
+
+namespace asyncllm::ASYNCLLM_ISA {
+
+// The compiler maps operators on these to vector instructions. Each is one register.
+using WordRegister = uint32_t __attribute__((vector_size(kRegisterBytes)));
+using SignedRegister = int32_t __attribute__((vector_size(kRegisterBytes)));
+using FloatRegister = float __attribute__((vector_size(kRegisterBytes)));
+constexpr int kRegisters = kLanes * 4 / kRegisterBytes;
+
+struct Words {
+    WordRegister parts[kRegisters];
+};
+
+template <class Part>
+ALWAYS_INLINE Words by_register(Part part) {
+    Words words;
+    UNROLLED for (int i = 0; i < kRegisters; ++i) words.parts[i] = WordRegister(part(i));
+    return words;
+}
+
+ALWAYS_INLINE Words load_words(const uint32_t* from) {
+    using Unaligned = uint32_t __attribute__((vector_size(kRegisterBytes), aligned(4)));
+    return by_register([&](int i) { return reinterpret_cast<const Unaligned*>(from)[i]; });
+}
+
+ALWAYS_INLINE void store(uint32_t* to, Words words) {
+    using Unaligned = uint32_t __attribute__((vector_size(kRegisterBytes), aligned(4)));
+    UNROLLED for (int i = 0; i < kRegisters; ++i) reinterpret_cast<Unaligned*>(to)[i] = words.parts[i];
+}
+
+ALWAYS_INLINE Words same_words(uint32_t word) {
+    return by_register([&](int) { return WordRegister{} + word; });
+}
+
+ALWAYS_INLINE Words operator&(Words a, uint32_t mask) {
+    return by_register([&](int i) { return a.parts[i] & mask; });
+}
+
+ALWAYS_INLINE Words operator^(Words a, Words b) {
+    return by_register([&](int i) { return a.parts[i] ^ b.parts[i]; });
+}
+
+ALWAYS_INLINE Words operator<<(Words a, int bits) {
+    return by_register([&](int i) { return a.parts[i] << bits; });
+}
+
+ALWAYS_INLINE Words operator>>(Words a, int bits) {
+    return by_register([&](int i) { return a.parts[i] >> bits; });
+}
+
+// Moves the `bits` bits from bit `first` to the bottom of each word, and extends their sign.
+ALWAYS_INLINE Words signed_field(Words a, int first, int bits) {
+    return by_register([&](int i) { return SignedRegister(a.parts[i] << (32 - first - bits)) >> (32 - bits); });
+}
+
+// The floats that have these bits.
+ALWAYS_INLINE Vec as_floats(Words words) { return bit_cast<Vec>(words); }
+
+ALWAYS_INLINE Words as_words(Vec v) { return bit_cast<Words>(v); }
+
+ALWAYS_INLINE Vec signed_to_float(Words a) {
+    const auto convert = [&](int i) { return __builtin_convertvector(SignedRegister(a.parts[i]), FloatRegister); };
+    return as_floats(by_register(convert));
+}
+
+// What a dot product needs to know of a group of rounded activations, besides their values. Each kind of `Dots` chooses
+// its own form for these.
+struct GroupTerms {
+    int32_t start;  // where a sum starts, which centres the unsigned codes on zero
+    int32_t step;   // the group's scale, as a multiple of the row's
+};
+
+}  // namespace asyncllm::ASYNCLLM_ISA
