@@ -74,6 +74,7 @@ class CudaOps(Ops):
 
     def prepare_encoding(self, encoding: Encoding) -> None:
         if encoding not in self._checked_encodings:
+            quantized.check_encoding(encoding)
             self._checked_encodings.add(encoding)
             faults = failing_quantized_ops(self, encoding)
             self._replace((name, f"{fault}, with weights of {encoding}") for name, fault in faults)

@@ -44,10 +44,19 @@ def _tiled(rows, outputs, warps, ahead=2, unroll=2, blocks=1):
 TILES = {8: _sliced(8, 16), 64: _sliced(16, 16), 2**31: _tiled(64, 32, 4)}
 
 
+def check_encoding(encoding: Encoding) -> None:
+    if isinstance(zero := encoding.zero, int) and not 0 <= zero <= LARGEST_ZERO:
+        raise UnsupportedError(f"a zero point of {zero} is not from 0 to {LARGEST_ZERO}: pass --backend reference")
+
+
+def choose_tile(rows: int) -> Tile:
+    return next(tile for most_rows, tile in TILES.items() if rows <= most_rows)
+
+
 def product(runtime: Runtime, x: Tensor, matrix: Matrix, out: Tensor, tile: Tile | None = None) -> None:
     """`out` may be some columns of a wider tensor."""
     rows = x.shape[0]
-    tile = tile or next(tile for most_rows, tile in TILES.items() if rows <= most_rows)
+    tile = tile or choose_tile(rows)
     blocks = -(-matrix.inputs // BLOCK)
     slices = -(-blocks // -(-blocks // tile.slices))
     grid = -(-rows // tile.rows), -(-matrix.outputs // (tile.warp_outputs * (tile.warps or 1)))
@@ -77,8 +86,6 @@ def _as_macros(values: dict[str, object]) -> Macros:
 
 def _describe(encoding: Encoding) -> dict[str, object]:
     packed, zero = Packed(encoding), encoding.zero if isinstance(encoding.zero, int) else 0
-    if not 0 <= zero <= LARGEST_ZERO:
-        raise UnsupportedError(f"a zero point of {zero} is not from 0 to {LARGEST_ZERO}: pass --backend reference")
     codes, table = "integer" if encoding.codes.startswith("int") else encoding.codes, np.zeros(16)
     if codes == "nl4":  # the kernels take a table's entries as unsigned bytes
         codes, table, zero = "table", np.add(CODE_TABLES[codes], 128), 128

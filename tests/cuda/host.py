@@ -5,6 +5,7 @@ import ctypes
 import functools
 import os
 import re
+import shutil
 import subprocess
 import tempfile
 import threading
@@ -29,17 +30,29 @@ def kernel_names(source):
     return re.findall(r"__global__ void\s+(?:__launch_bounds__\([^)]+\)\s+)?(\w+)\(", source.read_text())
 
 
-@functools.cache
-def build(source, dtype, macros):
-    unit = f'#include "{Path(__file__).with_name("shim.h")}"\n#include "{source}"\n'
-    unit += "".join(f"EXPORT_KERNEL({name})\n" for name in kernel_names(source))
-    flags = [*source_options(dtype, macros), "-std=c++20", "-O1", "-g1", "-shared", "-fPIC", "-fno-strict-aliasing"]
+def run_compiler(dtype, macros, arguments, text=""):
+    flags = [*source_options(dtype, macros), "-std=c++20", "-O1", "-g1", "-fPIC", "-fno-strict-aliasing"]
     # A misaligned 16-byte access is a fault on a GPU too.
     checks = os.environ.get(SANITIZE_VARIABLE, "alignment")
     flags += [f"-fsanitize={checks}", "-fno-sanitize-recover=all", f"-I{KERNEL_FOLDER}"]
-    library = Path(tempfile.mkdtemp(dir=_build_folder.name), "kernels.so")
     environment = {name: value for name, value in os.environ.items() if name != "LD_PRELOAD"}
-    subprocess.run(["g++", *flags, "-x", "c++", "-", "-o", library], input=unit.encode(), env=environment, check=True)
+    subprocess.run(["g++", *flags, *arguments], input=text.encode(), env=environment, check=True)
+
+
+@functools.cache
+def precompiled_shim(dtype):
+    """There is a build for each encoding and tile, and parsing the shim's headers would be most of its time."""
+    header = Path(shutil.copy(Path(__file__).with_name("shim.h"), tempfile.mkdtemp(dir=_build_folder.name)))
+    run_compiler(dtype, (), ["-x", "c++-header", header])
+    return header
+
+
+@functools.cache
+def build(source, dtype, macros):
+    unit = f'#include "{precompiled_shim(dtype)}"\n#include "{source}"\n'
+    unit += "".join(f"EXPORT_KERNEL({name})\n" for name in kernel_names(source))
+    library = Path(tempfile.mkdtemp(dir=_build_folder.name), "kernels.so")
+    run_compiler(dtype, macros, ["-shared", "-x", "c++", "-", "-o", library], unit)
     return ctypes.CDLL(str(library))
 
 

@@ -29,6 +29,13 @@ def test_the_lane_catches_a_planted_overrun():
 
 def test_the_kernels_are_clean():
     # The tests of invariance and of distributions repeat the same launches many times.
-    chosen = ["tests/cuda/test_kernels.py", "-k", "not owe and not distribution"]
+    chosen = ["tests/cuda/test_kernels.py", "-k", "not owe and not distribution and not quantized"]
+    result = run_sanitized("-m", "pytest", "-q", "-s", "-x", *chosen)
+    assert result.returncode == 0, result.stdout + result.stderr
+
+
+def test_the_kernels_for_quantized_weights_are_clean():
+    # These have each size of plane between them, and factors for a half group, a group and several.
+    chosen = ["tests/cuda/test_quantized.py", "-k", "every_tile and (q3_k or q4_k or q6_k or gptq8)"]
     result = run_sanitized("-m", "pytest", "-q", "-s", "-x", *chosen)
     assert result.returncode == 0, result.stdout + result.stderr

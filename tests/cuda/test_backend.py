@@ -139,9 +139,6 @@ def test_shapes_that_the_kernels_cannot_serve_are_refused(make_ops):
         make_ops().new_matrix(8, 60)
     with pytest.raises(UnsupportedError, match="cuda back end has no kernels for int8"):
         make_ops().new_matrix(8, 64, "int8")
-    ops = make_ops()
-    with pytest.raises(UnsupportedError, match="only write whole rows"):
-        ops.linear(torch.zeros(1, 64), ops.new_matrix(8, 64), torch.zeros(1, 16))
     with pytest.raises(UnsupportedError, match="bfloat16 or float16"):
         make_ops(torch.float32)
 

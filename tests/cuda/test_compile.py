@@ -6,21 +6,33 @@ import sys
 import pytest
 import torch
 
-from asyncllm.ops.cuda import nvrtc
+from asyncllm.ops.cuda import nvrtc, quantized
+from asyncllm.ops.selftest.encodings import ENCODINGS
 
 ARCHS = [80, 90, 100]
-SOURCES = sorted(nvrtc.KERNEL_FOLDER.glob("*.cu"))
-each_source = pytest.mark.parametrize("source", SOURCES, ids=lambda source: source.name)
+SOURCES = sorted(source for source in nvrtc.KERNEL_FOLDER.glob("*.cu") if not source.name.startswith("packed"))
+
+
+def quantized_builds(name):
+    """Each file and set of macros that the back end may compile for an encoding."""
+    encoding = ENCODINGS[name]
+    builds = [(tile.kernel, quantized.product_macros(encoding, tile)) for tile in quantized.TILES.values()]
+    builds.append(("packed_embed", quantized.embedding_macros(encoding)))
+    return [((nvrtc.KERNEL_FOLDER / kernel).with_suffix(".cu"), macros) for kernel, macros in builds]
+
+
+BUILDS = [*((source, ()) for source in SOURCES), *quantized_builds("q4_k")]
+each_source = pytest.mark.parametrize(("source", "macros"), BUILDS, ids=[source.name for source, _ in BUILDS])
 each_dtype = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 
 
 @each_source
 @each_dtype
-def test_nvcc_has_no_warning(source, dtype, tmp_path):
+def test_nvcc_has_no_warning(source, macros, dtype, tmp_path):
     if not shutil.which("nvcc") and not os.environ.get("CI"):
         pytest.skip("needs nvcc, from the CUDA toolkit")
     targets = [f"-gencode=arch=compute_{arch},code=sm_{arch}" for arch in ARCHS]
-    options = [*nvrtc.source_options(dtype), *targets, "-Werror=all-warnings", "-Xptxas=--warn-on-spills"]
+    options = [*nvrtc.source_options(dtype, macros), *targets, "-Werror=all-warnings", "-Xptxas=--warn-on-spills"]
     result = subprocess.run(["nvcc", *options, "-fatbin", source, "-o", tmp_path / "out"], capture_output=True)
     assert (result.returncode, result.stderr) == (0, b"")
 
@@ -28,8 +40,8 @@ def test_nvcc_has_no_warning(source, dtype, tmp_path):
 @each_source
 @each_dtype
 @pytest.mark.parametrize("arch", ARCHS)
-def test_nvrtc_has_no_warning(source, dtype, arch):
-    cubin, messages = nvrtc.compile_cubin(source, dtype, arch)
+def test_nvrtc_has_no_warning(source, macros, dtype, arch):
+    cubin, messages = nvrtc.compile_cubin(source, dtype, arch, macros)
     assert (cubin[:4], messages) == (b"\x7fELF", "")
 
 
@@ -53,12 +65,13 @@ def test_the_cache_serves_only_the_same_kernel_undamaged(tmp_path, monkeypatch):
     monkeypatch.setattr(nvrtc, "compile_cubin", lambda *call: compiles.append(call) or (repr(call).encode(), ""))
     source = shutil.copy(SOURCES[0], tmp_path / "kernel.cu")
 
-    def compiled(dtype=torch.float16, arch=80):
+    def compiled(dtype=torch.float16, arch=80, macros=()):
         before = len(compiles)
-        assert nvrtc.cached_cubin(source, dtype, arch) == repr((source, dtype, arch)).encode()
+        assert nvrtc.cached_cubin(source, dtype, arch, macros) == repr((source, dtype, arch, macros)).encode()
         return len(compiles) > before
 
     assert [compiled(), compiled(), compiled(arch=90), compiled(torch.bfloat16)] == [True, False, True, True]
+    assert [compiled(macros=("A=1",)), compiled(macros=("A=2",)), compiled(macros=("A=1",))] == [True, True, False]
     for file in (tmp_path / "asyncllm" / "kernels").iterdir():
         file.write_bytes(file.read_bytes()[:-1])
     assert [compiled(), compiled()] == [True, False]

@@ -14,8 +14,10 @@ from unittest.mock import patch
 import torch
 
 from asyncllm.ops.cuda.backend import CudaOps
+from asyncllm.ops.cuda.quantized import TILES
 from tests.cuda.host import HostRuntime, kernel_names
 from tests.ops import contract
+from tests.ops.encodings import ENCODINGS, quantized_matrix
 from tests.ops.steps import Sequences, activations, sample, poisoned, randn
 
 folder = Path(sys.argv[1])
@@ -31,6 +33,10 @@ with patch.object(ops.runtime, "launch", wraps=ops.runtime.launch) as launch:
     sequences = Sequences(ops, [5])
     batch = sequences.buffer.load([sequences.span(0, 0, 5, 2)])
     ops.keep_logit_rows(batch, activations(ops, 0, 5, 584), poisoned(ops, 2, 584))
+    weight = quantized_matrix(ops, ENCODINGS["q4_k"], 0, 40, 584, shuffled=True)
+    ops.embed(batch, weight, poisoned(ops, 5, 584))
+    for rows in (1, *(most + 1 for most in list(TILES)[:-1])):
+        contract.linear(ops, activations(ops, 0, rows, 584), weight)
 kernels = {name for file in folder.glob("*.cu") for name in kernel_names(file)}
 assert kernels == {call.args[0].split(".")[1] for call in launch.call_args_list}
 """

@@ -225,6 +225,15 @@ class OpsContract:
         reference.fill_quantized(whole, 0, rows)
         assert torch.equal(out.cpu(), whole.decode().to(out.dtype))
 
+    @pytest.mark.parametrize("rows", [2, 70])
+    @pytest.mark.parametrize("dtype", [None, torch.float32], ids=["activations", "logits"])
+    def test_plain_and_quantized_segments_write_only_their_own_columns(self, ops, rows, dtype):
+        x, out = activations(ops, 0, rows, 64), poisoned(ops, rows, 80, dtype=dtype)
+        for first, segment in [(40, matrix(ops, 1, 24, 64)), (8, matrix(ops, 2, 24, 64, format_name="q4_0"))]:
+            ops.linear(x, segment, out, first)
+            check_alike(ops, out[:, first : first + 24], linear(ops, x, segment, dtype))
+        assert out.isnan().sum() == rows * 32
+
     # Rows
 
     @pytest.mark.parametrize("width", [64, 584])
