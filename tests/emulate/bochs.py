@@ -17,7 +17,7 @@ PACKAGES = {
     VGA_BIOS: "vgabios",
 }
 MACHINE = f"""
-cpu: model=corei7_skylake_x, reset_on_triple_fault=0
+cpu: model={{cpu}}, reset_on_triple_fault=0
 memory: guest=512, host=512
 romimage: file=firmware
 vgaromimage: file={VGA_BIOS}
@@ -31,7 +31,7 @@ panic: action=fatal
 """
 
 
-def run(program, file, *arguments):
+def run(cpu, program, file, *arguments):
     """As `program file *arguments`. The exit code is None if the machine stopped before the program had ended."""
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
@@ -42,7 +42,7 @@ def run(program, file, *arguments):
         with open(folder / "disk", "wb") as disk:
             disk.writelines([struct.pack("qq496s", *map(len, contents), command), *contents])
             disk.write(bytes(-disk.tell() % CYLINDER_BYTES))
-        (folder / "bochsrc").write_text(MACHINE)
+        (folder / "bochsrc").write_text(MACHINE.format(cpu=cpu))
         done = subprocess.run(
             ["bochs", "-q", "-f", "bochsrc"],
             input="continue\nquit\n",  # to its debugger

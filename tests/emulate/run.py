@@ -30,6 +30,7 @@ class Lane(NamedTuple):
     replay: Callable  # given the build's folder, a dump, an instruction set and any peer
     packages: dict[str, str]  # Debian's, by a file or program that each brings
     float16_peer: str | None = None  # in float16, compare with this on the emulated CPU
+    only_quantized: bool = False  # its other kernels are the very ones of another lane
 
 
 class Dump(NamedTuple):
@@ -42,20 +43,23 @@ def in_qemu(command, folder, *arguments):
     return run(*command.split(), folder / "replay", *arguments)
 
 
-def in_bochs(folder, dump, isa, *peer):
-    return bochs.run(folder / "static_replay", dump, isa, "alone", *peer)
+def in_bochs(cpu, folder, dump, isa, *peer):
+    return bochs.run(cpu, folder / "static_replay", dump, isa, "alone", *peer)
+
+
+def on_arm(cpu):
+    return partial(in_qemu, f"qemu-aarch64 -cpu {cpu} -L /usr/aarch64-linux-gnu")
 
 
 QEMU = {"qemu-x86_64": "qemu-user"}
+ARM = {"qemu-aarch64": "qemu-user", "aarch64-linux-gnu-g++": "g++-aarch64-linux-gnu"}
+SKYLAKE, ICE_LAKE = partial(in_bochs, "corei7_skylake_x"), partial(in_bochs, "corei7_icelake_u")
 LANES = {
     # Bochs 2.7 narrows a tie to float16 away from zero, at any vector width, where a real CPU picks the even one.
-    "avx512": Lane("x86", "avx512 avx2 portable", in_bochs, bochs.PACKAGES, float16_peer="avx2"),
-    "neon": Lane(
-        "arm",
-        "neon portable",
-        partial(in_qemu, "qemu-aarch64 -cpu cortex-a53 -L /usr/aarch64-linux-gnu"),
-        {"qemu-aarch64": "qemu-user", "aarch64-linux-gnu-g++": "g++-aarch64-linux-gnu"},
-    ),
+    "avx512": Lane("x86", "avx512 avx2 portable", SKYLAKE, bochs.PACKAGES, float16_peer="avx2"),
+    "avx512_vnni": Lane("x86", "avx512_vnni avx512 avx2 portable", ICE_LAKE, bochs.PACKAGES, only_quantized=True),
+    "neon": Lane("arm", "neon portable", on_arm("cortex-a53"), ARM),
+    "neon_dot": Lane("arm", "neon_dot neon portable", on_arm("cortex-a76"), ARM, only_quantized=True),
     # These also show that the linker has let no newer instruction into what an older CPU runs.
     "avx2": Lane("x86", "avx2 portable", partial(in_qemu, "qemu-x86_64 -cpu Haswell"), QEMU),
     "portable": Lane("x86", "portable", partial(in_qemu, "qemu-x86_64 -cpu qemu64"), QEMU),
@@ -80,7 +84,9 @@ def write_dumps(folder):
         with dumping(path := folder / f"dump{len(dumps)}", scenarios.RoomyKernels) as kernels:
             scenarios.everything(kernels, folder / "model", dtype)
         dumps.append(Dump(path, dtype))
-    return dumps
+    with dumping(path := folder / f"dump{len(dumps)}") as kernels:
+        scenarios.quantized_products(kernels)
+    return [*dumps, Dump(path)]
 
 
 def replay(name, built, dump):
@@ -93,7 +99,8 @@ def replay(name, built, dump):
         shown = f"caught the planted {dump.planted}"
     else:
         counts = re.search(rf"^{isa}: (.*)", done.stdout, re.MULTILINE)[1]
-        shown = f"the same bits as {f'the emulated {peer[0]}' if peer else 'this CPU'} in {dump.dtype} ({counts})"
+        against = f"the emulated {peer[0]}" if peer else "this CPU"
+        shown = f"the same bits as {against} in {dump.dtype or 'quantized products'} ({counts})"
     print(f"{name}: {shown}", flush=True)
 
 
@@ -109,7 +116,8 @@ def main():
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(len(BUILD_OPTIONS) + 1) as executor:
         builds = {name: executor.submit(build, name) for name in {LANES[name].build for name in names}}
         dumps = write_dumps(Path(folder))
-        jobs = [executor.submit(replay, name, builds[LANES[name].build], dump) for name in names for dump in dumps]
+        runs = [(name, dump) for name in names for dump in dumps if not (dump.dtype and LANES[name].only_quantized)]
+        jobs = [executor.submit(replay, name, builds[LANES[name].build], dump) for name, dump in runs]
         for job in jobs:
             job.result()
 

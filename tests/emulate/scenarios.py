@@ -7,9 +7,10 @@ import torch
 from asyncllm.ops.batch import Span
 from asyncllm.ops.kernels import ACTIVATIONS
 from tests.ops import contract
+from tests.ops.encodings import ENCODINGS, random_rows
 from tests.ops.steps import NAN, Sequences, int32s, matrix, poisoned, randn, read_kv, sample
 from tests.sanitize.dump import THREADS, DumpingKernels
-from tests.sanitize.scenarios import DumpedOps, model_steps, plant
+from tests.sanitize.scenarios import DumpedOps, model_steps, plant, quantized_matrices
 
 # With room for larger tiles than any instruction set has.
 MOST_ROWS, MOST_PANELS = 16, 8
@@ -38,6 +39,20 @@ def everything(kernels, folder, dtype):
         special_products(ops, weight_format.name)
     special_rows(ops)
     special_attention(ops)
+
+
+def quantized_products(kernels):
+    """These are the same in every dtype, and are all that an instruction set with dot products of bytes changes."""
+    ops = DumpedOps(kernels, torch.float32, bypass=True)
+    quantized_matrices(ops, row_counts=range(1, MOST_ROWS + 1))
+    kernels.any_nan = True
+    x = specials(37)
+    for encoding in ENCODINGS.values():
+        codes = torch.arange(2**encoding.code_bits).byte()[:, None].expand(-1, 37)
+        weight = ops.new_quantized(len(codes), 37, encoding)
+        ops.fill_quantized(weight, 0, random_rows(encoding, 0, len(codes), 37, codes))
+        for rows in (x, x[7:9]):
+            contract.linear(ops, rows, weight)
 
 
 def tiles_of_products(ops, format_name, inputs):

@@ -34,6 +34,7 @@ def build_library(tree):
         "ISA": "portable",
         "KERNELS": "portable_kernels",
         "VEC_HEADER": '"vec_portable.h"',
+        "DOTS_HEADER": '"dots_portable.h"',
     }
     command = ["c++", "-std=c++17", "-O1", "-shared", "-fPIC", "-pthread", "-ffp-contract=off", "-fno-strict-aliasing"]
     command += [f"-DASYNCLLM_{name}={value}" for name, value in defined.items()]

@@ -14,19 +14,23 @@ from asyncllm.models.config import ModelConfig
 from asyncllm.models.decoder import Decoder
 from asyncllm.models.loader import Loader
 from asyncllm.models.spec import ModelSpec
-from asyncllm.ops.batch import StepLimits
+from asyncllm.ops.batch import Span, StepLimits
 from asyncllm.ops.cpu.abi import OP_STRUCTS, encode_op
 from asyncllm.ops.cpu.backend import CpuOps
 from asyncllm.ops.cpu.library import Counts, OpArray
+from asyncllm.ops.cpu.matrix_fields import matrix_fields
+from asyncllm.ops.formats.packed import PACKED
+from asyncllm.ops.formats.plain import PlainPanels
 from asyncllm.ops.kernels import SILU
-from asyncllm.ops.operands import KVLayout
+from asyncllm.ops.operands import KVLayout, Matrix
 from asyncllm.ops.pool import DevicePool
 from asyncllm.types.sampling_params import SamplingParams
 from asyncllm.worker.executor import ThreadExecutor
 from asyncllm.worker.messages import PENDING_TOKEN, SampleSpec, SequenceInput
 from asyncllm.worker.runner import Runner
 from tests.ops import contract
-from tests.ops.steps import Model, matrix, randn, unaligned, weights
+from tests.ops.encodings import ENCODINGS, quantized_matrix
+from tests.ops.steps import Model, Sequences, matrix, poisoned, randn, unaligned, weights
 from tests.tiny_models import write_tiny_llama
 
 # No size is a multiple of a vector, so every loop ends on a ragged edge.
@@ -60,6 +64,9 @@ class DumpedOps(CpuOps):
 
     def fill_matrix(self, matrix, first_row, rows):
         super().fill_matrix(matrix, first_row, unaligned(rows))
+
+    def fill_quantized(self, matrix, first_row, rows):
+        super().fill_quantized(matrix, first_row, rows._replace(data=unaligned(rows.data)))
 
 
 class Steps:
@@ -151,13 +158,26 @@ def model_steps(kernels, folder, dtype, bypass):
     contract.family_ops(ops, width=39, head_size=34)
     int8_steps = [[(0, 0, 29, 7), (1, 0, 2, 2)], [(0, 29, 30, 1)], [(1, 2, 3, 1), (0, 30, 31, 1)]]
     Model(ops, [31, 3], hidden=39, mlp=75, vocab=171, head_size=34, format_name="int8").run(int8_steps)
-    on_matrices = {"pack", "embed", "linear"}
+    quantized_matrices(ops, row_counts=(1, 3, 135))
+    on_matrices = {"pack", "repack", "embed", "linear"}
     for weight_format in ops.formats:  # as the last part of a fused matrix of mixed formats
         for rows in (2, 29):
             ops.linear(randn(0, rows, 39), matrix(ops, 1, 37, 39, False, weight_format.name), randn(2, rows, 42), 5)
     every_kernel = {(kind, None) for kind in OP_STRUCTS.keys() - on_matrices}
-    every_kernel |= {(kind, weight_format.name) for kind in on_matrices for weight_format in ops.formats}
+    every_kernel |= {(kind, weight_format.name) for kind in on_matrices - {"repack"} for weight_format in ops.formats}
+    every_kernel |= {(kind, PACKED) for kind in on_matrices - {"pack"}}
     assert kernels.kinds == every_kernel, f"never run: {every_kernel - kernels.kinds}"
+
+
+def quantized_matrices(ops, row_counts):
+    """Every encoding, with a short last block, group and panel, as the last part of a fused matrix."""
+    sequences = Sequences(ops, [3], heads=1, kv_heads=1, head_size=2)
+    batch = sequences.buffer.load([Span([0, 17, 20], 0, sequences.tables[0], 0)])
+    for seed, encoding in enumerate(ENCODINGS.values()):
+        weight = quantized_matrix(ops, encoding, seed, 21, 291, bias=seed % 2, shuffled=seed % 3 == 0)
+        ops.embed(batch, weight, poisoned(ops, 3, 291))
+        for rows in row_counts:
+            ops.linear(randn(seed, rows, 291), weight, randn(0, rows, 26), 5)
 
 
 # The faults are only described to the replay: this process never runs them.
@@ -177,7 +197,7 @@ def overrun(kernels):
 
 def misaligned_weights(kernels):
     token, panel = torch.zeros(1, dtype=torch.int32), unaligned(torch.zeros(4, 16, dtype=torch.bfloat16))
-    table = {"panels": panel, "format": "plain", "outputs": 16, "inputs": 4}
+    table = matrix_fields(Matrix(panel, 16, 4, PlainPanels(panel.dtype)))
     plant(kernels, "embed", tokens=token, sampled=token, table=table, scale=1, out=torch.zeros(4))
 
 
