@@ -38,9 +38,9 @@ class Packed(WeightFormat):
 
     @cached_property
     def factor_bits(self) -> dict[str, int]:
-        """The bit of a block at which each factor starts. The widest come first, so that no value straddles words."""
+        """The bit of a block at which each factor starts. The largest come first, so each is aligned to its size."""
         starts, end = {}, 0
-        for name, factor in sorted(self.encoding.factors.items(), key=lambda item: -item[1].bits):
+        for name, factor in sorted(self.encoding.factors.items(), key=lambda item: -item[1].per_block * item[1].bits):
             starts[name], end = end, end + factor.per_block * factor.bits
         return starts
 

@@ -28,8 +28,8 @@ struct SignedDots {
 
     static ALWAYS_INLINE Words operand(Words quad, int) { return Wide ? quad ^ same_words(0x80808080) : quad; }
 
-    ALWAYS_INLINE void start(const GroupTerms& terms) {
-        UNROLLED for (int i = 0; i < kRegisters; ++i) sums[i] = vdupq_n_s32(terms.start);
+    ALWAYS_INLINE void start(int32_t first) {
+        UNROLLED for (int i = 0; i < kRegisters; ++i) sums[i] = vdupq_n_s32(first);
     }
 
     ALWAYS_INLINE void add(Words operand, const Input* x) {
@@ -45,8 +45,8 @@ struct SignedDots {
         }
     }
 
-    ALWAYS_INLINE Vec finish(const GroupTerms& terms) const {
-        return by_part([&](int i) { return vcvtq_f32_s32(sums[i]); }) * broadcast(bit_cast<float>(terms.step));
+    ALWAYS_INLINE Vec finish(int32_t step) const {
+        return by_part([&](int i) { return vcvtq_f32_s32(sums[i]); }) * broadcast(bit_cast<float>(step));
     }
 };
 

@@ -36,7 +36,7 @@ struct NarrowDots {
 
     static Words operand(Words quad, int) { return quad; }
 
-    void start(const GroupTerms& terms) { std::fill_n(sums, kLanes, terms.start); }
+    void start(int32_t first) { std::fill_n(sums, kLanes, first); }
 
     // Reads four bytes of `x`.
     NEVER_INLINE void add(Words operand, const Input* x) {
@@ -47,8 +47,8 @@ struct NarrowDots {
     }
 
     // The sums times the step, rounded once.
-    Vec finish(const GroupTerms& terms) const {
-        return by_lane([&](int i) { return float(sums[i]) * float(terms.step); });
+    Vec finish(int32_t step) const {
+        return by_lane([&](int i) { return float(sums[i]) * float(step); });
     }
 };
 

@@ -42,10 +42,10 @@ struct Int32Dots {
         return {-centre * (sums[0] + sums[1]), bit_cast<int32_t>(float(step))};
     }
 
-    ALWAYS_INLINE void start(const GroupTerms& terms) { sums = same_words(terms.start); }
+    ALWAYS_INLINE void start(int32_t first) { sums = same_words(first); }
 
-    ALWAYS_INLINE Vec finish(const GroupTerms& terms) const {
-        return signed_to_float(sums) * broadcast(bit_cast<float>(terms.step));
+    ALWAYS_INLINE Vec finish(int32_t step) const {
+        return signed_to_float(sums) * broadcast(bit_cast<float>(step));
     }
 };
 
@@ -82,8 +82,8 @@ struct NarrowDots {
 
     static ALWAYS_INLINE Words operand(Words quad, int) { return quad; }
 
-    ALWAYS_INLINE void start(const GroupTerms& terms) {
-        UNROLLED for (int i = 0; i < kRegisters; ++i) sums[i] = Sums(X86(set1_epi32)(terms.start));
+    ALWAYS_INLINE void start(int32_t first) {
+        UNROLLED for (int i = 0; i < kRegisters; ++i) sums[i] = Sums(X86(set1_epi32)(first));
     }
 
     ALWAYS_INLINE void add(Words operand, const Input* x) {
@@ -94,8 +94,8 @@ struct NarrowDots {
         }
     }
 
-    ALWAYS_INLINE Vec finish(const GroupTerms& terms) const {
-        const Register steps = X86(set1_epi32)(terms.step);
+    ALWAYS_INLINE Vec finish(int32_t step) const {
+        const Register steps = X86(set1_epi32)(step);
         return signed_to_float(by_register([&](int i) { return X86(madd_epi16)(Register(sums[i]), steps); }));
     }
 };

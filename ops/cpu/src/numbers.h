@@ -6,6 +6,7 @@
 #include <cstring>
 
 #define ALWAYS_INLINE inline __attribute__((always_inline))
+#define INLINED __attribute__((always_inline))  // the same for a lambda
 #define NEVER_INLINE __attribute__((noinline))
 #define UNROLLED _Pragma("GCC unroll 16")
 

@@ -63,11 +63,14 @@ void round_block(const float* x, float scale, int centre, InputBlock<Dots, Group
 
 // Fills one row's blocks, which lie `stride` apart. Returns what the row's products must be multiplied by.
 template <class Dots, int GroupInputs>
-float prepare_row(const float* x, const Matrix& matrix, int centre, InputBlock<Dots, GroupInputs>* block, int64_t stride) {
+float prepare_row(const float* x, const Matrix& matrix, int centre, InputBlock<Dots, GroupInputs>* block,
+                  int64_t stride) {
     constexpr bool kRounds = !std::is_same_v<Dots, FloatDots>;
     const float scale = kRounds ? row_scale(x, matrix.inputs) : 1;
-    for (int64_t first = 0; first < matrix.inputs; first += kBlockInputs, block += stride) {
-        const int64_t count = scale == scale ? std::min(kBlockInputs, matrix.inputs - first) : 0;
+    const bool is_finite = scale == scale;  // if not, the row counts as zeros, and its scale makes its products NaN
+    for (int64_t first = 0; first < matrix.inputs; first += kBlockInputs) {
+        auto& own = block[first / kBlockInputs * stride];
+        const int64_t count = is_finite ? std::min(kBlockInputs, matrix.inputs - first) : 0;
         const float* values = x + first;
         float gathered[kBlockInputs];
         if (matrix.input_order || count < kBlockInputs) {
@@ -76,9 +79,9 @@ float prepare_row(const float* x, const Matrix& matrix, int centre, InputBlock<D
             values = gathered;
         }
         if constexpr (kRounds)
-            round_block(values, scale == scale ? scale : 1, centre, *block);
+            round_block(values, is_finite ? scale : 1, centre, own);
         else
-            std::memcpy(block->values, values, sizeof block->values);
+            std::memcpy(own.values, values, sizeof own.values);
     }
     return scale;
 }

@@ -19,9 +19,11 @@ void linear_packed(const Linear& op, const Step& step) {
         case Codes::integer: break;
     }
     switch (op.matrix.encoding.code_bits) {
-        case 2: return PackedProduct<IntegerCodes<2>, 16>(op, step).run();
+        case 2: return PackedProduct<IntegerCodes<2, 0>, 16>(op, step).run();
         case 3: return PackedProduct<IntegerCodes<3>, 16>(op, step).run();
-        case 4: return multiply_packed<IntegerCodes<4>>(op, step);
+        case 4:  // these sums fit without centring, so it is only worth its addition if it saves the offsets
+            if (needs_offsets(op.matrix.encoding, 8)) return multiply_packed<IntegerCodes<4, 0>>(op, step);
+            return multiply_packed<IntegerCodes<4>>(op, step);
         case 5: return PackedProduct<IntegerCodes<5>, 32>(op, step).run();
         case 6: return PackedProduct<IntegerCodes<6>, 16>(op, step).run();
         default: return multiply_packed<IntegerCodes<8>>(op, step);

@@ -20,7 +20,8 @@ void repack(const Repack& op, const Step& step) {
         for (int64_t index = 0; index < packed.blocks; ++index, source += op.block_bytes) {
             const int64_t bytes = std::min(op.block_bytes, op.row_bytes - index * op.block_bytes);
             if (bytes < op.block_bytes) std::memset(stored, 0, sizeof stored);
-            for (int64_t r = 0; r < rows.size(); ++r) std::memcpy(stored[first_lane + r], source + r * op.row_bytes, bytes);
+            for (int64_t r = 0; r < rows.size(); ++r)
+                std::memcpy(stored[first_lane + r], source + r * op.row_bytes, bytes);
             for (int64_t byte = 0; byte < op.block_bytes; byte += kLineBytes)
                 transpose<4>(stored[0] + byte, kMostBytes, reinterpret_cast<char*>(sources[byte / 4]), sizeof(Line));
 
@@ -57,19 +58,18 @@ inline void embed_packed(const Embed& op, const Step& step) {
     look_up(op, step, [&](int64_t token, float* out) {
         for (int64_t first = 0; first < op.table.inputs; first += 16) {  // no factor has a shorter span
             const Line* block = packed.block(token / kLanes, first / kBlockInputs);
-            const auto term = [&](const Factor& factor, float absent) {
-                if (factor.type == FactorType::none) return absent;
+            const auto term = [&](const Factor& factor, float absent) NEVER_INLINE {
                 float lanes[kLanes];
-                read_factor(block, factor, first % kBlockInputs, lanes);
+                store(lanes, read_factor(block, factor, first % kBlockInputs / factor.span, absent));
                 return lanes[token % kLanes];
             };
             const float scale = term(encoding.block_scale, 1) * term(encoding.scale, 1);
             const float minimum = term(encoding.block_minimum, 1) * term(encoding.minimum, 0);
             const float zero = term(encoding.zero_point, encoding.zero);
-            const Line* pack = block + encoding.factor_words + first % kBlockInputs / kPackedInputs * encoding.code_bits;
+            const Line* pack = block + encoding.factor_words + first % kBlockInputs / kPackInputs * encoding.code_bits;
             Line quads;
             for (int64_t column = first; column < std::min(first + 16, op.table.inputs); ++column) {
-                if (column % 4 == 0) store(quads, read_quad(pack, encoding.code_bits, column % kPackedInputs / 4));
+                if (column % 4 == 0) store(quads, read_quad(pack, encoding.code_bits, column % kPackInputs / 4));
                 const float value = code_value(encoding.codes, quads[token % kLanes] >> column % 4 * 8 & 255);
                 out[input_of(op.table, column)] = (value - zero) * scale - minimum;
             }
