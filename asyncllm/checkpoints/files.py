@@ -17,6 +17,11 @@ class UnconfirmedFolder(PosixPath):
     """
 
 
+class OnlyGgufError(StartupError):
+    def __init__(self, model: object) -> None:
+        super().__init__(f"{model} is in GGUF, and has no safetensors: pass --load-format auto")
+
+
 def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(content := parse_json(path), dict):
         raise StartupError(f"{path} must hold a JSON object")

@@ -1,6 +1,7 @@
 """Finds a model's files: in a folder, in the hub's local cache, or on the hub."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from asyncllm.checkpoints.hub_access import DEFAULT_ACCESS, HubAccess
@@ -14,15 +15,20 @@ def locate(name: str | Path, expected_file: str, from_hub: Callable[[], Path]) -
         return folder
     if folder.exists() or folder.is_absolute() or str(name).startswith("."):
         raise StartupError(f"{str(name)!r} is not a folder: name the one that holds {expected_file}")
-    try:
+    with explained_hub_failures(str(name), f"{str(name)!r} is not a folder"):
         return from_hub()
+
+
+@contextmanager
+def explained_hub_failures(repository: str, preface: str) -> Iterator[None]:
+    try:
+        yield
     except StartupError:
         raise
     except Exception as error:  # the hub's client raises its HTTP library's errors as well as its own
         from asyncllm.checkpoints.hub_errors import explain
 
-        reason = explain(str(name), error)
-        raise StartupError(f"{str(name)!r} is not a folder, and the hub did not serve it: {reason}") from error
+        raise StartupError(f"{preface}, and the hub did not serve it: {explain(repository, error)}") from error
 
 
 def find_folder(

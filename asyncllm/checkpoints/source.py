@@ -12,6 +12,8 @@ SLAB_ELEMENTS = 8 << 20  # a tensor is read in slabs of whole rows, each with ab
 
 
 class WeightSource(ABC):
+    keeps_vectors = False  # norms and biases stay in float32, and are not rounded to the model's dtype
+
     @abstractmethod
     def __contains__(self, name: str) -> bool:
         """A quantized module has a `weight` too, whatever its file calls it."""

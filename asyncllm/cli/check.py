@@ -134,14 +134,13 @@ async def _probe(store: Store, scheme: str) -> StoreSpeed:
 
 
 async def _time_prefill(args: AsyncEngineArgs) -> PrefillSpeed:
-    from asyncllm.checkpoints.folder import find_folder
     from asyncllm.llm import AsyncLLM
-    from asyncllm.models.config import ModelConfig
+    from asyncllm.models.stored import find_model
     from asyncllm.ops.select import select_device, select_dtype
     from asyncllm.types.sampling_params import SamplingParams
 
     async with AsyncLLM.from_engine_args(args) as llm:
-        config = ModelConfig.read(find_folder(args.model))
+        config = find_model(args.model).read_config()
         length = min(PREFILL_TOKENS, llm.max_model_len - 1)
 
         async def prefill() -> None:

@@ -25,7 +25,7 @@ logger = logging.getLogger(__name__)
 @with_flags(ServerSettings, ProxySettings, LogSettings, TraceSettings, AsyncEngineArgs)
 def serve(
     context: typer.Context,
-    model: Annotated[str, typer.Argument(help="A Hugging Face name, or a folder.")],
+    model: Annotated[str, typer.Argument(help="A Hugging Face name, a folder, a GGUF file, or org/repo:Q4_K_M.")],
     config: Annotated[str | None, flag("Server", "A YAML file of flags.")] = None,
     host: Annotated[str, flag("Server", "0.0.0.0 lets other machines in.")] = "127.0.0.1",
     port: Annotated[int, flag("Server", "0 picks a free one.", min=0, max=65535)] = 8000,

@@ -62,7 +62,7 @@ class AsyncEngineArgs:
     served_model_name: Annotated[str | list[str] | None, Setting("Server", "The model's names in the API.")] = None
     chat_template: Annotated[str | None, Setting("Model", "A Jinja template, or a file with one.")] = None
     trust_remote_code: Annotated[bool, Setting("Model", "Accepted; a model's own code is never run.")] = False
-    load_format: Annotated[str, Setting("Model", "auto, safetensors, or dummy (random weights).")] = "auto"
+    load_format: Annotated[str, Setting("Model", "auto, safetensors, gguf, or dummy (random weights).")] = "auto"
     dtype: Annotated[str, Setting("Model", "auto, bfloat16, float16 or float32.")] = "auto"
     quantization: Annotated[str | None, Setting("Model", "int8: quantize at load, on the CPU.")] = None
     max_model_len: Annotated[int | None, Setting("Model", "Most tokens in a prompt and its answer.", _LENGTH)] = None

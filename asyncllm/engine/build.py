@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 import xxhash
 from prometheus_client import CollectorRegistry
 
-from asyncllm.checkpoints.folder import find_folder
 from asyncllm.checkpoints.hub_access import HubAccess
 from asyncllm.config.engine_args import AsyncEngineArgs
 from asyncllm.config.generation_overrides import read_overrides
@@ -48,6 +47,7 @@ from asyncllm.models.config import ModelConfig
 from asyncllm.models.decoder import Decoder
 from asyncllm.models.loader import Loader
 from asyncllm.models.spec import ModelSpec
+from asyncllm.models.stored import StoredModel, find_model, find_tokenizer
 from asyncllm.ops.backend import Ops
 from asyncllm.ops.batch import StepLimits
 from asyncllm.ops.formats.plain import PLAIN
@@ -94,9 +94,9 @@ def build_engine(args: AsyncEngineArgs, tuning: Tuning) -> Engine:
     """`args` must have passed their `check`. Whatever else can be refused is refused before the weights are read."""
     rules = RaceRules(args.kv_chunk_size, args.block_size, grace_seconds(), tuning.first_step_rows)
     access = HubAccess(args.download_dir, args.hf_token)
-    read_settings, weights = partial(_read_settings, args, access), args.load_format != "dummy"
-    folder = find_folder(args.model, args.revision, weights=weights, check=read_settings, access=access)
-    config, (defaults, max_new_tokens), tokenizer = read_settings(folder)
+    read_settings = partial(_read_settings, args, access)
+    stored = find_model(args.model, args.revision, args.load_format, check=read_settings, access=access)
+    config, (defaults, max_new_tokens), tokenizer = read_settings(stored)
     ends = {*config.eos_token_ids, tokenizer.eos_token_id}
     eos_token_ids = [token for token in ends if token is not None and 0 <= token < config.vocab_size]
 
@@ -104,7 +104,7 @@ def build_engine(args: AsyncEngineArgs, tuning: Tuning) -> Engine:
     with startup.explained_failures(args.enable_lora), ExitStack() as on_failure:
         ops = _select_ops(args, config)
         on_failure.callback(ops.close)
-        worker = _build_worker(args, tuning, folder, spec, ops, guide_table.mask)
+        worker = _build_worker(args, tuning, stored, spec, ops, guide_table.mask)
         on_failure.callback(worker.executor.stop)
         adapters = _build_adapter_registry(args, worker.adapter_targets) if worker.adapter_targets else None
         on_failure.pop_all()
@@ -150,16 +150,16 @@ def build_engine(args: AsyncEngineArgs, tuning: Tuning) -> Engine:
 
 
 def _read_settings(
-    args: AsyncEngineArgs, access: HubAccess, folder: Path
+    args: AsyncEngineArgs, access: HubAccess, stored: StoredModel
 ) -> tuple[ModelConfig, GenerationDefaults, Tokenizer]:
     """Reads all but the weights, so it can refuse a model before those are downloaded."""
     source = args.generation_config
-    config = ModelConfig.read(folder, generation_folder=None if source in ("auto", "vllm") else Path(source))
+    config = stored.read_config(generation_folder=None if source in ("auto", "vllm") else Path(source))
     defaults = choose_defaults(config, source, read_overrides(args.override_generation_config))
     startup.choose_context(args.max_model_len, config)
     if args.tokenizer or args.tokenizer_revision:
-        folder = find_folder(args.tokenizer or args.model, args.tokenizer_revision, weights=False, access=access)
-    return config, defaults, Tokenizer.load(folder, args.chat_template)
+        stored = find_tokenizer(args.tokenizer or args.model, args.tokenizer_revision, access)
+    return config, defaults, stored.load_tokenizer(args.chat_template)
 
 
 def _select_ops(args: AsyncEngineArgs, config: ModelConfig) -> Ops:
@@ -169,7 +169,7 @@ def _select_ops(args: AsyncEngineArgs, config: ModelConfig) -> Ops:
 
 
 def _build_worker(
-    args: AsyncEngineArgs, tuning: Tuning, folder: Path, spec: ModelSpec, ops: Ops, masks: MaskSource
+    args: AsyncEngineArgs, tuning: Tuning, stored: StoredModel, spec: ModelSpec, ops: Ops, masks: MaskSource
 ) -> _Worker:
     config = spec.config
     limits = startup.step_limits(
@@ -189,7 +189,7 @@ def _build_worker(
 
     identity = config.describe_kv(limits.context) + f"{ops.dtype}{weight_format.kv_identity}".encode()
     digest = xxhash.xxh3_128(identity) if args.kv_stores else None
-    source = startup.open_weights(args.load_format, folder, args.seed or 0, ops.device)
+    source = startup.open_weights(args.load_format, stored, args.seed or 0, ops.device)
     with startup.progress_bar(spec.matrix_elements) as advance:
         loader = Loader(source, ops, limits.context, digest, advance, format_of=lambda module: weight_format.name)
         model = Decoder(spec, loader)

@@ -63,6 +63,7 @@ class ModelConfig:
     qkv_bias: bool
     attention_out_bias: bool
     mlp_bias: bool
+    gpu_dtype: str | None = None  # takes the place of `dtype` on a GPU
 
     @classmethod
     def read(cls, folder: Path, generation_folder: Path | None = None) -> Self:
@@ -73,10 +74,16 @@ class ModelConfig:
                 "--lora-modules NAME=PATH. If it is already merged into the weights, remove that file"
             )
         stored = read_json(folder / "config.json")
+        path = (generation_folder or folder) / "generation_config.json"
+        return cls.from_settings(stored, read_json(path) if path.exists() else None, PoolingConfig.read(folder))
+
+    @classmethod
+    def from_settings(cls, stored: Settings, generation: Settings | None, pooling: PoolingConfig) -> Self:
+        """`stored` is what config.json holds, and `generation` what generation_config.json does, if there is one."""
         family, config = _read_settings(stored)
         # Older checkpoints keep their generation settings in config.json.
-        path = (generation_folder or folder) / "generation_config.json"
-        generation_file, generation = (path.name, read_json(path)) if path.exists() else ("config.json", config)
+        generation_file = "config.json" if generation is None else "generation_config.json"
+        generation = config if generation is None else generation
 
         def size(name: str, default: int | None = None) -> int:
             value = config.get(name, default)
@@ -108,7 +115,7 @@ class ModelConfig:
             eos_token_ids=frozenset().union(*(_eos_token_ids(one) for one in (stored, config, generation))),
             generation_defaults=_generation_defaults(generation),
             generation_refusal=GENERATION_FIELDS.refusal(generation_file, generation),
-            pooling=PoolingConfig.read(folder),
+            pooling=pooling,
             hidden_size=hidden,
             intermediate_size=size("intermediate_size", None if family.gated else 4 * hidden),
             layers=layers,

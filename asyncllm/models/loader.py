@@ -135,7 +135,7 @@ class Loader:
         for slab in self.source.read(name, shape):
             if slab.data_ptr() % slab.itemsize:
                 slab = aligned_copy(slab)
-            slab = slab.to(self.ops.dtype)
+            slab = slab.to(torch.float32 if len(shape) == 1 and self.source.keeps_vectors else self.ops.dtype)
             if self._digest:
                 self._digest.update(slab.cpu().view(torch.uint8).numpy().data)
             yield slab

@@ -54,6 +54,11 @@ class PoolingConfig:
         return cls(_TYPES[modes[0]], "Normalize" in kinds if modules else None)
 
     @classmethod
+    def of_mode(cls, mode: str | None) -> Self:
+        """For a checkpoint that records nothing but sentence-transformers' name of the mode."""
+        return cls() if mode is None else cls(_TYPES[mode]) if mode in _TYPES else cls._needing(f"{mode} pooling")
+
+    @classmethod
     def _with_missing_file(cls, file: str, normalize: bool | None) -> Self:
         remedy = "pass pooling_type, or for a hub model start once with the hub in reach"
         return cls(normalize=normalize, unknown=f"This model's pooling is not known, as {file} is missing: {remedy}")

@@ -7,15 +7,15 @@ import re
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
 import torch
 from rich.console import Console
 from rich.progress import Progress
 
-from asyncllm.checkpoints.safetensors import Checkpoint, RandomWeights
+from asyncllm.checkpoints.safetensors import RandomWeights
 from asyncllm.checkpoints.source import WeightSource
 from asyncllm.models.config import ModelConfig
+from asyncllm.models.stored import StoredModel
 from asyncllm.ops.batch import StepLimits
 from asyncllm.ops.errors import UnsupportedError
 from asyncllm.ops.select import select_dtype
@@ -32,7 +32,7 @@ MIN_LOGIT_ROWS = 128
 
 def choose_dtype(name: str, config: ModelConfig, device: torch.device) -> torch.dtype:
     """The CPU keeps activations in float32 whatever the weights' type, so only a GPU can overflow."""
-    dtype = select_dtype(name, config.dtype, device)
+    dtype = select_dtype(name, config.dtype if device.type == "cpu" else config.gpu_dtype or config.dtype, device)
     if dtype != torch.float16 or device.type == "cpu" or not config.family.overflows_float16:
         return dtype
     if name != "auto":
@@ -58,10 +58,8 @@ def step_limits(
     return StepLimits(rows, sequences, min(max(sequences, MIN_LOGIT_ROWS), rows), context, block_size)
 
 
-def open_weights(load_format: str, folder: Path, seed: int, device: torch.device) -> WeightSource:
-    if load_format not in ("auto", "safetensors", "dummy"):
-        raise StartupError(f"load_format must be auto, safetensors or dummy, not {load_format!r}")
-    return RandomWeights(seed, device) if load_format == "dummy" else Checkpoint(folder)
+def open_weights(load_format: str, stored: StoredModel, seed: int, device: torch.device) -> WeightSource:
+    return RandomWeights(seed, device) if load_format == "dummy" else stored.open_weights()
 
 
 @contextmanager

@@ -42,7 +42,7 @@ TABLE = Table(
         --model= --config= --revision= --tokenizer= --tokenizer-revision= --download-dir= --hf-token=
         --trust-remote-code --dtype= --max-model-len= --seed= --max-logprobs= --served-model-name=... --chat-template=
         --default-chat-template-kwargs= --generation-config= --override-generation-config=
-        --load-format=auto|safetensors|dummy --quantization=int8 --tensor-parallel-size=1
+        --load-format=auto|safetensors|gguf|dummy --quantization=int8 --tensor-parallel-size=1
         --device= --enforce-eager --block-size= --gpu-memory-utilization= --kv-cache-memory-bytes=
         --num-gpu-blocks-override= --enable-prefix-caching --kv-offloading-size= --kv-offloading-backend=
         --kv-transfer-config= --kv-transfer-config.kv_connector=lmcacheconnectorv1|lmcachempconnector

@@ -1,0 +1,104 @@
+"""A model's files, whichever way they are stored: as a folder in `transformers`' format, or as GGUF."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from asyncllm.checkpoints.files import OnlyGgufError
+from asyncllm.checkpoints.folder import find_folder
+from asyncllm.checkpoints.gguf.file import open_gguf
+from asyncllm.checkpoints.gguf.finding import find_gguf, names_gguf
+from asyncllm.checkpoints.gguf.settings import read_settings
+from asyncllm.checkpoints.gguf.vocabulary import build_tokenizer
+from asyncllm.checkpoints.gguf.weights import GgufWeights
+from asyncllm.checkpoints.hub_access import DEFAULT_ACCESS, HubAccess
+from asyncllm.checkpoints.safetensors import Checkpoint
+from asyncllm.checkpoints.source import WeightSource
+from asyncllm.models import gguf
+from asyncllm.models.config import ModelConfig
+from asyncllm.text.tokenizer import Tokenizer
+from asyncllm.types.errors import StartupError
+
+LOAD_FORMATS = ("auto", "safetensors", "gguf", "dummy")
+
+
+class StoredModel(ABC):
+    @abstractmethod
+    def read_config(self, generation_folder: Path | None = None) -> ModelConfig:
+        """The generation_config.json of `generation_folder` takes the place of the model's own defaults."""
+
+    @abstractmethod
+    def load_tokenizer(self, chat_template: str | None = None) -> Tokenizer:
+        """`chat_template` is a template or the path of one; it replaces the model's own."""
+
+    @abstractmethod
+    def open_weights(self) -> WeightSource: ...
+
+
+class FolderModel(StoredModel):
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    def read_config(self, generation_folder: Path | None = None) -> ModelConfig:
+        return ModelConfig.read(self._folder, generation_folder)
+
+    def load_tokenizer(self, chat_template: str | None = None) -> Tokenizer:
+        return Tokenizer.load(self._folder, chat_template)
+
+    def open_weights(self) -> WeightSource:
+        return Checkpoint(self._folder)
+
+
+class GgufModel(StoredModel):
+    def __init__(self, path: Path) -> None:
+        self._file = open_gguf(path)
+
+    def read_config(self, generation_folder: Path | None = None) -> ModelConfig:
+        return self._match(generation_folder)[0]
+
+    def load_tokenizer(self, chat_template: str | None = None) -> Tokenizer:
+        return build_tokenizer(self._file.metadata, chat_template)
+
+    def open_weights(self) -> WeightSource:
+        weights = self._match(None)[1]
+        weights.log_widening()
+        return weights
+
+    def _match(self, generation_folder: Path | None) -> tuple[ModelConfig, GgufWeights]:
+        """The config is checked against the tensors, so that nothing is ever sized by a false claim in it."""
+        file, settings = self._file, read_settings(self._file)
+        config = gguf.read_config(file, settings, generation_folder)
+        return config, GgufWeights(file, gguf.wanted_tensors(file, settings.architecture, config), settings.tensors)
+
+
+def find_model(
+    name: str | Path,
+    revision: str | None = None,
+    load_format: str = "auto",
+    *,
+    check: Callable[[StoredModel], object] = lambda model: None,
+    access: HubAccess = DEFAULT_ACCESS,
+) -> StoredModel:
+    """Where there are both safetensors and GGUF, `auto` takes the safetensors.
+
+    Before safetensors are downloaded, `check` gets the model without them, and can raise to save the download.
+    """
+    if load_format not in LOAD_FORMATS:
+        raise StartupError(f"load_format must be one of {', '.join(LOAD_FORMATS)}, not {load_format!r}")
+    if load_format != "gguf" and not names_gguf(str(name)):
+        weights = load_format != "dummy"
+        with suppress(OnlyGgufError):
+            folder = find_folder(name, revision, weights=weights, check=lambda at: check(FolderModel(at)), access=access)
+            return FolderModel(folder)
+    if load_format == "safetensors":
+        raise OnlyGgufError(name)
+    return GgufModel(find_gguf(str(name), revision, access))
+
+
+def find_tokenizer(name: str | Path, revision: str | None, access: HubAccess) -> StoredModel:
+    """Downloads no weights, unless a GGUF file is all that holds the tokenizer."""
+    if not names_gguf(str(name), needed=("tokenizer.json",)):
+        with suppress(OnlyGgufError):
+            return FolderModel(find_folder(name, revision, weights=False, access=access))
+    return GgufModel(find_gguf(str(name), revision, access))
