@@ -72,7 +72,7 @@ def _compile(source: str) -> _Compiled:
 def find_templates(folder: Path, config: Mapping[str, Any], override: str | None) -> dict[str, str]:
     """The model's templates, by name. `override` is preferred to .jinja files, and those to tokenizer_config.json."""
     if override is not None:
-        return {"default": _read_override(override)}
+        return {"default": read_override(override)}
     files = {path.stem: path for path in (folder / "additional_chat_templates").glob("*.jinja")}
     if (folder / "chat_template.jinja").is_file():
         files["default"] = folder / "chat_template.jinja"
@@ -82,7 +82,7 @@ def find_templates(folder: Path, config: Mapping[str, Any], override: str | None
     return {"default": listed} if isinstance(listed, str) else {entry["name"]: entry["template"] for entry in listed}
 
 
-def _read_override(override: str) -> str:
+def read_override(override: str) -> str:
     if os.path.isfile(override):  # Path.is_file would raise on a template that is too long to be a file's name
         source = Path(override).read_text(encoding="utf-8-sig")
     elif "{" in override:

@@ -1,0 +1,62 @@
+"""How each byte-level vocabulary splits a text into words. A GGUF file only names that, in `tokenizer.ggml.pre`.
+
+The patterns are those that the models were trained with. llama.cpp approximates some of them, and never normalizes.
+"""
+
+from typing import NamedTuple
+
+
+class PreTokenizer(NamedTuple):
+    patterns: tuple[str, ...]  # each splits the pieces that the one before it left
+    nfc: bool = False  # the text is first put into Unicode's composed form
+    ignore_merges: bool = False  # a word that is a token becomes that token, even if no merges lead to it
+    adds_bos: bool = False  # unless the file says otherwise
+
+
+_CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_LEAD = r"[^\r\n\p{L}\p{N}]?"
+_SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_DIGIT, _THREE_DIGITS = r"\p{N}", r"\p{N}{1,3}"
+
+
+def _like_gpt4(number: str, marks: str = "") -> str:
+    word, punctuation = rf"{_LEAD}[\p{{L}}{marks}]+", rf" ?[^\s\p{{L}}{marks}\p{{N}}]+[\r\n]*"
+    return "|".join((_CONTRACTION, word, number, punctuation, _SPACES))
+
+
+def _like_gpt4o(number: str, ending: str = "") -> str:
+    """A capital letter after a small one starts a new word."""
+    words = (f"{_LEAD}{_UPPER}*{_LOWER}+{ending}", f"{_LEAD}{_UPPER}+{_LOWER}*{ending}")
+    return "|".join((*words, number, r" ?[^\s\p{L}\p{N}]+[\r\n/]*", _SPACES))
+
+
+_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+_GPT4 = _like_gpt4(_THREE_DIGITS)
+_QWEN = _like_gpt4(_DIGIT)
+
+_DEEPSEEK_SCRIPTS = r"[\x{0800}-\x{9FA5}\x{AC00}-\x{D7FF}]+"
+_DEEPSEEK_CODER = (r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _DEEPSEEK_SCRIPTS, _DIGIT)
+_DEEPSEEK_V3 = (
+    _THREE_DIGITS,
+    r"[\x{4E00}-\x{9FA5}\x{3040}-\x{30FF}]+",
+    rf"[!-/:-@\[-`{{-~][A-Za-z]+|[^\r\n\p{{L}}\p{{P}}\p{{S}}]?[\p{{L}}\p{{M}}]+| ?[\p{{P}}\p{{S}}]+[\r\n]*|{_SPACES}",
+)
+
+_NAMES = {
+    "gpt-2 phi-2": PreTokenizer((_GPT2,)),
+    "mpt olmo": PreTokenizer((_GPT2,), nfc=True),
+    "smollm starcoder refact": PreTokenizer((_DIGIT, _GPT2)),
+    "command-r": PreTokenizer((_DIGIT, _GPT2), nfc=True),
+    "dbrx": PreTokenizer((_GPT4,)),
+    "llama-bpe llama3 llama-v3": PreTokenizer((_GPT4,), ignore_merges=True, adds_bos=True),
+    "smaug-bpe glm4": PreTokenizer((_GPT4,), ignore_merges=True),
+    "stablelm2": PreTokenizer((_QWEN,)),
+    "qwen2 deepseek-r1-qwen": PreTokenizer((_QWEN,), nfc=True),
+    "qwen35": PreTokenizer((_like_gpt4(_DIGIT, r"\p{M}"),), nfc=True),
+    "tekken pixtral": PreTokenizer((_like_gpt4o(_DIGIT),), ignore_merges=True, adds_bos=True),
+    "gpt-4o llama4": PreTokenizer((_like_gpt4o(_THREE_DIGITS, f"{_CONTRACTION}?"),), ignore_merges=True),
+    "deepseek-coder": PreTokenizer(_DEEPSEEK_CODER),
+    "deepseek-v3": PreTokenizer(_DEEPSEEK_V3),
+}
+PRE_TOKENIZERS = {name: pre_tokenizer for names, pre_tokenizer in _NAMES.items() for name in names.split()}

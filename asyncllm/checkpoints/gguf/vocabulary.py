@@ -1,0 +1,118 @@
+"""Builds a model's tokenizer and chat templates from the metadata of its GGUF file."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import tokenizers
+from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers, processors
+
+from asyncllm.checkpoints.gguf.merges import SPACE, derived_merges, listed_merges
+from asyncllm.checkpoints.gguf.pre_tokenizers import PRE_TOKENIZERS, PreTokenizer
+from asyncllm.checkpoints.gguf.token_list import PREFIX, TokenList, is_unicode, malformed, quoted
+from asyncllm.text.chat_template import read_override
+from asyncllm.text.tokenizer import Tokenizer
+from asyncllm.types.errors import StartupError
+
+_TEMPLATE = "tokenizer.chat_template"
+_MARKER = re.compile(r"<.+>|\[.+\]")
+# Phi-3 drops the white space after each of its added tokens but these. Its files don't record that.
+_PHI3_KEEPS_SPACE = ("<unk>", "<s>", "<|endoftext|>")
+
+
+def build_tokenizer(metadata: Mapping[str, Any], chat_template: str | None) -> Tokenizer:
+    """`chat_template` is a template or the path of one; it replaces the model's own."""
+    kind = metadata.get(PREFIX + "model")
+    if kind not in ("gpt2", "llama", "gemma4"):
+        raise malformed("model", "is missing" if kind is None else f"is {quoted(kind)}, which is not supported")
+    tokens = TokenList(metadata)
+    if kind == "gpt2":
+        rules = _find_pre_tokenizer(tokens)
+        backend, adds_bos = _byte_level(tokens, rules), rules.adds_bos
+    else:
+        merges = derived_merges(tokens) if kind == "llama" else listed_merges(tokens)
+        backend, adds_bos = (
+            _sentencepiece(tokens, merges, tokens.value("add_space_prefix", bool, kind == "llama")),
+            True,
+        )
+    _add_tokens(backend, tokens, is_phi3=kind == "llama" and metadata.get("general.architecture") == "phi3")
+    bos, eos = _added_around(tokens, "bos", adds_bos), _added_around(tokens, "eos", False)
+    backend.post_processor = processors.TemplateProcessing(
+        single=[*bos, "$A", *eos], special_tokens=[*(bos | eos).items()]
+    )
+    if chat_template is not None:
+        return Tokenizer(backend, tokens.roles, {"default": read_override(chat_template)})
+    return Tokenizer(backend, tokens.roles, _templates(metadata, tokens.roles["bos_token"] if bos else None))
+
+
+def _find_pre_tokenizer(tokens: TokenList) -> PreTokenizer:
+    name = tokens.value("pre", str, "")
+    if name not in PRE_TOKENIZERS:
+        raise malformed("pre", f"is {quoted(name)}, which is not a known pre-tokenizer" if name else "is missing")
+    return PRE_TOKENIZERS[name]
+
+
+def _byte_level(tokens: TokenList, rules: PreTokenizer) -> tokenizers.Tokenizer:
+    backend = tokenizers.Tokenizer(models.BPE(tokens.ids, listed_merges(tokens), ignore_merges=rules.ignore_merges))
+    if rules.nfc:
+        backend.normalizer = normalizers.NFC()
+    splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in rules.patterns]
+    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    backend.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_bytes])
+    backend.decoder = decoders.ByteLevel()
+    return backend
+
+
+def _sentencepiece(tokens: TokenList, merges: list[tuple[str, str]], spaced: bool) -> tokenizers.Tokenizer:
+    """If `spaced`, a space is put before the text, and after each added token that no space follows."""
+    unknown = tokens.roles.get("unk_token")
+    options = {"unk_token": unknown, "fuse_unk": True} if unknown else {}
+    backend = tokenizers.Tokenizer(models.BPE(tokens.ids, merges, byte_fallback=True, **options))
+    backend.normalizer = normalizers.Replace(" ", SPACE)
+    unspacing = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+    backend.decoder = decoders.Sequence([*unspacing, decoders.Strip(" ", left=1)] if spaced else unspacing)
+    if spaced:
+        # Metaspace adds its character only where there is none. The normalizer leaves no plain space, so the first step
+        # always adds one, as SentencePiece does. Mistral's templates write the space after [INST] themselves, and the
+        # model never saw two there.
+        steps = [(" ", "first"), (SPACE, "always")]
+        backend.pre_tokenizer = pre_tokenizers.Sequence(
+            [pre_tokenizers.Metaspace(*step, split=False) for step in steps]
+        )
+    return backend
+
+
+def _add_tokens(backend: tokenizers.Tokenizer, tokens: TokenList, is_phi3: bool) -> None:
+    # Some files give a token with a role the type of ordinary text, and some pad with a real word, which must stay one.
+    added = tokens.added | {text: True for text in tokens.roles.values() if _MARKER.fullmatch(text)}
+    backend.add_tokens(
+        [
+            AddedToken(text, special=special, normalized=False, rstrip=is_phi3 and text not in _PHI3_KEEPS_SPACE)
+            for text, special in added.items()
+        ]
+    )
+
+
+def _added_around(tokens: TokenList, name: str, default: bool) -> dict[str, int]:
+    """The id of "bos" or "eos", under that name, if every text gets that token."""
+    text = tokens.roles.get(f"{name}_token")
+    if not tokens.value(f"add_{name}_token", bool, default and text is not None):
+        return {}
+    if text is None:
+        raise malformed(f"add_{name}_token", f"is set, but {name}_token_id names no token")
+    return {name: tokens.ids[text]}
+
+
+def _templates(metadata: Mapping[str, Any], bos: str | None) -> dict[str, str]:
+    """`bos` is the token that starts every text, if there is one."""
+    templates = {}
+    for key, source in metadata.items():
+        if key == _TEMPLATE or key.startswith(f"{_TEMPLATE}."):
+            if not isinstance(source, str) or not is_unicode(source):
+                raise StartupError(f"The GGUF file's {quoted(key)} is not text: give a template with --chat-template")
+            # llama.cpp adds BOS to a conversation too, so some converters take it out of the template. The comment and
+            # its line end print nothing, and keep the template's first line at the start of a line.
+            lacks_bos = bos is not None and "bos_token" not in source and bos not in source
+            if source:
+                templates[key[len(_TEMPLATE) + 1 :] or "default"] = "{{ bos_token }}{# #}\n" * lacks_bos + source
+    return templates
