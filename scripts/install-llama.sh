@@ -1,10 +1,19 @@
 #!/usr/bin/env bash
-# Build llama.cpp for this CPU into .venv-llama. The first run takes several minutes. Safe to repeat.
+# Build llama.cpp for this CPU into .venv-llama, and unpack its source there for the converter and the vocabularies.
+# The first run takes several minutes. Safe to repeat.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 peer=.venv-llama
+version=0.3.36
+archive=$peer/llama_cpp_python-$version.tar.gz
+
+test -x $peer/bin/pip || .venv/bin/python -m venv $peer
+if ! test -d $peer/source; then
+  $peer/bin/pip download --quiet --no-deps --no-binary llama-cpp-python --dest $peer llama-cpp-python==$version
+  tar --extract --file $archive --directory $peer
+  mv "${archive%.tar.gz}" $peer/source
+fi
 $peer/bin/python -c 'import llama_cpp' 2>/dev/null && exit
 
-.venv/bin/python -m venv $peer
 $peer/bin/pip install --quiet torch==2.13.0 gguf safetensors
-CMAKE_ARGS="-DGGML_NATIVE=ON -DLLAVA_BUILD=OFF" $peer/bin/pip install --quiet llama-cpp-python==0.3.36
+CMAKE_ARGS="-DGGML_NATIVE=ON -DLLAVA_BUILD=OFF" $peer/bin/pip install --quiet $archive

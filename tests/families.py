@@ -48,12 +48,12 @@ def randomize(model, seed=0):
     return model
 
 
-def write_family(folder, name, dtype=torch.float32, respelt=False):
+def write_family(folder, name, dtype=torch.float32, respelt=False, **overrides):
     """config.json is spelt as in CONFIGS, or with `respelt` as the installed `transformers` saves it."""
     from transformers import AutoConfig, AutoModelForCausalLM
 
     config = CONFIGS[name] | {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0}
-    config |= {"dtype": str(dtype).removeprefix("torch.")}
+    config |= {"dtype": str(dtype).removeprefix("torch.")} | overrides
     file = write_tiny_llama(folder) / "config.json"  # for its tokenizer
     file.write_text(json.dumps(config))
     model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder))

@@ -126,10 +126,20 @@ def _read_tables(file: Any, keys: Mapping[str, str], targets: Targets) -> dict[s
 
 
 def _check_base_copy(file: Any, key: str, target: Target, targets: Targets) -> None:
-    """PEFT would use the saved copy of this weight, and we use the model's own, so the two must be equal."""
+    """PEFT would use the saved copy of this weight, and we use the model's own, so the two must be equal.
+
+    If the model's is quantized, they may differ by what that has lost.
+    """
     copy, row = checked_slice(file, key, *targets.table_shape), 0
+    quantized = targets.source.quantized(target.stored_as, *targets.table_shape)
     for slab in targets.source.read(f"{target.stored_as}.weight", targets.table_shape):
         ours, theirs = (aligned_copy(one).to("cpu", targets.dtype) for one in (slab, copy[row : row + len(slab)]))
-        if not torch.equal(ours, theirs):
+        if not (_could_round_to(ours, theirs, quantized.encoding.code_bits) if quantized else torch.equal(ours, theirs)):
             raise ValueError(f"tensor {key} differs from the model's own, but is not in modules_to_save")
         row += len(slab)
+
+
+def _could_round_to(rounded: Tensor, original: Tensor, bits: int) -> bool:
+    """Rounding to n bits moves a row by 1.5 / 2**n of its length or so. A row that is nearly 0 may become 0."""
+    lengths, errors = (one.norm(dim=1) for one in (original.float(), original.float() - rounded))
+    return bool((errors <= 4 / 2**bits * lengths.clamp(min=lengths.mean())).all())

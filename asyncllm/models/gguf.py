@@ -1,6 +1,7 @@
 """Matches a GGUF file to a family: the model's config, and which of the file's tensors each of its modules is."""
 
 from dataclasses import replace
+from itertools import accumulate, pairwise, starmap
 from pathlib import Path
 
 from asyncllm.checkpoints.files import read_json
@@ -49,10 +50,12 @@ def wanted_tensors(file: GgufFile, architecture: str, config: ModelConfig) -> di
     names, hidden, prefix = config.family.names, config.hidden_size, PREFIXES[0]
     wanted: dict[str, Wanted] = {}
 
-    def add(module: str, stored_as: str, shape: tuple[int, ...], bias: bool = False, head: int = 0) -> None:
-        wanted[f"{module}.weight"] = Wanted(f"{stored_as}.weight", shape, head)
+    def add(
+        module: str, stored_as: str, shape: tuple[int, ...], bias: bool = False, head: int = 0, rows: range | None = None
+    ) -> None:
+        wanted[f"{module}.weight"] = Wanted(f"{stored_as}.weight", shape, head, rows)
         if bias:
-            wanted[f"{module}.bias"] = Wanted(f"{stored_as}.bias", shape[:1], head)
+            wanted[f"{module}.bias"] = Wanted(f"{stored_as}.bias", shape[:1], head, rows)
 
     add(prefix + names.embedding, EMBEDDING, (config.vocab_size, hidden))
     add(prefix + names.final_norm, "output_norm", (hidden,), config.family.layer_norm)
@@ -81,7 +84,9 @@ def wanted_tensors(file: GgufFile, architecture: str, config: ModelConfig) -> di
                 add(layer + norm, block + stored_as, (size,), config.family.layer_norm)
         for matrix in (*parts.mixer.matrices, *parts.feed_forward.matrices):
             sizes = matrix.outputs if matrix.modules[1:] else [sum(matrix.outputs)]
-            for module, outputs in zip(matrix.modules, sizes, strict=True):
-                head = config.head_size if module in interleaved else 0
-                add(layer + module, block + matrices[module], (outputs, matrix.inputs), matrix.bias, head)
+            is_fused = matrix.modules == names.qkv and f"{block}attn_qkv.weight" in file.tensors
+            for module, rows in zip(matrix.modules, starmap(range, pairwise(accumulate(sizes, initial=0))), strict=True):
+                stored_as, outputs = ("attn_qkv", sum(sizes)) if is_fused else (matrices[module], len(rows))
+                head, part = config.head_size if module in interleaved else 0, rows if is_fused else None
+                add(layer + module, block + stored_as, (outputs, matrix.inputs), matrix.bias, head, part)
     return wanted

@@ -1,4 +1,4 @@
-"""Finds the GGUF file that a model's name means: `x.gguf`, `folder`, `folder:TAG`, `org/repo:TAG`, `org/repo/x.gguf`."""
+"""Finds the GGUF file that a name means: `x.gguf`, `folder`, `folder:TAG`, `org/repo:TAG`, `org/repo/x.gguf`."""
 
 import os
 from pathlib import Path

@@ -11,7 +11,7 @@ DEFAULT_TAGS = ("Q4_K_M", "Q8_0")  # as in llama.cpp
 
 _SPLIT = re.compile(r"(?P<stem>.*)-\d{5}-of-(?P<count>\d{5})\.gguf", re.DOTALL)
 # Files that go with a model: its vision encoder, the statistics that its quantizer used, and draft models.
-_COMPANION = re.compile(r"(^|/)(mtp-|eagle3-|dflash-|imatrix)[^/]*$|mmproj|[._-]imatrix\.gguf$", re.IGNORECASE)
+_COMPANION = re.compile(r"(^|/)((mtp|eagle3|dflash|dspark)-|imatrix)[^/]*$|mmproj|[._-]imatrix\.gguf$", re.IGNORECASE)
 
 
 def split_names(name: str) -> list[str]:

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from asyncllm.checkpoints.gguf.file import GgufFile, as_floats, read_bytes
@@ -32,6 +33,7 @@ class Wanted(NamedTuple):
     shape: tuple[int, ...]
     # If not 0, the converter has interleaved the two halves of each head of this many rows, for llama.cpp's RoPE.
     interleaved_head: int = 0
+    rows: range | None = None  # if it is only a part of the stored tensor, whose `shape` that is
 
 
 class _Stored(NamedTuple):
@@ -55,7 +57,10 @@ class _Stored(NamedTuple):
         head, (rows, *rest) = self.interleaved_head or 1, self.info.shape
         for first, end in slabs((rows // head, head, *rest)):
             slab = read_bytes(self.info, first * head, end * head)
-            yield slab.unflatten(0, (-1, head // 2, 2)).transpose(1, 2).flatten(0, 2) if head > 1 else slab
+            if head > 1:  # numpy copies whole rows, many times as fast as torch does
+                pairs = slab.numpy().reshape(-1, head // 2, 2, slab.shape[1])
+                slab = torch.from_numpy(pairs.swapaxes(1, 2).reshape(slab.shape))
+            yield slab
 
     def quantized_rows(self) -> Iterator[QuantizedRows]:
         kind = self.info.type
@@ -71,12 +76,15 @@ class GgufWeights(WeightSource):
         self._path, self._file_type = file.path, file.metadata.get("general.file_type")
         self._tensors: dict[str, _Stored] = {}
         unused = file.tensors.keys() - settings_tensors
-        for name, (stored_as, shape, interleaved_head) in wanted.items():
+        for name, (stored_as, shape, interleaved_head, rows) in wanted.items():
             info, global_scale = _checked(file, stored_as, shape), None
-            unused.remove(stored_as)
+            unused.discard(stored_as)
+            if rows:
+                offset = info.offset + rows.start * info.nbytes // shape[0]
+                info = info._replace(offset=offset, shape=(len(rows), *shape[1:]))
             if info.type.name == "NVFP4":
                 scale, input_scale = (stored_as.removesuffix("weight") + end for end in ("scale", "input_scale"))
-                global_scale = file.vector(scale)[0] if scale in unused and _checked(file, scale, (1,)) else 1.0
+                global_scale = file.vector(scale)[0] if scale in file.tensors and _checked(file, scale, (1,)) else 1.0
                 unused -= {scale, input_scale}  # the second is for activations in 4 bits, and ours have more
             self._tensors[name] = _Stored(info, interleaved_head, global_scale)
         if unused:
