@@ -10,6 +10,7 @@ TARGETS = {
     "chunks": "chunks:CHUNKS",
     "answers": "answers:ANSWERS",
     "bodies": "bodies:BODIES",
+    "vocabularies": "vocabularies:VOCABULARIES",
 }
 
 

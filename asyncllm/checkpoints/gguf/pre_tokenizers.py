@@ -1,6 +1,7 @@
 """How each byte-level vocabulary splits a text into words. A GGUF file only names that, in `tokenizer.ggml.pre`.
 
-The patterns are those that the models were trained with. llama.cpp approximates some of them, and never normalizes.
+Where llama.cpp is known to depart from what a model was trained with, this follows the training: llama.cpp never
+normalizes, and in Tekken's and GPT-4o's patterns it knows only ASCII's capitals and takes no accent for a letter.
 """
 
 from typing import NamedTuple
@@ -36,6 +37,19 @@ _GPT4 = _like_gpt4(_THREE_DIGITS)
 _QWEN = _like_gpt4(_DIGIT)
 
 _DEEPSEEK_SCRIPTS = r"[\x{0800}-\x{9FA5}\x{AC00}-\x{D7FF}]+"
+# Its words are made of the letters that have a case, except for these.
+_DEEPSEEK_OMITS = (
+    r"\x{0560}-\x{0588}\x{10C7}-\x{10FF}\x{1C80}-\x{1C8A}\x{2D00}-\x{2D2D}\x{A790}-\x{AB68}\x{10570}-\x{105BC}"
+    r"\x{10D50}-\x{10D85}\x{16E40}-\x{1DFFF}"
+)
+_DEEPSEEK_LLM = (
+    r"[\r\n]",
+    rf"\s?[\p{{Lu}}\p{{Ll}}\p{{Lt}}&&[^{_DEEPSEEK_OMITS}]]+",
+    r"\s?[!-/:-~\x{FF01}-\x{FF0F}\x{FF1A}-\x{FF5E}\x{2018}-\x{201F}\x{3000}-\x{3002}]+",
+    r"\s+$",
+    _DEEPSEEK_SCRIPTS,
+    r"\p{N}+",
+)
 _DEEPSEEK_CODER = (r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _DEEPSEEK_SCRIPTS, _DIGIT)
 _DEEPSEEK_V3 = (
     _THREE_DIGITS,
@@ -44,18 +58,20 @@ _DEEPSEEK_V3 = (
 )
 
 _NAMES = {
-    "gpt-2 phi-2": PreTokenizer((_GPT2,)),
+    "gpt-2 phi-2 gigachat mellum a.x-4.0 trillion exaone4": PreTokenizer((_GPT2,)),
     "mpt olmo": PreTokenizer((_GPT2,), nfc=True),
-    "smollm starcoder refact": PreTokenizer((_DIGIT, _GPT2)),
+    "smollm starcoder refact codeshell minerva-7b": PreTokenizer((_DIGIT, _GPT2)),
     "command-r": PreTokenizer((_DIGIT, _GPT2), nfc=True),
-    "dbrx": PreTokenizer((_GPT4,)),
-    "llama-bpe llama3 llama-v3": PreTokenizer((_GPT4,), ignore_merges=True, adds_bos=True),
+    "dbrx chatglm-bpe": PreTokenizer((_GPT4,)),
+    "llama-bpe llama3 llama-v3 falcon3 midm-2.0 lfm2": PreTokenizer((_GPT4,), ignore_merges=True, adds_bos=True),
+    # The converter names Llama 3's vocabulary smaug-bpe where it adds no BOS, as in SmolLM3.
     "smaug-bpe glm4": PreTokenizer((_GPT4,), ignore_merges=True),
-    "stablelm2": PreTokenizer((_QWEN,)),
-    "qwen2 deepseek-r1-qwen": PreTokenizer((_QWEN,), nfc=True),
+    "stablelm2 megrez kormo": PreTokenizer((_QWEN,)),
+    "qwen2 deepseek-r1-qwen f2llmv2": PreTokenizer((_QWEN,), nfc=True),
     "qwen35": PreTokenizer((_like_gpt4(_DIGIT, r"\p{M}"),), nfc=True),
     "tekken pixtral": PreTokenizer((_like_gpt4o(_DIGIT),), ignore_merges=True, adds_bos=True),
     "gpt-4o llama4": PreTokenizer((_like_gpt4o(_THREE_DIGITS, f"{_CONTRACTION}?"),), ignore_merges=True),
+    "deepseek-llm": PreTokenizer(_DEEPSEEK_LLM),
     "deepseek-coder": PreTokenizer(_DEEPSEEK_CODER),
     "deepseek-v3": PreTokenizer(_DEEPSEEK_V3),
 }

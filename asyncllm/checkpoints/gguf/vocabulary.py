@@ -7,6 +7,8 @@ from typing import Any
 import tokenizers
 from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers, processors
 
+from asyncllm.checkpoints.gguf.end_tokens import END_MARKERS
+from asyncllm.checkpoints.gguf.literal_tokens import ALPHABET, LiteralTokenizer, looks_like_bytes
 from asyncllm.checkpoints.gguf.merges import SPACE, derived_merges, listed_merges
 from asyncllm.checkpoints.gguf.pre_tokenizers import PRE_TOKENIZERS, PreTokenizer
 from asyncllm.checkpoints.gguf.token_list import PREFIX, TokenList, is_unicode, malformed, quoted
@@ -15,6 +17,7 @@ from asyncllm.text.tokenizer import Tokenizer
 from asyncllm.types.errors import StartupError
 
 _TEMPLATE = "tokenizer.chat_template"
+_UNSUPPORTED = ("precompiled_charsmap", "remove_extra_whitespaces")  # these change a text before it is split
 _MARKER = re.compile(r"<.+>|\[.+\]")
 # Phi-3 drops the white space after each of its added tokens but these. Its files don't record that.
 _PHI3_KEEPS_SPACE = ("<unk>", "<s>", "<|endoftext|>")
@@ -25,24 +28,27 @@ def build_tokenizer(metadata: Mapping[str, Any], chat_template: str | None) -> T
     kind = metadata.get(PREFIX + "model")
     if kind not in ("gpt2", "llama", "gemma4"):
         raise malformed("model", "is missing" if kind is None else f"is {quoted(kind)}, which is not supported")
+    for key in _UNSUPPORTED:
+        if metadata.get(PREFIX + key):
+            raise malformed(key, "is not supported")
     tokens = TokenList(metadata)
     if kind == "gpt2":
         rules = _find_pre_tokenizer(tokens)
         backend, adds_bos = _byte_level(tokens, rules), rules.adds_bos
     else:
+        spaced = tokens.value("add_space_prefix", bool, kind == "llama")
         merges = derived_merges(tokens) if kind == "llama" else listed_merges(tokens)
-        backend, adds_bos = (
-            _sentencepiece(tokens, merges, tokens.value("add_space_prefix", bool, kind == "llama")),
-            True,
-        )
+        backend, adds_bos = _sentencepiece(tokens, merges, spaced), True
     _add_tokens(backend, tokens, is_phi3=kind == "llama" and metadata.get("general.architecture") == "phi3")
+
     bos, eos = _added_around(tokens, "bos", adds_bos), _added_around(tokens, "eos", False)
-    backend.post_processor = processors.TemplateProcessing(
-        single=[*bos, "$A", *eos], special_tokens=[*(bos | eos).items()]
-    )
-    if chat_template is not None:
-        return Tokenizer(backend, tokens.roles, {"default": read_override(chat_template)})
-    return Tokenizer(backend, tokens.roles, _templates(metadata, tokens.roles["bos_token"] if bos else None))
+    backend.post_processor = processors.TemplateProcessing([*bos, "$A", *eos], special_tokens=[*(bos | eos).items()])
+    if chat_template is None:
+        templates = _templates(metadata, tokens.roles["bos_token"] if bos else None)
+    else:
+        templates = {"default": read_override(chat_template)}
+    is_misread = kind == "gpt2" and any(map(looks_like_bytes, tokens.added))
+    return (LiteralTokenizer if is_misread else Tokenizer)(backend, tokens.roles, templates)
 
 
 def _find_pre_tokenizer(tokens: TokenList) -> PreTokenizer:
@@ -56,9 +62,14 @@ def _byte_level(tokens: TokenList, rules: PreTokenizer) -> tokenizers.Tokenizer:
     backend = tokenizers.Tokenizer(models.BPE(tokens.ids, listed_merges(tokens), ignore_merges=rules.ignore_merges))
     if rules.nfc:
         backend.normalizer = normalizers.NFC()
-    splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in rules.patterns]
-    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    backend.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_bytes])
+    steps: list[pre_tokenizers.PreTokenizer] = [
+        pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in rules.patterns
+    ]
+    steps.append(pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False))
+    # SmolLM has no token for some control characters. Such a byte is lost, and llama.cpp merges nothing across it.
+    if missing := "".join(rf"\x{{{ord(byte):x}}}" for byte in sorted(ALPHABET) if byte not in tokens.ids):
+        steps.append(pre_tokenizers.Split(Regex(f"[{missing}]"), "removed"))
+    backend.pre_tokenizer = pre_tokenizers.Sequence(steps)
     backend.decoder = decoders.ByteLevel()
     return backend
 
@@ -83,8 +94,10 @@ def _sentencepiece(tokens: TokenList, merges: list[tuple[str, str]], spaced: boo
 
 
 def _add_tokens(backend: tokenizers.Tokenizer, tokens: TokenList, is_phi3: bool) -> None:
-    # Some files give a token with a role the type of ordinary text, and some pad with a real word, which must stay one.
-    added = tokens.added | {text: True for text in tokens.roles.values() if _MARKER.fullmatch(text)}
+    # Some files give a special token the type of ordinary text. Others pad with a real word, which must stay one.
+    with_role = [text for text in tokens.roles.values() if _MARKER.fullmatch(text)]
+    ends = sorted(text for text in END_MARKERS if text in tokens.ids)
+    added = dict.fromkeys(ends, True) | tokens.added | dict.fromkeys(with_role, True)
     backend.add_tokens(
         [
             AddedToken(text, special=special, normalized=False, rstrip=is_phi3 and text not in _PHI3_KEEPS_SPACE)

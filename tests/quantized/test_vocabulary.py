@@ -1,0 +1,159 @@
+"""Token ids and spellings against llama.cpp's, on the real vocabularies in its source and on made-up ones."""
+
+import json
+import re
+import subprocess
+import unicodedata
+from pathlib import Path
+
+import pytest
+import tokenizers
+
+from asyncllm import SamplingParams
+from asyncllm.chat.tools import formats
+from asyncllm.chat.tools.chat_format import ChatFormat
+from asyncllm.checkpoints.gguf.end_tokens import end_token_ids
+from asyncllm.checkpoints.gguf.header import read_header
+from asyncllm.checkpoints.gguf.pre_tokenizers import PRE_TOKENIZERS
+from asyncllm.checkpoints.gguf.vocabulary import build_tokenizer
+from asyncllm.text.detokenizer import Detokenizer
+from tests.gguf_vocabularies import NORMAL, USER_DEFINED, converted, metadata_of
+from tests.isolation import ROOT
+from tests.servers import not_installed
+from tests.texts import varied_texts
+
+REAL = [
+    *("llama-spm", "phi-3", "baichuan", "gemma-4", "gpt-2", "llama-bpe", "qwen2", "qwen35"),
+    *("deepseek-llm", "deepseek-coder", "starcoder", "refact", "mpt", "command-r"),
+]
+TOKENS, TYPES = "tokenizer.ggml.tokens", "tokenizer.ggml.token_type"
+
+
+@pytest.fixture(scope="module")
+def samples():
+    """The folder of vocabularies and templates in llama.cpp's source."""
+    found = next((ROOT / ".venv-llama").glob("*/vendor/llama.cpp/models"), None)
+    return found or not_installed("llama.cpp's source", "install-llama.sh")
+
+
+def llama_cpp(*jobs):
+    if not (python := ROOT / ".venv-llama/bin/python").exists():
+        not_installed("llama.cpp", "install-llama.sh")
+    command = [python, Path(__file__).with_name("llama_tokenizer.py")]
+    done = subprocess.run(
+        command, input=json.dumps(jobs, default=str), capture_output=True, text=True, errors="replace"
+    )
+    assert done.returncode == 0, done.stderr[-2000:]
+    return json.loads(done.stdout)
+
+
+def read(samples, name):
+    return dict(read_header(samples / f"ggml-vocab-{name}.gguf").metadata)
+
+
+def comparable(texts, metadata):
+    """Leaves out the texts on which llama.cpp departs from what the model was trained with."""
+    pre = metadata.get("tokenizer.ggml.pre")
+    if metadata["tokenizer.ggml.model"] == "llama" and metadata.get("tokenizer.ggml.add_space_prefix", True):
+        return [text for text in texts if not re.search("[>][ ▁]", text)]  # it doubles a space after a marker
+    if pre == "deepseek-llm":
+        return [text for text in texts if "\u3000" not in text]  # its pattern has this among the punctuation
+    if pre in ("tekken", "pixtral", "gpt-4o", "llama4"):
+        # It takes no accent for a letter, and knows the case of ASCII's letters only.
+        misread = ("Mn", "Mc", "Lu", "Ll")
+        return ["".join(c for c in text if c.isascii() or unicodedata.category(c) not in misread) for text in texts]
+    return [unicodedata.normalize("NFC", text) for text in texts]
+
+
+def differences(tokenizer, texts, theirs):
+    return [text for text, ids in zip(texts, theirs["ids"], strict=True) if tokenizer.encode(text) != ids]
+
+
+def compare(metadata, path, write=False):
+    tokenizer = build_tokenizer(metadata, None)
+    texts = comparable(varied_texts(2000, tokenizer.convert_ids_to_tokens(tokenizer.all_special_ids[:6])), metadata)
+    texts.append("\n".join(texts))  # long enough to be tokenized in pieces
+    (theirs,) = llama_cpp({"path": path, "texts": texts} | ({"metadata": metadata} if write else {}))
+    assert differences(tokenizer, texts, theirs) == []
+
+    # llama.cpp shows the padding of older files, and can't spell a token that is outside the byte-level alphabet.
+    for token, spelling in enumerate(map(bytes.fromhex, theirs["spellings"])):
+        if not spelling.startswith((b"[PAD", b"[UNK_BYTE")) and b"[UNK_BYTE" not in spelling:
+            assert tokenizer.token_bytes(token) == spelling
+    ids = tokenizer.encode("a " + texts[-1][:20_000], add_special_tokens=False)[1:]
+    detokenizer = Detokenizer(tokenizer, SamplingParams(skip_special_tokens=False))
+    assert "".join(map(detokenizer.push, ids)).strip() == tokenizer.decode(ids).strip()
+
+    # It also stops at the markers of a repository's layout, and at any </s>.
+    unshared = end_token_ids(metadata) ^ set(theirs["ends"])
+    assert {metadata[TOKENS][token] for token in unshared} <= {"<reponame>", "<fim_pad>", "<PAD>", "</s>", "<|EOT|>"}
+
+
+@pytest.mark.parametrize("name", REAL)
+def test_a_real_vocabulary(samples, name):
+    compare(read(samples, name), samples / f"ggml-vocab-{name}.gguf")
+
+
+def test_smollm2(real_folder, tmp_path):
+    metadata = converted((real_folder / "tokenizer.json").read_bytes(), pre="smollm", bos_token_id=1, eos_token_id=2)
+    compare(metadata, tmp_path / "smollm2.gguf", write=True)
+
+
+def test_gemmas_vocabulary_with_scores(samples, tmp_path):
+    """As in Gemma 3's files, where runs of white space and HTML tags are user-defined tokens."""
+    gemma4 = read(samples, "gemma-4")
+    tokens, types = gemma4[TOKENS], gemma4[TYPES]
+    for index, text in enumerate(tokens):
+        if types[index] == NORMAL and re.fullmatch(r"\n+|\t+|▁▁+|</?(table|tr|td|b|div)>", text):
+            tokens[index], types[index] = text.replace("▁", " "), USER_DEFINED
+    ids = {"bos_token_id": 2, "eos_token_id": 1, "unknown_token_id": 3}
+    scores = [-float(index) for index in range(len(tokens))]
+    metadata = metadata_of(model="llama", tokens=tokens, token_type=types, scores=scores, add_space_prefix=False, **ids)
+    compare(metadata, tmp_path / "gemma.gguf", write=True)
+
+
+def test_a_file_without_scores_has_the_ids_of_the_one_with_them(samples):
+    metadata = read(samples, "llama-spm")
+    flat = metadata | metadata_of(scores=[-1000.0] * len(metadata[TOKENS]))
+    texts = varied_texts(2000)
+    assert build_tokenizer(flat, None)(texts) == build_tokenizer(metadata, None)(texts)
+
+
+def test_every_pre_tokenizer_splits_where_llama_cpp_does(tmp_path):
+    """The vocabulary is trained with no splitting, so its merges cross every place where a pattern might split."""
+    texts = varied_texts(1000)
+    trained = tokenizers.Tokenizer(tokenizers.models.BPE())
+    trained.pre_tokenizer = to_bytes = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    options = {"special_tokens": ["<s>"], "initial_alphabet": to_bytes.alphabet(), "show_progress": False}
+    trained.train_from_iterator(texts, tokenizers.trainers.BpeTrainer(vocab_size=5000, **options))
+    jobs = {}
+    for name in PRE_TOKENIZERS:
+        metadata = converted(trained.to_str(), pre=name, bos_token_id=0, eos_token_id=0)
+        jobs[name] = {"path": tmp_path / name, "metadata": metadata, "texts": comparable(texts, metadata)}
+    # llama.cpp splits this one as Llama 3, although it is Tekken.
+    jobs["pixtral"]["metadata"] = jobs["tekken"]["metadata"]
+    assert PRE_TOKENIZERS["pixtral"] == PRE_TOKENIZERS["tekken"]
+    found = {
+        name: differences(build_tokenizer(job["metadata"], None), job["texts"], theirs)[:3]
+        for (name, job), theirs in zip(jobs.items(), llama_cpp(*jobs.values()), strict=True)
+    }
+    assert {name: texts for name, texts in found.items() if texts} == {}
+
+
+@pytest.mark.parametrize(
+    ("name", "template", "calls"),
+    [
+        ("llama-bpe", "meta-llama-Llama-3.1-8B-Instruct", formats.LLAMA),
+        ("qwen2", "Qwen-Qwen2.5-7B-Instruct", formats.HERMES),
+        ("gemma-4", None, formats.GEMMA4),
+        ("phi-3", None, None),
+    ],
+)
+def test_a_real_template_has_its_format_of_calls_and_one_bos(samples, name, template, calls):
+    metadata = read(samples, name)
+    if template:
+        metadata["tokenizer.chat_template"] = (samples / "templates" / f"{template}.jinja").read_text()
+    tokenizer = build_tokenizer(metadata, None)
+    assert ChatFormat(tokenizer).tools.calls == calls
+    ids = tokenizer.apply_chat_template([{"role": "user", "content": "Hi"}], add_generation_prompt=True)
+    assert [at for at, token in enumerate(ids) if token == tokenizer.bos_token_id] == ([] if name == "qwen2" else [0])
