@@ -28,7 +28,9 @@ def write_gguf(path, metadata, tensors, architecture="llama", **options):
     writer = gguf.GGUFWriter(path, architecture, **options)
     for key, value in metadata.items():
         if value is not None:
-            writer.add_key_value(key, *value if isinstance(value, tuple) else (value, gguf.GGUFValueType.get_type(value)))
+            writer.add_key_value(
+                key, *value if isinstance(value, tuple) else (value, gguf.GGUFValueType.get_type(value))
+            )
     for name, tensor in tensors.items():
         if tensor is not None:
             data, kind = tensor if isinstance(tensor, tuple) else (tensor, None)

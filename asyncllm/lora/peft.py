@@ -134,7 +134,9 @@ def _check_base_copy(file: Any, key: str, target: Target, targets: Targets) -> N
     quantized = targets.source.quantized(target.stored_as, *targets.table_shape)
     for slab in targets.source.read(f"{target.stored_as}.weight", targets.table_shape):
         ours, theirs = (aligned_copy(one).to("cpu", targets.dtype) for one in (slab, copy[row : row + len(slab)]))
-        if not (_could_round_to(ours, theirs, quantized.encoding.code_bits) if quantized else torch.equal(ours, theirs)):
+        if not (
+            _could_round_to(ours, theirs, quantized.encoding.code_bits) if quantized else torch.equal(ours, theirs)
+        ):
             raise ValueError(f"tensor {key} differs from the model's own, but is not in modules_to_save")
         row += len(slab)
 

@@ -51,7 +51,12 @@ def wanted_tensors(file: GgufFile, architecture: str, config: ModelConfig) -> di
     wanted: dict[str, Wanted] = {}
 
     def add(
-        module: str, stored_as: str, shape: tuple[int, ...], bias: bool = False, head: int = 0, rows: range | None = None
+        module: str,
+        stored_as: str,
+        shape: tuple[int, ...],
+        bias: bool = False,
+        head: int = 0,
+        rows: range | None = None,
     ) -> None:
         wanted[f"{module}.weight"] = Wanted(f"{stored_as}.weight", shape, head, rows)
         if bias:
@@ -85,7 +90,9 @@ def wanted_tensors(file: GgufFile, architecture: str, config: ModelConfig) -> di
         for matrix in (*parts.mixer.matrices, *parts.feed_forward.matrices):
             sizes = matrix.outputs if matrix.modules[1:] else [sum(matrix.outputs)]
             is_fused = matrix.modules == names.qkv and f"{block}attn_qkv.weight" in file.tensors
-            for module, rows in zip(matrix.modules, starmap(range, pairwise(accumulate(sizes, initial=0))), strict=True):
+            for module, rows in zip(
+                matrix.modules, starmap(range, pairwise(accumulate(sizes, initial=0))), strict=True
+            ):
                 stored_as, outputs = ("attn_qkv", sum(sizes)) if is_fused else (matrices[module], len(rows))
                 head, part = config.head_size if module in interleaved else 0, rows if is_fused else None
                 add(layer + module, block + stored_as, (outputs, matrix.inputs), matrix.bias, head, part)

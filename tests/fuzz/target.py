@@ -10,6 +10,7 @@ TARGETS = {
     "chunks": "chunks:CHUNKS",
     "answers": "answers:ANSWERS",
     "bodies": "bodies:BODIES",
+    "gguf": "gguf_files:GGUF",
     "vocabularies": "vocabularies:VOCABULARIES",
 }
 
