@@ -68,11 +68,13 @@ def random_blocks(kind, rows, inputs, seed=0):
     return blocks[sound][: rows * inputs // weights].reshape(rows, -1)
 
 
-def decoded(source, module, outputs, inputs):
+def decoded(source, module, outputs, inputs, backend="auto"):
     """A module's weights, once a back end has repacked them."""
-    ops, weight = select_ops("reference", torch.device("cpu"), torch.float32), source.quantized(module, outputs, inputs)
+    ops, weight = select_ops(backend, torch.device("cpu"), torch.float32), source.quantized(module, outputs, inputs)
     matrix, row = ops.new_quantized(outputs, inputs, weight.encoding), 0
     for rows in weight.read():
         ops.fill_quantized(matrix, row, rows)
         row += len(rows.data)
-    return matrix.decode().numpy()
+    weights = matrix.decode().numpy()
+    ops.close()
+    return weights

@@ -10,7 +10,7 @@ from asyncllm.checkpoints.gguf.generation import end_token_ids, sampling_default
 from asyncllm.checkpoints.gguf.settings import EMBEDDING, HEAD, GgufSettings
 from asyncllm.checkpoints.gguf.weights import Wanted
 from asyncllm.models.config import ModelConfig
-from asyncllm.models.decoder import HEADS, PREFIXES
+from asyncllm.models.decoder import HEADS
 from asyncllm.models.pooling import PoolingConfig
 from asyncllm.models.spec import ModelSpec
 from asyncllm.types.errors import StartupError
@@ -46,8 +46,8 @@ def read_config(file: GgufFile, settings: GgufSettings, generation_folder: Path 
 
 
 def wanted_tensors(file: GgufFile, architecture: str, config: ModelConfig) -> dict[str, Wanted]:
-    """Every tensor that the decoder will read, by its name in `transformers`."""
-    names, hidden, prefix = config.family.names, config.hidden_size, PREFIXES[0]
+    """Every tensor that the decoder will read, by its name in `transformers`' bare decoder, which may lack a head."""
+    names, hidden = config.family.names, config.hidden_size
     wanted: dict[str, Wanted] = {}
 
     def add(
@@ -62,12 +62,12 @@ def wanted_tensors(file: GgufFile, architecture: str, config: ModelConfig) -> di
         if bias:
             wanted[f"{module}.bias"] = Wanted(f"{stored_as}.bias", shape[:1], head, rows)
 
-    add(prefix + names.embedding, EMBEDDING, (config.vocab_size, hidden))
-    add(prefix + names.final_norm, "output_norm", (hidden,), config.family.layer_norm)
+    add(names.embedding, EMBEDDING, (config.vocab_size, hidden))
+    add(names.final_norm, "output_norm", (hidden,), config.family.layer_norm)
     if f"{HEAD}.weight" in file.tensors:
         add(HEADS[0], HEAD, (config.vocab_size, hidden))
     if names.positions:
-        add(prefix + names.positions, "position_embd", (config.max_positions, hidden))
+        add(names.positions, "position_embd", (config.max_positions, hidden))
 
     query_norm, key_norm = names.query_key_norms or (None, None)
     norms = [
@@ -83,7 +83,7 @@ def wanted_tensors(file: GgufFile, architecture: str, config: ModelConfig) -> di
     matrices |= zip(names.up, ("ffn_gate", "ffn_up") if names.up[1:] else ("ffn_up",), strict=True)
     interleaved = names.qkv[:2] if architecture == "llama" else ()
     for index, parts in enumerate(ModelSpec(config).layers):
-        layer, block = f"{prefix}{names.layers}.{index}.", f"blk.{index}."
+        layer, block = f"{names.layers}.{index}.", f"blk.{index}."
         for norm, stored_as, size in norms:
             if norm:
                 add(layer + norm, block + stored_as, (size,), config.family.layer_norm)

@@ -34,7 +34,8 @@ def test_the_weights_equal_the_packages(tmp_path, monkeypatch, name):
     shape = 19, 256 + TYPES_BY_NAME[name].block_weights
     blocks = random_blocks(Type[name], *shape)
     source = source_of(tmp_path, {"theirs.weight": (blocks, Type[name])}, shape)
-    np.testing.assert_array_equal(decoded(source, "ours", *shape), gguf.dequantize(blocks, Type[name]))
+    for backend in ("auto", "reference"):
+        np.testing.assert_array_equal(decoded(source, "ours", *shape, backend), gguf.dequantize(blocks, Type[name]))
     assert source.quantization == f"GGUF {name}"
 
 

@@ -52,7 +52,7 @@ def check(data):
         model = GgufModel(path)
         config, weights = model.read_config(), model.open_weights()
         shape = config.vocab_size, config.hidden_size
-        if quantized := weights.quantized("model.embed_tokens", *shape):
+        if quantized := weights.quantized("embed_tokens", *shape):
             assert sum(len(rows.data) for rows in quantized.read()) == config.vocab_size
         return weights.quantized_bytes
     except StartupError as error:

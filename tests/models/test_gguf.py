@@ -1,8 +1,6 @@
 """Models from GGUF files, through the engine. tests/quantized has every family, from llama.cpp's converter."""
 
 import logging
-import subprocess
-import sys
 
 import gguf
 import numpy as np
@@ -15,7 +13,6 @@ from asyncllm.worker.startup import choose_dtype
 from tests.adapters import run_mixed, write_adapter
 from tests.gguf_files import CONFIG, METADATA, Type, random_blocks, tiny_tensors, write_tiny_gguf
 from tests.gguf_vocabularies import CONTROL, small_byte_level
-from tests.isolation import ROOT
 from tests.oracle import random_prompt, run_together, scored_tokens
 from tests.tiny_models import write_tiny_llama
 
@@ -214,12 +211,3 @@ def test_widening_is_announced_once(tmp_path, caplog):
     with caplog.at_level(logging.WARNING, "asyncllm"):
         assert scores(file)
     assert caplog.text.count("No kernel reads IQ3_S, so those weights are widened without loss, from") == 1
-
-
-def test_the_usual_types_never_import_the_package(tmp_path):
-    program = "import sys; from asyncllm.models.stored import find_model; model = find_model(sys.argv[1]); "
-    program += "model.load_tokenizer(); list(model.open_weights().quantized('lm_head', 272, 64).read()); "
-    program += "sys.exit('gguf' in sys.modules)"
-    subprocess.run(
-        [sys.executable, "-c", program, write_tiny_gguf(tmp_path / "tiny.gguf", "Q4_0")], cwd=ROOT, check=True
-    )

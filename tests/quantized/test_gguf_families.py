@@ -4,6 +4,8 @@ import asyncio
 import json
 import pydoc_data.topics
 import shutil
+import subprocess
+import sys
 
 import gguf
 import numpy as np
@@ -17,6 +19,7 @@ from asyncllm.models.stored import find_model
 from tests.adapters import load_peft, run_mixed, write_adapter
 from tests.families import write_family
 from tests.gguf_files import decoded
+from tests.isolation import ROOT
 from tests.oracle import WHOLE_ROWS, load_transformers, max_error, mean_error, random_prompt, run_together
 from tests.quantized.llama_files import CONVERTER, cached_gguf, convert, quantize
 from tests.servers import not_installed
@@ -53,7 +56,7 @@ QUANTIZED = [name for name in CASES if "27B" not in name and "fused" not in name
 RECIPES = ["Q2_K", "Q3_K_M", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q5_K_M", "Q8_0", "IQ3_M", "IQ4_NL", "IQ4_XS", "TQ1_0"]
 RECIPES += ["TQ2_0", "Q1_0", "Q2_0"]
 REFERENCE = {"device": "cpu", "backend": "reference", "dtype": "float32"}
-PROMPT = random_prompt(0, 50)
+PROMPT = random_prompt(0, 36)  # longer than the windows
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -112,7 +115,7 @@ def with_weights_of(model, file):
 
 @pytest.mark.parametrize("name", CASES)
 def test_a_converted_model_gives_the_logprobs_of_the_original(root, name):
-    (output,) = run_together(root / f"{name}-F32.gguf", [PROMPT], {"device": "cpu"}, **WHOLE_ROWS)
+    (output,) = run_together(root / f"{name}-F32.gguf", [PROMPT], {"device": "cpu"}, max_tokens=2, **WHOLE_ROWS)
     assert max_error(load_transformers(root / name), output) < 3e-4
 
 
@@ -138,7 +141,9 @@ def test_a_quantized_model_gives_the_logprobs_of_its_decoded_weights(root, name)
     reference = with_weights_of(load_transformers(root / name), file)
     (output,) = run_together(file, [PROMPT], REFERENCE, max_tokens=2, **WHOLE_ROWS)
     assert max_error(reference, output) < 1e-3
-    assert max_error(load_transformers(root / name), output) > 0.1
+    # The native kernels round the activations to 8 bits. That must cost far less than rounding the weights did.
+    (output,) = run_together(file, [PROMPT], {"device": "cpu"}, max_tokens=2, **WHOLE_ROWS)
+    assert mean_error(reference, output) < mean_error(load_transformers(root / name), output) / 3
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
@@ -146,11 +151,11 @@ def test_each_recipe_has_the_weights_that_llama_cpp_decodes(root, recipe):
     ours, theirs = (find_model(root / f"llama-{recipe}{end}.gguf").open_weights() for end in ("", "-F32"))
     assert ours.quantization == f"GGUF {recipe}"
     for module, shape in {
-        "model.embed_tokens": (384, 256),
+        "embed_tokens": (384, 256),
         "lm_head": (384, 256),
-        "model.layers.0.self_attn.k_proj": (128, 256),
-        "model.layers.1.self_attn.v_proj": (128, 256),
-        "model.layers.0.mlp.down_proj": (256, 512),
+        "layers.0.self_attn.k_proj": (128, 256),
+        "layers.1.self_attn.v_proj": (128, 256),
+        "layers.0.mlp.down_proj": (256, 512),
     }.items():
         expected = torch.cat(list(theirs.read(f"{module}.weight", shape)))
         # llama.cpp may fuse the product with the subtraction of a minimum, which saves it one rounding.
@@ -162,6 +167,11 @@ def test_an_adapter_for_the_original_model_applies(root, tmp_path):
     file, adapter = root / "llama-Q4_K_M.gguf", write_adapter(tmp_path, root / "llama", save_embedding_layers=True)
     (output,) = run_mixed(file, [PROMPT], [adapter], REFERENCE, max_tokens=2, **WHOLE_ROWS)
     assert max_error(with_weights_of(load_peft(root / "llama", adapter), file), output) < 1e-3
+
+
+def test_the_usual_types_never_import_the_gguf_package(root):
+    program = "import sys, asyncllm; asyncllm.AsyncLLM(sys.argv[1]).shutdown(); sys.exit('gguf' in sys.modules)"
+    subprocess.run([sys.executable, "-c", program, root / "llama-Q4_K_M.gguf"], cwd=ROOT, check=True)
 
 
 def test_smollm2_answers_from_a_q4_k_m_file(real_model):

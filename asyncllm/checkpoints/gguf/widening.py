@@ -20,7 +20,7 @@ _FLOAT16_ONE = 0x3C00
 
 
 class Widening(NamedTuple):
-    codes: str  # the narrowest kind that holds every entry
+    codes: str  # the narrowest kind that holds every entry, and that the kernels take with groups of this size
     unit: float  # every entry is a whole multiple of this
     d: BitPositions
     s: BitPositions
@@ -37,7 +37,7 @@ class Widening(NamedTuple):
 _IQ1_M_WORDS = fields(48, 4, 16)  # each has four groups' s, and then a nibble of d
 WIDENINGS = {
     "IQ1_S": Widening("int5", 1 / 8, half(0), fields(34, 8, 16)[:, 12:15]),
-    "IQ1_M": Widening("int5", 1 / 8, _IQ1_M_WORDS[:, 12:].reshape(1, 16), _IQ1_M_WORDS[:, :12].reshape(16, 3)),
+    "IQ1_M": Widening("int6", 1 / 8, _IQ1_M_WORDS[:, 12:].reshape(1, 16), _IQ1_M_WORDS[:, :12].reshape(16, 3)),
     "IQ2_XXS": Widening("int8", 1 / 8, half(0), fields(2, 8, 64)[:, 60:]),
     "IQ2_XS": Widening("int8", 1 / 8, half(0), fields(66, 16, 4)),
     "IQ2_S": Widening("int8", 1 / 8, half(0), fields(74, 16, 4)),
