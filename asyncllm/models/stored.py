@@ -89,7 +89,9 @@ def find_model(
     if load_format != "gguf" and not names_gguf(str(name)):
         weights = load_format != "dummy"
         with suppress(OnlyGgufError):
-            folder = find_folder(name, revision, weights=weights, check=lambda at: check(FolderModel(at)), access=access)
+            folder = find_folder(
+                name, revision, weights=weights, check=lambda at: check(FolderModel(at)), access=access
+            )
             return FolderModel(folder)
     if load_format == "safetensors":
         raise OnlyGgufError(name)

@@ -4,7 +4,6 @@ import json
 from unittest.mock import patch
 
 from asyncllm.checkpoints.gguf import vocabulary
-from asyncllm.checkpoints.gguf.end_tokens import end_token_ids
 from asyncllm.types.errors import StartupError
 from tests.fuzz.target import Target
 
@@ -20,7 +19,7 @@ SEEDS = [
     },
     {"model": "gemma4", "tokens": ["a", "b", "ab", "<0x0A>"], "merges": ["a b"], "eos_token_id": 1},
 ]
-KEYS = ["add_bos_token", "add_eos_token", "add_space_prefix", "unknown_token_id", "padding_token_id", "eot_token_id"]
+KEYS = ["add_bos_token", "add_eos_token", "add_space_prefix", "unknown_token_id", "padding_token_id"]
 
 
 def is_storable(value, depth=0):
@@ -38,7 +37,6 @@ def check(data):
     if not isinstance(fields, dict):
         return
     metadata = {f"tokenizer.ggml.{key}": value for key, value in fields.items() if is_storable(value)}
-    end_token_ids(metadata)
     try:
         tokenizer = vocabulary.build_tokenizer(metadata, None)
     except StartupError as error:

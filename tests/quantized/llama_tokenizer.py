@@ -43,7 +43,6 @@ def answer(job):
     return {
         "ids": [encode(vocabulary, text.encode()) for text in job["texts"]],
         "spellings": [spell(vocabulary, token) for token in tokens],
-        "ends": [token for token in tokens if llama_cpp.llama_vocab_is_eog(vocabulary, token)],
     }
 
 

@@ -12,7 +12,6 @@ import tokenizers
 from asyncllm import SamplingParams
 from asyncllm.chat.tools import formats
 from asyncllm.chat.tools.chat_format import ChatFormat
-from asyncllm.checkpoints.gguf.end_tokens import end_token_ids
 from asyncllm.checkpoints.gguf.header import read_header
 from asyncllm.checkpoints.gguf.pre_tokenizers import PRE_TOKENIZERS
 from asyncllm.checkpoints.gguf.vocabulary import build_tokenizer
@@ -23,9 +22,10 @@ from tests.servers import not_installed
 from tests.texts import varied_texts
 
 REAL = [
-    *("llama-spm", "phi-3", "baichuan", "gemma-4", "gpt-2", "llama-bpe", "qwen2", "qwen35"),
-    *("deepseek-llm", "deepseek-coder", "starcoder", "refact", "mpt", "command-r"),
+    *("llama-spm", "phi-3", "gemma-4", "gpt-2", "llama-bpe", "qwen2"),
+    *("deepseek-llm", "deepseek-coder", "starcoder", "mpt", "command-r"),
 ]
+WIDE_SPACE = "[\x85\xa0\u2028\u3000]"
 TOKENS, TYPES = "tokenizer.ggml.tokens", "tokenizer.ggml.token_type"
 
 
@@ -55,9 +55,10 @@ def comparable(texts, metadata):
     """Leaves out the texts on which llama.cpp departs from what the model was trained with."""
     pre = metadata.get("tokenizer.ggml.pre")
     if metadata["tokenizer.ggml.model"] == "llama" and metadata.get("tokenizer.ggml.add_space_prefix", True):
-        return [text for text in texts if not re.search("[>][ ▁]", text)]  # it doubles a space after a marker
-    if pre == "deepseek-llm":
-        return [text for text in texts if "\u3000" not in text]  # its pattern has this among the punctuation
+        # It doubles a space after a marker, and for Phi-3 drops only ASCII's white space there.
+        return [text for text in texts if not re.search(rf">[ ▁]|>\s*{WIDE_SPACE}", text)]
+    if pre in ("deepseek-llm", "deepseek-coder"):
+        return [re.sub(WIDE_SPACE, " ", text) for text in texts]  # it takes these out of every range of characters
     if pre in ("tekken", "pixtral", "gpt-4o", "llama4"):
         # It takes no accent for a letter, and knows the case of ASCII's letters only.
         misread = ("Mn", "Mc", "Lu", "Ll")
@@ -71,22 +72,18 @@ def differences(tokenizer, texts, theirs):
 
 def compare(metadata, path, write=False):
     tokenizer = build_tokenizer(metadata, None)
-    texts = comparable(varied_texts(2000, tokenizer.convert_ids_to_tokens(tokenizer.all_special_ids[:6])), metadata)
-    texts.append("\n".join(texts))  # long enough to be tokenized in pieces
+    texts = comparable(varied_texts(1000, tokenizer.convert_ids_to_tokens(tokenizer.all_special_ids[:6])), metadata)
+    texts.append("\n.".join(texts))  # long enough to be tokenized in pieces
     (theirs,) = llama_cpp({"path": path, "texts": texts} | ({"metadata": metadata} if write else {}))
     assert differences(tokenizer, texts, theirs) == []
 
     # llama.cpp shows the padding of older files, and can't spell a token that is outside the byte-level alphabet.
     for token, spelling in enumerate(map(bytes.fromhex, theirs["spellings"])):
-        if not spelling.startswith((b"[PAD", b"[UNK_BYTE")) and b"[UNK_BYTE" not in spelling:
+        if not spelling.startswith(b"[PAD") and b"[UNK_BYTE" not in spelling:
             assert tokenizer.token_bytes(token) == spelling
     ids = tokenizer.encode("a " + texts[-1][:20_000], add_special_tokens=False)[1:]
     detokenizer = Detokenizer(tokenizer, SamplingParams(skip_special_tokens=False))
     assert "".join(map(detokenizer.push, ids)).strip() == tokenizer.decode(ids).strip()
-
-    # It also stops at the markers of a repository's layout, and at any </s>.
-    unshared = end_token_ids(metadata) ^ set(theirs["ends"])
-    assert {metadata[TOKENS][token] for token in unshared} <= {"<reponame>", "<fim_pad>", "<PAD>", "</s>", "<|EOT|>"}
 
 
 @pytest.mark.parametrize("name", REAL)

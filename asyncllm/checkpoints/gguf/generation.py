@@ -6,7 +6,7 @@ from asyncllm.checkpoints.gguf.file import GgufFile
 from asyncllm.checkpoints.gguf.metadata import Keys
 
 # The converter keeps only one of a model's end tokens. llama.cpp finds the others by their text, and so must we.
-_END_TOKENS = frozenset(
+END_TOKENS = frozenset(
     {"<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<end_of_turn>", "<eos>"}
 )
 # From a key's name to its name in generation_config.json.
@@ -20,7 +20,7 @@ def end_token_ids(file: GgufFile) -> list[int]:
     named = [f"{role}_token_id" for role in ("eos", "eot", "eom")]
     ids = [keys.take(key, None, "a token's id", lambda value: type(value) is int) for key in named if key in keys]
     tokens = keys.take("tokens", [], "a list", lambda value: isinstance(value, list))
-    return ids + [index for index, token in enumerate(tokens) if token in _END_TOKENS]
+    return ids + [index for index, token in enumerate(tokens) if token in END_TOKENS]
 
 
 def sampling_defaults(file: GgufFile) -> tuple[dict[str, Any], str | None]:

@@ -116,7 +116,9 @@ def _rope(file: GgufFile, keys: Keys, positions: int) -> tuple[dict[str, Any], s
         raise StartupError(f"{file.path}: LongRoPE needs the tensors {_SHORT} and {_LONG}")
     elif _ROPE_FACTORS in file.tensors:  # Llama 3's scaling, which is LongRoPE with the same factors for all lengths
         scaling, tensors, trained = _divided(file, keys, _ROPE_FACTORS, _ROPE_FACTORS), {_ROPE_FACTORS}, positions
-    theta = keys.take("rope.freq_base", 10000, "above 1", lambda value: type(value) in (int, float) and 1 < value < 1e38)
+    theta = keys.take(
+        "rope.freq_base", 10000, "above 1", lambda value: type(value) in (int, float) and 1 < value < 1e38
+    )
     return {"rope_theta": theta, "rope_scaling": scaling, "original_max_position_embeddings": trained}, tensors
 
 

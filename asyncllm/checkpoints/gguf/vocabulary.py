@@ -7,7 +7,7 @@ from typing import Any
 import tokenizers
 from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers, processors
 
-from asyncllm.checkpoints.gguf.end_tokens import END_MARKERS
+from asyncllm.checkpoints.gguf.generation import END_TOKENS
 from asyncllm.checkpoints.gguf.literal_tokens import ALPHABET, LiteralTokenizer, looks_like_bytes
 from asyncllm.checkpoints.gguf.merges import SPACE, derived_merges, listed_merges
 from asyncllm.checkpoints.gguf.pre_tokenizers import PRE_TOKENIZERS, PreTokenizer
@@ -96,7 +96,7 @@ def _sentencepiece(tokens: TokenList, merges: list[tuple[str, str]], spaced: boo
 def _add_tokens(backend: tokenizers.Tokenizer, tokens: TokenList, is_phi3: bool) -> None:
     # Some files give a special token the type of ordinary text. Others pad with a real word, which must stay one.
     with_role = [text for text in tokens.roles.values() if _MARKER.fullmatch(text)]
-    ends = sorted(text for text in END_MARKERS if text in tokens.ids)
+    ends = sorted(text for text in END_TOKENS if text in tokens.ids)
     added = dict.fromkeys(ends, True) | tokens.added | dict.fromkeys(with_role, True)
     backend.add_tokens(
         [
