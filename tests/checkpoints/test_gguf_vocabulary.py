@@ -78,8 +78,9 @@ def test_sentencepiece_merges_and_spaces(fields, text, tokens):
     assert split(small_sentencepiece(**fields), text) == ["<s>", *tokens]
 
 
-def test_phi3_drops_the_white_space_after_its_markers():
-    metadata = small_sentencepiece(add_bos_token=False) | {"general.architecture": "phi3"}
+@pytest.mark.parametrize(("architecture", "more"), [("phi3", {}), ("llama", {"<|placeholder1|>": CONTROL})])
+def test_phi3_drops_the_white_space_after_its_markers(architecture, more):
+    metadata = small_sentencepiece(more, add_bos_token=False) | {"general.architecture": architecture}
     assert split(metadata, "[INST]\n a<s>\n") == ["[INST]", "▁a", "<s>", "▁", "<0x0A>"]
 
 

@@ -39,7 +39,9 @@ def build_tokenizer(metadata: Mapping[str, Any], chat_template: str | None) -> T
         spaced = tokens.value("add_space_prefix", bool, kind == "llama")
         merges = derived_merges(tokens) if kind == "llama" else listed_merges(tokens)
         backend, adds_bos = _sentencepiece(tokens, merges, spaced), True
-    _add_tokens(backend, tokens, is_phi3=kind == "llama" and metadata.get("general.architecture") == "phi3")
+    # Some Phi-3 models were converted to Llama's architecture, and only their tokens tell.
+    is_phi3 = metadata.get("general.architecture") == "phi3" or "<|placeholder1|>" in tokens.added
+    _add_tokens(backend, tokens, is_phi3 and kind == "llama")
 
     bos, eos = _added_around(tokens, "bos", adds_bos), _added_around(tokens, "eos", False)
     backend.post_processor = processors.TemplateProcessing([*bos, "$A", *eos], special_tokens=[*(bos | eos).items()])
