@@ -44,7 +44,7 @@ def read_settings(file: GgufFile) -> GgufSettings:
     hidden, heads = keys.size("embedding_length"), keys.size("attention.head_count")
     head_size = keys.size("attention.key_length", hidden // heads)
     pooling_mode = _POOLING_MODES[keys.size("pooling_type", 0, least=0, most=len(_POOLING_MODES) - 1)]
-    config = {
+    config: dict[str, Any] = {
         "model_type": MODEL_TYPES[architecture],
         "dtype": _dtype(file),
         "vocab_size": embedding.shape[0],
