@@ -42,7 +42,7 @@ def test_smollm2_has_the_tokens_of_its_tokenizer_json(real_folder, byte_level):
     assert tokenizer.all_special_ids == byte_level.all_special_ids
     assert (len(tokenizer), tokenizer.eos_token) == (len(byte_level), "<|im_end|>")
     # It has no token for this byte, and llama.cpp does not merge across it.
-    assert tokenizer.tokenize("a\x04b") == ["a", "b"]
+    assert tokenizer.tokenize(" \x04[") == ["Ġ", "["]
 
 
 @pytest.mark.parametrize(

@@ -12,15 +12,16 @@ import tokenizers
 from asyncllm import SamplingParams
 from asyncllm.chat.tools import formats
 from asyncllm.chat.tools.chat_format import ChatFormat
+from asyncllm.checkpoints.folder import find_folder
 from asyncllm.checkpoints.gguf.header import read_header
 from asyncllm.checkpoints.gguf.pre_tokenizers import PRE_TOKENIZERS
 from asyncllm.checkpoints.gguf.vocabulary import build_tokenizer
 from asyncllm.text.detokenizer import Detokenizer
 from tests.gguf_vocabularies import NORMAL, USER_DEFINED, converted, metadata_of
-from tests.isolation import ROOT
-from tests.servers import not_installed
+from tests.quantized.llama_files import CONVERTER, PEER, cached_gguf
 from tests.texts import varied_texts
 
+SAMPLES = CONVERTER.with_name("models")
 REAL = [
     *("llama-spm", "phi-3", "gemma-4", "gpt-2", "llama-bpe", "qwen2"),
     *("deepseek-llm", "deepseek-coder", "starcoder", "mpt", "command-r"),
@@ -29,17 +30,8 @@ WIDE_SPACE = "[\x85\xa0\u2028\u3000]"
 TOKENS, TYPES = "tokenizer.ggml.tokens", "tokenizer.ggml.token_type"
 
 
-@pytest.fixture(scope="module")
-def samples():
-    """The folder of vocabularies and templates in llama.cpp's source."""
-    found = next((ROOT / ".venv-llama").glob("*/vendor/llama.cpp/models"), None)
-    return found or not_installed("llama.cpp's source", "install-llama.sh")
-
-
 def llama_cpp(*jobs):
-    if not (python := ROOT / ".venv-llama/bin/python").exists():
-        not_installed("llama.cpp", "install-llama.sh")
-    command = [python, Path(__file__).with_name("llama_tokenizer.py")]
+    command = [PEER / "bin/python", Path(__file__).with_name("llama_tokenizer.py")]
     done = subprocess.run(
         command, input=json.dumps(jobs, default=str), capture_output=True, text=True, errors="replace"
     )
@@ -47,8 +39,8 @@ def llama_cpp(*jobs):
     return json.loads(done.stdout)
 
 
-def read(samples, name):
-    return dict(read_header(samples / f"ggml-vocab-{name}.gguf").metadata)
+def read(name):
+    return dict(read_header(SAMPLES / f"ggml-vocab-{name}.gguf").metadata)
 
 
 def comparable(texts, metadata):
@@ -87,18 +79,18 @@ def compare(metadata, path, write=False):
 
 
 @pytest.mark.parametrize("name", REAL)
-def test_a_real_vocabulary(samples, name):
-    compare(read(samples, name), samples / f"ggml-vocab-{name}.gguf")
+def test_a_real_vocabulary(name):
+    compare(read(name), SAMPLES / f"ggml-vocab-{name}.gguf")
 
 
-def test_smollm2(real_folder, tmp_path):
-    metadata = converted((real_folder / "tokenizer.json").read_bytes(), pre="smollm", bos_token_id=1, eos_token_id=2)
-    compare(metadata, tmp_path / "smollm2.gguf", write=True)
+def test_smollm2(real_model):
+    path = cached_gguf(real_model, find_folder(real_model), "F16")
+    compare(read_header(path).metadata, path)
 
 
-def test_gemmas_vocabulary_with_scores(samples, tmp_path):
+def test_gemmas_vocabulary_with_scores(tmp_path):
     """As in Gemma 3's files, where runs of white space and HTML tags are user-defined tokens."""
-    gemma4 = read(samples, "gemma-4")
+    gemma4 = read("gemma-4")
     tokens, types = gemma4[TOKENS], gemma4[TYPES]
     for index, text in enumerate(tokens):
         if types[index] == NORMAL and re.fullmatch(r"\n+|\t+|▁▁+|</?(table|tr|td|b|div)>", text):
@@ -109,8 +101,8 @@ def test_gemmas_vocabulary_with_scores(samples, tmp_path):
     compare(metadata, tmp_path / "gemma.gguf", write=True)
 
 
-def test_a_file_without_scores_has_the_ids_of_the_one_with_them(samples):
-    metadata = read(samples, "llama-spm")
+def test_a_file_without_scores_has_the_ids_of_the_one_with_them():
+    metadata = read("llama-spm")
     flat = metadata | metadata_of(scores=[-1000.0] * len(metadata[TOKENS]))
     texts = varied_texts(2000)
     assert build_tokenizer(flat, None)(texts) == build_tokenizer(metadata, None)(texts)
@@ -146,10 +138,10 @@ def test_every_pre_tokenizer_splits_where_llama_cpp_does(tmp_path):
         ("phi-3", None, None),
     ],
 )
-def test_a_real_template_has_its_format_of_calls_and_one_bos(samples, name, template, calls):
-    metadata = read(samples, name)
+def test_a_real_template_has_its_format_of_calls_and_one_bos(name, template, calls):
+    metadata = read(name)
     if template:
-        metadata["tokenizer.chat_template"] = (samples / "templates" / f"{template}.jinja").read_text()
+        metadata["tokenizer.chat_template"] = (SAMPLES / "templates" / f"{template}.jinja").read_text()
     tokenizer = build_tokenizer(metadata, None)
     assert ChatFormat(tokenizer).tools.calls == calls
     ids = tokenizer.apply_chat_template([{"role": "user", "content": "Hi"}], add_generation_prompt=True)
