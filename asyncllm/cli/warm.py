@@ -60,7 +60,7 @@ class DocumentFraming(NamedTuple):
 def warm(
     context: typer.Context,
     files: Annotated[list[Path], typer.Argument(help="Documents, in UTF-8.")],
-    model: Annotated[str, typer.Option(help="A Hugging Face name, or a folder.")],
+    model: Annotated[str, typer.Option(help="A Hugging Face name, a folder, or a GGUF file.")],
     config: Annotated[
         str | None, typer.Option(help="The server's YAML file of flags.", callback=apply_config, is_eager=True)
     ] = None,

@@ -8,10 +8,10 @@ from pathlib import Path
 from asyncllm.checkpoints.files import OnlyGgufError
 from asyncllm.checkpoints.folder import find_folder
 from asyncllm.checkpoints.gguf.file import open_gguf
-from asyncllm.checkpoints.gguf.finding import find_gguf, names_gguf
 from asyncllm.checkpoints.gguf.settings import read_settings
 from asyncllm.checkpoints.gguf.vocabulary import build_tokenizer
 from asyncllm.checkpoints.gguf.weights import GgufWeights
+from asyncllm.checkpoints.gguf_lookup import find_gguf, names_gguf
 from asyncllm.checkpoints.hub_access import DEFAULT_ACCESS, HubAccess
 from asyncllm.checkpoints.safetensors import Checkpoint
 from asyncllm.checkpoints.source import WeightSource

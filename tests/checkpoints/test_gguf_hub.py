@@ -4,7 +4,7 @@ import pytest
 from huggingface_hub import constants, hf_hub_download
 
 from asyncllm import AsyncLLM, StartupError
-from asyncllm.checkpoints.gguf.finding import find_gguf
+from asyncllm.checkpoints.gguf_lookup import find_gguf
 from asyncllm.checkpoints.hub_access import DEFAULT_ACCESS
 from asyncllm.models.stored import FolderModel, GgufModel, find_model
 from tests.checkpoints.test_hub import NAME, hub

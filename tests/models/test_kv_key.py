@@ -15,7 +15,7 @@ OUTSIDE_THE_KEY = (
     # These decide which tensors are read, and the key has a digest of the tensors.
     *("vocab_size", "tied_embeddings"),
     "max_positions",  # a limit; where it sets RoPE's factor, `rope` holds the result
-    "dtype",  # the engine adds the dtype that it really uses, which may be another
+    *("dtype", "gpu_dtype"),  # the engine adds the dtype that it really uses, which may be another
 )
 # A change to one of these makes all that users have stored for that family unreachable.
 DIGESTS = {
