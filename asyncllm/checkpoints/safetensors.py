@@ -1,6 +1,8 @@
 """Where weights come from: safetensors files, or a random generator."""
 
+from bisect import bisect_left
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +13,8 @@ from torch import Tensor
 from asyncllm.checkpoints.files import WEIGHTS_FILE, read_index
 from asyncllm.checkpoints.source import WeightSource, slabs
 from asyncllm.types.errors import StartupError
+
+FLOATS = ("BF16", "F16", "F32")
 
 
 class Checkpoint(WeightSource):
@@ -25,25 +29,49 @@ class Checkpoint(WeightSource):
         for shard in sorted(set(shards.values())):
             if not (folder / shard).exists():
                 raise StartupError(f"shard {shard}, named by the index, is missing from {folder}")
-        self._shards = shards
+        self._shards, self.names = shards, sorted(shards)
 
     def __contains__(self, name: str) -> bool:
         return name in self._shards
 
     def read(self, name: str, shape: tuple[int, ...]) -> Iterator[Tensor]:
-        if name not in self._shards:
-            raise StartupError(f"tensor {name} is missing from the checkpoint in {self._folder}")
         for first, end in slabs(shape):
-            # Mapped pages stay resident until the file is closed, so each slab gets its own mapping.
-            with self._open(self._shards[name]) as file:
-                try:
-                    stored = file.get_slice(name)
-                except SafetensorError as error:
-                    raise StartupError(f"tensor {name} is missing from {self._shards[name]}") from error
+            with self._mapped(name) as stored:
                 if tuple(stored.get_shape()) != shape:
                     raise StartupError(f"tensor {name} has shape {stored.get_shape()}; config.json needs {list(shape)}")
                 check_dtype(name, stored.get_dtype())
                 yield stored[first:end]
+
+    def describe(self, name: str) -> tuple[str, tuple[int, ...]]:
+        """A tensor's type, as safetensors spells it, and its shape."""
+        with self._mapped(name) as stored:
+            return stored.get_dtype(), tuple(stored.get_shape())
+
+    def copy(self, name: str, *index: slice) -> Tensor:
+        """A tensor of any type, or a part of it. A scalar is given one dimension."""
+        with self._mapped(name) as stored:
+            return aligned_copy(torch.atleast_1d(stored[index or ...]))
+
+    def parts_of(self, module: str) -> set[str]:
+        """The rest of each name that starts with this module's."""
+        first, end = (bisect_left(self.names, module + mark) for mark in "./")  # "/" follows "." in ASCII
+        return {name[len(module) + 1 :] for name in self.names[first:end]}
+
+    @property
+    def file_bytes(self) -> int:
+        return sum((self._folder / shard).stat().st_size for shard in set(self._shards.values()))
+
+    @contextmanager
+    def _mapped(self, name: str) -> Iterator[Any]:
+        """Mapped pages stay resident until the file is closed, so each read gets its own mapping."""
+        if name not in self._shards:
+            raise StartupError(f"tensor {name} is missing from the checkpoint in {self._folder}")
+        with self._open(self._shards[name]) as file:
+            try:
+                stored = file.get_slice(name)
+            except SafetensorError as error:
+                raise StartupError(f"tensor {name} is missing from {self._shards[name]}") from error
+            yield stored
 
     def _open(self, shard: str) -> Any:
         try:
@@ -69,7 +97,7 @@ class RandomWeights(WeightSource):
 
 
 def check_dtype(name: str, dtype: str) -> None:
-    if dtype not in ("BF16", "F16", "F32"):
+    if dtype not in FLOATS:
         raise StartupError(f"tensor {name} is {dtype}; only BF16, F16 and F32 are supported")
 
 

@@ -13,6 +13,7 @@ from typing import Annotated, Any
 
 from asyncllm.config.generation_overrides import read_overrides
 from asyncllm.config.kv_transfer import KVTransferConfig, memory_url, translate
+from asyncllm.config.quantization import NAMES as QUANTIZATION_NAMES
 from asyncllm.config.setting import (
     JSON_OBJECT,
     POSITIVE,
@@ -33,6 +34,7 @@ from asyncllm.types.lora_request import LoRARequest, parse_module
 
 logger = logging.getLogger(__name__)
 
+_METHOD = one_of(*QUANTIZATION_NAMES)
 _LENGTH = Constraint("a positive integer, or -1 for the longest", lambda value: value == -1 or POSITIVE.accepts(value))
 _LOGPROBS = at_least(-1)._replace(wording="an integer from 0, or -1 for no limit")
 _ONE_DEVICE = Constraint("1, as an engine runs on one device", lambda value: value == 1)
@@ -64,7 +66,7 @@ class AsyncEngineArgs:
     trust_remote_code: Annotated[bool, Setting("Model", "Accepted; a model's own code is never run.")] = False
     load_format: Annotated[str, Setting("Model", "auto, safetensors, or dummy (random weights).")] = "auto"
     dtype: Annotated[str, Setting("Model", "auto, bfloat16, float16 or float32.")] = "auto"
-    quantization: Annotated[str | None, Setting("Model", "int8: quantize at load, on the CPU.")] = None
+    quantization: Annotated[str | None, Setting("Model", "int8 or fp8: round a float model at load.", _METHOD)] = None
     max_model_len: Annotated[int | None, Setting("Model", "Most tokens in a prompt and its answer.", _LENGTH)] = None
     # With no seed, each start of the engine draws different samples.
     seed: Annotated[int | None, Setting("Model", "Seeds the requests that bring no seed.")] = None

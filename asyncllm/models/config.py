@@ -168,9 +168,6 @@ def _read_settings(stored: Settings) -> tuple[Family, Settings]:
     config = {**family.defaults, **{name: config[name] for name in config.keys() - ignored}, **family.fixed}
     config |= {ours: config[theirs] for ours, theirs in family.aliases.items() if config.get(theirs) is not None}
     config = {name: value for name, value in config.items() if value is not None}
-    if quantization := config.get("quantization_config"):
-        method = quantization.get("quant_method") if isinstance(quantization, dict) else quantization
-        raise StartupError(f"quantized checkpoints ({method}) are not supported: use bfloat16, float16 or float32")
     if config.get("hidden_act", "silu") not in list(_ACTIVATIONS):
         raise StartupError(
             f"hidden_act {config['hidden_act']!r} is not supported; these are: {', '.join(_ACTIVATIONS)}"

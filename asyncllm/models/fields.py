@@ -13,6 +13,7 @@ CONFIG_FIELDS = FieldTable(
         "sliding_window", "use_sliding_window", "max_window_layers", "sliding_window_pattern", "layer_types",
         "rope_parameters", "rope_scaling", "rope_theta", "rope_local_base_freq", "partial_rotary_factor",
         "original_max_position_embeddings",
+        "quantization_config",  # by checkpoints/schemes/, which refuses what it can't read
         # GPT-2's names
         "n_embd", "n_inner", "n_layer", "n_head", "n_positions", "activation_function", "layer_norm_epsilon",
     },
@@ -46,7 +47,6 @@ CONFIG_FIELDS = FieldTable(
         "num_kv_shared_layers": (0,),
         "kv_sharing_modes": ({}, []),
         "per_layer_config": ({}, []),
-        "quantization_config": ({},),
         # These name other files to read.
         "configuration_files": ([],),
         "transformers_weights": (),

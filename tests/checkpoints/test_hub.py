@@ -205,7 +205,8 @@ def test_no_network_gives_the_cause_and_the_remedy(hub, monkeypatch):
     ("config", "settings", "cause"),
     [
         ({"architectures": ["MambaForCausalLM"]}, {}, "'MambaForCausalLM' is not supported; these are: Llama"),
-        ({"quantization_config": {"quant_method": "awq"}}, {}, "quantized checkpoints (awq)"),
+        ({"quantization_config": {"quant_method": "bitsandbytes"}}, {}, "'bitsandbytes' is not supported"),
+        ({"quantization_config": {"quant_method": "awq"}}, {"quantization": "gptq"}, "'gptq', but the checkpoint is"),
         ({}, {"max_model_len": 5000}, "only 4096 positions"),
         (None, {}, "has no config.json"),
     ],

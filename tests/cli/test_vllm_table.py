@@ -184,7 +184,7 @@ def test_warm_refuses_what_serve_refuses_in_their_file(invoke, tmp_path):
 
 
 def test_refusals_need_neither_torch_nor_the_hub():
-    result = run("serve", "org/model", "-tp", 2, "-q", "awq", without=("torch", "huggingface_hub", "fastapi"))
+    result = run("serve", "org/model", "-tp", 2, "-q", "quark", without=("torch", "huggingface_hub", "fastapi"))
     assert (result.returncode, names(result.stderr.splitlines())) == (1, ["--tensor-parallel-size", "--quantization"])
 
 

@@ -73,7 +73,7 @@ def test_each_refused_field_is_named_and_passes_at_its_neutral_values(folder):
     for name, neutral in CONFIG_FIELDS.refused.items():
         for value in (None, *neutral):
             ModelConfig.read(edit_config(folder, **{name: value}))
-        with pytest.raises(StartupError, match=name.partition("_config")[0].replace("quantization", "quantized")):
+        with pytest.raises(StartupError, match=name.partition("_config")[0]):
             ModelConfig.read(edit_config(folder, **{name: neutral != (True,)}))
         (folder / "config.json").write_text(plain)
 

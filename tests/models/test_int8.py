@@ -53,7 +53,7 @@ async def test_its_stored_chunks_are_its_own(tiny_model, tmp_path, certain_hits)
         ({"quantization": "awq"}, "quantization is 'awq', but the checkpoint is not quantized"),
         (
             {"kv_store": "lm://127.0.0.1:1", "kv_share_with_vllm": True, "kv_hash_algorithm": "sha256_cbor"},
-            "can't share KV with vLLM under --quantization",
+            "can't share KV with vLLM when the weights are quantized",
         ),
     ],
 )

@@ -35,7 +35,7 @@ def edit_config(folder, **changes):
     ("changes", "message"),
     [
         ({"architectures": ["MambaForCausalLM"]}, "'MambaForCausalLM' is not supported"),
-        ({"quantization_config": {"quant_method": "awq"}}, r"quantized checkpoints \(awq\)"),
+        ({"quantization_config": {"quant_method": "bitsandbytes"}}, "'bitsandbytes' is not supported"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "is not supported"),
         ({"use_bidirectional_attention": True}, "use_bidirectional_attention"),
         ({"eos_token_id": "</s>"}, "eos_token_id must be"),

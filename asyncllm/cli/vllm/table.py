@@ -7,6 +7,7 @@ To honour a setting, add a field of its name in `asyncllm/config/`, and move it 
 """
 
 from asyncllm.cli.vllm.rows import Table, already_so, honoured, no_effect, refused, renamed
+from asyncllm.config.quantization import NAMES as QUANTIZATION_NAMES
 
 SHORT_FLAGS = {
     "-ac": "--attention-config",
@@ -38,11 +39,11 @@ SHORT_FLAGS = {
 
 # fmt: off
 TABLE = Table(
-    honoured("""
+    honoured(f"""
         --model= --config= --revision= --tokenizer= --tokenizer-revision= --download-dir= --hf-token=
         --trust-remote-code --dtype= --max-model-len= --seed= --max-logprobs= --served-model-name=... --chat-template=
         --default-chat-template-kwargs= --generation-config= --override-generation-config=
-        --load-format=auto|safetensors|dummy --quantization=int8 --tensor-parallel-size=1
+        --load-format=auto|safetensors|dummy --quantization={"|".join(QUANTIZATION_NAMES)} --tensor-parallel-size=1
         --device= --enforce-eager --block-size= --gpu-memory-utilization= --kv-cache-memory-bytes=
         --num-gpu-blocks-override= --enable-prefix-caching --kv-offloading-size= --kv-offloading-backend=
         --kv-transfer-config= --kv-transfer-config.kv_connector=lmcacheconnectorv1|lmcachempconnector
@@ -94,7 +95,7 @@ TABLE = Table(
         --enable-elastic-ep VLLM_DP_SIZE=
     """),
     refused("choose a GPU with --device cuda:N or CUDA_VISIBLE_DEVICES", "--device-ids="),
-    refused("quantized checkpoints can't be read, and float weights can be quantized only to int8, on the CPU", """
+    refused("floats can be rounded to int8 or fp8; GGUF, AWQ, GPTQ, FP8, ModelOpt and compressed-tensors need no flag", """
         --quantization= --quantization-config= --qlora-adapter-name-or-path=
     """),
     refused("the KV cache has the model's own type, and no 8-bit one", "--kv-cache-dtype= --quantization-param-path="),

@@ -1,0 +1,62 @@
+"""Finds how a checkpoint is quantized. It needs no weights, so a checkpoint can be refused before they download."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+import msgspec
+
+from asyncllm.checkpoints.files import read_json, read_optional_json
+from asyncllm.checkpoints.safetensors import Checkpoint
+from asyncllm.checkpoints.schemes import auto_round, awq, compressed_tensors, fp8, gptq, modelopt
+from asyncllm.checkpoints.schemes.scheme import Scheme, Settings, UnsupportedSettingError, require_one_of
+from asyncllm.types.errors import StartupError
+
+METHODS: dict[str, Callable[[Settings], Scheme]] = {
+    "auto-round": auto_round.read_scheme,
+    "awq": awq.read_scheme,
+    "compressed-tensors": compressed_tensors.read_scheme,
+    "fbgemm_fp8": fp8.read_scheme,
+    "fp8": fp8.read_scheme,
+    "gptq": gptq.read_scheme,
+    "modelopt": modelopt.read_scheme,
+}
+# Older checkpoints have their settings only in these files, and newer ones may have some only there.
+_OWN_FILES = {"modelopt": "hf_quant_config.json", "gptq": "quantize_config.json", "awq": "quant_config.json"}
+
+
+def find_scheme(folder: Path) -> Scheme | None:
+    """None for a checkpoint of floats."""
+    file, settings = "config.json: quantization_config", _in_config(read_json(folder / "config.json"))
+    with_file = [method for method, name in _OWN_FILES.items() if (folder / name).exists()]
+    if not settings and (not with_file or _has_only_floats(folder)):
+        return None
+    if not isinstance(settings, dict):
+        raise StartupError(f"{file} must be a JSON object, not {settings!r:.80}")
+    if not settings:
+        file = _OWN_FILES[with_file[0]]
+    method = str(settings.get("quant_method") or next(iter(with_file), None)).lower()
+    own = read_optional_json(folder / _OWN_FILES[method]) if method in _OWN_FILES else {}
+    return read_scheme(file, {"quant_method": method, **own, **settings})
+
+
+def read_scheme(file: str, settings: Settings) -> Scheme:
+    try:
+        require_one_of("quant_method", method := str(settings.get("quant_method")).lower(), METHODS)
+        return METHODS[method](settings)
+    except (UnsupportedSettingError, msgspec.ValidationError) as error:
+        raise StartupError(f"{file}: {error}") from error
+
+
+def _has_only_floats(folder: Path) -> bool:
+    """A model that was turned back into floats may still have its quantizer's file."""
+    try:
+        return not any(name.endswith((".qweight", ".weight_scale")) for name in Checkpoint(folder).names)
+    except StartupError:  # the weights have not been downloaded yet
+        return False
+
+
+def _in_config(config: Settings) -> object:
+    """A multimodal model may keep it with its text model's settings, and compressed-tensors once had its own name."""
+    places = [one for one in (config, config.get("text_config")) if isinstance(one, dict)]
+    found = (place.get(name) for name in ("quantization_config", "compression_config") for place in places)
+    return next(filter(None, found), {})
