@@ -39,6 +39,7 @@ test-clients: .venv/test-installed
 
 test-quantized: .venv/test-installed
 	scripts/install-llama.sh
+	scripts/install-quantizers.sh
 	$(BIN)/python -m pytest tests/quantized $(ARGS)
 
 test-cuda: .venv/test-installed

@@ -12,8 +12,10 @@ from prometheus_client import CollectorRegistry
 
 from asyncllm.checkpoints.folder import find_folder
 from asyncllm.checkpoints.hub_access import HubAccess
+from asyncllm.checkpoints.schemes.config import find_scheme
 from asyncllm.config.engine_args import AsyncEngineArgs
 from asyncllm.config.generation_overrides import read_overrides
+from asyncllm.config.quantization import check_agreement
 from asyncllm.connectors.formats.sealed import SealedFormat
 from asyncllm.connectors.objects import ObjectFormat
 from asyncllm.connectors.registry import display_name
@@ -87,6 +89,7 @@ class _Worker(NamedTuple):
     adapter_targets: Targets | None
     kv_digest: str  # covers all that shapes the KV besides the tokens; empty without a store
     has_head: bool
+    float_format: str  # the name of the format in which the back end keeps float weights
 
 
 def build_engine(args: AsyncEngineArgs, tuning: Tuning) -> Engine:
@@ -112,7 +115,7 @@ def build_engine(args: AsyncEngineArgs, tuning: Tuning) -> Engine:
     # The core is made of parts that need the loop, so the loop must come first. Its lambdas find `core` later.
     loop = EngineLoop(lambda: core.turn(), lambda: core.fail_all(), tuning.backstop_seconds)
     blocks = BlockPool(worker.kv.num_blocks)
-    cost_model = StepCostModel(spec.cost, ops.profile(quantization.float_format(args.quantization, ops).name))
+    cost_model = StepCostModel(spec.cost, ops.profile(worker.float_format))
     recorder = MetricsRecorder(limits.context, [display_name(url) for url in args.kv_stores])
     offload = (
         _build_offload(args, tuning, rules, worker, blocks, loop, cost_model, recorder) if args.kv_stores else None
@@ -156,9 +159,16 @@ def _read_settings(
     config = ModelConfig.read(folder, generation_folder=None if source in ("auto", "vllm") else Path(source))
     defaults = choose_defaults(config, source, read_overrides(args.override_generation_config))
     startup.choose_context(args.max_model_len, config)
+    _check_quantization(args, scheme.name if (scheme := find_scheme(folder)) else None)
     if args.tokenizer or args.tokenizer_revision:
         folder = find_folder(args.tokenizer or args.model, args.tokenizer_revision, weights=False, access=access)
     return config, defaults, Tokenizer.load(folder, args.chat_template)
+
+
+def _check_quantization(args: AsyncEngineArgs, stored: str | None) -> None:
+    check_agreement(args.quantization, stored, args.kv_share_with_vllm)
+    if stored and args.load_format == "dummy":
+        raise StartupError(f"load_format dummy makes floats, but the checkpoint is {stored}: name its float model")
 
 
 def _select_ops(args: AsyncEngineArgs, config: ModelConfig) -> Ops:
@@ -181,15 +191,12 @@ def _build_worker(
     )
     layout, before_loading = spec.kv_layout(limits.block_size, ops.dtype), ops.memory()
     ops.prepare(layout, config.heads, beyond_llama=args.enable_lora or not config.is_plain_llama)
-    weight_format = quantization.float_format(args.quantization, ops)
-    if args.quantization and args.kv_share_with_vllm:
-        raise StartupError("can't share KV with vLLM under --quantization: its keys don't tell the two kinds apart")
+    source = startup.open_weights(args.load_format, folder, args.seed or 0, ops.device)
+    source, weight_format = quantization.apply_flag(args.quantization, source, spec, ops)
     memory.check_weights_fit(ops, spec.matrix_elements, weight_format)
 
     identity = config.describe_kv(limits.context) + f"{ops.dtype}{weight_format.kv_identity}".encode()
     digest = xxhash.xxh3_128(identity) if args.kv_stores else None
-    source = startup.open_weights(args.load_format, folder, args.seed or 0, ops.device)
-    source = quantization.apply_flag(args.quantization, source, spec, ops)
     with startup.progress_bar(spec.matrix_elements) as advance:
         loader = Loader(source, ops, limits.context, digest, advance, format_of=lambda module: weight_format.name)
         model = Decoder(spec, loader)
@@ -212,14 +219,15 @@ def _build_worker(
     seconds = tuning.profile_seconds if args.profile else None
     executor = ThreadExecutor(ops, partial(Runner, model, stacks, kv, limits, masks=masks, profile_seconds=seconds))
     weight_bytes = sum(segment.data.nbytes for matrix in loader.modules for segment in matrix.segments)
-    kv_tokens = kv.num_blocks * limits.block_size
+    kv_tokens, weights = kv.num_blocks * limits.block_size, source.quantization or args.quantization or str(ops.dtype)
     logger.info(
         "Loaded on %s (%s back end, %s%s): the weights take %.2f GiB, and the KV pool %.2f GiB for %d tokens",
-        *(ops.device, ops.name, args.quantization or str(ops.dtype).removeprefix("torch."), ", exact" * ops.exact),
+        *(ops.device, ops.name, weights.removeprefix("torch."), ", exact" * ops.exact),
         *(weight_bytes / memory.GIB, kv_tokens * layout.token_bytes / memory.GIB, kv_tokens),
     )
     kv_digest = digest.hexdigest() if digest else ""
-    return _Worker(executor, kv, limits, stacks.targets if stacks else None, kv_digest, model.has_head)
+    targets = stacks.targets if stacks else None
+    return _Worker(executor, kv, limits, targets, kv_digest, model.has_head, weight_format.name)
 
 
 def _build_adapter_registry(args: AsyncEngineArgs, targets: Targets) -> AdapterRegistry:

@@ -8,15 +8,12 @@ from asyncllm.ops.formats.base import WeightFormat
 from asyncllm.ops.formats.plain import PLAIN
 
 
-def float_format(name: str | None, source: WeightSource, ops: Ops) -> WeightFormat:
-    """The format for weights that reach the back end as floats. One that has a format of that name rounds them."""
-    own = [one for one in ops.formats if one.name == name and not source.quantization]
-    return own[0] if own else ops.find_format(PLAIN)
-
-
-def apply_flag(name: str | None, source: WeightSource, spec: ModelSpec, ops: Ops) -> WeightSource:
-    """`name` must have passed `check_agreement`."""
-    if name is None or source.quantization or float_format(name, source, ops).name == name:
-        return source
+def apply_flag(name: str | None, source: WeightSource, spec: ModelSpec, ops: Ops) -> tuple[WeightSource, WeightFormat]:
+    """Gives the source to load from, and the format for its floats. `name` must have passed `check_agreement`."""
+    plain = ops.find_format(PLAIN)
+    if name is None or source.quantization:
+        return source, plain
+    if any(own.name == name for own in ops.formats):
+        return source, ops.find_format(name)
     elements = spec.matrix_elements - spec.table_elements, spec.table_elements
-    return RoundedWeights(source, name, ops.device, spec.config.family.transposed, elements)
+    return RoundedWeights(source, name, ops.device, spec.config.family.transposed, elements), plain

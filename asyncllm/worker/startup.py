@@ -13,7 +13,8 @@ import torch
 from rich.console import Console
 from rich.progress import Progress
 
-from asyncllm.checkpoints.safetensors import Checkpoint, RandomWeights
+from asyncllm.checkpoints.safetensors import RandomWeights
+from asyncllm.checkpoints.schemes.source import open_checkpoint
 from asyncllm.checkpoints.source import WeightSource
 from asyncllm.models.config import ModelConfig
 from asyncllm.ops.batch import StepLimits
@@ -61,7 +62,7 @@ def step_limits(
 def open_weights(load_format: str, folder: Path, seed: int, device: torch.device) -> WeightSource:
     if load_format not in ("auto", "safetensors", "dummy"):
         raise StartupError(f"load_format must be auto, safetensors or dummy, not {load_format!r}")
-    return RandomWeights(seed, device) if load_format == "dummy" else Checkpoint(folder)
+    return RandomWeights(seed, device) if load_format == "dummy" else open_checkpoint(folder)
 
 
 @contextmanager

@@ -19,7 +19,7 @@ from tests.tiny_models import write_tiny_llama
 
 def rounding_loader(folder, name):
     spec, ops = ModelSpec(ModelConfig.read(folder)), ReferenceOps(torch.float32)
-    return spec, Loader(apply_flag(name, Checkpoint(folder), spec, ops), ops, 16)
+    return spec, Loader(apply_flag(name, Checkpoint(folder), spec, ops)[0], ops, 16)
 
 
 def rewrite(folder, change):

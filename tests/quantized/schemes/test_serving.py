@@ -1,0 +1,30 @@
+import pytest
+
+from asyncllm import AsyncLLM
+from tests.engine.helpers import SEEDED, bits, random_prompt, run, run_all
+from tests.quantized.schemes.support import edited_copy
+
+
+@pytest.mark.parametrize(("case", "name"), [("ct-w8a8", "int8"), ("ct-mixed", "fp8"), ("gptq-desc-act", "gptq_marlin")])
+async def test_a_name_that_agrees_changes_no_bit_and_nor_does_a_batch(written, case, name):
+    prompts = [random_prompt(length, seed=length) for length in (50, 1, 17)]
+    async with AsyncLLM(written[case].folder, device="cpu") as llm:
+        alone = [bits(await run(llm, prompt, SEEDED)) for prompt in prompts]
+    async with AsyncLLM(written[case].folder, device="cpu", quantization=name, max_num_batched_tokens=29) as llm:
+        assert [bits(result) for result in await run_all(llm, prompts, SEEDED)] == alone
+
+
+@pytest.mark.parametrize(
+    ("case", "part"), [("gptq-desc-act", "g_idx"), ("awq", "qzeros"), ("modelopt-nvfp4", "weight_scale")]
+)
+async def test_stored_chunks_belong_to_one_set_of_tensors(written, case, part, tmp_path, certain_hits):
+    def turn(tensors):
+        name = f"model.layers.0.mlp.down_proj.{part}"
+        tensors[name] = tensors[name][list(reversed(range(len(tensors[name]))))]
+
+    sound, other, cached = written[case].folder, edited_copy(written[case].folder, tmp_path / "other", turn), []
+    settings = {"kv_store": (tmp_path / "store").as_uri(), "kv_chunk_size": 32, "served_model_name": "one"}
+    for folder in (sound, other, sound):
+        async with AsyncLLM(folder, device="cpu", **settings) as llm:
+            cached.append((await run(llm, random_prompt(70), SEEDED)).num_cached_tokens)
+    assert cached == [0, 0, 64]
