@@ -59,6 +59,7 @@ class RoundedWeights(WeightSource):
         """
         self._floats, self._name, self._rounding = floats, name, ROUNDINGS[name]
         self._device, self._transposed, self._elements = device, transposed, elements
+        self.keeps_vectors = floats.keeps_vectors
 
     def __contains__(self, name: str) -> bool:
         return name in self._floats
@@ -67,9 +68,11 @@ class RoundedWeights(WeightSource):
         return self._floats.read(name, shape)
 
     def has_floats(self, module: str, outputs: int, inputs: int) -> bool:
-        return True
+        return self._floats.has_floats(module, outputs, inputs)
 
     def quantized(self, module: str, outputs: int, inputs: int) -> QuantizedWeight | None:
+        if stored := self._floats.quantized(module, outputs, inputs):  # a GGUF file of floats may have a few
+            return stored
         in_layer = re.search(r"\.\d+\.", module) is not None
         if not in_layer and not self._rounding.rounds_tables:
             return None

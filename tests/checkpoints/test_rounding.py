@@ -49,7 +49,7 @@ def test_each_weight_goes_to_its_nearest_code(tmp_path, name):
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
-@pytest.mark.parametrize(("name", "backend"), [("int8", "reference"), ("fp8", "reference")])
+@pytest.mark.parametrize(("name", "backend"), [("int8", "reference"), ("fp8", "auto")])
 def test_the_engine_runs_the_rounded_weights(tmp_path, family, name, backend):
     folder = write_family(tmp_path, family)
     args = {"device": "cpu", "quantization": name, "backend": backend}

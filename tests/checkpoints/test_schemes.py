@@ -64,6 +64,7 @@ def configured(folder, settings, key="quantization_config"):
         (compressed(type="codebook"), "type = 'codebook'"),
         (compressed(type="float", num_bits=6), "the weights' type = 'fp6'"),
         (compressed(type="float", symmetric=False), "symmetric = False"),
+        (compressed(num_bits=5, group_size=48), "group_size = 48"),
         (compressed(dynamic=True), "dynamic = True"),
         (compressed(strategy="block"), "strategy = 'block' is not supported: its size is missing"),
     ],
@@ -107,13 +108,14 @@ def test_a_quantizers_own_file_counts_unless_the_weights_are_floats(tmp_path):
         ("ModelOpt NVFP4", "modelopt modelopt_mixed modelopt_fp4"),
         ("compressed-tensors MXFP4", "compressed-tensors mxfp4"),
         ("GGUF Q4_K_M", "gguf"),
+        ("GGUF F16", "gguf int8 fp8"),
     ],
 )
 def test_a_name_must_agree_with_the_checkpoint(stored, agreeing):
     for name in agreeing.split():
         check_agreement(name, stored, False)
     for name in NAMES.keys() - agreeing.split():
-        with pytest.raises(StartupError, match=f"'{name}', but the checkpoint is {stored or 'not quantized'}"):
+        with pytest.raises(StartupError, match=f"'{name}', but the checkpoint is ({stored}|not quantized)"):
             check_agreement(name, stored, False)
 
 
@@ -121,9 +123,9 @@ def test_a_name_must_agree_with_the_checkpoint(stored, agreeing):
     ("args", "message"),
     [
         ({"quantization": "int8"}, "quantization is 'int8', but the checkpoint is AWQ INT4"),
-        ({"quantization": "quark"}, "quantization must be int8, fp8, .* not 'quark'"),
+        ({"quantization": "quark"}, "quantization must be int8, fp8, .*'quark'"),
         ({"load_format": "dummy"}, "load_format dummy makes floats, but the checkpoint is AWQ INT4"),
-        (SHARING, r"can't share KV with vLLM when the weights are quantized \(AWQ INT4\)"),
+        (SHARING, r"can't share KV with vLLM when the weights are AWQ INT4"),
     ],
 )
 def test_settings_that_do_not_suit_a_quantized_checkpoint(tmp_path, args, message):

@@ -11,6 +11,8 @@ TARGETS = {
     "answers": "answers:ANSWERS",
     "bodies": "bodies:BODIES",
     "schemes": "schemes:SCHEMES",
+    "gguf": "gguf_files:GGUF",
+    "vocabularies": "vocabularies:VOCABULARIES",
 }
 
 

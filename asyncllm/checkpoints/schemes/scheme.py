@@ -7,7 +7,7 @@ from typing import Annotated, Any, NamedTuple, TypeVar
 import msgspec
 
 from asyncllm.checkpoints.schemes.tensors import ModuleTensors
-from asyncllm.ops.formats.encoding import CODE_BITS, SPANS
+from asyncllm.ops.formats.encoding import CODE_BITS, GROUP, SPANS
 from asyncllm.ops.formats.stored import QuantizedWeight
 
 ALL = -1  # as a number of rows or inputs: all that the matrix has
@@ -34,8 +34,9 @@ class Variant:
     def __post_init__(self) -> None:
         if self.codes not in CODE_BITS:
             raise UnsupportedSettingError("the weights' type", self.codes)
-        if self.inputs != ALL and (self.inputs < 1 or self.inputs % SPANS[0]):
-            raise UnsupportedSettingError("group_size", self.inputs, f"it must be a multiple of {SPANS[0]}, or -1")
+        least = GROUP if self.codes in ("int5", "fp8") else SPANS[0]  # as `Encoding` allows
+        if self.inputs != ALL and (self.inputs < 1 or self.inputs % least):
+            raise UnsupportedSettingError("group_size", self.inputs, f"it must be a multiple of {least}, or -1")
 
     @property
     def bits(self) -> int:

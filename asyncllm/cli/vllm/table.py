@@ -43,9 +43,10 @@ TABLE = Table(
         --model= --config= --revision= --tokenizer= --tokenizer-revision= --download-dir= --hf-token=
         --trust-remote-code --dtype= --max-model-len= --seed= --max-logprobs= --served-model-name=... --chat-template=
         --default-chat-template-kwargs= --generation-config= --override-generation-config=
-        --load-format=auto|safetensors|dummy --quantization={"|".join(QUANTIZATION_NAMES)} --tensor-parallel-size=1
-        --device= --enforce-eager --block-size= --gpu-memory-utilization= --kv-cache-memory-bytes=
-        --num-gpu-blocks-override= --enable-prefix-caching --kv-offloading-size= --kv-offloading-backend=
+        --load-format=auto|safetensors|gguf|dummy --quantization={"|".join(QUANTIZATION_NAMES)}
+        --tensor-parallel-size=1 --device= --enforce-eager --block-size= --gpu-memory-utilization=
+        --kv-cache-memory-bytes= --num-gpu-blocks-override= --enable-prefix-caching
+        --kv-offloading-size= --kv-offloading-backend=
         --kv-transfer-config= --kv-transfer-config.kv_connector=lmcacheconnectorv1|lmcachempconnector
         --kv-transfer-config.kv_connector=lmcacheconnectorv1dynamic|lmcachempconnectordynamic
         --max-num-seqs= --max-num-batched-tokens= --max-num-queued-reqs= --enable-chunked-prefill --scheduling-policy=
@@ -95,7 +96,7 @@ TABLE = Table(
         --enable-elastic-ep VLLM_DP_SIZE=
     """),
     refused("choose a GPU with --device cuda:N or CUDA_VISIBLE_DEVICES", "--device-ids="),
-    refused("floats can be rounded to int8 or fp8; GGUF, AWQ, GPTQ, FP8, ModelOpt and compressed-tensors need no flag", """
+    refused("floats can be rounded only to int8 or fp8, and the quantized checkpoints that load need no flag", """
         --quantization= --quantization-config= --qlora-adapter-name-or-path=
     """),
     refused("the KV cache has the model's own type, and no 8-bit one", "--kv-cache-dtype= --quantization-param-path="),

@@ -57,7 +57,7 @@ TINY = {
     "ct-w8a16": ct("W8A16", "INT8", "int8, zero 128, scale bfloat16/128"),
     "ct-w8a8": ct("W8A8", "INT8", W8),
     "ct-w8a8-zeros": ct("W8A8", "INT8", "int8, scale bfloat16/256, zero uint8/256", symmetric=False),
-    "ct-w4a8": ct("W4A8", "INT4", W4),
+    "ct-w4a8": ct("W4AFP8", "INT4", W4),
     "ct-fp8": ct("FP8", "FP8", FP8),
     "ct-fp8-rows": ct("FP8_DYNAMIC", "FP8", FP8),
     "ct-fp8-blocks": ct("FP8_BLOCK", "FP8", "fp8, scale bfloat16/128"),
@@ -79,7 +79,7 @@ TINY = {
     ),
     "gptq-dynamic": rounded("auto_gptq", "GPTQ INT4 INT8", f"{GPTQ}; {GPTQ_8}", layer_config=EXCEPTIONS),
     "gptq-qwen2": rounded("auto_gptq", "GPTQ INT4", "int4, zero 8, scale float16/64", "qwen2", group_size=64),
-    "gptq-gpt2": rounded("auto_gptq", "GPTQ INT4", GPTQ, "gpt2"),
+    "gptq-gpt2": rounded("auto_gptq", "GPTQ INT4", "int4, zero 8, scale float16/64", "gpt2", group_size=64),
     "awq": rounded("auto_awq", "AWQ INT4", GPTQ_ZEROS, sym=False),
     "awq-symmetric": rounded("auto_awq", "AWQ INT4", GPTQ),
     "awq-phi3": rounded(

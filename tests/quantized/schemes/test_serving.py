@@ -1,7 +1,8 @@
 import pytest
 
-from asyncllm import AsyncLLM
+from asyncllm import AsyncLLM, LoRARequest
 from tests.engine.helpers import SEEDED, bits, random_prompt, run, run_all
+from tests.oracle import load_transformers
 from tests.quantized.schemes.support import edited_copy
 
 
@@ -28,3 +29,14 @@ async def test_stored_chunks_belong_to_one_set_of_tensors(written, case, part, t
         async with AsyncLLM(folder, device="cpu", **settings) as llm:
             cached.append((await run(llm, random_prompt(70), SEEDED)).num_cached_tokens)
     assert cached == [0, 0, 64]
+
+
+@pytest.mark.parametrize("case", ["ct-mixed"])
+async def test_an_adapter_that_holds_a_copy_of_the_embedding_that_was_quantized(written, case, tmp_path):
+    from peft import LoraConfig, get_peft_model
+
+    config = LoraConfig(r=4, target_modules=["embed_tokens", "q_proj", "k_proj", "up_proj"], init_lora_weights=False)
+    get_peft_model(load_transformers(written[case].base), config).save_pretrained(tmp_path, save_embedding_layers=True)
+    async with AsyncLLM(written[case].folder, device="cpu", enable_lora=True) as llm:
+        adapter, prompt = LoRARequest("tuned", 1, str(tmp_path)), random_prompt(20)
+        assert bits(await run(llm, prompt, SEEDED, lora_request=adapter)) != bits(await run(llm, prompt, SEEDED))
