@@ -13,6 +13,7 @@ from prometheus_client import CollectorRegistry
 from asyncllm.checkpoints.hub_access import HubAccess
 from asyncllm.config.engine_args import AsyncEngineArgs
 from asyncllm.config.generation_overrides import read_overrides
+from asyncllm.config.quantization import check_agreement, is_floats
 from asyncllm.connectors.formats.sealed import SealedFormat
 from asyncllm.connectors.objects import ObjectFormat
 from asyncllm.connectors.registry import display_name
@@ -50,14 +51,13 @@ from asyncllm.models.spec import ModelSpec
 from asyncllm.models.stored import StoredModel, find_model, find_tokenizer
 from asyncllm.ops.backend import Ops
 from asyncllm.ops.batch import StepLimits
-from asyncllm.ops.formats.plain import PLAIN
 from asyncllm.ops.host import Memory
 from asyncllm.ops.select import select_device, select_ops
 from asyncllm.structured.guides import Guides
 from asyncllm.text.prompt_encoder import PromptEncoder
 from asyncllm.text.tokenizer import Tokenizer
 from asyncllm.types.errors import StartupError, VLLMValidationError
-from asyncllm.worker import memory, startup
+from asyncllm.worker import memory, quantization, startup
 from asyncllm.worker.executor import ThreadExecutor
 from asyncllm.worker.logits_processors import MaskSource
 from asyncllm.worker.runner import Runner
@@ -88,6 +88,7 @@ class _Worker(NamedTuple):
     adapter_targets: Targets | None
     kv_digest: str  # covers all that shapes the KV besides the tokens; empty without a store
     has_head: bool
+    float_format: str  # the name of the format in which the back end keeps float weights
 
 
 def build_engine(args: AsyncEngineArgs, tuning: Tuning) -> Engine:
@@ -113,7 +114,7 @@ def build_engine(args: AsyncEngineArgs, tuning: Tuning) -> Engine:
     # The core is made of parts that need the loop, so the loop must come first. Its lambdas find `core` later.
     loop = EngineLoop(lambda: core.turn(), lambda: core.fail_all(), tuning.backstop_seconds)
     blocks = BlockPool(worker.kv.num_blocks)
-    cost_model = StepCostModel(spec.cost, ops.profile(args.quantization or PLAIN))
+    cost_model = StepCostModel(spec.cost, ops.profile(worker.float_format))
     recorder = MetricsRecorder(limits.context, [display_name(url) for url in args.kv_stores])
     offload = (
         _build_offload(args, tuning, rules, worker, blocks, loop, cost_model, recorder) if args.kv_stores else None
@@ -157,15 +158,22 @@ def _read_settings(
     config = stored.read_config(generation_folder=None if source in ("auto", "vllm") else Path(source))
     defaults = choose_defaults(config, source, read_overrides(args.override_generation_config))
     startup.choose_context(args.max_model_len, config)
+    _check_quantization(args, stored.read_quantization())
     if args.tokenizer or args.tokenizer_revision:
         stored = find_tokenizer(args.tokenizer or args.model, args.tokenizer_revision, access)
     return config, defaults, stored.load_tokenizer(args.chat_template)
 
 
+def _check_quantization(args: AsyncEngineArgs, stored: str | None) -> None:
+    check_agreement(args.quantization, stored, args.kv_share_with_vllm)
+    if not is_floats(stored) and args.load_format == "dummy":
+        raise StartupError(f"load_format dummy makes floats, but the checkpoint is {stored}: name its float model")
+
+
 def _select_ops(args: AsyncEngineArgs, config: ModelConfig) -> Ops:
     device = select_device(args.device)
     dtype, graphs = startup.choose_dtype(args.dtype, config, device), not args.enforce_eager
-    return select_ops(args.backend, device, dtype, exact=args.exact, graphs=graphs, quantization=args.quantization)
+    return select_ops(args.backend, device, dtype, exact=args.exact, graphs=graphs)
 
 
 def _build_worker(
@@ -182,14 +190,12 @@ def _build_worker(
     )
     layout, before_loading = spec.kv_layout(limits.block_size, ops.dtype), ops.memory()
     ops.prepare(layout, config.heads, beyond_llama=args.enable_lora or not config.is_plain_llama)
-    weight_format = ops.find_format(args.quantization or PLAIN)
-    if args.quantization and args.kv_share_with_vllm:
-        raise StartupError("can't share KV with vLLM under --quantization: its keys don't tell the two kinds apart")
+    source = startup.open_weights(args.load_format, stored, args.seed or 0, ops.device)
+    source, weight_format = quantization.apply_flag(args.quantization, source, spec, ops)
     memory.check_weights_fit(ops, spec.matrix_elements, weight_format)
 
     identity = config.describe_kv(limits.context) + f"{ops.dtype}{weight_format.kv_identity}".encode()
     digest = xxhash.xxh3_128(identity) if args.kv_stores else None
-    source = startup.open_weights(args.load_format, stored, args.seed or 0, ops.device)
     with startup.progress_bar(spec.matrix_elements) as advance:
         loader = Loader(source, ops, limits.context, digest, advance, format_of=lambda module: weight_format.name)
         model = Decoder(spec, loader)
@@ -212,14 +218,15 @@ def _build_worker(
     seconds = tuning.profile_seconds if args.profile else None
     executor = ThreadExecutor(ops, partial(Runner, model, stacks, kv, limits, masks=masks, profile_seconds=seconds))
     weight_bytes = sum(segment.data.nbytes for matrix in loader.modules for segment in matrix.segments)
-    kv_tokens = kv.num_blocks * limits.block_size
+    kv_tokens, weights = kv.num_blocks * limits.block_size, source.quantization or args.quantization or str(ops.dtype)
     logger.info(
         "Loaded on %s (%s back end, %s%s): the weights take %.2f GiB, and the KV pool %.2f GiB for %d tokens",
-        *(ops.device, ops.name, args.quantization or str(ops.dtype).removeprefix("torch."), ", exact" * ops.exact),
+        *(ops.device, ops.name, weights.removeprefix("torch."), ", exact" * ops.exact),
         *(weight_bytes / memory.GIB, kv_tokens * layout.token_bytes / memory.GIB, kv_tokens),
     )
     kv_digest = digest.hexdigest() if digest else ""
-    return _Worker(executor, kv, limits, stacks.targets if stacks else None, kv_digest, model.has_head)
+    targets = stacks.targets if stacks else None
+    return _Worker(executor, kv, limits, targets, kv_digest, model.has_head, weight_format.name)
 
 
 def _build_adapter_registry(args: AsyncEngineArgs, targets: Targets) -> AdapterRegistry:

@@ -131,7 +131,8 @@ def _check_base_copy(file: Any, key: str, target: Target, targets: Targets) -> N
     If the model's is quantized, they may differ by what that has lost.
     """
     copy, row = checked_slice(file, key, *targets.table_shape), 0
-    quantized = targets.source.quantized(target.stored_as, *targets.table_shape)
+    table = target.stored_as, *targets.table_shape
+    quantized = None if targets.source.has_floats(*table) else targets.source.quantized(*table)
     for slab in targets.source.read(f"{target.stored_as}.weight", targets.table_shape):
         ours, theirs = (aligned_copy(one).to("cpu", targets.dtype) for one in (slab, copy[row : row + len(slab)]))
         if not (

@@ -13,7 +13,8 @@ from asyncllm.checkpoints.gguf.vocabulary import build_tokenizer
 from asyncllm.checkpoints.gguf.weights import GgufWeights
 from asyncllm.checkpoints.gguf_lookup import find_gguf, names_gguf
 from asyncllm.checkpoints.hub_access import DEFAULT_ACCESS, HubAccess
-from asyncllm.checkpoints.safetensors import Checkpoint
+from asyncllm.checkpoints.schemes.config import find_scheme
+from asyncllm.checkpoints.schemes.source import open_checkpoint
 from asyncllm.checkpoints.source import WeightSource
 from asyncllm.models import gguf
 from asyncllm.models.config import ModelConfig
@@ -33,6 +34,10 @@ class StoredModel(ABC):
         """`chat_template` is a template or the path of one; it replaces the model's own."""
 
     @abstractmethod
+    def read_quantization(self) -> str | None:
+        """What its weights will give as their `quantization`. A scheme that we can't read is refused here."""
+
+    @abstractmethod
     def open_weights(self) -> WeightSource: ...
 
 
@@ -46,8 +51,11 @@ class FolderModel(StoredModel):
     def load_tokenizer(self, chat_template: str | None = None) -> Tokenizer:
         return Tokenizer.load(self._folder, chat_template)
 
+    def read_quantization(self) -> str | None:
+        return scheme.name if (scheme := find_scheme(self._folder)) else None
+
     def open_weights(self) -> WeightSource:
-        return Checkpoint(self._folder)
+        return open_checkpoint(self._folder)
 
 
 class GgufModel(StoredModel):
@@ -59,6 +67,9 @@ class GgufModel(StoredModel):
 
     def load_tokenizer(self, chat_template: str | None = None) -> Tokenizer:
         return build_tokenizer(self._file.metadata, chat_template)
+
+    def read_quantization(self) -> str | None:
+        return self._match(None)[1].quantization
 
     def open_weights(self) -> WeightSource:
         weights = self._match(None)[1]
