@@ -25,6 +25,7 @@ from asyncllm.models.config import ModelConfig
 from benchmarks.rivals import QUIET_CORES, Setting, ceiling_meter, floor_seconds, llama_cpp, settings_for
 from benchmarks.served import serving, timed
 from benchmarks.workloads import WARM_UP, WORKLOADS, Workload
+from tests.quantized.llama_files import cached_gguf
 from tests.tiny_models import REAL_MODEL
 
 # A setting is dropped only if it trails the best by both of these, so that one short pause can't drop it.
@@ -34,12 +35,22 @@ FAR_BEHIND_RATIO, FAR_BEHIND_SECONDS = 1.25, 1.0
 class Variant(NamedTuple):
     flags: tuple
     against: tuple  # llama.cpp's weight types
+    gguf: bool = False  # whether we run llama.cpp's file too
 
 
 VARIANTS = {
     "16-bit": Variant(("--no-speculation",), ("F16",)),
     "int8": Variant(("--no-speculation", "--quantization", "int8"), ("F16", "Q8_0")),
+    **{recipe: Variant(("--no-speculation",), (recipe,), gguf=True) for recipe in ("Q4_K_M", "Q4_0", "Q8_0")},
 }
+
+
+def checkpoint(model, folder, variant):
+    """What to serve, and the size of its weights."""
+    if VARIANTS[variant].gguf:
+        path = cached_gguf(model, folder, variant)
+        return str(path), path.stat().st_size
+    return model, sum(file.stat().st_size for file in folder.glob("*.safetensors")) // (2 if variant == "int8" else 1)
 
 
 def our_seconds(server, load):
@@ -97,8 +108,8 @@ def run_rounds(load, rounds, servers, settings, peer_seconds, measure_ceilings):
     return ours, ceilings, everything
 
 
-def compare(config, load, variant, ours, ceilings, peer_times):
-    floors = [floor_seconds(config, load, each, int8=variant == "int8") for each in ceilings]
+def compare(config, load, variant, weight_bytes, ours, ceilings, peer_times):
+    floors = [floor_seconds(config, load, each, weight_bytes, integers=variant != "16-bit") for each in ceilings]
     shares = [floor / seconds for floor, seconds in zip(floors, ours, strict=True)]
     result = {"seconds": ours, "ceilings": ceilings, "floor_seconds": floors, "share_of_ceiling": spread(shares)}
     pool = [each for each in peer_times if each.weights in VARIANTS[variant].against]
@@ -139,10 +150,11 @@ def measure_workloads(args, folder, loads):
     weight_types = sorted({weights for variant in args.variants for weights in VARIANTS[variant].against})
     with ExitStack() as stack:
         peer_seconds = None if args.no_peer else stack.enter_context(llama_cpp(args.model, folder, weight_types))
-        measure_ceilings, servers = stack.enter_context(ceiling_meter()), {}
+        measure_ceilings, servers, sizes = stack.enter_context(ceiling_meter()), {}, {}
         for variant in args.variants:
             flags = (*VARIANTS[variant].flags, *args.serve_flags)
-            servers[variant] = stack.enter_context(serving(args.model, *flags, show_log="--profile" in flags))
+            model, sizes[variant] = checkpoint(args.model, folder, variant)
+            servers[variant] = stack.enter_context(serving(model, *flags, show_log="--profile" in flags))
             our_seconds(servers[variant], WARM_UP)
         for name, load in loads.items():
             print(f"  {name}", file=sys.stderr)
@@ -150,24 +162,40 @@ def measure_workloads(args, folder, loads):
             start, others = time.perf_counter(), others_cpu_seconds()
             ours, ceilings, peer = run_rounds(load, args.rounds, servers, settings, peer_seconds, measure_ceilings)
             others = (others_cpu_seconds() - others) / (time.perf_counter() - start)
-            variants = {each: compare(config, load, each, ours[each], ceilings[each], peer) for each in servers}
+            variants = {
+                each: compare(config, load, each, sizes[each], ours[each], ceilings[each], peer) for each in servers
+            }
             tried = {str(setting): times for setting, times in peer.items()}
             yield name, load._asdict() | {"variants": variants, "peer_settings": tried, "others_cores": others}
 
 
-def measure_start(model, folder, rounds):
-    imports, starts = [], []
+def read_through(files):
+    buffer = bytearray(1 << 20)
+    for path in files:
+        with path.open("rb", buffering=0) as file:
+            while file.readinto(buffer):
+                pass
+
+
+def measure_start(model, folder, variant, rounds):
+    served, weights = checkpoint(model, folder, variant)
+    files = [Path(served)] if VARIANTS[variant].gguf else list(folder.glob("*.safetensors"))
+    imports, reads, starts = [], [], []
     for _ in range(rounds):
         imports.append(timed(lambda: subprocess.run([sys.executable, "-c", "import torch"], check=True)))
+        reads.append(timed(lambda: read_through(files)))
         start = time.perf_counter()
-        with serving(model) as server:
+        with serving(served, *VARIANTS[variant].flags) as server:
             starts.append(time.perf_counter() - start)
             our_seconds(server, WORKLOADS["decode"])
             resident = psutil.Process(server.process.pid).memory_info().rss
-    weights = sum(file.stat().st_size for file in folder.glob("*.safetensors"))
-    print(f"Start to healthy: {median(starts):.2f} s, {median(starts) / median(imports):.2f}x `import torch`")
-    print(f"Resident after decode: {resident / 1e6:.0f} MB, the weights and {(resident - weights) / 1e6:.0f} MB")
-    return {"seconds": starts, "import_torch_seconds": imports, "resident_bytes": resident, "weight_bytes": weights}
+    print(
+        f"{variant}: healthy after {median(starts):.2f} s. `import torch` takes {median(imports):.2f} s, "
+        f"and reading the weights {median(reads):.2f} s\n"
+        f"{variant}: {resident / 1e6:.0f} MB resident after decode, the weights and {(resident - weights) / 1e6:.0f} MB"
+    )
+    seconds = {"seconds": starts, "import_torch_seconds": imports, "read_seconds": reads}
+    return seconds | {"resident_bytes": resident, "weight_bytes": weights}
 
 
 def workload(name):
@@ -186,7 +214,7 @@ def parse_arguments():
     add("workloads", nargs="*", type=workload, default=names, help=f"{', '.join(names)}, or sizes such as 4x64x16")
     add("--model", default=REAL_MODEL)
     add("--rounds", type=int, default=3, choices=range(1, 100), metavar="N")
-    add("--variants", nargs="+", choices=VARIANTS, default=list(VARIANTS))
+    add("--variants", nargs="+", choices=VARIANTS, default=["16-bit", "int8"])
     add("--no-peer", action="store_true", help="only our times and the ceilings")
     add("--settings-from", type=earlier_run, default={}, metavar="JSON", help="give llama.cpp only that run's best")
     add("--serve-flags", type=shlex.split, default=[], help="as in --serve-flags='--max-num-seqs 8 --profile'")
@@ -202,7 +230,7 @@ def main():
     report["serve_flags"] = args.serve_flags
     try:
         if "start" in args.workloads:
-            report["start"] = measure_start(args.model, folder, args.rounds)
+            report["start"] = {each: measure_start(args.model, folder, each, args.rounds) for each in args.variants}
         if loads:
             for name, results in measure_workloads(args, folder, loads):
                 report["workloads"][name] = results

@@ -1,6 +1,7 @@
 """Times llama.cpp in process, with a KV cache sized for the workload. It runs in its own virtual environment.
 
 Each line of input is a JSON list of a GGUF file, a workload and settings. It prints the seconds that each one took.
+A line with only a file and a list of token ids gets the logprob of each token but the first.
 """
 
 import json
@@ -73,12 +74,28 @@ def wall_seconds(model, context, batch, load):
     return wall
 
 
+def logprobs(model, batch, tokens):
+    vocab = llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(model))
+    context, scores = new_context(model, Workload(1, len(tokens), 0), 0, BATCH_TOKENS), []
+    rows = [(0, position, token, True) for position, token in enumerate(tokens[:-1])]
+    for offset in range(0, len(rows), BATCH_TOKENS):
+        step(context, batch, vocab, rows[offset : offset + BATCH_TOKENS])
+        for row, following in enumerate(tokens[offset + 1 : offset + 1 + BATCH_TOKENS]):
+            logits = np.ctypeslib.as_array(llama.llama_get_logits_ith(context, row), (vocab,)).astype(np.float64)
+            scores.append(logits[following] - logits.max() - np.log(np.exp(logits - logits.max()).sum()))
+    llama.llama_free(context)
+    return scores
+
+
 def main():
     logging.getLogger("llama-cpp-python").setLevel(logging.ERROR)
     llama.llama_backend_init()
     batch, contexts, last_load = llama.llama_batch_init(BATCH_TOKENS, 0, 1), {}, None
     for line in sys.stdin:
         gguf, sizes, *settings = json.loads(line)
+        if not settings:
+            print(json.dumps(logprobs(load_model(gguf), batch, tokens=sizes)), flush=True)
+            continue
         model, load = load_model(gguf), Workload(*sizes)
         while contexts and load != last_load:
             llama.llama_free(contexts.popitem()[1])

@@ -1,4 +1,4 @@
-"""Compares the perplexity of int8 with that of bfloat16, on text that comes with Python."""
+"""Perplexity on text that comes with Python: of int8 against bfloat16, or of a GGUF file against llama.cpp's."""
 
 import argparse
 import ast
@@ -11,6 +11,9 @@ from pydoc_data.topics import topics
 from statistics import fmean, stdev
 
 from asyncllm import AsyncLLM, SamplingParams
+from asyncllm.checkpoints.folder import find_folder
+from benchmarks.rivals import llama_cpp_logprobs
+from tests.quantized.llama_files import cached_gguf
 from tests.tiny_models import REAL_MODEL
 
 LIBRARY = Path(sysconfig.get_path("stdlib"))
@@ -55,15 +58,15 @@ async def score(llm, windows):
     return scores
 
 
-def report(windows, exact, quantized):
-    print(f"{'':12}{'tokens':>8}{'bfloat16':>10}{'int8':>10}{'change':>9}{'mean |difference| of logprobs':>32}")
+def report(windows, titles, baseline, ours):
+    print(f"{'':12}{'tokens':>8}{titles[0]:>10}{titles[1]:>10}{'change':>9}{'mean |difference| of logprobs':>32}")
     for name in (*dict.fromkeys(kind for kind, _ in windows), "all"):
         chosen = [index for index, (kind, _) in enumerate(windows) if name in (kind, "all")]
-        before, after = ([value for index in chosen for value in scores[index]] for scores in (exact, quantized))
+        before, after = ([value for index in chosen for value in scores[index]] for scores in (baseline, ours))
         old, new = math.exp(-fmean(before)), math.exp(-fmean(after))
         difference = fmean(abs(a - b) for a, b in zip(before, after, strict=True))
         print(f"{name:12}{len(before):8,}{old:10.3f}{new:10.3f}{new / old - 1:+9.2%}{difference:32.4f}")
-    changes = [fmean(before) - fmean(after) for before, after in zip(exact, quantized, strict=True)]
+    changes = [fmean(before) - fmean(after) for before, after in zip(baseline, ours, strict=True)]
     print(f"The change's standard error, over {len(windows)} windows: {stdev(changes) / len(changes) ** 0.5:.2%}")
 
 
@@ -72,17 +75,22 @@ async def main():
     parser.add_argument("--model", default=REAL_MODEL)
     parser.add_argument("--tokens", type=int, default=20_000, help="score at least this many")
     parser.add_argument("--window", type=int, default=1024, help="tokens in a prompt")
+    parser.add_argument("--gguf", metavar="RECIPE", help="run the model's GGUF file of this recipe, such as Q4_K_M")
     args = parser.parse_args()
-    async with AsyncLLM(args.model, device="cpu", dtype="bfloat16") as llm:
+    model = cached_gguf(args.model, find_folder(args.model), args.gguf) if args.gguf else args.model
+    async with AsyncLLM(str(model), device="cpu", quantization=None if args.gguf else "int8") as llm:
         windows = cut_windows(llm.get_tokenizer(), args.tokens, min(args.window, llm.max_model_len - 1))
         if (found := sum(len(tokens) - 1 for _, tokens in windows)) < args.tokens:
             parser.error(f"the texts give only {found} tokens")
-        exact = await score(llm, windows)
-    async with AsyncLLM(args.model, device="cpu", dtype="bfloat16", quantization="int8") as llm:
-        quantized = await score(llm, windows)
-    report(windows, exact, quantized)
-    if exact == quantized:
-        sys.exit("error: the logprobs are identical, so nothing was quantized")
+        ours = await score(llm, windows)
+    if args.gguf:
+        titles, baseline = ("llama.cpp", "asyncllm"), llama_cpp_logprobs(model, [tokens for _, tokens in windows])
+    else:
+        async with AsyncLLM(model, device="cpu", dtype="bfloat16") as llm:
+            titles, baseline = ("bfloat16", "int8"), await score(llm, windows)
+    report(windows, titles, baseline, ours)
+    if baseline == ours:
+        sys.exit("error: the logprobs are identical, so the same thing ran twice")
 
 
 if __name__ == "__main__":

@@ -9,9 +9,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
+from tests.quantized.llama_files import PEER, cached_gguf
+
 HERE = Path(__file__).parent
 ROOT = HERE.parent
-PEER = ROOT / ".venv-llama"
 # The most that other programs may use during a fair run. llama.cpp's threads wait for each other, so they all stall
 # when one loses its core.
 QUIET_CORES = 0.05
@@ -49,26 +50,25 @@ def settings_for(load, weight_types):
     return [Setting(weights, flash, size) for weights in weight_types for size in micro_batches for flash in (0, 1)]
 
 
-def gguf_file(model, folder, weights):
-    """The path of the model's GGUF file, which is converted from `folder` on first use."""
-    path = PEER / f"{Path(model).name}-{weights}.gguf"
-    if not path.exists():
-        print(f"Writing {path}", file=sys.stderr)
-        partial = path.with_suffix(".partial")
-        subprocess.run([PEER / "bin/python", HERE / "to_gguf.py", folder, partial, weights], check=True)
-        partial.rename(path)
-    return path
+def _llama_peer():
+    if not PEER.exists():
+        sys.exit("llama.cpp is not installed: run scripts/install-llama.sh")
+    command = [PEER / "bin/python", "-m", "benchmarks.llama_peer"]
+    return _answering(command, GLIBC_TUNABLES="glibc.malloc.hugetlb=1")  # asyncllm uses huge pages too
 
 
 @contextmanager
 def llama_cpp(model, folder, weight_types):
     """Yields a function that runs a workload on llama.cpp with a setting, and returns the seconds that it took."""
-    if not PEER.exists():
-        sys.exit("llama.cpp is not installed: run scripts/install-llama.sh")
-    files = {weights: str(gguf_file(model, folder, weights)) for weights in weight_types}
-    command = [PEER / "bin/python", "-m", "benchmarks.llama_peer"]
-    with _answering(command, GLIBC_TUNABLES="glibc.malloc.hugetlb=1") as ask:  # asyncllm uses huge pages too
+    with _llama_peer() as ask:
+        files = {weights: str(cached_gguf(model, folder, weights)) for weights in weight_types}
         yield lambda load, setting: ask([files[setting.weights], load, setting.flash_attention, setting.micro_batch])
+
+
+def llama_cpp_logprobs(gguf, texts):
+    """For each list of token ids, the logprob of every token but the first."""
+    with _llama_peer() as ask:
+        return [ask([str(gguf), tokens]) for tokens in texts]
 
 
 @contextmanager
@@ -81,10 +81,10 @@ def ceiling_meter():
             yield ask
 
 
-def floor_seconds(config, load, ceilings, int8):
+def floor_seconds(config, load, ceilings, weight_bytes, integers):
     """The workload's roofline time: each step is bound by the memory bandwidth or by the multiply-add rate.
 
-    With int8, a weight is one byte and is multiplied at the integer rate. Attention still runs at the float rate.
+    With `integers`, the weights are multiplied at the integer rate. Attention still runs at the float rate.
     """
     head = config.vocab_size * config.hidden_size
     attended = config.layers * config.head_size
@@ -92,12 +92,12 @@ def floor_seconds(config, load, ceilings, int8):
         2 * (config.heads + config.kv_heads) * attended + 3 * config.layers * config.intermediate_size
     )
     float_rate = ceilings["fma_gflop_s"]
-    weight_bytes, weight_rate = (1, ceilings["int8_gop_s"] or float_rate) if int8 else (2, float_rate)
+    weight_rate = (integers and ceilings["int8_gop_s"]) or float_rate
 
     def step(first, end):
         of_weights = ((end - first) * body + head) / weight_rate
         of_attention = (end - first) * (first + end + 1) * config.heads * attended / float_rate
-        nbytes = weight_bytes * (body + head) + load.streams * 4 * first * config.kv_heads * attended
+        nbytes = weight_bytes + load.streams * 4 * first * config.kv_heads * attended
         return max(2 * load.streams * (of_weights + of_attention), nbytes / ceilings["read_gb_s"]) / 1e9
 
     decoded = range(load.prompt_tokens, load.prompt_tokens + load.output_tokens - 1)

@@ -57,12 +57,12 @@ class Ops(Kernels):
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
 
-    def profile(self, format_name: str = PLAIN) -> DeviceProfile:
-        """The device's speed, for a model whose weights are in that format."""
-        profile = GPU_PROFILE
-        if self.device.type == "cpu":
-            profile = cpu_profile(usable_cores(), torch.backends.cpu.get_cpu_capability() == "AVX512")
-        return profile._replace(peak_flops=self.find_format(format_name).speedup * profile.peak_flops)
+    def profile(self, weights: WeightFormat | None = None) -> DeviceProfile:
+        """The device's speed, for a model whose weights are mostly in that format."""
+        if self.device.type != "cpu":
+            return GPU_PROFILE
+        profile = cpu_profile(usable_cores(), torch.backends.cpu.get_cpu_capability() == "AVX512")
+        return profile._replace(peak_flops=(weights.speedup if weights else 1) * profile.peak_flops)
 
     def find_format(self, name: str) -> WeightFormat:
         known = {one.name: one for one in self.formats}

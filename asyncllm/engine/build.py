@@ -52,6 +52,7 @@ from asyncllm.models.stored import StoredModel, find_model, find_tokenizer
 from asyncllm.ops.backend import Ops
 from asyncllm.ops.batch import StepLimits
 from asyncllm.ops.host import Memory
+from asyncllm.ops.profile import DeviceProfile
 from asyncllm.ops.select import select_device, select_ops
 from asyncllm.structured.guides import Guides
 from asyncllm.text.prompt_encoder import PromptEncoder
@@ -88,7 +89,7 @@ class _Worker(NamedTuple):
     adapter_targets: Targets | None
     kv_digest: str  # covers all that shapes the KV besides the tokens; empty without a store
     has_head: bool
-    float_format: str  # the name of the format in which the back end keeps float weights
+    profile: DeviceProfile
 
 
 def build_engine(args: AsyncEngineArgs, tuning: Tuning) -> Engine:
@@ -114,7 +115,7 @@ def build_engine(args: AsyncEngineArgs, tuning: Tuning) -> Engine:
     # The core is made of parts that need the loop, so the loop must come first. Its lambdas find `core` later.
     loop = EngineLoop(lambda: core.turn(), lambda: core.fail_all(), tuning.backstop_seconds)
     blocks = BlockPool(worker.kv.num_blocks)
-    cost_model = StepCostModel(spec.cost, ops.profile(worker.float_format))
+    cost_model = StepCostModel(spec.cost, worker.profile)
     recorder = MetricsRecorder(limits.context, [display_name(url) for url in args.kv_stores])
     offload = (
         _build_offload(args, tuning, rules, worker, blocks, loop, cost_model, recorder) if args.kv_stores else None
@@ -191,13 +192,15 @@ def _build_worker(
     layout, before_loading = spec.kv_layout(limits.block_size, ops.dtype), ops.memory()
     ops.prepare(layout, config.heads, beyond_llama=args.enable_lora or not config.is_plain_llama)
     source = startup.open_weights(args.load_format, stored, args.seed or 0, ops.device)
-    source, weight_format = quantization.apply_flag(args.quantization, source, spec, ops)
-    memory.check_weights_fit(ops, spec.matrix_elements, weight_format)
+    source, float_format = quantization.apply_flag(args.quantization, source, spec, ops)
+    memory.check_weights_fit(
+        ops, source.quantized_bytes or memory.estimate_weight_bytes(spec.matrix_elements, float_format)
+    )
 
-    identity = config.describe_kv(limits.context) + f"{ops.dtype}{weight_format.kv_identity}".encode()
+    identity = config.describe_kv(limits.context) + f"{ops.dtype}{float_format.kv_identity}".encode()
     digest = xxhash.xxh3_128(identity) if args.kv_stores else None
     with startup.progress_bar(spec.matrix_elements) as advance:
-        loader = Loader(source, ops, limits.context, digest, advance, format_of=lambda module: weight_format.name)
+        loader = Loader(source, ops, limits.context, digest, advance, format_of=lambda module: float_format.name)
         model = Decoder(spec, loader)
     # The adapters' slots are made before the KV pool is sized, since the pool gets the memory that is left.
     stacks = AdapterStacks(model, loader, args.max_loras, args.max_lora_rank, limits.rows) if args.enable_lora else None
@@ -218,6 +221,7 @@ def _build_worker(
     seconds = tuning.profile_seconds if args.profile else None
     executor = ThreadExecutor(ops, partial(Runner, model, stacks, kv, limits, masks=masks, profile_seconds=seconds))
     weight_bytes = sum(segment.data.nbytes for matrix in loader.modules for segment in matrix.segments)
+    main_format = model.layers[0].feed_forward.matrices[0].segments[0].format  # the MLPs have most of the arithmetic
     kv_tokens, weights = kv.num_blocks * limits.block_size, source.quantization or args.quantization or str(ops.dtype)
     logger.info(
         "Loaded on %s (%s back end, %s%s): the weights take %.2f GiB, and the KV pool %.2f GiB for %d tokens",
@@ -226,7 +230,7 @@ def _build_worker(
     )
     kv_digest = digest.hexdigest() if digest else ""
     targets = stacks.targets if stacks else None
-    return _Worker(executor, kv, limits, targets, kv_digest, model.has_head, weight_format.name)
+    return _Worker(executor, kv, limits, targets, kv_digest, model.has_head, ops.profile(main_format))
 
 
 def _build_adapter_registry(args: AsyncEngineArgs, targets: Targets) -> AdapterRegistry:

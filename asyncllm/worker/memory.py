@@ -17,7 +17,7 @@ GIB = 2**30
 HOST_KV_BYTES = 4 * GIB
 # Host memory that is kept out of the KV pool, for the server's open requests and a step's buffers.
 HOST_RESERVE_BYTES = GIB + GIB // 4
-HOST_REMEDY = "raise the limit (the container's, or ulimit -v), or use a smaller model or --quantization int8"
+HOST_REMEDY = "raise the limit (the container's, or ulimit -v), or use a smaller or quantized model"
 # Left free on a GPU, for what the trial step does not use: kernels that load on first use, and chunks being copied.
 DEVICE_RESERVE_BYTES = GIB // 2
 STAGED_CHUNKS = 4
@@ -30,11 +30,14 @@ class PoolSettings(NamedTuple):
     chunk_tokens: int  # 0 without a store
 
 
-def check_weights_fit(ops: Ops, matrix_elements: int, weight_format: WeightFormat) -> None:
+def estimate_weight_bytes(matrix_elements: int, weight_format: WeightFormat) -> int:
+    return matrix_elements * weight_format.nbytes(1024, 1024) // 1024**2  # a size that no format has to pad
+
+
+def check_weights_fit(ops: Ops, needed: int) -> None:
     """Only host memory needs this check. A GPU's allocation fails with an error, but a cgroup kills in silence."""
     if not ops.profile().uses_host_memory:
         return
-    needed = matrix_elements * weight_format.nbytes(1024, 1024) // 1024**2  # a size that no format has to pad
     if needed > (memory := ops.memory()).available:
         raise StartupError(
             f"too little memory: the weights need {needed / GIB:.1f} GiB, and {memory.available / GIB:.1f} of "

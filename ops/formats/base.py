@@ -15,7 +15,7 @@ class WeightFormat(ABC):
     # This text is part of every stored chunk's key. It has no default, so that a format which rounds the weights can't
     # share KV with plain ones by oversight. Changing it would orphan the format's stored chunks.
     kv_identity: str
-    speedup = 1.0  # how much faster than plain weights its products are expected to run
+    speedup = 1.0  # how much faster than plain weights its products are expected to run on a CPU
 
     @abstractmethod
     def shape(self, outputs: int, inputs: int) -> tuple[int, ...]:

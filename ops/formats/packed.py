@@ -36,6 +36,9 @@ class Packed(WeightFormat):
     kv_identity = ""  # the loader digests the stored weights themselves, with their encoding
     encoding: Encoding
 
+    def __post_init__(self) -> None:
+        self.speedup = {"fp8": 1.0, "int8": 1.2, "nl4": 1.2}.get(self.encoding.codes, 2.0)
+
     @cached_property
     def factor_bits(self) -> dict[str, int]:
         """The bit of a block at which each factor starts. The largest come first, so each is aligned to its size."""
@@ -101,7 +104,7 @@ class Packed(WeightFormat):
         values -= term("zero", encoding.zero if isinstance(encoding.zero, int) else 0)
         values *= term("block_scale", 1) * term("scale", 1)
         values -= term("block_minimum", 1) * term("minimum", 0)
-        return values.flatten(1)[:, :inputs]
+        return torch.flatten(values, 1)[:, :inputs]
 
     def quantized_input_bytes(self, inputs: int) -> int:
         """An `InputBlock` of the CPU kernels for each block: the values, and 12 bytes for each group of 16."""
@@ -113,11 +116,10 @@ class Packed(WeightFormat):
             for first in self.positions[name][:, 0].tolist() if factor.type in _NOT_FINITE else ():
                 masks.setdefault(first // WORD_BITS, []).append(_NOT_FINITE[factor.type] << first % WORD_BITS)
         for word, own in masks.items():
-            cleared = ~packed[:, word :: self.block_words]
-            if not all(
-                (cleared & int(np.uint32(mask).view(np.int32))).count_nonzero() == cleared.numel() for mask in own
-            ):
-                return False
+            zero_bits = ~packed[:, word :: self.block_words]
+            for mask in np.array(own, np.uint32).view(np.int32).tolist():
+                if (zero_bits & mask).count_nonzero() < zero_bits.numel():
+                    return False
         return True
 
 

@@ -6,7 +6,8 @@ ADAPTER_KEY = "tests/lora/test_serving.py::test_stored_kv_is_keyed_by_contents"
 
 # fmt: off
 GUARDS = [
-    Guard("key-weights", "asyncllm/models/loader.py", "if self._digest:", "if False:", KEY),
+    Guard("key-weights", "asyncllm/models/loader.py", "self._digest.update(slab.cpu().view(torch.uint8).numpy().data)",
+          "pass", KEY),
     Guard("key-adapter", "asyncllm/lora/peft.py", "digest.update(matrix.view(torch.uint8).numpy().data)", "pass",
           ADAPTER_KEY),
     Guard("key-fields", "asyncllm/models/config.py", '"attention_cap", "windows"', '"windows"',
