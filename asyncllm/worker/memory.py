@@ -17,7 +17,9 @@ GIB = 2**30
 HOST_KV_BYTES = 4 * GIB
 # Host memory that is kept out of the KV pool, for the server's open requests and a step's buffers.
 HOST_RESERVE_BYTES = GIB + GIB // 4
-HOST_REMEDY = "raise the limit (the container's, or ulimit -v), or use a smaller or quantized model"
+HOST_REMEDY = (
+    "raise the limit (the container's, or ulimit -v), or use a smaller model, a GGUF file or --quantization int8"
+)
 # Left free on a GPU, for what the trial step does not use: kernels that load on first use, and chunks being copied.
 DEVICE_RESERVE_BYTES = GIB // 2
 STAGED_CHUNKS = 4

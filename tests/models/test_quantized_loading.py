@@ -96,7 +96,7 @@ def test_the_key_covers_the_weights_their_meaning_and_the_rounding_of_activation
     ]
     assert len(set(keys)) == len(keys)
     assert key(rows, slab_rows=4) == keys[0]
-    assert keys[0] == "PINNED", "stored KV of quantized models would be orphaned"
+    assert keys[0] == "44f382696c5f21d701e664101063dd41", "stored KV of quantized models would be orphaned"
 
 
 def test_a_scale_that_is_not_finite_is_refused_with_its_module(ops):
