@@ -116,10 +116,10 @@ class Packed(WeightFormat):
             for first in self.positions[name][:, 0].tolist() if factor.type in _NOT_FINITE else ():
                 masks.setdefault(first // WORD_BITS, []).append(_NOT_FINITE[factor.type] << first % WORD_BITS)
         for word, own in masks.items():
-            zero_bits = ~packed[:, word :: self.block_words]
-            for mask in np.array(own, np.uint32).view(np.int32).tolist():
-                if (zero_bits & mask).count_nonzero() < zero_bits.numel():
-                    return False
+            # In numpy, since torch's threads would fight those of the CPU kernels for the cores.
+            words = packed[:, word :: self.block_words].cpu().numpy().copy().view(np.uint32)
+            if any((words & mask).max() == mask for mask in own):
+                return False
         return True
 
 
