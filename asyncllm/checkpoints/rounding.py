@@ -68,11 +68,9 @@ class RoundedWeights(WeightSource):
         return self._floats.read(name, shape)
 
     def has_floats(self, module: str, outputs: int, inputs: int) -> bool:
-        return self._floats.has_floats(module, outputs, inputs)
+        return True
 
     def quantized(self, module: str, outputs: int, inputs: int) -> QuantizedWeight | None:
-        if stored := self._floats.quantized(module, outputs, inputs):  # a GGUF file of floats may have a few
-            return stored
         in_layer = re.search(r"\.\d+\.", module) is not None
         if not in_layer and not self._rounding.rounds_tables:
             return None

@@ -20,23 +20,18 @@ NAMES = {
 }
 
 
-def is_floats(stored: str | None) -> bool:
-    """`stored` describes how a checkpoint is quantized, if it is."""
-    return stored in (None, "GGUF F16", "GGUF BF16", "GGUF F32")
-
-
 def check_agreement(name: str | None, stored: str | None, shares_kv_with_vllm: bool) -> None:
-    if name and not set(NAMES[name].split()) <= set((stored or "").split()):
-        if not is_floats(stored):
-            raise StartupError(
-                f"quantization is {name!r}, but the checkpoint is {stored}, and weights are never rounded twice: "
-                "leave quantization out"
-            )
-        if name not in ROUNDING_NAMES:
-            raise StartupError(
-                f"quantization is {name!r}, but the checkpoint is not quantized: leave quantization out, or round "
-                f"the weights with {' or '.join(ROUNDING_NAMES)}"
-            )
+    """`stored` describes how the checkpoint is quantized, if it is."""
+    if name and stored and not set(NAMES[name].split()) <= set(stored.split()):
+        raise StartupError(
+            f"quantization is {name!r}, but the checkpoint is {stored}, and weights are never rounded twice: "
+            "leave quantization out"
+        )
+    if name and not stored and name not in ROUNDING_NAMES:
+        raise StartupError(
+            f"quantization is {name!r}, but the checkpoint is not quantized: leave quantization out, or round the "
+            f"weights with {' or '.join(ROUNDING_NAMES)}"
+        )
     if shares_kv_with_vllm and (weights := stored or name):
         raise StartupError(
             f"can't share KV with vLLM when the weights are {weights}: it rounds in other ways, and its "

@@ -13,7 +13,7 @@ from prometheus_client import CollectorRegistry
 from asyncllm.checkpoints.hub_access import HubAccess
 from asyncllm.config.engine_args import AsyncEngineArgs
 from asyncllm.config.generation_overrides import read_overrides
-from asyncllm.config.quantization import check_agreement, is_floats
+from asyncllm.config.quantization import check_agreement
 from asyncllm.connectors.formats.sealed import SealedFormat
 from asyncllm.connectors.objects import ObjectFormat
 from asyncllm.connectors.registry import display_name
@@ -48,7 +48,7 @@ from asyncllm.models.config import ModelConfig
 from asyncllm.models.decoder import Decoder
 from asyncllm.models.loader import Loader
 from asyncllm.models.spec import ModelSpec
-from asyncllm.models.stored import StoredModel, find_model, find_tokenizer
+from asyncllm.models.stored import GgufModel, StoredModel, find_model, find_tokenizer
 from asyncllm.ops.backend import Ops
 from asyncllm.ops.batch import StepLimits
 from asyncllm.ops.host import Memory
@@ -158,15 +158,17 @@ def _read_settings(
     config = stored.read_config(generation_folder=None if source in ("auto", "vllm") else Path(source))
     defaults = choose_defaults(config, source, read_overrides(args.override_generation_config))
     startup.choose_context(args.max_model_len, config)
-    _check_quantization(args, stored.read_quantization())
+    _check_quantization(args, stored)
     if args.tokenizer or args.tokenizer_revision:
         stored = find_tokenizer(args.tokenizer or args.model, args.tokenizer_revision, access)
     return config, defaults, stored.load_tokenizer(args.chat_template)
 
 
-def _check_quantization(args: AsyncEngineArgs, stored: str | None) -> None:
-    check_agreement(args.quantization, stored, args.kv_share_with_vllm)
-    if not is_floats(stored) and args.load_format == "dummy":
+def _check_quantization(args: AsyncEngineArgs, model: StoredModel) -> None:
+    stored = model.read_quantization()
+    is_its_container = args.quantization == "gguf" and isinstance(model, GgufModel)  # whose weights may be floats
+    check_agreement(None if is_its_container else args.quantization, stored, args.kv_share_with_vllm)
+    if stored and args.load_format == "dummy":
         raise StartupError(f"load_format dummy makes floats, but the checkpoint is {stored}: name its float model")
 
 

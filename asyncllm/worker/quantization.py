@@ -1,8 +1,7 @@
 """What `--quantization` does: it rounds a float checkpoint, or confirms how a quantized one is stored."""
 
-from asyncllm.checkpoints.rounding import RoundedWeights
+from asyncllm.checkpoints.rounding import ROUNDINGS, RoundedWeights
 from asyncllm.checkpoints.source import WeightSource
-from asyncllm.config.quantization import ROUNDING_NAMES, is_floats
 from asyncllm.models.spec import ModelSpec
 from asyncllm.ops.backend import Ops
 from asyncllm.ops.formats.base import WeightFormat
@@ -12,7 +11,7 @@ from asyncllm.ops.formats.plain import PLAIN
 def apply_flag(name: str | None, source: WeightSource, spec: ModelSpec, ops: Ops) -> tuple[WeightSource, WeightFormat]:
     """Gives the source to load from, and the format for its floats. `name` must have passed `check_agreement`."""
     plain = ops.find_format(PLAIN)
-    if name not in ROUNDING_NAMES or not is_floats(source.quantization):
+    if name not in ROUNDINGS or source.quantization:
         return source, plain
     if any(own.name == name for own in ops.formats):
         return source, ops.find_format(name)

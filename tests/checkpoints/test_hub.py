@@ -192,6 +192,19 @@ def test_a_refusal_by_the_hub_gives_the_cause_and_the_remedy(hub, answer, cause,
     assert remedy in message
 
 
+@pytest.mark.parametrize(
+    ("file", "settings"),
+    [
+        ("hf_quant_config.json", {"quantization": {"quant_algo": "W4A8_AWQ"}}),
+        ("quantize_config.json", {"bits": 5}),
+        ("quant_config.json", {"version": "GEMV"}),
+    ],
+)
+def test_a_quantizers_own_file_is_read_before_the_weights_download(hub, file, settings):
+    hub.files[file] = json.dumps(settings).encode()
+    assert refusal(hub).startswith(f"{file}: ")
+
+
 def test_no_network_gives_the_cause_and_the_remedy(hub, monkeypatch):
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))

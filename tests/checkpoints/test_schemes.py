@@ -108,14 +108,13 @@ def test_a_quantizers_own_file_counts_unless_the_weights_are_floats(tmp_path):
         ("ModelOpt NVFP4", "modelopt modelopt_mixed modelopt_fp4"),
         ("compressed-tensors MXFP4", "compressed-tensors mxfp4"),
         ("GGUF Q4_K_M", "gguf"),
-        ("GGUF F16", "gguf int8 fp8"),
     ],
 )
 def test_a_name_must_agree_with_the_checkpoint(stored, agreeing):
     for name in agreeing.split():
         check_agreement(name, stored, False)
     for name in NAMES.keys() - agreeing.split():
-        with pytest.raises(StartupError, match=f"'{name}', but the checkpoint is ({stored}|not quantized)"):
+        with pytest.raises(StartupError, match=f"'{name}', but the checkpoint is {stored or 'not quantized'}"):
             check_agreement(name, stored, False)
 
 

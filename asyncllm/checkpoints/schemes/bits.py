@@ -19,3 +19,22 @@ def unpack(words: Tensor, bits: int, which: Tensor) -> Tensor:
         following = words.index_select(0, (word + 1).clamp(max=len(words) - 1))
         values = values & (1 << in_first) - 1 | following << in_first
     return values.to(torch.uint8).bitwise_and_((1 << bits) - 1)
+
+
+def reordered_stride(bits: int) -> int:
+    return 8 if WORD_BITS % bits else bits
+
+
+def reorder(words: Tensor, bits: int, order: Tensor) -> Tensor:
+    """Like `unpack`, but the values go into words again, `reordered_stride` bits apart, as those transpose faster."""
+    stride = reordered_stride(bits)
+    result, per_word = words.new_zeros(word_count(len(order), stride), words.shape[1]), WORD_BITS // stride
+    for place in range(per_word):
+        values = unpack(words, bits, order[place::per_word]).to(torch.int32)
+        result[: len(values)] |= values.bitwise_left_shift_(place * stride)
+    return result
+
+
+def columns_as_rows(words: Tensor) -> Tensor:
+    """uint8 `[columns, bytes]`."""
+    return words.T.contiguous().flatten().view(torch.uint8).view(words.shape[1], -1)

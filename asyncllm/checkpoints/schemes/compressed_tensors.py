@@ -8,7 +8,7 @@ from torch import Tensor
 
 from asyncllm.checkpoints.schemes import scaled
 from asyncllm.checkpoints.schemes.assembly import Assembly
-from asyncllm.checkpoints.schemes.bits import unpack, word_count
+from asyncllm.checkpoints.schemes.bits import columns_as_rows, reorder, reordered_stride, unpack, word_count
 from asyncllm.checkpoints.schemes.scheme import (
     ALL,
     Scheme,
@@ -135,6 +135,6 @@ def _finish_words(module: ModuleTensors, assembly: Assembly, codes: str) -> Quan
 
     def read_codes(rows: slice) -> Tensor:
         words = module.read(codes, rows)
-        return words.view(torch.uint8) if order is None else unpack(words.T.contiguous(), bits, order).T
+        return words.view(torch.uint8) if order is None else columns_as_rows(reorder(words.T.contiguous(), bits, order))
 
-    return assembly.finish(read_codes, bits if order is None else 8)
+    return assembly.finish(read_codes, bits if order is None else reordered_stride(bits))

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from asyncllm.checkpoints.schemes.assembly import Assembly
-from asyncllm.checkpoints.schemes.bits import unpack, word_count
+from asyncllm.checkpoints.schemes.bits import columns_as_rows, reorder, reordered_stride, unpack, word_count
 from asyncllm.checkpoints.schemes.scheme import (
     ALL,
     Scheme,
@@ -71,11 +71,9 @@ def read_module(
 
     def read_codes(rows: slice) -> Tensor:
         words = module.read("qweight", slice(None), rows)
-        if order is not None:
-            return unpack(words, bits, order).T
-        return words.T.flatten().view(torch.uint8).view(words.shape[1], -1)
+        return columns_as_rows(words if order is None else reorder(words, bits, order))
 
-    return assembly.finish(read_codes, bits if order is None else 8)
+    return assembly.finish(read_codes, bits if order is None else reordered_stride(bits))
 
 
 def _read_zeros(module: ModuleTensors, bits: int, v1: bool) -> Tensor:

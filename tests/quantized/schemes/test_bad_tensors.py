@@ -1,6 +1,5 @@
 """Sound checkpoints, each with one fault."""
 
-import math
 import re
 
 import pytest
@@ -20,38 +19,50 @@ def first(value):
     return change
 
 
-@pytest.mark.parametrize(
-    ("case", "part", "change", "message"),
-    [
-        ("gptq", "scales", first(math.inf), "has a scale that is not finite"),
-        ("awq", "scales", first(math.nan), "has a scale that is not finite"),
-        ("ct-mxfp4", "weight_scale", first(255), "has a scale that is not finite"),
-        ("modelopt-nvfp4", "weight_scale", first(math.nan), "has a scale that is not finite"),
-        ("ct-nvfp4", "weight_global_scale", first(0), "has a scale that is not finite"),
-        ("ct-nvfp4", "weight_global_scale", first(math.inf), "weight_global_scale is not finite"),
-        ("ct-fp8", "weight", first(math.nan), "weight has a weight that is NaN"),
-        ("ct-w4a8", "weight", first(8), "need more than the config's 4 bits"),
-        ("gptq", "qzeros", first(0x77777778), "but the config says that the weights are symmetric"),
-        ("gptq-desc-act", "g_idx", torch.zeros_like, "g_idx must put 128 inputs in each group"),
-        ("gptq-desc-act", "g_idx", None, "g_idx is missing"),
-        ("ct-w4a16-zeros", "weight_zero_point", None, "weight_zero_point is missing"),
-        ("modelopt-nvfp4", "weight_scale_2", None, "weight_scale_2 is missing"),
-        ("fp8-blocks", "weight_scale_inv", None, "weight_scale is missing"),
-        ("modelopt-nvfp4", "pre_quant_scale", lambda _: torch.ones(384), "pre_quant_scale is not supported"),
-        ("ct-fp8", "weight", torch.Tensor.bfloat16, "weight_scale is not supported"),
-        ("ct-fp8", "weight", lambda one: one.view(torch.float8_e5m2), "is F8_E5M2, but must be F8_E4M3"),
-        ("modelopt-nvfp4", "weight_scale", lambda one: one.view(torch.uint8), "weight_scale is U8, but must be"),
-        ("gptq", "qweight", lambda one: one.view(torch.float32), "qweight is F32, but must be I32"),
-        ("gptq", "qweight", lambda one: one[1:], "qweight has shape [47, 256]; config.json needs [48, 256]"),
-        ("awq", "qzeros", lambda one: one[1:], "qzeros has shape [2, 32]; config.json needs [3, 32]"),
-        ("fp8-blocks", "weight_scale_inv", torch.t, "has shape [3, 2]; config.json needs [2, 3]"),
-        ("ct-w4a16", "weight_shape", first(255), "says [255, 384]; config.json needs [256, 384]"),
-    ],
-)
+CHANGES = {
+    **{text: first(float(text)) for text in ("inf", "nan", "0", "8", "255")},
+    "off centre": first(0x77777778),
+    "uneven": torch.zeros_like,
+    "missing": None,
+    "unknown": lambda _: torch.ones(384),
+    "floats": torch.Tensor.bfloat16,
+    "e5m2": lambda one: one.view(torch.float8_e5m2),
+    "bytes": lambda one: one.view(torch.uint8),
+    "short": lambda one: one[1:],
+    "transposed": torch.t,
+}
+FAULTS = [
+    ("gptq", "scales", "inf", "has a scale that is not finite"),
+    ("awq", "scales", "nan", "has a scale that is not finite"),
+    ("ct-mxfp4", "weight_scale", "255", "has a scale that is not finite"),
+    ("modelopt-nvfp4", "weight_scale", "nan", "has a scale that is not finite"),
+    ("ct-nvfp4", "weight_global_scale", "0", "has a scale that is not finite"),
+    ("ct-nvfp4", "weight_global_scale", "inf", "weight_global_scale is not finite"),
+    ("ct-fp8", "weight", "nan", "weight has a weight that is NaN"),
+    ("ct-w4a8", "weight", "8", "need more than the config's 4 bits"),
+    ("gptq", "qzeros", "off centre", "but the config says that the weights are symmetric"),
+    ("gptq-desc-act", "g_idx", "uneven", "g_idx must put 128 inputs in each group"),
+    ("gptq-desc-act", "g_idx", "missing", "g_idx is missing"),
+    ("ct-w4a16-zeros", "weight_zero_point", "missing", "weight_zero_point is missing"),
+    ("modelopt-nvfp4", "weight_scale_2", "missing", "weight_scale_2 is missing"),
+    ("fp8-blocks", "weight_scale_inv", "missing", "weight_scale is missing"),
+    ("modelopt-nvfp4", "pre_quant_scale", "unknown", "pre_quant_scale is not supported"),
+    ("ct-fp8", "weight", "floats", "weight_scale is not supported"),
+    ("ct-fp8", "weight", "e5m2", "is F8_E5M2, but must be F8_E4M3"),
+    ("modelopt-nvfp4", "weight_scale", "bytes", "weight_scale is U8, but must be"),
+    ("gptq", "qweight", "floats", "qweight is BF16, but must be I32"),
+    ("gptq", "qweight", "short", "qweight has shape [47, 256]; config.json needs [48, 256]"),
+    ("awq", "qzeros", "short", "qzeros has shape [2, 32]; config.json needs [3, 32]"),
+    ("fp8-blocks", "weight_scale_inv", "transposed", "has shape [3, 2]; config.json needs [2, 3]"),
+    ("ct-w4a16", "weight_shape", "255", "says [255, 384]; config.json needs [256, 384]"),
+]
+
+
+@pytest.mark.parametrize(("case", "part", "change", "message"), FAULTS, ids=["-".join(one[:3]) for one in FAULTS])
 def test_a_fault_in_a_tensor_is_named(written, case, part, change, message, tmp_path):
     def edit(tensors):
         stored = tensors.pop(f"{DOWN}.{part}", None)
-        tensors.update({f"{DOWN}.{part}": change(stored)} if change else {})
+        tensors.update({f"{DOWN}.{part}": CHANGES[change](stored)} if CHANGES[change] else {})
 
     with pytest.raises(StartupError, match=f"{DOWN}.*{re.escape(message)}"):
         AsyncLLM(edited_copy(written[case].folder, tmp_path, edit), device="cpu")

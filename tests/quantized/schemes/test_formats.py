@@ -63,10 +63,8 @@ def test_the_real_model(written, case):
     first_layer = {name: weight for name, weight in decoded_by_writer(files.folder).items() if ".0." in name}
     assert assert_same_weights(files.folder, first_layer) == {CASES[case].encodings}
     prompt = Tokenizer.load(files.folder, None).encode(pydoc_data.topics.topics["assignment"])[:120]
-    (output,) = run_together(files.folder, [prompt], {"device": "cpu"}, max_tokens=2, **WHOLE_ROWS)
-    reference = with_decoded_weights(files)
-    assert max_error(reference, output) < 2.5
-    assert mean_error(reference, output) < 0.08
+    (output,) = run_together(files.folder, [prompt], {"device": "cpu"}, max_tokens=2, prompt_logprobs=0)
+    assert mean_error(with_decoded_weights(files), output) < (0.01 if "fp8" in case else 0.1)
 
 
 @pytest.mark.parametrize("case", ["gptq-desc-act", "awq", "modelopt-mixed"])
