@@ -59,6 +59,7 @@ class RoundedWeights(WeightSource):
         """
         self._floats, self._name, self._rounding = floats, name, ROUNDINGS[name]
         self._device, self._transposed, self._elements = device, transposed, elements
+        self.keeps_vectors = floats.keeps_vectors
 
     def __contains__(self, name: str) -> bool:
         return name in self._floats

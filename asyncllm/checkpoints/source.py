@@ -12,6 +12,8 @@ SLAB_ELEMENTS = 8 << 20  # a tensor is read in slabs of whole rows, each with ab
 
 
 class WeightSource(ABC):
+    keeps_vectors = False  # norms and biases stay in float32, and are not rounded to the model's dtype
+
     @abstractmethod
     def __contains__(self, name: str) -> bool:
         """A quantized module has a `weight` too, whatever its file calls it."""
@@ -25,7 +27,7 @@ class WeightSource(ABC):
         return None
 
     def has_floats(self, module: str, outputs: int, inputs: int) -> bool:
-        """Whether `read` can serve the module's weight."""
+        """Whether `read` gives the module's weight as it was before any rounding."""
         return self.quantized(module, outputs, inputs) is None
 
     @property

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import xxhash
 from prometheus_client import CollectorRegistry
 
-from asyncllm.checkpoints.folder import find_folder
 from asyncllm.checkpoints.hub_access import HubAccess
 from asyncllm.config.engine_args import AsyncEngineArgs
 from asyncllm.config.generation_overrides import read_overrides
+from asyncllm.config.quantization import check_agreement
 from asyncllm.connectors.formats.sealed import SealedFormat
 from asyncllm.connectors.objects import ObjectFormat
 from asyncllm.connectors.registry import display_name
@@ -48,9 +48,11 @@ from asyncllm.models.config import ModelConfig
 from asyncllm.models.decoder import Decoder
 from asyncllm.models.loader import Loader
 from asyncllm.models.spec import ModelSpec
+from asyncllm.models.stored import GgufModel, StoredModel, find_model, find_tokenizer
 from asyncllm.ops.backend import Ops
 from asyncllm.ops.batch import StepLimits
 from asyncllm.ops.host import Memory
+from asyncllm.ops.profile import DeviceProfile
 from asyncllm.ops.select import select_device, select_ops
 from asyncllm.structured.guides import Guides
 from asyncllm.text.prompt_encoder import PromptEncoder
@@ -87,15 +89,16 @@ class _Worker(NamedTuple):
     adapter_targets: Targets | None
     kv_digest: str  # covers all that shapes the KV besides the tokens; empty without a store
     has_head: bool
+    profile: DeviceProfile
 
 
 def build_engine(args: AsyncEngineArgs, tuning: Tuning) -> Engine:
     """`args` must have passed their `check`. Whatever else can be refused is refused before the weights are read."""
     rules = RaceRules(args.kv_chunk_size, args.block_size, grace_seconds(), tuning.first_step_rows)
     access = HubAccess(args.download_dir, args.hf_token)
-    read_settings, weights = partial(_read_settings, args, access), args.load_format != "dummy"
-    folder = find_folder(args.model, args.revision, weights=weights, check=read_settings, access=access)
-    config, (defaults, max_new_tokens), tokenizer = read_settings(folder)
+    read_settings = partial(_read_settings, args, access)
+    stored = find_model(args.model, args.revision, args.load_format, check=read_settings, access=access)
+    config, (defaults, max_new_tokens), tokenizer = read_settings(stored)
     ends = {*config.eos_token_ids, tokenizer.eos_token_id}
     eos_token_ids = [token for token in ends if token is not None and 0 <= token < config.vocab_size]
 
@@ -103,7 +106,7 @@ def build_engine(args: AsyncEngineArgs, tuning: Tuning) -> Engine:
     with startup.explained_failures(args.enable_lora), ExitStack() as on_failure:
         ops = _select_ops(args, config)
         on_failure.callback(ops.close)
-        worker = _build_worker(args, tuning, folder, spec, ops, guide_table.mask)
+        worker = _build_worker(args, tuning, stored, spec, ops, guide_table.mask)
         on_failure.callback(worker.executor.stop)
         adapters = _build_adapter_registry(args, worker.adapter_targets) if worker.adapter_targets else None
         on_failure.pop_all()
@@ -112,7 +115,7 @@ def build_engine(args: AsyncEngineArgs, tuning: Tuning) -> Engine:
     # The core is made of parts that need the loop, so the loop must come first. Its lambdas find `core` later.
     loop = EngineLoop(lambda: core.turn(), lambda: core.fail_all(), tuning.backstop_seconds)
     blocks = BlockPool(worker.kv.num_blocks)
-    cost_model = StepCostModel(spec.cost, ops.profile(quantization.float_format(args.quantization, ops).name))
+    cost_model = StepCostModel(spec.cost, worker.profile)
     recorder = MetricsRecorder(limits.context, [display_name(url) for url in args.kv_stores])
     offload = (
         _build_offload(args, tuning, rules, worker, blocks, loop, cost_model, recorder) if args.kv_stores else None
@@ -149,16 +152,25 @@ def build_engine(args: AsyncEngineArgs, tuning: Tuning) -> Engine:
 
 
 def _read_settings(
-    args: AsyncEngineArgs, access: HubAccess, folder: Path
+    args: AsyncEngineArgs, access: HubAccess, stored: StoredModel
 ) -> tuple[ModelConfig, GenerationDefaults, Tokenizer]:
     """Reads all but the weights, so it can refuse a model before those are downloaded."""
     source = args.generation_config
-    config = ModelConfig.read(folder, generation_folder=None if source in ("auto", "vllm") else Path(source))
+    config = stored.read_config(generation_folder=None if source in ("auto", "vllm") else Path(source))
     defaults = choose_defaults(config, source, read_overrides(args.override_generation_config))
     startup.choose_context(args.max_model_len, config)
+    _check_quantization(args, stored)
     if args.tokenizer or args.tokenizer_revision:
-        folder = find_folder(args.tokenizer or args.model, args.tokenizer_revision, weights=False, access=access)
-    return config, defaults, Tokenizer.load(folder, args.chat_template)
+        stored = find_tokenizer(args.tokenizer or args.model, args.tokenizer_revision, access)
+    return config, defaults, stored.load_tokenizer(args.chat_template)
+
+
+def _check_quantization(args: AsyncEngineArgs, model: StoredModel) -> None:
+    stored = model.read_quantization()
+    is_its_container = args.quantization == "gguf" and isinstance(model, GgufModel)  # whose weights may be floats
+    check_agreement(None if is_its_container else args.quantization, stored, args.kv_share_with_vllm)
+    if stored and args.load_format == "dummy":
+        raise StartupError(f"load_format dummy makes floats, but the checkpoint is {stored}: name its float model")
 
 
 def _select_ops(args: AsyncEngineArgs, config: ModelConfig) -> Ops:
@@ -168,7 +180,7 @@ def _select_ops(args: AsyncEngineArgs, config: ModelConfig) -> Ops:
 
 
 def _build_worker(
-    args: AsyncEngineArgs, tuning: Tuning, folder: Path, spec: ModelSpec, ops: Ops, masks: MaskSource
+    args: AsyncEngineArgs, tuning: Tuning, stored: StoredModel, spec: ModelSpec, ops: Ops, masks: MaskSource
 ) -> _Worker:
     config = spec.config
     limits = startup.step_limits(
@@ -181,17 +193,16 @@ def _build_worker(
     )
     layout, before_loading = spec.kv_layout(limits.block_size, ops.dtype), ops.memory()
     ops.prepare(layout, config.heads, beyond_llama=args.enable_lora or not config.is_plain_llama)
-    weight_format = quantization.float_format(args.quantization, ops)
-    if args.quantization and args.kv_share_with_vllm:
-        raise StartupError("can't share KV with vLLM under --quantization: its keys don't tell the two kinds apart")
-    memory.check_weights_fit(ops, spec.matrix_elements, weight_format)
+    source = startup.open_weights(args.load_format, stored, args.seed or 0, ops.device)
+    source, float_format = quantization.apply_flag(args.quantization, source, spec, ops)
+    memory.check_weights_fit(
+        ops, source.quantized_bytes or memory.estimate_weight_bytes(spec.matrix_elements, float_format)
+    )
 
-    identity = config.describe_kv(limits.context) + f"{ops.dtype}{weight_format.kv_identity}".encode()
+    identity = config.describe_kv(limits.context) + f"{ops.dtype}{float_format.kv_identity}".encode()
     digest = xxhash.xxh3_128(identity) if args.kv_stores else None
-    source = startup.open_weights(args.load_format, folder, args.seed or 0, ops.device)
-    source = quantization.apply_flag(args.quantization, source, spec, ops)
     with startup.progress_bar(spec.matrix_elements) as advance:
-        loader = Loader(source, ops, limits.context, digest, advance, format_of=lambda module: weight_format.name)
+        loader = Loader(source, ops, limits.context, digest, advance, format_of=lambda module: float_format.name)
         model = Decoder(spec, loader)
     # The adapters' slots are made before the KV pool is sized, since the pool gets the memory that is left.
     stacks = AdapterStacks(model, loader, args.max_loras, args.max_lora_rank, limits.rows) if args.enable_lora else None
@@ -212,14 +223,16 @@ def _build_worker(
     seconds = tuning.profile_seconds if args.profile else None
     executor = ThreadExecutor(ops, partial(Runner, model, stacks, kv, limits, masks=masks, profile_seconds=seconds))
     weight_bytes = sum(segment.data.nbytes for matrix in loader.modules for segment in matrix.segments)
-    kv_tokens = kv.num_blocks * limits.block_size
+    main_format = model.layers[0].feed_forward.matrices[0].segments[0].format  # the MLPs have most of the arithmetic
+    kv_tokens, weights = kv.num_blocks * limits.block_size, source.quantization or args.quantization or str(ops.dtype)
     logger.info(
         "Loaded on %s (%s back end, %s%s): the weights take %.2f GiB, and the KV pool %.2f GiB for %d tokens",
-        *(ops.device, ops.name, args.quantization or str(ops.dtype).removeprefix("torch."), ", exact" * ops.exact),
+        *(ops.device, ops.name, weights.removeprefix("torch."), ", exact" * ops.exact),
         *(weight_bytes / memory.GIB, kv_tokens * layout.token_bytes / memory.GIB, kv_tokens),
     )
     kv_digest = digest.hexdigest() if digest else ""
-    return _Worker(executor, kv, limits, stacks.targets if stacks else None, kv_digest, model.has_head)
+    targets = stacks.targets if stacks else None
+    return _Worker(executor, kv, limits, targets, kv_digest, model.has_head, ops.profile(main_format))
 
 
 def _build_adapter_registry(args: AsyncEngineArgs, targets: Targets) -> AdapterRegistry:

@@ -63,6 +63,7 @@ class ModelConfig:
     qkv_bias: bool
     attention_out_bias: bool
     mlp_bias: bool
+    gpu_dtype: str | None = None  # takes the place of `dtype` on a GPU
 
     @classmethod
     def read(cls, folder: Path, generation_folder: Path | None = None) -> Self:
@@ -73,10 +74,16 @@ class ModelConfig:
                 "--lora-modules NAME=PATH. If it is already merged into the weights, remove that file"
             )
         stored = read_json(folder / "config.json")
+        path = (generation_folder or folder) / "generation_config.json"
+        return cls.from_settings(stored, read_json(path) if path.exists() else None, PoolingConfig.read(folder))
+
+    @classmethod
+    def from_settings(cls, stored: Settings, generation: Settings | None, pooling: PoolingConfig) -> Self:
+        """`stored` is what config.json holds, and `generation` what generation_config.json does, if there is one."""
         family, config = _read_settings(stored)
         # Older checkpoints keep their generation settings in config.json.
-        path = (generation_folder or folder) / "generation_config.json"
-        generation_file, generation = (path.name, read_json(path)) if path.exists() else ("config.json", config)
+        generation_file = "config.json" if generation is None else "generation_config.json"
+        generation = config if generation is None else generation
 
         def size(name: str, default: int | None = None) -> int:
             value = config.get(name, default)
@@ -108,7 +115,7 @@ class ModelConfig:
             eos_token_ids=frozenset().union(*(_eos_token_ids(one) for one in (stored, config, generation))),
             generation_defaults=_generation_defaults(generation),
             generation_refusal=GENERATION_FIELDS.refusal(generation_file, generation),
-            pooling=PoolingConfig.read(folder),
+            pooling=pooling,
             hidden_size=hidden,
             intermediate_size=size("intermediate_size", None if family.gated else 4 * hidden),
             layers=layers,
@@ -168,9 +175,6 @@ def _read_settings(stored: Settings) -> tuple[Family, Settings]:
     config = {**family.defaults, **{name: config[name] for name in config.keys() - ignored}, **family.fixed}
     config |= {ours: config[theirs] for ours, theirs in family.aliases.items() if config.get(theirs) is not None}
     config = {name: value for name, value in config.items() if value is not None}
-    if quantization := config.get("quantization_config"):
-        method = quantization.get("quant_method") if isinstance(quantization, dict) else quantization
-        raise StartupError(f"quantized checkpoints ({method}) are not supported: use bfloat16, float16 or float32")
     if config.get("hidden_act", "silu") not in list(_ACTIVATIONS):
         raise StartupError(
             f"hidden_act {config['hidden_act']!r} is not supported; these are: {', '.join(_ACTIVATIONS)}"

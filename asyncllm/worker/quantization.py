@@ -6,22 +6,14 @@ from asyncllm.models.spec import ModelSpec
 from asyncllm.ops.backend import Ops
 from asyncllm.ops.formats.base import WeightFormat
 from asyncllm.ops.formats.plain import PLAIN
-from asyncllm.types.errors import StartupError
 
 
-def float_format(name: str | None, ops: Ops) -> WeightFormat:
-    """The format for weights that reach the back end as floats. One that has a format of that name rounds them."""
-    return next((one for one in ops.formats if one.name == name), ops.find_format(PLAIN))
-
-
-def apply_flag(name: str | None, source: WeightSource, spec: ModelSpec, ops: Ops) -> WeightSource:
-    if name is None:
-        return source
-    if source.quantization:
-        raise StartupError(f"quantization is {name!r}, but the checkpoint is {source.quantization}: leave it out")
-    if name not in ROUNDINGS:
-        raise StartupError(f"quantization is {name!r}, but the checkpoint is not quantized: pass int8, fp8 or nothing")
-    if float_format(name, ops).name == name:
-        return source
+def apply_flag(name: str | None, source: WeightSource, spec: ModelSpec, ops: Ops) -> tuple[WeightSource, WeightFormat]:
+    """Gives the source to load from, and the format for its floats. `name` must have passed `check_agreement`."""
+    plain = ops.find_format(PLAIN)
+    if name not in ROUNDINGS or source.quantization:
+        return source, plain
+    if any(own.name == name for own in ops.formats):
+        return source, ops.find_format(name)
     elements = spec.matrix_elements - spec.table_elements, spec.table_elements
-    return RoundedWeights(source, name, ops.device, spec.config.family.transposed, elements)
+    return RoundedWeights(source, name, ops.device, spec.config.family.transposed, elements), plain

@@ -192,6 +192,19 @@ def test_a_refusal_by_the_hub_gives_the_cause_and_the_remedy(hub, answer, cause,
     assert remedy in message
 
 
+@pytest.mark.parametrize(
+    ("file", "settings"),
+    [
+        ("hf_quant_config.json", {"quantization": {"quant_algo": "W4A8_AWQ"}}),
+        ("quantize_config.json", {"bits": 5}),
+        ("quant_config.json", {"version": "GEMV"}),
+    ],
+)
+def test_a_quantizers_own_file_is_read_before_the_weights_download(hub, file, settings):
+    hub.files[file] = json.dumps(settings).encode()
+    assert refusal(hub).startswith(f"{file}: ")
+
+
 def test_no_network_gives_the_cause_and_the_remedy(hub, monkeypatch):
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))
@@ -205,7 +218,8 @@ def test_no_network_gives_the_cause_and_the_remedy(hub, monkeypatch):
     ("config", "settings", "cause"),
     [
         ({"architectures": ["MambaForCausalLM"]}, {}, "'MambaForCausalLM' is not supported; these are: Llama"),
-        ({"quantization_config": {"quant_method": "awq"}}, {}, "quantized checkpoints (awq)"),
+        ({"quantization_config": {"quant_method": "bitsandbytes"}}, {}, "'bitsandbytes' is not supported"),
+        ({"quantization_config": {"quant_method": "awq"}}, {"quantization": "gptq"}, "'gptq', but the checkpoint is"),
         ({}, {"max_model_len": 5000}, "only 4096 positions"),
         (None, {}, "has no config.json"),
     ],

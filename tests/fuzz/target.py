@@ -10,6 +10,9 @@ TARGETS = {
     "chunks": "chunks:CHUNKS",
     "answers": "answers:ANSWERS",
     "bodies": "bodies:BODIES",
+    "schemes": "schemes:SCHEMES",
+    "gguf": "gguf_files:GGUF",
+    "vocabularies": "vocabularies:VOCABULARIES",
 }
 
 

@@ -7,6 +7,7 @@ To honour a setting, add a field of its name in `asyncllm/config/`, and move it 
 """
 
 from asyncllm.cli.vllm.rows import Table, already_so, honoured, no_effect, refused, renamed
+from asyncllm.config.quantization import NAMES as QUANTIZATION_NAMES
 
 SHORT_FLAGS = {
     "-ac": "--attention-config",
@@ -38,13 +39,14 @@ SHORT_FLAGS = {
 
 # fmt: off
 TABLE = Table(
-    honoured("""
+    honoured(f"""
         --model= --config= --revision= --tokenizer= --tokenizer-revision= --download-dir= --hf-token=
         --trust-remote-code --dtype= --max-model-len= --seed= --max-logprobs= --served-model-name=... --chat-template=
         --default-chat-template-kwargs= --generation-config= --override-generation-config=
-        --load-format=auto|safetensors|dummy --quantization=int8 --tensor-parallel-size=1
-        --device= --enforce-eager --block-size= --gpu-memory-utilization= --kv-cache-memory-bytes=
-        --num-gpu-blocks-override= --enable-prefix-caching --kv-offloading-size= --kv-offloading-backend=
+        --load-format=auto|safetensors|gguf|dummy --quantization={"|".join(QUANTIZATION_NAMES)}
+        --tensor-parallel-size=1 --device= --enforce-eager --block-size= --gpu-memory-utilization=
+        --kv-cache-memory-bytes= --num-gpu-blocks-override= --enable-prefix-caching
+        --kv-offloading-size= --kv-offloading-backend=
         --kv-transfer-config= --kv-transfer-config.kv_connector=lmcacheconnectorv1|lmcachempconnector
         --kv-transfer-config.kv_connector=lmcacheconnectorv1dynamic|lmcachempconnectordynamic
         --max-num-seqs= --max-num-batched-tokens= --max-num-queued-reqs= --enable-chunked-prefill --scheduling-policy=
@@ -94,7 +96,7 @@ TABLE = Table(
         --enable-elastic-ep VLLM_DP_SIZE=
     """),
     refused("choose a GPU with --device cuda:N or CUDA_VISIBLE_DEVICES", "--device-ids="),
-    refused("quantized checkpoints can't be read, and float weights can be quantized only to int8, on the CPU", """
+    refused("floats can be rounded only to int8 or fp8, and the quantized checkpoints that load need no flag", """
         --quantization= --quantization-config= --qlora-adapter-name-or-path=
     """),
     refused("the KV cache has the model's own type, and no 8-bit one", "--kv-cache-dtype= --quantization-param-path="),
