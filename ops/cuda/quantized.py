@@ -31,8 +31,8 @@ class Tile(NamedTuple):
         return "packed_tiled.tiled_product" if self.warps else "packed_sliced.sliced_product"
 
 
-def _sliced(rows, outputs, ahead=2, preload=8, batch=8, fence=0, blocks=2, line=0, slices=8):
-    extra = (f"AHEAD={ahead}", f"PRELOAD={preload}", f"BATCH={batch}", f"FENCE={fence}", f"MIN_BLOCKS={blocks}")
+def _sliced(rows, outputs, ahead=2, preload=8, batch=8, fence=0, blocks=2, line=0, slices=8, stream=0):
+    extra = (f"AHEAD={ahead}", f"PRELOAD={preload}", f"BATCH={batch}", f"FENCE={fence}", f"MIN_BLOCKS={blocks}", f"STREAM={stream}")
     return Tile(rows, outputs, None, slices, extra + ((f"LINE_PREFETCH={line}",) if line else ()))
 
 
@@ -41,7 +41,7 @@ def _tiled(rows, outputs, warps, ahead=2, unroll=2, blocks=1):
 
 
 # Each key is the most rows that its tile serves.
-TILES = {8: _sliced(8, 16), 64: _sliced(16, 16), 2**31: _tiled(64, 32, 4)}
+TILES = {8: _sliced(8, 16), 64: _sliced(16, 32, blocks=1), 2**31: _tiled(64, 32, 4, unroll=1)}
 
 
 def check_encoding(encoding: Encoding) -> None:

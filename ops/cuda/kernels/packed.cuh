@@ -96,7 +96,19 @@ struct Plane {
   Words words[1 + kBits / 8];
 
   __device__ void load(const Words* first) {
+#if STREAM
+    for (int i = 0; i <= kBits / 8; ++i) {
+      const Words* at = first + (quad_of_thread() % kBits + 4 * i) * kWordStride;
+      unsigned* of = words[i].of;
+#if THREAD_OUTPUTS == 2
+      asm volatile("ld.global.L1::no_allocate.v2.u32 {%0,%1}, [%2];" : "=r"(of[0]), "=r"(of[1]) : "l"(at));
+#else
+      asm volatile("ld.global.L1::no_allocate.v4.u32 {%0,%1,%2,%3}, [%4];" : "=r"(of[0]), "=r"(of[1]), "=r"(of[2]), "=r"(of[3]) : "l"(at));
+#endif
+    }
+#else
     for (int i = 0; i <= kBits / 8; ++i) words[i] = first[(quad_of_thread() % kBits + 4 * i) * kWordStride];
+#endif
   }
 
   // A byte for each code of the quad.

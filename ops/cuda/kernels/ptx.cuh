@@ -84,7 +84,10 @@ __device__ inline void prefetch(const void* first, int bytes) {
 // kernel must call this before it touches memory that earlier kernels use. It waits first, and only then lets the
 // next kernel start: a decode step is about a tenth faster that way than in the opposite order.
 __device__ inline void wait_for_previous_kernel() {
-#if __CUDA_ARCH__ >= 900
+#if EARLY
+  asm volatile("griddepcontrol.launch_dependents;");
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#elif __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
   asm volatile("griddepcontrol.launch_dependents;");
 #endif
