@@ -69,7 +69,13 @@ class DriverRuntime:
         return torch.frombuffer(memory, dtype=torch.uint8)
 
     def launch(
-        self, kernel: str, dtype: torch.dtype, grid: Grid, threads: int, arguments: Sequence[Argument], macros: Macros = ()
+        self,
+        kernel: str,
+        dtype: torch.dtype,
+        grid: Grid,
+        threads: int,
+        arguments: Sequence[Argument],
+        macros: Macros = (),
     ) -> None:
         config = driver.CUlaunchConfig()
         config.gridDimX, config.gridDimY, config.gridDimZ = *grid, 1

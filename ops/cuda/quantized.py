@@ -22,7 +22,9 @@ class Tile(NamedTuple):
 
     rows: int
     warp_outputs: int  # 16 or 32
-    warps: int | None = None  # how many have outputs of their own. If None, the warps share outputs and split the inputs
+    warps: int | None = (
+        None  # how many have outputs of their own. If None, the warps share outputs and split the inputs
+    )
     slices: int = SLICES
     extra: tuple[str, ...] = ()
 
@@ -32,7 +34,14 @@ class Tile(NamedTuple):
 
 
 def _sliced(rows, outputs, ahead=2, preload=8, batch=8, fence=0, blocks=2, line=0, slices=8, stream=0):
-    extra = (f"AHEAD={ahead}", f"PRELOAD={preload}", f"BATCH={batch}", f"FENCE={fence}", f"MIN_BLOCKS={blocks}", f"STREAM={stream}")
+    extra = (
+        f"AHEAD={ahead}",
+        f"PRELOAD={preload}",
+        f"BATCH={batch}",
+        f"FENCE={fence}",
+        f"MIN_BLOCKS={blocks}",
+        f"STREAM={stream}",
+    )
     return Tile(rows, outputs, None, slices, extra + ((f"LINE_PREFETCH={line}",) if line else ()))
 
 
@@ -60,7 +69,17 @@ def product(runtime: Runtime, x: Tensor, matrix: Matrix, out: Tensor, tile: Tile
     blocks = -(-matrix.inputs // BLOCK)
     slices = -(-blocks // -(-blocks // tile.slices))
     grid = -(-rows // tile.rows), -(-matrix.outputs // (tile.warp_outputs * (tile.warps or 1)))
-    arguments = (x, matrix.data, matrix.bias, out, rows, matrix.outputs, matrix.inputs, out.stride(0), out.itemsize == 4)
+    arguments = (
+        x,
+        matrix.data,
+        matrix.bias,
+        out,
+        rows,
+        matrix.outputs,
+        matrix.inputs,
+        out.stride(0),
+        out.itemsize == 4,
+    )
     macros = product_macros(encoding_of(matrix), tile)
     runtime.launch(tile.kernel, x.dtype, grid, WARP * (tile.warps or slices), arguments, macros)
 
@@ -71,7 +90,12 @@ def encoding_of(matrix: Matrix) -> Encoding:
 
 @cache
 def product_macros(encoding: Encoding, tile: Tile) -> Macros:
-    sizes = {"THREAD_OUTPUTS": tile.warp_outputs // 8, "BLOCK_ROWS": tile.rows, "WARPS": tile.warps, "SLICES": tile.slices}
+    sizes = {
+        "THREAD_OUTPUTS": tile.warp_outputs // 8,
+        "BLOCK_ROWS": tile.rows,
+        "WARPS": tile.warps,
+        "SLICES": tile.slices,
+    }
     return _as_macros(_describe(encoding) | sizes) + tile.extra
 
 
@@ -99,5 +123,8 @@ def _describe(encoding: Encoding) -> dict[str, object]:
     for name in FACTORS:
         factor = encoding.factors.get(name)
         fields = (factor.type, factor.bits, factor.span, packed.factor_bits[name]) if factor else ("none", 0, BLOCK, 0)
-        macros |= {f"{name.upper()}_{field}": one for field, one in zip(("TYPE", "BITS", "SPAN", "FIRST_BIT"), fields, strict=True)}
+        macros |= {
+            f"{name.upper()}_{field}": one
+            for field, one in zip(("TYPE", "BITS", "SPAN", "FIRST_BIT"), fields, strict=True)
+        }
     return macros

@@ -34,7 +34,13 @@ class Runtime(Protocol):
     def allocate_pinned(self, nbytes: int) -> Tensor: ...
 
     def launch(
-        self, kernel: str, dtype: torch.dtype, grid: Grid, threads: int, arguments: Sequence[Argument], macros: Macros = ()
+        self,
+        kernel: str,
+        dtype: torch.dtype,
+        grid: Grid,
+        threads: int,
+        arguments: Sequence[Argument],
+        macros: Macros = (),
     ) -> None:
         """`kernel` is "file.function", where file.cu is in the kernels folder. It is compiled with `macros`."""
 

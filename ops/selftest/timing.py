@@ -65,7 +65,9 @@ def measure_kernel(ops: Ops, name: str, encoding: Encoding | None = None) -> tup
     if name in ("gather_kv", "scatter_kv"):
         shape = shape._replace(layout=shape.layout._replace(layers=32), spans=[(0, 256)])
     elif name == "linear":
-        shape = shape._replace(outputs=128256 if gpu else 65536 if encoding else 16384, spans=[(0, 1)], encoding=encoding)
+        shape = shape._replace(
+            outputs=128256 if gpu else 65536 if encoding else 16384, spans=[(0, 1)], encoding=encoding
+        )
     elif name == "attention":
         shape = shape._replace(spans=[(4095, 1)] * (32 if gpu else 4))
     elif name in ("log_softmax", "sample"):

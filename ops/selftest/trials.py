@@ -94,7 +94,9 @@ class Trials:
 
     def linear(self) -> Trial:
         x, out, matrix = self._activations(self._shape.width), self._activations(self._shape.outputs), self._matrix()
-        return Trial(partial(self._ops.linear, x, matrix, out), lambda: [out], x.nbytes + out.nbytes + matrix.data.nbytes)
+        return Trial(
+            partial(self._ops.linear, x, matrix, out), lambda: [out], x.nbytes + out.nbytes + matrix.data.nbytes
+        )
 
     def rope_write_kv(self) -> Trial:
         qkv, head_size = self._qkv(), self._shape.layout.head_size

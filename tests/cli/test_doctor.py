@@ -14,6 +14,7 @@ from asyncllm.ops.selftest.encodings import COMMON_ENCODINGS, ENCODINGS
 def _few_trials(monkeypatch):
     monkeypatch.setattr("asyncllm.ops.selftest.check.OP_NAMES", ["linear"])
     monkeypatch.setattr("asyncllm.ops.selftest.check.QUANTIZED_ROWS", [3])
+    monkeypatch.setattr("asyncllm.ops.selftest.check.QUANTIZED_WIDTH", 264)
 
 
 def verdicts(exit_code):

@@ -53,7 +53,11 @@ def test_a_product_of_several_thread_blocks_each_way(make_ops):
 @pytest.mark.parametrize("name", ["nvfp4", "fp8", "q8_0", "iq4_xs"])
 def test_every_code_has_its_value_in_bfloat16(make_ops, name):
     ops = make_ops(torch.bfloat16)
-    table, sequences, out = quantized_matrix(ops, ENCODINGS[name], 0, 8, 1024), Sequences(ops, [8]), poisoned(ops, 8, 1024)
+    table, sequences, out = (
+        quantized_matrix(ops, ENCODINGS[name], 0, 8, 1024),
+        Sequences(ops, [8]),
+        poisoned(ops, 8, 1024),
+    )
     ops.embed(sequences.buffer.load([Span(range(8), 0, sequences.tables[0], 0)]), table, out, scale=3)
     assert torch.equal(out, (3 * table.decode()).to(ops.dtype))
 

@@ -1,15 +1,17 @@
 """Quantized weights on a real GPU, at a real model's widths and in the whole engine."""
 
+import gguf
 import pytest
 import torch
 
 from asyncllm.ops.selftest.check import failing_quantized_ops
 from asyncllm.ops.selftest.encodings import COMMON_ENCODINGS, ENCODINGS
+from tests.gguf_files import Type, write_tiny_gguf
 from tests.gpu.test_engine import ENGINE, EXACT, PROMPTS, SEEDED, answers
 from tests.gpu.trained import trained_slice
 from tests.ops.contract import linear
 from tests.ops.encodings import quantized_matrix
-from tests.ops.steps import assert_same_bits
+from tests.ops.steps import assert_same_bits, randn
 from tests.oracle import run_together, scored_tokens
 
 
@@ -47,3 +49,22 @@ def test_a_rounded_model_scores_as_on_the_reference_and_is_exact(quantization):
     expected = answers(model, EXACT | flag | {"enforce_eager": True}, **SEEDED)
     assert answers(model, EXACT | flag, **SEEDED) == expected
     assert answers(model, EXACT | flag | {"max_num_seqs": 1, "max_num_batched_tokens": 50}, **SEEDED) == expected
+
+
+@pytest.mark.parametrize("exact", [True, False])
+def test_a_gguf_file_that_mixes_types_in_a_fused_matrix_scores_as_on_the_reference(tmp_path, exact):
+    tensors = {
+        f"blk.{layer}.{name}.weight": (gguf.quantize(randn(seed, 64, 64).numpy() / 8, kind), kind)
+        for layer in range(2)
+        for seed, (name, kind) in enumerate(
+            {"attn_k": Type.F16, "attn_v": Type.Q5_1, "attn_output": Type.MXFP4}.items()
+        )
+    }
+    one_head = {"llama.attention.head_count": 1, "llama.attention.head_count_kv": 1}
+    file, prompts = write_tiny_gguf(tmp_path / "tiny.gguf", "Q4_0", one_head, tensors), PROMPTS[4:6]
+
+    def scores(**engine_args):
+        scored = answers(file, ENGINE | {"dtype": "float16"} | engine_args, prompts, prompt_logprobs=0, max_tokens=4)
+        return torch.tensor([logprob for one in scored for _, logprob in one])
+
+    torch.testing.assert_close(scores(exact=exact), scores(backend="reference", device="cpu"), rtol=0, atol=0.03)
