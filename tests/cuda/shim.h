@@ -225,14 +225,18 @@ HARDWARE inline void mma(const unsigned* top, const unsigned* bottom, const unsi
   Barrier& warp = block.warps[threadIdx.x / 32];
   const unsigned turn = warp.round % 2, lane = threadIdx.x % 32;
   Fiber* lanes = &block.fibers[threadIdx.x - lane];
-  for (int i = 0; i < 6; ++i) lanes[lane].fragments[turn][i] = (i < 2 ? top : i < 4 ? bottom : right)[i % 2];
+  const unsigned* operands[] = {top, bottom, right};
+  for (int i = 0; i < 6; ++i) lanes[lane].fragments[turn][i] = operands[i / 2][i % 2];
   wait(warp);
   for (int sum = 0; sum < 4; ++sum) {
     products[sum] = 0;
     for (int t = 0; t < 4; ++t) {
       const unsigned* row = lanes[lane / 4 * 4 + t].fragments[turn] + sum / 2 * 2;
       const unsigned* column = lanes[(lane % 4 * 2 + sum % 2) * 4 + t].fragments[turn] + 4;
-      for (int i = 0; i < 4; ++i) products[sum] += double{widen(row[i / 2] >> i % 2 * 16)} * widen(column[i / 2] >> i % 2 * 16);
+      for (int i = 0; i < 4; ++i) {
+        const double weight = widen(row[i / 2] >> i % 2 * 16);
+        products[sum] += weight * widen(column[i / 2] >> i % 2 * 16);
+      }
     }
   }
 }
