@@ -4,6 +4,7 @@ from functools import cache
 from typing import NamedTuple, cast
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from asyncllm.ops.cuda.runtime import WARP, Macros, Runtime
@@ -22,35 +23,15 @@ class Tile(NamedTuple):
 
     rows: int
     warp_outputs: int  # 16 or 32
-    warps: int | None = (
-        None  # how many have outputs of their own. If None, the warps share outputs and split the inputs
-    )
-    slices: int = SLICES
-    extra: tuple[str, ...] = ()
+    warps: int | None = None  # each has outputs of its own. Without a number, the warps split the inputs instead
 
     @property
     def kernel(self) -> str:
         return "packed_tiled.tiled_product" if self.warps else "packed_sliced.sliced_product"
 
 
-def _sliced(rows, outputs, ahead=2, preload=8, batch=8, fence=0, blocks=2, line=0, slices=8, stream=0):
-    extra = (
-        f"AHEAD={ahead}",
-        f"PRELOAD={preload}",
-        f"BATCH={batch}",
-        f"FENCE={fence}",
-        f"MIN_BLOCKS={blocks}",
-        f"STREAM={stream}",
-    )
-    return Tile(rows, outputs, None, slices, extra + ((f"LINE_PREFETCH={line}",) if line else ()))
-
-
-def _tiled(rows, outputs, warps, ahead=2, unroll=2, blocks=1):
-    return Tile(rows, outputs, warps, 8, (f"AHEAD={ahead}", f"UNROLL={unroll}", f"MIN_BLOCKS={blocks}"))
-
-
 # Each key is the most rows that its tile serves.
-TILES = {8: _sliced(8, 16), 64: _sliced(16, 32, blocks=1), 2**31: _tiled(64, 32, 4, unroll=1)}
+TILES = {8: Tile(8, 16), 64: Tile(16, 32), 2**31: Tile(64, 32, warps=4)}
 
 
 def check_encoding(encoding: Encoding) -> None:
@@ -67,36 +48,19 @@ def product(runtime: Runtime, x: Tensor, matrix: Matrix, out: Tensor, tile: Tile
     rows = x.shape[0]
     tile = tile or choose_tile(rows)
     blocks = -(-matrix.inputs // BLOCK)
-    slices = -(-blocks // -(-blocks // tile.slices))
+    slice_blocks = -(-blocks // SLICES)
+    warps = tile.warps or -(-blocks // slice_blocks)
     grid = -(-rows // tile.rows), -(-matrix.outputs // (tile.warp_outputs * (tile.warps or 1)))
-    arguments = (
-        x,
-        matrix.data,
-        matrix.bias,
-        out,
-        rows,
-        matrix.outputs,
-        matrix.inputs,
-        out.stride(0),
-        out.itemsize == 4,
-    )
-    macros = product_macros(encoding_of(matrix), tile)
-    runtime.launch(tile.kernel, x.dtype, grid, WARP * (tile.warps or slices), arguments, macros)
-
-
-def encoding_of(matrix: Matrix) -> Encoding:
-    return cast(Packed, matrix.format).encoding
+    sizes = rows, matrix.outputs, matrix.inputs, out.stride(0)
+    arguments = x, matrix.data, matrix.bias, out, *sizes, out.dtype == torch.float32
+    macros = product_macros(cast(Packed, matrix.format).encoding, tile)
+    runtime.launch(tile.kernel, x.dtype, grid, WARP * warps, arguments, macros)
 
 
 @cache
 def product_macros(encoding: Encoding, tile: Tile) -> Macros:
-    sizes = {
-        "THREAD_OUTPUTS": tile.warp_outputs // 8,
-        "BLOCK_ROWS": tile.rows,
-        "WARPS": tile.warps,
-        "SLICES": tile.slices,
-    }
-    return _as_macros(_describe(encoding) | sizes) + tile.extra
+    sizes = {"THREAD_OUTPUTS": tile.warp_outputs // 8, "BLOCK_ROWS": tile.rows, "WARPS": tile.warps, "SLICES": SLICES}
+    return _as_macros(_describe(encoding) | sizes)
 
 
 @cache
@@ -109,6 +73,7 @@ def _as_macros(values: dict[str, object]) -> Macros:
 
 
 def _describe(encoding: Encoding) -> dict[str, object]:
+    """The macros that packed.cuh reads."""
     packed, zero = Packed(encoding), encoding.zero if isinstance(encoding.zero, int) else 0
     codes, table = "integer" if encoding.codes.startswith("int") else encoding.codes, np.zeros(16)
     if codes == "nl4":  # the kernels take a table's entries as unsigned bytes
@@ -123,8 +88,6 @@ def _describe(encoding: Encoding) -> dict[str, object]:
     for name in FACTORS:
         factor = encoding.factors.get(name)
         fields = (factor.type, factor.bits, factor.span, packed.factor_bits[name]) if factor else ("none", 0, BLOCK, 0)
-        macros |= {
-            f"{name.upper()}_{field}": one
-            for field, one in zip(("TYPE", "BITS", "SPAN", "FIRST_BIT"), fields, strict=True)
-        }
+        for field, value in zip(("TYPE", "BITS", "SPAN", "FIRST_BIT"), fields, strict=True):
+            macros[f"{name.upper()}_{field}"] = value
     return macros

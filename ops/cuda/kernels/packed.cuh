@@ -96,25 +96,14 @@ struct Plane {
   Words words[1 + kBits / 8];
 
   __device__ void load(const Words* first) {
-#if STREAM
-    for (int i = 0; i <= kBits / 8; ++i) {
-      const Words* at = first + (quad_of_thread() % kBits + 4 * i) * kWordStride;
-      unsigned* of = words[i].of;
-#if THREAD_OUTPUTS == 2
-      asm volatile("ld.global.L1::no_allocate.v2.u32 {%0,%1}, [%2];" : "=r"(of[0]), "=r"(of[1]) : "l"(at));
-#else
-      asm volatile("ld.global.L1::no_allocate.v4.u32 {%0,%1,%2,%3}, [%4];" : "=r"(of[0]), "=r"(of[1]), "=r"(of[2]), "=r"(of[3]) : "l"(at));
-#endif
-    }
-#else
     for (int i = 0; i <= kBits / 8; ++i) words[i] = first[(quad_of_thread() % kBits + 4 * i) * kWordStride];
-#endif
   }
 
   // A byte for each code of the quad.
   __device__ unsigned quad(int half, int output) const {
+    constexpr unsigned kMask = ((1 << kBits) - 1) * 0x01010101u;
     if constexpr (kBits == 8) return words[half].of[output];
-    else return words[0].of[output] >> (quad_of_thread() / kBits * kBits + 4 * half) & ((1 << kBits) - 1) * 0x01010101u;
+    else return words[0].of[output] >> (quad_of_thread() / kBits * kBits + 4 * half) & kMask;
   }
 };
 
@@ -146,7 +135,8 @@ __device__ inline unsigned integer_pair(unsigned bytes, int first, int second, u
 template <int kExponentBits, int kMantissaBits>
 __device__ unsigned float_pair(unsigned bytes, int first) {
   constexpr int kWideMantissaBits = BFLOAT16 ? 7 : 10, kWideBias = BFLOAT16 ? 127 : 15;
-  constexpr unsigned kKept = 0x8000 | ((1 << (kExponentBits + kMantissaBits)) - 1) << (kWideMantissaBits - kMantissaBits);
+  constexpr unsigned kMagnitude = (1 << (kExponentBits + kMantissaBits)) - 1;
+  constexpr unsigned kKept = 0x8000 | kMagnitude << (kWideMantissaBits - kMantissaBits);
   constexpr unsigned kCorrection = (2 * kWideBias - ((1 << (kExponentBits - 1)) - 1)) << kWideMantissaBits;
   const unsigned sign_extended = permute_bytes(bytes, 0, 0x9180 + first * 0x1111);
   const unsigned moved = sign_extended << (kWideMantissaBits + kExponentBits - 7) & kKept * 0x10001;

@@ -10,6 +10,7 @@
 
 constexpr int kSlices = SLICES;
 constexpr int kTileRows = 8, kRowTiles = BLOCK_ROWS / kTileRows;
+constexpr int kPrefetchedBlocks = 2;
 constexpr int kWarpOutputs = kWarp / 4 * kOutputs;
 
 // A minimum or a zero point counts once for each of its inputs, so it is multiplied by the sum of their activations.
@@ -47,6 +48,7 @@ __device__ inline const Words* find_thread_row(const unsigned* weights, int warp
   return find_row(weights, min(output, (outputs - 1) / kPanel * kPanel + output % kPanel), inputs);
 }
 
+// Brings the warp's weights for some blocks of inputs to the L2 cache.
 __device__ inline void prefetch_blocks(const unsigned* weights, int warp_output, int outputs, int inputs, int first,
                                        int end) {
   const int words = min(end * kBlockWords, row_words(inputs)) - first * kBlockWords;
@@ -56,6 +58,7 @@ __device__ inline void prefetch_blocks(const unsigned* weights, int warp_output,
       prefetch(find_block(find_row(weights, warp_output + panel, inputs), first), words * kPanel * 4);
 }
 
+// A product with ones leaves each sum with the threads that hold that row's results.
 __device__ inline RowPair sum_inputs(const GroupInputs& x, int run) {
   const unsigned ones[2] = {pair_of(1), pair_of(1)};
   float sums[4] = {};
@@ -70,8 +73,10 @@ __device__ inline void add_run(const GroupWeights& weights, const GroupInputs& x
   for (int top = 0; top < kOutputs; top += 2) {
     float sums[4] = {};
 #pragma unroll
-    for (int half = run; half < run + kRunHalves; ++half)
-      mma(weights.halves[half][top].values.pairs, weights.halves[half][top + 1].values.pairs, x.halves[half].pairs, sums);
+    for (int half = run; half < run + kRunHalves; ++half) {
+      const Unpacked* own = weights.halves[half];
+      mma(own[top].values.pairs, own[top + 1].values.pairs, x.halves[half].pairs, sums);
+    }
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const Unpacked& factors = weights.halves[run][top + i / 2];

@@ -2,8 +2,6 @@
 // two, and each of its warps one slice of the inputs, so that even a small matrix keeps many loads in flight.
 #include "packed_product.cuh"
 
-constexpr int kPrefetchedBlocks = AHEAD;
-
 using Totals = RowPair[kRowTiles][kOutputs];
 
 __device__ inline void add_group(const GroupWeights& weights, const GroupInputs& x, RowPair (&totals)[kOutputs]) {
@@ -16,30 +14,25 @@ __device__ inline void add_whole_block(const Words* block, const Quad* const (&x
                                        Totals& totals) {
   PackedGroup packed[kGroupsPerBlock];
 #pragma unroll
-  for (int group = 0; group < PRELOAD; ++group) packed[group].load(block, group);
+  for (int group = 0; group < kGroupsPerBlock; ++group) packed[group].load(block, group);
   wait_for_previous_kernel();  // no kernel writes weights, so their loads need not wait
   GroupInputs inputs[kGroupsPerBlock][kRowTiles];
 #pragma unroll
-  for (int first = 0; first < kGroupsPerBlock; first += BATCH) {
+  for (int group = 0; group < kGroupsPerBlock; ++group)
 #pragma unroll
-    for (int group = first; group < first + BATCH; ++group) {
-      if (group >= PRELOAD) packed[group].load(block, group);
-#pragma unroll
-      for (int i = 0; i < 2 * kRowTiles; ++i)
-        inputs[group][i / 2].halves[i % 2] = (x[i / 2] + first_input / kQuad)[(group * kGroup + i % 2 * kHalf) / kQuad];
+    for (int tile = 0; tile < kRowTiles; ++tile) {
+      const Quad* first = x[tile] + first_input / kQuad + group * kGroup / kQuad;
+      inputs[group][tile] = {first[0], first[kHalf / kQuad]};
     }
-#if FENCE
-    __syncwarp();
-#endif
 #pragma unroll
-    for (int group = first; group < first + BATCH; ++group) {
-      const GroupWeights weights(packed[group], group);
+  for (int group = 0; group < kGroupsPerBlock; ++group) {
+    const GroupWeights weights(packed[group], group);
 #pragma unroll
-      for (int tile = 0; tile < kRowTiles; ++tile) add_group(weights, inputs[group][tile], totals[tile]);
-    }
+    for (int tile = 0; tile < kRowTiles; ++tile) add_group(weights, inputs[group][tile], totals[tile]);
   }
 }
 
+// A row's last block may lack groups, and its last group inputs.
 __device__ inline void add_short_block(const Words* block, const Quad* const (&x)[kRowTiles], int first_input,
                                        int inputs, Totals& totals) {
   wait_for_previous_kernel();
@@ -62,26 +55,28 @@ __device__ inline void add_short_block(const Words* block, const Quad* const (&x
 }
 
 // The grid is (rows, outputs), and there is a warp for each slice that has inputs.
-extern "C" __global__ void __launch_bounds__(kSlices * kWarp, MIN_BLOCKS)
+extern "C" __global__ void __launch_bounds__(kSlices * kWarp, kRowTiles == 1 ? 2 : 1)
     sliced_product(const Quad* x, const unsigned* weights, const float* bias, void* out, i64 rows, i64 outputs,
                    i64 inputs, i64 out_width, i64 wide) {
   __shared__ float by_slice[kSlices][BLOCK_ROWS][kWarpOutputs + 1];
   const int slice = threadIdx.x / kWarp, first_row = blockIdx.x * BLOCK_ROWS, first_output = blockIdx.y * kWarpOutputs;
   const int first = slice * blocks_per_slice(inputs);
   const int end = min(first + blocks_per_slice(inputs), divide_up(inputs, kBlock));
-  if (AHEAD) prefetch_blocks(weights, first_output, outputs, inputs, first + (PRELOAD == 8), min(first + kPrefetchedBlocks + 1, end));
+  prefetch_blocks(weights, first_output, outputs, inputs, first + 1, min(first + 1 + kPrefetchedBlocks, end));
 
   const Words* row = find_thread_row(weights, first_output, outputs, inputs);
   const Quad* own_x[kRowTiles];
 #pragma unroll
-  for (int tile = 0; tile < kRowTiles; ++tile)
-    own_x[tile] = x + min(i64{first_row + tile * kTileRows + row_of_thread()}, rows - 1) * (inputs / kQuad) + quad_of_thread();
+  for (int tile = 0; tile < kRowTiles; ++tile) {  // the last row stands in for those beyond it
+    const i64 own_row = first_row + tile * kTileRows + row_of_thread();
+    own_x[tile] = x + min(own_row, rows - 1) * (inputs / kQuad) + quad_of_thread();
+  }
   Totals totals = {};
 #pragma unroll 1
   for (int block = first; block < min(end, static_cast<int>(inputs / kBlock)); ++block) {
     add_whole_block(find_block(row, block), own_x, block * kBlock, totals);
     const int ahead = block + kPrefetchedBlocks + 1;
-    if (AHEAD && ahead < end) prefetch_blocks(weights, first_output, outputs, inputs, ahead, ahead + 1);
+    if (ahead < end) prefetch_blocks(weights, first_output, outputs, inputs, ahead, ahead + 1);
   }
   if (end * kBlock > inputs) add_short_block(find_block(row, end - 1), own_x, (end - 1) * kBlock, inputs, totals);
 

@@ -4,7 +4,6 @@
 
 constexpr int kWarps = WARPS;
 constexpr int kStageGroups = 4, kStageInputs = kStageGroups * kGroup, kStagePacks = kStageInputs / kPack;
-constexpr int kUnroll = UNROLL;
 
 // The activations of a few groups. The padding spreads the rows of a tile over the banks of shared memory.
 struct alignas(16) Stage {
@@ -48,7 +47,7 @@ struct InputSums {
 };
 
 // The grid is (rows, outputs), so that the thread blocks which read the same weights run side by side.
-extern "C" __global__ void __launch_bounds__(kWarps * kWarp, MIN_BLOCKS)
+extern "C" __global__ void __launch_bounds__(kWarps * kWarp, 1)
     tiled_product(const Pack* x, const unsigned* weights, const float* bias, void* out, i64 rows, i64 outputs,
                   i64 inputs, i64 out_width, i64 wide) {
   __shared__ Stage stages[2];
@@ -57,10 +56,10 @@ extern "C" __global__ void __launch_bounds__(kWarps * kWarp, MIN_BLOCKS)
   const int first_output = (blockIdx.y * kWarps + threadIdx.x / kWarp) * kWarpOutputs;
   const unsigned groups = divide_up(inputs, kGroup), slice_groups = blocks_per_slice(inputs) * kGroupsPerBlock;
   const Words* row = find_thread_row(weights, first_output, outputs, inputs);
-  prefetch_blocks(weights, first_output, outputs, inputs, 0, AHEAD);
+  prefetch_blocks(weights, first_output, outputs, inputs, 0, kPrefetchedBlocks);
   wait_for_previous_kernel();
   stages[0].start_filling(x, first_row, rows, 0, inputs);
-  PackedGroup next;
+  PackedGroup next;  // loaded while the group before it is multiplied
   next.load(row, 0);
 
   RowPair results[kRowTiles][kOutputs] = {};
@@ -70,15 +69,15 @@ extern "C" __global__ void __launch_bounds__(kWarps * kWarp, MIN_BLOCKS)
       const Stage& stage = stages[first / kStageGroups % 2];
       finish_copies();
       __syncthreads();
-      if (first + kStageGroups < groups)
-        stages[(first / kStageGroups + 1) % 2].start_filling(x, first_row, rows, (first + kStageGroups) * kGroup, inputs);
-      if (AHEAD && first % kGroupsPerBlock == 0) {
-        const int ahead = first / kGroupsPerBlock + AHEAD;
+      if (const unsigned following = first + kStageGroups; following < groups)
+        stages[following / kStageGroups % 2].start_filling(x, first_row, rows, following * kGroup, inputs);
+      if (first % kGroupsPerBlock == 0) {
+        const int ahead = first / kGroupsPerBlock + kPrefetchedBlocks;
         prefetch_blocks(weights, first_output, outputs, inputs, ahead, ahead + 1);
       }
       if constexpr (kNeedsInputSums) input_sums.compute(stage);
       // Past the last group the activations are zeros, and its weights serve again.
-#pragma unroll kUnroll
+#pragma unroll 1
       for (unsigned group = 0; group < kStageGroups; ++group) {
         const GroupWeights unpacked(next, min(first + group, groups - 1) % kGroupsPerBlock);
         const unsigned coming = min(first + group + 1, groups - 1);

@@ -60,8 +60,8 @@ __device__ inline void mma(const unsigned (&top)[2], const unsigned (&bottom)[2]
 
 // Starts to copy 16 bytes to shared memory, or zeros if `source` is not `real`.
 __device__ inline void start_copy(void* shared, const void* source, bool real) {
-  const unsigned target = __cvta_generic_to_shared(shared);
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source), "r"(real ? 16 : 0) : "memory");
+  const unsigned target = __cvta_generic_to_shared(shared), bytes = real ? 16 : 0;
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source), "r"(bytes) : "memory");
 }
 
 // Waits for this thread's copies.
@@ -69,13 +69,11 @@ __device__ inline void finish_copies() { asm volatile("cp.async.wait_all;" ::: "
 
 // The warp asks for a run of memory to be brought to the L2 cache. Both arguments are multiples of 16.
 __device__ inline void prefetch(const void* first, int bytes) {
-#if __CUDA_ARCH__ >= 900 && !LINE_PREFETCH
+#if __CUDA_ARCH__ >= 900
   if (threadIdx.x % 32 == 0) asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(first), "r"(bytes));
 #else
-#ifndef LINE_PREFETCH
-#define LINE_PREFETCH 128
-#endif
-  for (int done = threadIdx.x % 32 * LINE_PREFETCH; done < bytes; done += 32 * LINE_PREFETCH)
+  constexpr int kLine = 128;
+  for (int done = threadIdx.x % 32 * kLine; done < bytes; done += 32 * kLine)
     asm volatile("prefetch.global.L2 [%0];" ::"l"(static_cast<const char*>(first) + done));
 #endif
 }
@@ -84,10 +82,7 @@ __device__ inline void prefetch(const void* first, int bytes) {
 // kernel must call this before it touches memory that earlier kernels use. It waits first, and only then lets the
 // next kernel start: a decode step is about a tenth faster that way than in the opposite order.
 __device__ inline void wait_for_previous_kernel() {
-#if EARLY
-  asm volatile("griddepcontrol.launch_dependents;");
-  asm volatile("griddepcontrol.wait;" ::: "memory");
-#elif __CUDA_ARCH__ >= 900
+#if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
   asm volatile("griddepcontrol.launch_dependents;");
 #endif
