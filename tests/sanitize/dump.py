@@ -19,6 +19,7 @@ from torch import Tensor, UntypedStorage, dtype
 
 from asyncllm.ops.cpu.abi import DTYPES, OP_BYTES, WORD_BYTES
 from asyncllm.ops.cpu.library import NativeKernels
+from asyncllm.ops.formats.packed import PACKED
 
 REGION, WRITE, CALL, RUN, CHECK, END = range(6)
 THREADS = 3
@@ -70,8 +71,10 @@ class DumpingKernels(NativeKernels):
                 if isinstance(field, Tensor) and field.numel():
                     region = self._region(field.untyped_storage())
                     region.used_as = field.dtype
-                    # What is left in a field named `scratch` depends on which thread took which tile.
-                    self._touch(region, is_scratch=name == "scratch")
+                    # What is left in a field named `scratch` depends on which thread took which tile, and each
+                    # instruction set has its own form for the activations of a packed matrix.
+                    is_packed = op.words.get("matrix.format") == PACKED
+                    self._touch(region, is_scratch=name == "scratch" or (name == "quantized_x" and is_packed))
                     offset = field.data_ptr() - region.storage.data_ptr()
                     pointers += [index * OP_BYTES + WORD_BYTES * word, region.index, offset]
         self._words(CALL, beside, *counts, len(array.ops))

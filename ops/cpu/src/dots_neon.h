@@ -7,6 +7,8 @@
 
 namespace asyncllm::ASYNCLLM_ISA {
 
+constexpr int kFewRows = 3;
+
 ALWAYS_INLINE Vec low_halves_to_float(Words words) {
     return by_part([&](int i) { return vcvt_f32_f16(vreinterpret_f16_u16(vmovn_u32(uint32x4_t(words.parts[i])))); });
 }

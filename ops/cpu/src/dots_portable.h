@@ -9,6 +9,9 @@
 
 namespace asyncllm::ASYNCLLM_ISA {
 
+// Up to this many rows, codes are unpacked in registers. For more, it pays to unpack them once into the L1 cache.
+constexpr int kFewRows = 1;
+
 // The low half of each word is a float16.
 NEVER_INLINE inline Vec low_halves_to_float(Words words) {
     uint32_t lanes[kLanes];
@@ -47,7 +50,7 @@ struct NarrowDots {
     }
 
     // The sums times the step, rounded once.
-    Vec finish(int32_t step) const {
+    NEVER_INLINE Vec finish(int32_t step) const {
         return by_lane([&](int i) { return float(sums[i]) * float(step); });
     }
 };

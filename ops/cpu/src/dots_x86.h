@@ -7,6 +7,8 @@
 
 namespace asyncllm::ASYNCLLM_ISA {
 
+constexpr int kFewRows = 3;
+
 #ifdef __AVX512F__
 using Register = __m512i;
 #define X86(name) _mm512_##name

@@ -99,8 +99,6 @@ class PackedProduct {
     using Inputs = InputBlock<Dots, GroupInputs>;
     static constexpr int kBits = TheCodes::kBits, kCentre = TheCodes::kCentre;
     static constexpr int kGroupsPerPack = kPackInputs / GroupInputs, kOperandsPerPack = kPackQuads * Dots::kOperands;
-    // Up to this many rows, codes are unpacked in registers. For more, it pays to unpack them once into the L1 cache.
-    static constexpr int kFewRows = 3;
     static constexpr int64_t kMostTileRows = 132, kStreams = 2, kLinesAhead = 32;
     static_assert(sizeof(Inputs) <= (Dots::kOperands == 4 ? 1216 : 704), "see `quantized_input_bytes` in packed.py");
 
