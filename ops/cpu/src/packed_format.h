@@ -52,7 +52,7 @@ ALWAYS_INLINE Vec shrunk_e4m3(Words words, int first_bit) {
     return low_halves_to_float((signed_field(words, first_bit, 8) << 7) & 0xBFFF);
 }
 
-// Calls `use(bits, convert)`, where `bits` is the size of one value as a constant, and `convert(words, first_bit)` reads
+// Calls `use(bits, convert)`. `bits` is the size of one value, as a constant, and `convert(words, first_bit)` reads
 // one. So the choice of type is made once, outside the caller's loop.
 template <class Use>
 ALWAYS_INLINE void with_factor_type(FactorType type, Use use) {
@@ -61,13 +61,14 @@ ALWAYS_INLINE void with_factor_type(FactorType type, Use use) {
     constexpr std::integral_constant<unsigned, 8> byte;
     constexpr std::integral_constant<unsigned, 4> nibble;
     const auto e8m0 = [](Words w, int at) { return max(as_floats((w >> at & 255) << 23), broadcast(0x1p-127f)); };
+    const auto int8 = [](Words w, int at) { return signed_to_float(signed_field(w, at, 8)); };
     switch (type) {
         case FactorType::float32: return use(word, [](Words w, int) { return as_floats(w); });
         case FactorType::bfloat16: return use(half, [](Words w, int at) { return as_floats(w >> at << 16); });
         case FactorType::float16: return use(half, [](Words w, int at) { return low_halves_to_float(w >> at); });
         case FactorType::e4m3: return use(byte, [](Words w, int at) { return shrunk_e4m3(w, at) * broadcast(256); });
         case FactorType::e8m0: return use(byte, e8m0);
-        case FactorType::int8: return use(byte, [](Words w, int at) { return signed_to_float(signed_field(w, at, 8)); });
+        case FactorType::int8: return use(byte, int8);
         case FactorType::uint8: return use(byte, [](Words w, int at) { return signed_to_float(w >> at & 255); });
         case FactorType::uint4: return use(nibble, [](Words w, int at) { return signed_to_float(w >> at & 15); });
         case FactorType::none: __builtin_unreachable();
