@@ -59,6 +59,7 @@ emulate: .venv/test-installed
 	$(BIN)/python -m tests.emulate.run $(ARGS)
 
 mutate: .venv/test-installed
+	scripts/install-quantizers.sh
 	$(BIN)/python -m tests.mutate.run $(ARGS)
 
 soak: programs

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from asyncllm.ops.cpu.library import source_digest
 from tests import lmcache_server, redis_server
-from tests.isolation import borrowing_python, copy_checkout, environment
+from tests.isolation import ROOT, borrowing_python, copy_checkout, environment
 from tests.mutate.guards import GUARDS
 from tests.mutate.witness import REPORT
 
@@ -82,7 +82,7 @@ def prove(guards, folder):
     """Gives the number of guards that stay unproved."""
     python, intact = borrowing_python(folder / "venv"), copy_checkout(folder / "intact")
     build_library(intact)
-    for installed in (redis_server.HOME, lmcache_server.VENV):  # Some guards' tests need a real server.
+    for installed in (redis_server.HOME, lmcache_server.VENV, ROOT / ".venv-quantizers"):  # Some tests run these.
         (intact / installed.name).symlink_to(installed)
 
     def copy(name):

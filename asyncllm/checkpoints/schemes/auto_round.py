@@ -22,14 +22,14 @@ class _Config(msgspec.Struct):
 def read_scheme(settings: Settings) -> Scheme:
     config = parse(settings, _Config)
     require_one_of("packing_format", config.packing_format, _PACKINGS)
-    each = [{**settings, **changes} for changes in [{}, *config.extra_config.values()]]
+    each = [{**settings, "extra_config": None, **changes} for changes in [{}, *config.extra_config.values()]]
     for one in each:
         require_off(one, "rotation_config", "spinquant_config")
     rounded = [one for one in each if parse(one, _Config).bits < 16]
     for one in rounded:
         require_one_of("data_type", parse(one, _Config).data_type, ("int",))
     if config.packing_format == _AWQ:
-        return Scheme("auto-round AWQ", tuple(map(awq.read_variant, rounded)), awq.read_module)
+        return Scheme("auto-round AWQ", tuple(dict.fromkeys(map(awq.read_variant, rounded))), awq.read_module)
     v1 = config.packing_format == _GPTQ_V1
-    variants = tuple(gptq.read_variant(one, v1) for one in rounded)
+    variants = tuple(dict.fromkeys(gptq.read_variant(one, v1) for one in rounded))
     return Scheme("auto-round GPTQ", variants, partial(gptq.read_module, v1=v1))

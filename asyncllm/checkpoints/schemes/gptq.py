@@ -39,7 +39,8 @@ def read_scheme(settings: Settings) -> Scheme:
     config = parse(settings, _Config)
     require_one_of("checkpoint_format", layout := (config.checkpoint_format or config.format), ("gptq", "gptq_v2"))
     changes = [one or {} for pattern, one in config.dynamic.items() if not pattern.startswith("-:")]
-    variants = tuple(read_variant({**settings, **one}, layout == "gptq") for one in [{}, *changes])
+    each = (read_variant({**settings, "dynamic": None, **one}, layout == "gptq") for one in [{}, *changes])
+    variants = tuple(dict.fromkeys(each))
     return Scheme("GPTQ", variants, partial(read_module, v1=layout == "gptq", needs_groups=config.desc_act))
 
 

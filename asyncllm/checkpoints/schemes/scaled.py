@@ -23,7 +23,10 @@ def assemble(module: ModuleTensors, variants: Sequence[Variant], codes: str, sca
     module.expect(codes, sorted(set(dtypes.values())))
     dtype = module.dtype(codes)
     module.expect(codes, (dtype,), (module.outputs, -(-module.inputs // 2) if dtype == "U8" else module.inputs))
-    return Assembly(module, [variant for variant in variants if dtypes[variant] == dtype], scales)
+    stored = [variant for variant in variants if dtypes[variant] == dtype]
+    # Bytes don't show how many bits their integers have, but the most that the config allows can hold any of them.
+    most_bits = {(one.rows, one.inputs): one.bits for one in sorted(stored, key=lambda one: one.bits)}
+    return Assembly(module, [one for one in stored if one.bits == most_bits[one.rows, one.inputs]], scales)
 
 
 def read_global_scale(module: ModuleTensors, part: str) -> Tensor:

@@ -7,8 +7,7 @@ from torch import Tensor
 from asyncllm.checkpoints.safetensors import Checkpoint
 from asyncllm.types.errors import StartupError
 
-# These say how to round activations and KV. We round neither in the checkpoint's way, which only makes answers closer
-# to those of the stored weights.
+# These say how to round activations and KV. They are ignored, since the weights mean the same without them.
 _FOR_ACTIVATIONS = {
     *(f"{one}_{part}" for one in ("input", "output") for part in ("scale", "global_scale", "zero_point")),
     *("activation_scale", "input_scale_ub", "q_scale", "k_scale", "v_scale", "kv_scale", "k_bias", "v_bias"),

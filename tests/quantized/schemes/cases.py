@@ -65,6 +65,10 @@ TINY = {
     "ct-mxfp4": ct("MXFP4", "MXFP4", MXFP4),
     "ct-mxfp8": ct("MXFP8", "MXFP8", MXFP8),
     "ct-mixed": but(ct("", "INT4 FP8 NVFP4", f"{NVFP4}; {FP8}; {W4}; {W4_ZEROS}"), groups=MIXED, ignore=[]),
+    "ct-mixed-bits": but(
+        ct("", "INT4 INT8", f"{W8}; int4, zero 8, scale bfloat16/256"),
+        groups=[("W8A8", ["re:.*attn.*proj"], {}), ("W4A16", ["re:.*mlp.*proj"], BY_ROW)],
+    ),
     "ct-phi3": ct("W4A16", "INT4", "int4, zero 8, scale bfloat16/32", "phi3", group_size=32),
     "ct-multimodal": but(ct("FP8_DYNAMIC", "FP8", FP8, "multimodal"), ignore=["lm_head", "re:.*vision.*"]),
     "gptq": rounded("auto_gptq", "GPTQ INT4", GPTQ),
