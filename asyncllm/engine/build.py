@@ -51,6 +51,7 @@ from asyncllm.models.spec import ModelSpec
 from asyncllm.models.stored import GgufModel, StoredModel, find_model, find_tokenizer
 from asyncllm.ops.backend import Ops
 from asyncllm.ops.batch import StepLimits
+from asyncllm.ops.formats.plain import PLAIN
 from asyncllm.ops.host import Memory
 from asyncllm.ops.select import select_device, select_ops
 from asyncllm.structured.guides import Guides
@@ -220,7 +221,8 @@ def _build_worker(
     seconds = tuning.profile_seconds if args.profile else None
     executor = ThreadExecutor(ops, partial(Runner, model, stacks, kv, limits, masks=masks, profile_seconds=seconds))
     weight_bytes = sum(segment.data.nbytes for matrix in loader.modules for segment in matrix.segments)
-    kv_tokens, weights = kv.num_blocks * limits.block_size, source.quantization or args.quantization or str(ops.dtype)
+    kv_tokens = kv.num_blocks * limits.block_size
+    weights = source.quantization or (str(ops.dtype) if weight_format.name == PLAIN else weight_format.name)
     logger.info(
         "Loaded on %s (%s back end, %s%s): the weights take %.2f GiB, and the KV pool %.2f GiB for %d tokens",
         *(ops.device, ops.name, weights.removeprefix("torch."), ", exact" * ops.exact),
