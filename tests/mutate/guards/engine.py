@@ -23,7 +23,7 @@ GUARDS = [
     Guard("key-salt", "kvcache/identity.py", " + cache_salt.encode()", "",
           "tests/kvcache/test_blocks.py::test_no_salt_can_pass_for_another_or_for_none"),
     Guard("key-config", "asyncllm/engine/build.py", "config.describe_kv(limits.context)", 'b""', KEY),
-    Guard("key-quantization", "asyncllm/engine/build.py", "{weight_format.kv_identity}", "",
+    Guard("key-quantization", "asyncllm/engine/build.py", "{float_format.kv_identity}", "",
           "tests/models/test_int8.py::test_its_stored_chunks_are_its_own"),
     Guard("shutdown-streams-first", "asyncllm/engine/shutdown.py",
           'self._loop.stop(EngineDeadError("the engine was shut down"))\n            self._closing', "self._closing",

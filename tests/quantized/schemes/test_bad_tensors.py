@@ -8,6 +8,7 @@ import torch
 from asyncllm import AsyncLLM, StartupError
 from tests.quantized.schemes.support import edited_copy
 
+pytestmark = pytest.mark.timeout(600)  # the first test waits while all the checkpoints are written
 DOWN = "model.layers.1.mlp.down_proj"
 
 

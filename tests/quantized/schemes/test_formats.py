@@ -14,6 +14,7 @@ from tests.oracle import WHOLE_ROWS, load_transformers, max_error, mean_error, r
 from tests.quantized.schemes.cases import CASES, REAL, TINY
 from tests.quantized.schemes.support import decoded_by_writer, edited_copy, load_matrices
 
+pytestmark = pytest.mark.timeout(600)  # the first test waits while all the checkpoints are written
 FLOAT32 = {"device": "cpu", "dtype": "float32"}
 DOWN = "model.layers.0.mlp.down_proj"
 

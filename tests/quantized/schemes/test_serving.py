@@ -5,6 +5,8 @@ from tests.engine.helpers import SEEDED, bits, random_prompt, run, run_all
 from tests.oracle import load_transformers
 from tests.quantized.schemes.support import edited_copy
 
+pytestmark = pytest.mark.timeout(600)  # the first test waits while all the checkpoints are written
+
 
 @pytest.mark.parametrize(("case", "name"), [("ct-w8a8", "int8"), ("ct-mixed", "fp8"), ("gptq-desc-act", "gptq_marlin")])
 async def test_a_name_that_agrees_changes_no_bit_and_nor_does_a_batch(written, case, name):
