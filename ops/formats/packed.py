@@ -100,11 +100,11 @@ class Packed(WeightFormat):
 
         low, *high = self.planes
         codes = bit_field(CODES, 0, low) | (bit_field(CODES, low, *high) << low if high else 0)
-        values = _code_values(codes, encoding.codes)
+        values: Tensor = _code_values(codes, encoding.codes)
         values -= term("zero", encoding.zero if isinstance(encoding.zero, int) else 0)
         values *= term("block_scale", 1) * term("scale", 1)
         values -= term("block_minimum", 1) * term("minimum", 0)
-        return torch.flatten(values, 1)[:, :inputs]
+        return values.flatten(1)[:, :inputs]
 
     def quantized_input_bytes(self, inputs: int) -> int:
         """An `InputBlock` of the CPU kernels for each block: the values, and 12 bytes for each group of 16."""
