@@ -31,7 +31,7 @@ class Tile(NamedTuple):
 
 
 # Each key is the most rows that its tile serves.
-TILES = {8: Tile(8, 16), 64: Tile(16, 32), 2**31: Tile(64, 32, warps=4)}
+TILES = {8: Tile(8, 16), 16: Tile(16, 32), 64: Tile(32, 32), 2**31: Tile(64, 32, warps=4)}
 
 
 def check_encoding(encoding: Encoding) -> None:

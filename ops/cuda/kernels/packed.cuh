@@ -48,7 +48,9 @@ enum class Type { none, float32, bfloat16, float16, e4m3, e8m0, int8, uint8, uin
 template <Type kType, int kBits, int kSpan, int kFirstBit>
 struct Factor {
   static constexpr bool kStored = kType != Type::none, kByHalf = kSpan == kHalf;
-  Words words[1 + kByHalf];
+  static constexpr bool kTwoWords = kByHalf && kBits == 32;
+  static_assert(!kByHalf || kFirstBit % (2 * kBits) == 0, "narrower values of one group must share a word");
+  Words words[1 + kTwoWords];
 
   __device__ static unsigned first_bit(unsigned group, int half) {
     return kFirstBit + (group * kGroup + kByHalf * half * kHalf) / kSpan * kBits;
@@ -56,12 +58,12 @@ struct Factor {
 
   __device__ void load(const Words* block, int group) {
     if constexpr (kStored)
-      for (int half = 0; half <= kByHalf; ++half) words[half] = block[first_bit(group, half) / 32 * kWordStride];
+      for (int half = 0; half <= kTwoWords; ++half) words[half] = block[first_bit(group, half) / 32 * kWordStride];
   }
 
   // The value is in the lowest bits, with its neighbours above it.
   __device__ unsigned bits(int group, int half, int output) const {
-    return words[kByHalf * half].of[output] >> first_bit(group, half) % 32;
+    return words[kTwoWords * half].of[output] >> first_bit(group, half) % 32;
   }
 
   __device__ float value(int group, int half, int output, float if_missing) const {

@@ -2,6 +2,8 @@
 // two, and each of its warps one slice of the inputs, so that even a small matrix keeps many loads in flight.
 #include "packed_product.cuh"
 
+constexpr int kBatchGroups = kGroupsPerBlock / kRowTiles;  // as many as the registers hold
+
 using Totals = RowPair[kRowTiles][kOutputs];
 
 __device__ inline void add_group(const GroupWeights& weights, const GroupInputs& x, RowPair (&totals)[kOutputs]) {
@@ -10,25 +12,26 @@ __device__ inline void add_group(const GroupWeights& weights, const GroupInputs&
     add_run(weights, x, run, kNeedsInputSums ? sum_inputs(x, run) : RowPair{}, totals);
 }
 
-__device__ inline void add_whole_block(const Words* block, const Quad* const (&x)[kRowTiles], int first_input,
-                                       Totals& totals) {
-  PackedGroup packed[kGroupsPerBlock];
+// All of a batch's loads are in flight together.
+__device__ inline void add_batch(const Words* block, int first_group, const Quad* const (&x)[kRowTiles],
+                                 int first_input, Totals& totals) {
+  PackedGroup packed[kBatchGroups];
 #pragma unroll
-  for (int group = 0; group < kGroupsPerBlock; ++group) packed[group].load(block, group);
+  for (int i = 0; i < kBatchGroups; ++i) packed[i].load(block, first_group + i);
   wait_for_previous_kernel();  // no kernel writes weights, so their loads need not wait
-  GroupInputs inputs[kGroupsPerBlock][kRowTiles];
+  GroupInputs inputs[kBatchGroups][kRowTiles];
 #pragma unroll
-  for (int group = 0; group < kGroupsPerBlock; ++group)
+  for (int i = 0; i < kBatchGroups; ++i)
 #pragma unroll
     for (int tile = 0; tile < kRowTiles; ++tile) {
-      const Quad* first = x[tile] + first_input / kQuad + group * kGroup / kQuad;
-      inputs[group][tile] = {first[0], first[kHalf / kQuad]};
+      const Quad* first = x[tile] + (first_input + first_group * kGroup) / kQuad + i * kGroup / kQuad;
+      inputs[i][tile] = {first[0], first[kHalf / kQuad]};
     }
 #pragma unroll
-  for (int group = 0; group < kGroupsPerBlock; ++group) {
-    const GroupWeights weights(packed[group], group);
+  for (int i = 0; i < kBatchGroups; ++i) {
+    const GroupWeights weights(packed[i], first_group + i);
 #pragma unroll
-    for (int tile = 0; tile < kRowTiles; ++tile) add_group(weights, inputs[group][tile], totals[tile]);
+    for (int tile = 0; tile < kRowTiles; ++tile) add_group(weights, inputs[i][tile], totals[tile]);
   }
 }
 
@@ -74,7 +77,9 @@ extern "C" __global__ void __launch_bounds__(kSlices * kWarp, kRowTiles == 1 ? 2
   Totals totals = {};
 #pragma unroll 1
   for (int block = first; block < min(end, static_cast<int>(inputs / kBlock)); ++block) {
-    add_whole_block(find_block(row, block), own_x, block * kBlock, totals);
+#pragma unroll 1
+    for (int batch = 0; batch < kGroupsPerBlock / kBatchGroups; ++batch)
+      add_batch(find_block(row, block), batch * kBatchGroups, own_x, block * kBlock, totals);
     const int ahead = block + kPrefetchedBlocks + 1;
     if (ahead < end) prefetch_blocks(weights, first_output, outputs, inputs, ahead, ahead + 1);
   }
