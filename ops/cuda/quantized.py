@@ -30,8 +30,8 @@ class Tile(NamedTuple):
         return "packed_tiled.tiled_product" if self.warps else "packed_sliced.sliced_product"
 
 
-# Each key is the most rows that its tile serves.
-TILES = {8: Tile(8, 16), 16: Tile(16, 32), 64: Tile(32, 32), 2**31: Tile(64, 32, warps=4)}
+# Each key is the most rows that its tile serves. A larger last tile would spill registers.
+TILES = {8: Tile(8, 16), 16: Tile(16, 32), 64: Tile(32, 32), 2**31: Tile(48, 32, warps=4)}
 
 
 def check_encoding(encoding: Encoding) -> None:
