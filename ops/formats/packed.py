@@ -90,7 +90,7 @@ class Packed(WeightFormat):
 
         def bit_field(name: str, lowest: int, bits: int) -> Tensor:
             first = torch.from_numpy(self.positions[name][:, lowest]).to(packed.device, torch.int32)
-            field = blocks[..., first // WORD_BITS] >> first % WORD_BITS
+            field: Tensor = blocks[..., first // WORD_BITS] >> first % WORD_BITS
             return field if bits == WORD_BITS else field & (1 << bits) - 1
 
         def term(name: str, default: int) -> Tensor | int:
