@@ -7,6 +7,7 @@ from pathlib import Path
 
 from asyncllm.checkpoints.files import OnlyGgufError
 from asyncllm.checkpoints.folder import find_folder
+from asyncllm.checkpoints.gguf.corrections import corrected
 from asyncllm.checkpoints.gguf.file import open_gguf
 from asyncllm.checkpoints.gguf.settings import read_settings
 from asyncllm.checkpoints.gguf.vocabulary import build_tokenizer
@@ -60,23 +61,23 @@ class FolderModel(StoredModel):
 
 class GgufModel(StoredModel):
     def __init__(self, path: Path) -> None:
-        self._file = open_gguf(path)
+        self._file = corrected(open_gguf(path))
 
     def read_config(self, generation_folder: Path | None = None) -> ModelConfig:
-        return self._match(generation_folder)[0]
+        return self._config_and_weights(generation_folder)[0]
 
     def load_tokenizer(self, chat_template: str | None = None) -> Tokenizer:
         return build_tokenizer(self._file.metadata, chat_template)
 
     def read_quantization(self) -> str | None:
-        return self._match(None)[1].quantization
+        return self._config_and_weights(None)[1].quantization
 
     def open_weights(self) -> WeightSource:
-        weights = self._match(None)[1]
+        weights = self._config_and_weights(None)[1]
         weights.log_widening()
         return weights
 
-    def _match(self, generation_folder: Path | None) -> tuple[ModelConfig, GgufWeights]:
+    def _config_and_weights(self, generation_folder: Path | None) -> tuple[ModelConfig, GgufWeights]:
         """The config is checked against the tensors, so that nothing is ever sized by a false claim in it."""
         file, settings = self._file, read_settings(self._file)
         config = gguf.read_config(file, settings, generation_folder)

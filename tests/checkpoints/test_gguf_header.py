@@ -82,7 +82,7 @@ def test_a_file_that_shrinks_while_it_loads(small):
         (b"key.a", 4, struct.pack("<I", 9), "key.a has a value of type 9"),
         (b"key.a", 8, struct.pack("<Q", 2**62), f"key.a claims {2**62} values"),
         (b"key.a", 16, struct.pack("<Q", 2**64 - 1), "claims more than 128 MiB"),
-        (b"key.a", 24, b"\xff", "not UTF-8"),
+        (b"key.a", -1, b"\xff", "a name that is not UTF-8"),
         (b"key.b", 8, struct.pack("<Q", 2**24), f"key.b claims {2**24} values"),
         (b"key.c", 4, struct.pack("<Q", 2**27), "claims more than 128 MiB"),
         (b"first", 0, struct.pack("<I", 2**24), f"claims {2**24} dimensions"),

@@ -19,8 +19,13 @@ def end_token_ids(file: GgufFile) -> list[int]:
     keys = Keys(file, "tokenizer.ggml.")
     named = [f"{role}_token_id" for role in ("eos", "eot", "eom")]
     ids = [keys.take(key, None, "a token's id", lambda value: type(value) is int) for key in named if key in keys]
+    ids += keys.take("eos_token_ids", [], "a list of tokens' ids", _is_id_list)  # only Ollama writes this
     tokens = keys.take("tokens", [], "a list", lambda value: isinstance(value, list))
     return ids + [index for index, token in enumerate(tokens) if token in END_TOKENS]
+
+
+def _is_id_list(value: object) -> bool:
+    return isinstance(value, list) and all(type(one) is int for one in value)
 
 
 def sampling_defaults(file: GgufFile) -> tuple[dict[str, Any], str | None]:

@@ -58,7 +58,7 @@ def parse_header(content: bytes | mmap.mmap, path: Path) -> Header:
     try:
         return _Parser(content, path).header()
     except UnicodeDecodeError as error:
-        raise StartupError(f"{path} is damaged: its header has text that is not UTF-8") from error
+        raise StartupError(f"{path} is damaged: its header has a name that is not UTF-8") from error
 
 
 class _Parser:
@@ -109,7 +109,10 @@ class _Parser:
         return values if is_array else values[0]
 
     def _strings(self, count: int) -> list[str]:
-        """Nearly all of a header's time is spent in this loop, so it calls none of the other methods."""
+        """Nearly all of a header's time is spent in this loop, so it calls none of the other methods.
+
+        Bytes that are not UTF-8 are kept as surrogates, since most texts are never used. The tokenizer checks its own.
+        """
         content, position, limit, read_length = (
             self._content,
             self._position,
@@ -121,7 +124,7 @@ class _Parser:
             start = position + 8
             if start > limit or (position := start + read_length(content, position)[0]) > limit:
                 raise self._overrun()
-            strings.append(content[start:position].decode())
+            strings.append(content[start:position].decode("utf-8", "surrogateescape"))
         self._position = position
         return strings
 

@@ -12,6 +12,8 @@ DEFAULT_TAGS = ("Q4_K_M", "Q8_0")  # as in llama.cpp
 _SPLIT = re.compile(r"(?P<stem>.*)-\d{5}-of-(?P<count>\d{5})\.gguf", re.DOTALL)
 # Files that go with a model: its vision encoder, the statistics that its quantizer used, and draft models.
 _COMPANION = re.compile(r"(^|/)((mtp|eagle3|dflash|dspark)-|imatrix)[^/]*$|mmproj|[._-]imatrix\.gguf$", re.IGNORECASE)
+# A name such as x-Q4_K_M-imatrix.gguf is that of a model which was quantized with such statistics.
+_MADE_WITH_IMATRIX = re.compile(r"q\d_\w+[._-]imatrix\.gguf$", re.IGNORECASE)
 
 
 def split_names(name: str) -> list[str]:
@@ -23,9 +25,13 @@ def split_names(name: str) -> list[str]:
 
 def models_among(files: Iterable[str]) -> list[str]:
     """The first file of each model. The shortest names come first, so `Q4_K_M` comes before `UD-Q4_K_M`."""
-    own = (name for name in files if name.lower().endswith(SUFFIX) and not _COMPANION.search(name))
+    own = (name for name in files if name.lower().endswith(SUFFIX) and not _is_companion(name))
     firsts = {_SPLIT.sub(rf"\g<stem>-00001-of-\g<count>{SUFFIX}", name) for name in own}
     return sorted(firsts, key=lambda name: (len(name), name))
+
+
+def _is_companion(name: str) -> bool:
+    return bool(_COMPANION.search(_MADE_WITH_IMATRIX.sub("", name)))
 
 
 def files_under(folder: Path) -> list[str]:

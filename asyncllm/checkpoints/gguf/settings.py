@@ -16,10 +16,13 @@ _ROPE_FACTORS, _SHORT, _LONG = "rope_freqs.weight", "rope_factors_short.weight",
 _POOLING_MODES = (None, "mean", "cls", "lasttoken")  # by `pooling_type`
 # The file does not hold Gemma's attention scale. Only the 27B models have an unusual one, and they have these depths.
 _GEMMA_27B_LAYERS = {"gemma2": 46, "gemma3": 62}
+# Keys that change nothing, whatever their value.
 _HARMLESS = (
     *("vocab_size", "tensor_data_layout", "rope.scaling.finetuned", "rope.scaling.original_context_length"),
     *("attention.layer_norm_epsilon", "attention.layer_norm_rms_epsilon"),  # a model has only one kind of norm
+    "use_parallel_residual",  # Qwen1.5's files set it by mistake; only other architectures have such a residual
 )
+# Keys of features that we lack, and the value that turns each off.
 _NEUTRAL = {
     **dict.fromkeys(("expert_count", "expert_used_count", "nextn_predict_layers", "attention.sliding_window"), 0),
     **dict.fromkeys(("attention.max_alibi_bias", "attention.clamp_kqv", "attn_logit_softcapping"), 0),
@@ -72,7 +75,7 @@ def read_settings(file: GgufFile) -> GgufSettings:
         config |= {"sliding_window": window, "model_type": "phi3" if architecture == "phi3" else "mistral"}
     if architecture in _GEMMA_27B_LAYERS:
         config |= _gemma(architecture, keys, config)
-    usual = dict.fromkeys(("attention.value_length", "rope.dimension_count"), head_size)
+    usual = dict.fromkeys(("attention.value_length", "attention.head_dim", "rope.dimension_count"), head_size)
     if refusal := keys.refusal(_NEUTRAL | usual | {"rope.freq_base_swa": config.get("rope_theta")}, _HARMLESS):
         raise StartupError(refusal)
     return GgufSettings(architecture, config, pooling_mode, tensors)
@@ -111,37 +114,37 @@ def _rope(file: GgufFile, keys: Keys, positions: int) -> tuple[dict[str, Any], s
     elif kind == "linear" and factor != 1:
         scaling = {"rope_type": "linear", "factor": factor}
     elif file.tensors.keys() >= {_SHORT, _LONG}:
-        scaling, tensors = _divided(file, keys, _SHORT, _LONG), {_SHORT, _LONG}
+        scaling, tensors = _longrope(file, keys, _SHORT, _LONG), {_SHORT, _LONG}
     elif kind == "longrope":
         raise StartupError(f"{file.path}: LongRoPE needs the tensors {_SHORT} and {_LONG}")
     elif _ROPE_FACTORS in file.tensors:  # Llama 3's scaling, which is LongRoPE with the same factors for all lengths
-        scaling, tensors, trained = _divided(file, keys, _ROPE_FACTORS, _ROPE_FACTORS), {_ROPE_FACTORS}, positions
+        scaling, tensors, trained = _longrope(file, keys, _ROPE_FACTORS, _ROPE_FACTORS), {_ROPE_FACTORS}, positions
     theta = keys.take(
         "rope.freq_base", 10000, "above 1", lambda value: type(value) in (int, float) and 1 < value < 1e38
     )
     return {"rope_theta": theta, "rope_scaling": scaling, "original_max_position_embeddings": trained}, tensors
 
 
-def _divided(file: GgufFile, keys: Keys, short: str, long: str) -> dict[str, Any]:
+def _longrope(file: GgufFile, keys: Keys, short: str, long: str) -> dict[str, Any]:
     factors = {"short_factor": file.vector(short), "long_factor": file.vector(long)}
     return {"rope_type": "longrope", "attention_factor": keys.number("rope.scaling.attn_factor", 1), **factors}
 
 
 def _gemma(architecture: str, keys: Keys, config: dict[str, Any]) -> dict[str, Any]:
-    layers, is_second = config["num_hidden_layers"], architecture == "gemma2"
+    layers, is_gemma2 = config["num_hidden_layers"], architecture == "gemma2"
 
     def is_pattern(value: object) -> bool:
         return len(value) == layers if isinstance(value, list) else type(value) is int and value > 0
 
-    pattern = keys.take("attention.sliding_window_pattern", 2 if is_second else 6, "a period, or a list", is_pattern)
+    pattern = keys.take("attention.sliding_window_pattern", 2 if is_gemma2 else 6, "a period, or a list", is_pattern)
     windowed = pattern if isinstance(pattern, list) else [(layer + 1) % pattern for layer in range(layers)]
     is_27b, share = layers == _GEMMA_27B_LAYERS[architecture], config["hidden_size"] // config["num_attention_heads"]
     settings = {
         "query_pre_attn_scalar": share if is_27b else config["head_dim"],
-        "sliding_window": keys.size("attention.sliding_window", 4096 if is_second else 0, least=0) or None,
+        "sliding_window": keys.size("attention.sliding_window", 4096 if is_gemma2 else 0, least=0) or None,
         "layer_types": ["sliding_attention" if has else "full_attention" for has in windowed],
-        "final_logit_softcapping": keys.number("final_logit_softcapping", 30 if is_second else 0),
+        "final_logit_softcapping": keys.number("final_logit_softcapping", 30 if is_gemma2 else 0),
     }
-    if is_second:
+    if is_gemma2:
         return settings | {"attn_logit_softcapping": keys.number("attn_logit_softcapping", 50)}
     return settings | {"rope_local_base_freq": keys.number("rope.freq_base_swa", 10000)}

@@ -36,7 +36,9 @@ def build_tokenizer(metadata: Mapping[str, Any], chat_template: str | None) -> T
         rules = _find_pre_tokenizer(tokens)
         backend, adds_bos = _byte_level(tokens, rules), rules.adds_bos
     else:
-        spaced = tokens.value("add_space_prefix", bool, kind == "llama")
+        # Gemma puts no space before a text. Ollama's files of it don't record that.
+        is_gemma = kind == "gemma4" or metadata.get("general.architecture") in ("gemma2", "gemma3")
+        spaced = tokens.value("add_space_prefix", bool, not is_gemma)
         merges = derived_merges(tokens) if kind == "llama" else listed_merges(tokens)
         backend, adds_bos = _sentencepiece(tokens, merges, spaced), True
     # Some Phi-3 models were converted to Llama's architecture, and only their tokens tell.
@@ -98,8 +100,8 @@ def _sentencepiece(tokens: TokenList, merges: list[tuple[str, str]], spaced: boo
 def _add_tokens(backend: tokenizers.Tokenizer, tokens: TokenList, is_phi3: bool) -> None:
     # Some files give a special token the type of ordinary text. Others pad with a real word, which must stay one.
     with_role = [text for text in tokens.roles.values() if _MARKER.fullmatch(text)]
-    ends = sorted(text for text in END_TOKENS if text in tokens.ids)
-    added = dict.fromkeys(ends, True) | tokens.added | dict.fromkeys(with_role, True)
+    known = sorted(text for text in (*END_TOKENS, "<start_of_turn>") if text in tokens.ids)
+    added = dict.fromkeys(known, True) | tokens.added | dict.fromkeys(with_role, True)
     backend.add_tokens(
         [
             AddedToken(text, special=special, normalized=False, rstrip=is_phi3 and text not in _PHI3_KEEPS_SPACE)

@@ -1,7 +1,7 @@
 from tests.mutate.guard import Guard
 
 GGUF, MATCH = "asyncllm/checkpoints/gguf", "asyncllm/models/gguf.py"
-HEADER, HUB = (f"tests/checkpoints/test_gguf_{name}.py::test_" for name in ("header", "hub"))
+HEADER, HUB, PUBLISHED = (f"tests/checkpoints/test_gguf_{name}.py::test_" for name in ("header", "hub", "published"))
 MODELS = "tests/models/test_gguf.py::test_"
 CLAIM, REFUSED = f"{HEADER}a_false_claim_in_a_large_file", f"{MODELS}what_we_cannot_honour_is_refused_by_name"
 
@@ -29,6 +29,10 @@ GUARDS = [
           f"{MODELS}a_sampler_that_we_lack_is_refused_unless_the_defaults_are_ignored"),
     Guard("gguf-whole-tag", f"{GGUF}/names.py", r"(?!\w)", "",
           f"{HUB}a_name_that_matches_no_whole_model_downloads_nothing"),
+    Guard("gguf-corrections", "asyncllm/models/stored.py", "corrected(open_gguf(path))", "open_gguf(path)",
+          f"{PUBLISHED}ollamas_gemma3_is_the_model_that_llama_cpp_converts"),
+    Guard("gguf-later-mistral", f"{GGUF}/corrections.py", "= has_first_rope and ", "= ",
+          f"{PUBLISHED}a_window_that_the_converter_dropped_is_restored"),
     Guard("gguf-adapter-copy", "asyncllm/lora/peft.py", "errors <= 4 / 2**bits", "errors <= 64 / 2**bits",
           f"{MODELS}an_adapters_copy_of_a_table_must_be_what_the_file_was_made_from"),
 ]

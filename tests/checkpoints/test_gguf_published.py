@@ -1,0 +1,106 @@
+"""Files with the keys and tensors of much-used published ones, where those differ from what llama.cpp writes today."""
+
+import logging
+
+import numpy as np
+import pytest
+
+from asyncllm.checkpoints.gguf.corrections import corrected
+from asyncllm.checkpoints.gguf.file import open_gguf
+from asyncllm.checkpoints.gguf.names import models_among
+from asyncllm.checkpoints.gguf.settings import read_settings
+from asyncllm.models.stored import find_model
+from asyncllm.types.errors import StartupError
+from tests.gguf_files import METADATA, write_gguf, write_tiny_gguf
+from tests.gguf_vocabularies import NORMAL, small_byte_level, small_sentencepiece
+
+MISTRAL = {"block_count": 32, "context_length": 32768, "embedding_length": 4096, "feed_forward_length": 14336}
+MISTRAL |= {"attention.head_count": 32, "attention.head_count_kv": 8, "attention.layer_norm_rms_epsilon": 1e-5}
+MISTRAL |= {"rope.freq_base": 1e4}
+PHI3 = MISTRAL | {"context_length": 4096, "embedding_length": 3072, "feed_forward_length": 8192}
+
+GEMMA = {"context_length": 256, "embedding_length": 8, "feed_forward_length": 8, "attention.head_count": 2}
+GEMMA |= {"attention.sliding_window": 16}
+LLAMA_CPP = {"attention.layer_norm_rms_epsilon": 1e-6, "rope.freq_base": 1e6}
+OLLAMA_1B = {"attention.layer_norm_rms_epsilon": 1e-6, "final_logit_softcapping": 30.0}
+OLLAMA_1B |= {"rope.global.freq_base": 1e6, "rope.local.freq_base": 1e4}
+OLLAMA_4B = {"mm.tokens_per_image": 256, "vision.block_count": 27, "vision.attention.head_count": 16}
+VISION = {"v.patch_embedding.weight": np.ones((8, 3, 2, 2), "f"), "mm.mm_soft_emb_norm.weight": np.ones(8, "f")}
+
+
+def prefixed(architecture, keys):
+    return {f"{architecture}.{key}": value for key, value in keys.items()}
+
+
+def gemma3(path, layers, keys, more_tensors=()):
+    block = dict.fromkeys(["attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up", "ffn_down"], (8, 8))
+    block |= dict.fromkeys(["attn_norm", "post_attention_norm", "ffn_norm", "post_ffw_norm"], 8)
+    block |= {"attn_q_norm": 4, "attn_k_norm": 4}
+    shapes = {f"blk.{layer}.{name}": shape for layer in range(layers) for name, shape in block.items()}
+    shapes |= {"token_embd": (272, 8), "output_norm": 8}
+    tensors = {f"{name}.weight": np.ones(shape, np.float16) for name, shape in shapes.items()} | dict(more_tensors)
+    metadata = prefixed("gemma3", GEMMA | {"block_count": layers} | keys)
+    metadata |= small_sentencepiece({"<start_of_turn>": NORMAL})
+    return find_model(write_gguf(path, metadata, tensors, "gemma3"))
+
+
+@pytest.mark.parametrize(
+    ("architecture", "keys", "window"),
+    [
+        ("llama", MISTRAL, 4096),
+        ("llama", MISTRAL | {"rope.freq_base": 1e6}, None),  # v0.2 and v0.3
+        ("llama", MISTRAL | {"rope.scaling.type": "yarn", "rope.scaling.factor": 16.0}, None),  # Yarn-Mistral
+        ("llama", MISTRAL | {"feed_forward_length": 11008}, None),
+        ("llama", MISTRAL | {"attention.sliding_window": 0}, None),
+        ("phi3", PHI3, 2047),
+        ("phi3", PHI3 | {"attention.sliding_window": 0}, None),
+        ("phi3", PHI3 | {"context_length": 131072}, None),
+    ],
+)
+def test_a_window_that_the_converter_dropped_is_restored(tmp_path, caplog, architecture, keys, window):
+    tensors = {name: np.ones(1, "f") for name in ["token_embd.weight", *map(str, range(32))]}
+    file = open_gguf(write_gguf(tmp_path / "model.gguf", prefixed(architecture, keys), tensors, architecture))
+    with caplog.at_level(logging.INFO, "asyncllm"):
+        assert read_settings(corrected(file)).config["sliding_window"] == window
+    assert (f"sliding_window = {window}" in caplog.text) == bool(window)
+
+
+@pytest.mark.parametrize(
+    ("layers", "keys", "tensors", "scaling"),
+    [(26, OLLAMA_1B, {}, {}), (34, OLLAMA_4B, VISION, {"rope.scaling.type": "linear", "rope.scaling.factor": 8.0})],
+)
+def test_ollamas_gemma3_is_the_model_that_llama_cpp_converts(tmp_path, layers, keys, tensors, scaling):
+    ollamas = gemma3(tmp_path / "sha256-0123", layers, keys, tensors)
+    assert ollamas.read_config() == gemma3(tmp_path / "model.gguf", layers, LLAMA_CPP | scaling).read_config()
+    assert ollamas.load_tokenizer().tokenize("a<start_of_turn>b") == ["a", "<start_of_turn>", "b"]
+
+
+def test_llama_cpps_gemma3_is_taken_at_its_word(tmp_path):
+    assert gemma3(tmp_path / "unscaled.gguf", 34, LLAMA_CPP).read_config().rope["rope_type"] == "default"
+
+
+def test_keys_of_other_converters_that_change_nothing_are_accepted(tmp_path):
+    """Qwen1.5's files have the first, and Ollama writes the second."""
+    metadata = {"llama.use_parallel_residual": True, "llama.attention.head_dim": 16}
+    plain, other = write_tiny_gguf(tmp_path / "a.gguf"), write_tiny_gguf(tmp_path / "b.gguf", metadata=metadata)
+    assert find_model(other).read_config() == find_model(plain).read_config()
+
+
+def test_ollamas_list_of_end_tokens_counts(tmp_path):
+    file = write_tiny_gguf(tmp_path / "tiny.gguf", metadata=small_byte_level(eos_token_ids=[1, 7]))
+    assert find_model(file).read_config().eos_token_ids == {1, 7}
+
+
+def test_text_that_is_not_utf8_matters_only_where_it_is_used(tmp_path):
+    file = write_tiny_gguf(tmp_path / "tiny.gguf", metadata={"general.author": "Ren?e"})
+    file.write_bytes(file.read_bytes().replace(b"Ren?e", "Renée".encode("latin-1")))
+    assert len(find_model(file).load_tokenizer()) == len(METADATA["tokenizer.ggml.tokens"])
+    file.write_bytes(file.read_bytes().replace(b"<think>", b"<th\xffnk>"))
+    assert find_model(file).read_config().layers == 2
+    with pytest.raises(StartupError, match=r"tokens is not valid UTF-8: .* --tokenizer"):
+        find_model(file).load_tokenizer()
+
+
+def test_a_model_may_be_named_after_its_importance_matrix():
+    models = ["m-IQ3_M-imatrix.gguf", "m.q4_k_m.imatrix.gguf"]
+    assert models_among([*models, "m-imatrix.gguf", "m.imatrix.gguf", "imatrix_unsloth.gguf"]) == models
