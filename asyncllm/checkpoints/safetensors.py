@@ -30,6 +30,7 @@ class Checkpoint(WeightSource):
             if not (folder / shard).exists():
                 raise StartupError(f"shard {shard}, named by the index, is missing from {folder}")
         self._shards, self.names = shards, sorted(shards)
+        self._described: dict[str, tuple[str, tuple[int, ...]]] = {}
 
     def __contains__(self, name: str) -> bool:
         return name in self._shards
@@ -44,8 +45,15 @@ class Checkpoint(WeightSource):
 
     def describe(self, name: str) -> tuple[str, tuple[int, ...]]:
         """A tensor's type, as safetensors spells it, and its shape."""
-        with self._mapped(name) as stored:
-            return stored.get_dtype(), tuple(stored.get_shape())
+        if name not in self._described and name in self._shards:
+            # Opening a file parses its whole header, so all its tensors are described at once.
+            with self._open(shard := self._shards[name]) as file:
+                for one in filter(lambda one: self._shards.get(one) == shard, file.keys()):
+                    stored = file.get_slice(one)
+                    self._described[one] = stored.get_dtype(), tuple(stored.get_shape())
+        if name not in self._described:
+            raise self._missing(name)
+        return self._described[name]
 
     def copy(self, name: str, *index: slice) -> Tensor:
         """A tensor of any type, or a part of it. A scalar is given one dimension."""
@@ -65,13 +73,17 @@ class Checkpoint(WeightSource):
     def _mapped(self, name: str) -> Iterator[Any]:
         """Mapped pages stay resident until the file is closed, so each read gets its own mapping."""
         if name not in self._shards:
-            raise StartupError(f"tensor {name} is missing from the checkpoint in {self._folder}")
+            raise self._missing(name)
         with self._open(self._shards[name]) as file:
             try:
                 stored = file.get_slice(name)
             except SafetensorError as error:
-                raise StartupError(f"tensor {name} is missing from {self._shards[name]}") from error
+                raise self._missing(name) from error
             yield stored
+
+    def _missing(self, name: str) -> StartupError:
+        place = self._shards.get(name) or f"the checkpoint in {self._folder}"
+        return StartupError(f"tensor {name} is missing from {place}")
 
     def _open(self, shard: str) -> Any:
         try:

@@ -19,6 +19,7 @@ from asyncllm.checkpoints.source import slabs
 from asyncllm.lora.options import CONFIG_FILE, check_options
 from asyncllm.lora.targets import AdapterWeights, LoraPair, Target, Targets
 from asyncllm.lora.tensors import check_vocabulary, checked_slice, match_tensors, pair_keys
+from asyncllm.ops.formats.encoding import Encoding
 from asyncllm.ops.host import host_memory
 
 WEIGHTS_FILE = "adapter_model.safetensors"
@@ -135,14 +136,15 @@ def _check_base_copy(file: Any, key: str, target: Target, targets: Targets) -> N
     quantized = None if targets.source.has_floats(*table) else targets.source.quantized(*table)
     for slab in targets.source.read(f"{target.stored_as}.weight", targets.table_shape):
         ours, theirs = (aligned_copy(one).to("cpu", targets.dtype) for one in (slab, copy[row : row + len(slab)]))
-        if not (
-            _could_round_to(ours, theirs, quantized.encoding.code_bits) if quantized else torch.equal(ours, theirs)
-        ):
+        if not (could_round_to(theirs, ours, quantized.encoding) if quantized else torch.equal(ours, theirs)):
             raise ValueError(f"tensor {key} differs from the model's own, but is not in modules_to_save")
         row += len(slab)
 
 
-def _could_round_to(rounded: Tensor, original: Tensor, bits: int) -> bool:
-    """Rounding to n bits moves a row by 1.5 / 2**n of its length or so. A row that is nearly 0 may become 0."""
-    lengths, errors = (one.norm(dim=1) for one in (original.float(), original.float() - rounded))
-    return bool((errors <= 4 / 2**bits * lengths.clamp(min=lengths.mean())).all())
+def could_round_to(original: Tensor, rounded: Tensor, encoding: Encoding) -> bool:
+    """Whether each row's typical error is less than the gap between two codes, which its largest weight decides."""
+    bits = 5 if encoding.codes == "fp8" else encoding.code_bits  # most of a float's bits go to its range
+    original = original.float()
+    largest, errors = original.abs().amax(1), (original - rounded).square().mean(1).sqrt()
+    largest = largest.clamp(min=largest.mean())  # a row that is nearly 0 may become 0
+    return bool((errors <= 1.5 * largest / 2**bits).all())

@@ -36,7 +36,7 @@ def configured(folder, settings, key="quantization_config"):
     [
         ("awq", "must be a JSON object"),
         ({"quant_method": "bitsandbytes"}, "quant_method = 'bitsandbytes' is not supported: it must be one of auto"),
-        ({"load_in_4bit": True}, "quant_method = 'none' is not supported"),
+        ({"load_in_4bit": True}, "has no quant_method: only auto-round, awq"),
         (AWQ | {"version": "GEMV"}, "version = 'gemv'"),
         (AWQ | {"format": "llm-awq"}, "version = 'llm-awq'"),
         (AWQ | {"bits": 8}, "bits = 8"),
@@ -84,6 +84,11 @@ def test_what_would_change_the_answers_is_refused_by_name(tmp_path, settings, me
 )
 def test_what_cannot_change_them_is_accepted(tmp_path, settings):
     assert find_scheme(configured(tmp_path, settings)).name == "compressed-tensors INT4"
+
+
+@pytest.mark.parametrize("method", ["modelopt_fp4", None])
+def test_the_other_names_for_modelopt(tmp_path, method):
+    assert find_scheme(configured(tmp_path, MODELOPT | {"quant_method": method})).name == "ModelOpt NVFP4"
 
 
 def test_the_other_places_in_config_json(tmp_path):

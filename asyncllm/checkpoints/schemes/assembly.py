@@ -27,7 +27,7 @@ class Assembly:
         fitting = self._find_fitting(variants)
         self.variant = fitting[0]
         self.needs_zeros = not any(variant.symmetric for variant in fitting)
-        self._allows_zeros = not all(variant.symmetric for variant in fitting)
+        self.allows_zeros = not all(variant.symmetric for variant in fitting)
         self.grid = self.variant.grid(module.outputs, module.inputs)
         self._tile_rows, self._tile_inputs = self.variant.tile(module.outputs, module.inputs)
         # Bytes stand for powers of two only in the MX formats.
@@ -42,7 +42,7 @@ class Assembly:
         """`zeros` is uint8, in the shape of `grid`. They take no memory if all are in the middle of the codes."""
         if (zeros == self.middle).all():
             return
-        if not self._allows_zeros:
+        if not self.allows_zeros:
             raise self._module.refusal(part, "has zero points, but the config says that the weights are symmetric")
         self._zeros = zeros
 

@@ -33,10 +33,12 @@ def find_scheme(folder: Path) -> Scheme | None:
     if not isinstance(settings, dict):
         raise StartupError(f"{file} must be a JSON object, not {settings!r:.80}")
     if not settings:
-        file = _OWN_FILES[with_file[0]]
-    method = str(settings.get("quant_method") or next(iter(with_file), None)).lower()
+        settings = read_json(folder / (file := _OWN_FILES[with_file[0]]))
+    method = _named_method(settings) or next(iter(with_file), None)
+    if method is None:
+        raise StartupError(f"{file} has no quant_method: only {', '.join(METHODS)} are supported")
     own = read_optional_json(folder / _OWN_FILES[method]) if method in _OWN_FILES else {}
-    return read_scheme(file, {"quant_method": method, **own, **settings})
+    return read_scheme(file, {**own, **settings, "quant_method": method})
 
 
 def read_scheme(file: str, settings: Settings) -> Scheme:
@@ -45,6 +47,12 @@ def read_scheme(file: str, settings: Settings) -> Scheme:
         return METHODS[method](settings)
     except (UnsupportedSettingError, msgspec.ValidationError) as error:
         raise StartupError(f"{file}: {error}") from error
+
+
+def _named_method(settings: Settings) -> str | None:
+    """ModelOpt's older configs name only an algorithm, and some have a server's name for it, such as `modelopt_fp4`."""
+    name = str(settings.get("quant_method") or "").lower()
+    return "modelopt" if name.startswith("modelopt_") or (not name and "quant_algo" in settings) else name or None
 
 
 def _has_only_floats(folder: Path) -> bool:

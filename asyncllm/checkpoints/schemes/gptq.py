@@ -22,7 +22,7 @@ from asyncllm.checkpoints.schemes.scheme import (
 from asyncllm.checkpoints.schemes.tensors import ModuleTensors
 from asyncllm.ops.formats.stored import QuantizedWeight
 
-_ONE_IN_EACH = {2: 0x55555555, 4: 0x11111111, 8: 0x01010101}
+_ONE_IN_EACH = {2: 0x55555555, 4: 0x11111111, 8: 0x01010101}  # by bits: a word whose values are all 1
 
 
 class _Config(msgspec.Struct):
@@ -65,7 +65,12 @@ def read_module(
     assembly = Assembly(module, fitting, "scales", transposed=True)
     bits = assembly.variant.bits
     module.expect("qzeros", ("I32",), (assembly.grid[1], word_count(module.outputs, bits)))
-    assembly.set_zeros("qzeros", _read_zeros(module, bits, v1))
+    zeros = _read_zeros(module, bits, v1)
+    # Older files may say `sym`, or nothing, and still have zero points, which GPTQ's own kernels always apply.
+    # But if all are the same and off centre, the config has mixed up v1 and v2.
+    if zeros.min() != zeros.max() and (bits in _ONE_IN_EACH or not v1):
+        assembly.allows_zeros = True
+    assembly.set_zeros("qzeros", zeros)
     if needs_groups or "g_idx" in module:
         assembly.set_groups("g_idx")
     order = assembly.input_order

@@ -11,6 +11,7 @@ from asyncllm.types.errors import StartupError
 _FOR_ACTIVATIONS = {
     *(f"{one}_{part}" for one in ("input", "output") for part in ("scale", "global_scale", "zero_point")),
     *("activation_scale", "input_scale_ub", "q_scale", "k_scale", "v_scale", "kv_scale", "k_bias", "v_bias"),
+    *("input_quantizer._amax", "output_quantizer._amax"),
 }
 
 

@@ -29,7 +29,7 @@ GUARDS = [
           f"{MODELS}a_sampler_that_we_lack_is_refused_unless_the_defaults_are_ignored"),
     Guard("gguf-whole-tag", f"{GGUF}/names.py", r"(?!\w)", "",
           f"{HUB}a_name_that_matches_no_whole_model_downloads_nothing"),
-    Guard("gguf-adapter-copy", "asyncllm/lora/peft.py", "errors <= 4 / 2**bits", "errors <= 64 / 2**bits",
+    Guard("gguf-adapter-copy", "asyncllm/lora/peft.py", "errors <= 1.5 * largest / 2**bits", "errors <= 64 / 2**bits",
           f"{MODELS}an_adapters_copy_of_a_table_must_be_what_the_file_was_made_from"),
 ]
 # fmt: on

@@ -36,6 +36,15 @@ def write_base(name, folder):
     return write_family(folder, name, torch.bfloat16)
 
 
+@pytest.fixture(autouse=True)
+def _one_torch_thread():
+    """On small matrices torch's other threads only spin, which is very slow if the machine is busy."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
 @pytest.fixture(scope="session")
 def written(request, tmp_path_factory):
     """For each case, its `folder` and the `base` that it was made from. Don't change their files."""

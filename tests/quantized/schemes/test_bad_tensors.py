@@ -22,7 +22,8 @@ def first(value):
 
 CHANGES = {
     **{text: first(float(text)) for text in ("inf", "nan", "0", "8", "255")},
-    "off centre": first(0x77777778),
+    "off centre": lambda one: torch.full_like(one, 0x66666666),
+    "one off centre": lambda one: one ^ (torch.arange(one.numel()) == 0).view_as(one),
     "uneven": torch.zeros_like,
     "missing": None,
     "unknown": lambda _: torch.ones(384),
@@ -42,6 +43,7 @@ FAULTS = [
     ("ct-fp8", "weight", "nan", "weight has a weight that is NaN"),
     ("ct-w4a8", "weight", "8", "need more than the config's 4 bits"),
     ("gptq", "qzeros", "off centre", "but the config says that the weights are symmetric"),
+    ("gptq-3-desc-act", "qzeros", "one off centre", "but the config says that the weights are symmetric"),
     ("gptq-desc-act", "g_idx", "uneven", "g_idx must put 128 inputs in each group"),
     ("gptq-desc-act", "g_idx", "missing", "g_idx is missing"),
     ("ct-w4a16-zeros", "weight_zero_point", "missing", "weight_zero_point is missing"),

@@ -78,6 +78,20 @@ def test_older_checkpoints_with_their_settings_in_a_file_of_its_own(written, cas
     assert assert_same_weights(folder, decoded_by_writer(folder)) == set(CASES[case].encodings.split("; "))
 
 
+@pytest.mark.parametrize("case", ["gptq-zeros"])
+@pytest.mark.parametrize("sym", [True, None])
+def test_gptqs_zero_points_count_even_if_the_config_does_not_tell_of_them(written, case, sym, tmp_path):
+    folder = edited_copy(written[case].folder, tmp_path, settings=lambda one: one.update(sym=sym))
+    assert assert_same_weights(folder, decoded_by_writer(folder)) == {CASES[case].encodings}
+
+
+@pytest.mark.parametrize("case", ["modelopt-fp8"])
+def test_modelopts_records_of_the_largest_activations_are_ignored(written, case, tmp_path):
+    records = {f"{DOWN}.{side}_quantizer._amax": torch.ones(()) for side in ("input", "output")}
+    folder = edited_copy(written[case].folder, tmp_path, lambda tensors: tensors.update(records))
+    assert_same_weights(folder, decoded_by_writer(folder))
+
+
 @pytest.mark.parametrize("case", ["auto-round-v2"])
 @pytest.mark.parametrize("spelling", ["checkpoint_format", "format", "own file", "v1"])
 def test_gptqmodels_two_formats(written, case, spelling, tmp_path):

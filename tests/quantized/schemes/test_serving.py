@@ -1,9 +1,15 @@
 import pytest
+import torch
+from safetensors import safe_open
 
 from asyncllm import AsyncLLM, LoRARequest
+from asyncllm.checkpoints.folder import find_folder
+from asyncllm.lora.peft import could_round_to
+from asyncllm.ops.formats.encoding import BLOCK, Encoding, Factor
 from tests.engine.helpers import SEEDED, bits, random_prompt, run, run_all
 from tests.oracle import load_transformers
 from tests.quantized.schemes.support import edited_copy
+from tests.tiny_models import REAL_MODEL
 
 pytestmark = pytest.mark.timeout(600)  # the first test waits while all the checkpoints are written
 
@@ -42,3 +48,15 @@ async def test_an_adapter_that_holds_a_copy_of_the_embedding_that_was_quantized(
     async with AsyncLLM(written[case].folder, device="cpu", enable_lora=True) as llm:
         adapter, prompt = LoRARequest("tuned", 1, str(tmp_path)), random_prompt(20)
         assert bits(await run(llm, prompt, SEEDED, lora_request=adapter)) != bits(await run(llm, prompt, SEEDED))
+
+
+@pytest.mark.parametrize(("codes", "largest_code"), [("int4", 7), ("int8", 127), ("fp8", 448)])
+def test_a_real_embedding_is_recognised_once_each_row_is_rounded_with_one_scale(codes, largest_code):
+    with safe_open(find_folder(REAL_MODEL) / "model.safetensors", "pt") as file:
+        table = file.get_slice("model.embed_tokens.weight")[:8000].float()
+    scales = table.abs().amax(1, keepdim=True) / largest_code
+    values = (table / scales).to(torch.float8_e4m3fn).float() if codes == "fp8" else (table / scales).round()
+    encoding = Encoding(codes, Factor("float32", BLOCK))
+    assert could_round_to(table, values * scales, encoding)
+    table[5000] = table[6000]  # as if one token had been trained
+    assert not could_round_to(table, values * scales, encoding)
