@@ -22,6 +22,11 @@ from asyncllm.ops.formats.plain import PLAIN
 from asyncllm.ops.formats.stored import QuantizedWeight
 from asyncllm.ops.operands import FusedMatrix, Matrix
 from asyncllm.types.errors import StartupError
+from asyncllm.types.heap import release_freed_memory
+
+# Freed slabs leave gaps between quantized matrices, which add about 15% to their memory. The gaps are given back each
+# time that this many bytes have been loaded, and no more often, since the next slabs must then get new pages.
+RELEASE_EVERY = 256 << 20
 
 
 class MatrixSpec(NamedTuple):
@@ -57,6 +62,7 @@ class Loader:
         self.modules: dict[FusedMatrix, dict[str, int]] = {}  # the name and outputs of each module in a matrix
         self._context, self._digest, self._advance, self._format_of = context, digest, advance, format_of
         self._rope_tables: list[tuple[Rope, Tensor]] = []
+        self._since_release = 0
 
     def vector(self, name: str, size: int) -> Tensor:
         return torch.cat([slab.to(self.ops.device, torch.float32, copy=True) for slab in self._read(name, size)])
@@ -129,6 +135,10 @@ class Loader:
                 self._advance(len(rows.data) * inputs)
         if not Packed(encoding).has_finite_factors(matrix.data):
             raise StartupError(f"{' or '.join(weights)} has a scale that is not finite: the checkpoint is damaged")
+        self._since_release += matrix.data.nbytes
+        if self._since_release >= RELEASE_EVERY:
+            self._since_release = 0
+            release_freed_memory()
         return matrix
 
     def _read(self, name: str, *shape: int) -> Iterator[Tensor]:

@@ -9,6 +9,7 @@ import xxhash
 
 from asyncllm import StartupError
 from asyncllm.checkpoints.source import WeightSource
+from asyncllm.models import loader
 from asyncllm.models.loader import Loader, MatrixSpec
 from asyncllm.ops.cpu.backend import CpuOps
 from asyncllm.ops.formats.stored import QuantizedWeight
@@ -104,3 +105,14 @@ def test_a_scale_that_is_not_finite_is_refused_with_its_module(ops):
     rows.data[20, 256:258] = torch.tensor([torch.inf], dtype=torch.float16).view(torch.uint8)
     with pytest.raises(StartupError, match=r"^k has a scale that is not finite"):
         load(ops, q=module("q8_0", outputs=40), k=(rows, None), v=None)
+
+
+def test_the_slabs_memory_is_given_back_as_matrices_add_up(ops, monkeypatch):
+    released = []
+    monkeypatch.setattr(loader, "release_freed_memory", lambda: released.append(True))
+    modules = {"q": module("awq", outputs=40), "k": module("q6_k"), "v": module("awq")}
+    first = load(ops, **modules)[0].segments[0]
+    assert not released
+    monkeypatch.setattr(loader, "RELEASE_EVERY", first.data.nbytes + 1)
+    load(ops, **modules)
+    assert len(released) == 1

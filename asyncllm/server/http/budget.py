@@ -6,7 +6,6 @@ grow, and the largest requests are ended if the total goes over the budget.
 """
 
 import asyncio
-import ctypes
 import gc
 import threading
 from collections.abc import Callable, Iterator
@@ -19,6 +18,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from asyncllm.server.http.admission import unavailable
 from asyncllm.server.http.limits import DEFAULT_LIMITS, HttpLimits
+from asyncllm.types.heap import release_freed_memory
 
 # A large request may fill the budget only up to LARGE_SHARE, which leaves room for ordinary ones. Those may fill it up
 # to ORDINARY_SHARE, which leaves room for running answers to grow.
@@ -28,8 +28,6 @@ LARGE_FROM = 1 / 128  # a request is large if it needs more than this share of t
 # that hold their bodies while they wait for a reservation can't deadlock.
 BODIES_SHARE = RESERVATION_SHARE = LARGE_SHARE / 2
 GARBAGE_SHARE = 1 / 8  # when this much may be left unreclaimed, we collect garbage or trim the heap
-
-_malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)  # only glibc has it
 
 
 class MemoryBudget:
@@ -71,9 +69,9 @@ class MemoryBudget:
     def _note_freed(self, size: int) -> None:
         """Returns freed memory to the system. glibc keeps it for each thread, so the threads' peaks would add up."""
         self._freed += size * (size > self.total * LARGE_FROM)
-        if self._freed > self.total * GARBAGE_SHARE and _malloc_trim:
+        if self._freed > self.total * GARBAGE_SHARE:
             self._freed = 0
-            threading.Thread(target=_malloc_trim, args=[0], name="asyncllm-trim").start()
+            threading.Thread(target=release_freed_memory, name="asyncllm-trim").start()
 
     def fits(self, charge: "Charge", size: int) -> bool:
         share = LARGE_SHARE if size > self.total * LARGE_FROM else ORDINARY_SHARE
