@@ -33,7 +33,7 @@ GUARDS = [
           f"{PUBLISHED}ollamas_gemma3_is_the_model_that_llama_cpp_converts"),
     Guard("gguf-later-mistral", f"{GGUF}/corrections.py", "= has_first_rope and ", "= ",
           f"{PUBLISHED}a_window_that_the_converter_dropped_is_restored"),
-    Guard("gguf-adapter-copy", "asyncllm/lora/peft.py", "errors <= 4 / 2**bits", "errors <= 64 / 2**bits",
+    Guard("gguf-adapter-copy", "asyncllm/lora/peft.py", "errors <= 1.5 * largest / 2**bits", "errors <= 64 / 2**bits",
           f"{MODELS}an_adapters_copy_of_a_table_must_be_what_the_file_was_made_from"),
 ]
 # fmt: on
