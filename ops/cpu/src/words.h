@@ -11,6 +11,10 @@ using SignedRegister = int32_t __attribute__((vector_size(kRegisterBytes)));
 using FloatRegister = float __attribute__((vector_size(kRegisterBytes)));
 constexpr int kRegisters = kLanes * 4 / kRegisterBytes;
 
+// Clang ignores this attribute if it comes after the `=`, and its loads and stores then crash at such addresses.
+using UnalignedRegister __attribute__((aligned(4))) = WordRegister;
+static_assert(alignof(UnalignedRegister) == 4);
+
 struct Words {
     WordRegister parts[kRegisters];
 };
@@ -23,13 +27,11 @@ ALWAYS_INLINE Words by_register(Part part) {
 }
 
 ALWAYS_INLINE Words load_words(const uint32_t* from) {
-    using Unaligned = uint32_t __attribute__((vector_size(kRegisterBytes), aligned(4)));
-    return by_register([&](int i) { return reinterpret_cast<const Unaligned*>(from)[i]; });
+    return by_register([&](int i) { return reinterpret_cast<const UnalignedRegister*>(from)[i]; });
 }
 
 ALWAYS_INLINE void store(uint32_t* to, Words words) {
-    using Unaligned = uint32_t __attribute__((vector_size(kRegisterBytes), aligned(4)));
-    UNROLLED for (int i = 0; i < kRegisters; ++i) reinterpret_cast<Unaligned*>(to)[i] = words.parts[i];
+    UNROLLED for (int i = 0; i < kRegisters; ++i) reinterpret_cast<UnalignedRegister*>(to)[i] = words.parts[i];
 }
 
 ALWAYS_INLINE Words same_words(uint32_t word) {
