@@ -23,6 +23,7 @@ from asyncllm.ops.formats.stored import CODES, BitPositions, bit_runs
 
 WORD_BITS = 32
 PACKED = "packed"
+_DECODED_AT_ONCE = 1 << 20  # weights
 # Exponents with all bits set, which make a float infinite or NaN. E4M3 has only NaN, with its mantissa set too.
 _NOT_FINITE = {"float32": 0x7F800000, "bfloat16": 0x7F80, "float16": 0x7C00, "e4m3": 0x7F, "e8m0": 0xFF}
 
@@ -85,12 +86,20 @@ class Packed(WeightFormat):
         return -(-outputs // PANEL), words, PANEL
 
     def decode(self, packed: Tensor, outputs: int, inputs: int) -> Tensor:
-        encoding, rows = self.encoding, packed.transpose(1, 2).flatten(0, 1)[:outputs]
+        """It takes a few panels at a time, since the steps need five times the memory of their result."""
+        weights = packed.new_empty(len(packed), PANEL, inputs, dtype=torch.float32)
+        panels = max(_DECODED_AT_ONCE // (PANEL * inputs), 1)
+        for source, target in zip(packed.split(panels), weights.split(panels), strict=True):
+            target.flatten(0, 1).copy_(self._decode_rows(source.transpose(1, 2).flatten(0, 1))[:, :inputs])
+        return weights.flatten(0, 1)[:outputs]
+
+    def _decode_rows(self, rows: Tensor) -> Tensor:
+        encoding = self.encoding
         blocks = pad(rows, (0, -rows.shape[1] % self.block_words)).unflatten(1, (-1, self.block_words))
 
         def bit_field(name: str, lowest: int, bits: int) -> Tensor:
-            first = torch.from_numpy(self.positions[name][:, lowest]).to(packed.device, torch.int32)
-            field = blocks[..., first // WORD_BITS] >> first % WORD_BITS
+            first = torch.from_numpy(self.positions[name][:, lowest]).to(rows.device, torch.int32)
+            field: Tensor = blocks[..., first // WORD_BITS] >> first % WORD_BITS
             return field if bits == WORD_BITS else field & (1 << bits) - 1
 
         def term(name: str, default: int) -> Tensor | int:
@@ -104,14 +113,14 @@ class Packed(WeightFormat):
         values -= term("zero", encoding.zero if isinstance(encoding.zero, int) else 0)
         values *= term("block_scale", 1) * term("scale", 1)
         values -= term("block_minimum", 1) * term("minimum", 0)
-        return values.flatten(1)[:, :inputs]
+        return values.flatten(1)
 
     def quantized_input_bytes(self, inputs: int) -> int:
-        """An `InputBlock` of the CPU kernels for each block: the values, and 12 bytes for each group of 16."""
+        """Room for the CPU kernels' widest `InputBlock`s: floats or 16-bit values, and 12 bytes for every 16."""
         return -(-inputs // BLOCK) * (BLOCK * (4 if self.encoding.codes == "fp8" else 2) + BLOCK // 16 * 12)
 
     def has_finite_factors(self, packed: Tensor) -> bool:
-        masks: dict[int, list[int]] = {}
+        masks: dict[int, list[int]] = {}  # for each word of a block, the exponent bits of each float in it
         for name, factor in self.encoding.factors.items():
             for first in self.positions[name][:, 0].tolist() if factor.type in _NOT_FINITE else ():
                 masks.setdefault(first // WORD_BITS, []).append(_NOT_FINITE[factor.type] << first % WORD_BITS)

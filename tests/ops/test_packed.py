@@ -6,6 +6,7 @@ from contextlib import closing
 import numpy as np
 import pytest
 import torch
+from torch.overrides import TorchFunctionMode
 
 from asyncllm.ops.cpu.backend import CpuOps
 from asyncllm.ops.cpu.library import supported_isas
@@ -130,6 +131,22 @@ def test_bits_are_found_wherever_a_file_keeps_them(ops, seed):
     expected = torch.from_numpy(scales.repeat(16, 1) * (values("codes") - 4).astype(np.float32))
     for back_end in (ops, ReferenceOps(torch.float32)):
         assert torch.equal(filled(back_end, rows, 512).decode(), expected)
+
+
+def test_decoding_needs_little_memory_besides_its_result(ops):
+    matrix, sizes = quantized_matrix(ops, ENCODINGS["q6_k"], 0, 2500, 1000), {}
+
+    class Watch(TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            if isinstance(result := function(*args, **kwargs or {}), torch.Tensor):
+                sizes[result.untyped_storage().data_ptr()] = result.untyped_storage().nbytes()
+            return result
+
+    with Watch():
+        weights = matrix.decode()
+    del sizes[weights.data_ptr()]
+    assert max(sizes.values()) < weights.nbytes / 2
+    assert torch.equal(weights, read_back(ops, matrix))
 
 
 def test_rows_that_do_not_fit_a_matrix_are_refused(ops):

@@ -20,6 +20,8 @@ GUARDS = [
     Guard("packed-finite-scales", LOADER, "not Packed(encoding).has_finite_factors(matrix.data)", "False",
           LOADING + "test_a_scale_that_is_not_finite_is_refused_with_its_module"),
     Guard("packed-same-encoding", "ops/cpu/kernels.py", "matrix.format != Packed(layout.encoding) or ", "", FIT),
+    Guard("packed-decode-memory", "ops/formats/packed.py", "_DECODED_AT_ONCE // (PANEL * inputs)", "len(packed)",
+          KERNELS + "test_decoding_needs_little_memory_besides_its_result"),
     Guard("packed-finite-inputs", "ops/cpu/src/packed_inputs.h", "sum_of(zeros) != 0 ? NAN :", "",
           KERNELS + "test_an_input_that_is_not_finite_spoils_its_own_row_and_no_other"),
 ]
