@@ -59,4 +59,5 @@ def test_a_format_that_a_back_end_lacks_is_refused_by_name(ops):
 
 
 def test_int8_is_first_expected_to_be_faster(ops):
-    assert ops.profile("int8") == ops.profile()._replace(peak_flops=2.2 * ops.profile().peak_flops)
+    plain = ops.profile()
+    assert ops.profile(ops.find_format("int8")) == plain._replace(peak_flops=2.2 * plain.peak_flops)
