@@ -22,10 +22,9 @@ import psutil
 
 from asyncllm.checkpoints.folder import find_folder
 from asyncllm.models.config import ModelConfig
-from benchmarks.rivals import QUIET_CORES, Setting, ceiling_meter, floor_seconds, llama_cpp, settings_for
+from benchmarks.rivals import QUIET_CORES, Setting, ceiling_meter, floor_seconds, gguf_file, llama_cpp, settings_for
 from benchmarks.served import serving, timed
 from benchmarks.workloads import WARM_UP, WORKLOADS, Workload
-from tests.quantized.llama_files import cached_gguf
 from tests.tiny_models import REAL_MODEL
 
 # A setting is dropped only if it trails the best by both of these, so that one short pause can't drop it.
@@ -48,7 +47,7 @@ VARIANTS = {
 def checkpoint(model, folder, variant):
     """What to serve, and the size of its weights."""
     if VARIANTS[variant].gguf:
-        path = cached_gguf(model, folder, variant)
+        path = gguf_file(model, folder, variant)
         return str(path), path.stat().st_size
     return model, sum(file.stat().st_size for file in folder.glob("*.safetensors")) // (2 if variant == "int8" else 1)
 

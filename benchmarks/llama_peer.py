@@ -1,7 +1,8 @@
 """Times llama.cpp in process, with a KV cache sized for the workload. It runs in its own virtual environment.
 
-Each line of input is a JSON list of a GGUF file, a workload and settings. It prints the seconds that each one took.
-A line with only a file and a list of token ids gets the logprob of each token but the first.
+Each line of input is a JSON list, and gets a line in reply:
+- "time", a GGUF file, a workload and settings: the seconds that it took;
+- "score", a GGUF file and token ids: the logprob of each token but the first.
 """
 
 import json
@@ -92,10 +93,11 @@ def main():
     llama.llama_backend_init()
     batch, contexts, last_load = llama.llama_batch_init(BATCH_TOKENS, 0, 1), {}, None
     for line in sys.stdin:
-        gguf, sizes, *settings = json.loads(line)
-        if not settings:
-            print(json.dumps(logprobs(load_model(gguf), batch, tokens=sizes)), flush=True)
+        command, gguf, *arguments = json.loads(line)
+        if command == "score":
+            print(json.dumps(logprobs(load_model(gguf), batch, *arguments)), flush=True)
             continue
+        sizes, *settings = arguments
         model, load = load_model(gguf), Workload(*sizes)
         while contexts and load != last_load:
             llama.llama_free(contexts.popitem()[1])

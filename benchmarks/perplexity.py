@@ -12,8 +12,7 @@ from statistics import fmean, stdev
 
 from asyncllm import AsyncLLM, SamplingParams
 from asyncllm.checkpoints.folder import find_folder
-from benchmarks.rivals import llama_cpp_logprobs
-from tests.quantized.llama_files import cached_gguf
+from benchmarks.rivals import gguf_file, llama_cpp_logprobs
 from tests.tiny_models import REAL_MODEL
 
 LIBRARY = Path(sysconfig.get_path("stdlib"))
@@ -77,8 +76,9 @@ async def main():
     parser.add_argument("--window", type=int, default=1024, help="tokens in a prompt")
     parser.add_argument("--gguf", metavar="RECIPE", help="run the model's GGUF file of this recipe, such as Q4_K_M")
     args = parser.parse_args()
-    model = cached_gguf(args.model, find_folder(args.model), args.gguf) if args.gguf else args.model
-    async with AsyncLLM(str(model), device="cpu", quantization=None if args.gguf else "int8") as llm:
+    model = gguf_file(args.model, find_folder(args.model), args.gguf) if args.gguf else args.model
+    options = {} if args.gguf else {"dtype": "bfloat16", "quantization": "int8"}
+    async with AsyncLLM(str(model), device="cpu", **options) as llm:
         windows = cut_windows(llm.get_tokenizer(), args.tokens, min(args.window, llm.max_model_len - 1))
         if (found := sum(len(tokens) - 1 for _, tokens in windows)) < args.tokens:
             parser.error(f"the texts give only {found} tokens")

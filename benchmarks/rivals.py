@@ -50,9 +50,19 @@ def settings_for(load, weight_types):
     return [Setting(weights, flash, size) for weights in weight_types for size in micro_batches for flash in (0, 1)]
 
 
-def _llama_peer():
+def _require_llama_cpp():
     if not PEER.exists():
         sys.exit("llama.cpp is not installed: run scripts/install-llama.sh")
+
+
+def gguf_file(model, folder, recipe):
+    """The path of the model's GGUF file, which llama.cpp makes from `folder` on first use."""
+    _require_llama_cpp()
+    return cached_gguf(model, folder, recipe)
+
+
+def _llama_peer():
+    _require_llama_cpp()
     command = [PEER / "bin/python", "-m", "benchmarks.llama_peer"]
     return _answering(command, GLIBC_TUNABLES="glibc.malloc.hugetlb=1")  # asyncllm uses huge pages too
 
@@ -61,14 +71,16 @@ def _llama_peer():
 def llama_cpp(model, folder, weight_types):
     """Yields a function that runs a workload on llama.cpp with a setting, and returns the seconds that it took."""
     with _llama_peer() as ask:
-        files = {weights: str(cached_gguf(model, folder, weights)) for weights in weight_types}
-        yield lambda load, setting: ask([files[setting.weights], load, setting.flash_attention, setting.micro_batch])
+        files = {weights: str(gguf_file(model, folder, weights)) for weights in weight_types}
+        yield lambda load, setting: ask(
+            ["time", files[setting.weights], load, setting.flash_attention, setting.micro_batch]
+        )
 
 
 def llama_cpp_logprobs(gguf, texts):
     """For each list of token ids, the logprob of every token but the first."""
     with _llama_peer() as ask:
-        return [ask([str(gguf), tokens]) for tokens in texts]
+        return [ask(["score", str(gguf), tokens]) for tokens in texts]
 
 
 @contextmanager
@@ -84,13 +96,16 @@ def ceiling_meter():
 def floor_seconds(config, load, ceilings, weight_bytes, integers):
     """The workload's roofline time: each step is bound by the memory bandwidth or by the multiply-add rate.
 
-    With `integers`, the weights are multiplied at the integer rate. Attention still runs at the float rate.
+    `weight_bytes` is the size of all the weights. With `integers`, they are multiplied at the integer rate. Attention
+    still runs at the float rate.
     """
     head = config.vocab_size * config.hidden_size
     attended = config.layers * config.head_size
     body = config.hidden_size * (
         2 * (config.heads + config.kv_heads) * attended + 3 * config.layers * config.intermediate_size
     )
+    if not config.tied_embeddings:  # a step reads only its own tokens' rows of the embedding
+        weight_bytes *= (body + head) / (body + 2 * head)
     float_rate = ceilings["fma_gflop_s"]
     weight_rate = (integers and ceilings["int8_gop_s"]) or float_rate
 
