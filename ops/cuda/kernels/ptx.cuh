@@ -52,7 +52,8 @@ __device__ inline unsigned permute_bytes(unsigned low, unsigned high, unsigned s
 // are those of columns 2t and 2t + 1, first in row g and then in row g + 8.
 __device__ inline void mma(const unsigned (&top)[2], const unsigned (&bottom)[2], const unsigned (&right)[2],
                            float (&sums)[4]) {
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." ELEMENT "." ELEMENT ".f32 "
+  asm volatile(  // every lane must run it, also one that does not use its sums
+      "mma.sync.aligned.m16n8k16.row.col.f32." ELEMENT "." ELEMENT ".f32 "
       "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
       : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
       : "r"(top[0]), "r"(bottom[0]), "r"(top[1]), "r"(bottom[1]), "r"(right[0]), "r"(right[1]));
