@@ -70,6 +70,8 @@ float prepare_row(const float* x, const Matrix& matrix, int centre, InputBlock<D
     const bool is_finite = scale == scale;  // if not, the row counts as zeros, and its scale makes its products NaN
     for (int64_t first = 0; first < matrix.inputs; first += kBlockInputs) {
         auto& own = block[first / kBlockInputs * stride];
+        for (int64_t byte = 0; byte < int64_t(sizeof own) + kLineBytes; byte += kLineBytes)
+            prefetch(&own, 2 * stride * sizeof own + byte);  // the blocks lie too far apart for the CPU to foresee
         const int64_t count = is_finite ? std::min(kBlockInputs, matrix.inputs - first) : 0;
         const float* values = x + first;
         float gathered[kBlockInputs];

@@ -81,9 +81,11 @@ struct GroupDots {
 template <int Rows, bool Centred, class Dots, int GroupInputs>
 NEVER_INLINE void add_unpacked(const Line* operands, const BlockFactors& factors,
                                const InputBlock<Dots, GroupInputs>* x, int64_t groups, Totals* totals) {
+    constexpr int64_t kShare = Rows * sizeof *x / (kBlockInputs / GroupInputs);  // of the next rows, for each group
     add_offsets<Rows>(factors, x, groups, totals);
     for (int64_t g = 0; g < groups; ++g) {
         GroupDots<Rows, Dots, GroupInputs> group{x, g, {}};
+        UNROLLED for (int64_t byte = 0; byte < kShare; byte += kLineBytes) prefetch(x + Rows, g * kShare + byte);
         group.start(Centred);
         group.add(0, load_words(operands[0]));
         _Pragma("GCC unroll 1") for (int i = 1; i < group.kOperands; ++i) group.add(i, load_words(operands[i]));
