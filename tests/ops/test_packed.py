@@ -37,7 +37,7 @@ def filled(ops, rows, inputs):
 @each_encoding
 @pytest.mark.parametrize("inputs", [3, 777])
 def test_neither_the_batch_nor_the_instruction_set_nor_threads_change_a_bit(ops, encoding, inputs):
-    x, weight = randn(0, 140, inputs), quantized_matrix(ops, encoding, 1, 37, inputs, bias=True, shuffled=inputs > 3)
+    x, weight = randn(0, 270, inputs), quantized_matrix(ops, encoding, 1, 37, inputs, bias=True, shuffled=inputs > 3)
     whole = linear(ops, x, weight)
     for isa in supported_isas():
         with closing(CpuOps(torch.float16, 3, isa)) as other:

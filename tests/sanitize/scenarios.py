@@ -158,7 +158,8 @@ def model_steps(kernels, folder, dtype, bypass):
     contract.family_ops(ops, width=39, head_size=34)
     int8_steps = [[(0, 0, 29, 7), (1, 0, 2, 2)], [(0, 29, 30, 1)], [(1, 2, 3, 1), (0, 30, 31, 1)]]
     Model(ops, [31, 3], hidden=39, mlp=75, vocab=171, head_size=34, format_name="int8").run(int8_steps)
-    quantized_matrices(ops, row_counts=(1, 3, 135))
+    quantized_matrices(ops, row_counts=(1, 3, 29))
+    contract.linear(ops, randn(0, 529, 39), matrix(ops, 1, 17, 39, format_name="q4_k"))  # more rows than two tiles have
     on_matrices = {"pack", "repack", "embed", "linear"}
     for weight_format in ops.formats:  # as the last part of a fused matrix of mixed formats
         for rows in (2, 29):

@@ -81,7 +81,8 @@ struct GroupDots {
 template <int Rows, bool Centred, class Dots, int GroupInputs>
 NEVER_INLINE void add_unpacked(const Line* operands, const BlockFactors& factors,
                                const InputBlock<Dots, GroupInputs>* x, int64_t groups, Totals* totals) {
-    constexpr int64_t kShare = Rows * sizeof *x / (kBlockInputs / GroupInputs);  // of the next rows, for each group
+    // While each group is multiplied, this many bytes of the next rows' activations are fetched.
+    constexpr int64_t kShare = Rows * sizeof *x / (kBlockInputs / GroupInputs);
     add_offsets<Rows>(factors, x, groups, totals);
     for (int64_t g = 0; g < groups; ++g) {
         GroupDots<Rows, Dots, GroupInputs> group{x, g, {}};
@@ -101,7 +102,7 @@ class PackedProduct {
     using Inputs = InputBlock<Dots, GroupInputs>;
     static constexpr int kBits = TheCodes::kBits, kCentre = TheCodes::kCentre;
     static constexpr int kGroupsPerPack = kPackInputs / GroupInputs, kOperandsPerPack = kPackQuads * Dots::kOperands;
-    static constexpr int64_t kMostTileRows = 132, kStreams = 2, kLinesAhead = 32;
+    static constexpr int64_t kMostTileRows = 264, kStreams = 2, kLinesAhead = 48;
     static_assert(sizeof(Inputs) <= (Dots::kOperands == 4 ? 1216 : 704), "see `quantized_input_bytes` in packed.py");
 
 public:
