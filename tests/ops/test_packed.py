@@ -45,6 +45,12 @@ def test_neither_the_batch_nor_the_instruction_set_nor_threads_change_a_bit(ops,
                 assert_same_bits(linear(other, x[-rows:], weight), whole[-rows:])
 
 
+@pytest.mark.parametrize("outputs", [16 * 6, 16 * 7 - 3, 16 * 45])
+def test_few_rows_give_the_same_bits_however_the_panels_are_shared_out(ops, outputs):
+    x, weight = randn(0, 9, 1024), quantized_matrix(ops, ENCODINGS["q4_k"], 1, outputs, 1024)
+    assert_same_bits(linear(ops, x[:1], weight), linear(ops, x, weight)[:1])
+
+
 @each_encoding
 def test_rounding_the_activations_costs_under_one_percent(ops, encoding):
     x, weight = randn(0, 20, 1024), quantized_matrix(ops, encoding, 1, 64, 1024)

@@ -102,7 +102,7 @@ class PackedProduct {
     using Inputs = InputBlock<Dots, GroupInputs>;
     static constexpr int kBits = TheCodes::kBits, kCentre = TheCodes::kCentre;
     static constexpr int kGroupsPerPack = kPackInputs / GroupInputs, kOperandsPerPack = kPackQuads * Dots::kOperands;
-    static constexpr int64_t kMostTileRows = 264, kStreams = 2, kLinesAhead = 48;
+    static constexpr int64_t kMostTileRows = 264, kStreams = 2, kLinesAhead = 48, kStreamedTileBytes = 160 << 10;
     static_assert(sizeof(Inputs) <= (Dots::kOperands == 4 ? 1216 : 704), "see `quantized_input_bytes` in packed.py");
 
 public:
@@ -115,10 +115,15 @@ public:
             op_.row_scales[row] = scale * TheCodes::kUnit;
         });
         if (rows <= kFewRows) {
-            const int64_t tiles = std::min(panels, round_up(ceil_div(panels, kStreams), thread_count(step_)));
+            const int64_t bytes = panels * weights_.panel_lines * kLineBytes;
+            const int64_t tiles = std::min(panels, round_up(ceil_div(bytes, kStreamedTileBytes), thread_count(step_)));
             return for_tiles(step_, tiles, [&](int64_t tile, int64_t) {
                 const Range own = even_part(panels, tiles, tile);
-                with_constant<kFewRows>(rows, [&](auto count) { stream_panels<decltype(count)::value>(own); });
+                const int64_t run = ceil_div(own.size(), kStreams);
+                with_constant<kFewRows>(rows, [&](auto count) {
+                    for (int64_t first = own.first; first < own.first + run; ++first)
+                        stream_panels<decltype(count)::value>(first, run, own);
+                });
             });
         }
         const int64_t parts = ceil_div(rows, kMostTileRows);
@@ -132,23 +137,24 @@ private:
         return Dots::operand(TheCodes::quad(pack, index / Dots::kOperands), index % Dots::kOperands);
     }
 
-    // Each weight is read once, so memory bandwidth is the limit. A core reads faster from several places at once, so
-    // a few panels take turns.
+    // Each weight is read once, so memory bandwidth is the limit. A core reads fastest from a few long runs at once, so
+    // a tile is cut into runs of `run` panels, and this takes one panel of each in turns.
     template <int Rows>
-    NEVER_INLINE void stream_panels(Range panels) const {
+    NEVER_INLINE void stream_panels(int64_t first, int64_t run, Range tile) const {
         alignas(64) Totals totals[kStreams][Rows] = {};
         BlockFactors factors[kStreams];
-        const int64_t count = panels.size(), panel_lines = weights_.panel_lines, factor_lines = encoding_.factor_words;
-        // How many bytes past a line of the first panel to fetch. At a panel's end, that goes on to the next tile.
-        const auto ahead_of = [=, end = weights_.block(panels.first + 1, 0)](const Line* line) {
-            return (kLinesAhead + (end - line > kLinesAhead ? 0 : (count - 1) * panel_lines)) * kLineBytes;
+        const int64_t count = ceil_div(tile.end - first, run), apart = run * weights_.panel_lines;
+        const int64_t factor_lines = encoding_.factor_words, skipped = (tile.size() - run) * weights_.panel_lines;
+        // How many bytes past a line of the first run to fetch. At the run's end, that goes on to the next tile.
+        const auto ahead_of = [=, end = weights_.block(tile.first + run, 0)](const Line* line) {
+            return (kLinesAhead + (end - line > kLinesAhead ? 0 : skipped)) * kLineBytes;
         };
         for (int64_t index = 0; index < weights_.blocks; ++index) {
             const Inputs* x = x_ + index * Rows;
             const int64_t groups = weights_.packs_of(index) * kGroupsPerPack;
-            const Line* block = weights_.block(panels.first, index);
+            const Line* block = weights_.block(first, index);
             for (int64_t p = 0, ahead = ahead_of(block); p < count; ++p) {
-                const Line* own = block + p * panel_lines;
+                const Line* own = block + p * apart;
                 for (int64_t line = 0; line < factor_lines; ++line) prefetch(own + line, ahead);
                 read_factors<GroupInputs>(own, encoding_, TheCodes::kIntegerCentre, factors[p]);
                 add_offsets<Rows>(factors[p], x, groups, totals[p]);
@@ -157,7 +163,7 @@ private:
             for (int64_t g = 0; g < groups; g += kGroupsPerPack, first_pack += kBits) {
                 const int64_t ahead = ahead_of(first_pack);
                 _Pragma("GCC unroll 1") for (int64_t p = 0; p < count; ++p) {
-                    const Line* pack = first_pack + p * panel_lines;
+                    const Line* pack = first_pack + p * apart;
                     UNROLLED for (int line = 0; line < kBits; ++line) prefetch(pack + line, ahead);
                     UNROLLED for (int half = 0; half < kGroupsPerPack; ++half) {
                         GroupDots<Rows, Dots, GroupInputs> group{x, g + half, {}};
@@ -169,7 +175,7 @@ private:
                 }
             }
         }
-        for (int64_t p = 0; p < panels.size(); ++p) write(panels.first + p, {0, Rows}, totals[p]);
+        for (int64_t p = 0; p < count; ++p) write(first + p * run, {0, Rows}, totals[p]);
     }
 
     // Arithmetic is the limit. The fetching of the next block, and at last of the place for the results, is spread over
