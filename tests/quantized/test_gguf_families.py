@@ -182,10 +182,13 @@ def test_smollm2_answers_from_a_q4_k_m_file(real_model):
         async with AsyncLLM(str(file), device="cpu") as llm:
             messages = [{"role": "user", "content": "What is the capital of France?"}]
             prompt = llm.get_tokenizer().apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
-            params = SamplingParams(temperature=0, max_tokens=60, logprobs=0, prompt_logprobs=0)
+            params = SamplingParams(temperature=0, max_tokens=60)
             return [output async for output in llm.generate(prompt, params)][-1]
 
     output = asyncio.run(ask())
     assert "Paris" in output.outputs[0].text
     assert output.outputs[0].finish_reason == "stop"
+    # Rounding the activations moves a few tokens far, in llama.cpp too, so a mean needs some hundreds of them.
+    text = find_model(file).load_tokenizer().encode(pydoc_data.topics.topics["assignment"])[:400]
+    (output,) = run_together(file, [text], {"device": "cpu"}, max_tokens=8, prompt_logprobs=0)
     assert mean_error(with_weights_of(load_transformers(folder), file), output) < 0.1
