@@ -213,7 +213,7 @@ def parse_arguments():
     add("workloads", nargs="*", type=workload, default=names, help=f"{', '.join(names)}, or sizes such as 4x64x16")
     add("--model", default=REAL_MODEL)
     add("--rounds", type=int, default=3, choices=range(1, 100), metavar="N")
-    add("--variants", nargs="+", choices=VARIANTS, default=["16-bit", "int8"])
+    parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=["16-bit", "int8"])
     add("--no-peer", action="store_true", help="only our times and the ceilings")
     add("--settings-from", type=earlier_run, default={}, metavar="JSON", help="give llama.cpp only that run's best")
     add("--serve-flags", type=shlex.split, default=[], help="as in --serve-flags='--max-num-seqs 8 --profile'")

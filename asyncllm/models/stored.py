@@ -14,8 +14,8 @@ from asyncllm.checkpoints.gguf.vocabulary import build_tokenizer
 from asyncllm.checkpoints.gguf.weights import GgufWeights
 from asyncllm.checkpoints.gguf_lookup import find_gguf, names_gguf
 from asyncllm.checkpoints.hub_access import DEFAULT_ACCESS, HubAccess
-from asyncllm.checkpoints.schemes.config import find_scheme
-from asyncllm.checkpoints.schemes.source import open_checkpoint
+from asyncllm.checkpoints.safetensors import Checkpoint
+from asyncllm.checkpoints.schemes.detection import is_quantized
 from asyncllm.checkpoints.source import WeightSource
 from asyncllm.models import gguf
 from asyncllm.models.config import ModelConfig
@@ -53,9 +53,17 @@ class FolderModel(StoredModel):
         return Tokenizer.load(self._folder, chat_template)
 
     def read_quantization(self) -> str | None:
+        if not is_quantized(self._folder):
+            return None
+        from asyncllm.checkpoints.schemes.config import find_scheme
+
         return scheme.name if (scheme := find_scheme(self._folder)) else None
 
     def open_weights(self) -> WeightSource:
+        if not is_quantized(self._folder):
+            return Checkpoint(self._folder)
+        from asyncllm.checkpoints.schemes.source import open_checkpoint
+
         return open_checkpoint(self._folder)
 
 

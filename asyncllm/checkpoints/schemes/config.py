@@ -6,8 +6,8 @@ from pathlib import Path
 import msgspec
 
 from asyncllm.checkpoints.files import read_json, read_optional_json
-from asyncllm.checkpoints.safetensors import Checkpoint
 from asyncllm.checkpoints.schemes import auto_round, awq, compressed_tensors, fp8, gptq, modelopt
+from asyncllm.checkpoints.schemes.detection import OWN_FILES, is_quantized, methods_with_file, settings_in_config
 from asyncllm.checkpoints.schemes.scheme import Scheme, Settings, UnsupportedSettingError, require_one_of
 from asyncllm.types.errors import StartupError
 
@@ -20,24 +20,22 @@ METHODS: dict[str, Callable[[Settings], Scheme]] = {
     "gptq": gptq.read_scheme,
     "modelopt": modelopt.read_scheme,
 }
-# Older checkpoints have their settings only in these files, and newer ones may have some only there.
-_OWN_FILES = {"modelopt": "hf_quant_config.json", "gptq": "quantize_config.json", "awq": "quant_config.json"}
 
 
 def find_scheme(folder: Path) -> Scheme | None:
     """None for a checkpoint of floats."""
-    file, settings = "config.json: quantization_config", _in_config(read_json(folder / "config.json"))
-    with_file = [method for method, name in _OWN_FILES.items() if (folder / name).exists()]
-    if not settings and (not with_file or _has_only_floats(folder)):
+    if not is_quantized(folder):
         return None
+    file, settings = "config.json: quantization_config", settings_in_config(read_json(folder / "config.json"))
+    with_file = methods_with_file(folder)
     if not isinstance(settings, dict):
         raise StartupError(f"{file} must be a JSON object, not {settings!r:.80}")
     if not settings:
-        settings = read_json(folder / (file := _OWN_FILES[with_file[0]]))
+        settings = read_json(folder / (file := OWN_FILES[with_file[0]]))
     method = _named_method(settings) or next(iter(with_file), None)
     if method is None:
         raise StartupError(f"{file} has no quant_method: only {', '.join(METHODS)} are supported")
-    own = read_optional_json(folder / _OWN_FILES[method]) if method in _OWN_FILES else {}
+    own = read_optional_json(folder / OWN_FILES[method]) if method in OWN_FILES else {}
     return read_scheme(file, {**own, **settings, "quant_method": method})
 
 
@@ -53,18 +51,3 @@ def _named_method(settings: Settings) -> str | None:
     """ModelOpt's older configs name only an algorithm, and some have a server's name for it, such as `modelopt_fp4`."""
     name = str(settings.get("quant_method") or "").lower()
     return "modelopt" if name.startswith("modelopt_") or (not name and "quant_algo" in settings) else name or None
-
-
-def _has_only_floats(folder: Path) -> bool:
-    """A model that was turned back into floats may still have its quantizer's file."""
-    try:
-        return not any(name.endswith((".qweight", ".weight_scale")) for name in Checkpoint(folder).names)
-    except StartupError:  # the weights have not been downloaded yet
-        return False
-
-
-def _in_config(config: Settings) -> object:
-    """A multimodal model may keep it with its text model's settings, and compressed-tensors once had its own name."""
-    places = [one for one in (config, config.get("text_config")) if isinstance(one, dict)]
-    found = (place.get(name) for name in ("quantization_config", "compression_config") for place in places)
-    return next(filter(None, found), {})
