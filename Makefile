@@ -8,7 +8,7 @@ BUILD := --config-settings=build-dir=build/native  # kept, so that only what cha
 GPU_PYTHON ?= $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
 
 .PHONY: install demo lmcache programs lint sanitize emulate mutate soak overload fuzz bench bench-offload bench-lora
-.PHONY: test test-clients test-replicas test-packaging test-quantized test-cuda test-gpu
+.PHONY: test test-clients test-replicas test-packaging test-quantized test-architectures test-cuda test-gpu
 
 install: .venv/installed
 
@@ -42,6 +42,9 @@ test-quantized: .venv/test-installed
 	scripts/install-llama.sh
 	scripts/install-quantizers.sh
 	$(BIN)/python -m pytest tests/quantized $(ARGS)
+
+test-architectures: .venv/test-installed
+	$(BIN)/python -m pytest tests/architectures $(ARGS)
 
 test-cuda: .venv/test-installed
 	$(BIN)/python -m pytest tests/cuda --ignore-glob='*_lane.py' $(ARGS)

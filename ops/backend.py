@@ -18,7 +18,7 @@ from asyncllm.ops.formats.plain import PLAIN
 from asyncllm.ops.formats.stored import QuantizedRows
 from asyncllm.ops.host import Memory, host_memory, usable_cores
 from asyncllm.ops.kernels import Kernels
-from asyncllm.ops.operands import AdapterStack, KVCache, KVLayout, Matrix
+from asyncllm.ops.operands import AdapterStack, KVCache, KVLayout, Matrix, MatrixStack
 from asyncllm.ops.pool import DevicePool, Fence
 from asyncllm.ops.profile import GPU_PROFILE, DeviceProfile, cpu_profile
 from asyncllm.ops.program import EagerProgram, Forward, Program
@@ -108,6 +108,16 @@ class Ops(Kernels):
     @abstractmethod
     def fill_quantized(self, matrix: Matrix, first_row: int, rows: QuantizedRows) -> None:
         """Repack rows that have the matrix's encoding."""
+
+    def new_stack(
+        self, count: int, outputs: int, inputs: int, stored: WeightFormat, input_order: Tensor | None = None
+    ) -> MatrixStack:
+        """`stored` is one of `formats`, or `Packed`. Fill each matrix of the stack as if it stood alone."""
+        data = self.allocate(stored.dtype, count, *stored.shape(outputs, inputs))
+        if isinstance(stored, Packed):
+            data[:, -1] = 0  # as in `new_quantized`
+        order = None if input_order is None else input_order.to(self.device, torch.int32, copy=True)
+        return MatrixStack(data, outputs, inputs, stored, input_order=order)
 
     def describe_input_rounding(self, encoding: Encoding) -> str:
         """How products with such weights round their activations, if they do. It is part of stored chunks' keys."""

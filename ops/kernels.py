@@ -9,7 +9,7 @@ import numpy as np
 from torch import Tensor
 
 from asyncllm.ops.batch import Batch
-from asyncllm.ops.operands import AdapterStack, KVCache, Matrix
+from asyncllm.ops.operands import AdapterStack, KVCache, Matrix, MatrixStack, Router
 
 # One row's settings for `Ops.sample`, passed to it as eight int32s.
 SAMPLE_SETTINGS = np.dtype(
@@ -24,6 +24,7 @@ SAMPLE_SETTINGS = np.dtype(
     ]
 )
 NO_TOKEN = -1  # what `sample` gives for a row from which no token can be sampled
+MAX_EXPERTS = 1024  # in one layer
 
 
 class Activation(NamedTuple):
@@ -31,6 +32,9 @@ class Activation(NamedTuple):
 
     linear: float
     cubic: float
+    # These two need a gate.
+    limit: float = math.inf  # the gate is first cut to at most this, and the up projection to plus or minus this
+    up_offset: float = 0  # then this is added to the up projection
 
 
 _GELU_SLOPE = 2 * math.sqrt(2 / math.pi)
@@ -51,6 +55,10 @@ class Kernels(ABC):
         """
         return self
 
+    def over_choices(self, count: int) -> "Kernels":
+        """The same ops, for activations that have `count` consecutive rows for each of these ops' rows."""
+        return self
+
     # The model's step
 
     @abstractmethod
@@ -64,8 +72,16 @@ class Kernels(ABC):
         """`residual += x`, then `out` is its RMS norm, or with a `bias` its LayerNorm. `out` may be `residual`."""
 
     @abstractmethod
-    def head_norm(self, qkv: Tensor, weight: Tensor, eps: float) -> None:
-        """RMS-norm a row's leading heads in place, one for each row of `weight`."""
+    def head_norm(self, qkv: Tensor, weight: Tensor, eps: float, first_column: int = 0) -> None:
+        """RMS-norm a row's heads in place, from `first_column` on, one for each row of `weight`."""
+
+    @abstractmethod
+    def add_scale(self, x: Tensor | None, out: Tensor, scale: float) -> None:
+        """`out = (out + x) * scale`. Without `x`, `out` may hold logits."""
+
+    @abstractmethod
+    def gather_columns(self, x: Tensor, columns: Tensor, out: Tensor, first_column: int = 0) -> None:
+        """Write `x[:, columns]` to the columns of `out` from `first_column`, and leave the others alone."""
 
     @abstractmethod
     def linear(self, x: Tensor, matrix: Matrix, out: Tensor, first_column: int = 0) -> None:
@@ -77,16 +93,49 @@ class Kernels(ABC):
 
         `qkv` holds query, key and value heads in turn. Row p of `rope` is position p's cosines, then its
         sines. Only a head's first `rope.shape[1]` elements are rotated, the first half paired with the second.
+        There may be no query heads.
         """
 
     @abstractmethod
+    def rotate(self, batch: Batch, x: Tensor, rope: Tensor, head_size: int) -> None:
+        """Rotate each of a row's heads in place, as `rope_write_kv` does the queries."""
+
+    @abstractmethod
+    def scale_by_position(self, batch: Batch, x: Tensor, scales: Tensor, columns: int) -> None:
+        """Multiply a row's first `columns` by `scales[position]`."""
+
+    @abstractmethod
     def attention(
-        self, batch: Batch, qkv: Tensor, kv: KVCache, layer: int, scale: float, window: int, out: Tensor, cap: float = 0
+        self,
+        batch: Batch,
+        qkv: Tensor,
+        kv: KVCache,
+        layer: int,
+        scale: float,
+        window: int,
+        out: Tensor,
+        cap: float = 0,
+        sinks: Tensor | None = None,
     ) -> None:
         """Causal attention of the queries over the cache. A `window` above 0 keeps that many latest positions.
 
-        A `cap` above 0 bounds the scaled scores, as `soft_cap` does.
+        The queries are the first columns of `qkv`, as many as `out` has. A `cap` above 0 bounds the scaled scores, as
+        `soft_cap` does. `sinks` has one more score for each head, which joins the softmax unscaled and has no value.
         """
+
+    @abstractmethod
+    def latent_attention(
+        self, batch: Batch, queries: Tensor, kv: KVCache, layer: int, scale: float, out: Tensor
+    ) -> None:
+        """Causal attention where a token caches one vector, which is every head's key and also holds their value.
+
+        The cache has one head, whose key and value are that vector's two halves, so it is written and stored like any
+        other. A query head is as long as the vector. The value is the vector's end, as long as a head of `out`.
+        """
+
+    @abstractmethod
+    def softplus_gate(self, x: Tensor, gates: Tensor) -> None:
+        """`x *= softplus(gates)`. If there are fewer gates than columns, each serves a run of them."""
 
     @abstractmethod
     def activate(self, x: Tensor, out: Tensor, activation: Activation = SILU) -> None:
@@ -99,6 +148,33 @@ class Kernels(ABC):
     @abstractmethod
     def keep_logit_rows(self, batch: Batch, x: Tensor, out: Tensor) -> None:
         """Gather the rows of `x` that need logits. Use `over_logit_rows()` for the ops that go on from `out`."""
+
+    @abstractmethod
+    def route(self, logits: Tensor, router: Router, choices: Tensor, weights: Tensor) -> None:
+        """Fill the int32 `choices` and the float32 `weights`, both of `[rows, top_k]`.
+
+        Even a row of NaN gets experts that exist, with weights of NaN.
+        """
+
+    @abstractmethod
+    def grouped_linear(
+        self, x: Tensor, stack: MatrixStack, choices: Tensor | None, out: Tensor, first_column: int = 0
+    ) -> None:
+        """`linear` for each of each row's `choices`, with the matrix that it names. None chooses all of them in turn.
+
+        `out` has a row for each choice. So has `x`, or else one row that all of a row's choices read.
+        """
+
+    @abstractmethod
+    def add_choices(self, x: Tensor, weights: Tensor, add: bool, out: Tensor) -> None:
+        """Add or write to each row of `out` the weighted sum of its choices' rows of `x`, taken in order."""
+
+    @abstractmethod
+    def choice_slots(self, slots: Tensor, choices: Tensor | None, matrices: int, out: Tensor) -> None:
+        """For adapters on a stack of `matrices`: `out[t, j] = slots[t] * matrices + choices[t, j]`, or NO_SLOT.
+
+        `choices` is as for `grouped_linear`.
+        """
 
     @abstractmethod
     def lora_shrink(self, x: Tensor, stack: AdapterStack, slots: Tensor, scale: float, out: Tensor) -> None:

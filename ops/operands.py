@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -24,6 +24,43 @@ class Matrix:
     def decode(self) -> Tensor:
         weights = self.format.decode(self.data, self.outputs, self.inputs)
         return weights if self.input_order is None else weights[:, self.input_order.argsort()]
+
+
+@dataclass(frozen=True, eq=False)
+class MatrixStack:
+    """Matrices of one shape and format, such as a layer's experts. Each tensor has a row for each of them."""
+
+    data: Tensor
+    outputs: int
+    inputs: int
+    format: WeightFormat
+    bias: Tensor | None = None
+    input_order: Tensor | None = None
+
+    def __len__(self) -> int:
+        return len(self.data)
+
+    def __getitem__(self, index: int) -> Matrix:
+        """A view of one matrix, through which it can be filled."""
+        bias, input_order = (None if part is None else part[index] for part in (self.bias, self.input_order))
+        return Matrix(self.data[index], self.outputs, self.inputs, self.format, bias, input_order)
+
+
+class Router(NamedTuple):
+    """How a row's logits become its choice of experts, and their weights.
+
+    The `top_k` experts with the best scores are chosen, best first. A tie goes to the lowest index.
+    """
+
+    top_k: int
+    scoring: Literal["softmax", "sigmoid"]
+    normalize: bool  # the chosen scores are divided by their sum
+    scale: float = 1  # multiplies every weight
+    expert_scales: Tensor | None = None  # float32 [experts]; multiplies that expert's weight
+    # The rest is for sigmoid scores alone.
+    choice_bias: Tensor | None = None  # float32 [experts]; added to the scores for choosing, but not for weighing
+    groups: int = 1  # the experts form this many equal runs. A group's score is the sum of its two best
+    top_groups: int = 1  # only experts in this many of the best groups may be chosen
 
 
 class FusedMatrix:

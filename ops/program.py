@@ -22,9 +22,10 @@ class Scratch:
         self._capacity = capacity
         self._blocks: list[Allocation] = []
 
-    def take(self, rows: int, width: int) -> Tensor:
-        self._blocks.append(self._source.get(max(rows, self._capacity) * width * self._dtype.itemsize))
-        return self._blocks[-1].view(self._dtype, rows, width)
+    def take(self, rows: int, width: int, dtype: torch.dtype | None = None) -> Tensor:
+        dtype = dtype or self._dtype
+        self._blocks.append(self._source.get(max(rows, self._capacity) * width * dtype.itemsize))
+        return self._blocks[-1].view(dtype, rows, width)
 
     def __enter__(self) -> Self:
         return self

@@ -12,6 +12,7 @@ from asyncllm.models.families.family import OPTIONS, Family, Settings
 from asyncllm.models.fields import CONFIG_FIELDS, GENERATION_FIELDS
 from asyncllm.models.pooling import PoolingConfig
 from asyncllm.models.rope import Rope, for_context, read_ropes, short_context
+from asyncllm.models.settings import CheckedSettings
 from asyncllm.types.errors import StartupError
 
 # From a setting's name in generation_config.json to its name in SamplingParams.
@@ -85,19 +86,8 @@ class ModelConfig:
         generation_file = "config.json" if generation is None else "generation_config.json"
         generation = config if generation is None else generation
 
-        def size(name: str, default: int | None = None) -> int:
-            value = config.get(name, default)
-            if not isinstance(value, int) or value < 1:
-                name = family.aliases.get(name, name)
-                raise StartupError(f"config.json: {name} must be a positive integer, not {value!r}")
-            return value
-
-        def number(name: str, default: float) -> float:
-            value = config.get(name, default)
-            if not isinstance(value, int | float) or not (value > 0 or value == default):
-                raise StartupError(f"config.json: {name} must be a positive number, not {value!r}")
-            return float(value)
-
+        checked = CheckedSettings(config, family.aliases)
+        size, number = checked.size, checked.number
         hidden, heads, layers = size("hidden_size"), size("num_attention_heads"), size("num_hidden_layers")
         kv_heads, head_size = size("num_key_value_heads", heads), size("head_dim", hidden // heads)
         if heads % kv_heads:

@@ -51,9 +51,10 @@ class Op(NamedTuple):
     encoded: bytes
 
 
-def encode_op(kind: str, dtype: torch.dtype, row_count: str, fields: Mapping[str, Field]) -> Op:
+def encode_op(kind: str, dtype: torch.dtype, row_count: str, fields: Mapping[str, Field], row_factor: int = 1) -> Op:
     """`row_count` is "all" or "logit". A missing or unknown field, or a tensor of the wrong type, is an error."""
-    header = {"kind": kind, "dtype": str(dtype).removeprefix("torch."), "row_count": row_count}
+    dtype_name = str(dtype).removeprefix("torch.")
+    header: dict[str, Field] = {"kind": kind, "dtype": dtype_name, "row_count": row_count, "row_factor": row_factor}
     words = [*_flatten("OpHeader", header), *_flatten(OP_STRUCTS[kind], fields)]
     encoded = b"".join(_encode_word(*word) for word in words).ljust(OP_BYTES, b"\0")
     return Op(kind, {name: value for name, _, value in words}, encoded)

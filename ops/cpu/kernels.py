@@ -10,28 +10,42 @@ from asyncllm.ops.cpu.abi import Field, encode_op
 from asyncllm.ops.cpu.library import Counts, NativeKernels, OpArray
 from asyncllm.ops.cpu.matrix_fields import matrix_fields
 from asyncllm.ops.cpu.recording import Recorder
+from asyncllm.ops.formats.base import PANEL
 from asyncllm.ops.formats.encoding import BLOCK
 from asyncllm.ops.formats.packed import Packed
 from asyncllm.ops.formats.repack import plan_repacking
 from asyncllm.ops.formats.stored import QuantizedRows
-from asyncllm.ops.kernels import SAMPLE_SETTINGS, SILU, Activation, Kernels
-from asyncllm.ops.operands import AdapterStack, KVCache, Matrix
+from asyncllm.ops.kernels import MAX_EXPERTS, SAMPLE_SETTINGS, SILU, Activation, Kernels
+from asyncllm.ops.operands import AdapterStack, KVCache, Matrix, MatrixStack, Router
 from asyncllm.ops.pool import DevicePool
 from asyncllm.ops.program import Scratch
 
+# The most that one thread takes of a grouped product at a time, which bounds its scratch memory.
+TILE_ROWS, TILE_OUTPUTS = 128, 4096
+
 
 class CpuKernels(Kernels):
-    """`row_count` is written into every op: "all" or "logit", for the count of rows that a replay runs it over."""
+    """A replay runs each op over `row_factor` times the step's count of rows: of "all" rows, or of "logit" rows."""
 
     def __init__(
-        self, dtype: torch.dtype, kernels: NativeKernels, pool: DevicePool, recorder: Recorder, row_count: str
+        self,
+        dtype: torch.dtype,
+        kernels: NativeKernels,
+        pool: DevicePool,
+        recorder: Recorder,
+        row_count: str,
+        row_factor: int = 1,
     ) -> None:
         self.dtype, self.kernels, self.pool = dtype, kernels, pool
-        self._recorder, self._row_count = recorder, row_count
+        self._recorder, self._row_count, self._row_factor = recorder, row_count, row_factor
         self._last_sample: tuple[Tensor, Tensor, Tensor, OpArray] | None = None
 
     def over_logit_rows(self) -> "CpuKernels":
-        return CpuKernels(self.dtype, self.kernels, self.pool, self._recorder, row_count="logit")
+        return CpuKernels(self.dtype, self.kernels, self.pool, self._recorder, "logit", self._row_factor)
+
+    def over_choices(self, count: int) -> "CpuKernels":
+        row_factor = self._row_factor * count
+        return CpuKernels(self.dtype, self.kernels, self.pool, self._recorder, self._row_count, row_factor)
 
     def fill_matrix(self, matrix: Matrix, first_row: int, rows: Tensor) -> None:
         _check_rows_fit(matrix, first_row, len(rows))
@@ -65,9 +79,7 @@ class CpuKernels(Kernels):
         self._call("embed", rows, **_tokens(batch), table=matrix_fields(table), scale=scale, out=out)
 
     def linear(self, x: Tensor, matrix: Matrix, out: Tensor, first_column: int = 0) -> None:
-        _check_first_column(first_column)
-        rows, width = len(x), max(out.shape[1], first_column + matrix.outputs)
-        row_bytes = matrix.format.quantized_input_bytes(matrix.inputs)
+        rows, row_bytes = len(x), matrix.format.quantized_input_bytes(matrix.inputs)
         with self._scratch() as scratch:
             self._call(
                 "linear",
@@ -75,8 +87,8 @@ class CpuKernels(Kernels):
                 x=_checked(x, rows, matrix.inputs),
                 matrix=matrix_fields(matrix),
                 bias=None if matrix.bias is None else _checked(matrix.bias, matrix.outputs),
-                out=_checked(out, rows, width),
-                out_width=width,
+                out=out,
+                out_width=_width_with_room(out, rows, first_column, matrix.outputs),
                 first_column=first_column,
                 quantized_x=scratch.take(rows, -(-row_bytes // 4)) if row_bytes else None,
                 row_scales=scratch.take(rows, 1) if row_bytes else None,
@@ -92,14 +104,40 @@ class CpuKernels(Kernels):
             _checked(vector, width)
         self._call("add_norm", rows, x=x, residual=residual, weight=weight, bias=bias, width=width, eps=eps, out=out)
 
-    def head_norm(self, qkv: Tensor, weight: Tensor, eps: float) -> None:
-        (rows, width), (heads, head_size) = qkv.shape, weight.shape
-        _checked(qkv, rows, max(width, heads * head_size))
-        self._call("head_norm", rows, qkv=qkv, width=width, weight=weight, heads=heads, head_size=head_size, eps=eps)
+    def head_norm(self, qkv: Tensor, weight: Tensor, eps: float, first_column: int = 0) -> None:
+        rows, (heads, size) = len(qkv), weight.shape
+        window = {"width": _width_with_room(qkv, rows, first_column, heads * size), "first_column": first_column}
+        self._call("head_norm", rows, qkv=qkv, **window, weight=weight, heads=heads, head_size=size, eps=eps)
+
+    def add_scale(self, x: Tensor | None, out: Tensor, scale: float) -> None:
+        rows, width = out.shape
+        self._call("add_scale", rows, x=x if x is None else _checked(x, rows, width), width=width, scale=scale, out=out)
+
+    def gather_columns(self, x: Tensor, columns: Tensor, out: Tensor, first_column: int = 0) -> None:
+        (rows, width), count = x.shape, len(columns)
+        if not 0 <= columns.min() <= columns.max() < width:
+            raise IndexError(f"a column is outside a width of {width}")
+        window = {"out_width": _width_with_room(out, rows, first_column, count), "first_column": first_column}
+        self._call("gather_columns", rows, x=x, width=width, columns=columns, count=count, out=out, **window)
+
+    def scale_by_position(self, batch: Batch, x: Tensor, scales: Tensor, columns: int) -> None:
+        rows = len(batch.positions)
+        window = {"width": _width_with_room(x, rows, 0, columns), "columns": columns}
+        self._call("scale_by_position", rows, positions=batch.positions, x=x, **window, scales=scales)
+
+    def softplus_gate(self, x: Tensor, gates: Tensor) -> None:
+        rows, count = gates.shape
+        width = x.shape[1] // count * count
+        self._call("softplus_gate", rows, x=_checked(x, rows, width), width=width, gates=gates, gate_count=count)
+
+    def rotate(self, batch: Batch, x: Tensor, rope: Tensor, head_size: int) -> None:
+        rows, width = len(batch.positions), x.shape[1] // head_size * head_size
+        heads: dict[str, Field] = {"x": _checked(x, rows, width), "width": width, "head_size": head_size}
+        self._call("rotate", rows, positions=batch.positions, **heads, **_rope(rope, head_size))
 
     def rope_write_kv(self, batch: Batch, qkv: Tensor, rope: Tensor, kv: KVCache, layer: int) -> None:
-        rows, width = len(batch.positions), (_query_heads(qkv, kv) + 2 * kv.layout.kv_heads) * kv.layout.head_size
-        rotated = min(rope.shape[1], kv.layout.head_size)
+        rows, group = len(batch.positions), kv.layout.kv_heads * kv.layout.head_size
+        width = max(qkv.shape[1] // group, 2) * group
         self._call(
             "rope_write_kv",
             rows,
@@ -107,16 +145,40 @@ class CpuKernels(Kernels):
             slots=batch.kv_slots,
             qkv=_checked(qkv, rows, width),
             width=width,
-            rope=_checked(rope, len(rope), rotated),
-            rotated=rotated,
+            **_rope(rope, kv.layout.head_size),
             **_cache_layer(kv, layer),
         )
 
     def attention(
-        self, batch: Batch, qkv: Tensor, kv: KVCache, layer: int, scale: float, window: int, out: Tensor, cap: float = 0
+        self,
+        batch: Batch,
+        qkv: Tensor,
+        kv: KVCache,
+        layer: int,
+        scale: float,
+        window: int,
+        out: Tensor,
+        cap: float = 0,
+        sinks: Tensor | None = None,
     ) -> None:
-        rows, heads, head_size = len(batch.positions), _query_heads(qkv, kv), kv.layout.head_size
-        floats = self.kernels.attention_scratch(rows * heads, kv.blocks * kv.layout.block_size, head_size)
+        heads = max(out.shape[1] // (kv.layout.kv_heads * kv.layout.head_size), 1) * kv.layout.kv_heads
+        sinks = sinks if sinks is None else _checked(sinks, heads)
+        self._attend(batch, qkv, heads, kv, layer, out, latent=0, scale=scale, cap=cap, window=window, sinks=sinks)
+
+    def latent_attention(
+        self, batch: Batch, queries: Tensor, kv: KVCache, layer: int, scale: float, out: Tensor
+    ) -> None:
+        heads = max(queries.shape[1] // (2 * kv.layout.head_size), 1)
+        latent = out.shape[1] // heads
+        if kv.layout.kv_heads != 1 or not 0 < latent <= 2 * kv.layout.head_size:
+            raise ValueError(f"{kv.layout} holds no latent of {latent} elements")
+        self._attend(batch, queries, heads, kv, layer, out, latent, scale=scale, cap=0, window=0, sinks=None)
+
+    def _attend(
+        self, batch: Batch, qkv: Tensor, heads: int, kv: KVCache, layer: int, out: Tensor, latent: int, **scores: Field
+    ) -> None:
+        rows, key_size = len(batch.positions), (2 if latent else 1) * kv.layout.head_size
+        floats = self.kernels.attention_scratch(rows * heads, kv.blocks * kv.layout.block_size, key_size)
         with self._scratch() as scratch:
             self._call(
                 "attention",
@@ -126,13 +188,13 @@ class CpuKernels(Kernels):
                 row_starts=batch.row_starts,
                 table_starts=batch.table_starts,
                 block_tables=batch.block_tables,
-                qkv=_checked(qkv, rows, qkv.shape[1]),
+                qkv=qkv,
+                width=_width_with_room(qkv, rows, 0, heads * key_size),
                 query_heads=heads,
                 **_cache_layer(kv, layer),
-                scale=scale,
-                cap=cap,
-                window=window,
-                out=_checked(out, rows, heads * head_size),
+                **scores,
+                latent=latent,
+                out=_checked(out, rows, heads * (latent or key_size)),
                 scratch=scratch.take(1, floats),
                 scratch_floats=floats,
             )
@@ -152,6 +214,67 @@ class CpuKernels(Kernels):
         _checked(x, len(batch.tokens), width)
         _checked(out, rows, width)
         self.over_logit_rows()._call("gather_rows", rows, indices=batch.logit_rows, x=x, width=width, out=out)
+
+    def route(self, logits: Tensor, router: Router, choices: Tensor, weights: Tensor) -> None:
+        rows, experts = logits.shape
+        size, rest = divmod(experts, router.groups)
+        has_bad_groups = rest or router.top_groups > router.groups or (router.top_groups < router.groups and size < 2)
+        if experts > MAX_EXPERTS or has_bad_groups or router.top_k > router.top_groups * size:
+            raise ValueError(f"{router} can't choose among {experts} experts")
+        for vector in (router.expert_scales, router.choice_bias):
+            if vector is not None:
+                _checked(vector, experts)
+        _checked(choices, rows, router.top_k, dtype=torch.int32)
+        _checked(weights, rows, router.top_k)
+        self._call("route", rows, logits=logits, experts=experts, **router._asdict(), choices=choices, weights=weights)
+
+    def grouped_linear(
+        self, x: Tensor, stack: MatrixStack, choices: Tensor | None, out: Tensor, first_column: int = 0
+    ) -> None:
+        if len(stack) > MAX_EXPERTS:
+            raise ValueError(f"a stack may have {MAX_EXPERTS} matrices, not {len(stack)}")
+        rows, top_k = (len(out) // len(stack), len(stack)) if choices is None else choices.shape
+        choices_per_x = top_k if len(x) == rows else 1
+        tile_rows, tile_outputs = min(rows, TILE_ROWS), min(-(-stack.outputs // PANEL) * PANEL, TILE_OUTPUTS)
+        room, row_floats = self.kernels.threads * tile_rows, -(-stack.format.quantized_input_bytes(stack.inputs) // 4)
+        # The whole stack's tensors are passed, so that the op keeps them all alive.
+        whole = Matrix(stack.data, stack.outputs, stack.inputs, stack.format, input_order=stack.input_order)
+        with self._scratch() as scratch:
+            self._call(
+                "grouped_linear",
+                rows,
+                x=_checked(x, rows * top_k // choices_per_x, stack.inputs),
+                choices_per_x=choices_per_x,
+                matrix=matrix_fields(whole),
+                matrices=len(stack),
+                matrix_bytes=stack.data[0].nbytes,
+                bias=None if stack.bias is None else _checked(stack.bias, len(stack), stack.outputs),
+                choices=choices,
+                top_k=top_k,
+                out=out,
+                out_width=_width_with_room(out, rows * top_k, first_column, stack.outputs),
+                first_column=first_column,
+                sorted=scratch.take(rows, top_k, torch.int32),
+                tile_rows=tile_rows,
+                tile_outputs=tile_outputs,
+                tile_x=scratch.take(room, stack.inputs),
+                tile_out=scratch.take(room, tile_outputs),
+                tile_row_scales=scratch.take(room, 1),
+                tile_quantized_x=scratch.take(room, row_floats) if row_floats else None,
+                quantized_row_bytes=4 * row_floats,
+            )
+
+    def add_choices(self, x: Tensor, weights: Tensor, add: bool, out: Tensor) -> None:
+        (rows, top_k), width = weights.shape, x.shape[1]
+        _checked(x, rows * top_k, width)
+        _checked(out, rows, width)
+        self._call("add_choices", rows, x=x, weights=weights, top_k=top_k, width=width, add=add, out=out)
+
+    def choice_slots(self, slots: Tensor, choices: Tensor | None, matrices: int, out: Tensor) -> None:
+        rows, top_k = (len(slots), matrices) if choices is None else choices.shape
+        _checked(slots, rows, dtype=torch.int32)
+        _checked(out, rows, top_k, dtype=torch.int32)
+        self._call("choice_slots", rows, slots=slots, choices=choices, top_k=top_k, matrices=matrices, out=out)
 
     def lora_shrink(self, x: Tensor, stack: AdapterStack, slots: Tensor, scale: float, out: Tensor) -> None:
         rows, a = len(x), _adapters(stack, stack.a)
@@ -219,7 +342,7 @@ class CpuKernels(Kernels):
     def _call(self, kind: str, rows: int, sequences: int = 0, /, **fields: Field) -> None:
         """Add the op to the recording that this thread is making, or else run it now."""
         if tape := self._recorder.tape:
-            tape.add(encode_op(kind, self.dtype, self._row_count, fields), rows)
+            tape.add(encode_op(kind, self.dtype, self._row_count, fields, self._row_factor), rows, self._row_factor)
         else:
             self.kernels.run(self._alone(kind, **fields), Counts(rows, sequences))
 
@@ -240,6 +363,12 @@ def _check_rows_fit(matrix: Matrix, first_row: int, rows: int) -> None:
         raise ValueError(f"{rows} rows from row {first_row} don't fit a matrix of {matrix.outputs}")
 
 
+def _width_with_room(tensor: Tensor, rows: int, first_column: int, columns: int) -> int:
+    """The width of a tensor, which must have those rows and that window of columns."""
+    _check_first_column(first_column)
+    return _checked(tensor, rows, max(tensor.shape[1], first_column + columns)).shape[1]
+
+
 def _check_first_column(column: int) -> None:
     if column < 0:
         raise ValueError(f"a window of columns can't start at {column}")
@@ -249,6 +378,11 @@ def _tokens(batch: Batch) -> dict[str, Field]:
     return {"tokens": batch.tokens, "sampled": batch.sampled}
 
 
+def _rope(rope: Tensor, head_size: int) -> dict[str, Field]:
+    rotated = min(rope.shape[1], head_size)
+    return {"rope": _checked(rope, len(rope), rotated), "rotated": rotated}
+
+
 def _adapters(stack: AdapterStack, weights: Tensor) -> Field:
     slots, size = weights.shape
     return {"weights": weights, "ranks": stack.ranks, "slots": slots, "slot_elements": size, "max_rank": stack.max_rank}
@@ -256,17 +390,11 @@ def _adapters(stack: AdapterStack, weights: Tensor) -> Field:
 
 def _cache(kv: KVCache) -> Field:
     layers, heads, head_size, block_size, _ = kv.layout
-    return {"data": kv.data, "layers": layers, "heads": heads, "head_size": head_size, "block_size": block_size}
+    shape = {"layers": layers, "heads": heads, "head_size": head_size, "block_size": block_size}
+    return {"data": kv.data, **shape, "block_stride": kv.data.stride(0)}
 
 
 def _cache_layer(kv: KVCache, layer: int) -> dict[str, Field]:
     if not 0 <= layer < kv.layout.layers:
         raise IndexError(f"layer {layer} is outside a cache of {kv.layout.layers}")
     return {"cache": _cache(kv), "layer": layer}
-
-
-def _query_heads(qkv: Tensor, kv: KVCache) -> int:
-    groups, rest = divmod(qkv.shape[1], kv.layout.kv_heads * kv.layout.head_size)
-    if rest or groups < 3:
-        raise ValueError(f"{qkv.shape[1]} columns are not whole query, key and value heads of {kv.layout}")
-    return (groups - 2) * kv.layout.kv_heads

@@ -20,9 +20,9 @@ class Tape(NamedTuple):
     reservation: Reservation  # the source of its scratch memory
     ops: list[Op]
 
-    def add(self, op: Op, rows: int) -> None:
+    def add(self, op: Op, rows: int, row_factor: int) -> None:
         """The op's tensors have `rows` rows, which must be the most that a replay can ask of it."""
-        limit = self.limits.logit_rows if op.words["row_count"] == "logit" else self.limits.rows
+        limit = row_factor * (self.limits.logit_rows if op.words["row_count"] == "logit" else self.limits.rows)
         if rows != limit:
             raise ValueError(f"{op.kind} is recorded over {rows} rows, but would be replayed over {limit}")
         self.ops.append(op)
@@ -72,7 +72,7 @@ class Recording:
 
 def _label(op: Op) -> str:
     """In a profile, products are told apart by their matrices' formats and shapes."""
-    if op.kind != "linear":
+    if op.kind not in ("linear", "grouped_linear"):
         return op.kind
     format_name, inputs, outputs = (op.words[f"matrix.{name}"] for name in ("format", "inputs", "outputs"))
-    return f"linear {format_name} {inputs} to {outputs}"
+    return f"{op.kind} {format_name} {inputs} to {outputs}"

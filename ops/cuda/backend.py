@@ -48,6 +48,16 @@ class CudaOps(Ops):
     name = "cuda"
     fill_matrix = staticmethod(ReferenceOps.fill_matrix)
     fill_quantized = staticmethod(ReferenceOps.fill_quantized)
+    add_scale = staticmethod(ReferenceOps.add_scale)
+    scale_by_position = staticmethod(ReferenceOps.scale_by_position)
+    softplus_gate = staticmethod(ReferenceOps.softplus_gate)
+    gather_columns = staticmethod(ReferenceOps.gather_columns)
+    latent_attention = staticmethod(ReferenceOps.latent_attention)
+    rotate = staticmethod(ReferenceOps.rotate)
+    route = staticmethod(ReferenceOps.route)
+    grouped_linear = staticmethod(ReferenceOps.grouped_linear)
+    add_choices = staticmethod(ReferenceOps.add_choices)
+    choice_slots = staticmethod(ReferenceOps.choice_slots)
 
     def __init__(self, runtime: Runtime, dtype: torch.dtype, *, exact: bool = False, graphs: bool = True) -> None:
         if dtype.itemsize != 2:
@@ -164,7 +174,9 @@ class CudaOps(Ops):
         threads = -(-width // NORM_PACKS_PER_THREAD)
         self._launch_block_per_row("rows.add_norm", out, threads, x, residual, weight, bias, out, width, float(eps))
 
-    def head_norm(self, qkv: Tensor, weight: Tensor, eps: float) -> None:
+    def head_norm(self, qkv: Tensor, weight: Tensor, eps: float, first_column: int = 0) -> None:
+        if first_column:
+            raise UnsupportedError("a norm of later heads has no CUDA kernel")
         heads, packs = weight.shape[0], weight.shape[1] // PACK
         lanes = 1 << (packs - 1).bit_length()
         sizes = (qkv.shape[1] // PACK, heads, packs, lanes)
@@ -196,13 +208,25 @@ class CudaOps(Ops):
         self._launch("kv.rope_write_kv", qkv, all_heads * half, *tensors, *sizes)
 
     def attention(
-        self, batch: Batch, qkv: Tensor, kv: KVCache, layer: int, scale: float, window: int, out: Tensor, cap: float = 0
+        self,
+        batch: Batch,
+        qkv: Tensor,
+        kv: KVCache,
+        layer: int,
+        scale: float,
+        window: int,
+        out: Tensor,
+        cap: float = 0,
+        sinks: Tensor | None = None,
     ) -> None:
+        if sinks is not None:
+            raise UnsupportedError("attention sinks have no CUDA kernel")
         attention.attention(self.runtime, self._workspace, batch, qkv, kv, layer, scale, window, cap, out)
 
     def activate(self, x: Tensor, out: Tensor, activation: Activation = SILU) -> None:
         width = out.shape[1] // PACK
-        self._launch("rows.activate", out, width, x, out, width, x.shape[1] != out.shape[1], *map(float, activation))
+        gated = x.shape[1] != out.shape[1]
+        self._launch("rows.activate", out, width, x, out, width, gated, *map(float, activation[:2]))
 
     def soft_cap(self, logits: Tensor, cap: float) -> None:
         grid = (-(-logits.numel() // (4 * THREADS)), 1)

@@ -7,7 +7,7 @@ from asyncllm.ops.backend import Ops
 from asyncllm.ops.formats.plain import PlainRows
 from asyncllm.ops.operands import KVCache, KVLayout
 from asyncllm.ops.pool import DevicePool
-from asyncllm.ops.reference import kv, lora, matrix, rowwise, sampling
+from asyncllm.ops.reference import experts, kv, lora, matrix, rowwise, sampling
 
 
 class ReferenceOps(Ops):
@@ -23,12 +23,22 @@ class ReferenceOps(Ops):
     add_norm = staticmethod(rowwise.add_norm)
     head_norm = staticmethod(rowwise.head_norm)
     activate = staticmethod(rowwise.activate)
+    add_scale = staticmethod(rowwise.add_scale)
+    scale_by_position = staticmethod(rowwise.scale_by_position)
+    softplus_gate = staticmethod(rowwise.softplus_gate)
+    gather_columns = staticmethod(rowwise.gather_columns)
     soft_cap = staticmethod(rowwise.soft_cap)
     keep_logit_rows = staticmethod(rowwise.keep_logit_rows)
     rope_write_kv = staticmethod(kv.rope_write_kv)
     attention = staticmethod(kv.attention)
+    latent_attention = staticmethod(kv.latent_attention)
+    rotate = staticmethod(kv.rotate)
     gather_kv = staticmethod(kv.gather_kv)
     scatter_kv = staticmethod(kv.scatter_kv)
+    route = staticmethod(experts.route)
+    grouped_linear = staticmethod(experts.grouped_linear)
+    add_choices = staticmethod(experts.add_choices)
+    choice_slots = staticmethod(experts.choice_slots)
     lora_shrink = staticmethod(lora.lora_shrink)
     lora_lookup = staticmethod(lora.lora_lookup)
     lora_expand = staticmethod(lora.lora_expand)

@@ -19,15 +19,33 @@ def add_norm(
         out.copy_(_rms_norm(wide - wide.mean(-1, keepdim=True), eps) * weight + bias)
 
 
-def head_norm(qkv: Tensor, weight: Tensor, eps: float) -> None:
-    heads = qkv[:, : weight.numel()].unflatten(1, weight.shape)
+def head_norm(qkv: Tensor, weight: Tensor, eps: float, first_column: int = 0) -> None:
+    heads = qkv.narrow(1, first_column, weight.numel()).unflatten(1, weight.shape)
     heads.copy_(_rms_norm(heads.float(), eps) * weight)
 
 
 def activate(x: Tensor, out: Tensor, activation: Activation = SILU) -> None:
     gate, up = x.float().tensor_split([out.shape[1]], -1)
+    gate, up = gate.clamp(max=activation.limit), up.clamp(-activation.limit, activation.limit) + activation.up_offset
     activated = gate * torch.sigmoid(activation.linear * gate + activation.cubic * gate**3)
     out.copy_(activated * up if up.shape[1] else activated)
+
+
+def add_scale(x: Tensor | None, out: Tensor, scale: float) -> None:
+    out.copy_((out.float() if x is None else out.float() + x) * scale)
+
+
+def scale_by_position(batch: Batch, x: Tensor, scales: Tensor, columns: int) -> None:
+    x[:, :columns] = x[:, :columns] * scales[batch.positions, None]
+
+
+def softplus_gate(x: Tensor, gates: Tensor) -> None:
+    runs = x.unflatten(1, (gates.shape[1], -1))
+    runs.copy_(runs * torch.nn.functional.softplus(gates.float())[..., None])
+
+
+def gather_columns(x: Tensor, columns: Tensor, out: Tensor, first_column: int = 0) -> None:
+    out.narrow(1, first_column, len(columns)).copy_(x[:, columns])
 
 
 def soft_cap(logits: Tensor, cap: float) -> None:

@@ -18,9 +18,9 @@ SOFT_CAP = {"cap": 2, "vocab": 4, "logits": LOGITS}
 
 
 def test_fields_are_laid_out_in_the_headers_order_and_types():
-    header = (list(OP_STRUCTS).index("soft_cap"), 1, 1)
-    expected = struct.pack("5qd", *header, LOGITS.data_ptr(), 4, 2.0).ljust(OP_BYTES, b"\0")
-    assert encode_op("soft_cap", torch.bfloat16, "logit", SOFT_CAP).encoded == expected
+    header = (list(OP_STRUCTS).index("soft_cap"), 1, 1, 3)
+    expected = struct.pack("6qd", *header, LOGITS.data_ptr(), 4, 2.0).ljust(OP_BYTES, b"\0")
+    assert encode_op("soft_cap", torch.bfloat16, "logit", SOFT_CAP, row_factor=3).encoded == expected
 
 
 @pytest.mark.parametrize(

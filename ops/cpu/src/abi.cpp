@@ -112,7 +112,7 @@ void asyncllm_run(int64_t isa, ThreadPool* pool, const Op* ops, int64_t count, i
     const Isa& chosen = *supported_isa(isa);
     for (const Op* op = ops; op != ops + count; ++op) {
         const int64_t own_rows = op->header.row_count == RowCount::logit ? logit_rows : rows;
-        const Step step{pool, own_rows, sequences, chosen.linear_packed};
+        const Step step{pool, own_rows * op->header.row_factor, sequences, chosen.linear_packed};
         const auto began = seconds ? Clock::now() : Clock::time_point();
         if (step.rows > 0) chosen.kernels->run(*op, step);
         if (seconds) seconds[op - ops] += std::chrono::duration<double>(Clock::now() - began).count();

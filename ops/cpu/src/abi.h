@@ -34,6 +34,8 @@ struct Encoding {
     Factor scale, block_scale, zero_point, minimum, block_minimum;
 };
 
+enum class Scoring : int64_t { softmax, sigmoid };
+
 // Which of a step's two row counts an op runs over: a row for each token, or only the rows that need logits.
 enum class RowCount : int64_t { all, logit };
 
@@ -50,6 +52,7 @@ struct Matrix {
 struct Cache {
     void* data;
     int64_t layers, heads, head_size, block_size;
+    int64_t block_stride;  // in elements. It is more than a block needs if other shapes of KV share the memory
 };
 
 // The A or the B matrix of each LoRA slot. A slot holds the panels of a plain Matrix of that adapter's own rank.
@@ -93,6 +96,50 @@ struct Linear {
     float* row_scales;
 };
 
+// A row for each of each row's `top_k` choices, multiplied by the matrix that it names.
+struct GroupedLinear {
+    const float* x;
+    int64_t choices_per_x;  // how many consecutive choices read the same row of x
+    Matrix matrix;          // the first of the stack. The others' weights, input orders and biases follow its own
+    int64_t matrices, matrix_bytes;
+    const float* bias;       // may be null
+    const int32_t* choices;  // null to choose every matrix in turn
+    int64_t top_k;
+    float* out;
+    int64_t out_width, first_column;
+    int32_t* sorted;  // scratch, an entry for each choice
+    // Scratch for one tile on each thread, which has room for these many rows and outputs.
+    int64_t tile_rows, tile_outputs;
+    float *tile_x, *tile_out, *tile_row_scales;
+    void* tile_quantized_x;
+    int64_t quantized_row_bytes;
+};
+
+// `Router` in ops/operands.py says what the settings mean.
+struct Route {
+    const float* logits;
+    int64_t experts, top_k;
+    Scoring scoring;
+    int64_t normalize;
+    double scale;
+    const float *expert_scales, *choice_bias;  // either may be null
+    int64_t groups, top_groups;
+    int32_t* choices;
+    float* weights;
+};
+
+struct AddChoices {
+    const float *x, *weights;
+    int64_t top_k, width, add;
+    float* out;
+};
+
+struct ChoiceSlots {
+    const int32_t *slots, *choices;  // `choices` is as in GroupedLinear
+    int64_t top_k, matrices;
+    int32_t* out;
+};
+
 struct AddNorm {
     const float* x;  // may be null
     float* residual;
@@ -105,10 +152,48 @@ struct AddNorm {
 
 struct HeadNorm {
     float* qkv;
-    int64_t width;
+    int64_t width, first_column;
     const float* weight;
     int64_t heads, head_size;
     double eps;
+};
+
+struct AddScale {
+    const float* x;  // may be null
+    int64_t width;
+    double scale;
+    float* out;
+};
+
+struct ScaleByPosition {
+    const int32_t* positions;
+    float* x;
+    int64_t width, columns;
+    const float* scales;
+};
+
+struct SoftplusGate {
+    float* x;
+    int64_t width;
+    const float* gates;
+    int64_t gate_count;
+};
+
+struct GatherColumns {
+    const float* x;
+    int64_t width;
+    const int32_t* columns;
+    int64_t count;
+    float* out;
+    int64_t out_width, first_column;
+};
+
+struct Rotate {
+    const int32_t* positions;
+    float* x;
+    int64_t width, head_size;
+    const float* rope;
+    int64_t rotated;
 };
 
 struct RopeWriteKv {
@@ -124,11 +209,13 @@ struct RopeWriteKv {
 struct Attention {
     const int32_t *positions, *row_starts, *table_starts, *block_tables;
     const float* qkv;
-    int64_t query_heads;
+    int64_t width, query_heads;
     Cache cache;
     int64_t layer;
     double scale, cap;
     int64_t window;
+    const float* sinks;  // may be null
+    int64_t latent;      // the size of a value in latent attention, and otherwise 0
     float* out;
     float* scratch;  // sized by asyncllm_attention_scratch
     int64_t scratch_floats;
@@ -138,6 +225,7 @@ struct Activate {
     const float* x;
     int64_t width, gated;
     double linear, cubic;  // the activation is x * sigmoid(linear * x + cubic * x^3)
+    double limit, up_offset;
     float* out;
 };
 
@@ -203,23 +291,32 @@ struct CopyKv {
 
 // Each op's struct and name. Its kernel is `template <class T> void name(const Struct&, const Step&)`, where T is the
 // type of the weights and KV.
-#define ASYNCLLM_OPS(OP)           \
-    OP(Pack, pack)                 \
-    OP(Repack, repack)             \
-    OP(Embed, embed)               \
-    OP(Linear, linear)             \
-    OP(AddNorm, add_norm)          \
-    OP(HeadNorm, head_norm)        \
-    OP(RopeWriteKv, rope_write_kv) \
-    OP(Attention, attention)       \
-    OP(Activate, activate)         \
-    OP(SoftCap, soft_cap)          \
-    OP(GatherRows, gather_rows)    \
-    OP(LoraShrink, lora_shrink)    \
-    OP(LoraLookup, lora_lookup)    \
-    OP(LoraExpand, lora_expand)    \
-    OP(LogSoftmax, log_softmax)    \
-    OP(Sample, sample)             \
+#define ASYNCLLM_OPS(OP)                   \
+    OP(Pack, pack)                         \
+    OP(Repack, repack)                     \
+    OP(Embed, embed)                       \
+    OP(Linear, linear)                     \
+    OP(GroupedLinear, grouped_linear)      \
+    OP(Route, route)                       \
+    OP(AddChoices, add_choices)            \
+    OP(ChoiceSlots, choice_slots)          \
+    OP(AddNorm, add_norm)                  \
+    OP(HeadNorm, head_norm)                \
+    OP(AddScale, add_scale)                \
+    OP(ScaleByPosition, scale_by_position) \
+    OP(SoftplusGate, softplus_gate)        \
+    OP(GatherColumns, gather_columns)      \
+    OP(Rotate, rotate)                     \
+    OP(RopeWriteKv, rope_write_kv)         \
+    OP(Attention, attention)               \
+    OP(Activate, activate)                 \
+    OP(SoftCap, soft_cap)                  \
+    OP(GatherRows, gather_rows)            \
+    OP(LoraShrink, lora_shrink)            \
+    OP(LoraLookup, lora_lookup)            \
+    OP(LoraExpand, lora_expand)            \
+    OP(LogSoftmax, log_softmax)            \
+    OP(Sample, sample)                     \
     OP(CopyKv, copy_kv)
 
 #define ASYNCLLM_KIND(Struct, name) name,
@@ -229,6 +326,7 @@ struct OpHeader {
     Kind kind;
     Dtype dtype;  // the type of the weights and KV
     RowCount row_count;
+    int64_t row_factor;  // the op runs over this many times that count, as when each row has several experts
 };
 
 #define ASYNCLLM_MEMBER(Struct, name) Struct name;

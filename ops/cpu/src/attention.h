@@ -18,7 +18,7 @@ struct Piece {
     Range pages;  // the pages that the queries attend to, counted from the start of the sequence
 };
 
-// Where one thread's arrays start, in floats.
+// Where one thread's arrays start, in floats. `head_size` is that of a key, which no value exceeds.
 struct WorkspaceLayout {
     int64_t scores = 0, partials, widened, totals, queries, size;
 
@@ -44,10 +44,11 @@ public:
     AttentionKernel(const Attention& op, const Step& step)
         : op_(op),
           step_(step),
-          head_size_(op.cache.head_size),
+          key_size_(op.latent ? 2 * op.cache.head_size : op.cache.head_size),
+          value_size_(op.latent ? op.latent : op.cache.head_size),
           group_(op.query_heads / op.cache.heads),
-          partial_(head_size_),
-          workspace_(head_size_) {
+          partial_(value_size_),
+          workspace_(key_size_) {
         for (int64_t sequence = 0; sequence < step.sequences; ++sequence) {
             const Range queries = queries_of(sequence);
             pieces_ += ceil_div(queries.size(), kPieceQueries);
@@ -72,12 +73,13 @@ private:
             const auto total = [&](int64_t query) {
                 return own + workspace_.totals + (query - piece.queries.first) * partial_.size;
             };
-            for (int64_t query = piece.queries.first; query < piece.queries.end; ++query) partial_.clear(total(query));
+            for (int64_t query = piece.queries.first; query < piece.queries.end; ++query)
+                start(total(query), piece.head, query);
             const Piece next = find_piece((tile + 1) % (op_.cache.heads * pieces_));
             attend(piece, next, segments_of(seen_by(piece)), own,
                    [&](int64_t query, const float* partial) { partial_.merge(total(query), partial); });
             for (int64_t query = piece.queries.first; query < piece.queries.end; ++query)
-                partial_.finish(total(query), head_size_, output(piece.head, query));
+                partial_.finish(total(query), value_size_, output(piece.head, query));
         });
     }
 
@@ -101,30 +103,29 @@ private:
         for_tiles(step_, op_.cache.heads * queries, [&](int64_t tile, int64_t thread) {
             const int64_t head = tile / queries, query = tile % queries;
             float* total = op_.scratch + thread * workspace_.size + workspace_.totals;
-            partial_.clear(total);
+            start(total, head, query);
             const Range segments = segments_of(seen_by(query));
             for (int64_t i = segments.first; i < segments.end; ++i) partial_.merge(total, kept(head, query, i));
-            partial_.finish(total, head_size_, output(head, query));
+            partial_.finish(total, value_size_, output(head, query));
         });
     }
 
     // Calls `use(query, partial)` for each query and each of `segments` that it sees.
     template <class Use>
     void attend(const Piece& piece, const Piece& next, Range segments, float* own, Use use) const {
-        const int64_t width = (op_.query_heads + 2 * op_.cache.heads) * head_size_;
         const float scale = op_.scale * kLog2E;  // so that the softmax can use exp2 in place of exp
         for (int64_t query = piece.queries.first; query < piece.queries.end; ++query) {
-            const float* from = op_.qkv + query / group_ * width + (piece.head * group_ + query % group_) * head_size_;
-            float* to = own + workspace_.queries + (query - piece.queries.first) * head_size_;
-            for (int64_t i = 0, size = head_size_; i < size; ++i) to[i] = from[i] * scale;
+            const float* from = op_.qkv + query / group_ * op_.width + query_head(piece.head, query) * key_size_;
+            float* to = own + workspace_.queries + (query - piece.queries.first) * key_size_;
+            for (int64_t i = 0, size = key_size_; i < size; ++i) to[i] = from[i] * scale;
         }
         const Range seen = seen_by(piece);
         for (int64_t segment = segments.first; segment < segments.end; ++segment) {
             const CachedSegment<T> cached = find_segment(piece, next, segment);
-            if (piece.queries.size() < kQueriesWorthWidening) {
+            if (piece.queries.size() < kQueriesWorthWidening && !op_.latent) {
                 attend_strips(piece, segment, cached, own, use);
             } else {
-                const WidenedSegment widened(cached, within(seen, segment), own + workspace_.widened);
+                const WidenedSegment widened(cached, within(seen, segment), op_.latent, own + workspace_.widened);
                 attend_strips(piece, segment, widened, own, use);
             }
         }
@@ -140,7 +141,7 @@ private:
             Range seen[kTileRows];
             for (int64_t r = 0; r < part.size(); ++r) seen[r] = within(seen_by(first + r), index);
             with_constant<kTileRows>(part.size(), [&](auto rows) {
-                const float* queries = own + workspace_.queries + part.first * head_size_;
+                const float* queries = own + workspace_.queries + part.first * key_size_;
                 attend_segment<decltype(rows)::value>(segment, seen, queries, op_.cap * kLog2E,
                                                       own + workspace_.scores, partials);
             });
@@ -153,7 +154,7 @@ private:
     // which is the piece that this thread will most likely take next.
     CachedSegment<T> find_segment(const Piece& piece, const Piece& next, int64_t index) const {
         CachedSegment<T> segment;
-        segment.head_size = head_size_;
+        segment.head_size = op_.cache.head_size;
         segment.half_page = half_page(op_.cache);
         const int64_t first = index * kSegmentPages, lead = std::min(piece.pages.size(), kSegmentPages);
         const Range own{std::max(piece.pages.first, first), std::min(piece.pages.end, first + kSegmentPages)};
@@ -214,13 +215,20 @@ private:
         return {clip(seen.first), clip(seen.end)};
     }
 
+    int64_t query_head(int64_t head, int64_t query) const { return head * group_ + query % group_; }
+
+    void start(float* total, int64_t head, int64_t query) const {
+        if (!op_.sinks) return partial_.clear(total);
+        partial_.start_with_sink(total, op_.sinks[query_head(head, query)] * float(kLog2E));
+    }
+
     float* output(int64_t head, int64_t query) const {
-        return op_.out + (query / group_ * op_.query_heads + head * group_ + query % group_) * head_size_;
+        return op_.out + (query / group_ * op_.query_heads + query_head(head, query)) * value_size_;
     }
 
     const Attention& op_;
     const Step& step_;
-    const int64_t head_size_, group_;
+    const int64_t key_size_, value_size_, group_;
     const PartialLayout partial_;
     const WorkspaceLayout workspace_;
     int64_t pieces_ = 0, segments_ = 0;  // the pieces of each KV head, and the segments of the longest sequence

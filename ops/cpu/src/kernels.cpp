@@ -1,6 +1,8 @@
 // Sends each op to its kernel. This file is compiled once for each instruction set, into a namespace of that name.
 #include "attention.h"
+#include "experts.h"
 #include "formats.h"
+#include "grouped_linear.h"
 #include "lora.h"
 #include "rowwise.h"
 #include "sampling.h"

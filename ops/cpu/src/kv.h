@@ -15,8 +15,8 @@ inline int64_t half_page(const Cache& cache) { return round_up(cache.head_size, 
 // The page that holds position `offset` of a block.
 template <class T>
 T* find_page(const Cache& cache, int64_t block, int64_t layer, int64_t head, int64_t offset) {
-    const int64_t run = (block * cache.layers + layer) * cache.heads + head;
-    return static_cast<T*>(cache.data) + (run * (cache.block_size / kLanes) + offset / kLanes) * 2 * half_page(cache);
+    const int64_t page = (layer * cache.heads + head) * (cache.block_size / kLanes) + offset / kLanes;
+    return static_cast<T*>(cache.data) + block * cache.block_stride + page * 2 * half_page(cache);
 }
 
 // Up to 16 elements from each half of a rotated head.
@@ -24,10 +24,28 @@ struct Rotated {
     Vec low, high;
 };
 
-ALWAYS_INLINE Rotated rotate(const float* head, const float* rope, int64_t half, int64_t i) {
+ALWAYS_INLINE Rotated rotate_pairs(const float* head, const float* rope, int64_t half, int64_t i) {
     const Vec cos = load(rope + i, half - i), sin = load(rope + half + i, half - i);
     const Vec low = load(head + i, half - i), high = load(head + half + i, half - i);
     return {low * cos - high * sin, high * cos + low * sin};
+}
+
+inline void rotate_heads(float* head, const float* end, int64_t head_size, const float* rope, int64_t half) {
+    for (; head != end; head += head_size) {
+        for (int64_t i = 0; i < half; i += kLanes) {
+            const Rotated rotated = rotate_pairs(head, rope, half, i);
+            store(head + i, half - i, rotated.low);
+            store(head + half + i, half - i, rotated.high);
+        }
+    }
+}
+
+template <class>
+void rotate(const Rotate& op, const Step& step) {
+    for_rows(step, op.width, [&](int64_t row) {
+        float* x = op.x + row * op.width;
+        rotate_heads(x, x + op.width, op.head_size, op.rope + op.positions[row] * op.rotated, op.rotated / 2);
+    });
 }
 
 template <class T>
@@ -35,7 +53,7 @@ void write_kv(const float* key, const float* value, const float* rope, int64_t h
               int64_t lane) {
     const int64_t size = cache.head_size;
     for (int64_t i = 0; i < half; i += kLanes) {
-        const Rotated rotated = rotate(key, rope, half, i);
+        const Rotated rotated = rotate_pairs(key, rope, half, i);
         T low[kLanes], high[kLanes];
         store(low, rotated.low);
         store(high, rotated.high);
@@ -56,13 +74,7 @@ void rope_write_kv(const RopeWriteKv& op, const Step& step) {
     for_rows(step, op.width, [&](int64_t row) {
         const float* rope = op.rope + op.positions[row] * op.rotated;
         float *queries = op.qkv + row * op.width, *keys = queries + op.width - 2 * kv_width;
-        for (float* query = queries; query != keys; query += size) {
-            for (int64_t i = 0; i < half; i += kLanes) {
-                const Rotated rotated = rotate(query, rope, half, i);
-                store(query + i, half - i, rotated.low);
-                store(query + half + i, half - i, rotated.high);
-            }
-        }
+        rotate_heads(queries, keys, size, rope, half);
         const int64_t slot = op.slots[row];
         if (slot < 0) return;
         for (int64_t head = 0; head < cache.heads; ++head) {

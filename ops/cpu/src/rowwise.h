@@ -39,7 +39,7 @@ void add_norm(const AddNorm& op, const Step& step) {
 template <class>
 void head_norm(const HeadNorm& op, const Step& step) {
     for_rows(step, op.width, [&](int64_t row) {
-        float* heads = op.qkv + row * op.width;
+        float* heads = op.qkv + row * op.width + op.first_column;
         for (int64_t first = 0; first < op.heads * op.head_size; first += op.head_size)
             rms_norm(heads + first, op.weight + first, op.head_size, op.eps, heads + first);
     });
@@ -53,12 +53,64 @@ void activate(const Activate& op, const Step& step) {
         const float* x = op.x + row * (gated ? 2 : 1) * width;
         const Vec linear = broadcast(-kLog2E * op.linear), cubic = broadcast(-kLog2E * op.cubic);
         float* out = op.out + row * width;
+        const Vec highest = broadcast(op.limit), lowest = broadcast(-op.limit), up_offset = broadcast(op.up_offset);
         for (int64_t i = 0; i < width; i += kLanes) {
-            const Vec gate = load(x + i, width - i);
+            const Vec gate = min(highest, load(x + i, width - i));
             const Vec decay = exp2(min(broadcast(128), gate * fma(gate * cubic, gate, linear)));
-            const Vec activated = gate / (broadcast(1) + decay);
-            store(out + i, width - i, gated ? activated * load(x + width + i, width - i) : activated);
+            Vec activated = gate / (broadcast(1) + decay);
+            if (gated) activated = activated * (max(lowest, min(highest, load(x + width + i, width - i))) + up_offset);
+            store(out + i, width - i, activated);
         }
+    });
+}
+
+template <class>
+void add_scale(const AddScale& op, const Step& step) {
+    for_rows(step, op.width, [&](int64_t row) {
+        const int64_t width = op.width;
+        const float scale = op.scale, *x = op.x ? op.x + row * width : nullptr;
+        float* out = op.out + row * width;
+        for (int64_t i = 0; i < width; ++i) out[i] = (x ? out[i] + x[i] : out[i]) * scale;
+    });
+}
+
+template <class>
+void scale_by_position(const ScaleByPosition& op, const Step& step) {
+    for_rows(step, op.columns, [&](int64_t row) {
+        const float scale = op.scales[op.positions[row]];
+        float* x = op.x + row * op.width;
+        for (int64_t i = 0, columns = op.columns; i < columns; ++i) x[i] *= scale;
+    });
+}
+
+// log(1 + e^x), which is max(x, 0) + log(1 + t) for t = e^-|x|. That log is 2 atanh(t / (2 + t)), a quick series.
+ALWAYS_INLINE Vec softplus(Vec x) {
+    const Vec t = exp2(magnitude(x) * broadcast(-kLog2E)), ratio = t / (broadcast(2) + t);
+    Vec series = broadcast(0);
+    UNROLLED for (int power = 13; power > 0; power -= 2) series = fma(series, ratio * ratio, broadcast(2.0f / power));
+    return fma(series, ratio, max(broadcast(0), x));
+}
+
+template <class>
+void softplus_gate(const SoftplusGate& op, const Step& step) {
+    for_rows(step, op.width, [&](int64_t row) {
+        const int64_t count = op.gate_count, run = op.width / count;
+        float *x = op.x + row * op.width, gates[kLanes];
+        for (int64_t first = 0; first < count; first += kLanes) {
+            store(gates, softplus(load(op.gates + row * count + first, count - first)));
+            for (int64_t gate = 0; gate < std::min(kLanes, count - first); ++gate)
+                for (int64_t i = 0; i < run; ++i) *x++ *= gates[gate];
+        }
+    });
+}
+
+template <class>
+void gather_columns(const GatherColumns& op, const Step& step) {
+    for_rows(step, op.count, [&](int64_t row) {
+        const float* x = op.x + row * op.width;
+        const int32_t* columns = op.columns;
+        float* out = op.out + row * op.out_width + op.first_column;
+        for (int64_t i = 0, count = op.count; i < count; ++i) out[i] = x[columns[i]];
     });
 }
 

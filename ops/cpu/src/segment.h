@@ -24,6 +24,13 @@ struct PartialLayout {
         partial[best] = -kInfinity;
     }
 
+    // Starts a total with one score that has a weight but no value.
+    void start_with_sink(float* total, float score) const {
+        clear(total);
+        total[weights] = 1;
+        total[best] = score;
+    }
+
     void merge(float* total, const float* partial) const {
         const float top = std::max(total[best], partial[best]);
         const Vec keep = exp2(broadcast(total[best] - top)), take = exp2(broadcast(partial[best] - top));
@@ -44,6 +51,8 @@ template <class T>
 struct CachedSegment {
     int64_t head_size, half_page;
     const T *pages[kSegmentPages], *ahead[kSegmentPages];
+
+    int64_t value_size() const { return head_size; }
 
     static auto prefetcher(const T* panel) {
         return [panel](int64_t k) { prefetch(panel, k * kLanes * sizeof(T)); };
@@ -67,18 +76,55 @@ struct CachedSegment {
 
 // A segment converted once to contiguous panels of float32, for when many queries use it.
 struct WidenedSegment {
-    int64_t head_size, half_page;
+    int64_t key_size, value_columns, page_floats;
     float *key_panels, *value_panels;
 
-    static int64_t floats(int64_t head_size) { return 2 * kSegment * round_up(head_size, kLanes); }
+    static int64_t floats(int64_t key_size) { return 2 * kSegment * round_up(key_size, kLanes); }
+
+    // `latent` is as in the Attention op.
+    template <class T>
+    WidenedSegment(const CachedSegment<T>& cached, Range keys, int64_t latent, float* scratch)
+        : key_size(latent ? 2 * cached.head_size : cached.head_size),
+          value_columns(latent ? latent : cached.head_size),
+          page_floats(round_up(key_size, kLanes) * kLanes),
+          key_panels(scratch),
+          value_panels(scratch + kSegmentPages * page_floats) {
+        latent ? widen_latents(cached, keys) : widen(cached, keys);
+    }
+
+    int64_t value_size() const { return value_columns; }
+
+    // The key is both halves of a page, and the value is the key's end. Keys and values are each other's transposes.
+    template <class T>
+    NEVER_INLINE void widen_latents(const CachedSegment<T>& cached, Range keys) {
+        constexpr int64_t kRowBytes = kLanes * sizeof(float);
+        const auto turn = [](const float* from, float* to, int64_t rows, int64_t columns) {
+            transpose<sizeof(float)>(reinterpret_cast<const char*>(from), kRowBytes, reinterpret_cast<char*>(to),
+                                     kRowBytes, rows, columns);
+        };
+        const int64_t half = cached.head_size;
+        for (int64_t page = keys.first / kLanes; page * kLanes < keys.end; ++page) {
+            const T *first_half = cached.pages[page], *second_half = first_half + cached.half_page;
+            float* key = key_panels + page * page_floats;
+            for (int64_t i = 0; i < half * kLanes; i += kLanes) {
+                prefetch(cached.ahead[page], 2 * i * sizeof(T));
+                store(key + i, load(first_half + i));
+            }
+            for (int64_t i = 0; i < half; i += kLanes) {
+                float square[kLanes * kLanes];
+                for (int64_t j = 0; j < kLanes; ++j) store(square + j * kLanes, load(second_half + (i + j) * kLanes));
+                turn(square, key + (half + i) * kLanes, kLanes, std::min(kLanes, half - i));
+            }
+            const float* end = key + (key_size - value_columns) * kLanes;
+            float* value = value_panels + page * kLanes * kLanes;
+            for (int64_t i = 0; i < value_columns; i += kLanes)
+                turn(end + i * kLanes, value + i * kSegment, std::min(kLanes, value_columns - i), kLanes);
+        }
+    }
 
     template <class T>
-    WidenedSegment(const CachedSegment<T>& cached, Range keys, float* scratch)
-        : head_size(cached.head_size),
-          half_page(cached.half_page),
-          key_panels(scratch),
-          value_panels(scratch + kSegmentPages * half_page) {
-        const int64_t half = half_page;
+    void widen(const CachedSegment<T>& cached, Range keys) {
+        const int64_t half = page_floats;
         for (int64_t page = keys.first / kLanes; page * kLanes < keys.end; ++page) {
             const T *from = cached.pages[page], *next = cached.ahead[page];
             float *keys_to = key_panels + page * half, *values_to = value_panels + page * kLanes * kLanes;
@@ -94,7 +140,7 @@ struct WidenedSegment {
 
     template <int Rows>
     ALWAYS_INLINE void add_scores(Vec (&sums)[Rows][1], const float* queries, int64_t page) const {
-        multiply_add(sums, queries, head_size, key_panels + page * half_page, head_size, [](int64_t) {});
+        multiply_add(sums, queries, key_size, key_panels + page * page_floats, key_size, [](int64_t) {});
     }
 
     template <int Rows>
@@ -136,7 +182,7 @@ NEVER_INLINE inline void softmax(float* scores, Range keys, float cap, PartialLa
 
 template <int Rows, class Segment>
 NEVER_INLINE void accumulate_values(const Segment& segment, Range keys, const float* weights, float* partials) {
-    const PartialLayout layout(segment.head_size);
+    const PartialLayout layout(segment.value_size());
     for (int64_t column = 0; column < layout.weights; column += kLanes) {
         Vec sums[Rows][1];
         UNROLLED for (int r = 0; r < Rows; ++r) sums[r][0] = load(partials + r * layout.size + column);
@@ -150,7 +196,7 @@ NEVER_INLINE void accumulate_values(const Segment& segment, Range keys, const fl
 template <int Rows, class Segment>
 void attend_segment(const Segment& segment, const Range* seen, const float* queries, float cap, float* scores,
                     float* partials) {
-    const PartialLayout layout(segment.head_size);
+    const PartialLayout layout(segment.value_size());
     score<Rows>(segment, {seen[0].first, seen[Rows - 1].end}, queries, scores);
     for (int r = 0; r < Rows; ++r)
         if (seen[r].size() > 0) softmax(scores + r * kSegment, seen[r], cap, layout, partials + r * layout.size);
