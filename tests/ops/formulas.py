@@ -9,13 +9,14 @@ from torch.nn import functional
 
 from asyncllm.ops.backend import Ops
 from asyncllm.ops.formats.plain import PlainRows
-from asyncllm.ops.kernels import ACTIVATIONS, NO_TOKEN, SAMPLE_SETTINGS, SILU
+from asyncllm.ops.kernels import ACTIVATIONS, NO_TOKEN, SAMPLE_SETTINGS, SILU, Activation
 from asyncllm.ops.operands import KVCache
 from asyncllm.ops.pool import DevicePool
 
 FUNCTIONS = {
     ACTIVATIONS["silu"]: functional.silu,
     ACTIVATIONS["gelu"]: lambda x: functional.gelu(x, approximate="tanh"),
+    Activation(1.702, 0): lambda x: x * (1.702 * x).sigmoid(),
 }
 
 
@@ -57,6 +58,32 @@ def kept_probabilities(logits, setting):
     return chances / chances.sum()
 
 
+def turn(heads, rope_row):
+    """In place. A rotation is a product of complex numbers."""
+    pairs, angles = len(rope_row) // 2, rope_row.double()
+    turned = (heads[:, :pairs] + 1j * heads[:, pairs : 2 * pairs]) * (angles[:pairs] + 1j * angles[pairs:])
+    heads[:, :pairs], heads[:, pairs : 2 * pairs] = turned.real, turned.imag
+
+
+def histories(batch, kv, layer):
+    """Each row, with the keys and values up to its own, as `[positions, 2, heads, head size]`."""
+    starts = batch.row_starts.tolist()
+    for sequence, table in enumerate(batch.table_starts.tolist()):
+        for row in range(starts[sequence], starts[sequence + 1]):
+            length = int(batch.positions[row]) + 1
+            blocks = batch.block_tables[table : table + -(-length // kv.layout.block_size)].long()
+            yield row, kv.data[blocks, :, layer].flatten(0, 1)[:length].double()
+
+
+def chosen_experts(merits, router):
+    """Python's sort is stable, so equals stay in the order of their indices."""
+    size = len(merits) // router.groups
+    groups = [range(first, first + size) for first in range(0, len(merits), size)]
+    groups.sort(key=lambda group: -sum(sorted(merits[expert] for expert in group)[-2:]))
+    allowed = sorted(expert for group in groups[: router.top_groups] for expert in group)
+    return sorted(allowed, key=lambda expert: -merits[expert])[: router.top_k]
+
+
 class FormulaOps(Ops):
     name = "formulas"
     exact = True
@@ -92,8 +119,8 @@ class FormulaOps(Ops):
         else:
             out[:] = functional.layer_norm(residual.double(), weight.shape, weight.double(), bias.double(), eps)
 
-    def head_norm(self, qkv, weight, eps):
-        for head, own in zip(qkv.split(weight.shape[1], 1), weight, strict=False):
+    def head_norm(self, qkv, weight, eps, first_column=0):
+        for head, own in zip(qkv[:, first_column:].split(weight.shape[1], 1), weight, strict=False):
             head[:] = functional.rms_norm(head.double(), own.shape, own.double(), eps)
 
     def linear(self, x, matrix, out, first_column=0):
@@ -103,35 +130,82 @@ class FormulaOps(Ops):
 
     def rope_write_kv(self, batch, qkv, rope, kv, layer):
         _, kv_heads, head_size, block_size, _ = kv.layout
-        pairs = rope.shape[1] // 2
         for row, (position, slot) in enumerate(zip(batch.positions.tolist(), batch.kv_slots.tolist(), strict=True)):
-            heads, turn = qkv[row].double().view(-1, head_size), rope[position].double()
+            heads = qkv[row].double().view(-1, head_size)
             queries, keys, values = heads.split([len(heads) - 2 * kv_heads, kv_heads, kv_heads])
-            for part in (queries, keys):  # a rotation is a product of complex numbers
-                turned = (part[:, :pairs] + 1j * part[:, pairs : 2 * pairs]) * (turn[:pairs] + 1j * turn[pairs:])
-                part[:, :pairs], part[:, pairs : 2 * pairs] = turned.real, turned.imag
+            turn(heads[:-kv_heads], rope[position])
             qkv[row, : queries.numel()] = queries.flatten()
             if slot >= 0:
                 kv.data[slot // block_size, slot % block_size, layer] = torch.stack([keys, values])
 
-    def attention(self, batch, qkv, kv, layer, scale, window, out, cap=0):
-        _, kv_heads, head_size, block_size, _ = kv.layout
-        starts = batch.row_starts.tolist()
-        for sequence, table in enumerate(batch.table_starts.tolist()):
-            for row in range(starts[sequence], starts[sequence + 1]):
-                length = int(batch.positions[row]) + 1
-                blocks = batch.block_tables[table : table + -(-length // block_size)].long()
-                history = kv.data[blocks, :, layer].flatten(0, 1)[:length][-window:].double()
-                queries = qkv[row, : out.shape[1]].double().view(-1, head_size)
-                for head, query in enumerate(queries):
-                    keys, values = history[:, :, head * kv_heads // len(queries)].unbind(1)
-                    scores = keys @ query * scale
-                    weights = (cap * (scores / cap).tanh() if cap else scores).exp()
-                    out[row, head * head_size : (head + 1) * head_size] = weights @ values / weights.sum()
+    def rotate(self, batch, x, rope, head_size):
+        for row, position in enumerate(batch.positions.tolist()):
+            turn(heads := x[row].double().view(-1, head_size), rope[position])
+            x[row] = heads.flatten()
+
+    def attention(self, batch, qkv, kv, layer, scale, window, out, cap=0, sinks=None):
+        _, kv_heads, head_size, _, _ = kv.layout
+        for row, history in histories(batch, kv, layer):
+            queries = qkv[row, : out.shape[1]].double().view(-1, head_size)
+            for head, query in enumerate(queries):
+                keys, values = history[-window:, :, head * kv_heads // len(queries)].unbind(1)
+                scores = keys @ query * scale
+                weights = (cap * (scores / cap).tanh() if cap else scores).exp()
+                total = weights.sum() + (0 if sinks is None else sinks[head].double().exp())
+                out[row, head * head_size : (head + 1) * head_size] = weights @ values / total
+
+    def latent_attention(self, batch, queries, kv, layer, scale, out):
+        for row, history in histories(batch, kv, layer):
+            vectors = history.flatten(1)
+            heads = queries[row].double().view(-1, vectors.shape[1])
+            for query, own in zip(heads, out[row].view(len(heads), -1), strict=True):
+                weights = (vectors @ query * scale).exp()
+                own[:] = (weights @ vectors / weights.sum())[-len(own) :]
 
     def activate(self, x, out, activation=SILU):
+        linear, cubic, limit, up_offset = activation
         gate, *up = x.double().split(out.shape[1], 1)
-        out[:] = FUNCTIONS[activation](gate) * (up[0] if up else 1)
+        activated = FUNCTIONS[Activation(linear, cubic)](torch.where(gate > limit, limit, gate))
+        out[:] = activated * (functional.hardtanh(up[0], -limit, limit) + up_offset) if up else activated
+
+    def add_scale(self, x, out, scale):
+        out[:] = scale * out.double() + (0 if x is None else scale * x.double())
+
+    def scale_by_position(self, batch, x, scales, columns):
+        for row, position in enumerate(batch.positions.tolist()):
+            x[row, :columns] *= float(scales[position])
+
+    def softplus_gate(self, x, gates):
+        x[:] = x * gates.double().exp().log1p().repeat_interleave(x.shape[1] // gates.shape[1], 1)
+
+    def gather_columns(self, x, columns, out, first_column=0):
+        for place, column in enumerate(columns.tolist(), first_column):
+            out[:, place] = x[:, column]
+
+    def route(self, logits, router, choices, weights):
+        for row, own in enumerate(logits.double()):
+            scores = own.exp() / (own.exp().sum() if router.scoring == "softmax" else 1 + own.exp())
+            chosen = chosen_experts(
+                (scores + (0 if router.choice_bias is None else router.choice_bias)).tolist(), router
+            )
+            choices[row] = torch.tensor(chosen)
+            weights[row] = router.scale * scores[chosen] / (scores[chosen].sum() if router.normalize else 1)
+            if router.expert_scales is not None:
+                weights[row] *= router.expert_scales[chosen]
+
+    def grouped_linear(self, x, stack, choices, out, first_column=0):
+        chosen = [*range(len(stack))] * (len(out) // len(stack)) if choices is None else choices.flatten().tolist()
+        for row, (values, index) in enumerate(zip(x.repeat_interleave(len(out) // len(x), 0), chosen, strict=True)):
+            self.linear(values[None], stack[index], out[row : row + 1], first_column)
+
+    def add_choices(self, x, weights, add, out):
+        for row, own in enumerate(x.double().split(weights.shape[1])):
+            out[row] = weights[row].double() @ own + (out[row] if add else 0)
+
+    def choice_slots(self, slots, choices, matrices, out):
+        for row, slot in enumerate(slots.tolist()):
+            chosen = range(matrices) if choices is None else choices[row].tolist()
+            out[row] = torch.tensor([slot * matrices + index if slot >= 0 else -1 for index in chosen])
 
     def soft_cap(self, logits, cap):
         logits[:] = cap * (2 * (2 * logits.double() / cap).sigmoid() - 1)

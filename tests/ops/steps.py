@@ -170,7 +170,10 @@ class Model(Sequences):
         if logit_rows:
             ops.add_norm(update, residual, self.norm, 1e-5, normed)
             ops.keep_logit_rows(batch, normed, update[:logit_rows])
-            ops.over_logit_rows().linear(update[:logit_rows], self.table, self.logits[:logit_rows])
+            self.head(ops.over_logit_rows(), scratch, update[:logit_rows], self.logits[:logit_rows])
+
+    def head(self, ops, scratch, states, logits):
+        ops.linear(states, self.table, logits)
 
     def run(self, steps):
         """Each step is a list of (sequence, start, end, logit rows). Returns each step's logits."""

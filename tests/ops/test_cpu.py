@@ -9,14 +9,17 @@ import torch
 from asyncllm.ops.batch import Span
 from asyncllm.ops.cpu.abi import DTYPES
 from asyncllm.ops.cpu.backend import CpuOps
+from asyncllm.ops.cpu.kernels import TILE_OUTPUTS, TILE_ROWS
 from asyncllm.ops.cpu.library import supported_isas
 from asyncllm.ops.errors import UnsupportedError
 from asyncllm.ops.formats.plain import PLAIN
 from asyncllm.ops.host import usable_cores
 from asyncllm.ops.operands import KVLayout
 from asyncllm.ops.reference.backend import ReferenceOps
-from tests.ops import contract
+from tests.ops import contract, contract_attention, contract_experts
 from tests.ops.contract import LENGTHS, STEPS, OpsContract, check
+from tests.ops.contract_attention import AttentionVariantsContract
+from tests.ops.contract_experts import ExpertsContract, ModelWithExperts
 from tests.ops.steps import (
     NAN,
     Model,
@@ -53,7 +56,7 @@ def bf16():
         yield ops
 
 
-class TestContract(OpsContract):
+class TestContract(OpsContract, ExpertsContract, AttentionVariantsContract):
     pass
 
 
@@ -105,14 +108,32 @@ def test_a_broken_position_reaches_only_the_rows_that_see_it(bf16, window):
     torch.testing.assert_close(sequences.attend_written(batch, qkv, window), expected, rtol=0, atol=0, equal_nan=True)
 
 
+def test_latent_attention_of_ragged_sizes(ops):
+    check(ops, lambda ops: contract_attention.latent(ops, heads=3, size=38, rotary=6), ops.dtype)
+
+
+@pytest.mark.parametrize("format_name", [PLAIN, "int8", "q4_k"])
+def test_a_grouped_product_larger_than_a_tile_has_the_bits_of_plain_products(bf16, format_name):
+    rows, matrices = TILE_ROWS + 3, contract_experts.stack(bf16, 0, 3, TILE_OUTPUTS + 21, 39, format_name, bias=True)
+    x, choices = randn(0, rows, 39), contract_experts.skewed_choices(bf16, rows, 2, 3)
+    expected = torch.stack([contract.linear(bf16, x, matrices[index]) for index in range(2)])
+    actual = contract_experts.grouped(bf16, x, matrices, choices, 2 * rows)
+    assert_same_bits(actual, expected[choices.flatten(), torch.arange(2 * rows) // 2])
+
+
 def everything(ops, format_name=PLAIN):
     long = [[(0, 0, 300, 1), (1, 0, 2, 2)], [(0, 300, 301, 1)], [(1, 2, 3, 1), (0, 301, 310, 9)]]
-    logits = torch.cat(Model(ops, [310, 3], format_name=format_name, **ODD_MODEL).run(long))
+    logits = torch.cat(ModelWithExperts(ops, [310, 3], format_name=format_name, **ODD_MODEL).run(long))
     tokens = sample(ops, logits, [FILTERS[row % len(FILTERS)] | {"seed": row} for row in range(len(logits))])
     logprobs = logits.clone()
     ops.log_softmax(logprobs)
     lora = [contract.shrink(ops, 5, 39), contract.expand(ops, 21, 40, 50, 3, add=True)]
-    return torch.cat([values.flatten() for values in (logits, torch.tensor(tokens).float(), logprobs, *lora)])
+    variants = [contract_attention.with_sinks(ops, head_size=34), contract_attention.latent(ops, size=38, rotary=6)]
+    variants += [values.nan_to_num() for values in contract_attention.row_ops(ops, width=36, run=12)]
+    variants += contract_experts.route(ops, randn(0, 9, 72), contract_experts.ROUTERS["grouped"])
+    return torch.cat(
+        [values.flatten().float() for values in (logits, torch.tensor(tokens), logprobs, *lora, *variants)]
+    )
 
 
 @pytest.mark.parametrize(("isa", "threads"), [("portable", 2), *((isa, n) for isa in supported_isas() for n in (1, 7))])

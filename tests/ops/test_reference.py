@@ -7,16 +7,18 @@ import torch
 
 from asyncllm.ops.reference.backend import ReferenceOps
 from tests.ops.contract import OpsContract
+from tests.ops.contract_attention import AttentionVariantsContract
+from tests.ops.contract_experts import ExpertsContract
 from tests.ops.formulas import splitmix64
 
 
-class TestReference(OpsContract):
+class TestReference(OpsContract, ExpertsContract, AttentionVariantsContract):
     @pytest.fixture
     def ops(self):
         return ReferenceOps(torch.bfloat16)
 
 
-class TestReferenceInFloat32(OpsContract):
+class TestReferenceInFloat32(OpsContract, ExpertsContract, AttentionVariantsContract):
     """Without the rounding of KV to 16 bits, the bounds are a thousand times tighter."""
 
     @pytest.fixture

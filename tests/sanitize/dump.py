@@ -71,10 +71,10 @@ class DumpingKernels(NativeKernels):
                 if isinstance(field, Tensor) and field.numel():
                     region = self._region(field.untyped_storage())
                     region.used_as = field.dtype
-                    # What is left in a field named `scratch` depends on which thread took which tile, and each
-                    # instruction set has its own form for the activations of a packed matrix.
-                    is_packed = op.words.get("matrix.format") == PACKED
-                    self._touch(region, is_scratch=name == "scratch" or (name == "quantized_x" and is_packed))
+                    # What is left in a thread's scratch depends on which tiles it took, and each instruction set has
+                    # its own form for the activations of a packed matrix.
+                    is_packed_x = name == "quantized_x" and op.words["matrix.format"] == PACKED
+                    self._touch(region, is_scratch=name.startswith(("scratch", "tile_")) or is_packed_x)
                     offset = field.data_ptr() - region.storage.data_ptr()
                     pointers += [index * OP_BYTES + WORD_BYTES * word, region.index, offset]
         self._words(CALL, beside, *counts, len(array.ops))

@@ -28,7 +28,7 @@ from asyncllm.types.sampling_params import SamplingParams
 from asyncllm.worker.executor import ThreadExecutor
 from asyncllm.worker.messages import PENDING_TOKEN, SampleSpec, SequenceInput
 from asyncllm.worker.runner import Runner
-from tests.ops import contract
+from tests.ops import contract, contract_attention, contract_experts
 from tests.ops.encodings import ENCODINGS, quantized_matrix
 from tests.ops.steps import Model, Sequences, matrix, poisoned, randn, unaligned, weights
 from tests.tiny_models import write_tiny_llama
@@ -160,7 +160,11 @@ def model_steps(kernels, folder, dtype, bypass):
     Model(ops, [31, 3], hidden=39, mlp=75, vocab=171, head_size=34, format_name="int8").run(int8_steps)
     quantized_matrices(ops, row_counts=(1, 3, 29))
     contract.linear(ops, randn(0, 529, 39), matrix(ops, 1, 17, 39, format_name="q4_k"))  # more rows than two tiles have
-    on_matrices = {"pack", "repack", "embed", "linear"}
+    experts(ops)
+    contract_attention.with_sinks(ops, window=21, heads=2, kv_heads=1, head_size=18)
+    contract_attention.latent(ops, heads=2, size=38, rotary=6)
+    contract_attention.row_ops(ops, width=36, run=12)
+    on_matrices = {"pack", "repack", "embed", "linear", "grouped_linear"}
     for weight_format in ops.formats:  # as the last part of a fused matrix of mixed formats
         for rows in (2, 29):
             ops.linear(randn(0, rows, 39), matrix(ops, 1, 37, 39, False, weight_format.name), randn(2, rows, 42), 5)
@@ -168,6 +172,21 @@ def model_steps(kernels, folder, dtype, bypass):
     every_kernel |= {(kind, weight_format.name) for kind in on_matrices - {"repack"} for weight_format in ops.formats}
     every_kernel |= {(kind, PACKED) for kind in on_matrices - {"pack"}}
     assert kernels.kinds == every_kernel, f"never run: {every_kernel - kernels.kinds}"
+
+
+def experts(ops):
+    """One matrix gets more choices than a tile has room for, and one gets none."""
+    for router in contract_experts.ROUTERS.values():
+        contract_experts.route(ops, randn(0, 9, 72), router)
+    for name, rows in [("plain", 131), ("int8", 2), ("awq", 5)]:
+        matrices = contract_experts.stack(ops, 0, 4, 37, 39, name, bias=True, shuffled=True)
+        choices = contract_experts.skewed_choices(ops, rows, 2, 4)
+        contract_experts.grouped(ops, randn(0, rows, 39), matrices, choices, 2 * rows, margin=3)
+        contract_experts.grouped(ops, randn(0, 8, 39), matrices, None, 8)
+    contract_experts.added(ops, 5, 3, 39, add=True)
+    contract_experts.slots_by_choice(ops, [[4, 0], [1, 2], [3, 1]])
+    steps = [[(0, 0, 9, 7)], [(0, 9, 10, 1)]]
+    contract_experts.ModelWithExperts(ops, [10], hidden=39, mlp=21, vocab=51, head_size=6).run(steps)
 
 
 def quantized_matrices(ops, row_counts):
