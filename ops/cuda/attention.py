@@ -114,9 +114,11 @@ def _attend(
         start = tl.maximum(split * SPLIT_KEYS, first_key // TILE_KEYS * TILE_KEYS)
         for first in range(start, tl.minimum((split + 1) * SPLIT_KEYS, end_key), TILE_KEYS):
             key = first + tl.arange(0, TILE_KEYS)
-            slot = tl.load(table + key // BLOCK_SIZE, key < end_key, 0).to(tl.int64) * BLOCK_SIZE + key % BLOCK_SIZE
+            # Blocks before the window may have been freed, so neither they nor their table entries may be read.
+            seen = (key >= first_key) & (key < end_key)
+            slot = tl.load(table + key // BLOCK_SIZE, seen, 0).to(tl.int64) * BLOCK_SIZE + key % BLOCK_SIZE
             place = (slot * KV_HEADS + kv_head)[:, None] * HEAD_SIZE + dim
-            written = (key < end_key)[:, None] & (dim < HEAD_SIZE)
+            written = seen[:, None] & (dim < HEAD_SIZE)
             scores = tl.dot(query, tl.trans(tl.load(keys + place, written, 0.0)))
             if cap_scale is not None:  # this is the soft cap's tanh, and `scale` then holds the cap
                 scores = 1 - 2 / (tl.exp2(tl.minimum(scores * cap_scale, 64.0)) + 1)

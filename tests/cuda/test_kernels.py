@@ -7,6 +7,7 @@ from asyncllm.ops.operands import KVLayout
 from asyncllm.ops.selftest.check import tolerance, worst_error
 from asyncllm.ops.selftest.trials import OP_NAMES
 from tests.ops.contract import OpsContract
+from tests.ops.steps import NAN, Sequences, assert_same_bits, write_kv
 
 
 class TestContract(OpsContract):
@@ -22,6 +23,16 @@ class TestGroupedLora:
 
     test_results = OpsContract.test_lora_over_the_runs_of_a_prefill
     test_guards = OpsContract.test_lora_leaves_rows_without_an_adapter_untouched
+
+
+@pytest.mark.parametrize("rows", [1, 40])
+def test_attention_reads_nothing_from_before_the_window(make_ops, rows):
+    sequences, part = Sequences(make_ops(), [100], heads=1, kv_heads=1), (0, 60, 60 + rows)
+    sequences.write([(0, 0, 60)])
+    expected = sequences.attend([part], window=21)
+    write_kv(sequences.ops, sequences.kv, sequences.tables[0][:2], torch.tensor(NAN))
+    sequences.tables[0][0] = 2**30
+    assert_same_bits(sequences.attend([part], window=21), expected)
 
 
 @pytest.mark.parametrize("name", ["add_norm", "linear", "rope_write_kv", "attention", "activate", "lora_expand"])
