@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import torch
 
+from asyncllm.kvcache.groups.layers import LayerCache
 from asyncllm.models.config import ModelConfig
 from asyncllm.models.cost import ModelCost
 from asyncllm.models.layers.attention import AttentionSpec
@@ -46,5 +47,6 @@ class ModelSpec:
 
     def kv_layout(self, block_size: int, dtype: torch.dtype) -> KVLayout:
         """The pool is one array, so every layer must cache the same shape."""
-        (shape,) = {layer.mixer.cache for layer in self.layers}
-        return KVLayout(len(self.layers), shape.kv_heads, shape.head_size, block_size, dtype)
+        caches = [layer.mixer.cache for layer in self.layers]
+        (shape,) = {(cache.kv_heads, cache.head_size) for cache in caches if isinstance(cache, LayerCache)}
+        return KVLayout(len(self.layers), *shape, block_size, dtype)

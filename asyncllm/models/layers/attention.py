@@ -6,11 +6,11 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from asyncllm.kvcache.groups.layers import LayerCache
 from asyncllm.models.config import ModelConfig
 from asyncllm.models.cost import PartCost
 from asyncllm.models.layers.forward_pass import ForwardPass
 from asyncllm.models.layers.norm import Norm, load_norm
-from asyncllm.models.layers.parts import KVShape
 from asyncllm.models.loader import Loader, MatrixSpec
 from asyncllm.ops.operands import FusedMatrix
 
@@ -34,8 +34,8 @@ class AttentionSpec:
         )
 
     @property
-    def cache(self) -> KVShape:
-        return KVShape(self.config.kv_heads, self.config.head_size)
+    def cache(self) -> LayerCache:
+        return LayerCache(self.config.kv_heads, self.config.head_size, self.window)
 
     @property
     def cost(self) -> PartCost:
@@ -74,13 +74,14 @@ class Attention:
         return self.qkv, self.out
 
     def mix(self, fwd: ForwardPass) -> Tensor:
-        ops, config, layer, window = fwd.ops, self.spec.config, self.spec.layer, self.spec.window
+        ops, config, window = fwd.ops, self.spec.config, self.spec.window
+        batch, kv, index = fwd.cache(self.spec.layer)
         qkv = fwd.linear(fwd.normed(self.norm), self.qkv, fwd.buffer("qkv", self.qkv.outputs))
         if self.query_key_norm is not None:
             ops.head_norm(qkv, self.query_key_norm, config.norm_eps)
-        ops.rope_write_kv(fwd.batch, qkv, self.rope, fwd.kv, layer)
+        ops.rope_write_kv(batch, qkv, self.rope, kv, index)
         attended = fwd.buffer("attended", self.out.inputs)
-        ops.attention(fwd.batch, qkv, fwd.kv, layer, config.attention_scale, window, attended, config.attention_cap)
+        ops.attention(batch, qkv, kv, index, config.attention_scale, window, attended, config.attention_cap)
         return attended
 
     def project(self, fwd: ForwardPass, mixed: Tensor) -> None:

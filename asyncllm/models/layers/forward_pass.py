@@ -25,12 +25,16 @@ class ForwardPass:
     def __init__(
         self, ops: Kernels, batch: Batch, scratch: Scratch, kv: KVCache, hidden_size: int, adapters: Adapters | None
     ) -> None:
-        self.ops, self.batch, self.kv = ops, batch, kv
+        self.ops, self.batch, self._kv = ops, batch, kv
         self._scratch, self._hidden_size, self._adapters = scratch, hidden_size, adapters
         self._rows, self._adapter_slots = len(batch.tokens), batch.adapter_slots
         self._buffers: dict[tuple[str, int], Tensor] = {}
         self._residual = scratch.take(self._rows, hidden_size)
         self._update: Tensor | None = None
+
+    def cache(self, layer: int) -> tuple[Batch, KVCache, int]:
+        """What the KV ops take to reach a layer's KV. A mixer with a `SharedCache` asks for the layer that it names."""
+        return self.batch, self._kv, layer
 
     def buffer(self, name: str, width: int) -> Tensor:
         """Room for an activation. Layers that ask for the same name and width share it."""

@@ -7,21 +7,15 @@ A part reads the residual stream through its own norm, and hands its result to `
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 from torch import Tensor
 
+from asyncllm.kvcache.groups.layers import LayerCache, SharedCache
 from asyncllm.models.cost import PartCost
 from asyncllm.models.layers.forward_pass import ForwardPass
 from asyncllm.models.loader import Loader, MatrixSpec
 from asyncllm.ops.operands import FusedMatrix
-
-
-class KVShape(NamedTuple):
-    """What a mixer caches for each token."""
-
-    kv_heads: int
-    head_size: int
 
 
 class Mixer(Protocol):
@@ -54,7 +48,7 @@ class PartSpec(Protocol):
 
 class MixerSpec(PartSpec, Protocol):
     @property
-    def cache(self) -> KVShape: ...
+    def cache(self) -> LayerCache | SharedCache: ...
 
     def load(self, loader: Loader, prefix: str) -> Mixer:
         """`prefix` starts the names of this layer's tensors."""

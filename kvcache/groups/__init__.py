@@ -1,0 +1,1 @@
+"""Cache groups: sets of layers that keep the same tokens, and so share a block table."""
