@@ -51,6 +51,8 @@ def comparable(texts, metadata):
         return [text for text in texts if not re.search(rf">[ ▁]|>\s*{WIDE_SPACE}", text)]
     if pre in ("deepseek-llm", "deepseek-coder"):
         return [re.sub(WIDE_SPACE, " ", text) for text in texts]  # it takes these out of every range of characters
+    if pre == "laguna":
+        return [text.replace("\r", "") for text in texts]  # it splits a line's end between the \r and the \n
     if pre in ("tekken", "pixtral", "gpt-4o", "llama4"):
         # It takes no accent for a letter, and knows the case of ASCII's letters only.
         misread = ("Mn", "Mc", "Lu", "Ll")

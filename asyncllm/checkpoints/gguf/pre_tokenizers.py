@@ -35,6 +35,7 @@ def _like_gpt4o(number: str, ending: str = "") -> str:
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 _GPT4 = _like_gpt4(_THREE_DIGITS)
 _QWEN = _like_gpt4(_DIGIT)
+_LINE = r"(?:\r?\n)+(?:[^\r\n]+|\r(?!\n))*"  # with the line ends that come before it
 
 _DEEPSEEK_SCRIPTS = r"[\x{0800}-\x{9FA5}\x{AC00}-\x{D7FF}]+"
 # Its words are made of the letters that have a case, except for these.
@@ -65,9 +66,10 @@ _NAMES = {
     "dbrx chatglm-bpe": PreTokenizer((_GPT4,)),
     "llama-bpe llama3 llama-v3 falcon3 midm-2.0 lfm2": PreTokenizer((_GPT4,), ignore_merges=True, adds_bos=True),
     # The converter names Llama 3's vocabulary smaug-bpe where it adds no BOS, as in SmolLM3.
-    "smaug-bpe glm4": PreTokenizer((_GPT4,), ignore_merges=True),
+    "smaug-bpe glm4 glm5": PreTokenizer((_GPT4,), ignore_merges=True),
     "stablelm2 megrez kormo": PreTokenizer((_QWEN,)),
     "qwen2 deepseek-r1-qwen f2llmv2": PreTokenizer((_QWEN,), nfc=True),
+    "laguna": PreTokenizer((_LINE, _QWEN)),
     "qwen35": PreTokenizer((_like_gpt4(_DIGIT, r"\p{M}"),), nfc=True),
     "tekken pixtral": PreTokenizer((_like_gpt4o(_DIGIT),), ignore_merges=True, adds_bos=True),
     "gpt-4o llama4": PreTokenizer((_like_gpt4o(_THREE_DIGITS, f"{_CONTRACTION}?"),), ignore_merges=True),
