@@ -1,6 +1,7 @@
 """Reads a checkpoint's JSON files. One that can't be read is a `StartupError` that names it."""
 
 import json
+import os
 from pathlib import Path, PosixPath
 from typing import Any
 
@@ -20,6 +21,16 @@ class UnconfirmedFolder(PosixPath):
 class OnlyGgufError(StartupError):
     def __init__(self, model: object) -> None:
         super().__init__(f"{model} is in GGUF, and has no safetensors: pass --load-format auto")
+
+
+def local_path(name: str | Path) -> Path:
+    """The path that a user's name means. It need not exist, but one that can't even be looked for is refused."""
+    path = Path(os.path.expanduser(name))
+    try:
+        (path / "config.json").exists()
+    except OSError as error:
+        raise StartupError(f"can't read {str(name)!r:.200}: {error.strerror}") from error
+    return path
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -4,13 +4,14 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from asyncllm.checkpoints.files import local_path
 from asyncllm.checkpoints.hub_access import DEFAULT_ACCESS, HubAccess
 from asyncllm.types.errors import StartupError
 
 
 def locate(name: str | Path, expected_file: str, from_hub: Callable[[], Path]) -> Path:
     """`name` if it is a folder, or else what `from_hub` finds. `expected_file` serves only in the error message."""
-    folder = Path(name).expanduser()
+    folder = local_path(name)
     if folder.is_dir():
         return folder
     if folder.exists() or folder.is_absolute() or str(name).startswith("."):

@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from asyncllm.checkpoints.files import INDEX_FILE, WEIGHTS_FILE
+from asyncllm.checkpoints.files import INDEX_FILE, WEIGHTS_FILE, local_path
 from asyncllm.checkpoints.folder import explained_hub_failures
 from asyncllm.checkpoints.gguf.header import MAGIC
 from asyncllm.checkpoints.gguf.names import SUFFIX, files_under, listed, models_among, no_such_model, with_tag
@@ -13,7 +13,7 @@ from asyncllm.types.errors import StartupError
 
 def names_gguf(model: str, needed: tuple[str, ...] = (WEIGHTS_FILE, INDEX_FILE)) -> bool:
     """Whether the name shows this without the hub's help. A folder that has one of `needed` is not taken for GGUF."""
-    path = Path(model).expanduser()
+    path = local_path(model)
     if path.is_dir():
         return not any((path / name).exists() for name in needed) and bool(models_among(files_under(path)))
     if path.is_file() and os.access(path, os.R_OK):
@@ -24,11 +24,11 @@ def names_gguf(model: str, needed: tuple[str, ...] = (WEIGHTS_FILE, INDEX_FILE))
 
 
 def find_gguf(model: str, revision: str | None, access: HubAccess, timeout: float = 60) -> Path:
-    path = Path(model).expanduser()
+    path = local_path(model)
     if path.is_file():
         return path
     place, _, tag = model.rpartition(":") if ":" in path.name and not path.exists() else (model, "", "")
-    if (path := Path(place).expanduser()).is_dir():
+    if (path := local_path(place)).is_dir():
         return _only_model(path, tag)
     is_file = place.lower().endswith(SUFFIX)
     if path.exists() or path.is_absolute() or place.startswith(".") or (is_file and path.parent.is_dir()):

@@ -23,7 +23,8 @@ def choose_defaults(config: ModelConfig, source: str, overrides: Mapping[str, An
     try:
         SamplingParams(**params)
     except VLLMValidationError as error:
-        raise StartupError(f"generation_config.json: {error}. Pass --generation-config vllm to ignore it") from error
+        advice = "Pass --generation-config vllm to ignore it"
+        raise StartupError(f"{config.generation_source}: {error}. {advice}") from error
     if source != "vllm" and config.generation_refusal:
         raise StartupError(f"{config.generation_refusal}. Pass --generation-config vllm to ignore the model's defaults")
     # As in vLLM, a length that the operator has set is a limit. The model's own is only a default.

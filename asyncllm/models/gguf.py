@@ -38,6 +38,7 @@ def read_config(file: GgufFile, settings: GgufSettings, generation_folder: Path 
         # more of the KV's bits, but most models were trained in bfloat16, and their activations may overflow it.
         dtype=config.dtype or "float16",
         gpu_dtype=config.dtype or "bfloat16",
+        generation_source=config.generation_source if generation_folder else "The GGUF file's general.sampling",
         generation_refusal=refusal or config.generation_refusal,
         qkv_bias=has_bias("attn_q", "attn_qkv"),
         attention_out_bias=has_bias("attn_output"),

@@ -3,13 +3,15 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from asyncllm.checkpoints.files import OnlyGgufError
 from asyncllm.checkpoints.folder import find_folder
 from asyncllm.checkpoints.gguf.corrections import corrected
 from asyncllm.checkpoints.gguf.file import open_gguf
-from asyncllm.checkpoints.gguf.settings import read_settings
+from asyncllm.checkpoints.gguf.settings import GgufSettings, read_settings
 from asyncllm.checkpoints.gguf.vocabulary import build_tokenizer
 from asyncllm.checkpoints.gguf.weights import GgufWeights
 from asyncllm.checkpoints.gguf_lookup import find_gguf, names_gguf
@@ -21,6 +23,9 @@ from asyncllm.models import gguf
 from asyncllm.models.config import ModelConfig
 from asyncllm.text.tokenizer import Tokenizer
 from asyncllm.types.errors import StartupError
+
+if TYPE_CHECKING:
+    from asyncllm.checkpoints.schemes.scheme import Scheme
 
 LOAD_FORMATS = ("auto", "safetensors", "gguf", "dummy")
 
@@ -53,18 +58,22 @@ class FolderModel(StoredModel):
         return Tokenizer.load(self._folder, chat_template)
 
     def read_quantization(self) -> str | None:
+        return self._scheme.name if self._scheme else None
+
+    def open_weights(self) -> WeightSource:
+        if self._scheme is None:
+            return Checkpoint(self._folder)
+        from asyncllm.checkpoints.schemes.source import QuantizedCheckpoint
+
+        return QuantizedCheckpoint(self._folder, self._scheme)
+
+    @cached_property
+    def _scheme(self) -> "Scheme | None":
         if not is_quantized(self._folder):
             return None
         from asyncllm.checkpoints.schemes.config import find_scheme
 
-        return scheme.name if (scheme := find_scheme(self._folder)) else None
-
-    def open_weights(self) -> WeightSource:
-        if not is_quantized(self._folder):
-            return Checkpoint(self._folder)
-        from asyncllm.checkpoints.schemes.source import open_checkpoint
-
-        return open_checkpoint(self._folder)
+        return find_scheme(self._folder)
 
 
 class GgufModel(StoredModel):
@@ -72,23 +81,29 @@ class GgufModel(StoredModel):
         self._file = corrected(open_gguf(path))
 
     def read_config(self, generation_folder: Path | None = None) -> ModelConfig:
-        return self._config_and_weights(generation_folder)[0]
+        config, _ = self._checked
+        return gguf.read_config(self._file, self._settings, generation_folder) if generation_folder else config
 
     def load_tokenizer(self, chat_template: str | None = None) -> Tokenizer:
         return build_tokenizer(self._file.metadata, chat_template)
 
     def read_quantization(self) -> str | None:
-        return self._config_and_weights(None)[1].quantization
+        return self._checked[1].quantization
 
     def open_weights(self) -> WeightSource:
-        weights = self._config_and_weights(None)[1]
+        _, weights = self._checked
         weights.log_widening()
         return weights
 
-    def _config_and_weights(self, generation_folder: Path | None) -> tuple[ModelConfig, GgufWeights]:
+    @cached_property
+    def _settings(self) -> GgufSettings:
+        return read_settings(self._file)
+
+    @cached_property
+    def _checked(self) -> tuple[ModelConfig, GgufWeights]:
         """The config is checked against the tensors, so that nothing is ever sized by a false claim in it."""
-        file, settings = self._file, read_settings(self._file)
-        config = gguf.read_config(file, settings, generation_folder)
+        file, settings = self._file, self._settings
+        config = gguf.read_config(file, settings, None)
         return config, GgufWeights(file, gguf.wanted_tensors(file, settings.architecture, config), settings.tensors)
 
 

@@ -8,6 +8,7 @@ import pytest
 from asyncllm import AsyncLLM, StartupError
 from asyncllm.checkpoints.schemes.config import find_scheme
 from asyncllm.config.quantization import NAMES, check_agreement
+from asyncllm.models.stored import FolderModel
 from tests.tiny_models import TINY_CONFIG, write_tiny_llama
 
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128}
@@ -99,8 +100,8 @@ def test_the_other_places_in_config_json(tmp_path):
 def test_a_quantizers_own_file_counts_unless_the_weights_are_floats(tmp_path):
     (configured(tmp_path, None) / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "W4A8_AWQ"}}')
     with pytest.raises(StartupError, match=r"^hf_quant_config\.json: quant_algo = 'W4A8_AWQ'"):
-        find_scheme(tmp_path)
-    assert find_scheme(write_tiny_llama(tmp_path)) is None
+        FolderModel(tmp_path).read_quantization()
+    assert FolderModel(write_tiny_llama(tmp_path)).read_quantization() is None
 
 
 @pytest.mark.parametrize(

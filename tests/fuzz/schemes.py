@@ -14,9 +14,9 @@ from unittest.mock import patch
 import torch
 from safetensors.torch import save_file
 
-from asyncllm.checkpoints.schemes.source import open_checkpoint
 from asyncllm.checkpoints.schemes.tensors import ModuleTensors
 from asyncllm.models.loader import Loader, MatrixSpec
+from asyncllm.models.stored import FolderModel
 from asyncllm.ops.reference.backend import ReferenceOps
 from asyncllm.types.errors import StartupError
 from tests.fuzz.target import Target
@@ -42,7 +42,7 @@ def load(data):
     with tempfile.TemporaryDirectory() as path:
         Path(path, "config.json").write_bytes(b'{"quantization_config": %b}' % data.partition(b"\n")[0])
         save_file(make_tensors(data), Path(path, "model.safetensors"))
-        loader = Loader(open_checkpoint(Path(path)), ReferenceOps(torch.float32), 16)
+        loader = Loader(FolderModel(Path(path)).open_weights(), ReferenceOps(torch.float32), 16)
         return loader.matrix(MatrixSpec(("m",), (OUTPUTS,), INPUTS)).segments[0]
 
 

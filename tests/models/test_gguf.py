@@ -138,11 +138,40 @@ def test_end_tokens_are_found_by_id_and_by_text(tmp_path):
     assert config.eos_token_ids == {1, 7, 9, len(METADATA["tokenizer.ggml.tokens"])}
 
 
-@pytest.mark.parametrize("setting", [{"mirostat": 2}, {"penalty_last_n": 64, "penalty_repeat": 1.2}])
-def test_a_sampler_that_we_lack_is_refused_unless_the_defaults_are_ignored(tmp_path, setting):
+@pytest.mark.parametrize(
+    ("ends", "others"),
+    [
+        (["<|end|>"], ["<|user|>"]),  # Phi-3
+        (["<|return|>", "<|call|>"], ["<|end|>"]),  # gpt-oss
+        (["<turn|>", "<|tool_response>"], ["<tool_call|>"]),  # Gemma 4
+        (["<|user|>", "<|observation|>"], ["[gMASK]"]),  # GLM
+    ],
+)
+def test_which_markers_end_an_answer_depends_on_the_model(tmp_path, ends, others):
+    metadata = small_byte_level(dict.fromkeys(ends + others, CONTROL))
+    config = find_model(write_tiny_gguf(tmp_path / "tiny.gguf", metadata=metadata)).read_config()
+    assert {metadata["tokenizer.ggml.tokens"][token] for token in config.eos_token_ids} == {"</s>", *ends}
+
+
+@pytest.mark.parametrize("name", ["m" * 300, "m" * 300 + ".gguf", "m" * 300 + ":Q4_0"])
+@pytest.mark.parametrize("setting", ["model", "tokenizer"])
+def test_a_name_that_is_too_long_for_a_path_is_refused(original, name, setting):
+    assert "File name too long" in refusal(**{"model": original, setting: name})
+
+
+@pytest.mark.parametrize(
+    ("setting", "cause"),
+    [
+        ({"mirostat": 2}, "general.sampling.mirostat = 2"),
+        ({"penalty_last_n": 64, "penalty_repeat": 1.2}, "general.sampling.penalty_last_n = 64"),
+        ({"temp": "hot"}, "general.sampling.temp must be a finite number"),
+        ({"top_p": 1.5}, "general.sampling: top_p"),
+    ],
+)
+def test_a_sampler_that_we_lack_is_refused_unless_the_defaults_are_ignored(tmp_path, setting, cause):
     metadata = {f"general.sampling.{key}": value for key, value in setting.items()}
     file = write_tiny_gguf(tmp_path / "tiny.gguf", metadata=metadata)
-    assert f"{next(iter(metadata))} = " in refusal(file)
+    assert cause in refusal(file)
     assert scores(file, generation_config="vllm")
 
 

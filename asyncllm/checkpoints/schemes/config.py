@@ -7,7 +7,7 @@ import msgspec
 
 from asyncllm.checkpoints.files import read_json, read_optional_json
 from asyncllm.checkpoints.schemes import auto_round, awq, compressed_tensors, fp8, gptq, modelopt
-from asyncllm.checkpoints.schemes.detection import OWN_FILES, is_quantized, methods_with_file, settings_in_config
+from asyncllm.checkpoints.schemes.detection import OWN_FILES, methods_with_file, settings_in_config
 from asyncllm.checkpoints.schemes.scheme import Scheme, Settings, UnsupportedSettingError, require_one_of
 from asyncllm.types.errors import StartupError
 
@@ -22,10 +22,8 @@ METHODS: dict[str, Callable[[Settings], Scheme]] = {
 }
 
 
-def find_scheme(folder: Path) -> Scheme | None:
-    """None for a checkpoint of floats."""
-    if not is_quantized(folder):
-        return None
+def find_scheme(folder: Path) -> Scheme:
+    """For a checkpoint that `is_quantized`."""
     file, settings = "config.json: quantization_config", settings_in_config(read_json(folder / "config.json"))
     with_file = methods_with_file(folder)
     if not isinstance(settings, dict):

@@ -7,18 +7,12 @@ import torch
 from torch import Tensor
 
 from asyncllm.checkpoints.safetensors import Checkpoint
-from asyncllm.checkpoints.schemes.config import find_scheme
 from asyncllm.checkpoints.schemes.scheme import Scheme
 from asyncllm.checkpoints.schemes.tensors import ModuleTensors
 from asyncllm.ops.formats.stored import QuantizedWeight
 from asyncllm.ops.reference.backend import ReferenceOps
 
 _OTHER_NAMES_FOR_WEIGHT = ("qweight", "weight_packed")
-
-
-def open_checkpoint(folder: Path) -> Checkpoint:
-    scheme = find_scheme(folder)
-    return Checkpoint(folder) if scheme is None else QuantizedCheckpoint(folder, scheme)
 
 
 class QuantizedCheckpoint(Checkpoint):

@@ -4,8 +4,8 @@ import shutil
 import torch
 from safetensors.torch import load_file, save_file
 
-from asyncllm.checkpoints.schemes.source import open_checkpoint
 from asyncllm.models.loader import Loader, MatrixSpec
+from asyncllm.models.stored import FolderModel
 from asyncllm.ops.select import select_ops
 
 
@@ -17,7 +17,7 @@ def load_matrices(folder, shapes):
     """Yields each module's name and matrix, as the default back end keeps it."""
     ops = select_ops("auto", torch.device("cpu"), torch.float32)
     try:
-        loader = Loader(open_checkpoint(folder), ops, 16)
+        loader = Loader(FolderModel(folder).open_weights(), ops, 16)
         for module, (outputs, inputs) in shapes.items():
             yield module, loader.matrix(MatrixSpec((module,), (outputs,), inputs)).segments[0]
     finally:
