@@ -4,9 +4,10 @@ import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from asyncllm.checkpoints.files import read_json
+from asyncllm.models.attention_config import AttentionConfig
 from asyncllm.models.families import FAMILIES
 from asyncllm.models.families.family import OPTIONS, Family, Settings
 from asyncllm.models.fields import CONFIG_FIELDS, GENERATION_FIELDS
@@ -30,7 +31,7 @@ _ACTIVATIONS = {"silu": "silu", "swish": "silu", "gelu_pytorch_tanh": "gelu", "g
 KV_KEY_FIELDS = (
     *("family", "hidden_size", "intermediate_size", "layers", "heads", "kv_heads", "head_size", "norm_eps"),
     *("activation", "attention_scale", "attention_cap", "windows", "rope", "window_rope"),
-    *("qkv_bias", "attention_out_bias", "mlp_bias"),
+    *("qkv_bias", "attention_out_bias", "mlp_bias", "attention"),
 )
 
 
@@ -51,16 +52,18 @@ class ModelConfig:
     hidden_size: int
     intermediate_size: int
     layers: int
+    attention: tuple[AttentionConfig, ...]  # each layer's
+    # From here to `window_rope` are the shared settings, which `Family.attention` may change for a layer.
     heads: int
     kv_heads: int
     head_size: int
-    norm_eps: float
-    activation: str
     attention_scale: float
-    attention_cap: float  # the soft cap on attention scores, or 0
     windows: tuple[int, ...]  # each layer's sliding window, or 0 if it has none
     rope: Rope
     window_rope: Rope  # for the layers that have a window
+    attention_cap: float  # the soft cap on attention scores, or 0
+    norm_eps: float
+    activation: str
     qkv_bias: bool
     attention_out_bias: bool
     mlp_bias: bool
@@ -90,11 +93,18 @@ class ModelConfig:
         size, number = checked.size, checked.number
         hidden, heads, layers = size("hidden_size"), size("num_attention_heads"), size("num_hidden_layers")
         kv_heads, head_size = size("num_key_value_heads", heads), size("head_dim", hidden // heads)
-        if heads % kv_heads:
-            raise StartupError(f"config.json: {heads} attention heads can't share {kv_heads} key/value heads evenly")
-        rope, window_rope = ({}, {}) if family.names.positions else read_ropes(config, head_size)
+        rope, window_rope = (
+            ({}, {}) if family.names.positions else read_ropes(config, head_size, family.ropes_by_layer_type)
+        )
         if rope and rope["width"] != head_size and "partial_rotary_factor" not in family.options:
             raise StartupError(f"config.json: partial_rotary_factor is not supported for {family.model_type} models")
+        scale = number("query_pre_attn_scalar", head_size) ** -0.5
+        windows = tuple(size("sliding_window") if has else 0 for has in _has_windows(family, config, layers))
+        norm: Literal["head"] | None = "head" if family.names.query_key_norms else None
+        shared = [
+            AttentionConfig(heads, kv_heads, head_size, scale, window, window_rope if window else rope, norm)
+            for window in windows
+        ]
         return cls(
             family=family,
             vocab_size=size("vocab_size"),
@@ -109,14 +119,15 @@ class ModelConfig:
             hidden_size=hidden,
             intermediate_size=size("intermediate_size", None if family.gated else 4 * hidden),
             layers=layers,
+            attention=tuple(_read_attention(family, checked, layer, usual) for layer, usual in enumerate(shared)),
             heads=heads,
             kv_heads=kv_heads,
             head_size=head_size,
             norm_eps=number("rms_norm_eps", 1e-6),
             activation=_ACTIVATIONS[config.get("hidden_act", "silu")],
-            attention_scale=number("query_pre_attn_scalar", head_size) ** -0.5,
+            attention_scale=scale,
             attention_cap=number("attn_logit_softcapping", 0),
-            windows=tuple(size("sliding_window") if has else 0 for has in _has_windows(family, config, layers)),
+            windows=windows,
             rope=rope,
             window_rope=window_rope,
             qkv_bias=bool(config.get("qkv_bias", config.get("attention_bias"))),
@@ -139,8 +150,8 @@ class ModelConfig:
     @property
     def is_plain_llama(self) -> bool:
         biased = self.qkv_bias or self.attention_out_bias or self.mlp_bias
-        whole_rope = self.rope.get("width") == self.head_size
-        return self.activation == "silu" and whole_rope and not (biased or self.attention_cap or any(self.windows))
+        usual = self.rope.get("width") == self.head_size and not (self.family.attention or self.family.names.sinks)
+        return self.activation == "silu" and usual and not (biased or self.attention_cap or any(self.windows))
 
     def describe_kv(self, context: int) -> bytes:
         """The settings that shape the KV, as the exact bytes that go into the key of every stored chunk.
@@ -151,6 +162,8 @@ class ModelConfig:
         settings = {name: getattr(self, name) for name in KV_KEY_FIELDS}
         settings |= {name: for_context(settings[name], context) for name in ("rope", "window_rope")}
         settings["family"] = self.family.model_type
+        # Unless the family changes it, each layer's attention follows from the other settings.
+        settings["attention"] = self.family.attention and [layer.describe() for layer in self.attention]
         return json.dumps({name: value for name, value in settings.items() if value}, sort_keys=True).encode()
 
 
@@ -162,6 +175,7 @@ def _read_settings(stored: Settings) -> tuple[Family, Settings]:
     # Options that this family doesn't read are dropped. partial_rotary_factor is kept so that `read` can refuse it,
     # because other engines apply it to any family.
     ignored = set(OPTIONS) - {*family.options, "partial_rotary_factor"}
+    ignored |= {"rope_parameters"} if config.get("rope_parameters") is None else set()  # null asks for the default
     config = {**family.defaults, **{name: config[name] for name in config.keys() - ignored}, **family.fixed}
     config |= {ours: config[theirs] for ours, theirs in family.aliases.items() if config.get(theirs) is not None}
     config = {name: value for name, value in config.items() if value is not None}
@@ -169,7 +183,7 @@ def _read_settings(stored: Settings) -> tuple[Family, Settings]:
         raise StartupError(
             f"hidden_act {config['hidden_act']!r} is not supported; these are: {', '.join(_ACTIVATIONS)}"
         )
-    if refusal := CONFIG_FIELDS.refusal("config.json", config):
+    if refusal := (CONFIG_FIELDS | family.fields).refusal("config.json", config):
         raise StartupError(refusal)
     return family, config
 
@@ -189,6 +203,15 @@ def _find_family(config: Settings) -> Family:
     raise StartupError(
         f"architecture {architecture or model_type!r} is not supported; these are: {', '.join(FAMILIES)}"
     )
+
+
+def _read_attention(family: Family, settings: CheckedSettings, layer: int, usual: AttentionConfig) -> AttentionConfig:
+    own = family.attention(settings, layer, usual) if family.attention else usual
+    if own.heads % own.kv_heads:
+        raise StartupError(
+            f"config.json: {own.heads} attention heads can't share {own.kv_heads} key/value heads evenly"
+        )
+    return own
 
 
 def _generation_defaults(generation: Settings) -> dict[str, Any]:

@@ -1,4 +1,7 @@
-"""Classes each field of config.json and generation_config.json as honoured, harmless to ignore, or refused."""
+"""Classes each field of config.json and generation_config.json as honoured, harmless to ignore, or refused.
+
+The fields that only one family has are classed in its own file.
+"""
 
 from asyncllm.types.field_table import FieldTable
 
@@ -60,7 +63,7 @@ ROPE_FIELDS = FieldTable(
         "short_factor", "long_factor", "low_freq_factor", "high_freq_factor",
     },
     harmless={"mrope_section"},  # it matters only for the positions of an image
-    # Only Gemma 3 may have RoPE settings for each kind of layer. `read_ropes` unpacks those before this check.
+    # Only some families may have RoPE settings for each kind of layer. `read_ropes` unpacks those before this check.
     refused={"full_attention": (), "sliding_attention": ()},
 )
 

@@ -16,16 +16,18 @@ Frequencies = npt.NDArray[np.float64]
 _TRAINED = "original_max_position_embeddings"  # the context length that the model was trained on
 
 
-def read_ropes(config: Mapping[str, Any], head_size: int) -> tuple[Rope, Rope]:
-    """The settings for the layers without a sliding window, and for those with one. They differ only in Gemma 3."""
+def read_ropes(config: Mapping[str, Any], head_size: int, by_layer_type: bool = False) -> tuple[Rope, Rope]:
+    """The settings for the layers without a sliding window, and for those with one."""
     scaling, parameters = (config.get(name) or {} for name in ("rope_scaling", "rope_parameters"))
     if not (isinstance(scaling, dict) and isinstance(parameters, dict)):
         raise StartupError("config.json: rope_scaling and rope_parameters must be objects")
-    if "rope_local_base_freq" not in config:
+    if not by_layer_type:
         rope = _normalize({"rope_theta": parameters.get("rope_theta")} | (scaling or parameters), config, head_size)
         return rope, rope
     full, sliding = (parameters.get(f"{kind}_attention") or {} for kind in ("full", "sliding"))
-    local = {"rope_theta": config["rope_local_base_freq"]} | sliding
+    if not (isinstance(full, dict) and isinstance(sliding, dict)) or (parameters and not (full or sliding)):
+        raise StartupError("config.json: rope_parameters must hold objects for full_attention and sliding_attention")
+    local = {"rope_theta": config.get("rope_local_base_freq")} | sliding
     return _normalize(full | scaling, config, head_size), _normalize(local, config, head_size)
 
 
@@ -52,6 +54,8 @@ def _normalize(nested: Rope, config: Mapping[str, Any], head_size: int) -> Rope:
             "rope_type": kind,
             "width": int(head_size * share),
         }
+        if kind == "proportional":
+            rope |= {"width": head_size, "turning_pairs": rope["width"] // 2}
         if rope["width"] % 2 or not 0 < rope["width"] <= head_size:
             raise ValueError(f"it would rotate {rope['width']} of a head's {head_size} elements")
         if kind in ("llama3", "yarn", "longrope"):
@@ -130,6 +134,11 @@ def _longrope(rope: Rope, plain: Frequencies) -> tuple[Frequencies, float]:
     return plain / np.array(rope["factors"], np.float64).reshape(plain.shape), rope.get("attention_factor", gain)
 
 
+def _proportional(rope: Rope, plain: Frequencies) -> tuple[Frequencies, float]:
+    """The frequencies are those of the whole head, but only the first pairs turn."""
+    return np.where(np.arange(len(plain)) < rope["turning_pairs"], plain, 0) / float(rope.get("factor", 1)), 1
+
+
 # For each type of RoPE, a function that gives the scaled frequencies, and a factor to multiply the whole table by.
 _SCALINGS: dict[str, Callable[[Rope, Frequencies], tuple[Frequencies, float]]] = {
     "default": lambda rope, plain: (plain, 1),
@@ -137,4 +146,5 @@ _SCALINGS: dict[str, Callable[[Rope, Frequencies], tuple[Frequencies, float]]] =
     "llama3": _llama3,
     "yarn": _yarn,
     "longrope": _longrope,
+    "proportional": _proportional,
 }

@@ -1,6 +1,6 @@
 """Reads numbers out of config.json, and refuses by name those that make no sense."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from asyncllm.types.errors import StartupError
@@ -21,3 +21,18 @@ class CheckedSettings(NamedTuple):
         if not isinstance(value, int | float) or not (value > 0 or value == default):
             raise StartupError(f"config.json: {self.aliases.get(name, name)} must be a positive number, not {value!r}")
         return float(value)
+
+    def for_layer(self, name: str, layer: int) -> "CheckedSettings":
+        """These settings, with a list that has an entry for each layer replaced by this layer's entry."""
+        entries, layers = self.values.get(name), self.size("num_hidden_layers")
+        if not isinstance(entries, list) or len(entries) < layers:
+            raise StartupError(
+                f"config.json: {name} must list a value for each of {layers} layers, not {entries!r:.80}"
+            )
+        return self._replace(values={**self.values, name: entries[layer]})
+
+    def choice(self, name: str, choices: Sequence[object]) -> Any:
+        if (value := self.values.get(name)) not in choices:
+            listed = ", ".join(map(repr, choices))
+            raise StartupError(f"config.json: {name} = {value!r:.80} is not supported; these are: {listed}")
+        return value

@@ -17,6 +17,14 @@ class FieldTable:
     def __contains__(self, name: str) -> bool:
         return name in self.honoured or name in self.harmless or name in self.refused
 
+    def __or__(self, other: "FieldTable") -> "FieldTable":
+        """Where both class a field, `other` decides."""
+        return FieldTable(
+            {name for name in self.honoured if name not in other} | set(other.honoured),
+            {name for name in self.harmless if name not in other} | set(other.harmless),
+            {name: neutral for name, neutral in self.refused.items() if name not in other} | dict(other.refused),
+        )
+
     def refusal(self, file: str, settings: Mapping[str, Any]) -> str | None:
         """An error message for the first refused field that `settings` turns on, or None if there is none."""
         for name, neutral in self.refused.items():

@@ -41,7 +41,7 @@ def test_every_field_of_a_family_is_classed(architecture):
     names = {field.name for field in dataclasses.fields(config)} | found(READ, code) | found(LOOKED_UP, code)
     names |= found(TAKEN, inspect.getmodule(config), transformers.PreTrainedConfig.__post_init__)
     assert {"vocab_size", "tie_word_embeddings"} <= names
-    assert unclassed(names, CONFIG_FIELDS) == []
+    assert unclassed(names, CONFIG_FIELDS | FAMILIES[architecture].fields) == []
 
 
 def test_every_field_that_the_shared_code_looks_up_is_classed():

@@ -6,6 +6,7 @@ from hashlib import sha256
 
 import pytest
 
+from asyncllm.models.attention_config import AttentionConfig
 from asyncllm.models.config import KV_KEY_FIELDS, ModelConfig
 from tests.families import CONFIGS
 
@@ -43,11 +44,20 @@ def test_every_field_is_either_in_the_key_or_known_not_to_shape_the_kv():
     assert sorted(names) == sorted(KV_KEY_FIELDS + OUTSIDE_THE_KEY), "list it in KV_KEY_FIELDS or OUTSIDE_THE_KEY"
 
 
-@pytest.mark.parametrize("field", KV_KEY_FIELDS)
+@pytest.mark.parametrize("field", [field for field in KV_KEY_FIELDS if field != "attention"])
 def test_each_listed_field_changes_the_key(tmp_path, field):
     config, gemma = read_config(tmp_path, "llama"), read_config(tmp_path, "gemma3")
     other = {"family": gemma.family, "rope": gemma.rope, "window_rope": gemma.rope}.get(field, "another value")
     assert dataclasses.replace(config, **{field: other}).describe_kv(64) != config.describe_kv(64)
+
+
+@pytest.mark.parametrize("field", AttentionConfig._fields)
+def test_all_that_a_family_can_change_in_a_layers_attention_changes_the_key(tmp_path, field):
+    config = read_config(tmp_path, "llama")
+    config = dataclasses.replace(config, family=dataclasses.replace(config.family, attention=lambda *given: given[-1]))
+    first, second = config.attention
+    changed = (first, second._replace(**{field: 0 if field == "kv_layer" else "another value"}))
+    assert dataclasses.replace(config, attention=changed).describe_kv(64) != config.describe_kv(64)
 
 
 @pytest.mark.parametrize("name", CONFIGS)

@@ -4,6 +4,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from asyncllm.models.attention_config import AttentionConfig
+from asyncllm.models.settings import CheckedSettings
+from asyncllm.types.field_table import FieldTable
+
 Settings = Mapping[str, Any]  # the contents of a config.json
 
 # `transformers` reads these settings only for some families, and ignores them in the config.json of any other.
@@ -23,12 +27,14 @@ class Names(NamedTuple):
     positions: str | None = None  # learned position embeddings, for a family without RoPE
     layers: str = "layers"
     final_norm: str = "norm"
-    attention_norm: str = "input_layernorm"
+    attention_norm: str | None = "input_layernorm"
     qkv: tuple[str, ...] = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")  # one name if they are fused
     query_key_norms: tuple[str, str] | None = None
+    sinks: str | None = None  # a tensor, not a module
+    attention_gate: str = "self_attn.g_proj"  # only read if `AttentionConfig.gate` is set
     attention_out: str = "self_attn.o_proj"
     attention_out_norm: str | None = None
-    mlp_norm: str = "post_attention_layernorm"
+    mlp_norm: str | None = "post_attention_layernorm"
     up: tuple[str, ...] = ("mlp.gate_proj", "mlp.up_proj")  # one name if they are fused, or if there is no gate
     down: str = "mlp.down_proj"
     mlp_out_norm: str | None = None
@@ -40,11 +46,16 @@ class Family:
     bare_architecture: str  # the class of the decoder without a head, which is how embedding models are saved
     names: Names = field(default_factory=Names)
     options: tuple[str, ...] = ()  # which of OPTIONS `transformers` reads for this family
+    # How it classes the fields that CONFIG_FIELDS lacks, or classes otherwise.
+    fields: FieldTable = field(default_factory=lambda: FieldTable(set(), set(), {}))
     defaults: Settings = field(default_factory=dict)  # used where config.json leaves a setting out
     fixed: Settings = field(default_factory=dict)  # used whatever config.json says
     aliases: Mapping[str, str] = field(default_factory=dict)  # from Llama's name for a setting to this family's
     # Whether a layer has a sliding window, when `layer_types` doesn't say. It is None if no layer ever has one.
     has_window: Callable[[Settings, int], bool] | None = None
+    ropes_by_layer_type: bool = False  # layers with a window and those without have RoPE settings of their own
+    # A layer's attention, given its index and what the shared settings make of it. None if those say it all.
+    attention: Callable[[CheckedSettings, int, AttentionConfig], AttentionConfig] | None = None
     layer_norm: bool = False  # LayerNorm in place of RMSNorm
     norm_offset: float = 0  # added to the norms' stored weights
     scales_embedding: bool = False  # embeddings are multiplied by the square root of the hidden size

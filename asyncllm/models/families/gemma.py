@@ -41,6 +41,7 @@ GEMMA3 = replace(
     bare_architecture="Gemma3TextModel",
     image_modules=("vision_tower.", "multi_modal_projector."),
     options=(*_OPTIONS, "rope_local_base_freq"),
+    ropes_by_layer_type=True,
     names=GEMMA2.names._replace(query_key_norms=("self_attn.q_norm", "self_attn.k_norm")),
     defaults=_DEFAULTS
     | {"vocab_size": 262208, "max_position_embeddings": 131072, "rope_theta": 1e6, "rope_local_base_freq": 1e4},

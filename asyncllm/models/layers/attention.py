@@ -1,16 +1,17 @@
-"""Grouped-query attention over the paged KV cache, with or without a sliding window."""
+"""Grouped-query attention over the paged KV cache. `AttentionConfig` lists the ways in which a layer's may differ."""
 
 from dataclasses import dataclass
 from functools import cached_property
 
-import torch
 from torch import Tensor
 
-from asyncllm.kvcache.groups.layers import LayerCache
+from asyncllm.kvcache.groups.layers import LayerCache, SharedCache
+from asyncllm.models.attention_config import AttentionConfig
 from asyncllm.models.config import ModelConfig
 from asyncllm.models.cost import PartCost
 from asyncllm.models.layers.forward_pass import ForwardPass
-from asyncllm.models.layers.norm import Norm, load_norm
+from asyncllm.models.layers.norm import Norm, load_optional_norm
+from asyncllm.models.layers.qkv_steps import QkvStep, load_qkv_steps
 from asyncllm.models.loader import Loader, MatrixSpec
 from asyncllm.ops.operands import FusedMatrix
 
@@ -21,67 +22,86 @@ class AttentionSpec:
     layer: int
 
     @property
-    def window(self) -> int:
-        return self.config.windows[self.layer]
+    def own(self) -> AttentionConfig:
+        return self.config.attention[self.layer]
+
+    @property
+    def qkv_widths(self) -> tuple[int, ...]:
+        """Of a row's queries, keys and values, or of its queries alone if it reads another layer's KV."""
+        queries, keys = self.own.heads * self.own.head_size, self.own.kv_heads * self.own.head_size
+        return (queries, keys, keys) if self.own.kv_layer is None else (queries,)
 
     @cached_property
-    def matrices(self) -> tuple[MatrixSpec, MatrixSpec]:
-        config, family = self.config, self.config.family
-        hidden, queries, keys = config.hidden_size, config.heads * config.head_size, config.kv_heads * config.head_size
+    def matrices(self) -> tuple[MatrixSpec, ...]:
+        """The projection to queries, keys and values; the one back; and the gate's, if there is one."""
+        config, own, family = self.config, self.own, self.config.family
+        hidden, names, queries = config.hidden_size, family.names, self.qkv_widths[0]
+        projected = self.qkv_widths[: 2 if own.keys_are_values else 3]
+        qkv = MatrixSpec(names.qkv[: len(projected)], projected, hidden, config.qkv_bias, family.transposed)
+        out = MatrixSpec((names.attention_out,), (hidden,), queries, config.attention_out_bias, family.transposed)
+        if own.gate is None:
+            return qkv, out
+        return qkv, out, MatrixSpec((names.attention_gate,), (own.heads if own.gate == "head" else queries,), hidden)
+
+    @property
+    def cache(self) -> LayerCache | SharedCache:
+        own = self.own
         return (
-            MatrixSpec(family.names.qkv, (queries, keys, keys), hidden, config.qkv_bias, family.transposed),
-            MatrixSpec((family.names.attention_out,), (hidden,), queries, config.attention_out_bias, family.transposed),
+            LayerCache(own.kv_heads, own.head_size, own.window) if own.kv_layer is None else SharedCache(own.kv_layer)
         )
 
     @property
-    def cache(self) -> LayerCache:
-        return LayerCache(self.config.kv_heads, self.config.head_size, self.window)
-
-    @property
     def cost(self) -> PartCost:
-        per_key = 2 * self.config.heads * self.config.head_size
-        return PartCost(sum(matrix.elements for matrix in self.matrices), per_key, self.window)
+        return PartCost(sum(matrix.elements for matrix in self.matrices), 2 * self.qkv_widths[0], self.own.window)
 
     def load(self, loader: Loader, prefix: str) -> "Attention":
-        config, names, (qkv, out) = self.config, self.config.family.names, self.matrices
-        query_key_norm = None
-        if names.query_key_norms:
-            query, key = (load_norm(config, loader, prefix + name, config.head_size) for name in names.query_key_norms)
-            query_key_norm = torch.stack([query.weight] * config.heads + [key.weight] * config.kv_heads)
+        config, names, (qkv, out, *gate) = self.config, self.config.family.names, self.matrices
+        rope = loader.rope_table(self.own.rope)
         return Attention(
             self,
-            query_key_norm,
-            rope=loader.rope_table(config.window_rope if self.window else config.rope),
-            norm=load_norm(config, loader, prefix + names.attention_norm),
+            rope,
+            steps=load_qkv_steps(config, self.own, loader, prefix, positions=len(rope)),
+            norm=load_optional_norm(config, loader, prefix, names.attention_norm),
             qkv=loader.matrix(qkv, prefix),
             out=loader.matrix(out, prefix),
-            out_norm=load_norm(config, loader, prefix + names.attention_out_norm) if names.attention_out_norm else None,
+            out_norm=load_optional_norm(config, loader, prefix, names.attention_out_norm),
+            gate=loader.matrix(gate[0], prefix) if gate else None,
+            sinks=loader.vector(prefix + names.sinks, self.own.heads) if names.sinks else None,
         )
 
 
 @dataclass(frozen=True, eq=False)
 class Attention:
     spec: AttentionSpec
-    query_key_norm: Tensor | None  # a row for each query head and each key head
     rope: Tensor
-    norm: Norm
+    steps: list[QkvStep]
+    norm: Norm | None
     qkv: FusedMatrix
     out: FusedMatrix
     out_norm: Norm | None
+    gate: FusedMatrix | None
+    sinks: Tensor | None
 
     @property
-    def matrices(self) -> tuple[FusedMatrix, FusedMatrix]:
-        return self.qkv, self.out
+    def matrices(self) -> tuple[FusedMatrix, ...]:
+        return (self.qkv, self.out, self.gate) if self.gate else (self.qkv, self.out)
 
     def mix(self, fwd: ForwardPass) -> Tensor:
-        ops, config, window = fwd.ops, self.spec.config, self.spec.window
-        batch, kv, index = fwd.cache(self.spec.layer)
-        qkv = fwd.linear(fwd.normed(self.norm), self.qkv, fwd.buffer("qkv", self.qkv.outputs))
-        if self.query_key_norm is not None:
-            ops.head_norm(qkv, self.query_key_norm, config.norm_eps)
-        ops.rope_write_kv(batch, qkv, self.rope, kv, index)
+        ops, own, cap = fwd.ops, self.spec.own, self.spec.config.attention_cap
+        normed = fwd.normed(self.norm)
+        qkv = fwd.linear(normed, self.qkv, fwd.buffer("qkv", sum(self.spec.qkv_widths)))
+        for step in self.steps:
+            qkv = step(fwd, qkv)
+        if own.kv_layer is None:
+            batch, kv, index = fwd.cache(self.spec.layer)
+            ops.rope_write_kv(batch, qkv, self.rope, kv, index)
+        else:
+            batch, kv, index = fwd.cache(own.kv_layer)
+            ops.rotate(batch, qkv, self.rope, own.head_size)
         attended = fwd.buffer("attended", self.out.inputs)
-        ops.attention(batch, qkv, kv, index, config.attention_scale, window, attended, config.attention_cap)
+        ops.attention(batch, qkv, kv, index, own.scale, own.window, attended, cap, self.sinks)
+        if self.gate:
+            ops.softplus_gate(attended, fwd.linear(normed, self.gate, fwd.buffer("gates", self.gate.outputs)))
         return attended
 
     def project(self, fwd: ForwardPass, mixed: Tensor) -> None:

@@ -54,10 +54,15 @@ class ForwardPass:
             self._update = self.buffer("update", self._hidden_size)
             self.ops.embed(self.batch._replace(tokens=self.batch.positions), positions.segments[0], self._update)
 
-    def normed(self, norm: Norm, out: Tensor | None = None) -> Tensor:
-        """Add the waiting update to the residual stream, and return the norm of the sum."""
+    def normed(self, norm: Norm | None, out: Tensor | None = None) -> Tensor:
+        """Add the waiting update to the residual stream, and return the norm of the sum, or without one the sum."""
+        update, self._update = self._update, None
+        if norm is None:
+            if update is not None:
+                self.ops.add_scale(update, self._residual, 1)
+            return self._residual
         out = self.buffer("normed", self._hidden_size) if out is None else out
-        self.ops.add_norm(self._update, self._residual, norm.weight, norm.eps, out, norm.bias)
+        self.ops.add_norm(update, self._residual, norm.weight, norm.eps, out, norm.bias)
         return out
 
     def linear(self, x: Tensor, matrix: FusedMatrix, out: Tensor) -> Tensor:

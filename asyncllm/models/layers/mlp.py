@@ -6,7 +6,7 @@ from functools import cached_property
 from asyncllm.models.config import ModelConfig
 from asyncllm.models.cost import PartCost
 from asyncllm.models.layers.forward_pass import ForwardPass
-from asyncllm.models.layers.norm import Norm, load_norm
+from asyncllm.models.layers.norm import Norm, load_optional_norm
 from asyncllm.models.loader import Loader, MatrixSpec
 from asyncllm.ops.kernels import ACTIVATIONS, Activation
 from asyncllm.ops.operands import FusedMatrix
@@ -33,17 +33,17 @@ class MlpSpec:
         config, names, (up, down) = self.config, self.config.family.names, self.matrices
         return Mlp(
             ACTIVATIONS[config.activation],
-            norm=load_norm(config, loader, prefix + names.mlp_norm),
+            norm=load_optional_norm(config, loader, prefix, names.mlp_norm),
             up=loader.matrix(up, prefix),
             down=loader.matrix(down, prefix),
-            out_norm=load_norm(config, loader, prefix + names.mlp_out_norm) if names.mlp_out_norm else None,
+            out_norm=load_optional_norm(config, loader, prefix, names.mlp_out_norm),
         )
 
 
 @dataclass(frozen=True, eq=False)
 class Mlp:
     activation: Activation
-    norm: Norm
+    norm: Norm | None
     up: FusedMatrix  # with a gate: the gate's rows, then the up projection's
     down: FusedMatrix
     out_norm: Norm | None

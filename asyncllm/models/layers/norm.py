@@ -18,3 +18,7 @@ def load_norm(config: ModelConfig, loader: Loader, module: str, size: int | None
     size = size or config.hidden_size
     weight = loader.vector(f"{module}.weight", size) + config.family.norm_offset
     return Norm(weight, loader.vector(f"{module}.bias", size) if config.family.layer_norm else None, config.norm_eps)
+
+
+def load_optional_norm(config: ModelConfig, loader: Loader, prefix: str, name: str | None) -> Norm | None:
+    return load_norm(config, loader, prefix + name) if name else None
