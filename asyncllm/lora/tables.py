@@ -95,8 +95,7 @@ class ProgramWithTables:
         for head, rows in _rows_by_table(self._tables.heads, spans, lambda span: span.logit_rows):
             logits = self._logits.new_empty(len(rows), head.outputs)
             self._ops.linear(self._states[rows], head, logits)
-            if cap := self._model.config.logit_cap:
-                self._ops.soft_cap(logits, cap)
+            self._model.finish_logits(self._ops, logits)
             self._logits[rows] = logits
 
 

@@ -9,7 +9,7 @@ class QueryGrowth(NamedTuple):
     """The query at position p is multiplied by `1 + strength * ln(1 + p // period)`."""
 
     strength: float
-    period: int
+    period: float
 
 
 class AttentionConfig(NamedTuple):

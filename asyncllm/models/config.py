@@ -8,8 +8,8 @@ from typing import Any, Literal, Self
 
 from asyncllm.checkpoints.files import read_json
 from asyncllm.models.attention_config import AttentionConfig
-from asyncllm.models.families import FAMILIES
-from asyncllm.models.families.family import OPTIONS, Family, Settings
+from asyncllm.models.families import FAMILIES, MULTIMODAL
+from asyncllm.models.families.family import OPTIONS, Family, Multimodal, Settings
 from asyncllm.models.fields import CONFIG_FIELDS, GENERATION_FIELDS
 from asyncllm.models.pooling import PoolingConfig
 from asyncllm.models.rope import Rope, for_context, read_ropes, short_context
@@ -32,6 +32,7 @@ KV_KEY_FIELDS = (
     *("family", "hidden_size", "intermediate_size", "layers", "heads", "kv_heads", "head_size", "norm_eps"),
     *("activation", "attention_scale", "attention_cap", "windows", "rope", "window_rope"),
     *("qkv_bias", "attention_out_bias", "mlp_bias", "attention"),
+    *("embedding_multiplier", "residual_multiplier"),
 )
 
 
@@ -44,6 +45,7 @@ class ModelConfig:
     max_positions: int
     tied_embeddings: bool
     logit_cap: float  # the soft cap on the final logits, or 0
+    logit_divisor: float | None
     dtype: str | None
     eos_token_ids: frozenset[int]
     generation_defaults: Mapping[str, Any]  # keyed by the names of SamplingParams' fields
@@ -68,6 +70,8 @@ class ModelConfig:
     qkv_bias: bool
     attention_out_bias: bool
     mlp_bias: bool
+    embedding_multiplier: float | None
+    residual_multiplier: float | None  # on what each part adds to the residual stream
     gpu_dtype: str | None = None  # takes the place of `dtype` on a GPU
 
     @classmethod
@@ -110,8 +114,9 @@ class ModelConfig:
             family=family,
             vocab_size=size("vocab_size"),
             max_positions=_extended_positions(size("max_position_embeddings"), rope),
-            tied_embeddings=bool(config.get("tie_word_embeddings")),
+            tied_embeddings=bool(config.get("tie_word_embeddings") or stored.get("tie_word_embeddings")),
             logit_cap=number("final_logit_softcapping", 0),
+            logit_divisor=checked.optional_number("logits_scaling"),
             dtype=config.get("dtype", config.get("torch_dtype")),
             eos_token_ids=frozenset().union(*(_eos_token_ids(one) for one in (stored, config, generation))),
             generation_defaults=_generation_defaults(generation),
@@ -133,8 +138,10 @@ class ModelConfig:
             rope=rope,
             window_rope=window_rope,
             qkv_bias=bool(config.get("qkv_bias", config.get("attention_bias"))),
-            attention_out_bias=bool(config.get("attention_bias")),
+            attention_out_bias=bool(config.get("attention_bias")) and family.biases_attention_out,
             mlp_bias=bool(config.get("mlp_bias")),
+            embedding_multiplier=checked.optional_number("embedding_multiplier"),
+            residual_multiplier=checked.optional_number("residual_multiplier"),
         )
 
     @property
@@ -147,7 +154,7 @@ class ModelConfig:
 
     @property
     def embedding_scale(self) -> float:
-        return self.hidden_size**0.5 if self.family.scales_embedding else 1
+        return self.hidden_size**0.5 if self.family.scales_embedding else self.embedding_multiplier or 1
 
     @property
     def is_plain_llama(self) -> bool:
@@ -202,9 +209,19 @@ def _find_family(config: Settings) -> Family:
             if model_type not in matching_types:
                 raise StartupError(f"config.json: model_type {model_type!r} and architecture {architecture!r} disagree")
             return family
-    raise StartupError(
-        f"architecture {architecture or model_type!r} is not supported; these are: {', '.join(FAMILIES)}"
-    )
+    for name, multimodal in MULTIMODAL.items():
+        if architecture in (name, None) and model_type == multimodal.model_type:
+            return _find_text_family(multimodal, config.get("text_config"))
+    supported = ", ".join([*FAMILIES, *MULTIMODAL])
+    raise StartupError(f"architecture {architecture or model_type!r} is not supported; these are: {supported}")
+
+
+def _find_text_family(multimodal: Multimodal, text_config: object) -> Family:
+    if not isinstance(text_config, dict):
+        raise StartupError(f"config.json: a {multimodal.model_type} model needs a text_config")
+    types = [family.model_type for family in multimodal.text_families]
+    settings = CheckedSettings({"model_type": types[0], **text_config}, {"model_type": "text_config's model_type"})
+    return multimodal.text_families[types.index(settings.choice("model_type", types))]
 
 
 def _read_attention(family: Family, settings: CheckedSettings, layer: int, usual: AttentionConfig) -> AttentionConfig:

@@ -11,6 +11,7 @@ from asyncllm.models.layers.parts import FeedForward, Mixer
 from asyncllm.models.loader import Loader, MatrixSpec
 from asyncllm.models.spec import ModelSpec
 from asyncllm.ops.batch import Batch
+from asyncllm.ops.kernels import Kernels
 from asyncllm.ops.operands import FusedMatrix, KVCache
 from asyncllm.ops.program import Scratch
 
@@ -58,7 +59,7 @@ class Decoder:
         A caller that looks up the tokens itself gives their vectors as `embedded`, which the pass overwrites.
         """
         config, logit_rows = self.config, len(batch.logit_rows)
-        fwd = ForwardPass(self.ops, batch, scratch, kv, config.hidden_size, adapters)
+        fwd = ForwardPass(self.ops, batch, scratch, kv, config, adapters)
         fwd.embed(self.embedding, config.embedding_scale, self._positions, embedded)
         for layer in self.layers:
             mixed = layer.mixer.mix(fwd)
@@ -69,8 +70,14 @@ class Decoder:
             layer.mixer.project(fwd, mixed)
             layer.feed_forward.forward(fwd)
         fwd.linear(fwd.normed(self._final_norm, states[:logit_rows]), self.head, logits[:logit_rows])
-        if config.logit_cap:
-            fwd.ops.soft_cap(logits[:logit_rows], config.logit_cap)
+        self.finish_logits(fwd.ops, logits[:logit_rows])
+
+    def finish_logits(self, ops: Kernels, logits: Tensor) -> None:
+        """What some families do to the head's output."""
+        if self.config.logit_divisor:
+            ops.add_scale(None, logits, 1 / self.config.logit_divisor)
+        if self.config.logit_cap:
+            ops.soft_cap(logits, self.config.logit_cap)
 
 
 def _load_table(config: ModelConfig, loader: Loader, module: str, rows: int) -> FusedMatrix:

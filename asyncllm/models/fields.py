@@ -16,6 +16,7 @@ CONFIG_FIELDS = FieldTable(
         "sliding_window", "use_sliding_window", "max_window_layers", "sliding_window_pattern", "layer_types",
         "rope_parameters", "rope_scaling", "rope_theta", "rope_local_base_freq", "partial_rotary_factor",
         "original_max_position_embeddings",
+        "embedding_multiplier", "attention_multiplier", "residual_multiplier", "logits_scaling",
         "quantization_config",  # by checkpoints/schemes/, which refuses what it can't read
         # GPT-2's names
         "n_embd", "n_inner", "n_layer", "n_head", "n_positions", "activation_function", "layer_norm_epsilon",
@@ -60,7 +61,7 @@ ROPE_FIELDS = FieldTable(
     honoured={
         "rope_type", "type", "rope_theta", "partial_rotary_factor", "factor", "original_max_position_embeddings",
         "attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate",
-        "short_factor", "long_factor", "low_freq_factor", "high_freq_factor",
+        "short_factor", "long_factor", "low_freq_factor", "high_freq_factor", "llama_4_scaling_beta",
     },
     harmless={"mrope_section"},  # it matters only for the positions of an image
     # Only some families may have RoPE settings for each kind of layer. `read_ropes` unpacks those before this check.

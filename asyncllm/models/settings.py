@@ -16,11 +16,14 @@ class CheckedSettings(NamedTuple):
             raise StartupError(f"config.json: {self.aliases.get(name, name)} must be a positive integer, not {value!r}")
         return value
 
-    def number(self, name: str, default: float) -> float:
+    def number(self, name: str, default: float | None = None) -> float:
         value = self.values.get(name, default)
         if not isinstance(value, int | float) or not (value > 0 or value == default):
             raise StartupError(f"config.json: {self.aliases.get(name, name)} must be a positive number, not {value!r}")
         return float(value)
+
+    def optional_number(self, name: str) -> float | None:
+        return self.number(name) if name in self.values else None
 
     def for_layer(self, name: str, layer: int) -> "CheckedSettings":
         """These settings, with a list that has an entry for each layer replaced by this layer's entry."""
@@ -34,5 +37,7 @@ class CheckedSettings(NamedTuple):
     def choice(self, name: str, choices: Sequence[object]) -> Any:
         if (value := self.values.get(name)) not in choices:
             listed = ", ".join(map(repr, choices))
-            raise StartupError(f"config.json: {name} = {value!r:.80} is not supported; these are: {listed}")
+            raise StartupError(
+                f"config.json: {self.aliases.get(name, name)} = {value!r:.80} is not supported; these are: {listed}"
+            )
         return value

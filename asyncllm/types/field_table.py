@@ -1,7 +1,7 @@
 """Says what we do with each field of a checkpoint's JSON file, so that none which changes an answer is ignored."""
 
 from collections.abc import Mapping, Set
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 
@@ -9,10 +9,10 @@ from typing import Any
 class FieldTable:
     """Lists every field that `transformers` reads from one file. It ignores any other field, and so do we."""
 
-    honoured: Set[str]  # we apply these as `transformers` does
-    harmless: Set[str]  # these can't change an answer, so we ignore them
+    honoured: Set[str] = frozenset()  # we apply these as `transformers` does
+    harmless: Set[str] = frozenset()  # these can't change an answer, so we ignore them
     # We can't apply these. Each is accepted only if it is null, or has one of the listed values, which turn it off.
-    refused: Mapping[str, tuple[object, ...]]
+    refused: Mapping[str, tuple[object, ...]] = field(default_factory=dict)
 
     def __contains__(self, name: str) -> bool:
         return name in self.honoured or name in self.harmless or name in self.refused

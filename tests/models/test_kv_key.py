@@ -12,7 +12,15 @@ from tests.families import CONFIGS
 
 OUTSIDE_THE_KEY = (
     # These act only on the last layer's output.
-    *("logit_cap", "eos_token_ids", "generation_defaults", "generation_source", "generation_refusal", "pooling"),
+    *(
+        "logit_cap",
+        "logit_divisor",
+        "eos_token_ids",
+        "generation_defaults",
+        "generation_source",
+        "generation_refusal",
+        "pooling",
+    ),
     # These decide which tensors are read, and the key has a digest of the tensors.
     *("vocab_size", "tied_embeddings"),
     "max_positions",  # a limit; where it sets RoPE's factor, `rope` holds the result

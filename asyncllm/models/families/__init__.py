@@ -1,10 +1,17 @@
 """The supported architectures. To add a family, describe it in a file of this folder and give it a row here."""
 
-from asyncllm.models.families import gemma, gpt2, llama, mistral, phi3, qwen
+from asyncllm.models.families import gemma, glm4, gpt2, granite, llama, mistral, olmo, phi3, qwen, smollm3
 
 FAMILIES = {
     "LlamaForCausalLM": llama.LLAMA,
     "MistralForCausalLM": mistral.MISTRAL,
+    "MinistralForCausalLM": mistral.MINISTRAL,
+    "Ministral3ForCausalLM": mistral.MINISTRAL3,
+    "GraniteForCausalLM": granite.GRANITE,
+    "Olmo2ForCausalLM": olmo.OLMO2,
+    "Olmo3ForCausalLM": olmo.OLMO3,
+    "SmolLM3ForCausalLM": smollm3.SMOLLM3,
+    "Glm4ForCausalLM": glm4.GLM4,
     "Qwen2ForCausalLM": qwen.QWEN2,
     "Qwen3ForCausalLM": qwen.QWEN3,
     "Gemma2ForCausalLM": gemma.GEMMA2,
@@ -13,3 +20,4 @@ FAMILIES = {
     "Phi3ForCausalLM": phi3.PHI3,
     "GPT2LMHeadModel": gpt2.GPT2,
 }
+MULTIMODAL = {"Mistral3ForConditionalGeneration": mistral.MISTRAL3}

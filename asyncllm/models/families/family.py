@@ -14,6 +14,7 @@ Settings = Mapping[str, Any]  # the contents of a config.json
 OPTIONS = (
     *("attention_bias", "mlp_bias", "qkv_bias", "layer_types", "partial_rotary_factor", "rope_local_base_freq"),
     *("query_pre_attn_scalar", "attn_logit_softcapping", "final_logit_softcapping"),
+    *("embedding_multiplier", "residual_multiplier", "logits_scaling"),
 )
 
 
@@ -47,7 +48,7 @@ class Family:
     names: Names = field(default_factory=Names)
     options: tuple[str, ...] = ()  # which of OPTIONS `transformers` reads for this family
     # How it classes the fields that CONFIG_FIELDS lacks, or classes otherwise.
-    fields: FieldTable = field(default_factory=lambda: FieldTable(set(), set(), {}))
+    fields: FieldTable = field(default_factory=FieldTable)
     defaults: Settings = field(default_factory=dict)  # used where config.json leaves a setting out
     fixed: Settings = field(default_factory=dict)  # used whatever config.json says
     aliases: Mapping[str, str] = field(default_factory=dict)  # from Llama's name for a setting to this family's
@@ -59,8 +60,16 @@ class Family:
     layer_norm: bool = False  # LayerNorm in place of RMSNorm
     norm_offset: float = 0  # added to the norms' stored weights
     scales_embedding: bool = False  # embeddings are multiplied by the square root of the hidden size
+    biases_attention_out: bool = True  # `attention_bias` covers the output projection, as well as Q, K and V
     gated: bool = True  # the MLP has a gate projection
     transposed: bool = False  # a layer's matrices are stored as [inputs, outputs]
     overflows_float16: bool = False  # its residual stream grows past float16's range
     image_modules: tuple[str, ...] = ()  # how the names start of a multimodal model's parts that text never reaches
     other_types: tuple[str, ...] = ()  # other values of `model_type` for which `transformers` computes the same
+
+
+class Multimodal(NamedTuple):
+    """A model whose text model, which is all that we run, may be of several families."""
+
+    model_type: str
+    text_families: tuple[Family, ...]  # `text_config` names one by its type, or else it is the first

@@ -4,6 +4,7 @@ from typing import Protocol
 
 from torch import Tensor
 
+from asyncllm.models.config import ModelConfig
 from asyncllm.models.layers.norm import Norm
 from asyncllm.ops.batch import Batch
 from asyncllm.ops.kernels import Kernels
@@ -23,13 +24,14 @@ class ForwardPass:
     """A part's result waits in `_update` until the next norm adds it to the residual stream, in the same kernel."""
 
     def __init__(
-        self, ops: Kernels, batch: Batch, scratch: Scratch, kv: KVCache, hidden_size: int, adapters: Adapters | None
+        self, ops: Kernels, batch: Batch, scratch: Scratch, kv: KVCache, config: ModelConfig, adapters: Adapters | None
     ) -> None:
         self.ops, self.batch, self._kv = ops, batch, kv
-        self._scratch, self._hidden_size, self._adapters = scratch, hidden_size, adapters
+        self._scratch, self._hidden_size, self._adapters = scratch, config.hidden_size, adapters
+        self._residual_multiplier = config.residual_multiplier
         self._rows, self._adapter_slots = len(batch.tokens), batch.adapter_slots
         self._buffers: dict[tuple[str, int], Tensor] = {}
-        self._residual = scratch.take(self._rows, hidden_size)
+        self._residual = scratch.take(self._rows, self._hidden_size)
         self._update: Tensor | None = None
 
     def cache(self, layer: int) -> tuple[Batch, KVCache, int]:
@@ -79,6 +81,8 @@ class ForwardPass:
         self._update = update = self.linear(x, matrix, self.buffer("update", self._hidden_size))
         if norm is not None:
             self.ops.add_norm(None, update, norm.weight, norm.eps, update, norm.bias)
+        if self._residual_multiplier:
+            self.ops.add_scale(None, update, self._residual_multiplier)
 
     def keep_logit_rows(self, mixed: Tensor) -> Tensor:
         """Go on with only the rows that need logits. Returns those rows of `mixed`."""
