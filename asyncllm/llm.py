@@ -203,13 +203,14 @@ class AsyncLLM:
         if (offload := self._engine.offload) is None or not offload.writes:
             raise VLLMValidationError("prefetch needs a kv_store, and a kv_role that stores", parameter="kv_store")
 
-        async def prefill(length: int) -> None:
+        async def prefill(length: int, recompute: bool) -> None:
             async def prepare() -> Prompt:
                 return Prompt(None, checked.token_ids[:length], checked.cache_salt)
 
             if checked.cache_salt not in erased:
                 checker = self._engine.checker.without_answer()
-                stream = await self._add(prepare, _prefill_only(), None, priority, checked.adapter, checker=checker)
+                params = _prefill_only(recompute)
+                stream = await self._add(prepare, params, None, priority, checked.adapter, checker=checker)
                 with contextlib.closing(stream):
                     await anext(stream)
 
@@ -392,5 +393,5 @@ def _pooling_for(config: ModelConfig, asked: PoolingParams) -> PoolingParams:
     return replace(asked, pooling_type=asked.pooling_type or own.type or "LAST", use_activation=normalize)
 
 
-def _prefill_only() -> SamplingParams:
-    return SamplingParams(max_tokens=1, temperature=0, detokenize=False)
+def _prefill_only(recompute: bool = False) -> SamplingParams:
+    return SamplingParams(max_tokens=1, temperature=0, detokenize=False, skip_reading_prefix_cache=recompute)

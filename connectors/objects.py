@@ -11,11 +11,13 @@ from typing import NamedTuple, Protocol, Self, runtime_checkable
 
 from asyncllm.connectors import chunk
 from asyncllm.connectors.store import ChunkSpec, Opener, Store, StoreError
+from asyncllm.kvcache.groups.parts import Part
 
 
 class Kind(StrEnum):
     CHUNK = "chunk"
     TAIL = "tail"  # some of the blocks behind a prompt's or an answer's last whole chunk
+    WINDOW = "window"  # the window layers' share of a chunk or tail, whose tokens another object has too
 
 
 class Label(NamedTuple):
@@ -35,10 +37,13 @@ class ObjectKey(bytes):
     tokens: int
     size: int  # of the stored value, in bytes
     label: Label | None
+    part: Part | None  # the layers that it has; None for all
 
-    def __new__(cls, digest: bytes, kind: Kind, tokens: int, size: int, label: Label | None) -> Self:
+    def __new__(
+        cls, digest: bytes, kind: Kind, tokens: int, size: int, label: Label | None, part: Part | None = None
+    ) -> Self:
         key = super().__new__(cls, digest)
-        key.kind, key.tokens, key.size, key.label = kind, tokens, size, label
+        key.kind, key.tokens, key.size, key.label, key.part = kind, tokens, size, label, part
         return key
 
 
@@ -138,8 +143,11 @@ class StoreSource(NamedTuple):
 class ObjectKeys(Protocol):
     """The keys of one list of tokens, which may grow."""
 
-    def of(self, span: range) -> ObjectKey:
-        """The key of the chunk or tail at these positions. It stands for every token up to the span's end."""
+    def of(self, span: range, part: Part | None = None) -> ObjectKey:
+        """The key of the chunk or tail at these positions. It stands for every token up to the span's end.
+
+        By default the object has all layers.
+        """
 
 
 class ObjectFormat(Protocol):

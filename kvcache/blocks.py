@@ -40,9 +40,12 @@ class BlockPool:
             found.append(block)
         return found
 
-    def take(self, count: int, shared: Sequence[int] = ()) -> list[int] | None:
-        """Hold `shared` and `count` new blocks, and return them in that order. If too few are left, hold none."""
-        if count + sum(block in self._cached for block in shared) > self.available:
+    def has(self, digest: bytes) -> bool:
+        return digest in self._index
+
+    def take(self, count: int, shared: Sequence[int] = (), spare: int = 0) -> list[int] | None:
+        """Hold `shared` and `count` new blocks, and return them in that order. Hold none unless `spare` are left."""
+        if count + spare + sum(block in self._cached for block in shared) > self.available:
             return None
         self.hold(shared)
         return [*shared, *(self._take_one() for _ in range(count))]
@@ -61,13 +64,16 @@ class BlockPool:
         self._digests[block], self._salts[block] = digest, cache_salt
         self._index.setdefault(digest, block)
 
-    def release(self, blocks: Sequence[int]) -> None:
+    def release(self, blocks: Sequence[int], evict_first: bool = False) -> None:
+        """With `evict_first`, those that become cached are the next to be evicted."""
         # The last block is released first, and so evicted first, since it is useless without those before it.
         for block in reversed(blocks):
             self._holders[block] -= 1
             if not self._holders[block]:
                 del self._holders[block]
                 self._cache_or_free(block)
+                if evict_first and block in self._cached:
+                    self._cached.move_to_end(block, last=False)
 
     def clear_cache(self) -> None:
         self._free.extend(self._cached)

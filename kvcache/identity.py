@@ -20,6 +20,11 @@ def root_digest(cache_salt: str | None) -> bytes:
     return sha256(b"unsalted" if cache_salt is None else b"salt:" + cache_salt.encode()).digest()
 
 
+def part_digest(digest: bytes, layers: Sequence[int]) -> bytes:
+    """Names some layers' share of the object that has this digest. Like a tail's "t", the "p" sets it apart."""
+    return sha256(struct.pack(f"<c32s{len(layers)}I", b"p", digest, *layers)).digest()
+
+
 class DigestChain:
     """The digests of a growing list of tokens, one for each full `span` of them.
 

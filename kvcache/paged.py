@@ -1,12 +1,16 @@
 """The KV tensors, as offload sees them: blocks on one side, chunks of bytes on the other."""
 
 from collections.abc import Sequence
-from typing import Self
+from itertools import accumulate
+from typing import NamedTuple, Self
 
-from torch import Tensor
+import numpy as np
+from numpy.typing import NDArray
 
+from asyncllm.kvcache.groups.layout import PoolLayout
+from asyncllm.kvcache.groups.parts import Part
 from asyncllm.ops.backend import Ops
-from asyncllm.ops.operands import KVLayout
+from asyncllm.ops.operands import KVCache
 from asyncllm.ops.pool import Allocation
 
 
@@ -25,22 +29,34 @@ class ChunkBuffer:
         self.allocation.owner.put(self.allocation)
 
 
+class LayerKV(NamedTuple):
+    """Where one layer's KV is."""
+
+    group: int
+    cache: KVCache
+    place: int  # its index among that cache's layers
+
+
 class PagedKV:
     """`gather` and `scatter` are synchronous. They may run on any thread, beside a step that writes other blocks."""
 
-    def __init__(self, ops: Ops, layout: KVLayout, num_blocks: int) -> None:
+    def __init__(self, ops: Ops, layout: PoolLayout, num_blocks: int) -> None:
         self._ops = ops
         self.layout = layout
         self.num_blocks = num_blocks
-        self.cache = ops.new_kv(layout, num_blocks)
+        # One for each group. They are views of the same memory, so a block is in use in at most one of them.
+        self.caches = ops.new_shared_kv([group.layout for group in layout.groups], num_blocks)
+
+    def by_layer(self) -> dict[int, LayerKV]:
+        return {layer: LayerKV(group, self.caches[group], at) for layer, (group, at) in self.layout.places.items()}
 
     def close(self) -> None:
         """Let go of the pool's memory, though others may still refer to this object."""
-        self.cache = self.cache._replace(data=self.cache.data.new_empty(0), blocks=0)
+        self.caches = [cache._replace(data=cache.data.new_empty(0), blocks=0) for cache in self.caches]
         self.num_blocks = 0
 
     def prefault(self, blocks: range) -> None:
-        self._ops.prefault_kv(self.cache, blocks)
+        self._ops.prefault_kv(self.caches[0], blocks)
 
     def take_buffer(self, nbytes: int) -> ChunkBuffer:
         return ChunkBuffer(self._ops.host_pool.get(nbytes), nbytes)
@@ -59,15 +75,57 @@ class PagedKV:
             buffer.allocation.memory.numpy().fill(0)
             buffer.release()
 
-    def gather(self, blocks: Sequence[int], buffer: ChunkBuffer) -> None:
-        """Copy `blocks` to the start of `buffer`, as `[2, layers, tokens, kv_heads * head_size]`."""
-        self._ops.gather_kv(self.cache, blocks, self._chunk(blocks, buffer))
+    def gather(self, blocks: Sequence[int], buffer: ChunkBuffer, part: Part | None = None) -> None:
+        """Copy `blocks` to the start of `buffer`, as `Part` describes. By default the part is the whole model.
 
-    def scatter(self, blocks: Sequence[int], buffer: ChunkBuffer) -> None:
+        `blocks` has as many for each of the part's groups, group after group.
+        """
+        self._copy(blocks, buffer, part or self.layout.whole, to_buffer=True)
+
+    def scatter(self, blocks: Sequence[int], buffer: ChunkBuffer, part: Part | None = None) -> None:
         """The reverse of `gather`. A negative block is skipped: the prefix cache or a step supplies that one."""
-        self._ops.scatter_kv(self.cache, blocks, self._chunk(blocks, buffer))
+        self._copy(blocks, buffer, part or self.layout.whole, to_buffer=False)
 
-    def _chunk(self, blocks: Sequence[int], buffer: ChunkBuffer) -> Tensor:
+    def _copy(self, blocks: Sequence[int], buffer: ChunkBuffer, part: Part, to_buffer: bool) -> None:
+        """The ops copy one group, to a chunk of just its layers. So an object with several goes through a stage."""
         if max(blocks) >= self.num_blocks:
             raise IndexError(f"block {max(blocks)} is outside a pool of {self.num_blocks}")
-        return buffer.allocation.view(self.layout.dtype, *self.layout.chunk_shape(len(blocks) * self.layout.block_size))
+        if len(part.groups) == 1:
+            return self._copy_group(part.groups[0], blocks, buffer, to_buffer)
+        count = len(blocks) // len(part.groups)
+        element_bytes = count * self.layout.block_size * self.layout.dtype.itemsize
+        *starts, plane_bytes = accumulate((width * element_bytes for width in part.widths), initial=0)
+        payload, start_of = _planes(buffer, plane_bytes), dict(zip(part.layers, starts, strict=True))
+        stage = self.take_buffer(count * self.layout.block_bytes)
+        try:
+            for place, group in enumerate(part.groups):
+                if max(own := blocks[place * count : (place + 1) * count]) < 0:
+                    continue
+                layers, _, layout = self.layout.groups[group]
+                size = layout.kv_heads * layout.head_size * element_bytes
+                staged = np.split(_planes(stage, len(layers) * size), len(layers), axis=1)
+                stored = [payload[:, start_of[layer] : start_of[layer] + size] for layer in layers]
+                if to_buffer:
+                    self._copy_group(group, own, stage, to_buffer)
+                    _copy_each(staged, stored)
+                else:
+                    _copy_each(stored, staged)
+                    self._copy_group(group, own, stage, to_buffer)
+        finally:
+            stage.release()
+
+    def _copy_group(self, group: int, blocks: Sequence[int], buffer: ChunkBuffer, to_buffer: bool) -> None:
+        cache, copy = self.caches[group], self._ops.gather_kv if to_buffer else self._ops.scatter_kv
+        shape = cache.layout.chunk_shape(len(blocks) * cache.layout.block_size)
+        copy(cache, [block * cache.spacing for block in blocks], buffer.allocation.view(cache.layout.dtype, *shape))
+
+
+def _planes(buffer: ChunkBuffer, plane_bytes: int) -> NDArray[np.uint8]:
+    """The keys and the values at the buffer's start, as two rows of bytes."""
+    return np.frombuffer(buffer.view, np.uint8, 2 * plane_bytes).reshape(2, plane_bytes)
+
+
+def _copy_each(sources: Sequence[NDArray[np.uint8]], targets: Sequence[NDArray[np.uint8]]) -> None:
+    """With numpy, which lets go of the GIL and, unlike torch, starts no threads beside the model's."""
+    for source, target in zip(sources, targets, strict=True):
+        np.copyto(target, source)

@@ -1,5 +1,6 @@
 """What a back end provides besides its kernels: memory, transfers and recording."""
 
+import math
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -126,6 +127,24 @@ class Ops(Kernels):
     @abstractmethod
     def new_kv(self, layout: KVLayout, blocks: int) -> KVCache:
         """Host memory is not touched until used. A layout that the kernels can't serve is an `UnsupportedError`."""
+
+    def new_shared_kv(self, layouts: Sequence[KVLayout], blocks: int) -> list[KVCache]:
+        """A cache for each layout, all in the same memory, of which each block can serve any one of them.
+
+        This is for kernels that see `[2, layers, slots, width]`. A block's layers lie side by side here, so in one
+        layer's slots, the pool's blocks are `spacing` blocks apart.
+        """
+        if len(layouts) == 1:
+            return [self.new_kv(layouts[0], blocks)]
+        runs = [layout.block_size * layout.kv_heads * layout.head_size for layout in layouts]  # a layer's keys
+        size = max(2 * layout.layers * run for layout, run in zip(layouts, runs, strict=True))
+        size += -size % math.lcm(*runs)
+        data, caches = self.allocate(layouts[0].dtype, blocks * size), []
+        for layout, run in zip(layouts, runs, strict=True):
+            count = (blocks - 1) * (size // run) + 1
+            shape, strides = layout.chunk_shape(count * layout.block_size), (run, run // layout.block_size, 1)
+            caches.append(KVCache(data.as_strided(shape, (layout.layers * run, *strides)), layout, count, size // run))
+        return caches
 
     def prefault_kv(self, kv: KVCache, blocks: range) -> None:
         """Pay now for the first touch of these blocks, where that has a cost. Any thread may call it at any time."""

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 NO_SLOT = -1
+ROW_FIELDS = 6  # how many of `Batch`'s fields the buffer has once. Then come two for each group, and the tables
 
 
 class StepLimits(NamedTuple):
@@ -32,6 +33,7 @@ class Span(NamedTuple):
     blocks: "array[int]"  # typecode "i"; covers every position up to the last row's
     logit_rows: int  # how many of its last rows need logits
     adapter_slot: int = NO_SLOT
+    other_blocks: "Sequence[array[int]]" = ()  # the tables of the cache groups after the first
 
 
 class Batch(NamedTuple):
@@ -48,18 +50,31 @@ class Batch(NamedTuple):
     block_tables: Tensor
     sampled: Tensor  # [limits.logit_rows] the tokens that the previous step sampled
     context: int  # the most tokens that a sequence can have
+    other_groups: Sequence[tuple[Tensor, Tensor]] = ()  # the kv_slots and table_starts of the groups after the first
+
+    def of_group(self, group: int) -> "Batch":
+        """The same rows, with that cache group's slots and tables."""
+        if not group:
+            return self
+        kv_slots, table_starts = self.other_groups[group - 1]
+        return self._replace(kv_slots=kv_slots, table_starts=table_starts)
 
 
 class BatchBuffer:
     """Packs spans into one array, so that a step costs one copy to the device."""
 
     def __init__(
-        self, limits: StepLimits, device: torch.device, upload: Callable[[npt.NDArray[np.int32], Tensor], None]
+        self,
+        limits: StepLimits,
+        device: torch.device,
+        upload: Callable[[npt.NDArray[np.int32], Tensor], None],
+        spacings: Sequence[int] = (1,),
     ) -> None:
+        """`spacings` has the `KVCache.spacing` of each cache group."""
         self.limits = limits
-        self._upload = upload
-        table_entries = limits.sequences * -(-limits.context // limits.block_size)
-        sizes = [*_field_sizes(*limits[:3]), table_entries]
+        self._upload, self._spacings = upload, spacings
+        table_entries = len(spacings) * limits.sequences * -(-limits.context // limits.block_size)
+        sizes = [*self._field_sizes(*limits[:3]), table_entries]
         # Fields start on 16-byte boundaries, which the GPU kernels are specialised for.
         *self._offsets, total = accumulate((-(-size // 4) * 4 for size in sizes), initial=0)
         self._host = np.zeros(total, np.int32)
@@ -75,32 +90,30 @@ class BatchBuffer:
         counts = (rows, sequences, logit_rows)
         if batch := self._views.get(counts):
             return batch
-        sizes = [*_field_sizes(*counts), len(self._host)]
-        fields = [self._device[offset : offset + size] for offset, size in zip(self._offsets, sizes, strict=True)]
-        batch = Batch._make([*fields, self.sampled, self.limits.context])
+        sizes = [*self._field_sizes(*counts), len(self._host)]
+        *fields, tables = [self._device[at : at + size] for at, size in zip(self._offsets, sizes, strict=True)]
+        first, *others = zip(fields[ROW_FIELDS::2], fields[ROW_FIELDS + 1 :: 2], strict=True)
+        tokens, positions, *rest = fields[:ROW_FIELDS]
+        batch = Batch._make(
+            [tokens, positions, first[0], *rest, first[1], tables, self.sampled, self.limits.context, others]
+        )
         if rows == sequences == logit_rows:  # decode steps repeat; mixed ones are too varied to keep
             self._views[counts] = batch
         return batch
 
     def load(self, spans: Sequence[Span], padding: int = 0) -> Batch:
         """Upload `spans`, and `padding` dummy rows to reach a CUDA graph's size. Returns the view for these counts."""
-        block_size = self.limits.block_size
         tokens: list[int] = []
         positions: list[int] = []
-        kv_slots: list[int] = []
         adapter_slots: list[int] = []
         logit_rows: list[int] = []
-        row_starts, table_starts, tables = [0], [], array("i")
+        row_starts = [0]
         for span in spans:
-            own_positions = range(span.start, span.start + len(span.tokens))
             tokens += span.tokens
-            positions += own_positions
-            kv_slots += [span.blocks[p // block_size] * block_size + p % block_size for p in own_positions]
+            positions += range(span.start, span.start + len(span.tokens))
             adapter_slots += [span.adapter_slot] * len(span.tokens)
             logit_rows += range(len(tokens) - span.logit_rows, len(tokens))
             row_starts.append(len(tokens))
-            table_starts.append(len(tables))
-            tables += span.blocks
 
         rows, sequences, logits = len(tokens) + padding, len(spans), len(logit_rows)
         if rows > self.limits.rows or sequences > self.limits.sequences or logits > self.limits.logit_rows:
@@ -108,21 +121,41 @@ class BatchBuffer:
         sequences = min(sequences + padding, self.limits.sequences)
         logits = min(logits + padding, self.limits.logit_rows)
         logit_slots = [adapter_slots[row] for row in logit_rows]
-        fields = (tokens, positions, kv_slots, adapter_slots, logit_rows, logit_slots, row_starts, table_starts)
-        fillers = (0, 0, NO_SLOT, NO_SLOT, 0, NO_SLOT, len(tokens), 0)
-        sizes = _field_sizes(rows, sequences, logits)
+        fields = [tokens, positions, adapter_slots, logit_rows, logit_slots, row_starts]
+        used = self._offsets[-1]
+        for group in range(len(self._spacings)):
+            kv_slots, table_starts, used = self._write_tables(spans, group, used)
+            fields += kv_slots, table_starts
+        fillers = (0, 0, NO_SLOT, 0, NO_SLOT, len(tokens), *(NO_SLOT, 0) * len(self._spacings))
+        sizes = self._field_sizes(rows, sequences, logits)
         for offset, size, values, filler in zip(self._offsets, sizes, fields, fillers, strict=False):
             self._words[offset : offset + size] = array("i", values + [filler] * (size - len(values)))
-        used = self._offsets[-1] + len(tables)
-        self._words[self._offsets[-1] : used] = tables
         self._upload(*self._leading(used))
         return self.view(rows, sequences, logits)
+
+    def _write_tables(self, spans: Sequence[Span], group: int, offset: int) -> tuple[list[int], list[int], int]:
+        """Put a group's tables at `offset`. Returns its `kv_slots` and `table_starts`, and where the tables end."""
+        size, spacing, before = self.limits.block_size, self._spacings[group], offset - self._offsets[-1]
+        stride = size * spacing
+        kv_slots: list[int] = []
+        table_starts, tables = [], array("i")
+        for span in spans:
+            blocks = span.other_blocks[group - 1] if group else span.blocks
+            kv_slots += [
+                blocks[p // size] * stride + p % size for p in range(span.start, span.start + len(span.tokens))
+            ]
+            table_starts.append(before + len(tables))
+            tables += blocks
+        end = offset + len(tables)
+        self._words[offset:end] = tables
+        if spacing != 1:
+            self._host[offset:end] *= spacing
+        return kv_slots, table_starts, end
+
+    def _field_sizes(self, rows: int, sequences: int, logit_rows: int) -> list[int]:
+        """The length of each field that comes before the block tables."""
+        return [rows, rows, rows, logit_rows, logit_rows, sequences + 1, *(rows, sequences) * len(self._spacings)]
 
 
 def _leading(host: npt.NDArray[np.int32], device: Tensor, size: int) -> tuple[npt.NDArray[np.int32], Tensor]:
     return host[:size], device[:size]
-
-
-def _field_sizes(rows: int, sequences: int, logit_rows: int) -> list[int]:
-    """The length of each of `Batch`'s fields that comes before the block tables."""
-    return [rows, rows, rows, rows, logit_rows, logit_rows, sequences + 1, sequences]

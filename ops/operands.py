@@ -110,3 +110,4 @@ class KVCache(NamedTuple):
     data: Tensor
     layout: KVLayout
     blocks: int
+    spacing: int = 1  # in a pool that it shares with other caches, the pool's block b is its block `b * spacing`

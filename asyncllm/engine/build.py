@@ -40,6 +40,8 @@ from asyncllm.engine.scheduling.speculation import Speculator
 from asyncllm.engine.shutdown import Shutdown
 from asyncllm.engine.tuning import Tuning
 from asyncllm.kvcache.blocks import BlockPool
+from asyncllm.kvcache.groups.layout import PoolLayout
+from asyncllm.kvcache.groups.manager import CacheManager
 from asyncllm.kvcache.paged import PagedKV
 from asyncllm.lora.registry import AdapterRegistry
 from asyncllm.lora.stacks import AdapterStacks
@@ -115,15 +117,16 @@ def build_engine(args: AsyncEngineArgs, tuning: Tuning) -> Engine:
 
     # The core is made of parts that need the loop, so the loop must come first. Its lambdas find `core` later.
     loop = EngineLoop(lambda: core.turn(), lambda: core.fail_all(), tuning.backstop_seconds)
-    blocks = BlockPool(worker.kv.num_blocks)
+    blocks, layout = BlockPool(worker.kv.num_blocks), worker.kv.layout
+    cache = CacheManager(blocks, layout.retentions(args.kv_chunk_size if args.kv_stores else 0))
+    kv_tokens = cache.longest_sequence(limits.context)
+    _log_windows(layout, min(kv_tokens, limits.context))
     cost_model = StepCostModel(spec.cost, worker.profile)
     recorder = MetricsRecorder(limits.context, [display_name(url) for url in args.kv_stores])
-    offload = (
-        _build_offload(args, tuning, rules, worker, blocks, loop, cost_model, recorder) if args.kv_stores else None
-    )
+    offload = _build_offload(args, tuning, rules, worker, cache, loop, cost_model, recorder) if args.kv_stores else None
     scheduler = Scheduler(
         limits,
-        blocks,
+        cache,
         prefix_caching=args.enable_prefix_caching,
         chunked_prefill=args.enable_chunked_prefill,
         offload=offload,
@@ -135,13 +138,14 @@ def build_engine(args: AsyncEngineArgs, tuning: Tuning) -> Engine:
     tracker = RequestTracker(scheduler, recorder, guide_table, adapter_loader, args.max_loras if adapters else 0)
     core = EngineCore(loop, scheduler, tracker, executor, cost_model, recorder, executor.runner.profiler)
 
-    cache_info = CacheInfo(args.block_size, blocks.num_blocks, args.enable_prefix_caching, args.gpu_memory_utilization)
+    whole_blocks = blocks.num_blocks // len(layout.groups)
+    cache_info = CacheInfo(args.block_size, whole_blocks, args.enable_prefix_caching, args.gpu_memory_utilization)
     tier_stats = [tier.stats for tier in offload.tiers] if offload else []
     metrics = CollectorRegistry(auto_describe=False)
     name = args.served_model_names[0]
     metrics.register(MetricsCollector(name, cache_info, recorder, loop, scheduler, tracker.slots, ops, tier_stats))
 
-    encoder, kv_tokens = PromptEncoder(tokenizer, limits.context), blocks.num_blocks * limits.block_size
+    encoder = PromptEncoder(tokenizer, limits.context)
     checker = InputChecker(
         encoder, config.vocab_size, args.max_logprobs, eos_token_ids, kv_tokens, worker.has_head, max_new_tokens
     )
@@ -174,6 +178,22 @@ def _check_quantization(args: AsyncEngineArgs, model: StoredModel) -> None:
         raise StartupError(f"load_format dummy makes floats, but the checkpoint is {stored}: name its float model")
 
 
+def _check_sharing(args: AsyncEngineArgs, layout: PoolLayout) -> None:
+    if args.kv_share_with_vllm and not layout.is_uniform:
+        raise StartupError(
+            "kv_share_with_vllm can't serve this model: LMCache's chunks have KV of one shape for every layer, and "
+            "this model's layers differ in shape or share their KV. Leave it out to use the stores without vLLM"
+        )
+
+
+def _log_windows(layout: PoolLayout, longest: int) -> None:
+    if layers := sum(len(group.layers) for group in layout.groups if group.window):
+        logger.info(
+            "%d of the %d layers with KV free it as it leaves their window, so a sequence may have %d tokens",
+            *(layers, len(layout.whole.layers), longest),
+        )
+
+
 def _select_ops(args: AsyncEngineArgs, config: ModelConfig) -> Ops:
     device = select_device(args.device)
     dtype, graphs = startup.choose_dtype(args.dtype, config, device), not args.enforce_eager
@@ -193,7 +213,9 @@ def _build_worker(
         chunked=args.enable_chunked_prefill,
     )
     layout, before_loading = spec.kv_layout(limits.block_size, ops.dtype), ops.memory()
-    ops.prepare(layout, config.heads, beyond_llama=args.enable_lora or not config.is_plain_llama)
+    _check_sharing(args, layout)
+    for shape in layout.shapes:
+        ops.prepare(shape, config.heads, beyond_llama=args.enable_lora or not config.is_plain_llama)
     source = startup.open_weights(args.load_format, stored, args.seed or 0, ops.device)
     source, float_format = quantization.apply_flag(args.quantization, source, spec, ops)
     memory.check_weights_fit(
@@ -220,12 +242,13 @@ def _build_worker(
         args.gpu_memory_utilization,
         chunk_tokens=args.kv_chunk_size if args.kv_stores else 0,
     )
-    kv = PagedKV(ops, layout, memory.count_blocks(pool, ops, layout, before_loading, peak))
+    whole_blocks = memory.count_blocks(pool, ops, layout, before_loading, peak)
+    kv = PagedKV(ops, layout, whole_blocks * len(layout.groups))
     seconds = tuning.profile_seconds if args.profile else None
     executor = ThreadExecutor(ops, partial(Runner, model, stacks, kv, limits, masks=masks, profile_seconds=seconds))
     weight_bytes = sum(segment.data.nbytes for matrix in loader.modules for segment in matrix.segments)
     main_format = model.layers[0].feed_forward.matrices[0].segments[0].format  # the MLPs have most of the arithmetic
-    kv_tokens = kv.num_blocks * limits.block_size
+    kv_tokens = whole_blocks * limits.block_size
     weights = source.quantization or (str(ops.dtype) if float_format.name == PLAIN else float_format.name)
     logger.info(
         "Loaded on %s (%s back end, %s%s): the weights take %.2f GiB, and the KV pool %.2f GiB for %d tokens",
@@ -253,7 +276,7 @@ def _build_offload(
     tuning: Tuning,
     rules: RaceRules,
     worker: _Worker,
-    blocks: BlockPool,
+    cache: CacheManager,
     loop: EngineLoop,
     cost_model: StepCostModel,
     recorder: MetricsRecorder,
@@ -263,7 +286,8 @@ def _build_offload(
     reads, writes = args.kv_role != "kv_producer", args.kv_role != "kv_consumer"
     settings = OffloadSettings(rules, reads, writes, tuning.hedge_share, tuning.idle_buffer_seconds)
     copier = ChunkCopier(object_format, worker.kv, tuning.tier.parallel_calls)
-    headroom = Headroom(worker.kv, blocks, worker.limits.context if reads else 0, tuning.headroom_idle_seconds)
+    blocks, largest_load = cache.pool, cache.most_blocks(worker.limits.context if reads else 0)
+    headroom = Headroom(worker.kv, blocks, largest_load, tuning.headroom_idle_seconds)
     offload = KVOffload(
         settings, object_format, tiers, copier, blocks, headroom, loop, lambda: cost_model.token_seconds
     )
@@ -273,7 +297,8 @@ def _build_offload(
 
 def _choose_format(args: AsyncEngineArgs, worker: _Worker) -> ObjectFormat:
     layout = worker.kv.layout
-    spec = ChunkSpec(worker.kv_digest, str(layout.dtype).removeprefix("torch."), layout.chunk_shape(args.kv_chunk_size))
+    shape = layout.whole.chunk_shape(args.kv_chunk_size)
+    spec = ChunkSpec(worker.kv_digest, str(layout.dtype).removeprefix("torch."), shape)
     if secret := Secret.from_environment():
         from asyncllm.connectors.formats.encrypted import EncryptedFormat
 

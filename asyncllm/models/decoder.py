@@ -1,9 +1,11 @@
 """The one decoder that every family runs on: an embedding, a loop over the layers, and a head."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from torch import Tensor
 
+from asyncllm.kvcache.paged import LayerKV
 from asyncllm.models.config import ModelConfig
 from asyncllm.models.layers.forward_pass import Adapters, ForwardPass
 from asyncllm.models.layers.norm import load_norm
@@ -12,7 +14,7 @@ from asyncllm.models.loader import Loader, MatrixSpec
 from asyncllm.models.spec import ModelSpec
 from asyncllm.ops.batch import Batch
 from asyncllm.ops.kernels import Kernels
-from asyncllm.ops.operands import FusedMatrix, KVCache
+from asyncllm.ops.operands import FusedMatrix
 from asyncllm.ops.program import Scratch
 
 # The prefixes that checkpoints give the decoder's tensors: in a language model, in a multimodal one, and in a bare one.
@@ -48,7 +50,7 @@ class Decoder:
         self,
         batch: Batch,
         scratch: Scratch,
-        kv: KVCache,
+        kv: Mapping[int, LayerKV],
         states: Tensor,
         logits: Tensor,
         adapters: Adapters | None = None,

@@ -5,13 +5,12 @@ from typing import NamedTuple
 
 import torch
 
-from asyncllm.kvcache.groups.layers import LayerCache
+from asyncllm.kvcache.groups.layout import PoolLayout
 from asyncllm.models.config import ModelConfig
 from asyncllm.models.cost import ModelCost
 from asyncllm.models.layers.attention import AttentionSpec
 from asyncllm.models.layers.mlp import MlpSpec
 from asyncllm.models.layers.parts import FeedForwardSpec, MixerSpec
-from asyncllm.ops.operands import KVLayout
 
 
 class LayerSpec(NamedTuple):
@@ -45,8 +44,5 @@ class ModelSpec:
                 per_key[cost.window or self.config.max_positions] += cost.per_key
         return ModelCost(sum(cost.per_token for cost in costs), self._head_elements, tuple(per_key.items()))
 
-    def kv_layout(self, block_size: int, dtype: torch.dtype) -> KVLayout:
-        """The pool is one array, so every layer must cache the same shape."""
-        caches = [layer.mixer.cache for layer in self.layers]
-        (shape,) = {(cache.kv_heads, cache.head_size) for cache in caches if isinstance(cache, LayerCache)}
-        return KVLayout(len(self.layers), *shape, block_size, dtype)
+    def kv_layout(self, block_size: int, dtype: torch.dtype) -> PoolLayout:
+        return PoolLayout([layer.mixer.cache for layer in self.layers], block_size, dtype)

@@ -4,11 +4,11 @@ from array import array
 from collections.abc import Callable
 from typing import NamedTuple
 
+from asyncllm.kvcache.groups.layout import PoolLayout
 from asyncllm.ops.backend import Ops
 from asyncllm.ops.batch import StepLimits
 from asyncllm.ops.formats.base import WeightFormat
 from asyncllm.ops.host import Memory
-from asyncllm.ops.operands import KVLayout
 from asyncllm.types.errors import StartupError
 from asyncllm.worker.executor import ThreadExecutor
 from asyncllm.worker.messages import SequenceInput
@@ -48,9 +48,12 @@ def check_weights_fit(ops: Ops, needed: int) -> None:
 
 
 def count_blocks(
-    settings: PoolSettings, ops: Ops, layout: KVLayout, before_loading: Memory, peak: Callable[[], Memory]
+    settings: PoolSettings, ops: Ops, layout: PoolLayout, before_loading: Memory, peak: Callable[[], Memory]
 ) -> int:
-    """`peak` runs the largest step and measures the memory. It is only needed on a GPU."""
+    """How many blocks of every layer fit. The pool has that many for each cache group, though any may use them all.
+
+    `peak` runs the largest step and measures the memory. It is only needed on a GPU.
+    """
     block_bytes = layout.token_bytes * layout.block_size
     if asked := (settings.blocks or 0) * block_bytes or settings.nbytes:
         if asked < block_bytes:
@@ -82,10 +85,13 @@ def memory_after_largest_step(executor: ThreadExecutor, ops: Ops, limits: StepLi
     try:
         length = min(limits.rows, limits.context)
         blocks = array("i", [0] * -(-length // limits.block_size))
+        others = [blocks] * (len(executor.runner.kv.caches) - 1)
         inputs: list[SequenceInput] = []
         for index in range(min(limits.rows // length, limits.sequences)):
             targets = [0] * min(length, limits.logit_rows - sum(one.logit_rows for one in inputs))
-            inputs.append(SequenceInput(index, [0] * length, 0, blocks, None, targets, prompt_top=1))
+            inputs.append(
+                SequenceInput(index, [0] * length, 0, blocks, None, targets, prompt_top=1, other_blocks=others)
+            )
         executor.submit(inputs).result()
         return ops.memory(release_cached=False)
     finally:

@@ -61,6 +61,7 @@ class SequenceInput(NamedTuple):
     pooled: int = 0  # for embeddings: how many of the last rows must return their final hidden states
     adapter_slot: int | None = None
     drafted: int = 0  # how many of the last tokens are guesses. Their rows sample too, as does the row before them
+    other_blocks: "Sequence[array[int]]" = ()  # the tables of the cache groups after the first
 
     @property
     def logit_rows(self) -> int:

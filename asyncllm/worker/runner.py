@@ -42,10 +42,10 @@ class Runner:
             ops.upload(values, out)
             before_kernels()
 
-        buffer = BatchBuffer(limits, ops.device, upload)
+        buffer = BatchBuffer(limits, ops.device, upload, [cache.spacing for cache in kv.caches])
         logits = torch.empty(limits.logit_rows, model.config.vocab_size, dtype=torch.float32, device=ops.device)
         self._states = logits.new_empty(limits.logit_rows, model.config.hidden_size, dtype=ops.activation_dtype)
-        forward = partial(model.forward, kv=kv.cache, states=self._states, logits=logits)
+        forward = partial(model.forward, kv=kv.by_layer(), states=self._states, logits=logits)
         self._program = ops.record(forward, buffer)
         # Adapters have a recording of their own, so that they cost nothing in a step that has none.
         self._adapters = adapters
@@ -87,7 +87,7 @@ class Runner:
             if tokens[0] == PENDING_TOKEN:
                 tokens = [~self._sampled_rows[one.sequence_id], *tokens[1:]]
             slot = NO_SLOT if one.adapter_slot is None else one.adapter_slot
-            spans.append(Span(tokens, one.start, one.blocks, one.logit_rows, slot))
+            spans.append(Span(tokens, one.start, one.blocks, one.logit_rows, slot, one.other_blocks))
             row += spans[-1].logit_rows
             if one.sample:
                 sampled_rows[one.sequence_id] = row - 1

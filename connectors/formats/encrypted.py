@@ -47,7 +47,7 @@ class EncryptedFormat(SealedFormat):
         return self._secret.derive("name", digest)
 
     def _cipher(self, key: ObjectKey) -> algorithms.AES256:
-        identity = chunk.identity(chunk.with_tokens(self._spec, key.tokens))
+        identity = chunk.identity(self._spec_of(key))
         return algorithms.AES256(self._secret.derive("cipher", identity + key))
 
 

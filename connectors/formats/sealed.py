@@ -7,27 +7,35 @@ from asyncllm.connectors.objects import Kind, Label, ObjectKey, ObjectKeys, Stor
 from asyncllm.connectors.registry import parse_url
 from asyncllm.connectors.secret import Secret, tenant_of, tenants_of
 from asyncllm.connectors.store import ChunkSpec
-from asyncllm.kvcache.identity import DigestChain, root_digest, scoped_salt
+from asyncllm.kvcache.groups.parts import Part
+from asyncllm.kvcache.identity import DigestChain, part_digest, root_digest, scoped_salt
 
 
 class SealedKeys:
     def __init__(self, spec: ChunkSpec, digests: DigestChain, label: Label, name: Callable[[bytes], bytes]) -> None:
         """`name` turns a digest into the key that a store sees."""
         self._spec, self._digests, self._label, self._name = spec, digests, label, name
-        self._made: dict[range, ObjectKey] = {}
+        self._made: dict[tuple[range, Part | None], ObjectKey] = {}
 
-    def of(self, span: range) -> ObjectKey:
-        if span not in self._made:
-            self._made[span] = self._make(span)
-        return self._made[span]
+    def of(self, span: range, part: Part | None = None) -> ObjectKey:
+        name = span, None if part is None or part.is_whole else part
+        if name not in self._made:
+            self._made[name] = self._make(*name)
+        return self._made[name]
 
-    def _make(self, span: range) -> ObjectKey:
+    def _make(self, span: range, part: Part | None) -> ObjectKey:
         if (tokens := len(span)) == self._spec.shape[2]:
             kind, digest = Kind.CHUNK, self._digests[span.start // tokens]
         else:
             kind, digest = Kind.TAIL, self._digests.tail(span)
-        size = chunk.stored_size(chunk.with_tokens(self._spec, tokens))
-        return ObjectKey(self._name(digest), kind, tokens, size, self._label)
+        if part:
+            kind, digest = kind if 0 in part.groups else Kind.WINDOW, part_digest(digest, part.layers)
+        size = chunk.stored_size(_object_spec(self._spec, tokens, part))
+        return ObjectKey(self._name(digest), kind, tokens, size, self._label, part)
+
+
+def _object_spec(spec: ChunkSpec, tokens: int, part: Part | None) -> ChunkSpec:
+    return spec._replace(shape=part.chunk_shape(tokens)) if part else chunk.with_tokens(spec, tokens)
 
 
 class SealedFormat:
@@ -46,13 +54,16 @@ class SealedFormat:
         return tenants_of(cache_salt, self._secret)
 
     def seal(self, key: ObjectKey, buffer: memoryview) -> None:
-        chunk.seal(chunk.with_tokens(self._spec, key.tokens), key, buffer)
+        chunk.seal(self._spec_of(key), key, buffer)
 
     def unseal(self, key: ObjectKey, buffer: memoryview) -> bool:
-        return chunk.verify(chunk.with_tokens(self._spec, key.tokens), key, buffer)
+        return chunk.verify(self._spec_of(key), key, buffer)
 
     def source(self, url: str) -> StoreSource:
         return StoreSource(parse_url(url), self._spec)
+
+    def _spec_of(self, key: ObjectKey) -> ChunkSpec:
+        return _object_spec(self._spec, key.tokens, key.part)
 
     def _name(self, digest: bytes) -> bytes:
         return digest

@@ -22,6 +22,7 @@ import xxhash
 
 from asyncllm.connectors.objects import ObjectKey, ObjectKeys
 from asyncllm.connectors.stores.lmcache_tcp.wire import MAX_KEY_SIZE, format_key
+from asyncllm.kvcache.groups.parts import Part
 
 HASHING_SCHEMES = {"lm", "redis", "rediss"}  # With these, the client hashes the tokens.
 SHARING_SCHEMES = HASHING_SCHEMES | {"lmcache"}
@@ -116,16 +117,16 @@ class LmcacheHasher:
 
 
 class SharedKeys:
-    """The keys of a growing token list. A tail never goes to a shared store, so it keeps our own key."""
+    """The keys of a growing token list. A tail or a part never goes to a shared store, so it keeps our own key."""
 
     def __init__(self, hasher: LmcacheHasher, own: ObjectKeys, tokens: Sequence[int], salt: str | None) -> None:
         self._hasher, self._own, self._tokens, self._salt = hasher, own, tokens, salt
         self._chunks: list[SharedKey] = []
 
-    def of(self, span: range) -> ObjectKey:
+    def of(self, span: range, part: Part | None = None) -> ObjectKey:
         chunks, size = self._chunks, self._hasher.chunk_size
-        if len(span) < size:
-            return self._own.of(span)
+        if len(span) < size or (part and not part.is_whole):
+            return self._own.of(span, part)
         for start in range(len(chunks) * size, span.stop, size):
             own, tokens = self._own.of(range(start, start + size)), self._tokens[start : start + size]
             chunks.append(self._hasher.extend(chunks[-1].prefix if chunks else None, own, tokens, self._salt))

@@ -47,6 +47,7 @@ class ChunkCopier:
         """`kept_buffers` buffers are allocated now and never freed, so that a first load need not wait for one."""
         self.copies: dict[bytes, ChunkCopy] = {}
         self._format, self._kv, self._kept_buffers = object_format, kv, kept_buffers
+        self.layout = kv.layout
         self._gathered_sizes: set[int] = set()
         kv.preallocate_buffers(object_format.chunk_bytes, kept_buffers)
         # Scatters have their own threads, so that a request's load never waits behind background saves.
@@ -95,7 +96,7 @@ class ChunkCopier:
     def _gather(self, key: ObjectKey, blocks: Sequence[int]) -> ChunkBuffer:
         buffer = self._kv.take_buffer(key.size)
         try:
-            self._kv.gather(blocks, buffer)
+            self._kv.gather(blocks, buffer, key.part)
             self._format.seal(key, buffer.view)
         except BaseException:
             buffer.release()
@@ -105,7 +106,7 @@ class ChunkCopier:
     def _scatter(self, key: ObjectKey, blocks: Sequence[int], buffer: ChunkBuffer) -> bool:
         try:
             if (valid := self._format.unseal(key, buffer.view)) and blocks:
-                self._kv.scatter(blocks, buffer)
+                self._kv.scatter(blocks, buffer, key.part)
             return valid
         finally:
             buffer.release()

@@ -79,13 +79,19 @@ class Tier:
         self.is_closed = False
         self.keeps_tails = self._can_erase = False  # until `connect` has seen what kind of store it is
 
-    async def connect(self) -> tuple[bool, str]:
-        """Whether the store answers, and how it is reached or why not. Call it once, before all else, on any loop."""
+    async def connect(self, sample_keys: Sequence[bytes] = ()) -> tuple[bool, str]:
+        """Whether the store answers, and how it is reached or why not. Call it once, before all else, on any loop.
+
+        LMCache registers each size of object at its first use, which is too slow for a load. So `sample_keys`, which
+        have the sizes that a store can't know of, are looked up now.
+        """
         async with contextlib.aclosing(LazyStore(self._source.open)) as store:
             try:
                 self.keeps_tails, self._can_erase = store.opened().keeps_tails, store.opened().can_erase
                 async with asyncio.timeout(self.limits.connect_seconds):
                     mode = await store.connect()
+                    if sample_keys and self.keeps_tails:
+                        await store.contains(sample_keys)
             except TimeoutError:
                 return False, f"it did not answer within {self.limits.connect_seconds:g} s"
             except Exception as error:

@@ -1,5 +1,7 @@
 """The CPU back end's memory, threads and recording. Its ops are in `kernels.py`."""
 
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy.typing as npt
@@ -64,10 +66,17 @@ class CpuOps(CpuKernels, Ops):
         return pad(weights, (0, 0, 0, -len(weights) % PANEL)).reshape(-1, PANEL, weights.shape[1]).transpose(1, 2)
 
     def new_kv(self, layout: KVLayout, blocks: int) -> KVCache:
+        return KVCache(Arena().take(layout.dtype, blocks, *self._block_shape(layout)), layout, blocks)
+
+    def new_shared_kv(self, layouts: Sequence[KVLayout], blocks: int) -> list[KVCache]:
+        """The kernels take a block's stride from the tensor, so every layout can have the same one."""
+        data = Arena().take(self.dtype, blocks, *max(map(self._block_shape, layouts), key=math.prod))
+        return [KVCache(data, layout, blocks) for layout in layouts]
+
+    def _block_shape(self, layout: KVLayout) -> tuple[int, ...]:
         self.prepare(layout, layout.kv_heads)
-        layers, heads, head_size, block_size, dtype = layout
-        page = (2, -(-head_size // LANES) * LANES, LANES)
-        return KVCache(Arena().take(dtype, blocks, layers, heads, block_size // LANES, *page), layout, blocks)
+        layers, heads, head_size, block_size, _ = layout
+        return (layers, heads, block_size // LANES, 2, -(-head_size // LANES) * LANES, LANES)
 
     def prefault_kv(self, kv: KVCache, blocks: range) -> None:
         prefault(kv.data[blocks.start : blocks.stop])

@@ -273,7 +273,8 @@ class CudaOps(Ops):
                 # The kernel reads the block table from pinned host memory, which is quicker than copying it first.
                 table.memory.numpy().view(np.int32)[: len(blocks)] = blocks
                 block_packs = kv.layout.block_size * chunk.shape[3] // PACK
-                arguments = (kv.data, staged.memory, table.memory, kv.blocks, block_packs)
+                plane_blocks = kv.data.stride(1) // PACK // block_packs  # from one layer's keys to the next's
+                arguments = (kv.data, staged.memory, table.memory, plane_blocks, block_packs)
                 grid = (len(blocks), 2 * kv.layout.layers)
                 self.runtime.launch(f"kv.{direction}_kv", self.dtype, grid, THREADS, arguments)
                 if direction == "gather":

@@ -111,7 +111,7 @@ async def test_if_a_step_fails_every_waiter_gets_the_error_and_health_fails(tiny
 @pytest.mark.parametrize("how", ["aclose", "shutdown", "shutdown on a thread"])
 async def test_closing_fails_the_waiters_frees_the_model_and_may_be_repeated(tiny_model, tmp_path, how):
     llm = AsyncLLM(tiny_model, kv_store=tmp_path.as_uri(), kv_chunk_size=16)
-    kv = weakref.ref(llm._core._executor.runner.kv.cache.data)
+    kv = weakref.ref(llm._core._executor.runner.kv.caches[0].data)
     tasks = [asyncio.create_task(run(llm, "a" * 40, ENDLESS)) for _ in range(5)]
     await until(lambda: metric(llm, "vllm:generation_tokens_total"))
     if how == "aclose":

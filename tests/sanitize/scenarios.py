@@ -22,7 +22,7 @@ from asyncllm.ops.cpu.matrix_fields import matrix_fields
 from asyncllm.ops.formats.packed import PACKED
 from asyncllm.ops.formats.plain import PlainPanels
 from asyncllm.ops.kernels import SILU
-from asyncllm.ops.operands import KVLayout, Matrix
+from asyncllm.ops.operands import Matrix
 from asyncllm.ops.pool import DevicePool
 from asyncllm.types.sampling_params import SamplingParams
 from asyncllm.worker.executor import ThreadExecutor
@@ -118,7 +118,7 @@ def model_steps(kernels, folder, dtype, bypass):
     loader = Loader(Checkpoint(folder), ops, CONTEXT)
     model = Decoder(ModelSpec(config), loader)
     adapters = load_adapters(model, loader)
-    kv = PagedKV(ops, KVLayout(config.layers, config.kv_heads, config.head_size, 16, dtype), BLOCKS)
+    kv = PagedKV(ops, ModelSpec(config).kv_layout(16, dtype), BLOCKS)
     chunks = [kv.take_buffer(2 * 16 * kv.layout.token_bytes) for _ in range(2)]
     steps = Steps(model, adapters, kv)
     kernels.overlap = True

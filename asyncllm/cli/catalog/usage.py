@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from asyncllm.connectors.catalog import Entry
-from asyncllm.connectors.objects import Label
+from asyncllm.connectors.objects import Kind, Label
 from asyncllm.connectors.sizes import format_size
 
 UNIT_SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
@@ -27,7 +27,7 @@ class Tally:
         self.objects += 1
         self.size += entry.size
         if entry.record and entry.label:
-            self.tokens = (self.tokens or 0) + entry.record.tokens
+            self.tokens = (self.tokens or 0) + (0 if entry.record.kind is Kind.WINDOW else entry.record.tokens)
         if (written := entry.written) is not None:
             self.first_write = written if self.first_write is None else min(self.first_write, written)
             self.last_write = written if self.last_write is None else max(self.last_write, written)

@@ -1,4 +1,4 @@
-"""A run of a sequence's blocks within one chunk, as the tiers' queues know it.
+"""A run of a sequence's blocks within one chunk, for one part of its layers, as the tiers' queues know it.
 
 The queues may get to it long after the sequence has ended. So it does not refer to the sequence, whose tokens take
 memory, and it does not hold the blocks, which the pool may need. It finds them again by their digests.
@@ -14,6 +14,8 @@ from asyncllm.connectors.tiers.refresh_queue import Refresh
 from asyncllm.connectors.tiers.tier import Tier
 from asyncllm.engine.offload.block_copier import BlockCopier
 from asyncllm.engine.scheduling.sequence import Sequence
+from asyncllm.kvcache.groups.parts import Part
+from asyncllm.kvcache.groups.tables import BlockTables, group_digest
 from asyncllm.kvcache.spans import SpanGrid
 
 
@@ -21,21 +23,28 @@ from asyncllm.kvcache.spans import SpanGrid
 class Lease:
     """While a sequence has its blocks, they are found with no digest. So this works without a prefix cache too."""
 
-    sequence_has_blocks: bool = True
+    tables: BlockTables | None
 
 
 class CachedSpan:
     def __init__(
-        self, span: range, sequence: Sequence, lease: Lease, keys: ObjectKeys, grid: SpanGrid, copier: BlockCopier
+        self,
+        span: range,
+        part: Part,
+        sequence: Sequence,
+        lease: Lease,
+        keys: ObjectKeys,
+        grid: SpanGrid,
+        copier: BlockCopier,
     ) -> None:
-        self._span, self._lease, self._grid, self._copier = span, lease, grid, copier
+        self._span, self._part, self._lease, self._grid, self._copier = span, part, lease, grid, copier
         self._is_chunk = len(span) == grid.chunk_size
         # Every object that a store may hold a part of it in.
-        self._keys = {each: keys.of(each) for each in ([span] if self._is_chunk else grid.tails(span.start, span.stop))}
+        spans = [span] if self._is_chunk else grid.tails(span.start, span.stop)
+        self._keys = {each: keys.of(each, part) for each in spans}
         # A damaged tail that has to be written again may begin before the span does.
         indexes = range(grid.chunk_start(span.start) // grid.block_size, span.stop // grid.block_size)
-        self._blocks = sequence.blocks[indexes.start : indexes.stop].tolist()
-        self._digests = [sequence.digests[index] for index in indexes]
+        self._digests = {index: sequence.digests[index] for index in indexes}
 
     def offer(self, tier: Tier) -> None:
         """Queue what the tier lacks. Whatever it only seems to have is refreshed, as it may have been evicted since."""
@@ -49,9 +58,14 @@ class CachedSpan:
             tier.refresh(Refresh([*self._keys.values()], write))
 
     def find_blocks(self, span: range) -> list[int] | None:
-        first = span.start % self._grid.chunk_size // self._grid.block_size
-        part = slice(first, first + len(span) // self._grid.block_size)
-        return self._blocks[part] if self._lease.sequence_has_blocks else self._copier.find(self._digests[part])
+        """Those that have left a window are not waited for: they are found in the prefix cache, or lost."""
+        groups, indexes = (
+            self._part.groups,
+            range(span.start // self._grid.block_size, span.stop // self._grid.block_size),
+        )
+        if self._lease.tables and (blocks := self._lease.tables.find(groups, indexes)):
+            return blocks
+        return self._copier.find([group_digest(self._digests[index], group) for group in groups for index in indexes])
 
     def copy(self, span: range) -> ChunkCopy | None:
         return self._copier.copy(self._keys[span], partial(self.find_blocks, span))

@@ -18,11 +18,11 @@ SLICE_BYTES = 8 * 2**20  # how much is faulted in between two checks that the en
 
 
 class Headroom:
-    def __init__(self, kv: PagedKV, pool: BlockPool, context: int, idle_seconds: float) -> None:
-        """It is as large as one prompt of `context` tokens can need, up to `MAX_BYTES`."""
-        block_bytes = kv.layout.token_bytes * kv.layout.block_size
+    def __init__(self, kv: PagedKV, pool: BlockPool, blocks: int, idle_seconds: float) -> None:
+        """It has as many `blocks` as one load can need, up to `MAX_BYTES`."""
+        block_bytes = kv.layout.block_bytes
         self._kv, self._pool, self._idle_seconds = kv, pool, idle_seconds
-        self._blocks = min(-(-context // kv.layout.block_size), MAX_BYTES // block_bytes)
+        self._blocks = min(blocks, MAX_BYTES // block_bytes)
         self._slice_blocks = max(SLICE_BYTES // block_bytes, 1)
         self._resident = 0  # the blocks before this one
         self._thread = ThreadPoolExecutor(1, "asyncllm-prefault")

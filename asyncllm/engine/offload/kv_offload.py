@@ -5,18 +5,20 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Coroutine, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from asyncllm.connectors.objects import ObjectFormat
+from asyncllm.connectors.objects import ObjectFormat, ObjectKey, ObjectKeys
 from asyncllm.connectors.tiers.copier import ChunkCopier
 from asyncllm.connectors.tiers.lazy_store import CLOSE_SECONDS
 from asyncllm.connectors.tiers.tier import FLUSH_SECONDS, Tier
 from asyncllm.engine.loop import EngineLoop
 from asyncllm.engine.offload.block_copier import BlockCopier
 from asyncllm.engine.offload.headroom import Headroom
-from asyncllm.engine.offload.load import ChunkLoad, LoadContext
-from asyncllm.engine.offload.race import Race, RaceRules
+from asyncllm.engine.offload.load import ChunkLoad, Load, LoadContext
+from asyncllm.engine.offload.race import BaseRace, Race, RaceRules
 from asyncllm.engine.offload.save import Save, SaveContext
+from asyncllm.engine.offload.window_load import WindowLoad, as_source
+from asyncllm.engine.offload.window_race import WindowRace
 from asyncllm.engine.scheduling.sequence import Sequence
 from asyncllm.kvcache.blocks import BlockPool
 from asyncllm.kvcache.spans import SpanGrid
@@ -49,12 +51,15 @@ class KVOffload:
         self.grid, self.writes = SpanGrid(settings.rules.chunk_size, settings.rules.block_size), settings.writes
         self._settings, self._urls, self._loop, self._token_seconds = settings, urls, loop, token_seconds
         self._headroom = headroom
-        self._load_context = LoadContext(self.grid, copier, pool, loop, settings.hedge_share, self._credit)
-        self._block_copier = BlockCopier(copier, pool, loop, settings.idle_buffer_seconds)
-        self._save_context = SaveContext(self.grid, self.tiers, self._block_copier, self.writes)
-        self._saves: dict[Sequence, Save] = {}
-        self._loads: dict[Sequence, ChunkLoad] = {}  # oldest first
+        self.layout = layout = copier.layout
         self._tasks: set[asyncio.Task[None]] = set()
+        self._load_context = LoadContext(
+            self.grid, layout, copier, pool, loop, settings.hedge_share, self._credit, self._tasks
+        )
+        self._block_copier = BlockCopier(copier, pool, loop, settings.idle_buffer_seconds)
+        self._save_context = SaveContext(self.grid, layout, self.tiers, self._block_copier, self.writes)
+        self._saves: dict[Sequence, Save] = {}
+        self._loads: dict[Sequence, Load[Any]] = {}  # oldest first
         self._deadline_timer: asyncio.TimerHandle | None = None
 
     # Loading
@@ -67,11 +72,7 @@ class KVOffload:
         lacks_only_last_block = computed > 0 and length - computed <= rules.block_size
         if self._settings.reads and tiers and computed < stop and not lacks_only_last_block:
             now = time.monotonic()
-            race = Race(sequence, stop, rules, self._token_seconds(), now)
-            self._loads[sequence] = load = ChunkLoad(race, keys, tiers, self._load_context)
-            for task in load.tasks:
-                self._tasks.add(task)
-                task.add_done_callback(self._tasks.discard)
+            self._loads[sequence] = load = self._start_load(sequence, stop, keys, tiers, now)
             load.update_race(now)
             self._loop.wake()  # so that `update_loads` sets a timer for the race's deadline
 
@@ -87,7 +88,13 @@ class KVOffload:
         if deadlines := [load.race.deadline for load in self._loads.values() if load.race.deadline > now]:
             self._deadline_timer = asyncio.get_running_loop().call_later(min(deadlines) - now, self._loop.wake)
 
-    def _credit(self, race: Race, tokens: int) -> None:
+    def _start_load(self, sequence: Sequence, stop: int, keys: ObjectKeys, tiers: list[Tier], now: float) -> Load[Any]:
+        context, start = self._load_context, (sequence, stop, self._settings.rules, self._token_seconds(), now)
+        if len(self.layout.groups) == 1 and not self.layout.groups[0].window:
+            return ChunkLoad(Race(*start), keys, tiers, context)
+        return WindowLoad(WindowRace(*start, context.pool, [*map(as_source, tiers)]), keys, tiers, context)
+
+    def _credit(self, race: BaseRace[Any], tokens: int) -> None:
         """Later loads are queued behind this one, so its progress moves their deadlines out too."""
         now = time.monotonic()
         for load in reversed(self._loads.values()):
@@ -145,7 +152,7 @@ class KVOffload:
         """Get ready for a load, greet every store, and log what came of that. It blocks. No store need answer."""
 
         async def greet() -> None:
-            greetings = await asyncio.gather(*(tier.connect() for tier in self.tiers))
+            greetings = await asyncio.gather(*(tier.connect(self._sample_keys()) for tier in self.tiers))
             for tier, (answered, words) in zip(self.tiers, greetings, strict=True):
                 words = words if words.isprintable() else repr(words)  # some of them come from the server
                 if answered:
@@ -155,6 +162,13 @@ class KVOffload:
 
         self._headroom.fill()
         _run_on_own_loop(greet())
+
+    def _sample_keys(self) -> list[ObjectKey]:
+        """One for each size that the parts of a model with windows are stored in."""
+        size = self.grid.chunk_size
+        keys, spans = self.format.keys([0] * size, None), [*self.grid.chunks(0, size), *self.grid.tails(0, size)]
+        parts = [part for part in self.layout.parts if not part.is_whole]
+        return [keys.of(span, part) for part in parts for span in spans if not span.start]
 
     async def aclose(self, timeout: float | None) -> None:
         """Write what is queued, for up to `timeout` seconds."""

@@ -10,19 +10,21 @@ connection, and would hide a stalled store from the circuit breaker.
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Iterator
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Coroutine, Iterator
 from concurrent.futures import Future
 from functools import partial
-from itertools import groupby
-from typing import NamedTuple
+from itertools import groupby, takewhile
+from typing import Any, Generic, NamedTuple
 
 from asyncllm.connectors.objects import ObjectKey, ObjectKeys
 from asyncllm.connectors.tiers.copier import ChunkCopier
 from asyncllm.connectors.tiers.tier import Tier
 from asyncllm.engine.loop import EngineLoop
 from asyncllm.engine.offload.lookup import find_objects
-from asyncllm.engine.offload.race import Offer, Race
+from asyncllm.engine.offload.race import BaseRace, Object, Offer, Race
 from asyncllm.kvcache.blocks import BlockPool
+from asyncllm.kvcache.groups.layout import PoolLayout
 from asyncllm.kvcache.paged import ChunkBuffer
 from asyncllm.kvcache.spans import SpanGrid
 
@@ -33,58 +35,55 @@ class LoadContext(NamedTuple):
     """What all loads of an engine share."""
 
     grid: SpanGrid
+    layout: PoolLayout
     copier: ChunkCopier
     pool: BlockPool
     loop: EngineLoop
     hedge_share: float
-    on_loaded: Callable[[Race, int], None]  # told how many tokens an object has supplied
+    on_loaded: Callable[[BaseRace[Any], int], None]  # told how many tokens an object has supplied
+    tasks: set[asyncio.Task[None]]  # those that have not ended, which may outlive their races
 
 
-class ChunkLoad:
-    def __init__(self, race: Race, keys: ObjectKeys, tiers: list[Tier], context: LoadContext) -> None:
-        self.race = race
-        self.tasks: list[asyncio.Task[None]] = []
-        self._keys, self._context = keys, context
-        # For each tier, by chunk: the objects that it may still supply. Until its lookup is answered, that is anything.
-        size = context.grid.chunk_size
-        anything = context.grid.chunks(race.span.start, race.span.stop + size - 1)
-        self._candidates = {tier: {span.start // size: [span] for span in anything} for tier in tiers}
+class Load(ABC, Generic[Object]):
+    """How objects get from the tiers into their blocks. A subclass finds them, and keeps its race up to date."""
+
+    def __init__(self, race: BaseRace[Object], tiers: list[Tier], context: LoadContext) -> None:
+        self.race, self._context = race, context
+        self._tasks: dict[Tier, asyncio.Task[None]] = {}  # each tier's latest, nearest first
         self._healthy = {tier for tier in tiers if not tier.stats.reads.is_tripped}
         self._progressed_at = time.monotonic()
-        nearer: list[asyncio.Task[None]] = []
-        for tier in tiers:
-            task = asyncio.create_task(self._read(tier, nearer.copy()), name="asyncllm-load")
-            task.add_done_callback(self._read_ended)
-            self.tasks.append(task)
-            if tier in self._healthy:
-                nearer.append(task)
 
-    def update_race(self, now: float) -> None:
-        for candidates, task in zip(self._candidates.values(), self.tasks, strict=True):
-            if task.done():  # checked here and not in the task's callback, which Ctrl-C can cut short
-                candidates.clear()
-        self.race.update(self._offers_in, now)
+    @abstractmethod
+    def update_race(self, now: float) -> None: ...
 
-    def _offers_in(self, chunk: int) -> Iterator[Offer]:
-        for tier, candidates in self._candidates.items():
-            yield from (Offer(span, tier in self._healthy) for span in candidates.get(chunk, ()))
+    @abstractmethod
+    def _key(self, stored: Object, /) -> ObjectKey: ...
 
-    async def _read(self, tier: Tier, nearer: list[asyncio.Task[None]]) -> None:
+    @abstractmethod
+    def _done_with(self, tier: Tier, stored: Object, has_failed: bool, /) -> None:
+        """The object has had its turn. Unless it has failed, it was loaded or not wanted."""
+
+    @abstractmethod
+    def _count_hit(self, tier: Tier, tokens: int, /) -> None: ...
+
+    def _start(self, tier: Tier, read: Coroutine[None, None, None]) -> None:
+        self._tasks[tier] = task = asyncio.create_task(read, name="asyncllm-load")
+        self._context.tasks.add(task)
+        task.add_done_callback(self._context.tasks.discard)
+        task.add_done_callback(self._read_ended)
+
+    async def _wait_for_nearer(self, tier: Tier) -> None:
         """All tiers look up at once. A farther one fetches only when the nearer ones are done, or have gone quiet."""
-        grid, look_up = self._context.grid, partial(tier.look_up, is_stale=lambda: self.race.is_over)
-        if not (found := await find_objects(self.race.span, self._keys, grid, look_up, tails=tier.keeps_tails)):
-            return
-        self._candidates[tier] = {
-            chunk: list(spans) for chunk, spans in groupby(found, lambda span: span.start // grid.chunk_size)
-        }
-        self._context.loop.wake()
-        while not all(task.done() for task in nearer):
+        nearer = [one for one in takewhile(lambda one: one is not tier, self._tasks) if one in self._healthy]
+        while busy := [task for one in nearer if not (task := self._tasks[one]).done()]:
             hedge_at = self._progressed_at + self._context.hedge_share * self.race.initial_wait_seconds
             if (seconds := hedge_at - time.monotonic()) <= 0:
                 break
-            await asyncio.wait(nearer, timeout=seconds)
-        spans = reversed(found)
-        fetches = [self._fetch_each(tier, spans) for _ in range(min(tier.limits.parallel_calls, len(found)))]
+            await asyncio.wait(busy, timeout=seconds)
+
+    async def _fetch_all(self, tier: Tier, objects: list[Object]) -> None:
+        in_turn = iter(objects)
+        fetches = [self._fetch_each(tier, in_turn) for _ in range(min(tier.limits.parallel_calls, len(objects)))]
         # Not a task group: if Ctrl-C interrupts one of its tasks, the group raises it a second time.
         for result in await asyncio.gather(*fetches, return_exceptions=True):
             if isinstance(result, Exception):
@@ -95,58 +94,108 @@ class ChunkLoad:
             logger.error("A KV load has failed", exc_info=task.exception())
         self._context.loop.wake()
 
-    async def _fetch_each(self, tier: Tier, spans: Iterator[range]) -> None:
-        for span in spans:
-            if self._is_worth_a_get(tier, span):
+    async def _fetch_each(self, tier: Tier, objects: Iterator[Object]) -> None:
+        for stored in objects:
+            has_failed = False
+            if self._is_worth_a_get(tier, stored):
                 async with tier.get_permit():
-                    if self._is_worth_a_get(tier, span) and not tier.stats.reads.wait_seconds:
-                        await self._fetch(tier, span)
+                    if self._is_worth_a_get(tier, stored):
+                        has_failed = bool(tier.stats.reads.wait_seconds) or not await self._fetch(tier, stored)
                 self._context.loop.wake()
-            self._candidates[tier][span.start // self._context.grid.chunk_size].remove(span)
+            self._done_with(tier, stored, has_failed)
 
-    def _is_worth_a_get(self, tier: Tier, span: range) -> bool:
+    def _is_worth_a_get(self, tier: Tier, stored: Object) -> bool:
         """A half-open tier is asked even for what the race does not want: only a get can close its breaker."""
-        return self.race.wants(span) or tier.stats.reads.is_tripped
+        return self.race.wants(stored) or tier.stats.reads.is_tripped
 
-    async def _fetch(self, tier: Tier, span: range) -> None:
-        if (buffer := await fetch_object(tier, self._keys.of(span), self._context.copier)) is None:
-            return
-        if self.race.wants(span):
-            await self._context.loop.change(self._scatter, tier, span, buffer).wait()
-        else:
+    async def _fetch(self, tier: Tier, stored: Object) -> bool:
+        """False if the object was missing or corrupt."""
+        if (buffer := await fetch_object(tier, self._key(stored), self._context.copier)) is None:
+            return False
+        if not self.race.wants(stored):
             tier.stats.objects["late"] += 1
             buffer.release()
+            return True
+        scatter, settled = self._context.loop.change(self._scatter, tier, stored, buffer)
+        await settled.wait()
+        return scatter.exception() is None and scatter.result()
 
-    def _scatter(self, tier: Tier, span: range, buffer: ChunkBuffer) -> asyncio.Event:
+    def _scatter(self, tier: Tier, stored: Object, buffer: ChunkBuffer) -> tuple[Future[bool], asyncio.Event]:
         """Start copying an object into its blocks. The copy holds them, because the sequence may end at any moment."""
-        blocks, settled = self.race.claim(span), asyncio.Event()
+        blocks, settled = self.race.claim(stored), asyncio.Event()
         held = [block for block in blocks if block >= 0]
         self._context.pool.hold(held)
 
         def settle(scatter: Future[bool]) -> None:
             self._context.pool.release(held)
-            self._settle(tier, span, scatter)
+            self._settle(tier, stored, scatter)
             if not event_loop.is_closed():
                 settled.set()
 
         event_loop, post = asyncio.get_running_loop(), self._context.loop.post
-        scatter = self._context.copier.scatter(self._keys.of(span), blocks, buffer)
+        scatter = self._context.copier.scatter(self._key(stored), blocks, buffer)
         scatter.add_done_callback(lambda done: post(partial(settle, done)))
-        return settled
+        return scatter, settled
 
-    def _settle(self, tier: Tier, span: range, scatter: Future[bool]) -> None:
+    def _settle(self, tier: Tier, stored: Object, scatter: Future[bool]) -> None:
         if scatter.exception() is not None:
             logger.error("A KV chunk could not be copied", exc_info=scatter.exception())
-            self.race.settle(span, None)
+            self.race.settle(stored, None)
         elif not scatter.result():
             tier.stats.objects["corrupt"] += 1
-            tier.distrust(self._keys.of(span))
-            self.race.settle(span, None)
-        elif tokens := self.race.settle(span, tier.name):
+            tier.distrust(self._key(stored))
+            self.race.settle(stored, None)
+        elif tokens := self.race.settle(stored, tier.name):
             tier.stats.objects["loaded"] += 1
-            tier.stats.hit_tokens += tokens
+            self._count_hit(tier, tokens)
             self._progressed_at = time.monotonic()
             self._context.on_loaded(self.race, tokens)
+
+
+class ChunkLoad(Load[range]):
+    """For a model with one cache group, which keeps every token."""
+
+    race: Race
+
+    def __init__(self, race: Race, keys: ObjectKeys, tiers: list[Tier], context: LoadContext) -> None:
+        super().__init__(race, tiers, context)
+        self._keys = keys
+        # For each tier, by chunk: the objects that it may still supply. Until its lookup is answered, that is anything.
+        size = context.grid.chunk_size
+        anything = context.grid.chunks(race.span.start, race.span.stop + size - 1)
+        self._candidates = {tier: {span.start // size: [span] for span in anything} for tier in tiers}
+        for tier in tiers:
+            self._start(tier, self._read(tier))
+
+    def update_race(self, now: float) -> None:
+        for tier, task in self._tasks.items():
+            if task.done():  # checked here and not in the task's callback, which Ctrl-C can cut short
+                self._candidates[tier].clear()
+        self.race.update(self._offers_in, now)
+
+    def _offers_in(self, chunk: int) -> Iterator[Offer]:
+        for tier, candidates in self._candidates.items():
+            yield from (Offer(span, tier in self._healthy) for span in candidates.get(chunk, ()))
+
+    async def _read(self, tier: Tier) -> None:
+        grid, look_up = self._context.grid, partial(tier.look_up, is_stale=lambda: self.race.is_over)
+        if not (found := await find_objects(self.race.span, self._keys, grid, look_up, tails=tier.keeps_tails)):
+            return
+        self._candidates[tier] = {
+            chunk: list(spans) for chunk, spans in groupby(found, lambda span: span.start // grid.chunk_size)
+        }
+        self._context.loop.wake()
+        await self._wait_for_nearer(tier)
+        await self._fetch_all(tier, found[::-1])
+
+    def _key(self, span: range) -> ObjectKey:
+        return self._keys.of(span)
+
+    def _done_with(self, tier: Tier, span: range, has_failed: bool) -> None:
+        self._candidates[tier][span.start // self._context.grid.chunk_size].remove(span)
+
+    def _count_hit(self, tier: Tier, tokens: int) -> None:
+        tier.stats.hit_tokens += tokens
 
 
 async def fetch_object(tier: Tier, key: ObjectKey, copier: ChunkCopier) -> ChunkBuffer | None:

@@ -10,15 +10,17 @@ start on the same prompt: the steps from its front, and the load from its back. 
    once its bytes have arrived, and only those that nobody owns yet. The steps stop short of a claim until its copy has
    settled. Then they skip it, or compute it if it was corrupt.
 
-An object is a chunk or a tail, and is named here by its span of positions (see `kvcache.spans`).
+An object is a chunk or a tail, and is named here by its span of positions (see `kvcache.spans`). Models with
+windows or several cache groups follow the same rules in `window_race.py`.
 
 This is a state machine: it does no I/O, and is told the time.
 """
 
 import os
+from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 from asyncllm.engine.scheduling.sequence import Sequence
 from asyncllm.types.errors import StartupError
@@ -32,6 +34,8 @@ CREDIT_SHARE = 0.5
 # The first step after the deadline takes about this long. Each later one doubles what has been computed.
 FIRST_STEP_SECONDS = 0.025
 FIRST_STEP_ROWS = 64
+
+Object = TypeVar("Object")  # what a race names an object by
 
 
 def grace_seconds() -> float:
@@ -55,7 +59,9 @@ class Offer(NamedTuple):
     is_expected: bool  # whether that tier is healthy; the steps wait only for such an offer
 
 
-class Race:
+class BaseRace(ABC, Generic[Object]):
+    """How long the steps wait, and how fast they go after that."""
+
     def __init__(self, sequence: Sequence, stop: int, rules: RaceRules, token_seconds: float, now: float) -> None:
         """No store has anything beyond the position `stop`. `token_seconds` is how long the steps take for a token."""
         self._chunk_size, self._block_size, self._grace, self._first_step_rows = rules
@@ -68,25 +74,71 @@ class Race:
         self._end = min(stop, len(sequence.tokens) - 1)
         self.initial_wait_seconds = self._grace + WAIT_SHARE * token_seconds * (self._end - sequence.planned)
         self.deadline = now + self.initial_wait_seconds
+        self._skipped_tokens = sequence.planned  # that came from the local cache or from the load
+
+    @abstractmethod
+    def wants(self, stored: Object, /) -> bool: ...
+
+    @abstractmethod
+    def claim(self, stored: Object, /) -> list[int]:
+        """Take an object that it `wants`. Returns its blocks, with -1 for each that the load must leave alone."""
+
+    @abstractmethod
+    def settle(self, stored: Object, store: str | None, /) -> int:
+        """A claim's copy has ended. `store` is None if it failed. Returns how many tokens it has supplied."""
+
+    def credit(self, tokens: int, now: float) -> None:
+        """Move the deadline out for loaded tokens, but never further than the tokens still missing are worth."""
+        worth = CREDIT_SHARE * self._token_seconds
+        self.deadline = min(self.deadline + worth * tokens, now + self._grace + worth * self._missing_tokens())
+
+    def cancel(self) -> None:
+        """The sequence is giving up its blocks. Chunks that still arrive are not wanted."""
+        self.is_over, self.sequence.load_boundary = True, None
+
+    @abstractmethod
+    def _missing_tokens(self) -> float: ...
+
+    def _note_time(self, now: float) -> None:
+        if not self.sequence.preemptions:
+            self.sequence.load_times = self._began_at, now
+
+    def _compute_until(self) -> int:
+        """Each step doubles the tokens computed so far, so that the load can still supply the rest.
+
+        That is counted from `computed` and not `planned`, so that the load gets a chance between one step and the next.
+        """
+        done = self.sequence.computed
+        first_step = max(self._first_step_rows, int(FIRST_STEP_SECONDS / self._token_seconds))
+        position = done + max(first_step, done - self._skipped_tokens)
+        return position + -position % self._block_size
+
+    def _set_boundary(self, stops: list[int]) -> None:
+        self.is_over = not stops
+        self.sequence.load_boundary = min(stops) if stops and min(stops) < len(self.sequence.tokens) else None
+
+
+class Race(BaseRace[range]):
+    """For a model with one cache group, which keeps every token."""
+
+    def __init__(self, sequence: Sequence, stop: int, rules: RaceRules, token_seconds: float, now: float) -> None:
+        super().__init__(sequence, stop, rules, token_seconds, now)
         # By chunk, and then by object: the positions that the load owns.
         self._claims: defaultdict[int, dict[range, range]] = defaultdict(dict)
         # The claims that are filled but not yet skipped, by their first position: the object, and its store.
         self._loaded: dict[int, tuple[range, str]] = {}
         self._claimed_tokens = 0
-        self._skipped_tokens = sequence.planned  # that came from the local cache or from the load
 
     def wants(self, span: range) -> bool:
         return not self.is_over and bool(self._unowned(span))
 
     def claim(self, span: range) -> list[int]:
-        """Take an object that it `wants`. Returns its blocks, with -1 for each that the load must leave alone."""
         claim = self._claims_near(span)[span] = self._unowned(span)
         self._claimed_tokens += len(claim)
         first, owned, stop = (position // self._block_size for position in (span.start, claim.start, span.stop))
-        return [-1] * (owned - first) + self.sequence.blocks[owned:stop].tolist()
+        return [-1] * (owned - first) + self.sequence.tables.blocks[owned:stop].tolist()
 
     def settle(self, span: range, store: str | None) -> int:
-        """A claim's copy has ended. `store` is None if it failed. Returns how many tokens it has supplied."""
         claims = self._claims_near(span)
         if store is not None and not self.is_over:
             self._loaded[claims[span].start] = span, store
@@ -94,24 +146,12 @@ class Race:
         self._claimed_tokens -= len(claims.pop(span))
         return 0
 
-    def credit(self, tokens: int, now: float) -> None:
-        """Move the deadline out for loaded tokens, but never further than the tokens still missing are worth."""
-        missing = self._end - self.sequence.planned - self._claimed_tokens
-        worth = CREDIT_SHARE * self._token_seconds
-        self.deadline = min(self.deadline + worth * tokens, now + self._grace + worth * missing)
-
     def update(self, offers_in: Callable[[int], Iterable[Offer]], now: float) -> None:
         """Skip what has been loaded, and set how far the steps may go. `offers_in` takes a chunk's index."""
         sequence = self.sequence
-        if not sequence.preemptions:
-            sequence.load_times = self._began_at, now
+        self._note_time(now)
         self._skip_loaded()
-        # Each step doubles the tokens computed so far, so that the load can still supply the rest. That is counted from
-        # `computed` and not `planned`, so that the load gets a chance between one step and the next.
-        done = sequence.computed
-        first_step = max(self._first_step_rows, int(FIRST_STEP_SECONDS / self._token_seconds))
-        compute_until = done + max(first_step, done - self._skipped_tokens)
-        compute_until += -compute_until % self._block_size
+        compute_until = self._compute_until()
         stops: list[int] = []
         for index in range(sequence.planned // self._chunk_size, -(-self._end // self._chunk_size)):
             if stops and min(stops) <= index * self._chunk_size:
@@ -121,12 +161,10 @@ class Race:
                 if unowned := self._unowned(span):
                     waits = now < self.deadline and is_expected
                     stops.append(unowned.start if waits else max(unowned.start, compute_until))
-        self.is_over = not stops
-        sequence.load_boundary = min(stops) if stops and min(stops) < len(sequence.tokens) else None
+        self._set_boundary(stops)
 
-    def cancel(self) -> None:
-        """The sequence is giving up its blocks. Chunks that still arrive are not wanted."""
-        self.is_over, self.sequence.load_boundary = True, None
+    def _missing_tokens(self) -> float:
+        return self._end - self.sequence.planned - self._claimed_tokens
 
     def _skip_loaded(self) -> None:
         sequence = self.sequence

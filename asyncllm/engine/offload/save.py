@@ -9,6 +9,9 @@ and in its chunk.
 
 What came from the local cache is not written but refreshed, which writes only what a tier turns out to lack. That also
 gives a shared prefix, such as a system prompt, tails of its own, which end where the prompts begin to differ.
+
+Every part of a model with windows is written, all along the sequence, since a later prompt may resume anywhere. But a
+hit brings only its last window, so only that is refreshed, or passed on to the other tiers.
 """
 
 from typing import NamedTuple
@@ -17,7 +20,10 @@ from asyncllm.connectors.objects import ObjectKeys
 from asyncllm.connectors.tiers.tier import Tier
 from asyncllm.engine.offload.block_copier import BlockCopier
 from asyncllm.engine.offload.cached_span import CachedSpan, Lease
+from asyncllm.engine.offload.lookup import stored_parts
 from asyncllm.engine.scheduling.sequence import Sequence
+from asyncllm.kvcache.groups.layout import PoolLayout
+from asyncllm.kvcache.groups.parts import Part
 from asyncllm.kvcache.spans import SpanGrid
 
 
@@ -25,6 +31,7 @@ class SaveContext(NamedTuple):
     """What all saves of an engine share."""
 
     grid: SpanGrid
+    layout: PoolLayout
     tiers: list[Tier]
     copier: BlockCopier
     writes: bool  # An engine that only reads still refreshes.
@@ -34,7 +41,7 @@ class Save:
     def __init__(self, sequence: Sequence, keys: ObjectKeys, local_hit: int, context: SaveContext) -> None:
         """`local_hit` is the number of its tokens that the local cache has supplied."""
         self.keys = keys
-        self._sequence, self._context, self._grid, self._lease = sequence, context, context.grid, Lease()
+        self._sequence, self._context, self._grid, self._lease = sequence, context, context.grid, Lease(sequence.tables)
         # A hit leaves out the block with the last token. If it has all the others, this is most likely the same prompt
         # again, whose stored tails or chunk include that block.
         if local_hit and local_hit == self._grid.block_start(len(sequence.tokens) - 1):
@@ -57,27 +64,38 @@ class Save:
         """It is about to give up its blocks."""
         if self._sequence.cacheable:
             self._write(self._full_until)
-        self._lease.sequence_has_blocks = False
+        self._lease.tables = None
 
     def _refresh(self, stop: int) -> None:
         # Last to first, so that the first chunk, which the most prompts share, is the last to be evicted.
-        for cached in reversed(self._spans_until(stop)):
-            for tier in self._context.tiers:
+        for cached, tiers in reversed(self._spans_until(stop)):
+            for tier in tiers:
                 cached.refresh(tier, restore=self._context.writes)
         self._offered_until, self._refresh_until = stop, 0
 
     def _write(self, stop: int) -> None:
         if stop > self._offered_until and self._context.writes:
-            for cached in self._spans_until(stop):
-                for tier in self._context.tiers:
+            for cached, tiers in self._spans_until(stop):
+                for tier in tiers:
                     cached.offer(tier)
             self._offered_until = stop
 
-    def _spans_until(self, stop: int) -> list[CachedSpan]:
-        """From what has been offered up to `stop`: the whole chunks, and the blocks behind the last."""
+    def _spans_until(self, stop: int) -> list[tuple[CachedSpan, list[Tier]]]:
+        """From what has been offered up to `stop`: the whole chunks, and the blocks behind the last.
+
+        Each comes once for every part that the sequence has blocks of, with the tiers that take that part.
+        """
         spans = self._grid.chunks(self._offered_until, stop)
         if rest := range(max(self._offered_until, self._grid.chunk_start(stop)), stop):
             spans.append(rest)
+        tiers_of: dict[Part, list[Tier]] = {}
+        for tier in self._context.tiers:
+            for part in stored_parts(self._context.layout, tier):
+                tiers_of.setdefault(part, []).append(tier)
+        firsts = self._sequence.tables.firsts
         return [
-            CachedSpan(span, self._sequence, self._lease, self.keys, self._grid, self._context.copier) for span in spans
+            (CachedSpan(span, part, self._sequence, self._lease, self.keys, self._grid, self._context.copier), tiers)
+            for span in spans
+            for part, tiers in tiers_of.items()
+            if any(firsts[group] * self._grid.block_size < span.stop for group in part.groups)
         ]

@@ -7,10 +7,10 @@ planned while the first is still running, and names its input as "the token that
   its last step is complete, and a sequence is preempted only when no step is in flight.
 - The next plan may need a step's result: its token, for a penalty or a grammar, or how much of its draft was accepted.
   Such a step is marked `needs_result`, and nothing is planned until it is complete.
+- A block leaves its window by `computed`, not by `planned`. No step starts before that, even after a rewind.
 """
 
 import heapq
-from array import array
 from bisect import insort
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -21,7 +21,8 @@ from asyncllm.engine.scheduling.interfaces import Drafter, Limits, Offload, Pref
 from asyncllm.engine.scheduling.pending_prefixes import PendingPrefixes
 from asyncllm.engine.scheduling.sequence import Sequence, State
 from asyncllm.engine.scheduling.step import PrefillLimit, Step
-from asyncllm.kvcache.blocks import BlockPool
+from asyncllm.kvcache.groups.manager import CacheManager
+from asyncllm.kvcache.groups.tables import NO_TABLES
 from asyncllm.worker.messages import SequenceResult
 
 _ORDER = attrgetter("order")
@@ -33,7 +34,7 @@ class Scheduler:
     def __init__(
         self,
         limits: Limits,
-        blocks: BlockPool,
+        cache: CacheManager,
         *,
         prefix_caching: bool = True,
         chunked_prefill: bool = True,
@@ -41,11 +42,11 @@ class Scheduler:
         prefill_limiter: PrefillLimiter | None = None,
         drafter: Drafter | None = None,
     ) -> None:
-        self.blocks = blocks
+        self.blocks = cache.pool
         self.running: list[Sequence] = []  # sorted by `order`
         self.num_waiting = 0
         self.preemptions = 0
-        self._limits = limits
+        self._limits, self._cache = limits, cache
         self._block_size = limits.block_size
         self._max_running = min(limits.sequences, limits.rows, limits.logit_rows)
         self._prefix_caching, self._chunked_prefill = prefix_caching, chunked_prefill
@@ -174,7 +175,7 @@ class Scheduler:
             if not rows:
                 continue
             decoding -= rows == 1
-            if sequence.planned == len(sequence.blocks) * self._block_size and not self._grow(sequence):
+            if sequence.planned == sequence.tables.capacity and not self._grow(sequence):
                 if self._in_flight:  # let the steps drain, so that the next plan can preempt
                     step.needs_result = self._in_flight[-1].needs_result = True
                 return False
@@ -182,15 +183,16 @@ class Scheduler:
         return self.preemptions == preemptions
 
     def _grow(self, sequence: Sequence) -> bool:
-        """Give it one more block, preempting the least urgent sequences if need be."""
-        while (new := self.blocks.take(1)) is None:
+        """Give it blocks for one more row, preempting the least urgent sequences if need be."""
+        while not sequence.tables.grow(sequence.planned + 1):
             if self._in_flight:
+                return False
+            if len(self.running) == 1:  # it fits the pool, so it lacks only blocks that a copy is about to give back
                 return False
             victim = self.running[-1]
             self._preempt(victim)
             if victim is sequence:
                 return False
-        sequence.blocks.extend(new)
         return True
 
     def _admit_waiting(self, step: Step) -> None:
@@ -203,31 +205,38 @@ class Scheduler:
     def _admit(self, sequence: Sequence, step: Step) -> bool:
         """True if it leaves the queue: admitted, or set aside until another sequence has computed its prefix.
 
-        It takes the whole prompt's blocks now, so that it can't stall half way.
+        There must be room for the whole prompt now, so that it can't stall half way.
         """
         length, size = len(sequence.tokens), self._block_size
         # The last token is always computed, since no cache has its logits.
         readable = (length - 1) // size if self._prefix_caching and sequence.reads_cache else 0
         digest = sequence.digests.__getitem__
-        shared = self.blocks.find(map(digest, range(readable)))
-        if self._pending_prefixes.defer(sequence, map(digest, range(len(shared), readable))):
+        hit = self._cache.find(digest, readable)
+        if self._pending_prefixes.defer(sequence, map(digest, range(hit.blocks, readable))):
             return True
-        if not self._chunked_prefill and length - len(shared) * size > step.rows_left and step.inputs:
+        if not self._chunked_prefill and length - hit.blocks * size > step.rows_left and step.inputs:
             return False
-        blocks = self.blocks.take(-(-length // size) - len(shared), shared)
-        if blocks is None:
+        if (tables := self._cache.admit(hit, length, self._limits.rows, self._promised_blocks())) is None:
             return False
-        sequence.state, sequence.blocks = State.RUNNING, array("i", blocks)
-        sequence.start_at(len(shared) * size)
+        sequence.state, sequence.tables = State.RUNNING, tables
+        sequence.start_at(hit.blocks * size)
         self.num_waiting -= 1
         insort(self.running, sequence, key=_ORDER)
         if self._prefix_caching and sequence.cacheable:
-            self._pending_prefixes.announce(sequence, map(digest, range(len(shared), length // size)))
+            self._pending_prefixes.announce(sequence, map(digest, range(hit.blocks, length // size)))
         if self._offload and sequence.reads_cache:
             self._offload.load(sequence)
-        if rows := sequence.rows_wanted():
+        if (rows := sequence.rows_wanted()) and tables.grow(sequence.planned + 1):
             step.add(sequence, rows)
         return True
+
+    def _promised_blocks(self) -> int:
+        """How many more the windows of the prompts that are under way may take."""
+        if not self._cache.has_windows:
+            return 0
+        prompts = [(one.tables, len(one.tokens)) for one in self.running if one.tables.capacity < len(one.tokens) - 1]
+        peak, rows = self._cache.peak_blocks, self._limits.rows
+        return sum(max(peak(tables.firsts, length, rows) - tables.held, 0) for tables, length in prompts)
 
     def _park_stalled(self, step: Step) -> bool:
         """Others are waiting, so make room by preempting sequences that can't run anyway. False if there are none."""
@@ -249,9 +258,8 @@ class Scheduler:
         """Drafts come last, so they get only blocks that nobody else needs. They never preempt."""
         for index, draft in drafts.items():
             sequence = step.sequences[index]
-            lacking = -(-(sequence.planned + len(draft)) // self._block_size) - len(sequence.blocks)
-            sequence.blocks.extend(self.blocks.take(lacking) or ())
-            if draft := draft[: len(sequence.blocks) * self._block_size - sequence.planned]:
+            sequence.tables.grow(sequence.planned + len(draft))
+            if draft := draft[: sequence.tables.capacity - sequence.planned]:
                 step.add_draft(index, draft)
 
     # Taking in results
@@ -264,31 +272,30 @@ class Scheduler:
             if result.error is not None:
                 sequence.cacheable = False
             sequence.mark_computed(computed)
-            self._publish(sequence)
+            if (full := sequence.computed // self._block_size) > sequence.published_blocks:
+                self._publish(sequence, full)
+                sequence.tables.slide(sequence.computed)
             if sequence.state is State.FINISHED:
                 return
             sequence.apply_result(result)
             if result.token is not None or result.error is not None:
                 yield sequence, result
 
-    def _publish(self, sequence: Sequence) -> None:
+    def _publish(self, sequence: Sequence, full: int) -> None:
         """Offer its newly full blocks to the prefix cache and to the stores."""
-        full = sequence.computed // self._block_size
-        if full > sequence.published_blocks and sequence.cacheable:
+        published, sequence.published_blocks = sequence.published_blocks, full
+        if sequence.cacheable:
             if self._prefix_caching:
-                for index in range(sequence.published_blocks, full):
-                    self.blocks.publish(sequence.blocks[index], sequence.digests[index], sequence.cache_salt)
-                    self._pending_prefixes.resolve(sequence.digests[index])
-            sequence.published_blocks = full
+                for index in range(published, full):
+                    sequence.tables.publish(index, digest := sequence.digests[index], sequence.cache_salt)
+                    self._pending_prefixes.resolve(digest)
             if self._offload and sequence.state is not State.FINISHED:
                 self._offload.save(sequence)
 
     def _drop_drafts(self, sequence: Sequence) -> None:
         """Wrong guesses' KV need not be erased. It lies beyond `computed`, and is overwritten before it is read."""
         sequence.rewind_to(sequence.computed)
-        kept = -(-sequence.computed // self._block_size)
-        self.blocks.release(sequence.blocks[kept:])
-        del sequence.blocks[kept:]
+        sequence.tables.shrink(sequence.computed)
 
     # Giving up blocks
 
@@ -311,5 +318,5 @@ class Scheduler:
 
     def _release(self, sequence: Sequence) -> None:
         self._pending_prefixes.withdraw(sequence)
-        self.blocks.release(sequence.blocks)
-        sequence.blocks, sequence.published_blocks = array("i"), 0
+        sequence.tables.release()
+        sequence.tables, sequence.published_blocks = NO_TABLES, 0

@@ -1,12 +1,12 @@
 """One answer in the making, as the scheduler sees it."""
 
-from array import array
 from collections.abc import Collection
 from enum import Enum, auto
 from functools import cached_property
 
 from asyncllm.engine.scheduling.pooler import Pooler
 from asyncllm.engine.scheduling.token_counts import TokenCounts
+from asyncllm.kvcache.groups.tables import NO_TABLES, BlockTables
 from asyncllm.kvcache.identity import DigestChain, root_digest, scoped_salt
 from asyncllm.structured.guide import Guide
 from asyncllm.types.sampling_params import SamplingParams
@@ -73,7 +73,7 @@ class Sequence:
         # The scheduler's.
         self.state = State.NEW
         self.adapter_slot: int | None = None
-        self.blocks = array("i")  # steps in flight read it, so no entry that they use may change
+        self.tables: BlockTables = NO_TABLES
         self.published_blocks = 0  # how many full blocks the caches have been offered
         self.steps_in_flight = 0  # that write to its blocks
         self.cacheable = not params.skip_writing_prefix_cache
@@ -131,7 +131,10 @@ class Sequence:
         self.planned = end = start + rows
         tokens = self.tokens[start:end] if start < known else _PENDING_ROW
         sample = self._sample_at(end) if end >= known else None
-        planned = SequenceInput(self.id, tokens, start, self.blocks, sample, adapter_slot=self.adapter_slot)
+        blocks, others = self.tables.blocks, self.tables.other_blocks
+        planned = SequenceInput(
+            self.id, tokens, start, blocks, sample, adapter_slot=self.adapter_slot, other_blocks=others
+        )
         if self.pooler:
             return planned._replace(pooled=rows if self.needs_all_logits else int(bool(sample)))
         if self.needs_all_logits and start < known:

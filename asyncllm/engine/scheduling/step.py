@@ -27,17 +27,24 @@ class Step:
         return self.rows_left > 0 and self.logit_rows_left > 0 and not self.is_out_of_time
 
     def add(self, sequence: Sequence, rows: int, reserved: int = 0) -> None:
-        """Plan as many of its `rows` as fit. A prompt leaves `reserved` rows for the decoding sequences behind it."""
+        """Plan as many of its `rows` as fit. A prompt leaves `reserved` rows for the decoding sequences behind it.
+
+        The sequence has blocks for its first row. Groups with a window take those for the others now, if there are any.
+        """
         if rows > 1:
             rows_left, logit_rows_left = self.rows_left - reserved, self.logit_rows_left - reserved
             if min(rows_left, logit_rows_left) <= 0 or self.is_out_of_time:
                 return
             rows = room = min(rows, rows_left, logit_rows_left if sequence.needs_all_logits else rows)
+            if sequence.planned + rows > sequence.tables.capacity:
+                rows = room = min(rows, sequence.tables.reach() - sequence.planned)
             if self.prefill_limit:
                 rows = self.prefill_limit(sequence.planned, room, sequence.needs_all_logits)
                 self.is_out_of_time = rows < room
             if not rows:
                 return
+            if sequence.planned + rows > sequence.tables.capacity:
+                sequence.tables.grow(sequence.planned + rows)
         planned = sequence.plan(rows)
         self.inputs.append(planned)
         self.sequences.append(sequence)

@@ -1,9 +1,11 @@
 """The state that one pass through the model hands from part to part."""
 
+from collections.abc import Mapping
 from typing import Protocol
 
 from torch import Tensor
 
+from asyncllm.kvcache.paged import LayerKV
 from asyncllm.models.config import ModelConfig
 from asyncllm.models.layers.norm import Norm
 from asyncllm.ops.batch import Batch
@@ -24,7 +26,13 @@ class ForwardPass:
     """A part's result waits in `_update` until the next norm adds it to the residual stream, in the same kernel."""
 
     def __init__(
-        self, ops: Kernels, batch: Batch, scratch: Scratch, kv: KVCache, config: ModelConfig, adapters: Adapters | None
+        self,
+        ops: Kernels,
+        batch: Batch,
+        scratch: Scratch,
+        kv: Mapping[int, LayerKV],
+        config: ModelConfig,
+        adapters: Adapters | None,
     ) -> None:
         self.ops, self.batch, self._kv = ops, batch, kv
         self._scratch, self._hidden_size, self._adapters = scratch, config.hidden_size, adapters
@@ -35,8 +43,9 @@ class ForwardPass:
         self._update: Tensor | None = None
 
     def cache(self, layer: int) -> tuple[Batch, KVCache, int]:
-        """What the KV ops take to reach a layer's KV. A mixer with a `SharedCache` asks for the layer that it names."""
-        return self.batch, self._kv, layer
+        """What the KV ops take to reach a layer's KV. For a layer with a `SharedCache`, that is another's."""
+        group, cache, place = self._kv[layer]
+        return self.batch.of_group(group), cache, place
 
     def buffer(self, name: str, width: int) -> Tensor:
         """Room for an activation. Layers that ask for the same name and width share it."""

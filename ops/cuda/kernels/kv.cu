@@ -38,11 +38,11 @@ extern "C" __global__ void rope_write_kv(Pack* qkv, const Floats* rope, const in
 
 // The grid is (blocks of the chunk, planes); a plane is one layer's keys or values.
 template <bool kToChunk>
-__device__ void copy_blocks(Pack* cache, Pack* chunk, const int* blocks, i64 cache_blocks, i64 block_packs) {
+__device__ void copy_blocks(Pack* cache, Pack* chunk, const int* blocks, i64 plane_blocks, i64 block_packs) {
   wait_for_previous_kernel();
   const int block = blocks[blockIdx.x];
   if (block < 0) return;
-  Pack* paged = cache + (blockIdx.y * cache_blocks + block) * block_packs;
+  Pack* paged = cache + (blockIdx.y * plane_blocks + block) * block_packs;
   Pack* flat = chunk + (static_cast<i64>(blockIdx.y) * gridDim.x + blockIdx.x) * block_packs;
   const Pack* __restrict__ source = kToChunk ? paged : flat;
   Pack* __restrict__ target = kToChunk ? flat : paged;
@@ -50,10 +50,10 @@ __device__ void copy_blocks(Pack* cache, Pack* chunk, const int* blocks, i64 cac
   for (int i = threadIdx.x; i < block_packs; i += blockDim.x) target[i] = source[i];
 }
 
-extern "C" __global__ void gather_kv(Pack* cache, Pack* chunk, const int* blocks, i64 cache_blocks, i64 block_packs) {
-  copy_blocks<true>(cache, chunk, blocks, cache_blocks, block_packs);
+extern "C" __global__ void gather_kv(Pack* cache, Pack* chunk, const int* blocks, i64 plane_blocks, i64 block_packs) {
+  copy_blocks<true>(cache, chunk, blocks, plane_blocks, block_packs);
 }
 
-extern "C" __global__ void scatter_kv(Pack* cache, Pack* chunk, const int* blocks, i64 cache_blocks, i64 block_packs) {
-  copy_blocks<false>(cache, chunk, blocks, cache_blocks, block_packs);
+extern "C" __global__ void scatter_kv(Pack* cache, Pack* chunk, const int* blocks, i64 plane_blocks, i64 block_packs) {
+  copy_blocks<false>(cache, chunk, blocks, plane_blocks, block_packs);
 }

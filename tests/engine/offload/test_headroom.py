@@ -10,7 +10,7 @@ MIB = 2**20
 
 
 def resident_bytes(llm):
-    data = llm._core._executor.runner.kv.cache.data
+    data = llm._core._executor.runner.kv.caches[0].data
     pages = (ctypes.c_ubyte * (data.nbytes // mmap.PAGESIZE))()
     assert not ctypes.CDLL(None).mincore(ctypes.c_void_p(data.data_ptr()), len(pages) * mmap.PAGESIZE, pages)
     return sum(page & 1 for page in pages) * mmap.PAGESIZE

@@ -234,7 +234,7 @@ async def test_a_load_never_writes_to_a_shared_block(engine, monkeypatch):
     async with engine(kv_chunk_size=48) as llm:
         await run(llm, PROMPT[:17])
         kv, written = llm._core._executor.runner.kv, []
-        monkeypatch.setattr(kv, "scatter", lambda blocks, _: written.append([block >= 0 for block in blocks]))
+        monkeypatch.setattr(kv, "scatter", lambda blocks, *_: written.append([block >= 0 for block in blocks]))
         await run(llm, PROMPT)
     assert sorted(written) == [[False, True, True], [True, True, True]]
 

@@ -11,6 +11,8 @@ from asyncllm.engine.offload.race import Offer, Race, RaceRules
 from asyncllm.engine.scheduling.scheduler import Scheduler
 from asyncllm.engine.scheduling.sequence import Sequence, State
 from asyncllm.kvcache.blocks import BlockPool
+from asyncllm.kvcache.groups.manager import CacheManager
+from asyncllm.kvcache.groups.retention import Retention
 from asyncllm.kvcache.identity import root_digest
 from asyncllm.kvcache.spans import SpanGrid
 from asyncllm.types.sampling_params import SamplingParams
@@ -51,13 +53,17 @@ def expected_tokens(sequence, stops=True):
 
 
 class Simulation:
-    """A step runs only when it lands, which is the latest that a real one could."""
+    """A step runs only when it lands, which is the latest that a real one could.
 
-    def __init__(self, num_blocks=64, prefix_caching=True, chunked_prefill=True, **limits):
-        self.limits = Limits(**limits)
+    `windows` has an entry for each cache group. A step checks that each slot that it reads is held, and has its KV.
+    """
+
+    def __init__(self, num_blocks=64, prefix_caching=True, chunked_prefill=True, windows=(0,), run_blocks=1, **limits):
+        self.limits, self.windows = Limits(**limits), windows
         self.pool = BlockPool(num_blocks)
+        self.cache = CacheManager(self.pool, [Retention(self.limits.block_size, one, run_blocks) for one in windows])
         self.scheduler = Scheduler(
-            self.limits, self.pool, prefix_caching=prefix_caching, chunked_prefill=chunked_prefill
+            self.limits, self.cache, prefix_caching=prefix_caching, chunked_prefill=chunked_prefill
         )
         self.memory = {}
         self.in_flight = deque()
@@ -123,8 +129,7 @@ class Simulation:
         writers = {}
         for step in self.in_flight:
             for planned in step.inputs:
-                for position in range(planned.start, planned.start + len(planned.tokens)):
-                    block, _ = self.slot(planned.blocks, position)
+                for _, _, (block, _) in self._slots(planned, planned.start + len(planned.tokens)):
                     assert writers.setdefault(block, planned.sequence_id) == planned.sequence_id
                     assert self.pool._holders[block] == 1
                     assert block not in self.pool._digests
@@ -133,15 +138,26 @@ class Simulation:
         """A sequence that no step writes holds no block beyond its tokens."""
         for sequence in self.scheduler.running:
             if not sequence.steps_in_flight:
-                assert len(sequence.blocks) <= -(-len(sequence.tokens) // self.limits.block_size)
+                blocks = -(-len(sequence.tokens) // self.limits.block_size)
+                assert max(map(len, sequence.tables.by_group)) <= blocks
+
+    def _slots(self, planned, end, reads=False):
+        """The group, the position and the slot of each row up to `end`, or of all that they read before the first."""
+        for group, (window, blocks) in enumerate(
+            zip(self.windows, [planned.blocks, *planned.other_blocks], strict=True)
+        ):
+            oldest = max(planned.start + 1 - window, 0) if window else 0
+            for position in range(oldest if reads else planned.start, end):
+                yield group, position, self.slot(blocks, position)
 
     def _run(self, sequence, planned):
         tokens = [self._drawn[planned.sequence_id] if token == PENDING_TOKEN else token for token in planned.tokens]
         assert planned.start + len(tokens) < sequence.max_length
-        kv = [self.memory[self.slot(planned.blocks, position)] for position in range(planned.start)]
-        for position, token in enumerate(tokens, planned.start):
-            kv.append(hash((kv[-1] if kv else root_kv(sequence.cache_salt), token)))
-            self.memory[self.slot(planned.blocks, position)] = kv[-1]
+        kv = prefix_kv(sequence.cache_salt, sequence.tokens[: planned.start] + tokens)
+        for group, position, slot in self._slots(planned, planned.start, reads=True):
+            assert slot[0] in self.pool._holders, "a step reads a freed block"
+            assert self.memory[slot] == (group, kv[position])
+        self.memory |= {slot: (group, kv[position]) for group, position, slot in self._slots(planned, len(kv))}
         if planned.prompt_targets:
             assert len(planned.prompt_targets) == len(tokens) - (planned.sample is not None)
         if planned.sample and sequence.penalized:
@@ -158,7 +174,7 @@ class Simulation:
 
     def _verify(self, planned, kv):
         if self.spoils_drafts:
-            self.memory.update({self.slot(planned.blocks, position): -1 for position in range(planned.start, len(kv))})
+            self.memory.update({slot: -1 for _, _, slot in self._slots(planned, len(kv))})
             return SequenceResult()
         drawn = [next_token(kv[:end], planned.sample.banned) for end in range(planned.start + 1, len(kv) + 1)]
         right = len(list(itertools.takewhile(bool, map(operator.eq, drawn, planned.tokens[1:]))))
@@ -265,7 +281,7 @@ class SlowOffload:
         self.offers[race].remove(span)
         if race.wants(span):
             size, blocks = self.rules.block_size, race.claim(span)
-            values = prefix_kv(race.sequence.cache_salt, race.sequence.tokens)[span.start : span.stop]
+            values = self._values(race, span)
             slots = [(block, offset) for block in blocks for offset in range(size)]
             writes = {slot: value for slot, value in zip(slots, values, strict=True) if slot[0] >= 0}
             held = [block for block in blocks if block >= 0]
@@ -287,6 +303,10 @@ class SlowOffload:
             self.arrive(race, span)
         while self.scatters:
             self.settle()
+
+    def _values(self, race, span, groups=(0,)):
+        kv = prefix_kv(race.sequence.cache_salt, race.sequence.tokens)[span.start : span.stop]
+        return [(group, value) for group in groups for value in kv]
 
     def _offers_in(self, offers, chunk):
         return [Offer(span, True) for span in offers if span.start in self.chunk(chunk)]

@@ -88,7 +88,7 @@ async def test_a_guess_that_makes_nans_harms_no_answer_and_no_later_user_of_its_
     expected = await run_all(plain, PROMPTS, LONG)
     async with AsyncLLM(tiny_model, num_gpu_blocks_override=8) as llm:
         runner = llm._core._executor.runner
-        runner.kv.cache.data.fill_(float("nan"))
+        runner.kv.caches[0].data.fill_(float("nan"))
         sample = runner._sampler.sample
 
         def spoil_rejected_rows(inputs, states):
@@ -101,7 +101,8 @@ async def test_a_guess_that_makes_nans_harms_no_answer_and_no_later_user_of_its_
                         runner.kv.take_buffer(16 * runner.kv.layout.token_bytes),
                     )
                     runner.kv.gather([block], buffer)
-                    runner.kv._chunk([block], buffer)[:, :, position % 16] = float("nan")
+                    chunk = buffer.allocation.view(runner.kv.layout.dtype, *runner.kv.layout.whole.chunk_shape(16))
+                    chunk[:, :, position % 16] = float("nan")
                     runner.kv.scatter([block], buffer)
                     buffer.release()
             return sampled

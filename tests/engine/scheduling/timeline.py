@@ -8,6 +8,8 @@ from asyncllm.engine.scheduling.scheduler import Scheduler
 from asyncllm.engine.scheduling.sequence import Sequence
 from asyncllm.engine.scheduling.speculation import MAX_INDEXED_TOKENS, Speculator
 from asyncllm.kvcache.blocks import BlockPool
+from asyncllm.kvcache.groups.manager import CacheManager
+from asyncllm.kvcache.groups.retention import Retention
 from asyncllm.models.spec import ModelSpec
 from asyncllm.ops.profile import GPU_PROFILE, cpu_profile
 from asyncllm.types.sampling_params import SamplingParams
@@ -48,7 +50,7 @@ class Timeline:
         self.cost_model = StepCostModel(ModelSpec(config).cost, PROFILES[device])
         self.scheduler = Scheduler(
             Limits(rows, 256, 256, 16),
-            BlockPool(100_000),
+            CacheManager(BlockPool(100_000), [Retention(16)]),
             prefix_caching=False,
             prefill_limiter=self.cost_model if cuts else None,
             drafter=Speculator(self.cost_model.draft_slowdown, max_indexed_tokens) if speculation else None,

@@ -1,0 +1,90 @@
+"""The load for a `WindowRace`. It looks up every part of a prompt's KV, and fetches only what the race wants.
+
+That can change: when an object of the last window fails, an earlier window is wanted. So a tier's task ends after one
+pass over its objects, and another is started whenever the race wants more from that tier.
+"""
+
+import asyncio
+from collections.abc import Sequence
+from functools import partial
+
+from asyncllm.connectors.objects import ObjectKey, ObjectKeys
+from asyncllm.connectors.tiers.tier import Tier
+from asyncllm.engine.offload.load import Load, LoadContext
+from asyncllm.engine.offload.lookup import find_objects, stored_parts
+from asyncllm.engine.offload.window_race import PartOffer, Source, WindowRace
+from asyncllm.kvcache.groups.parts import Part
+
+
+def as_source(tier: Tier) -> Source:
+    def count(tokens: int) -> None:
+        tier.stats.hit_tokens += tokens
+
+    return Source(tier.name, not tier.stats.reads.is_tripped, count)
+
+
+class WindowLoad(Load[PartOffer]):
+    race: WindowRace
+
+    def __init__(self, race: WindowRace, keys: ObjectKeys, tiers: list[Tier], context: LoadContext) -> None:
+        """`tiers` are the race's sources."""
+        super().__init__(race, tiers, context)
+        self._keys = keys
+        self._offers: list[list[PartOffer]] = [[] for _ in tiers]  # each tier's, from the last to the first
+        self._failed: set[PartOffer] = set()
+        for source, tier in enumerate(tiers):
+            self._start(tier, self._look_up_and_read(source, tier))
+
+    def update_race(self, now: float) -> None:
+        idle = [(source, tier) for source, tier in enumerate(self._tasks) if self._tasks[tier].done()]
+        for source, tier in idle:  # checked here and not in the task's callback, which Ctrl-C can cut short
+            if self._tasks[tier].cancelled() or self._tasks[tier].exception():
+                self.race.answer(source, ())
+        self.race.update(now)
+        for source, tier in idle:
+            if self.race.wants_from(source):
+                self._start(tier, self._read(source, tier))
+
+    async def _look_up_and_read(self, source: int, tier: Tier) -> None:
+        grid, look_up = self._context.grid, partial(tier.look_up, is_stale=lambda: self.race.is_over)
+
+        async def find(part: Part, tails: bool) -> list[PartOffer]:
+            spans = await find_objects(self.race.span, self._keys, grid, look_up, tails=tails, part=part)
+            return [PartOffer(source, part, span) for span in spans]
+
+        found = await asyncio.gather(*(find(*each) for each in self._parts_to_find(tier)), return_exceptions=True)
+        offers: list[PartOffer] = []
+        for result in found:
+            if isinstance(result, BaseException):
+                raise result
+            offers += result
+        self._offers[source] = sorted(offers, key=lambda offer: -offer.span.stop)
+        self.race.answer(source, offers)
+        if offers:
+            self._context.loop.wake()
+            await self._read(source, tier)
+
+    def _parts_to_find(self, tier: Tier) -> Sequence[tuple[Part, bool]]:
+        """Each with whether it has tails. An earlier release stored whole chunks, if all layers have one shape."""
+        layout = self._context.layout
+        own = stored_parts(layout, tier)
+        earlier = [(layout.whole, False)] if layout.whole not in own and layout.is_uniform else []
+        return [(part, tier.keeps_tails) for part in own] + earlier
+
+    async def _read(self, source: int, tier: Tier) -> None:
+        """Whole chunks are larger, so they are fetched only for what the parts could not supply."""
+        await self._wait_for_nearer(tier)
+        for is_whole in (False, True):
+            offers = [one for one in self._offers[source] if one.part.is_whole == is_whole and one not in self._failed]
+            await self._fetch_all(tier, offers)
+
+    def _key(self, offer: PartOffer) -> ObjectKey:
+        return self._keys.of(offer.span, offer.part)
+
+    def _done_with(self, tier: Tier, offer: PartOffer, has_failed: bool) -> None:
+        if has_failed:
+            self._failed.add(offer)
+            self.race.withdraw(offer)
+
+    def _count_hit(self, tier: Tier, tokens: int) -> None:
+        """An object alone saves no token. The race counts them at the hop."""

@@ -1,0 +1,104 @@
+"""Sorts a model's layers into cache groups, whose blocks are all of one size."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+
+from asyncllm.kvcache.groups.layers import LayerCache, SharedCache
+from asyncllm.kvcache.groups.parts import Part
+from asyncllm.kvcache.groups.retention import Retention
+from asyncllm.ops.operands import KVLayout
+
+# A block's size is chosen to take the least memory for a sequence of this length...
+USUAL_TOKENS = 8192
+# ...where each group counts as this share more, since every step has to fill in a block table for it.
+GROUP_COST = 0.005
+
+
+class CacheGroup(NamedTuple):
+    layers: Sequence[int]
+    window: int
+    layout: KVLayout
+
+
+class PoolLayout:
+    """Layers of one shape and window fill as many groups as they need. Those that keep every token come first.
+
+    Gemma 3 with 34 layers has a group of its 5 full layers, and 6 groups of up to 5 of its 29 window layers.
+    """
+
+    def __init__(self, caches: Sequence[LayerCache | SharedCache], block_size: int, dtype: torch.dtype) -> None:
+        """`caches` has an entry for each of the model's layers."""
+        self.block_size, self.dtype = block_size, dtype
+        self._own = {layer: cache for layer, cache in enumerate(caches) if isinstance(cache, LayerCache)}
+        kinds = defaultdict[LayerCache, list[int]](list)
+        for layer, cache in sorted(self._own.items(), key=lambda entry: entry[1].window):
+            kinds[cache].append(layer)
+        width = _choose_block_width({kind: len(layers) for kind, layers in kinds.items()})
+        self.groups: list[CacheGroup] = []
+        for kind, layers in kinds.items():
+            for start in range(0, len(layers), most := width // _width(kind)):
+                own = layers[start : start + most]
+                layout = KVLayout(len(own), kind.kv_heads, kind.head_size, block_size, dtype)
+                self.groups.append(CacheGroup(own, kind.window, layout))
+
+        # By layer: its group, and its index there.
+        self.places = {
+            layer: (group, index) for group, one in enumerate(self.groups) for index, layer in enumerate(one.layers)
+        }
+        for layer, shared in enumerate(caches):
+            if isinstance(shared, SharedCache):
+                self.places[layer] = self.places[shared.layer]
+
+        self.whole = self._part(range(len(self.groups)))
+        windows = dict.fromkeys(group.window for group in self.groups)
+        by_window = ([index for index, group in enumerate(self.groups) if group.window == one] for one in windows)
+        self.parts = [self.whole] if len(windows) == 1 else [*map(self._part, by_window)]
+
+    @property
+    def block_bytes(self) -> int:
+        return max(group.layout.token_bytes for group in self.groups) * self.block_size
+
+    @property
+    def token_bytes(self) -> int:
+        """What a token takes in the pool while every layer has it."""
+        return len(self.groups) * self.block_bytes // self.block_size
+
+    @property
+    def shapes(self) -> list[KVLayout]:
+        """One group's layout for each shape of KV that the kernels must serve."""
+        return [*{(group.layout.kv_heads, group.layout.head_size): group.layout for group in self.groups}.values()]
+
+    @property
+    def is_uniform(self) -> bool:
+        """Whether each layer has KV of its own, and all of one shape."""
+        return len(self.shapes) == 1 and len(self._own) == len(self.places)
+
+    def retentions(self, chunk_size: int = 0) -> list[Retention]:
+        """Each group's. `chunk_size` is 0 without a store."""
+        run_blocks = max(chunk_size // self.block_size, 1)
+        return [Retention(self.block_size, group.window, run_blocks) for group in self.groups]
+
+    def _part(self, groups: Iterable[int]) -> Part:
+        groups = tuple(groups)
+        layers = tuple(sorted(layer for group in groups for layer in self.groups[group].layers))
+        widths = tuple(_width(self._own[layer]) for layer in layers)
+        return Part(groups, layers, widths, is_whole=len(groups) == len(self.groups))
+
+
+def _width(cache: LayerCache) -> int:
+    return cache.kv_heads * cache.head_size
+
+
+def _choose_block_width(layer_counts: Mapping[LayerCache, int]) -> int:
+    """The most that the widths of one group's layers may add up to. A group that has less leaves padding."""
+
+    def cost(width: int) -> float:
+        groups = {kind: -(-count // (width // _width(kind))) for kind, count in layer_counts.items()}
+        tokens = sum(count * min(kind.window or USUAL_TOKENS, USUAL_TOKENS) for kind, count in groups.items())
+        return width * tokens * (1 + GROUP_COST * sum(groups.values()))
+
+    widths = {_width(kind) * layers for kind, count in layer_counts.items() for layers in range(1, count + 1)}
+    return min(sorted(width for width in widths if width >= max(map(_width, layer_counts))), key=cost)

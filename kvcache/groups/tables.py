@@ -1,0 +1,123 @@
+"""One sequence's blocks: a block table for each cache group."""
+
+from array import array
+from collections.abc import Iterable, Mapping, Sequence
+
+from asyncllm.kvcache.blocks import BlockPool
+from asyncllm.kvcache.groups.retention import Retention
+
+
+def group_digest(digest: bytes, group: int) -> bytes:
+    """What the prefix cache knows a group's block by."""
+    return digest + group.to_bytes(2) if group else digest
+
+
+class BlockTables:
+    """Entry `i` of a table is the block for the positions from `i * block_size` on.
+
+    A group with a window gets its blocks as the steps reach them, and holds only those from its entry in `firsts` on.
+    The entries before that name blocks that may be anyone's, and no kernel reads them.
+
+    Steps in flight read the tables, so no entry that they use may change.
+    """
+
+    def __init__(
+        self,
+        pool: BlockPool,
+        retentions: Sequence[Retention],
+        held: Iterable[Sequence[int]],
+        firsts: list[int],
+        resume_points: Sequence[range] | None = None,
+    ) -> None:
+        """`held` has each group's blocks from its first on, and this takes over their references.
+
+        `resume_points` are the positions where a later prompt is likely to part from this one; None for anywhere.
+        """
+        self.retentions, self.firsts = retentions, firsts
+        self.by_group = [array("i", [0] * first + [*own]) for first, own in zip(firsts, held, strict=True)]
+        self.blocks, *self.other_blocks = self.by_group
+        self._pool, self._block_size, self._resume_points = pool, retentions[0].block_size, resume_points
+        self._windowed = [group for group, retention in enumerate(retentions) if retention.window]
+        self._measure()
+
+    @property
+    def held(self) -> int:
+        return sum(map(len, self.by_group)) - sum(self.firsts)
+
+    def reach(self) -> int:
+        """A position that it could `grow` to now. It is beyond `capacity` if any is."""
+        short = sum(len(table) * self._block_size == self.capacity for table in self.by_group)
+        reach = self.capacity + self._pool.available // short * self._block_size
+        return min([reach, *(end for table in self.by_group if (end := len(table) * self._block_size) > self.capacity)])
+
+    def grow(self, position: int) -> bool:
+        """Give every group blocks for the positions before this one. If the pool has too few, take none."""
+        count = -(-position // self._block_size)
+        lacking = [max(count - len(table), 0) for table in self.by_group]
+        if (new := self._pool.take(sum(lacking))) is None:
+            return False
+        for table, own in zip(self.by_group, lacking, strict=True):
+            table.extend(new[:own])
+            del new[:own]
+        self._measure()
+        return True
+
+    def shrink(self, position: int) -> None:
+        """Give back the blocks that lie wholly beyond this position. No step in flight may use them."""
+        kept = -(-position // self._block_size)
+        for table in self.by_group:
+            self._pool.release(table[kept:])
+            del table[kept:]
+        self._measure()
+
+    def slide(self, computed: int) -> None:
+        """Give back the blocks that have left their window. No step, in flight or to come, starts before `computed`."""
+        for group in self._windowed:
+            self._release_before(group, self.retentions[group].first_block(computed))
+
+    def skip(self, start: int, stop: int, loaded: Mapping[int, Mapping[int, int]]) -> None:
+        """Move every window over positions that no step has computed. No step is in flight, and `start` begins a block.
+
+        `loaded` has the blocks that take their place, by group and index. This takes over their references.
+        """
+        for group, blocks in loaded.items():
+            table, first = self.by_group[group], self.retentions[group].first_block(stop)
+            self._pool.release(table[start // self._block_size :])
+            del table[start // self._block_size :]
+            self._release_before(group, first)
+            table.extend([0] * (first - len(table)))
+            table.extend(blocks[index] for index in range(len(table), -(-stop // self._block_size)))
+        self._measure()
+
+    def publish(self, index: int, digest: bytes, cache_salt: str | None) -> None:
+        """Offer the prefix cache each block that it holds at this index."""
+        for group, table in enumerate(self.by_group):
+            if index >= self.firsts[group]:
+                self._pool.publish(table[index], group_digest(digest, group), cache_salt)
+
+    def find(self, groups: Sequence[int], indexes: range) -> list[int] | None:
+        """These groups' blocks, group after group, if it still holds them all."""
+        if any(indexes.start < self.firsts[group] for group in groups):
+            return None
+        return [block for group in groups for block in self.by_group[group][indexes.start : indexes.stop]]
+
+    def release(self) -> None:
+        """The groups that keep every token go last, and so are evicted last: they show where prompts part ways."""
+        for first, table in zip(reversed(self.firsts), reversed(self.by_group), strict=True):
+            self._pool.release(table[first:])
+
+    def _release_before(self, group: int, stop: int) -> None:
+        table, retention, points = self.by_group[group], self.retentions[group], self._resume_points
+        for index in range(self.firsts[group], min(stop, len(table))):
+            is_valued = points is None or any(
+                retention.first_block(point.start) <= index < -(-point.stop // self._block_size) for point in points
+            )
+            self._pool.release([table[index]], evict_first=not is_valued)
+        self.firsts[group] = stop
+
+    def _measure(self) -> None:
+        self.capacity = min(map(len, self.by_group)) * self._block_size  # every group has blocks up to this position
+
+
+# What a sequence has while it does not run. Its pool is empty, so it can't grow.
+NO_TABLES = BlockTables(BlockPool(0), [Retention(1)], [[]], [0])
