@@ -75,6 +75,15 @@ class FusedMatrix:
         self.outputs = sum(segment.outputs for segment in segments)
 
 
+class FusedStack:
+    """A `FusedMatrix` for each expert."""
+
+    def __init__(self, segments: Sequence[MatrixStack]) -> None:
+        self.segments = segments
+        self.inputs = segments[0].inputs
+        self.outputs = sum(segment.outputs for segment in segments)
+
+
 @dataclass(eq=False)
 class AdapterStack:
     """One module's LoRA adapters, a slot each. A kernel reads only as much of a slot as that adapter's rank needs."""

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from asyncllm.checkpoints.safetensors import aligned_copy
+from asyncllm.checkpoints.shard import aligned
 from asyncllm.checkpoints.source import WeightSource, slabs
 from asyncllm.ops.formats.encoding import BLOCK, GROUP, Encoding, Factor
 from asyncllm.ops.formats.packed import Packed
@@ -97,4 +97,4 @@ class RoundedWeights(WeightSource):
 
     def _read_to_device(self, module: str, *shape: int) -> Iterator[Tensor]:
         for slab in self._floats.read(f"{module}.weight", shape):
-            yield (aligned_copy(slab) if slab.data_ptr() % slab.itemsize else slab).to(self._device)
+            yield aligned(slab).to(self._device)

@@ -2,63 +2,63 @@
 
 from bisect import bisect_left
 from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from asyncllm.checkpoints.files import WEIGHTS_FILE, read_index
+from asyncllm.checkpoints.shard import Entry, Shard, aligned_copy
 from asyncllm.checkpoints.source import WeightSource, slabs
+from asyncllm.checkpoints.stacked_experts import expert_parts
 from asyncllm.types.errors import StartupError
 
 FLOATS = ("BF16", "F16", "F32")
 
 
 class Checkpoint(WeightSource):
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, gpt_oss_layout: bool = False) -> None:
+        """`gpt_oss_layout` says how to read experts that are stacked in one tensor."""
         self._folder = folder
+        self._opened: dict[str, Shard] = {}
         shards = read_index(folder)
         if shards is None:
             if not (folder / WEIGHTS_FILE).exists():
                 raise StartupError(f"{folder} has no {WEIGHTS_FILE} or index of shards; only safetensors are loaded")
-            with self._open(WEIGHTS_FILE) as file:
-                shards = dict.fromkeys(file.keys(), WEIGHTS_FILE)
+            shards = dict.fromkeys(self._open(WEIGHTS_FILE).entries, WEIGHTS_FILE)
         for shard in sorted(set(shards.values())):
             if not (folder / shard).exists():
                 raise StartupError(f"shard {shard}, named by the index, is missing from {folder}")
-        self._shards, self.names = shards, sorted(shards)
-        self._described: dict[str, tuple[str, tuple[int, ...]]] = {}
+        self._shards = shards
+        self.expert_parts = expert_parts(shards, lambda name: self._entry(name).shape, gpt_oss_layout)
+        self.names = sorted([*shards, *self.expert_parts])
 
     def __contains__(self, name: str) -> bool:
-        return name in self._shards
+        return name in self._shards or name in self.expert_parts
 
     def read(self, name: str, shape: tuple[int, ...]) -> Iterator[Tensor]:
+        dtype, stored_shape = self.describe(name)
+        if stored_shape != shape:
+            raise StartupError(
+                f"tensor {self.label(name)} has shape {list(stored_shape)}; config.json needs {list(shape)}"
+            )
+        check_dtype(self.label(name), dtype)
         for first, end in slabs(shape):
-            with self._mapped(name) as stored:
-                if tuple(stored.get_shape()) != shape:
-                    raise StartupError(f"tensor {name} has shape {stored.get_shape()}; config.json needs {list(shape)}")
-                check_dtype(name, stored.get_dtype())
-                yield stored[first:end]
+            yield self._map(name)[first:end]
 
     def describe(self, name: str) -> tuple[str, tuple[int, ...]]:
         """A tensor's type, as safetensors spells it, and its shape."""
-        if name not in self._described and name in self._shards:
-            # Opening a file parses its whole header, so all its tensors are described at once.
-            with self._open(shard := self._shards[name]) as file:
-                for one in filter(lambda one: self._shards.get(one) == shard, file.keys()):
-                    stored = file.get_slice(one)
-                    self._described[one] = stored.get_dtype(), tuple(stored.get_shape())
-        if name not in self._described:
-            raise self._missing(name)
-        return self._described[name]
+        if part := self.expert_parts.get(name):
+            return self._entry(part.stacked).dtype, part.shape
+        return self._entry(name)[:2]
+
+    def label(self, name: str) -> str:
+        """How a message names a tensor."""
+        return f"{name} (in {self.expert_parts[name].stacked})" if name in self.expert_parts else name
 
     def copy(self, name: str, *index: slice) -> Tensor:
-        """A tensor of any type, or a part of it. A scalar is given one dimension."""
-        with self._mapped(name) as stored:
-            return aligned_copy(torch.atleast_1d(stored[index or ...]))
+        """A tensor that `describe` has found, or a part of it. A scalar is given one dimension."""
+        return aligned_copy(torch.atleast_1d(self._map(name)[index or ...]))
 
     def parts_of(self, module: str) -> set[str]:
         """The rest of each name that starts with this module's."""
@@ -69,27 +69,21 @@ class Checkpoint(WeightSource):
     def file_bytes(self) -> int:
         return sum((self._folder / shard).stat().st_size for shard in set(self._shards.values()))
 
-    @contextmanager
-    def _mapped(self, name: str) -> Iterator[Any]:
-        """Mapped pages stay resident until the file is closed, so each read gets its own mapping."""
-        if name not in self._shards:
-            raise self._missing(name)
-        with self._open(self._shards[name]) as file:
-            try:
-                stored = file.get_slice(name)
-            except SafetensorError as error:
-                raise self._missing(name) from error
-            yield stored
+    def _map(self, name: str) -> Tensor:
+        if part := self.expert_parts.get(name):
+            return part.take(self._open(self._shards[part.stacked]).map(part.stacked))
+        return self._open(self._shards[name]).map(name)
 
-    def _missing(self, name: str) -> StartupError:
-        place = self._shards.get(name) or f"the checkpoint in {self._folder}"
-        return StartupError(f"tensor {name} is missing from {place}")
+    def _entry(self, name: str) -> Entry:
+        shard = self._shards.get(name)
+        if shard is None or (entry := self._open(shard).entries.get(name)) is None:
+            raise StartupError(f"tensor {name} is missing from {shard or f'the checkpoint in {self._folder}'}")
+        return entry
 
-    def _open(self, shard: str) -> Any:
-        try:
-            return safe_open(self._folder / shard, framework="pt")
-        except (SafetensorError, OSError) as error:
-            raise StartupError(f"can't read {self._folder / shard}: {error}") from error
+    def _open(self, shard: str) -> Shard:
+        if shard not in self._opened:
+            self._opened[shard] = Shard(self._folder / shard)
+        return self._opened[shard]
 
 
 class RandomWeights(WeightSource):
@@ -111,11 +105,3 @@ class RandomWeights(WeightSource):
 def check_dtype(name: str, dtype: str) -> None:
     if dtype not in FLOATS:
         raise StartupError(f"tensor {name} is {dtype}; only BF16, F16 and F32 are supported")
-
-
-def aligned_copy(mapped: Tensor) -> Tensor:
-    """Torch's kernels assume aligned memory, which a tensor in a mapped file may not have.
-
-    The copy also stays valid if the file is rewritten.
-    """
-    return mapped.view(torch.uint8).clone().view(mapped.dtype)

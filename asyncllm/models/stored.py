@@ -60,11 +60,13 @@ class FolderModel(StoredModel):
         return scheme.name if (scheme := find_scheme(self._folder)) else None
 
     def open_weights(self) -> WeightSource:
+        mixture = self.read_config().family.mixture
+        gpt_oss_layout = mixture is not None and mixture.gpt_oss_layout
         if not is_quantized(self._folder):
-            return Checkpoint(self._folder)
+            return Checkpoint(self._folder, gpt_oss_layout)
         from asyncllm.checkpoints.schemes.source import open_checkpoint
 
-        return open_checkpoint(self._folder)
+        return open_checkpoint(self._folder, gpt_oss_layout)
 
 
 class GgufModel(StoredModel):

@@ -16,14 +16,14 @@ from asyncllm.ops.reference.backend import ReferenceOps
 _OTHER_NAMES_FOR_WEIGHT = ("qweight", "weight_packed")
 
 
-def open_checkpoint(folder: Path) -> Checkpoint:
+def open_checkpoint(folder: Path, gpt_oss_layout: bool = False) -> Checkpoint:
     scheme = find_scheme(folder)
-    return Checkpoint(folder) if scheme is None else QuantizedCheckpoint(folder, scheme)
+    return Checkpoint(folder, gpt_oss_layout) if scheme is None else QuantizedCheckpoint(folder, scheme, gpt_oss_layout)
 
 
 class QuantizedCheckpoint(Checkpoint):
-    def __init__(self, folder: Path, scheme: Scheme) -> None:
-        super().__init__(folder)
+    def __init__(self, folder: Path, scheme: Scheme, gpt_oss_layout: bool) -> None:
+        super().__init__(folder, gpt_oss_layout)
         self._scheme = scheme
 
     def __contains__(self, name: str) -> bool:

@@ -1,0 +1,36 @@
+"""How a family with experts describes them. Every default here is Qwen3-MoE's."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+
+class ExpertNames(NamedTuple):
+    """What a checkpoint calls the parts of a layer with experts. Expert N's modules are under `{experts}.N.`."""
+
+    router: str = "mlp.gate"
+    choice_bias: str = "mlp.gate.e_score_correction_bias"  # a tensor, which only a sigmoid router has
+    experts: str = "mlp.experts"
+    up: tuple[str, str] = ("gate_proj", "up_proj")
+    down: str = "down_proj"
+    shared: str = "mlp.shared_experts"
+
+
+@dataclass(frozen=True)
+class Mixture:
+    """A family reads those settings of `models/experts.py` that it has a default for, in `Family.defaults`."""
+
+    # The first is how `transformers` names the modules in memory. A checkpoint may have any of them.
+    spellings: tuple[ExpertNames, ...] = (ExpertNames(),)
+    count_names: tuple[str, ...] = ("num_local_experts", "num_experts")  # the first that config.json has is taken
+    # Settings that the family doesn't read, where it differs from `experts.PLAIN`. Another value of one is refused.
+    implied: Mapping[str, Any] = field(default_factory=dict)
+    biases: bool = False  # on the router and on each expert's modules
+    gpt_oss_layout: bool = False  # see `checkpoints/stacked_experts.py`
+
+
+# DeepSeek-V3's, which GLM-4's experts follow.
+SIGMOID_GROUPS = Mixture(
+    count_names=("num_local_experts", "n_routed_experts"),
+    implied={"scoring_func": "sigmoid", "topk_method": "noaux_tc"},
+)

@@ -1,0 +1,130 @@
+"""The feed-forward part that is a mixture of experts. Each token runs a few of them, and maybe a shared one too."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from torch import Tensor
+
+from asyncllm.checkpoints.source import WeightSource
+from asyncllm.models.config import ModelConfig
+from asyncllm.models.cost import PartCost
+from asyncllm.models.experts import ExpertsConfig
+from asyncllm.models.families.mixture import ExpertNames, Mixture
+from asyncllm.models.layers.forward_pass import ForwardPass
+from asyncllm.models.layers.norm import Norm, load_norm
+from asyncllm.models.layers.router import ExpertRouter, Routing, load_router
+from asyncllm.models.loader import Loader, MatrixSpec
+from asyncllm.ops.kernels import ACTIVATIONS, Activation
+from asyncllm.ops.operands import FusedMatrix, FusedStack
+from asyncllm.types.errors import StartupError
+
+
+class ExpertMatrices(NamedTuple):
+    router: MatrixSpec
+    up: MatrixSpec
+    down: MatrixSpec
+    shared: tuple[MatrixSpec, ...]  # up and down, or nothing
+
+
+@dataclass(frozen=True)
+class ExpertsSpec:
+    config: ModelConfig
+    experts: ExpertsConfig
+    mixture: Mixture
+
+    @cached_property
+    def matrices(self) -> tuple[MatrixSpec, ...]:
+        router, up, down, shared = self._matrices(self.mixture.spellings[0])
+        return router, up, down, *shared
+
+    @property
+    def cost(self) -> PartCost:
+        routed = sum(matrix.elements for matrix in self.matrices if matrix.count)
+        others = sum(matrix.elements for matrix in self.matrices) - routed
+        return PartCost(others + routed // self.experts.count * self.experts.top_k)
+
+    def load(self, loader: Loader, prefix: str, expert_scales: Tensor | None = None) -> "Experts":
+        config, experts, source = self.config, self.experts, loader.source
+        names = max(self.mixture.spellings, key=lambda names: _tensors_found(source, prefix, names))
+        _check_count(source, prefix, names, experts.count)
+        router, up, down, shared = self._matrices(names)
+        activation = ACTIVATIONS[config.activation]
+        if experts.swiglu_alpha:
+            activation = Activation(experts.swiglu_alpha, 0, experts.swiglu_limit, up_offset=1)
+        return Experts(
+            activation,
+            norm=load_norm(config, loader, prefix + config.family.names.mlp_norm),
+            router=load_router(experts, loader, router, prefix, names.choice_bias, expert_scales),
+            up=loader.stack(up, prefix),
+            down=loader.stack(down, prefix),
+            matrices=tuple(loader.matrix(matrix, prefix) for matrix in shared),
+        )
+
+    def _matrices(self, names: ExpertNames) -> ExpertMatrices:
+        hidden, count, bias = self.config.hidden_size, self.experts.count, self.mixture.biases
+
+        def mlp(prefix: str, width: int, count: int) -> tuple[MatrixSpec, MatrixSpec]:
+            return (
+                MatrixSpec(tuple(f"{prefix}.{name}" for name in names.up), (width, width), hidden, bias, count=count),
+                MatrixSpec((f"{prefix}.{names.down}",), (hidden,), width, bias, count=count),
+            )
+
+        return ExpertMatrices(
+            MatrixSpec((names.router,), (count,), hidden, bias),
+            *mlp(names.experts + ".{}", self.experts.width, count),
+            mlp(names.shared, self.experts.shared_width, 0) if self.experts.shared_width else (),
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Experts:
+    activation: Activation
+    norm: Norm
+    router: ExpertRouter
+    up: FusedStack  # the gate's rows, then the up projection's
+    down: FusedStack
+    matrices: tuple[FusedMatrix, ...]  # the shared expert's up and down, or nothing
+
+    @property
+    def stacks(self) -> tuple[FusedStack, FusedStack]:
+        return self.up, self.down
+
+    def forward(self, fwd: ForwardPass) -> None:
+        x, update = fwd.normed(self.norm), fwd.new_update()
+        if self.matrices:
+            up, down = self.matrices
+            activated = fwd.buffer("activated", down.inputs)
+            fwd.ops.activate(fwd.linear(x, up, fwd.buffer("up", up.outputs)), activated, self.activation)
+            fwd.linear(activated, down, update)
+        self.run_chosen(fwd, x, self.router.route(fwd, x), update, add=bool(self.matrices))
+
+    def run_chosen(self, fwd: ForwardPass, x: Tensor, routing: Routing, out: Tensor, add: bool) -> None:
+        """Add or write to `out` the weighted sum of the chosen experts' results."""
+        choices, weights = routing
+        top_k = choices.shape[1]
+
+        def by_choice(name: str, width: int) -> Tensor:
+            return fwd.buffer(name, top_k * width).view(-1, width)
+
+        up = fwd.grouped_linear(x, self.up, choices, by_choice("experts' up", self.up.outputs))
+        activated = by_choice("experts' activated", self.down.inputs)
+        fwd.ops.over_choices(top_k).activate(up, activated, self.activation)
+        down = fwd.grouped_linear(activated, self.down, choices, by_choice("experts' down", self.down.outputs))
+        fwd.ops.add_choices(down, weights, add, out)
+
+
+def _tensors_found(source: WeightSource, prefix: str, names: ExpertNames) -> int:
+    modules = names.router, f"{names.experts}.0.{names.down}", f"{names.shared}.{names.down}"
+    return sum(prefix + name in source for name in (names.choice_bias, *(f"{module}.weight" for module in modules)))
+
+
+def _check_count(source: WeightSource, prefix: str, names: ExpertNames, count: int) -> None:
+    """An expert that is missing from among others is named when its turn comes to be read."""
+    experts, modules = prefix + names.experts, (*names.up, names.down)
+    stored = [at for at in range(count + 1) if any(f"{experts}.{at}.{one}.weight" in source for one in modules)]
+    if stored and stored[-1] == count:
+        raise StartupError(f"{experts} has more than the {count} experts that config.json gives a layer")
+    if stored and len(stored) < count:
+        missing = min(set(range(count)) - set(stored))
+        raise StartupError(f"{experts}.{missing} is missing: config.json gives a layer {count} experts, not {len(stored)}")
