@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from asyncllm.checkpoints.safetensors import Checkpoint
-from asyncllm.checkpoints.schemes.config import find_scheme
 from asyncllm.checkpoints.schemes.scheme import Scheme
 from asyncllm.checkpoints.schemes.tensors import ModuleTensors
 from asyncllm.ops.formats.stored import QuantizedWeight
@@ -16,13 +15,8 @@ from asyncllm.ops.reference.backend import ReferenceOps
 _OTHER_NAMES_FOR_WEIGHT = ("qweight", "weight_packed")
 
 
-def open_checkpoint(folder: Path, gpt_oss_layout: bool = False) -> Checkpoint:
-    scheme = find_scheme(folder)
-    return Checkpoint(folder, gpt_oss_layout) if scheme is None else QuantizedCheckpoint(folder, scheme, gpt_oss_layout)
-
-
 class QuantizedCheckpoint(Checkpoint):
-    def __init__(self, folder: Path, scheme: Scheme, gpt_oss_layout: bool) -> None:
+    def __init__(self, folder: Path, scheme: Scheme, gpt_oss_layout: bool = False) -> None:
         super().__init__(folder, gpt_oss_layout)
         self._scheme = scheme
 
