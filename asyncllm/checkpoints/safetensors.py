@@ -17,8 +17,7 @@ FLOATS = ("BF16", "F16", "F32")
 
 
 class Checkpoint(WeightSource):
-    def __init__(self, folder: Path, gpt_oss_layout: bool = False) -> None:
-        """`gpt_oss_layout` says how to read experts that are stacked in one tensor."""
+    def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._opened: dict[str, Shard] = {}
         shards = read_index(folder)
@@ -30,7 +29,7 @@ class Checkpoint(WeightSource):
             if not (folder / shard).exists():
                 raise StartupError(f"shard {shard}, named by the index, is missing from {folder}")
         self._shards = shards
-        self.expert_parts = expert_parts(shards, lambda name: self._entry(name).shape, gpt_oss_layout)
+        self.expert_parts = expert_parts(shards, lambda name: self._entry(name).shape)
         self.names = sorted([*shards, *self.expert_parts])
 
     def __contains__(self, name: str) -> bool:

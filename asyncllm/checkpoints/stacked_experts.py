@@ -5,7 +5,7 @@ that reads a module needs to know which of the two layouts a checkpoint has.
 """
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 from torch import Tensor
@@ -37,10 +37,11 @@ class ExpertPart(NamedTuple):
         return part.contiguous()
 
 
-def expert_parts(
-    names: Iterable[str], shape_of: Callable[[str], tuple[int, ...]], gpt_oss_layout: bool
-) -> dict[str, ExpertPart]:
-    """An expert is `[outputs, inputs]`, with the gate's rows first. In gpt-oss it is transposed, and they alternate."""
+def expert_parts(names: Collection[str], shape_of: Callable[[str], tuple[int, ...]]) -> dict[str, ExpertPart]:
+    """An expert is `[outputs, inputs]`, with the gate's rows first.
+
+    In gpt-oss it is transposed, and the two alternate. Shapes can't show that, but only gpt-oss has stacked biases.
+    """
     matches = [match for name in names if (match := _STACKED.fullmatch(name))]
     counts: dict[str, int] = {}
     for match in matches:
@@ -50,7 +51,7 @@ def expert_parts(
     parts = {}
     for match in matches:
         stacked, part = match.string, _PARTS.get(match["part"], match["part"])
-        whole = shape_of(stacked)
+        whole, gpt_oss_layout = shape_of(stacked), f"{match['experts']}.gate_up_proj_bias" in names
         transposed = gpt_oss_layout and len(whole) == 3 and part not in _NEVER_TRANSPOSED
         shape = whole[:0:-1] if transposed else whole[1:]
         modules: dict[str, slice | None] = {"down_proj": None}

@@ -223,14 +223,14 @@ def _build_worker(
     kv = PagedKV(ops, layout, memory.count_blocks(pool, ops, layout, before_loading, peak))
     seconds = tuning.profile_seconds if args.profile else None
     executor = ThreadExecutor(ops, partial(Runner, model, stacks, kv, limits, masks=masks, profile_seconds=seconds))
-    weight_bytes = sum(segment.data.nbytes for matrix in loader.modules for segment in matrix.segments)
-    main_format = model.layers[0].feed_forward.matrices[0].segments[0].format  # the MLPs have most of the arithmetic
+    # The experts have most of the arithmetic, or else the MLPs do.
+    main_format = (list(loader.stacked_modules) or model.layers[0].feed_forward.matrices)[-1].segments[0].format
     kv_tokens = kv.num_blocks * limits.block_size
     weights = source.quantization or (str(ops.dtype) if float_format.name == PLAIN else float_format.name)
     logger.info(
         "Loaded on %s (%s back end, %s%s): the weights take %.2f GiB, and the KV pool %.2f GiB for %d tokens",
         *(ops.device, ops.name, weights.removeprefix("torch."), ", exact" * ops.exact),
-        *(weight_bytes / memory.GIB, kv_tokens * layout.token_bytes / memory.GIB, kv_tokens),
+        *(loader.weight_bytes / memory.GIB, kv_tokens * layout.token_bytes / memory.GIB, kv_tokens),
     )
     kv_digest = digest.hexdigest() if digest else ""
     targets = stacks.targets if stacks else None

@@ -8,6 +8,7 @@ from typing import Any, Literal, Self
 
 from asyncllm.checkpoints.files import read_json
 from asyncllm.models.attention_config import AttentionConfig
+from asyncllm.models.experts import ExpertsConfig, read_experts
 from asyncllm.models.families import FAMILIES
 from asyncllm.models.families.family import OPTIONS, Family, Settings
 from asyncllm.models.fields import CONFIG_FIELDS, GENERATION_FIELDS
@@ -32,6 +33,7 @@ KV_KEY_FIELDS = (
     *("family", "hidden_size", "intermediate_size", "layers", "heads", "kv_heads", "head_size", "norm_eps"),
     *("activation", "attention_scale", "attention_cap", "windows", "rope", "window_rope"),
     *("qkv_bias", "attention_out_bias", "mlp_bias", "attention"),
+    "experts",
 )
 
 
@@ -68,6 +70,7 @@ class ModelConfig:
     qkv_bias: bool
     attention_out_bias: bool
     mlp_bias: bool
+    experts: ExpertsConfig | None
     gpu_dtype: str | None = None  # takes the place of `dtype` on a GPU
 
     @classmethod
@@ -133,8 +136,9 @@ class ModelConfig:
             rope=rope,
             window_rope=window_rope,
             qkv_bias=bool(config.get("qkv_bias", config.get("attention_bias"))),
-            attention_out_bias=bool(config.get("attention_bias")),
+            attention_out_bias=bool(config.get("attention_out_bias", config.get("attention_bias"))),
             mlp_bias=bool(config.get("mlp_bias")),
+            experts=read_experts(family, config, layers),
         )
 
     @property
@@ -151,6 +155,8 @@ class ModelConfig:
 
     @property
     def is_plain_llama(self) -> bool:
+        if self.experts:
+            return False
         biased = self.qkv_bias or self.attention_out_bias or self.mlp_bias
         usual = self.rope.get("width") == self.head_size and not (self.family.attention or self.family.names.sinks)
         return self.activation == "silu" and usual and not (biased or self.attention_cap or any(self.windows))
@@ -164,6 +170,7 @@ class ModelConfig:
         settings = {name: getattr(self, name) for name in KV_KEY_FIELDS}
         settings |= {name: for_context(settings[name], context) for name in ("rope", "window_rope")}
         settings["family"] = self.family.model_type
+        settings["experts"] = self.experts and self.experts.describe()
         # Unless the family changes it, each layer's attention follows from the other settings.
         settings["attention"] = self.family.attention and [layer.describe() for layer in self.attention]
         return json.dumps({name: value for name, value in settings.items() if value}, sort_keys=True).encode()

@@ -18,8 +18,6 @@ PLAIN: Settings = {
     "n_group": 1,
     "topk_group": 1,
     "moe_router_logit_softcapping": 0,
-    "moe_apply_router_weight_on_input": False,
-    "moe_layer_freq": 1,
     "n_shared_experts": 0,
     "shared_expert_intermediate_size": 0,
     "swiglu_alpha": 0,
@@ -52,6 +50,10 @@ class ExpertsConfig:
     logit_cap: float  # the soft cap on the router's logits, or 0
     swiglu_alpha: float  # the slope in gpt-oss's activation, or 0 for the model's usual activation
     swiglu_limit: float
+
+    def describe(self) -> dict[str, Any]:
+        """What is zero is left out, so that a new field keeps the keys of the models that don't use it."""
+        return {name: value for name, value in vars(self).items() if value}
 
 
 def read_experts(family: Family, config: Settings, layers: int) -> ExpertsConfig | None:

@@ -68,6 +68,11 @@ class Loader:
         self._rope_tables: list[tuple[Rope, Tensor]] = []
         self._since_release = 0
 
+    @property
+    def weight_bytes(self) -> int:
+        fused: list[FusedMatrix | FusedStack] = [*self.modules, *self.stacked_modules]
+        return sum(segment.data.nbytes for one in fused for segment in one.segments)
+
     def vector(self, name: str, size: int) -> Tensor:
         return torch.cat([slab.to(self.ops.device, torch.float32, copy=True) for slab in self._read(name, size)])
 

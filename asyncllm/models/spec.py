@@ -9,6 +9,7 @@ from asyncllm.kvcache.groups.layers import LayerCache
 from asyncllm.models.config import ModelConfig
 from asyncllm.models.cost import ModelCost
 from asyncllm.models.layers.attention import AttentionSpec
+from asyncllm.models.layers.experts import ExpertsSpec
 from asyncllm.models.layers.mlp import MlpSpec
 from asyncllm.models.layers.parts import FeedForwardSpec, MixerSpec
 from asyncllm.ops.operands import KVLayout
@@ -22,7 +23,7 @@ class LayerSpec(NamedTuple):
 class ModelSpec:
     def __init__(self, config: ModelConfig) -> None:
         self.config = config
-        self.layers = [LayerSpec(AttentionSpec(config, index), MlpSpec(config)) for index in range(config.layers)]
+        self.layers = [LayerSpec(AttentionSpec(config, index), _feed_forward(config, index)) for index in range(config.layers)]
         self._parts = [part for layer in self.layers for part in (layer.mixer, layer.feed_forward)]
         self._head_elements = config.vocab_size * config.hidden_size
 
@@ -50,3 +51,10 @@ class ModelSpec:
         caches = [layer.mixer.cache for layer in self.layers]
         (shape,) = {(cache.kv_heads, cache.head_size) for cache in caches if isinstance(cache, LayerCache)}
         return KVLayout(len(self.layers), *shape, block_size, dtype)
+
+
+def _feed_forward(config: ModelConfig, layer: int) -> FeedForwardSpec:
+    experts, mixture = config.experts, config.family.mixture
+    if not (experts and mixture and experts.layers[layer]):
+        return MlpSpec(config)
+    return ExpertsSpec(config, experts, mixture)

@@ -61,13 +61,11 @@ class FolderModel(StoredModel):
         return self._scheme.name if self._scheme else None
 
     def open_weights(self) -> WeightSource:
-        mixture = self.read_config().family.mixture
-        gpt_oss_layout = mixture is not None and mixture.gpt_oss_layout
         if self._scheme is None:
-            return Checkpoint(self._folder, gpt_oss_layout)
+            return Checkpoint(self._folder)
         from asyncllm.checkpoints.schemes.source import QuantizedCheckpoint
 
-        return QuantizedCheckpoint(self._folder, self._scheme, gpt_oss_layout)
+        return QuantizedCheckpoint(self._folder, self._scheme)
 
     @cached_property
     def _scheme(self) -> "Scheme | None":

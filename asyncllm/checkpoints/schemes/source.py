@@ -16,8 +16,8 @@ _OTHER_NAMES_FOR_WEIGHT = ("qweight", "weight_packed")
 
 
 class QuantizedCheckpoint(Checkpoint):
-    def __init__(self, folder: Path, scheme: Scheme, gpt_oss_layout: bool = False) -> None:
-        super().__init__(folder, gpt_oss_layout)
+    def __init__(self, folder: Path, scheme: Scheme) -> None:
+        super().__init__(folder)
         self._scheme = scheme
 
     def __contains__(self, name: str) -> bool:

@@ -1,6 +1,6 @@
 """The supported architectures. To add a family, describe it in a file of this folder and give it a row here."""
 
-from asyncllm.models.families import gemma, gpt2, llama, mistral, phi3, qwen
+from asyncllm.models.families import gemma, glm_moe, gpt2, gpt_oss, laguna, llama, mistral, mixtral, phi3, qwen, qwen_moe
 
 FAMILIES = {
     "LlamaForCausalLM": llama.LLAMA,
@@ -12,4 +12,9 @@ FAMILIES = {
     "Gemma3ForConditionalGeneration": gemma.GEMMA3,  # only its text model is run
     "Phi3ForCausalLM": phi3.PHI3,
     "GPT2LMHeadModel": gpt2.GPT2,
+    "Qwen3MoeForCausalLM": qwen_moe.QWEN3_MOE,
+    "MixtralForCausalLM": mixtral.MIXTRAL,
+    "Glm4MoeForCausalLM": glm_moe.GLM4_MOE,
+    "GptOssForCausalLM": gpt_oss.GPT_OSS,
+    "LagunaForCausalLM": laguna.LAGUNA,
 }

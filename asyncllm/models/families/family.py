@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from asyncllm.models.attention_config import AttentionConfig
+from asyncllm.models.families.mixture import Mixture
 from asyncllm.models.settings import CheckedSettings
 from asyncllm.types.field_table import FieldTable
 
@@ -13,7 +14,7 @@ Settings = Mapping[str, Any]  # the contents of a config.json
 # `transformers` reads these settings only for some families, and ignores them in the config.json of any other.
 OPTIONS = (
     *("attention_bias", "mlp_bias", "qkv_bias", "layer_types", "partial_rotary_factor", "rope_local_base_freq"),
-    *("query_pre_attn_scalar", "attn_logit_softcapping", "final_logit_softcapping"),
+    *("query_pre_attn_scalar", "attn_logit_softcapping", "final_logit_softcapping", "attention_out_bias"),
 )
 
 
@@ -56,6 +57,7 @@ class Family:
     ropes_by_layer_type: bool = False  # layers with a window and those without have RoPE settings of their own
     # A layer's attention, given its index and what the shared settings make of it. None if those say it all.
     attention: Callable[[CheckedSettings, int, AttentionConfig], AttentionConfig] | None = None
+    mixture: Mixture | None = None  # None if it never has experts
     layer_norm: bool = False  # LayerNorm in place of RMSNorm
     norm_offset: float = 0  # added to the norms' stored weights
     scales_embedding: bool = False  # embeddings are multiplied by the square root of the hidden size

@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from asyncllm.types.field_table import FieldTable
+
 
 class ExpertNames(NamedTuple):
     """What a checkpoint calls the parts of a layer with experts. Expert N's modules are under `{experts}.N.`."""
@@ -26,11 +28,24 @@ class Mixture:
     # Settings that the family doesn't read, where it differs from `experts.PLAIN`. Another value of one is refused.
     implied: Mapping[str, Any] = field(default_factory=dict)
     biases: bool = False  # on the router and on each expert's modules
-    gpt_oss_layout: bool = False  # see `checkpoints/stacked_experts.py`
 
 
+SIGMOID = {"scoring_func": "sigmoid", "topk_method": "noaux_tc"}
 # DeepSeek-V3's, which GLM-4's experts follow.
-SIGMOID_GROUPS = Mixture(
-    count_names=("num_local_experts", "n_routed_experts"),
-    implied={"scoring_func": "sigmoid", "topk_method": "noaux_tc"},
+SIGMOID_GROUPS = Mixture(count_names=("num_local_experts", "n_routed_experts"), implied=SIGMOID)
+
+# fmt: off
+MIXTURE_FIELDS = FieldTable(
+    honoured={  # or, in a family that lacks the setting, checked by `read_experts`
+        "num_experts", "num_local_experts", "n_routed_experts", "num_experts_per_tok", "moe_intermediate_size",
+        "n_shared_experts", "shared_expert_intermediate_size", "swiglu_alpha", "swiglu_limit",
+        "norm_topk_prob", "routed_scaling_factor", "n_group", "topk_group", "moe_router_logit_softcapping",
+        "first_k_dense_replace", "decoder_sparse_step", "mlp_only_layers", "mlp_layer_types",
+    },
+    harmless={
+        "output_router_logits", "router_aux_loss_coef", "router_jitter_noise",  # used only in training
+        "num_mtp_layers", "num_nextn_predict_layers",  # layers after the last, which only guess drafts
+    },
+    refused={"moe_apply_router_weight_on_input": (False,), "moe_layer_freq": (1,)},
 )
+# fmt: on

@@ -12,7 +12,7 @@ from asyncllm.models.cost import PartCost
 from asyncllm.models.experts import ExpertsConfig
 from asyncllm.models.families.mixture import ExpertNames, Mixture
 from asyncllm.models.layers.forward_pass import ForwardPass
-from asyncllm.models.layers.norm import Norm, load_norm
+from asyncllm.models.layers.norm import Norm, load_optional_norm
 from asyncllm.models.layers.router import ExpertRouter, Routing, load_router
 from asyncllm.models.loader import Loader, MatrixSpec
 from asyncllm.ops.kernels import ACTIVATIONS, Activation
@@ -54,7 +54,7 @@ class ExpertsSpec:
             activation = Activation(experts.swiglu_alpha, 0, experts.swiglu_limit, up_offset=1)
         return Experts(
             activation,
-            norm=load_norm(config, loader, prefix + config.family.names.mlp_norm),
+            norm=load_optional_norm(config, loader, prefix, config.family.names.mlp_norm),
             router=load_router(experts, loader, router, prefix, names.choice_bias, expert_scales),
             up=loader.stack(up, prefix),
             down=loader.stack(down, prefix),
@@ -80,7 +80,7 @@ class ExpertsSpec:
 @dataclass(frozen=True, eq=False)
 class Experts:
     activation: Activation
-    norm: Norm
+    norm: Norm | None
     router: ExpertRouter
     up: FusedStack  # the gate's rows, then the up projection's
     down: FusedStack

@@ -2,12 +2,13 @@
 
 from typing import Protocol
 
+import torch
 from torch import Tensor
 
 from asyncllm.models.layers.norm import Norm
 from asyncllm.ops.batch import Batch
 from asyncllm.ops.kernels import Kernels
-from asyncllm.ops.operands import FusedMatrix, KVCache
+from asyncllm.ops.operands import FusedMatrix, FusedStack, KVCache
 from asyncllm.ops.program import Scratch
 
 
@@ -36,10 +37,10 @@ class ForwardPass:
         """What the KV ops take to reach a layer's KV. A mixer with a `SharedCache` asks for the layer that it names."""
         return self.batch, self._kv, layer
 
-    def buffer(self, name: str, width: int) -> Tensor:
+    def buffer(self, name: str, width: int, dtype: torch.dtype | None = None) -> Tensor:
         """Room for an activation. Layers that ask for the same name and width share it."""
         if (buffer := self._buffers.get((name, width))) is None:
-            buffer = self._buffers[name, width] = self._scratch.take(self._rows, width)
+            buffer = self._buffers[name, width] = self._scratch.take(self._rows, width, dtype)
         return buffer
 
     def embed(self, tokens: FusedMatrix, scale: float, positions: FusedMatrix | None, embedded: Tensor | None) -> None:
@@ -74,9 +75,21 @@ class ForwardPass:
             self._adapters.add_to_linear(self.ops, x, matrix, self._adapter_slots, out)
         return out
 
+    def grouped_linear(self, x: Tensor, stack: FusedStack, choices: Tensor | None, out: Tensor) -> Tensor:
+        first_column = 0
+        for segment in stack.segments:
+            self.ops.grouped_linear(x, segment, choices, out, first_column)
+            first_column += segment.outputs
+        return out
+
+    def new_update(self) -> Tensor:
+        """Room for a part's result, for a part that does not end in one projection."""
+        self._update = self.buffer("update", self._hidden_size)
+        return self._update
+
     def project_to_residual(self, x: Tensor, matrix: FusedMatrix, norm: Norm | None) -> None:
         """End a part with its output projection, and with the norm that some families put after it."""
-        self._update = update = self.linear(x, matrix, self.buffer("update", self._hidden_size))
+        update = self.linear(x, matrix, self.new_update())
         if norm is not None:
             self.ops.add_norm(None, update, norm.weight, norm.eps, update, norm.bias)
 
