@@ -60,7 +60,9 @@ def expert_parts(names: Collection[str], shape_of: Callable[[str], tuple[int, ..
             if shape and shape[0] > 1:  # otherwise it is a scale that the two share
                 half, odd = divmod(shape[0], 2)
                 if odd:
-                    raise StartupError(f"tensor {stacked} has shape {list(whole)}, which gate and up can't share evenly")
+                    raise StartupError(
+                        f"tensor {stacked} has shape {list(whole)}, which gate and up can't share evenly"
+                    )
                 shape = (half, *shape[1:])
                 modules["gate_proj"] = slice(0, None, 2) if gpt_oss_layout else slice(half)
                 modules["up_proj"] = slice(1, None, 2) if gpt_oss_layout else slice(half, None)

@@ -39,11 +39,11 @@ class MatrixSpec(NamedTuple):
     inputs: int
     bias: bool = False
     transposed: bool = False  # stored as [inputs, outputs]
-    count: int = 0  # if not 0, it is a stack of this many, and each module's name has {} in place of its number
+    stacked: int = 0  # if not 0, it is a stack of this many, and each module's name has {} in place of its number
 
     @property
     def elements(self) -> int:
-        return max(self.count, 1) * sum(self.outputs) * self.inputs
+        return max(self.stacked, 1) * sum(self.outputs) * self.inputs
 
 
 class Loader:
@@ -112,7 +112,7 @@ class Loader:
         """The source is asked for each module by its own name, so any format that serves a matrix serves a stack."""
         modules = {prefix + module: size for module, size in zip(spec.modules, spec.outputs, strict=True)}
         quantized = {
-            module: quantized_stack(self.source, module, spec.count, size, spec.inputs)
+            module: quantized_stack(self.source, module, spec.stacked, size, spec.inputs)
             for module, size in modules.items()
         }
 
@@ -129,8 +129,8 @@ class Loader:
             else:
                 segment = self._load_float_stack(spec, run)
             if spec.bias:
-                biases = [self.vector(f"{one.format(at)}.bias", run[one]) for at in range(spec.count) for one in run]
-                segment = replace(segment, bias=torch.cat(biases).view(spec.count, -1))
+                biases = [self.vector(f"{one.format(at)}.bias", run[one]) for at in range(spec.stacked) for one in run]
+                segment = replace(segment, bias=torch.cat(biases).view(spec.stacked, -1))
             segments.append(segment)
         stack = FusedStack(segments)
         self.stacked_modules[stack] = modules
@@ -158,8 +158,8 @@ class Loader:
 
     def _load_float_stack(self, spec: MatrixSpec, modules: dict[str, int]) -> MatrixStack:
         stored = self.ops.find_format(self._format_of(next(iter(modules)).format(0)))
-        stack = self.ops.new_stack(spec.count, sum(modules.values()), spec.inputs, stored)
-        for index in range(spec.count):
+        stack = self.ops.new_stack(spec.stacked, sum(modules.values()), spec.inputs, stored)
+        for index in range(spec.stacked):
             self._fill_floats(stack[index], spec, {module.format(index): size for module, size in modules.items()})
         return stack
 
@@ -181,7 +181,9 @@ class Loader:
         self._fill_quantized(matrix, weights)
         return matrix
 
-    def _load_quantized_stack(self, weights: dict[str, list[QuantizedWeight]], outputs: int, inputs: int) -> MatrixStack:
+    def _load_quantized_stack(
+        self, weights: dict[str, list[QuantizedWeight]], outputs: int, inputs: int
+    ) -> MatrixStack:
         first = next(iter(weights.values()))
         self._prepare(first[0].encoding, xxhash.xxh3_128_hexdigest(b";".join(map(_order_bytes, first))))
         stack = self.ops.new_stack(len(first), outputs, inputs, Packed(first[0].encoding), input_orders(first, inputs))

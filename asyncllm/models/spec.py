@@ -23,7 +23,9 @@ class LayerSpec(NamedTuple):
 class ModelSpec:
     def __init__(self, config: ModelConfig) -> None:
         self.config = config
-        self.layers = [LayerSpec(AttentionSpec(config, index), _feed_forward(config, index)) for index in range(config.layers)]
+        self.layers = [
+            LayerSpec(AttentionSpec(config, index), _feed_forward(config, index)) for index in range(config.layers)
+        ]
         self._parts = [part for layer in self.layers for part in (layer.mixer, layer.feed_forward)]
         self._head_elements = config.vocab_size * config.hidden_size
 

@@ -8,6 +8,7 @@ import pytest
 
 from asyncllm.models.attention_config import AttentionConfig
 from asyncllm.models.config import KV_KEY_FIELDS, ModelConfig
+from asyncllm.models.experts import ExpertsConfig
 from tests.families import CONFIGS
 
 OUTSIDE_THE_KEY = (
@@ -44,7 +45,7 @@ def test_every_field_is_either_in_the_key_or_known_not_to_shape_the_kv():
     assert sorted(names) == sorted(KV_KEY_FIELDS + OUTSIDE_THE_KEY), "list it in KV_KEY_FIELDS or OUTSIDE_THE_KEY"
 
 
-@pytest.mark.parametrize("field", [field for field in KV_KEY_FIELDS if field != "attention"])
+@pytest.mark.parametrize("field", [field for field in KV_KEY_FIELDS if field not in ("attention", "experts")])
 def test_each_listed_field_changes_the_key(tmp_path, field):
     config, gemma = read_config(tmp_path, "llama"), read_config(tmp_path, "gemma3")
     other = {"family": gemma.family, "rope": gemma.rope, "window_rope": gemma.rope}.get(field, "another value")
@@ -58,6 +59,14 @@ def test_all_that_a_family_can_change_in_a_layers_attention_changes_the_key(tmp_
     first, second = config.attention
     changed = (first, second._replace(**{field: 0 if field == "kv_layer" else "another value"}))
     assert dataclasses.replace(config, attention=changed).describe_kv(64) != config.describe_kv(64)
+
+
+@pytest.mark.parametrize("field", [field.name for field in dataclasses.fields(ExpertsConfig)])
+def test_each_setting_of_the_experts_changes_the_key(tmp_path, field):
+    (tmp_path / "config.json").write_text(json.dumps(CONFIGS["llama"] | {"model_type": "qwen3_moe"}))
+    config = ModelConfig.read(tmp_path)
+    changed = dataclasses.replace(config.experts, **{field: "another value"})
+    assert dataclasses.replace(config, experts=changed).describe_kv(64) != config.describe_kv(64)
 
 
 @pytest.mark.parametrize("name", CONFIGS)

@@ -1,6 +1,18 @@
 """The supported architectures. To add a family, describe it in a file of this folder and give it a row here."""
 
-from asyncllm.models.families import gemma, glm_moe, gpt2, gpt_oss, laguna, llama, mistral, mixtral, phi3, qwen, qwen_moe
+from asyncllm.models.families import (
+    gemma,
+    glm_moe,
+    gpt2,
+    gpt_oss,
+    laguna,
+    llama,
+    mistral,
+    mixtral,
+    phi3,
+    qwen,
+    qwen_moe,
+)
 
 FAMILIES = {
     "LlamaForCausalLM": llama.LLAMA,

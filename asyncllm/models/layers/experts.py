@@ -40,7 +40,7 @@ class ExpertsSpec:
 
     @property
     def cost(self) -> PartCost:
-        routed = sum(matrix.elements for matrix in self.matrices if matrix.count)
+        routed = sum(matrix.elements for matrix in self.matrices if matrix.stacked)
         others = sum(matrix.elements for matrix in self.matrices) - routed
         return PartCost(others + routed // self.experts.count * self.experts.top_k)
 
@@ -66,8 +66,8 @@ class ExpertsSpec:
 
         def mlp(prefix: str, width: int, count: int) -> tuple[MatrixSpec, MatrixSpec]:
             return (
-                MatrixSpec(tuple(f"{prefix}.{name}" for name in names.up), (width, width), hidden, bias, count=count),
-                MatrixSpec((f"{prefix}.{names.down}",), (hidden,), width, bias, count=count),
+                MatrixSpec(tuple(f"{prefix}.{name}" for name in names.up), (width, width), hidden, bias, stacked=count),
+                MatrixSpec((f"{prefix}.{names.down}",), (hidden,), width, bias, stacked=count),
             )
 
         return ExpertMatrices(
@@ -127,4 +127,6 @@ def _check_count(source: WeightSource, prefix: str, names: ExpertNames, count: i
         raise StartupError(f"{experts} has more than the {count} experts that config.json gives a layer")
     if stored and len(stored) < count:
         missing = min(set(range(count)) - set(stored))
-        raise StartupError(f"{experts}.{missing} is missing: config.json gives a layer {count} experts, not {len(stored)}")
+        raise StartupError(
+            f"{experts}.{missing} is missing: config.json gives a layer {count} experts, not {len(stored)}"
+        )

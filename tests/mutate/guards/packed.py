@@ -17,7 +17,7 @@ GUARDS = [
     Guard("packed-key-order", LOADER, "; {order}", "", KEY),
     Guard("packed-fuse-order", LOADER, "weight.encoding, None if weight.input_order is None else", "weight.encoding or",
           FUSING),
-    Guard("packed-finite-scales", LOADER, "not Packed(encoding).has_finite_factors(matrix.data)", "False",
+    Guard("packed-finite-scales", LOADER, "not matrix.format.has_finite_factors(matrix.data)", "False",
           LOADING + "test_a_scale_that_is_not_finite_is_refused_with_its_module"),
     Guard("packed-same-encoding", "ops/cpu/kernels.py", "matrix.format != Packed(layout.encoding) or ", "", FIT),
     Guard("packed-decode-memory", "ops/formats/packed.py", "_DECODED_AT_ONCE // (PANEL * inputs)", "len(packed)",
