@@ -2,21 +2,32 @@
 
 from asyncllm.models.families import (
     gemma,
+    glm4,
     glm_moe,
     gpt2,
     gpt_oss,
+    granite,
     laguna,
     llama,
     mistral,
     mixtral,
+    olmo,
     phi3,
     qwen,
     qwen_moe,
+    smollm3,
 )
 
 FAMILIES = {
     "LlamaForCausalLM": llama.LLAMA,
     "MistralForCausalLM": mistral.MISTRAL,
+    "MinistralForCausalLM": mistral.MINISTRAL,
+    "Ministral3ForCausalLM": mistral.MINISTRAL3,
+    "GraniteForCausalLM": granite.GRANITE,
+    "Olmo2ForCausalLM": olmo.OLMO2,
+    "Olmo3ForCausalLM": olmo.OLMO3,
+    "SmolLM3ForCausalLM": smollm3.SMOLLM3,
+    "Glm4ForCausalLM": glm4.GLM4,
     "Qwen2ForCausalLM": qwen.QWEN2,
     "Qwen3ForCausalLM": qwen.QWEN3,
     "Gemma2ForCausalLM": gemma.GEMMA2,
@@ -30,3 +41,4 @@ FAMILIES = {
     "GptOssForCausalLM": gpt_oss.GPT_OSS,
     "LagunaForCausalLM": laguna.LAGUNA,
 }
+MULTIMODAL = {"Mistral3ForConditionalGeneration": mistral.MISTRAL3}

@@ -24,7 +24,7 @@ GLM4_MOE = Family(
     | {"partial_rotary_factor": 0.5, "n_routed_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 1408}
     | {"n_shared_experts": 1, "routed_scaling_factor": 1, "n_group": 1, "topk_group": 1, "norm_topk_prob": True}
     | {"first_k_dense_replace": 1},
-    fixed={"attention_out_bias": False},
+    biases_attention_out=False,
     attention=_attention,
     mixture=SIGMOID_GROUPS,
 )
