@@ -95,7 +95,7 @@ class RandomWeights(WeightSource):
         return False
 
     def read(self, name: str, shape: tuple[int, ...]) -> Iterator[Tensor]:
-        mean = 1.0 if name.endswith("norm.weight") else 0.0
+        mean = 1.0 if name.endswith(("norm.weight", "layer_scalar")) else 0.0
         for first, end in slabs(shape):
             slab = torch.empty(end - first, *shape[1:], device=self._generator.device)
             yield slab.normal_(mean, 0.02, generator=self._generator)

@@ -37,8 +37,7 @@ class AdapterStacks:
             self._stacks[name] = ops.new_adapters(slots, max_rank, target.inputs, target.outputs)
             return self._stacks[name]
 
-        parts = (part for layer in model.layers for part in (layer.mixer, layer.feed_forward))
-        for matrix in (*(matrix for part in parts for matrix in part.matrices), model.head):
+        for matrix in (*model.matrices, model.head):
             modules = loader.modules[matrix]
             first_columns = accumulate(modules.values(), initial=0)
             self._fused_stacks[matrix] = [

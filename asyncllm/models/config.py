@@ -33,7 +33,7 @@ KV_KEY_FIELDS = (
     *("family", "hidden_size", "intermediate_size", "layers", "heads", "kv_heads", "head_size", "norm_eps"),
     *("activation", "attention_scale", "attention_cap", "windows", "rope", "window_rope"),
     *("qkv_bias", "attention_out_bias", "mlp_bias", "attention"),
-    *("embedding_multiplier", "residual_multiplier"),
+    *("embedding_multiplier", "residual_multiplier", "doubles_mlp", "layer_embedding_size"),
     "experts",
 )
 
@@ -74,6 +74,8 @@ class ModelConfig:
     mlp_bias: bool
     embedding_multiplier: float | None
     residual_multiplier: float | None  # on what each part adds to the residual stream
+    doubles_mlp: bool  # in the layers that have no KV of their own
+    layer_embedding_size: int  # of each layer's own embedding of a token, or 0 if there are none
     experts: ExpertsConfig | None
     gpu_dtype: str | None = None  # takes the place of `dtype` on a GPU
 
@@ -104,7 +106,8 @@ class ModelConfig:
         rope, window_rope = (
             ({}, {}) if family.names.positions else read_ropes(config, head_size, family.ropes_by_layer_type)
         )
-        if rope and rope["width"] != head_size and "partial_rotary_factor" not in family.options:
+        is_partial = any(one["width"] != head_size for one in (rope, window_rope) if one)
+        if is_partial and "partial_rotary_factor" not in family.options:
             raise StartupError(f"config.json: partial_rotary_factor is not supported for {family.model_type} models")
         scale = number("query_pre_attn_scalar", head_size) ** -0.5
         windows = tuple(size("sliding_window") if has else 0 for has in _has_windows(family, config, layers))
@@ -145,6 +148,8 @@ class ModelConfig:
             mlp_bias=bool(config.get("mlp_bias")),
             embedding_multiplier=checked.optional_number("embedding_multiplier"),
             residual_multiplier=checked.optional_number("residual_multiplier"),
+            doubles_mlp=bool(config.get("use_double_wide_mlp")),
+            layer_embedding_size=_layer_embedding_size(checked),
             experts=read_experts(family, config, layers),
         )
 
@@ -194,7 +199,7 @@ def _read_settings(stored: Settings) -> tuple[Family, Settings]:
     ignored |= {"rope_parameters"} if config.get("rope_parameters") is None else set()  # null asks for the default
     config = {**family.defaults, **{name: config[name] for name in config.keys() - ignored}, **family.fixed}
     config |= {ours: config[theirs] for ours, theirs in family.aliases.items() if config.get(theirs) is not None}
-    config = {name: value for name, value in config.items() if value is not None}
+    config = dict(family.respell({name: value for name, value in config.items() if value is not None}))
     if config.get("hidden_act", "silu") not in list(_ACTIVATIONS):
         raise StartupError(
             f"hidden_act {config['hidden_act']!r} is not supported; these are: {', '.join(_ACTIVATIONS)}"
@@ -238,6 +243,13 @@ def _read_attention(family: Family, settings: CheckedSettings, layer: int, usual
             f"config.json: {own.heads} attention heads can't share {own.kv_heads} key/value heads evenly"
         )
     return own
+
+
+def _layer_embedding_size(settings: CheckedSettings) -> int:
+    size = settings.count("hidden_size_per_layer_input")
+    if size and (rows := settings.size("vocab_size_per_layer_input")) != settings.size("vocab_size"):
+        raise StartupError(f"config.json: vocab_size_per_layer_input = {rows} must equal vocab_size")
+    return size
 
 
 def _generation_defaults(generation: Settings) -> dict[str, Any]:

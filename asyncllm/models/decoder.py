@@ -23,6 +23,7 @@ HEADS = ("lm_head", "language_model.lm_head")
 class Layer(NamedTuple):
     mixer: Mixer
     feed_forward: FeedForward
+    ending: FeedForward
 
 
 class Decoder:
@@ -38,11 +39,21 @@ class Decoder:
         self._positions = None
         if names.positions:
             self._positions = _load_table(config, loader, prefix + names.positions, config.max_positions)
+        self._layer_embeddings = spec.layer_embeddings.load(loader, prefix) if spec.layer_embeddings else None
         self.layers = []
-        for index, (mixer, feed_forward) in enumerate(spec.layers):
+        for index, (mixer, feed_forward, ending) in enumerate(spec.layers):
             layer = f"{prefix}{names.layers}.{index}."
-            self.layers.append(Layer(mixer.load(loader, layer), feed_forward.load(loader, layer)))
+            self.layers.append(
+                Layer(mixer.load(loader, layer), feed_forward.load(loader, layer), ending.load(loader, layer))
+            )
         self._final_norm = load_norm(config, loader, prefix + names.final_norm)
+
+    @property
+    def matrices(self) -> list[FusedMatrix]:
+        """Those that an adapter may change, other than the embedding and the head."""
+        parts = (part for layer in self.layers for part in (layer.mixer, layer.feed_forward, layer.ending))
+        matrices = [matrix for part in parts for matrix in part.matrices]
+        return [*matrices, self._layer_embeddings.projection] if self._layer_embeddings else matrices
 
     def forward(
         self,
@@ -61,6 +72,8 @@ class Decoder:
         config, logit_rows = self.config, len(batch.logit_rows)
         fwd = ForwardPass(self.ops, batch, scratch, kv, config, adapters)
         fwd.embed(self.embedding, config.embedding_scale, self._positions, embedded)
+        if self._layer_embeddings:
+            self._layer_embeddings.forward(fwd)
         for layer in self.layers:
             mixed = layer.mixer.mix(fwd)
             if layer is self.layers[-1]:  # all KV is written by now, so only the rows that need logits go on
@@ -69,6 +82,7 @@ class Decoder:
                 mixed = fwd.keep_logit_rows(mixed)
             layer.mixer.project(fwd, mixed)
             layer.feed_forward.forward(fwd)
+            layer.ending.forward(fwd)
         fwd.linear(fwd.normed(self._final_norm, states[:logit_rows]), self.head, logits[:logit_rows])
         self.finish_logits(fwd.ops, logits[:logit_rows])
 

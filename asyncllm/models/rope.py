@@ -31,6 +31,18 @@ def read_ropes(config: Mapping[str, Any], head_size: int, by_layer_type: bool = 
     return _normalize(full | scaling, config, head_size), _normalize(local, config, head_size)
 
 
+def nest_by_layer_type(config: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Some versions of `transformers` saved one flat `rope_parameters` even for families that have two RoPEs.
+
+    It holds what was once `rope_scaling` and `rope_theta`, so only the layers without a window are scaled.
+    """
+    flat = config.get("rope_parameters")
+    if not flat or not isinstance(flat, dict) or flat.keys() & {"full_attention", "sliding_attention"}:
+        return config
+    theta = flat.get("rope_theta") or config.get("rope_theta")
+    return {**config, "rope_theta": theta, "rope_parameters": {"full_attention": flat}}
+
+
 def _normalize(nested: Rope, config: Mapping[str, Any], head_size: int) -> Rope:
     """Check one set of RoPE settings, and bring it into the form that the rest of this file uses.
 

@@ -16,6 +16,10 @@ class CheckedSettings(NamedTuple):
             raise StartupError(f"config.json: {self.aliases.get(name, name)} must be a positive integer, not {value!r}")
         return value
 
+    def count(self, name: str) -> int:
+        """A size that may be 0, as it is when it is left out."""
+        return self.size(name) if self.values.get(name, 0) != 0 else 0
+
     def number(self, name: str, default: float | None = None) -> float:
         value = self.values.get(name, default)
         if not isinstance(value, int | float) or not (value > 0 or value == default):

@@ -9,7 +9,9 @@ from asyncllm.kvcache.groups.layers import LayerCache
 from asyncllm.models.config import ModelConfig
 from asyncllm.models.cost import ModelCost
 from asyncllm.models.layers.attention import AttentionSpec
+from asyncllm.models.layers.ending import EndingSpec
 from asyncllm.models.layers.experts import ExpertsSpec
+from asyncllm.models.layers.layer_embeddings import LayerEmbeddingsSpec
 from asyncllm.models.layers.mlp import MlpSpec
 from asyncllm.models.layers.parts import FeedForwardSpec, MixerSpec
 from asyncllm.ops.operands import KVLayout
@@ -18,15 +20,18 @@ from asyncllm.ops.operands import KVLayout
 class LayerSpec(NamedTuple):
     mixer: MixerSpec
     feed_forward: FeedForwardSpec
+    ending: FeedForwardSpec
 
 
 class ModelSpec:
     def __init__(self, config: ModelConfig) -> None:
         self.config = config
         self.layers = [
-            LayerSpec(AttentionSpec(config, index), _feed_forward(config, index)) for index in range(config.layers)
+            LayerSpec(AttentionSpec(config, index), _feed_forward(config, index), EndingSpec(config, index))
+            for index in range(config.layers)
         ]
-        self._parts = [part for layer in self.layers for part in (layer.mixer, layer.feed_forward)]
+        self.layer_embeddings = LayerEmbeddingsSpec(config) if config.layer_embedding_size else None
+        self._parts = [part for layer in self.layers for part in (layer.mixer, layer.feed_forward, layer.ending)]
         self._head_elements = config.vocab_size * config.hidden_size
 
     @property
@@ -37,8 +42,9 @@ class ModelSpec:
 
     @property
     def table_elements(self) -> int:
-        """The share of `matrix_elements` that the embedding and the head hold."""
-        return (1 if self.config.tied_embeddings else 2) * self._head_elements
+        """The share of `matrix_elements` that the embeddings and the head hold."""
+        per_layer = sum(matrix.elements for matrix in self.layer_embeddings.matrices) if self.layer_embeddings else 0
+        return (1 if self.config.tied_embeddings else 2) * self._head_elements + per_layer
 
     @property
     def cost(self) -> ModelCost:
@@ -58,5 +64,5 @@ class ModelSpec:
 def _feed_forward(config: ModelConfig, layer: int) -> FeedForwardSpec:
     experts, mixture = config.experts, config.family.mixture
     if not (experts and mixture and experts.layers[layer]):
-        return MlpSpec(config)
+        return MlpSpec(config, layer)
     return ExpertsSpec(config, experts, mixture)

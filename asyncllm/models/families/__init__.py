@@ -2,6 +2,7 @@
 
 from asyncllm.models.families import (
     gemma,
+    gemma4,
     glm4,
     glm_moe,
     gpt2,
@@ -33,6 +34,10 @@ FAMILIES = {
     "Gemma2ForCausalLM": gemma.GEMMA2,
     "Gemma3ForCausalLM": gemma.GEMMA3,
     "Gemma3ForConditionalGeneration": gemma.GEMMA3,  # only its text model is run
+    "Gemma4ForCausalLM": gemma4.GEMMA4,
+    "Gemma4ForConditionalGeneration": gemma4.GEMMA4,
+    "Gemma4UnifiedForCausalLM": gemma4.GEMMA4_UNIFIED,
+    "Gemma4UnifiedForConditionalGeneration": gemma4.GEMMA4_UNIFIED,
     "Phi3ForCausalLM": phi3.PHI3,
     "GPT2LMHeadModel": gpt2.GPT2,
     "Qwen3MoeForCausalLM": qwen_moe.QWEN3_MOE,

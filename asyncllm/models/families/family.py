@@ -16,6 +16,7 @@ OPTIONS = (
     *("attention_bias", "mlp_bias", "qkv_bias", "layer_types", "partial_rotary_factor", "rope_local_base_freq"),
     *("query_pre_attn_scalar", "attn_logit_softcapping", "final_logit_softcapping"),
     *("embedding_multiplier", "residual_multiplier", "logits_scaling"),
+    *("use_double_wide_mlp", "hidden_size_per_layer_input"),
 )
 
 
@@ -40,6 +41,7 @@ class Names(NamedTuple):
     up: tuple[str, ...] = ("mlp.gate_proj", "mlp.up_proj")  # one name if they are fused, or if there is no gate
     down: str = "mlp.down_proj"
     mlp_out_norm: str | None = None
+    layer_scale: str | None = None  # a tensor of one number, which multiplies the residual stream after the layer
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,8 @@ class Family:
     defaults: Settings = field(default_factory=dict)  # used where config.json leaves a setting out
     fixed: Settings = field(default_factory=dict)  # used whatever config.json says
     aliases: Mapping[str, str] = field(default_factory=dict)  # from Llama's name for a setting to this family's
+    # Rewrites the settings, with all of the above applied, where they have another spelling or imply one another.
+    respell: Callable[[Settings], Settings] = lambda config: config
     # Whether a layer has a sliding window, when `layer_types` doesn't say. It is None if no layer ever has one.
     has_window: Callable[[Settings, int], bool] | None = None
     ropes_by_layer_type: bool = False  # layers with a window and those without have RoPE settings of their own

@@ -7,6 +7,7 @@ those layers have a RoPE base of their own.
 from dataclasses import replace
 
 from asyncllm.models.families.family import Family, Names
+from asyncllm.models.rope import nest_by_layer_type
 
 _DEFAULTS = {
     "num_attention_heads": 8,
@@ -42,6 +43,7 @@ GEMMA3 = replace(
     image_modules=("vision_tower.", "multi_modal_projector."),
     options=(*_OPTIONS, "rope_local_base_freq"),
     ropes_by_layer_type=True,
+    respell=nest_by_layer_type,
     names=GEMMA2.names._replace(query_key_norms=("self_attn.q_norm", "self_attn.k_norm")),
     defaults=_DEFAULTS
     | {"vocab_size": 262208, "max_position_embeddings": 131072, "rope_theta": 1e6, "rope_local_base_freq": 1e4},

@@ -12,5 +12,6 @@ GLM4 = Family(
     defaults={"max_position_embeddings": 131072, "num_key_value_heads": 2, "head_dim": 128, "attention_bias": True}
     | {"rms_norm_eps": 1.5625e-7, "partial_rotary_factor": 0.5},
     biases_attention_out=False,
+    overflows_float16=True,
     attention=lambda settings, layer, usual: usual._replace(rope_pairs="neighbours"),
 )

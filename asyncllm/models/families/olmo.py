@@ -6,6 +6,7 @@ OLMo 3 adds a sliding window to three layers of every four. Only the fourth has 
 from dataclasses import replace
 
 from asyncllm.models.families.family import Family, Names
+from asyncllm.models.rope import nest_by_layer_type
 
 OLMO2 = Family(
     "olmo2",
@@ -29,4 +30,5 @@ OLMO3 = replace(
     defaults={**OLMO2.defaults, "sliding_window": 4096, "rope_theta": 5e5},
     has_window=lambda config, layer: (layer + 1) % 4 != 0,
     ropes_by_layer_type=True,
+    respell=nest_by_layer_type,
 )

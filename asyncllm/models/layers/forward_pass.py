@@ -34,6 +34,7 @@ class ForwardPass:
         self._buffers: dict[tuple[str, int], Tensor] = {}
         self._residual = scratch.take(self._rows, self._hidden_size)
         self._update: Tensor | None = None
+        self.layer_embeddings: Tensor | None = None  # every layer's, side by side, in a model that has them
 
     def cache(self, layer: int) -> tuple[Batch, KVCache, int]:
         """What the KV ops take to reach a layer's KV. A mixer with a `SharedCache` asks for the layer that it names."""
@@ -97,13 +98,22 @@ class ForwardPass:
         if self._residual_multiplier:
             self.ops.add_scale(None, update, self._residual_multiplier)
 
+    def scale_residual(self, scale: float) -> None:
+        update, self._update = self._update, None
+        self.ops.add_scale(update, self._residual, scale)
+
     def keep_logit_rows(self, mixed: Tensor) -> Tensor:
         """Go on with only the rows that need logits. Returns those rows of `mixed`."""
         self._rows = rows = len(self.batch.logit_rows)
-        kept, residual = self._scratch.take(rows, mixed.shape[1]), self._scratch.take(rows, self._hidden_size)
-        self.ops.keep_logit_rows(self.batch, mixed, kept)
-        self.ops.keep_logit_rows(self.batch, self._residual, residual)
-        self.ops = self.ops.over_logit_rows()
-        self._residual, self._adapter_slots = residual, self.batch.logit_adapter_slots
+
+        def keep(x: Tensor) -> Tensor:
+            kept = self._scratch.take(rows, x.shape[1])
+            self.ops.keep_logit_rows(self.batch, x, kept)
+            return kept
+
+        mixed, self._residual = keep(mixed), keep(self._residual)
+        if self.layer_embeddings is not None:
+            self.layer_embeddings = keep(self.layer_embeddings)
+        self.ops, self._adapter_slots = self.ops.over_logit_rows(), self.batch.logit_adapter_slots
         self._buffers = {key: buffer[:rows] for key, buffer in self._buffers.items()}
-        return kept
+        return mixed

@@ -15,11 +15,13 @@ from asyncllm.ops.operands import FusedMatrix
 @dataclass(frozen=True)
 class MlpSpec:
     config: ModelConfig
+    layer: int
 
     @cached_property
     def matrices(self) -> tuple[MatrixSpec, MatrixSpec]:
         config, family = self.config, self.config.family
-        hidden, inner = config.hidden_size, config.intermediate_size
+        is_doubled = config.doubles_mlp and config.attention[self.layer].kv_layer is not None
+        hidden, inner = config.hidden_size, config.intermediate_size * (2 if is_doubled else 1)
         return (
             MatrixSpec(family.names.up, (inner,) * (1 + family.gated), hidden, config.mlp_bias, family.transposed),
             MatrixSpec((family.names.down,), (hidden,), inner, config.mlp_bias, family.transposed),

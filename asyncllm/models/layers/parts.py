@@ -1,5 +1,7 @@
 """A layer is a mixer, which moves information between tokens, and a feed-forward part, which works on each alone.
 
+It closes with an ending (`ending.py`), which has the form of a feed-forward part and in most families does nothing.
+
 Each part comes in two forms. Its spec is made from the config alone, and declares the part's weights, cache and cost,
 so that memory can be checked before anything is read. Loading the spec gives the part that runs.
 
