@@ -13,7 +13,7 @@ from transformers import GenerationConfig, cache_utils, masking_utils, modeling_
 
 from asyncllm import AsyncLLM, StartupError
 from asyncllm.models.config import ModelConfig
-from asyncllm.models.families import FAMILIES
+from asyncllm.models.families import FAMILIES, MULTIMODAL
 from asyncllm.models.fields import CONFIG_FIELDS, GENERATION_FIELDS, ROPE_FIELDS
 from tests.families import write_family
 from tests.oracle import WHOLE_ROWS, load_transformers, max_error, random_prompt, run_together
@@ -34,14 +34,29 @@ def unclassed(names, table):
     return sorted(name for name in names if name not in table)
 
 
-@pytest.mark.parametrize("architecture", FAMILIES)
+def declared(config):
+    return {field.name for field in dataclasses.fields(config)}
+
+
+def only_for_towers(module):
+    """The image and sound encoders are in the text model's file, and call their own settings `config` too."""
+    configs = {name: one for name, one in vars(module).items() if dataclasses.is_dataclass(one) and "Config" in name}
+    towers = {name for name in configs if name.endswith(("VisionConfig", "AudioConfig"))}
+    in_towers, others = (
+        set().union(*(declared(configs[one]) for one in part)) for part in (towers, {*configs} - towers)
+    )
+    return in_towers - others
+
+
+@pytest.mark.parametrize("architecture", [*FAMILIES, *MULTIMODAL])
 def test_every_field_of_a_family_is_classed(architecture):
+    family = FAMILIES.get(architecture) or MULTIMODAL[architecture].text_families[0]
     model = getattr(transformers, architecture)
     config, code = model.config_class, inspect.getmodule(model)
-    names = {field.name for field in dataclasses.fields(config)} | found(READ, code) | found(LOOKED_UP, code)
+    names = declared(config) | (found(READ, code) | found(LOOKED_UP, code)) - only_for_towers(inspect.getmodule(config))
     names |= found(TAKEN, inspect.getmodule(config), transformers.PreTrainedConfig.__post_init__)
-    assert {"vocab_size", "tie_word_embeddings"} <= names
-    assert unclassed(names, CONFIG_FIELDS | FAMILIES[architecture].fields) == []
+    assert {"dtype", "tie_word_embeddings"} <= names
+    assert unclassed(names, CONFIG_FIELDS | family.fields) == []
 
 
 def test_every_field_that_the_shared_code_looks_up_is_classed():
