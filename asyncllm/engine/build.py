@@ -161,6 +161,11 @@ def _read_settings(
     defaults = choose_defaults(config, source, read_overrides(args.override_generation_config))
     startup.choose_context(args.max_model_len, config)
     _check_quantization(args, stored)
+    if args.kv_share_with_vllm and any(layer.rope_pairs == "neighbours" for layer in config.attention):
+        raise StartupError(
+            "kv_share_with_vllm can't serve this model: we cache the elements of its keys in another order than vLLM "
+            "does. Leave it out to use the stores without vLLM"
+        )
     if args.tokenizer or args.tokenizer_revision:
         stored = find_tokenizer(args.tokenizer or args.model, args.tokenizer_revision, access)
     return config, defaults, stored.load_tokenizer(args.chat_template)

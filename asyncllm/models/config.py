@@ -265,7 +265,8 @@ def _has_windows(family: Family, config: Settings, layers: int) -> list[bool]:
         return [False] * layers
     if (kinds := config.get("layer_types")) is None:
         return [family.has_window(config, layer) for layer in range(layers)]
-    if len(kinds) != layers or not all(kind in ("full_attention", "sliding_attention") for kind in kinds):
+    known = ("full_attention", "sliding_attention")
+    if not isinstance(kinds, list) or len(kinds) != layers or not all(kind in known for kind in kinds):
         raise StartupError(f"config.json: layer_types must be full_attention or sliding_attention, {layers} times")
     return [kind == "sliding_attention" for kind in kinds]
 

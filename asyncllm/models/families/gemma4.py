@@ -20,9 +20,11 @@ _MAY_DIFFER_BY_LAYER = {"head_dim", "num_key_value_heads"}
 
 def _with_layer_types(config: Settings) -> Settings:
     """`transformers` gives the last layer no window, whatever the list says."""
-    layers = CheckedSettings(config, {}).size("num_hidden_layers")
+    settings = CheckedSettings(config, {})
+    layers, window = settings.size("num_hidden_layers"), settings.size("sliding_window")
     kinds = config.get("layer_types", [_SLIDING if (layer + 1) % 6 else _FULL for layer in range(layers)])
-    return {**config, "layer_types": [*kinds[:-1], _FULL] if isinstance(kinds, list) else kinds}
+    kinds = [*kinds[:-1], _FULL] if isinstance(kinds, list) else kinds
+    return {**config, "sliding_window": window, "layer_types": kinds}
 
 
 def _head_shape(settings: CheckedSettings, layer: int) -> tuple[int, int]:

@@ -1,0 +1,80 @@
+"""What the families without experts refuse, and their stored KV's keys. No weights are needed for either."""
+
+from hashlib import sha256
+
+import pytest
+
+from asyncllm import StartupError
+from asyncllm.models.config import ModelConfig
+from asyncllm.models.pooling import PoolingConfig
+from tests.architectures.cases import CASES
+from tests.architectures.harness import TOKENS
+from tests.worker.test_startup import assert_refused
+
+FULL, SLIDING = "full_attention", "sliding_attention"
+# A change to one of these makes all that users have stored for that family unreachable.
+DIGESTS = {
+    "Ministral-8B-Instruct-2410": "",
+    "ministral3": "",
+    "granite-3.3-2b-instruct": "",
+    "olmo2": "",
+    "Olmo-3-7B-Instruct": "",
+    "SmolLM3-3B": "",
+    "glm4": "",
+    "gemma4": "",
+}
+
+
+def read(name, **changes):
+    return ModelConfig.from_settings(CASES[name].config | TOKENS | changes, None, PoolingConfig())
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "message"),
+    [
+        ("mistral3-respelt", {"text_config": {"model_type": "mistral4"}}, "text_config's model_type = 'mistral4'"),
+        ("mistral3-respelt", {"text_config": None}, "needs a text_config"),
+        ("ministral3", {"rope_parameters": {"llama_4_scaling_beta": 0.1}}, "original_max_position_embeddings must"),
+        ("ministral3", {"rope_parameters": {"llama_4_scaling_beta": "x"}}, "llama_4_scaling_beta must"),
+        ("granite", {"residual_multiplier": 0}, "residual_multiplier must be a positive number"),
+        ("granite", {"logits_scaling": "8"}, "logits_scaling must be a positive number"),
+        ("olmo3", {"rope_parameters": {SLIDING: {"partial_rotary_factor": 0.5}}}, "partial_rotary_factor is not"),
+        ("olmo3", {"rope_parameters": {FULL: 5}}, "rope_parameters must hold objects"),
+        ("smollm3", {"no_rope_layers": [1, 0]}, "no_rope_layers must list a value for each of 3 layers"),
+        ("smollm3", {"no_rope_layers": [1, 0, 4]}, "no_rope_layers = 4"),
+        ("smollm3", {"no_rope_layer_interval": 0}, "no_rope_layer_interval must be a positive integer"),
+        ("glm4", {"num_kv_shared_layers": 1}, "num_kv_shared_layers = 1 is not supported"),
+        ("gemma4", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention = 'all'"),
+        ("gemma4", {"num_kv_shared_layers": 5}, "num_kv_shared_layers leaves layer 1 no earlier layer"),
+        ("gemma4", {"num_kv_shared_layers": 9}, "num_kv_shared_layers leaves layer 0 no earlier layer"),
+        ("gemma4", {"num_kv_shared_layers": -1}, "num_kv_shared_layers must be"),
+        ("gemma4", {"per_layer_config": {"5": {"head_dim": 8}}}, "num_kv_shared_layers leaves layer 5"),
+        ("gemma4", {"per_layer_config": {"1": {"skip": ["mlp"]}}}, "per_layer_config may not set 'skip'"),
+        ("gemma4", {"per_layer_config": {"first": {}}}, "per_layer_config must map"),
+        ("gemma4", {"num_global_key_value_heads": 3}, "4 attention heads can't share 3"),
+        ("gemma4", {"global_head_dim": 0}, "global_head_dim must be a positive integer"),
+        ("gemma4", {"vocab_size_per_layer_input": 200}, "vocab_size_per_layer_input = 200 must equal vocab_size"),
+        ("gemma4", {"rope_parameters": {"rope_theta": 1e4}}, "rope_parameters must hold objects"),
+        ("gemma4", {"layer_types": [FULL]}, "layer_types must be"),
+        ("gemma4", {"layer_types": "full"}, "layer_types must be"),
+        ("gemma4", {"layer_types": [FULL], "sliding_window": None}, "sliding_window must be"),
+    ],
+)
+def test_a_bad_setting_is_named(name, changes, message):
+    with pytest.raises(StartupError, match=message):
+        read(name, **changes)
+
+
+def test_a_multiplier_counts_only_for_granite():
+    multipliers = dict.fromkeys(["embedding_multiplier", "attention_multiplier", "residual_multiplier"], 3)
+    assert read("olmo2", logits_scaling=3, **multipliers) == read("olmo2")
+
+
+def test_glm4s_reordered_keys_are_not_shared_with_vllm(written):
+    sharing = {"kv_store": "lm://127.0.0.1:1", "kv_share_with_vllm": True, "kv_hash_algorithm": "sha256_cbor"}
+    assert_refused(written("glm4").folder, "kv_share_with_vllm can't serve this model.*order", **sharing)
+
+
+@pytest.mark.parametrize("name", DIGESTS)
+def test_each_family_keeps_its_key(name):
+    assert sha256(read(name).describe_kv(64)).hexdigest()[:16] == DIGESTS[name]
