@@ -145,22 +145,28 @@ class Ops(Kernels):
 
         Call it on the thread that runs steps, so that it can't overtake a step that still reads the slot.
         """
-        rank = _padded(len(pair[0])) if pair else 0
-        if pair:
-            a, b = pair
-            if (a.shape[1], b.shape) != (stack.inputs, (stack.outputs, len(a))) or rank > stack.max_rank:
-                raise ValueError(f"{list(a.shape)} and {list(b.shape)} are no adapter for this stack")
-            for room, weights in ((stack.a, pad(a, (0, 0, 0, rank - len(a)))), (stack.b, pad(b, (0, rank - len(a))))):
-                packed = self.pack_adapter(weights).flatten()
-                room[slot, : len(packed)] = packed
-        stack.ranks[slot] = rank
+        self.fill_adapters(stack, slot, 1, (pair[0][None], pair[1][None]) if pair else None)
+
+    def fill_adapters(self, stack: AdapterStack, first: int, count: int, pairs: tuple[Tensor, Tensor] | None) -> None:
+        """`fill_adapter` for a run of slots. A and B have one more dimension in front, with an entry for each slot."""
+        slots, padded = slice(first, first + count), 0
+        if pairs:
+            a, b = pairs
+            rank, padded = a.shape[1], _padded(a.shape[1])
+            fits = (a.shape, b.shape) == ((count, rank, stack.inputs), (count, stack.outputs, rank))
+            if not fits or padded > stack.max_rank:
+                raise ValueError(f"{list(a.shape[1:])} and {list(b.shape[1:])} are no adapter for this stack")
+            for room, weights in ((stack.a, pad(a, (0, 0, 0, padded - rank))), (stack.b, pad(b, (0, padded - rank)))):
+                packed = self.pack_adapter(weights).reshape(count, -1)
+                room[slots, : packed.shape[1]] = packed
+        stack.ranks[slots] = padded
 
     def adapter_outputs(self, outputs: int) -> int:
         """How many outputs B has once `pack_adapter` has padded it."""
         return outputs
 
     def pack_adapter(self, weights: Tensor) -> Tensor:
-        """An adapter's A or B, with its elements in the order that the kernels read."""
+        """The A or the B of each of some adapters, with its elements in the order that the kernels read."""
         return weights
 
     def upload(self, values: npt.NDArray[Any], out: Tensor) -> None:

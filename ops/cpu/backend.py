@@ -61,7 +61,7 @@ class CpuOps(CpuKernels, Ops):
         return -(-outputs // PANEL) * PANEL
 
     def pack_adapter(self, weights: Tensor) -> Tensor:
-        return pad(weights, (0, 0, 0, -len(weights) % PANEL)).reshape(-1, PANEL, weights.shape[1]).transpose(1, 2)
+        return pad(weights, (0, 0, 0, -weights.shape[1] % PANEL)).reshape(-1, PANEL, weights.shape[2]).transpose(1, 2)
 
     def new_kv(self, layout: KVLayout, blocks: int) -> KVCache:
         self.prepare(layout, layout.kv_heads)
