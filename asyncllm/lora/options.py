@@ -6,7 +6,10 @@ from typing import Any
 CONFIG_FILE = "adapter_config.json"
 
 # The options that we know. Any other must be off, so that one which PEFT adds later is refused instead of ignored.
-_APPLIED = {"r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern", "modules_to_save", "ensure_weight_tying"}
+_APPLIED = {
+    *("r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern"),
+    *("modules_to_save", "ensure_weight_tying", "target_parameters"),
+}
 _IMPLIED_BY_TENSORS = {"target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "fan_in_fan_out"}
 _WITHOUT_EFFECT = {
     *("auto_mapping", "base_model_name_or_path", "revision", "peft_version", "task_type", "inference_mode"),
@@ -37,6 +40,7 @@ def check_options(config: Mapping[str, Any]) -> None:
                 f"{CONFIG_FILE}: {name!r} = {value!r:.80} is not supported: merge the adapter into the model, or "
                 "remove the option if only training uses it"
             )
-    saved = config.get("modules_to_save") or []
-    if not isinstance(saved, list) or not all(isinstance(name, str) for name in saved):
-        raise ValueError(f"{CONFIG_FILE}: modules_to_save must be a list of names, not {saved!r:.80}")
+    for option in ("modules_to_save", "target_parameters"):
+        names = config.get(option) or []
+        if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
+            raise ValueError(f"{CONFIG_FILE}: {option} must be a list of names, not {names!r:.80}")

@@ -1,7 +1,6 @@
 """Reads an adapter as PEFT saves it. An option or a tensor that we can't apply as PEFT does raises a `ValueError`."""
 
 import math
-import re
 from collections.abc import Mapping
 from functools import partial
 from hashlib import sha256
@@ -16,9 +15,11 @@ from asyncllm.checkpoints.files import read_json
 from asyncllm.checkpoints.folder import locate
 from asyncllm.checkpoints.safetensors import aligned_copy
 from asyncllm.checkpoints.source import slabs
+from asyncllm.lora.experts import read_experts
 from asyncllm.lora.options import CONFIG_FILE, check_options
+from asyncllm.lora.pairs import PairReader
 from asyncllm.lora.targets import AdapterWeights, LoraPair, Target, Targets
-from asyncllm.lora.tensors import check_vocabulary, checked_slice, match_tensors, pair_keys
+from asyncllm.lora.tensors import Matched, check_vocabulary, checked_slice, match_tensors, pair_keys
 from asyncllm.ops.formats.encoding import Encoding
 from asyncllm.ops.host import host_memory
 
@@ -54,10 +55,7 @@ def read_adapter(folder: Path, targets: Targets, *, check_base: bool = True) -> 
         with safe_open(folder / WEIGHTS_FILE, framework="pt", backend="pread") as file:
             matched = match_tensors(sorted(file.keys()), config, targets)
             check_vocabulary(file, matched, targets)
-            pairs = {
-                name: _read_pair(file, module, targets.modules[name], config, targets)
-                for name, module in sorted(matched.pairs.items())
-            }
+            pairs = _read_pairs(PairReader(file, config, targets), matched, targets)
             tables = _read_tables(file, matched.tables, targets)
             for key, target in matched.base_copies.items() if check_base else ():
                 _check_base_copy(file, key, target, targets)
@@ -65,7 +63,7 @@ def read_adapter(folder: Path, targets: Targets, *, check_base: bool = True) -> 
         raise ValueError(f"can't read {folder / WEIGHTS_FILE}: {error}") from error
     digest = sha256()
     for name, pair in pairs.items():
-        digest.update(f"{name} {len(pair[0])} ".encode())
+        digest.update(f"{name} {pair[0].shape[-2]} ".encode())
         for matrix in pair:
             digest.update(matrix.view(torch.uint8).numpy().data)
     for name, table in tables.items():
@@ -74,46 +72,37 @@ def read_adapter(folder: Path, targets: Targets, *, check_base: bool = True) -> 
     return AdapterWeights(pairs, tables), digest.digest()
 
 
-def _read_pair(file: Any, module: str, target: Target, config: Mapping[str, Any], targets: Targets) -> LoraPair:
-    rank = _module_setting(config, "r", "rank_pattern", module)
-    alpha = _module_setting(config, "lora_alpha", "alpha_pattern", module)
-    if type(rank) is not int or rank < 1 or type(alpha) not in (int, float) or not abs(alpha) < 2**63:
-        raise ValueError(f"{CONFIG_FILE}: r = {rank!r:.40} and lora_alpha = {alpha!r:.40} are not valid for {module}")
-    if rank > targets.max_rank:
-        raise ValueError(f"{module} has rank {rank}, and max_lora_rank is {targets.max_rank}: raise --max-lora-rank")
-    scale = target.scale * alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
-    a_key, b_key = pair_keys(module, target)
-    a = checked_slice(file, a_key, rank, target.inputs)[:].to(targets.dtype)
-    b = (checked_slice(file, b_key, target.outputs, rank)[:].float() * scale).to(targets.dtype)
-    if not (a.isfinite().all() and b.isfinite().all()):
-        raise ValueError(f"the tensors of {module} are not finite in {targets.dtype}")
-    return a, b
+def _read_pairs(reader: PairReader, matched: Matched, targets: Targets) -> dict[str, LoraPair]:
+    if left_out := targets.without_slots & {*matched.pairs, *matched.experts}:
+        name = min(left_out)
+        raise ValueError(f"it changes {name}, which has no slot: add {name.rpartition('.')[2]} to --lora-target-modules")
+    keys = [key for modules in matched.experts.values() for module in modules for key in pair_keys(module.name)]
+    weights = sum(math.prod(reader.file.get_slice(key).get_shape()) for key in keys)
+    _check_memory("its pairs for the experts", weights, targets)
+    pairs = {name: reader.of_module(module, targets.modules[name]) for name, module in sorted(matched.pairs.items())}
+    for name, modules in sorted(matched.experts.items()):
+        for projection, pair in sorted(read_experts(reader, modules, targets.experts[name]).items()):
+            pairs[f"{name}.{projection}"] = pair
+    return pairs
 
 
-def _module_setting(config: Mapping[str, Any], name: str, patterns: str, module: str) -> Any:
-    """The value of the first of `patterns` that matches the end of the module's name, or else the option `name`."""
-    try:
-        for pattern, value in (config.get(patterns) or {}).items():
-            if re.fullmatch(rf"(?:.*\.)?(?:{pattern})", module):
-                return value
-    except (AttributeError, re.error) as error:
-        raise ValueError(f"{CONFIG_FILE}: {patterns} must map regular expressions to numbers") from error
-    return config.get(name, 8)
+def _check_memory(what: str, weights: int, targets: Targets) -> None:
+    """Weights are held as they are read here, and once more in a slot, unless that is on a GPU."""
+    needed = (2 if targets.on_cpu else 1) * weights * targets.dtype.itemsize
+    if needed and needed > (available := host_memory().available):
+        raise ValueError(
+            f"too little memory: {what} need {needed / 2**30:.1f} GiB, and {available / 2**30:.1f} are "
+            "available. Lower --max-loras or --max-cpu-loras, or merge the adapter into the model"
+        )
 
 
 def _read_tables(file: Any, keys: Mapping[str, str], targets: Targets) -> dict[str, Tensor]:
     """Equal tables become one tensor, so that an embedding and a head that stayed tied take their memory once."""
     if not keys:
         return {}
-    if not targets.takes_tables:
+    if not targets.on_cpu:  # a GPU gives all the memory that is left to the KV pool, and has none for a later table
         raise ValueError("modules_to_save is supported only on the CPU: for a GPU, merge the adapter into the model")
-    # Each table is held twice: as it is read here, and in a slot.
-    needed = 2 * len(keys) * math.prod(targets.table_shape) * targets.dtype.itemsize
-    if needed > (available := host_memory().available):
-        raise ValueError(
-            f"too little memory: its modules_to_save need {needed / 2**30:.1f} GiB, and {available / 2**30:.1f} are "
-            "available. Lower --max-loras or --max-cpu-loras, or merge the adapter into the model"
-        )
+    _check_memory("its modules_to_save", len(keys) * math.prod(targets.table_shape), targets)
     tables: dict[str, Tensor] = {}
     for name, key in sorted(keys.items()):
         stored = checked_slice(file, key, *targets.table_shape)

@@ -9,6 +9,9 @@ from asyncllm.checkpoints.source import WeightSource
 from asyncllm.models.decoder import HEADS, PREFIXES
 
 HEAD = HEADS[0]
+GATE, UP, DOWN = "gate_proj", "up_proj", "down_proj"  # an expert's projections
+# `transformers` renames these parts of a checkpoint's names as it loads it, and an adapter may have either form.
+_RENAMED = {"block_sparse_moe": "mlp", "shared_expert": "shared_experts", "w1": GATE, "w3": UP, "w2": DOWN}
 
 LoraPair = tuple[Tensor, Tensor]  # A is [rank, inputs]. B is [outputs, rank], and is already multiplied by the scale.
 
@@ -16,6 +19,8 @@ LoraPair = tuple[Tensor, Tensor]  # A is [rank, inputs]. B is [outputs, rank], a
 class AdapterWeights(NamedTuple):
     """Both are keyed by each module's `short_name`."""
 
+    # A projection of a layer's experts is one module, such as "layers.1.mlp.experts.up_proj". Its A and B have one more
+    # dimension in front, with an entry for each expert.
     pairs: dict[str, LoraPair]
     tables: dict[str, Tensor]  # an embedding or a head that replaces the model's, as [vocabulary, hidden size]
 
@@ -28,16 +33,29 @@ class Target(NamedTuple):
     scale: float = 1  # what the model multiplies this module's output by, as Gemma does its embedding
 
 
+class ExpertsTarget(NamedTuple):
+    """A layer's routed experts."""
+
+    count: int
+    projections: dict[str, Target]  # GATE, UP and DOWN of any one of them
+    # How `transformers` stacks them:
+    transposed: bool  # as [experts, inputs, outputs]
+    alternating: bool  # the gate's outputs alternate with the up projection's, and don't all come first
+
+
 class Targets(NamedTuple):
     """What reading an adapter needs to know about the model. It has no tensors, so it doesn't keep a model alive."""
 
     modules: dict[str, Target]  # keyed by `short_name`
+    experts: dict[str, ExpertsTarget]  # likewise
+    without_slots: set[str]  # those of both that `lora_target_modules` leaves out
     max_rank: int
     dtype: torch.dtype
     source: WeightSource
     embedding: str  # the embedding's short name
     image_modules: tuple[str, ...]  # how the short names of the modules that text never passes through start
-    takes_tables: bool
+    transposed: bool  # the layers' matrices are stored as [inputs, outputs]
+    on_cpu: bool
 
     @property
     def table_shape(self) -> tuple[int, int]:
@@ -48,4 +66,5 @@ def short_name(module: str) -> str:
     """A module's name without a prefix such as "model.", which depends on the class that saved the weights."""
     if module in HEADS:
         return HEAD
-    return module.removeprefix(max((prefix for prefix in PREFIXES if module.startswith(prefix)), key=len))
+    name = module.removeprefix(max((prefix for prefix in PREFIXES if module.startswith(prefix)), key=len))
+    return ".".join(_RENAMED.get(part, part) for part in name.split("."))

@@ -11,6 +11,7 @@ from asyncllm.models.attention_config import AttentionConfig
 from asyncllm.models.families import FAMILIES
 from asyncllm.models.families.family import OPTIONS, Family, Settings
 from asyncllm.models.fields import CONFIG_FIELDS, GENERATION_FIELDS
+from asyncllm.models.latent_config import LatentConfig
 from asyncllm.models.pooling import PoolingConfig
 from asyncllm.models.rope import Rope, for_context, read_ropes, short_context
 from asyncllm.models.settings import CheckedSettings
@@ -32,6 +33,7 @@ KV_KEY_FIELDS = (
     *("family", "hidden_size", "intermediate_size", "layers", "heads", "kv_heads", "head_size", "norm_eps"),
     *("activation", "attention_scale", "attention_cap", "windows", "rope", "window_rope"),
     *("qkv_bias", "attention_out_bias", "mlp_bias", "attention"),
+    "latent",
 )
 
 
@@ -54,6 +56,7 @@ class ModelConfig:
     intermediate_size: int
     layers: int
     attention: tuple[AttentionConfig, ...]  # each layer's
+    latent: LatentConfig | None  # if set, every layer has latent attention in place of that
     # From here to `window_rope` are the shared settings, which `Family.attention` may change for a layer.
     heads: int
     kv_heads: int
@@ -99,7 +102,8 @@ class ModelConfig:
         )
         if rope and rope["width"] != head_size and "partial_rotary_factor" not in family.options:
             raise StartupError(f"config.json: partial_rotary_factor is not supported for {family.model_type} models")
-        scale = number("query_pre_attn_scalar", head_size) ** -0.5
+        latent = LatentConfig.read(checked) if family.latent_attention else None
+        scale = latent.attention_scale(rope) if latent else number("query_pre_attn_scalar", head_size) ** -0.5
         windows = tuple(size("sliding_window") if has else 0 for has in _has_windows(family, config, layers))
         norm: Literal["head"] | None = "head" if family.names.query_key_norms else None
         shared = [
@@ -122,6 +126,7 @@ class ModelConfig:
             intermediate_size=size("intermediate_size", None if family.gated else 4 * hidden),
             layers=layers,
             attention=tuple(_read_attention(family, checked, layer, usual) for layer, usual in enumerate(shared)),
+            latent=latent,
             heads=heads,
             kv_heads=kv_heads,
             head_size=head_size,
@@ -153,6 +158,7 @@ class ModelConfig:
     def is_plain_llama(self) -> bool:
         biased = self.qkv_bias or self.attention_out_bias or self.mlp_bias
         usual = self.rope.get("width") == self.head_size and not (self.family.attention or self.family.names.sinks)
+        usual = usual and not self.latent
         return self.activation == "silu" and usual and not (biased or self.attention_cap or any(self.windows))
 
     def describe_kv(self, context: int) -> bytes:

@@ -116,17 +116,20 @@ def _yarn(rope: Rope, plain: Frequencies) -> tuple[Frequencies, float]:
         """Which pair of a head's elements rotates `turns` times over the trained length."""
         return len(plain) * math.log(rope[_TRAINED] / (turns * math.tau), rope["rope_theta"])
 
-    def gain(strength: float) -> float:
-        return 1 + 0.1 * strength * math.log(max(rope["factor"], 1))
-
     first, last = pair_index(rope.get("beta_fast", 32)), pair_index(rope.get("beta_slow", 1))
     if rope.get("truncate", True):
         first, last = math.floor(first), math.ceil(last)
     first, last = max(first, 0), min(last, 2 * len(plain) - 1)
     frequencies = _interpolate(rope, plain, (np.arange(len(plain), dtype=np.float64) - first) / (last - first or 1e-3))
     if rope.get("mscale") and rope.get("mscale_all_dim"):
-        return frequencies, rope.get("attention_factor", gain(rope["mscale"]) / gain(rope["mscale_all_dim"]))
-    return frequencies, rope.get("attention_factor", gain(1))
+        gain = yarn_gain(rope, rope["mscale"]) / yarn_gain(rope, rope["mscale_all_dim"])
+        return frequencies, rope.get("attention_factor", gain)
+    return frequencies, rope.get("attention_factor", yarn_gain(rope, 1))
+
+
+def yarn_gain(rope: Rope, strength: float) -> float:
+    """What YaRN multiplies a query and a key by, since attention spreads thinner over a longer context."""
+    return 1 + 0.1 * strength * math.log(max(rope["factor"], 1))
 
 
 def _longrope(rope: Rope, plain: Frequencies) -> tuple[Frequencies, float]:

@@ -56,6 +56,7 @@ class Family:
     ropes_by_layer_type: bool = False  # layers with a window and those without have RoPE settings of their own
     # A layer's attention, given its index and what the shared settings make of it. None if those say it all.
     attention: Callable[[CheckedSettings, int, AttentionConfig], AttentionConfig] | None = None
+    latent_attention: bool = False
     layer_norm: bool = False  # LayerNorm in place of RMSNorm
     norm_offset: float = 0  # added to the norms' stored weights
     scales_embedding: bool = False  # embeddings are multiplied by the square root of the hidden size

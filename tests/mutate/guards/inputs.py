@@ -16,7 +16,7 @@ GUARDS = [
     Guard("inputs-unenforced", TOOLS, "if strict or forced:", "if True:", ENFORCED),
     Guard("inputs-table-key", "asyncllm/lora/peft.py", "digest.update(table.view(torch.uint8).numpy().data)", "pass",
           WHOLE + "test_the_key_covers_each_table"),
-    Guard("inputs-table-memory", "asyncllm/lora/peft.py", "if needed > (available", "if 0 > (available",
+    Guard("inputs-table-memory", "asyncllm/lora/peft.py", "needed > (available", "0 > (available",
           WHOLE + "test_tables_that_do_not_fit_are_refused"),
     Guard("inputs-table-leaves-slot", "asyncllm/lora/tables.py", "held.pop(slot, None)", "pass", TABLES),
     Guard("inputs-no-head", "asyncllm/engine/requests/input_checker.py", "and not self.has_head:", "and False:",
