@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy.typing as npt
@@ -16,7 +17,7 @@ from asyncllm.ops.formats.encoding import Encoding
 from asyncllm.ops.formats.packed import Packed
 from asyncllm.ops.formats.plain import PLAIN
 from asyncllm.ops.formats.stored import QuantizedRows
-from asyncllm.ops.host import Memory, host_memory, usable_cores
+from asyncllm.ops.host import Memory, allocate_sparse, host_memory, usable_cores
 from asyncllm.ops.kernels import Kernels
 from asyncllm.ops.operands import AdapterStack, KVCache, KVLayout, Matrix, MatrixStack
 from asyncllm.ops.pool import DevicePool, Fence
@@ -133,12 +134,14 @@ class Ops(Kernels):
     def new_adapters(self, slots: int, max_rank: int, inputs: int, outputs: int) -> AdapterStack:
         """All slots start empty. Host memory is not touched until it is used."""
         max_rank = _padded(max_rank)
-        a, b = (
-            torch.empty(slots, max_rank * width, dtype=self.dtype, device=self.device)
-            for width in (inputs, self.adapter_outputs(outputs))
-        )
+        empty = allocate_sparse if self.device.type == "cpu" else partial(torch.empty, device=self.device)
+        a, b = (empty(slots, max_rank * width, dtype=self.dtype) for width in (inputs, self.adapter_outputs(outputs)))
         ranks = torch.zeros(slots, dtype=torch.int32, device=self.device)
         return AdapterStack(a, b, ranks, slots, max_rank, inputs, outputs)
+
+    def adapter_bytes(self, slots: int, max_rank: int, inputs: int, outputs: int) -> int:
+        """What `new_adapters` takes once all its slots are full."""
+        return slots * _padded(max_rank) * (inputs + self.adapter_outputs(outputs)) * self.dtype.itemsize
 
     def fill_adapter(self, stack: AdapterStack, slot: int, pair: tuple[Tensor, Tensor] | None) -> None:
         """Put A of `[rank, inputs]` and B of `[outputs, rank]` in a slot, or empty it.

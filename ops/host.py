@@ -115,6 +115,16 @@ def allocate_huge(nbytes: int) -> Tensor:
     return Arena(slab_bytes=0).take(torch.uint8, nbytes) if nbytes >= HUGE_PAGE else allocate_host(nbytes)
 
 
+def allocate_sparse(rows: int, width: int, dtype: torch.dtype) -> Tensor:
+    """For a tensor of which little may ever be written. A huge page would make 2 MiB resident at the first byte."""
+    if (nbytes := rows * width * dtype.itemsize) < HUGE_PAGE:
+        return torch.empty(rows, width, dtype=dtype)
+    memory = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE)
+    with suppress(AttributeError, OSError):  # not every system has huge pages
+        memory.madvise(mmap.MADV_NOHUGEPAGE)
+    return torch.frombuffer(memory, dtype=dtype).view(rows, width)
+
+
 def prefault(memory: Tensor) -> None:
     """Make the tensor's pages resident, if the system can. It changes no byte, so other threads may be writing."""
     skipped = memory.data_ptr() % mmap.PAGESIZE

@@ -105,6 +105,9 @@ class AsyncEngineArgs:
     lora_modules: Annotated[list[str] | None, Setting("Adapters", "Adapters to serve, each as NAME=PATH.")] = None
     max_loras: Annotated[int, Setting("Adapters", "Most adapters in a step.", positive(up_to=2**10))] = 1
     max_lora_rank: Annotated[int, Setting("Adapters", "The highest rank, up to 256.", positive(up_to=256))] = 16
+    lora_target_modules: Annotated[
+        list[str] | None, Setting("Adapters", "The only modules that adapters may change, such as q_proj or experts.")
+    ] = None
     # If unset, this is the same as max_loras.
     max_cpu_loras: Annotated[int | None, Setting("Adapters", "Most adapters kept in host memory.", POSITIVE)] = None
 
@@ -157,6 +160,12 @@ class AsyncEngineArgs:
         """The adapters that `lora_modules` names, numbered from 1."""
         entries = [self.lora_modules] if isinstance(self.lora_modules, str) else self.lora_modules or ()
         return [parse_module(entry, lora_id) for lora_id, entry in enumerate(entries, 1)]
+
+    @property
+    def lora_targets(self) -> list[str]:
+        """`lora_target_modules` as a list, which is empty if adapters may change any module."""
+        names = self.lora_target_modules
+        return [names] if isinstance(names, str) else [*map(str, names or ())]
 
     def check(self) -> None:
         """Raise a StartupError for what can be seen to be wrong before the model is read.

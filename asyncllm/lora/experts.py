@@ -49,7 +49,7 @@ def _read_stacked(reader: PairReader, module: str, target: ExpertsTarget) -> Ite
     if parameter == DOWN:
         yield DOWN, (a, b.contiguous())
     else:
-        gate, up = (b[:, 0::2], b[:, 1::2]) if target.alternating else b.chunk(2, dim=1)
+        gate, up = (b[:, 0::2], b[:, 1::2]) if target.gpt_oss_layout else b.chunk(2, dim=1)
         yield from ((GATE, (a, gate.contiguous())), (UP, (a, up.contiguous())))
 
 
@@ -61,7 +61,7 @@ def _find_parameter(reader: PairReader, module: str, target: ExpertsTarget) -> t
     a, b = (reader.file.get_slice(key).get_shape() for key in pair_keys(module))
     shape = (*a[1:], *b[:1])
     is_old = _SWAPPING_VERSIONS.fullmatch(str(reader.config.get("peft_version")))
-    if not target.transposed and shape[::-1] in by_shape and (is_old or shape not in by_shape):
+    if not target.gpt_oss_layout and shape[::-1] in by_shape and (is_old or shape not in by_shape):
         raise ValueError(
             f"{module} has A and B swapped, as PEFT saved them for stacked experts before 0.19: merge the adapter "
             "into the model with the version that trained it"

@@ -38,9 +38,8 @@ class ExpertsTarget(NamedTuple):
 
     count: int
     projections: dict[str, Target]  # GATE, UP and DOWN of any one of them
-    # How `transformers` stacks them:
-    transposed: bool  # as [experts, inputs, outputs]
-    alternating: bool  # the gate's outputs alternate with the up projection's, and don't all come first
+    # `transformers` stacks them as [experts, inputs, outputs], and the gate's outputs alternate with the others.
+    gpt_oss_layout: bool
 
 
 class Targets(NamedTuple):

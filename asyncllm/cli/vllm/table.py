@@ -50,7 +50,7 @@ TABLE = Table(
         --kv-transfer-config= --kv-transfer-config.kv_connector=lmcacheconnectorv1|lmcachempconnector
         --kv-transfer-config.kv_connector=lmcacheconnectorv1dynamic|lmcachempconnectordynamic
         --max-num-seqs= --max-num-batched-tokens= --max-num-queued-reqs= --enable-chunked-prefill --scheduling-policy=
-        --enable-lora --lora-modules=... --max-loras= --max-lora-rank= --max-cpu-loras=
+        --enable-lora --lora-modules=... --max-loras= --max-lora-rank= --max-cpu-loras= --lora-target-modules=...
         --enable-auto-tool-choice --tool-call-parser= --reasoning-parser=
         --host= --port= --root-path= --shutdown-timeout= --api-key=... --disable-fastapi-docs
         --allowed-origins= --allowed-methods= --allowed-headers= --allow-credentials
@@ -127,7 +127,7 @@ TABLE = Table(
         VLLM_PLUGINS= VLLM_LORA_RESOLVER_CACHE_DIR= VLLM_LORA_RESOLVER_HF_REPO_LIST=
     """),
     refused("an adapter is plain LoRA, and is applied whole", """
-        --lora-dtype= --lora-target-modules=... --long-lora-scaling-factors=... --enable-lora-bias --default-mm-loras=
+        --lora-dtype= --long-lora-scaling-factors=... --enable-lora-bias --default-mm-loras=
         --enable-prompt-adapter --prompt-adapters=...
     """),
     refused("the prompt can't be changed in this way", """
