@@ -120,7 +120,7 @@ def allocate_sparse(rows: int, width: int, dtype: torch.dtype) -> Tensor:
     if (nbytes := rows * width * dtype.itemsize) < HUGE_PAGE:
         return torch.empty(rows, width, dtype=dtype)
     memory = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE)
-    with suppress(AttributeError, OSError):  # not every system has huge pages
+    with contextlib.suppress(AttributeError, OSError):  # not every system has huge pages
         memory.madvise(mmap.MADV_NOHUGEPAGE)
     return torch.frombuffer(memory, dtype=dtype).view(rows, width)
 
