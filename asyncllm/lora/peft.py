@@ -13,7 +13,7 @@ from torch import Tensor
 
 from asyncllm.checkpoints.files import read_json
 from asyncllm.checkpoints.folder import locate
-from asyncllm.checkpoints.safetensors import aligned_copy
+from asyncllm.checkpoints.shard import aligned_copy
 from asyncllm.checkpoints.source import slabs
 from asyncllm.lora.experts import read_experts
 from asyncllm.lora.options import CONFIG_FILE, check_options
@@ -75,7 +75,9 @@ def read_adapter(folder: Path, targets: Targets, *, check_base: bool = True) -> 
 def _read_pairs(reader: PairReader, matched: Matched, targets: Targets) -> dict[str, LoraPair]:
     if left_out := targets.without_slots & {*matched.pairs, *matched.experts}:
         name = min(left_out)
-        raise ValueError(f"it changes {name}, which has no slot: add {name.rpartition('.')[2]} to --lora-target-modules")
+        raise ValueError(
+            f"it changes {name}, which has no slot: add {name.rpartition('.')[2]} to --lora-target-modules"
+        )
     keys = [key for modules in matched.experts.values() for module in modules for key in pair_keys(module.name)]
     weights = sum(math.prod(reader.file.get_slice(key).get_shape()) for key in keys)
     _check_memory("its pairs for the experts", weights, targets)

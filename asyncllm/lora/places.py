@@ -37,21 +37,23 @@ class Places:
         self.modules: dict[str, Target] = {}
         self.experts: dict[str, ExpertsTarget] = {}
         config, self._loader = model.config, loader
-        for matrix in model.matrices:
-            self._add_matrix(matrix)
-        for router, module in loader.routers.items():
-            self._add(router, 0, short_name(module), Target(config.hidden_size, router.outputs, module))
         for layer in model.layers:
+            for matrix in (*layer.mixer.matrices, *layer.feed_forward.matrices):
+                self._add_matrix(matrix)
             if isinstance(layer.mixer, LatentAttention):
                 self._add_heads(layer.mixer)
-        of_heads = {place.product for place in self.all}
+        for router, module in loader.routers.items():
+            self._add(router, 0, short_name(module), Target(config.hidden_size, router.outputs, module))
+        placed = {place.product for place in self.all}
         for stack in loader.stacked_modules:
-            if stack not in of_heads:
+            if stack not in placed:
                 self._add_experts(stack, bool(config.family.mixture and config.family.mixture.gpt_oss_layout))
         (stored_as,) = loader.modules[model.head]
         self._add(model.head, 0, HEAD, Target(config.hidden_size, config.vocab_size, stored_as))
         (stored_as,) = loader.modules[model.embedding]
-        table = Target(config.vocab_size, config.hidden_size, stored_as, is_embedding=True, scale=config.embedding_scale)
+        table = Target(
+            config.vocab_size, config.hidden_size, stored_as, is_embedding=True, scale=config.embedding_scale
+        )
         self._add(None, 0, config.family.names.embedding, table)
 
     def _add(self, product: Product | None, first_column: int, name: str, target: Target) -> None:

@@ -1,10 +1,13 @@
 """Which modules get room in the adapters' slots, and whether a GPU has that room."""
 
+import logging
 from collections.abc import Collection, Sequence
 
 from asyncllm.lora.places import Place
 from asyncllm.ops.backend import Ops
 from asyncllm.types.errors import StartupError
+
+logger = logging.getLogger(__name__)
 
 GIB = 2**30
 EXPERTS = "experts"  # how the name of a layer's routed experts ends
@@ -42,6 +45,7 @@ def check_room(ops: Ops, places: Sequence[Place], slots: int, max_rank: int) -> 
         if for_experts := nbytes([place for place in places if _ending(place) == EXPERTS]):
             message += f", or leave out the experts, which take {for_experts / GIB:.1f}, with --lora-target-modules"
         raise StartupError(message)
+    logger.info("The adapters' slots take %.2f GiB", needed / GIB)
     return needed
 
 

@@ -1,10 +1,34 @@
 """The supported architectures. To add a family, describe it in a file of this folder and give it a row here."""
 
-from asyncllm.models.families import gemma, gpt2, llama, mistral, phi3, qwen
+from asyncllm.models.families import (
+    deepseek,
+    gemma,
+    glm4,
+    glm_moe,
+    gpt2,
+    gpt_oss,
+    granite,
+    laguna,
+    llama,
+    mistral,
+    mixtral,
+    olmo,
+    phi3,
+    qwen,
+    qwen_moe,
+    smollm3,
+)
 
 FAMILIES = {
     "LlamaForCausalLM": llama.LLAMA,
     "MistralForCausalLM": mistral.MISTRAL,
+    "MinistralForCausalLM": mistral.MINISTRAL,
+    "Ministral3ForCausalLM": mistral.MINISTRAL3,
+    "GraniteForCausalLM": granite.GRANITE,
+    "Olmo2ForCausalLM": olmo.OLMO2,
+    "Olmo3ForCausalLM": olmo.OLMO3,
+    "SmolLM3ForCausalLM": smollm3.SMOLLM3,
+    "Glm4ForCausalLM": glm4.GLM4,
     "Qwen2ForCausalLM": qwen.QWEN2,
     "Qwen3ForCausalLM": qwen.QWEN3,
     "Gemma2ForCausalLM": gemma.GEMMA2,
@@ -12,4 +36,12 @@ FAMILIES = {
     "Gemma3ForConditionalGeneration": gemma.GEMMA3,  # only its text model is run
     "Phi3ForCausalLM": phi3.PHI3,
     "GPT2LMHeadModel": gpt2.GPT2,
+    "Qwen3MoeForCausalLM": qwen_moe.QWEN3_MOE,
+    "MixtralForCausalLM": mixtral.MIXTRAL,
+    "Glm4MoeForCausalLM": glm_moe.GLM4_MOE,
+    "GptOssForCausalLM": gpt_oss.GPT_OSS,
+    "LagunaForCausalLM": laguna.LAGUNA,
+    "DeepseekV3ForCausalLM": deepseek.DEEPSEEK_V3,
+    "Glm4MoeLiteForCausalLM": deepseek.GLM4_MOE_LITE,
 }
+MULTIMODAL = {"Mistral3ForConditionalGeneration": mistral.MISTRAL3}

@@ -7,7 +7,7 @@ is not read.
 from dataclasses import replace
 
 from asyncllm.models.families.family import Family
-from asyncllm.models.families.mixture import SIGMOID_GROUPS
+from asyncllm.models.families.mixture import MIXTURE_FIELDS, SIGMOID_GROUPS
 from asyncllm.types.field_table import FieldTable
 
 # fmt: off
@@ -17,11 +17,11 @@ DEEPSEEK_V3 = Family(
     latent_attention=True,
     mixture=SIGMOID_GROUPS,
     options=("attention_bias",),
-    fields=FieldTable(
+    fields=MIXTURE_FIELDS | FieldTable(
         honoured={
             "q_lora_rank", "kv_lora_rank", "qk_rope_head_dim", "qk_nope_head_dim", "v_head_dim", "rope_interleave",
         },
-        harmless={"qk_head_dim", "num_mtp_layers", "num_nextn_predict_layers"},
+        harmless={"qk_head_dim"},  # `transformers` saves this sum of two others
         refused={},
     ),
     defaults={

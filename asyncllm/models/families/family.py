@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from asyncllm.models.attention_config import AttentionConfig
+from asyncllm.models.families.mixture import Mixture
 from asyncllm.models.settings import CheckedSettings
 from asyncllm.types.field_table import FieldTable
 
@@ -14,6 +15,7 @@ Settings = Mapping[str, Any]  # the contents of a config.json
 OPTIONS = (
     *("attention_bias", "mlp_bias", "qkv_bias", "layer_types", "partial_rotary_factor", "rope_local_base_freq"),
     *("query_pre_attn_scalar", "attn_logit_softcapping", "final_logit_softcapping"),
+    *("embedding_multiplier", "residual_multiplier", "logits_scaling"),
 )
 
 
@@ -47,7 +49,7 @@ class Family:
     names: Names = field(default_factory=Names)
     options: tuple[str, ...] = ()  # which of OPTIONS `transformers` reads for this family
     # How it classes the fields that CONFIG_FIELDS lacks, or classes otherwise.
-    fields: FieldTable = field(default_factory=lambda: FieldTable(set(), set(), {}))
+    fields: FieldTable = field(default_factory=FieldTable)
     defaults: Settings = field(default_factory=dict)  # used where config.json leaves a setting out
     fixed: Settings = field(default_factory=dict)  # used whatever config.json says
     aliases: Mapping[str, str] = field(default_factory=dict)  # from Llama's name for a setting to this family's
@@ -57,11 +59,20 @@ class Family:
     # A layer's attention, given its index and what the shared settings make of it. None if those say it all.
     attention: Callable[[CheckedSettings, int, AttentionConfig], AttentionConfig] | None = None
     latent_attention: bool = False
+    mixture: Mixture | None = None  # None if it never has experts
     layer_norm: bool = False  # LayerNorm in place of RMSNorm
     norm_offset: float = 0  # added to the norms' stored weights
     scales_embedding: bool = False  # embeddings are multiplied by the square root of the hidden size
+    biases_attention_out: bool = True  # `attention_bias` covers the output projection, as well as Q, K and V
     gated: bool = True  # the MLP has a gate projection
     transposed: bool = False  # a layer's matrices are stored as [inputs, outputs]
     overflows_float16: bool = False  # its residual stream grows past float16's range
     image_modules: tuple[str, ...] = ()  # how the names start of a multimodal model's parts that text never reaches
     other_types: tuple[str, ...] = ()  # other values of `model_type` for which `transformers` computes the same
+
+
+class Multimodal(NamedTuple):
+    """A model whose text model, which is all that we run, may be of several families."""
+
+    model_type: str
+    text_families: tuple[Family, ...]  # `text_config` names one by its type, or else it is the first

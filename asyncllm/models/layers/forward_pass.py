@@ -2,13 +2,17 @@
 
 from typing import Protocol
 
+import torch
 from torch import Tensor
 
+from asyncllm.models.config import ModelConfig
 from asyncllm.models.layers.norm import Norm
 from asyncllm.ops.batch import Batch
 from asyncllm.ops.kernels import Kernels
-from asyncllm.ops.operands import FusedMatrix, KVCache
+from asyncllm.ops.operands import FusedMatrix, FusedStack, KVCache, Matrix
 from asyncllm.ops.program import Scratch
+
+Product = FusedMatrix | FusedStack | Matrix  # the weights of a product, by which adapters know where they apply
 
 
 class Adapters(Protocol):
@@ -16,30 +20,42 @@ class Adapters(Protocol):
 
     def add_to_embedding(self, ops: Kernels, batch: Batch, out: Tensor) -> None: ...
 
-    def add_to_linear(self, ops: Kernels, x: Tensor, matrix: FusedMatrix, slots: Tensor, out: Tensor) -> None: ...
+    def add_to_linear(self, ops: Kernels, x: Tensor, product: Product, slots: Tensor, out: Tensor) -> None: ...
+
+    def add_to_grouped(
+        self,
+        ops: Kernels,
+        x: Tensor,
+        stack: FusedStack,
+        slots: Tensor,
+        choices: Tensor | None,
+        out: Tensor,
+        first_column: int,
+    ) -> None: ...
 
 
 class ForwardPass:
     """A part's result waits in `_update` until the next norm adds it to the residual stream, in the same kernel."""
 
     def __init__(
-        self, ops: Kernels, batch: Batch, scratch: Scratch, kv: KVCache, hidden_size: int, adapters: Adapters | None
+        self, ops: Kernels, batch: Batch, scratch: Scratch, kv: KVCache, config: ModelConfig, adapters: Adapters | None
     ) -> None:
         self.ops, self.batch, self._kv = ops, batch, kv
-        self._scratch, self._hidden_size, self._adapters = scratch, hidden_size, adapters
+        self._scratch, self._hidden_size, self._adapters = scratch, config.hidden_size, adapters
+        self._residual_multiplier = config.residual_multiplier
         self._rows, self._adapter_slots = len(batch.tokens), batch.adapter_slots
         self._buffers: dict[tuple[str, int], Tensor] = {}
-        self._residual = scratch.take(self._rows, hidden_size)
+        self._residual = scratch.take(self._rows, self._hidden_size)
         self._update: Tensor | None = None
 
     def cache(self, layer: int) -> tuple[Batch, KVCache, int]:
         """What the KV ops take to reach a layer's KV. A mixer with a `SharedCache` asks for the layer that it names."""
         return self.batch, self._kv, layer
 
-    def buffer(self, name: str, width: int) -> Tensor:
+    def buffer(self, name: str, width: int, dtype: torch.dtype | None = None) -> Tensor:
         """Room for an activation. Layers that ask for the same name and width share it."""
         if (buffer := self._buffers.get((name, width))) is None:
-            buffer = self._buffers[name, width] = self._scratch.take(self._rows, width)
+            buffer = self._buffers[name, width] = self._scratch.take(self._rows, width, dtype)
         return buffer
 
     def embed(self, tokens: FusedMatrix, scale: float, positions: FusedMatrix | None, embedded: Tensor | None) -> None:
@@ -70,15 +86,37 @@ class ForwardPass:
         for segment in matrix.segments:
             self.ops.linear(x, segment, out, first_column)
             first_column += segment.outputs
-        if self._adapters:
-            self._adapters.add_to_linear(self.ops, x, matrix, self._adapter_slots, out)
+        self.adapt(x, matrix, out)
         return out
+
+    def adapt(self, x: Tensor, product: Product, out: Tensor) -> None:
+        """Add to `out` what each row's adapter changes in a product that has been computed from `x`."""
+        if self._adapters:
+            self._adapters.add_to_linear(self.ops, x, product, self._adapter_slots, out)
+
+    def grouped_linear(
+        self, x: Tensor, stack: FusedStack, choices: Tensor | None, out: Tensor, first_column: int = 0
+    ) -> Tensor:
+        column = first_column
+        for segment in stack.segments:
+            self.ops.grouped_linear(x, segment, choices, out, column)
+            column += segment.outputs
+        if self._adapters:
+            self._adapters.add_to_grouped(self.ops, x, stack, self._adapter_slots, choices, out, first_column)
+        return out
+
+    def new_update(self) -> Tensor:
+        """Room for a part's result, for a part that does not end in one projection."""
+        self._update = self.buffer("update", self._hidden_size)
+        return self._update
 
     def project_to_residual(self, x: Tensor, matrix: FusedMatrix, norm: Norm | None) -> None:
         """End a part with its output projection, and with the norm that some families put after it."""
-        self._update = update = self.linear(x, matrix, self.buffer("update", self._hidden_size))
+        update = self.linear(x, matrix, self.new_update())
         if norm is not None:
             self.ops.add_norm(None, update, norm.weight, norm.eps, update, norm.bias)
+        if self._residual_multiplier:
+            self.ops.add_scale(None, update, self._residual_multiplier)
 
     def keep_logit_rows(self, mixed: Tensor) -> Tensor:
         """Go on with only the rows that need logits. Returns those rows of `mixed`."""
