@@ -39,8 +39,8 @@ def check_room(ops: Ops, places: Sequence[Place], slots: int, max_rank: int) -> 
 
     if (needed := nbytes(places)) > (available := ops.memory().available):
         message = (
-            f"too little device memory: {slots} adapter slots of rank {max_rank} need {needed / GIB:.1f} GiB, and there "
-            f"are {available / GIB:.1f} beside the weights. Lower --max-loras or --max-lora-rank"
+            f"too little device memory: {slots} adapter slots of rank {max_rank} need {needed / GIB:.1f} GiB, and "
+            f"there are {available / GIB:.1f} beside the weights. Lower --max-loras or --max-lora-rank"
         )
         if for_experts := nbytes([place for place in places if _ending(place) == EXPERTS]):
             message += f", or leave out the experts, which take {for_experts / GIB:.1f}, with --lora-target-modules"

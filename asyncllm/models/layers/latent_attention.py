@@ -40,8 +40,8 @@ class LatentAttentionSpec:
         """The one or two that make the queries, the one that compresses, the heads' keys and values, and the output."""
         config, latent, hidden, heads = self.config, self.latent, self.config.hidden_size, self.config.heads
 
-        def matrix(name: str, outputs: int, inputs: int, bias: bool = False, count: int = 0) -> MatrixSpec:
-            return MatrixSpec((f"self_attn.{name}",), (outputs,), inputs, bias, count=count)
+        def matrix(name: str, outputs: int, inputs: int, bias: bool = False, stacked: int = 0) -> MatrixSpec:
+            return MatrixSpec((f"self_attn.{name}",), (outputs,), inputs, bias, stacked=stacked)
 
         width, rank = heads * (latent.plain_size + latent.rotary_size), latent.query_rank
         queries = [matrix("q_proj", width, hidden)]
@@ -50,8 +50,8 @@ class LatentAttentionSpec:
         return (
             *queries,
             matrix("kv_a_proj_with_mqa", latent.cached_size, hidden, config.qkv_bias),
-            matrix(KEYS + ".{}", latent.size, latent.plain_size, count=heads),
-            matrix(VALUES + ".{}", latent.value_size, latent.size, count=heads),
+            matrix(KEYS + ".{}", latent.size, latent.plain_size, stacked=heads),
+            matrix(VALUES + ".{}", latent.value_size, latent.size, stacked=heads),
             matrix("o_proj", hidden, heads * latent.value_size, config.attention_out_bias),
         )
 
