@@ -43,7 +43,7 @@ class HeadMatrices(WeightSource):
     @cached_property
     def _floats(self) -> Tensor:
         slabs = self._source.read(f"{self._module}.weight", self._shape)
-        return torch.cat([aligned(slab) for slab in slabs]).unflatten(0, (self._heads, -1))
+        return torch.unflatten(torch.cat([aligned(slab) for slab in slabs]), 0, (self._heads, -1))
 
     @cached_property
     def _quantized(self) -> tuple[QuantizedWeight, QuantizedRows] | None:

@@ -161,12 +161,6 @@ class AsyncEngineArgs:
         entries = [self.lora_modules] if isinstance(self.lora_modules, str) else self.lora_modules or ()
         return [parse_module(entry, lora_id) for lora_id, entry in enumerate(entries, 1)]
 
-    @property
-    def lora_targets(self) -> list[str]:
-        """`lora_target_modules` as a list, which is empty if adapters may change any module."""
-        names = self.lora_target_modules
-        return [names] if isinstance(names, str) else [*map(str, names or ())]
-
     def check(self) -> None:
         """Raise a StartupError for what can be seen to be wrong before the model is read.
 

@@ -213,7 +213,7 @@ def _build_worker(
     # The adapters' slots are made before the KV pool is sized, since the pool gets the memory that is left.
     stacks = None
     if args.enable_lora:
-        stacks = AdapterStacks(model, loader, args.max_loras, args.max_lora_rank, limits.rows, args.lora_targets)
+        stacks = AdapterStacks(model, loader, args.max_loras, args.max_lora_rank, limits.rows, args.lora_target_modules)
 
     logger.info("Warming up")
 

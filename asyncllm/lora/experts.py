@@ -26,7 +26,7 @@ def read_experts(reader: PairReader, modules: Sequence[ExpertModule], target: Ex
             raise ValueError(f"{module} has a second pair, under another name")
         else:
             own[projection][index] = reader.of_module(module, target.projections[projection])
-    found = [*stacked, *((projection, _stack(pairs, target.count)) for projection, pairs in own.items())]
+    found = [*stacked, *((projection, _stack(pairs, target.experts)) for projection, pairs in own.items())]
     if len(pairs := dict(found)) < len(found):
         raise ValueError(f"it has two pairs for one projection of the experts, at {modules[0].name}")
     return pairs
@@ -43,9 +43,9 @@ def _stack(pairs: Mapping[int, LoraPair], count: int) -> LoraPair:
 
 def _read_stacked(reader: PairReader, module: str, target: ExpertsTarget) -> Iterator[tuple[str, LoraPair]]:
     parameter, shape = _find_parameter(reader, module, target)
-    a, b = reader.read(module, f"{module.replace('.base_layer', '')}.{parameter}", shape, target.count)
+    a, b = reader.read(module, f"{module.replace('.base_layer', '')}.{parameter}", shape, target.experts)
     # A's rows run expert by expert, but B's columns run rank by rank.
-    a, b = a.view(target.count, -1, shape.inputs), b.view(shape.outputs, -1, target.count).permute(2, 0, 1)
+    a, b = a.view(target.experts, -1, shape.inputs), b.view(shape.outputs, -1, target.experts).permute(2, 0, 1)
     if parameter == DOWN:
         yield DOWN, (a, b.contiguous())
     else:

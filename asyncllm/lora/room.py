@@ -19,10 +19,10 @@ _FUSED_NAMES = {
 }
 
 
-def choose_places(places: Sequence[Place], only: Collection[str]) -> list[Place]:
-    """Those whose module's name ends in one of `only`, or all if that is empty."""
+def choose_places(places: Sequence[Place], only: Collection[str] | None) -> list[Place]:
+    """Those whose module's name ends in one of `only`, or all if it names none."""
     known, wanted = {_ending(place) for place in places}, set[str]()
-    for name in only:
+    for name in [only] if isinstance(only, str) else map(str, only or ()):
         if not (found := known & {name, *_FUSED_NAMES.get(name, ())}):
             raise StartupError(f"lora_target_modules has {name!r}, but the model has only {', '.join(sorted(known))}")
         wanted |= found

@@ -22,7 +22,7 @@ class AdapterStacks:
     """No tensor here is ever reallocated, so recordings and graphs stay valid whatever the slots come to hold."""
 
     def __init__(
-        self, model: Decoder, loader: Loader, slots: int, max_rank: int, rows: int, only: Collection[str] = ()
+        self, model: Decoder, loader: Loader, slots: int, max_rank: int, rows: int, only: Collection[str] | None = None
     ) -> None:
         """`loader` is the one that has loaded `model`. `only` is the setting `lora_target_modules`."""
         config, family, places = model.config, model.config.family, Places(model, loader)

@@ -36,7 +36,7 @@ class Target(NamedTuple):
 class ExpertsTarget(NamedTuple):
     """A layer's routed experts."""
 
-    count: int
+    experts: int
     projections: dict[str, Target]  # GATE, UP and DOWN of any one of them
     # `transformers` stacks them as [experts, inputs, outputs], and the gate's outputs alternate with the others.
     gpt_oss_layout: bool

@@ -98,10 +98,10 @@ def _in_experts(module: str, targets: Targets) -> tuple[str, ExpertModule] | Non
     """The short name of the experts that a module belongs to, and its place among them."""
     if not (match := _IN_EXPERTS.fullmatch(short_name(module))) or match[1] not in targets.experts:
         return None
-    (name, index, projection), experts = match.groups(), targets.experts[match[1]]
+    (name, index, projection), target = match.groups(), targets.experts[match[1]]
     if index is None:
         return name, ExpertModule(module, None, "")
-    exists = int(index) < experts.count and projection in experts.projections
+    exists = int(index) < target.experts and projection in target.projections
     return (name, ExpertModule(module, int(index), projection)) if exists else None
 
 

@@ -26,5 +26,6 @@ GPT_OSS = Family(
         count_names=("num_experts", "num_local_experts"),
         implied={"norm_topk_prob": True},
         biases=True,
+        gpt_oss_layout=True,
     ),
 )

@@ -28,6 +28,8 @@ class Mixture:
     # Settings that the family doesn't read, where it differs from `experts.PLAIN`. Another value of one is refused.
     implied: Mapping[str, Any] = field(default_factory=dict)
     biases: bool = False  # on the router and on each expert's modules
+    # In memory, `transformers` has the experts transposed, with gate and up alternating. Adapters follow that.
+    gpt_oss_layout: bool = False
 
 
 SIGMOID = {"scoring_func": "sigmoid", "topk_method": "noaux_tc"}

@@ -22,7 +22,7 @@ from asyncllm.models.config import ModelConfig
 from asyncllm.models.cost import PartCost
 from asyncllm.models.latent_config import LatentConfig
 from asyncllm.models.layers.forward_pass import ForwardPass
-from asyncllm.models.layers.norm import Norm, load_norm
+from asyncllm.models.layers.norm import Norm, load_optional_norm
 from asyncllm.models.loader import Loader, MatrixSpec
 from asyncllm.ops.operands import FusedMatrix, FusedStack
 
@@ -79,7 +79,7 @@ class LatentAttentionSpec:
             self,
             _Columns.of(latent, loader.ops.device),
             rope=loader.rope_table(config.rope),
-            norm=load_norm(config, loader, prefix + config.family.names.attention_norm),
+            norm=load_optional_norm(config, loader, prefix, config.family.names.attention_norm),
             queries=tuple(loader.matrix(one, prefix) for one in queries),
             query_norm=inner_norm("q_a_layernorm", latent.query_rank) if latent.query_rank else None,
             compress=loader.matrix(compress, prefix),
@@ -114,7 +114,7 @@ class LatentAttention:
     spec: LatentAttentionSpec
     columns: _Columns
     rope: Tensor
-    norm: Norm
+    norm: Norm | None
     queries: tuple[FusedMatrix, ...]
     query_norm: Tensor | None  # between the two matrices of `queries`, if there are two
     compress: FusedMatrix
