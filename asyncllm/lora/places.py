@@ -37,9 +37,9 @@ class Places:
         self.modules: dict[str, Target] = {}
         self.experts: dict[str, ExpertsTarget] = {}
         config, self._loader = model.config, loader
+        for matrix in model.matrices:
+            self._add_matrix(matrix)
         for layer in model.layers:
-            for matrix in (*layer.mixer.matrices, *layer.feed_forward.matrices):
-                self._add_matrix(matrix)
             if isinstance(layer.mixer, LatentAttention):
                 self._add_heads(layer.mixer)
         for router, module in loader.routers.items():
