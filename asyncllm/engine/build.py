@@ -161,10 +161,10 @@ def _read_settings(
     defaults = choose_defaults(config, source, read_overrides(args.override_generation_config))
     startup.choose_context(args.max_model_len, config)
     _check_quantization(args, stored)
-    if args.kv_share_with_vllm and any(layer.rope_pairs == "neighbours" for layer in config.attention):
+    if args.kv_share_with_vllm and (config.latent or config.reorders_keys):
         raise StartupError(
-            "kv_share_with_vllm can't serve this model: we cache the elements of its keys in another order than vLLM "
-            "does. Leave it out to use the stores without vLLM"
+            f"can't share KV with vLLM for {config.family.model_type} models, whose KV it lays out in another way: "
+            "leave out kv_share_with_vllm"
         )
     if args.tokenizer or args.tokenizer_revision:
         stored = find_tokenizer(args.tokenizer or args.model, args.tokenizer_revision, access)
@@ -211,7 +211,9 @@ def _build_worker(
         loader = Loader(source, ops, limits.context, digest, advance, format_of=lambda module: float_format.name)
         model = Decoder(spec, loader)
     # The adapters' slots are made before the KV pool is sized, since the pool gets the memory that is left.
-    stacks = AdapterStacks(model, loader, args.max_loras, args.max_lora_rank, limits.rows) if args.enable_lora else None
+    stacks = None
+    if args.enable_lora:
+        stacks = AdapterStacks(model, loader, args.max_loras, args.max_lora_rank, limits.rows, args.lora_target_modules)
 
     logger.info("Warming up")
 
@@ -224,6 +226,7 @@ def _build_worker(
         args.kv_cache_memory_bytes,
         args.gpu_memory_utilization,
         chunk_tokens=args.kv_chunk_size if args.kv_stores else 0,
+        adapter_bytes=stacks.nbytes if stacks else 0,
     )
     kv = PagedKV(ops, layout, memory.count_blocks(pool, ops, layout, before_loading, peak))
     seconds = tuning.profile_seconds if args.profile else None

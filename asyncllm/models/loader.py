@@ -5,9 +5,10 @@ that order would orphan all stored KV of the model.
 """
 
 from collections.abc import Callable, Iterable, Iterator
+from copy import copy
 from dataclasses import replace
 from itertools import groupby
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import torch
 import xxhash
@@ -64,6 +65,7 @@ class Loader:
         self.ops = ops
         self.modules: dict[FusedMatrix, dict[str, int]] = {}  # the name and outputs of each module in a matrix
         self.stacked_modules: dict[FusedStack, dict[str, int]] = {}  # likewise, with {} in each name
+        self.routers: dict[Matrix, str] = {}  # the name of each router's module
         self._context, self._digest, self._advance, self._format_of = context, digest, advance, format_of
         self._rope_tables: list[tuple[Rope, Tensor]] = []
         self._since_release = 0
@@ -72,6 +74,12 @@ class Loader:
     def weight_bytes(self) -> int:
         fused: list[FusedMatrix | FusedStack] = [*self.modules, *self.stacked_modules]
         return sum(segment.data.nbytes for one in fused for segment in one.segments)
+
+    def reading(self, source: WeightSource) -> Self:
+        """A loader that takes its tensors from another source, and shares all else with this one."""
+        other = copy(self)
+        other.source = source
+        return other
 
     def vector(self, name: str, size: int) -> Tensor:
         return torch.cat([slab.to(self.ops.device, torch.float32, copy=True) for slab in self._read(name, size)])

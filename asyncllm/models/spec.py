@@ -11,6 +11,7 @@ from asyncllm.models.cost import ModelCost
 from asyncllm.models.layers.attention import AttentionSpec
 from asyncllm.models.layers.ending import EndingSpec
 from asyncllm.models.layers.experts import ExpertsSpec
+from asyncllm.models.layers.latent_attention import LatentAttentionSpec
 from asyncllm.models.layers.layer_embeddings import LayerEmbeddingsSpec
 from asyncllm.models.layers.mlp import MlpSpec
 from asyncllm.models.layers.parts import FeedForwardSpec, MixerSpec
@@ -27,7 +28,7 @@ class ModelSpec:
     def __init__(self, config: ModelConfig) -> None:
         self.config = config
         self.layers = [
-            LayerSpec(AttentionSpec(config, index), _feed_forward(config, index), EndingSpec(config, index))
+            LayerSpec(_mixer(config, index), _feed_forward(config, index), EndingSpec(config, index))
             for index in range(config.layers)
         ]
         self.layer_embeddings = LayerEmbeddingsSpec(config) if config.layer_embedding_size else None
@@ -59,6 +60,10 @@ class ModelSpec:
         caches = [layer.mixer.cache for layer in self.layers]
         (shape,) = {(cache.kv_heads, cache.head_size) for cache in caches if isinstance(cache, LayerCache)}
         return KVLayout(len(self.layers), *shape, block_size, dtype)
+
+
+def _mixer(config: ModelConfig, layer: int) -> MixerSpec:
+    return LatentAttentionSpec(config, config.latent, layer) if config.latent else AttentionSpec(config, layer)
 
 
 def _feed_forward(config: ModelConfig, layer: int) -> FeedForwardSpec:

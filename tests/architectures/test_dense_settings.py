@@ -33,6 +33,11 @@ def read(name, **changes):
     ("name", "changes", "message"),
     [
         ("mistral3-respelt", {"text_config": {"model_type": "mistral4"}}, "text_config's model_type = 'mistral4'"),
+        (
+            "mistral3-respelt",
+            {"architectures": ["Mistral3ForConditionalGeneration"], "model_type": "llava"},
+            "disagree",
+        ),
         ("mistral3-respelt", {"text_config": None}, "needs a text_config"),
         ("ministral3", {"rope_parameters": {"llama_4_scaling_beta": 0.1}}, "original_max_position_embeddings must"),
         ("ministral3", {"rope_parameters": {"llama_4_scaling_beta": "x"}}, "llama_4_scaling_beta must"),
@@ -72,7 +77,7 @@ def test_a_multiplier_counts_only_for_granite():
 
 def test_glm4s_reordered_keys_are_not_shared_with_vllm(written):
     sharing = {"kv_store": "lm://127.0.0.1:1", "kv_share_with_vllm": True, "kv_hash_algorithm": "sha256_cbor"}
-    assert_refused(written("glm4").folder, "kv_share_with_vllm can't serve this model.*order", **sharing)
+    assert_refused(written("glm4").folder, "can't share KV with vLLM for glm4", **sharing)
 
 
 @pytest.mark.parametrize("name", DIGESTS)

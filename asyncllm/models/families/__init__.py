@@ -1,6 +1,7 @@
 """The supported architectures. To add a family, describe it in a file of this folder and give it a row here."""
 
 from asyncllm.models.families import (
+    deepseek,
     gemma,
     gemma4,
     glm4,
@@ -45,5 +46,7 @@ FAMILIES = {
     "Glm4MoeForCausalLM": glm_moe.GLM4_MOE,
     "GptOssForCausalLM": gpt_oss.GPT_OSS,
     "LagunaForCausalLM": laguna.LAGUNA,
+    "DeepseekV3ForCausalLM": deepseek.DEEPSEEK_V3,
+    "Glm4MoeLiteForCausalLM": deepseek.GLM4_MOE_LITE,
 }
 MULTIMODAL = {"Mistral3ForConditionalGeneration": mistral.MISTRAL3}

@@ -29,13 +29,13 @@ class ExpertRouter:
     repeats: Tensor | None  # the columns that give each term a copy of the input, if there are several
 
     def route(self, fwd: ForwardPass, x: Tensor) -> Routing:
-        ops, top_k = fwd.ops, self.rule.top_k
+        ops, top_k, repeated = fwd.ops, self.rule.top_k, x
         if self.repeats is not None:
             repeated = fwd.buffer("router input", self.matrix.inputs)
             ops.gather_columns(x, self.repeats, repeated)
-            x = repeated
         logits = fwd.buffer("router logits", self.matrix.outputs, torch.float32)
-        ops.linear(x, self.matrix, logits)
+        ops.linear(repeated, self.matrix, logits)
+        fwd.adapt(x, self.matrix, logits)
         if self.logit_cap:
             ops.soft_cap(logits, self.logit_cap)
         routing = Routing(fwd.buffer("choices", top_k, torch.int32), fwd.buffer("choice weights", top_k, torch.float32))
@@ -57,6 +57,7 @@ def load_router(
     ops.fill_matrix(matrix, 0, torch.cat(terms, 1))
     if spec.bias:
         matrix = replace(matrix, bias=loader.unrounded(f"{module}.bias", count))
+    loader.routers[matrix] = module
     bias = loader.unrounded(prefix + choice_bias, count) if experts.scoring == "sigmoid" else None
     return ExpertRouter(
         Router(
