@@ -45,6 +45,7 @@ from asyncllm.lora.registry import AdapterRegistry
 from asyncllm.lora.stacks import AdapterStacks
 from asyncllm.lora.targets import Targets
 from asyncllm.models.config import ModelConfig
+from asyncllm.models.cost import ModelCost
 from asyncllm.models.decoder import Decoder
 from asyncllm.models.loader import Loader
 from asyncllm.models.spec import ModelSpec
@@ -91,6 +92,7 @@ class _Worker(NamedTuple):
     kv_digest: str  # covers all that shapes the KV besides the tokens; empty without a store
     has_head: bool
     profile: DeviceProfile
+    cost: ModelCost
 
 
 def build_engine(args: AsyncEngineArgs, tuning: Tuning) -> Engine:
@@ -116,7 +118,7 @@ def build_engine(args: AsyncEngineArgs, tuning: Tuning) -> Engine:
     # The core is made of parts that need the loop, so the loop must come first. Its lambdas find `core` later.
     loop = EngineLoop(lambda: core.turn(), lambda: core.fail_all(), tuning.backstop_seconds)
     blocks = BlockPool(worker.kv.num_blocks)
-    cost_model = StepCostModel(spec.cost, worker.profile)
+    cost_model = StepCostModel(worker.cost, worker.profile)
     recorder = MetricsRecorder(limits.context, [display_name(url) for url in args.kv_stores])
     offload = (
         _build_offload(args, tuning, rules, worker, blocks, loop, cost_model, recorder) if args.kv_stores else None
@@ -234,7 +236,8 @@ def _build_worker(
     )
     kv_digest = digest.hexdigest() if digest else ""
     targets = stacks.targets if stacks else None
-    return _Worker(executor, kv, limits, targets, kv_digest, model.has_head, ops.profile(main_format))
+    cost = spec.cost._replace(expert_weight_size=loader.stacked_weight_size)
+    return _Worker(executor, kv, limits, targets, kv_digest, model.has_head, ops.profile(main_format), cost)
 
 
 def _build_adapter_registry(args: AsyncEngineArgs, targets: Targets) -> AdapterRegistry:

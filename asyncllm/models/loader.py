@@ -70,8 +70,14 @@ class Loader:
 
     @property
     def weight_bytes(self) -> int:
-        fused: list[FusedMatrix | FusedStack] = [*self.modules, *self.stacked_modules]
-        return sum(segment.data.nbytes for one in fused for segment in one.segments)
+        return _nbytes(self.modules) + _nbytes(self.stacked_modules)
+
+    @property
+    def stacked_weight_size(self) -> float:
+        """The bytes of a weight in a stack, over those of any other. Often only the experts are quantized."""
+        others = sum(one.outputs * one.inputs for one in self.modules)
+        stacked = sum(len(one.segments[0]) * one.outputs * one.inputs for one in self.stacked_modules)
+        return _nbytes(self.stacked_modules) * others / (stacked * _nbytes(self.modules)) if stacked else 1
 
     def vector(self, name: str, size: int) -> Tensor:
         return torch.cat([slab.to(self.ops.device, torch.float32, copy=True) for slab in self._read(name, size)])
@@ -220,6 +226,10 @@ class Loader:
             if self._digest:
                 self._digest.update(slab.cpu().view(torch.uint8).numpy().data)
             yield slab
+
+
+def _nbytes(fused: Iterable[FusedMatrix | FusedStack]) -> int:
+    return sum(segment.data.nbytes for one in fused for segment in one.segments)
 
 
 def _order_bytes(weight: QuantizedWeight) -> bytes:

@@ -46,7 +46,14 @@ class ModelSpec:
         for cost in costs:
             if cost.per_key:
                 per_key[cost.window or self.config.max_positions] += cost.per_key
-        return ModelCost(sum(cost.per_token for cost in costs), self._head_elements, tuple(per_key.items()))
+        experts = self.config.experts
+        return ModelCost(
+            sum(cost.per_token for cost in costs),
+            self._head_elements,
+            tuple(per_key.items()),
+            expert_weights=sum(cost.expert_weights for cost in costs),
+            chosen_share=experts.top_k / experts.count if experts else 1,
+        )
 
     def kv_layout(self, block_size: int, dtype: torch.dtype) -> KVLayout:
         """The pool is one array, so every layer must cache the same shape."""

@@ -30,6 +30,9 @@ class Assembly:
         self.allows_zeros = not all(variant.symmetric for variant in fitting)
         self.grid = self.variant.grid(module.outputs, module.inputs)
         self._tile_rows, self._tile_inputs = self.variant.tile(module.outputs, module.inputs)
+        rows, tile = module.shared_rows(scales), self.variant.rows
+        if rows and tile > 1 and (rows.step or module.outputs % tile):
+            raise module.refusal(scales, "has blocks that hold rows of both the gate and the up projection")
         # Bytes stand for powers of two only in the MX formats.
         is_mx = self.variant.label.startswith("MX")
         module.expect(scales, [dtype for dtype in _SCALE_TYPES if is_mx or dtype != "U8"])

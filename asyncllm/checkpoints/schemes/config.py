@@ -6,7 +6,7 @@ from pathlib import Path
 import msgspec
 
 from asyncllm.checkpoints.files import read_json, read_optional_json
-from asyncllm.checkpoints.schemes import auto_round, awq, compressed_tensors, fp8, gptq, modelopt
+from asyncllm.checkpoints.schemes import auto_round, awq, compressed_tensors, fp8, gptq, modelopt, mxfp4
 from asyncllm.checkpoints.schemes.detection import OWN_FILES, methods_with_file, settings_in_config
 from asyncllm.checkpoints.schemes.scheme import Scheme, Settings, UnsupportedSettingError, require_one_of
 from asyncllm.types.errors import StartupError
@@ -19,6 +19,7 @@ METHODS: dict[str, Callable[[Settings], Scheme]] = {
     "fp8": fp8.read_scheme,
     "gptq": gptq.read_scheme,
     "modelopt": modelopt.read_scheme,
+    "mxfp4": mxfp4.read_scheme,
 }
 
 

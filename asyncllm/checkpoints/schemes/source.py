@@ -12,7 +12,7 @@ from asyncllm.checkpoints.schemes.tensors import ModuleTensors
 from asyncllm.ops.formats.stored import QuantizedWeight
 from asyncllm.ops.reference.backend import ReferenceOps
 
-_OTHER_NAMES_FOR_WEIGHT = ("qweight", "weight_packed")
+_OTHER_NAMES_FOR_WEIGHT = ("qweight", "weight_packed", "blocks")
 
 
 class QuantizedCheckpoint(Checkpoint):

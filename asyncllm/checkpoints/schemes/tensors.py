@@ -43,9 +43,14 @@ class ModuleTensors:
     def read(self, part: str, *index: slice) -> Tensor:
         return self._checkpoint.copy(f"{self.name}.{part}", *index)
 
+    def shared_rows(self, part: str) -> slice | None:
+        """Its rows in a tensor that holds an expert's gate and up projection together, if it is from such a one."""
+        stacked = self._checkpoint.expert_parts.get(f"{self.name}.{part}")
+        return stacked.rows if stacked else None
+
     def refuse_unused(self) -> None:
         if self._unused:
             raise self.refusal(min(self._unused), "is not supported, and the answers would be wrong without it")
 
     def refusal(self, part: str, fault: str) -> StartupError:
-        return StartupError(f"tensor {self.name}.{part} {fault}")
+        return StartupError(f"tensor {self._checkpoint.label(f'{self.name}.{part}')} {fault}")

@@ -4,11 +4,15 @@ A step has two costs. It must read all the weights once, however few rows it has
 grows with the rows. The two overlap, so a step takes about the longer of them, and a little more when they are close.
 The model is the 4-norm of the two times. Steps that only decode show the first, and long steps the second.
 
+Of a model's experts, a step reads only those that its rows choose. So there the reading grows with the rows too, until
+every expert is read, and it takes more rows for the arithmetic to be the longer of the two.
+
 Two decisions rest on it: how much of a prompt to add to a step without making the decoding sequences stutter, and
 whether draft tokens would pay. A simpler figure, `token_seconds`, sets how long to wait for a store instead of
 computing. It is the best time per row among the recent long steps.
 """
 
+import math
 from bisect import bisect_right
 from collections import deque
 from collections.abc import Callable, Collection, Iterable
@@ -28,12 +32,13 @@ DRAFT_RETRY_FACTOR = 100
 class StepCostModel:
     def __init__(self, model: ModelCost, device: DeviceProfile) -> None:
         self._model, self._device = model, device
+        self._saturating_rows = math.ceil(device.saturating_rows * model.weight_reads(math.inf))
         # Noise only ever makes a step slower, so both speeds are the best of the recent ones.
         self._flop_seconds = 1 / device.peak_flops
         self._recent_flop_seconds: deque[float] = deque(maxlen=8)
         self.token_seconds = 2 * model.per_token * self._flop_seconds  # to compute one token of a prompt
         self._recent_token_seconds: deque[float] = deque(maxlen=8)
-        self._weight_read_seconds: deque[float] = deque(maxlen=7)
+        self._weight_read_seconds: deque[float] = deque(maxlen=7)  # for the weights that a single row reads
         # Time that steps with drafts took beyond the prediction: they can't overlap the next step, or use a CUDA graph.
         self._draft_overheads = deque([0.0] * 5, maxlen=5)
         self._seconds_without_drafts = 0.0
@@ -43,16 +48,17 @@ class StepCostModel:
         if seconds <= 0:
             return
         if any(one.drafted for one in inputs):
-            return self._record_draft_step(flops, seconds)
+            return self._record_draft_step(rows, flops, seconds)
         if rows >= LONG_STEP_ROWS:
             self._recent_token_seconds.append(seconds / rows)
             self.token_seconds = min(self._recent_token_seconds)
-        if rows >= self._device.saturating_rows:
+        if rows >= self._saturating_rows:
             self._recent_flop_seconds.append(seconds / flops)
             self._flop_seconds = min(self._recent_flop_seconds)
         if rows == len(inputs):  # it only decoded: take out the arithmetic, and the rest was reading the weights
             self._flop_seconds = min(self._flop_seconds, seconds / flops)
-            self._weight_read_seconds.append(max(seconds**4 - (flops * self._flop_seconds) ** 4, 0) ** 0.25)
+            reading = max(seconds**4 - (flops * self._flop_seconds) ** 4, 0) ** 0.25
+            self._weight_read_seconds.append(reading / self._model.weight_reads(rows))
         self._seconds_without_drafts += seconds
         if self._seconds_without_drafts > DRAFT_RETRY_FACTOR * max(self._draft_overheads):
             self._seconds_without_drafts = 0.0
@@ -63,16 +69,17 @@ class StepCostModel:
         if not self._weight_read_seconds:
             return None
         flops, overhead = self._step_flops(inputs), median_low(self._draft_overheads)
-        reading = median_low(self._weight_read_seconds)
-        plain = self._seconds(flops, reading)
-        return lambda rows: (self._seconds(flops * (1 + rows / len(inputs)), reading) + overhead) / plain
+        reading, real = median_low(self._weight_read_seconds), len(inputs)
+        plain = self._seconds(real, flops, reading)
+        return lambda rows: (self._seconds(real + rows, flops * (1 + rows / real), reading) + overhead) / plain
 
     def prefill_limit(self, decoding: Collection[int], joining: int) -> PrefillLimit | None:
         """Caps a step at MAX_STRETCH times one that only decodes, and that also holds the `joining` sequences."""
         if not self._weight_read_seconds:
             return None
         flops, step_rows = sum(self._flops(position, 1, 1) for position in decoding), len(decoding)
-        usual = self._seconds(flops + (joining - 1) * self._flops(0, 1, 1), median_low(self._weight_read_seconds))
+        reading, others = median_low(self._weight_read_seconds), joining - 1
+        usual = self._seconds(step_rows + others, flops + others * self._flops(0, 1, 1), reading)
         flops_left = MAX_STRETCH * usual / self._flop_seconds - flops if self._recent_flop_seconds else 0
 
         def limit(start: int, wanted: int, all_logits: bool) -> int:
@@ -81,22 +88,23 @@ class StepCostModel:
             rows = bisect_right(options, flops_left, key=lambda rows: self._flops(start, rows, rows * all_logits))
             if rows < wanted:  # round down to whole tiles, but keep the device busy so that the prompt does advance
                 rows -= (step_rows + rows) % self._device.row_multiple
-                rows = min(max(rows, self._device.saturating_rows + len(decoding) - step_rows, 0), wanted)
+                rows = min(max(rows, self._saturating_rows + len(decoding) - step_rows, 0), wanted)
             flops_left -= self._flops(start, rows, rows * all_logits)
             step_rows += rows
             return rows
 
         return limit
 
-    def _record_draft_step(self, flops: float, seconds: float) -> None:
+    def _record_draft_step(self, rows: int, flops: float, seconds: float) -> None:
         reading = median_low(self._weight_read_seconds or [0.0])
         # While every step has drafts, only this can correct a time that was measured when the machine was busy.
-        if seconds < reading:
-            self._weight_read_seconds.append(seconds)
-        self._draft_overheads.append(max(seconds - self._seconds(flops, reading), 0))
+        if (at_most := seconds / self._model.weight_reads(rows)) < reading:
+            self._weight_read_seconds.append(at_most)
+        self._draft_overheads.append(max(seconds - self._seconds(rows, flops, reading), 0))
 
-    def _seconds(self, flops: float, weight_read_seconds: float) -> float:
-        return float((weight_read_seconds**4 + (flops * self._flop_seconds) ** 4) ** 0.25)
+    def _seconds(self, rows: int, flops: float, weight_read_seconds: float) -> float:
+        reading = weight_read_seconds * self._model.weight_reads(rows)
+        return float((reading**4 + (flops * self._flop_seconds) ** 4) ** 0.25)
 
     def _step_flops(self, inputs: Iterable[SequenceInput]) -> float:
         return sum(self._flops(one.start, len(one.tokens), one.logit_rows) for one in inputs)

@@ -42,7 +42,7 @@ class ExpertsSpec:
     def cost(self) -> PartCost:
         routed = sum(matrix.elements for matrix in self.matrices if matrix.stacked)
         others = sum(matrix.elements for matrix in self.matrices) - routed
-        return PartCost(others + routed // self.experts.count * self.experts.top_k)
+        return PartCost(others + routed // self.experts.count * self.experts.top_k, expert_weights=routed)
 
     def load(self, loader: Loader, prefix: str, expert_scales: Tensor | None = None) -> "Experts":
         config, experts, source = self.config, self.experts, loader.source
