@@ -64,7 +64,8 @@ def read_experts(family: Family, config: Settings, layers: int) -> ExpertsConfig
     own = {name for name in implied if family.aliases.get(name, name) in family.defaults}
     values: dict[str, Any] = {**config, **implied, **{name: config[name] for name in own if name in config}}
     count_name = next((name for name in mixture.count_names if name in config), mixture.count_names[-1])
-    if values.get(count_name) == 0 or not any(sparse := _sparse_layers(values, layers)):
+    is_dense_qwen = "mlp_only_layers" in own and values.get(count_name) == 0
+    if is_dense_qwen or not any(sparse := _sparse_layers(values, layers)):
         return None
     for name in PLAIN:
         if config.get(name, values[name]) != values[name]:

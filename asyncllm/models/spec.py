@@ -11,6 +11,7 @@ from asyncllm.models.cost import ModelCost
 from asyncllm.models.layers.attention import AttentionSpec
 from asyncllm.models.layers.ending import EndingSpec
 from asyncllm.models.layers.experts import ExpertsSpec
+from asyncllm.models.layers.experts_beside_mlp import ExpertsBesideMlpSpec
 from asyncllm.models.layers.layer_embeddings import LayerEmbeddingsSpec
 from asyncllm.models.layers.mlp import MlpSpec
 from asyncllm.models.layers.parts import FeedForwardSpec, MixerSpec
@@ -72,4 +73,5 @@ def _feed_forward(config: ModelConfig, layer: int) -> FeedForwardSpec:
     experts, mixture = config.experts, config.family.mixture
     if not (experts and mixture and experts.layers[layer]):
         return MlpSpec(config, layer)
-    return ExpertsSpec(config, experts, mixture)
+    routed = ExpertsSpec(config, experts, mixture)
+    return ExpertsBesideMlpSpec(MlpSpec(config, layer), routed) if mixture.beside_mlp else routed

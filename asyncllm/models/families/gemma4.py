@@ -9,6 +9,7 @@ from dataclasses import replace
 from asyncllm.models.attention_config import AttentionConfig
 from asyncllm.models.families.family import Family, Settings
 from asyncllm.models.families.gemma import GEMMA3
+from asyncllm.models.families.mixture import MIXTURE_FIELDS, ExpertNames, Mixture
 from asyncllm.models.rope import read_ropes
 from asyncllm.models.settings import CheckedSettings
 from asyncllm.types.errors import StartupError
@@ -100,11 +101,23 @@ _FIELDS = FieldTable(
         # Used only for images, video and sound, which requests may not contain
         "audio_config", "audio_token_id", "video_token_id", "boi_token_id", "eoi_token_id", "boa_token_id",
         "eoa_token_index",
-        "num_experts", "top_k_experts", "moe_intermediate_size",  # used only with enable_moe_block
     },
-    refused={"use_bidirectional_attention": (False, "vision"), "enable_moe_block": (False,)},
+    refused={"use_bidirectional_attention": (False, "vision")},
 )
 # fmt: on
+_MIXTURE = Mixture(
+    spellings=(
+        ExpertNames(
+            norm="pre_feedforward_layernorm_2",
+            router="router.proj",
+            expert_scales="router.per_expert_scale",
+            experts="experts",
+        ),
+    ),
+    count_names=("num_experts",),
+    implied={"norm_topk_prob": True, "enable_moe_block": False},
+    beside_mlp=True,
+)
 
 GEMMA4: Family = replace(
     GEMMA3,
@@ -112,8 +125,11 @@ GEMMA4: Family = replace(
     bare_architecture="Gemma4TextModel",
     names=GEMMA3.names._replace(layer_scale="layer_scalar"),
     options=(*_OPTIONS, "hidden_size_per_layer_input"),
-    fields=_FIELDS,
-    defaults=_DEFAULTS | {"hidden_size_per_layer_input": 256, "vocab_size_per_layer_input": 262144},
+    fields=_FIELDS | MIXTURE_FIELDS | FieldTable({"enable_moe_block", "top_k_experts"}, set(), {}),
+    defaults=_DEFAULTS
+    | {"hidden_size_per_layer_input": 256, "vocab_size_per_layer_input": 262144, "enable_moe_block": False},
+    aliases={**GEMMA3.aliases, "num_experts_per_tok": "top_k_experts"},
+    mixture=_MIXTURE,
     respell=_with_layer_types,
     attention=_attention,
     norm_offset=0,
@@ -124,5 +140,7 @@ GEMMA4_UNIFIED = replace(
     model_type="gemma4_unified_text",
     bare_architecture="Gemma4UnifiedTextModel",
     options=_OPTIONS,
+    fields=_FIELDS | FieldTable(set(), set(), {"enable_moe_block": (False,)}),
+    mixture=None,
     defaults=_DEFAULTS | {"max_position_embeddings": 262144, "sliding_window": 1024},
 )

@@ -10,8 +10,10 @@ from asyncllm.types.field_table import FieldTable
 class ExpertNames(NamedTuple):
     """What a checkpoint calls the parts of a layer with experts. Expert N's modules are under `{experts}.N.`."""
 
+    norm: str | None = None  # in place of `Names.mlp_norm`
     router: str = "mlp.gate"
     choice_bias: str = "mlp.gate.e_score_correction_bias"  # a tensor, which only a sigmoid router has
+    expert_scales: str | None = None  # a tensor, which multiplies each expert's weight in the sum
     experts: str = "mlp.experts"
     up: tuple[str, str] = ("gate_proj", "up_proj")
     down: str = "down_proj"
@@ -28,6 +30,7 @@ class Mixture:
     # Settings that the family doesn't read, where it differs from `experts.PLAIN`. Another value of one is refused.
     implied: Mapping[str, Any] = field(default_factory=dict)
     biases: bool = False  # on the router and on each expert's modules
+    beside_mlp: bool = False  # the layer keeps its MLP, as `layers/experts_beside_mlp.py` describes
 
 
 SIGMOID = {"scoring_func": "sigmoid", "topk_method": "noaux_tc"}

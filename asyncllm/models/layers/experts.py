@@ -44,7 +44,7 @@ class ExpertsSpec:
         others = sum(matrix.elements for matrix in self.matrices) - routed
         return PartCost(others + routed // self.experts.count * self.experts.top_k, expert_weights=routed)
 
-    def load(self, loader: Loader, prefix: str, expert_scales: Tensor | None = None) -> "Experts":
+    def load(self, loader: Loader, prefix: str) -> "Experts":
         config, experts, source = self.config, self.experts, loader.source
         names = max(self.mixture.spellings, key=lambda names: _tensors_found(source, prefix, names))
         _check_count(source, prefix, names, experts.count)
@@ -54,8 +54,8 @@ class ExpertsSpec:
             activation = Activation(experts.swiglu_alpha, 0, experts.swiglu_limit, up_offset=1)
         return Experts(
             activation,
-            norm=load_optional_norm(config, loader, prefix, config.family.names.mlp_norm),
-            router=load_router(experts, loader, router, prefix, names.choice_bias, expert_scales),
+            norm=load_optional_norm(config, loader, prefix, names.norm or config.family.names.mlp_norm),
+            router=load_router(experts, loader, router, prefix, names),
             up=loader.stack(up, prefix),
             down=loader.stack(down, prefix),
             matrices=tuple(loader.matrix(matrix, prefix) for matrix in shared),
@@ -91,7 +91,7 @@ class Experts:
         return self.up, self.down
 
     def forward(self, fwd: ForwardPass) -> None:
-        x, update = fwd.normed(self.norm), fwd.new_update()
+        x, update = fwd.normed(self.norm), fwd.update()
         if self.matrices:
             up, down = self.matrices
             activated = fwd.buffer("activated", down.inputs)

@@ -63,5 +63,5 @@ class ExpertsBesideMlp:
         self.experts.run_chosen(fwd, fwd.normed(self.experts.norm), routing, routed, add=False)
         fwd.ops.add_norm(None, routed, self.experts_out_norm.weight, self.experts_out_norm.eps, routed)
         self.mlp.forward(fwd)
-        update = fwd.new_update()  # it holds the MLP's result
+        update = fwd.update()  # it holds the MLP's result
         fwd.ops.add_norm(routed, update, self.out_norm.weight, self.out_norm.eps, update)

@@ -85,14 +85,14 @@ class ForwardPass:
             first_column += segment.outputs
         return out
 
-    def new_update(self) -> Tensor:
-        """Room for a part's result, for a part that does not end in one projection."""
+    def update(self) -> Tensor:
+        """Where a part leaves its result, if it does not end in one projection."""
         self._update = self.buffer("update", self._hidden_size)
         return self._update
 
     def project_to_residual(self, x: Tensor, matrix: FusedMatrix, norm: Norm | None) -> None:
         """End a part with its output projection, and with the norm that some families put after it."""
-        update = self.linear(x, matrix, self.new_update())
+        update = self.linear(x, matrix, self.update())
         if norm is not None:
             self.ops.add_norm(None, update, norm.weight, norm.eps, update, norm.bias)
         if self._residual_multiplier:

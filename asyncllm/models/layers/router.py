@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from asyncllm.models.experts import ExpertsConfig
+from asyncllm.models.families.mixture import ExpertNames
 from asyncllm.models.layers.forward_pass import ForwardPass
 from asyncllm.models.loader import Loader, MatrixSpec
 from asyncllm.ops.operands import Matrix, Router
@@ -44,12 +45,7 @@ class ExpertRouter:
 
 
 def load_router(
-    experts: ExpertsConfig,
-    loader: Loader,
-    spec: MatrixSpec,
-    prefix: str,
-    choice_bias: str,
-    expert_scales: Tensor | None = None,
+    experts: ExpertsConfig, loader: Loader, spec: MatrixSpec, prefix: str, names: ExpertNames
 ) -> ExpertRouter:
     ops, module, count = loader.ops, prefix + spec.modules[0], experts.count
     terms = split_into_terms(loader.unrounded(f"{module}.weight", count, spec.inputs), ops.dtype)
@@ -57,16 +53,18 @@ def load_router(
     ops.fill_matrix(matrix, 0, torch.cat(terms, 1))
     if spec.bias:
         matrix = replace(matrix, bias=loader.unrounded(f"{module}.bias", count))
-    bias = loader.unrounded(prefix + choice_bias, count) if experts.scoring == "sigmoid" else None
-    return ExpertRouter(
-        Router(
-            *(experts.top_k, experts.scoring, experts.normalize, experts.scale),
-            *(expert_scales, bias, experts.groups, experts.top_groups),
-        ),
-        experts.logit_cap,
-        matrix,
-        torch.arange(spec.inputs, dtype=torch.int32, device=ops.device).repeat(len(terms)) if terms[1:] else None,
+    rule = Router(
+        experts.top_k,
+        experts.scoring,
+        experts.normalize,
+        experts.scale,
+        expert_scales=loader.unrounded(prefix + names.expert_scales, count) if names.expert_scales else None,
+        choice_bias=loader.unrounded(prefix + names.choice_bias, count) if experts.scoring == "sigmoid" else None,
+        groups=experts.groups,
+        top_groups=experts.top_groups,
     )
+    repeats = torch.arange(spec.inputs, dtype=torch.int32, device=ops.device).repeat(len(terms)) if terms[1:] else None
+    return ExpertRouter(rule, experts.logit_cap, matrix, repeats)
 
 
 def split_into_terms(weights: Tensor, dtype: torch.dtype) -> list[Tensor]:

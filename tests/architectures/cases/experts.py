@@ -6,6 +6,7 @@ A published model's case keeps its number of experts, and narrows them to `WIDTH
 from safetensors.torch import load_file, save_file
 
 from tests.architectures.cases.dense import FULL, SLIDING, shrunk
+from tests.architectures.cases.gemma4 import LARGE, beside_towers, tame_scores
 from tests.architectures.harness import TINY, WINDOW, Case
 
 WIDTH = 16
@@ -37,6 +38,13 @@ def reach_the_clamp(model):
         experts = layer.mlp.experts
         experts.gate_up_proj *= 5 / experts.gate_up_proj.std() / experts.hidden_size**0.5
         experts.down_proj /= 16
+
+
+def sharpen_gemmas_router(model):
+    """Its input is divided by the root of the hidden size, which would leave all chosen experts about equal."""
+    tame_scores(model)
+    for layer in model.model.language_model.layers:
+        layer.router.scale *= 8
 
 
 _GLM = {"model_type": "glm4_moe", "max_position_embeddings": 131072, "rms_norm_eps": 1e-5, "rope_theta": 1000000}
@@ -117,5 +125,11 @@ CASES = {
         | {"num_experts": 256, "num_experts_per_tok": 8, "mlp_layer_types": ["dense", "sparse", "dense"]}
         | {"moe_intermediate_size": WIDTH, "shared_expert_intermediate_size": WIDTH, "router_aux_loss_coef": 0.0}
         | {"moe_routed_scaling_factor": 2.5, "moe_apply_router_weight_on_input": False}
+    ),
+    "gemma-4-26B-A4B-it": Case(
+        beside_towers(
+            LARGE | {"enable_moe_block": True, "num_experts": 128, "top_k_experts": 8, "moe_intermediate_size": WIDTH}
+        ),
+        adjust=sharpen_gemmas_router,
     ),
 }
