@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy.typing as npt
@@ -16,7 +17,7 @@ from asyncllm.ops.formats.encoding import Encoding
 from asyncllm.ops.formats.packed import Packed
 from asyncllm.ops.formats.plain import PLAIN
 from asyncllm.ops.formats.stored import QuantizedRows
-from asyncllm.ops.host import Memory, host_memory, usable_cores
+from asyncllm.ops.host import Memory, allocate_sparse, host_memory, usable_cores
 from asyncllm.ops.kernels import Kernels
 from asyncllm.ops.operands import AdapterStack, KVCache, KVLayout, Matrix, MatrixStack
 from asyncllm.ops.pool import DevicePool, Fence
@@ -133,34 +134,42 @@ class Ops(Kernels):
     def new_adapters(self, slots: int, max_rank: int, inputs: int, outputs: int) -> AdapterStack:
         """All slots start empty. Host memory is not touched until it is used."""
         max_rank = _padded(max_rank)
-        a, b = (
-            torch.empty(slots, max_rank * width, dtype=self.dtype, device=self.device)
-            for width in (inputs, self.adapter_outputs(outputs))
-        )
+        empty = allocate_sparse if self.device.type == "cpu" else partial(torch.empty, device=self.device)
+        a, b = (empty(slots, max_rank * width, dtype=self.dtype) for width in (inputs, self.adapter_outputs(outputs)))
         ranks = torch.zeros(slots, dtype=torch.int32, device=self.device)
         return AdapterStack(a, b, ranks, slots, max_rank, inputs, outputs)
+
+    def adapter_bytes(self, slots: int, max_rank: int, inputs: int, outputs: int) -> int:
+        """What `new_adapters` takes once all its slots are full."""
+        return slots * _padded(max_rank) * (inputs + self.adapter_outputs(outputs)) * self.dtype.itemsize
 
     def fill_adapter(self, stack: AdapterStack, slot: int, pair: tuple[Tensor, Tensor] | None) -> None:
         """Put A of `[rank, inputs]` and B of `[outputs, rank]` in a slot, or empty it.
 
         Call it on the thread that runs steps, so that it can't overtake a step that still reads the slot.
         """
-        rank = _padded(len(pair[0])) if pair else 0
-        if pair:
-            a, b = pair
-            if (a.shape[1], b.shape) != (stack.inputs, (stack.outputs, len(a))) or rank > stack.max_rank:
-                raise ValueError(f"{list(a.shape)} and {list(b.shape)} are no adapter for this stack")
-            for room, weights in ((stack.a, pad(a, (0, 0, 0, rank - len(a)))), (stack.b, pad(b, (0, rank - len(a))))):
-                packed = self.pack_adapter(weights).flatten()
-                room[slot, : len(packed)] = packed
-        stack.ranks[slot] = rank
+        self.fill_adapters(stack, slot, 1, (pair[0][None], pair[1][None]) if pair else None)
+
+    def fill_adapters(self, stack: AdapterStack, first: int, count: int, pairs: tuple[Tensor, Tensor] | None) -> None:
+        """`fill_adapter` for a run of slots. A and B have one more dimension in front, with an entry for each slot."""
+        slots, padded = slice(first, first + count), 0
+        if pairs:
+            a, b = pairs
+            rank, padded = a.shape[1], _padded(a.shape[1])
+            fits = (a.shape, b.shape) == ((count, rank, stack.inputs), (count, stack.outputs, rank))
+            if not fits or padded > stack.max_rank:
+                raise ValueError(f"{list(a.shape[1:])} and {list(b.shape[1:])} are no adapter for this stack")
+            for room, weights in ((stack.a, pad(a, (0, 0, 0, padded - rank))), (stack.b, pad(b, (0, padded - rank)))):
+                packed = self.pack_adapter(weights).reshape(count, -1)
+                room[slots, : packed.shape[1]] = packed
+        stack.ranks[slots] = padded
 
     def adapter_outputs(self, outputs: int) -> int:
         """How many outputs B has once `pack_adapter` has padded it."""
         return outputs
 
     def pack_adapter(self, weights: Tensor) -> Tensor:
-        """An adapter's A or B, with its elements in the order that the kernels read."""
+        """The A or the B of each of some adapters, with its elements in the order that the kernels read."""
         return weights
 
     def upload(self, values: npt.NDArray[Any], out: Tensor) -> None:

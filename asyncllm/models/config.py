@@ -12,6 +12,7 @@ from asyncllm.models.experts import ExpertsConfig, read_experts
 from asyncllm.models.families import FAMILIES, MULTIMODAL
 from asyncllm.models.families.family import OPTIONS, Family, Multimodal, Settings
 from asyncllm.models.fields import CONFIG_FIELDS, GENERATION_FIELDS
+from asyncllm.models.latent_config import LatentConfig
 from asyncllm.models.pooling import PoolingConfig
 from asyncllm.models.rope import Rope, for_context, read_ropes, short_context
 from asyncllm.models.settings import CheckedSettings
@@ -34,7 +35,7 @@ KV_KEY_FIELDS = (
     *("activation", "attention_scale", "attention_cap", "windows", "rope", "window_rope"),
     *("qkv_bias", "attention_out_bias", "mlp_bias", "attention"),
     *("embedding_multiplier", "residual_multiplier", "doubles_mlp", "layer_embedding_size"),
-    "experts",
+    *("experts", "latent"),
 )
 
 
@@ -58,6 +59,7 @@ class ModelConfig:
     intermediate_size: int
     layers: int
     attention: tuple[AttentionConfig, ...]  # each layer's
+    latent: LatentConfig | None  # if set, every layer has latent attention in place of that
     # From here to `window_rope` are the shared settings, which `Family.attention` may change for a layer.
     heads: int
     kv_heads: int
@@ -109,7 +111,8 @@ class ModelConfig:
         is_partial = any(one["width"] != head_size for one in (rope, window_rope) if one)
         if is_partial and "partial_rotary_factor" not in family.options:
             raise StartupError(f"config.json: partial_rotary_factor is not supported for {family.model_type} models")
-        scale = number("query_pre_attn_scalar", head_size) ** -0.5
+        latent = LatentConfig.read(checked) if family.latent_attention else None
+        scale = latent.attention_scale(rope) if latent else number("query_pre_attn_scalar", head_size) ** -0.5
         windows = tuple(size("sliding_window") if has else 0 for has in _has_windows(family, config, layers))
         norm: Literal["head"] | None = "head" if family.names.query_key_norms else None
         shared = [
@@ -133,6 +136,7 @@ class ModelConfig:
             intermediate_size=size("intermediate_size", None if family.gated else 4 * hidden),
             layers=layers,
             attention=tuple(_read_attention(family, checked, layer, usual) for layer, usual in enumerate(shared)),
+            latent=latent,
             heads=heads,
             kv_heads=kv_heads,
             head_size=head_size,
@@ -167,7 +171,7 @@ class ModelConfig:
 
     @property
     def is_plain_llama(self) -> bool:
-        if self.experts:
+        if self.experts or self.latent:
             return False
         biased = self.qkv_bias or self.attention_out_bias or self.mlp_bias
         usual = self.rope.get("width") == self.head_size and not (self.family.attention or self.family.names.sinks)

@@ -5,9 +5,10 @@ that order would orphan all stored KV of the model.
 """
 
 from collections.abc import Callable, Iterable, Iterator
+from copy import copy
 from dataclasses import replace
 from itertools import groupby
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import torch
 import xxhash
@@ -64,6 +65,7 @@ class Loader:
         self.ops = ops
         self.modules: dict[FusedMatrix, dict[str, int]] = {}  # the name and outputs of each module in a matrix
         self.stacked_modules: dict[FusedStack, dict[str, int]] = {}  # likewise, with {} in each name
+        self.routers: dict[Matrix, str] = {}  # the name of each router's module
         self._context, self._digest, self._advance, self._format_of = context, digest, advance, format_of
         self._rope_tables: list[tuple[Rope, Tensor]] = []
         self._since_release = 0
@@ -78,6 +80,12 @@ class Loader:
         others = sum(one.outputs * one.inputs for one in self.modules)
         stacked = sum(len(one.segments[0]) * one.outputs * one.inputs for one in self.stacked_modules)
         return _nbytes(self.stacked_modules) * others / (stacked * _nbytes(self.modules)) if stacked else 1
+
+    def reading(self, source: WeightSource) -> Self:
+        """A loader that takes its tensors from another source, and shares all else with this one."""
+        other = copy(self)
+        other.source = source
+        return other
 
     def vector(self, name: str, size: int) -> Tensor:
         return torch.cat([slab.to(self.ops.device, torch.float32, copy=True) for slab in self._read(name, size)])

@@ -9,8 +9,10 @@ from asyncllm.models.config import ModelConfig
 from asyncllm.models.layers.norm import Norm
 from asyncllm.ops.batch import Batch
 from asyncllm.ops.kernels import Kernels
-from asyncllm.ops.operands import FusedMatrix, FusedStack, KVCache
+from asyncllm.ops.operands import FusedMatrix, FusedStack, KVCache, Matrix
 from asyncllm.ops.program import Scratch
+
+Product = FusedMatrix | FusedStack | Matrix  # the weights of a product, by which adapters know where they apply
 
 
 class Adapters(Protocol):
@@ -18,7 +20,18 @@ class Adapters(Protocol):
 
     def add_to_embedding(self, ops: Kernels, batch: Batch, out: Tensor) -> None: ...
 
-    def add_to_linear(self, ops: Kernels, x: Tensor, matrix: FusedMatrix, slots: Tensor, out: Tensor) -> None: ...
+    def add_to_linear(self, ops: Kernels, x: Tensor, product: Product, slots: Tensor, out: Tensor) -> None: ...
+
+    def add_to_grouped(
+        self,
+        ops: Kernels,
+        x: Tensor,
+        stack: FusedStack,
+        slots: Tensor,
+        choices: Tensor | None,
+        out: Tensor,
+        first_column: int,
+    ) -> None: ...
 
 
 class ForwardPass:
@@ -74,15 +87,23 @@ class ForwardPass:
         for segment in matrix.segments:
             self.ops.linear(x, segment, out, first_column)
             first_column += segment.outputs
-        if self._adapters:
-            self._adapters.add_to_linear(self.ops, x, matrix, self._adapter_slots, out)
+        self.adapt(x, matrix, out)
         return out
 
-    def grouped_linear(self, x: Tensor, stack: FusedStack, choices: Tensor | None, out: Tensor) -> Tensor:
-        first_column = 0
+    def adapt(self, x: Tensor, product: Product, out: Tensor) -> None:
+        """Add to `out` what each row's adapter changes in a product that has been computed from `x`."""
+        if self._adapters:
+            self._adapters.add_to_linear(self.ops, x, product, self._adapter_slots, out)
+
+    def grouped_linear(
+        self, x: Tensor, stack: FusedStack, choices: Tensor | None, out: Tensor, first_column: int = 0
+    ) -> Tensor:
+        column = first_column
         for segment in stack.segments:
-            self.ops.grouped_linear(x, segment, choices, out, first_column)
-            first_column += segment.outputs
+            self.ops.grouped_linear(x, segment, choices, out, column)
+            column += segment.outputs
+        if self._adapters:
+            self._adapters.add_to_grouped(self.ops, x, stack, self._adapter_slots, choices, out, first_column)
         return out
 
     def update(self) -> Tensor:
