@@ -7,7 +7,7 @@ BUILD := --config-settings=build-dir=build/native  # kept, so that only what cha
 # A GPU machine may have no network: without a .venv, use the Python that is there.
 GPU_PYTHON ?= $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
 
-.PHONY: install demo lmcache programs lint sanitize emulate mutate soak overload fuzz bench bench-offload bench-lora
+.PHONY: install demo lmcache programs llama lint sanitize emulate mutate soak overload fuzz bench bench-offload bench-lora
 .PHONY: test test-clients test-replicas test-packaging test-quantized test-architectures test-cuda test-gpu
 
 install: .venv/installed
@@ -25,6 +25,9 @@ programs: .venv/test-installed
 	scripts/install-chromium.sh
 	scripts/install-trl.sh
 
+llama: .venv/test-installed
+	scripts/install-llama.sh
+
 test: programs
 	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal $(ARGS)
 
@@ -38,8 +41,7 @@ test-clients: .venv/test-installed
 	scripts/install-clients.sh
 	$(BIN)/python -m pytest tests/clients $(ARGS)
 
-test-quantized: .venv/test-installed
-	scripts/install-llama.sh
+test-quantized: .venv/test-installed llama
 	scripts/install-quantizers.sh
 	$(BIN)/python -m pytest tests/quantized $(ARGS)
 
@@ -76,8 +78,7 @@ overload: .venv/test-installed
 fuzz: .venv/test-installed
 	$(BIN)/python -m tests.fuzz.run $(ARGS)
 
-bench: .venv/test-installed
-	scripts/install-llama.sh
+bench: .venv/test-installed llama
 	$(BIN)/python -m benchmarks.cpu $(ARGS)
 
 bench-offload: .venv/test-installed

@@ -21,7 +21,7 @@ from typing import NamedTuple
 import psutil
 
 from asyncllm.checkpoints.folder import find_folder
-from asyncllm.models.config import ModelConfig
+from asyncllm.models.stored import find_model
 from benchmarks.rivals import QUIET_CORES, Setting, ceiling_meter, floor_seconds, gguf_file, llama_cpp, settings_for
 from benchmarks.served import serving, timed
 from benchmarks.workloads import WARM_UP, WORKLOADS, Workload
@@ -145,7 +145,7 @@ def peer_settings(args, name, load, weight_types):
 
 def measure_workloads(args, folder, loads):
     """Yields each workload's name and results."""
-    config = ModelConfig.read(folder)
+    config = find_model(args.model).read_config()
     weight_types = sorted({weights for variant in args.variants for weights in VARIANTS[variant].against})
     with ExitStack() as stack:
         peer_seconds = None if args.no_peer else stack.enter_context(llama_cpp(args.model, folder, weight_types))
@@ -211,7 +211,7 @@ def parse_arguments():
     parser = argparse.ArgumentParser(description=__doc__)
     add, names = parser.add_argument, ["start", *WORKLOADS]
     add("workloads", nargs="*", type=workload, default=names, help=f"{', '.join(names)}, or sizes such as 4x64x16")
-    add("--model", default=REAL_MODEL)
+    add("--model", default=REAL_MODEL, help="or a GGUF file, with its recipe as the only one of --variants")
     add("--rounds", type=int, default=3, choices=range(1, 100), metavar="N")
     parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=["16-bit", "int8"])
     add("--no-peer", action="store_true", help="only our times and the ceilings")
@@ -223,7 +223,8 @@ def parse_arguments():
 
 def main():
     args = parse_arguments()
-    folder, names = find_folder(args.model), [name for name in args.workloads if name != "start"]
+    folder = None if args.model.endswith(".gguf") else find_folder(args.model)
+    names = [name for name in args.workloads if name != "start"]
     loads = {name: WORKLOADS.get(name) or Workload(*map(int, name.split("x"))) for name in names}
     report = {"model": args.model, "cores": len(os.sched_getaffinity(0)), "rounds": args.rounds, "workloads": {}}
     report["serve_flags"] = args.serve_flags

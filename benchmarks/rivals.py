@@ -56,9 +56,9 @@ def _require_llama_cpp():
 
 
 def gguf_file(model, folder, recipe):
-    """The path of the model's GGUF file, which llama.cpp makes from `folder` on first use."""
+    """The path of the model's GGUF file, which llama.cpp makes from `folder` on first use. With none, `model` is it."""
     _require_llama_cpp()
-    return cached_gguf(model, folder, recipe)
+    return cached_gguf(model, folder, recipe) if folder else Path(model)
 
 
 def _llama_peer():

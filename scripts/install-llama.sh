@@ -15,5 +15,6 @@ if ! test -d $peer/source; then
 fi
 $peer/bin/python -c 'import llama_cpp' 2>/dev/null && exit
 
-$peer/bin/pip install --quiet torch==2.13.0 gguf safetensors
-CMAKE_ARGS="-DGGML_NATIVE=ON -DLLAVA_BUILD=OFF" $peer/bin/pip install --quiet $archive
+# The Python package never loads llama.cpp's library for its command-line tools, which is slow to compile.
+sed -i.bak 's/LLAMA_BUILD_COMMON ON/LLAMA_BUILD_COMMON OFF/' $peer/source/CMakeLists.txt
+CMAKE_ARGS="-DGGML_NATIVE=ON -DLLAVA_BUILD=OFF" $peer/bin/pip install --quiet --no-compile gguf $peer/source
