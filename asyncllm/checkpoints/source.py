@@ -41,6 +41,17 @@ class WeightSource(ABC):
         return None
 
 
+def decoded(weight: QuantizedWeight, inputs: int) -> Iterator[Tensor]:
+    """Its rows in float32, a slab at a time. This is slow."""
+    from asyncllm.ops.reference.backend import ReferenceOps  # few starts need it
+
+    ops = ReferenceOps(torch.float32)
+    for rows in weight.read():
+        matrix = ops.new_quantized(len(rows.data), inputs, weight.encoding, weight.input_order)
+        ops.fill_quantized(matrix, 0, rows)
+        yield matrix.decode()
+
+
 def slabs(shape: tuple[int, ...]) -> Iterator[tuple[int, int]]:
     """The first row and the end of each slab of a tensor."""
     rows = max(SLAB_ELEMENTS // torch.Size(shape[1:]).numel(), 1)

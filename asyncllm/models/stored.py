@@ -21,6 +21,7 @@ from asyncllm.checkpoints.schemes.detection import is_quantized
 from asyncllm.checkpoints.source import WeightSource
 from asyncllm.models import gguf
 from asyncllm.models.config import ModelConfig
+from asyncllm.models.gguf_tensors import wanted_tensors
 from asyncllm.text.tokenizer import Tokenizer
 from asyncllm.types.errors import StartupError
 
@@ -104,7 +105,7 @@ class GgufModel(StoredModel):
         """The config is checked against the tensors, so that nothing is ever sized by a false claim in it."""
         file, settings = self._file, self._settings
         config = gguf.read_config(file, settings, None)
-        return config, GgufWeights(file, gguf.wanted_tensors(file, settings.architecture, config), settings.tensors)
+        return config, GgufWeights(file, wanted_tensors(file, settings.architecture, config), settings.spare_tensors)
 
 
 def find_model(

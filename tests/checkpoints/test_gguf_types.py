@@ -16,7 +16,7 @@ ONLY_IN_LLAMA_CPP = {"Q1_0", "Q2_0"}  # tests/quantized checks these
 
 def source_of(tmp_path, tensors, shape, head=0):
     file = open_gguf(write_gguf(tmp_path / "one.gguf", {}, tensors))
-    return GgufWeights(file, {"ours.weight": Wanted("theirs.weight", shape, head)}, set())
+    return GgufWeights(file, [("ours.weight", Wanted("theirs.weight", shape, head))], set())
 
 
 def test_our_constants_are_the_packages():

@@ -201,7 +201,7 @@ YARN = {"llama.rope.scaling.type": "yarn", "llama.rope.scaling.factor": 4.0}
     [
         ({"architecture": "mamba"}, "architecture 'mamba' is not supported; these are: llama, qwen2"),
         ({"metadata": {"general.type": "adapter"}}, "is not a model: its general.type is 'adapter'"),
-        ({"metadata": {"llama.expert_count": 8}}, "llama.expert_count = 8 is not supported"),
+        ({"metadata": {"llama.expert_shared_count": 1}}, "llama.expert_shared_count = 1 is not supported"),
         ({"metadata": {"llama.novel_scale": 2.0}}, "llama.novel_scale = 2.0 is not supported"),
         ({"metadata": {"llama.attention.causal": False}}, "llama.attention.causal = False"),
         ({"metadata": {"llama.rope.dimension_count": 8}}, "llama.rope.dimension_count = 8"),
@@ -212,7 +212,8 @@ YARN = {"llama.rope.scaling.type": "yarn", "llama.rope.scaling.factor": 4.0}
         ({"metadata": {"llama.embedding_length": None}}, "llama.embedding_length is missing"),
         ({"metadata": {"llama.block_count": 2**20}}, "llama.block_count must be an integer from 1 to 21"),
         ({"metadata": {"llama.context_length": 2**31 - 1}}, "llama.context_length must be an integer"),
-        ({"metadata": {"llama.attention.head_count_kv": [2, 1]}}, "head_count_kv must be an integer"),
+        ({"metadata": {"llama.attention.head_count_kv": [2, 1]}}, "head_count_kv = [2, 1] is not supported"),
+        ({"metadata": {"llama.attention.head_count_kv": [2]}}, "head_count_kv must be an integer"),
         ({"metadata": {"llama.attention.head_count_kv": 3}}, "tiny.gguf: 4 attention heads can't share 3"),
         ({"metadata": {"llama.attention.layer_norm_rms_epsilon": float("nan")}}, "must be a finite number"),
         ({"metadata": {"llama.feed_forward_length": 2**24}}, "ffn_gate.weight has shape [96, 64]; its metadata needs"),

@@ -1,28 +1,31 @@
 """Makes GGUF files with llama.cpp's own converter and quantizer, which scripts/install-llama.sh installs."""
 
 import json
+import os
 import subprocess
 import sys
+from contextlib import contextmanager
 from pathlib import Path
 
 PEER = Path(__file__).parents[2] / ".venv-llama"
 CONVERTER = PEER / "source/vendor/llama.cpp/convert_hf_to_gguf.py"
 
-# The converter takes seconds to import, so one process runs it for every job.
-_RUN_EACH = """
-import json, os, runpy, sys
-converter, jobs = sys.argv[1:]
-sys.path.insert(0, os.path.dirname(converter))
-for arguments in json.loads(jobs):
-    sys.argv = [converter, *arguments]
-    runpy.run_path(converter, run_name="__main__")
-"""
 
+@contextmanager
+def converter():
+    """Gives a function of a folder in `transformers`' format, the file to write, F32, F16 or BF16, and other flags."""
+    command = [sys.executable, Path(__file__).with_name("llama_convert.py"), CONVERTER]
+    quiet = os.environ | {"TQDM_DISABLE": "1"}
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=quiet) as process:
 
-def convert(*jobs):
-    """Each job is a folder in `transformers`' format, the file to write, F32, F16 or BF16, and any other flags."""
-    lines = [[folder, "--outfile", target, "--outtype", kind.lower(), *flags] for folder, target, kind, *flags in jobs]
-    _run(sys.executable, "-c", _RUN_EACH, CONVERTER, json.dumps(lines, default=str))
+        def convert(folder, target, kind, *flags):
+            line = [folder, "--outfile", target, "--outtype", kind.lower(), *flags]
+            print(json.dumps(line, default=str), file=process.stdin, flush=True)
+            if failure := json.loads(process.stdout.readline() or '"It has exited."'):
+                raise RuntimeError(f"llama.cpp's converter failed:\n{failure}")
+            return target
+
+        yield convert
 
 
 def quantize(*jobs):
@@ -37,7 +40,8 @@ def cached_gguf(name, folder, recipe):
         path.parent.mkdir(exist_ok=True)
         partial = path.with_suffix(".partial")
         if recipe in ("F32", "F16", "BF16"):
-            convert((folder, partial, recipe))
+            with converter() as convert:
+                convert(folder, partial, recipe)
         else:
             quantize((cached_gguf(name, folder, "F16"), partial, recipe))
         partial.rename(path)

@@ -1,4 +1,4 @@
-"""Every family, through llama.cpp's own converter and quantizer, against `transformers`."""
+"""The families of tests/families.py, through llama.cpp's own converter and quantizer, against `transformers`."""
 
 import asyncio
 import json
@@ -21,8 +21,7 @@ from tests.families import write_family
 from tests.gguf_files import decoded
 from tests.isolation import ROOT
 from tests.oracle import WHOLE_ROWS, load_transformers, max_error, mean_error, random_prompt, run_together
-from tests.quantized.llama_files import CONVERTER, cached_gguf, convert, quantize
-from tests.servers import not_installed
+from tests.quantized.llama_files import cached_gguf, quantize
 
 # The K types need rows of whole 256s. The tokenizer has fewer tokens than the embedding, as most real ones do.
 SIZES = {"vocab_size": 384, "hidden_size": 256, "intermediate_size": 512, "rms_norm_eps": 1e-5}
@@ -56,17 +55,12 @@ QUANTIZED = [name for name in CASES if "27B" not in name and "fused" not in name
 RECIPES = ["Q2_K", "Q3_K_M", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q5_K_M", "Q8_0", "IQ3_M", "IQ4_NL", "IQ4_XS", "TQ1_0"]
 RECIPES += ["TQ2_0", "Q1_0", "Q2_0"]
 REFERENCE = {"device": "cpu", "backend": "reference", "dtype": "float32"}
+pytestmark = pytest.mark.usefixtures("convert")
 PROMPT = random_prompt(0, 36)  # longer than the windows
 
 
-@pytest.fixture(scope="module", autouse=True)
-def _llama_cpp():
-    if not CONVERTER.exists():
-        not_installed("llama.cpp", "install-llama.sh")
-
-
 @pytest.fixture(scope="module")
-def root(tmp_path_factory):
+def root(tmp_path_factory, convert):
     """Each case's checkpoint is in the folder NAME, and its GGUF files are NAME-F32.gguf and so on."""
     root = tmp_path_factory.mktemp("families")
     sentences = pydoc_data.topics.topics["assignment"].splitlines()
@@ -83,10 +77,9 @@ def root(tmp_path_factory):
     defaults = {"temperature": 0.6, "top_k": 20, "top_p": 0.95, "min_p": 0.05, "repetition_penalty": 1.1}
     (root / "qwen3/generation_config.json").write_text(json.dumps(defaults | {"do_sample": True}))
 
-    convert(
-        *((root / name, root / f"{name}-F32.gguf", "F32", *case[2:]) for name, case in CASES.items()),
-        (root / "llama 3", root / "split.gguf", "F32", "--split-max-tensors", "8", "--no-tensor-first-split"),
-    )
+    for name, (_, _, *flags) in CASES.items():
+        convert(root / name, root / f"{name}-F32.gguf", "F32", *flags)
+    convert(root / "llama 3", root / "split.gguf", "F32", "--split-max-tensors", "8", "--no-tensor-first-split")
     wanted = [(name, "Q4_K_M") for name in QUANTIZED] + [("llama", recipe) for recipe in RECIPES]
     quantize(
         *((root / f"{name}-F32.gguf", root / f"{name}-{recipe}.gguf", recipe) for name, recipe in wanted),

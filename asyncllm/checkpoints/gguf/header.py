@@ -35,6 +35,14 @@ class TensorInfo(NamedTuple):
     def nbytes(self) -> int:
         return math.prod(self.shape) // self.type.block_weights * self.type.block_bytes
 
+    def rows(self, rows: range) -> "TensorInfo":
+        offset = self.offset + rows.start * self.nbytes // self.shape[0]
+        return TensorInfo(self.path, offset, self.type, (len(rows), *self.shape[1:]))
+
+    def entry(self, index: int) -> "TensorInfo":
+        """One of a stack, such as one expert's matrix."""
+        return TensorInfo(self.path, self.offset + index * self.nbytes // self.shape[0], self.type, self.shape[1:])
+
 
 class Header(NamedTuple):
     metadata: Mapping[str, Any]  # arrays are lists

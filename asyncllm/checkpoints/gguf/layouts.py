@@ -8,10 +8,13 @@ from dataclasses import replace
 from functools import cache
 
 import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
 
 from asyncllm.checkpoints.gguf.tensor_types import TYPES_BY_NAME
 from asyncllm.ops.formats.encoding import BLOCK, Encoding, Factor
-from asyncllm.ops.formats.stored import NO_BIT, BitPositions, BlockLayout, bit_runs
+from asyncllm.ops.formats.stored import NO_BIT, BitPositions, BlockLayout, QuantizedRows, bit_runs
 
 
 def fields(byte: int, count: int, bits: int, stripe: int = 1) -> BitPositions:
@@ -106,15 +109,29 @@ LAYOUTS = {layout.name: layout for layout in (
 )}
 # fmt: on
 
+# NVFP4 also has one scale for the whole tensor, which is in no block of the file. Here each block is followed by it.
+_NVFP4 = LAYOUTS["NVFP4"]
+SCALED_NVFP4 = BlockLayout(
+    "NVFP4 and a scale",
+    replace(_NVFP4.encoding, block_scale="float32"),
+    _NVFP4.nbytes + 4,
+    {**_NVFP4.positions, "block_scale": fields(_NVFP4.nbytes, 1, 32)},
+)
+
+
+def with_global_scale(rows: Tensor, global_scale: float) -> QuantizedRows:
+    blocks = pad(rows, (0, -rows.shape[1] % _NVFP4.nbytes)).view(len(rows), -1, _NVFP4.nbytes)
+    scale = torch.tensor([global_scale], dtype=torch.float32).view(torch.uint8).expand(*blocks.shape[:2], -1)
+    return QuantizedRows(SCALED_NVFP4, torch.cat([blocks, scale], dim=2).flatten(1))
+
 
 @cache
 def nvfp4_layout(global_scale: float) -> BlockLayout:
-    """NVFP4 also has one scale for the whole tensor. It is in no block, so it is made by flipping bits that are 0."""
-    layout = LAYOUTS["NVFP4"]
+    """Takes the file's blocks as they are, and makes the scale by flipping bits that are 0."""
     return replace(
-        layout,
+        _NVFP4,
         name=f"NVFP4 times {global_scale!r}",
-        encoding=replace(layout.encoding, block_scale="float32"),
-        positions={**layout.positions, "block_scale": _zeros(1, 32)},
+        encoding=SCALED_NVFP4.encoding,
+        positions={**_NVFP4.positions, "block_scale": _zeros(1, 32)},
         inverted={"block_scale": int(np.float32(global_scale).view(np.uint32))},
     )

@@ -31,6 +31,8 @@ def build_tokenizer(metadata: Mapping[str, Any], chat_template: str | None) -> T
     for key in _UNSUPPORTED:
         if metadata.get(PREFIX + key):
             raise malformed(key, "is not supported")
+    if kind == "llama" and metadata.get(PREFIX + "pre") == "gemma4":  # as Ollama spells it
+        kind = "gemma4"
     tokens = TokenList(metadata)
     if kind == "gpt2":
         rules = _find_pre_tokenizer(tokens)

@@ -3,22 +3,21 @@
 import logging
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator
+from functools import cached_property
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
-from asyncllm.checkpoints.gguf.file import GgufFile, as_floats, read_bytes
+from asyncllm.checkpoints.gguf.file import GgufFile
 from asyncllm.checkpoints.gguf.header import TensorInfo
-from asyncllm.checkpoints.gguf.layouts import LAYOUTS, nvfp4_layout
 from asyncllm.checkpoints.gguf.names import listed
+from asyncllm.checkpoints.gguf.stored_tensor import StoredTensor
 from asyncllm.checkpoints.gguf.tensor_types import FLOAT_DTYPES, RECIPES
-from asyncllm.checkpoints.gguf.widening import WIDENINGS, decode, widen
-from asyncllm.checkpoints.source import WeightSource, slabs
-from asyncllm.ops.formats.encoding import Encoding
+from asyncllm.checkpoints.gguf.widening import WIDENINGS
+from asyncllm.checkpoints.source import WeightSource
 from asyncllm.ops.formats.packed import Packed
-from asyncllm.ops.formats.stored import QuantizedRows, QuantizedWeight
+from asyncllm.ops.formats.stored import QuantizedWeight
 from asyncllm.types.errors import StartupError
 
 logger = logging.getLogger(__name__)
@@ -30,95 +29,47 @@ class Wanted(NamedTuple):
     """A tensor that the model needs."""
 
     stored_as: str
-    shape: tuple[int, ...]
+    shape: tuple[int, ...]  # of the stored tensor, of which `entry` and `rows` may choose a part
     # If not 0, the converter has interleaved the two halves of each head of this many rows, for llama.cpp's RoPE.
     interleaved_head: int = 0
-    rows: range | None = None  # if it is only a part of the stored tensor, whose `shape` that is
-
-
-class _Stored(NamedTuple):
-    info: TensorInfo
-    interleaved_head: int
-    global_scale: float | None  # only NVFP4 has one
-
-    @property
-    def encoding(self) -> Encoding | None:
-        if self.global_scale is not None:
-            return nvfp4_layout(self.global_scale).encoding
-        form = LAYOUTS.get(self.info.type.name) or WIDENINGS.get(self.info.type.name)
-        return form.encoding if form else None
-
-    @property
-    def loaded_bytes(self) -> int:
-        return Packed(self.encoding).nbytes(*self.info.shape) if self.encoding else self.info.nbytes
-
-    def slabs(self) -> Iterator[Tensor]:
-        """The bytes of its rows, in the order that `transformers` has them."""
-        head, (rows, *rest) = self.interleaved_head or 1, self.info.shape
-        for first, end in slabs((rows // head, head, *rest)):
-            slab = read_bytes(self.info, first * head, end * head)
-            if head > 1:  # numpy copies whole rows, many times as fast as torch does
-                pairs = slab.numpy().reshape(-1, head // 2, 2, slab.shape[1])
-                slab = torch.from_numpy(pairs.swapaxes(1, 2).reshape(slab.shape))
-            yield slab
-
-    def quantized_rows(self) -> Iterator[QuantizedRows]:
-        kind = self.info.type
-        layout = LAYOUTS.get(kind.name) if self.global_scale is None else nvfp4_layout(self.global_scale)
-        return (QuantizedRows(layout, slab) if layout else widen(kind, slab) for slab in self.slabs())
+    rows: range | None = None
+    entry: int | None = None  # in a stack, such as of experts
+    owns_scale: bool = True  # if not, the model applies the `.scale` tensor beside it in some other way
 
 
 class GgufWeights(WeightSource):
     keeps_vectors = True
 
-    def __init__(self, file: GgufFile, wanted: Mapping[str, Wanted], settings_tensors: set[str]) -> None:
-        """Refuses a file unless it has just the tensors that are `wanted`, and those that were read as settings."""
-        self._path, self._file_type = file.path, file.metadata.get("general.file_type")
-        self._tensors: dict[str, _Stored] = {}
-        unused = file.tensors.keys() - settings_tensors
-        for name, (stored_as, shape, interleaved_head, rows) in wanted.items():
-            info, global_scale = _checked(file, stored_as, shape), None
-            unused.discard(stored_as)
-            if rows:
-                offset = info.offset + rows.start * info.nbytes // shape[0]
-                info = info._replace(offset=offset, shape=(len(rows), *shape[1:]))
-            if info.type.name == "NVFP4":
-                scale, input_scale = (stored_as.removesuffix("weight") + end for end in ("scale", "input_scale"))
-                global_scale = file.vector(scale)[0] if scale in file.tensors and _checked(file, scale, (1,)) else 1.0
-                unused -= {scale, input_scale}  # the second is for activations in 4 bits, and ours have more
-            self._tensors[name] = _Stored(info, interleaved_head, global_scale)
-        if unused:
-            raise StartupError(f"{file.path} has tensors that are not supported: {listed(list(unused), 4)}")
+    def __init__(self, file: GgufFile, wanted: Iterable[tuple[str, Wanted]], spare: set[str]) -> None:
+        """Refuses a file unless it has just the tensors that are `wanted`, and maybe some that are `spare`."""
+        self._file, self._unused = file, file.tensors.keys() - spare
+        self._scales: dict[str, list[float]] = {}
+        self._tensors = {name: self._find(one) for name, one in wanted}
+        if self._unused:
+            raise StartupError(f"{file.path} has tensors that are not supported: {listed(list(self._unused), 4)}")
 
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
 
     def read(self, name: str, shape: tuple[int, ...]) -> Iterator[Tensor]:
-        """A quantized tensor is decoded, slowly."""
-        stored = self._tensors[name]
-        for slab in stored.slabs():
-            if stored.encoding is None:
-                yield as_floats(stored.info, slab)
-            else:
-                yield decode(stored.info.type, slab) * (stored.global_scale or 1)
+        return self._tensors[name].floats()
 
     def quantized(self, module: str, outputs: int, inputs: int) -> QuantizedWeight | None:
-        stored = self._tensors[f"{module}.weight"]
-        return QuantizedWeight(stored.encoding, stored.quantized_rows) if stored.encoding else None
+        return self._tensors[f"{module}.weight"].quantized()
 
-    @property
+    @cached_property
     def quantization(self) -> str | None:
         """The recipe that the file names, or else the type that most of its quantized weights have."""
-        weights = Counter[str]()
+        weights, file_type = Counter[str](), self._file.metadata.get("general.file_type")
         for info, *_ in self._tensors.values():
             if info.type.name not in FLOAT_DTYPES:
                 weights[info.type.name] += math.prod(info.shape)
-        recipe = RECIPES.get(self._file_type) if isinstance(self._file_type, int) else None
+        recipe = RECIPES.get(file_type) if isinstance(file_type, int) else None
         return f"GGUF {recipe or weights.most_common(1)[0][0]}" if weights else None
 
     @property
     def quantized_bytes(self) -> int | None:
-        return sum(stored.loaded_bytes for stored in self._tensors.values()) if self.quantization else None
+        return _loaded_bytes(self._tensors.values()) if self.quantization else None
 
     def log_widening(self) -> None:
         if rare := [stored for stored in self._tensors.values() if stored.info.type.name in WIDENINGS]:
@@ -127,15 +78,42 @@ class GgufWeights(WeightSource):
                 "the start, and decoding as much as it grows the model. A Q4_K_M or IQ4_XS file needs no widening",
                 ", ".join(sorted({stored.info.type.name for stored in rare})),
                 sum(stored.info.nbytes for stored in rare) / _GIB,
-                sum(stored.loaded_bytes for stored in rare) / _GIB,
+                _loaded_bytes(rare) / _GIB,
             )
 
+    def _find(self, wanted: Wanted) -> StoredTensor:
+        name, shape, interleaved_head, rows, entry, _ = wanted
+        info = self._take(name, shape)
+        info = info if entry is None else info.entry(entry)
+        if len(info.shape) == 1 and info.type.name not in FLOAT_DTYPES:
+            raise StartupError(f"{info.path}: tensor {name} is {info.type.name}, but only matrices may be quantized")
+        global_scale = self._global_scale(wanted) if info.type.name == "NVFP4" else None
+        return StoredTensor(info.rows(rows) if rows else info, interleaved_head, global_scale, entry is not None)
 
-def _checked(file: GgufFile, name: str, shape: tuple[int, ...]) -> TensorInfo:
-    if (info := file.tensors.get(name)) is None:
-        raise StartupError(f"tensor {name} is missing from {file.path}")
-    if info.shape != shape:
-        raise StartupError(f"{info.path}: tensor {name} has shape {list(info.shape)}; its metadata needs {list(shape)}")
-    if len(shape) == 1 and info.type.name not in FLOAT_DTYPES:
-        raise StartupError(f"{info.path}: tensor {name} is {info.type.name}, but only matrices may be quantized")
-    return info
+    def _global_scale(self, wanted: Wanted) -> float:
+        name, for_inputs = (wanted.stored_as.removesuffix("weight") + end for end in ("scale", "input_scale"))
+        self._unused.discard(for_inputs)  # that is for activations in 4 bits, and ours have more
+        if not wanted.owns_scale or name not in self._file.tensors:
+            return 1.0
+        if name not in self._scales:
+            self._take(name, (1,) if wanted.entry is None else wanted.shape[:1])
+            self._scales[name] = self._file.vector(name)
+        return self._scales[name][wanted.entry or 0]
+
+    def _take(self, name: str, shape: tuple[int, ...]) -> TensorInfo:
+        if (info := self._file.tensors.get(name)) is None:
+            raise StartupError(f"tensor {name} is missing from {self._file.path}")
+        if info.shape != shape:
+            raise StartupError(
+                f"{info.path}: tensor {name} has shape {list(info.shape)}; its metadata needs {list(shape)}"
+            )
+        self._unused.discard(name)
+        return info
+
+
+def _loaded_bytes(tensors: Iterable[StoredTensor]) -> int:
+    alike = Counter((stored.encoding, stored.info.shape, stored.info.nbytes) for stored in tensors)
+    return sum(
+        count * (Packed(encoding).nbytes(*shape) if encoding else nbytes)
+        for (encoding, shape, nbytes), count in alike.items()
+    )

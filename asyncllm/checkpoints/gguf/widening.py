@@ -53,14 +53,14 @@ def widen(kind: TensorType, rows: Tensor) -> QuantizedRows:
     kept[widening.s] = kept[widening.d] = False
     ones[widening.d] = _FLOAT16_ONE >> np.arange(16) & 1
     bare = blocks & np.packbits(kept, bitorder="little") | np.packbits(ones, bitorder="little")
-    codes = decode(kind, torch.from_numpy(bare)).div_(widening.unit).add_(widening.zero).to(torch.uint8)
+    codes = _decode(kind, torch.from_numpy(bare)).div_(widening.unit).add_(widening.zero).to(torch.uint8)
     scale = torch.from_numpy(2 * _gather(blocks, widening.s) + 1).to(torch.uint8)
     block_scale = torch.from_numpy(_gather(blocks, widening.d).view(np.float16)).float() * widening.unit
     codes, scale, block_scale = (part.view(len(rows), -1) for part in (codes, scale, block_scale))
     return join_parts(widening.encoding, codes, 8, scale=scale, block_scale=block_scale)
 
 
-def decode(kind: TensorType, rows: Tensor) -> Tensor:
+def _decode(kind: TensorType, rows: Tensor) -> Tensor:
     import gguf  # it is slow to import, and most files never need it
 
     return torch.from_numpy(gguf.dequantize(rows.numpy(), gguf.GGMLQuantizationType[kind.name]))

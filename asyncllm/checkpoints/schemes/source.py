@@ -3,14 +3,13 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-import torch
 from torch import Tensor
 
 from asyncllm.checkpoints.safetensors import Checkpoint
 from asyncllm.checkpoints.schemes.scheme import Scheme
 from asyncllm.checkpoints.schemes.tensors import ModuleTensors
+from asyncllm.checkpoints.source import decoded
 from asyncllm.ops.formats.stored import QuantizedWeight
-from asyncllm.ops.reference.backend import ReferenceOps
 
 _OTHER_NAMES_FOR_WEIGHT = ("qweight", "weight_packed")
 
@@ -28,13 +27,8 @@ class QuantizedCheckpoint(Checkpoint):
     def read(self, name: str, shape: tuple[int, ...]) -> Iterator[Tensor]:
         """A quantized matrix is decoded, since an adapter's copy of the embedding must be compared with it."""
         if len(shape) != 2 or not (weight := self.quantized(name.removesuffix(".weight"), *shape)):
-            yield from super().read(name, shape)
-            return
-        ops = ReferenceOps(torch.float32)
-        for rows in weight.read():
-            matrix = ops.new_quantized(len(rows.data), shape[1], weight.encoding, weight.input_order)
-            ops.fill_quantized(matrix, 0, rows)
-            yield matrix.decode()
+            return super().read(name, shape)
+        return decoded(weight, shape[1])
 
     def quantized(self, module: str, outputs: int, inputs: int) -> QuantizedWeight | None:
         tensors = ModuleTensors(self, module, outputs, inputs)

@@ -1,0 +1,93 @@
+"""The models that test_gguf_architectures.py converts. They set all that a GGUF file can record, and no more."""
+
+import json
+
+import torch
+from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer, decoders, models
+
+from tests.architectures.cases import CASES as ARCHITECTURES
+from tests.architectures.harness import TINY, WINDOW, Case
+
+FULL, SLIDING = "full_attention", "sliding_attention"
+YARN = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 64, "beta_fast": 16.0}
+EXPERTS = TINY | {"num_experts_per_tok": 2, "moe_intermediate_size": 32, "rope_theta": 5000.0, "rms_norm_eps": 1e-3}
+GROUPS = {"n_routed_experts": 8, "n_group": 4, "topk_group": 2, "n_shared_experts": 2, "routed_scaling_factor": 1.7}
+GROUPS |= {"first_k_dense_replace": 1}
+# The K types need rows of whole 256s.
+QWEN3_MOE = EXPERTS | {"model_type": "qwen3_moe", "hidden_size": 256, "moe_intermediate_size": 256, "head_dim": 64}
+QWEN3_MOE |= {"num_experts": 3, "norm_topk_prob": True}
+LAGUNA = EXPERTS | {"model_type": "laguna", "head_dim": 16, "num_experts": 5, "shared_expert_intermediate_size": 64}
+LAGUNA |= {"moe_routed_scaling_factor": 2.5}
+LAGUNA_ROPES = {
+    FULL: YARN | {"rope_theta": 5e4, "partial_rotary_factor": 0.5, "attention_factor": 1.5},
+    SLIDING: {"rope_type": "default", "rope_theta": 300.0, "partial_rotary_factor": 1.0},
+}
+LATENT = EXPERTS | GROUPS | {"num_attention_heads": 3, "num_key_value_heads": 3, "q_lora_rank": 96, "kv_lora_rank": 64}
+LATENT |= {"qk_rope_head_dim": 12, "qk_nope_head_dim": 32, "v_head_dim": 24, "hidden_size": 96}
+PREDICTS = {"num_nextn_predict_layers": 1}
+
+
+def add_prediction_layer(folder):
+    """GLM's converters keep this layer, which is like the last one but for a few more modules."""
+    tensors = load_file(file := folder / "model.safetensors")
+    tensors |= {name.replace("s.1.", "s.2.", 1): -one for name, one in tensors.items() if ".layers.1." in name}
+    hidden = len(tensors["model.norm.weight"])
+    for module, shape in {"enorm": [hidden], "hnorm": [hidden], "eh_proj": [hidden, 2 * hidden]}.items():
+        tensors[f"model.layers.2.{module}.weight"] = torch.ones(shape)
+    save_file(tensors, file)
+
+
+CASES = {
+    name: ARCHITECTURES[name]
+    for name in (
+        *("Ministral-3-3B-Instruct-2512", "Mistral-Small-3.1-24B-Instruct-2503", "granite-3.3-2b-instruct", "granite"),
+        *("olmo2", "Olmo-3-7B-Instruct", "SmolLM3-3B", "glm4"),
+        *("DeepSeek-V3", "Moonlight-16B-A3B"),
+    )
+} | {
+    "ministral3": Case(
+        TINY
+        | {"model_type": "ministral3", "head_dim": 16}
+        | {
+            "rope_parameters": YARN
+            | {"rope_theta": 5e3, "mscale": 1, "mscale_all_dim": 0.6, "llama_4_scaling_beta": 0.3}
+        }
+    ),
+    "qwen3_moe": Case(QWEN3_MOE),
+    "mixtral": Case(TINY | {"model_type": "mixtral", "num_local_experts": 3, "num_experts_per_tok": 2}),
+    "gpt_oss": Case(
+        TINY
+        | {"model_type": "gpt_oss", "head_dim": 16, "num_local_experts": 5, "num_experts_per_tok": 3}
+        | {"sliding_window": WINDOW, "rope_scaling": YARN | {"truncate": False}}
+    ),
+    "glm4_moe": Case(EXPERTS | GROUPS | {"model_type": "glm4_moe", "attention_bias": True, "norm_topk_prob": False}),
+    "glm4_moe with a QK norm": Case(
+        EXPERTS | GROUPS | {"model_type": "glm4_moe", "head_dim": 32, "use_qk_norm": True} | PREDICTS,
+        rewrite=add_prediction_layer,
+    ),
+    "deepseek_v3": Case(
+        LATENT
+        | {"model_type": "deepseek_v3", "attention_bias": True}
+        | {"rope_scaling": YARN | {"mscale": 0.707, "mscale_all_dim": 0.707}}
+    ),
+    "glm4_moe_lite": Case(LATENT | PREDICTS | {"model_type": "glm4_moe_lite"}, rewrite=add_prediction_layer),
+    "laguna": Case(
+        LAGUNA
+        | {"num_hidden_layers": 5, "layer_types": [FULL, SLIDING, SLIDING, SLIDING, FULL], "sliding_window": WINDOW}
+        | {"num_attention_heads_per_layer": [4, 6, 6, 6, 4], "rope_parameters": LAGUNA_ROPES}
+    ),
+    "laguna with a gate for each element": Case(LAGUNA | {"gating": "per-element", "sliding_window": 0}),
+}
+
+
+def write_tokenizer(folder):
+    """One that every converter takes, be it as byte-level or as SentencePiece. GLM's look for some markers by name."""
+    markers = ["<|endoftext|>", "<s>", "</s>", "[gMASK]", "<|user|>", "<|observation|>"]
+    ids = {token: index for index, token in enumerate([*markers, "a", "b", "ab"])}
+    tokenizer = Tokenizer(models.BPE(ids, [("a", "b")], byte_fallback=True))
+    tokenizer.decoder = decoders.Sequence([decoders.Fuse()])
+    tokenizer.add_special_tokens(markers)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    config = {"tokenizer_class": "PreTrainedTokenizerFast", "bos_token": "<s>", "eos_token": "</s>"}
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
