@@ -105,6 +105,9 @@ class AsyncEngineArgs:
     lora_modules: Annotated[list[str] | None, Setting("Adapters", "Adapters to serve, each as NAME=PATH.")] = None
     max_loras: Annotated[int, Setting("Adapters", "Most adapters in a step.", positive(up_to=2**10))] = 1
     max_lora_rank: Annotated[int, Setting("Adapters", "The highest rank, up to 256.", positive(up_to=256))] = 16
+    lora_target_modules: Annotated[
+        list[str] | None, Setting("Adapters", "The only modules that adapters may change, such as q_proj or experts.")
+    ] = None
     # If unset, this is the same as max_loras.
     max_cpu_loras: Annotated[int | None, Setting("Adapters", "Most adapters kept in host memory.", POSITIVE)] = None
 

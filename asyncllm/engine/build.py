@@ -161,6 +161,11 @@ def _read_settings(
     defaults = choose_defaults(config, source, read_overrides(args.override_generation_config))
     startup.choose_context(args.max_model_len, config)
     _check_quantization(args, stored)
+    if args.kv_share_with_vllm and config.latent:
+        raise StartupError(
+            f"can't share KV with vLLM for {config.family.model_type} models, whose latents it lays out in another "
+            "way: leave out kv_share_with_vllm"
+        )
     if args.tokenizer or args.tokenizer_revision:
         stored = find_tokenizer(args.tokenizer or args.model, args.tokenizer_revision, access)
     return config, defaults, stored.load_tokenizer(args.chat_template)
@@ -206,7 +211,9 @@ def _build_worker(
         loader = Loader(source, ops, limits.context, digest, advance, format_of=lambda module: float_format.name)
         model = Decoder(spec, loader)
     # The adapters' slots are made before the KV pool is sized, since the pool gets the memory that is left.
-    stacks = AdapterStacks(model, loader, args.max_loras, args.max_lora_rank, limits.rows) if args.enable_lora else None
+    stacks = None
+    if args.enable_lora:
+        stacks = AdapterStacks(model, loader, args.max_loras, args.max_lora_rank, limits.rows, args.lora_target_modules)
 
     logger.info("Warming up")
 
@@ -219,18 +226,19 @@ def _build_worker(
         args.kv_cache_memory_bytes,
         args.gpu_memory_utilization,
         chunk_tokens=args.kv_chunk_size if args.kv_stores else 0,
+        adapter_bytes=stacks.nbytes if stacks else 0,
     )
     kv = PagedKV(ops, layout, memory.count_blocks(pool, ops, layout, before_loading, peak))
     seconds = tuning.profile_seconds if args.profile else None
     executor = ThreadExecutor(ops, partial(Runner, model, stacks, kv, limits, masks=masks, profile_seconds=seconds))
-    weight_bytes = sum(segment.data.nbytes for matrix in loader.modules for segment in matrix.segments)
-    main_format = model.layers[0].feed_forward.matrices[0].segments[0].format  # the MLPs have most of the arithmetic
+    # The experts have most of the arithmetic, or else the MLPs do.
+    main_format = (list(loader.stacked_modules) or model.layers[0].feed_forward.matrices)[-1].segments[0].format
     kv_tokens = kv.num_blocks * limits.block_size
     weights = source.quantization or (str(ops.dtype) if float_format.name == PLAIN else float_format.name)
     logger.info(
         "Loaded on %s (%s back end, %s%s): the weights take %.2f GiB, and the KV pool %.2f GiB for %d tokens",
         *(ops.device, ops.name, weights.removeprefix("torch."), ", exact" * ops.exact),
-        *(weight_bytes / memory.GIB, kv_tokens * layout.token_bytes / memory.GIB, kv_tokens),
+        *(loader.weight_bytes / memory.GIB, kv_tokens * layout.token_bytes / memory.GIB, kv_tokens),
     )
     kv_digest = digest.hexdigest() if digest else ""
     targets = stacks.targets if stacks else None

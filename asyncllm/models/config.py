@@ -4,12 +4,15 @@ import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from asyncllm.checkpoints.files import read_json
-from asyncllm.models.families import FAMILIES
-from asyncllm.models.families.family import OPTIONS, Family, Settings
+from asyncllm.models.attention_config import AttentionConfig
+from asyncllm.models.experts import ExpertsConfig, read_experts
+from asyncllm.models.families import FAMILIES, MULTIMODAL
+from asyncllm.models.families.family import OPTIONS, Family, Multimodal, Settings
 from asyncllm.models.fields import CONFIG_FIELDS, GENERATION_FIELDS
+from asyncllm.models.latent_config import LatentConfig
 from asyncllm.models.pooling import PoolingConfig
 from asyncllm.models.rope import Rope, for_context, read_ropes, short_context
 from asyncllm.models.settings import CheckedSettings
@@ -30,7 +33,9 @@ _ACTIVATIONS = {"silu": "silu", "swish": "silu", "gelu_pytorch_tanh": "gelu", "g
 KV_KEY_FIELDS = (
     *("family", "hidden_size", "intermediate_size", "layers", "heads", "kv_heads", "head_size", "norm_eps"),
     *("activation", "attention_scale", "attention_cap", "windows", "rope", "window_rope"),
-    *("qkv_bias", "attention_out_bias", "mlp_bias"),
+    *("qkv_bias", "attention_out_bias", "mlp_bias", "attention"),
+    *("embedding_multiplier", "residual_multiplier", "doubles_mlp", "layer_embedding_size"),
+    *("experts", "latent"),
 )
 
 
@@ -43,27 +48,37 @@ class ModelConfig:
     max_positions: int
     tied_embeddings: bool
     logit_cap: float  # the soft cap on the final logits, or 0
+    logit_divisor: float | None
     dtype: str | None
     eos_token_ids: frozenset[int]
     generation_defaults: Mapping[str, Any]  # keyed by the names of SamplingParams' fields
+    generation_source: str  # where those are stored, for error messages
     generation_refusal: str | None  # an error message, if the model has a generation default that we can't apply
     pooling: PoolingConfig
     hidden_size: int
     intermediate_size: int
     layers: int
+    attention: tuple[AttentionConfig, ...]  # each layer's
+    latent: LatentConfig | None  # if set, every layer has latent attention in place of that
+    # From here to `window_rope` are the shared settings, which `Family.attention` may change for a layer.
     heads: int
     kv_heads: int
     head_size: int
-    norm_eps: float
-    activation: str
     attention_scale: float
-    attention_cap: float  # the soft cap on attention scores, or 0
     windows: tuple[int, ...]  # each layer's sliding window, or 0 if it has none
     rope: Rope
     window_rope: Rope  # for the layers that have a window
+    attention_cap: float  # the soft cap on attention scores, or 0
+    norm_eps: float
+    activation: str
     qkv_bias: bool
     attention_out_bias: bool
     mlp_bias: bool
+    embedding_multiplier: float | None
+    residual_multiplier: float | None  # on what each part adds to the residual stream
+    doubles_mlp: bool  # in the layers that have no KV of their own
+    layer_embedding_size: int  # of each layer's own embedding of a token, or 0 if there are none
+    experts: ExpertsConfig | None
     gpu_dtype: str | None = None  # takes the place of `dtype` on a GPU
 
     @classmethod
@@ -90,38 +105,56 @@ class ModelConfig:
         size, number = checked.size, checked.number
         hidden, heads, layers = size("hidden_size"), size("num_attention_heads"), size("num_hidden_layers")
         kv_heads, head_size = size("num_key_value_heads", heads), size("head_dim", hidden // heads)
-        if heads % kv_heads:
-            raise StartupError(f"config.json: {heads} attention heads can't share {kv_heads} key/value heads evenly")
-        rope, window_rope = ({}, {}) if family.names.positions else read_ropes(config, head_size)
-        if rope and rope["width"] != head_size and "partial_rotary_factor" not in family.options:
+        rope, window_rope = (
+            ({}, {}) if family.names.positions else read_ropes(config, head_size, family.ropes_by_layer_type)
+        )
+        is_partial = any(one["width"] != head_size for one in (rope, window_rope) if one)
+        if is_partial and "partial_rotary_factor" not in family.options:
             raise StartupError(f"config.json: partial_rotary_factor is not supported for {family.model_type} models")
+        latent = LatentConfig.read(checked) if family.latent_attention else None
+        scale = latent.attention_scale(rope) if latent else number("query_pre_attn_scalar", head_size) ** -0.5
+        windows = tuple(size("sliding_window") if has else 0 for has in _has_windows(family, config, layers))
+        norm: Literal["head"] | None = "head" if family.names.query_key_norms else None
+        shared = [
+            AttentionConfig(heads, kv_heads, head_size, scale, window, window_rope if window else rope, norm)
+            for window in windows
+        ]
         return cls(
             family=family,
             vocab_size=size("vocab_size"),
             max_positions=_extended_positions(size("max_position_embeddings"), rope),
-            tied_embeddings=bool(config.get("tie_word_embeddings")),
+            tied_embeddings=bool(config.get("tie_word_embeddings") or stored.get("tie_word_embeddings")),
             logit_cap=number("final_logit_softcapping", 0),
+            logit_divisor=checked.optional_number("logits_scaling"),
             dtype=config.get("dtype", config.get("torch_dtype")),
             eos_token_ids=frozenset().union(*(_eos_token_ids(one) for one in (stored, config, generation))),
             generation_defaults=_generation_defaults(generation),
+            generation_source=generation_file,
             generation_refusal=GENERATION_FIELDS.refusal(generation_file, generation),
             pooling=pooling,
             hidden_size=hidden,
             intermediate_size=size("intermediate_size", None if family.gated else 4 * hidden),
             layers=layers,
+            attention=tuple(_read_attention(family, checked, layer, usual) for layer, usual in enumerate(shared)),
+            latent=latent,
             heads=heads,
             kv_heads=kv_heads,
             head_size=head_size,
             norm_eps=number("rms_norm_eps", 1e-6),
             activation=_ACTIVATIONS[config.get("hidden_act", "silu")],
-            attention_scale=number("query_pre_attn_scalar", head_size) ** -0.5,
+            attention_scale=scale,
             attention_cap=number("attn_logit_softcapping", 0),
-            windows=tuple(size("sliding_window") if has else 0 for has in _has_windows(family, config, layers)),
+            windows=windows,
             rope=rope,
             window_rope=window_rope,
             qkv_bias=bool(config.get("qkv_bias", config.get("attention_bias"))),
-            attention_out_bias=bool(config.get("attention_bias")),
+            attention_out_bias=bool(config.get("attention_bias")) and family.biases_attention_out,
             mlp_bias=bool(config.get("mlp_bias")),
+            embedding_multiplier=checked.optional_number("embedding_multiplier"),
+            residual_multiplier=checked.optional_number("residual_multiplier"),
+            doubles_mlp=bool(config.get("use_double_wide_mlp")),
+            layer_embedding_size=_layer_embedding_size(checked),
+            experts=read_experts(family, config, layers),
         )
 
     @property
@@ -134,13 +167,15 @@ class ModelConfig:
 
     @property
     def embedding_scale(self) -> float:
-        return self.hidden_size**0.5 if self.family.scales_embedding else 1
+        return self.hidden_size**0.5 if self.family.scales_embedding else self.embedding_multiplier or 1
 
     @property
     def is_plain_llama(self) -> bool:
+        if self.experts or self.latent:
+            return False
         biased = self.qkv_bias or self.attention_out_bias or self.mlp_bias
-        whole_rope = self.rope.get("width") == self.head_size
-        return self.activation == "silu" and whole_rope and not (biased or self.attention_cap or any(self.windows))
+        usual = self.rope.get("width") == self.head_size and not (self.family.attention or self.family.names.sinks)
+        return self.activation == "silu" and usual and not (biased or self.attention_cap or any(self.windows))
 
     def describe_kv(self, context: int) -> bytes:
         """The settings that shape the KV, as the exact bytes that go into the key of every stored chunk.
@@ -151,6 +186,9 @@ class ModelConfig:
         settings = {name: getattr(self, name) for name in KV_KEY_FIELDS}
         settings |= {name: for_context(settings[name], context) for name in ("rope", "window_rope")}
         settings["family"] = self.family.model_type
+        settings["experts"] = self.experts and self.experts.describe()
+        # Unless the family changes it, each layer's attention follows from the other settings.
+        settings["attention"] = self.family.attention and [layer.describe() for layer in self.attention]
         return json.dumps({name: value for name, value in settings.items() if value}, sort_keys=True).encode()
 
 
@@ -162,14 +200,15 @@ def _read_settings(stored: Settings) -> tuple[Family, Settings]:
     # Options that this family doesn't read are dropped. partial_rotary_factor is kept so that `read` can refuse it,
     # because other engines apply it to any family.
     ignored = set(OPTIONS) - {*family.options, "partial_rotary_factor"}
+    ignored |= {"rope_parameters"} if config.get("rope_parameters") is None else set()  # null asks for the default
     config = {**family.defaults, **{name: config[name] for name in config.keys() - ignored}, **family.fixed}
     config |= {ours: config[theirs] for ours, theirs in family.aliases.items() if config.get(theirs) is not None}
-    config = {name: value for name, value in config.items() if value is not None}
+    config = dict(family.respell({name: value for name, value in config.items() if value is not None}))
     if config.get("hidden_act", "silu") not in list(_ACTIVATIONS):
         raise StartupError(
             f"hidden_act {config['hidden_act']!r} is not supported; these are: {', '.join(_ACTIVATIONS)}"
         )
-    if refusal := CONFIG_FIELDS.refusal("config.json", config):
+    if refusal := (CONFIG_FIELDS | family.fields).refusal("config.json", config):
         raise StartupError(refusal)
     return family, config
 
@@ -186,9 +225,35 @@ def _find_family(config: Settings) -> Family:
             if model_type not in matching_types:
                 raise StartupError(f"config.json: model_type {model_type!r} and architecture {architecture!r} disagree")
             return family
-    raise StartupError(
-        f"architecture {architecture or model_type!r} is not supported; these are: {', '.join(FAMILIES)}"
-    )
+    for name, multimodal in MULTIMODAL.items():
+        if architecture in (name, None) and model_type == multimodal.model_type:
+            return _find_text_family(multimodal, config.get("text_config"))
+    supported = ", ".join([*FAMILIES, *MULTIMODAL])
+    raise StartupError(f"architecture {architecture or model_type!r} is not supported; these are: {supported}")
+
+
+def _find_text_family(multimodal: Multimodal, text_config: object) -> Family:
+    if not isinstance(text_config, dict):
+        raise StartupError(f"config.json: a {multimodal.model_type} model needs a text_config")
+    types = [family.model_type for family in multimodal.text_families]
+    settings = CheckedSettings({"model_type": types[0], **text_config}, {"model_type": "text_config's model_type"})
+    return multimodal.text_families[types.index(settings.choice("model_type", types))]
+
+
+def _read_attention(family: Family, settings: CheckedSettings, layer: int, usual: AttentionConfig) -> AttentionConfig:
+    own = family.attention(settings, layer, usual) if family.attention else usual
+    if own.heads % own.kv_heads:
+        raise StartupError(
+            f"config.json: {own.heads} attention heads can't share {own.kv_heads} key/value heads evenly"
+        )
+    return own
+
+
+def _layer_embedding_size(settings: CheckedSettings) -> int:
+    size = settings.count("hidden_size_per_layer_input")
+    if size and (rows := settings.size("vocab_size_per_layer_input")) != settings.size("vocab_size"):
+        raise StartupError(f"config.json: vocab_size_per_layer_input = {rows} must equal vocab_size")
+    return size
 
 
 def _generation_defaults(generation: Settings) -> dict[str, Any]:

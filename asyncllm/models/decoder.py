@@ -11,6 +11,7 @@ from asyncllm.models.layers.parts import FeedForward, Mixer
 from asyncllm.models.loader import Loader, MatrixSpec
 from asyncllm.models.spec import ModelSpec
 from asyncllm.ops.batch import Batch
+from asyncllm.ops.kernels import Kernels
 from asyncllm.ops.operands import FusedMatrix, KVCache
 from asyncllm.ops.program import Scratch
 
@@ -22,6 +23,7 @@ HEADS = ("lm_head", "language_model.lm_head")
 class Layer(NamedTuple):
     mixer: Mixer
     feed_forward: FeedForward
+    ending: FeedForward
 
 
 class Decoder:
@@ -37,11 +39,21 @@ class Decoder:
         self._positions = None
         if names.positions:
             self._positions = _load_table(config, loader, prefix + names.positions, config.max_positions)
+        self._layer_embeddings = spec.layer_embeddings.load(loader, prefix) if spec.layer_embeddings else None
         self.layers = []
-        for index, (mixer, feed_forward) in enumerate(spec.layers):
+        for index, (mixer, feed_forward, ending) in enumerate(spec.layers):
             layer = f"{prefix}{names.layers}.{index}."
-            self.layers.append(Layer(mixer.load(loader, layer), feed_forward.load(loader, layer)))
+            self.layers.append(
+                Layer(mixer.load(loader, layer), feed_forward.load(loader, layer), ending.load(loader, layer))
+            )
         self._final_norm = load_norm(config, loader, prefix + names.final_norm)
+
+    @property
+    def matrices(self) -> list[FusedMatrix]:
+        """Those that an adapter may change, other than the embedding and the head."""
+        parts = (part for layer in self.layers for part in (layer.mixer, layer.feed_forward, layer.ending))
+        matrices = [matrix for part in parts for matrix in part.matrices]
+        return [*matrices, self._layer_embeddings.projection] if self._layer_embeddings else matrices
 
     def forward(
         self,
@@ -58,8 +70,10 @@ class Decoder:
         A caller that looks up the tokens itself gives their vectors as `embedded`, which the pass overwrites.
         """
         config, logit_rows = self.config, len(batch.logit_rows)
-        fwd = ForwardPass(self.ops, batch, scratch, kv, config.hidden_size, adapters)
+        fwd = ForwardPass(self.ops, batch, scratch, kv, config, adapters)
         fwd.embed(self.embedding, config.embedding_scale, self._positions, embedded)
+        if self._layer_embeddings:
+            self._layer_embeddings.forward(fwd)
         for layer in self.layers:
             mixed = layer.mixer.mix(fwd)
             if layer is self.layers[-1]:  # all KV is written by now, so only the rows that need logits go on
@@ -68,9 +82,16 @@ class Decoder:
                 mixed = fwd.keep_logit_rows(mixed)
             layer.mixer.project(fwd, mixed)
             layer.feed_forward.forward(fwd)
+            layer.ending.forward(fwd)
         fwd.linear(fwd.normed(self._final_norm, states[:logit_rows]), self.head, logits[:logit_rows])
-        if config.logit_cap:
-            fwd.ops.soft_cap(logits[:logit_rows], config.logit_cap)
+        self.finish_logits(fwd.ops, logits[:logit_rows])
+
+    def finish_logits(self, ops: Kernels, logits: Tensor) -> None:
+        """What some families do to the head's output."""
+        if self.config.logit_divisor:
+            ops.add_scale(None, logits, 1 / self.config.logit_divisor)
+        if self.config.logit_cap:
+            ops.soft_cap(logits, self.config.logit_cap)
 
 
 def _load_table(config: ModelConfig, loader: Loader, module: str, rows: int) -> FusedMatrix:

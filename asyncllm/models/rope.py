@@ -16,17 +16,31 @@ Frequencies = npt.NDArray[np.float64]
 _TRAINED = "original_max_position_embeddings"  # the context length that the model was trained on
 
 
-def read_ropes(config: Mapping[str, Any], head_size: int) -> tuple[Rope, Rope]:
-    """The settings for the layers without a sliding window, and for those with one. They differ only in Gemma 3."""
+def read_ropes(config: Mapping[str, Any], head_size: int, by_layer_type: bool = False) -> tuple[Rope, Rope]:
+    """The settings for the layers without a sliding window, and for those with one."""
     scaling, parameters = (config.get(name) or {} for name in ("rope_scaling", "rope_parameters"))
     if not (isinstance(scaling, dict) and isinstance(parameters, dict)):
         raise StartupError("config.json: rope_scaling and rope_parameters must be objects")
-    if "rope_local_base_freq" not in config:
+    if not by_layer_type:
         rope = _normalize({"rope_theta": parameters.get("rope_theta")} | (scaling or parameters), config, head_size)
         return rope, rope
     full, sliding = (parameters.get(f"{kind}_attention") or {} for kind in ("full", "sliding"))
-    local = {"rope_theta": config["rope_local_base_freq"]} | sliding
+    if not (isinstance(full, dict) and isinstance(sliding, dict)) or (parameters and not (full or sliding)):
+        raise StartupError("config.json: rope_parameters must hold objects for full_attention and sliding_attention")
+    local = {"rope_theta": config.get("rope_local_base_freq")} | sliding
     return _normalize(full | scaling, config, head_size), _normalize(local, config, head_size)
+
+
+def nest_by_layer_type(config: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Some versions of `transformers` saved one flat `rope_parameters` even for families that have two RoPEs.
+
+    It holds what was once `rope_scaling` and `rope_theta`, so only the layers without a window are scaled.
+    """
+    flat = config.get("rope_parameters")
+    if not flat or not isinstance(flat, dict) or flat.keys() & {"full_attention", "sliding_attention"}:
+        return config
+    theta = flat.get("rope_theta") or config.get("rope_theta")
+    return {**config, "rope_theta": theta, "rope_parameters": {"full_attention": flat}}
 
 
 def _normalize(nested: Rope, config: Mapping[str, Any], head_size: int) -> Rope:
@@ -52,6 +66,8 @@ def _normalize(nested: Rope, config: Mapping[str, Any], head_size: int) -> Rope:
             "rope_type": kind,
             "width": int(head_size * share),
         }
+        if kind == "proportional":
+            rope |= {"width": head_size, "turning_pairs": rope["width"] // 2}
         if rope["width"] % 2 or not 0 < rope["width"] <= head_size:
             raise ValueError(f"it would rotate {rope['width']} of a head's {head_size} elements")
         if kind in ("llama3", "yarn", "longrope"):
@@ -112,22 +128,30 @@ def _yarn(rope: Rope, plain: Frequencies) -> tuple[Frequencies, float]:
         """Which pair of a head's elements rotates `turns` times over the trained length."""
         return len(plain) * math.log(rope[_TRAINED] / (turns * math.tau), rope["rope_theta"])
 
-    def gain(strength: float) -> float:
-        return 1 + 0.1 * strength * math.log(max(rope["factor"], 1))
-
     first, last = pair_index(rope.get("beta_fast", 32)), pair_index(rope.get("beta_slow", 1))
     if rope.get("truncate", True):
         first, last = math.floor(first), math.ceil(last)
     first, last = max(first, 0), min(last, 2 * len(plain) - 1)
     frequencies = _interpolate(rope, plain, (np.arange(len(plain), dtype=np.float64) - first) / (last - first or 1e-3))
     if rope.get("mscale") and rope.get("mscale_all_dim"):
-        return frequencies, rope.get("attention_factor", gain(rope["mscale"]) / gain(rope["mscale_all_dim"]))
-    return frequencies, rope.get("attention_factor", gain(1))
+        gain = yarn_gain(rope, rope["mscale"]) / yarn_gain(rope, rope["mscale_all_dim"])
+        return frequencies, rope.get("attention_factor", gain)
+    return frequencies, rope.get("attention_factor", yarn_gain(rope, 1))
+
+
+def yarn_gain(rope: Rope, strength: float) -> float:
+    """What YaRN multiplies a query and a key by, since attention spreads thinner over a longer context."""
+    return 1 + 0.1 * strength * math.log(max(rope["factor"], 1))
 
 
 def _longrope(rope: Rope, plain: Frequencies) -> tuple[Frequencies, float]:
     gain = math.sqrt(1 + math.log(max(rope["factor"], 1), rope[_TRAINED]))
     return plain / np.array(rope["factors"], np.float64).reshape(plain.shape), rope.get("attention_factor", gain)
+
+
+def _proportional(rope: Rope, plain: Frequencies) -> tuple[Frequencies, float]:
+    """The frequencies are those of the whole head, but only the first pairs turn."""
+    return np.where(np.arange(len(plain)) < rope["turning_pairs"], plain, 0) / float(rope.get("factor", 1)), 1
 
 
 # For each type of RoPE, a function that gives the scaled frequencies, and a factor to multiply the whole table by.
@@ -137,4 +161,5 @@ _SCALINGS: dict[str, Callable[[Rope, Frequencies], tuple[Frequencies, float]]] =
     "llama3": _llama3,
     "yarn": _yarn,
     "longrope": _longrope,
+    "proportional": _proportional,
 }

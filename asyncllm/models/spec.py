@@ -9,6 +9,10 @@ from asyncllm.kvcache.groups.layers import LayerCache
 from asyncllm.models.config import ModelConfig
 from asyncllm.models.cost import ModelCost
 from asyncllm.models.layers.attention import AttentionSpec
+from asyncllm.models.layers.ending import EndingSpec
+from asyncllm.models.layers.experts import ExpertsSpec
+from asyncllm.models.layers.latent_attention import LatentAttentionSpec
+from asyncllm.models.layers.layer_embeddings import LayerEmbeddingsSpec
 from asyncllm.models.layers.mlp import MlpSpec
 from asyncllm.models.layers.parts import FeedForwardSpec, MixerSpec
 from asyncllm.ops.operands import KVLayout
@@ -17,13 +21,18 @@ from asyncllm.ops.operands import KVLayout
 class LayerSpec(NamedTuple):
     mixer: MixerSpec
     feed_forward: FeedForwardSpec
+    ending: FeedForwardSpec
 
 
 class ModelSpec:
     def __init__(self, config: ModelConfig) -> None:
         self.config = config
-        self.layers = [LayerSpec(AttentionSpec(config, index), MlpSpec(config)) for index in range(config.layers)]
-        self._parts = [part for layer in self.layers for part in (layer.mixer, layer.feed_forward)]
+        self.layers = [
+            LayerSpec(_mixer(config, index), _feed_forward(config, index), EndingSpec(config, index))
+            for index in range(config.layers)
+        ]
+        self.layer_embeddings = LayerEmbeddingsSpec(config) if config.layer_embedding_size else None
+        self._parts = [part for layer in self.layers for part in (layer.mixer, layer.feed_forward, layer.ending)]
         self._head_elements = config.vocab_size * config.hidden_size
 
     @property
@@ -34,8 +43,9 @@ class ModelSpec:
 
     @property
     def table_elements(self) -> int:
-        """The share of `matrix_elements` that the embedding and the head hold."""
-        return (1 if self.config.tied_embeddings else 2) * self._head_elements
+        """The share of `matrix_elements` that the embeddings and the head hold."""
+        per_layer = sum(matrix.elements for matrix in self.layer_embeddings.matrices) if self.layer_embeddings else 0
+        return (1 if self.config.tied_embeddings else 2) * self._head_elements + per_layer
 
     @property
     def cost(self) -> ModelCost:
@@ -50,3 +60,14 @@ class ModelSpec:
         caches = [layer.mixer.cache for layer in self.layers]
         (shape,) = {(cache.kv_heads, cache.head_size) for cache in caches if isinstance(cache, LayerCache)}
         return KVLayout(len(self.layers), *shape, block_size, dtype)
+
+
+def _mixer(config: ModelConfig, layer: int) -> MixerSpec:
+    return LatentAttentionSpec(config, config.latent, layer) if config.latent else AttentionSpec(config, layer)
+
+
+def _feed_forward(config: ModelConfig, layer: int) -> FeedForwardSpec:
+    experts, mixture = config.experts, config.family.mixture
+    if not (experts and mixture and experts.layers[layer]):
+        return MlpSpec(config, layer)
+    return ExpertsSpec(config, experts, mixture)

@@ -138,11 +138,40 @@ def test_end_tokens_are_found_by_id_and_by_text(tmp_path):
     assert config.eos_token_ids == {1, 7, 9, len(METADATA["tokenizer.ggml.tokens"])}
 
 
-@pytest.mark.parametrize("setting", [{"mirostat": 2}, {"penalty_last_n": 64, "penalty_repeat": 1.2}])
-def test_a_sampler_that_we_lack_is_refused_unless_the_defaults_are_ignored(tmp_path, setting):
+@pytest.mark.parametrize(
+    ("ends", "others"),
+    [
+        (["<|end|>"], ["<|user|>"]),  # Phi-3
+        (["<|return|>", "<|call|>"], ["<|end|>"]),  # gpt-oss
+        (["<turn|>", "<|tool_response>"], ["<tool_call|>"]),  # Gemma 4
+        (["<|user|>", "<|observation|>"], ["[gMASK]"]),  # GLM
+    ],
+)
+def test_which_markers_end_an_answer_depends_on_the_model(tmp_path, ends, others):
+    metadata = small_byte_level(dict.fromkeys(ends + others, CONTROL))
+    config = find_model(write_tiny_gguf(tmp_path / "tiny.gguf", metadata=metadata)).read_config()
+    assert {metadata["tokenizer.ggml.tokens"][token] for token in config.eos_token_ids} == {"</s>", *ends}
+
+
+@pytest.mark.parametrize("name", ["m" * 300, "m" * 300 + ".gguf", "m" * 300 + ":Q4_0"])
+@pytest.mark.parametrize("setting", ["model", "tokenizer"])
+def test_a_name_that_is_too_long_for_a_path_is_refused(original, name, setting):
+    assert "File name too long" in refusal(**{"model": original, setting: name})
+
+
+@pytest.mark.parametrize(
+    ("setting", "cause"),
+    [
+        ({"mirostat": 2}, "general.sampling.mirostat = 2"),
+        ({"penalty_last_n": 64, "penalty_repeat": 1.2}, "general.sampling.penalty_last_n = 64"),
+        ({"temp": "hot"}, "general.sampling.temp must be a finite number"),
+        ({"top_p": 1.5}, "general.sampling: top_p"),
+    ],
+)
+def test_a_sampler_that_we_lack_is_refused_unless_the_defaults_are_ignored(tmp_path, setting, cause):
     metadata = {f"general.sampling.{key}": value for key, value in setting.items()}
     file = write_tiny_gguf(tmp_path / "tiny.gguf", metadata=metadata)
-    assert f"{next(iter(metadata))} = " in refusal(file)
+    assert cause in refusal(file)
     assert scores(file, generation_config="vllm")
 
 
@@ -172,7 +201,7 @@ YARN = {"llama.rope.scaling.type": "yarn", "llama.rope.scaling.factor": 4.0}
     [
         ({"architecture": "mamba"}, "architecture 'mamba' is not supported; these are: llama, qwen2"),
         ({"metadata": {"general.type": "adapter"}}, "is not a model: its general.type is 'adapter'"),
-        ({"metadata": {"llama.expert_count": 8}}, "llama.expert_count = 8 is not supported"),
+        ({"metadata": {"llama.expert_shared_count": 1}}, "llama.expert_shared_count = 1 is not supported"),
         ({"metadata": {"llama.novel_scale": 2.0}}, "llama.novel_scale = 2.0 is not supported"),
         ({"metadata": {"llama.attention.causal": False}}, "llama.attention.causal = False"),
         ({"metadata": {"llama.rope.dimension_count": 8}}, "llama.rope.dimension_count = 8"),
@@ -183,7 +212,8 @@ YARN = {"llama.rope.scaling.type": "yarn", "llama.rope.scaling.factor": 4.0}
         ({"metadata": {"llama.embedding_length": None}}, "llama.embedding_length is missing"),
         ({"metadata": {"llama.block_count": 2**20}}, "llama.block_count must be an integer from 1 to 21"),
         ({"metadata": {"llama.context_length": 2**31 - 1}}, "llama.context_length must be an integer"),
-        ({"metadata": {"llama.attention.head_count_kv": [2, 1]}}, "head_count_kv must be an integer"),
+        ({"metadata": {"llama.attention.head_count_kv": [2, 1]}}, "head_count_kv = [2, 1] is not supported"),
+        ({"metadata": {"llama.attention.head_count_kv": [2]}}, "head_count_kv must be an integer"),
         ({"metadata": {"llama.attention.head_count_kv": 3}}, "tiny.gguf: 4 attention heads can't share 3"),
         ({"metadata": {"llama.attention.layer_norm_rms_epsilon": float("nan")}}, "must be a finite number"),
         ({"metadata": {"llama.feed_forward_length": 2**24}}, "ffn_gate.weight has shape [96, 64]; its metadata needs"),

@@ -6,7 +6,7 @@ from functools import cached_property
 from asyncllm.models.config import ModelConfig
 from asyncllm.models.cost import PartCost
 from asyncllm.models.layers.forward_pass import ForwardPass
-from asyncllm.models.layers.norm import Norm, load_norm
+from asyncllm.models.layers.norm import Norm, load_optional_norm
 from asyncllm.models.loader import Loader, MatrixSpec
 from asyncllm.ops.kernels import ACTIVATIONS, Activation
 from asyncllm.ops.operands import FusedMatrix
@@ -15,11 +15,13 @@ from asyncllm.ops.operands import FusedMatrix
 @dataclass(frozen=True)
 class MlpSpec:
     config: ModelConfig
+    layer: int
 
     @cached_property
     def matrices(self) -> tuple[MatrixSpec, MatrixSpec]:
         config, family = self.config, self.config.family
-        hidden, inner = config.hidden_size, config.intermediate_size
+        is_doubled = config.doubles_mlp and config.attention[self.layer].kv_layer is not None
+        hidden, inner = config.hidden_size, config.intermediate_size * (2 if is_doubled else 1)
         return (
             MatrixSpec(family.names.up, (inner,) * (1 + family.gated), hidden, config.mlp_bias, family.transposed),
             MatrixSpec((family.names.down,), (hidden,), inner, config.mlp_bias, family.transposed),
@@ -33,17 +35,17 @@ class MlpSpec:
         config, names, (up, down) = self.config, self.config.family.names, self.matrices
         return Mlp(
             ACTIVATIONS[config.activation],
-            norm=load_norm(config, loader, prefix + names.mlp_norm),
+            norm=load_optional_norm(config, loader, prefix, names.mlp_norm),
             up=loader.matrix(up, prefix),
             down=loader.matrix(down, prefix),
-            out_norm=load_norm(config, loader, prefix + names.mlp_out_norm) if names.mlp_out_norm else None,
+            out_norm=load_optional_norm(config, loader, prefix, names.mlp_out_norm),
         )
 
 
 @dataclass(frozen=True, eq=False)
 class Mlp:
     activation: Activation
-    norm: Norm
+    norm: Norm | None
     up: FusedMatrix  # with a gate: the gate's rows, then the up projection's
     down: FusedMatrix
     out_norm: Norm | None
