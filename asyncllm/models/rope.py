@@ -14,6 +14,7 @@ Rope = Mapping[str, Any]  # settings as `_normalize` returns them; empty for a m
 Frequencies = npt.NDArray[np.float64]
 
 _TRAINED = "original_max_position_embeddings"  # the context length that the model was trained on
+_SLAB_ROWS = 1024  # a table is made this many rows at a time, since a whole one in float64 may take gigabytes
 
 
 def read_ropes(config: Mapping[str, Any], head_size: int, by_layer_type: bool = False) -> tuple[Rope, Rope]:
@@ -107,8 +108,12 @@ def rope_table(rope: Rope, positions: int) -> npt.NDArray[np.float32]:
     frequencies, gain = _SCALINGS[rope["rope_type"]](rope, plain)
     # The angles are float32, as they were in training. Their cosines and sines are computed in float64, so that they
     # round to the same float32 bits on any machine.
-    angles = np.outer(np.arange(positions, dtype=np.float32), frequencies.astype(np.float32)).astype(np.float64)
-    return np.asarray(np.concatenate([np.cos(angles), np.sin(angles)], axis=1) * gain, np.float32)
+    table = np.empty((positions, 2 * len(frequencies)), np.float32)
+    for first in range(0, positions, _SLAB_ROWS):
+        rows = np.arange(first, min(first + _SLAB_ROWS, positions), dtype=np.float32)
+        angles = np.outer(rows, frequencies.astype(np.float32)).astype(np.float64)
+        table[first : first + _SLAB_ROWS] = np.concatenate([np.cos(angles), np.sin(angles)], axis=1) * gain
+    return table
 
 
 def _interpolate(rope: Rope, plain: Frequencies, interpolated_share: Frequencies) -> Frequencies:

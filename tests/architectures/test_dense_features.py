@@ -102,7 +102,7 @@ def test_an_adapter_on_every_linear_layer_with_its_own_embedding_and_head(writte
 
 
 def test_an_adapter_may_cover_the_projections_that_a_layer_without_kv_never_uses(written, tmp_path):
-    """Gemma 4's checkpoints have them, and so do adapters that were trained with the first code for it."""
+    """Gemma 4's checkpoints may have them, and so may an adapter that was trained with code that loads them."""
     model, file = written("gemma4"), tmp_path / "adapter_model.safetensors"
     adapted, tensors = adapt(model, tmp_path), load_file(file)
     unused = {key.replace(".2.", ".4."): one.clone() for key, one in tensors.items() if ".2.self_attn.v_proj" in key}

@@ -1,12 +1,15 @@
 """What the families without experts refuse, and their stored KV's keys. No weights are needed for either."""
 
+import tracemalloc
 from hashlib import sha256
 
+import numpy as np
 import pytest
 
 from asyncllm import StartupError
 from asyncllm.models.config import ModelConfig
 from asyncllm.models.pooling import PoolingConfig
+from asyncllm.models.rope import rope_table
 from tests.architectures.cases import CASES
 from tests.architectures.harness import TOKENS
 from tests.worker.test_startup import assert_refused
@@ -83,3 +86,15 @@ def test_glm4s_reordered_keys_are_not_shared_with_vllm(written):
 @pytest.mark.parametrize("name", DIGESTS)
 def test_each_family_keeps_its_key(name):
     assert sha256(read(name).describe_kv(64)).hexdigest()[:16] == DIGESTS[name]
+
+
+def test_a_long_contexts_rope_table_takes_little_more_memory_to_make_than_to_keep():
+    rope = read("gemma4").attention[-1].rope
+    tracemalloc.start()
+    try:
+        table, (_, peak) = rope_table(rope, 32768 + 5), tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < 1.5 * table.nbytes
+    positions = np.arange(len(table))  # the first pair turns by one radian for each
+    np.testing.assert_allclose(table[:, 0], np.cos(positions), atol=1e-6)
