@@ -14,6 +14,7 @@ Rope = Mapping[str, Any]  # settings as `_normalize` returns them; empty for a m
 Frequencies = npt.NDArray[np.float64]
 
 _TRAINED = "original_max_position_embeddings"  # the context length that the model was trained on
+_SLAB_ROWS = 1024  # a table is made this many rows at a time, since a whole one in float64 may take gigabytes
 
 
 def read_ropes(config: Mapping[str, Any], head_size: int, by_layer_type: bool = False) -> tuple[Rope, Rope]:
@@ -29,6 +30,18 @@ def read_ropes(config: Mapping[str, Any], head_size: int, by_layer_type: bool = 
         raise StartupError("config.json: rope_parameters must hold objects for full_attention and sliding_attention")
     local = {"rope_theta": config.get("rope_local_base_freq")} | sliding
     return _normalize(full | scaling, config, head_size), _normalize(local, config, head_size)
+
+
+def nest_by_layer_type(config: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Some versions of `transformers` saved one flat `rope_parameters` even for families that have two RoPEs.
+
+    It holds what was once `rope_scaling` and `rope_theta`, so only the layers without a window are scaled.
+    """
+    flat = config.get("rope_parameters")
+    if not flat or not isinstance(flat, dict) or flat.keys() & {"full_attention", "sliding_attention"}:
+        return config
+    theta = flat.get("rope_theta") or config.get("rope_theta")
+    return {**config, "rope_theta": theta, "rope_parameters": {"full_attention": flat}}
 
 
 def _normalize(nested: Rope, config: Mapping[str, Any], head_size: int) -> Rope:
@@ -95,8 +108,12 @@ def rope_table(rope: Rope, positions: int) -> npt.NDArray[np.float32]:
     frequencies, gain = _SCALINGS[rope["rope_type"]](rope, plain)
     # The angles are float32, as they were in training. Their cosines and sines are computed in float64, so that they
     # round to the same float32 bits on any machine.
-    angles = np.outer(np.arange(positions, dtype=np.float32), frequencies.astype(np.float32)).astype(np.float64)
-    return np.asarray(np.concatenate([np.cos(angles), np.sin(angles)], axis=1) * gain, np.float32)
+    table = np.empty((positions, 2 * len(frequencies)), np.float32)
+    for first in range(0, positions, _SLAB_ROWS):
+        rows = np.arange(first, min(first + _SLAB_ROWS, positions), dtype=np.float32)
+        angles = np.outer(rows, frequencies.astype(np.float32)).astype(np.float64)
+        table[first : first + _SLAB_ROWS] = np.concatenate([np.cos(angles), np.sin(angles)], axis=1) * gain
+    return table
 
 
 def _interpolate(rope: Rope, plain: Frequencies, interpolated_share: Frequencies) -> Frequencies:
@@ -116,17 +133,20 @@ def _yarn(rope: Rope, plain: Frequencies) -> tuple[Frequencies, float]:
         """Which pair of a head's elements rotates `turns` times over the trained length."""
         return len(plain) * math.log(rope[_TRAINED] / (turns * math.tau), rope["rope_theta"])
 
-    def gain(strength: float) -> float:
-        return 1 + 0.1 * strength * math.log(max(rope["factor"], 1))
-
     first, last = pair_index(rope.get("beta_fast", 32)), pair_index(rope.get("beta_slow", 1))
     if rope.get("truncate", True):
         first, last = math.floor(first), math.ceil(last)
     first, last = max(first, 0), min(last, 2 * len(plain) - 1)
     frequencies = _interpolate(rope, plain, (np.arange(len(plain), dtype=np.float64) - first) / (last - first or 1e-3))
     if rope.get("mscale") and rope.get("mscale_all_dim"):
-        return frequencies, rope.get("attention_factor", gain(rope["mscale"]) / gain(rope["mscale_all_dim"]))
-    return frequencies, rope.get("attention_factor", gain(1))
+        gain = yarn_gain(rope, rope["mscale"]) / yarn_gain(rope, rope["mscale_all_dim"])
+        return frequencies, rope.get("attention_factor", gain)
+    return frequencies, rope.get("attention_factor", yarn_gain(rope, 1))
+
+
+def yarn_gain(rope: Rope, strength: float) -> float:
+    """What YaRN multiplies a query and a key by, since attention spreads thinner over a longer context."""
+    return 1 + 0.1 * strength * math.log(max(rope["factor"], 1))
 
 
 def _longrope(rope: Rope, plain: Frequencies) -> tuple[Frequencies, float]:

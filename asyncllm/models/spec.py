@@ -9,6 +9,11 @@ from asyncllm.kvcache.groups.layout import PoolLayout
 from asyncllm.models.config import ModelConfig
 from asyncllm.models.cost import ModelCost
 from asyncllm.models.layers.attention import AttentionSpec
+from asyncllm.models.layers.ending import EndingSpec
+from asyncllm.models.layers.experts import ExpertsSpec
+from asyncllm.models.layers.experts_beside_mlp import ExpertsBesideMlpSpec
+from asyncllm.models.layers.latent_attention import LatentAttentionSpec
+from asyncllm.models.layers.layer_embeddings import LayerEmbeddingsSpec
 from asyncllm.models.layers.mlp import MlpSpec
 from asyncllm.models.layers.parts import FeedForwardSpec, MixerSpec
 
@@ -16,13 +21,18 @@ from asyncllm.models.layers.parts import FeedForwardSpec, MixerSpec
 class LayerSpec(NamedTuple):
     mixer: MixerSpec
     feed_forward: FeedForwardSpec
+    ending: FeedForwardSpec
 
 
 class ModelSpec:
     def __init__(self, config: ModelConfig) -> None:
         self.config = config
-        self.layers = [LayerSpec(AttentionSpec(config, index), MlpSpec(config)) for index in range(config.layers)]
-        self._parts = [part for layer in self.layers for part in (layer.mixer, layer.feed_forward)]
+        self.layers = [
+            LayerSpec(_mixer(config, index), _feed_forward(config, index), EndingSpec(config, index))
+            for index in range(config.layers)
+        ]
+        self.layer_embeddings = LayerEmbeddingsSpec(config) if config.layer_embedding_size else None
+        self._parts = [part for layer in self.layers for part in (layer.mixer, layer.feed_forward, layer.ending)]
         self._head_elements = config.vocab_size * config.hidden_size
 
     @property
@@ -33,8 +43,9 @@ class ModelSpec:
 
     @property
     def table_elements(self) -> int:
-        """The share of `matrix_elements` that the embedding and the head hold."""
-        return (1 if self.config.tied_embeddings else 2) * self._head_elements
+        """The share of `matrix_elements` that the embeddings and the head hold."""
+        per_layer = sum(matrix.elements for matrix in self.layer_embeddings.matrices) if self.layer_embeddings else 0
+        return (1 if self.config.tied_embeddings else 2) * self._head_elements + per_layer
 
     @property
     def cost(self) -> ModelCost:
@@ -42,7 +53,26 @@ class ModelSpec:
         for cost in costs:
             if cost.per_key:
                 per_key[cost.window or self.config.max_positions] += cost.per_key
-        return ModelCost(sum(cost.per_token for cost in costs), self._head_elements, tuple(per_key.items()))
+        experts = self.config.experts
+        return ModelCost(
+            sum(cost.per_token for cost in costs),
+            self._head_elements,
+            tuple(per_key.items()),
+            expert_weights=sum(cost.expert_weights for cost in costs),
+            chosen_share=experts.top_k / experts.count if experts else 1,
+        )
 
     def kv_layout(self, block_size: int, dtype: torch.dtype) -> PoolLayout:
         return PoolLayout([layer.mixer.cache for layer in self.layers], block_size, dtype)
+
+
+def _mixer(config: ModelConfig, layer: int) -> MixerSpec:
+    return LatentAttentionSpec(config, config.latent, layer) if config.latent else AttentionSpec(config, layer)
+
+
+def _feed_forward(config: ModelConfig, layer: int) -> FeedForwardSpec:
+    experts, mixture = config.experts, config.family.mixture
+    if not (experts and mixture and experts.layers[layer]):
+        return MlpSpec(config, layer)
+    routed = ExpertsSpec(config, experts, mixture)
+    return ExpertsBesideMlpSpec(MlpSpec(config, layer), routed) if mixture.beside_mlp else routed

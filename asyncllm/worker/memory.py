@@ -30,6 +30,7 @@ class PoolSettings(NamedTuple):
     nbytes: int | None  # `kv_cache_memory_bytes`
     utilization: float  # `gpu_memory_utilization`
     chunk_tokens: int  # 0 without a store
+    adapter_bytes: int = 0  # what the adapters' slots have set aside
 
 
 def estimate_weight_bytes(matrix_elements: int, weight_format: WeightFormat) -> int:
@@ -72,10 +73,15 @@ def count_blocks(
     allowed = min(int(settings.utilization * total), free)
     blocks = (allowed - used) // block_bytes
     if blocks < 1:
+        slots = (
+            f". The adapters' slots take {settings.adapter_bytes / GIB:.1f} GiB of that: lower --max-loras or "
+            "--max-lora-rank, or give --lora-target-modules"
+        )
         raise StartupError(
             f"too little device memory for a KV pool: the weights and a full step need "
             f"{used / GIB:.1f} GiB, and {allowed / GIB:.1f} of {total / GIB:.1f} GiB may be "
             f"used. Raise --gpu-memory-utilization, or lower --max-num-batched-tokens or --max-num-seqs"
+            + (slots if settings.adapter_bytes else "")
         )
     return blocks
 
