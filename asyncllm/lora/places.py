@@ -6,6 +6,7 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from asyncllm.lora.targets import HEAD, ExpertsTarget, LoraPair, Target, short_name
+from asyncllm.models.config import ModelConfig
 from asyncllm.models.decoder import Decoder
 from asyncllm.models.layers.forward_pass import Product
 from asyncllm.models.layers.latent_attention import LatentAttention
@@ -81,6 +82,14 @@ class Places:
         for stack, split in ((keys, _key_pairs), (values, _value_pairs)):
             own = partial(split, heads=heads, plain=plain)
             self.all.append(Place(stack, 0, stack.inputs, stack.outputs, name, name, heads, own))
+
+
+def unused_modules(config: ModelConfig) -> tuple[str, ...]:
+    """A layer that reads another's KV has no use for its own projections, though a checkpoint may have them."""
+    names = config.family.names
+    sharing = [index for index, layer in enumerate(config.attention) if layer.kv_layer is not None]
+    projections = (f"{names.layers}.{index}.{module}." for index in sharing for module in names.qkv[1:])
+    return *config.family.image_modules, *projections
 
 
 def _columns(modules: dict[str, int]) -> Iterator[tuple[str, int, int]]:

@@ -6,7 +6,7 @@ from collections.abc import Collection
 import torch
 from torch import Tensor
 
-from asyncllm.lora.places import Place, Places
+from asyncllm.lora.places import Place, Places, unused_modules
 from asyncllm.lora.room import check_room, choose_places
 from asyncllm.lora.tables import Tables
 from asyncllm.lora.targets import AdapterWeights, Targets
@@ -37,7 +37,7 @@ class AdapterStacks:
             dtype=ops.dtype,
             source=loader.source,
             embedding=family.names.embedding,
-            image_modules=family.image_modules,
+            unused_modules=unused_modules(config),
             transposed=family.transposed,
             on_cpu=ops.device.type == "cpu" and ops.name != "cuda",
         )

@@ -52,7 +52,7 @@ class Targets(NamedTuple):
     dtype: torch.dtype
     source: WeightSource
     embedding: str  # the embedding's short name
-    image_modules: tuple[str, ...]  # how the short names of the modules that text never passes through start
+    unused_modules: tuple[str, ...]  # how the short names of the modules that text never passes through start
     transposed: bool  # the layers' matrices are stored as [inputs, outputs]
     on_cpu: bool
 

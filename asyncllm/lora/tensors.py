@@ -35,9 +35,9 @@ def pair_keys(module: str, is_embedding: bool = False) -> tuple[str, str]:
 
 
 def match_tensors(keys: list[str], config: Mapping[str, Any], targets: Targets) -> Matched:
-    """Raises unless every tensor has a use, or belongs to a part of the model that only images pass through."""
+    """Raises unless every tensor has a use, or belongs to a part of the model that text never passes through."""
     matched, saved = Matched({}, {}, {}, {}), _saved_tables(config, targets)
-    keys = [key for key in keys if not short_name(key.removeprefix(PREFIX)).startswith(targets.image_modules)]
+    keys = [key for key in keys if not short_name(key.removeprefix(PREFIX)).startswith(targets.unused_modules)]
     left = set(keys)  # the tensors that are not matched yet
     for key in keys:
         module, marker, _ = key.removeprefix(PREFIX).partition(".lora_")

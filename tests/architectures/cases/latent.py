@@ -53,6 +53,7 @@ CASES = {
         | {"rope_scaling": _YARN | {"factor": 8, "original_max_position_embeddings": 64, "mscale_all_dim": 0.6}},
         respelt=True,
     ),
+    "deepseek_v3-dense": Case(SMALL | {"model_type": "deepseek_v3"}),  # by default the first three layers are
     "DeepSeek-V3": Case(
         _DEEPSEEK
         | {"q_lora_rank": 1536, "max_position_embeddings": 163840, "rms_norm_eps": 1e-6, "rope_theta": 10000}
