@@ -10,9 +10,9 @@ from safetensors.torch import load_file, save_file
 
 from asyncllm import AsyncLLM, StartupError
 from asyncllm.checkpoints.head_matrices import HeadMatrices
-from asyncllm.checkpoints.schemes.source import open_checkpoint
 from asyncllm.models.config import ModelConfig
 from asyncllm.models.latent_config import LatentConfig
+from asyncllm.models.stored import FolderModel
 from tests.architectures.harness import MAX_ERROR, engine_args, error_against_transformers
 from tests.lmcache_server import real_tcp_server, real_zmq_server
 from tests.oracle import finish, scored_tokens
@@ -88,7 +88,7 @@ def test_a_quantized_kv_b_proj(written, tmp_path, quantize, backend):
     save_file(tensors, model.folder / "model.safetensors")
     edit_config(model.folder, quantization_config=settings)
     assert error_against_transformers(model, backend=backend) < MAX_ERROR
-    heads = HeadMatrices(open_checkpoint(model.folder), module, 2, 192, 256, 512)
+    heads = HeadMatrices(FolderModel(model.folder).open_weights(), module, 2, 192, 256, 512)
     assert heads.quantized("v_b_proj.1", 256, 512), "the value half stays as small as it is stored"
 
 
