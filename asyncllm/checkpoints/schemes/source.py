@@ -11,7 +11,7 @@ from asyncllm.checkpoints.schemes.tensors import ModuleTensors
 from asyncllm.checkpoints.source import decoded
 from asyncllm.ops.formats.stored import QuantizedWeight
 
-_OTHER_NAMES_FOR_WEIGHT = ("qweight", "weight_packed")
+_OTHER_NAMES_FOR_WEIGHT = ("qweight", "weight_packed", "blocks")
 
 
 class QuantizedCheckpoint(Checkpoint):
