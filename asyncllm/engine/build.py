@@ -163,10 +163,10 @@ def _read_settings(
     defaults = choose_defaults(config, source, read_overrides(args.override_generation_config))
     startup.choose_context(args.max_model_len, config)
     _check_quantization(args, stored)
-    if args.kv_share_with_vllm and config.latent:
+    if args.kv_share_with_vllm and (config.latent or config.reorders_keys):
         raise StartupError(
-            f"can't share KV with vLLM for {config.family.model_type} models, whose latents it lays out in another "
-            "way: leave out kv_share_with_vllm"
+            f"can't share KV with vLLM for {config.family.model_type} models, whose KV it lays out in another way: "
+            "leave out kv_share_with_vllm"
         )
     if args.tokenizer or args.tokenizer_revision:
         stored = find_tokenizer(args.tokenizer or args.model, args.tokenizer_revision, access)

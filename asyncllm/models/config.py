@@ -9,9 +9,9 @@ from typing import Any, Literal, Self
 from asyncllm.checkpoints.files import read_json
 from asyncllm.models.attention_config import AttentionConfig
 from asyncllm.models.experts import ExpertsConfig, read_experts
-from asyncllm.models.families import FAMILIES, MULTIMODAL
-from asyncllm.models.families.family import OPTIONS, Family, Multimodal, Settings
-from asyncllm.models.fields import CONFIG_FIELDS, GENERATION_FIELDS
+from asyncllm.models.families.family import Family, Settings
+from asyncllm.models.family_settings import ACTIVATION_NAMES, read_settings
+from asyncllm.models.fields import GENERATION_FIELDS
 from asyncllm.models.latent_config import LatentConfig
 from asyncllm.models.pooling import PoolingConfig
 from asyncllm.models.rope import Rope, for_context, read_ropes, short_context
@@ -27,7 +27,6 @@ _SAMPLING_DEFAULTS = {
     "repetition_penalty": "repetition_penalty",
     "max_new_tokens": "max_tokens",
 }
-_ACTIVATIONS = {"silu": "silu", "swish": "silu", "gelu_pytorch_tanh": "gelu", "gelu_new": "gelu", "gelu_fast": "gelu"}
 
 # The fields of ModelConfig that shape the KV. Their names are part of every stored chunk's key, so never rename one.
 KV_KEY_FIELDS = (
@@ -96,7 +95,7 @@ class ModelConfig:
     @classmethod
     def from_settings(cls, stored: Settings, generation: Settings | None, pooling: PoolingConfig) -> Self:
         """`stored` is what config.json holds, and `generation` what generation_config.json does, if there is one."""
-        family, config = _read_settings(stored)
+        family, config = read_settings(stored)
         # Older checkpoints keep their generation settings in config.json.
         generation_file = "config.json" if generation is None else "generation_config.json"
         generation = config if generation is None else generation
@@ -141,7 +140,7 @@ class ModelConfig:
             kv_heads=kv_heads,
             head_size=head_size,
             norm_eps=number("rms_norm_eps", 1e-6),
-            activation=_ACTIVATIONS[config.get("hidden_act", "silu")],
+            activation=ACTIVATION_NAMES[config.get("hidden_act", "silu")],
             attention_scale=scale,
             attention_cap=number("attn_logit_softcapping", 0),
             windows=windows,
@@ -170,6 +169,19 @@ class ModelConfig:
         return self.hidden_size**0.5 if self.family.scales_embedding else self.embedding_multiplier or 1
 
     @property
+    def reorders_keys(self) -> bool:
+        """Whether the elements of a cached key are in another order than the model's own."""
+        return any(layer.rope_pairs == "neighbours" for layer in self.attention)
+
+    @property
+    def unused_modules(self) -> tuple[str, ...]:
+        """How the names start of the modules that a checkpoint may have, but that text never passes through."""
+        names = self.family.names
+        sharing = [index for index, layer in enumerate(self.attention) if layer.kv_layer is not None]
+        of_kv = (f"{names.layers}.{index}.{module}." for index in sharing for module in names.qkv[1:])
+        return (*self.family.image_modules, *of_kv)
+
+    @property
     def is_plain_llama(self) -> bool:
         if self.experts or self.latent:
             return False
@@ -190,54 +202,6 @@ class ModelConfig:
         # Unless the family changes it, each layer's attention follows from the other settings.
         settings["attention"] = self.family.attention and [layer.describe() for layer in self.attention]
         return json.dumps({name: value for name, value in settings.items() if value}, sort_keys=True).encode()
-
-
-def _read_settings(stored: Settings) -> tuple[Family, Settings]:
-    """The model's family, and its settings under Llama's names, with the defaults filled in and nulls removed."""
-    family = _find_family(stored)
-    text_model = stored.get("text_config")
-    config = {**stored, **(text_model if isinstance(text_model, dict) else {})}
-    # Options that this family doesn't read are dropped. partial_rotary_factor is kept so that `read` can refuse it,
-    # because other engines apply it to any family.
-    ignored = set(OPTIONS) - {*family.options, "partial_rotary_factor"}
-    ignored |= {"rope_parameters"} if config.get("rope_parameters") is None else set()  # null asks for the default
-    config = {**family.defaults, **{name: config[name] for name in config.keys() - ignored}, **family.fixed}
-    config |= {ours: config[theirs] for ours, theirs in family.aliases.items() if config.get(theirs) is not None}
-    config = dict(family.respell({name: value for name, value in config.items() if value is not None}))
-    if config.get("hidden_act", "silu") not in list(_ACTIVATIONS):
-        raise StartupError(
-            f"hidden_act {config['hidden_act']!r} is not supported; these are: {', '.join(_ACTIVATIONS)}"
-        )
-    if refusal := (CONFIG_FIELDS | family.fields).refusal("config.json", config):
-        raise StartupError(refusal)
-    return family, config
-
-
-def _find_family(config: Settings) -> Family:
-    """A decoder that was saved without a head is accepted. One with another head, such as a reward model, is not."""
-    architectures, model_type = config.get("architectures"), config.get("model_type")
-    architecture = str(architectures[0]) if isinstance(architectures, list) and architectures else None
-    for name, family in FAMILIES.items():
-        if architecture in (name, family.bare_architecture) or (not architecture and model_type == family.model_type):
-            # `transformers` picks the model by its type and vLLM by its architecture, so the two must agree.
-            # A multimodal model's type is that of its text model without "_text".
-            matching_types = (None, family.model_type, family.model_type.removesuffix("_text"), *family.other_types)
-            if model_type not in matching_types:
-                raise StartupError(f"config.json: model_type {model_type!r} and architecture {architecture!r} disagree")
-            return family
-    for name, multimodal in MULTIMODAL.items():
-        if architecture in (name, None) and model_type == multimodal.model_type:
-            return _find_text_family(multimodal, config.get("text_config"))
-    supported = ", ".join([*FAMILIES, *MULTIMODAL])
-    raise StartupError(f"architecture {architecture or model_type!r} is not supported; these are: {supported}")
-
-
-def _find_text_family(multimodal: Multimodal, text_config: object) -> Family:
-    if not isinstance(text_config, dict):
-        raise StartupError(f"config.json: a {multimodal.model_type} model needs a text_config")
-    types = [family.model_type for family in multimodal.text_families]
-    settings = CheckedSettings({"model_type": types[0], **text_config}, {"model_type": "text_config's model_type"})
-    return multimodal.text_families[types.index(settings.choice("model_type", types))]
 
 
 def _read_attention(family: Family, settings: CheckedSettings, layer: int, usual: AttentionConfig) -> AttentionConfig:
@@ -269,7 +233,8 @@ def _has_windows(family: Family, config: Settings, layers: int) -> list[bool]:
         return [False] * layers
     if (kinds := config.get("layer_types")) is None:
         return [family.has_window(config, layer) for layer in range(layers)]
-    if len(kinds) != layers or not all(kind in ("full_attention", "sliding_attention") for kind in kinds):
+    known = ("full_attention", "sliding_attention")
+    if not isinstance(kinds, list) or len(kinds) != layers or not all(kind in known for kind in kinds):
         raise StartupError(f"config.json: layer_types must be full_attention or sliding_attention, {layers} times")
     return [kind == "sliding_attention" for kind in kinds]
 

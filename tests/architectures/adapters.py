@@ -29,7 +29,11 @@ def write_adapter(folder, written, seed=0, **options):
     base, generator = copy.deepcopy(written.reference), torch.Generator().manual_seed(seed)
     names = [name for name, _ in base.named_parameters()]
     parameters = [end for end in STACKED + ROUTERS if any(name.endswith(f".{end}") for name in names)]
-    options = {"target_modules": linear_modules(base), "target_parameters": parameters, "lora_alpha": 12} | options
+    if "target_modules" not in options:
+        # PEFT shortens a long list of modules as it saves, and then doubles this rank and alpha as it loads.
+        options |= {"target_modules": linear_modules(base), "alpha_pattern": {r".*\.gate_up_proj": 24}}
+        options |= {"rank_pattern": {r".*\.gate_up_proj": 2 * options.get("r", 8)}}
+    options = {"target_parameters": parameters, "lora_alpha": 12} | options
     with warnings.catch_warnings(action="ignore"), torch.no_grad():
         adapted = get_peft_model(base, LoraConfig(**options))
         for name, parameter in adapted.named_parameters():

@@ -38,12 +38,12 @@ def test_every_module_of_each_family(written, tmp_path, name):
     assert_agrees_with_peft(written(name), [write_adapter(tmp_path, written(name))])
 
 
-@pytest.mark.parametrize("backend", ["cpu", "reference"])
+@pytest.mark.parametrize("backend", ["auto", "reference"])
 def test_one_part_at_a_time_through_two_slots(written, tmp_path, backend):
     """So a slot must keep nothing of the adapter before. A lone stacked tensor has the same keys whichever it is."""
     patterns = {"rank_pattern": {"gate_up_proj": 20, "gate.weight": 3, "gate": 1}, "alpha_pattern": {"down_proj": 30}}
     options = [
-        patterns | {"use_rslora": True},
+        patterns | {"target_modules": ["q_b_proj"], "use_rslora": True},
         {"target_modules": [], "target_parameters": STACKED[:1]},
         {"target_modules": ["kv_b_proj"], "target_parameters": [], "r": 17},
         {"target_modules": [], "target_parameters": STACKED[1:]},
@@ -98,7 +98,7 @@ def test_pairs_for_the_keys_of_a_layer_that_shares_anothers_are_ignored(written,
 @pytest.mark.parametrize("name", ["deepseek_v3", "gpt_oss"])
 def test_the_same_bits_alone_mixed_chunked_and_preempted(written, tmp_path, name):
     model = written(name)
-    folders = [*(write_adapter(tmp_path / str(rank), model, rank, r=rank) for rank in (4, 20, 16)), None]
+    folders = [*(write_adapter(tmp_path / str(rank), model, rank, r=rank) for rank in (4, 10, 8)), None]
     prompts, args = [random_prompt(seed, 30 + seed) for seed in range(4)], engine_args(model, dtype="bfloat16")
 
     def scores(**others):

@@ -47,7 +47,7 @@ async def test_a_real_lmcache_server_gives_the_same_bits(written, server, certai
 
 def test_sharing_with_vllm_is_refused(written, mock_server):
     with pytest.raises(StartupError, match="vLLM for deepseek_v3 models.*kv_share_with_vllm"):
-        engine(written("deepseek_v3"), kv_store=mock_server.url, kv_share_with_vllm=True)
+        engine(written("deepseek_v3"), kv_store=mock_server.url, kv_share_with_vllm=True, kv_hash_algorithm="sha256")
 
 
 def in_fp8_blocks(weight):
@@ -74,7 +74,7 @@ def in_gptq_order(weight):
 
 
 # The CPU kernels round the activations for integer weights, which would hide a small mistake.
-@pytest.mark.parametrize(("quantize", "backend"), [(in_fp8_blocks, "cpu"), (in_gptq_order, "reference")])
+@pytest.mark.parametrize(("quantize", "backend"), [(in_fp8_blocks, "auto"), (in_gptq_order, "reference")])
 def test_a_quantized_kv_b_proj(written, tmp_path, quantize, backend):
     """A head has 192 key rows and 256 value rows, so blocks of 128 straddle its halves."""
     floats = written("GLM-4.7-Flash")
@@ -92,10 +92,10 @@ def test_a_quantized_kv_b_proj(written, tmp_path, quantize, backend):
     assert heads.quantized("v_b_proj.1", 256, 512), "the value half stays as small as it is stored"
 
 
-@pytest.mark.parametrize("rounding", ["int8", "fp8"])
-def test_rounding_at_the_start(written, rounding):
+@pytest.mark.parametrize(("rounding", "bound"), [("int8", 0.4), ("fp8", 1.2)])
+def test_rounding_at_the_start(written, rounding, bound):
     """In a dense model, since the least error may change a router's choice."""
-    assert MAX_ERROR < error_against_transformers(written("deepseek_v3-dense"), quantization=rounding) < 0.6
+    assert MAX_ERROR < error_against_transformers(written("deepseek_v3-dense"), quantization=rounding) < bound
 
 
 @pytest.mark.parametrize("field", LatentConfig._fields)

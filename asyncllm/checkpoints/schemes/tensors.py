@@ -13,13 +13,14 @@ _FOR_ACTIVATIONS = {
     *("activation_scale", "input_scale_ub", "q_scale", "k_scale", "v_scale", "kv_scale", "k_bias", "v_bias"),
     *("input_quantizer._amax", "output_quantizer._amax"),
 }
+_READ_AS_FLOATS = {"weight", "bias", "e_score_correction_bias"}  # the last is a router's
 
 
 class ModuleTensors:
     def __init__(self, checkpoint: Checkpoint, module: str, outputs: int, inputs: int) -> None:
         self.name, self.outputs, self.inputs = module, outputs, inputs
         self._checkpoint, self._parts = checkpoint, checkpoint.parts_of(module)
-        self._unused = self._parts - {"weight", "bias", *_FOR_ACTIVATIONS}
+        self._unused = self._parts - _READ_AS_FLOATS - _FOR_ACTIVATIONS
 
     def __contains__(self, part: str) -> bool:
         return part in self._parts
