@@ -19,13 +19,13 @@ def read_experts(reader: PairReader, modules: Sequence[ExpertModule], target: Ex
     """For each projection that the adapter changes: A of `[experts, rank, inputs]`, B of `[experts, outputs, rank]`."""
     own: dict[str, dict[int, LoraPair]] = defaultdict(dict)
     stacked: list[tuple[str, LoraPair]] = []
-    for module, index, projection in modules:
-        if index is None:
+    for module, expert, projection in modules:
+        if expert is None:
             stacked += _read_stacked(reader, module, target)
-        elif index in own[projection]:
+        elif expert in own[projection]:
             raise ValueError(f"{module} has a second pair, under another name")
         else:
-            own[projection][index] = reader.of_module(module, target.projections[projection])
+            own[projection][expert] = reader.of_module(module, target.projections[projection])
     found = [*stacked, *((projection, _stack(pairs, target.experts)) for projection, pairs in own.items())]
     if len(pairs := dict(found)) < len(found):
         raise ValueError(f"it has two pairs for one projection of the experts, at {modules[0].name}")

@@ -4,6 +4,7 @@ import copy
 import json
 import warnings
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from safetensors.torch import load_file, save_file
@@ -17,30 +18,35 @@ STACKED = ["experts.gate_up_proj", "experts.down_proj"]
 ROUTERS = ["mlp.gate.weight", "mlp.router.weight"]
 
 
+class Trained(NamedTuple):
+    folder: str
+    reference: torch.nn.Module
+
+
 def linear_modules(model):
     """Their whole names, so that PEFT takes none for a part of the experts."""
     return [name for name, one in model.named_modules() if isinstance(one, torch.nn.Linear) and name != "lm_head"]
 
 
 def write_adapter(folder, written, seed=0, **options):
-    """`options` go to PEFT. By default it targets every linear module, the routers and the stacked experts."""
+    """`options` go to PEFT. By default it targets every linear module, the routers and the stacked experts.
+
+    The reference is the model that saved the adapter, since PEFT can't load all that it saves: it may double a rank, or
+    drop the pairs of Laguna's shared expert.
+    """
     from peft import LoraConfig, get_peft_model
 
     base, generator = copy.deepcopy(written.reference), torch.Generator().manual_seed(seed)
     names = [name for name, _ in base.named_parameters()]
     parameters = [end for end in STACKED + ROUTERS if any(name.endswith(f".{end}") for name in names)]
-    if "target_modules" not in options:
-        # PEFT shortens a long list of modules as it saves, and then doubles this rank and alpha as it loads.
-        options |= {"target_modules": linear_modules(base), "alpha_pattern": {r".*\.gate_up_proj": 24}}
-        options |= {"rank_pattern": {r".*\.gate_up_proj": 2 * options.get("r", 8)}}
-    options = {"target_parameters": parameters, "lora_alpha": 12} | options
+    options = {"target_modules": linear_modules(base), "target_parameters": parameters, "lora_alpha": 12} | options
     with warnings.catch_warnings(action="ignore"), torch.no_grad():
         adapted = get_peft_model(base, LoraConfig(**options))
         for name, parameter in adapted.named_parameters():
             if "lora_" in name:
                 parameter.copy_(torch.randn(parameter.shape, generator=generator) * 0.08)
         adapted.save_pretrained(folder, save_embedding_layers=False)
-    return str(folder)
+    return Trained(str(folder), adapted.eval())
 
 
 def write_by_expert(folder, written, ranks, **options):
@@ -68,10 +74,8 @@ def edit_adapter(folder, tensors=lambda tensors: tensors, **options):
 def load_peft(written, folder):
     from peft import PeftModel
 
-    if folder is None:
-        return written.reference
     with warnings.catch_warnings(action="ignore"):
-        return PeftModel.from_pretrained(copy.deepcopy(written.reference), folder, torch_device="cpu").eval()
+        return Trained(folder, PeftModel.from_pretrained(copy.deepcopy(written.reference), folder).eval())
 
 
 def run_adapters(written, folders, **others):
@@ -80,7 +84,8 @@ def run_adapters(written, folders, **others):
     return run_mixed(written.folder, [written.prompt[:40]] * len(folders), folders, args, **WHOLE_ROWS, max_tokens=3)
 
 
-def assert_agrees_with_peft(written, folders, **others):
-    for folder, output in zip([*folders, None], run_adapters(written, [*folders, None], **others), strict=True):
-        assert max_error(load_peft(written, folder), output) < MAX_ERROR
-        assert folder is None or max_error(written.reference, output) > 20 * MAX_ERROR
+def assert_agrees_with_peft(written, adapters, **others):
+    *outputs, plain = run_adapters(written, [*(adapter.folder for adapter in adapters), None], **others)
+    assert max_error(written.reference, plain) < MAX_ERROR
+    for adapter, output in zip(adapters, outputs, strict=True):
+        assert max_error(adapter.reference, output) < MAX_ERROR < max_error(written.reference, output) / 20

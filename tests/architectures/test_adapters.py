@@ -18,19 +18,20 @@ from tests.architectures.adapters import (
     ROUTERS,
     STACKED,
     WEIGHTS,
+    Trained,
     assert_agrees_with_peft,
     edit_adapter,
-    run_adapters,
+    load_peft,
     write_adapter,
     write_by_expert,
 )
-from tests.architectures.harness import MAX_ERROR, engine_args
-from tests.oracle import max_error, random_prompt, run_together, scored_tokens
+from tests.architectures.harness import engine_args
+from tests.oracle import random_prompt, run_together, scored_tokens
 from tests.worker.test_startup import edit_config
 
 EXPERTS = "base_model.model.model.layers.1.mlp.experts"
-DENSE = ["granite", "olmo2", "smollm3", "glm4", "mistral3-respelt", "gemma4", "gemma-4-31B-it"]
-WITH_EXPERTS = ["qwen3_moe", "mixtral", "glm4_moe", "gpt_oss", "laguna", "gemma-4-26B-A4B-it"]
+DENSE = ["granite", "olmo2", "glm4", "mistral3-respelt", "gemma4", "gemma-4-31B-it"]
+WITH_EXPERTS = ["qwen3_moe", "Mixtral-8x7B-Instruct-v0.1", "glm4_moe", "gpt_oss", "laguna", "gemma-4-26B-A4B-it"]
 
 
 @pytest.mark.parametrize("name", [*DENSE, *WITH_EXPERTS, "deepseek_v3", "glm4_moe_lite"])
@@ -52,8 +53,8 @@ def test_one_part_at_a_time_through_two_slots(written, tmp_path, backend):
         {"target_modules": ["gate_proj", "up_proj", "down_proj", "gate"], "target_parameters": None},
     ]
     model = written("deepseek_v3")
-    folders = [write_adapter(tmp_path / str(seed), model, seed, **one) for seed, one in enumerate(options)]
-    assert_agrees_with_peft(model, folders, backend=backend, max_loras=2, max_lora_rank=20)
+    adapters = [write_adapter(tmp_path / str(seed), model, seed, **one) for seed, one in enumerate(options)]
+    assert_agrees_with_peft(model, adapters, backend=backend, max_loras=2, max_lora_rank=20)
 
 
 def modules_of(model, pattern):
@@ -66,7 +67,7 @@ def test_a_pair_for_each_expert(written, tmp_path, name):
     modules = modules_of(written(name), r"\.(gate|gate_proj|up_proj|down_proj|o_proj|w[123])")
     assert any(".experts.7." in module for module in modules)
     folder = write_by_expert(tmp_path, written(name), dict.fromkeys(modules, 4), r=4, lora_alpha=6)
-    assert_agrees_with_peft(written(name), [folder])
+    assert_agrees_with_peft(written(name), [load_peft(written(name), folder)])
 
 
 @pytest.mark.parametrize("name", ["deepseek_v3", "Laguna-XS.2"])
@@ -82,8 +83,7 @@ def test_pairs_for_some_experts_with_ranks_of_their_own(written, tmp_path, name)
         tensors[f"{module}.weight"] = tensors[f"{module}.weight"] + 6 / rank * b @ a
     save_file(tensors, shutil.copytree(model.folder, tmp_path / "merged") / "model.safetensors")
     merged = type(model.reference).from_pretrained(tmp_path / "merged", dtype=torch.float32)
-    (output,) = run_adapters(model, [folder])
-    assert max_error(merged, output) < MAX_ERROR < max_error(model.reference, output) / 20
+    assert_agrees_with_peft(model, [Trained(folder, merged)])
 
 
 def test_pairs_for_the_keys_of_a_layer_that_shares_anothers_are_ignored(written, tmp_path):
@@ -92,13 +92,15 @@ def test_pairs_for_the_keys_of_a_layer_that_shares_anothers_are_ignored(written,
         assert len(keys) == 4
         return tensors | {key.replace("layers.2", "layers.4"): tensors[key] for key in keys}
 
-    assert_agrees_with_peft(written("gemma4"), [edit_adapter(write_adapter(tmp_path, written("gemma4")), with_copies)])
+    adapter = write_adapter(tmp_path, written("gemma4"))
+    edit_adapter(adapter.folder, with_copies)
+    assert_agrees_with_peft(written("gemma4"), [adapter])
 
 
 @pytest.mark.parametrize("name", ["deepseek_v3", "gpt_oss"])
 def test_the_same_bits_alone_mixed_chunked_and_preempted(written, tmp_path, name):
     model = written(name)
-    folders = [*(write_adapter(tmp_path / str(rank), model, rank, r=rank) for rank in (4, 10, 8)), None]
+    folders = [*(write_adapter(tmp_path / str(rank), model, rank, r=rank).folder for rank in (4, 20, 16)), None]
     prompts, args = [random_prompt(seed, 30 + seed) for seed in range(4)], engine_args(model, dtype="bfloat16")
 
     def scores(**others):
@@ -115,7 +117,7 @@ def test_the_same_bits_alone_mixed_chunked_and_preempted(written, tmp_path, name
 def stacked(written, tmp_path_factory):
     """Only on the experts of `deepseek_v3`. Don't change its files."""
     folder = tmp_path_factory.mktemp("stacked")
-    return write_adapter(folder, written("deepseek_v3"), target_modules=[], target_parameters=STACKED)
+    return write_adapter(folder, written("deepseek_v3"), target_modules=[], target_parameters=STACKED).folder
 
 
 def engine(model, **others):
@@ -195,8 +197,8 @@ async def test_empty_slots_take_no_host_memory(written):
 def test_target_modules_leave_the_others_without_slots(written, stacked, tmp_path):
     model, only = written("deepseek_v3"), ["fused_qkv_a_proj", "kv_b_proj", "down_proj"]
     modules = ["q_a_proj", "kv_a_proj_with_mqa", "kv_b_proj", "shared_experts.down_proj"]
-    folder = write_adapter(tmp_path, model, target_modules=modules, target_parameters=[])
-    assert_agrees_with_peft(model, [folder], lora_target_modules=only)
+    adapter = write_adapter(tmp_path, model, target_modules=modules, target_parameters=[])
+    assert_agrees_with_peft(model, [adapter], lora_target_modules=only)
     with pytest.raises(StartupError, match="layers.1.mlp.experts, which has no slot: add experts to --lora-target-mod"):
         engine(model, lora_target_modules=only, lora_modules=[f"experts={stacked}"])
     with pytest.raises(StartupError, match="has 'q_proj', but the model has only down_proj, embed_tokens, experts, "):

@@ -6,7 +6,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from asyncllm import AsyncLLM, LoRARequest, StartupError, VLLMValidationError
+from tests.adapters import write_adapter
 from tests.engine.helpers import PROMPT, bits, run
+from tests.families import write_family
 
 QUERY = "base_model.model.model.layers.0.self_attn.q_proj"
 A, B = f"{QUERY}.lora_A.weight", f"{QUERY}.lora_B.weight"
@@ -67,6 +69,14 @@ async def test_tensors(engine, own_folder, change, cause):
     file = own_folder / "adapter_model.safetensors"
     save_file({key: one.clone() for key, one in change(load_file(file)).items()}, file)
     await check_refused(engine, own_folder, cause)
+
+
+def test_a_transposed_weight_as_a_target_parameter(tmp_path):
+    """It is square, so its pair would fit."""
+    model = write_family(tmp_path / "model", "gpt2")
+    folder = write_adapter(tmp_path / "adapter", model, targets=["c_fc"], target_parameters=["attn.c_proj.weight"])
+    with pytest.raises(StartupError, match="attn.c_proj.weight, which is stored transposed"):
+        AsyncLLM(model, device="cpu", enable_lora=True, lora_modules=[f"bad={folder}"])
 
 
 async def test_files_and_rank(engine, own_folder):
