@@ -199,7 +199,7 @@ def test_target_modules_leave_the_others_without_slots(written, stacked, tmp_pat
     modules = ["q_a_proj", "kv_a_proj_with_mqa", "kv_b_proj", "shared_experts.down_proj"]
     adapter = write_adapter(tmp_path, model, target_modules=modules, target_parameters=[])
     assert_agrees_with_peft(model, [adapter], lora_target_modules=only)
-    with pytest.raises(StartupError, match="layers.1.mlp.experts, which has no slot: add experts to --lora-target-mod"):
+    with pytest.raises(StartupError, match=r"layers.1.mlp.experts, which has no slot: add experts to --lora-target"):
         engine(model, lora_target_modules=only, lora_modules=[f"experts={stacked}"])
     with pytest.raises(StartupError, match="has 'q_proj', but the model has only down_proj, embed_tokens, experts, "):
         engine(model, lora_target_modules="q_proj")

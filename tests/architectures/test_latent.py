@@ -46,7 +46,7 @@ async def test_a_real_lmcache_server_gives_the_same_bits(written, server, certai
 
 
 def test_sharing_with_vllm_is_refused(written, mock_server):
-    with pytest.raises(StartupError, match="vLLM for deepseek_v3 models.*kv_share_with_vllm"):
+    with pytest.raises(StartupError, match=r"vLLM for deepseek_v3 models.*kv_share_with_vllm"):
         engine(written("deepseek_v3"), kv_store=mock_server.url, kv_share_with_vllm=True, kv_hash_algorithm="sha256")
 
 

@@ -75,7 +75,7 @@ def test_a_transposed_weight_as_a_target_parameter(tmp_path):
     """It is square, so its pair would fit."""
     model = write_family(tmp_path / "model", "gpt2")
     folder = write_adapter(tmp_path / "adapter", model, targets=["c_fc"], target_parameters=["attn.c_proj.weight"])
-    with pytest.raises(StartupError, match="attn.c_proj.weight, which is stored transposed"):
+    with pytest.raises(StartupError, match=r"attn.c_proj.weight, which is stored transposed"):
         AsyncLLM(model, device="cpu", enable_lora=True, lora_modules=[f"bad={folder}"])
 
 
