@@ -1,123 +1,14 @@
-import random
-from functools import partial
 
 import pytest
 
 from asyncllm.engine.scheduling.sequence import State
 from asyncllm.worker.messages import PENDING_TOKEN
-from tests.engine.scheduling.simulation import VOCABULARY, Oracle, Simulation, SlowGuide, SlowOffload, expected_tokens
+from tests.engine.scheduling.simulation import Simulation, SlowOffload, expected_tokens
+from tests.engine.scheduling.storm import storm
 
 
 def ids(step):
     return [planned.sequence_id for planned in step.inputs]
-
-
-class Stingy:
-    """A pacer that gives a prompt any number of rows, or none."""
-
-    def __init__(self, rng):
-        self._rng = rng
-
-    def cutter(self, streams, joining):
-        assert streams
-        return lambda start, rows, scored: self._rng.randint(0, rows)
-
-
-def late_guides(sequences):
-    return [sequence.guide for sequence in sequences if sequence.guide and sequence.guide.is_late]
-
-
-def storm(seed):
-    """Arrivals, aborts, loads, drafts, late masks, cuts and resets on too small a pool. Returns what it exercised."""
-    rng = random.Random(seed)
-    block_size, num_blocks, sequences = rng.choice([1, 2, 4]), rng.randint(6, 16), rng.randint(1, 6)
-    capacity = block_size * num_blocks
-    simulation = Simulation(
-        num_blocks,
-        prefix_caching=rng.random() < 0.8,
-        chunked_prefill=rng.random() < 0.8,
-        rows=rng.choice([6, 16, 64]),
-        sequences=sequences,
-        logit_rows=sequences + rng.randint(0, 3),
-        block_size=block_size,
-    )
-    scheduler = simulation.scheduler
-    offload = SlowOffload(simulation, rng.randint(1, 5), tails=rng.random() < 0.6) if rng.random() < 0.6 else None
-    if rng.random() < 0.6:
-        scheduler._drafter = Oracle(partial(expected_tokens, stops=False), seed)
-    if rng.random() < 0.4:
-        scheduler.pacer = Stingy(rng)
-    stems = [[rng.randrange(VOCABULARY) for _ in range(capacity)] for _ in range(3)]
-    added, aborted = [], set()
-
-    for _ in range(400):
-        move = rng.random()
-        if move < 0.1:
-            prompt = rng.choice(stems)[: rng.randint(1, rng.choice([3, capacity]))]
-            prompt[-1] = rng.choice([prompt[-1], 1])
-            sequence = simulation.add(
-                prompt,
-                max_tokens := rng.randint(1, capacity - len(prompt) + 1),
-                min_tokens=rng.choice([0, rng.randint(0, max_tokens)]),
-                priority=rng.randint(0, 1),
-                cache_salt=rng.choice([None, None, "other"]),
-                ignore_eos=rng.random() < 0.6,
-                prompt_logprobs=0 if rng.random() < 0.15 else None,
-                skip_reading_prefix_cache=rng.random() < 0.05,
-                skip_writing_prefix_cache=rng.random() < 0.05,
-                repetition_penalty=1.5 if rng.random() < 0.1 else 1,
-                guide=SlowGuide(rng) if rng.random() < 0.15 else None,
-            )
-            added.append(sequence)
-        elif move < 0.13 and added:
-            victim = rng.choice(scheduler.running if scheduler.running and rng.random() < 0.5 else added)
-            if victim.state is not State.FINISHED:
-                scheduler.finish(victim)
-                aborted.add(victim)
-        elif move < 0.14:
-            scheduler.reset_prefix_cache(preempt=rng.random() < 0.5)
-        elif move < 0.25 and offload and offload.offers:
-            race = rng.choice(list(offload.offers))
-            for span in rng.sample(offload.offers[race], min(len(offload.offers[race]), 1)):
-                offload.arrive(race, span)
-        elif move < 0.33 and offload and offload.scatters:
-            offload.settle(rng.randrange(len(offload.scatters)), sound=rng.random() < 0.8)
-        elif move < 0.37 and offload:
-            offload.now += 0.02
-        elif move < 0.42 and (late := late_guides(added)):
-            rng.choice(late).arrive()
-        elif move < 0.7:
-            simulation.plan()
-        elif simulation.in_flight:
-            simulation.complete()
-        simulation.check_writers()
-        simulation.spoils_drafts = rng.random() < 0.05
-
-    simulation.run()
-    while (late := late_guides(added)) or (offload and (offload.offers or offload.scatters)):
-        late[0].arrive() if late else offload.settle() if offload.scatters else offload.deliver()
-        simulation.run()
-
-    for sequence in added:
-        assert sequence.state is State.FINISHED
-        assert not sequence.guide or sequence.guide.is_closed
-        expected = expected_tokens(sequence)
-        assert sequence.tokens == (expected[: len(sequence.tokens)] if sequence in aborted else expected)
-        assert sequence.local_tokens + sequence.remote_tokens < sequence.prompt_length
-        if sequence.params.prompt_logprobs is not None and sequence not in aborted:
-            assert [score.token for score in sequence.prompt_logprobs] == expected[1 : sequence.prompt_length]
-    assert (scheduler.running, scheduler.num_waiting, simulation.pool.held) == ([], 0, 0)
-    assert sorted(simulation.pool.take(num_blocks)) == list(range(num_blocks))
-    return {
-        "preemptions": scheduler.preemptions,
-        "aborts": len(aborted),
-        "accepted drafts": simulation.accepted,
-        "rejected drafts": simulation.rejected,
-        "deferred rows": simulation.deferred,
-        "local hits": sum(sequence.local_tokens > 0 for sequence in added),
-        "offload hits": sum(sequence.remote_tokens > 0 for sequence in added),
-        "pending rows": sum(planned.tokens[0] == PENDING_TOKEN for step in simulation.history for planned in step),
-    }
 
 
 @pytest.mark.parametrize("first_seed", range(0, 200, 50))
