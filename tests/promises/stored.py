@@ -29,6 +29,21 @@ CASES = {
     "int8": {"dtype": "bfloat16", "quantization": "int8"},
     "salt": {"dtype": "bfloat16", "cache_salt": "tenant é"},
     "adapter": {"dtype": "bfloat16", "cache_salt": "tenant é", "enable_lora": True},
+    "mistral": {"dtype": "bfloat16"},
+    "gemma2": {"dtype": "bfloat16"},
+    "gemma3": {"dtype": "bfloat16"},
+}
+# The cases that have a model of their own, whose window is shorter than a chunk.
+_GEMMA = {"num_hidden_layers": 4, "sliding_window": 12, "query_pre_attn_scalar": 8}
+WINDOWED = {
+    "mistral": {"architectures": ["MistralForCausalLM"], "model_type": "mistral", "sliding_window": 12},
+    "gemma2": {"architectures": ["Gemma2ForCausalLM"], "model_type": "gemma2", **_GEMMA},
+    "gemma3": {
+        "architectures": ["Gemma3ForCausalLM"],
+        "model_type": "gemma3_text",
+        "sliding_window_pattern": 3,
+        **_GEMMA,
+    },
 }
 CONFIG = {
     "architectures": ["LlamaForCausalLM"],
@@ -74,13 +89,31 @@ def write_checkpoint(folder):
     return folder
 
 
+def write_windowed(folder, case, **overrides):
+    config = CONFIG | WINDOWED[case] | overrides
+    write_tiny_llama(folder, **config)
+    (folder / "config.json").write_text(json.dumps(config))
+    shapes = {name: tensor.shape for name, tensor in load_file(folder / "model.safetensors").items()}
+    norms = {"pre_feedforward_layernorm": 32, "post_feedforward_layernorm": 32} if "gemma" in case else {}
+    norms |= {"self_attn.q_norm": 8, "self_attn.k_norm": 8} if case == "gemma3" else {}
+    for layer in range(config["num_hidden_layers"]):
+        shapes |= {f"model.layers.{layer}.{name}.weight": (size,) for name, size in norms.items()}
+    save_file({name: hashed(name, *shape) for name, shape in shapes.items()}, folder / "model.safetensors")
+    return folder
+
+
+def write_model(folder, case):
+    return write_windowed(folder, case) if case in WINDOWED else write_checkpoint(folder)
+
+
 async def ask(model, case, url):
     """A fresh engine's output. It has flushed when this returns."""
     args = dict(CASES[case], device="cpu", kv_store=url, kv_chunk_size=CHUNK_SIZE)
     prompt = {"prompt_token_ids": PROMPT, "cache_salt": args.pop("cache_salt", None)}
     adapter = LoRARequest("any", 1, f"{model}/adapter") if args.get("enable_lora") else None
     async with AsyncLLM(str(model), **args) as llm:
-        return [one async for one in llm.generate(prompt, SamplingParams(max_tokens=1), lora_request=adapter)][-1]
+        params = SamplingParams(max_tokens=1, temperature=0, logprobs=20)
+        return [one async for one in llm.generate(prompt, params, lora_request=adapter)][-1]
 
 
 def read_entries(case, scheme):
@@ -114,7 +147,6 @@ def record(model, case):
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as temporary:
-        checkpoint = write_checkpoint(Path(temporary))
         for new_case in CASES:
             if not (FOLDER / new_case).exists():
-                record(checkpoint, new_case)
+                record(write_model(Path(temporary, new_case), new_case), new_case)

@@ -9,15 +9,15 @@ from asyncllm.connectors.chunk import TRAILER_SIZE
 from asyncllm.connectors.stores.lmcache_tcp.wire import ValueLayout
 from asyncllm.mocks import MockLmcacheServer
 from asyncllm.mocks.state import StoredValue
-from tests.promises.stored import CASES, FOLDER, STORED_TOKENS, ask, read_entries, write_checkpoint
+from tests.promises.stored import CASES, FOLDER, STORED_TOKENS, ask, read_entries, write_model
 from tests.redis_server import RedisServer
 
 pytestmark = [pytest.mark.parametrize("case", CASES), pytest.mark.usefixtures("certain_hits")]
 
 
-@pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    return write_checkpoint(tmp_path_factory.mktemp("pinned"))
+@pytest.fixture
+def model(case, tmp_path):
+    return write_model(tmp_path / "model", case)
 
 
 @pytest.fixture(scope="module")
@@ -30,6 +30,10 @@ def payloads(folder, case):
     dtype = getattr(torch, CASES[case]["dtype"])
     files = folder.glob("*.chunk")
     return {file.name: torch.frombuffer(bytearray(file.read_bytes()[:-TRAILER_SIZE]), dtype=dtype) for file in files}
+
+
+def best_logprobs(output):
+    return [one.logprob for one in output.outputs[0].logprobs[0].values()]
 
 
 async def test_a_folder_is_hit_whole(model, case, tmp_path):
@@ -53,7 +57,12 @@ async def test_redis_is_hit_whole(model, case, redis):
 
 async def test_each_number_still_means_what_it_did(model, case, tmp_path):
     """A hit alone would not show another order of layers, heads or rotated pairs. Those differ by about 1."""
-    assert (await ask(model, case, tmp_path.as_uri())).num_cached_tokens == 0
+    computed = await ask(model, case, tmp_path.as_uri())
+    assert computed.num_cached_tokens == 0
     old = payloads(FOLDER / case / "disk", case)
     assert min(payload.std() for payload in old.values()) > 0.5
+    if "gemma" in case:  # its KV is now stored in parts, so only the answers can be compared
+        loaded = await ask(model, case, shutil.copytree(FOLDER / case / "disk", tmp_path / "old").as_uri())
+        assert best_logprobs(loaded) == pytest.approx(best_logprobs(computed), abs=0.02)
+        return
     torch.testing.assert_close(payloads(tmp_path, case), old, rtol=0, atol=0.2)

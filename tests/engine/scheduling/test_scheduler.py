@@ -1,4 +1,3 @@
-
 import pytest
 
 from asyncllm.engine.scheduling.sequence import State
