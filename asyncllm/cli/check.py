@@ -135,6 +135,7 @@ async def _probe(store: Store, scheme: str) -> StoreSpeed:
 
 async def _time_prefill(args: AsyncEngineArgs) -> PrefillSpeed:
     from asyncllm.llm import AsyncLLM
+    from asyncllm.models.spec import ModelSpec
     from asyncllm.models.stored import find_model
     from asyncllm.ops.select import select_device, select_dtype
     from asyncllm.types.sampling_params import SamplingParams
@@ -149,8 +150,8 @@ async def _time_prefill(args: AsyncEngineArgs) -> PrefillSpeed:
                 pass
 
         seconds = min([await _seconds(prefill) for _ in range(2)])  # the first run includes the warm-up
-    item_size = select_dtype(args.dtype, config.dtype, select_device(args.device)).itemsize
-    return PrefillSpeed(2 * config.layers * config.kv_heads * config.head_size * item_size, length / seconds)
+    dtype = select_dtype(args.dtype, config.dtype, select_device(args.device))
+    return PrefillSpeed(ModelSpec(config).kv_layout(args.block_size, dtype).token_bytes, length / seconds)
 
 
 async def _seconds(call: Callable[[], Awaitable[object]]) -> float:
