@@ -8,8 +8,9 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from asyncllm import AsyncLLM, StartupError
+from asyncllm import AsyncEngineArgs, AsyncLLM, StartupError
 from asyncllm.checkpoints.head_matrices import HeadMatrices
+from asyncllm.cli.check import _time_prefill
 from asyncllm.models.config import ModelConfig
 from asyncllm.models.latent_config import LatentConfig
 from asyncllm.models.stored import FolderModel
@@ -32,6 +33,12 @@ async def test_a_store_holds_only_the_latent_and_the_rotary_key(written, tmp_pat
     chunk = 2 * 32 * (512 + 64) * 2  # layers, tokens, values and their bytes
     assert sum(chunk < size < chunk + 256 for size in sizes) == 3
     assert sum(sizes) < 3 * chunk + 4096
+
+
+async def test_the_store_check_counts_those_bytes(written):
+    model = written("deepseek_v3")
+    token_bytes, _ = await _time_prefill(AsyncEngineArgs(str(model.folder), **engine_args(model, dtype="bfloat16")))
+    assert token_bytes == 2 * (32 + 12) * 2
 
 
 @pytest.mark.parametrize("server", [real_tcp_server, real_zmq_server])
