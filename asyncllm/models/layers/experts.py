@@ -49,6 +49,8 @@ class ExpertsSpec:
         names = max(self.mixture.spellings, key=lambda names: _tensors_found(source, prefix, names))
         _check_count(source, prefix, names, experts.count)
         router, up, down, shared = self._matrices(names)
+        if not shared and f"{prefix}{names.shared}.{names.down}.weight" in source:
+            raise StartupError(f"{prefix}{names.shared} is in the checkpoint, but config.json gives no shared expert")
         activation = ACTIVATIONS[config.activation]
         if experts.swiglu_alpha:
             activation = Activation(experts.swiglu_alpha, 0, experts.swiglu_limit, up_offset=1)
