@@ -37,7 +37,7 @@ class AdapterStacks:
             dtype=ops.dtype,
             source=loader.source,
             embedding=family.names.embedding,
-            image_modules=family.image_modules,
+            unused_modules=config.unused_modules,
             transposed=family.transposed,
             on_cpu=ops.device.type == "cpu" and ops.name != "cuda",
         )

@@ -4,6 +4,8 @@ A case that is named after a published model has that model's settings, with few
 The others leave all that they can to the family's defaults, or turn on what no published model does.
 """
 
+import json
+
 from tests.architectures.harness import TINY, WINDOW, Case
 
 FULL, SLIDING = "full_attention", "sliding_attention"
@@ -23,6 +25,13 @@ def beside_images(text_config, **others):
     config = {"model_type": "mistral3", "image_token_index": 10, "multimodal_projector_bias": False}
     config |= {"projector_hidden_act": "gelu", "spatial_merge_size": 2, "vision_feature_layer": -1}
     return config | {"text_config": text_config, "vision_config": vision, "dtype": "bfloat16"} | others
+
+
+def leave_tying_unsaid(folder):
+    """The published config has no such setting, though it defaults to true and the model has a head of its own."""
+    config = json.loads((folder / "config.json").read_text())
+    del config["tie_word_embeddings"]
+    (folder / "config.json").write_text(json.dumps(config))
 
 
 def ministral3_rope(trained):
@@ -61,7 +70,8 @@ CASES = {
             | _MISTRAL
             | {"model_type": "mistral", "max_position_embeddings": 131072, "rope_theta": 1e9},
             tie_word_embeddings=False,
-        )
+        ),
+        rewrite=leave_tying_unsaid,
     ),
     # `transformers` ties the head by the outer setting, saves the inner one as false, and uses the newer prefix.
     "mistral3-respelt": Case(
