@@ -7,6 +7,7 @@ from torch import Tensor
 from asyncllm.checkpoints.safetensors import Checkpoint
 from asyncllm.types.errors import StartupError
 
+_READ_BY_THE_LOADER = ("weight", "bias", "e_score_correction_bias")  # the last is a sigmoid router's
 # These say how to round activations and KV. They are ignored, since the weights mean the same without them.
 _FOR_ACTIVATIONS = {
     *(f"{one}_{part}" for one in ("input", "output") for part in ("scale", "global_scale", "zero_point")),
@@ -19,7 +20,7 @@ class ModuleTensors:
     def __init__(self, checkpoint: Checkpoint, module: str, outputs: int, inputs: int) -> None:
         self.name, self.outputs, self.inputs = module, outputs, inputs
         self._checkpoint, self._parts = checkpoint, checkpoint.parts_of(module)
-        self._unused = self._parts - {"weight", "bias", *_FOR_ACTIVATIONS}
+        self._unused = self._parts - {*_READ_BY_THE_LOADER, *_FOR_ACTIVATIONS}
 
     def __contains__(self, part: str) -> bool:
         return part in self._parts

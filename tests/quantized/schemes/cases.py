@@ -111,4 +111,31 @@ REAL = {
     "real-nvfp4": ct("NVFP4", "NVFP4", NVFP4, "real"),
     "real-fp8": ct("FP8_BLOCK", "FP8", "fp8, scale bfloat16/128", "real"),
 }
-CASES = TINY | REAL
+_W4_32, _GPTQ_32 = "int4, scale bfloat16/32, zero uint4/32", "int4, scale float16/32, zero uint4/32"
+_FP8_BLOCKS = "fp8, scale float32/128; fp8, scale float32/256"  # the down projection has only one block of inputs
+_EXPERTS_ALONE = [("NVFP4", [r"re:.*\.(experts\.\d+|shared_experts)\..*proj"], {})]
+_MIXED_EXPERTS = [("FP8_DYNAMIC", [r"re:.*experts.*gate_proj"], {}), ("MXFP4", [r"re:.*experts.*(up|down)_proj"], {})]
+
+
+def of_experts(case, **options):
+    """Here `encodings` has one for each stack, in order. Usually gate and up make one, and down the other."""
+    return but(case, **options)._replace(encodings=f"{case.encodings}; {case.encodings}")
+
+
+MIXTURES = {
+    "experts-ct-nvfp4": of_experts(ct("", "NVFP4", NVFP4, "laguna"), groups=_EXPERTS_ALONE),
+    "experts-ct-actorder": of_experts(
+        ct("W4A16_ASYM", "INT4", _W4_32, "qwen3_moe", group_size=32), shuffle_groups=True
+    ),
+    "experts-ct-mixed": but(ct("", "FP8 MXFP4", f"{FP8}; {MXFP4}; {MXFP4}", "glm4_moe"), groups=_MIXED_EXPERTS),
+    "experts-gptq": of_experts(
+        rounded("auto_gptq", "GPTQ INT4", _GPTQ_32, "qwen3_moe", group_size=32, sym=False, shuffle_groups=True)
+    ),
+    "experts-awq": of_experts(rounded("auto_awq", "AWQ INT4", _GPTQ_32, "qwen3_moe", group_size=32, sym=False)),
+    # auto-round has by now patched Qwen's class of experts, which ModelOpt could then not use.
+    "experts-modelopt": of_experts(modelopt("NVFP4_DEFAULT_CFG", "NVFP4", NVFP4, "glm4_moe")),
+    "experts-fp8": Case("by_transformers", {}, "FP8", _FP8_BLOCKS, "glm4_moe"),
+    "experts-fp8-stacked": Case("by_transformers", {}, "FP8", _FP8_BLOCKS, "mixtral"),
+    "experts-mxfp4": of_experts(Case("by_mxfp4", {}, "MXFP4", MXFP4, "gpt_oss")),
+}
+CASES = TINY | REAL | MIXTURES

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from asyncllm.checkpoints.folder import find_folder
+from tests.architectures import harness
 from tests.families import CONFIGS, randomize, write_family
 from tests.isolation import ROOT
 from tests.quantized.schemes.cases import CASES
@@ -14,6 +15,8 @@ from tests.servers import not_installed
 from tests.tiny_models import REAL_MODEL, write_tiny_llama
 
 PYTHON = ROOT / ".venv-quantizers/bin/python"
+_COUNTS = {"qwen3_moe": "num_experts", "laguna": "num_experts", "glm4_moe": "n_routed_experts"}
+_COUNTS |= {"mixtral": "num_local_experts", "gpt_oss": "num_local_experts"}
 
 
 def write_multimodal(folder):
@@ -26,6 +29,16 @@ def write_multimodal(folder):
     return folder
 
 
+def write_mixture(folder, model_type):
+    """Mixtral's experts are saved stacked, and the others as their published checkpoints have them."""
+    config = harness.TINY | {"model_type": model_type, "hidden_size": 256, "intermediate_size": 128, "head_dim": 32}
+    config |= {"num_experts_per_tok": 2, "moe_intermediate_size": 128, _COUNTS[model_type]: 4}
+    config |= {"shared_expert_intermediate_size": 64} if model_type == "laguna" else {}
+    model = harness.write_case(folder, harness.Case(config)).reference
+    model.bfloat16().save_pretrained(folder, save_original_format=model_type != "mixtral")
+    return folder
+
+
 def write_base(name, folder):
     if name == "real":
         return find_folder(REAL_MODEL)
@@ -33,6 +46,8 @@ def write_base(name, folder):
         return write_tiny_llama(folder, hidden_size=256, intermediate_size=384, vocab_size=288)
     if name == "multimodal":
         return write_multimodal(folder)
+    if name in _COUNTS:
+        return write_mixture(folder, name)
     return write_family(folder, name, torch.bfloat16)
 
 

@@ -14,6 +14,7 @@ def write(base, folder, groups, ignore=("lm_head",), shuffle_groups=False):
     """Each of `groups` is a preset's name, its targets, and changes to its settings for weights."""
     multimodal = hasattr(AutoConfig.from_pretrained(base), "vision_config")
     model = (AutoModelForImageTextToText if multimodal else AutoModelForCausalLM).from_pretrained(base)
+    _unstack_experts(model)
     schemes = {}
     for index, (preset, targets, changes) in enumerate(groups):
         scheme = schemes[f"group_{index}"] = preset_name_to_scheme(preset, targets)
@@ -29,7 +30,26 @@ def write(base, folder, groups, ignore=("lm_head",), shuffle_groups=False):
         decoded = {name: _shuffle(modules[name], weight) for name, weight in decoded.items()}
     model.save_pretrained(folder, max_shard_size="40MB")
     compressor.update_config(folder)
-    return decoded
+    return {name.replace("shared_experts", _shared_experts(model)): one for name, one in decoded.items()}
+
+
+def _shared_experts(model):
+    """What saving calls them."""
+    return "shared_expert" if model.config.model_type == "laguna" else "shared_experts"
+
+
+def _unstack_experts(model):
+    """As llm-compressor does, since the package quantizes only linear modules."""
+
+    def linear(weight):
+        module = torch.nn.Linear(*reversed(weight.shape), bias=False)
+        module.weight = torch.nn.Parameter(weight.clone())
+        return module
+
+    for block in [module for module in model.modules() if hasattr(module, "experts")]:
+        pairs = zip(block.experts.gate_up_proj, block.experts.down_proj, strict=True)
+        each = (zip(("gate_proj", "up_proj", "down_proj"), (*up.chunk(2), down), strict=True) for up, down in pairs)
+        block.experts = torch.nn.ModuleList(torch.nn.ModuleDict({name: linear(w) for name, w in one}) for one in each)
 
 
 def _calibrate(module, args):

@@ -12,7 +12,7 @@ def write(base, folder, preset, fp8_modules=None):
     model, config = AutoModelForCausalLM.from_pretrained(base), copy.deepcopy(getattr(mtq, preset))
     if fp8_modules:
         config["quant_cfg"].append({"quantizer_name": fp8_modules, "cfg": {"num_bits": (4, 3), "axis": None}})
-    shapes = {name.removesuffix(".weight"): weight.shape for name, weight in model.named_parameters()}
+    shapes = {name.removesuffix(".weight"): one.shape for name, one in load_file(base / "model.safetensors").items()}
     mtq.quantize(model, config, lambda model: model(torch.arange(16)[None]))
     export_hf_checkpoint(model, export_dir=folder)
     tensors = load_file(folder / "model.safetensors")

@@ -12,7 +12,9 @@ def write(base, folder, **settings):
     config.quantization_config = FineGrainedFP8Config(**settings)
     config.save_pretrained(folder)
     quantizer = SimpleNamespace(quantization_config=config.quantization_config)
-    for name in [name for name in tensors if name.endswith("proj.weight")]:
+    for name in [
+        name for name in tensors if name.endswith(("proj.weight", "experts.gate_up_proj", "experts.down_proj"))
+    ]:
         tensors |= Fp8Quantize(quantizer).convert({name: tensors[name]})
         if (scales := tensors.get(f"{name}_scale_inv")) is not None:
             weight = Fp8Dequantize(quantizer)._dequantize_one(tensors[name], scales, torch.float32)
