@@ -16,6 +16,7 @@ from asyncllm.types.errors import StartupError
 
 _STACKED = re.compile(r"(?P<experts>.*\.experts)\.(?P<module>gate_up_proj|down_proj)(?:[._](?P<part>.+))?")
 _PARTS = {None: "weight", "scale_inv": "weight_scale_inv"}
+_GATE_AND_UP = ("gate_proj", "up_proj")
 _NEVER_TRANSPOSED = ("blocks", "scales")  # MXFP4's
 
 
@@ -56,16 +57,16 @@ def expert_parts(names: Collection[str], shape_of: Callable[[str], tuple[int, ..
         shape = whole[:0:-1] if transposed else whole[1:]
         modules: dict[str, slice | None] = {"down_proj": None}
         if match["module"] == "gate_up_proj":
-            modules = dict.fromkeys(("gate_proj", "up_proj"))
+            modules = dict.fromkeys(_GATE_AND_UP)
             if shape and shape[0] > 1:  # otherwise it is a scale that the two share
                 half, odd = divmod(shape[0], 2)
                 if odd:
                     raise StartupError(
                         f"tensor {stacked} has shape {list(whole)}, which gate and up can't share evenly"
                     )
-                shape = (half, *shape[1:])
-                modules["gate_proj"] = slice(0, None, 2) if gpt_oss_layout else slice(half)
-                modules["up_proj"] = slice(1, None, 2) if gpt_oss_layout else slice(half, None)
+                halves = (slice(0, None, 2), slice(1, None, 2)) if gpt_oss_layout else (slice(half), slice(half, None))
+                shape, modules = (half, *shape[1:]), dict(zip(_GATE_AND_UP, halves, strict=True))
+        # One more than a layer may have is enough to show that there are too many.
         for expert in range(min(counts.get(match["experts"], 0), MAX_EXPERTS + 1)):
             for module, rows in modules.items():
                 own = ExpertPart(stacked, shape, expert if whole else None, transposed, rows)

@@ -8,7 +8,7 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 
 def write(base, folder):
-    """gpt-oss's own format. `transformers` can write it only on a GPU, so ModelOpt rounds, and `transformers` decodes."""
+    """gpt-oss's own format. ModelOpt rounds, since `transformers` needs a GPU for that, and the latter decodes."""
     shutil.copytree(base, folder)
     tensors, decoded = load_file(base / "model.safetensors"), {}
     for name in [name for name in tensors if name.endswith(("gate_up_proj", "down_proj"))]:
