@@ -17,14 +17,14 @@ from tests.worker.test_startup import assert_refused
 FULL, SLIDING = "full_attention", "sliding_attention"
 # A change to one of these makes all that users have stored for that family unreachable.
 DIGESTS = {
-    "Ministral-8B-Instruct-2410": "",
-    "ministral3": "",
-    "granite-3.3-2b-instruct": "",
-    "olmo2": "",
-    "Olmo-3-7B-Instruct": "",
-    "SmolLM3-3B": "",
-    "glm4": "",
-    "gemma4": "",
+    "Ministral-8B-Instruct-2410": "3566cb78f59545da",
+    "ministral3": "85fc3b8cdc0a9925",
+    "granite-3.3-2b-instruct": "0c4841fffd510b2b",
+    "olmo2": "2a907e4874b6a90e",
+    "Olmo-3-7B-Instruct": "6fb6046c8cd5e294",
+    "SmolLM3-3B": "ab3b7a80d3174eed",
+    "glm4": "736aa28b7bf18f84",
+    "gemma4": "7b41de84121b4c3b",
 }
 
 

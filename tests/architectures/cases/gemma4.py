@@ -3,9 +3,9 @@
 from tests.architectures.harness import TINY, TOKENS, WINDOW, Case
 
 FULL, SLIDING = "full_attention", "sliding_attention"
-_TINY = TINY | {"model_type": "gemma4_text", "head_dim": 16, "global_head_dim": 16, "sliding_window": WINDOW}
+_TINY = TINY | {"model_type": "gemma4_text", "head_dim": 16, "global_head_dim": 32, "sliding_window": WINDOW}
 _TINY |= {"vocab_size_per_layer_input": TOKENS["vocab_size"], "hidden_size_per_layer_input": 8}
-_EVERYTHING = _TINY | {"attention_k_eq_v": True, "num_global_key_value_heads": 2, "attention_bias": True}
+_EVERYTHING = _TINY | {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "attention_bias": True}
 _EVERYTHING |= {"num_kv_shared_layers": 2, "use_double_wide_mlp": True, "final_logit_softcapping": 3.0}
 # The last layer has no window in spite of this list, and two earlier layers of each type have KV.
 _EVERYTHING |= {"num_hidden_layers": 6, "layer_types": [SLIDING, FULL, SLIDING, FULL, SLIDING, SLIDING]}
@@ -18,10 +18,11 @@ _PUBLISHED = {
     "enable_moe_block": False,
     "final_logit_softcapping": 30.0,
     "head_dim": 256,
-    "global_head_dim": 256,
+    "global_head_dim": 512,
     "hidden_activation": "gelu_pytorch_tanh",
     "hidden_size": 64,
     "intermediate_size": 96,
+    "expert_intermediate_size": None,
     "num_experts": None,
     "top_k_experts": None,
     "rms_norm_eps": 1e-6,
@@ -37,7 +38,7 @@ _SMALL = _PUBLISHED | {"max_position_embeddings": 131072, "sliding_window": 512,
 _SMALL |= {"attention_k_eq_v": False, "num_global_key_value_heads": None, "use_bidirectional_attention": None}
 _SMALL |= {"num_hidden_layers": 4, "layer_types": [SLIDING, FULL] * 2, "num_kv_shared_layers": 2}
 LARGE = _PUBLISHED | {"max_position_embeddings": 262144, "sliding_window": WINDOW, "hidden_size_per_layer_input": 0}
-LARGE |= {"attention_k_eq_v": True, "num_global_key_value_heads": 4, "use_bidirectional_attention": "vision"}
+LARGE |= {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "use_bidirectional_attention": "vision"}
 LARGE |= {"num_hidden_layers": 2, "layer_types": [SLIDING, FULL], "num_kv_shared_layers": 0}
 LARGE |= {"num_attention_heads": 8, "num_key_value_heads": 4, "use_double_wide_mlp": False}
 
@@ -47,7 +48,7 @@ _VISION |= {"num_attention_heads": 2, "num_key_value_heads": 2, "position_embedd
 
 def beside_towers(text_config, model_type="gemma4", vision_config=_VISION):
     tokens = {"boi_token_id": 255999, "boa_token_id": 256000, "image_token_id": 258880, "audio_token_id": 258881}
-    tokens |= {"eoi_token_id": 258882, "eoa_token_index": 258883, "video_token_id": 258884}
+    tokens |= {"eoi_token_id": 258882, "eoa_token_index": 258883, "eoa_token_id": 258883, "video_token_id": 258884}
     parts = {"text_config": text_config, "vision_config": vision_config, "audio_config": None}
     return tokens | parts | {"model_type": model_type, "dtype": "bfloat16", "tie_word_embeddings": True}
 
