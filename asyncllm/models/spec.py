@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from asyncllm.kvcache.groups.layers import LayerCache
+from asyncllm.kvcache.groups.layout import PoolLayout
 from asyncllm.models.config import ModelConfig
 from asyncllm.models.cost import ModelCost
 from asyncllm.models.layers.attention import AttentionSpec
@@ -16,7 +16,6 @@ from asyncllm.models.layers.latent_attention import LatentAttentionSpec
 from asyncllm.models.layers.layer_embeddings import LayerEmbeddingsSpec
 from asyncllm.models.layers.mlp import MlpSpec
 from asyncllm.models.layers.parts import FeedForwardSpec, MixerSpec
-from asyncllm.ops.operands import KVLayout
 
 
 class LayerSpec(NamedTuple):
@@ -63,11 +62,8 @@ class ModelSpec:
             chosen_share=experts.top_k / experts.count if experts else 1,
         )
 
-    def kv_layout(self, block_size: int, dtype: torch.dtype) -> KVLayout:
-        """The pool is one array, so every layer must cache the same shape."""
-        caches = [layer.mixer.cache for layer in self.layers]
-        (shape,) = {(cache.kv_heads, cache.head_size) for cache in caches if isinstance(cache, LayerCache)}
-        return KVLayout(len(self.layers), *shape, block_size, dtype)
+    def kv_layout(self, block_size: int, dtype: torch.dtype) -> PoolLayout:
+        return PoolLayout([layer.mixer.cache for layer in self.layers], block_size, dtype)
 
 
 def _mixer(config: ModelConfig, layer: int) -> MixerSpec:
