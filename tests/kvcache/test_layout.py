@@ -28,7 +28,7 @@ MODELS = {
     "Gemma 3 12B": (every(6, 48, 1024), 6, 0),
     "Gemma 3 27B": (every(6, 62, 1024), 13, 0.015),
     "Gemma 4 E2B": (every(5, 15, 512, (1, 256), (1, 512)) + [SharedCache(13)] * 20, 3, 0),
-    "Gemma 4 E4B": (every(6, 24, 512, (2, 256), (2, 512)) + [SharedCache(22)] * 18, 4, 0.015),
+    "Gemma 4 E4B": (every(6, 24, 512, (2, 256), (2, 512)) + [SharedCache(22)] * 18, 7, 0),
     "Gemma 4 26B": (every(6, 30, 1024, (8, 256), (2, 512)), 10, 0.16),
     "Gemma 4 31B": (every(6, 60, 1024, (16, 256), (4, 512)), 11, 0),
     "gpt-oss-120b": (every(2, 36, 128), 2, 0),
@@ -84,4 +84,9 @@ def test_the_keys_of_parts_stay_what_they_are():
     layout = PoolLayout(MIXED, 16, torch.bfloat16)
     keys = SealedFormat(ChunkSpec("any", "bfloat16", layout.whole.chunk_shape(32))).keys([*range(48)], None)
     found = [keys.of(span, part) for part in layout.parts for span in (range(32), range(32, 48))]
-    assert [(key.hex()[:12], key.kind, key.size) for key in found] == []
+    assert [(key.hex()[:12], key.kind, key.size) for key in found] == [
+        ("32c9b40f5db1", "chunk", 24600),
+        ("3636c946aee9", "tail", 12312),
+        ("12820c80edbc", "window", 40984),
+        ("2a14d96e1091", "window", 20504),
+    ]

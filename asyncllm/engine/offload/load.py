@@ -179,7 +179,9 @@ class ChunkLoad(Load[range]):
 
     async def _read(self, tier: Tier) -> None:
         grid, look_up = self._context.grid, partial(tier.look_up, is_stale=lambda: self.race.is_over)
-        if not (found := await find_objects(self.race.span, self._keys, grid, look_up, tails=tier.keeps_tails)):
+        parts = {self._context.layout.whole: tier.keeps_tails}
+        (found,) = (await find_objects(self.race.span, self._keys, grid, look_up, parts)).values()
+        if not found:
             return
         self._candidates[tier] = {
             chunk: list(spans) for chunk, spans in groupby(found, lambda span: span.start // grid.chunk_size)

@@ -1,6 +1,6 @@
-"""Finds the objects in which one tier holds a part of a prompt, with at most two lookups."""
+"""Finds the objects in which one tier holds a stretch of a prompt, with at most two lookups."""
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from itertools import compress
 
 from asyncllm.connectors.objects import ObjectKeys
@@ -18,23 +18,23 @@ def stored_parts(layout: PoolLayout, tier: Tier) -> Sequence[Part]:
 
 
 async def find_objects(
-    wanted: range, keys: ObjectKeys, grid: SpanGrid, look_up: LookUp, *, tails: bool, part: Part | None = None
-) -> list[range]:
-    """The spans of the objects, in order.
+    wanted: range, keys: ObjectKeys, grid: SpanGrid, look_up: LookUp, parts: Mapping[Part, bool]
+) -> dict[Part, list[range]]:
+    """The spans of each part's objects, in order. `parts` says of each whether it may have tails.
 
     Every request that misses pays for the first lookup, so it has few keys: the whole chunks, and the tails that have
     the first wanted block. Only if that finds something does a second ask for all the tails that could follow it.
     """
 
-    async def held(spans: list[range]) -> list[range]:
+    async def held(chunks: list[range], tails: list[range]) -> list[tuple[range, Part]]:
+        asked = [(span, part) for part, has_tails in parts.items() for span in chunks + tails * has_tails]
         # A lookup counts as a use. The first chunk, which the most prompts share, should be the last to be evicted.
-        spans.sort(key=lambda span: -span.start)
-        return [*compress(spans, await look_up([keys.of(span, part) for span in spans]) or ())] if spans else []
+        asked.sort(key=lambda each: -each[0].start)
+        return [*compress(asked, await look_up([keys.of(*each) for each in asked]) or ())] if asked else []
 
     start, stop = wanted.start, wanted.stop
-    first_tails = [tail for tail in grid.tails(start, stop) if tail.start <= start] if tails else []
-    found = await held(grid.chunks(start, stop) + first_tails)
-    if found and tails:
-        reached = max(span.stop for span in found)
-        found += await held([tail for tail in grid.tails(reached, stop) if tail.start >= reached])
-    return outermost(found)
+    found = await held(grid.chunks(start, stop), [tail for tail in grid.tails(start, stop) if tail.start <= start])
+    if found:
+        reached = max(span.stop for span, _ in found)  # by any part: a short window may be stored in tails alone
+        found += await held([], [tail for tail in grid.tails(reached, stop) if tail.start >= reached])
+    return {part: outermost(span for span, own in found if own is part) for part in parts}

@@ -4,8 +4,6 @@ That can change: when an object of the last window fails, an earlier window is w
 pass over its objects, and another is started whenever the race wants more from that tier.
 """
 
-import asyncio
-from collections.abc import Sequence
 from functools import partial
 
 from asyncllm.connectors.objects import ObjectKey, ObjectKeys
@@ -47,29 +45,19 @@ class WindowLoad(Load[PartOffer]):
 
     async def _look_up_and_read(self, source: int, tier: Tier) -> None:
         grid, look_up = self._context.grid, partial(tier.look_up, is_stale=lambda: self.race.is_over)
-
-        async def find(part: Part, tails: bool) -> list[PartOffer]:
-            spans = await find_objects(self.race.span, self._keys, grid, look_up, tails=tails, part=part)
-            return [PartOffer(source, part, span) for span in spans]
-
-        found = await asyncio.gather(*(find(*each) for each in self._parts_to_find(tier)), return_exceptions=True)
-        offers: list[PartOffer] = []
-        for result in found:
-            if isinstance(result, BaseException):
-                raise result
-            offers += result
+        found = await find_objects(self.race.span, self._keys, grid, look_up, self._parts_to_find(tier))
+        offers = [PartOffer(source, part, span) for part, spans in found.items() for span in spans]
         self._offers[source] = sorted(offers, key=lambda offer: -offer.span.stop)
         self.race.answer(source, offers)
         if offers:
             self._context.loop.wake()
             await self._read(source, tier)
 
-    def _parts_to_find(self, tier: Tier) -> Sequence[tuple[Part, bool]]:
+    def _parts_to_find(self, tier: Tier) -> dict[Part, bool]:
         """Each with whether it has tails. An earlier release stored whole chunks, if all layers have one shape."""
         layout = self._context.layout
-        own = stored_parts(layout, tier)
-        earlier = [(layout.whole, False)] if layout.whole not in own and layout.is_uniform else []
-        return [(part, tier.keeps_tails) for part in own] + earlier
+        earlier = {layout.whole: False} if layout.is_uniform else {}
+        return earlier | dict.fromkeys(stored_parts(layout, tier), tier.keeps_tails)
 
     async def _read(self, source: int, tier: Tier) -> None:
         """Whole chunks are larger, so they are fetched only for what the parts could not supply."""

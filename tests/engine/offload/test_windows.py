@@ -128,7 +128,7 @@ async def test_the_same_bits_alone_batched_chunked_preempted_speculated_and_from
 async def test_the_reference_back_end_serves_groups_and_their_objects(name, tmp_path, folder):
     args = write_model(tmp_path, name) | {"dtype": "float32", "kv_store": folder.as_uri(), "kv_chunk_size": CHUNK}
     results = []
-    for backend, store in ("cpu", None), ("reference", args["kv_store"]), ("reference", args["kv_store"]):
+    for backend, store in ("auto", None), ("reference", args["kv_store"]), ("reference", args["kv_store"]):
         async with AsyncLLM(**args | {"kv_store": store}, backend=backend, num_gpu_blocks_override=20) as llm:
             results.append(await run(llm, DOCUMENT))
     assert [result.num_cached_tokens for result in results] == [0, 0, STORED]
@@ -175,20 +175,21 @@ async def test_the_same_bits_from_each_store(engine, other_store):
 @pytest.mark.parametrize("name", ["gemma4"])
 async def test_layers_of_different_shapes_go_to_a_store_of_whole_chunks_but_not_to_vllm(engine, plain_store):
     assert [await cold(engine, kv_store=plain_store) for _ in range(2)] == [0, 320]
-    with pytest.raises(StartupError, match="differ in their KV's shape.*kv_share_with_vllm"):
+    with pytest.raises(StartupError, match=r"differ in their KV's shape.*kv_share_with_vllm"):
         engine(kv_store="lm://127.0.0.1:1", kv_share_with_vllm=True, kv_hash_algorithm="sha256")
 
 
-@pytest.mark.parametrize("name", ["gemma3", "mistral"])
-async def test_a_hit_fills_a_nearer_tier_with_all_that_the_next_hit_needs(engine, folder):
-    await cold(engine)
+@pytest.mark.parametrize(("name", "length"), [("gemma3", 340), ("gemma3", 308), ("mistral", 340)])
+async def test_a_hit_fills_a_nearer_tier_with_all_that_the_next_hit_needs(engine, folder, length):
+    """At 308 tokens the last window lies within the tails."""
+    await cold(engine, prompt := DOCUMENT[:length])
     async with engine(kv_store=["mem://", folder.as_uri()]) as llm:
-        first = await run(llm, DOCUMENT)
+        first = await run(llm, prompt)
         await until_idle(llm)
         await llm.reset_prefix_cache()
         read = store_metric(llm, "bytes_total", direction="read", tier=folder.as_uri())
-        second = await run(llm, DOCUMENT)
-        assert (second.cached_tokens_by_tier, bits(second)) == ({"local": 0, "mem://": STORED}, bits(first))
+        second = await run(llm, prompt)
+        assert (second.cached_tokens_by_tier, bits(second)) == ({"local": 0, "mem://": length - 4}, bits(first))
         assert store_metric(llm, "bytes_total", direction="read", tier=folder.as_uri()) == read > 0
         assert chunks(llm, "dropped") == 0
 
@@ -253,12 +254,12 @@ async def test_the_limit_on_a_prompt_the_log_and_the_metrics_say_what_the_pool_c
         llm = engine(kv_store=None, num_gpu_blocks_override=10)
     async with llm:
         assert "for 160 tokens" in caplog.text
-        assert "5 of the 7 layers with KV free it as it leaves their window, so a sequence may have 400" in caplog.text
+        assert "5 of the 7 layers with KV free it as it leaves their window, so a sequence may have 448" in caplog.text
         (info,) = (one for one in llm.registry.collect() if one.name == "vllm:cache_config_info")
         assert info.samples[0].labels["num_gpu_blocks"] == "10"
-        assert len((await run(llm, random_prompt(398))).outputs[0].token_ids) == 3
-        with pytest.raises(VLLMValidationError, match="holds 400"):
-            await run(llm, random_prompt(401))
+        assert len((await run(llm, random_prompt(446))).outputs[0].token_ids) == 3
+        with pytest.raises(VLLMValidationError, match="holds 448"):
+            await run(llm, random_prompt(449))
 
 
 async def test_gemma_3s_windows_at_16384_tokens_take_under_30_percent_of_the_memory_and_of_a_hits_bytes(tmp_path):
@@ -280,6 +281,5 @@ async def test_gemma_3s_windows_at_16384_tokens_take_under_30_percent_of_the_mem
             await until_idle(llm)
             shares[run_name] = peak[0] * llm._engine.offload.layout.block_bytes / whole_bytes
             shares["read"] = store_metric(llm, "bytes_total", direction="read") / whole_bytes
-    print(shares)
     assert (bits(results[1]), results[1].num_cached_tokens) == (bits(results[0]), 16383)
     assert all(1 / 6 < share <= 0.3 for share in shares.values()), shares
