@@ -28,7 +28,7 @@ _ESSENTIAL_FILES = ["config.json", "tokenizer.json"]
 # Every file that we may read, apart from the weights.
 _SIDE_FILES = re.compile(
     r"(config|generation_config|adapter_config|model\.safetensors\.index)\.json"
-    r"|(tokenizer|tokenizer_config|special_tokens_map|added_tokens)\.json"
+    r"|(tokenizer|tokenizer_config|special_tokens_map|added_tokens|chat_template)\.json"
     r"|(hf_quant_config|quantize_config|quant_config)\.json"
     r"|(chat_template|additional_chat_templates/[^/]+)\.jinja"
     r"|(modules|config_sentence_transformers|sentence_bert_config|[^/]*Pooling[^/]*/config)\.json"

@@ -1,5 +1,6 @@
 """Finds a model's Jinja chat templates, and renders messages with them to the same text as `transformers` does."""
 
+import json
 import os
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
@@ -78,8 +79,21 @@ def find_templates(folder: Path, config: Mapping[str, Any], override: str | None
         files["default"] = folder / "chat_template.jinja"
     if files:
         return {name: path.read_text(encoding="utf-8-sig") for name, path in files.items()}
-    listed = config.get("chat_template") or []
+    listed = config.get("chat_template") or _template_for_images(folder) or []
     return {"default": listed} if isinstance(listed, str) else {entry["name"]: entry["template"] for entry in listed}
+
+
+def _template_for_images(folder: Path) -> str | None:
+    """Some multimodal models, such as Mistral Small 3.1, have a template only in their image processor's file."""
+    if not (file := folder / "chat_template.json").is_file():
+        return None
+    try:
+        template = json.loads(file.read_bytes())["chat_template"]
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise StartupError(f"{file} must hold a JSON object with a chat_template: {error!r}") from error
+    if not isinstance(template, str):
+        raise StartupError(f"{file}: chat_template must be a string")
+    return template
 
 
 def read_override(override: str) -> str:

@@ -58,11 +58,15 @@ _CLASS_TOKENS = {
 # The tokenizer class that a model type gets if its files name none.
 _DEFAULT_CLASS = {
     **dict.fromkeys(("gemma2", "gemma3", "gemma3_text"), "GemmaTokenizer"),
-    "qwen3": "Qwen2Tokenizer",
+    **dict.fromkeys(("qwen3", "qwen3_moe"), "Qwen2Tokenizer"),
     "gpt2": "GPT2Tokenizer",
 }
 # The class that a model type gets whatever its files name. None means that tokenizer.json is used unchanged.
-_FORCED_CLASS = {"qwen2": "Qwen2Tokenizer", "mistral": None, "phi3": None}
+_FORCED_CLASS = {
+    "qwen2": "Qwen2Tokenizer",
+    **dict.fromkeys(("mistral", "mistral3", "ministral", "ministral3", "mixtral", "phi3", "granite", "olmo2", "olmo3")),
+    **dict.fromkeys(("glm4", "glm4_moe", "glm4_moe_lite")),
+}
 
 
 def read_config(folder: Path, backend: Tokenizer) -> dict[str, Any]:
@@ -109,7 +113,8 @@ def _refuse_unsupported(config: Mapping[str, Any], model: Mapping[str, Any], bac
         effective["clean_up_tokenization_spaces"] = False
     # fix_mistral_regex changes only Mistral's large vocabularies, and only if their pattern is not yet the right one,
     # which has a class for capital letters.
-    is_large_mistral = model.get("model_type") == "mistral" and backend.get_vocab_size() > 100_000
+    is_mistral = model.get("model_type") in ("mistral", "mistral3", "ministral")
+    is_large_mistral = is_mistral and backend.get_vocab_size() > 100_000
     if not is_large_mistral or "{Lu}" in _pre_tokenizer_json(backend):
         effective["fix_mistral_regex"] = False
     if refusal := TOKENIZER_FIELDS.refusal("tokenizer_config.json", effective):

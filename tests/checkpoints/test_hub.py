@@ -24,6 +24,7 @@ NAME, COMMIT = "tests/tiny", "a" * 40
 SIDE_FILES = {
     "generation_config.json": '{"eos_token_id": [2, 9]}',
     "chat_template.jinja": "plain",
+    "chat_template.json": '{"chat_template": "for images"}',
     "additional_chat_templates/tool_use.jinja": "with tools",
     "1_Pooling/config.json": '{"pooling_mode": "mean"}',
     "onnx/config.json": "{}",
@@ -106,6 +107,7 @@ def test_every_side_file_is_fetched_and_then_the_hub_is_not_asked_again(hub, fil
     chat, tool = [{"role": "user", "content": "Hi"}], {"type": "function", "function": {"name": "f"}}
     assert tokenizer.apply_chat_template(chat, tools=[tool], tokenize=False) == "with tools"
     assert (folder / "model.safetensors").exists()
+    assert (folder / "chat_template.json").exists()
     assert not (folder / "onnx").exists()
     hub.requests.clear()
     assert (find_folder(NAME), hub.requests) == (folder, [])

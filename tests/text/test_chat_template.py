@@ -44,6 +44,21 @@ def test_the_template_is_found_where_transformers_finds_it(tmp_path, in_file, in
     assert Tokenizer.load(tmp_path).decode(assert_same_ids(tmp_path)) == used
 
 
+@pytest.mark.parametrize(("in_config", "used"), [(None, "a"), ("b", "b")])
+def test_the_image_processors_template_serves_if_the_tokenizer_has_none(tmp_path, in_config, used):
+    write_sentencepiece_tokenizer(tmp_path, chat_template=in_config)
+    (tmp_path / "chat_template.json").write_text('{"chat_template": "a"}')
+    assert Tokenizer.load(tmp_path).apply_chat_template(CHAT, tokenize=False) == used
+
+
+@pytest.mark.parametrize("text", ["{", "[]", "{}", '{"chat_template": 1}'])
+def test_a_damaged_file_of_the_image_processors_template_is_named(tmp_path, text):
+    write_sentencepiece_tokenizer(tmp_path, chat_template=None)
+    (tmp_path / "chat_template.json").write_text(text)
+    with pytest.raises(StartupError, match=r"chat_template\.json"):
+        Tokenizer.load(tmp_path)
+
+
 @pytest.mark.parametrize(("template", "error"), [(None, "no chat template"), ("{% if %}", "template failed")])
 def test_without_a_usable_template_only_chat_fails(tmp_path, template, error):
     tokenizer = Tokenizer.load(write_sentencepiece_tokenizer(tmp_path, chat_template=template))

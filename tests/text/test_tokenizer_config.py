@@ -7,6 +7,7 @@ import pytest
 import transformers
 from transformers import AutoTokenizer
 
+from asyncllm.models.families import FAMILIES, MULTIMODAL
 from asyncllm.text.tokenizer import Tokenizer
 from asyncllm.text.tokenizer_config import TOKENIZER_FIELDS
 from asyncllm.types.errors import StartupError
@@ -76,7 +77,10 @@ def test_the_older_side_files(tmp_path, config):
     assert_agrees(write(tmp_path, special_tokens_map=special, added_tokens={"<y>": NEXT + 1, "<x>": NEXT}))
 
 
-@pytest.mark.parametrize("model_type", ["llama", "mistral", "phi3"])
+MODEL_TYPES = {one.model_type for one in [*FAMILIES.values(), *MULTIMODAL.values()]}
+
+
+@pytest.mark.parametrize("model_type", sorted(MODEL_TYPES - {"qwen2"}))  # whose class can't read this vocabulary
 def test_the_models_type_can_overrule_the_class(tmp_path, model_type):
     assert_agrees(write(write_sentencepiece_tokenizer(tmp_path, **LLAMA), config={"model_type": model_type}))
 
