@@ -18,6 +18,7 @@ from asyncllm.models.decoder import HEADS
 from asyncllm.models.layers.attention import AttentionSpec
 from asyncllm.models.layers.ending import EndingSpec
 from asyncllm.models.layers.experts import ExpertsSpec
+from asyncllm.models.layers.experts_beside_mlp import ExpertsBesideMlpSpec
 from asyncllm.models.layers.latent_attention import LatentAttentionSpec
 from asyncllm.models.layers.mlp import MlpSpec
 from asyncllm.models.loader import MatrixSpec
@@ -94,6 +95,8 @@ def _part(layer: _Scope, part: object) -> Tensors:
             return _mlp(layer, part.matrices)
         case ExpertsSpec():
             return _experts(layer, part)
+        case ExpertsBesideMlpSpec():
+            return _experts_beside_mlp(layer, part)
         case EndingSpec():
             return _ending(layer, part)
     raise TypeError(f"GGUF has no names for {type(part).__name__}")
@@ -146,9 +149,8 @@ def _mlp(layer: _Scope, matrices: Sequence[MatrixSpec], suffix: str = "") -> Ten
     yield from layer.matrix(down, f"ffn_down{suffix}")
 
 
-def _experts(layer: _Scope, spec: ExpertsSpec, scales_down: bool = False) -> Tensors:
-    """If `scales_down`, the router applies the down projection's scales."""
-    router, up, down, *shared = spec.matrices
+def _experts(layer: _Scope, spec: ExpertsSpec) -> Tensors:
+    names, (router, up, down, *shared) = spec.mixture.spellings[0], spec.matrices
     _check_expert_count(layer, up.stacked)
     is_fused = layer.has("ffn_gate_up_exps")
     for matrix, roles in ((up, ("gate", "up")), (down, ("down",))):
@@ -156,16 +158,27 @@ def _experts(layer: _Scope, spec: ExpertsSpec, scales_down: bool = False) -> Ten
             stack = Wanted(f"ffn_{role}_exps", (matrix.stacked, len(rows), matrix.inputs))
             if matrix is up and is_fused:
                 stack = Wanted("ffn_gate_up_exps", (matrix.stacked, sum(up.outputs), up.inputs), rows=rows)
-            stack = stack._replace(owns_scale=matrix is up or not scales_down)
+            stack = stack._replace(owns_scale=matrix is up or not names.expert_scales)
             is_stacked = not layer.has(f"ffn_{role}.0")  # the first files of Mixtral have a tensor for each expert
             for at in range(matrix.stacked):
                 weight = stack._replace(entry=at) if is_stacked else Wanted(f"ffn_{role}.{at}", stack.shape[1:])
                 yield from layer.module(module.format(at), weight, matrix.bias)
     yield from layer.matrix(router, ROUTER)
     if spec.experts.scoring == "sigmoid":
-        yield from layer.tensor(spec.mixture.spellings[0].choice_bias, "exp_probs_b.bias", up.stacked)
+        yield from layer.tensor(names.choice_bias, "exp_probs_b.bias", up.stacked)
+    if names.expert_scales:  # in NVFP4, the converter has multiplied them by the down projections' own scales
+        yield from layer.tensor(names.expert_scales, "ffn_down_exps.scale", up.stacked)
+    yield from layer.norm(names.norm, "pre_ffw_norm_2")
     if shared:
         yield from _mlp(layer, shared, "_shexp")
+
+
+def _experts_beside_mlp(layer: _Scope, spec: ExpertsBesideMlpSpec) -> Tensors:
+    yield from _mlp(layer, spec.mlp.matrices)
+    yield from _experts(layer, spec.experts)
+    yield from layer.tensor("router.scale", f"{ROUTER}.scale", layer.config.hidden_size)
+    yield from layer.norm("post_feedforward_layernorm_1", "post_ffw_norm_1")
+    yield from layer.norm("post_feedforward_layernorm_2", "post_ffw_norm_2")
 
 
 def _ending(layer: _Scope, spec: EndingSpec) -> Tensors:

@@ -9,6 +9,8 @@ from asyncllm.checkpoints.gguf.corrections import corrected
 from asyncllm.checkpoints.gguf.file import open_gguf
 from asyncllm.checkpoints.gguf.names import models_among
 from asyncllm.checkpoints.gguf.settings import read_settings
+from asyncllm.checkpoints.gguf.vocabulary import build_tokenizer
+from asyncllm.models.gguf import read_config
 from asyncllm.models.stored import find_model
 from asyncllm.types.errors import StartupError
 from tests.gguf_files import METADATA, write_gguf, write_tiny_gguf
@@ -18,6 +20,10 @@ MISTRAL = {"block_count": 32, "context_length": 32768, "embedding_length": 4096,
 MISTRAL |= {"attention.head_count": 32, "attention.head_count_kv": 8, "attention.layer_norm_rms_epsilon": 1e-5}
 MISTRAL |= {"rope.freq_base": 1e4}
 PHI3 = MISTRAL | {"context_length": 4096, "embedding_length": 3072, "feed_forward_length": 8192}
+YARN = {"rope.scaling.type": "yarn", "rope.scaling.factor": 16.0, "rope.scaling.original_context_length": 2048}
+DEEPSEEK_V3 = MISTRAL | {"block_count": 61, "embedding_length": 7168, "expert_count": 256, "expert_used_count": 8}
+DEEPSEEK_V3 |= {"expert_feed_forward_length": 2048, "expert_gating_func": 2, "attention.kv_lora_rank": 512}
+DEEPSEEK_V3 |= {"attention.key_length": 192, "attention.value_length": 128, "rope.dimension_count": 64}
 
 GEMMA = {"context_length": 256, "embedding_length": 8, "feed_forward_length": 8, "attention.head_count": 2}
 GEMMA |= {"attention.sliding_window": 16}
@@ -52,6 +58,7 @@ def gemma3(path, layers, keys, more_tensors=()):
         ("llama", MISTRAL | {"rope.scaling.type": "yarn", "rope.scaling.factor": 16.0}, None),  # Yarn-Mistral
         ("llama", MISTRAL | {"feed_forward_length": 11008}, None),
         ("llama", MISTRAL | {"attention.sliding_window": 0}, None),
+        ("llama", MISTRAL | {"expert_count": 4, "expert_used_count": 2}, None),
         ("phi3", PHI3, 2047),
         ("phi3", PHI3 | {"attention.sliding_window": 0}, None),
         ("phi3", PHI3 | {"context_length": 131072}, None),
@@ -104,3 +111,73 @@ def test_text_that_is_not_utf8_matters_only_where_it_is_used(tmp_path):
 def test_a_model_may_be_named_after_its_importance_matrix():
     models = ["m-IQ3_M-imatrix.gguf", "m.q4_k_m.imatrix.gguf"]
     assert models_among([*models, "m-imatrix.gguf", "m.imatrix.gguf", "imatrix_unsloth.gguf"]) == models
+
+
+def config_of(tmp_path, architecture, keys, tensors=()):
+    """The config alone, which needs none of the layers' tensors."""
+    stand_ins = {name: np.ones(1, "f") for name in ["token_embd.weight", *map(str, range(64))]}
+    path = write_gguf(tmp_path / "model.gguf", prefixed(architecture, keys), stand_ins | dict(tensors), architecture)
+    file = corrected(open_gguf(path))
+    return read_config(file, read_settings(file), None)
+
+
+@pytest.mark.parametrize(
+    ("keys", "groups"),
+    [({}, (8, 4)), ({"expert_count": 384}, (1, 1)), ({"expert_group_count": 4, "expert_group_used_count": 2}, (4, 2))],
+)
+def test_deepseek_v3_gets_its_groups_of_experts_back(tmp_path, keys, groups):
+    experts = config_of(tmp_path, "deepseek2", DEEPSEEK_V3 | keys).experts
+    assert (experts.groups, experts.top_groups) == groups
+
+
+def test_ollamas_mistral3_is_the_model_that_llama_cpp_converts(tmp_path):
+    towers = {"vision.block_count": 24, "image_token_index": 10, "spatial_merge_size": 2, "mm.projector_bias": False}
+    ollamas = {"rope.scaling.beta_fast": 16.0, "rope.scaling.beta_slow": 2.0, "rope.scaling_beta": 0.1}
+    ollamas |= {"rope.scaling.mscale": 1.0, "rope.scaling.mscale_all_dim": 1.0}
+    usual = {"rope.scaling.yarn_beta_fast": 16.0, "rope.scaling.yarn_beta_slow": 2.0}
+    usual |= {"attention.temperature_scale": 0.1, "rope.scaling.yarn_log_multiplier": 1.0}
+    unscaled = {"rope.scaling.type": "", "rope.scaling.factor": 0.0, "rope.scaling.beta_fast": 0.0}
+    for theirs, ours in [(YARN | ollamas, YARN | usual), (unscaled, {})]:
+        expected = config_of(tmp_path, "mistral3", MISTRAL | ours)
+        assert config_of(tmp_path, "mistral3", MISTRAL | towers | theirs) == expected
+
+
+@pytest.mark.parametrize(
+    ("architecture", "metadata", "text", "tokens"),
+    [
+        ("mistral3", small_byte_level(pre="default"), "12", ["1", "2"]),
+        ("gemma4", small_sentencepiece(pre="gemma4", merges=["a b"]), "abc", ["ab", "c"]),
+    ],
+)
+def test_ollama_names_some_vocabularies_in_its_own_way(architecture, metadata, text, tokens):
+    assert build_tokenizer(metadata | {"general.architecture": architecture}, None).tokenize(text) == tokens
+
+
+@pytest.mark.parametrize(
+    ("pre", "text", "words"),
+    [("laguna", "a;\r\n \r\nb", ["a", ";", "\r\n", " ", "\r\n", "b"]), ("kimi-k2", "aB's一b", ["a", "B's", "一", "b"])],
+)
+def test_words_are_split_as_in_training_where_llama_cpp_departs(pre, text, words):
+    splitter = build_tokenizer(small_byte_level(pre=pre), None)._backend.pre_tokenizer
+    assert [text[start:end] for _, (start, end) in splitter.pre_tokenize_str(text)] == words
+
+
+def test_granite_4_without_mamba_layers_is_granite(tmp_path):
+    hybrid = {"attention.head_count_kv": [8] * 32, "expert_count": 0, "expert_used_count": 0, "ssm.conv_kernel": 4}
+    hybrid |= {"expert_shared_feed_forward_length": 14336, "rope.scaling.finetuned": True}
+    assert config_of(tmp_path, "granite", MISTRAL | hybrid) == config_of(tmp_path, "granite", MISTRAL)
+    with pytest.raises(StartupError, match=r"granite\.rope\.scaling\.finetuned = False is not supported"):
+        config_of(tmp_path, "granite", MISTRAL | {"rope.scaling.finetuned": False})
+
+
+@pytest.mark.parametrize(("stored", "gain"), [(1.0, None), (1.25, 1.25)])
+def test_a_yarn_gain_of_one_means_the_usual_gain(tmp_path, stored, gain):
+    keys = MISTRAL | YARN | {"attention.sliding_window": 512, "rope.scaling.yarn_attn_factor": stored}
+    assert config_of(tmp_path, "olmo2", keys).rope.get("attention_factor") == gain
+
+
+@pytest.mark.parametrize("factors", [None, [1, 1] + [8] * 62, [1e30] + [1] * 63, [1, 1e30]])
+def test_gemma4_needs_its_own_rope_factors(tmp_path, factors):
+    keys = MISTRAL | {"attention.sliding_window": 512, "attention.key_length_swa": 64}
+    with pytest.raises(StartupError, match=r"tensor rope_freqs\.weight is missing, or is not Gemma 4's"):
+        config_of(tmp_path, "gemma4", keys, {"rope_freqs.weight": factors and np.float32(factors)})

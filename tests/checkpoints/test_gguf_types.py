@@ -39,6 +39,27 @@ def test_the_weights_equal_the_packages(tmp_path, monkeypatch, name):
     assert source.quantization == f"GGUF {name}"
 
 
+@pytest.mark.parametrize("name", sorted(TYPES_BY_NAME.keys() - ONLY_IN_LLAMA_CPP))
+def test_a_part_of_one_matrix_of_a_stack(tmp_path, name):
+    inputs = 256 + TYPES_BY_NAME[name].block_weights
+    blocks = random_blocks(Type[name], 3 * 4, inputs).reshape(3, 4, -1)
+    file = open_gguf(write_gguf(tmp_path / "one.gguf", {}, {"theirs.weight": (blocks, Type[name])}))
+    wanted = Wanted("theirs.weight", (3, 4, inputs), rows=range(2, 4), entry=1)
+    (ours,) = GgufWeights(file, [("ours.weight", wanted)], set()).read("ours.weight", (2, inputs))
+    np.testing.assert_array_equal(ours.float(), gguf.dequantize(blocks[1, 2:], Type[name]))
+
+
+def test_experts_in_nvfp4_have_their_own_scales_but_one_layout(tmp_path):
+    """Compiling a layout for each of a model's thousands would take minutes."""
+    blocks, scales = random_blocks(Type.NVFP4, 2 * 5, 320).reshape(2, 5, -1), np.float32([0.0123, 7])
+    file = open_gguf(write_gguf(tmp_path / "one.gguf", {}, {"x.weight": (blocks, Type.NVFP4), "x.scale": scales}))
+    source = GgufWeights(file, [(f"{at}.weight", Wanted("x.weight", (2, 5, 320), entry=at)) for at in (0, 1)], set())
+    for at, scale in enumerate(scales):
+        expected = gguf.dequantize(blocks[at], Type.NVFP4) * scale
+        np.testing.assert_allclose(decoded(source, str(at), 5, 320), expected, rtol=2e-7)
+    assert len({next(source.quantized(module, 5, 320).read()).layout for module in "01"}) == 1
+
+
 @pytest.mark.parametrize("name", ["Q5_K", "IQ2_XS"])
 def test_a_heads_rows_are_put_back_in_order_across_slabs(tmp_path, monkeypatch, name):
     monkeypatch.setattr("asyncllm.checkpoints.source.SLAB_ELEMENTS", 13 * 256)

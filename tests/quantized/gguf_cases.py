@@ -3,11 +3,12 @@
 import json
 
 import torch
-from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models
 
 from tests.architectures.cases import CASES as ARCHITECTURES
-from tests.architectures.harness import TINY, WINDOW, Case
+from tests.architectures.cases.experts import edit_tensors, sharpen_gemmas_router
+from tests.architectures.cases.gemma4 import beside_towers, tame_scores
+from tests.architectures.harness import TINY, TOKENS, WINDOW, Case
 
 FULL, SLIDING = "full_attention", "sliding_attention"
 YARN = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 64, "beta_fast": 16.0}
@@ -18,7 +19,7 @@ GROUPS |= {"first_k_dense_replace": 1}
 QWEN3_MOE = EXPERTS | {"model_type": "qwen3_moe", "hidden_size": 256, "moe_intermediate_size": 256, "head_dim": 64}
 QWEN3_MOE |= {"num_experts": 3, "norm_topk_prob": True}
 LAGUNA = EXPERTS | {"model_type": "laguna", "head_dim": 16, "num_experts": 5, "shared_expert_intermediate_size": 64}
-LAGUNA |= {"moe_routed_scaling_factor": 2.5}
+LAGUNA |= {"moe_routed_scaling_factor": 2.5, "moe_intermediate_size": 64}
 LAGUNA_ROPES = {
     FULL: YARN | {"rope_theta": 5e4, "partial_rotary_factor": 0.5, "attention_factor": 1.5},
     SLIDING: {"rope_type": "default", "rope_theta": 300.0, "partial_rotary_factor": 1.0},
@@ -26,16 +27,46 @@ LAGUNA_ROPES = {
 LATENT = EXPERTS | GROUPS | {"num_attention_heads": 3, "num_key_value_heads": 3, "q_lora_rank": 96, "kv_lora_rank": 64}
 LATENT |= {"qk_rope_head_dim": 12, "qk_nope_head_dim": 32, "v_head_dim": 24, "hidden_size": 96}
 PREDICTS = {"num_nextn_predict_layers": 1}
+GEMMA4 = TINY | {"model_type": "gemma4_text", "head_dim": 16, "global_head_dim": 32, "sliding_window": WINDOW}
+GEMMA4 |= {
+    "vocab_size_per_layer_input": TOKENS["vocab_size"],
+    "final_logit_softcapping": 3.0,
+    "moe_intermediate_size": None,
+}
+GEMMA4 |= {
+    "rope_parameters": {
+        FULL: {"rope_type": "proportional", "rope_theta": 200.0, "partial_rotary_factor": 0.375},
+        SLIDING: {"rope_type": "default", "rope_theta": 3000.0},
+    }
+}
+SMALL_GEMMA4 = GEMMA4 | {"num_hidden_layers": 5, "layer_types": [SLIDING, SLIDING, FULL, SLIDING, FULL]}
+SMALL_GEMMA4 |= {"num_kv_shared_layers": 2, "use_double_wide_mlp": True, "hidden_size_per_layer_input": 32}
+LARGE_GEMMA4 = GEMMA4 | {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "hidden_size_per_layer_input": 0}
+GEMMA4_EXPERTS = {"enable_moe_block": True, "num_experts": 5, "top_k_experts": 2, "moe_intermediate_size": 64}
 
 
 def add_prediction_layer(folder):
     """GLM's converters keep this layer, which is like the last one but for a few more modules."""
-    tensors = load_file(file := folder / "model.safetensors")
-    tensors |= {name.replace("s.1.", "s.2.", 1): -one for name, one in tensors.items() if ".layers.1." in name}
-    hidden = len(tensors["model.norm.weight"])
-    for module, shape in {"enorm": [hidden], "hnorm": [hidden], "eh_proj": [hidden, 2 * hidden]}.items():
-        tensors[f"model.layers.2.{module}.weight"] = torch.ones(shape)
-    save_file(tensors, file)
+
+    def add(tensors):
+        tensors |= {name.replace("s.1.", "s.2.", 1): -one for name, one in tensors.items() if ".layers.1." in name}
+        hidden = len(tensors["model.norm.weight"])
+        for module, shape in {"enorm": [hidden], "hnorm": [hidden], "eh_proj": [hidden, 2 * hidden]}.items():
+            tensors[f"model.layers.2.{module}.weight"] = torch.ones(shape)
+
+    edit_tensors(folder, add)
+
+
+def add_unread_projections(folder):
+    """The published checkpoints have these in the layers that read another's KV."""
+
+    def add(tensors):
+        for module in ("k_proj", "v_proj", "k_norm"):
+            for layer in (3, 4):
+                name = "model.layers.{}.self_attn." + f"{module}.weight"
+                tensors[name.format(layer)] = -tensors[name.format(layer - 2)]
+
+    edit_tensors(folder, add)
 
 
 CASES = {
@@ -43,7 +74,7 @@ CASES = {
     for name in (
         *("Ministral-3-3B-Instruct-2512", "Mistral-Small-3.1-24B-Instruct-2503", "granite-3.3-2b-instruct", "granite"),
         *("olmo2", "Olmo-3-7B-Instruct", "SmolLM3-3B", "glm4"),
-        *("DeepSeek-V3", "Moonlight-16B-A3B"),
+        "Moonlight-16B-A3B",
     )
 } | {
     "ministral3": Case(
@@ -72,6 +103,11 @@ CASES = {
         | {"rope_scaling": YARN | {"mscale": 0.707, "mscale_all_dim": 0.707}}
     ),
     "glm4_moe_lite": Case(LATENT | PREDICTS | {"model_type": "glm4_moe_lite"}, rewrite=add_prediction_layer),
+    "small gemma4": Case(SMALL_GEMMA4, adjust=tame_scores, rewrite=add_unread_projections),
+    "gemma4 unified": Case(
+        beside_towers(LARGE_GEMMA4 | {"model_type": "gemma4_unified_text"}, "gemma4_unified", None), adjust=tame_scores
+    ),
+    "gemma4 with experts": Case(beside_towers(LARGE_GEMMA4 | GEMMA4_EXPERTS), adjust=sharpen_gemmas_router),
     "laguna": Case(
         LAGUNA
         | {"num_hidden_layers": 5, "layer_types": [FULL, SLIDING, SLIDING, SLIDING, FULL], "sliding_window": WINDOW}
@@ -84,7 +120,9 @@ CASES = {
 def write_tokenizer(folder):
     """One that every converter takes, be it as byte-level or as SentencePiece. GLM's look for some markers by name."""
     markers = ["<|endoftext|>", "<s>", "</s>", "[gMASK]", "<|user|>", "<|observation|>"]
-    ids = {token: index for index, token in enumerate([*markers, "a", "b", "ab"])}
+    words = [*markers, "a", "b", "ab"]
+    words += [f"w{index}" for index in range(len(words), TOKENS["vocab_size"])]
+    ids = {token: index for index, token in enumerate(words)}
     tokenizer = Tokenizer(models.BPE(ids, [("a", "b")], byte_fallback=True))
     tokenizer.decoder = decoders.Sequence([decoders.Fuse()])
     tokenizer.add_special_tokens(markers)

@@ -53,7 +53,9 @@ def comparable(texts, metadata):
         return [re.sub(WIDE_SPACE, " ", text) for text in texts]  # it takes these out of every range of characters
     if pre == "laguna":
         return [text.replace("\r", "") for text in texts]  # it splits a line's end between the \r and the \n
-    if pre in ("tekken", "pixtral", "gpt-4o", "llama4"):
+    if pre == "kimi-k2":
+        texts = [text.lower() for text in texts]  # it knows no case at all
+    if pre in ("tekken", "pixtral", "gpt-4o", "llama4", "kimi-k2"):
         # It takes no accent for a letter, and knows the case of ASCII's letters only.
         misread = ("Mn", "Mc", "Lu", "Ll")
         return ["".join(c for c in text if c.isascii() or unicodedata.category(c) not in misread) for text in texts]

@@ -26,16 +26,21 @@ def _like_gpt4(number: str, marks: str = "") -> str:
     return "|".join((_CONTRACTION, word, number, punctuation, _SPACES))
 
 
-def _like_gpt4o(number: str, ending: str = "") -> str:
+def _cased_words(ending: str, upper: str = _UPPER, lower: str = _LOWER) -> str:
     """A capital letter after a small one starts a new word."""
-    words = (f"{_LEAD}{_UPPER}*{_LOWER}+{ending}", f"{_LEAD}{_UPPER}+{_LOWER}*{ending}")
-    return "|".join((*words, number, r" ?[^\s\p{L}\p{N}]+[\r\n/]*", _SPACES))
+    return f"{_LEAD}{upper}*{lower}+{ending}|{_LEAD}{upper}+{lower}*{ending}"
+
+
+def _like_gpt4o(number: str, ending: str = "") -> str:
+    return "|".join((_cased_words(ending), number, r" ?[^\s\p{L}\p{N}]+[\r\n/]*", _SPACES))
 
 
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 _GPT4 = _like_gpt4(_THREE_DIGITS)
 _QWEN = _like_gpt4(_DIGIT)
 _LINE = r"(?:\r?\n)+(?:[^\r\n]+|\r(?!\n))*"  # with the line ends that come before it
+_KIMI_WORDS = _cased_words(f"{_CONTRACTION}?", *(rf"[{letters}&&[^\p{{Han}}]]" for letters in (_UPPER, _LOWER)))
+_KIMI = "|".join((r"\p{Han}+", _KIMI_WORDS, _THREE_DIGITS, r" ?[^\s\p{L}\p{N}]+[\r\n]*", _SPACES))
 
 _DEEPSEEK_SCRIPTS = r"[\x{0800}-\x{9FA5}\x{AC00}-\x{D7FF}]+"
 # Its words are made of the letters that have a case, except for these.
@@ -59,7 +64,7 @@ _DEEPSEEK_V3 = (
 )
 
 _NAMES = {
-    "gpt-2 phi-2 gigachat mellum a.x-4.0 trillion exaone4": PreTokenizer((_GPT2,)),
+    "gpt-2 phi-2 gigachat mellum a.x-4.0 trillion exaone4 granite-docling": PreTokenizer((_GPT2,)),
     "mpt olmo": PreTokenizer((_GPT2,), nfc=True),
     "smollm starcoder refact codeshell minerva-7b": PreTokenizer((_DIGIT, _GPT2)),
     "command-r": PreTokenizer((_DIGIT, _GPT2), nfc=True),
@@ -73,6 +78,7 @@ _NAMES = {
     "qwen35": PreTokenizer((_like_gpt4(_DIGIT, r"\p{M}"),), nfc=True),
     "tekken pixtral": PreTokenizer((_like_gpt4o(_DIGIT),), ignore_merges=True, adds_bos=True),
     "gpt-4o llama4": PreTokenizer((_like_gpt4o(_THREE_DIGITS, f"{_CONTRACTION}?"),), ignore_merges=True),
+    "kimi-k2": PreTokenizer((_KIMI,), ignore_merges=True),
     "deepseek-llm": PreTokenizer(_DEEPSEEK_LLM),
     "deepseek-coder": PreTokenizer(_DEEPSEEK_CODER),
     "deepseek-v3": PreTokenizer(_DEEPSEEK_V3),

@@ -35,7 +35,7 @@ def build_tokenizer(metadata: Mapping[str, Any], chat_template: str | None) -> T
         kind = "gemma4"
     tokens = TokenList(metadata)
     if kind == "gpt2":
-        rules = _find_pre_tokenizer(tokens)
+        rules = _find_pre_tokenizer(tokens, metadata.get("general.architecture"))
         backend, adds_bos = _byte_level(tokens, rules), rules.adds_bos
     else:
         # Gemma puts no space before a text. Ollama's files of it don't record that.
@@ -57,8 +57,10 @@ def build_tokenizer(metadata: Mapping[str, Any], chat_template: str | None) -> T
     return (LiteralTokenizer if is_misread else Tokenizer)(backend, tokens.roles, templates)
 
 
-def _find_pre_tokenizer(tokens: TokenList) -> PreTokenizer:
+def _find_pre_tokenizer(tokens: TokenList, architecture: object) -> PreTokenizer:
     name = tokens.value("pre", str, "")
+    if architecture == "mistral3" and name in ("", "default"):  # as in Ollama's files
+        name = "tekken"
     if name not in PRE_TOKENIZERS:
         raise malformed("pre", f"is {quoted(name)}, which is not a known pre-tokenizer" if name else "is missing")
     return PRE_TOKENIZERS[name]

@@ -1,0 +1,29 @@
+from tests.mutate.guard import Guard
+
+GGUF, TENSORS = "asyncllm/checkpoints/gguf", "asyncllm/models/gguf_tensors.py"
+OWN = f"{GGUF}/architectures"
+TYPES, PUBLISHED = (f"tests/checkpoints/test_gguf_{name}.py::test_" for name in ("types", "published"))
+MODELS, EXPERTS = (f"tests/models/test_{name}.py::test_" for name in ("gguf", "gguf_experts"))
+REFUSED = f"{EXPERTS}what_we_cannot_honour_is_refused_by_name"
+CONVERTED = "tests/quantized/test_gguf_architectures.py::test_a_converted_model_gives_the_logprobs_of_the_original"
+
+# fmt: off
+GUARDS = [
+    Guard("gguf-families-expert-count", TENSORS, "and info.shape[0] != count:", "and False:", REFUSED),
+    Guard("gguf-families-router", f"{GGUF}/metadata.py", "and self._all[key] not in values:", "and False:", REFUSED),
+    Guard("gguf-families-deepseek-v2", f"{OWN}/deepseek.py", "if not (has_biases or ", "if not (True or ", REFUSED),
+    Guard("gguf-families-v3-groups", f"{OWN}/deepseek.py", "if is_v3 else", "if False else",
+          f"{PUBLISHED}deepseek_v3_gets_its_groups_of_experts_back"),
+    Guard("gguf-families-gemma4-rope", f"{OWN}/gemma.py", "factor < _STILL", "False",
+          f"{PUBLISHED}gemma4_needs_its_own_rope_factors"),
+    Guard("gguf-families-unrounded-yarn", f"{OWN}/gpt_oss.py", '{"truncate": False}', "{}", f"{CONVERTED}[gpt_oss]"),
+    Guard("gguf-families-router-dtype", f"{GGUF}/settings.py", ' and f".{ROUTER}." not in name', "",
+          f"{EXPERTS}a_router_in_float32_does_not_decide_the_dtype"),
+    Guard("gguf-families-experts-scales", f"{GGUF}/weights.py", "[wanted.entry or 0]", "[0]",
+          f"{TYPES}experts_in_nvfp4_have_their_own_scales_but_one_layout"),
+    Guard("gguf-families-harmony-end", f"{GGUF}/generation.py", 'ends -= {"<|end|>"}', "pass",
+          f"{MODELS}which_markers_end_an_answer_depends_on_the_model"),
+    Guard("gguf-families-long-name", "asyncllm/checkpoints/files.py", '(path / "config.json").exists()', "pass",
+          f"{MODELS}a_name_that_is_too_long_for_a_path_is_refused"),
+]
+# fmt: on
