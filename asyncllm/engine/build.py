@@ -263,7 +263,7 @@ def _build_worker(
     logger.info(
         "Loaded on %s (%s back end, %s%s): the weights take %.2f GiB, and the KV pool %.2f GiB for %d tokens",
         *(ops.device, ops.name, weights.removeprefix("torch."), ", exact" * ops.exact),
-        *(loader.weight_bytes / memory.GIB, kv_tokens * layout.token_bytes / memory.GIB, kv_tokens),
+        *(loader.weight_bytes / memory.GIB, kv_tokens * layout.padded_token_bytes / memory.GIB, kv_tokens),
     )
     kv_digest = digest.hexdigest() if digest else ""
     targets = stacks.targets if stacks else None

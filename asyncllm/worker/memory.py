@@ -55,7 +55,7 @@ def count_blocks(
 
     `peak` runs the largest step and measures the memory. It is only needed on a GPU.
     """
-    block_bytes = layout.token_bytes * layout.block_size
+    block_bytes = layout.padded_token_bytes * layout.block_size
     if asked := (settings.blocks or 0) * block_bytes or settings.nbytes:
         if asked < block_bytes:
             raise StartupError(f"kv_cache_memory_bytes is {asked}, and one block needs {block_bytes}")

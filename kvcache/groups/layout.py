@@ -63,6 +63,10 @@ class PoolLayout:
 
     @property
     def token_bytes(self) -> int:
+        return sum(group.layout.token_bytes for group in self.groups)
+
+    @property
+    def padded_token_bytes(self) -> int:
         """What a token takes in the pool while every layer has it."""
         return len(self.groups) * self.block_bytes // self.block_size
 

@@ -4,6 +4,7 @@ import asyncio
 import json
 import logging
 from dataclasses import replace
+from unittest.mock import patch
 
 import pytest
 from typer.testing import CliRunner
@@ -11,6 +12,7 @@ from typer.testing import CliRunner
 from asyncllm import AsyncLLM
 from asyncllm.cli.main import app
 from asyncllm.connectors import chunk, registry
+from asyncllm.connectors.stores.disk.store import DiskStore
 from asyncllm.mocks import MockLmcacheServer
 from asyncllm.types.errors import StartupError, VLLMValidationError
 from tests.engine.helpers import (
@@ -227,6 +229,24 @@ async def test_a_stalled_store_holds_no_block_and_an_aborted_load_leaks_none(eng
         await llm.aclose(timeout=0)
 
 
+async def test_a_slow_store_gets_no_block_that_was_reused_after_it_left_the_window(engine, tune):
+    """The queue has room for one object, and its first put waits until the prompt is computed."""
+    tune(queue_bytes=0, queue_chunks=0, call_seconds=1000)
+    computed, put = asyncio.Event(), DiskStore.put
+
+    async def slow_put(*args):
+        await computed.wait()
+        await put(*args)
+
+    with patch.object(DiskStore, "put", slow_put):
+        async with engine(num_gpu_blocks_override=14, max_num_batched_tokens=32) as llm:
+            async for _ in llm.generate(DOCUMENT, replace(GREEDY, max_tokens=150)):
+                computed.set()
+            await until_idle(llm)
+            assert chunks(llm, "dropped") > 0
+    assert await cold(engine, DOCUMENT[:200]) < 192
+
+
 async def test_prefetch_mends_the_last_window_and_fills_a_store_of_whole_chunks(engine, folder, plain_store):
     async with engine() as llm:
         assert await llm.prefetch(DOCUMENT) == 5
@@ -267,8 +287,10 @@ async def test_gemma_3s_windows_at_16384_tokens_take_under_30_percent_of_the_mem
     args = write_model(tmp_path, "gemma3", max_position_embeddings=32768, **pattern)
     prompt, results, shares = random_prompt(16384), [], {}
     whole_bytes = 16384 * 6 * 2 * 16 * 2  # layers, keys and values, their width, and bfloat16
-    for run_name in "computed", "loaded":
-        async with AsyncLLM(**args, kv_store=(tmp_path / "kv").as_uri()) as llm:
+    async with AsyncLLM(**args, kv_store=(store := (tmp_path / "kv").as_uri())) as llm:
+        await llm.prefetch(prompt)  # not measured, since how long a copy holds its blocks depends on the threads
+    for run_name, kv_store in ("computed", None), ("loaded", store):
+        async with AsyncLLM(**args, kv_store=kv_store) as llm:
             pool, peak = poison(llm)._core.scheduler.blocks, [0]
 
             def take(*args, take=pool.take, pool=pool, peak=peak, **options):
@@ -279,7 +301,7 @@ async def test_gemma_3s_windows_at_16384_tokens_take_under_30_percent_of_the_mem
             pool.take = take
             results.append(await run(llm, prompt))
             await until_idle(llm)
-            shares[run_name] = peak[0] * llm._engine.offload.layout.block_bytes / whole_bytes
+            shares[run_name] = peak[0] * llm._core._executor.runner.kv.layout.block_bytes / whole_bytes
             shares["read"] = store_metric(llm, "bytes_total", direction="read") / whole_bytes
     assert (bits(results[1]), results[1].num_cached_tokens) == (bits(results[0]), 16383)
     assert all(1 / 6 < share <= 0.3 for share in shares.values()), shares
