@@ -108,11 +108,11 @@ class BatchBuffer:
         adapter_slots: list[int] = []
         logit_rows: list[int] = []
         row_starts = [0]
-        for span in spans:
-            tokens += span.tokens
-            positions += range(span.start, span.start + len(span.tokens))
-            adapter_slots += [span.adapter_slot] * len(span.tokens)
-            logit_rows += range(len(tokens) - span.logit_rows, len(tokens))
+        for own, start, _, own_logit_rows, adapter_slot, _ in spans:
+            tokens += own
+            positions += range(start, start + len(own))
+            adapter_slots += [adapter_slot] * len(own)
+            logit_rows += range(len(tokens) - own_logit_rows, len(tokens))
             row_starts.append(len(tokens))
 
         rows, sequences, logits = len(tokens) + padding, len(spans), len(logit_rows)
@@ -139,11 +139,10 @@ class BatchBuffer:
         stride = size * spacing
         kv_slots: list[int] = []
         table_starts, tables = [], array("i")
-        for span in spans:
-            blocks = span.other_blocks[group - 1] if group else span.blocks
-            kv_slots += [
-                blocks[p // size] * stride + p % size for p in range(span.start, span.start + len(span.tokens))
-            ]
+        for tokens, start, first_blocks, _, _, other_blocks in spans:
+            blocks = other_blocks[group - 1] if group else first_blocks
+            for position in range(start, start + len(tokens)):
+                kv_slots.append(blocks[position // size] * stride + position % size)
             table_starts.append(before + len(tables))
             tables += blocks
         end = offset + len(tables)

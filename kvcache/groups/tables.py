@@ -52,14 +52,18 @@ class BlockTables:
 
     def grow(self, position: int) -> bool:
         """Give every group blocks for the positions before this one. If the pool has too few, take none."""
-        count = -(-position // self._block_size)
-        lacking = [max(count - len(table), 0) for table in self.by_group]
-        if (new := self._pool.take(sum(lacking))) is None:
+        if position <= self.capacity:
+            return True
+        count, lacking = -(-position // self._block_size), 0
+        for table in self.by_group:
+            lacking += max(count - len(table), 0)
+        if (new := self._pool.take(lacking)) is None:
             return False
-        for table, own in zip(self.by_group, lacking, strict=True):
-            table.extend(new[:own])
-            del new[:own]
-        self._measure()
+        unused = iter(new)
+        for table in self.by_group:
+            while len(table) < count:
+                table.append(next(unused))
+        self.capacity = count * self._block_size
         return True
 
     def shrink(self, position: int) -> None:

@@ -131,10 +131,9 @@ class Sequence:
         self.planned = end = start + rows
         tokens = self.tokens[start:end] if start < known else _PENDING_ROW
         sample = self._sample_at(end) if end >= known else None
-        blocks, others = self.tables.blocks, self.tables.other_blocks
-        planned = SequenceInput(
-            self.id, tokens, start, blocks, sample, adapter_slot=self.adapter_slot, other_blocks=others
-        )
+        blocks, other_blocks = self.tables.blocks, self.tables.other_blocks
+        # Keywords would be slower, and this runs for every sequence in every step.
+        planned = SequenceInput(self.id, tokens, start, blocks, sample, (), 0, 0, self.adapter_slot, 0, other_blocks)
         if self.pooler:
             return planned._replace(pooled=rows if self.needs_all_logits else int(bool(sample)))
         if self.needs_all_logits and start < known:
