@@ -162,6 +162,12 @@ def test_words_are_split_as_in_training_where_llama_cpp_departs(pre, text, words
     assert [text[start:end] for _, (start, end) in splitter.pre_tokenize_str(text)] == words
 
 
+def test_gpt_oss_gets_the_yarn_that_it_was_trained_with(tmp_path):
+    keys = {"expert_count": 32, "expert_used_count": 4, "expert_feed_forward_length": 2880}
+    config = config_of(tmp_path, "gpt-oss", MISTRAL | YARN | keys | {"attention.sliding_window": 128})
+    assert config.rope["truncate"] is config.window_rope["truncate"] is False
+
+
 def test_granite_4_without_mamba_layers_is_granite(tmp_path):
     hybrid = {"attention.head_count_kv": [8] * 32, "expert_count": 0, "expert_used_count": 0, "ssm.conv_kernel": 4}
     hybrid |= {"expert_shared_feed_forward_length": 14336, "rope.scaling.finetuned": True}

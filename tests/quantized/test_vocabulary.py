@@ -13,6 +13,8 @@ from asyncllm import SamplingParams
 from asyncllm.chat.tools import formats
 from asyncllm.chat.tools.chat_format import ChatFormat
 from asyncllm.checkpoints.folder import find_folder
+from asyncllm.checkpoints.gguf.file import open_gguf
+from asyncllm.checkpoints.gguf.generation import end_token_ids
 from asyncllm.checkpoints.gguf.header import read_header
 from asyncllm.checkpoints.gguf.pre_tokenizers import PRE_TOKENIZERS
 from asyncllm.checkpoints.gguf.vocabulary import build_tokenizer
@@ -85,6 +87,10 @@ def compare(metadata, path, write=False):
 @pytest.mark.parametrize("name", REAL)
 def test_a_real_vocabulary(name):
     compare(read(name), SAMPLES / f"ggml-vocab-{name}.gguf")
+
+
+def test_gemma4s_end_tokens_are_those_of_its_generation_config():
+    assert set(end_token_ids(open_gguf(SAMPLES / "ggml-vocab-gemma-4.gguf"))) == {1, 50, 106}
 
 
 def test_smollm2(real_model):

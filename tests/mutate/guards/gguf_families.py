@@ -5,7 +5,6 @@ OWN = f"{GGUF}/architectures"
 TYPES, PUBLISHED = (f"tests/checkpoints/test_gguf_{name}.py::test_" for name in ("types", "published"))
 MODELS, EXPERTS = (f"tests/models/test_{name}.py::test_" for name in ("gguf", "gguf_experts"))
 REFUSED = f"{EXPERTS}what_we_cannot_honour_is_refused_by_name"
-CONVERTED = "tests/quantized/test_gguf_architectures.py::test_a_converted_model_gives_the_logprobs_of_the_original"
 
 # fmt: off
 GUARDS = [
@@ -16,7 +15,8 @@ GUARDS = [
           f"{PUBLISHED}deepseek_v3_gets_its_groups_of_experts_back"),
     Guard("gguf-families-gemma4-rope", f"{OWN}/gemma.py", "factor < _STILL", "False",
           f"{PUBLISHED}gemma4_needs_its_own_rope_factors"),
-    Guard("gguf-families-unrounded-yarn", f"{OWN}/gpt_oss.py", '{"truncate": False}', "{}", f"{CONVERTED}[gpt_oss]"),
+    Guard("gguf-families-unrounded-yarn", f"{OWN}/gpt_oss.py", '{"truncate": False}', "{}",
+          f"{PUBLISHED}gpt_oss_gets_the_yarn_that_it_was_trained_with"),
     Guard("gguf-families-router-dtype", f"{GGUF}/settings.py", ' and f".{ROUTER}." not in name', "",
           f"{EXPERTS}a_router_in_float32_does_not_decide_the_dtype"),
     Guard("gguf-families-experts-scales", f"{GGUF}/weights.py", "[wanted.entry or 0]", "[0]",
