@@ -8,22 +8,22 @@ REFUSED = f"{EXPERTS}what_we_cannot_honour_is_refused_by_name"
 
 # fmt: off
 GUARDS = [
-    Guard("gguf-families-expert-count", TENSORS, "and info.shape[0] != count:", "and False:", REFUSED),
-    Guard("gguf-families-router", f"{GGUF}/metadata.py", "and self._all[key] not in values:", "and False:", REFUSED),
-    Guard("gguf-families-deepseek-v2", f"{OWN}/deepseek.py", "if not (has_biases or ", "if not (True or ", REFUSED),
-    Guard("gguf-families-v3-groups", f"{OWN}/deepseek.py", "if is_v3 else", "if False else",
+    Guard("gguf-expert-count", TENSORS, "and info.shape[0] != count:", "and False:", REFUSED),
+    Guard("gguf-router", f"{GGUF}/metadata.py", "and self._all[key] not in values:", "and False:", REFUSED),
+    Guard("gguf-deepseek-v2", f"{OWN}/deepseek.py", "if not (has_biases or ", "if not (True or ", REFUSED),
+    Guard("gguf-v3-groups", f"{OWN}/deepseek.py", "if is_v3 else", "if False else",
           f"{PUBLISHED}deepseek_v3_gets_its_groups_of_experts_back"),
-    Guard("gguf-families-gemma4-rope", f"{OWN}/gemma.py", "factor < _STILL", "False",
+    Guard("gguf-gemma4-rope", f"{OWN}/gemma.py", "factor < _STILL", "False",
           f"{PUBLISHED}gemma4_needs_its_own_rope_factors"),
-    Guard("gguf-families-unrounded-yarn", f"{OWN}/gpt_oss.py", '{"truncate": False}', "{}",
+    Guard("gguf-unrounded-yarn", f"{OWN}/gpt_oss.py", '{"truncate": False}', "{}",
           f"{PUBLISHED}gpt_oss_gets_the_yarn_that_it_was_trained_with"),
-    Guard("gguf-families-router-dtype", f"{GGUF}/settings.py", ' and f".{ROUTER}." not in name', "",
+    Guard("gguf-router-dtype", f"{GGUF}/settings.py", ' and f".{ROUTER}." not in name', "",
           f"{EXPERTS}a_router_in_float32_does_not_decide_the_dtype"),
-    Guard("gguf-families-experts-scales", f"{GGUF}/weights.py", "[wanted.entry or 0]", "[0]",
+    Guard("gguf-experts-scales", f"{GGUF}/weights.py", "[wanted.entry or 0]", "[0]",
           f"{TYPES}experts_in_nvfp4_have_their_own_scales_but_one_layout"),
-    Guard("gguf-families-harmony-end", f"{GGUF}/generation.py", 'ends -= {"<|end|>"}', "pass",
+    Guard("gguf-harmony-end", f"{GGUF}/generation.py", 'ends -= {"<|end|>"}', "pass",
           f"{MODELS}which_markers_end_an_answer_depends_on_the_model"),
-    Guard("gguf-families-long-name", "asyncllm/checkpoints/files.py", '(path / "config.json").exists()', "pass",
+    Guard("gguf-long-name", "asyncllm/checkpoints/files.py", '(path / "config.json").exists()', "pass",
           f"{MODELS}a_name_that_is_too_long_for_a_path_is_refused"),
 ]
 # fmt: on
