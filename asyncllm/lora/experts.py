@@ -4,6 +4,7 @@ Where each expert is a module, as in `transformers` 4, each of its projections h
 stacked tensors, `target_parameters` gives each tensor one pair, which holds all the experts' ranks.
 """
 
+import math
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -30,6 +31,18 @@ def read_experts(reader: PairReader, modules: Sequence[ExpertModule], target: Ex
     if len(pairs := dict(found)) < len(found):
         raise ValueError(f"it has two pairs for one projection of the experts, at {modules[0].name}")
     return pairs
+
+
+def count_weights(reader: PairReader, modules: Sequence[ExpertModule], target: ExpertsTarget) -> int:
+    """About how many `read_experts` will give. Every expert gets a pair as large as the largest that any has."""
+    stacked, largest = 0, defaultdict[str, int](int)
+    for module, expert, projection in modules:
+        weights = sum(math.prod(reader.file.get_slice(key).get_shape()) for key in pair_keys(module))
+        if expert is None:
+            stacked += weights
+        else:
+            largest[projection] = max(largest[projection], weights)
+    return stacked + target.experts * sum(largest.values())
 
 
 def _stack(pairs: Mapping[int, LoraPair], count: int) -> LoraPair:

@@ -15,11 +15,11 @@ from asyncllm.checkpoints.files import read_json
 from asyncllm.checkpoints.folder import locate
 from asyncllm.checkpoints.shard import aligned_copy
 from asyncllm.checkpoints.source import slabs
-from asyncllm.lora.experts import read_experts
+from asyncllm.lora.experts import count_weights, read_experts
 from asyncllm.lora.options import CONFIG_FILE, check_options
 from asyncllm.lora.pairs import PairReader
 from asyncllm.lora.targets import AdapterWeights, LoraPair, Target, Targets
-from asyncllm.lora.tensors import Matched, check_vocabulary, checked_slice, match_tensors, pair_keys
+from asyncllm.lora.tensors import Matched, check_vocabulary, checked_slice, match_tensors
 from asyncllm.ops.formats.encoding import Encoding
 from asyncllm.ops.host import host_memory
 
@@ -78,8 +78,7 @@ def _read_pairs(reader: PairReader, matched: Matched, targets: Targets) -> dict[
         raise ValueError(
             f"it changes {name}, which has no slot: add {name.rpartition('.')[2]} to --lora-target-modules"
         )
-    keys = [key for modules in matched.experts.values() for module in modules for key in pair_keys(module.name)]
-    weights = sum(math.prod(reader.file.get_slice(key).get_shape()) for key in keys)
+    weights = sum(count_weights(reader, modules, targets.experts[name]) for name, modules in matched.experts.items())
     _check_memory("its pairs for the experts", weights, targets)
     pairs = {name: reader.of_module(module, targets.modules[name]) for name, module in sorted(matched.pairs.items())}
     for name, modules in sorted(matched.experts.items()):

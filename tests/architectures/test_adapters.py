@@ -47,7 +47,7 @@ def test_one_part_at_a_time_through_two_slots(written, tmp_path, backend):
         patterns | {"target_modules": ["q_b_proj"], "use_rslora": True},
         {"target_modules": [], "target_parameters": STACKED[:1]},
         {"target_modules": ["kv_b_proj"], "target_parameters": [], "r": 17},
-        {"target_modules": [], "target_parameters": STACKED[1:]},
+        {"target_modules": [], "target_parameters": STACKED[1:], "r": 1},
         {"target_modules": [], "target_parameters": [ROUTERS[0], "o_proj.weight"]},
         # PEFT turns these older names into parameters, and doubles the rank of the fused one.
         {"target_modules": ["gate_proj", "up_proj", "down_proj", "gate"], "target_parameters": None},
@@ -178,11 +178,14 @@ async def test_the_key_covers_each_experts_pair(written, stacked, tmp_path):
     assert first == third != second
 
 
-async def test_pairs_that_do_not_fit_in_host_memory_are_refused(written, stacked, monkeypatch):
+async def test_pairs_that_do_not_fit_in_host_memory_are_refused(written, stacked, tmp_path, monkeypatch):
+    """There is room for the one expert's pair, but not for the zeros that the other seven get."""
+    one = edit_adapter(shutil.copytree(stacked, tmp_path / "one"), lambda all: pair_for(f"{EXPERTS}.0.up_proj", 64, 48))
     async with engine(written("deepseek_v3")) as llm:
-        monkeypatch.setattr(peft, "host_memory", lambda: Memory(2**30, 1000))
-        with pytest.raises(VLLMValidationError, match="too little memory: its pairs for the experts"):
-            await llm.add_lora(LoRARequest("large", 1, stacked))
+        monkeypatch.setattr(peft, "host_memory", lambda: Memory(2**30, 10000))
+        for folder in (stacked, str(one)):
+            with pytest.raises(VLLMValidationError, match="too little memory: its pairs for the experts"):
+                await llm.add_lora(LoRARequest("large", 1, folder))
 
 
 async def test_empty_slots_take_no_host_memory(written):
