@@ -31,10 +31,10 @@ class ExpertPart(NamedTuple):
 
     def take(self, stacked: Tensor) -> Tensor:
         part = stacked if self.expert is None else stacked[self.expert]
-        if self.transposed:
-            part = aligned(part).T
         if self.rows is not None:
-            part = aligned(part)[self.rows]
+            part = aligned(part)[:, self.rows] if self.transposed else aligned(part)[self.rows]
+        if self.transposed:  # torch transposes a contiguous matrix several times as fast as any other
+            part = aligned(part).contiguous().T
         return part.contiguous()
 
 

@@ -146,7 +146,7 @@ def test_memory_and_progress_count_every_expert(written, name):
     assert loader.weight_bytes == pytest.approx(4 * theirs, rel=0.03)  # the routers are left out
 
 
-def test_the_log_and_the_cost_model_know_the_experts(written, caplog, monkeypatch):
+def test_the_log_counts_the_experts_memory(written, caplog, monkeypatch):
     monkeypatch.setattr(build.memory, "GIB", 2**20)
     model = written(MIXTRAL)
     with caplog.at_level(logging.INFO):

@@ -7,6 +7,7 @@ import torch
 import xxhash
 from safetensors.torch import load_file, save_file
 
+from asyncllm import AsyncLLM
 from asyncllm.models.decoder import Decoder
 from asyncllm.models.loader import Loader
 from asyncllm.models.spec import ModelSpec
@@ -144,3 +145,9 @@ def test_blocks_that_straddle_the_gate_and_the_up_projection_are_refused(written
     """Two blocks of 160 rows cover the 256 that they have together, and one of them would cover either alone."""
     folder = edited_copy(written[case].folder, tmp_path, settings=lambda one: one.update(weight_block_size=[160, 128]))
     assert_refused(folder, r"\(in \S+gate_up_proj_scale_inv\) has blocks that hold rows of both")
+
+
+@pytest.mark.parametrize("case", ["experts-mxfp4"])
+async def test_the_cost_model_knows_that_only_the_experts_are_quantized(written, case):
+    async with AsyncLLM(str(written[case].folder), device="cpu", quantization="mxfp4", max_model_len=64) as llm:
+        assert llm._core._cost_model._model.expert_weight_size == pytest.approx(4.25 / 16, rel=0.05)
