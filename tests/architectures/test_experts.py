@@ -3,6 +3,7 @@
 import json
 import logging
 import shutil
+from hashlib import sha256
 
 import pytest
 import torch
@@ -21,11 +22,20 @@ from asyncllm.ops.reference.backend import ReferenceOps
 from asyncllm.worker.quantization import apply_flag
 from tests.architectures.cases.experts import edit_tensors
 from tests.architectures.harness import engine_args
+from tests.architectures.test_dense_settings import read
 from tests.oracle import mean_error, run_together, scored_tokens
 from tests.worker.test_startup import assert_refused, edit_config
 
 MIXTRAL, GEMMA = "Mixtral-8x7B-Instruct-v0.1", "gemma-4-26B-A4B-it"
 MIXTRALS_EXPERTS = "model.layers.1.block_sparse_moe.experts"
+# A change to one of these makes all that users have stored for that family unreachable.
+DIGESTS = {
+    "Qwen3-30B-A3B": "55c4d61dfd4b85ca",
+    MIXTRAL: "b6c241f8b88089a0",
+    "GLM-4.5-Air": "c98cd603e73029b3",
+    "gpt-oss-20b": "19e13b7bee308774",
+    "Laguna-XS.2": "b5002ecc7cf0395e",
+}
 
 
 @pytest.fixture
@@ -58,6 +68,15 @@ def digest_of(folder):
 )
 def test_the_cases_have_both_layouts_and_all_spellings(written, name, tensor):
     assert tensor in load_file(written(name).folder / "model.safetensors")
+
+
+@pytest.mark.parametrize("name", DIGESTS)
+def test_each_family_keeps_its_key(name):
+    assert sha256(read(name).describe_kv(64)).hexdigest()[:16] == DIGESTS[name]
+
+
+def test_gpt_oss_names_no_dtype_and_is_not_widened_for_that():
+    assert (read("gpt-oss-20b").dtype, read("gpt-oss-20b", torch_dtype="float32").dtype) == ("bfloat16", "float32")
 
 
 @pytest.mark.parametrize("name", ["mixtral", "laguna"])
