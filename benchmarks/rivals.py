@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
+from asyncllm.models.spec import ModelSpec
 from tests.quantized.llama_files import PEER, cached_gguf
 
 HERE = Path(__file__).parent
@@ -99,20 +100,22 @@ def floor_seconds(config, load, ceilings, weight_bytes, integers):
     `weight_bytes` is the size of all the weights. With `integers`, they are multiplied at the integer rate. Attention
     still runs at the float rate.
     """
-    head = config.vocab_size * config.hidden_size
+    spec, experts = ModelSpec(config), config.experts
+    body, head = spec.cost.per_token, spec.cost.per_logit_row
     attended = config.layers * config.head_size
-    body = config.hidden_size * (
-        2 * (config.heads + config.kv_heads) * attended + 3 * config.layers * config.intermediate_size
-    )
-    if not config.tied_embeddings:  # a step reads only its own tokens' rows of the embedding
-        weight_bytes *= (body + head) / (body + 2 * head)
+    per_expert = 3 * config.hidden_size * experts.width * sum(experts.layers) if experts else 0  # in all layers
     float_rate = ceilings["fma_gflop_s"]
     weight_rate = (integers and ceilings["int8_gop_s"]) or float_rate
+
+    def weights_read(rows):
+        """A step reads only its own tokens' rows of the embedding, and only the experts that its rows choose."""
+        further = experts.count * (1 - (1 - experts.top_k / experts.count) ** rows) - experts.top_k if experts else 0
+        return weight_bytes * (body + head + further * per_expert) / spec.matrix_elements
 
     def step(first, end):
         of_weights = ((end - first) * body + head) / weight_rate
         of_attention = (end - first) * (first + end + 1) * config.heads * attended / float_rate
-        nbytes = weight_bytes + load.streams * 4 * first * config.kv_heads * attended
+        nbytes = weights_read(load.streams * (end - first)) + load.streams * 4 * first * config.kv_heads * attended
         return max(2 * load.streams * (of_weights + of_attention), nbytes / ceilings["read_gb_s"]) / 1e9
 
     decoded = range(load.prompt_tokens, load.prompt_tokens + load.output_tokens - 1)
