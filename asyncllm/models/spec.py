@@ -5,17 +5,17 @@ from typing import NamedTuple
 
 import torch
 
-from asyncllm.kvcache.groups.layers import LayerCache
+from asyncllm.kvcache.groups.layout import PoolLayout
 from asyncllm.models.config import ModelConfig
 from asyncllm.models.cost import ModelCost
 from asyncllm.models.layers.attention import AttentionSpec
 from asyncllm.models.layers.ending import EndingSpec
 from asyncllm.models.layers.experts import ExpertsSpec
+from asyncllm.models.layers.experts_beside_mlp import ExpertsBesideMlpSpec
 from asyncllm.models.layers.latent_attention import LatentAttentionSpec
 from asyncllm.models.layers.layer_embeddings import LayerEmbeddingsSpec
 from asyncllm.models.layers.mlp import MlpSpec
 from asyncllm.models.layers.parts import FeedForwardSpec, MixerSpec
-from asyncllm.ops.operands import KVLayout
 
 
 class LayerSpec(NamedTuple):
@@ -53,13 +53,17 @@ class ModelSpec:
         for cost in costs:
             if cost.per_key:
                 per_key[cost.window or self.config.max_positions] += cost.per_key
-        return ModelCost(sum(cost.per_token for cost in costs), self._head_elements, tuple(per_key.items()))
+        experts = self.config.experts
+        return ModelCost(
+            sum(cost.per_token for cost in costs),
+            self._head_elements,
+            tuple(per_key.items()),
+            expert_weights=sum(cost.expert_weights for cost in costs),
+            chosen_share=experts.top_k / experts.count if experts else 1,
+        )
 
-    def kv_layout(self, block_size: int, dtype: torch.dtype) -> KVLayout:
-        """The pool is one array, so every layer must cache the same shape."""
-        caches = [layer.mixer.cache for layer in self.layers]
-        (shape,) = {(cache.kv_heads, cache.head_size) for cache in caches if isinstance(cache, LayerCache)}
-        return KVLayout(len(self.layers), *shape, block_size, dtype)
+    def kv_layout(self, block_size: int, dtype: torch.dtype) -> PoolLayout:
+        return PoolLayout([layer.mixer.cache for layer in self.layers], block_size, dtype)
 
 
 def _mixer(config: ModelConfig, layer: int) -> MixerSpec:
@@ -70,4 +74,5 @@ def _feed_forward(config: ModelConfig, layer: int) -> FeedForwardSpec:
     experts, mixture = config.experts, config.family.mixture
     if not (experts and mixture and experts.layers[layer]):
         return MlpSpec(config, layer)
-    return ExpertsSpec(config, experts, mixture)
+    routed = ExpertsSpec(config, experts, mixture)
+    return ExpertsBesideMlpSpec(MlpSpec(config, layer), routed) if mixture.beside_mlp else routed

@@ -13,6 +13,8 @@ from asyncllm import SamplingParams
 from asyncllm.chat.tools import formats
 from asyncllm.chat.tools.chat_format import ChatFormat
 from asyncllm.checkpoints.folder import find_folder
+from asyncllm.checkpoints.gguf.file import open_gguf
+from asyncllm.checkpoints.gguf.generation import end_token_ids
 from asyncllm.checkpoints.gguf.header import read_header
 from asyncllm.checkpoints.gguf.pre_tokenizers import PRE_TOKENIZERS
 from asyncllm.checkpoints.gguf.vocabulary import build_tokenizer
@@ -53,7 +55,9 @@ def comparable(texts, metadata):
         return [re.sub(WIDE_SPACE, " ", text) for text in texts]  # it takes these out of every range of characters
     if pre == "laguna":
         return [text.replace("\r", "") for text in texts]  # it splits a line's end between the \r and the \n
-    if pre in ("tekken", "pixtral", "gpt-4o", "llama4"):
+    if pre == "kimi-k2":
+        texts = [text.lower() for text in texts]  # it knows no case at all
+    if pre in ("tekken", "pixtral", "gpt-4o", "llama4", "kimi-k2"):
         # It takes no accent for a letter, and knows the case of ASCII's letters only.
         misread = ("Mn", "Mc", "Lu", "Ll")
         return ["".join(c for c in text if c.isascii() or unicodedata.category(c) not in misread) for text in texts]
@@ -83,6 +87,10 @@ def compare(metadata, path, write=False):
 @pytest.mark.parametrize("name", REAL)
 def test_a_real_vocabulary(name):
     compare(read(name), SAMPLES / f"ggml-vocab-{name}.gguf")
+
+
+def test_gemma4s_end_tokens_are_those_of_its_generation_config():
+    assert set(end_token_ids(open_gguf(SAMPLES / "ggml-vocab-gemma-4.gguf"))) == {1, 50, 106}
 
 
 def test_smollm2(real_model):

@@ -13,13 +13,14 @@ _FOR_ACTIVATIONS = {
     *("activation_scale", "input_scale_ub", "q_scale", "k_scale", "v_scale", "kv_scale", "k_bias", "v_bias"),
     *("input_quantizer._amax", "output_quantizer._amax"),
 }
+_READ_AS_FLOATS = {"weight", "bias", "e_score_correction_bias"}  # the last is a router's
 
 
 class ModuleTensors:
     def __init__(self, checkpoint: Checkpoint, module: str, outputs: int, inputs: int) -> None:
         self.name, self.outputs, self.inputs = module, outputs, inputs
         self._checkpoint, self._parts = checkpoint, checkpoint.parts_of(module)
-        self._unused = self._parts - {"weight", "bias", *_FOR_ACTIVATIONS}
+        self._unused = self._parts - _READ_AS_FLOATS - _FOR_ACTIVATIONS
 
     def __contains__(self, part: str) -> bool:
         return part in self._parts
@@ -43,9 +44,14 @@ class ModuleTensors:
     def read(self, part: str, *index: slice) -> Tensor:
         return self._checkpoint.copy(f"{self.name}.{part}", *index)
 
+    def shared_rows(self, part: str) -> slice | None:
+        """Its rows in a tensor that holds an expert's gate and up projection together, if it is from such a one."""
+        stacked = self._checkpoint.expert_parts.get(f"{self.name}.{part}")
+        return stacked.rows if stacked else None
+
     def refuse_unused(self) -> None:
         if self._unused:
             raise self.refusal(min(self._unused), "is not supported, and the answers would be wrong without it")
 
     def refusal(self, part: str, fault: str) -> StartupError:
-        return StartupError(f"tensor {self.name}.{part} {fault}")
+        return StartupError(f"tensor {self._checkpoint.label(f'{self.name}.{part}')} {fault}")

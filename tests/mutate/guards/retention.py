@@ -25,7 +25,7 @@ GUARDS = [
     Guard("tail-not-to-plug-ins", ENGINE + "cached_span.py", "if not (self._is_chunk or tier.keeps_tails):",
           "if False:",
           TAILS + "test_a_store_of_the_public_protocol_sees_only_plain_keys_and_whole_chunks"),
-    Guard("backlog-lease-ends", ENGINE + "save.py", "self._lease.sequence_has_blocks = False", "pass", REUSED),
+    Guard("backlog-lease-ends", ENGINE + "save.py", "self._lease.tables = None", "pass", REUSED),
     Guard("backlog-all-blocks", ENGINE + "block_copier.py", " if len(blocks) == len(digests) else None", "",
           KEPT + "test_an_object_that_has_lost_only_its_last_block_is_not_written"),
     Guard("backlog-holds-blocks", ENGINE + "block_copier.py", "self._loop.error is not None", "True",
