@@ -103,7 +103,7 @@ def build_engine(args: AsyncEngineArgs, tuning: Tuning) -> Engine:
     access = HubAccess(args.download_dir, args.hf_token)
     read_settings = partial(_read_settings, args, access)
     stored = find_model(args.model, args.revision, args.load_format, check=read_settings, access=access)
-    config, (defaults, max_new_tokens), tokenizer = read_settings(stored)
+    config, (defaults, max_new_tokens, suppressed), tokenizer = read_settings(stored)
     ends = {*config.eos_token_ids, tokenizer.eos_token_id}
     eos_token_ids = [token for token in ends if token is not None and 0 <= token < config.vocab_size]
 
@@ -153,7 +153,7 @@ def build_engine(args: AsyncEngineArgs, tuning: Tuning) -> Engine:
     )
     guides = Guides(tokenizer, config.vocab_size, eos_token_ids, loop.wake_from_thread, tuning.sandbox)
     by_priority = args.scheduling_policy == "priority"
-    requests = RequestFactory(tokenizer, limits.block_size, eos_token_ids, args.seed, by_priority)
+    requests = RequestFactory(tokenizer, limits.block_size, eos_token_ids, suppressed, args.seed, by_priority)
     shutdown = Shutdown(loop, offload, [part.close for part in (guides, adapters, executor) if part])
     return Engine(config, defaults, ops.exact, checker, guides, requests, core, adapters, offload, metrics, shutdown)
 

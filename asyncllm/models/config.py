@@ -51,6 +51,7 @@ class ModelConfig:
     dtype: str | None
     eos_token_ids: frozenset[int]
     generation_defaults: Mapping[str, Any]  # keyed by the names of SamplingParams' fields
+    suppress_tokens: object  # as it is stored: ids that must never be sampled, or None
     generation_source: str  # where those are stored, for error messages
     generation_refusal: str | None  # an error message, if the model has a generation default that we can't apply
     pooling: PoolingConfig
@@ -128,6 +129,7 @@ class ModelConfig:
             dtype=config.get("dtype", config.get("torch_dtype")),
             eos_token_ids=frozenset().union(*(_eos_token_ids(one) for one in (stored, config, generation))),
             generation_defaults=_generation_defaults(generation),
+            suppress_tokens=generation.get("suppress_tokens"),
             generation_source=generation_file,
             generation_refusal=GENERATION_FIELDS.refusal(generation_file, generation),
             pooling=pooling,

@@ -71,6 +71,7 @@ ROPE_FIELDS = FieldTable(
 GENERATION_FIELDS = FieldTable(
     honoured={
         "eos_token_id", "do_sample", "temperature", "top_p", "top_k", "min_p", "repetition_penalty", "max_new_tokens",
+        "suppress_tokens",
     },
     harmless={
         "max_length",  # max_model_len takes its place
@@ -94,7 +95,7 @@ GENERATION_FIELDS = FieldTable(
         "min_length": (0, 1), "min_new_tokens": (0,), "max_time": (), "stop_strings": ([],),
         "top_h": (), "typical_p": (1,), "epsilon_cutoff": (0,), "eta_cutoff": (0,),
         "no_repeat_ngram_size": (0,), "encoder_no_repeat_ngram_size": (0,), "encoder_repetition_penalty": (1,),
-        "bad_words_ids": ([],), "suppress_tokens": ([],), "begin_suppress_tokens": ([],), "sequence_bias": ([], {}),
+        "bad_words_ids": ([],), "begin_suppress_tokens": ([],), "sequence_bias": ([], {}),
         "forced_bos_token_id": (), "force_bos_token_to_be_generated": (False,), "forced_eos_token_id": ([],),
         "exponential_decay_length_penalty": (), "token_healing": (False,), "watermarking_config": (),
     },

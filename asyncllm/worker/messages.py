@@ -35,7 +35,7 @@ class SampleSpec(NamedTuple):
     logit_bias: Mapping[int, float] | None
     allowed_token_ids: Sequence[int] | None
     is_guided: bool = False  # the sampler must fetch a mask of the allowed tokens from its `MaskSource`
-    banned: Sequence[int] = ()  # the stop tokens, while the answer is shorter than min_tokens
+    banned: Sequence[int] = ()  # the model's suppressed tokens, and the stop tokens until there are min_tokens
     penalties: Penalties | None = None
 
     @classmethod

@@ -3,6 +3,7 @@
 import json
 
 import pytest
+from tokenizers import Tokenizer
 
 from asyncllm import AsyncEngineArgs, AsyncLLM, StartupError
 from tests.server.conftest import serving
@@ -45,6 +46,21 @@ async def test_a_folder_takes_the_place_of_the_models_file(model, tmp_path):
         assert await lengths(served, 9) == [4]
         ended = await served.http.post("/v1/completions", json={"prompt": "a", "allowed_token_ids": [77]})
         assert ended.json()["choices"][0]["finish_reason"] == "stop"
+
+
+@pytest.mark.parametrize(("source", "text"), [("auto", "bbb"), ("vllm", "aaa")])
+async def test_the_models_suppressed_tokens_are_never_sampled(model, source, text):
+    a, b = Tokenizer.from_file(str(model / "tokenizer.json")).encode("ab", add_special_tokens=False).ids
+    (model / "generation_config.json").write_text(json.dumps({"suppress_tokens": [a, 10**6]}))
+    body = {"prompt": "a", "max_tokens": 3, "min_tokens": 1, "logit_bias": {a: 100, b: 50}}
+    async with serving(model, generation_config=source) as served:
+        assert (await served.http.post("/v1/completions", json=body)).json()["choices"][0]["text"] == text
+
+
+def test_suppressed_tokens_that_are_no_ids_are_refused(model):
+    (model / "generation_config.json").write_text('{"suppress_tokens": ["<image>"]}')
+    with pytest.raises(StartupError, match="suppress_tokens must be token ids"):
+        AsyncLLM(str(model))
 
 
 def test_an_override_mends_a_default_that_no_request_could_use(model):

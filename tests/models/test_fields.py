@@ -158,8 +158,8 @@ async def test_a_model_that_asks_for_no_sampling_is_greedy_by_default(tmp_path, 
 def test_a_generation_default_that_we_lack_is_refused_unless_all_are_ignored(folder):
     (folder / "generation_config.json").write_text(json.dumps(GenerationConfig._get_default_generation_params()))
     assert ModelConfig.read(folder).generation_refusal is None
-    (folder / "generation_config.json").write_text('{"suppress_tokens": [7]}')
-    assert_refused(folder, r"generation_config.json: suppress_tokens = \[7\].*--generation-config vllm")
+    (folder / "generation_config.json").write_text('{"begin_suppress_tokens": [7]}')
+    assert_refused(folder, r"generation_config.json: begin_suppress_tokens = \[7\].*--generation-config vllm")
     AsyncLLM(str(folder), device="cpu", generation_config="vllm").shutdown()
 
 

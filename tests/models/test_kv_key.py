@@ -18,6 +18,7 @@ OUTSIDE_THE_KEY = (
         "logit_divisor",
         "eos_token_ids",
         "generation_defaults",
+        "suppress_tokens",
         "generation_source",
         "generation_refusal",
         "pooling",

@@ -48,5 +48,5 @@ def sampling_defaults(file: GgufFile) -> tuple[dict[str, Any], str | None]:
     # Our penalty looks at the whole text, which llama.cpp spells as -1.
     harmless = _HARMLESS if defaults.get("repetition_penalty", 1) != 1 else (*_HARMLESS, "penalty_last_n")
     if suppressed := file.metadata.get("tokenizer.ggml.suppress_tokens"):
-        return defaults, f"{file.path}: tokenizer.ggml.suppress_tokens = {suppressed!r:.80} is not supported"
+        defaults["suppress_tokens"] = suppressed
     return defaults, keys.refusal({"xtc_probability": 0, "mirostat": 0, "penalty_last_n": -1}, harmless)

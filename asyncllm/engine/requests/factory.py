@@ -16,11 +16,17 @@ from asyncllm.types.sampling_params import SamplingParams
 
 class RequestFactory:
     def __init__(
-        self, tokenizer: Tokenizer, block_size: int, eos_token_ids: Collection[int], seed: int | None, by_priority: bool
+        self,
+        tokenizer: Tokenizer,
+        block_size: int,
+        eos_token_ids: Collection[int],
+        suppressed_tokens: tuple[int, ...],
+        seed: int | None,
+        by_priority: bool,
     ) -> None:
         """Requests that bring no seed of their own get one that follows from `seed`."""
         self._tokenizer, self._block_size, self._eos_token_ids = tokenizer, block_size, eos_token_ids
-        self._by_priority = by_priority
+        self._suppressed_tokens, self._by_priority = suppressed_tokens, by_priority
         self._seeds = random.Random(seed)
         self._sequence_ids = itertools.count()
 
@@ -43,6 +49,7 @@ class RequestFactory:
                 block_size=self._block_size,
                 seed=_answer_seed(seed, index),
                 eos_token_ids=self._eos_token_ids,
+                suppressed_tokens=self._suppressed_tokens,
                 cache_salt=prompt.cache_salt,
                 adapter_digest=prompt.adapter_digest,
                 priority=priority if self._by_priority else 0,

@@ -37,6 +37,7 @@ class Sequence:
         block_size: int,
         seed: int = 0,
         eos_token_ids: Collection[int] = (),
+        suppressed_tokens: tuple[int, ...] = (),
         cache_salt: str | None = None,
         adapter_digest: bytes | None = None,
         priority: int = 0,
@@ -56,7 +57,7 @@ class Sequence:
         self.guide, self.pooler = guide, pooler
         self.penalized = bool(params.presence_penalty or params.frequency_penalty or params.repetition_penalty != 1)
         self.needs_last_token = self.penalized or guide is not None  # to know how the next one is sampled
-        self._sample = SampleSpec.of(params, seed, is_guided=guide is not None)
+        self._sample = SampleSpec.of(params, seed, is_guided=guide is not None)._replace(banned=suppressed_tokens)
 
         # Its progress, which only its own methods change.
         self.tokens = prompt.copy()
@@ -182,7 +183,7 @@ class Sequence:
     def _sample_at(self, position: int) -> SampleSpec:
         sample, params = self._sample, self.params
         if position - self.prompt_length < params.min_tokens:
-            sample = sample._replace(banned=tuple(self.stop_tokens))
+            sample = sample._replace(banned=(*sample.banned, *self.stop_tokens))
         if self.penalized:
             strengths = params.repetition_penalty, params.frequency_penalty, params.presence_penalty
             sample = sample._replace(penalties=Penalties(*strengths, *self._token_counts.count()))
