@@ -149,6 +149,12 @@ async def test_the_usual_returns_hit(engine):
     assert await cold(engine, next_turn + random_prompt(20, 3)) == 448
 
 
+async def test_a_window_that_is_shorter_than_a_chunk_is_kept_until_an_answer_fills_that(engine):
+    async with engine(kv_chunk_size=256, enable_prefix_caching=False) as llm:
+        answer = (await run(llm, DOCUMENT[:200], replace(GREEDY, max_tokens=60))).outputs[0].token_ids
+    assert await cold(engine, DOCUMENT[:200] + answer, kv_chunk_size=256) == 256
+
+
 @pytest.fixture(params=["lm", "lmcache", "lmcache_driven", "redis", "encrypted", "vllm", "plain"])
 def other_store(request, monkeypatch):
     """An engine's arguments, and how much of the document that store keeps."""

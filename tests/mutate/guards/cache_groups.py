@@ -35,7 +35,7 @@ GUARDS = [
     Guard("groups-race-own-plan", RACE, "if self._is_late or not", "if not",
           SIMULATED + "test_a_stalled_tier_that_offers_more_does_not_keep_a_sound_ones_window_away"),
     Guard("groups-whole-chunk-kept", GROUPS + "retention.py", " - oldest % self.run_blocks", "",
-          ENGINE + "test_the_usual_returns_hit[gemma3]"),
+          ENGINE + "test_a_window_that_is_shorter_than_a_chunk_is_kept_until_an_answer_fills_that"),
     Guard("groups-freed-not-saved", GROUPS + "tables.py", "indexes.start < self.firsts[group]", "False",
           ENGINE + "test_a_slow_store_gets_no_block_that_was_reused_after_it_left_the_window"),
     Guard("groups-part-key", "connectors/formats/sealed.py", "part_digest(digest, part.layers)", "digest",
