@@ -8,27 +8,57 @@ Scores are exponents of 2, and their running maximum is rounded up to a whole nu
 a power of two, which is exact, and both ways give the same bits.
 
 A partial result has three parts: `row_max` is that running maximum, `row_sum` is the sum of the softmax weights, and
-`acc` is the weighted sum of the values.
+`acc` is the weighted sum of the values. A sink is the partial result that all others are merged into.
+
+A program takes a tile of one sequence's queries for one KV head. They are counted by token, and within a token by head.
+In latent attention a key is a prefix and then the value, so the value is loaded once and serves both products.
 """
 
-from collections.abc import Callable
+from typing import NamedTuple
 
+import torch
 import triton.language as tl
 from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from asyncllm.ops.batch import Batch
 from asyncllm.ops.cuda.jit import common_options, jit
-from asyncllm.ops.cuda.runtime import Runtime
+from asyncllm.ops.cuda.runtime import USE_REFERENCE, Runtime
+from asyncllm.ops.cuda.workspace import Workspace
+from asyncllm.ops.errors import UnsupportedError
 from asyncllm.ops.operands import KVCache
 
 SPLIT_KEYS = 256
-TILE_QUERIES = 64  # the queries in a tile: its tokens times the query heads that share a KV head
 MAX_SPLIT_KV_ROWS = 32  # a batch of up to this many rows runs its splits in parallel
+# Each split of such a batch needs a copy of the output, so a model with very wide rows allows fewer of them.
+MAX_SPLIT_KV_OUTPUTS = MAX_SPLIT_KV_ROWS * 8192
 # A small batch is spread over this many programs for each multiprocessor, so that few stand idle in the last wave.
 PROGRAMS_PER_SM = 4
-LOG2_E = 1.4426950408889634
+LOG2_E = tl.constexpr(1.4426950408889634)
 NO_MAX = tl.constexpr(-1e30)  # not -inf, which would give a NaN in a row that has seen no key yet
+
+
+class Tile(NamedTuple):
+    queries: int
+    keys: int
+    warps: int
+    stages: int
+
+
+# Each key is the longest value that its tile serves. Registers hold two float32 results for each of a tile's queries.
+TILES = {128: Tile(64, 64, 4, 3), 256: Tile(64, 32, 8, 3), 512: Tile(16, 32, 8, 2)}
+MAX_PREFIX = 64  # with a longer one, the last tile would not fit in 99 KiB of shared memory
+
+
+@jit()
+def _start(sinks: tl.tensor, head: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The maximum and the sum before any key."""
+    if sinks is None:
+        return tl.full(head.shape, NO_MAX, tl.float32), tl.zeros(head.shape, tl.float32)
+    else:
+        sink = tl.load(sinks + head) * LOG2_E
+        top = tl.maximum(tl.ceil(sink), NO_MAX)
+        return top, tl.exp2(sink - top)
 
 
 @jit()
@@ -41,14 +71,29 @@ def _merge(
 
 
 @jit()
-def _find_sequence(row_starts: tl.tensor, sequences: int, tile: tl.tensor, TOKENS: tl.constexpr) -> tl.tensor:
-    """Which sequence owns `tile`. Sequence s starts at tile row_starts[s] // TOKENS + s, so each has enough tiles."""
+def _first_tile(row_start: tl.tensor, sequence: tl.tensor, GROUP: tl.constexpr, QUERIES: tl.constexpr) -> tl.tensor:
+    """The tile at which a sequence starts. One is added for each earlier sequence, so that each has enough."""
+    return row_start * GROUP // QUERIES + sequence
+
+
+@jit()
+def _find_sequence(
+    row_starts: tl.tensor, sequences: int, tile: tl.tensor, GROUP: tl.constexpr, QUERIES: tl.constexpr
+) -> tl.tensor:
     found = -1
     for first in range(0, sequences, 256):
         index = first + tl.arange(0, 256)
-        first_tile = tl.load(row_starts + index, index < sequences, 0) // TOKENS + index
+        first_tile = _first_tile(tl.load(row_starts + index, index < sequences, 0), index, GROUP, QUERIES)
         found += tl.sum(((index < sequences) & (first_tile <= tile)).to(tl.int32))
     return found
+
+
+@jit()
+def _load_joined(
+    keys: tl.tensor, values: tl.tensor, place: tl.tensor, dim: tl.tensor, mask: tl.tensor, HEAD_SIZE: tl.constexpr
+) -> tl.tensor:
+    """Some elements of the vectors whose halves are cached as a key and a value."""
+    return tl.load(tl.where(dim < HEAD_SIZE, keys + dim, values + (dim - HEAD_SIZE)) + place, mask, 0.0)
 
 
 @jit("sequences", "splits", "window")
@@ -56,6 +101,7 @@ def _attend(
     qkv: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
+    sinks: tl.tensor,
     positions: tl.tensor,
     row_starts: tl.tensor,
     table_starts: tl.tensor,
@@ -67,9 +113,14 @@ def _attend(
     window: int,
     scale: float,
     cap_scale: float | None,  # None without a soft cap. Annotated `float`, None would be taken for a number.
+    QKV_WIDTH: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
-    HEAD_SIZE: tl.constexpr,
+    HEAD_SIZE: tl.constexpr,  # of the cache
+    LATENT: tl.constexpr,
+    PREFIX: tl.constexpr,  # how much longer a key is than a value
+    PADDED_PREFIX: tl.constexpr,
+    VALUE_SIZE: tl.constexpr,
     PADDED_SIZE: tl.constexpr,
     SPLIT_KEYS: tl.constexpr,
     OVERLAP: tl.constexpr,
@@ -78,34 +129,37 @@ def _attend(
     TILE_KEYS: tl.constexpr,
 ) -> None:
     GROUP: tl.constexpr = HEADS // KV_HEADS
-    TOKENS: tl.constexpr = TILE_QUERIES // GROUP
     kv_head = tl.program_id(0) % KV_HEADS
     # A sequence's later tiles see more keys and take longer, so they are started first.
     tile = (tl.num_programs(0) - 1 - tl.program_id(0)) // KV_HEADS
-    sequence = _find_sequence(row_starts, sequences, tile, TOKENS)
+    sequence = _find_sequence(row_starts, sequences, tile, GROUP, TILE_QUERIES)
     sequence_row = tl.load(row_starts + sequence)
-    first_row = sequence_row + (tile - sequence_row // TOKENS - sequence) * TOKENS
-    tokens = tl.minimum(tl.load(row_starts + sequence + 1) - first_row, TOKENS)
-    first_position = tl.load(positions + first_row, tokens > 0, 0)
+    first_query = (tile - _first_tile(sequence_row, sequence, GROUP, TILE_QUERIES)) * TILE_QUERIES
+    queries = tl.minimum((tl.load(row_starts + sequence + 1) - sequence_row) * GROUP - first_query, TILE_QUERIES)
+    first_row = sequence_row + first_query // GROUP
+    first_position = tl.load(positions + first_row, queries > 0, 0)
     table = block_tables + tl.load(table_starts + sequence)
     if OVERLAP:  # the loads above did not have to wait for the previous kernel, since no kernel writes those arrays
         gdc_launch_dependents()
         gdc_wait()
     first_key = tl.maximum(first_position - window + 1, 0)
-    end_key = first_position + tokens
+    end_key = first_position + tl.cdiv(first_query % GROUP + queries, GROUP)
     first_split = first_key // SPLIT_KEYS + tl.program_id(1)
-    if (tokens <= 0) | (first_split * SPLIT_KEYS >= end_key):
+    if (queries <= 0) | (first_split * SPLIT_KEYS >= end_key):
         return
 
-    token = tl.arange(0, TILE_QUERIES) // GROUP
-    head = kv_head * GROUP + tl.arange(0, TILE_QUERIES) % GROUP
-    row, position, real = (first_row + token).to(tl.int64), first_position + token, token < tokens
+    index = first_query % GROUP + tl.arange(0, TILE_QUERIES)
+    token, head, real = index // GROUP, kv_head * GROUP + index % GROUP, tl.arange(0, TILE_QUERIES) < queries
+    row, position = (first_row + token).to(tl.int64), first_position + token
     dim = tl.arange(0, PADDED_SIZE)[None, :]
-    query_mask = real[:, None] & (dim < HEAD_SIZE)
-    query = tl.load(qkv + (row * (HEADS + 2 * KV_HEADS) + head)[:, None] * HEAD_SIZE + dim, query_mask, 0.0)
+    query_mask = real[:, None] & (dim < VALUE_SIZE)
+    query_start = qkv + (row * QKV_WIDTH + head * (PREFIX + VALUE_SIZE))[:, None]
+    query = tl.load(query_start + PREFIX + dim, query_mask, 0.0)
+    if PREFIX > 0:
+        prefix_dim = tl.arange(0, PADDED_PREFIX)[None, :]
+        query_prefix = tl.load(query_start + prefix_dim, real[:, None] & (prefix_dim < PREFIX), 0.0)
 
-    all_max = tl.full((TILE_QUERIES,), NO_MAX, tl.float32)
-    all_sum = tl.zeros((TILE_QUERIES,), tl.float32)
+    all_max, all_sum = _start(sinks, head)
     all_acc = tl.zeros((TILE_QUERIES, PADDED_SIZE), tl.float32)
     for split in range(first_split, tl.cdiv(end_key, SPLIT_KEYS), tl.num_programs(1)):
         row_max = tl.full((TILE_QUERIES,), NO_MAX, tl.float32)
@@ -117,9 +171,17 @@ def _attend(
             # Blocks before the window may have been freed, so neither they nor their table entries may be read.
             seen = (key >= first_key) & (key < end_key)
             slot = tl.load(table + key // BLOCK_SIZE, seen, 0).to(tl.int64) * BLOCK_SIZE + key % BLOCK_SIZE
-            place = (slot * KV_HEADS + kv_head)[:, None] * HEAD_SIZE + dim
-            written = seen[:, None] & (dim < HEAD_SIZE)
-            scores = tl.dot(query, tl.trans(tl.load(keys + place, written, 0.0)))
+            place = (slot * KV_HEADS + kv_head)[:, None] * HEAD_SIZE
+            written = seen[:, None] & (dim < VALUE_SIZE)
+            if LATENT:
+                key_tile = _load_joined(keys, values, place, PREFIX + dim, written, HEAD_SIZE)
+            else:
+                key_tile = tl.load(keys + place + dim, written, 0.0)
+            scores = tl.dot(query, tl.trans(key_tile))
+            if PREFIX > 0:
+                prefix_mask = seen[:, None] & (prefix_dim < PREFIX)
+                key_prefix = _load_joined(keys, values, place, prefix_dim, prefix_mask, HEAD_SIZE)
+                scores = tl.dot(query_prefix, tl.trans(key_prefix), scores)
             if cap_scale is not None:  # this is the soft cap's tanh, and `scale` then holds the cap
                 scores = 1 - 2 / (tl.exp2(tl.minimum(scores * cap_scale, 64.0)) + 1)
             # Only a tile of keys that reaches the queries' positions or the window's edge needs a mask.
@@ -130,22 +192,24 @@ def _attend(
             weights = tl.exp2(tl.fma(scores, scale, -top[:, None]))
             rescale = tl.exp2(row_max - top)
             row_max, row_sum = top, row_sum * rescale + tl.sum(weights, 1)
-            acc = tl.dot(weights.to(query.dtype), tl.load(values + place, written, 0.0), acc * rescale[:, None])
+            value_tile = key_tile if LATENT else tl.load(values + place + dim, written, 0.0)
+            acc = tl.dot(weights.to(query.dtype), value_tile, acc * rescale[:, None])
         if partials is None:
             all_max, all_sum, all_acc = _merge(all_max, all_sum, all_acc, row_max, row_sum, acc)
         else:
-            partial = partials + ((row * HEADS + head) * splits + split) * (HEAD_SIZE + 16)
+            partial = partials + ((row * HEADS + head) * splits + split) * (VALUE_SIZE + 16)
             tl.store(partial[:, None] + dim, acc, query_mask)
-            tl.store(partial + HEAD_SIZE, row_max, real)
-            tl.store(partial + HEAD_SIZE + 1, row_sum, real)
+            tl.store(partial + VALUE_SIZE, row_max, real)
+            tl.store(partial + VALUE_SIZE + 1, row_sum, real)
     if partials is None:
         result = all_acc / tl.where(real, all_sum, 1.0)[:, None]
-        tl.store(out + (row * HEADS + head)[:, None] * HEAD_SIZE + dim, result.to(query.dtype), query_mask)
+        tl.store(out + (row * HEADS + head)[:, None] * VALUE_SIZE + dim, result.to(query.dtype), query_mask)
 
 
 @jit("sequences", "splits", "window")
 def _merge_splits(
     partials: tl.tensor,
+    sinks: tl.tensor,
     positions: tl.tensor,
     row_starts: tl.tensor,
     out: tl.tensor,
@@ -153,7 +217,7 @@ def _merge_splits(
     splits: int,
     window: int,
     HEADS: tl.constexpr,
-    HEAD_SIZE: tl.constexpr,
+    VALUE_SIZE: tl.constexpr,
     PADDED_SIZE: tl.constexpr,
     SPLIT_KEYS: tl.constexpr,
     OVERLAP: tl.constexpr,
@@ -165,63 +229,84 @@ def _merge_splits(
         gdc_wait()
     if row >= real_rows:
         return
-    index = (row * HEADS + tl.program_id(1) + tl.arange(0, 1)).to(tl.int64)
+    head = tl.program_id(1) + tl.arange(0, 1)
+    index = (row * HEADS + head).to(tl.int64)
     dim = tl.arange(0, PADDED_SIZE)[None, :]
-    row_max = tl.full((1,), NO_MAX, tl.float32)
-    row_sum = tl.zeros((1,), tl.float32)
+    row_max, row_sum = _start(sinks, head)
     acc = tl.zeros((1, PADDED_SIZE), tl.float32)
     end_split = position // SPLIT_KEYS + 1
     for first in range(tl.maximum(position - window + 1, 0) // SPLIT_KEYS, end_split, 8):
         for ahead in tl.static_range(8):  # unrolled, so that the loads are in flight together
             split = first + ahead + tl.arange(0, 1)
-            partial, exists = partials + (index * splits + split) * (HEAD_SIZE + 16), split < end_split
-            new_max = tl.load(partial + HEAD_SIZE, exists, NO_MAX)
-            new_sum = tl.load(partial + HEAD_SIZE + 1, exists, 0.0)
-            new_acc = tl.load(partial[:, None] + dim, exists[:, None] & (dim < HEAD_SIZE), 0.0)
+            partial, exists = partials + (index * splits + split) * (VALUE_SIZE + 16), split < end_split
+            new_max = tl.load(partial + VALUE_SIZE, exists, NO_MAX)
+            new_sum = tl.load(partial + VALUE_SIZE + 1, exists, 0.0)
+            new_acc = tl.load(partial[:, None] + dim, exists[:, None] & (dim < VALUE_SIZE), 0.0)
             row_max, row_sum, acc = _merge(row_max, row_sum, acc, new_max, new_sum, new_acc)
-    tl.store(out + index[:, None] * HEAD_SIZE + dim, (acc / row_sum[:, None]).to(out.dtype.element_ty), dim < HEAD_SIZE)
+    result = (acc / row_sum[:, None]).to(out.dtype.element_ty)
+    tl.store(out + index[:, None] * VALUE_SIZE + dim, result, dim < VALUE_SIZE)
 
 
 def attention(
     runtime: Runtime,
-    workspace: Callable[[int], Tensor],
+    workspace: Workspace,
     batch: Batch,
     qkv: Tensor,
     kv: KVCache,
     layer: int,
     scale: float,
-    window: int,
-    cap: float,
     out: Tensor,
+    *,
+    window: int = 0,
+    cap: float = 0,
+    sinks: Tensor | None = None,
+    latent: bool = False,
 ) -> None:
-    """`workspace(n)` gives scratch memory of n float32s, which must stay valid while a CUDA graph uses it."""
-    _, kv_heads, head_size, block_size, _ = kv.layout
-    rows, sequences, heads = qkv.shape[0], batch.table_starts.shape[0], out.shape[1] // head_size
-    programs = (rows // (TILE_QUERIES * kv_heads // heads) + sequences) * kv_heads
+    kv_heads, head_size = kv.layout.kv_heads, kv.layout.head_size
+    key_size = 2 * head_size if latent else head_size
+    rows, sequences, heads = len(qkv), len(batch.table_starts), (qkv if latent else out).shape[1] // key_size
+    value_size = out.shape[1] // heads
+    if value_size > max(TILES) or key_size - value_size > MAX_PREFIX:
+        sizes_taken = f"values of up to {max(TILES)} elements, and keys of up to {MAX_PREFIX} more"
+        raise UnsupportedError(f"attention takes {sizes_taken}, not {value_size} and {key_size}: {USE_REFERENCE}")
+    tile = next(tile for longest, tile in TILES.items() if value_size <= longest)
+    programs = (rows * heads // kv_heads // tile.queries + sequences) * kv_heads
     splits = -(-batch.context // SPLIT_KEYS)
-    split_kv = rows <= MAX_SPLIT_KV_ROWS
-    partials = workspace(MAX_SPLIT_KV_ROWS * heads * splits * (head_size + 16)) if split_kv else None
+    split_kv_rows = min(MAX_SPLIT_KV_OUTPUTS // out.shape[1], MAX_SPLIT_KV_ROWS)
+    split_kv = rows <= split_kv_rows
+    partials = workspace.take(torch.float32, split_kv_rows, heads, splits, value_size + 16) if split_kv else None
     parallel_splits = min(splits, -(-PROGRAMS_PER_SM * runtime.multiprocessors // programs)) if split_kv else 1
 
     sizes = (sequences, splits, window or batch.context)
     shared = common_options(runtime) | {
         "HEADS": heads,
-        "HEAD_SIZE": head_size,
-        "PADDED_SIZE": 1 << (head_size - 1).bit_length(),
+        "VALUE_SIZE": value_size,
+        "PADDED_SIZE": _padded(value_size),
         "SPLIT_KEYS": SPLIT_KEYS,
     }
     options = {
+        "QKV_WIDTH": qkv.shape[1],
         "KV_HEADS": kv_heads,
-        "BLOCK_SIZE": block_size,
-        "TILE_QUERIES": TILE_QUERIES,
-        "TILE_KEYS": 64 if head_size <= 128 else 32,
-        "num_warps": 4 if head_size <= 128 else 8,
-        "num_stages": 5 if split_kv and runtime.shared_memory_bytes >= 160 << 10 else 3,
+        "HEAD_SIZE": head_size,
+        "LATENT": latent,
+        "PREFIX": key_size - value_size,
+        "PADDED_PREFIX": _padded(key_size - value_size),
+        "BLOCK_SIZE": kv.layout.block_size,
+        "TILE_QUERIES": tile.queries,
+        "TILE_KEYS": tile.keys,
+        "num_warps": tile.warps,
+        "num_stages": tile.stages + 2 * (split_kv and runtime.shared_memory_bytes >= 160 << 10),
     }
-    scales = (cap * LOG2_E, 2 * scale / cap * LOG2_E) if cap else (scale * LOG2_E, None)
+    log2_e = LOG2_E.value
+    scales = (cap * log2_e, 2 * scale / cap * log2_e) if cap else (scale * log2_e, None)
     tables = (batch.positions, batch.row_starts, batch.table_starts, batch.block_tables)
-    arguments = (qkv, kv.data[0, layer], kv.data[1, layer], *tables, partials, out, *sizes, *scales)
+    arguments = (qkv, kv.data[0, layer], kv.data[1, layer], sinks, *tables, partials, out, *sizes, *scales)
     runtime.launch_triton(_attend, (programs, parallel_splits), arguments, shared | options)
     if split_kv:
-        merging = (partials, batch.positions, batch.row_starts, out, *sizes)
+        merging = (partials, sinks, batch.positions, batch.row_starts, out, *sizes)
         runtime.launch_triton(_merge_splits, (rows, heads), merging, shared | {"num_warps": 1})
+
+
+def _padded(size: int) -> int:
+    """Triton's tiles have sides that are powers of two, and at least 16 in a product."""
+    return max(1 << (size - 1).bit_length(), 16)

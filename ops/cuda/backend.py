@@ -1,9 +1,10 @@
 """The ops on a GPU: which kernel each one launches, on what grid."""
 
+import copy
 import logging
 import math
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import numpy.typing as npt
@@ -14,13 +15,25 @@ from asyncllm.ops.backend import Download, Ops
 from asyncllm.ops.batch import Batch, BatchBuffer
 from asyncllm.ops.cuda import attention, grouped_lora, matmul, quantized
 from asyncllm.ops.cuda.graphs import GraphProgram
-from asyncllm.ops.cuda.runtime import WARP, Argument, Direction, Macros, Runtime
+from asyncllm.ops.cuda.row_tiles import Grouping
+from asyncllm.ops.cuda.runtime import (
+    MAX_THREADS,
+    USE_REFERENCE,
+    WARP,
+    Argument,
+    Direction,
+    Macros,
+    Runtime,
+    whole_warps,
+)
+from asyncllm.ops.cuda.workspace import Workspace
 from asyncllm.ops.errors import UnsupportedError
+from asyncllm.ops.formats.base import WeightFormat
 from asyncllm.ops.formats.encoding import GROUP, Encoding
 from asyncllm.ops.formats.packed import Packed
 from asyncllm.ops.formats.plain import PLAIN, PlainRows
-from asyncllm.ops.kernels import SILU, Activation
-from asyncllm.ops.operands import AdapterStack, KVCache, KVLayout, Matrix
+from asyncllm.ops.kernels import MAX_EXPERTS, SILU, Activation
+from asyncllm.ops.operands import AdapterStack, KVCache, KVLayout, Matrix, MatrixStack, Router
 from asyncllm.ops.pool import Allocation, DevicePool
 from asyncllm.ops.program import Forward, Program, Scratch
 from asyncllm.ops.reference.backend import ReferenceOps
@@ -29,13 +42,12 @@ from asyncllm.ops.selftest.check import failing_ops, failing_quantized_ops
 logger = logging.getLogger(__name__)
 
 PACK = 8  # how many elements one 16-byte access moves
-MAX_THREADS = 1024
 THREADS = 256
 NORM_PACKS_PER_THREAD = 2  # kNormPacksPerThread in rows.cu
 EXPAND_OUTPUTS_PER_THREAD = 4  # kOutputsPerThread in lora.cu
 # A step with more rows than this is mostly prefill, where neighbouring rows share an adapter and can be grouped.
 UNGROUPED_ROWS = 256
-HEAD_SIZES = range(64, 257, 16)
+HEAD_SIZES = range(16, max(attention.TILES) + 1, 16)
 # Up to this many rows, our matmul reads weights faster than cuBLAS, so it serves even when exactness is off.
 FEW_ROWS = 32
 # Pinning memory takes a millisecond, so the small copies of a step share a few sizes.
@@ -48,16 +60,6 @@ class CudaOps(Ops):
     name = "cuda"
     fill_matrix = staticmethod(ReferenceOps.fill_matrix)
     fill_quantized = staticmethod(ReferenceOps.fill_quantized)
-    add_scale = staticmethod(ReferenceOps.add_scale)
-    scale_by_position = staticmethod(ReferenceOps.scale_by_position)
-    softplus_gate = staticmethod(ReferenceOps.softplus_gate)
-    gather_columns = staticmethod(ReferenceOps.gather_columns)
-    latent_attention = staticmethod(ReferenceOps.latent_attention)
-    rotate = staticmethod(ReferenceOps.rotate)
-    route = staticmethod(ReferenceOps.route)
-    grouped_linear = staticmethod(ReferenceOps.grouped_linear)
-    add_choices = staticmethod(ReferenceOps.add_choices)
-    choice_slots = staticmethod(ReferenceOps.choice_slots)
 
     def __init__(self, runtime: Runtime, dtype: torch.dtype, *, exact: bool = False, graphs: bool = True) -> None:
         if dtype.itemsize != 2:
@@ -70,16 +72,14 @@ class CudaOps(Ops):
         self.host_pool = DevicePool(runtime.allocate_pinned)
         self.runtime = runtime
         self._chunk_pool = DevicePool(runtime.allocate_device)
-        self._workspaces: list[Tensor] = []  # all are kept until `close`, since graphs hold their addresses
+        self._workspace, self._tile_lists = Workspace(runtime), Workspace(runtime)
+        self._groups_adapters = not exact
         self._checked_encodings: set[Encoding] = set()
         self._graphs = graphs and not self.pool.bypass
 
     def prepare(self, layout: KVLayout, heads: int, beyond_llama: bool = False) -> None:
-        remedy = "pass --backend reference or --device cpu"
         if layout.head_size not in HEAD_SIZES:
-            raise UnsupportedError(f"head size {layout.head_size} is not a multiple of 16 from 64 to 256: {remedy}")
-        if heads > attention.TILE_QUERIES * layout.kv_heads:
-            raise UnsupportedError(f"more than {attention.TILE_QUERIES} query heads share a KV head: {remedy}")
+            raise UnsupportedError(f"head size {layout.head_size} is not a multiple of 16 up to 512: {USE_REFERENCE}")
         self._replace(failing_ops(self, layout, heads, beyond_llama))
 
     def prepare_encoding(self, encoding: Encoding) -> None:
@@ -106,12 +106,19 @@ class CudaOps(Ops):
         return self.runtime.allocate_device(math.prod(shape) * dtype.itemsize).view(dtype).view(shape)
 
     def new_matrix(self, outputs: int, inputs: int, format_name: str = PLAIN) -> Matrix:
-        _check_width(inputs)
+        _packs(inputs)
         return super().new_matrix(outputs, inputs, format_name)
 
     def new_quantized(self, outputs: int, inputs: int, encoding: Encoding, input_order: Tensor | None = None) -> Matrix:
-        _check_width(inputs)
+        _packs(inputs)
         return super().new_quantized(outputs, inputs, encoding, input_order)
+
+    def new_stack(
+        self, count: int, outputs: int, inputs: int, stored: WeightFormat, input_order: Tensor | None = None
+    ) -> MatrixStack:
+        _packs(inputs)
+        _check_experts(count)
+        return super().new_stack(count, outputs, inputs, stored, input_order)
 
     def new_kv(self, layout: KVLayout, blocks: int) -> KVCache:
         return KVCache(self.allocate(self.dtype, *layout.chunk_shape(blocks * layout.block_size)), layout, blocks)
@@ -129,9 +136,9 @@ class CudaOps(Ops):
         staged.copy_(values, non_blocking=True)
 
         def read() -> npt.NDArray[Any]:
-            copy = staged.numpy().copy()
+            result = staged.numpy().copy()
             self.host_pool.put(block)
-            return copy
+            return result
 
         return Download(self.runtime.fence(), read)
 
@@ -139,19 +146,29 @@ class CudaOps(Ops):
         return {"scratch": self.pool, "pinned": self.host_pool, "chunks": self._chunk_pool}
 
     def close(self) -> None:
-        self._workspaces.clear()
+        self._workspace.clear()
+        self._tile_lists.clear()
         super().close()
 
     def record(self, forward: Forward, buffer: BatchBuffer) -> Program:
         # A kernel is compiled at its first launch. Let that be now, and not while a request waits.
-        most, row_counts = buffer.limits.rows, [*matmul.row_counts_of_every_tile(), *quantized.TILES]
+        # Which tile a stack's product takes depends on its share of the rows. Doubling the rows meets every tile.
+        most = buffer.limits.rows
+        doublings = (1 << power for power in range(4, most.bit_length()))
+        row_counts = [*matmul.row_counts_of_every_tile(), *quantized.TILES, *doublings]
         with self.runtime.on_capture_stream():
-            for rows in sorted({min(rows, most) for rows in row_counts}):
+            for rows in sorted({min(rows, most) for rows in row_counts}, reverse=True):  # so workspaces grow once
                 with Scratch(self.pool, self.dtype, most) as scratch:
                     forward(buffer.load([], padding=rows), scratch)
         if self._graphs:
             return GraphProgram(self.runtime, self.pool, self.dtype, forward, buffer)
         return super().record(forward, buffer)
+
+    def over_choices(self, count: int) -> Self:
+        """Neighbouring choices have different adapters, so there is nothing to gain from grouping their rows."""
+        ops = copy.copy(self)
+        ops._groups_adapters = False
+        return ops
 
     def embed(self, batch: Batch, table: Matrix, out: Tensor, scale: float = 1) -> None:
         if isinstance(table.format, Packed):
@@ -175,37 +192,36 @@ class CudaOps(Ops):
         self._launch_block_per_row("rows.add_norm", out, threads, x, residual, weight, bias, out, width, float(eps))
 
     def head_norm(self, qkv: Tensor, weight: Tensor, eps: float, first_column: int = 0) -> None:
-        if first_column:
-            raise UnsupportedError("a norm of later heads has no CUDA kernel")
-        heads, packs = weight.shape[0], weight.shape[1] // PACK
-        lanes = 1 << (packs - 1).bit_length()
-        sizes = (qkv.shape[1] // PACK, heads, packs, lanes)
-        self._launch("rows.head_norm", qkv, heads * lanes, qkv, weight, *sizes, float(eps))
+        heads, packs, width = weight.shape[0], _packs(weight.shape[1]), _packs(qkv.shape[1])
+        tensors = (qkv.narrow(1, _packs(first_column) * PACK, weight.numel()), weight)
+        if packs > WARP:
+            grid, threads = (len(qkv), heads), min(whole_warps(packs), THREADS)
+            self.runtime.launch("rows.long_head_norm", self.dtype, grid, threads, (*tensors, width, packs, float(eps)))
+        else:
+            lanes = 1 << (packs - 1).bit_length()
+            self._launch("rows.head_norm", qkv, heads * lanes, *tensors, width, heads, packs, lanes, float(eps))
+
+    def add_scale(self, x: Tensor | None, out: Tensor, scale: float) -> None:
+        if x is None and out.dtype == torch.float32:
+            return self._launch_over_logits("rows.scale_logits", out, scale)
+        width = _packs(out.shape[1])
+        self._launch("rows.add_scale", out, width, x, out, width, float(scale))
+
+    def gather_columns(self, x: Tensor, columns: Tensor, out: Tensor, first_column: int = 0) -> None:
+        self._gather_columns(x, columns, Grouping(len(x)), _columns(out, first_column, len(columns)))
 
     def linear(self, x: Tensor, matrix: Matrix, out: Tensor, first_column: int = 0) -> None:
-        if out.shape[1] != matrix.outputs or first_column:
-            out = out.narrow(1, first_column, matrix.outputs)
-        if matrix.input_order is not None:
-            ordered = self._workspace(x.nbytes // 4).view(x.dtype).view(x.shape)
-            self._launch("rows.gather_columns", x, matrix.inputs, x, matrix.input_order, ordered, matrix.inputs)
-            x = ordered
-        if isinstance(matrix.format, Packed):
-            quantized.product(self.runtime, x, matrix, out)
-        elif self.exact or x.shape[0] <= FEW_ROWS or matrix.bias is not None:
-            matmul.matmul(self.runtime, x, matrix, out)
-        elif out.dtype == x.dtype:
-            torch.mm(x, matrix.data.T, out=out)
-        else:
-            torch.mm(x, matrix.data.T, out_dtype=out.dtype, out=out)
+        self._multiply(x, matrix, Grouping(len(x)), _columns(out, first_column, matrix.outputs))
 
     def rope_write_kv(self, batch: Batch, qkv: Tensor, rope: Tensor, kv: KVCache, layer: int) -> None:
-        kv_heads, half = kv.layout.kv_heads, kv.layout.head_size // 2 // PACK
-        all_heads = qkv.shape[1] // kv.layout.head_size
-        tensors = (qkv, rope, batch.positions, batch.kv_slots, kv.data[0, layer], kv.data[1, layer])
-        if rope.shape[1] % (2 * PACK):
-            raise UnsupportedError(f"RoPE covers {rope.shape[1]} elements, no multiple of 16: pass --backend reference")
-        sizes = (all_heads - 2 * kv_heads, kv_heads, half, rope.shape[1] // 2 // PACK)
-        self._launch("kv.rope_write_kv", qkv, all_heads * half, *tensors, *sizes)
+        self._rotate(batch, qkv, rope, kv.layout.head_size, kv.layout.kv_heads, kv.data[0, layer], kv.data[1, layer])
+
+    def rotate(self, batch: Batch, x: Tensor, rope: Tensor, head_size: int) -> None:
+        self._rotate(batch, x, rope, head_size, 0, None, None)
+
+    def scale_by_position(self, batch: Batch, x: Tensor, scales: Tensor, columns: int) -> None:
+        count = _packs(columns)
+        self._launch("rows.scale_by_position", x, count, x, scales, batch.positions, _packs(x.shape[1]), count)
 
     def attention(
         self,
@@ -219,21 +235,52 @@ class CudaOps(Ops):
         cap: float = 0,
         sinks: Tensor | None = None,
     ) -> None:
-        if sinks is not None:
-            raise UnsupportedError("attention sinks have no CUDA kernel")
-        attention.attention(self.runtime, self._workspace, batch, qkv, kv, layer, scale, window, cap, out)
+        attention.attention(
+            self.runtime, self._workspace, batch, qkv, kv, layer, scale, out, window=window, cap=cap, sinks=sinks
+        )
+
+    def latent_attention(
+        self, batch: Batch, queries: Tensor, kv: KVCache, layer: int, scale: float, out: Tensor
+    ) -> None:
+        attention.attention(self.runtime, self._workspace, batch, queries, kv, layer, scale, out, latent=True)
+
+    def softplus_gate(self, x: Tensor, gates: Tensor) -> None:
+        width, run = _packs(x.shape[1]), x.shape[1] // gates.shape[1]
+        self._launch("rows.softplus_gate", x, width, x, gates, width, 1 if run == 1 else _packs(run) * PACK)
 
     def activate(self, x: Tensor, out: Tensor, activation: Activation = SILU) -> None:
         width = out.shape[1] // PACK
         gated = x.shape[1] != out.shape[1]
-        self._launch("rows.activate", out, width, x, out, width, gated, *map(float, activation[:2]))
+        self._launch("rows.activate", out, width, x, out, width, gated, *map(float, activation))
 
     def soft_cap(self, logits: Tensor, cap: float) -> None:
-        grid = (-(-logits.numel() // (4 * THREADS)), 1)
-        self.runtime.launch("rows.soft_cap", self.dtype, grid, THREADS, (logits, logits.numel(), float(cap)))
+        self._launch_over_logits("rows.soft_cap", logits, cap)
+
+    def route(self, logits: Tensor, router: Router, choices: Tensor, weights: Tensor) -> None:
+        experts = logits.shape[1]
+        _check_experts(experts)
+        tensors = (logits, router.choice_bias, router.expert_scales, choices, weights)
+        sizes = (experts, router.top_k, router.groups, router.top_groups)
+        settings = (router.scoring == "softmax", router.normalize, float(router.scale))
+        self._launch_block_per_row("experts.route", logits, experts, *tensors, *sizes, *settings)
+
+    def grouped_linear(
+        self, x: Tensor, stack: MatrixStack, choices: Tensor | None, out: Tensor, first_column: int = 0
+    ) -> None:
+        top_k = len(stack) if choices is None else choices.shape[1]
+        grouping = Grouping(len(out) // top_k, top_k, len(stack), choices, self._tile_lists)
+        self._multiply(x, stack, grouping, _columns(out, first_column, stack.outputs))
+
+    def add_choices(self, x: Tensor, weights: Tensor, add: bool, out: Tensor) -> None:
+        width = _packs(out.shape[1])
+        self._launch("experts.add_choices", out, width, x, weights, out, width, weights.shape[1], add)
+
+    def choice_slots(self, slots: Tensor, choices: Tensor | None, matrices: int, out: Tensor) -> None:
+        top_k = out.shape[1]
+        self._launch("experts.choice_slots", slots, top_k, slots, choices, out, top_k, matrices)
 
     def lora_shrink(self, x: Tensor, stack: AdapterStack, slots: Tensor, scale: float, out: Tensor) -> None:
-        if not self.exact and x.shape[0] > UNGROUPED_ROWS:
+        if self._groups_adapters and x.shape[0] > UNGROUPED_ROWS:
             return grouped_lora.shrink(self.runtime, x, stack, slots, scale, out)
         arguments = (x, stack.a, slots, stack.ranks, stack.slots, stack.max_rank, out, stack.inputs // PACK)
         self._launch("lora.lora_shrink", x, stack.max_rank * WARP, *arguments, float(scale))
@@ -243,7 +290,7 @@ class CudaOps(Ops):
         self._launch("lora.lora_lookup", out, stack.max_rank, batch.tokens, batch.sampled, *arguments)
 
     def lora_expand(self, x: Tensor, stack: AdapterStack, slots: Tensor, offset: int, add: bool, out: Tensor) -> None:
-        if not self.exact and x.shape[0] > UNGROUPED_ROWS:
+        if self._groups_adapters and x.shape[0] > UNGROUPED_ROWS:
             return grouped_lora.expand(self.runtime, x, stack, slots, offset, add, out)
         arguments = (x, stack.b, slots, stack.ranks, stack.slots, stack.max_rank, out, stack.outputs, offset)
         threads = -(-stack.outputs // EXPAND_OUTPUTS_PER_THREAD)
@@ -284,33 +331,68 @@ class CudaOps(Ops):
                 self.host_pool.put(table, done)
         done.synchronize()
 
+    def _multiply(self, x: Tensor, matrix: Matrix | MatrixStack, grouping: Grouping, out: Tensor) -> None:
+        if matrix.input_order is not None:
+            ordered = self._workspace.take(x.dtype, len(out), matrix.inputs)
+            self._gather_columns(x, matrix.input_order, grouping, ordered)
+            x = ordered
+        if isinstance(matrix.format, Packed):
+            quantized.product(self.runtime, x, matrix, grouping, out)
+        elif self.exact or len(x) <= FEW_ROWS or matrix.bias is not None or isinstance(matrix, MatrixStack):
+            matmul.matmul(self.runtime, x, matrix, grouping, out)
+        elif out.dtype == x.dtype:
+            torch.mm(x, matrix.data.T, out=out)
+        else:
+            torch.mm(x, matrix.data.T, out_dtype=out.dtype, out=out)
+
+    def _gather_columns(self, x: Tensor, columns: Tensor, grouping: Grouping, out: Tensor) -> None:
+        sizes = (x.shape[1], out.shape[1], out.stride(0))
+        lists = (grouping.choices, grouping.matrices, len(out) // len(x))
+        self._launch("rows.gather_columns", out, out.shape[1], x, columns, out, *sizes, *lists)
+
+    def _rotate(
+        self, batch: Batch, qkv: Tensor, rope: Tensor, head_size: int, kv_heads: int, *planes: Tensor | None
+    ) -> None:
+        if head_size % (2 * PACK):
+            raise UnsupportedError(f"head size {head_size} is not a multiple of 16: {USE_REFERENCE}")
+        if rope.shape[1] % (2 * PACK):
+            raise UnsupportedError(f"RoPE covers {rope.shape[1]} elements, no multiple of 16: {USE_REFERENCE}")
+        all_heads, half = qkv.shape[1] // head_size, head_size // 2 // PACK
+        tensors = (qkv, rope, batch.positions, batch.kv_slots, *planes)
+        sizes = (all_heads - 2 * kv_heads, kv_heads, half, rope.shape[1] // 2 // PACK)
+        self._launch("kv.rope_write_kv", qkv, all_heads * half, *tensors, *sizes)
+
     def _launch(self, kernel: str, rows: Tensor, columns: int, *arguments: Argument, macros: Macros = ()) -> None:
         """Launch a thread for each of `columns` in each of the rows."""
         if rows.shape[0]:
-            threads = min(_whole_warps(columns), THREADS)
+            threads = min(whole_warps(columns), THREADS)
             grid = rows.shape[0], -(-columns // threads)
             self.runtime.launch(kernel, self.dtype, grid, threads, arguments, macros)
 
     def _launch_block_per_row(self, kernel: str, rows: Tensor, threads: int, *arguments: Argument) -> None:
         """The block's size sets the order of sums, so it must not depend on the number of rows."""
         if rows.shape[0]:
-            threads = min(max(_whole_warps(threads), 2 * WARP), MAX_THREADS)
+            threads = min(max(whole_warps(threads), 2 * WARP), MAX_THREADS)
             self.runtime.launch(kernel, self.dtype, (rows.shape[0], 1), threads, arguments)
+
+    def _launch_over_logits(self, kernel: str, logits: Tensor, factor: float) -> None:
+        grid = (-(-logits.numel() // (4 * THREADS)), 1)
+        self.runtime.launch(kernel, self.dtype, grid, THREADS, (logits, logits.numel(), float(factor)))
 
     def _staging(self, nbytes: int) -> Allocation:
         return self.host_pool.get(max(1 << nbytes.bit_length(), SMALLEST_STAGING_BYTES))
 
-    def _workspace(self, floats: int) -> Tensor:
-        """Memory that one op's kernels pass between them. The next op may be given the same."""
-        if not self._workspaces or len(self._workspaces[-1]) < floats:
-            self._workspaces.append(self.runtime.allocate_device(4 * floats).view(torch.float32))
-        return self._workspaces[-1][:floats]
+
+def _packs(width: int) -> int:
+    if width % PACK:
+        raise UnsupportedError(f"a width of {width} is not a multiple of {PACK}: {USE_REFERENCE}")
+    return width // PACK
 
 
-def _check_width(inputs: int) -> None:
-    if inputs % PACK:
-        raise UnsupportedError(f"a width of {inputs} is not a multiple of {PACK}: pass --backend reference")
+def _check_experts(count: int) -> None:
+    if count > MAX_EXPERTS:
+        raise UnsupportedError(f"{count} experts are more than the {MAX_EXPERTS} that the kernels take")
 
 
-def _whole_warps(threads: int) -> int:
-    return -(-threads // WARP) * WARP
+def _columns(out: Tensor, first: int, count: int) -> Tensor:
+    return out.narrow(1, first, count) if first or count != out.shape[1] else out

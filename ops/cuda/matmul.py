@@ -8,8 +8,9 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from asyncllm.ops.cuda.jit import common_options, jit
+from asyncllm.ops.cuda.row_tiles import Grouping
 from asyncllm.ops.cuda.runtime import Runtime
-from asyncllm.ops.operands import Matrix
+from asyncllm.ops.operands import Matrix, MatrixStack
 
 
 class Tile(NamedTuple):
@@ -31,6 +32,8 @@ TILES = {
 }
 # With more rows than this, the tensor memory accelerator loads the tiles.
 MOST_ROWS_BY_POINTER = 64
+# A stack's rows are scattered, so they are loaded by pointer, and a larger tile's pointers would not fit the registers.
+MOST_STACK_ROWS = 256
 # Tiles of this many rows run side by side, and share their weights through the L2 cache.
 ROW_TILES_PER_GROUP = tl.constexpr(8)
 PREFETCHED_LINES = tl.constexpr(8)  # how many cache lines of each row of weights
@@ -46,6 +49,11 @@ def _matmul(
     outputs: int,
     inputs: int,
     out_width: int,
+    repeats: int,  # how many rows of `out` read each row of `x`
+    tile_matrices: tl.tensor,
+    tile_rows: tl.tensor,
+    ways: int,
+    STACK: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     TILE_OUTPUTS: tl.constexpr,
     TILE_INPUTS: tl.constexpr,
@@ -54,11 +62,13 @@ def _matmul(
     PREFETCHERS: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
+    all_row_tiles = tl.num_programs(0) // tl.cdiv(outputs, TILE_OUTPUTS) if STACK else tl.cdiv(rows, TILE_ROWS)
     group_tiles = ROW_TILES_PER_GROUP * tl.cdiv(outputs, TILE_OUTPUTS)
     first_row_tile = tl.program_id(0) // group_tiles * ROW_TILES_PER_GROUP
-    row_tiles = tl.minimum(tl.cdiv(rows, TILE_ROWS) - first_row_tile, ROW_TILES_PER_GROUP)
+    row_tiles = tl.minimum(all_row_tiles - first_row_tile, ROW_TILES_PER_GROUP)
     tile = tl.program_id(0) % group_tiles
-    first_row, first_output = (first_row_tile + tile % row_tiles) * TILE_ROWS, tile // row_tiles * TILE_OUTPUTS
+    row_tile, first_output = first_row_tile + tile % row_tiles, tile // row_tiles * TILE_OUTPUTS
+    first_row = row_tile * TILE_ROWS
     row = first_row.to(tl.int64) + tl.arange(0, TILE_ROWS)
     output = first_output.to(tl.int64) + tl.arange(0, TILE_OUTPUTS)
     if PREFETCHERS > 0:  # start on the weights while the previous kernel, which uses little bandwidth, still runs
@@ -66,6 +76,21 @@ def _matmul(
     if OVERLAP:
         gdc_wait()
         gdc_launch_dependents()
+    if STACK:  # `row_tiles.py` explains these lists
+        if tile_rows is None:
+            way_tiles = all_row_tiles // ways
+            matrix = row_tile // way_tiles
+            row = (row - matrix * way_tiles * TILE_ROWS) * ways + matrix
+        else:
+            row = tl.load(tile_rows + row).to(tl.int64)
+            row = tl.where(row < 0, rows, row)
+        if tile_matrices is not None:
+            matrix = tl.load(tile_matrices + row_tile)
+            if matrix < 0:
+                return
+        weight += matrix.to(tl.int64) * outputs * inputs
+        if bias is not None:
+            bias += matrix * outputs
 
     total = tl.zeros((TILE_ROWS, TILE_OUTPUTS), tl.float32)
     if DESCRIPTORS:
@@ -73,7 +98,7 @@ def _matmul(
             total = tl.dot(x.load([first_row, done]), weight.load([first_output, done]).T, total)
     else:
         step = tl.arange(0, TILE_INPUTS)
-        x_tile = x + row[:, None] * inputs + step[None, :]
+        x_tile = x + (row // repeats if STACK else row)[:, None] * inputs + step[None, :]
         weight_tile = weight + output[None, :] * inputs + step[:, None]
         for done in range(0, inputs, TILE_INPUTS):
             x_mask, weight_mask = row[:, None] < rows, output[None, :] < outputs
@@ -96,20 +121,27 @@ def _prefetch(weight: tl.tensor, output: tl.tensor, inputs: int, PROGRAMS: tl.co
         tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [lines], tl.int32, False, 1)
 
 
-def matmul(runtime: Runtime, x: Tensor, matrix: Matrix, out: Tensor) -> None:
+def matmul(runtime: Runtime, x: Tensor, matrix: Matrix | MatrixStack, grouping: Grouping, out: Tensor) -> None:
     """`out` may be some columns of a wider tensor."""
-    rows = x.shape[0]
-    narrow, wide = next(tiles for most_rows, tiles in TILES.items() if rows <= most_rows)
-    tile = wide if _count(wide, rows, matrix) >= runtime.multiprocessors * 2 // 3 else narrow
+    rows, is_stack = len(out), isinstance(matrix, MatrixStack)
+    if is_stack:
+        _, tile = _tiles_for(min(grouping.busy_rows, MOST_STACK_ROWS))
+    else:
+        narrow, wide = _tiles_for(rows)
+        wide_count = -(-rows // wide.rows) * -(-matrix.outputs // wide.outputs)
+        tile = wide if wide_count >= runtime.multiprocessors * 2 // 3 else narrow
+    row_tiles, *lists = grouping.cut(runtime, x.dtype, tile.rows)
     stage_bytes = (tile.rows + tile.outputs) * tile.inputs * x.itemsize
-    descriptors = runtime.has_tensor_accelerator and rows > MOST_ROWS_BY_POINTER
+    descriptors = runtime.has_tensor_accelerator and rows > MOST_ROWS_BY_POINTER and not is_stack
+    prefetches = runtime.overlaps_launches and rows <= min(TILES) and not is_stack
     options = common_options(runtime) | {
+        "STACK": is_stack,
         "TILE_ROWS": tile.rows,
         "TILE_OUTPUTS": tile.outputs,
         "TILE_INPUTS": tile.inputs,
         "WHOLE_INPUT_TILES": descriptors or matrix.inputs % tile.inputs == 0,
         "DESCRIPTORS": descriptors,
-        "PREFETCHERS": runtime.multiprocessors if runtime.overlaps_launches and rows <= min(TILES) else 0,
+        "PREFETCHERS": runtime.multiprocessors if prefetches else 0,
         "num_warps": tile.warps,
         "num_stages": min(tile.stages, runtime.shared_memory_bytes // stage_bytes),
     }
@@ -119,8 +151,9 @@ def matmul(runtime: Runtime, x: Tensor, matrix: Matrix, out: Tensor) -> None:
             TensorDescriptor.from_tensor(x, [tile.rows, tile.inputs]),
             TensorDescriptor.from_tensor(matrix.data, [tile.outputs, tile.inputs]),
         ]
-    arguments = (*factors, matrix.bias, out, rows, matrix.outputs, matrix.inputs, out.stride(0))
-    runtime.launch_triton(_matmul, (_count(tile, rows, matrix), 1), arguments, options)
+    sizes = (rows, matrix.outputs, matrix.inputs, out.stride(0), rows // len(x))
+    grid = (row_tiles * -(-matrix.outputs // tile.outputs), 1)
+    runtime.launch_triton(_matmul, grid, (*factors, matrix.bias, out, *sizes, *lists), options)
 
 
 def row_counts_of_every_tile() -> list[int]:
@@ -128,5 +161,5 @@ def row_counts_of_every_tile() -> list[int]:
     return [1, *TILES, *(most_rows + 1 for most_rows in TILES)]
 
 
-def _count(tile: Tile, rows: int, matrix: Matrix) -> int:
-    return -(-rows // tile.rows) * -(-matrix.outputs // tile.outputs)
+def _tiles_for(rows: int) -> tuple[Tile, Tile]:
+    return next(tiles for most_rows, tiles in TILES.items() if rows <= most_rows)

@@ -7,11 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from asyncllm.ops.cuda.row_tiles import Grouping
 from asyncllm.ops.cuda.runtime import WARP, Macros, Runtime
 from asyncllm.ops.errors import UnsupportedError
 from asyncllm.ops.formats.encoding import BLOCK, CODE_TABLES, Encoding
 from asyncllm.ops.formats.packed import Packed
-from asyncllm.ops.operands import Matrix
+from asyncllm.ops.operands import Matrix, MatrixStack
 
 SLICES = 8  # the most parts into which a row's sum is cut. It sets the order of sums, so all tiles share it
 FACTORS = ("scale", "block_scale", "zero", "minimum", "block_minimum")
@@ -43,16 +44,18 @@ def choose_tile(rows: int) -> Tile:
     return next(tile for most_rows, tile in TILES.items() if rows <= most_rows)
 
 
-def product(runtime: Runtime, x: Tensor, matrix: Matrix, out: Tensor, tile: Tile | None = None) -> None:
+def product(
+    runtime: Runtime, x: Tensor, matrix: Matrix | MatrixStack, grouping: Grouping, out: Tensor, tile: Tile | None = None
+) -> None:
     """`out` may be some columns of a wider tensor."""
-    rows = x.shape[0]
-    tile = tile or choose_tile(rows)
+    tile = tile or choose_tile(grouping.busy_rows)
+    row_tiles, *lists = grouping.cut(runtime, x.dtype, tile.rows)
     blocks = -(-matrix.inputs // BLOCK)
     slice_blocks = -(-blocks // SLICES)
     warps = tile.warps or -(-blocks // slice_blocks)
-    grid = -(-rows // tile.rows), -(-matrix.outputs // (tile.warp_outputs * (tile.warps or 1)))
-    sizes = rows, matrix.outputs, matrix.inputs, out.stride(0)
-    arguments = x, matrix.data, matrix.bias, out, *sizes, out.dtype == torch.float32
+    grid = row_tiles, -(-matrix.outputs // (tile.warp_outputs * (tile.warps or 1)))
+    sizes = len(out), matrix.outputs, matrix.inputs, out.stride(0)
+    arguments = x, matrix.data, matrix.bias, out, *sizes, out.dtype == torch.float32, len(out) // len(x), *lists
     macros = product_macros(cast(Packed, matrix.format).encoding, tile)
     runtime.launch(tile.kernel, x.dtype, grid, WARP * warps, arguments, macros)
 

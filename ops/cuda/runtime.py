@@ -12,6 +12,8 @@ from torch import Tensor
 from asyncllm.ops.pool import Fence
 
 WARP = 32
+MAX_THREADS = 1024  # in a thread block
+USE_REFERENCE = "pass --backend reference or --device cpu"  # the remedy for what our kernels can't serve
 
 # In that order, a kernel receives these as a pointer, a null pointer, an i64 and a float.
 Argument = Tensor | None | int | float
@@ -71,6 +73,10 @@ class PackedArguments:
         first = self._values.buffer_info()[0]
         self._pointers = array("q", range(first, first + 8 * len(arguments), 8))
         self.address = self._pointers.buffer_info()[0]
+
+
+def whole_warps(threads: int) -> int:
+    return -(-threads // WARP) * WARP
 
 
 def _as_word(argument: Argument) -> int:

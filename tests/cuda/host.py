@@ -10,6 +10,7 @@ import subprocess
 import tempfile
 import threading
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 from unittest.mock import patch
 
@@ -65,6 +66,25 @@ def tensor_core_dot(builder, left, right, accumulator, *_):
     return interpreter.TensorHandle(total, accumulator.dtype.scalar)
 
 
+@contextlib.contextmanager
+def quick_interpreter():
+    """Most of its time would go to patching Triton again at each call, and to overflow checks that it never reads."""
+    patch_language, patched, builder = interpreter._patch_lang, set(), interpreter.interpreter_builder
+
+    def patch_once(function):
+        if function.__module__ not in patched:
+            patched.add(function.__module__)
+            return patch_language(function)
+
+    with (
+        _interpreter_lock,
+        patch.object(interpreter, "_patch_lang", patch_once),
+        patch.object(builder, "options", replace(builder.options, sanitize_overflow=False)),
+        patch.object(interpreter.InterpreterBuilder, "create_dot", tensor_core_dot),
+    ):
+        yield
+
+
 class PassedFence:
     def query(self):
         return True
@@ -107,7 +127,7 @@ class HostRuntime:
 
     def launch_triton(self, kernel, grid, arguments, options):
         def run():
-            with _interpreter_lock, patch.object(interpreter.InterpreterBuilder, "create_dot", tensor_core_dot):
+            with quick_interpreter():
                 kernel[grid](*arguments, **options)
 
         self._submit(run)

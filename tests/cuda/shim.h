@@ -22,6 +22,7 @@
 #endif
 // What stands in for the hardware is no part of a kernel's memory accesses.
 #define HARDWARE __attribute__((no_sanitize("thread")))
+#define SWITCHES __attribute__((no_sanitize("thread", "address"), noipa))
 
 #define __global__
 #define __device__
@@ -46,10 +47,12 @@ struct Copy {
   const void* source;
 };
 
+using Place = void* [5];  // where a fiber, or the scheduler, will go on
+
 struct Fiber {
-  ucontext_t context;
+  Place place = {};
   std::unique_ptr<char[]> stack{new char[kStackBytes]};
-  bool done;
+  bool started = false, done = true;
   uint64_t offered;
   unsigned fragments[2][6];  // for two `mma`s in turn, so that each needs only one barrier
   unsigned copy_count;
@@ -58,7 +61,7 @@ struct Fiber {
 };
 
 struct Block {
-  ucontext_t scheduler;
+  Place scheduler;
   std::vector<Fiber> fibers{1024};
   Barrier all, warps[32];
   std::function<void()> body;
@@ -66,6 +69,15 @@ struct Block {
   char began, ended, met[2];  // only their addresses matter
 };
 static thread_local Block block;
+
+// `swapcontext` would do, but its system call takes most of a kernel's time.
+SWITCHES inline void jump(Place& to) { __builtin_longjmp(to, 1); }
+
+SWITCHES inline void switch_to(Place& to, Place& from, const ucontext_t* start = nullptr) {
+  if (__builtin_setjmp(from)) return;
+  if (start) setcontext(start);
+  else jump(to);
+}
 
 HARDWARE inline void release_if_complete(Barrier& barrier) {
   block.progressed = true;
@@ -78,7 +90,7 @@ HARDWARE inline void wait(Barrier& barrier) {
   const unsigned round = barrier.round;
   ++barrier.arrived;
   release_if_complete(barrier);
-  while (barrier.round == round) swapcontext(&block.fibers[threadIdx.x].context, &block.scheduler);
+  while (barrier.round == round) switch_to(block.scheduler, block.fibers[threadIdx.x].place);
 }
 
 HARDWARE inline void run_thread() {
@@ -91,13 +103,31 @@ HARDWARE inline void run_thread() {
   release_if_complete(block.all);
 }
 
+// A fiber is started once, and then serves the same thread of every block.
+HARDWARE inline void serve_blocks() {
+  for (;;) {
+    run_thread();
+    switch_to(block.scheduler, block.fibers[threadIdx.x].place);
+  }
+}
+
+HARDWARE inline void start(Fiber& fiber) {
+  ucontext_t context;
+  getcontext(&context);
+  context.uc_stack = {fiber.stack.get(), 0, kStackBytes};
+  makecontext(&context, serve_blocks, 0);
+  fiber.started = true;
+  switch_to(fiber.place, block.scheduler, &context);
+}
+
 HARDWARE inline void resume(Fiber& fiber) {
 #ifdef __SANITIZE_THREAD__
   void* scheduler = __tsan_get_current_fiber();
   if (!fiber.identity) fiber.identity = __tsan_create_fiber(0);
 #endif
   TSAN(switch_to_fiber(fiber.identity, __tsan_switch_to_fiber_no_sync));
-  swapcontext(&block.scheduler, &fiber.context);
+  if (fiber.started) switch_to(fiber.place, block.scheduler);
+  else start(fiber);
   TSAN(switch_to_fiber(scheduler, __tsan_switch_to_fiber_no_sync));
 }
 
@@ -107,12 +137,9 @@ HARDWARE inline bool run_block(unsigned threads) {
   for (Barrier& warp : block.warps) warp = {32};
   for (unsigned t = 0; t < threads; ++t) {
     Fiber& fiber = block.fibers[t];
+    fiber.started &= fiber.done;  // one that a deadlock left waiting starts afresh
     fiber.done = false;
     fiber.copy_count = 0;
-    getcontext(&fiber.context);
-    fiber.context.uc_stack = {fiber.stack.get(), 0, kStackBytes};
-    fiber.context.uc_link = &block.scheduler;
-    makecontext(&fiber.context, run_thread, 0);
   }
   TSAN(release(&block.began));
   // Each warp runs as far as it can before the next one starts.

@@ -7,10 +7,12 @@ from asyncllm.ops.operands import KVLayout
 from asyncllm.ops.selftest.check import tolerance, worst_error
 from asyncllm.ops.selftest.trials import OP_NAMES
 from tests.ops.contract import OpsContract
+from tests.ops.contract_attention import AttentionVariantsContract
+from tests.ops.contract_experts import ExpertsContract
 from tests.ops.steps import NAN, Sequences, assert_same_bits, write_kv
 
 
-class TestContract(OpsContract):
+class TestContract(OpsContract, ExpertsContract, AttentionVariantsContract):
     @pytest.fixture
     def ops(self, make_ops):
         return make_ops()

@@ -9,6 +9,7 @@ import torch
 from asyncllm.ops.batch import Span
 from asyncllm.ops.cuda import quantized
 from asyncllm.ops.cuda.nvrtc import KERNEL_FOLDER
+from asyncllm.ops.cuda.row_tiles import Grouping
 from asyncllm.ops.errors import UnsupportedError
 from asyncllm.ops.formats.encoding import Encoding, Factor
 from asyncllm.ops.selftest import check
@@ -37,7 +38,7 @@ def test_every_tile_gives_a_row_the_same_bits_and_rounds_no_weight(make_ops, nam
     results = []
     for tile in quantized.TILES.values():
         results.append(poisoned(ops, 3, 40, dtype=torch.float32))
-        quantized.product(ops.runtime, x, weight, results[-1], tile)
+        quantized.product(ops.runtime, x, weight, Grouping(3), results[-1], tile)
         assert_same_bits(results[-1], results[0])
     expected = x.double() @ weight.decode().double().T + weight.bias
     assert (results[0] - expected).norm() < 1e-6 * expected.norm()

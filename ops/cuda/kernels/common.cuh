@@ -9,6 +9,7 @@ using Element = unsigned short;
 
 constexpr int kWarp = 32;
 constexpr int kPack = 8;
+constexpr int kNone = -1;  // in place of an index
 
 struct alignas(16) Pack {
   unsigned pairs[kPack / 2];
@@ -32,6 +33,17 @@ __device__ inline Pack narrow(Floats wide) {
 }
 
 __device__ inline int divide_up(unsigned count, unsigned size) { return (count + size - 1) / size; }
+
+__device__ inline float minus_infinity() { return __uint_as_float(0xFF800000); }
+
+// A larger value has a larger key, and a NaN the largest. Of equal values, the one with the lower index has the larger.
+__device__ inline u64 sort_key(float value, int index) {
+  const unsigned bits = __float_as_uint(value + 0.0f);
+  const unsigned ordered = value != value ? ~0u : bits >> 31 ? ~bits : bits | 1u << 31;
+  return static_cast<u64>(ordered) << 32 | ~static_cast<unsigned>(index);
+}
+
+__device__ inline int index_of(u64 key) { return ~static_cast<unsigned>(key); }
 
 struct Sum {
   template <class T>

@@ -2,6 +2,7 @@
 #include "common.cuh"
 
 // Applies RoPE to the queries in place, and writes the rotated keys and the values to one layer's cache.
+// With no KV heads, it only rotates.
 // A head has `2 * half` packs, of which the first `2 * apart` are rotated. Each thread takes two packs: in the rotated
 // part the two that RoPE mixes, which are `apart` packs apart, and in the rest of the head two neighbours.
 extern "C" __global__ void rope_write_kv(Pack* qkv, const Floats* rope, const int* positions, const int* slots,
@@ -9,7 +10,7 @@ extern "C" __global__ void rope_write_kv(Pack* qkv, const Floats* rope, const in
   wait_for_previous_kernel();
   const int head = column() / static_cast<int>(half), pair = column() % static_cast<int>(half);
   const i64 all_heads = heads + 2 * kv_heads;
-  if (head >= all_heads) return;
+  if (head >= all_heads || (head < heads && pair >= apart)) return;
   const int piece = pair < apart ? pair : 2 * pair, partner = pair < apart ? apart : 1;
   const i64 slot = slots[blockIdx.x], position = positions[blockIdx.x];
   Pack* target = qkv + (blockIdx.x * all_heads + head) * 2 * half + piece;

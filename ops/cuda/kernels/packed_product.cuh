@@ -37,6 +37,31 @@ struct GroupWeights {
   }
 };
 
+// The rows of the result that this thread block computes, and their matrix. `row_tiles.py` explains the arguments.
+struct BlockRows {
+  const int* listed;
+  int matrix, first, ways, rows;
+
+  __device__ BlockRows(const int* tile_matrices, const int* tile_rows, int all_ways, int all_rows)
+      : listed(tile_rows ? tile_rows + blockIdx.x * BLOCK_ROWS : nullptr), ways(all_ways), rows(all_rows) {
+    const unsigned way_tiles = gridDim.x / ways, way = blockIdx.x / way_tiles;
+    first = blockIdx.x % way_tiles * BLOCK_ROWS * ways + way;
+    if (tile_matrices) wait_for_previous_kernel();
+    matrix = tile_matrices ? tile_matrices[blockIdx.x] : way;
+  }
+
+  // Past the last row, this is kNone.
+  __device__ int row(int index) const {
+    return listed ? listed[index] : first + index * ways < rows ? first + index * ways : kNone;
+  }
+
+  // Moves from the start of the stack to this block's matrix.
+  __device__ void find_matrix(const unsigned*& weights, const float*& bias, int outputs, int inputs) const {
+    weights += i64{matrix} * divide_up(outputs, kPanel) * kPanel * row_words(inputs);
+    if (bias) bias += i64{matrix} * outputs;
+  }
+};
+
 // Within its tile, the row whose activations this thread loads. Its outputs are the same share of the warp's.
 __device__ inline int row_of_thread() { return threadIdx.x % kWarp / 4; }
 

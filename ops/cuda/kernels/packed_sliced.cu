@@ -57,12 +57,17 @@ __device__ inline void add_short_block(const Words* block, const Quad* const (&x
   }
 }
 
-// The grid is (rows, outputs), and there is a warp for each slice that has inputs.
+// The grid is (rows, outputs), and there is a warp for each slice that has inputs. `repeats` rows of `out` read each
+// row of `x`.
 extern "C" __global__ void __launch_bounds__(kSlices * kWarp, kRowTiles == 1 ? 2 : 1)
     sliced_product(const Quad* x, const unsigned* weights, const float* bias, void* out, i64 rows, i64 outputs,
-                   i64 inputs, i64 out_width, i64 wide) {
+                   i64 inputs, i64 out_width, i64 wide, i64 repeats, const int* tile_matrices, const int* tile_rows,
+                   i64 ways) {
   __shared__ float by_slice[kSlices][BLOCK_ROWS][kWarpOutputs + 1];
-  const int slice = threadIdx.x / kWarp, first_row = blockIdx.x * BLOCK_ROWS, first_output = blockIdx.y * kWarpOutputs;
+  const BlockRows own_rows(tile_matrices, tile_rows, ways, rows);
+  if (own_rows.matrix == kNone) return;
+  own_rows.find_matrix(weights, bias, outputs, inputs);
+  const int slice = threadIdx.x / kWarp, first_output = blockIdx.y * kWarpOutputs;
   const int first = slice * blocks_per_slice(inputs);
   const int end = min(first + blocks_per_slice(inputs), divide_up(inputs, kBlock));
   prefetch_blocks(weights, first_output, outputs, inputs, first + 1, min(first + 1 + kPrefetchedBlocks, end));
@@ -70,9 +75,9 @@ extern "C" __global__ void __launch_bounds__(kSlices * kWarp, kRowTiles == 1 ? 2
   const Words* row = find_thread_row(weights, first_output, outputs, inputs);
   const Quad* own_x[kRowTiles];
 #pragma unroll
-  for (int tile = 0; tile < kRowTiles; ++tile) {  // the last row stands in for those beyond it
-    const i64 own_row = first_row + tile * kTileRows + row_of_thread();
-    own_x[tile] = x + min(own_row, rows - 1) * (inputs / kQuad) + quad_of_thread();
+  for (int tile = 0; tile < kRowTiles; ++tile) {  // row 0 stands in for those that are missing
+    const unsigned own_row = Max()(own_rows.row(tile * kTileRows + row_of_thread()), 0);
+    own_x[tile] = x + own_row / static_cast<unsigned>(repeats) * (inputs / kQuad) + quad_of_thread();
   }
   Totals totals = {};
 #pragma unroll 1
@@ -94,11 +99,12 @@ extern "C" __global__ void __launch_bounds__(kSlices * kWarp, kRowTiles == 1 ? 2
   __syncthreads();
   for (int i = threadIdx.x; i < BLOCK_ROWS * kWarpOutputs; i += blockDim.x) {
     const int own_row = i / kWarpOutputs, own_output = i % kWarpOutputs, output = first_output + own_output;
-    if (first_row + own_row >= rows || output >= outputs) continue;
+    const int out_row = own_rows.row(own_row);
+    if (out_row == kNone || output >= outputs) continue;
     float result = 0;
 #pragma unroll
     for (unsigned one = 0; one < kSlices; ++one)
       if (one < blockDim.x / kWarp) result += by_slice[one][own_row][own_output];
-    store_result(bias ? result + bias[output] : result, out, (first_row + own_row) * out_width + output, wide);
+    store_result(bias ? result + bias[output] : result, out, out_row * out_width + output, wide);
   }
 }

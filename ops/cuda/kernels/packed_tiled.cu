@@ -9,13 +9,13 @@ constexpr int kStageGroups = 4, kStageInputs = kStageGroups * kGroup, kStagePack
 struct alignas(16) Stage {
   Quad rows[BLOCK_ROWS][(kStageInputs + kHalf) / kQuad];
 
-  __device__ void start_filling(const Pack* x, int first_row, int all_rows, int first_input, int inputs) {
+  __device__ void start_filling(const Pack* x, const int* x_rows, int first_input, int inputs) {
     const int pack = threadIdx.x % kStagePacks, input = first_input + pack * kPack;
 #pragma unroll
     for (int first = 0; first < BLOCK_ROWS; first += kWarps * kWarp / kStagePacks) {
       const int row = first + threadIdx.x / kStagePacks;
-      const bool real = first_row + row < all_rows && input < inputs;
-      const i64 source = real ? i64{first_row + row} * (inputs / kPack) + input / kPack : 0;
+      const bool real = x_rows[row] != kNone && input < inputs;
+      const i64 source = real ? i64{x_rows[row]} * (inputs / kPack) + input / kPack : 0;
       start_copy(&rows[row][pack * kPack / kQuad], x + source, real);
     }
   }
@@ -26,6 +26,7 @@ struct alignas(16) Stage {
   }
 };
 static_assert(BLOCK_ROWS * kStagePacks % (kWarps * kWarp) == 0, "every thread copies the same number of packs");
+static_assert(BLOCK_ROWS <= kWarps * kWarp, "a thread looks up each row");
 
 // All warps need the same sums of a stage's activations, so each computes a share.
 struct InputSums {
@@ -46,19 +47,29 @@ struct InputSums {
   }
 };
 
-// The grid is (rows, outputs), so that the thread blocks which read the same weights run side by side.
+// The grid is (rows, outputs), so that the thread blocks which read the same weights run side by side. `repeats` rows
+// of `out` read each row of `x`.
 extern "C" __global__ void __launch_bounds__(kWarps * kWarp, 1)
     tiled_product(const Pack* x, const unsigned* weights, const float* bias, void* out, i64 rows, i64 outputs,
-                  i64 inputs, i64 out_width, i64 wide) {
+                  i64 inputs, i64 out_width, i64 wide, i64 repeats, const int* tile_matrices, const int* tile_rows,
+                  i64 ways) {
   __shared__ Stage stages[2];
   __shared__ InputSums input_sums;
-  const int first_row = blockIdx.x * BLOCK_ROWS;
+  __shared__ int x_rows[BLOCK_ROWS], out_rows[BLOCK_ROWS];
+  const BlockRows own_rows(tile_matrices, tile_rows, ways, rows);
+  if (own_rows.matrix == kNone) return;
+  own_rows.find_matrix(weights, bias, outputs, inputs);
+  if (threadIdx.x < BLOCK_ROWS) {
+    const int own_row = out_rows[threadIdx.x] = own_rows.row(threadIdx.x);
+    x_rows[threadIdx.x] = own_row == kNone ? kNone : own_row / static_cast<int>(repeats);
+  }
+  __syncthreads();
   const int first_output = (blockIdx.y * kWarps + threadIdx.x / kWarp) * kWarpOutputs;
   const unsigned groups = divide_up(inputs, kGroup), slice_groups = blocks_per_slice(inputs) * kGroupsPerBlock;
   const Words* row = find_thread_row(weights, first_output, outputs, inputs);
   prefetch_blocks(weights, first_output, outputs, inputs, 0, kPrefetchedBlocks);
   wait_for_previous_kernel();
-  stages[0].start_filling(x, first_row, rows, 0, inputs);
+  stages[0].start_filling(x, x_rows, 0, inputs);
   PackedGroup next;  // loaded while the group before it is multiplied
   next.load(row, 0);
 
@@ -70,7 +81,7 @@ extern "C" __global__ void __launch_bounds__(kWarps * kWarp, 1)
       finish_copies();
       __syncthreads();
       if (const unsigned following = first + kStageGroups; following < groups)
-        stages[following / kStageGroups % 2].start_filling(x, first_row, rows, following * kGroup, inputs);
+        stages[following / kStageGroups % 2].start_filling(x, x_rows, following * kGroup, inputs);
       if (first % kGroupsPerBlock == 0) {
         const int ahead = first / kGroupsPerBlock + kPrefetchedBlocks;
         prefetch_blocks(weights, first_output, outputs, inputs, ahead, ahead + 1);
@@ -105,8 +116,8 @@ extern "C" __global__ void __launch_bounds__(kWarps * kWarp, 1)
     const float added = bias && output < outputs ? bias[output] : 0;
 #pragma unroll
     for (int i = 0; i < 2 * kRowTiles; ++i) {
-      const int own_row = first_row + i / 2 * kTileRows + 2 * quad_of_thread() + i % 2;
-      if (own_row < rows && output < outputs)
+      const int own_row = out_rows[i / 2 * kTileRows + 2 * quad_of_thread() + i % 2];
+      if (own_row != kNone && output < outputs)
         store_result(results[i / 2][own].of[i % 2] + added, out, own_row * out_width + output, wide);
     }
   }

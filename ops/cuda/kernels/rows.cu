@@ -10,10 +10,46 @@ extern "C" __global__ void gather_rows(const Pack* table, const int* indices, co
   out[blockIdx.x * width + column()] = narrow(values);
 }
 
-// Unlike the other widths, this one counts elements.
-extern "C" __global__ void gather_columns(const Element* x, const int* order, Element* out, i64 width) {
+// Unlike the other widths, these count elements. For the product with a stack, `repeats` rows of `out` read each row of
+// `x`, and `columns` has a list for each of the `matrices`. A row takes the list that it chose, or else each in turn.
+extern "C" __global__ void gather_columns(const Element* x, const int* columns, Element* out, i64 width, i64 count,
+                                          i64 out_width, const int* choices, i64 matrices, i64 repeats) {
   wait_for_previous_kernel();
-  if (column() < width) out[blockIdx.x * width + column()] = x[blockIdx.x * width + order[column()]];
+  if (column() >= count) return;
+  const int list = choices ? choices[blockIdx.x] : blockIdx.x % static_cast<unsigned>(matrices);
+  const Element* row = x + blockIdx.x / static_cast<unsigned>(repeats) * width;
+  out[blockIdx.x * out_width + column()] = row[columns[list * count + column()]];
+}
+
+extern "C" __global__ void add_scale(const Pack* x, Pack* out, i64 width, float scale) {
+  wait_for_previous_kernel();
+  if (column() >= width) return;
+  const i64 place = blockIdx.x * width + column();
+  Floats values = widen(out[place]), added = {};
+  if (x) added = widen(x[place]);
+  for (int j = 0; j < kPack; ++j) values.at[j] = (values.at[j] + added.at[j]) * scale;
+  out[place] = narrow(values);
+}
+
+extern "C" __global__ void scale_by_position(Pack* x, const float* scales, const int* positions, i64 width, i64 count) {
+  wait_for_previous_kernel();
+  if (column() >= count) return;
+  Floats values = widen(x[blockIdx.x * width + column()]);
+  for (float& value : values.at) value *= scales[positions[blockIdx.x]];
+  x[blockIdx.x * width + column()] = narrow(values);
+}
+
+// Each gate serves `run` elements, which is 1 or whole packs.
+extern "C" __global__ void softplus_gate(Pack* x, const Element* gates, i64 width, i64 run) {
+  wait_for_previous_kernel();
+  if (column() >= width) return;
+  const Element* own = gates + (blockIdx.x * width + column()) * kPack / run;
+  Floats values = widen(x[blockIdx.x * width + column()]);
+  for (int j = 0; j < kPack; ++j) {
+    const float gate = widen(own[run == 1 ? j : 0]);
+    values.at[j] *= gate > 20 ? gate : log1pf(expf(gate));  // above 20 they are the same float, until `expf` overflows
+  }
+  x[blockIdx.x * width + column()] = narrow(values);
 }
 
 constexpr int kNormPacksPerThread = 2;
@@ -86,21 +122,42 @@ extern "C" __global__ void head_norm(Pack* qkv, const Floats* weight, i64 width,
   qkv[blockIdx.x * width + place] = narrow(values);
 }
 
-extern "C" __global__ void activate(const Pack* x, Pack* out, i64 width, i64 gated, float linear, float cubic) {
+// The same for heads that are too long for one warp. The grid is (rows, heads).
+extern "C" __global__ void long_head_norm(Pack* qkv, const Floats* weight, i64 width, i64 head_packs, float eps) {
+  wait_for_previous_kernel();
+  Pack* head = qkv + blockIdx.x * width + blockIdx.y * head_packs;
+  float squares = 0;
+  for (int i = threadIdx.x; i < head_packs; i += blockDim.x)
+    for (float value : widen(head[i]).at) squares += value * value;
+  const float scale = rsqrtf(block_reduce(squares, Sum()) / (head_packs * kPack) + eps);
+  for (int i = threadIdx.x; i < head_packs; i += blockDim.x) {
+    Floats values = widen(head[i]);
+    const Floats gains = weight[blockIdx.y * head_packs + i];
+    for (int j = 0; j < kPack; ++j) values.at[j] *= scale * gains.at[j];
+    head[i] = narrow(values);
+  }
+}
+
+// Unlike `fminf`, it keeps a NaN.
+__device__ inline float at_most(float value, float limit) { return value > limit ? limit : value; }
+
+extern "C" __global__ void activate(const Pack* x, Pack* out, i64 width, i64 gated, float linear, float cubic,
+                                    float limit, float up_offset) {
   wait_for_previous_kernel();
   if (column() >= width) return;
   const Pack* source = x + blockIdx.x * (1 + gated) * width + column();
   Floats values = widen(source[0]);
-  const Floats up = widen(source[gated * width]);
+  const Floats ups = widen(source[gated * width]);
   for (int j = 0; j < kPack; ++j) {
-    const float gate = values.at[j];
-    values.at[j] = __fdividef(gate, 1 + __expf(-gate * (gate * cubic * gate + linear))) * (gated ? up.at[j] : 1);
+    const float gate = at_most(values.at[j], limit), up = up_offset - at_most(-at_most(ups.at[j], limit), limit);
+    values.at[j] = __fdividef(gate, 1 + __expf(-gate * (gate * cubic * gate + linear))) * (gated ? up : 1);
   }
   out[blockIdx.x * width + column()] = narrow(values);
 }
 
 // Treats all rows as one flat array, of which each thread takes four logits.
-extern "C" __global__ void soft_cap(float* logits, i64 count, float cap) {
+template <class Change>
+__device__ void change_logits(float* logits, i64 count, Change change) {
   wait_for_previous_kernel();
   const i64 first = 4ll * blockIdx.x * blockDim.x + threadIdx.x;
   float values[4];
@@ -108,5 +165,13 @@ extern "C" __global__ void soft_cap(float* logits, i64 count, float cap) {
   for (int k = 0; k < 4; ++k) values[k] = first + k * blockDim.x < count ? logits[first + k * blockDim.x] : 0;
 #pragma unroll
   for (int k = 0; k < 4; ++k)
-    if (first + k * blockDim.x < count) logits[first + k * blockDim.x] = cap * tanhf(values[k] / cap);
+    if (first + k * blockDim.x < count) logits[first + k * blockDim.x] = change(values[k]);
+}
+
+extern "C" __global__ void soft_cap(float* logits, i64 count, float cap) {
+  change_logits(logits, count, [=](float logit) { return cap * tanhf(logit / cap); });
+}
+
+extern "C" __global__ void scale_logits(float* logits, i64 count, float scale) {
+  change_logits(logits, count, [=](float logit) { return logit * scale; });
 }

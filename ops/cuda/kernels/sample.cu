@@ -36,14 +36,10 @@ __device__ void for_each(const float* row, int vocab, Visit visit) {
 // The token with the largest logit (the first in a tie), or kNoToken if that is not finite. A NaN counts as largest.
 __device__ int best_token(const float* row, int vocab) {
   u64 best = 0;
-  for_each(row, vocab, [&](int i, float logit) {
-    const unsigned bits = __float_as_uint(logit + 0.0f);
-    const unsigned ordered = logit != logit ? ~0u : bits >> 31 ? ~bits : bits | 1u << 31;
-    best = Max()(best, static_cast<u64>(ordered) << 32 | ~static_cast<unsigned>(i));
-  });
+  for_each(row, vocab, [&](int i, float logit) { best = Max()(best, sort_key(logit, i)); });
   best = block_reduce(best, Max());
   const unsigned ordered = best >> 32;
-  return ordered > 0x007FFFFFu && ordered < 0xFF800000u ? static_cast<int>(~static_cast<unsigned>(best)) : kNoToken;
+  return ordered > 0x007FFFFFu && ordered < 0xFF800000u ? index_of(best) : kNoToken;
 }
 
 constexpr int kBinBits = 10, kBins = 1 << kBinBits;
