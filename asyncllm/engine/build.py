@@ -45,6 +45,7 @@ from asyncllm.lora.registry import AdapterRegistry
 from asyncllm.lora.stacks import AdapterStacks
 from asyncllm.lora.targets import Targets
 from asyncllm.models.config import ModelConfig
+from asyncllm.models.cost import ModelCost
 from asyncllm.models.decoder import Decoder
 from asyncllm.models.loader import Loader
 from asyncllm.models.spec import ModelSpec
@@ -91,6 +92,7 @@ class _Worker(NamedTuple):
     kv_digest: str  # covers all that shapes the KV besides the tokens; empty without a store
     has_head: bool
     profile: DeviceProfile
+    cost: ModelCost
 
 
 def build_engine(args: AsyncEngineArgs, tuning: Tuning) -> Engine:
@@ -116,7 +118,7 @@ def build_engine(args: AsyncEngineArgs, tuning: Tuning) -> Engine:
     # The core is made of parts that need the loop, so the loop must come first. Its lambdas find `core` later.
     loop = EngineLoop(lambda: core.turn(), lambda: core.fail_all(), tuning.backstop_seconds)
     blocks = BlockPool(worker.kv.num_blocks)
-    cost_model = StepCostModel(spec.cost, worker.profile)
+    cost_model = StepCostModel(worker.cost, worker.profile)
     recorder = MetricsRecorder(limits.context, [display_name(url) for url in args.kv_stores])
     offload = (
         _build_offload(args, tuning, rules, worker, blocks, loop, cost_model, recorder) if args.kv_stores else None
@@ -161,6 +163,11 @@ def _read_settings(
     defaults = choose_defaults(config, source, read_overrides(args.override_generation_config))
     startup.choose_context(args.max_model_len, config)
     _check_quantization(args, stored)
+    if args.kv_share_with_vllm and (config.latent or config.reorders_keys):
+        raise StartupError(
+            f"can't share KV with vLLM for {config.family.model_type} models, whose KV it lays out in another way: "
+            "leave out kv_share_with_vllm"
+        )
     if args.tokenizer or args.tokenizer_revision:
         stored = find_tokenizer(args.tokenizer or args.model, args.tokenizer_revision, access)
     return config, defaults, stored.load_tokenizer(args.chat_template)
@@ -206,7 +213,9 @@ def _build_worker(
         loader = Loader(source, ops, limits.context, digest, advance, format_of=lambda module: float_format.name)
         model = Decoder(spec, loader)
     # The adapters' slots are made before the KV pool is sized, since the pool gets the memory that is left.
-    stacks = AdapterStacks(model, loader, args.max_loras, args.max_lora_rank, limits.rows) if args.enable_lora else None
+    stacks = None
+    if args.enable_lora:
+        stacks = AdapterStacks(model, loader, args.max_loras, args.max_lora_rank, limits.rows, args.lora_target_modules)
 
     logger.info("Warming up")
 
@@ -219,22 +228,24 @@ def _build_worker(
         args.kv_cache_memory_bytes,
         args.gpu_memory_utilization,
         chunk_tokens=args.kv_chunk_size if args.kv_stores else 0,
+        adapter_bytes=stacks.nbytes if stacks else 0,
     )
     kv = PagedKV(ops, layout, memory.count_blocks(pool, ops, layout, before_loading, peak))
     seconds = tuning.profile_seconds if args.profile else None
     executor = ThreadExecutor(ops, partial(Runner, model, stacks, kv, limits, masks=masks, profile_seconds=seconds))
-    weight_bytes = sum(segment.data.nbytes for matrix in loader.modules for segment in matrix.segments)
-    main_format = model.layers[0].feed_forward.matrices[0].segments[0].format  # the MLPs have most of the arithmetic
+    # The experts have most of the arithmetic, or else the MLPs do.
+    main_format = (list(loader.stacked_modules) or model.layers[0].feed_forward.matrices)[-1].segments[0].format
     kv_tokens = kv.num_blocks * limits.block_size
     weights = source.quantization or (str(ops.dtype) if float_format.name == PLAIN else float_format.name)
     logger.info(
         "Loaded on %s (%s back end, %s%s): the weights take %.2f GiB, and the KV pool %.2f GiB for %d tokens",
         *(ops.device, ops.name, weights.removeprefix("torch."), ", exact" * ops.exact),
-        *(weight_bytes / memory.GIB, kv_tokens * layout.token_bytes / memory.GIB, kv_tokens),
+        *(loader.weight_bytes / memory.GIB, kv_tokens * layout.token_bytes / memory.GIB, kv_tokens),
     )
     kv_digest = digest.hexdigest() if digest else ""
     targets = stacks.targets if stacks else None
-    return _Worker(executor, kv, limits, targets, kv_digest, model.has_head, ops.profile(main_format))
+    cost = spec.cost._replace(expert_weight_size=loader.stacked_weight_size)
+    return _Worker(executor, kv, limits, targets, kv_digest, model.has_head, ops.profile(main_format), cost)
 
 
 def _build_adapter_registry(args: AsyncEngineArgs, targets: Targets) -> AdapterRegistry:
