@@ -22,7 +22,7 @@ def doctor(
     from asyncllm.ops.selftest.check import failing_ops, failing_quantized_ops
     from asyncllm.ops.selftest.encodings import COMMON_ENCODINGS, ENCODINGS
     from asyncllm.ops.selftest.timing import measure_bandwidth, measure_kernel
-    from asyncllm.ops.selftest.trials import OP_NAMES
+    from asyncllm.ops.selftest.trials import OP_NAMES, QUANTIZED_OP_NAMES
 
     try:
         chosen = select_device(device)
@@ -54,7 +54,8 @@ def doctor(
         for name in OP_NAMES:
             report(name, faults.get(name), name)
         for name in COMMON_ENCODINGS:
-            if own := [f"{op}: {fault}" for op, fault in failing_quantized_ops(ops, ENCODINGS[name])]:
+            failing = failing_quantized_ops(ops, ENCODINGS[name], (*QUANTIZED_OP_NAMES, "grouped_linear"))
+            if own := [f"{op}: {fault}" for op, fault in failing]:
                 faults[name] = "; ".join(own)
             report(f"linear, {name}", faults.get(name), "linear", ENCODINGS[name])
     if faults:

@@ -221,6 +221,7 @@ def _merge_splits(
     PADDED_SIZE: tl.constexpr,
     SPLIT_KEYS: tl.constexpr,
     OVERLAP: tl.constexpr,
+    UNROLLED: tl.constexpr,
 ) -> None:
     row = tl.program_id(0)
     position, real_rows = tl.load(positions + row), tl.load(row_starts + sequences)
@@ -235,8 +236,8 @@ def _merge_splits(
     row_max, row_sum = _start(sinks, head)
     acc = tl.zeros((1, PADDED_SIZE), tl.float32)
     end_split = position // SPLIT_KEYS + 1
-    for first in range(tl.maximum(position - window + 1, 0) // SPLIT_KEYS, end_split, 8):
-        for ahead in tl.static_range(8):  # unrolled, so that the loads are in flight together
+    for first in range(tl.maximum(position - window + 1, 0) // SPLIT_KEYS, end_split, UNROLLED):
+        for ahead in tl.static_range(UNROLLED):  # unrolled, so that the loads are in flight together
             split = first + ahead + tl.arange(0, 1)
             partial, exists = partials + (index * splits + split) * (VALUE_SIZE + 16), split < end_split
             new_max = tl.load(partial + VALUE_SIZE, exists, NO_MAX)
@@ -304,7 +305,9 @@ def attention(
     runtime.launch_triton(_attend, (programs, parallel_splits), arguments, shared | options)
     if split_kv:
         merging = (partials, sinks, batch.positions, batch.row_starts, out, *sizes)
-        runtime.launch_triton(_merge_splits, (rows, heads), merging, shared | {"num_warps": 1})
+        runtime.launch_triton(
+            _merge_splits, (rows, heads), merging, shared | {"UNROLLED": min(splits, 8), "num_warps": 1}
+        )
 
 
 def _padded(size: int) -> int:

@@ -4,6 +4,7 @@ import copy
 import logging
 import math
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -37,7 +38,9 @@ from asyncllm.ops.operands import AdapterStack, KVCache, KVLayout, Matrix, Matri
 from asyncllm.ops.pool import Allocation, DevicePool
 from asyncllm.ops.program import Forward, Program, Scratch
 from asyncllm.ops.reference.backend import ReferenceOps
-from asyncllm.ops.selftest.check import failing_ops, failing_quantized_ops
+from asyncllm.ops.selftest.check import Check, failing_checks, failing_ops, failing_quantized_ops
+from asyncllm.ops.selftest.trials import COMMON_OP_NAMES
+from asyncllm.ops.selftest.usage import checks_for
 
 logger = logging.getLogger(__name__)
 
@@ -75,12 +78,13 @@ class CudaOps(Ops):
         self._workspace, self._tile_lists = Workspace(runtime), Workspace(runtime)
         self._groups_adapters = not exact
         self._checked_encodings: set[Encoding] = set()
+        self._checks_done: list[Check] = []
         self._graphs = graphs and not self.pool.bypass
 
     def prepare(self, layout: KVLayout, heads: int, beyond_llama: bool = False) -> None:
         if layout.head_size not in HEAD_SIZES:
             raise UnsupportedError(f"head size {layout.head_size} is not a multiple of 16 up to 512: {USE_REFERENCE}")
-        self._replace(failing_ops(self, layout, heads, beyond_llama))
+        self._replace(failing_ops(self, layout, heads, beyond_llama, COMMON_OP_NAMES))
 
     def prepare_encoding(self, encoding: Encoding) -> None:
         if encoding not in self._checked_encodings:
@@ -151,15 +155,22 @@ class CudaOps(Ops):
         super().close()
 
     def record(self, forward: Forward, buffer: BatchBuffer) -> Program:
-        # A kernel is compiled at its first launch. Let that be now, and not while a request waits.
-        # Which tile a stack's product takes depends on its share of the rows. Doubling the rows meets every tile.
         most = buffer.limits.rows
+
+        def run_padding(rows: int) -> None:
+            with Scratch(self.pool, self.dtype, most) as scratch:
+                forward(buffer.load([], padding=rows), scratch)
+
+        checks = [check for check in checks_for(self, partial(run_padding, 1)) if check not in self._checks_done]
+        self._checks_done += checks
+        self._replace(failing_checks(self, checks))
+        # A kernel is compiled at its first launch. Let that be now, and not while a request waits. A stack's tile
+        # depends on each matrix's share of the rows, and doubling the rows meets every tile whatever that share is.
         doublings = (1 << power for power in range(4, most.bit_length()))
-        row_counts = [*matmul.row_counts_of_every_tile(), *quantized.TILES, *doublings]
+        row_counts = {min(rows, most) for rows in (*matmul.row_counts_of_every_tile(), *quantized.TILES, *doublings)}
         with self.runtime.on_capture_stream():
-            for rows in sorted({min(rows, most) for rows in row_counts}, reverse=True):  # so workspaces grow once
-                with Scratch(self.pool, self.dtype, most) as scratch:
-                    forward(buffer.load([], padding=rows), scratch)
+            for rows in sorted(row_counts, reverse=True):  # the largest first, so that workspaces need not grow
+                run_padding(rows)
         if self._graphs:
             return GraphProgram(self.runtime, self.pool, self.dtype, forward, buffer)
         return super().record(forward, buffer)

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
+from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,43 +12,71 @@ from asyncllm.ops.backend import Ops
 from asyncllm.ops.formats.encoding import Encoding
 from asyncllm.ops.operands import KVLayout
 from asyncllm.ops.reference.backend import ReferenceOps
-from asyncllm.ops.selftest.trials import OP_NAMES, QUANTIZED_OP_NAMES, Trials, TrialShape
+from asyncllm.ops.selftest.trials import LATENT_HEAD_SIZE, OP_NAMES, QUANTIZED_OP_NAMES, Trials, TrialShape
 
 # Each batch lists its sequences' first positions and rows. Kernels take one path for a few rows, and another for many.
 BATCHES = ([(290, 1), (0, 2)], [(240, 40), (5, 1), (0, 30)])
 BEYOND_LLAMA_BATCHES = ([(290, 1), (0, 2)], [(0, 250), (5, 1), (0, 30)])
 # Quantized products have more paths. This width ends within a group, and gives a GPU's warps two blocks each.
 QUANTIZED_ROWS, QUANTIZED_WIDTH, QUANTIZED_OUTPUTS = (3, 13, 27, 70), 2376, 40
+# A stack's product also has a path for a single row.
+STACK_ROWS = (1, *QUANTIZED_ROWS)
 # How far a product may be off if it rounds its activations to 8 bits.
 ROUNDED_INPUT_TOLERANCE = 0.02
 
 Fault = tuple[str, str]  # an op's name, and what is wrong with it
 
 
-def failing_ops(ops: Ops, layout: KVLayout, heads: int, beyond_llama: bool = False) -> Iterator[Fault]:
+class Check(NamedTuple):
+    """An op, and the shape in which to try it. The batches are added later."""
+
+    name: str
+    shape: TrialShape
+
+
+def small_shape(ops: Ops) -> TrialShape:
+    return TrialShape(KVLayout(1, 1, 64, 16, ops.dtype), heads=1, width=512, outputs=304, spans=())
+
+
+def failing_ops(
+    ops: Ops, layout: KVLayout, heads: int, beyond_llama: bool = False, names: Sequence[str] = ()
+) -> Iterator[Fault]:
     """Yields each failing op with its fault. An op that the caller then replaces can't fail the later ones."""
-    return _faults(OP_NAMES, lambda name: worst_error(ops, name, layout, heads, beyond_llama), tolerance(ops))
+    return _faults(names or OP_NAMES, lambda name: worst_error(ops, name, layout, heads, beyond_llama), tolerance(ops))
 
 
-def failing_quantized_ops(ops: Ops, encoding: Encoding) -> Iterator[Fault]:
+def failing_checks(ops: Ops, checks: Sequence[Check]) -> Iterator[Fault]:
+    for name, shape in checks:
+        batches: Sequence[Sequence[tuple[int, int]]] = BATCHES
+        if name == "grouped_linear":
+            shape = shape._replace(width=QUANTIZED_WIDTH, outputs=QUANTIZED_OUTPUTS)
+            batches = [[(0, rows)] for rows in STACK_ROWS]
+        shapes = [shape._replace(spans=spans) for spans in batches]
+        yield from _faults([name], partial(_worst_error, ops, shapes=shapes), tolerance(ops, shape.encoding))
+
+
+def failing_quantized_ops(ops: Ops, encoding: Encoding, names: Sequence[str] = QUANTIZED_OP_NAMES) -> Iterator[Fault]:
     """The same for the ops that read weights in this encoding."""
-    shape = TrialShape(KVLayout(1, 1, 64, 16, ops.dtype), 1, QUANTIZED_WIDTH, QUANTIZED_OUTPUTS, (), encoding=encoding)
+    shape = small_shape(ops)._replace(width=QUANTIZED_WIDTH, outputs=QUANTIZED_OUTPUTS, encoding=encoding)
     shapes = [shape._replace(spans=[(0, rows)]) for rows in QUANTIZED_ROWS]
     shapes.append(shapes[0]._replace(beyond_llama=True))
-    limit = tolerance(ops) + ROUNDED_INPUT_TOLERANCE * bool(ops.describe_input_rounding(encoding))
-    return _faults(QUANTIZED_OP_NAMES, lambda name: _worst_error(ops, name, shapes), limit)
+    return _faults(names, partial(_worst_error, ops, shapes=shapes), tolerance(ops, encoding))
 
 
-def tolerance(ops: Ops) -> float:
+def tolerance(ops: Ops, encoding: Encoding | None = None) -> float:
     """The largest relative error that passes: that of a few roundings to 16 bits."""
-    return 2 * max(torch.finfo(ops.dtype).eps, torch.finfo(torch.float16).eps)
+    rounds_inputs = bool(encoding and ops.describe_input_rounding(encoding))
+    return 2 * max(torch.finfo(ops.dtype).eps, torch.finfo(torch.float16).eps) + ROUNDED_INPUT_TOLERANCE * rounds_inputs
 
 
 def worst_error(ops: Ops, name: str, layout: KVLayout, heads: int, beyond_llama: bool = False) -> float:
     """The largest relative error of any row, or NaN."""
-    plain = TrialShape(layout._replace(layers=2), heads, width=512, outputs=304, spans=())
+    if name == "latent_attention":
+        layout = layout._replace(kv_heads=1, head_size=LATENT_HEAD_SIZE)
+    plain = small_shape(ops)._replace(layout=layout._replace(layers=2), heads=heads)
+    beyond = plain._replace(beyond_llama=True, cap=True, sinks=True, in_turn=True)
     shapes = [plain._replace(spans=spans) for spans in BATCHES]
-    shapes += [plain._replace(spans=spans, beyond_llama=True) for spans in BEYOND_LLAMA_BATCHES if beyond_llama]
+    shapes += [beyond._replace(spans=spans) for spans in BEYOND_LLAMA_BATCHES if beyond_llama]
     return _worst_error(ops, name, shapes)
 
 

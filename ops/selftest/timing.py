@@ -11,7 +11,7 @@ import torch
 from asyncllm.ops.backend import Ops
 from asyncllm.ops.formats.encoding import Encoding
 from asyncllm.ops.operands import KVLayout
-from asyncllm.ops.selftest.trials import Trials, TrialShape
+from asyncllm.ops.selftest.trials import LATENT_HEAD_SIZE, Trials, TrialShape
 
 MIB = 2**20
 
@@ -70,6 +70,11 @@ def measure_kernel(ops: Ops, name: str, encoding: Encoding | None = None) -> tup
         )
     elif name == "attention":
         shape = shape._replace(spans=[(4095, 1)] * (32 if gpu else 4))
+    elif name == "latent_attention":
+        layout = shape.layout._replace(kv_heads=1, head_size=LATENT_HEAD_SIZE)
+        shape = shape._replace(layout=layout, heads=16, spans=[(8191, 1)] * (64 if gpu else 4))
+    elif name == "grouped_linear":
+        shape = shape._replace(outputs=14336 if gpu else 4096, spans=[(0, 1)], experts=8)
     elif name in ("log_softmax", "sample"):
         shape = shape._replace(outputs=128256, spans=[(0, 256 if gpu else 8)])
     elif name in ("lora_shrink", "lora_expand"):

@@ -13,17 +13,26 @@ from torch import Tensor
 from asyncllm.ops.backend import Ops
 from asyncllm.ops.batch import BatchBuffer, Span, StepLimits
 from asyncllm.ops.formats.encoding import Encoding
-from asyncllm.ops.kernels import ACTIVATIONS, SAMPLE_SETTINGS
-from asyncllm.ops.operands import AdapterStack, KVCache, KVLayout, Matrix
+from asyncllm.ops.formats.packed import Packed
+from asyncllm.ops.formats.plain import PLAIN
+from asyncllm.ops.kernels import ACTIVATIONS, SAMPLE_SETTINGS, SILU
+from asyncllm.ops.operands import AdapterStack, KVCache, KVLayout, Matrix, MatrixStack, Router
 from asyncllm.ops.selftest.encodings import random_rows
 
-# The copies come first: the other trials fill and read the cache through them.
+# These are checked for every model. The copies come first: the other trials fill and read the cache through them.
+COMMON_OP_NAMES = (
+    *("scatter_kv", "gather_kv", "embed", "add_norm", "head_norm", "linear", "rope_write_kv", "activate"),
+    *("soft_cap", "keep_logit_rows", "lora_shrink", "lora_lookup", "lora_expand", "log_softmax", "sample"),
+)
 OP_NAMES = (
-    *("scatter_kv", "gather_kv", "embed", "add_norm", "head_norm", "linear", "rope_write_kv", "attention"),
-    *("activate", "soft_cap", "keep_logit_rows", "lora_shrink", "lora_lookup", "lora_expand", "log_softmax", "sample"),
+    *COMMON_OP_NAMES,
+    *("attention", "latent_attention", "rotate", "scale_by_position", "softplus_gate", "add_scale", "gather_columns"),
+    *("route", "grouped_linear", "add_choices", "choice_slots"),
 )
 QUANTIZED_OP_NAMES = ("embed", "linear")
 RANK = 16
+ROUTED_EXPERTS = 64
+LATENT_HEAD_SIZE = 288  # half of DeepSeek's cached vector
 DISTINCT_ROWS = 1024  # a larger quantized matrix repeats its rows, since making them is slow
 
 
@@ -33,8 +42,14 @@ class TrialShape(NamedTuple):
     width: int
     outputs: int  # of the matrix, and so also the vocabulary
     spans: Sequence[tuple[int, int]]  # each sequence's first position and its number of rows
-    beyond_llama: bool = False  # adds biases, LayerNorm, GELU, partial RoPE, a window and a cap
+    # Adds biases, LayerNorm, a long head, a clamped GELU, partial RoPE, a window, and a router with sigmoid scores.
+    beyond_llama: bool = False
     encoding: Encoding | None = None  # of the matrix, if that is quantized. `beyond_llama` then shuffles its inputs
+    cap: bool = False
+    sinks: bool = False
+    latent_size: int = 512  # of a value in latent attention
+    experts: int = 4  # in a stack. Each row chooses half of them, or with `in_turn` takes them all
+    in_turn: bool = False
 
 
 class Trial(NamedTuple):
@@ -89,8 +104,11 @@ class Trials:
     def head_norm(self) -> Trial:
         qkv, layout = self._qkv(), self._shape.layout
         weight = self._random(torch.float32, self._shape.heads + layout.kv_heads, layout.head_size)
+        first_column = 64 if self._shape.beyond_llama else 0
+        if self._shape.beyond_llama:
+            qkv, weight = self._activations(4224), self._random(torch.float32, 1, 4096)
         nbytes = 2 * self._rows * weight.numel() * qkv.itemsize
-        return Trial(partial(self._ops.head_norm, qkv, weight, 1e-5), lambda: [qkv], nbytes)
+        return Trial(partial(self._ops.head_norm, qkv, weight, 1e-5, first_column), lambda: [qkv], nbytes)
 
     def linear(self) -> Trial:
         x, out, matrix = self._activations(self._shape.width), self._activations(self._shape.outputs), self._matrix()
@@ -100,20 +118,83 @@ class Trials:
 
     def rope_write_kv(self) -> Trial:
         qkv, head_size = self._qkv(), self._shape.layout.head_size
-        rope = self._random(torch.float32, self._batch.context, 32 if self._shape.beyond_llama else head_size).sin()
-        run = partial(self._ops.rope_write_kv, self._batch, qkv, rope, self._kv, self._shape.layout.layers - 1)
+        run = partial(self._ops.rope_write_kv, self._batch, qkv, self._rope(), self._kv, self._shape.layout.layers - 1)
         return Trial(run, lambda: [qkv[:, : self._shape.heads * head_size], self._read_kv()], 2 * qkv.nbytes)
 
     def attention(self) -> Trial:
         layout = self._shape.layout
         qkv, out = self._qkv(), self._activations(self._shape.heads * layout.head_size)
-        window, cap = (70, 3) if self._shape.beyond_llama else (0, 0)
-        run = partial(self._ops.attention, self._batch, qkv, self._kv, 0, 2 * layout.head_size**-0.5, window, out, cap)
+        scale, window, cap = 2 * layout.head_size**-0.5, 70 * self._shape.beyond_llama, 3 * self._shape.cap
+        sinks = 4 + self._random(torch.float32, self._shape.heads) if self._shape.sinks else None
+        run = partial(self._ops.attention, self._batch, qkv, self._kv, 0, scale, window, out, cap, sinks)
         return Trial(run, lambda: [out], self._chunk.nbytes // layout.layers + 2 * out.nbytes)
+
+    def latent_attention(self) -> Trial:
+        layout, heads = self._shape.layout, self._shape.heads
+        queries, out = (self._activations(heads * size) for size in (2 * layout.head_size, self._shape.latent_size))
+        run = partial(self._ops.latent_attention, self._batch, queries, self._kv, 0, layout.head_size**-0.5, out)
+        return Trial(run, lambda: [out], self._chunk.nbytes // layout.layers + queries.nbytes + out.nbytes)
+
+    def rotate(self) -> Trial:
+        x, head_size = self._qkv(), self._shape.layout.head_size
+        return Trial(partial(self._ops.rotate, self._batch, x, self._rope(), head_size), lambda: [x], 2 * x.nbytes)
+
+    def scale_by_position(self) -> Trial:
+        x, scales = self._activations(2 * self._shape.width), self._random(torch.float32, self._batch.context)
+        run = partial(self._ops.scale_by_position, self._batch, x, scales, self._shape.width)
+        return Trial(run, lambda: [x], x.nbytes)
+
+    def softplus_gate(self) -> Trial:
+        x = self._activations(self._shape.width)
+        gates = [self._activations(count) for count in (x.shape[1] // 64, x.shape[1])]
+        calls = [partial(self._ops.softplus_gate, x, own) for own in gates]
+        return Trial(partial(_run_all, calls), lambda: [x], 5 * x.nbytes)
+
+    def add_scale(self) -> Trial:
+        x, out = (self._activations(self._shape.width) for _ in range(2))
+        logits = self._random(torch.float32, self._rows, 300)
+        calls = [partial(self._ops.add_scale, x, out, 0.7), partial(self._ops.add_scale, None, logits, 0.7)]
+        return Trial(partial(_run_all, calls), lambda: [out, logits], 3 * x.nbytes + 2 * logits.nbytes)
+
+    def gather_columns(self) -> Trial:
+        x, out = self._activations(self._shape.width), self._activations(self._shape.width + 16)
+        columns = torch.arange(x.shape[1], dtype=torch.int32, device=x.device).flip(0)
+        return Trial(partial(self._ops.gather_columns, x, columns, out, 8), lambda: [out], 2 * x.nbytes)
+
+    def route(self) -> Trial:
+        # Rounding may break a near tie either way. These few rows are the same on every device, and have none.
+        drawn = torch.from_numpy(np.random.default_rng(0).standard_normal((10, ROUTED_EXPERTS), np.float32))
+        scales, bias, logits = drawn[0], drawn[1] / 4, drawn[2 + torch.arange(self._rows) % 8]
+        scales, bias, logits = (one.to(self._ops.device) for one in (scales, bias, logits))
+        router = Router(8, "softmax", normalize=True, expert_scales=scales)
+        if self._shape.beyond_llama:
+            router = Router(8, "sigmoid", normalize=True, scale=2.5, choice_bias=bias, groups=8, top_groups=4)
+        choices, weights = (logits.new_zeros(self._rows, 8, dtype=dtype) for dtype in (torch.int32, torch.float32))
+        run = partial(self._ops.route, logits, router, choices, weights)
+        return Trial(run, lambda: [choices, weights], logits.nbytes + 2 * weights.nbytes)
+
+    def grouped_linear(self) -> Trial:
+        stack, choices = self._stack(self._shape.experts), None if self._shape.in_turn else self._choices()
+        top_k = len(stack) if choices is None else choices.shape[1]
+        x = self._activations((top_k if self._shape.in_turn else 1) * stack.inputs).view(-1, stack.inputs)
+        out = self._activations(top_k * stack.outputs).view(-1, stack.outputs)
+        nbytes = x.nbytes + out.nbytes + min(len(out), len(stack)) * stack[0].data.nbytes
+        return Trial(partial(self._ops.grouped_linear, x, stack, choices, out), lambda: [out], nbytes)
+
+    def add_choices(self) -> Trial:
+        top_k, width = self._shape.experts // 2, self._shape.width
+        x, out = self._activations(top_k * width).view(-1, width), self._activations(width)
+        run = partial(self._ops.add_choices, x, self._random(torch.float32, self._rows, top_k), True, out)
+        return Trial(run, lambda: [out], x.nbytes + 2 * out.nbytes)
+
+    def choice_slots(self) -> Trial:
+        out = torch.zeros_like(choices := self._choices())
+        run = partial(self._ops.choice_slots, self._batch.adapter_slots - 1, choices, self._shape.experts, out)
+        return Trial(run, lambda: [out], 2 * out.nbytes)
 
     def activate(self) -> Trial:
         gate_up, out = self._activations(2 * self._shape.outputs), self._activations(self._shape.outputs)
-        activation = ACTIVATIONS["gelu" if self._shape.beyond_llama else "silu"]
+        activation = ACTIVATIONS["gelu"]._replace(limit=2, up_offset=1) if self._shape.beyond_llama else SILU
         return Trial(partial(self._ops.activate, gate_up, out, activation), lambda: [out], 3 * out.nbytes)
 
     def soft_cap(self) -> Trial:
@@ -166,22 +247,27 @@ class Trials:
         return self._chunk.clone()
 
     def _matrix(self) -> Matrix:
-        outputs, inputs = self._shape.outputs, self._shape.width
-        if self._shape.encoding:
-            matrix, bias_size = self._quantized_matrix(self._shape.encoding, outputs, inputs), 0.5
-        else:
-            matrix, bias_size = self._ops.new_matrix(outputs, inputs), 8
-            self._ops.fill_matrix(matrix, 0, self._random(self._ops.dtype, outputs, inputs))
-        bias = bias_size * self._random(torch.float32, outputs) if self._shape.beyond_llama else None
-        return replace(matrix, bias=bias)
+        return self._stack(1)[0]
 
-    def _quantized_matrix(self, encoding: Encoding, outputs: int, inputs: int) -> Matrix:
-        order = self._random(torch.float32, inputs).argsort() if self._shape.beyond_llama else None
-        matrix = self._ops.new_quantized(outputs, inputs, encoding, order)
-        rows = random_rows(encoding, 0, min(outputs, DISTINCT_ROWS), inputs)
-        for first in range(0, outputs, DISTINCT_ROWS):
-            self._ops.fill_quantized(matrix, first, rows._replace(data=rows.data[: outputs - first]))
-        return matrix
+    def _stack(self, count: int) -> MatrixStack:
+        shape, encoding = self._shape, self._shape.encoding
+        outputs, inputs = shape.outputs, shape.width
+        orders = self._random(torch.float32, count, inputs).argsort() if encoding and shape.beyond_llama else None
+        stored = Packed(encoding) if encoding else self._ops.find_format(PLAIN)
+        stack = self._ops.new_stack(count, outputs, inputs, stored, orders)
+        for index in range(count):
+            if encoding:
+                rows = random_rows(encoding, index, min(outputs, DISTINCT_ROWS), inputs)
+                for first in range(0, outputs, DISTINCT_ROWS):
+                    self._ops.fill_quantized(stack[index], first, rows._replace(data=rows.data[: outputs - first]))
+            else:
+                self._ops.fill_matrix(stack[index], 0, self._random(self._ops.dtype, outputs, inputs))
+        bias_size = 0.5 if encoding else 8
+        return (
+            replace(stack, bias=bias_size * self._random(torch.float32, count, outputs))
+            if shape.beyond_llama
+            else stack
+        )
 
     def _adapters(self, inputs: int, outputs: int) -> AdapterStack:
         stack = self._ops.new_adapters(len(self._shape.spans), RANK, inputs, outputs)
@@ -189,6 +275,15 @@ class Trials:
             pair = self._random(self._ops.dtype, RANK, inputs), self._random(self._ops.dtype, outputs, RANK)
             self._ops.fill_adapter(stack, slot, pair)
         return stack
+
+    def _choices(self) -> Tensor:
+        merits = self._random(torch.float32, self._rows, self._shape.experts)
+        return merits.topk(self._shape.experts // 2).indices.int()
+
+    def _rope(self) -> Tensor:
+        head_size = self._shape.layout.head_size
+        width = min(head_size, 32) if self._shape.beyond_llama else head_size
+        return self._random(torch.float32, self._batch.context, width).sin()
 
     def _qkv(self) -> Tensor:
         return self._activations((self._shape.heads + 2 * self._shape.layout.kv_heads) * self._shape.layout.head_size)
@@ -198,3 +293,8 @@ class Trials:
 
     def _random(self, dtype: torch.dtype, *shape: int) -> Tensor:
         return torch.randn(shape, generator=self._generator, device=self._ops.device).to(dtype)
+
+
+def _run_all(calls: Sequence[Callable[[], None]]) -> None:
+    for call in calls:
+        call()

@@ -9,7 +9,7 @@ GUARDS = [
     Guard("gpu-quantized-checked", "asyncllm/models/loader.py", "self.ops.prepare_encoding(encoding)", "pass",
           f"{TESTS}::test_an_encoding_with_a_wrong_kernel_is_replaced_or_refused"),
     Guard("gpu-quantized-zero", "ops/cuda/backend.py", "quantized.check_encoding(encoding)", "pass", REFUSED),
-    Guard("gpu-quantized-width", "ops/cuda/backend.py", "_check_width(inputs)\n        return super().new_quantized",
+    Guard("gpu-quantized-width", "ops/cuda/backend.py", "_packs(inputs)\n        return super().new_quantized",
           "return super().new_quantized", REFUSED),
     Guard("gpu-quantized-order-of-sums", "ops/cuda/kernels/packed_tiled.cu", "min(first + slice_groups, groups)",
           "groups", TILES),
@@ -18,7 +18,7 @@ GUARDS = [
     Guard("gpu-quantized-tiled-tail", "ops/cuda/kernels/packed_tiled.cu", " && input < inputs", "", TILES),
     Guard("gpu-quantized-copies-arrive", "ops/cuda/kernels/packed_tiled.cu", "finish_copies();\n      __syncthreads();",
           "__syncthreads();\n      finish_copies();", TILES),
-    Guard("gpu-quantized-doctor", "asyncllm/cli/doctor.py", "failing_quantized_ops(ops, ENCODINGS[name])", "[]",
+    Guard("gpu-quantized-doctor", "asyncllm/cli/doctor.py", "for op, fault in failing]", "for op, fault in []]",
           "tests/cli/test_doctor.py::test_a_product_that_is_a_little_off_for_one_encoding_fails"),
 ]
 # fmt: on
