@@ -125,7 +125,7 @@ def matmul(runtime: Runtime, x: Tensor, matrix: Matrix | MatrixStack, grouping: 
     """`out` may be some columns of a wider tensor."""
     rows, is_stack = len(out), isinstance(matrix, MatrixStack)
     if is_stack:
-        _, tile = _tiles_for(min(grouping.busy_rows, MOST_STACK_ROWS))
+        tile = choose_stack_tile(grouping.busy_rows)
     else:
         narrow, wide = _tiles_for(rows)
         wide_count = -(-rows // wide.rows) * -(-matrix.outputs // wide.outputs)
@@ -154,6 +154,11 @@ def matmul(runtime: Runtime, x: Tensor, matrix: Matrix | MatrixStack, grouping: 
     sizes = (rows, matrix.outputs, matrix.inputs, out.stride(0), rows // len(x))
     grid = (row_tiles * -(-matrix.outputs // tile.outputs), 1)
     runtime.launch_triton(_matmul, grid, (*factors, matrix.bias, out, *sizes, *lists), options)
+
+
+def choose_stack_tile(busy_rows: int) -> Tile:
+    """Between them, a stack's matrices always have many outputs."""
+    return _tiles_for(min(busy_rows, MOST_STACK_ROWS))[1]
 
 
 def row_counts_of_every_tile() -> list[int]:

@@ -15,10 +15,13 @@ from asyncllm.ops.formats.plain import PlainRows
 from asyncllm.ops.operands import Matrix
 from tests.cuda.host import HostRuntime
 from tests.ops.contract import PREFILL_SLOTS, expand, shrink
-from tests.ops.steps import Sequences
+from tests.ops.contract_attention import latent, with_sinks
+from tests.ops.contract_experts import grouped, skewed_choices, stack
+from tests.ops.steps import Sequences, activations, matrix, poisoned
 
 # The most shared memory that a block may have. sm_80 code is also held to the least of its family (sm_86).
 SHARED_MEMORY_BYTES = {80: 99 << 10, 90: 227 << 10, 100: 227 << 10}
+A100_SHARED_MEMORY_BYTES = 163 << 10
 
 
 class AbsentGpu(HostRuntime):
@@ -63,11 +66,21 @@ def main(arch):
                 torch.empty(shape, dtype=ops.dtype) for shape in [(rows, 512), (outputs, 512), (rows, outputs)]
             )
             ops.linear(x, Matrix(weight, outputs, 512, PlainRows(ops.dtype)), out)
+    matrices = stack(ops, 0, 4, 128, 512, bias=True)
+    for rows, top_k in [(1, 2), (2, 2), (20, 2), (20, None), (70, 2)]:
+        choices = top_k and skewed_choices(ops, rows, top_k, 4)
+        grouped(ops, activations(ops, 0, rows, 512), matrices, choices, rows * (top_k or 4))
+    ops.linear(activations(ops, 0, 70, 512), matrix(ops, 0, 6, 512), poisoned(ops, 70, 6, dtype=torch.float32))
     for dtype, heads, head_size in [(torch.bfloat16, 8, 128), (torch.float16, 6, 64), (torch.bfloat16, 2, 256)]:
         sequences = Sequences(CudaOps(gpu, dtype), [40], heads, 2, head_size)
         for rows in (1, 40):
             sequences.attend([(0, 0, rows)])
     sequences.attend([(0, 0, 40)], cap=50)
+    # These need the most shared memory. An A100 has less of it than Hopper, and is given as many stages.
+    gpu.shared_memory_bytes = min(gpu.shared_memory_bytes, A100_SHARED_MEMORY_BYTES)
+    for parts in ([(0, 0, 1)], [(0, 0, 40)]):
+        with_sinks(ops, parts=parts, heads=8, kv_heads=1, head_size=512)
+        latent(ops, parts, heads=128, size=512, rotary=64)
     shrink(CudaOps(gpu, torch.bfloat16), 16, 512, PREFILL_SLOTS)
     expand(CudaOps(gpu, torch.bfloat16), 16, 512, 1024, 512, True, PREFILL_SLOTS)
     print(*sorted(binary.name for binary in gpu.compiled.values()))

@@ -16,3 +16,10 @@ def make_ops():
     from tests.cuda.host import HostRuntime
 
     return lambda dtype=torch.float16, runtime=None, exact=True: CudaOps(runtime or HostRuntime(), dtype, exact=exact)
+
+
+@pytest.fixture
+def no_checks(monkeypatch):
+    """The checks at start are slow here, and have tests of their own."""
+    for name in ("failing_ops", "failing_checks", "failing_quantized_ops"):
+        monkeypatch.setattr(f"asyncllm.ops.cuda.backend.{name}", lambda *_: [])

@@ -80,14 +80,13 @@ def test_buckets_share_one_set_of_scratch_until_they_are_closed(make_ops):
     assert ops.pool.stats().live_blocks == 0
 
 
-@pytest.mark.usefixtures("certain_hits")
+@pytest.mark.usefixtures("certain_hits", "no_checks")
 def test_a_tiny_model_generates_the_right_tokens_and_offloads(make_ops, tmp_path, monkeypatch):
     runtime, folder = (
         HostRuntime(),
         write_tiny_llama(tmp_path, dtype=torch.float16, num_attention_heads=2, num_key_value_heads=1),
     )
     monkeypatch.setattr("asyncllm.engine.build.select_ops", lambda *_, **__: make_ops(runtime=runtime))
-    monkeypatch.setattr("asyncllm.ops.cuda.backend.failing_ops", lambda *_: [])  # slow here, and tested below
     prompts = [random_prompt(seed, length) for seed, length in enumerate([21, 3, 1])]
     engine_args = ENGINE | {"kv_store": (tmp_path / "store").as_uri(), "kv_chunk_size": 16}
     outputs, reference = run_together(folder, prompts, engine_args, max_tokens=5), load_transformers(folder)
@@ -133,8 +132,8 @@ def test_no_op_is_left_to_the_reference_unless_its_kernel_fails(make_ops):
 def test_shapes_that_the_kernels_cannot_serve_are_refused(make_ops):
     with pytest.raises(UnsupportedError, match=r"head size 40.*--backend reference"):
         make_ops().prepare(KVLayout(1, 1, 40, 16, torch.float16), heads=1)
-    with pytest.raises(UnsupportedError, match="more than 64 query heads"):
-        make_ops().prepare(KVLayout(1, 1, 64, 16, torch.float16), heads=71)
+    with pytest.raises(UnsupportedError, match=r"head size 528.*up to 512"):
+        make_ops().prepare(KVLayout(1, 1, 528, 16, torch.float16), heads=1)
     with pytest.raises(UnsupportedError, match="width of 60"):
         make_ops().new_matrix(8, 60)
     with pytest.raises(UnsupportedError, match="cuda back end has no kernels for int8"):

@@ -9,6 +9,7 @@ from tests.cuda.host import HostRuntime
 from tests.oracle import WHOLE_ROWS, max_error, mean_error, random_prompt
 from tests.tiny_models import write_tiny_llama
 
+pytestmark = pytest.mark.usefixtures("no_checks")
 ENGINE = {"max_num_seqs": 2, "max_num_batched_tokens": 2, "max_model_len": 32, "num_gpu_blocks_override": 4}
 
 
@@ -16,7 +17,6 @@ def test_two_adapters_take_turns_in_a_slot_under_the_same_graphs(make_ops, tmp_p
     sizes = {"num_hidden_layers": 1, "num_attention_heads": 1, "num_key_value_heads": 1}
     runtime, model = HostRuntime(), write_tiny_llama(tmp_path / "model", dtype=torch.float16, **sizes)
     monkeypatch.setattr("asyncllm.engine.build.select_ops", lambda *_, **__: make_ops(runtime=runtime))
-    monkeypatch.setattr("asyncllm.ops.cuda.backend.failing_ops", lambda *_: [])
     folders = [*(write_adapter(tmp_path / str(rank), model, rank, deviation=0.1, r=rank) for rank in (16, 3)), None]
     outputs = run_mixed(
         model, [random_prompt(0, 2)] * 3, folders, ENGINE | {"max_loras": 1}, max_tokens=2, **WHOLE_ROWS
@@ -32,7 +32,6 @@ def test_an_adapter_with_a_head_of_its_own_is_refused(make_ops, tmp_path, monkey
     sizes = {"num_hidden_layers": 1, "num_attention_heads": 1, "num_key_value_heads": 1}
     model = write_tiny_llama(tmp_path / "model", dtype=torch.float16, **sizes)
     monkeypatch.setattr("asyncllm.engine.build.select_ops", lambda *_, **__: make_ops())
-    monkeypatch.setattr("asyncllm.ops.cuda.backend.failing_ops", lambda *_: [])
     folder = write_adapter(tmp_path / "a", model, targets=["q_proj"], modules_to_save=["lm_head"])
     with pytest.raises(VLLMValidationError, match="modules_to_save is supported only on the CPU"):
         run_mixed(model, [[5]], [folder], ENGINE | {"max_num_seqs": 1, "max_num_batched_tokens": 1})

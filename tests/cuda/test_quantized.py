@@ -73,7 +73,8 @@ def test_what_the_kernels_cannot_serve_is_refused(make_ops):
 @pytest.fixture
 def run_int8(make_ops, tmp_path, monkeypatch):
     folder = write_tiny_llama(tmp_path / "model", dtype=torch.float16, num_attention_heads=2, num_key_value_heads=1)
-    monkeypatch.setattr("asyncllm.ops.cuda.backend.failing_ops", lambda *_: [])
+    for name in ("failing_ops", "failing_checks"):
+        monkeypatch.setattr(f"asyncllm.ops.cuda.backend.{name}", lambda *_: [])
 
     def run(ops, **engine_args):
         with monkeypatch.context() as patch:

@@ -16,7 +16,7 @@ import torch
 from asyncllm.ops.cuda.backend import CudaOps
 from asyncllm.ops.cuda.quantized import TILES
 from tests.cuda.host import HostRuntime, kernel_names
-from tests.ops import contract
+from tests.ops import contract, contract_attention, contract_experts
 from tests.ops.encodings import ENCODINGS, quantized_matrix
 from tests.ops.steps import Sequences, activations, sample, poisoned, randn
 
@@ -30,6 +30,11 @@ with patch.object(ops.runtime, "launch", wraps=ops.runtime.launch) as launch:
     contract.lookup(ops, 8)
     contract.expand(ops, 8, 40, 72, 16, add=True)
     contract.rope_and_kv(ops)
+    contract_attention.row_ops(ops)
+    for router in contract_experts.ROUTERS.values():
+        contract_experts.route(ops, randn(0, 1, 72), router)
+    contract_experts.added(ops, 2, 3, 584, add=True)
+    contract_experts.slots_by_choice(ops, None)
     sequences = Sequences(ops, [5])
     batch = sequences.buffer.load([sequences.span(0, 0, 5, 2)])
     ops.keep_logit_rows(batch, activations(ops, 0, 5, 584), poisoned(ops, 2, 584))
@@ -37,6 +42,10 @@ with patch.object(ops.runtime, "launch", wraps=ops.runtime.launch) as launch:
     ops.embed(batch, weight, poisoned(ops, 5, 584))
     for rows in (1, *(most + 1 for most in list(TILES)[:-1])):
         contract.linear(ops, activations(ops, 0, rows, 584), weight)
+    matrices = contract_experts.stack(ops, 0, 3, 16, 64, "q4_k")
+    for rows in (20, 70):
+        choices = contract_experts.skewed_choices(ops, rows, 2, 3)
+        contract_experts.grouped(ops, activations(ops, 0, rows, 64), matrices, choices, 2 * rows)
 kernels = {name for file in folder.glob("*.cu") for name in kernel_names(file)}
 assert kernels == {call.args[0].split(".")[1] for call in launch.call_args_list}
 """

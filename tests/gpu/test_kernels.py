@@ -10,18 +10,23 @@ from asyncllm.ops.batch import BatchBuffer, Span, StepLimits
 from asyncllm.ops.operands import KVLayout
 from asyncllm.ops.reference.backend import ReferenceOps
 from asyncllm.ops.selftest.check import failing_ops
+from tests.cuda.contract import CudaContract
 from tests.ops.contract import OpsContract, check, linear
+from tests.ops.contract_attention import AttentionVariantsContract
+from tests.ops.contract_experts import ExpertsContract, grouped, skewed_choices, stack
 from tests.ops.steps import Sequences, activations, assert_same_bits, matrix, randn, read_kv, sample, write_kv
 
 
-class TestContract(OpsContract):
+class TestContract(OpsContract, ExpertsContract, AttentionVariantsContract, CudaContract):
     @pytest.fixture(params=[(torch.bfloat16, True), (torch.float16, True), (torch.bfloat16, False)], ids=str)
     def ops(self, request, make_ops):
         dtype, exact = request.param
         return make_ops(dtype, exact=exact)
 
 
-@pytest.mark.parametrize(("heads", "kv_heads", "head_size"), [(32, 8, 128), (9, 3, 64), (4, 4, 96), (7, 1, 256)])
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "head_size"), [(32, 8, 128), (9, 3, 64), (4, 4, 96), (7, 1, 256), (8, 1, 512)]
+)
 def test_the_check_at_start_passes(make_ops, heads, kv_heads, head_size):
     assert (
         list(failing_ops(make_ops(), KVLayout(2, kv_heads, head_size, 16, torch.bfloat16), heads, beyond_llama=True))
@@ -39,8 +44,21 @@ def test_every_matmul_tile_gives_a_row_the_same_bits(make_ops, outputs, inputs):
         assert_same_bits(linear(ops, x[-rows:], weight, torch.float32), whole[-rows:])
 
 
+@pytest.mark.parametrize("name", ["plain", "q4_k", "mxfp4"])
+def test_a_large_stack_gives_a_row_the_same_bits_in_any_batch(make_ops, name):
+    ops, top_k = make_ops(exact=True), 8
+    x, matrices = activations(ops, 0, 2100, 2048), stack(ops, 1, 128, 512, 2048, name)
+    choices = skewed_choices(ops, 2100, top_k, 128)
+    whole, expected = (
+        grouped(one, x, matrices, choices, 2100 * top_k) for one in (ops, ReferenceOps(ops.dtype, "cuda"))
+    )
+    torch.testing.assert_close(whole, expected, rtol=0.02, atol=0.02)
+    for rows in (1, 2, 64, 65, 129, 513):
+        assert_same_bits(grouped(ops, x[:rows], matrices, choices[:rows], rows * top_k), whole[: rows * top_k])
+
+
 @pytest.mark.parametrize("window", [0, 700])
-@pytest.mark.parametrize(("heads", "kv_heads", "head_size"), [(32, 8, 128), (9, 3, 64), (7, 1, 256)])
+@pytest.mark.parametrize(("heads", "kv_heads", "head_size"), [(32, 8, 128), (9, 3, 64), (7, 1, 256), (8, 1, 512)])
 def test_long_attention_is_right_and_decodes_as_it_prefills(make_ops, heads, kv_heads, head_size, window):
     ops = make_ops(exact=True)
 

@@ -31,7 +31,7 @@ def test_every_tile_gives_a_row_the_same_bits_and_rounds_no_weight(make_ops, nam
 
 @pytest.mark.parametrize("name", COMMON_ENCODINGS)
 def test_the_check_at_start_passes(make_ops, name):
-    assert list(failing_quantized_ops(make_ops(), ENCODINGS[name])) == []
+    assert list(failing_quantized_ops(make_ops(), ENCODINGS[name], ["embed", "linear", "grouped_linear"])) == []
 
 
 @pytest.mark.parametrize("quantization", ["int8", "fp8"])

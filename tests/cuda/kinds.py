@@ -1,0 +1,70 @@
+"""A tiny model of each kind, and its comparison with the reference back end. It runs on the host, and on a GPU."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from tests.adapters import run_mixed
+from tests.architectures.adapters import write_adapter
+from tests.architectures.cases.experts import reach_the_clamp
+from tests.architectures.cases.gemma4 import FULL, SLIDING, tame_scores
+from tests.architectures.harness import TINY, TOKENS, Case, write_case
+from tests.oracle import WHOLE_ROWS, scored_tokens
+
+_TINY = TINY | {"hidden_size": 32, "intermediate_size": 16, "num_attention_heads": 2, "num_key_value_heads": 1}
+_TINY |= {"head_dim": 16, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+_WINDOWS = _TINY | {"sliding_window": 4, "layer_types": [SLIDING, FULL]}
+_EXPERTS = _TINY | {"model_type": "qwen3_moe", "num_experts": 4, "num_hidden_layers": 1}
+_GEMMA = _WINDOWS | {"model_type": "gemma4_text", "global_head_dim": 512, "attention_k_eq_v": True}
+_GEMMA |= {"num_key_value_heads": 2, "num_global_key_value_heads": 1, "final_logit_softcapping": 3.0}
+_GEMMA |= {"num_hidden_layers": 3, "layer_types": [SLIDING, FULL, FULL], "num_kv_shared_layers": 1}
+_GEMMA |= {"vocab_size_per_layer_input": TOKENS["vocab_size"], "hidden_size_per_layer_input": 8}
+_LAGUNA = _WINDOWS | {"model_type": "laguna", "head_dim": 32, "num_attention_heads_per_layer": [2, 3], "gating": True}
+_LAGUNA |= {"num_experts": 4, "shared_expert_intermediate_size": 16, "moe_router_logit_softcapping": 1.5}
+_LATENT = {name: value for name, value in _TINY.items() if name != "head_dim"} | {"model_type": "deepseek_v3"}
+_LATENT |= {"num_hidden_layers": 1, "first_k_dense_replace": 0, "num_key_value_heads": 2, "q_lora_rank": 16}
+_LATENT |= {"kv_lora_rank": 48, "qk_rope_head_dim": 16, "qk_nope_head_dim": 8, "v_head_dim": 24}
+_LATENT |= {"n_routed_experts": 8, "n_group": 4, "topk_group": 2}
+
+
+class Kind(NamedTuple):
+    case: Case
+    engine_args: tuple = ()  # as pairs
+    has_adapter: bool = False
+
+
+KINDS = {
+    "experts, with an adapter": Kind(Case(_EXPERTS), has_adapter=True),
+    "quantized experts": Kind(Case(_EXPERTS), (("quantization", "int8"),)),
+    "windows with sinks": Kind(
+        Case(_WINDOWS | {"model_type": "gpt_oss", "num_local_experts": 4}, adjust=reach_the_clamp)
+    ),
+    "mixed shapes and shared KV": Kind(Case(_GEMMA, adjust=tame_scores)),
+    "heads that vary by layer": Kind(Case(_LAGUNA)),
+    "latent attention": Kind(Case(_LATENT)),
+}
+
+
+def write_kind(folder, kind):
+    """Returns a function that runs prompts through an engine for that model."""
+    written = write_case(folder / "model", kind.case)
+    adapter = write_adapter(folder / "adapter", written).folder if kind.has_adapter else None
+
+    def answer(prompts, max_tokens, **engine_args):
+        engine_args = {"dtype": "float16", "enable_lora": kind.has_adapter} | dict(kind.engine_args) | engine_args
+        # Only the first has the adapter, so that a batch mixes rows with and without one.
+        adapters = [adapter, *[None] * (len(prompts) - 1)]
+        return run_mixed(written.folder, prompts, adapters, engine_args, max_tokens=max_tokens, **WHOLE_ROWS)
+
+    return answer
+
+
+def errors_against_the_reference(answer, outputs):
+    """The worst logprob at each position of the outputs, whose tokens the reference is given as prompts."""
+    texts = [[*output.prompt_token_ids, *output.outputs[0].token_ids[:-1]] for output in outputs]
+    expected = answer(texts, 1, backend="reference", device="cpu", max_model_len=max(map(len, texts)) + 1)
+    return np.abs(_rows(outputs) - _rows(expected)).max(1)
+
+
+def _rows(outputs):
+    return np.stack([logprob.row for output in outputs for _, logprob in scored_tokens(output)])

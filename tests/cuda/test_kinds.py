@@ -1,0 +1,50 @@
+"""A whole tiny model of each kind, on the host runtime."""
+
+import logging
+import shutil
+
+import pytest
+
+from asyncllm.engine import build
+from asyncllm.ops.cuda import backend
+from asyncllm.ops.cuda.nvrtc import KERNEL_FOLDER
+from asyncllm.ops.selftest import check
+from tests.cuda.host import HostRuntime
+from tests.cuda.kinds import KINDS, errors_against_the_reference, write_kind
+from tests.oracle import random_prompt
+
+ENGINE = {"max_num_seqs": 2, "max_num_batched_tokens": 8, "max_model_len": 32, "num_gpu_blocks_override": 12}
+MAX_ERROR = 0.03
+
+
+def answer_on(ops, answer, prompts, max_tokens, **engine_args):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(build, "select_ops", lambda *_, **__: ops)
+        return answer(prompts, max_tokens, **ENGINE | engine_args)
+
+
+@pytest.mark.usefixtures("no_checks")
+@pytest.mark.parametrize("name", KINDS)
+def test_a_model_answers_from_graphs_as_on_the_reference(make_ops, tmp_path, name):
+    """The long prompt leaves its first block behind the window, and a decoding step has both sequences."""
+    ops, answer = make_ops(), write_kind(tmp_path, KINDS[name])
+    long = 21 if "sliding_window" in KINDS[name].case.config else 5
+    outputs = answer_on(ops, answer, [random_prompt(0, long), random_prompt(1, 2)], 3)
+    assert ops.runtime.counts["replays"]
+    assert not ops.runtime.counts["allocations in a capture"]
+    assert errors_against_the_reference(answer, outputs).max() < MAX_ERROR
+
+
+def test_a_wrong_kernel_for_experts_is_replaced_at_start(make_ops, tmp_path, monkeypatch, caplog):
+    source = shutil.copytree(KERNEL_FOLDER, tmp_path / "kernels") / "experts.cu"
+    source.write_text(source.read_text().replace("expf(logit - largest)", "expf(largest - logit)"))
+    monkeypatch.setattr(backend, "failing_ops", lambda *_: [])
+    monkeypatch.setattr(check, "BATCHES", [[(3, 2)]])
+    monkeypatch.setattr(check, "STACK_ROWS", [2])
+    ops = make_ops(runtime=HostRuntime(source.parent), exact=False)
+    answer = write_kind(tmp_path, KINDS["quantized experts"]._replace(engine_args=()))
+    with caplog.at_level(logging.WARNING):
+        outputs = answer_on(ops, answer, [random_prompt(0, 2)], 1, max_num_batched_tokens=2)
+    assert ops.replaced_kernels == ["route"]
+    assert "route failed its check (relative error" in caplog.text
+    assert errors_against_the_reference(answer, outputs).max() < MAX_ERROR

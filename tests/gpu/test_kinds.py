@@ -1,0 +1,35 @@
+"""A whole tiny model of each kind, on a real GPU."""
+
+import logging
+
+import numpy as np
+import pytest
+
+from tests.cuda.kinds import KINDS, errors_against_the_reference, write_kind
+from tests.oracle import random_prompt, scored_tokens
+
+ENGINE = {"device": "cuda", "kv_cache_memory_bytes": 2**26, "max_num_seqs": 16, "max_model_len": 400}
+PROMPTS = [random_prompt(seed, length) for seed, length in enumerate([300, 1, 16, 257, *range(20, 28)])]
+
+
+@pytest.mark.parametrize("name", KINDS)
+@pytest.mark.parametrize("exact", [True, False])
+def test_a_model_answers_as_on_the_reference(tmp_path, caplog, name, exact):
+    answer = write_kind(tmp_path, KINDS[name])
+    with caplog.at_level(logging.WARNING):
+        errors = errors_against_the_reference(answer, answer(PROMPTS, 8, **ENGINE, exact=exact))
+    assert "failed its check" not in caplog.text
+    # Where two experts nearly tie, rounding may choose the other, which changes that position's logprobs by far more.
+    assert np.quantile(errors, 0.95) < 0.03
+
+
+@pytest.mark.parametrize("name", KINDS)
+def test_the_same_bits_with_graphs_or_without_alone_or_chunked(tmp_path, name):
+    answer = write_kind(tmp_path, KINDS[name])
+
+    def scores(**engine_args):
+        return [*map(scored_tokens, answer(PROMPTS, 16, **ENGINE | engine_args, exact=True, dtype="bfloat16"))]
+
+    expected = scores(enforce_eager=True)
+    assert scores() == expected
+    assert scores(max_num_seqs=1, max_num_batched_tokens=50) == expected
