@@ -86,7 +86,7 @@ class CudaContract:
             return with_sinks(ops, window=21, parts=[(0, first, 270)], heads=7, kv_heads=1)
 
         check(ops, compute, ops.dtype)
-        check_alike(ops, compute(ops, 264), compute(ops)[9:])
+        check_alike(ops, compute(ops, 262), compute(ops)[7:])
 
     @pytest.mark.parametrize("rows", [1, 40])
     def test_a_table_may_hold_anything_before_the_window(self, ops, rows):

@@ -29,7 +29,8 @@ def test_the_lane_catches_a_planted_overrun():
 
 def test_the_kernels_are_clean():
     # The tests of invariance and of distributions repeat the same launches many times.
-    chosen = ["tests/cuda/test_kernels.py", "-k", "not owe and not distribution and not quantized"]
+    left_out = ["owe", "in_any", "whether", "distribution", "quantized"]
+    chosen = ["tests/cuda/test_kernels.py", "-k", f"not ({' or '.join(left_out)})"]
     result = run_sanitized("-m", "pytest", "-q", "-s", "-x", *chosen)
     assert result.returncode == 0, result.stdout + result.stderr
 

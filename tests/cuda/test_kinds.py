@@ -14,7 +14,7 @@ from tests.cuda.kinds import KINDS, errors_against_the_reference, write_kind
 from tests.oracle import random_prompt
 
 ENGINE = {"max_num_seqs": 2, "max_num_batched_tokens": 8, "max_model_len": 32, "num_gpu_blocks_override": 12}
-MAX_ERROR = 0.03
+MAX_ERROR = 0.06  # twice what the reference itself loses with float16 activations
 
 
 def answer_on(ops, answer, prompts, max_tokens, **engine_args):

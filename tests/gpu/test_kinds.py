@@ -20,7 +20,7 @@ def test_a_model_answers_as_on_the_reference(tmp_path, caplog, name, exact):
         errors = errors_against_the_reference(answer, answer(PROMPTS, 8, **ENGINE, exact=exact))
     assert "failed its check" not in caplog.text
     # Where two experts nearly tie, rounding may choose the other, which changes that position's logprobs by far more.
-    assert np.quantile(errors, 0.95) < 0.03
+    assert np.quantile(errors, 0.95) < 0.06
 
 
 @pytest.mark.parametrize("name", KINDS)

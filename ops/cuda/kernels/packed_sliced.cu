@@ -4,6 +4,8 @@
 
 constexpr int kBatchGroups = kGroupsPerBlock / kRowTiles;  // as many as the registers hold
 
+static_assert(BLOCK_ROWS <= kWarp, "a thread looks up each row");
+
 using Totals = RowPair[kRowTiles][kOutputs];
 
 __device__ inline void add_group(const GroupWeights& weights, const GroupInputs& x, RowPair (&totals)[kOutputs]) {
@@ -64,9 +66,14 @@ extern "C" __global__ void __launch_bounds__(kSlices * kWarp, kRowTiles == 1 ? 2
                    i64 inputs, i64 out_width, i64 wide, i64 repeats, const int* tile_matrices, const int* tile_rows,
                    i64 ways) {
   __shared__ float by_slice[kSlices][BLOCK_ROWS][kWarpOutputs + 1];
+  // What only the last lines need waits here, since the loop has no register to spare.
+  __shared__ int out_rows[BLOCK_ROWS];
+  __shared__ const float* own_bias;
   const BlockRows own_rows(tile_matrices, tile_rows, ways, rows);
   if (own_rows.matrix == kNone) return;
   own_rows.find_matrix(weights, bias, outputs, inputs);
+  if (threadIdx.x < BLOCK_ROWS) out_rows[threadIdx.x] = own_rows.row(threadIdx.x);
+  if (threadIdx.x == 0) own_bias = bias;
   const int slice = threadIdx.x / kWarp, first_output = blockIdx.y * kWarpOutputs;
   const int first = slice * blocks_per_slice(inputs);
   const int end = min(first + blocks_per_slice(inputs), divide_up(inputs, kBlock));
@@ -99,12 +106,12 @@ extern "C" __global__ void __launch_bounds__(kSlices * kWarp, kRowTiles == 1 ? 2
   __syncthreads();
   for (int i = threadIdx.x; i < BLOCK_ROWS * kWarpOutputs; i += blockDim.x) {
     const int own_row = i / kWarpOutputs, own_output = i % kWarpOutputs, output = first_output + own_output;
-    const int out_row = own_rows.row(own_row);
+    const int out_row = out_rows[own_row];
     if (out_row == kNone || output >= outputs) continue;
     float result = 0;
 #pragma unroll
     for (unsigned one = 0; one < kSlices; ++one)
       if (one < blockDim.x / kWarp) result += by_slice[one][own_row][own_output];
-    store_result(bias ? result + bias[output] : result, out, out_row * out_width + output, wide);
+    store_result(own_bias ? result + own_bias[output] : result, out, out_row * out_width + output, wide);
   }
 }
