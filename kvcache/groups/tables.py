@@ -38,6 +38,7 @@ class BlockTables:
         self.blocks, *self.other_blocks = self.by_group
         self._pool, self._block_size, self._resume_points = pool, retentions[0].block_size, resume_points
         self._windowed = [group for group, retention in enumerate(retentions) if retention.window]
+        self.capacity = 0  # every group has blocks up to this position
         self._measure()
 
     @property
@@ -120,7 +121,7 @@ class BlockTables:
         self.firsts[group] = stop
 
     def _measure(self) -> None:
-        self.capacity = min(map(len, self.by_group)) * self._block_size  # every group has blocks up to this position
+        self.capacity = min(map(len, self.by_group)) * self._block_size
 
 
 # What a sequence has while it does not run. Its pool is empty, so it can't grow.
