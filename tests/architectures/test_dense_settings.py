@@ -78,8 +78,8 @@ def test_a_multiplier_counts_only_for_granite():
     assert read("olmo2", logits_scaling=3, **multipliers) == read("olmo2")
 
 
-def test_glm4s_reordered_keys_are_not_shared_with_vllm(written):
-    sharing = {"kv_store": "lm://127.0.0.1:1", "kv_share_with_vllm": True, "kv_hash_algorithm": "sha256_cbor"}
+def test_glm4s_reordered_keys_are_not_shared_with_vllm(written, mock_server):
+    sharing = {"kv_store": mock_server.url, "kv_share_with_vllm": True, "kv_hash_algorithm": "sha256_cbor"}
     assert_refused(written("glm4").folder, "can't share KV with vLLM for glm4", **sharing)
 
 
