@@ -86,7 +86,6 @@ CASES = {
         | {"model_type": "glm4_moe", "num_hidden_layers": 4, "first_k_dense_replace": 2, "use_qk_norm": True}
         | {"n_routed_experts": 16, "n_group": 4, "topk_group": 2, "n_shared_experts": 2}
         | {"routed_scaling_factor": 2.5, "norm_topk_prob": False},
-        respelt=True,
         save_options=IN_MEMORY_LAYOUT,
     ),
     "GLM-4.5-Air": Case(

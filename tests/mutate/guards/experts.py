@@ -64,7 +64,7 @@ GUARDS = [
     # gpt-oss
     Guard("experts-trap-clamp", LAYER, "experts.swiglu_limit, up_offset", "1e9, up_offset", agrees("gpt-oss-20b")),
     Guard("experts-trap-up-plus-one", LAYER, "up_offset=1", "up_offset=0", agrees("gpt-oss-20b")),
-    Guard("experts-trap-slope", GPT_OSS, "1.702", "1.7", agrees("gpt-oss-20b")),
+    Guard("experts-trap-slope", GPT_OSS, "1.702", "1", agrees("gpt-oss-20b")),
     Guard("experts-trap-softmax-after-top-k", GPT_OSS, '"norm_topk_prob": True', '"norm_topk_prob": False',
           agrees("gpt_oss")),
     Guard("experts-trap-router-bias", ROUTER, "if spec.bias:", "if False:", agrees("gpt_oss")),
