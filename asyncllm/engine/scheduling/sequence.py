@@ -37,6 +37,7 @@ class Sequence:
         block_size: int,
         seed: int = 0,
         eos_token_ids: Collection[int] = (),
+        suppressed_tokens: tuple[int, ...] = (),
         cache_salt: str | None = None,
         adapter_digest: bytes | None = None,
         priority: int = 0,
@@ -56,7 +57,7 @@ class Sequence:
         self.guide, self.pooler = guide, pooler
         self.penalized = bool(params.presence_penalty or params.frequency_penalty or params.repetition_penalty != 1)
         self.needs_last_token = self.penalized or guide is not None  # to know how the next one is sampled
-        self._sample = SampleSpec.of(params, seed, is_guided=guide is not None)
+        self._sample = SampleSpec.of(params, seed, is_guided=guide is not None)._replace(banned=suppressed_tokens)
 
         # Its progress, which only its own methods change.
         self.tokens = prompt.copy()
@@ -131,10 +132,9 @@ class Sequence:
         self.planned = end = start + rows
         tokens = self.tokens[start:end] if start < known else _PENDING_ROW
         sample = self._sample_at(end) if end >= known else None
-        blocks, others = self.tables.blocks, self.tables.other_blocks
-        planned = SequenceInput(
-            self.id, tokens, start, blocks, sample, adapter_slot=self.adapter_slot, other_blocks=others
-        )
+        blocks, other_blocks = self.tables.blocks, self.tables.other_blocks
+        # Keywords would be slower, and this runs for every sequence in every step.
+        planned = SequenceInput(self.id, tokens, start, blocks, sample, (), 0, 0, self.adapter_slot, 0, other_blocks)
         if self.pooler:
             return planned._replace(pooled=rows if self.needs_all_logits else int(bool(sample)))
         if self.needs_all_logits and start < known:
@@ -182,7 +182,7 @@ class Sequence:
     def _sample_at(self, position: int) -> SampleSpec:
         sample, params = self._sample, self.params
         if position - self.prompt_length < params.min_tokens:
-            sample = sample._replace(banned=tuple(self.stop_tokens))
+            sample = sample._replace(banned=(*sample.banned, *self.stop_tokens))
         if self.penalized:
             strengths = params.repetition_penalty, params.frequency_penalty, params.presence_penalty
             sample = sample._replace(penalties=Penalties(*strengths, *self._token_counts.count()))
