@@ -77,6 +77,21 @@ def test_a_model_is_checked_only_for_what_it_calls(make_ops):
     assert row_ops & set(COMMON_OP_NAMES) == {"head_norm"}
 
 
+def test_the_checks_of_a_models_own_shapes_pass(make_ops, monkeypatch):
+    def step():
+        contract_attention.with_sinks(ops, 21, heads=2, kv_heads=1, head_size=16)
+        contract_attention.latent(ops, heads=2)
+        grouped(ops, activations(ops, 0, 2, 64), stack(ops, 0, 2, 8, 64), None, 2)
+        grouped(ops, activations(ops, 0, 1, 64), stack(ops, 0, 2, 8, 64, "q4_k", shuffled=True), int32s(ops, [[1]]), 1)
+
+    ops = make_ops()
+    monkeypatch.setattr(check, "STACK_ROWS", [1, 3])
+    monkeypatch.setattr(check, "QUANTIZED_WIDTH", 264)
+    checks = checks_for(ops, step)
+    assert len(checks) == 5
+    assert list(check.failing_checks(ops, checks)) == []
+
+
 def test_what_the_kernels_cannot_serve_is_refused(make_ops):
     ops = make_ops()
     with pytest.raises(UnsupportedError, match="1025 experts"):

@@ -13,7 +13,7 @@ def defined_in(path):
     """The file's own names, and those that its classes inherit from the ops' contract."""
     text = path.read_text()
     if "OpsContract" in text:
-        text += "".join(contract.read_text() for contract in (ROOT / "tests/ops").glob("contract*.py"))
+        text += "".join(contract.read_text() for contract in ROOT.glob("tests/*/contract*.py"))
     return set(re.findall(r"^ *(?:class |def |async def )?([Tt]est\w+)", text, re.MULTILINE))
 
 
