@@ -1,5 +1,6 @@
 """Real servers as child processes, on loopback."""
 
+import atexit
 import os
 import socket
 import subprocess
@@ -11,6 +12,12 @@ from pathlib import Path
 
 import psutil
 import pytest
+
+# A port that this process holds and never listens on. So if a refusal fails, nobody else's server is reached.
+_HELD = socket.socket()
+_HELD.bind(("127.0.0.1", 0))
+atexit.register(_HELD.close)
+CLOSED_ADDRESS = f"127.0.0.1:{_HELD.getsockname()[1]}"
 
 
 def not_installed(what, script):

@@ -9,13 +9,14 @@ from asyncllm import AsyncLLM, StartupError
 from asyncllm.checkpoints.schemes.config import find_scheme
 from asyncllm.config.quantization import NAMES, check_agreement
 from asyncllm.models.stored import FolderModel
+from tests.servers import CLOSED_ADDRESS
 from tests.tiny_models import TINY_CONFIG, write_tiny_llama
 
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128}
 AWQ = {"quant_method": "awq", "bits": 4, "group_size": 128}
 AUTO_ROUND = GPTQ | {"quant_method": "auto-round", "packing_format": "auto_round:auto_gptq"}
 MODELOPT = {"quant_method": "modelopt", "quant_algo": "NVFP4"}
-SHARING = {"kv_store": "lm://127.0.0.1:1", "kv_share_with_vllm": True, "kv_hash_algorithm": "sha256_cbor"}
+SHARING = {"kv_store": f"lm://{CLOSED_ADDRESS}", "kv_share_with_vllm": True, "kv_hash_algorithm": "sha256_cbor"}
 
 
 def compressed(**weights):

@@ -19,6 +19,7 @@ from tests.cli.conftest import command, run
 from tests.connectors.labelled import client, labels, owned, put_all
 from tests.connectors.support import key
 from tests.redis_server import RedisServer
+from tests.servers import CLOSED_ADDRESS
 
 SALT = "alice's salt"
 HERS, HIS = Label("llama", tenant_of(SALT, None)), Label("llama", tenant_of("bob", None))
@@ -150,8 +151,8 @@ def test_a_store_that_cannot_be_listed_says_what_to_do(words, tmp_path, monkeypa
     (info / "entry_points.txt").write_text("[asyncllm.stores]\nmine = builtins:str")
     monkeypatch.syspath_prepend(tmp_path)
     for url, advice in [
-        ("lm://127.0.0.1:1", "restart the server"),
-        ("lmcache://127.0.0.1:1", "restart the server"),
+        (f"lm://{CLOSED_ADDRESS}", "restart the server"),
+        (f"lmcache://{CLOSED_ADDRESS}", "restart the server"),
         ("mem://", "POST /reset_prefix_cache"),
         ("mine://", "own tools"),
         ("/a/folder", "bad kv_store URL"),

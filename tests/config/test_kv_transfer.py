@@ -8,6 +8,7 @@ import yaml
 
 from asyncllm import AsyncEngineArgs, AsyncLLM, KVTransferConfig, StartupError
 from tests.engine.helpers import random_prompt, run
+from tests.servers import CLOSED_ADDRESS
 
 V1 = {"kv_connector": "LMCacheConnectorV1", "kv_role": "kv_both"}
 MP = {"kv_connector": "LMCacheMPConnector", "kv_role": "kv_both"}
@@ -190,7 +191,7 @@ def test_only_a_value_that_we_do_not_meet_gets_a_warning(resolve, settings, warn
 def test_a_secret_that_cannot_work_is_refused_before_the_model_is_read(monkeypatch, tmp_path, secret, flags, cause):
     monkeypatch.setenv("ASYNCLLM_KV_SECRET", secret)
     with pytest.raises(StartupError, match=cause) as raised:
-        AsyncLLM(str(tmp_path), kv_store="lmcache://127.0.0.1:1", **flags)
+        AsyncLLM(str(tmp_path), kv_store=f"lmcache://{CLOSED_ADDRESS}", **flags)
     assert "ASYNCLLM_KV_SECRET" in str(raised.value)
     assert "hunter2" not in str(raised.value)
 

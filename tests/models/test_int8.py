@@ -8,6 +8,7 @@ from asyncllm.checkpoints.folder import find_folder
 from asyncllm.text.tokenizer import Tokenizer
 from tests.engine.helpers import SEEDED, bits, random_prompt, run, run_all
 from tests.oracle import WHOLE_ROWS, load_transformers, max_error, mean_error, run_together
+from tests.servers import CLOSED_ADDRESS
 
 INT8 = {"device": "cpu", "quantization": "int8"}
 
@@ -52,7 +53,7 @@ async def test_its_stored_chunks_are_its_own(tiny_model, tmp_path, certain_hits)
     [
         ({"quantization": "awq"}, "quantization is 'awq', but the checkpoint is not quantized"),
         (
-            {"kv_store": "lm://127.0.0.1:1", "kv_share_with_vllm": True, "kv_hash_algorithm": "sha256_cbor"},
+            {"kv_store": f"lm://{CLOSED_ADDRESS}", "kv_share_with_vllm": True, "kv_hash_algorithm": "sha256_cbor"},
             "can't share KV with vLLM when the weights are int8",
         ),
     ],

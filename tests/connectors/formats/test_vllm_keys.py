@@ -7,6 +7,7 @@ from asyncllm.connectors.formats.vllm import VllmFormat
 from asyncllm.connectors.formats.vllm_keys import prefix_of
 from asyncllm.connectors.formats.vllm_stores import shared_name
 from tests.connectors.support import SPEC
+from tests.servers import CLOSED_ADDRESS
 
 TOKENS = [(i * 7919 + 13) % 50000 for i in range(600)]
 WIDE = SPEC._replace(shape=(2, 30, 256, 192))
@@ -65,7 +66,7 @@ def test_keys_follow_a_growing_prompt_and_keep_a_common_start_once():
 )
 def test_what_could_never_share_is_refused(monkeypatch, change, cause):
     monkeypatch.delenv("PYTHONHASHSEED", raising=False)
-    sound = {"model": "m" * 119, "kv_store": "lm://127.0.0.1:1", "kv_hash_algorithm": "sha256"}
+    sound = {"model": "m" * 119, "kv_store": f"lm://{CLOSED_ADDRESS}", "kv_hash_algorithm": "sha256"}
     AsyncEngineArgs(**sound, kv_share_with_vllm=True).check()
     with pytest.raises(StartupError, match=cause):
         AsyncEngineArgs(**sound | change, kv_share_with_vllm=True).check()

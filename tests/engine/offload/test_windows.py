@@ -29,6 +29,7 @@ from tests.engine.helpers import (
 )
 from tests.engine.scheduling.test_speculation import drafts, foretell
 from tests.redis_server import RedisServer
+from tests.servers import CLOSED_ADDRESS
 from tests.windowed import poison, write_model
 
 pytestmark = pytest.mark.usefixtures("certain_hits")
@@ -184,7 +185,7 @@ async def test_the_same_bits_from_each_store(engine, other_store):
 async def test_layers_of_different_shapes_go_to_a_store_of_whole_chunks_but_not_to_vllm(engine, plain_store):
     assert [await cold(engine, kv_store=plain_store) for _ in range(2)] == [0, 320]
     with pytest.raises(StartupError, match=r"differ in their KV's shape.*kv_share_with_vllm"):
-        engine(kv_store="lm://127.0.0.1:1", kv_share_with_vllm=True, kv_hash_algorithm="sha256")
+        engine(kv_store=f"lm://{CLOSED_ADDRESS}", kv_share_with_vllm=True, kv_hash_algorithm="sha256")
 
 
 @pytest.mark.parametrize(("name", "length"), [("gemma3", 340), ("gemma3", 308), ("mistral", 340)])
