@@ -182,6 +182,34 @@ def test_a_yarn_gain_of_one_means_the_usual_gain(tmp_path, stored, gain):
     assert config_of(tmp_path, "olmo2", keys).rope.get("attention_factor") == gain
 
 
+def test_olmo3_gets_its_yarn_gain_once_under_either_name(tmp_path):
+    keys = MISTRAL | {"attention.sliding_window": 512, "rope.scaling.attn_factor": 1.25}
+    config = config_of(tmp_path, "olmo2", keys | YARN)
+    assert (config.rope["attention_factor"], config.window_rope["rope_type"]) == (1.25, "default")
+    with pytest.raises(StartupError, match=r"olmo2\.rope\.scaling\.attn_factor = 1\.25 is not supported"):
+        config_of(tmp_path, "olmo2", keys)
+
+
+@pytest.mark.parametrize(("stored", "width"), [(None, 64), (128, 128)])
+def test_glm4_turns_half_of_a_head_unless_its_file_says_otherwise(tmp_path, stored, width):
+    assert config_of(tmp_path, "glm4", MISTRAL | {"rope.dimension_count": stored}).rope["width"] == width
+
+
+@pytest.mark.parametrize(("model", "start"), [("gemma4", [1]), ("llama", [])])
+def test_gemma4_gets_bos_whatever_its_file_says(model, start):
+    metadata = small_sentencepiece(model=model, merges=["a b"], bos_token_id=1, add_bos_token=False)
+    assert build_tokenizer(metadata, None)._backend.encode("").ids == start
+
+
+def test_gemma4s_small_matrices_in_float32_do_not_decide_the_dtype(tmp_path):
+    """Unsloth's files of E2B have them so. The KV would take twice the memory."""
+    keys = MISTRAL | {"attention.sliding_window": 512, "attention.key_length_swa": 64}
+    tensors = {f"blk.0.{name}.weight": np.ones((2, 2), "f") for name in ("inp_gate", "proj")}
+    tensors["per_layer_model_proj.weight"] = np.ones((2, 2), np.float16)
+    tensors["rope_freqs.weight"] = np.float32([1] * 16 + [1e30] * 48)
+    assert config_of(tmp_path, "gemma4", keys, tensors).dtype == "float16"
+
+
 @pytest.mark.parametrize("factors", [None, [1, 1] + [8] * 62, [1e30] + [1] * 63, [1, 1e30]])
 def test_gemma4_needs_its_own_rope_factors(tmp_path, factors):
     keys = MISTRAL | {"attention.sliding_window": 512, "attention.key_length_swa": 64}

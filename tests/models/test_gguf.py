@@ -145,6 +145,7 @@ def test_end_tokens_are_found_by_id_and_by_text(tmp_path):
         (["<|return|>", "<|call|>"], ["<|end|>"]),  # gpt-oss
         (["<turn|>", "<|tool_response>"], ["<tool_call|>"]),  # Gemma 4
         (["<|user|>", "<|observation|>"], ["[gMASK]"]),  # GLM
+        (["</assistant>"], ["<assistant>"]),  # Laguna
     ],
 )
 def test_which_markers_end_an_answer_depends_on_the_model(tmp_path, ends, others):

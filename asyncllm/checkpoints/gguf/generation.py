@@ -11,8 +11,10 @@ END_TOKENS = frozenset(
     {"<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<end_of_turn>", "<eos>"}
     | {"<turn|>", "<|return|>", "<|call|>"}
 )
-# These end an answer only beside another token, which tells the model. Gemma 4 and GLM stop for a tool's result.
+# Each key ends an answer only if the vocabulary also has its value, which shows whose vocabulary it is.
+# Gemma 4 and GLM stop where a tool's result would start.
 _ENDS_BESIDE = {"<|tool_response>": "<turn|>", "<|observation|>": "[gMASK]", "<|user|>": "[gMASK]"}
+_ENDS_BESIDE |= {"</assistant>": "<assistant>"}  # Laguna's, which its first files don't name
 # From a key's name to its name in generation_config.json.
 _SAMPLING = {"temp": "temperature", "top_p": "top_p", "min_p": "min_p", "penalty_repeat": "repetition_penalty"}
 # These tune samplers that other keys turn on.

@@ -14,6 +14,8 @@ from asyncllm.types.errors import StartupError
 EMBEDDING, HEAD, ROUTER = "token_embd", "output", "ffn_gate_inp"
 
 _POOLING_MODES = (None, "mean", "cls", "lasttoken")  # by `pooling_type`
+# These matrices may be in float32 whatever the model was trained in: routers, and Gemma 4's for per-layer embeddings.
+_OFTEN_FLOAT32 = tuple(f".{module}.weight" for module in (ROUTER, "inp_gate", "proj"))
 # Keys that change nothing, whatever their value.
 _HARMLESS = (
     *("vocab_size", "tensor_data_layout", "rope.scaling.finetuned", "rope.scaling.original_context_length"),
@@ -102,10 +104,7 @@ def _sizes(file: GgufFile, keys: Keys, layers: int, architecture: Architecture) 
 
 
 def _dtype(file: GgufFile, names: Iterable[str]) -> str | None:
-    """The narrowest type that holds every float matrix, or None if all are quantized.
-
-    Routers and stacks of biases don't count, since they are stored in float32 whatever the model was trained in.
-    """
-    weights = (file.tensors[name] for name in names if name.endswith(".weight") and f".{ROUTER}." not in name)
+    """The narrowest type that holds the float matrices, or None if all are quantized. Stacks of biases don't count."""
+    weights = (file.tensors[name] for name in names if name.endswith(".weight") and not name.endswith(_OFTEN_FLOAT32))
     dtypes = {FLOAT_DTYPES.get(tensor.type.name) for tensor in weights if len(tensor.shape) > 1} - {None}
     return "float32" if len(dtypes) > 1 else next(iter(dtypes), None)

@@ -33,6 +33,8 @@ def build_tokenizer(metadata: Mapping[str, Any], chat_template: str | None) -> T
             raise malformed(key, "is not supported")
     if kind == "llama" and metadata.get(PREFIX + "pre") == "gemma4":  # as Ollama spells it
         kind = "gemma4"
+    if kind == "gemma4":  # it needs BOS, though its first files say that it does not
+        metadata = {key: value for key, value in metadata.items() if key != PREFIX + "add_bos_token"}
     tokens = TokenList(metadata)
     if kind == "gpt2":
         rules = _find_pre_tokenizer(tokens, metadata.get("general.architecture"))

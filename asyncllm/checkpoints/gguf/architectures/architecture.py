@@ -38,15 +38,16 @@ class Reading(NamedTuple):
             pattern = [(layer + (not full_first)) % pattern for layer in range(self.layers)]
         return ["sliding_attention" if has_window else "full_attention" for has_window in pattern]
 
-    def rotary_share(self, key: str = "rope.dimension_count") -> Fraction:
+    def rotary_share(self, key: str = "rope.dimension_count", default: float = 1) -> Fraction:
+        """How much of a head RoPE turns."""
         head_size = self.config["head_dim"]
-        return Fraction(self.keys.size(key, head_size), head_size)
+        return Fraction(self.keys.size(key, int(head_size * default)), head_size)
 
     def ropes_by_layer_type(self, full: Config, sliding: Config) -> Config:
         """Only layers without a window get the file's scaling. `full` and `sliding` are further settings."""
         base = self.config["rope_theta"]
         full = {"rope_theta": base} | self.config["rope_scaling"] | full
-        # This is YaRN's whole gain. Files that were made for llama.cpp, which ignores it, have 1 to mean the usual one.
+        # This is YaRN's whole gain. Some of Laguna's files have 1 by mistake, and need the usual gain all the same.
         if full.get("rope_type") == "yarn" and (gain := self.keys.number("rope.scaling.yarn_attn_factor", 1)) != 1:
             full["attention_factor"] = gain
         sliding = {"rope_theta": rope_base(self.keys, "rope.freq_base_swa", base)} | sliding

@@ -5,7 +5,8 @@ from asyncllm.checkpoints.gguf.architectures.routers import deepseek_experts
 
 
 def _read(reading: Reading) -> Config:
-    return {"partial_rotary_factor": reading.rotary_share()}
+    """The first files of GLM-4 don't record that RoPE turns only half of a head."""
+    return {"partial_rotary_factor": reading.rotary_share(default=0.5)}
 
 
 def _read_moe(reading: Reading) -> Config:

@@ -1,6 +1,6 @@
 """`olmo2` is also OLMo 3, if it has a window."""
 
-from asyncllm.checkpoints.gguf.architectures.architecture import Architecture, Config, Reading
+from asyncllm.checkpoints.gguf.architectures.architecture import Architecture, Config, Reading, Stored, respelt
 
 
 def _read(reading: Reading) -> Config:
@@ -10,4 +10,10 @@ def _read(reading: Reading) -> Config:
     return config | reading.ropes_by_layer_type({}, {})
 
 
-OLMO2 = Architecture("olmo2", _read)
+def _correct(stored: Stored) -> Stored:
+    """Most files of OLMo 3 have YaRN's whole gain under the name of a further factor, so llama.cpp applies it twice."""
+    is_yarn = stored.get("rope.scaling.type") == "yarn"
+    return respelt(stored, {"rope.scaling.attn_factor": "rope.scaling.yarn_attn_factor"}) if is_yarn else stored
+
+
+OLMO2 = Architecture("olmo2", _read, _correct)
