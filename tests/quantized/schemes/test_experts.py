@@ -108,6 +108,20 @@ def test_an_expert_whose_zero_points_are_all_in_the_middle_joins_the_others(writ
     assert torch.equal(stack[0].decode(), torch.cat(list(source.read(f"{name}.weight", (stack.outputs, stack.inputs)))))
 
 
+@pytest.mark.parametrize("case", ["experts-gptq"])
+def test_a_quantized_router_is_decoded(written, case, load, tmp_path):
+    """Qwen's own GPTQ checkpoints have one. Here it is the first four rows of an expert."""
+    router, expert = "model.layers.1.mlp.gate", f"{EXPERTS}.0.up_proj"
+
+    def quantize(tensors):
+        del tensors[f"{router}.weight"]
+        for part, columns in {"qweight": 4, "scales": 4, "qzeros": 1, "g_idx": None}.items():
+            tensors[f"{router}.{part}"] = tensors[f"{expert}.{part}"][..., :columns].clone()
+
+    experts, _ = load(edited_copy(written[case].folder, tmp_path, quantize))
+    assert torch.equal(experts.router.matrix.decode(), experts.up.segments[-1][0].decode()[-128:][:4])
+
+
 def without(*starts):
     return lambda tensors: [tensors.pop(name) for name in [*tensors] if name.startswith(starts)]
 
