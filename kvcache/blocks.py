@@ -21,6 +21,7 @@ class BlockPool:
         self._digests: dict[int, bytes] = {}  # the digest of each published block
         self._index: dict[bytes, int] = {}  # for each digest, the one block that `find` returns
         self._salts: dict[int, str | None] = {}  # the cache salt under which each block was last published
+        self._expendable: set[int] = set()  # once cached, these are evicted before all others
 
     @property
     def held(self) -> int:
@@ -59,21 +60,34 @@ class BlockPool:
                 del self._cached[block]
                 self._holders[block] = 1
 
-    def publish(self, block: int, digest: bytes, cache_salt: str | None = None) -> None:
-        """Offer a held block for sharing. It must be full, and nothing may write to it again."""
+    def publish(self, block: int, digest: bytes, cache_salt: str | None = None, is_expendable: bool = False) -> None:
+        """Offer a held block for sharing. It must be full, and nothing may write to it again.
+
+        If it `is_expendable`, it is the first to be evicted, whoever is the last to release it.
+        """
+        # A cached copy could be evicted while this one is still held, and then neither would be found.
+        if (copy := self._index.get(digest)) is not None and copy in self._cached:
+            is_expendable = is_expendable and copy in self._expendable
+            del self._cached[copy], self._digests[copy], self._index[digest]
+            self._free.append(copy)
         self._digests[block], self._salts[block] = digest, cache_salt
         self._index.setdefault(digest, block)
+        if is_expendable:
+            self._expendable.add(block)
+        else:
+            self._expendable.discard(block)
 
-    def release(self, blocks: Sequence[int], evict_first: bool = False) -> None:
-        """With `evict_first`, those that become cached are the next to be evicted."""
+    def keep(self, blocks: Iterable[int]) -> None:
+        """These held blocks are no longer expendable."""
+        self._expendable.difference_update(blocks)
+
+    def release(self, blocks: Sequence[int]) -> None:
         # The last block is released first, and so evicted first, since it is useless without those before it.
         for block in reversed(blocks):
             self._holders[block] -= 1
             if not self._holders[block]:
                 del self._holders[block]
                 self._cache_or_free(block)
-                if evict_first and block in self._cached:
-                    self._cached.move_to_end(block, last=False)
 
     def clear_cache(self) -> None:
         self._free.extend(self._cached)
@@ -107,9 +121,13 @@ class BlockPool:
             indexed = self._index.setdefault(digest, block)
             if indexed == block:
                 self._cached[block] = None
+                if block in self._expendable:
+                    self._cached.move_to_end(block, last=False)
                 return
             # Two sequences computed this prefix at the same time. Keep only the other copy, and mark it as just used.
             del self._digests[block]
-            if indexed in self._cached:
-                self._cached.move_to_end(indexed)
+            if block not in self._expendable:
+                self._expendable.discard(indexed)
+                if indexed in self._cached:
+                    self._cached.move_to_end(indexed)
         self._free.append(block)

@@ -16,6 +16,10 @@ class Retention(NamedTuple):
         oldest = max(position + 1 - self.window, 0) // self.block_size
         return oldest - oldest % self.run_blocks
 
+    def first_to_resume(self, position: int) -> int:
+        """As `first_block`, from the start of that position's block. A hit in the local cache can end only there."""
+        return self.first_block(position - position % self.block_size)
+
     def most_blocks(self, length: int, rows: int = 1) -> int:
         """The most that a sequence of up to `length` tokens holds at once, if it advances by `rows` at a time."""
         if self.window:

@@ -86,7 +86,7 @@ class BlockTables:
         `loaded` has the blocks that take their place, by group and index. This takes over their references.
         """
         for group, blocks in loaded.items():
-            table, first = self.by_group[group], self.retentions[group].first_block(stop)
+            table, first = self.by_group[group], self.retentions[group].first_to_resume(stop)
             self._pool.release(table[start // self._block_size :])
             del table[start // self._block_size :]
             self._release_before(group, first)
@@ -98,7 +98,8 @@ class BlockTables:
         """Offer the prefix cache each block that it holds at this index."""
         for group, table in enumerate(self.by_group):
             if index >= self.firsts[group]:
-                self._pool.publish(table[index], group_digest(digest, group), cache_salt)
+                is_expendable = not self._serves_a_resume_point(self.retentions[group], index)
+                self._pool.publish(table[index], group_digest(digest, group), cache_salt, is_expendable)
 
     def find(self, groups: Sequence[int], indexes: range) -> list[int] | None:
         """These groups' blocks, group after group, if it still holds them all."""
@@ -108,16 +109,22 @@ class BlockTables:
 
     def release(self) -> None:
         """The groups that keep every token go last, and so are evicted last: they show where prompts part ways."""
+        for group in self._windowed:  # a next turn resumes where this sequence has ended
+            self._pool.keep(self.by_group[group][self.firsts[group] :])
         for first, table in zip(reversed(self.firsts), reversed(self.by_group), strict=True):
             self._pool.release(table[first:])
 
+    def _serves_a_resume_point(self, retention: Retention, index: int) -> bool:
+        if self._resume_points is None or not retention.window:
+            return True
+        return any(
+            retention.first_to_resume(point.start) <= index < -(-point.stop // self._block_size)
+            for point in self._resume_points
+        )
+
     def _release_before(self, group: int, stop: int) -> None:
-        table, retention, points = self.by_group[group], self.retentions[group], self._resume_points
-        for index in range(self.firsts[group], min(stop, len(table))):
-            is_valued = points is None or any(
-                retention.first_block(point.start) <= index < -(-point.stop // self._block_size) for point in points
-            )
-            self._pool.release([table[index]], evict_first=not is_valued)
+        # Reversed, so that the oldest block is evicted first.
+        self._pool.release(self.by_group[group][self.firsts[group] : stop][::-1])
         self.firsts[group] = stop
 
     def _measure(self) -> None:

@@ -67,7 +67,7 @@ def _shares(offload: KVOffload, length: int) -> list[_Share]:
         tails = grid.tails(grid.chunk_start(length), length) if tier.keeps_tails else []
         end = (grid.block_start if tier.keeps_tails else grid.chunk_start)(length)
         for part in stored_parts(offload.layout, tier):
-            start = min(retentions[group].first_block(end - 1) for group in part.groups) * grid.block_size
+            start = min(retentions[group].first_to_resume(end - 1) for group in part.groups) * grid.block_size
             shares.append(_Share(tier, part, start, grid.chunks(start, length) + tails))
     return shares
 

@@ -220,7 +220,8 @@ class WindowRace(BaseRace[PartOffer]):
 
     def _window(self, group: int, hop: range) -> int:
         """The blocks that a hop must bring for this group. The steps supply those before its start."""
-        return _bits(max(hop.start, self._tables.retentions[group].first_block(self._position(hop.stop))), hop.stop)
+        first = self._tables.retentions[group].first_to_resume(self._position(hop.stop))
+        return _bits(max(hop.start, first), hop.stop)
 
     def _ahead(self) -> int:
         """The blocks that a store may have, and that no step has touched."""

@@ -109,12 +109,81 @@ def test_a_hit_ends_at_the_latest_point_whose_windows_are_all_there():
     assert simulation.cache.find(first.digests.__getitem__, 20).blocks == 16
 
 
-def test_in_a_full_pool_a_long_prompt_evicts_its_own_old_windows_and_not_other_prompts():
+class SlowCopies:
+    """A save that holds each block until the next is full, which is after a short window has let go of it."""
+
+    def __init__(self, simulation):
+        self._pool, self._held = simulation.pool, []
+        simulation.scheduler._offload = self
+
+    def save(self, sequence):
+        self.forget(sequence)
+        tables = sequence.tables
+        self._held = tables.find([1, 2, 3], range(tables.firsts[1], sequence.published_blocks))
+        self._pool.hold(self._held)
+
+    def forget(self, sequence):
+        self._pool.release(self._held)
+        self._held = []
+
+    def load(self, sequence=None):
+        pass
+
+    update_loads = load
+
+
+@pytest.mark.parametrize("is_saved", [False, True])
+def test_in_a_full_pool_a_long_prompt_evicts_its_own_old_windows_and_not_other_prompts(is_saved):
     simulation = Simulation(900, windows=(0, 16, 16, 16), rows=16)
+    if is_saved:
+        SlowCopies(simulation)
     for seed in range(2):
         answer(simulation, text(800, seed), max_tokens=40)
     again = [text(800), text(600) + text(20, 2)]  # the same prompt, and its document with another question
     assert [answer(simulation, prompt).local_tokens for prompt in again] == [796, 600]
+
+
+def test_the_end_of_a_long_answer_is_kept_for_the_next_turn():
+    simulation = Simulation(700, windows=(0, 16, 16, 16), rows=16)
+    first = answer(simulation, text(20), max_tokens=201)
+    answer(simulation, text(800, 1))
+    assert answer(simulation, first.tokens + text(9, 2)).local_tokens == 220
+
+
+@pytest.mark.parametrize("at_once", [False, True])
+def test_a_prompt_that_is_computed_twice_keeps_the_windows_of_once(at_once):
+    simulation = Simulation(1400, windows=(0, 16, 16, 16), rows=16)
+    answer(simulation, text(200, 1))
+    for _ in range(2):
+        simulation.add(text(800), 1, skip_reading_prefix_cache=True)
+        if not at_once:
+            simulation.run()
+    simulation.run()
+    answer(simulation, text(1600, 2))
+    assert [answer(simulation, prompt).local_tokens for prompt in (text(200, 1), text(800))] == [196, 796]
+
+
+def test_answers_share_a_prompt_that_was_computed_again_for_lack_of_its_window():
+    """The full layers' first copy is still cached then, and is evicted while the prompt runs."""
+    simulation = Simulation(80, windows=(0, 16), rows=16)
+    answer(simulation, text(101))
+    simulation.pool.release(simulation.pool.take(80 - 25))
+    answers = [simulation.add(text(101), 1) for _ in range(2)]
+    while answers[0].computed < 64:
+        simulation.plan()
+        simulation.complete()
+    simulation.pool.release(simulation.pool.take(simulation.pool.available))
+    simulation.run()
+    assert [one.local_tokens for one in answers] == [0, 100]
+
+
+@pytest.mark.parametrize("length", range(78, 83))
+def test_a_loaded_prompt_hits_locally_from_then_on(length):
+    simulation, offload, sequence = stored(length=length)
+    offload.deliver()
+    finish(simulation, sequence)
+    simulation.scheduler._offload = None
+    assert answer(simulation, text(length)).local_tokens == (length - 1) // 4 * 4
 
 
 def test_in_a_full_pool_the_window_where_two_prompts_have_parted_is_kept_for_the_third():
