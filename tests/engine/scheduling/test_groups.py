@@ -22,6 +22,10 @@ def answer(simulation, prompt, max_tokens=1):
     return sequence
 
 
+def evict_all_but(simulation, blocks):
+    simulation.pool.release(simulation.pool.take(simulation.pool.available - blocks))
+
+
 def chunk(index):
     return range(index * CHUNK, (index + 1) * CHUNK)
 
@@ -146,7 +150,7 @@ def test_in_a_full_pool_a_long_prompt_evicts_its_own_old_windows_and_not_other_p
 def test_the_end_of_a_long_answer_is_kept_for_the_next_turn():
     simulation = Simulation(700, windows=(0, 16, 16, 16), rows=16)
     first = answer(simulation, text(20), max_tokens=201)
-    answer(simulation, text(800, 1))
+    evict_all_but(simulation, 90)
     assert answer(simulation, first.tokens + text(9, 2)).local_tokens == 220
 
 
@@ -159,7 +163,7 @@ def test_a_prompt_that_is_computed_twice_keeps_the_windows_of_once(at_once):
         if not at_once:
             simulation.run()
     simulation.run()
-    answer(simulation, text(1600, 2))
+    evict_all_but(simulation, 620)
     assert [answer(simulation, prompt).local_tokens for prompt in (text(200, 1), text(800))] == [196, 796]
 
 
@@ -167,12 +171,12 @@ def test_answers_share_a_prompt_that_was_computed_again_for_lack_of_its_window()
     """The full layers' first copy is still cached then, and is evicted while the prompt runs."""
     simulation = Simulation(80, windows=(0, 16), rows=16)
     answer(simulation, text(101))
-    simulation.pool.release(simulation.pool.take(80 - 25))
+    evict_all_but(simulation, 25)
     answers = [simulation.add(text(101), 1) for _ in range(2)]
     while answers[0].computed < 64:
         simulation.plan()
         simulation.complete()
-    simulation.pool.release(simulation.pool.take(simulation.pool.available))
+    evict_all_but(simulation, 0)
     simulation.run()
     assert [one.local_tokens for one in answers] == [0, 100]
 

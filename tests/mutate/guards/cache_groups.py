@@ -29,7 +29,7 @@ GUARDS = [
           SIMULATED + "test_answers_share_a_prompt_that_was_computed_again_for_lack_of_its_window"),
     Guard("groups-keep-no-old-copy", "kvcache/blocks.py", "if block not in self._expendable:", "if True:",
           SIMULATED + "test_a_prompt_that_is_computed_twice_keeps_the_windows_of_once"),
-    Guard("groups-keep-loaded-window", GROUPS + "retention.py", "position - position % self.block_size", "position",
+    Guard("groups-keep-loaded", GROUPS + "retention.py", "position - position % self.block_size", "position",
           SIMULATED + "test_a_loaded_prompt_hits_locally_from_then_on"),
     Guard("groups-parting-point", GROUPS + "manager.py", "(hit.blocks, hit.matched)", "(hit.blocks,)",
           SIMULATED + "test_in_a_full_pool_the_window_where_two_prompts_have_parted_is_kept_for_the_third"),
