@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from asyncllm.ops.backend import Ops
+from asyncllm.ops.errors import UnsupportedError
 from asyncllm.ops.formats.encoding import Encoding
 from asyncllm.ops.operands import KVLayout
 from asyncllm.ops.reference.backend import ReferenceOps
@@ -84,7 +85,7 @@ def _faults(names: Sequence[str], error_of: Callable[[str], float], limit: float
     for name in names:
         try:
             error = error_of(name)
-        except torch.OutOfMemoryError:
+        except (torch.OutOfMemoryError, UnsupportedError):  # neither says that the kernel is wrong
             raise
         except Exception as crash:  # a compiler or a driver can raise anything
             yield name, f"{type(crash).__name__}: {str(crash).strip().rpartition(chr(10))[2]}"

@@ -106,3 +106,11 @@ def test_what_the_kernels_cannot_serve_is_refused(make_ops):
         contract_attention.latent(ops, size=32, rotary=16)
     with pytest.raises(UnsupportedError, match=r"not 128 and 256.*--backend reference"):
         contract_attention.latent(ops, size=128, rotary=128)
+
+
+def test_the_check_at_start_passes_a_refusal_on(make_ops):
+    """It is the first to launch a model's attention, and must not report a shape that we lack as a faulty kernel."""
+    ops = make_ops()
+    checks = checks_for(ops, lambda: contract_attention.latent(ops, size=128, rotary=128))
+    with pytest.raises(UnsupportedError, match=r"not 128 and 256.*--backend reference"):
+        list(check.failing_checks(ops, checks))

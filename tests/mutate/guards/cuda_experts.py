@@ -15,6 +15,8 @@ GUARDS = [
     Guard("gpu-experts-rotated-head", BACKEND, "if head_size % (2 * PACK):", "if False:", REFUSED),
     Guard("gpu-experts-checked", BACKEND, "self._replace(failing_checks(self, checks))", "pass",
           "tests/cuda/test_kinds.py::test_a_wrong_kernel_for_experts_is_replaced_at_start"),
+    Guard("gpu-experts-refused-at-start", "ops/selftest/check.py", "(torch.OutOfMemoryError, UnsupportedError)",
+          "torch.OutOfMemoryError", f"{TESTS}::test_the_check_at_start_passes_a_refusal_on"),
     Guard("gpu-experts-warm-up", BACKEND, ", *doublings)", ")",
           f"{TESTS}::test_the_warm_up_meets_every_tile_that_a_step_can_need"),
     Guard("gpu-experts-enough-tiles", "ops/cuda/row_tiles.py", "* (size - 1)) // size", "* (size - 2)) // size",
