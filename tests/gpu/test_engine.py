@@ -133,7 +133,7 @@ def test_the_kv_pool_fills_its_share_of_memory_and_closing_returns_it(model):
     [
         ({}, {"gpu_memory_utilization": 0.001}, "too little device memory.*--gpu-memory-utilization"),
         ({}, {"kv_cache_memory_bytes": 2**41}, "too little device memory"),
-        ({"head_dim": 32}, {}, "head size 32.*--backend reference"),
+        ({"head_dim": 40}, {}, "head size 40.*--backend reference"),
         ({}, {"dtype": "float32"}, "bfloat16 or float16"),
         ({}, {"device": "cuda:63"}, "there is no cuda:63"),
     ],
@@ -144,7 +144,7 @@ def test_what_cannot_run_is_refused_with_a_remedy(tmp_path, config, engine_args,
 
 
 def test_the_reference_back_end_serves_what_the_kernels_refuse(tmp_path):
-    folder = write_tiny_llama(tmp_path, dtype=torch.float32, head_dim=32)
+    folder = write_tiny_llama(tmp_path, dtype=torch.float32, head_dim=40)
     (output,) = run_together(folder, PROMPTS[3:4], ENGINE | {"backend": "reference", "dtype": "float32"}, **WHOLE_ROWS)
     assert max_error(load_transformers(folder), output) < 1e-3
 
