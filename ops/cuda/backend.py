@@ -75,6 +75,7 @@ class CudaOps(Ops):
         self.host_pool = DevicePool(runtime.allocate_pinned)
         self.runtime = runtime
         self._chunk_pool = DevicePool(runtime.allocate_device)
+        # One product may need its reordered inputs and its lists of tiles at once, so the lists have their own memory.
         self._workspace, self._tile_lists = Workspace(runtime), Workspace(runtime)
         self._groups_adapters = not exact
         self._checked_encodings: set[Encoding] = set()

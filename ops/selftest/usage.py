@@ -11,7 +11,7 @@ from asyncllm.ops.kernels import Activation, Kernels
 from asyncllm.ops.selftest.check import Check, small_shape
 from asyncllm.ops.selftest.trials import COMMON_OP_NAMES, OP_NAMES
 
-LONGEST_COMMON_HEAD = 256
+LONGEST_COMMON_HEAD = 256  # on a GPU, the norm of a longer head has a kernel of its own
 
 
 def checks_for(ops: Ops, run_step: Callable[[], None]) -> list[Check]:
@@ -57,7 +57,7 @@ def _check_of(ops: Ops, name: str, call: dict[str, Any]) -> Check | None:
             shape = shape._replace(beyond_llama=call["router"].scoring == "sigmoid")
         case "head_norm" if call["first_column"] or call["weight"].shape[1] > LONGEST_COMMON_HEAD:
             shape = shape._replace(beyond_llama=True)
-        case "activate" if call["activation"] != Activation(*call["activation"][:2]):
+        case "activate" if call["activation"] != Activation(*call["activation"][:2]):  # it is clamped or offset
             shape = shape._replace(beyond_llama=True)
         case _ if name in COMMON_OP_NAMES:
             return None
