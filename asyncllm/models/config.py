@@ -8,7 +8,7 @@ from typing import Any, Literal, Self
 
 from asyncllm.checkpoints.files import read_json
 from asyncllm.models.attention_config import AttentionConfig
-from asyncllm.models.experts import ExpertsConfig, read_experts
+from asyncllm.models.experts_config import ExpertsConfig, read_experts
 from asyncllm.models.families.family import Family, Settings
 from asyncllm.models.family_settings import ACTIVATION_NAMES, read_settings
 from asyncllm.models.fields import GENERATION_FIELDS
@@ -185,6 +185,7 @@ class ModelConfig:
 
     @property
     def is_plain_llama(self) -> bool:
+        """For any other model, a back end tests more of its kernels at start."""
         if self.experts or self.latent:
             return False
         biased = self.qkv_bias or self.attention_out_bias or self.mlp_bias

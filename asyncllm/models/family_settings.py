@@ -48,9 +48,10 @@ def _find_family(config: Settings) -> Family:
             raise StartupError(f"config.json: model_type {model_type!r} and architecture {architecture!r} disagree")
 
     for name, family in FAMILIES.items():
-        if architecture in (name, family.bare_architecture) or (not architecture and model_type == family.model_type):
-            # A multimodal model's type is that of its text model without "_text".
-            require_type(family.model_type, family.model_type.removesuffix("_text"), *family.other_types)
+        # A multimodal model's type is that of its text model without "_text".
+        own_types = family.model_type, family.model_type.removesuffix("_text")
+        if architecture in (name, family.bare_architecture) or (not architecture and model_type in own_types):
+            require_type(*own_types, *family.other_types)
             return family
     for name, multimodal in MULTIMODAL.items():
         if architecture == name or (not architecture and model_type == multimodal.model_type):

@@ -206,6 +206,7 @@ class Loader:
         return stack
 
     def _prepare(self, encoding: Encoding, order: object) -> None:
+        """Ready the back end for an encoding, and digest all that decides its products other than the weights."""
         self.ops.prepare_encoding(encoding)
         if self._digest:
             self._digest.update(f"{encoding}; {self.ops.describe_input_rounding(encoding)}; {order}".encode())

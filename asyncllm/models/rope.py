@@ -75,8 +75,12 @@ def _normalize(nested: Rope, config: Mapping[str, Any], head_size: int) -> Rope:
             positions = config["max_position_embeddings"]
             rope[_TRAINED] = config.get(_TRAINED, rope.get(_TRAINED, positions))
             rope.setdefault("factor", positions / rope[_TRAINED])
+        for name, value in rope.items():
+            if isinstance(value, float) and not math.isfinite(value):
+                raise ValueError(f"{name} is {value}")
         for context in (1, 2**31):  # making one row of the table finds any setting that is missing or bad
-            rope_table(for_context(rope, context), positions=1)
+            with np.errstate(divide="raise", invalid="raise"):
+                rope_table(for_context(rope, context), positions=1)
     except KeyError as error:
         raise StartupError(f"config.json: {kind} RoPE needs {error}") from error
     except (TypeError, ValueError, ArithmeticError) as error:

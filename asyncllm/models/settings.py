@@ -18,7 +18,10 @@ class CheckedSettings(NamedTuple):
 
     def count(self, name: str) -> int:
         """A size that may be 0, as it is when it is left out."""
-        return self.size(name) if self.values.get(name, 0) != 0 else 0
+        if not isinstance(value := self.values.get(name, 0), int) or value < 0:
+            name = self.aliases.get(name, name)
+            raise StartupError(f"config.json: {name} must be 0 or a positive integer, not {value!r:.80}")
+        return value
 
     def number(self, name: str, default: float | None = None) -> float:
         value = self.values.get(name, default)

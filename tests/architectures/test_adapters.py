@@ -30,7 +30,7 @@ from tests.oracle import random_prompt, run_together, scored_tokens
 from tests.worker.test_startup import edit_config
 
 EXPERTS = "base_model.model.model.layers.1.mlp.experts"
-DENSE = ["granite", "olmo2", "glm4", "mistral3-respelt", "gemma4", "gemma-4-31B-it"]
+DENSE = ["granite", "mistral3-respelt"]  # test_dense_features.py has the others
 WITH_EXPERTS = ["qwen3_moe", "Mixtral-8x7B-Instruct-v0.1", "glm4_moe", "gpt_oss", "laguna", "gemma-4-26B-A4B-it"]
 
 

@@ -7,7 +7,7 @@ import warnings
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 
 from asyncllm import AsyncLLM
 from tests.adapters import run_mixed
@@ -99,17 +99,6 @@ def test_an_adapter_on_every_linear_layer_with_its_own_embedding_and_head(writte
     outputs = run_mixed(model.folder, [model.prompt] * 2, [str(tmp_path), None], args, **WHOLE_ROWS)
     assert max_error(adapted, outputs[0]) < MAX_ERROR < max_error(model.reference, outputs[0])
     assert max_error(model.reference, outputs[1]) < MAX_ERROR
-
-
-def test_an_adapter_may_cover_the_projections_that_a_layer_without_kv_never_uses(written, tmp_path):
-    """Gemma 4's checkpoints may have them, and so may an adapter that was trained with code that loads them."""
-    model, file = written("gemma4"), tmp_path / "adapter_model.safetensors"
-    adapted, tensors = adapt(model, tmp_path), load_file(file)
-    unused = {key.replace(".2.", ".4."): one.clone() for key, one in tensors.items() if ".2.self_attn.v_proj" in key}
-    assert len(unused.keys() - tensors.keys()) == 2
-    save_file(tensors | unused, file)
-    (output,) = run_mixed(model.folder, [model.prompt], [str(tmp_path)], engine_args(model), **WHOLE_ROWS)
-    assert max_error(adapted, output) < MAX_ERROR
 
 
 def test_olmo3_with_the_flat_rope_settings_that_some_fine_tunes_have(written, tmp_path):

@@ -20,6 +20,8 @@ from asyncllm.models.stored import FolderModel
 from asyncllm.ops.formats.packed import Packed
 from asyncllm.ops.reference.backend import ReferenceOps
 from asyncllm.worker.quantization import apply_flag
+from tests.architectures.cases import CASES
+from tests.architectures.cases.dense import FULL, SLIDING
 from tests.architectures.cases.experts import edit_tensors
 from tests.architectures.harness import engine_args
 from tests.architectures.test_dense_settings import read
@@ -35,6 +37,9 @@ DIGESTS = {
     "GLM-4.5-Air": "c98cd603e73029b3",
     "gpt-oss-20b": "19e13b7bee308774",
     "Laguna-XS.2": "b5002ecc7cf0395e",
+    GEMMA: "dc5996684e78ae3e",
+    "DeepSeek-V3": "6b957d9e642f0c65",
+    "GLM-4.7-Flash": "02774a2dffc46211",
 }
 
 
@@ -75,6 +80,16 @@ def test_each_family_keeps_its_key(name):
     assert sha256(read(name).describe_kv(64)).hexdigest()[:16] == DIGESTS[name]
 
 
+def test_laguna_as_its_own_code_saves_it():
+    """That code repeats the RoPE of the layers with a window, and fills in the share of a head that it turns."""
+    ropes = CASES["Laguna-XS.2"].config["rope_parameters"]
+    added = {"swa_rope_parameters": ropes[SLIDING], "moe_router_score_func": "sigmoid", "mlp_only_layers": [0, 2]}
+    assert read("Laguna-XS.2", **added) == read("Laguna-XS.2")
+    unsaid = {"rope_parameters": ropes | {SLIDING: {"rope_theta": 1e4}}}
+    filled_in = {"rope_theta": 1e4, "partial_rotary_factor": 0.5}
+    assert read("Laguna-XS.2", swa_rope_parameters=filled_in, **unsaid) == read("Laguna-XS.2", **unsaid)
+
+
 def test_gpt_oss_names_no_dtype_and_is_not_widened_for_that():
     assert (read("gpt-oss-20b").dtype, read("gpt-oss-20b", torch_dtype="float32").dtype) == ("bfloat16", "float32")
 
@@ -109,7 +124,7 @@ def test_a_router_keeps_every_bit_whatever_the_rest_is_rounded_to(written, quant
     gate = theirs.layers[2].mlp.gate
     assert torch.equal(part.router.matrix.decode().double().unflatten(1, (3, -1)).sum(1), gate.weight.double())
     assert torch.equal(part.router.rule.choice_bias, gate.e_score_correction_bias)
-    assert all(isinstance(stack.segments[0].format, Packed) == bool(quantization) for stack in part.stacks)
+    assert all(isinstance(stack.segments[0].format, Packed) == bool(quantization) for stack in (part.up, part.down))
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
@@ -205,6 +220,9 @@ def test_the_log_counts_the_experts_memory(written, caplog, monkeypatch):
         ("laguna", {"moe_apply_router_weight_on_input": True}, "moe_apply_router_weight_on_input = True is not"),
         ("laguna", {"swa_attention_sink_enabled": True}, "swa_attention_sink_enabled = True is not supported"),
         ("laguna", {"moe_router_use_sigmoid": False}, "moe_router_use_sigmoid = False is not supported"),
+        ("laguna", {"moe_router_score_func": "sqrtsoftplus"}, "moe_router_score_func = 'sqrtsoftplus' is not supp"),
+        ("laguna", {"swa_rope_parameters": {"rope_theta": 5e4}}, "swa_rope_parameters = .* is not supported"),
+        ("laguna", {"rope_parameters": {FULL: {"rope_theta": 5e5}}}, "no settings for sliding_attention, .* layer 0"),
         ("laguna", {"gating": "per-token"}, "gating = 'per-token' is not supported"),
         ("laguna", {"mlp_layer_types": ["dense"]}, "mlp_layer_types must be dense or sparse, 3 times"),
         ("laguna", {"moe_routed_scaling_factor": -1}, "moe_routed_scaling_factor must be a positive number"),

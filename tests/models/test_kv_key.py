@@ -8,7 +8,7 @@ import pytest
 
 from asyncllm.models.attention_config import AttentionConfig
 from asyncllm.models.config import KV_KEY_FIELDS, ModelConfig
-from asyncllm.models.experts import ExpertsConfig
+from asyncllm.models.experts_config import ExpertsConfig
 from tests.families import CONFIGS
 
 OUTSIDE_THE_KEY = (

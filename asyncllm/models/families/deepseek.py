@@ -22,7 +22,6 @@ DEEPSEEK_V3 = Family(
             "q_lora_rank", "kv_lora_rank", "qk_rope_head_dim", "qk_nope_head_dim", "v_head_dim", "rope_interleave",
         },
         harmless={"qk_head_dim"},  # `transformers` saves this sum of two others
-        refused={},
     ),
     defaults={
         "max_position_embeddings": 4096, "rope_interleave": True,

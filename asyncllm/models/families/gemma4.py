@@ -127,7 +127,7 @@ GEMMA4: Family = replace(
     bare_architecture="Gemma4TextModel",
     names=GEMMA3.names._replace(layer_scale="layer_scalar"),
     options=(*_OPTIONS, "hidden_size_per_layer_input"),
-    fields=_FIELDS | MIXTURE_FIELDS | FieldTable({"enable_moe_block", "top_k_experts"}, set(), {}),
+    fields=_FIELDS | MIXTURE_FIELDS | FieldTable(honoured={"enable_moe_block", "top_k_experts"}),
     defaults=_DEFAULTS
     | {"hidden_size_per_layer_input": 256, "vocab_size_per_layer_input": 262144, "enable_moe_block": False},
     aliases={**GEMMA3.aliases, "num_experts_per_tok": "top_k_experts"},
@@ -142,7 +142,7 @@ GEMMA4_UNIFIED = replace(
     model_type="gemma4_unified_text",
     bare_architecture="Gemma4UnifiedTextModel",
     options=_OPTIONS,
-    fields=_FIELDS | FieldTable(set(), set(), {"enable_moe_block": (False,)}),
+    fields=_FIELDS | FieldTable(refused={"enable_moe_block": (False,)}),
     mixture=None,
     defaults=_DEFAULTS | {"max_position_embeddings": 262144, "sliding_window": 1024},
 )

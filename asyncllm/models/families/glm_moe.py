@@ -19,7 +19,7 @@ GLM4_MOE = Family(
     "Glm4MoeModel",
     names=Names(query_key_norms=("self_attn.q_norm", "self_attn.k_norm")),
     options=("attention_bias", "partial_rotary_factor"),
-    fields=MIXTURE_FIELDS | FieldTable({"use_qk_norm"}, set(), {}),
+    fields=MIXTURE_FIELDS | FieldTable(honoured={"use_qk_norm"}),
     defaults={"max_position_embeddings": 131072, "num_key_value_heads": 8, "rms_norm_eps": 1e-5}
     | {"partial_rotary_factor": 0.5, "n_routed_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 1408}
     | {"n_shared_experts": 1, "routed_scaling_factor": 1, "n_group": 1, "topk_group": 1, "norm_topk_prob": True}

@@ -1,4 +1,4 @@
-"""Granite 3 is Llama with a multiplier each on the embedding, the attention scores, the branches and the logits."""
+"""Granite is Llama with a multiplier each on the embedding, the attention scores, the branches and the logits."""
 
 from asyncllm.models.families.family import Family
 

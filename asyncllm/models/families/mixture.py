@@ -22,12 +22,12 @@ class ExpertNames(NamedTuple):
 
 @dataclass(frozen=True)
 class Mixture:
-    """A family reads those settings of `models/experts.py` that it has a default for, in `Family.defaults`."""
+    """`experts_config.py` lists the settings. A family reads one only if `Family.defaults` has a value for it."""
 
     # The first is how `transformers` names the modules in memory. A checkpoint may have any of them.
     spellings: tuple[ExpertNames, ...] = (ExpertNames(),)
     count_names: tuple[str, ...] = ("num_local_experts", "num_experts")  # the first that config.json has is taken
-    # Settings that the family doesn't read, where it differs from `experts.PLAIN`. Another value of one is refused.
+    # What the family always does, where that is not the simplest choice. A config that asks for another is refused.
     implied: Mapping[str, Any] = field(default_factory=dict)
     biases: bool = False  # on the router and on each expert's modules
     # In memory, `transformers` has the experts transposed, with gate and up alternating. Adapters follow that.

@@ -9,7 +9,7 @@ from torch import Tensor
 from asyncllm.checkpoints.source import WeightSource
 from asyncllm.models.config import ModelConfig
 from asyncllm.models.cost import PartCost
-from asyncllm.models.experts import ExpertsConfig
+from asyncllm.models.experts_config import ExpertsConfig
 from asyncllm.models.families.mixture import ExpertNames, Mixture
 from asyncllm.models.layers.forward_pass import ForwardPass
 from asyncllm.models.layers.norm import Norm, load_optional_norm
@@ -46,6 +46,7 @@ class ExpertsSpec:
 
     def load(self, loader: Loader, prefix: str) -> "Experts":
         config, experts, source = self.config, self.experts, loader.source
+        # Of the family's ways to name these tensors, the checkpoint uses the one that finds the most of them.
         names = max(self.mixture.spellings, key=lambda names: _tensors_found(source, prefix, names))
         _check_count(source, prefix, names, experts.count)
         router, up, down, shared = self._matrices(names)
@@ -60,7 +61,7 @@ class ExpertsSpec:
             router=load_router(experts, loader, router, prefix, names),
             up=loader.stack(up, prefix),
             down=loader.stack(down, prefix),
-            matrices=tuple(loader.matrix(matrix, prefix) for matrix in shared),
+            shared=tuple(loader.matrix(matrix, prefix) for matrix in shared),
         )
 
     def _matrices(self, names: ExpertNames) -> ExpertMatrices:
@@ -86,20 +87,20 @@ class Experts:
     router: ExpertRouter
     up: FusedStack  # the gate's rows, then the up projection's
     down: FusedStack
-    matrices: tuple[FusedMatrix, ...]  # the shared expert's up and down, or nothing
+    shared: tuple[FusedMatrix, ...]  # the shared expert's up and down, or nothing
 
     @property
-    def stacks(self) -> tuple[FusedStack, FusedStack]:
-        return self.up, self.down
+    def matrices(self) -> tuple[FusedMatrix, ...]:
+        return self.shared
 
     def forward(self, fwd: ForwardPass) -> None:
         x, update = fwd.normed(self.norm), fwd.update()
-        if self.matrices:
-            up, down = self.matrices
+        if self.shared:
+            up, down = self.shared
             activated = fwd.buffer("activated", down.inputs)
             fwd.ops.activate(fwd.linear(x, up, fwd.buffer("up", up.outputs)), activated, self.activation)
             fwd.linear(activated, down, update)
-        self.run_chosen(fwd, x, self.router.route(fwd, x), update, add=bool(self.matrices))
+        self.run_chosen(fwd, x, self.router.route(fwd, x), update, add=bool(self.shared))
 
     def run_chosen(self, fwd: ForwardPass, x: Tensor, routing: Routing, out: Tensor, add: bool) -> None:
         """Add or write to `out` the weighted sum of the chosen experts' results."""

@@ -11,7 +11,7 @@ from asyncllm.models.layers.forward_pass import ForwardPass
 from asyncllm.models.layers.mlp import Mlp, MlpSpec
 from asyncllm.models.layers.norm import Norm, load_norm
 from asyncllm.models.loader import Loader, MatrixSpec
-from asyncllm.ops.operands import FusedMatrix, FusedStack
+from asyncllm.ops.operands import FusedMatrix
 
 
 @dataclass(frozen=True)
@@ -51,10 +51,6 @@ class ExpertsBesideMlp:
     @property
     def matrices(self) -> tuple[FusedMatrix, ...]:
         return self.mlp.matrices
-
-    @property
-    def stacks(self) -> tuple[FusedStack, ...]:
-        return self.experts.stacks
 
     def forward(self, fwd: ForwardPass) -> None:
         """The MLP comes last, since the next norm would add its result to the stream that the others must read."""

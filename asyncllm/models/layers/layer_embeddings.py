@@ -61,9 +61,8 @@ class EmbeddingGateSpec:
     @property
     def matrices(self) -> tuple[MatrixSpec, MatrixSpec]:
         hidden, size = self.config.hidden_size, self.config.layer_embedding_size
-        return MatrixSpec(("per_layer_input_gate",), (size,), hidden), MatrixSpec(
-            ("per_layer_projection",), (hidden,), size
-        )
+        gate = MatrixSpec(("per_layer_input_gate",), (size,), hidden)
+        return gate, MatrixSpec(("per_layer_projection",), (hidden,), size)
 
     def load(self, loader: Loader, prefix: str) -> "EmbeddingGate":
         config, (gate, out), size = self.config, self.matrices, self.config.layer_embedding_size

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from asyncllm.models.experts import ExpertsConfig
+from asyncllm.models.experts_config import ExpertsConfig
 from asyncllm.models.families.mixture import ExpertNames
 from asyncllm.models.layers.forward_pass import ForwardPass
 from asyncllm.models.loader import Loader, MatrixSpec

@@ -3,7 +3,7 @@
 from tests.mutate.guard import Guard
 
 MODELS, CHECKPOINTS = "asyncllm/models/", "asyncllm/checkpoints/"
-CONFIG, LOADER, STACKED = MODELS + "experts.py", MODELS + "loader.py", CHECKPOINTS + "stacked_experts.py"
+CONFIG, LOADER, STACKED = MODELS + "experts_config.py", MODELS + "loader.py", CHECKPOINTS + "stacked_experts.py"
 LAYER, ROUTER, BESIDE = (f"{MODELS}layers/{name}.py" for name in ("experts", "router", "experts_beside_mlp"))
 MIXTRAL, GLM, GPT_OSS, LAGUNA = (f"{MODELS}families/{name}.py" for name in ("mixtral", "glm_moe", "gpt_oss", "laguna"))
 REFERENCE, COST_MODEL = "ops/reference/experts.py", "asyncllm/engine/scheduling/cost_model.py"
@@ -92,7 +92,10 @@ GUARDS = [
     Guard("experts-refuse-too-many", LAYER, "if stored and stored[-1] == count:", "if False:", REFUSED),
     Guard("experts-refuse-too-few", LAYER, "if stored and len(stored) < count:", "if False:", REFUSED),
     Guard("experts-refuse-unused-shared", LAYER, "if not shared and f", "if False and f", REFUSED),
-    Guard("experts-refuse-settings", CONFIG, "for name in PLAIN:", "for name in ():", REFUSED),
+    Guard("experts-refuse-settings", CONFIG, "for name in _SIMPLEST:", "for name in ():", REFUSED),
+    Guard("experts-refuse-laguna-scores", LAGUNA, '"moe_router_score_func": ("sigmoid",),', "", REFUSED),
+    Guard("experts-refuse-laguna-second-rope", LAGUNA, " and inherited | copy == inherited | original", "", REFUSED),
+    Guard("experts-refuse-laguna-missing-rope", LAGUNA, ".get(kind):", ".get(kind, 1):", REFUSED),
     Guard("experts-refuse-straddling", CHECKPOINTS + "schemes/assembly.py", "rows and tile > 1", "False",
           SCHEMES + "test_blocks_that_straddle_the_gate_and_the_up_projection_are_refused"),
     # Stacks and keys

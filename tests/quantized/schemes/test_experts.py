@@ -50,7 +50,7 @@ def load():
 @pytest.mark.parametrize("case", MIXTURES)
 def test_experts_stay_packed_and_agree_with_transformers(written, case, load, tmp_path):
     files, (experts, _) = written[case], load(written[case].folder)
-    assert [str(one.format.encoding) for stack in experts.stacks for one in stack.segments] == (
+    assert [str(one.format.encoding) for stack in (experts.up, experts.down) for one in stack.segments] == (
         MIXTURES[case].encodings.split("; ")
     )
     assert FolderModel(files.folder).read_quantization() == MIXTURES[case].name

@@ -8,9 +8,9 @@ from asyncllm.models.settings import CheckedSettings
 from asyncllm.ops.kernels import MAX_EXPERTS
 from asyncllm.types.errors import StartupError
 
-# The settings of a softmax router with nothing more. Where a family doesn't read one, `transformers` ignores it, but
-# other engines may not. So a value that would change the answer is refused.
-PLAIN: Settings = {
+# The settings of the simplest experts: a softmax router, and no shared expert. Where a family doesn't read one of them,
+# `transformers` ignores it, but other engines may not. So a value that would change the answer is refused.
+_SIMPLEST: Settings = {
     "scoring_func": "softmax",
     "topk_method": "greedy",
     "norm_topk_prob": False,
@@ -60,20 +60,21 @@ def read_experts(family: Family, config: Settings, layers: int) -> ExpertsConfig
     """None if no layer has experts."""
     if (mixture := family.mixture) is None:
         return None
-    implied = {**PLAIN, **_EVERY_LAYER, **mixture.implied}
+    implied = {**_SIMPLEST, **_EVERY_LAYER, **mixture.implied}
+    # A family reads the settings that it has a default for. For it, the others always have their implied values.
     own = {name for name in implied if family.aliases.get(name, name) in family.defaults}
     values: dict[str, Any] = {**config, **implied, **{name: config[name] for name in own if name in config}}
     count_name = next((name for name in mixture.count_names if name in config), mixture.count_names[-1])
-    is_dense_qwen = "mlp_only_layers" in own and values.get(count_name) == 0
-    if is_dense_qwen or not any(sparse := _sparse_layers(values, layers)):
+    checked = CheckedSettings(values, family.aliases)
+    is_dense_qwen = "mlp_only_layers" in own and values.get(count_name) == 0  # only Qwen3-MoE may have 0 experts
+    if is_dense_qwen or not any(sparse := _sparse_layers(checked, layers)):
         return None
-    for name in PLAIN:
+    for name in _SIMPLEST:
         if config.get(name, values[name]) != values[name]:
             raise StartupError(
                 f"config.json: {name} = {config[name]!r:.80} is not supported for {family.model_type} models"
             )
 
-    checked = CheckedSettings(values, family.aliases)
     count, width = checked.size(count_name), checked.size("moe_intermediate_size")
     top_k, groups, top_groups = map(checked.size, ("num_experts_per_tok", "n_group", "topk_group"))
     if count > MAX_EXPERTS:
@@ -90,7 +91,7 @@ def read_experts(family: Family, config: Settings, layers: int) -> ExpertsConfig
         count=count,
         top_k=top_k,
         width=width,
-        shared_width=_whole(values, "shared_expert_intermediate_size") + _whole(values, "n_shared_experts") * width,
+        shared_width=checked.count("shared_expert_intermediate_size") + checked.count("n_shared_experts") * width,
         scoring=values["scoring_func"],
         normalize=bool(values["norm_topk_prob"]),
         scale=checked.number("routed_scaling_factor", 1),
@@ -102,7 +103,9 @@ def read_experts(family: Family, config: Settings, layers: int) -> ExpertsConfig
     )
 
 
-def _sparse_layers(values: Settings, layers: int) -> tuple[bool, ...]:
+def _sparse_layers(settings: CheckedSettings, layers: int) -> tuple[bool, ...]:
+    """Whether each layer has experts."""
+    values = settings.values
     if not values["enable_moe_block"]:
         return (False,) * layers
     if (kinds := values["mlp_layer_types"]) is not None:
@@ -111,11 +114,5 @@ def _sparse_layers(values: Settings, layers: int) -> tuple[bool, ...]:
         return tuple(kind == "sparse" for kind in kinds)
     if not isinstance(dense := values["mlp_only_layers"], list):
         raise StartupError(f"config.json: mlp_only_layers must be a list of layers, not {dense!r:.80}")
-    first, step = _whole(values, "first_k_dense_replace"), CheckedSettings(values, {}).size("decoder_sparse_step")
+    first, step = settings.count("first_k_dense_replace"), settings.size("decoder_sparse_step")
     return tuple(layer >= first and layer not in dense and (layer + 1) % step == 0 for layer in range(layers))
-
-
-def _whole(values: Settings, name: str) -> int:
-    if not isinstance(value := values[name], int) or value < 0:
-        raise StartupError(f"config.json: {name} must be 0 or a positive integer, not {value!r:.80}")
-    return value
