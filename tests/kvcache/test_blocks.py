@@ -58,6 +58,20 @@ def test_a_prefix_computed_twice_is_kept_once_and_outlives_its_tail():
     assert pool.find([b"a", b"ab"]) == one
 
 
+@pytest.mark.parametrize("marks", [(True, True), (True, False), (False, True)])
+@pytest.mark.parametrize("overlap", [False, True])
+def test_a_block_that_is_computed_twice_is_expendable_only_if_both_copies_are(marks, overlap):
+    pool = BlockPool(3)
+    cache(pool, b"old")
+    copies = pool.take(2)
+    for block, is_expendable in zip(copies, marks, strict=True):
+        pool.publish(block, b"twice", is_expendable=is_expendable)
+        pool.release([] if overlap else [block])
+    pool.release(copies[::-1] if overlap else [])
+    pool.take(2)
+    assert (pool.has(b"old"), pool.has(b"twice")) == (all(marks), not all(marks))
+
+
 def test_a_digest_is_sha256_over_canonical_bytes():
     """Stored chunks are keyed by these, so a change here empties every user's store."""
     first = hashlib.sha256(hashlib.sha256(b"unsalted").digest() + struct.pack("<2I", 7, 70_000)).digest()

@@ -154,15 +154,12 @@ def test_the_end_of_a_long_answer_is_kept_for_the_next_turn():
     assert answer(simulation, first.tokens + text(9, 2)).local_tokens == 220
 
 
-@pytest.mark.parametrize("at_once", [False, True])
-def test_a_prompt_that_is_computed_twice_keeps_the_windows_of_once(at_once):
+def test_computing_a_prompt_twice_does_not_make_its_old_windows_worth_keeping():
     simulation = Simulation(1400, windows=(0, 16, 16, 16), rows=16)
     answer(simulation, text(200, 1))
     for _ in range(2):
         simulation.add(text(800), 1, skip_reading_prefix_cache=True)
-        if not at_once:
-            simulation.run()
-    simulation.run()
+        simulation.run()
     evict_all_but(simulation, 620)
     assert [answer(simulation, prompt).local_tokens for prompt in (text(200, 1), text(800))] == [196, 796]
 

@@ -28,7 +28,7 @@ GUARDS = [
     Guard("groups-keep-held-copy", "kvcache/blocks.py", "and copy in self._cached:", "and False:",
           SIMULATED + "test_answers_share_a_prompt_that_was_computed_again_for_lack_of_its_window"),
     Guard("groups-keep-no-old-copy", "kvcache/blocks.py", "if block not in self._expendable:", "if True:",
-          SIMULATED + "test_a_prompt_that_is_computed_twice_keeps_the_windows_of_once"),
+          "tests/kvcache/test_blocks.py::test_a_block_that_is_computed_twice_is_expendable_only_if_both_copies_are"),
     Guard("groups-keep-loaded", GROUPS + "retention.py", "position - position % self.block_size", "position",
           SIMULATED + "test_a_loaded_prompt_hits_locally_from_then_on"),
     Guard("groups-parting-point", GROUPS + "manager.py", "(hit.blocks, hit.matched)", "(hit.blocks,)",
