@@ -10,6 +10,7 @@ from functools import cache
 from pathlib import Path
 
 import numpy as np
+from gguf import GGUFValueType
 
 from benchmarks.random_quantized import q4_k_m
 from tests.gguf_files import Type, write_gguf
@@ -77,6 +78,8 @@ def main():
     missing = VOCAB - len(small_byte_level()["tokenizer.ggml.tokens"])
     metadata = small_byte_level({f"w{index}": NORMAL for index in range(missing)})
     metadata |= {f"qwen3moe.{name}": value for name, value in (SETTINGS | {"block_count": args.layers}).items()}
+    # llama.cpp takes only unsigned integers.
+    metadata |= {key: (value, GGUFValueType.UINT32) for key, value in metadata.items() if isinstance(value, int)}
     write_gguf(args.file, metadata, {f"{name}.weight": data for name, data in tensors(args.layers)}, "qwen3moe")
 
 
