@@ -5,7 +5,7 @@ from asyncllm.checkpoints.folder import find_folder
 from asyncllm.connectors.tiers.tier import TierLimits
 from asyncllm.engine.tuning import Tuning
 from asyncllm.models.config import ModelConfig
-from tests.engine.helpers import GREEDY, PROMPT, bits, run, until_idle
+from tests.engine.helpers import GREEDY, bits, run, run_and_store
 
 
 @pytest.fixture
@@ -55,7 +55,4 @@ def reference(tiny_model):
 @pytest.fixture
 async def stored(engine):
     """Fills the store with PROMPT, and gives the bits of its cold run."""
-    async with engine() as llm:
-        result = await run(llm, PROMPT)
-        await until_idle(llm)
-    return bits(result)
+    return await run_and_store(engine)

@@ -70,6 +70,14 @@ async def cold_run(engine, prompt=PROMPT, **args):
     return result.num_cached_tokens, bits(result)
 
 
+async def run_and_store(engine):
+    """The bits of a cold run. It waits for the writes, since a shutdown sends again a put that it has cut short."""
+    async with engine() as llm:
+        result = await run(llm, PROMPT)
+        await until_idle(llm)
+    return bits(result)
+
+
 async def until(condition):
     """Polls, for states that the engine does not announce."""
     async with asyncio.timeout(30):

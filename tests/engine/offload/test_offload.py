@@ -30,6 +30,7 @@ from tests.engine.helpers import (
     random_prompt,
     run,
     run_all,
+    run_and_store,
     sources,
     store_metric,
     until,
@@ -242,7 +243,7 @@ async def test_a_load_never_writes_to_a_shared_block(engine, monkeypatch):
 @pytest.mark.usefixtures("certain_hits")
 async def test_a_chunk_that_was_stored_corrupt_is_repaired(engine, mock_server):
     mock_server.inject("corrupt", on="put", nth=3)
-    _, expected = await cold_run(engine)
+    expected = await run_and_store(engine)
     async with engine() as llm:
         result = await run(llm, PROMPT)
     assert (result.num_cached_tokens, bits(result), chunks(llm, "corrupt")) == (80, expected, 1)

@@ -21,6 +21,7 @@ from tests.engine.helpers import (
     random_prompt,
     run,
     run_all,
+    run_and_store,
     sources,
     store_metric,
     until,
@@ -59,7 +60,7 @@ async def test_a_hit_fills_the_nearer_tier_which_then_serves_it(tiered, stored, 
 @pytest.mark.usefixtures("certain_hits")
 async def test_a_farther_tier_supplies_and_repairs_a_chunk_that_is_corrupt_in_a_nearer(tiered, near, mock_server):
     near.inject("corrupt", on="put", nth=2)
-    _, expected = await cold_run(tiered)
+    expected = await run_and_store(tiered)
     assert near.chunks != mock_server.chunks
     assert await cold_run(tiered) == (96, expected)
     assert near.chunks == mock_server.chunks
