@@ -19,9 +19,10 @@ from tests.engine.scheduling.simulation import Oracle
 from tests.isolation import ROOT
 
 PARAMS = replace(SEEDED, max_tokens=20)
-# The first is in the store at the start. The second shares its beginning, and the three don't fit the pool together.
+# The first is in the store at the start. The second shares its beginning. Those two alone outgrow the pool, so one is
+# preempted even if the third has ended before their load does.
 PROMPTS = [random_prompt(50), random_prompt(20) + random_prompt(17, seed=1), random_prompt(33, seed=2)]
-ENGINE = {"kv_chunk_size": 16, "num_gpu_blocks_override": 9, "max_num_batched_tokens": 24, "max_model_len": 128}
+ENGINE = {"kv_chunk_size": 16, "num_gpu_blocks_override": 7, "max_num_batched_tokens": 24, "max_model_len": 128}
 PRODUCT = tuple(str(ROOT / folder) for folder in ("asyncllm", "connectors", "kvcache", "ops"))
 
 

@@ -90,9 +90,9 @@ def prove(guards, folder):
 
     def is_caught(guard):
         try:
-            verdict = f"caught    {guard.name:<24}{check_caught(python, copy(guard.name), guard)[:80]}"
+            verdict = f"caught    {guard.name:<23} {check_caught(python, copy(guard.name), guard)[:80]}"
         except (NoProofError, LookupError) as error:
-            verdict = f"UNPROVED  {guard.name:<24}{error}"
+            verdict = f"UNPROVED  {guard.name:<23} {error}"
         print(verdict, flush=True)
         return verdict.startswith("caught")
 
