@@ -101,11 +101,8 @@ class Ops(Kernels):
         """Convert `rows`, of `self.dtype`, to the matrix's format. They may lie at any address, aligned or not."""
 
     def new_quantized(self, outputs: int, inputs: int, encoding: Encoding, input_order: Tensor | None = None) -> Matrix:
-        packed = Packed(encoding)
-        data = self.allocate(packed.dtype, *packed.shape(outputs, inputs))
-        data[-1] = 0  # nothing else writes to the rows that pad the last panel
-        order = None if input_order is None else input_order.to(self.device, torch.int32, copy=True)
-        return Matrix(data, outputs, inputs, packed, input_order=order)
+        order = None if input_order is None else input_order[None]
+        return self.new_stack(1, outputs, inputs, Packed(encoding), order)[0]
 
     @abstractmethod
     def fill_quantized(self, matrix: Matrix, first_row: int, rows: QuantizedRows) -> None:
@@ -117,7 +114,7 @@ class Ops(Kernels):
         """`stored` is one of `formats`, or `Packed`. Fill each matrix of the stack as if it stood alone."""
         data = self.allocate(stored.dtype, count, *stored.shape(outputs, inputs))
         if isinstance(stored, Packed):
-            data[:, -1] = 0  # as in `new_quantized`
+            data[:, -1] = 0  # nothing else writes to the rows that pad the last panel
         order = None if input_order is None else input_order.to(self.device, torch.int32, copy=True)
         return MatrixStack(data, outputs, inputs, stored, input_order=order)
 

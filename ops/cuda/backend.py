@@ -114,10 +114,6 @@ class CudaOps(Ops):
         _packs(inputs)
         return super().new_matrix(outputs, inputs, format_name)
 
-    def new_quantized(self, outputs: int, inputs: int, encoding: Encoding, input_order: Tensor | None = None) -> Matrix:
-        _packs(inputs)
-        return super().new_quantized(outputs, inputs, encoding, input_order)
-
     def new_stack(
         self, count: int, outputs: int, inputs: int, stored: WeightFormat, input_order: Tensor | None = None
     ) -> MatrixStack:
