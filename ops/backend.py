@@ -20,7 +20,7 @@ from asyncllm.ops.formats.plain import PLAIN
 from asyncllm.ops.formats.stored import QuantizedRows
 from asyncllm.ops.host import Memory, allocate_sparse, host_memory, usable_cores
 from asyncllm.ops.kernels import Kernels
-from asyncllm.ops.operands import AdapterStack, KVCache, KVLayout, Matrix, MatrixStack
+from asyncllm.ops.operands import AdapterStack, KVCache, KVLayout, Matrix, MatrixStack, StatePool
 from asyncllm.ops.pool import DevicePool, Fence
 from asyncllm.ops.profile import GPU_PROFILE, DeviceProfile, cpu_profile
 from asyncllm.ops.program import EagerProgram, Forward, Program
@@ -132,8 +132,6 @@ class Ops(Kernels):
         This is for kernels that see `[2, layers, slots, width]`. A block's layers lie side by side here, so in one
         layer's slots, the pool's blocks are `spacing` blocks apart.
         """
-        if len(layouts) == 1:
-            return [self.new_kv(layouts[0], blocks)]
         runs = [layout.block_size * layout.kv_heads * layout.head_size for layout in layouts]  # a layer's keys
         size = max(2 * layout.layers * run for layout, run in zip(layouts, runs, strict=True))
         size += -size % math.lcm(*runs)
@@ -143,6 +141,12 @@ class Ops(Kernels):
             shape, strides = layout.chunk_shape(count * layout.block_size), (run, run // layout.block_size, 1)
             caches.append(KVCache(data.as_strided(shape, (layout.layers * run, *strides)), layout, count, size // run))
         return caches
+
+    def as_states(self, kv: KVCache, page_floats: int) -> StatePool:
+        """The blocks of a cache that `new_shared_kv` has made for one layout, as pages of recurrent state."""
+        size = kv.layout.block_size * kv.layout.token_bytes // kv.layout.dtype.itemsize
+        blocks = kv.data.as_strided(((kv.blocks - 1) // kv.spacing + 1, size), (size, 1))
+        return StatePool(blocks.view(torch.float32), page_floats)
 
     def prefault_kv(self, kv: KVCache, blocks: range) -> None:
         """Pay now for the first touch of these blocks, where that has a cost. Any thread may call it at any time."""

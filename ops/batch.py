@@ -11,8 +11,11 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
+from asyncllm.ops.state_plan import StatePlan, StateTable
+
 NO_SLOT = -1
-ROW_FIELDS = 6  # how many of `Batch`'s fields the buffer has once. Then come two for each group, and the tables
+# How many of `Batch`'s fields the buffer has once. Then come two for each group, any `StateTables`, and the tables.
+ROW_FIELDS = 6
 
 
 class StepLimits(NamedTuple):
@@ -34,6 +37,15 @@ class Span(NamedTuple):
     logit_rows: int  # how many of its last rows need logits
     adapter_slot: int = NO_SLOT
     other_blocks: "Sequence[array[int]]" = ()  # the tables of the cache groups after the first
+    state: StatePlan | None = None
+
+
+class StateTables(NamedTuple):
+    """The spans' `StatePlan`s. An entry says where a state's table begins in `block_tables`, or is NO_SLOT."""
+
+    sources: Tensor  # [sequences] NO_SLOT for zeros
+    targets: Tensor  # [sequences] NO_SLOT on padding, which has no rows and writes nothing
+    copies: Tensor  # [rows] gets the state after that row
 
 
 class Batch(NamedTuple):
@@ -51,6 +63,7 @@ class Batch(NamedTuple):
     sampled: Tensor  # [limits.logit_rows] the tokens that the previous step sampled
     context: int  # the most tokens that a sequence can have
     other_groups: Sequence[tuple[Tensor, Tensor]] = ()  # the kv_slots and table_starts of the groups after the first
+    states: StateTables | None = None  # in a model with recurrent layers
 
     def of_group(self, group: int) -> "Batch":
         """The same rows, with that cache group's slots and tables."""
@@ -69,11 +82,13 @@ class BatchBuffer:
         device: torch.device,
         upload: Callable[[npt.NDArray[np.int32], Tensor], None],
         spacings: Sequence[int] = (1,),
+        state_blocks: int = 0,
     ) -> None:
-        """`spacings` has the `KVCache.spacing` of each cache group."""
+        """`spacings` has the `KVCache.spacing` of each cache group. A recurrent state takes `state_blocks`."""
         self.limits = limits
-        self._upload, self._spacings = upload, spacings
+        self._upload, self._spacings, self._has_states = upload, spacings, bool(state_blocks)
         table_entries = len(spacings) * limits.sequences * -(-limits.context // limits.block_size)
+        table_entries += (2 * limits.sequences + limits.rows) * state_blocks
         sizes = [*self._field_sizes(*limits[:3]), table_entries]
         # Fields start on 16-byte boundaries, which the GPU kernels are specialised for.
         *self._offsets, total = accumulate((-(-size // 4) * 4 for size in sizes), initial=0)
@@ -92,10 +107,13 @@ class BatchBuffer:
             return batch
         sizes = [*self._field_sizes(*counts), len(self._host)]
         *fields, tables = [self._device[at : at + size] for at, size in zip(self._offsets, sizes, strict=True)]
+        states = None
+        if self._has_states:
+            fields, states = fields[:-3], StateTables._make(fields[-3:])
         first, *others = zip(fields[ROW_FIELDS::2], fields[ROW_FIELDS + 1 :: 2], strict=True)
         tokens, positions, *rest = fields[:ROW_FIELDS]
         batch = Batch._make(
-            [tokens, positions, first[0], *rest, first[1], tables, self.sampled, self.limits.context, others]
+            [tokens, positions, first[0], *rest, first[1], tables, self.sampled, self.limits.context, others, states]
         )
         if rows == sequences == logit_rows:  # decode steps repeat; mixed ones are too varied to keep
             self._views[counts] = batch
@@ -108,7 +126,7 @@ class BatchBuffer:
         adapter_slots: list[int] = []
         logit_rows: list[int] = []
         row_starts = [0]
-        for own, start, _, own_logit_rows, adapter_slot, _ in spans:
+        for own, start, _, own_logit_rows, adapter_slot, _, _ in spans:
             tokens += own
             positions += range(start, start + len(own))
             adapter_slots += [adapter_slot] * len(own)
@@ -126,7 +144,10 @@ class BatchBuffer:
         for group in range(len(self._spacings)):
             kv_slots, table_starts, used = self._write_tables(spans, group, used)
             fields += kv_slots, table_starts
-        fillers = (0, 0, NO_SLOT, 0, NO_SLOT, len(tokens), *(NO_SLOT, 0) * len(self._spacings))
+        if self._has_states:
+            state_fields, used = self._write_states(spans, used)
+            fields += state_fields
+        fillers = (0, 0, NO_SLOT, 0, NO_SLOT, len(tokens), *(NO_SLOT, 0) * len(self._spacings), *(NO_SLOT,) * 3)
         sizes = self._field_sizes(rows, sequences, logits)
         for offset, size, values, filler in zip(self._offsets, sizes, fields, fillers, strict=False):
             self._words[offset : offset + size] = array("i", values + [filler] * (size - len(values)))
@@ -139,7 +160,7 @@ class BatchBuffer:
         stride = size * spacing
         kv_slots: list[int] = []
         table_starts, tables = [], array("i")
-        for tokens, start, first_blocks, _, _, other_blocks in spans:
+        for tokens, start, first_blocks, _, _, other_blocks, _ in spans:
             blocks = other_blocks[group - 1] if group else first_blocks
             for position in range(start, start + len(tokens)):
                 kv_slots.append(blocks[position // size] * stride + position % size)
@@ -151,9 +172,30 @@ class BatchBuffer:
             self._host[offset:end] *= spacing
         return kv_slots, table_starts, end
 
+    def _write_states(self, spans: Sequence[Span], offset: int) -> tuple[list[list[int]], int]:
+        """Put the states' tables at `offset`. Returns the fields of `StateTables`, and where the tables end."""
+        tables, before = array("i"), offset - self._offsets[-1]
+
+        def place(table: "StateTable | None") -> int:
+            tables.extend(table or ())
+            return before + len(tables) - len(table) if table else NO_SLOT
+
+        sources, targets, copies = [], [], []
+        for span in spans:
+            assert span.state is not None
+            sources.append(place(span.state.source))
+            targets.append(sources[-1] if span.state.source is span.state.target else place(span.state.target))
+            own = [NO_SLOT] * len(span.tokens)
+            for position, table in span.state.copies:
+                own[position - span.start - 1] = place(table)
+            copies += own
+        self._words[offset : offset + len(tables)] = tables
+        return [sources, targets, copies], offset + len(tables)
+
     def _field_sizes(self, rows: int, sequences: int, logit_rows: int) -> list[int]:
         """The length of each field that comes before the block tables."""
-        return [rows, rows, rows, logit_rows, logit_rows, sequences + 1, *(rows, sequences) * len(self._spacings)]
+        groups, states = (rows, sequences) * len(self._spacings), (sequences, sequences, rows) * self._has_states
+        return [rows, rows, rows, logit_rows, logit_rows, sequences + 1, *groups, *states]
 
 
 def _leading(host: npt.NDArray[np.int32], device: Tensor, size: int) -> tuple[npt.NDArray[np.int32], Tensor]:

@@ -3,13 +3,13 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 from torch import Tensor
 
 from asyncllm.ops.batch import Batch
-from asyncllm.ops.operands import AdapterStack, KVCache, Matrix, MatrixStack, Router
+from asyncllm.ops.operands import AdapterStack, Convolution, DeltaRule, KVCache, Matrix, MatrixStack, Router, StatePool
 
 # One row's settings for `Ops.sample`, passed to it as eight int32s.
 SAMPLE_SETTINGS = np.dtype(
@@ -25,6 +25,10 @@ SAMPLE_SETTINGS = np.dtype(
 )
 NO_TOKEN = -1  # what `sample` gives for a row from which no token can be sampled
 MAX_EXPERTS = 1024  # in one layer
+MAX_TAPS = 8  # of a convolution
+MAX_KEY_SIZE = 256  # of a delta rule
+
+GateFunction = Literal["softplus", "sigmoid", "silu"]
 
 
 class Activation(NamedTuple):
@@ -134,8 +138,26 @@ class Kernels(ABC):
         """
 
     @abstractmethod
-    def softplus_gate(self, x: Tensor, gates: Tensor) -> None:
-        """`x *= softplus(gates)`. If there are fewer gates than columns, each serves a run of them."""
+    def short_conv(
+        self, batch: Batch, x: Tensor, convolution: Convolution, states: StatePool, offset: int, out: Tensor
+    ) -> None:
+        """Convolve the first columns of `x` along each sequence. Its state is the floats from `offset` on.
+
+        This op and the next follow `batch.states`. A row's result and state are the same bits wherever steps begin.
+        """
+
+    @abstractmethod
+    def gated_delta(
+        self, batch: Batch, qkv: Tensor, gates: Tensor, rule: DeltaRule, states: StatePool, offset: int, out: Tensor
+    ) -> None:
+        """Run the rule along each sequence. It may overwrite `qkv`, which holds query, key and value heads in turn.
+
+        The last columns of `gates` are each value head's b, and then each one's a.
+        """
+
+    @abstractmethod
+    def gate(self, x: Tensor, gates: Tensor, function: GateFunction, columns: range | None = None) -> None:
+        """`x *= function(gates[:, columns])`. If those are fewer than the columns of `x`, each serves a run of them."""
 
     @abstractmethod
     def activate(self, x: Tensor, out: Tensor, activation: Activation = SILU) -> None:
@@ -216,3 +238,11 @@ class Kernels(ABC):
     @abstractmethod
     def scatter_kv(self, kv: KVCache, blocks: Sequence[int], chunk: Tensor) -> None:
         """The reverse of `gather_kv`. A negative block is skipped."""
+
+    @abstractmethod
+    def gather_pages(self, states: StatePool, blocks: Sequence[int], pages: Tensor) -> None:
+        """Copy these blocks' pages to `pages`, which is in `host_pool` memory and is `[blocks, page_floats]`."""
+
+    @abstractmethod
+    def scatter_pages(self, states: StatePool, blocks: Sequence[int], pages: Tensor) -> None:
+        """The reverse of `gather_pages`."""

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from asyncllm.ops.formats.base import WeightFormat
+from asyncllm.ops.formats.base import PANEL, WeightFormat
 
 
 @dataclass(frozen=True, eq=False)
@@ -120,3 +120,51 @@ class KVCache(NamedTuple):
     layout: KVLayout
     blocks: int
     spacing: int = 1  # in a pool that it shares with other caches, the pool's block b is its block `b * spacing`
+
+
+class StatePool(NamedTuple):
+    """The KV pool's memory, as recurrent layers see it.
+
+    A sequence's state is one array of floats, in which each layer has a stretch. It is cut into pages, one to a block,
+    so float `i` is `data[table[i // page_floats], i % page_floats]`. A stretch may cross from one page to the next.
+    """
+
+    data: Tensor  # float32 [blocks, at least page_floats]
+    page_floats: int
+
+
+class Convolution(NamedTuple):
+    """A causal convolution of each channel with its own few taps. Its state is the last inputs, oldest first."""
+
+    weights: Tensor  # float32 [taps, channels], for the oldest input first
+    bias: Tensor | None  # float32 [channels]
+    # A row holds b, c and x, each with all channels, and gives c * conv(b * x). Otherwise it gives silu(conv(x)).
+    is_gated: bool
+
+    @staticmethod
+    def state_floats(taps: int, channels: int) -> int:
+        return (taps - 1) * channels
+
+
+class DeltaRule(NamedTuple):
+    """Gated DeltaNet's recurrence. Each value head has a matrix S of `[key_size, value_size]` as its state.
+
+    q and k are first divided by sqrt(their sum of squares + 1e-6), and q also by sqrt(key_size). Then, for each row:
+
+        S = exp(rate * softplus(a + time_bias)) * S
+        S = S + outer(k, sigmoid(b) * (v - k @ S))
+        out = q @ S
+
+    Consecutive value heads share a key head. The state is `[value_heads, panels, key_size, PANEL]`, where a panel has
+    neighbouring columns of S, and the last is padded with zeros.
+    """
+
+    key_heads: int
+    key_size: int
+    value_size: int
+    rates: Tensor  # float32 [value_heads], all negative
+    time_bias: Tensor  # float32 [value_heads]
+
+    @staticmethod
+    def state_floats(value_heads: int, key_size: int, value_size: int) -> int:
+        return value_heads * key_size * -(-value_size // PANEL) * PANEL

@@ -22,7 +22,7 @@ from asyncllm.ops.formats.int8 import Int8
 from asyncllm.ops.formats.packed import Packed
 from asyncllm.ops.formats.plain import PlainPanels
 from asyncllm.ops.host import Arena, allocate_huge, prefault, usable_cores
-from asyncllm.ops.operands import KVCache, KVLayout
+from asyncllm.ops.operands import KVCache, KVLayout, StatePool
 from asyncllm.ops.pool import DevicePool, Reservation
 from asyncllm.ops.program import Forward, Program, Scratch
 
@@ -72,6 +72,9 @@ class CpuOps(CpuKernels, Ops):
         """The kernels take a block's stride from the tensor, so every layout can have the same one."""
         data = Arena().take(self.dtype, blocks, *max(map(self._block_shape, layouts), key=math.prod))
         return [KVCache(data, layout, blocks) for layout in layouts]
+
+    def as_states(self, kv: KVCache, page_floats: int) -> StatePool:
+        return StatePool(kv.data.flatten(1).view(torch.float32), page_floats)
 
     def _block_shape(self, layout: KVLayout) -> tuple[int, ...]:
         self.prepare(layout, layout.kv_heads)

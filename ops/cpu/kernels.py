@@ -15,8 +15,17 @@ from asyncllm.ops.formats.encoding import BLOCK
 from asyncllm.ops.formats.packed import Packed
 from asyncllm.ops.formats.repack import plan_repacking
 from asyncllm.ops.formats.stored import QuantizedRows
-from asyncllm.ops.kernels import MAX_EXPERTS, SAMPLE_SETTINGS, SILU, Activation, Kernels
-from asyncllm.ops.operands import AdapterStack, KVCache, Matrix, MatrixStack, Router
+from asyncllm.ops.kernels import (
+    MAX_EXPERTS,
+    MAX_KEY_SIZE,
+    MAX_TAPS,
+    SAMPLE_SETTINGS,
+    SILU,
+    Activation,
+    GateFunction,
+    Kernels,
+)
+from asyncllm.ops.operands import AdapterStack, Convolution, DeltaRule, KVCache, Matrix, MatrixStack, Router, StatePool
 from asyncllm.ops.pool import DevicePool
 from asyncllm.ops.program import Scratch
 
@@ -125,10 +134,20 @@ class CpuKernels(Kernels):
         window = {"width": _width_with_room(x, rows, 0, columns), "columns": columns}
         self._call("scale_by_position", rows, positions=batch.positions, x=x, **window, scales=scales)
 
-    def softplus_gate(self, x: Tensor, gates: Tensor) -> None:
-        rows, count = gates.shape
-        width = x.shape[1] // count * count
-        self._call("softplus_gate", rows, x=_checked(x, rows, width), width=width, gates=gates, gate_count=count)
+    def gate(self, x: Tensor, gates: Tensor, function: GateFunction, columns: range | None = None) -> None:
+        rows, columns = len(gates), range(gates.shape[1]) if columns is None else columns
+        width = x.shape[1] // len(columns) * len(columns)
+        self._call(
+            "gate",
+            rows,
+            x=_checked(x, rows, width),
+            width=width,
+            gates=gates,
+            gates_width=_width_with_room(gates, rows, columns.start, len(columns)),
+            first_column=columns.start,
+            gate_count=len(columns),
+            function=function,
+        )
 
     def rotate(self, batch: Batch, x: Tensor, rope: Tensor, head_size: int) -> None:
         rows, width = len(batch.positions), x.shape[1] // head_size * head_size
@@ -197,6 +216,49 @@ class CpuKernels(Kernels):
                 out=_checked(out, rows, heads * (latent or key_size)),
                 scratch=scratch.take(1, floats),
                 scratch_floats=floats,
+            )
+
+    def short_conv(
+        self, batch: Batch, x: Tensor, convolution: Convolution, states: StatePool, offset: int, out: Tensor
+    ) -> None:
+        weights, bias, is_gated = convolution
+        rows, (taps, channels) = len(batch.positions), weights.shape
+        if not 0 < taps <= MAX_TAPS:
+            raise ValueError(f"a convolution has 1 to {MAX_TAPS} taps, not {taps}")
+        self._call(
+            "short_conv",
+            rows,
+            len(batch.table_starts),
+            x=x,
+            width=_width_with_room(x, rows, 0, (3 if is_gated else 1) * channels),
+            weights=weights,
+            bias=bias if bias is None else _checked(bias, channels),
+            taps=taps,
+            channels=channels,
+            gated=is_gated,
+            states=_states(batch, states, offset),
+            out=_checked(out, rows, channels),
+        )
+
+    def gated_delta(
+        self, batch: Batch, qkv: Tensor, gates: Tensor, rule: DeltaRule, states: StatePool, offset: int, out: Tensor
+    ) -> None:
+        rows, heads = len(batch.positions), len(rule.rates)
+        if not 0 < rule.key_size <= MAX_KEY_SIZE or heads % rule.key_heads:
+            raise ValueError(f"{heads} value heads can't share {rule.key_heads} key heads of {rule.key_size}")
+        with self._scratch() as scratch:
+            self._call(
+                "gated_delta",
+                rows,
+                len(batch.table_starts),
+                qkv=_checked(qkv, rows, 2 * rule.key_heads * rule.key_size + heads * rule.value_size),
+                gates=gates,
+                gates_width=_width_with_room(gates, rows, 0, 2 * heads),
+                value_heads=heads,
+                **rule._replace(time_bias=_checked(rule.time_bias, heads))._asdict(),
+                states=_states(batch, states, offset),
+                scratch=scratch.take(rows, 2 * heads),
+                out=_checked(out, rows, heads * rule.value_size),
             )
 
     def activate(self, x: Tensor, out: Tensor, activation: Activation = SILU) -> None:
@@ -327,6 +389,17 @@ class CpuKernels(Kernels):
     def scatter_kv(self, kv: KVCache, blocks: Sequence[int], chunk: Tensor) -> None:
         self._copy_kv(kv, blocks, chunk, to_chunk=False)
 
+    def gather_pages(self, states: StatePool, blocks: Sequence[int], pages: Tensor) -> None:
+        """With numpy, which lets go of the GIL and, unlike torch, starts no threads beside the model's."""
+        pool = states.data.numpy()
+        for block, page in zip(blocks, pages.numpy(), strict=True):
+            page[:] = pool[block, : states.page_floats]
+
+    def scatter_pages(self, states: StatePool, blocks: Sequence[int], pages: Tensor) -> None:
+        pool = states.data.numpy()
+        for block, page in zip(blocks, pages.numpy(), strict=True):
+            pool[block, : states.page_floats] = page
+
     def _copy_kv(self, kv: KVCache, blocks: Sequence[int], chunk: Tensor, to_chunk: bool) -> None:
         if outside := [block for block in blocks if block >= kv.blocks or (to_chunk and block < 0)]:
             raise IndexError(f"block {outside[0]} is outside a pool of {kv.blocks}")
@@ -392,6 +465,14 @@ def _cache(kv: KVCache) -> Field:
     layers, heads, head_size, block_size, _ = kv.layout
     shape = {"layers": layers, "heads": heads, "head_size": head_size, "block_size": block_size}
     return {"data": kv.data, **shape, "block_stride": kv.data.stride(0)}
+
+
+def _states(batch: Batch, states: StatePool, offset: int) -> Field:
+    if batch.states is None or offset < 0:
+        raise ValueError(f"the batch has no states, or none at offset {offset}")
+    pool: dict[str, Field] = {"data": states.data, "block_stride": states.data.stride(0), "offset": offset}
+    tables = {"row_starts": batch.row_starts, "block_tables": batch.block_tables, **batch.states._asdict()}
+    return {**pool, "page_floats": states.page_floats, **tables}
 
 
 def _cache_layer(kv: KVCache, layer: int) -> dict[str, Field]:

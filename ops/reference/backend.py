@@ -7,7 +7,7 @@ from asyncllm.ops.backend import Ops
 from asyncllm.ops.formats.plain import PlainRows
 from asyncllm.ops.operands import KVCache, KVLayout
 from asyncllm.ops.pool import DevicePool
-from asyncllm.ops.reference import experts, kv, lora, matrix, rowwise, sampling
+from asyncllm.ops.reference import experts, kv, lora, matrix, recurrent, rowwise, sampling
 
 
 class ReferenceOps(Ops):
@@ -25,7 +25,7 @@ class ReferenceOps(Ops):
     activate = staticmethod(rowwise.activate)
     add_scale = staticmethod(rowwise.add_scale)
     scale_by_position = staticmethod(rowwise.scale_by_position)
-    softplus_gate = staticmethod(rowwise.softplus_gate)
+    gate = staticmethod(rowwise.gate)
     gather_columns = staticmethod(rowwise.gather_columns)
     soft_cap = staticmethod(rowwise.soft_cap)
     keep_logit_rows = staticmethod(rowwise.keep_logit_rows)
@@ -35,6 +35,10 @@ class ReferenceOps(Ops):
     rotate = staticmethod(kv.rotate)
     gather_kv = staticmethod(kv.gather_kv)
     scatter_kv = staticmethod(kv.scatter_kv)
+    short_conv = staticmethod(recurrent.short_conv)
+    gated_delta = staticmethod(recurrent.gated_delta)
+    gather_pages = staticmethod(recurrent.gather_pages)
+    scatter_pages = staticmethod(recurrent.scatter_pages)
     route = staticmethod(experts.route)
     grouped_linear = staticmethod(experts.grouped_linear)
     add_choices = staticmethod(experts.add_choices)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from asyncllm.ops.batch import Batch
-from asyncllm.ops.kernels import SILU, Activation
+from asyncllm.ops.kernels import SILU, Activation, GateFunction
 
 
 def add_norm(
@@ -39,9 +39,10 @@ def scale_by_position(batch: Batch, x: Tensor, scales: Tensor, columns: int) -> 
     x[:, :columns] = x[:, :columns] * scales[batch.positions, None]
 
 
-def softplus_gate(x: Tensor, gates: Tensor) -> None:
+def gate(x: Tensor, gates: Tensor, function: GateFunction, columns: range | None = None) -> None:
+    gates = gates if columns is None else gates[:, columns.start : columns.stop]
     runs = x.unflatten(1, (gates.shape[1], -1))
-    runs.copy_(runs * torch.nn.functional.softplus(gates.float())[..., None])
+    runs.copy_(runs * getattr(torch.nn.functional, function)(gates.float())[..., None])
 
 
 def gather_columns(x: Tensor, columns: Tensor, out: Tensor, first_column: int = 0) -> None:

@@ -26,7 +26,7 @@ COMMON_OP_NAMES = (
 )
 OP_NAMES = (
     *COMMON_OP_NAMES,
-    *("attention", "latent_attention", "rotate", "scale_by_position", "softplus_gate", "add_scale", "gather_columns"),
+    *("attention", "latent_attention", "rotate", "scale_by_position", "gate", "add_scale", "gather_columns"),
     *("route", "grouped_linear", "add_choices", "choice_slots"),
 )
 QUANTIZED_OP_NAMES = ("embed", "linear")
@@ -144,10 +144,10 @@ class Trials:
         run = partial(self._ops.scale_by_position, self._batch, x, scales, self._shape.width)
         return Trial(run, lambda: [x], x.nbytes)
 
-    def softplus_gate(self) -> Trial:
+    def gate(self) -> Trial:
         x = self._activations(self._shape.width)
         gates = [self._activations(count) for count in (x.shape[1] // 64, x.shape[1])]
-        calls = [partial(self._ops.softplus_gate, x, own) for own in gates]
+        calls = [partial(self._ops.gate, x, own, "softplus") for own in gates]
         return Trial(partial(_run_all, calls), lambda: [x], 5 * x.nbytes)
 
     def add_scale(self) -> Trial:

@@ -175,8 +175,11 @@ class FormulaOps(Ops):
         for row, position in enumerate(batch.positions.tolist()):
             x[row, :columns] *= float(scales[position])
 
-    def softplus_gate(self, x, gates):
-        x[:] = x * gates.double().exp().log1p().repeat_interleave(x.shape[1] // gates.shape[1], 1)
+    def gate(self, x, gates, function, columns=None):
+        gates = (gates if columns is None else gates[:, columns]).double()
+        sigmoid = 1 / (1 + (-gates).exp())
+        factors = {"softplus": gates.exp().log1p(), "sigmoid": sigmoid, "silu": gates * sigmoid}[function]
+        x[:] = x * factors.repeat_interleave(x.shape[1] // gates.shape[1], 1)
 
     def gather_columns(self, x, columns, out, first_column=0):
         for place, column in enumerate(columns.tolist(), first_column):

@@ -101,7 +101,7 @@ class Attention:
         attended = fwd.buffer("attended", self.out.inputs)
         ops.attention(batch, qkv, kv, index, own.scale, own.window, attended, cap, self.sinks)
         if self.gate:
-            ops.softplus_gate(attended, fwd.linear(normed, self.gate, fwd.buffer("gates", self.gate.outputs)))
+            ops.gate(attended, fwd.linear(normed, self.gate, fwd.buffer("gates", self.gate.outputs)), "softplus")
         return attended
 
     def project(self, fwd: ForwardPass, mixed: Tensor) -> None:

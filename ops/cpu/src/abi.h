@@ -36,6 +36,8 @@ struct Encoding {
 
 enum class Scoring : int64_t { softmax, sigmoid };
 
+enum class GateFunction : int64_t { softplus, sigmoid, silu };
+
 // Which of a step's two row counts an op runs over: a row for each token, or only the rows that need logits.
 enum class RowCount : int64_t { all, logit };
 
@@ -53,6 +55,13 @@ struct Cache {
     void* data;
     int64_t layers, heads, head_size, block_size;
     int64_t block_stride;  // in elements. It is more than a block needs if other shapes of KV share the memory
+};
+
+// One layer's recurrent states in a step. See `StatePool` in ops/operands.py, and `StateTables` in ops/batch.py.
+struct States {
+    float* data;
+    int64_t block_stride, page_floats, offset;
+    const int32_t *row_starts, *sources, *targets, *copies, *block_tables;
 };
 
 // The A or the B matrix of each LoRA slot. A slot holds the panels of a plain Matrix of that adapter's own rank.
@@ -172,11 +181,12 @@ struct ScaleByPosition {
     const float* scales;
 };
 
-struct SoftplusGate {
+struct Gate {
     float* x;
     int64_t width;
     const float* gates;
-    int64_t gate_count;
+    int64_t gates_width, first_column, gate_count;
+    GateFunction function;
 };
 
 struct GatherColumns {
@@ -219,6 +229,26 @@ struct Attention {
     float* out;
     float* scratch;  // sized by asyncllm_attention_scratch
     int64_t scratch_floats;
+};
+
+// `Convolution` and `DeltaRule` in ops/operands.py say what these two compute.
+struct ShortConv {
+    const float* x;
+    int64_t width;
+    const float *weights, *bias;  // `bias` may be null
+    int64_t taps, channels, gated;
+    States states;
+    float* out;
+};
+
+struct GatedDelta {
+    float* qkv;
+    const float* gates;
+    int64_t gates_width, key_heads, value_heads, key_size, value_size;
+    const float *rates, *time_bias;
+    States states;
+    float* scratch;  // for each row: every head's strength, and then every head's decay
+    float* out;
 };
 
 struct Activate {
@@ -304,11 +334,13 @@ struct CopyKv {
     OP(HeadNorm, head_norm)                \
     OP(AddScale, add_scale)                \
     OP(ScaleByPosition, scale_by_position) \
-    OP(SoftplusGate, softplus_gate)        \
+    OP(Gate, gate)                         \
     OP(GatherColumns, gather_columns)      \
     OP(Rotate, rotate)                     \
     OP(RopeWriteKv, rope_write_kv)         \
     OP(Attention, attention)               \
+    OP(ShortConv, short_conv)              \
+    OP(GatedDelta, gated_delta)            \
     OP(Activate, activate)                 \
     OP(SoftCap, soft_cap)                  \
     OP(GatherRows, gather_rows)            \

@@ -4,6 +4,7 @@
 #include "formats.h"
 #include "grouped_linear.h"
 #include "lora.h"
+#include "recurrent.h"
 #include "rowwise.h"
 #include "sampling.h"
 

@@ -91,15 +91,30 @@ ALWAYS_INLINE Vec softplus(Vec x) {
     return fma(series, ratio, max(broadcast(0), x));
 }
 
+ALWAYS_INLINE Vec sigmoid(Vec x) {
+    return broadcast(1) / (broadcast(1) + exp2(min(broadcast(128), x * broadcast(-kLog2E))));
+}
+
+ALWAYS_INLINE Vec apply(GateFunction function, Vec x) {
+    if (function == GateFunction::softplus) return softplus(x);
+    return function == GateFunction::silu ? x * sigmoid(x) : sigmoid(x);
+}
+
 template <class>
-void softplus_gate(const SoftplusGate& op, const Step& step) {
+void gate(const Gate& op, const Step& step) {
     for_rows(step, op.width, [&](int64_t row) {
         const int64_t count = op.gate_count, run = op.width / count;
-        float *x = op.x + row * op.width, gates[kLanes];
+        const float* own = op.gates + row * op.gates_width + op.first_column;
+        float *x = op.x + row * op.width, factors[kLanes];
         for (int64_t first = 0; first < count; first += kLanes) {
-            store(gates, softplus(load(op.gates + row * count + first, count - first)));
-            for (int64_t gate = 0; gate < std::min(kLanes, count - first); ++gate)
-                for (int64_t i = 0; i < run; ++i) *x++ *= gates[gate];
+            const Vec factor = apply(op.function, load(own + first, count - first));
+            if (run == 1) {
+                store(x + first, count - first, load(x + first, count - first) * factor);
+                continue;
+            }
+            store(factors, factor);
+            for (int64_t gate = first; gate < std::min(first + kLanes, count); ++gate)
+                for (int64_t i = 0; i < run; ++i) x[gate * run + i] *= factors[gate - first];
         }
     });
 }
