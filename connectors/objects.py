@@ -11,13 +11,14 @@ from typing import NamedTuple, Protocol, Self, runtime_checkable
 
 from asyncllm.connectors import chunk
 from asyncllm.connectors.store import ChunkSpec, Opener, Store, StoreError
-from asyncllm.kvcache.groups.parts import Part
+from asyncllm.kvcache.groups.parts import Content
 
 
 class Kind(StrEnum):
     CHUNK = "chunk"
     TAIL = "tail"  # some of the blocks behind a prompt's or an answer's last whole chunk
     WINDOW = "window"  # the window layers' share of a chunk or tail, whose tokens another object has too
+    SNAPSHOT = "snapshot"  # a piece of a recurrent state, as large as a chunk or a tail
 
 
 class Label(NamedTuple):
@@ -37,10 +38,10 @@ class ObjectKey(bytes):
     tokens: int
     size: int  # of the stored value, in bytes
     label: Label | None
-    part: Part | None  # the layers that it has; None for all
+    part: Content | None  # what it holds; None for the KV of all layers
 
     def __new__(
-        cls, digest: bytes, kind: Kind, tokens: int, size: int, label: Label | None, part: Part | None = None
+        cls, digest: bytes, kind: Kind, tokens: int, size: int, label: Label | None, part: Content | None = None
     ) -> Self:
         key = super().__new__(cls, digest)
         key.kind, key.tokens, key.size, key.label, key.part = kind, tokens, size, label, part
@@ -143,10 +144,10 @@ class StoreSource(NamedTuple):
 class ObjectKeys(Protocol):
     """The keys of one list of tokens, which may grow."""
 
-    def of(self, span: range, part: Part | None = None) -> ObjectKey:
+    def of(self, span: range, part: Content | None = None) -> ObjectKey:
         """The key of the chunk or tail at these positions. It stands for every token up to the span's end.
 
-        By default the object has all layers.
+        By default the object has all layers' KV. A `Piece` is of the snapshot at the span's end.
         """
 
 

@@ -89,6 +89,13 @@ class BlockPool:
                 del self._holders[block]
                 self._cache_or_free(block)
 
+    def evict(self, digests: Iterable[bytes]) -> None:
+        """Free the blocks of these digests now, except those that are held."""
+        for digest in digests:
+            if (block := self._index.get(digest, -1)) in self._cached:
+                del self._cached[block], self._digests[block], self._index[digest]
+                self._free.append(block)
+
     def clear_cache(self) -> None:
         self._free.extend(self._cached)
         self._cached.clear()

@@ -25,6 +25,11 @@ def part_digest(digest: bytes, layers: Sequence[int]) -> bytes:
     return sha256(struct.pack(f"<c32s{len(layers)}I", b"p", digest, *layers)).digest()
 
 
+def piece_digest(digest: bytes, index: int, tokens: int) -> bytes:
+    """Names a piece of the snapshot behind the prefix that has this digest. `tokens` stands for the piece's size."""
+    return sha256(struct.pack("<c32s2I", b"s", digest, index, tokens)).digest()
+
+
 class DigestChain:
     """The digests of a growing list of tokens, one for each full `span` of them.
 
@@ -48,6 +53,11 @@ class DigestChain:
                 raise IndexError(f"span {index} is not full yet")
             digests.append(sha256(self._pack(digests[-1], *self._tokens[end - self._span : end])).digest())
         return digests[index + 1]
+
+    def prefix(self, length: int) -> bytes:
+        """The digest of that many tokens, which need not end a span."""
+        spans, rest = divmod(length, self._span)
+        return self.tail(range(length - rest, length)) if rest else self[spans - 1]
 
     def tail(self, span: range) -> bytes:
         """The digest of a part of one span. It covers every token up to the part's end, and where the part starts."""

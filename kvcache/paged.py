@@ -5,12 +5,13 @@ from itertools import accumulate
 from typing import NamedTuple, Self
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
-from asyncllm.kvcache.groups.layout import PoolLayout
-from asyncllm.kvcache.groups.parts import Part
+from asyncllm.kvcache.groups.layout import FLOAT_BYTES, PoolLayout
+from asyncllm.kvcache.groups.parts import Content, Piece
 from asyncllm.ops.backend import Ops
-from asyncllm.ops.operands import KVCache
+from asyncllm.ops.operands import KVCache, StatePool
 from asyncllm.ops.pool import Allocation
 
 
@@ -37,6 +38,13 @@ class LayerKV(NamedTuple):
     place: int  # its index among that cache's layers
 
 
+class LayerState(NamedTuple):
+    """Where one layer's recurrent state is."""
+
+    pool: StatePool
+    offset: int  # among the floats of a sequence's state
+
+
 class PagedKV:
     """`gather` and `scatter` are synchronous. They may run on any thread, beside a step that writes other blocks."""
 
@@ -45,10 +53,14 @@ class PagedKV:
         self.layout = layout
         self.num_blocks = num_blocks
         # One for each group. They are views of the same memory, so a block is in use in at most one of them.
-        self.caches = ops.new_shared_kv([group.layout for group in layout.groups], num_blocks)
+        layouts = [group.layout for group in layout.groups]
+        is_shared = len(layouts) > 1 or layout.state_blocks
+        self.caches = ops.new_shared_kv(layouts, num_blocks) if is_shared else [ops.new_kv(layouts[0], num_blocks)]
 
-    def by_layer(self) -> dict[int, LayerKV]:
-        return {layer: LayerKV(group, self.caches[group], at) for layer, (group, at) in self.layout.places.items()}
+    def by_layer(self) -> dict[int, LayerKV | LayerState]:
+        places, offsets = self.layout.places.items(), self.layout.state_offsets.items()
+        with_kv = {layer: LayerKV(group, self.caches[group], at) for layer, (group, at) in places}
+        return {**with_kv, **{layer: LayerState(self._states, offset) for layer, offset in offsets}}
 
     def close(self) -> None:
         """Let go of the pool's memory, though others may still refer to this object."""
@@ -75,21 +87,27 @@ class PagedKV:
             buffer.allocation.memory.numpy().fill(0)
             buffer.release()
 
-    def gather(self, blocks: Sequence[int], buffer: ChunkBuffer, part: Part | None = None) -> None:
-        """Copy `blocks` to the start of `buffer`, as `Part` describes. By default the part is the whole model.
+    def gather(self, blocks: Sequence[int], buffer: ChunkBuffer, part: Content | None = None) -> None:
+        """Copy `blocks` to the start of `buffer`, as `Part` or `Piece` describes. The default is all layers' KV.
 
         `blocks` has as many for each of the part's groups, group after group.
         """
         self._copy(blocks, buffer, part or self.layout.whole, to_buffer=True)
 
-    def scatter(self, blocks: Sequence[int], buffer: ChunkBuffer, part: Part | None = None) -> None:
+    def scatter(self, blocks: Sequence[int], buffer: ChunkBuffer, part: Content | None = None) -> None:
         """The reverse of `gather`. A negative block is skipped: the prefix cache or a step supplies that one."""
         self._copy(blocks, buffer, part or self.layout.whole, to_buffer=False)
 
-    def _copy(self, blocks: Sequence[int], buffer: ChunkBuffer, part: Part, to_buffer: bool) -> None:
+    @property
+    def _states(self) -> StatePool:
+        return self._ops.as_states(self.caches[0], self.layout.page_floats)
+
+    def _copy(self, blocks: Sequence[int], buffer: ChunkBuffer, part: Content, to_buffer: bool) -> None:
         """The ops copy one group, to a chunk of just its layers. So an object with several goes through a stage."""
         if max(blocks) >= self.num_blocks:
             raise IndexError(f"block {max(blocks)} is outside a pool of {self.num_blocks}")
+        if isinstance(part, Piece):
+            return self._copy_piece(blocks, buffer, part, to_buffer)
         if len(part.groups) == 1:
             return self._copy_group(part.groups[0], blocks, buffer, to_buffer)
         count = len(blocks) // len(part.groups)
@@ -113,6 +131,17 @@ class PagedKV:
                     self._copy_group(group, own, stage, to_buffer)
         finally:
             stage.release()
+
+    def _copy_piece(self, blocks: Sequence[int], buffer: ChunkBuffer, piece: Piece, to_buffer: bool) -> None:
+        layout = self.layout
+        pages = buffer.allocation.view(torch.float32, len(piece.pages), layout.page_floats)
+        if to_buffer:
+            self._ops.gather_pages(self._states, blocks, pages)
+            # Behind the state's end lies whatever the block or the buffer held before, which may be another tenant's.
+            used = FLOAT_BYTES * (layout.state_floats - piece.pages.start * layout.page_floats)
+            np.frombuffer(buffer.view, np.uint8)[used : piece.tokens * layout.token_bytes] = 0
+        elif min(blocks) >= 0:
+            self._ops.scatter_pages(self._states, blocks, pages)
 
     def _copy_group(self, group: int, blocks: Sequence[int], buffer: ChunkBuffer, to_buffer: bool) -> None:
         cache, copy = self.caches[group], self._ops.gather_kv if to_buffer else self._ops.scatter_kv

@@ -18,7 +18,7 @@ class SpanGrid:
     def __init__(self, chunk_size: int, block_size: int) -> None:
         self.chunk_size, self.block_size = chunk_size, block_size
         doublings = (chunk_size // block_size - 1).bit_length()
-        self._tail_sizes = [block_size << power for power in reversed(range(doublings))]  # the longest first
+        self.tail_sizes = [block_size << power for power in reversed(range(doublings))]  # the longest first
 
     def chunk_start(self, position: int) -> int:
         return position - position % self.chunk_size
@@ -37,7 +37,7 @@ class SpanGrid:
         stop = min(stop, first + self.chunk_size)
         return [
             range(at, at + size)
-            for size in self._tail_sizes
+            for size in self.tail_sizes
             for at in range(start - (start - first) % size, stop - size + 1, size)
         ]
 
@@ -47,7 +47,7 @@ class SpanGrid:
         for span in (*outermost(held), range(stop, stop)):
             while start < span.start:
                 offset, room = start % self.chunk_size, span.start - start
-                size = next(size for size in self._tail_sizes if size <= room and offset % size == 0)
+                size = next(size for size in self.tail_sizes if size <= room and offset % size == 0)
                 tails.append(range(start, start := start + size))
             start = max(start, span.stop)
         return tails
@@ -60,3 +60,11 @@ def outermost(spans: Iterable[range]) -> list[range]:
         if not kept or span.start >= kept[-1].stop:
             kept.append(span)
     return kept
+
+
+def runs(spans: Iterable[range]) -> list[range]:
+    """The stretches that the spans cover without a gap, in order."""
+    joined: list[range] = []
+    for span in outermost(spans):
+        joined.append(range(joined.pop().start, span.stop) if joined and joined[-1].stop == span.start else span)
+    return joined

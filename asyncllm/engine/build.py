@@ -1,6 +1,7 @@
 """Makes an engine's parts and connects them. Only this file sees all of `AsyncEngineArgs`."""
 
 import logging
+import math
 import os
 from contextlib import ExitStack
 from functools import partial
@@ -42,7 +43,10 @@ from asyncllm.engine.tuning import Tuning
 from asyncllm.kvcache.blocks import BlockPool
 from asyncllm.kvcache.groups.layout import PoolLayout
 from asyncllm.kvcache.groups.manager import CacheManager
+from asyncllm.kvcache.groups.recurrent.manager import HybridManager
+from asyncllm.kvcache.groups.recurrent.policy import SnapshotPolicy
 from asyncllm.kvcache.paged import PagedKV
+from asyncllm.kvcache.spans import SpanGrid
 from asyncllm.lora.registry import AdapterRegistry
 from asyncllm.lora.stacks import AdapterStacks
 from asyncllm.lora.targets import Targets
@@ -120,7 +124,7 @@ def build_engine(args: AsyncEngineArgs, tuning: Tuning) -> Engine:
     # The core is made of parts that need the loop, so the loop must come first. Its lambdas find `core` later.
     loop = EngineLoop(lambda: core.turn(), lambda: core.fail_all(), tuning.backstop_seconds)
     blocks, layout = BlockPool(worker.kv.num_blocks), worker.kv.layout
-    cache = CacheManager(blocks, layout.retentions(args.kv_chunk_size if args.kv_stores else 0))
+    cache = _build_cache(args, blocks, layout, eos_token_ids)
     kv_tokens = cache.longest_sequence(limits.context)
     _log_windows(layout, min(kv_tokens, limits.context))
     cost_model = StepCostModel(worker.cost, worker.profile)
@@ -193,6 +197,20 @@ def _check_sharing(args: AsyncEngineArgs, layout: PoolLayout) -> None:
         )
 
 
+def _build_cache(args: AsyncEngineArgs, blocks: BlockPool, layout: PoolLayout, end_tokens: list[int]) -> CacheManager:
+    retentions = layout.retentions(args.kv_chunk_size if args.kv_stores else 0)
+    if not layout.state_blocks:
+        return CacheManager(blocks, retentions)
+    # Without a store, the chunk size need not be a multiple of the block size.
+    grid = SpanGrid(math.lcm(args.kv_chunk_size, layout.block_size), layout.block_size)
+    policy = SnapshotPolicy(grid, layout.state_blocks, end_tokens)
+    logger.info(
+        "A running sequence's recurrent state takes %.1f MiB of the pool, like %d tokens, and so does each snapshot",
+        *(layout.state_blocks * layout.block_bytes / 2**20, layout.state_blocks * layout.block_size),
+    )
+    return HybridManager(blocks, retentions, layout.state_blocks, policy)
+
+
 def _log_windows(layout: PoolLayout, longest: int) -> None:
     if layers := sum(len(group.layers) for group in layout.groups if group.window):
         logger.info(
@@ -253,6 +271,7 @@ def _build_worker(
         adapter_bytes=stacks.nbytes if stacks else 0,
     )
     whole_blocks = memory.count_blocks(pool, ops, layout, before_loading, peak)
+    memory.check_state_fits(layout, whole_blocks)
     kv = PagedKV(ops, layout, whole_blocks * len(layout.groups))
     seconds = tuning.profile_seconds if args.profile else None
     executor = ThreadExecutor(ops, partial(Runner, model, stacks, kv, limits, masks=masks, profile_seconds=seconds))

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from asyncllm.kvcache.paged import LayerKV
+from asyncllm.kvcache.paged import LayerKV, LayerState
 from asyncllm.models.config import ModelConfig
 from asyncllm.models.layers.forward_pass import Adapters, ForwardPass
 from asyncllm.models.layers.norm import load_norm
@@ -61,7 +61,7 @@ class Decoder:
         self,
         batch: Batch,
         scratch: Scratch,
-        kv: Mapping[int, LayerKV],
+        kv: Mapping[int, LayerKV | LayerState],
         states: Tensor,
         logits: Tensor,
         adapters: Adapters | None = None,

@@ -9,6 +9,7 @@ from asyncllm.ops.backend import Ops
 from asyncllm.ops.batch import StepLimits
 from asyncllm.ops.formats.base import WeightFormat
 from asyncllm.ops.host import Memory
+from asyncllm.ops.state_plan import StatePlan
 from asyncllm.types.errors import StartupError
 from asyncllm.worker.executor import ThreadExecutor
 from asyncllm.worker.messages import SequenceInput
@@ -57,7 +58,7 @@ def count_blocks(
     """
     block_bytes = layout.padded_token_bytes * layout.block_size
     if asked := (settings.blocks or 0) * block_bytes or settings.nbytes:
-        if asked < block_bytes:
+        if asked < block_bytes and not layout.state_blocks:
             raise StartupError(f"kv_cache_memory_bytes is {asked}, and one block needs {block_bytes}")
         if asked > (left := ops.memory().available):
             raise StartupError(
@@ -86,18 +87,28 @@ def count_blocks(
     return blocks
 
 
+def check_state_fits(layout: PoolLayout, blocks: int) -> None:
+    if blocks <= layout.state_blocks:
+        raise StartupError(
+            f"the KV pool has {blocks} blocks ({blocks * layout.block_bytes} bytes), but one sequence's recurrent "
+            f"state takes {layout.state_blocks} ({layout.state_blocks * layout.block_bytes} bytes), and its KV one "
+            f"more for each {layout.block_size} tokens: raise --kv-cache-memory-bytes, --num-gpu-blocks-override or "
+            "--gpu-memory-utilization"
+        )
+
+
 def memory_after_largest_step(executor: ThreadExecutor, ops: Ops, limits: StepLimits) -> Memory:
     """Every row writes to block 0, so a pool of one block is enough. The executor is stopped afterwards."""
     try:
         length = min(limits.rows, limits.context)
         blocks = array("i", [0] * -(-length // limits.block_size))
-        others = [blocks] * (len(executor.runner.kv.caches) - 1)
+        layout = executor.runner.kv.layout
+        others, state = [blocks] * (len(layout.groups) - 1), StatePlan(None, array("i", [0] * layout.state_blocks))
         inputs: list[SequenceInput] = []
         for index in range(min(limits.rows // length, limits.sequences)):
             targets = [0] * min(length, limits.logit_rows - sum(one.logit_rows for one in inputs))
-            inputs.append(
-                SequenceInput(index, [0] * length, 0, blocks, None, targets, prompt_top=1, other_blocks=others)
-            )
+            prompt = SequenceInput(index, [0] * length, 0, blocks, None, targets, prompt_top=1)
+            inputs.append(prompt._replace(other_blocks=others, state=state))
         executor.submit(inputs).result()
         return ops.memory(release_cached=False)
     finally:

@@ -4,6 +4,7 @@ from array import array
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple, Self
 
+from asyncllm.ops.state_plan import StatePlan
 from asyncllm.types.errors import EngineGenerateError
 from asyncllm.types.sampling_params import SamplingParams
 
@@ -62,6 +63,7 @@ class SequenceInput(NamedTuple):
     adapter_slot: int | None = None
     drafted: int = 0  # how many of the last tokens are guesses. Their rows sample too, as does the row before them
     other_blocks: "Sequence[array[int]]" = ()  # the tables of the cache groups after the first
+    state: StatePlan | None = None  # in a model with recurrent layers
 
     @property
     def logit_rows(self) -> int:

@@ -42,7 +42,7 @@ class Runner:
             ops.upload(values, out)
             before_kernels()
 
-        buffer = BatchBuffer(limits, ops.device, upload, [cache.spacing for cache in kv.caches])
+        buffer = BatchBuffer(limits, ops.device, upload, [cache.spacing for cache in kv.caches], kv.layout.state_blocks)
         logits = torch.empty(limits.logit_rows, model.config.vocab_size, dtype=torch.float32, device=ops.device)
         self._states = logits.new_empty(limits.logit_rows, model.config.hidden_size, dtype=ops.activation_dtype)
         forward = partial(model.forward, kv=kv.by_layer(), states=self._states, logits=logits)
@@ -87,7 +87,7 @@ class Runner:
             if tokens[0] == PENDING_TOKEN:
                 tokens = [~self._sampled_rows[one.sequence_id], *tokens[1:]]
             slot = NO_SLOT if one.adapter_slot is None else one.adapter_slot
-            spans.append(Span(tokens, one.start, one.blocks, one.logit_rows, slot, one.other_blocks))
+            spans.append(Span(tokens, one.start, one.blocks, one.logit_rows, slot, one.other_blocks, one.state))
             row += spans[-1].logit_rows
             if one.sample:
                 sampled_rows[one.sequence_id] = row - 1

@@ -7,35 +7,38 @@ from asyncllm.connectors.objects import Kind, Label, ObjectKey, ObjectKeys, Stor
 from asyncllm.connectors.registry import parse_url
 from asyncllm.connectors.secret import Secret, tenant_of, tenants_of
 from asyncllm.connectors.store import ChunkSpec
-from asyncllm.kvcache.groups.parts import Part
-from asyncllm.kvcache.identity import DigestChain, part_digest, root_digest, scoped_salt
+from asyncllm.kvcache.groups.parts import Content, Part, Piece
+from asyncllm.kvcache.identity import DigestChain, part_digest, piece_digest, root_digest, scoped_salt
 
 
 class SealedKeys:
     def __init__(self, spec: ChunkSpec, digests: DigestChain, label: Label, name: Callable[[bytes], bytes]) -> None:
         """`name` turns a digest into the key that a store sees."""
         self._spec, self._digests, self._label, self._name = spec, digests, label, name
-        self._made: dict[tuple[range, Part | None], ObjectKey] = {}
+        self._made: dict[tuple[range, Content | None], ObjectKey] = {}
 
-    def of(self, span: range, part: Part | None = None) -> ObjectKey:
+    def of(self, span: range, part: Content | None = None) -> ObjectKey:
         name = span, None if part is None or part.is_whole else part
         if name not in self._made:
             self._made[name] = self._make(*name)
         return self._made[name]
 
-    def _make(self, span: range, part: Part | None) -> ObjectKey:
-        if (tokens := len(span)) == self._spec.shape[2]:
+    def _make(self, span: range, part: Content | None) -> ObjectKey:
+        if isinstance(part, Piece):
+            kind, tokens = Kind.SNAPSHOT, part.tokens
+            digest = piece_digest(self._digests.prefix(span.stop), part.index, tokens)
+        elif (tokens := len(span)) == self._spec.shape[2]:
             kind, digest = Kind.CHUNK, self._digests[span.start // tokens]
         else:
             kind, digest = Kind.TAIL, self._digests.tail(span)
-        if part:
+        if isinstance(part, Part):
             kind, digest = kind if 0 in part.groups else Kind.WINDOW, part_digest(digest, part.layers)
         size = chunk.stored_size(_object_spec(self._spec, tokens, part))
         return ObjectKey(self._name(digest), kind, tokens, size, self._label, part)
 
 
-def _object_spec(spec: ChunkSpec, tokens: int, part: Part | None) -> ChunkSpec:
-    return spec._replace(shape=part.chunk_shape(tokens)) if part else chunk.with_tokens(spec, tokens)
+def _object_spec(spec: ChunkSpec, tokens: int, part: Content | None) -> ChunkSpec:
+    return spec._replace(shape=part.chunk_shape(tokens)) if isinstance(part, Part) else chunk.with_tokens(spec, tokens)
 
 
 class SealedFormat:

@@ -22,7 +22,7 @@ import xxhash
 
 from asyncllm.connectors.objects import ObjectKey, ObjectKeys
 from asyncllm.connectors.stores.lmcache_tcp.wire import MAX_KEY_SIZE, format_key
-from asyncllm.kvcache.groups.parts import Part
+from asyncllm.kvcache.groups.parts import Content
 
 HASHING_SCHEMES = {"lm", "redis", "rediss"}  # With these, the client hashes the tokens.
 SHARING_SCHEMES = HASHING_SCHEMES | {"lmcache"}
@@ -123,7 +123,7 @@ class SharedKeys:
         self._hasher, self._own, self._tokens, self._salt = hasher, own, tokens, salt
         self._chunks: list[SharedKey] = []
 
-    def of(self, span: range, part: Part | None = None) -> ObjectKey:
+    def of(self, span: range, part: Content | None = None) -> ObjectKey:
         chunks, size = self._chunks, self._hasher.chunk_size
         if len(span) < size or (part and not part.is_whole):
             return self._own.of(span, part)

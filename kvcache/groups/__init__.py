@@ -8,4 +8,5 @@ group, and a block then holds 16 tokens of every layer.
 - `retention.py`: which of a sequence's blocks a group still needs.
 - `tables.py`: one sequence's blocks.
 - `manager.py`: the longest prefix that every group can resume, and whether a sequence fits.
+- `recurrent/`: the same for layers that keep a state in place of KV.
 """

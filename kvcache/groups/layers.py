@@ -15,3 +15,12 @@ class SharedCache(NamedTuple):
     """The mixer writes nothing. It reads an earlier layer's KV, and no further back than that layer's window."""
 
     layer: int
+
+
+class RecurrentCache(NamedTuple):
+    """No KV, but one state for each sequence, which sums up all of its tokens so far."""
+
+    floats: int
+
+
+Cache = LayerCache | SharedCache | RecurrentCache

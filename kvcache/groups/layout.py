@@ -2,19 +2,23 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
 import torch
 
-from asyncllm.kvcache.groups.layers import LayerCache, SharedCache
-from asyncllm.kvcache.groups.parts import Part
+from asyncllm.kvcache.groups.layers import Cache, LayerCache, RecurrentCache, SharedCache
+from asyncllm.kvcache.groups.parts import Part, Piece
 from asyncllm.kvcache.groups.retention import Retention
+from asyncllm.kvcache.spans import SpanGrid
+from asyncllm.ops.errors import UnsupportedError
 from asyncllm.ops.operands import KVLayout
 
 # A block's size is chosen to take the least memory for a sequence of this length...
 USUAL_TOKENS = 8192
 # ...where each group counts as this share more, since every step has to fill in a block table for it.
 GROUP_COST = 0.005
+FLOAT_BYTES = 4  # a recurrent state is float32, whatever the KV is
 
 
 class CacheGroup(NamedTuple):
@@ -29,10 +33,12 @@ class PoolLayout:
     Gemma 3 with 34 layers has a group of its 5 full layers, and 6 groups of up to 5 of its 29 window layers.
     """
 
-    def __init__(self, caches: Sequence[LayerCache | SharedCache], block_size: int, dtype: torch.dtype) -> None:
+    def __init__(self, caches: Sequence[Cache], block_size: int, dtype: torch.dtype) -> None:
         """`caches` has an entry for each of the model's layers."""
         self.block_size, self.dtype = block_size, dtype
         self._own = {layer: cache for layer, cache in enumerate(caches) if isinstance(cache, LayerCache)}
+        if not self._own:
+            raise UnsupportedError("a model needs at least one attention layer")
         kinds = defaultdict[LayerCache, list[int]](list)
         for layer, cache in sorted(self._own.items(), key=lambda entry: entry[1].window):
             kinds[cache].append(layer)
@@ -57,6 +63,15 @@ class PoolLayout:
         by_window = ([index for index, group in enumerate(self.groups) if group.window == one] for one in windows)
         self.parts = [self.whole] if len(windows) == 1 else [*map(self._part, by_window)]
 
+        # The recurrent layers' states lie end to end, in as many blocks as that takes.
+        floats = {layer: cache.floats for layer, cache in enumerate(caches) if isinstance(cache, RecurrentCache)}
+        *offsets, self.state_floats = accumulate(floats.values(), initial=0)
+        self.state_offsets = dict(zip(floats, offsets, strict=True))
+        self.page_floats = self.block_bytes // FLOAT_BYTES
+        self.state_blocks = -(-self.state_floats // self.page_floats)
+        if floats and (len(self.groups) > 1 or self.groups[0].window):
+            raise UnsupportedError("beside recurrent layers, all attention layers must be alike and have no window")
+
     @property
     def block_bytes(self) -> int:
         return max(group.layout.token_bytes for group in self.groups) * self.block_size
@@ -78,12 +93,22 @@ class PoolLayout:
     @property
     def is_uniform(self) -> bool:
         """Whether each layer has KV of its own, and all of one shape."""
-        return len(self.shapes) == 1 and len(self._own) == len(self.places)
+        return len(self.shapes) == 1 and len(self._own) == len(self.places) and not self.state_blocks
 
     def retentions(self, chunk_size: int = 0) -> list[Retention]:
         """Each group's. `chunk_size` is 0 without a store."""
         run_blocks = max(chunk_size // self.block_size, 1)
         return [Retention(self.block_size, group.window, run_blocks) for group in self.groups]
+
+    def pieces(self, grid: SpanGrid, keeps_tails: bool) -> list[Piece]:
+        """Those of a snapshot. All are as large as a chunk, except that the last may be as small as a tail."""
+        sizes = [grid.chunk_size, *(grid.tail_sizes if keeps_tails else ())]
+        pages, most = range(self.state_blocks), grid.chunk_size // self.block_size
+        runs = (pages[first : first + most] for first in pages[::most])
+        return [
+            Piece(index, run, min(size for size in sizes if size >= len(run) * self.block_size))
+            for index, run in enumerate(runs)
+        ]
 
     def _part(self, groups: Iterable[int]) -> Part:
         groups = tuple(groups)

@@ -2,14 +2,25 @@
 
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from asyncllm.kvcache.blocks import BlockPool
 from asyncllm.kvcache.groups.retention import Retention
 from asyncllm.kvcache.groups.tables import BlockTables, group_digest
+from asyncllm.kvcache.identity import DigestChain
 
 # A prompt often comes back with up to this many of its last tokens changed: the same document with another question.
 QUESTION_TOKENS = 256
+
+
+class Text(Protocol):
+    """What the cache needs to know of a sequence."""
+
+    tokens: list[int]
+    prompt_length: int
+    digests: DigestChain
+    cache_salt: str | None
+    cacheable: bool
 
 
 class Hit(NamedTuple):
@@ -17,10 +28,13 @@ class Hit(NamedTuple):
 
     blocks: int  # its length
     shared: list[list[int]]  # each group's blocks that are needed to resume there
-    matched: int  # how many blocks the groups that keep every token have, which is more if a window is gone
+    matched: int  # how many blocks the groups that keep every token have, which may be more than its length
 
 
 class CacheManager:
+    has_states = False
+    least_gain = 1  # a hit is worth waiting for if it is at least this many blocks longer
+
     def __init__(self, pool: BlockPool, retentions: Sequence[Retention]) -> None:
         """`retentions` has an entry for each group."""
         self.pool, self.retentions = pool, retentions
@@ -48,14 +62,14 @@ class CacheManager:
                 found[group] = self._find(group, digest, range(self._first_block(group, blocks), blocks))
         return Hit(blocks, [found[group][:blocks] for group in range(len(found))], matched)
 
-    def admit(self, hit: Hit, length: int, rows: int, promised: int) -> BlockTables | None:
-        """Blocks for a prompt of `length` tokens, or None if it has to wait.
+    def admit(self, hit: Hit, text: Text, rows: int, promised: int) -> BlockTables | None:
+        """Blocks for the tokens that a sequence has so far, or None if it has to wait.
 
         A group that keeps every token takes the whole prompt's blocks now. One with a window takes them step by step,
         but only a prompt that finds room for steps of `rows` gets in, beside what is `promised` to those before it.
         A pool that is too small for such steps must be empty, and the steps are then shorter.
         """
-        shared = [block for own in hit.shared for block in own]
+        length, shared = len(text.tokens), [block for own in hit.shared for block in own]
         new = -(-length // self._block_size) - hit.blocks
         firsts = [self._first_block(group, hit.blocks) for group in range(len(self.retentions))]
         taken = new * len(self._full)

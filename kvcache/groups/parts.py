@@ -1,4 +1,4 @@
-"""The layers whose KV a stored object holds."""
+"""What a stored object holds: the KV of some layers, or a piece of a snapshot."""
 
 from dataclasses import dataclass
 
@@ -21,3 +21,25 @@ class Part:
         if len(set(self.widths)) == 1:
             return (2, len(self.layers), tokens, self.widths[0])
         return (2, 1, tokens, sum(self.widths))
+
+
+@dataclass(frozen=True)
+class Piece:
+    """A snapshot may be many times larger than a chunk, so it is stored in pieces of the sizes of chunks and tails.
+
+    That way every store takes it, and its pieces load side by side through the buffers that chunks use. The payload is
+    the state's floats from the piece's first page on, and zeros behind the state's end.
+    """
+
+    index: int
+    pages: range  # the entries of a state's table that it fills
+    tokens: int  # it is as large as that many tokens' KV
+    is_whole = False
+
+    @property
+    def groups(self) -> tuple[int]:
+        """To a load, each piece is one more group that a hit needs, after the one group with KV."""
+        return (1 + self.index,)
+
+
+Content = Part | Piece

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from asyncllm.kvcache.blocks import BlockPool
 from asyncllm.kvcache.groups.retention import Retention
+from asyncllm.ops.state_plan import StatePlan
 
 
 def group_digest(digest: bytes, group: int) -> bytes:
@@ -67,6 +68,11 @@ class BlockTables:
         self.capacity = count * self._block_size
         return True
 
+    def fit_draft(self, position: int, guesses: int) -> int:
+        """Take what that many guessed rows from this position need, if the pool has it. Returns how many now fit."""
+        self.grow(position + guesses)
+        return min(guesses, self.capacity - position)
+
     def shrink(self, position: int) -> None:
         """Give back the blocks that lie wholly beyond this position. No step in flight may use them."""
         kept = -(-position // self._block_size)
@@ -113,6 +119,22 @@ class BlockTables:
             self._pool.keep(self.by_group[group][self.firsts[group] :])
         for first, table in zip(reversed(self.firsts), reversed(self.by_group), strict=True):
             self._pool.release(table[first:])
+
+    # KV can resume at any block, and is rewound by moving a counter. So these do nothing here: see `HybridTables`.
+
+    def expect_fork(self, position: int) -> None:
+        """Another prompt parts from this one here, so more may."""
+
+    def plan_state(self, start: int, stop: int, undoable: int) -> StatePlan | None:
+        """For a step's rows, of which the last `undoable` may have to be taken back."""
+        return None
+
+    def publish_snapshots(self, computed: int) -> None:
+        """Offer the prefix cache the snapshots up to this position."""
+
+    def settle(self, computed: int, planned: int) -> bool:
+        """A step is complete, and the next starts at `planned`. False if the sequence can't go on from there."""
+        return True
 
     def _serves_a_resume_point(self, retention: Retention, index: int) -> bool:
         if self._resume_points is None or not retention.window:

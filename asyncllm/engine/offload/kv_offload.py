@@ -17,6 +17,9 @@ from asyncllm.engine.offload.headroom import Headroom
 from asyncllm.engine.offload.load import ChunkLoad, Load, LoadContext
 from asyncllm.engine.offload.race import BaseRace, Race, RaceRules
 from asyncllm.engine.offload.save import Save, SaveContext
+from asyncllm.engine.offload.snapshot_load import SnapshotLoad
+from asyncllm.engine.offload.snapshot_race import SnapshotRace
+from asyncllm.engine.offload.snapshot_save import SnapshotSave
 from asyncllm.engine.offload.window_load import WindowLoad, as_source
 from asyncllm.engine.offload.window_race import WindowRace
 from asyncllm.engine.scheduling.sequence import Sequence
@@ -52,6 +55,7 @@ class KVOffload:
         self._settings, self._urls, self._loop, self._token_seconds = settings, urls, loop, token_seconds
         self._headroom = headroom
         self.layout = layout = copier.layout
+        self._is_hybrid = bool(layout.state_blocks)
         self._tasks: set[asyncio.Task[None]] = set()
         self._load_context = LoadContext(
             self.grid, layout, copier, pool, loop, settings.hedge_share, self._credit, self._tasks
@@ -69,8 +73,9 @@ class KVOffload:
         tiers = [tier for tier in self.tiers if not tier.stats.reads.wait_seconds]
         length, computed = len(sequence.tokens), sequence.computed
         stop = (self.grid.block_start if any(tier.keeps_tails for tier in tiers) else self.grid.chunk_start)(length)
-        lacks_only_last_block = computed > 0 and length - computed <= rules.block_size
-        if self._settings.reads and tiers and computed < stop and not lacks_only_last_block:
+        # The same prompt again always computes this much, so no store can have more of it.
+        lacks_only_its_end = computed > 0 and length - computed <= rules.block_size * (2 if self._is_hybrid else 1)
+        if self._settings.reads and tiers and computed < stop and not lacks_only_its_end:
             now = time.monotonic()
             self._loads[sequence] = load = self._start_load(sequence, stop, keys, tiers, now)
             load.update_race(now)
@@ -90,6 +95,10 @@ class KVOffload:
 
     def _start_load(self, sequence: Sequence, stop: int, keys: ObjectKeys, tiers: list[Tier], now: float) -> Load[Any]:
         context, start = self._load_context, (sequence, stop, self._settings.rules, self._token_seconds(), now)
+        if self._is_hybrid:
+            pieces = self.layout.pieces(self.grid, keeps_tails=True)
+            race = SnapshotRace(*start, context.pool, [*map(as_source, tiers)], pieces)
+            return SnapshotLoad(race, keys, tiers, context)
         if len(self.layout.groups) == 1 and not self.layout.groups[0].window:
             return ChunkLoad(Race(*start), keys, tiers, context)
         return WindowLoad(WindowRace(*start, context.pool, [*map(as_source, tiers)]), keys, tiers, context)
@@ -124,7 +133,9 @@ class KVOffload:
 
     def _start_save(self, sequence: Sequence, local_hit: int) -> Save:
         keys = self.format.keys(sequence.tokens, sequence.cache_salt, sequence.adapter_digest)
-        self._saves[sequence] = Save(sequence, keys, local_hit, self._save_context)
+        self._saves[sequence] = (SnapshotSave if self._is_hybrid else Save)(
+            sequence, keys, local_hit, self._save_context
+        )
         return self._saves[sequence]
 
     # Erasing

@@ -9,7 +9,7 @@ from functools import partial
 from asyncllm.connectors.objects import ObjectKey, ObjectKeys
 from asyncllm.connectors.tiers.tier import Tier
 from asyncllm.engine.offload.load import Load, LoadContext
-from asyncllm.engine.offload.lookup import find_objects, stored_parts
+from asyncllm.engine.offload.lookup import LookUp, find_objects, stored_parts
 from asyncllm.engine.offload.window_race import PartOffer, Source, WindowRace
 from asyncllm.kvcache.groups.parts import Part
 
@@ -44,14 +44,16 @@ class WindowLoad(Load[PartOffer]):
                 self._start(tier, self._read(source, tier))
 
     async def _look_up_and_read(self, source: int, tier: Tier) -> None:
-        grid, look_up = self._context.grid, partial(tier.look_up, is_stale=lambda: self.race.is_over)
-        found = await find_objects(self.race.span, self._keys, grid, look_up, self._parts_to_find(tier))
-        offers = [PartOffer(source, part, span) for part, spans in found.items() for span in spans]
+        offers = await self._find(source, tier, partial(tier.look_up, is_stale=lambda: self.race.is_over))
         self._offers[source] = sorted(offers, key=lambda offer: -offer.span.stop)
         self.race.answer(source, offers)
         if offers:
             self._context.loop.wake()
             await self._read(source, tier)
+
+    async def _find(self, source: int, tier: Tier, look_up: LookUp) -> list[PartOffer]:
+        found = await find_objects(self.race.span, self._keys, self._context.grid, look_up, self._parts_to_find(tier))
+        return [PartOffer(source, part, span) for part, spans in found.items() for span in spans]
 
     def _parts_to_find(self, tier: Tier) -> dict[Part, bool]:
         """Each with whether it has tails. An earlier release stored whole chunks, if all layers have one shape."""
@@ -60,11 +62,13 @@ class WindowLoad(Load[PartOffer]):
         return earlier | dict.fromkeys(stored_parts(layout, tier), tier.keeps_tails)
 
     async def _read(self, source: int, tier: Tier) -> None:
-        """Whole chunks are larger, so they are fetched only for what the parts could not supply."""
         await self._wait_for_nearer(tier)
-        for is_whole in (False, True):
-            offers = [one for one in self._offers[source] if one.part.is_whole == is_whole and one not in self._failed]
-            await self._fetch_all(tier, offers)
+        for offers in self._rounds(self._offers[source]):
+            await self._fetch_all(tier, [offer for offer in offers if offer not in self._failed])
+
+    def _rounds(self, offers: list[PartOffer]) -> list[list[PartOffer]]:
+        """Whole chunks are larger, so they are fetched only for what the parts could not supply."""
+        return [[offer for offer in offers if offer.part.is_whole == is_whole] for is_whole in (False, True)]
 
     def _key(self, offer: PartOffer) -> ObjectKey:
         return self._keys.of(offer.span, offer.part)

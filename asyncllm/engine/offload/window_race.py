@@ -15,14 +15,16 @@ A set of blocks is an integer here, whose bit `i` stands for entry `i` of a bloc
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import reduce
-from itertools import groupby
+from itertools import chain, groupby
 from operator import and_
 from typing import NamedTuple
 
 from asyncllm.engine.offload.race import BaseRace, RaceRules
 from asyncllm.engine.scheduling.sequence import Sequence as TokenSequence
 from asyncllm.kvcache.blocks import BlockPool
-from asyncllm.kvcache.groups.parts import Part
+from asyncllm.kvcache.groups.parts import Content
+
+Entries = dict[int, list[int]]  # by index in a block table: the blocks there
 
 
 class Source(NamedTuple):
@@ -37,7 +39,7 @@ class PartOffer(NamedTuple):
     """An object that a tier may supply."""
 
     source: int
-    part: Part
+    part: Content
     span: range
 
 
@@ -51,19 +53,22 @@ class WindowRace(BaseRace[PartOffer]):
         now: float,
         pool: BlockPool,
         sources: Sequence[Source],
+        more_groups: Sequence[int] = (),
     ) -> None:
+        """A subclass may add groups that are loaded like windows. Each says how many blocks one entry takes."""
         super().__init__(sequence, stop, rules, token_seconds, now)
-        self._pool, self._sources, self._tables = pool, sources, sequence.tables
-        retentions = self._tables.retentions
-        self._groups = range(len(retentions))
-        self._full = [group for group in self._groups if not retentions[group].window]
+        self._pool, self._sources, self.tables = pool, sources, sequence.tables
+        retentions = self.tables.retentions
+        self._widths = [*(1 for _ in retentions), *more_groups]
+        self._groups = range(len(self._widths))
+        self._full = [group for group, retention in enumerate(retentions) if not retention.window]
         self._unanswered = set(range(len(sources)))  # the sources whose lookup is under way
-        self._offered: list[dict[Part, int]] = [{} for _ in sources]
+        self._offered: list[dict[Content, int]] = [{} for _ in sources]
         # By group: the blocks that the planned hops need, those that a copy is filling, and those that are filled.
-        self._wanted, self._claimed, self._loaded = ([0] * len(retentions) for _ in range(3))
-        # By group, and then by index: the blocks of the claims, and for a window those that are loaded.
-        self._claims: dict[PartOffer, dict[int, dict[int, int]]] = {}
-        self._windows: dict[int, dict[int, int]] = {group: {} for group in self._groups if retentions[group].window}
+        self._wanted, self._claimed, self._loaded = ([0] * len(self._groups) for _ in range(3))
+        # By group: the blocks of the claims, and for a window those that are loaded.
+        self._claims: dict[PartOffer, dict[int, Entries]] = {}
+        self._windows: dict[int, Entries] = {group: {} for group in self._groups if group not in self._full}
         self._suppliers: dict[int, int] = {}  # by index: the source of the first group's block
         self._hop_starts: list[tuple[int, bool]] = []  # each plan's first, and whether the steps may wait for it
         self._tokens_per_block = 0.0  # what loading one of the wanted blocks is worth
@@ -94,19 +99,22 @@ class WindowRace(BaseRace[PartOffer]):
     def claim(self, offer: PartOffer) -> list[int]:
         """Returns the object's blocks for each of its groups in turn. If the pool has no room, the race gives up."""
         indexes = {group: [*_indexes(self._lacking(group) & self._blocks_of(offer))] for group in offer.part.groups}
-        count = sum(len(own) for group, own in indexes.items() if group in self._windows)
+        count = sum(len(own) * self._widths[group] for group, own in indexes.items() if group in self._windows)
         if count > self._pool.available:
             self._drop_windows(keep=self._wanted)
-        claim = self._claims[offer] = {group: dict[int, int]() for group in indexes}
+        claim = self._claims[offer] = {group: Entries() for group in indexes}
         if (new := self._pool.take(count)) is None:
             self._give_up()
         else:
             for group, own in indexes.items():
                 for index in own:
-                    claim[group][index] = new.pop() if group in self._windows else self._tables.by_group[group][index]
+                    if group in self._windows:
+                        claim[group][index] = [new.pop() for _ in range(self._widths[group])]
+                    else:
+                        claim[group][index] = [self.tables.by_group[group][index]]
                     self._claimed[group] |= 1 << index
         in_object = [*_indexes(self._blocks_of(offer))]
-        return [own.get(index, -1) for own in claim.values() for index in in_object]
+        return [block for own in claim.values() for index in in_object for block in own.get(index, [-1])]
 
     def settle(self, offer: PartOffer, store: str | None) -> int:
         """Returns about how many tokens the object is worth."""
@@ -118,12 +126,12 @@ class WindowRace(BaseRace[PartOffer]):
                 self._loaded[group] |= blocks
                 self._windows.get(group, {}).update(own)
             elif group in self._windows:
-                self._pool.release([*own.values()])
+                self._pool.release([*chain(*own.values())])
         if not is_kept:
             self.withdraw(offer)
             return 0
         self._suppliers |= dict.fromkeys(claim.get(0, ()), offer.source)
-        return math.ceil(self._tokens_per_block * sum(map(len, claim.values())))
+        return math.ceil(self._tokens_per_block * sum(len(own) * self._widths[group] for group, own in claim.items()))
 
     # What it tells the steps
 
@@ -139,7 +147,7 @@ class WindowRace(BaseRace[PartOffer]):
         self._drop_windows(keep=[self._ahead()] * len(self._groups))
         self._plan()
         stops = [*self._stops()]
-        is_out_of_blocks = not sequence.steps_in_flight and self._tables.reach() == sequence.planned
+        is_out_of_blocks = not sequence.steps_in_flight and self.tables.reach() == sequence.planned
         if is_out_of_blocks and sequence.planned not in stops and any(self._windows.values()):
             self._give_up()  # the steps must go on to get to a hop, and they need the blocks of its window for that
             stops = [*self._stops()]
@@ -165,13 +173,18 @@ class WindowRace(BaseRace[PartOffer]):
         size, stop = self._block_size, self._position(hop.stop)
         needed = {group: [*_indexes(self._window(group, hop))] for group in self._windows}
         loaded = {group: {index: self._windows[group].pop(index) for index in own} for group, own in needed.items()}
-        self._tables.skip(hop.start * size, stop, loaded)
+        self._hand_over(hop.start * size, stop, loaded)
         self._skipped_tokens += stop - hop.start * size
         # If no group keeps every token, most of a hop was never loaded. It counts for the tier that gave its end.
         for source, indexes in groupby(hop, lambda index: self._suppliers.get(index, self._suppliers[hop.stop - 1])):
             end = self._position(max(indexes) + 1)
             self._sources[source].on_hit(end - self.sequence.computed)
             self.sequence.skip_loaded(end, self._sources[source].name)
+
+    def _hand_over(self, start: int, stop: int, loaded: dict[int, Entries]) -> None:
+        """Give the sequence what it needs to resume at `stop`."""
+        blocks = {group: {index: block for index, (block,) in own.items()} for group, own in loaded.items()}
+        self.tables.skip(start, stop, blocks)
 
     # Planning
 
@@ -194,7 +207,7 @@ class WindowRace(BaseRace[PartOffer]):
                 covered |= _bits(hop.start, hop.stop)
                 for group in self._groups:
                     self._wanted[group] |= self._window(group, hop)
-        self._tokens_per_block = covered.bit_count() * self._block_size / max(sum(map(int.bit_count, self._wanted)), 1)
+        self._tokens_per_block = covered.bit_count() * self._block_size / max(self._count_blocks(self._wanted), 1)
 
     def _hops(self, have: list[int]) -> Iterator[range]:
         """The longest hops over these blocks of each group, in order, as ranges of indexes."""
@@ -220,7 +233,7 @@ class WindowRace(BaseRace[PartOffer]):
 
     def _window(self, group: int, hop: range) -> int:
         """The blocks that a hop must bring for this group. The steps supply those before its start."""
-        first = self._tables.retentions[group].first_to_resume(self._position(hop.stop))
+        first = self.tables.retentions[group].first_to_resume(self._position(hop.stop))
         return _bits(max(hop.start, first), hop.stop)
 
     def _ahead(self) -> int:
@@ -231,7 +244,10 @@ class WindowRace(BaseRace[PartOffer]):
         return self._wanted[group] & ~self._claimed[group] & ~self._loaded[group] & self._ahead()
 
     def _missing_tokens(self) -> float:
-        return self._tokens_per_block * sum(self._lacking(group).bit_count() for group in self._groups)
+        return self._tokens_per_block * self._count_blocks(map(self._lacking, self._groups))
+
+    def _count_blocks(self, by_group: Iterable[int]) -> int:
+        return sum(bits.bit_count() * width for bits, width in zip(by_group, self._widths, strict=True))
 
     def _blocks_of(self, offer: PartOffer) -> int:
         return _bits(offer.span.start // self._block_size, offer.span.stop // self._block_size)
@@ -251,7 +267,7 @@ class WindowRace(BaseRace[PartOffer]):
     def _drop_windows(self, keep: list[int]) -> None:
         for group, own in self._windows.items():
             dropped = _indexes(self._loaded[group] & ~keep[group])
-            self._pool.release([own.pop(index) for index in dropped if index in own])
+            self._pool.release([block for index in dropped for block in own.pop(index, ())])
             self._loaded[group] &= keep[group]
 
 

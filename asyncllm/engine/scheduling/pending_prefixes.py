@@ -7,12 +7,16 @@ others wait here until they can share its blocks.
 from collections.abc import Callable, Iterable
 
 from asyncllm.engine.scheduling.sequence import Sequence
+from asyncllm.kvcache.groups.manager import Hit
 
 
 class PendingPrefixes:
-    def __init__(self, resume: Callable[[Sequence], None]) -> None:
-        """`resume` gets each deferred sequence once the block that it waits for is filled, or never will be."""
-        self._resume = resume
+    def __init__(self, resume: Callable[[Sequence], None], block_size: int, least_gain: int) -> None:
+        """`resume` gets each deferred sequence once the block that it waits for is filled, or never will be.
+
+        Nobody waits to gain fewer blocks than `least_gain`.
+        """
+        self._resume, self._block_size, self._least_gain = resume, block_size, least_gain
         self._producers: dict[bytes, Sequence] = {}  # by a block's digest
         self._announced: dict[Sequence, list[bytes]] = {}
         self._deferred: dict[bytes, list[Sequence]] = {}
@@ -21,16 +25,21 @@ class PendingPrefixes:
         self._announced[sequence] = own = [digest for digest in digests if digest not in self._producers]
         self._producers.update(dict.fromkeys(own, sequence))
 
-    def defer(self, sequence: Sequence, digests: Iterable[bytes]) -> bool:
-        """True if it should wait for the leading digests. No sequence waits for a less urgent one."""
-        last = None
-        for digest in digests:
-            if digest not in self._producers or self._producers[digest].order > sequence.order:
+    def defer(self, sequence: Sequence, hit: Hit, readable: int) -> bool:
+        """True if it should wait for more of its first `readable` blocks. No sequence waits for a less urgent one."""
+        shared = 0
+        for index in range(hit.blocks, readable):
+            producer = self._producers.get(sequence.digests[index])
+            if producer is not None and producer.order <= sequence.order:
+                shared = index + 1
+            elif index >= hit.matched:
                 break
-            last = digest
-        if last is not None:
-            self._deferred.setdefault(last, []).append(sequence)
-        return last is not None
+        if shared - hit.blocks < self._least_gain:
+            return False
+        last = sequence.digests[shared - 1]
+        self._deferred.setdefault(last, []).append(sequence)
+        self._producers[last].tables.expect_fork(shared * self._block_size)
+        return True
 
     def resolve(self, digest: bytes) -> None:
         if self._producers.pop(digest, None) is not None:

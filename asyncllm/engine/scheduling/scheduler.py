@@ -54,7 +54,7 @@ class Scheduler:
         self._in_flight: deque[Step] = deque()
         # A waiting sequence is in `_waiting`, `_pending_prefixes` or `_parked`. Finished ones leave the heap lazily.
         self._waiting: list[tuple[tuple[int, int], Sequence]] = []
-        self._pending_prefixes = PendingPrefixes(self._enqueue)
+        self._pending_prefixes = PendingPrefixes(self._enqueue, limits.block_size, cache.least_gain)
         self._parked: list[Sequence] = []  # preempted because their grammar's mask is seconds away
 
     def add(self, sequence: Sequence, adapter_slot: int | None = None) -> None:
@@ -98,6 +98,8 @@ class Scheduler:
                 self._add_drafts(step, self._drafter.draft(step))
         if not step.inputs:
             return None
+        if self._cache.has_states:  # last, as copies of a state get only the blocks that are left
+            step.add_states()
         for sequence in step.sequences:
             sequence.steps_in_flight += 1
         self._in_flight.append(step)
@@ -122,8 +124,11 @@ class Scheduler:
             if sequence.state is State.FINISHED:
                 if not sequence.steps_in_flight:
                     self._release(sequence)
-            elif planned.drafted:
+                continue
+            if planned.drafted:
                 self._drop_drafts(sequence)
+            if not sequence.tables.settle(sequence.computed, sequence.planned):
+                self._preempt(sequence)
 
     def reset_prefix_cache(self, preempt: bool = False) -> bool:
         """False while sequences are running. With `preempt`, false only while they have a step in flight."""
@@ -212,11 +217,11 @@ class Scheduler:
         readable = (length - 1) // size if self._prefix_caching and sequence.reads_cache else 0
         digest = sequence.digests.__getitem__
         hit = self._cache.find(digest, readable)
-        if self._pending_prefixes.defer(sequence, map(digest, range(hit.blocks, readable))):
+        if self._pending_prefixes.defer(sequence, hit, readable):
             return True
         if not self._chunked_prefill and length - hit.blocks * size > step.rows_left and step.inputs:
             return False
-        if (tables := self._cache.admit(hit, length, self._limits.rows, self._promised_blocks())) is None:
+        if (tables := self._cache.admit(hit, sequence, self._limits.rows, self._promised_blocks())) is None:
             return False
         sequence.state, sequence.tables = State.RUNNING, tables
         sequence.start_at(hit.blocks * size)
@@ -258,8 +263,7 @@ class Scheduler:
         """Drafts come last, so they get only blocks that nobody else needs. They never preempt."""
         for index, draft in drafts.items():
             sequence = step.sequences[index]
-            sequence.tables.grow(sequence.planned + len(draft))
-            if draft := draft[: sequence.tables.capacity - sequence.planned]:
+            if draft := draft[: sequence.tables.fit_draft(sequence.planned, len(draft))]:
                 step.add_draft(index, draft)
 
     # Taking in results
@@ -285,6 +289,7 @@ class Scheduler:
         """Offer its newly full blocks to the prefix cache and to the stores."""
         published, sequence.published_blocks = sequence.published_blocks, full
         if sequence.cacheable:
+            sequence.tables.publish_snapshots(sequence.computed)  # even with no prefix cache: saves find them there
             if self._prefix_caching:
                 for index in range(published, full):
                     sequence.tables.publish(index, digest := sequence.digests[index], sequence.cache_salt)

@@ -146,6 +146,11 @@ class Sequence:
         self.planned += len(draft)
         return planned._replace(tokens=[*planned.tokens, *draft], drafted=len(draft))
 
+    def plan_state(self, planned: SequenceInput) -> SequenceInput:
+        """A draft may be rejected along with the row before it, and a row whose mask is late must run again."""
+        undoable = planned.drafted + bool(planned.drafted or (self.guide and planned.sample))
+        return planned._replace(state=self.tables.plan_state(planned.start, self.planned, undoable))
+
     def rewind_to(self, position: int) -> None:
         """The rows from here on must be planned again. No other step of this sequence is in flight."""
         self.planned = position

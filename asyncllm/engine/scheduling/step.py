@@ -58,6 +58,10 @@ class Step:
         self._count(len(draft), len(draft))
         self.needs_result = True
 
+    def add_states(self) -> None:
+        """For a model with recurrent layers, once all rows are planned."""
+        self.inputs = [*map(Sequence.plan_state, self.sequences, self.inputs)]
+
     def _count(self, rows: int, logit_rows: int) -> None:
         self.rows += rows
         self.rows_left -= rows

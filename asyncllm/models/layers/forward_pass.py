@@ -6,7 +6,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from asyncllm.kvcache.paged import LayerKV
+from asyncllm.kvcache.paged import LayerKV, LayerState
 from asyncllm.models.config import ModelConfig
 from asyncllm.models.layers.norm import Norm
 from asyncllm.ops.batch import Batch
@@ -44,7 +44,7 @@ class ForwardPass:
         ops: Kernels,
         batch: Batch,
         scratch: Scratch,
-        kv: Mapping[int, LayerKV],
+        kv: Mapping[int, LayerKV | LayerState],
         config: ModelConfig,
         adapters: Adapters | None,
     ) -> None:
@@ -59,8 +59,15 @@ class ForwardPass:
 
     def cache(self, layer: int) -> tuple[Batch, KVCache, int]:
         """What the KV ops take to reach a layer's KV. For a layer with a `SharedCache`, that is another's."""
-        group, cache, place = self._kv[layer]
-        return self.batch.of_group(group), cache, place
+        own = self._kv[layer]
+        assert isinstance(own, LayerKV)
+        return self.batch.of_group(own.group), own.cache, own.place
+
+    def state(self, layer: int) -> LayerState:
+        """What the recurrent ops take to reach a layer's state."""
+        own = self._kv[layer]
+        assert isinstance(own, LayerState)
+        return own
 
     def buffer(self, name: str, width: int, dtype: torch.dtype | None = None) -> Tensor:
         """Room for an activation. Layers that ask for the same name and width share it."""

@@ -13,7 +13,7 @@ from typing import Protocol
 
 from torch import Tensor
 
-from asyncllm.kvcache.groups.layers import LayerCache, SharedCache
+from asyncllm.kvcache.groups.layers import Cache
 from asyncllm.models.cost import PartCost
 from asyncllm.models.layers.forward_pass import ForwardPass
 from asyncllm.models.loader import Loader, MatrixSpec
@@ -50,7 +50,7 @@ class PartSpec(Protocol):
 
 class MixerSpec(PartSpec, Protocol):
     @property
-    def cache(self) -> LayerCache | SharedCache: ...
+    def cache(self) -> Cache: ...
 
     def load(self, loader: Loader, prefix: str) -> Mixer:
         """`prefix` starts the names of this layer's tensors."""

@@ -1,0 +1,50 @@
+"""The race for a hybrid model, whose steps can skip only to a snapshot that has all KV before it.
+
+To `WindowRace`, each piece of a snapshot is one more group, with a window of just the block before the snapshot. So a
+hop ends at the latest snapshot that is whole, and no other snapshot is wanted.
+"""
+
+from array import array
+from collections.abc import Iterable, Sequence
+
+from asyncllm.engine.offload.race import RaceRules
+from asyncllm.engine.offload.window_race import Entries, PartOffer, Source, WindowRace
+from asyncllm.engine.scheduling.sequence import Sequence as TokenSequence
+from asyncllm.kvcache.blocks import BlockPool
+from asyncllm.kvcache.groups.parts import Piece
+from asyncllm.kvcache.groups.recurrent.tables import HybridTables
+from asyncllm.kvcache.spans import runs
+
+
+class SnapshotRace(WindowRace):
+    """A piece's offer has the span of the block before its snapshot."""
+
+    tables: HybridTables
+
+    def __init__(
+        self,
+        sequence: TokenSequence,
+        stop: int,
+        rules: RaceRules,
+        token_seconds: float,
+        now: float,
+        pool: BlockPool,
+        sources: Sequence[Source],
+        pieces: Sequence[Piece],
+    ) -> None:
+        # The last token is always computed, and a state can't be taken back over it.
+        stop = min(stop, (len(sequence.tokens) - 1) // rules.block_size * rules.block_size)
+        super().__init__(sequence, stop, rules, token_seconds, now, pool, sources, [len(one.pages) for one in pieces])
+
+    def answer(self, source: int, offers: Iterable[PartOffer]) -> None:
+        """Where a store's KV ends, this prompt parts from an earlier one, or the store has lost a snapshot."""
+        super().answer(source, offers := [*offers])
+        if found := runs(offer.span for offer in offers if offer.part.is_whole):
+            self.tables.expect_fork(found[-1].stop)
+
+    def _window(self, group: int, hop: range) -> int:
+        return super()._window(group, hop) if group in self._full else 1 << hop.stop - 1
+
+    def _hand_over(self, start: int, stop: int, loaded: dict[int, Entries]) -> None:
+        pages = (block for piece in loaded.values() for blocks in piece.values() for block in blocks)
+        self.tables.resume(stop, array("i", pages))
