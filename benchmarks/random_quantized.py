@@ -10,12 +10,15 @@ from asyncllm.ops.selftest.encodings import ENCODINGS, random_rows
 DISTINCT_ROWS = 2048
 
 
+def has_more_bits(layer, layers):
+    return layer < layers // 8 or layer >= 7 * layers // 8 or (layer - layers // 8) % 3 == 2
+
+
 def q4_k_m(module, layer, layers):
     """llama.cpp gives 6 bits to the head, and to V and the down projection in half of the layers."""
     if layer is None:
         return "q6_k" if module == "lm_head" else "q4_k"
-    finer = layer < layers // 8 or layer >= 7 * layers // 8 or (layer - layers // 8) % 3 == 2
-    return "q6_k" if finer and module.endswith(("v_proj", "down_proj")) else "q4_k"
+    return "q6_k" if has_more_bits(layer, layers) and module.endswith(("v_proj", "down_proj")) else "q4_k"
 
 
 # Each names the encoding of a module, which has no layer if it is the embedding or the head. None leaves it 16 bits.
