@@ -75,6 +75,39 @@ def histories(batch, kv, layer):
             yield row, kv.data[blocks, :, layer].flatten(0, 1)[:length].double()
 
 
+def softplus(x):
+    return x.clamp(min=0) + (-x.abs()).exp().log1p()
+
+
+class Stretch:
+    """One layer's floats in any sequence's state."""
+
+    def __init__(self, batch, states, offset, floats):
+        self.batch, self.states, self.offset, self.floats = batch, states, offset, floats
+
+    def sequences(self):
+        """Each one's rows, its floats before the first, and for each row the tables that get its floats after it."""
+        starts, (sources, targets, copies) = self.batch.row_starts.tolist(), (one.tolist() for one in self.batch.states)
+        for sequence, (source, target) in enumerate(zip(sources, targets, strict=True)):
+            if rows := range(starts[sequence], starts[sequence + 1]):
+                before = torch.zeros(self.floats) if source < 0 else self.joined(source)[self.offset :][: self.floats]
+                tables = {row: [copies[row]] if copies[row] >= 0 else [] for row in rows}
+                tables[rows[-1]].append(target)
+                yield slice(rows.start, rows.stop), before.double(), tables
+
+    def blocks(self, table):
+        return self.batch.block_tables[table:][: -(-(self.offset + self.floats) // self.states.page_floats)].long()
+
+    def joined(self, table):
+        return self.states.data[self.blocks(table), : self.states.page_floats].flatten()
+
+    def write(self, tables, values):
+        for table in tables:
+            whole = self.joined(table)
+            whole[self.offset :][: self.floats] = values.flatten()
+            self.states.data[self.blocks(table), : self.states.page_floats] = whole.view(-1, self.states.page_floats)
+
+
 def chosen_experts(merits, router):
     """Python's sort is stable, so equals stay in the order of their indices."""
     size = len(merits) // router.groups
@@ -162,6 +195,38 @@ class FormulaOps(Ops):
                 weights = (vectors @ query * scale).exp()
                 own[:] = (weights @ vectors / weights.sum())[-len(own) :]
 
+    def short_conv(self, batch, x, convolution, states, offset, out):
+        taps, channels = convolution.weights.shape
+        filters, bias = convolution.weights.double().T[:, None], convolution.bias
+        stretch = Stretch(batch, states, offset, (taps - 1) * channels)
+        for rows, before, tables in stretch.sequences():
+            first, second, third = (x[rows, part * channels : (part + 1) * channels].double() for part in range(3))
+            inputs = torch.cat([before.view(taps - 1, channels), first * third if convolution.is_gated else first])
+            sums = functional.conv1d(inputs.T, filters, bias if bias is None else bias.double(), groups=channels).T
+            out[rows] = second * sums if convolution.is_gated else sums / (1 + (-sums).exp())
+            for done, own in enumerate(tables.values(), 1):
+                stretch.write(own, inputs[done : done + taps - 1])
+
+    def gated_delta(self, batch, qkv, gates, rule, states, offset, out):
+        """As its paper has it: S = decay * (I - strength * k k') S + strength * k v'."""
+        key_heads, key_size, value_size, rates, time_bias = rule
+        heads, panels = len(rates), -(-value_size // 16)
+        stretch = Stretch(batch, states, offset, heads * panels * key_size * 16)
+        for _, before, tables in stretch.sequences():
+            matrices = torch.cat(before.view(heads, panels, key_size, 16).unbind(1), 2)
+            for row, own in tables.items():
+                queries, keys = qkv[row, : 2 * key_heads * key_size].double().view(2, key_heads, key_size)
+                values = qkv[row, 2 * key_heads * key_size :].double().view(heads, value_size)
+                for head, matrix in enumerate(matrices[:, :, :value_size]):
+                    q, k = (one[head * key_heads // heads] for one in (queries, keys))
+                    q, k = q / ((q @ q + 1e-6) * key_size).sqrt(), k / (k @ k + 1e-6).sqrt()
+                    b, a = gates[row, head - 2 * heads].double(), gates[row, head - heads].double()
+                    strength, decay = 1 / (1 + (-b).exp()), (rates[head] * softplus(a + time_bias[head])).exp()
+                    forget = decay * (torch.eye(key_size) - strength * k.outer(k))
+                    matrix[:] = forget @ matrix + strength * k.outer(values[head])
+                    out[row, head * value_size : (head + 1) * value_size] = q @ matrix
+                stretch.write(own, torch.stack(matrices.split(16, 2), 1))
+
     def activate(self, x, out, activation=SILU):
         linear, cubic, limit, up_offset = activation
         gate, *up = x.double().split(out.shape[1], 1)
@@ -178,7 +243,7 @@ class FormulaOps(Ops):
     def gate(self, x, gates, function, columns=None):
         gates = (gates if columns is None else gates[:, columns]).double()
         sigmoid = 1 / (1 + (-gates).exp())
-        factors = {"softplus": gates.exp().log1p(), "sigmoid": sigmoid, "silu": gates * sigmoid}[function]
+        factors = {"softplus": softplus(gates), "sigmoid": sigmoid, "silu": gates * sigmoid}[function]
         x[:] = x * factors.repeat_interleave(x.shape[1] // gates.shape[1], 1)
 
     def gather_columns(self, x, columns, out, first_column=0):
@@ -253,3 +318,10 @@ class FormulaOps(Ops):
         for block, part in zip(blocks, chunk.split(kv.layout.block_size, 2), strict=True):
             if block >= 0:
                 kv.data[block] = part.permute(2, 1, 0, 3).unflatten(3, kv.data.shape[-2:])
+
+    def gather_pages(self, states, blocks, pages):
+        pages[:] = torch.stack([states.data[block][: states.page_floats] for block in blocks])
+
+    def scatter_pages(self, states, blocks, pages):
+        for index, block in enumerate(blocks):
+            states.data[block][: states.page_floats] = pages[index]

@@ -9,16 +9,17 @@ from asyncllm.ops.reference.backend import ReferenceOps
 from tests.ops.contract import OpsContract
 from tests.ops.contract_attention import AttentionVariantsContract
 from tests.ops.contract_experts import ExpertsContract
+from tests.ops.contract_recurrent import RaggedRecurrentContract, RecurrentContract
 from tests.ops.formulas import splitmix64
 
 
-class TestReference(OpsContract, ExpertsContract, AttentionVariantsContract):
+class TestReference(OpsContract, ExpertsContract, AttentionVariantsContract, RecurrentContract):
     @pytest.fixture
     def ops(self):
         return ReferenceOps(torch.bfloat16)
 
 
-class TestReferenceInFloat32(OpsContract, ExpertsContract, AttentionVariantsContract):
+class TestReferenceInFloat32(OpsContract, ExpertsContract, AttentionVariantsContract, RaggedRecurrentContract):
     """Without the rounding of KV to 16 bits, the bounds are a thousand times tighter."""
 
     @pytest.fixture
