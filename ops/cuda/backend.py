@@ -14,17 +14,20 @@ from torch import Tensor
 
 from asyncllm.ops.backend import Download, Ops
 from asyncllm.ops.batch import Batch, BatchBuffer
-from asyncllm.ops.cuda import attention, grouped_lora, matmul, quantized
+from asyncllm.ops.cuda import attention, grouped_lora, matmul, quantized, recurrent
 from asyncllm.ops.cuda.graphs import GraphProgram
 from asyncllm.ops.cuda.row_tiles import Grouping
 from asyncllm.ops.cuda.runtime import (
     MAX_THREADS,
+    PACK,
     USE_REFERENCE,
     WARP,
     Argument,
     Direction,
+    Grid,
     Macros,
     Runtime,
+    whole_packs,
     whole_warps,
 )
 from asyncllm.ops.cuda.workspace import Workspace
@@ -33,8 +36,18 @@ from asyncllm.ops.formats.base import WeightFormat
 from asyncllm.ops.formats.encoding import GROUP, Encoding
 from asyncllm.ops.formats.packed import Packed
 from asyncllm.ops.formats.plain import PLAIN, PlainRows
-from asyncllm.ops.kernels import MAX_EXPERTS, SILU, Activation
-from asyncllm.ops.operands import AdapterStack, KVCache, KVLayout, Matrix, MatrixStack, Router
+from asyncllm.ops.kernels import MAX_EXPERTS, SILU, Activation, GateFunction
+from asyncllm.ops.operands import (
+    AdapterStack,
+    Convolution,
+    DeltaRule,
+    KVCache,
+    KVLayout,
+    Matrix,
+    MatrixStack,
+    Router,
+    StatePool,
+)
 from asyncllm.ops.pool import Allocation, DevicePool
 from asyncllm.ops.program import Forward, Program, Scratch
 from asyncllm.ops.reference.backend import ReferenceOps
@@ -44,10 +57,11 @@ from asyncllm.ops.selftest.usage import checks_for
 
 logger = logging.getLogger(__name__)
 
-PACK = 8  # how many elements one 16-byte access moves
 THREADS = 256
 NORM_PACKS_PER_THREAD = 2  # kNormPacksPerThread in rows.cu
 EXPAND_OUTPUTS_PER_THREAD = 4  # kOutputsPerThread in lora.cu
+GATE_FUNCTIONS = ("softplus", "sigmoid", "silu")  # GateFunction in rows.cu
+PAGE_FLOATS_PER_THREAD = 16
 # A step with more rows than this is mostly prefill, where neighbouring rows share an adapter and can be grouped.
 UNGROUPED_ROWS = 256
 HEAD_SIZES = range(16, max(attention.TILES) + 1, 16)
@@ -111,13 +125,13 @@ class CudaOps(Ops):
         return self.runtime.allocate_device(math.prod(shape) * dtype.itemsize).view(dtype).view(shape)
 
     def new_matrix(self, outputs: int, inputs: int, format_name: str = PLAIN) -> Matrix:
-        _packs(inputs)
+        whole_packs(inputs)
         return super().new_matrix(outputs, inputs, format_name)
 
     def new_stack(
         self, count: int, outputs: int, inputs: int, stored: WeightFormat, input_order: Tensor | None = None
     ) -> MatrixStack:
-        _packs(inputs)
+        whole_packs(inputs)
         _check_experts(count)
         return super().new_stack(count, outputs, inputs, stored, input_order)
 
@@ -200,8 +214,8 @@ class CudaOps(Ops):
         self._launch_block_per_row("rows.add_norm", out, threads, x, residual, weight, bias, out, width, float(eps))
 
     def head_norm(self, qkv: Tensor, weight: Tensor, eps: float, first_column: int = 0) -> None:
-        heads, packs, width = weight.shape[0], _packs(weight.shape[1]), _packs(qkv.shape[1])
-        tensors = (qkv.narrow(1, _packs(first_column) * PACK, weight.numel()), weight)
+        heads, packs, width = weight.shape[0], whole_packs(weight.shape[1]), whole_packs(qkv.shape[1])
+        tensors = (qkv.narrow(1, whole_packs(first_column) * PACK, weight.numel()), weight)
         if packs > WARP:
             grid, threads = (len(qkv), heads), min(whole_warps(packs), THREADS)
             self.runtime.launch("rows.long_head_norm", self.dtype, grid, threads, (*tensors, width, packs, float(eps)))
@@ -212,7 +226,7 @@ class CudaOps(Ops):
     def add_scale(self, x: Tensor | None, out: Tensor, scale: float) -> None:
         if x is None and out.dtype == torch.float32:
             return self._launch_over_logits("rows.scale_logits", out, scale)
-        width = _packs(out.shape[1])
+        width = whole_packs(out.shape[1])
         self._launch("rows.add_scale", out, width, x, out, width, float(scale))
 
     def gather_columns(self, x: Tensor, columns: Tensor, out: Tensor, first_column: int = 0) -> None:
@@ -228,8 +242,8 @@ class CudaOps(Ops):
         self._rotate(batch, x, rope, head_size, 0, None, None)
 
     def scale_by_position(self, batch: Batch, x: Tensor, scales: Tensor, columns: int) -> None:
-        count = _packs(columns)
-        self._launch("rows.scale_by_position", x, count, x, scales, batch.positions, _packs(x.shape[1]), count)
+        count = whole_packs(columns)
+        self._launch("rows.scale_by_position", x, count, x, scales, batch.positions, whole_packs(x.shape[1]), count)
 
     def attention(
         self,
@@ -252,9 +266,21 @@ class CudaOps(Ops):
     ) -> None:
         attention.attention(self.runtime, self._workspace, batch, queries, kv, layer, scale, out, latent=True)
 
-    def softplus_gate(self, x: Tensor, gates: Tensor) -> None:
-        width, run = _packs(x.shape[1]), x.shape[1] // gates.shape[1]
-        self._launch("rows.softplus_gate", x, width, x, gates, width, 1 if run == 1 else _packs(run) * PACK)
+    def short_conv(
+        self, batch: Batch, x: Tensor, convolution: Convolution, states: StatePool, offset: int, out: Tensor
+    ) -> None:
+        recurrent.short_conv(self.runtime, batch, x, convolution, states, offset, out)
+
+    def gated_delta(
+        self, batch: Batch, qkv: Tensor, gates: Tensor, rule: DeltaRule, states: StatePool, offset: int, out: Tensor
+    ) -> None:
+        recurrent.gated_delta(self.runtime, batch, qkv, gates, rule, states, offset, out)
+
+    def gate(self, x: Tensor, gates: Tensor, function: GateFunction, columns: range | None = None) -> None:
+        gates = gates if columns is None else _columns(gates, columns.start, len(columns))
+        width, run = whole_packs(x.shape[1]), x.shape[1] // gates.shape[1]
+        sizes = (width, gates.stride(0), 1 if run == 1 else whole_packs(run) * PACK)
+        self._launch("rows.gate", x, width, x, gates, *sizes, GATE_FUNCTIONS.index(function))
 
     def activate(self, x: Tensor, out: Tensor, activation: Activation = SILU) -> None:
         width = out.shape[1] // PACK
@@ -280,7 +306,7 @@ class CudaOps(Ops):
         self._multiply(x, stack, grouping, _columns(out, first_column, stack.outputs))
 
     def add_choices(self, x: Tensor, weights: Tensor, add: bool, out: Tensor) -> None:
-        width = _packs(out.shape[1])
+        width = whole_packs(out.shape[1])
         self._launch("experts.add_choices", out, width, x, weights, out, width, weights.shape[1], add)
 
     def choice_slots(self, slots: Tensor, choices: Tensor | None, matrices: int, out: Tensor) -> None:
@@ -318,7 +344,33 @@ class CudaOps(Ops):
     def scatter_kv(self, kv: KVCache, blocks: Sequence[int], chunk: Tensor) -> None:
         self._copy_kv("scatter", kv, blocks, chunk)
 
+    def gather_pages(self, states: StatePool, blocks: Sequence[int], pages: Tensor) -> None:
+        self._copy_pages("gather", states, blocks, pages)
+
+    def scatter_pages(self, states: StatePool, blocks: Sequence[int], pages: Tensor) -> None:
+        self._copy_pages("scatter", states, blocks, pages)
+
     def _copy_kv(self, direction: Direction, kv: KVCache, blocks: Sequence[int], chunk: Tensor) -> None:
+        block_packs = kv.layout.block_size * chunk.shape[3] // PACK
+        plane_blocks = kv.data.stride(1) // PACK // block_packs  # from one layer's keys to the next's
+        grid = (len(blocks), 2 * kv.layout.layers)
+        self._copy(direction, f"kv.{direction}_kv", grid, kv.data, blocks, chunk, plane_blocks, block_packs)
+
+    def _copy_pages(self, direction: Direction, states: StatePool, blocks: Sequence[int], pages: Tensor) -> None:
+        data, page_floats = states
+        grid = (len(blocks), -(-page_floats // (PAGE_FLOATS_PER_THREAD * THREADS)))
+        self._copy(direction, f"pages.{direction}_pages", grid, data, blocks, pages, data.stride(0), page_floats)
+
+    def _copy(
+        self,
+        direction: Direction,
+        kernel: str,
+        grid: Grid,
+        pool: Tensor,
+        blocks: Sequence[int],
+        chunk: Tensor,
+        *sizes: int,
+    ) -> None:
         """The chunk is staged on the device, so that the slow transfer uses a copy engine and delays no kernel."""
         staged, table = self._chunk_pool.get(chunk.nbytes), self._staging(4 * len(blocks))
         with self.runtime.on_copy_stream(direction):
@@ -327,11 +379,7 @@ class CudaOps(Ops):
                     staged.view(chunk.dtype, *chunk.shape).copy_(chunk, non_blocking=True)
                 # The kernel reads the block table from pinned host memory, which is quicker than copying it first.
                 table.memory.numpy().view(np.int32)[: len(blocks)] = blocks
-                block_packs = kv.layout.block_size * chunk.shape[3] // PACK
-                plane_blocks = kv.data.stride(1) // PACK // block_packs  # from one layer's keys to the next's
-                arguments = (kv.data, staged.memory, table.memory, plane_blocks, block_packs)
-                grid = (len(blocks), 2 * kv.layout.layers)
-                self.runtime.launch(f"kv.{direction}_kv", self.dtype, grid, THREADS, arguments)
+                self.runtime.launch(kernel, self.dtype, grid, THREADS, (pool, staged.memory, table.memory, *sizes))
                 if direction == "gather":
                     chunk.copy_(staged.view(chunk.dtype, *chunk.shape), non_blocking=True)
             finally:
@@ -390,12 +438,6 @@ class CudaOps(Ops):
 
     def _staging(self, nbytes: int) -> Allocation:
         return self.host_pool.get(max(1 << nbytes.bit_length(), SMALLEST_STAGING_BYTES))
-
-
-def _packs(width: int) -> int:
-    if width % PACK:
-        raise UnsupportedError(f"a width of {width} is not a multiple of {PACK}: {USE_REFERENCE}")
-    return width // PACK
 
 
 def _check_experts(count: int) -> None:

@@ -9,9 +9,11 @@ from typing import Any, Literal, Protocol
 import torch
 from torch import Tensor
 
+from asyncllm.ops.errors import UnsupportedError
 from asyncllm.ops.pool import Fence
 
 WARP = 32
+PACK = 8  # how many elements one 16-byte access moves
 MAX_THREADS = 1024  # in a thread block
 USE_REFERENCE = "pass --backend reference or --device cpu"  # the remedy for what our kernels can't serve
 
@@ -77,6 +79,12 @@ class PackedArguments:
 
 def whole_warps(threads: int) -> int:
     return -(-threads // WARP) * WARP
+
+
+def whole_packs(width: int, name: str = "a width") -> int:
+    if width % PACK:
+        raise UnsupportedError(f"{name} of {width} is not a multiple of {PACK}: {USE_REFERENCE}")
+    return width // PACK
 
 
 def _as_word(argument: Argument) -> int:

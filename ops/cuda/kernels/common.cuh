@@ -32,6 +32,21 @@ __device__ inline Pack narrow(Floats wide) {
   return pack;
 }
 
+__device__ inline bool is_aligned(const void* address) { return reinterpret_cast<u64>(address) % sizeof(Pack) == 0; }
+
+// For the rows of a fused product, whose width need not be whole packs.
+__device__ inline Pack load_pack(const Element* first) {
+  if (is_aligned(first)) return *reinterpret_cast<const Pack*>(first);
+  Pack pack;
+  for (int i = 0; i < kPack; i += 2) pack.pairs[i / 2] = first[i] | static_cast<unsigned>(first[i + 1]) << 16;
+  return pack;
+}
+
+__device__ inline float sigmoid(float x) { return __fdividef(1, 1 + expf(-x)); }
+
+// Above 20 the two are the same float, until `expf` overflows.
+__device__ inline float softplus(float x) { return x > 20 ? x : log1pf(expf(x)); }
+
 __device__ inline int divide_up(unsigned count, unsigned size) { return (count + size - 1) / size; }
 
 __device__ inline float minus_infinity() { return __uint_as_float(0xFF800000); }

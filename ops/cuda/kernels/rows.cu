@@ -39,15 +39,24 @@ extern "C" __global__ void scale_by_position(Pack* x, const float* scales, const
   x[blockIdx.x * width + column()] = narrow(values);
 }
 
-// Each gate serves `run` elements, which is 1 or whole packs.
-extern "C" __global__ void softplus_gate(Pack* x, const Element* gates, i64 width, i64 run) {
+enum GateFunction { kSoftplus, kSigmoid, kSilu };  // GATE_FUNCTIONS in backend.py
+
+__device__ inline float gate_factor(i64 function, float gate) {
+  return function == kSoftplus ? softplus(gate) : sigmoid(gate) * (function == kSilu ? gate : 1);
+}
+
+// Each gate serves `run` elements, which is 1 or whole packs. `gates_width` counts elements.
+extern "C" __global__ void gate(Pack* x, const Element* gates, i64 width, i64 gates_width, i64 run, i64 function) {
   wait_for_previous_kernel();
   if (column() >= width) return;
-  const Element* own = gates + (blockIdx.x * width + column()) * kPack / run;
+  const Element* own = gates + blockIdx.x * gates_width + column() * kPack / static_cast<int>(run);
   Floats values = widen(x[blockIdx.x * width + column()]);
-  for (int j = 0; j < kPack; ++j) {
-    const float gate = widen(own[run == 1 ? j : 0]);
-    values.at[j] *= gate > 20 ? gate : log1pf(expf(gate));  // above 20 they are the same float, until `expf` overflows
+  if (run == 1) {
+    const Floats each = widen(load_pack(own));
+    for (int j = 0; j < kPack; ++j) values.at[j] *= gate_factor(function, each.at[j]);
+  } else {
+    const float factor = gate_factor(function, widen(*own));
+    for (float& value : values.at) value *= factor;
   }
   x[blockIdx.x * width + column()] = narrow(values);
 }

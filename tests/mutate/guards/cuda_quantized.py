@@ -9,7 +9,7 @@ GUARDS = [
     Guard("gpu-quantized-checked", "asyncllm/models/loader.py", "self.ops.prepare_encoding(encoding)", "pass",
           f"{TESTS}::test_an_encoding_with_a_wrong_kernel_is_replaced_or_refused"),
     Guard("gpu-quantized-zero", "ops/cuda/backend.py", "quantized.check_encoding(encoding)", "pass", REFUSED),
-    Guard("gpu-quantized-width", "ops/cuda/backend.py", "_packs(inputs)\n        _check_experts(count)",
+    Guard("gpu-quantized-width", "ops/cuda/backend.py", "whole_packs(inputs)\n        _check_experts(count)",
           "_check_experts(count)", REFUSED),
     Guard("gpu-quantized-order-of-sums", "ops/cuda/kernels/packed_tiled.cu", "min(first + slice_groups, groups)",
           "groups", TILES),
