@@ -76,6 +76,7 @@ def worst_error(ops: Ops, name: str, layout: KVLayout, heads: int, beyond_llama:
         layout = layout._replace(kv_heads=1, head_size=LATENT_HEAD_SIZE)
     plain = small_shape(ops)._replace(layout=layout._replace(layers=2), heads=heads)
     beyond = plain._replace(beyond_llama=True, cap=True, sinks=True, in_turn=True)
+    beyond = beyond._replace(recurrent=plain.recurrent._replace(taps=3, is_gated=True))
     shapes = [plain._replace(spans=spans) for spans in BATCHES]
     shapes += [beyond._replace(spans=spans) for spans in BEYOND_LLAMA_BATCHES if beyond_llama]
     return _worst_error(ops, name, shapes)

@@ -11,7 +11,8 @@ import torch
 from asyncllm.ops.backend import Ops
 from asyncllm.ops.formats.encoding import Encoding
 from asyncllm.ops.operands import KVLayout
-from asyncllm.ops.selftest.trials import LATENT_HEAD_SIZE, Trials, TrialShape
+from asyncllm.ops.selftest.states import RecurrentShape
+from asyncllm.ops.selftest.trials import LATENT_HEAD_SIZE, PAGE_OP_NAMES, Trials, TrialShape
 
 MIB = 2**20
 
@@ -24,7 +25,9 @@ class Bandwidth(NamedTuple):
     from_host: float
 
     def bounding(self, name: str) -> float:
-        return {"gather_kv": self.to_host, "scatter_kv": self.from_host}.get(name, self.memory)
+        copies = dict.fromkeys(("gather_kv", "gather_pages"), self.to_host)
+        copies |= dict.fromkeys(("scatter_kv", "scatter_pages"), self.from_host)
+        return copies.get(name, self.memory)
 
 
 def seconds(run: Callable[[], object], device: torch.device) -> float:
@@ -62,7 +65,7 @@ def measure_kernel(ops: Ops, name: str, encoding: Encoding | None = None) -> tup
     """The seconds and bytes of one call, at Llama-3-8B's widths and with more data than any cache holds."""
     gpu = ops.device.type == "cuda"
     shape = TrialShape(KVLayout(1, 8, 128, 16, ops.dtype), 32, 4096, 14336, [(0, 32768 if gpu else 1024)])
-    if name in ("gather_kv", "scatter_kv"):
+    if name in ("gather_kv", "scatter_kv", *PAGE_OP_NAMES):
         shape = shape._replace(layout=shape.layout._replace(layers=32), spans=[(0, 256)])
     elif name == "linear":
         shape = shape._replace(
@@ -73,6 +76,9 @@ def measure_kernel(ops: Ops, name: str, encoding: Encoding | None = None) -> tup
     elif name == "latent_attention":
         layout = shape.layout._replace(kv_heads=1, head_size=LATENT_HEAD_SIZE)
         shape = shape._replace(layout=layout, heads=16, spans=[(8191, 1)] * (64 if gpu else 4))
+    elif name == "gated_delta":  # a decode step of Qwen3.5-4B
+        recurrent = RecurrentShape(key_heads=16, value_heads=32, key_size=128, value_size=128, page_floats=2**17)
+        shape = shape._replace(recurrent=recurrent, spans=[(1, 1)] * (128 if gpu else 16))
     elif name == "grouped_linear":
         shape = shape._replace(outputs=14336 if gpu else 4096, spans=[(0, 1)], experts=8)
     elif name in ("log_softmax", "sample"):

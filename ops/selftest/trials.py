@@ -4,30 +4,42 @@ from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from asyncllm.ops.backend import Ops
-from asyncllm.ops.batch import BatchBuffer, Span, StepLimits
+from asyncllm.ops.batch import Batch, BatchBuffer, Span, StepLimits
 from asyncllm.ops.formats.encoding import Encoding
 from asyncllm.ops.formats.packed import Packed
 from asyncllm.ops.formats.plain import PLAIN
-from asyncllm.ops.kernels import ACTIVATIONS, SAMPLE_SETTINGS, SILU
-from asyncllm.ops.operands import AdapterStack, KVCache, KVLayout, Matrix, MatrixStack, Router
+from asyncllm.ops.kernels import ACTIVATIONS, SAMPLE_SETTINGS, SILU, GateFunction
+from asyncllm.ops.operands import (
+    AdapterStack,
+    Convolution,
+    DeltaRule,
+    KVCache,
+    KVLayout,
+    Matrix,
+    MatrixStack,
+    Router,
+    StatePool,
+)
 from asyncllm.ops.selftest.encodings import random_rows
+from asyncllm.ops.selftest.states import STATES_PER_SPAN, RecurrentShape, with_states
 
 # These are checked for every model. The copies come first: the other trials fill and read the cache through them.
 COMMON_OP_NAMES = (
     *("scatter_kv", "gather_kv", "embed", "add_norm", "head_norm", "linear", "rope_write_kv", "activate"),
     *("soft_cap", "keep_logit_rows", "lora_shrink", "lora_lookup", "lora_expand", "log_softmax", "sample"),
 )
+PAGE_OP_NAMES = ("scatter_pages", "gather_pages")
 OP_NAMES = (
     *COMMON_OP_NAMES,
     *("attention", "latent_attention", "rotate", "scale_by_position", "gate", "add_scale", "gather_columns"),
-    *("route", "grouped_linear", "add_choices", "choice_slots"),
+    *("route", "grouped_linear", "add_choices", "choice_slots", "short_conv", "gated_delta", *PAGE_OP_NAMES),
 )
 QUANTIZED_OP_NAMES = ("embed", "linear")
 RANK = 16
@@ -50,6 +62,7 @@ class TrialShape(NamedTuple):
     latent_size: int = 512  # of a value in latent attention
     experts: int = 4  # in a stack. Each row chooses half of them, or with `in_turn` takes them all
     in_turn: bool = False
+    recurrent: RecurrentShape = RecurrentShape()
 
 
 class Trial(NamedTuple):
@@ -76,6 +89,7 @@ class Trials:
         self._rows = sum(rows for _, rows in shape.spans)
         limits = StepLimits(self._rows, len(spans), self._rows, max(counts) * block_size, block_size)
         self._batch = BatchBuffer(limits, ops.device, ops.upload).load(spans)
+        self._spans, self._limits = spans, limits
         self._chunk_block = ops.host_pool.get(sum(counts) * block_size * shape.layout.token_bytes)
         self._chunk = self._chunk_block.view(ops.dtype, *shape.layout.chunk_shape(sum(counts) * block_size))
 
@@ -89,6 +103,16 @@ class Trials:
     def gather_kv(self) -> Trial:
         run = partial(self._ops.gather_kv, self._kv, self._blocks[::-1], self._chunk)
         return Trial(run, lambda: [self._chunk.clone()], self._chunk.nbytes)
+
+    def scatter_pages(self) -> Trial:
+        states, pages = self._pages()
+        run = partial(self._ops.scatter_pages, states, self._blocks, pages)
+        return Trial(run, lambda: [states.data], pages.nbytes)
+
+    def gather_pages(self) -> Trial:
+        states, pages = self._pages()
+        run = partial(self._ops.gather_pages, states, self._blocks, pages)
+        return Trial(run, lambda: [pages.clone()], pages.nbytes)
 
     def embed(self) -> Trial:
         out, table = self._activations(self._shape.width), self._matrix()
@@ -146,9 +170,31 @@ class Trials:
 
     def gate(self) -> Trial:
         x = self._activations(self._shape.width)
-        gates = [self._activations(count) for count in (x.shape[1] // 64, x.shape[1])]
-        calls = [partial(self._ops.gate, x, own, "softplus") for own in gates]
-        return Trial(partial(_run_all, calls), lambda: [x], 5 * x.nbytes)
+        by_run, by_element = (self._activations(count) for count in (x.shape[1] // 64, x.shape[1] + 12))
+        # Each function has a copy of `x`, so that no product grows too small for float16.
+        outs, columns = {function: x.clone() for function in get_args(GateFunction)}, range(8, 8 + x.shape[1])
+        calls = [partial(self._ops.gate, out, by_element, function, columns) for function, out in outs.items()]
+        calls.append(partial(self._ops.gate, x, by_run, "softplus"))
+        return Trial(partial(_run_all, calls), lambda: [x, *outs.values()], (2 + 3 * len(outs)) * x.nbytes)
+
+    def short_conv(self) -> Trial:
+        own, channels = self._shape.recurrent, self._shape.width
+        x, out = self._activations((3 if own.is_gated else 1) * channels + 8), self._activations(channels)
+        bias = self._random(torch.float32, channels) if self._shape.beyond_llama else None
+        convolution = Convolution(self._random(torch.float32, own.taps, channels), bias, own.is_gated)
+        batch, states, state_bytes = self._states(Convolution.state_floats(own.taps, channels))
+        run = partial(self._ops.short_conv, batch, x, convolution, states, own.offset, out)
+        return Trial(run, lambda: [out, states.data], x.nbytes + out.nbytes + state_bytes)
+
+    def gated_delta(self) -> Trial:
+        own = self._shape.recurrent
+        out, gates = (self._activations(own.value_heads * size) for size in (own.value_size, 3))
+        qkv = self._activations(2 * own.key_heads * own.key_size + out.shape[1])
+        rates, time_bias = (self._random(torch.float32, own.value_heads) for _ in range(2))
+        rule = DeltaRule(own.key_heads, own.key_size, own.value_size, -rates.exp() / 16, time_bias)
+        batch, states, state_bytes = self._states(rule.state_floats(own.value_heads, own.key_size, own.value_size))
+        run = partial(self._ops.gated_delta, batch, qkv, gates, rule, states, own.offset, out)
+        return Trial(run, lambda: [out, states.data], qkv.nbytes + out.nbytes + state_bytes)
 
     def add_scale(self) -> Trial:
         x, out = (self._activations(self._shape.width) for _ in range(2))
@@ -245,6 +291,21 @@ class Trials:
     def _read_kv(self) -> Tensor:
         self._ops.gather_kv(self._kv, self._blocks, self._chunk)
         return self._chunk.clone()
+
+    def _pages(self) -> tuple[StatePool, Tensor]:
+        """A pool with pages as large as blocks of KV, and a page on the host for each."""
+        pages = self._chunk.view(len(self._blocks), -1).view(torch.float32)
+        pages.copy_(self._random(torch.float32, *pages.shape))
+        return StatePool(self._random(torch.float32, len(pages), pages.shape[1] + 16), pages.shape[1]), pages
+
+    def _states(self, floats: int) -> tuple[Batch, StatePool, int]:
+        """For a layer with that many floats: the batch, the pool, and the bytes that updating each state moves."""
+        own, sequences = self._shape.recurrent, len(self._spans)
+        blocks = -(-(own.offset + floats) // own.page_floats)
+        buffer = BatchBuffer(self._limits, self._ops.device, self._ops.upload, state_blocks=blocks)
+        data = self._random(torch.float32, sequences * STATES_PER_SPAN * blocks, own.page_floats + 16)
+        batch = buffer.load(with_states(self._spans, blocks))
+        return batch, StatePool(data, own.page_floats), 2 * sequences * floats * data.itemsize
 
     def _matrix(self) -> Matrix:
         return self._stack(1)[0]

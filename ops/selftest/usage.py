@@ -9,7 +9,8 @@ from asyncllm.ops.backend import Ops
 from asyncllm.ops.formats.packed import Packed
 from asyncllm.ops.kernels import Activation, Kernels
 from asyncllm.ops.selftest.check import Check, small_shape
-from asyncllm.ops.selftest.trials import COMMON_OP_NAMES, OP_NAMES
+from asyncllm.ops.selftest.states import RecurrentShape
+from asyncllm.ops.selftest.trials import COMMON_OP_NAMES, OP_NAMES, PAGE_OP_NAMES
 
 LONGEST_COMMON_HEAD = 256  # on a GPU, the norm of a longer head has a kernel of its own
 
@@ -32,6 +33,8 @@ def checks_for(ops: Ops, run_step: Callable[[], None]) -> list[Check]:
         for name in OP_NAMES:
             delattr(ops, name)
         vars(ops).update(before)
+    if any(name in ("short_conv", "gated_delta") for name, _ in checks):  # states are copied outside the steps
+        checks += [Check(name, small_shape(ops)) for name in PAGE_OP_NAMES]
     return checks
 
 
@@ -53,6 +56,14 @@ def _check_of(ops: Ops, name: str, call: dict[str, Any]) -> Check | None:
             encoding = stack.format.encoding if isinstance(stack.format, Packed) else None
             has_more = stack.bias is not None or stack.input_order is not None
             shape = shape._replace(beyond_llama=has_more, encoding=encoding, in_turn=call["choices"] is None)
+        case "short_conv":
+            weights, bias, is_gated = call["convolution"]
+            recurrent = shape.recurrent._replace(taps=len(weights), is_gated=is_gated)
+            shape = shape._replace(recurrent=recurrent, beyond_llama=bias is not None)
+        case "gated_delta":
+            rule = call["rule"]
+            sizes = (rule.key_heads, len(rule.rates), rule.key_size, rule.value_size)
+            shape = shape._replace(recurrent=RecurrentShape(*sizes))
         case "route":
             shape = shape._replace(beyond_llama=call["router"].scoring == "sigmoid")
         case "head_norm" if call["first_column"] or call["weight"].shape[1] > LONGEST_COMMON_HEAD:

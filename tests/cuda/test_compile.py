@@ -6,11 +6,17 @@ import sys
 import pytest
 import torch
 
-from asyncllm.ops.cuda import nvrtc, quantized
+from asyncllm.ops.cuda import nvrtc, quantized, recurrent
+from asyncllm.ops.kernels import MAX_KEY_SIZE, MAX_TAPS
 from asyncllm.ops.selftest.encodings import ENCODINGS
 
 ARCHS = [80, 90, 100]
 SOURCES = sorted(source for source in nvrtc.KERNEL_FOLDER.glob("*.cu") if not source.name.startswith("packed"))
+# The macros of LFM2 and Qwen3.5, and those that need the most registers.
+RECURRENT_MACROS = {
+    "short_conv": [recurrent.convolution_macros(*kind) for kind in [(3, True), (4, False), (MAX_TAPS, True)]],
+    "gated_delta": [recurrent.delta_macros(key_size) for key_size in (128, MAX_KEY_SIZE)],
+}
 
 
 def quantized_builds(name):
@@ -21,7 +27,8 @@ def quantized_builds(name):
     return [((nvrtc.KERNEL_FOLDER / kernel).with_suffix(".cu"), macros) for kernel, macros in builds]
 
 
-BUILDS = [*((source, ()) for source in SOURCES), *quantized_builds("q4_k")]
+BUILDS = [(source, macros) for source in SOURCES for macros in RECURRENT_MACROS.get(source.stem, [()])]
+BUILDS += quantized_builds("q4_k")
 each_source = pytest.mark.parametrize(("source", "macros"), BUILDS, ids=[source.name for source, _ in BUILDS])
 each_dtype = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 
