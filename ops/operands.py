@@ -61,6 +61,7 @@ class Router(NamedTuple):
     choice_bias: Tensor | None = None  # float32 [experts]; added to the scores for choosing, but not for weighing
     groups: int = 1  # the experts form this many equal runs. A group's score is the sum of its two best
     top_groups: int = 1  # only experts in this many of the best groups may be chosen
+    epsilon: float = 1e-20  # added to the sum that `normalize` divides by, since every chosen score may be 0
 
 
 class FusedMatrix:

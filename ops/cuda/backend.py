@@ -295,7 +295,7 @@ class CudaOps(Ops):
         _check_experts(experts)
         tensors = (logits, router.choice_bias, router.expert_scales, choices, weights)
         sizes = (experts, router.top_k, router.groups, router.top_groups)
-        settings = (router.scoring == "softmax", router.normalize, float(router.scale))
+        settings = (router.scoring == "softmax", router.normalize, float(router.epsilon), float(router.scale))
         self._launch_block_per_row("experts.route", logits, experts, *tensors, *sizes, *settings)
 
     def grouped_linear(

@@ -23,7 +23,7 @@ def route(logits: Tensor, router: Router, choices: Tensor, weights: Tensor) -> N
     chosen = _best_first(merits)[:, : router.top_k]
     shares = scores.gather(1, chosen)
     if router.normalize:
-        shares = shares / (shares.sum(-1, keepdim=True) + 1e-20)
+        shares = shares / (shares.sum(-1, keepdim=True) + router.epsilon)
     choices.copy_(chosen)
     weights.copy_(shares * router.scale * (1 if router.expert_scales is None else router.expert_scales[chosen]))
 

@@ -17,7 +17,7 @@ CLAMPED = Activation(1.702, 0, limit=1.5, up_offset=1)
 ROUTERS = {
     "softmax": Router(8, "softmax", normalize=True),
     "unnormalized": Router(3, "softmax", normalize=False, expert_scales=1 + randn(1, 72) / 4),
-    "sigmoid": Router(5, "sigmoid", normalize=True, scale=2.5, choice_bias=randn(2, 72) / 4),
+    "sigmoid": Router(5, "sigmoid", normalize=True, scale=2.5, choice_bias=randn(2, 72) / 4, epsilon=0.5),
     "grouped": Router(6, "sigmoid", normalize=False, choice_bias=randn(3, 72) / 4, groups=8, top_groups=3),
 }
 

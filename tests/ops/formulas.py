@@ -257,7 +257,8 @@ class FormulaOps(Ops):
                 (scores + (0 if router.choice_bias is None else router.choice_bias)).tolist(), router
             )
             choices[row] = torch.tensor(chosen)
-            weights[row] = router.scale * scores[chosen] / (scores[chosen].sum() if router.normalize else 1)
+            total = scores[chosen].sum() + router.epsilon if router.normalize else 1
+            weights[row] = router.scale * scores[chosen] / total
             if router.expert_scales is not None:
                 weights[row] *= router.expert_scales[chosen]
 

@@ -130,7 +130,7 @@ struct Route {
     int64_t experts, top_k;
     Scoring scoring;
     int64_t normalize;
-    double scale;
+    double epsilon, scale;
     const float *expert_scales, *choice_bias;  // either may be null
     int64_t groups, top_groups;
     int32_t* choices;

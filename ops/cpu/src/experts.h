@@ -65,7 +65,7 @@ void route(const Route& op, const Step& step) {
         if (op.top_groups < op.groups) exclude_worse_groups(op, merits, taken);
 
         int32_t* choices = op.choices + row * op.top_k;
-        float sum = 1e-20f;  // in case every chosen score is 0
+        float sum = float(op.epsilon);
         for (int64_t i = 0; i < op.top_k; ++i) sum += scores[choices[i] = take_best(merits, taken, op.experts)];
         for (int64_t i = 0; i < op.top_k; ++i) {
             const float weight = scores[choices[i]] / (op.normalize ? sum : 1) * float(op.scale);

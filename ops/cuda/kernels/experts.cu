@@ -33,7 +33,7 @@ __device__ inline bool is_in_top_group(float merit, int experts, int groups, int
 // goes to exactly one expert, even in a row of NaN.
 extern "C" __global__ void __launch_bounds__(kMaxExperts)
     route(const float* logits, const float* choice_bias, const float* expert_scales, int* choices, float* weights,
-          i64 experts, i64 top_k, i64 groups, i64 top_groups, i64 softmax, i64 normalize, float scale) {
+          i64 experts, i64 top_k, i64 groups, i64 top_groups, i64 softmax, i64 normalize, float epsilon, float scale) {
   __shared__ u64 keys[kMaxExperts];
   wait_for_previous_kernel();
   const int expert = threadIdx.x;
@@ -53,7 +53,7 @@ extern "C" __global__ void __launch_bounds__(kMaxExperts)
   keys[expert] = sort_key(merit, expert);
   __syncthreads();
   const int place = real ? rank_of(keys, experts, expert) : top_k;
-  if (normalize) score /= block_reduce(place < top_k ? score : 0, Sum()) + 1e-20f;  // every chosen score may be 0
+  if (normalize) score /= block_reduce(place < top_k ? score : 0, Sum()) + epsilon;
   if (place >= top_k) return;
   choices[blockIdx.x * top_k + place] = expert;
   weights[blockIdx.x * top_k + place] = score * scale * (expert_scales ? expert_scales[expert] : 1);
