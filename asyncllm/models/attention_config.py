@@ -30,6 +30,7 @@ class AttentionConfig(NamedTuple):
     value_norm: bool = False  # each head of the values gets a norm without weights
     keys_are_values: bool = False  # one projection gives both
     kv_layer: int | None = None  # the earlier layer whose keys and values it reads, having none of its own
+    gate_in_queries: bool = False  # each head's query is followed by a sigmoid gate for each element of its result
 
     def describe(self) -> dict[str, Any]:
         """Defaults are left out, so that a new field keeps the keys of the models that don't use it."""

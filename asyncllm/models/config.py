@@ -14,6 +14,7 @@ from asyncllm.models.family_settings import ACTIVATION_NAMES, read_settings
 from asyncllm.models.fields import GENERATION_FIELDS
 from asyncllm.models.latent_config import LatentConfig
 from asyncllm.models.pooling import PoolingConfig
+from asyncllm.models.recurrent_config import RecurrentConfig
 from asyncllm.models.rope import Rope, for_context, read_ropes, short_context
 from asyncllm.models.settings import CheckedSettings
 from asyncllm.types.errors import StartupError
@@ -34,7 +35,7 @@ KV_KEY_FIELDS = (
     *("activation", "attention_scale", "attention_cap", "windows", "rope", "window_rope"),
     *("qkv_bias", "attention_out_bias", "mlp_bias", "attention"),
     *("embedding_multiplier", "residual_multiplier", "doubles_mlp", "layer_embedding_size"),
-    *("experts", "latent"),
+    *("experts", "latent", "recurrent"),
 )
 
 
@@ -60,6 +61,7 @@ class ModelConfig:
     layers: int
     attention: tuple[AttentionConfig, ...]  # each layer's
     latent: LatentConfig | None  # if set, every layer has latent attention in place of that
+    recurrent: RecurrentConfig | None  # if set, the layers that it lists are recurrent in place of that
     # From here to `window_rope` are the shared settings, which `Family.attention` may change for a layer.
     heads: int
     kv_heads: int
@@ -138,6 +140,7 @@ class ModelConfig:
             layers=layers,
             attention=tuple(_read_attention(family, checked, layer, usual) for layer, usual in enumerate(shared)),
             latent=latent,
+            recurrent=family.recurrent(checked) if family.recurrent else None,
             heads=heads,
             kv_heads=kv_heads,
             head_size=head_size,
@@ -186,7 +189,7 @@ class ModelConfig:
     @property
     def is_plain_llama(self) -> bool:
         """For any other model, a back end tests more of its kernels at start."""
-        if self.experts or self.latent:
+        if self.experts or self.latent or self.recurrent:
             return False
         biased = self.qkv_bias or self.attention_out_bias or self.mlp_bias
         usual = self.rope.get("width") == self.head_size and not (self.family.attention or self.family.names.sinks)

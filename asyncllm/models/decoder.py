@@ -78,7 +78,9 @@ class Decoder:
             self._layer_embeddings.forward(fwd)
         for layer in self.layers:
             mixed = layer.mixer.mix(fwd)
-            if layer is self.layers[-1]:  # all KV is written by now, so only the rows that need logits go on
+            if (
+                layer is self.layers[-1]
+            ):  # all KV and states are written by now, so only the rows that need logits go on
                 if not logit_rows:
                     return
                 mixed = fwd.keep_logit_rows(mixed)

@@ -50,6 +50,7 @@ class ExpertsConfig:
     logit_cap: float  # the soft cap on the router's logits, or 0
     swiglu_alpha: float  # the slope in gpt-oss's activation, or 0 for the model's usual activation
     swiglu_limit: float
+    unbiased: bool  # a sigmoid router that chooses by its plain scores, with no bias added
 
     def describe(self) -> dict[str, Any]:
         """What is zero is left out, so that a new field keeps the keys of the models that don't use it."""
@@ -100,6 +101,7 @@ def read_experts(family: Family, config: Settings, layers: int) -> ExpertsConfig
         logit_cap=checked.number("moe_router_logit_softcapping", 0),
         swiglu_alpha=checked.number("swiglu_alpha", 1) if "swiglu_alpha" in own else 0,
         swiglu_limit=checked.number("swiglu_limit", 1) if "swiglu_limit" in own else 0,
+        unbiased="use_expert_bias" in family.defaults and not config.get("use_expert_bias"),
     )
 
 

@@ -63,7 +63,7 @@ ROPE_FIELDS = FieldTable(
         "attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate",
         "short_factor", "long_factor", "low_freq_factor", "high_freq_factor", "llama_4_scaling_beta",
     },
-    harmless={"mrope_section"},  # it matters only for the positions of an image
+    harmless={"mrope_section", "mrope_interleaved"},  # they matter only for the positions of an image
     # Only some families may have RoPE settings for each kind of layer. `read_ropes` unpacks those before this check.
     refused={"full_attention": (), "sliding_attention": ()},
 )

@@ -9,6 +9,7 @@ from asyncllm.kvcache.groups.layout import PoolLayout
 from asyncllm.models.config import ModelConfig
 from asyncllm.models.cost import ModelCost
 from asyncllm.models.layers.attention import AttentionSpec
+from asyncllm.models.layers.delta_net import DeltaNetSpec
 from asyncllm.models.layers.ending import EndingSpec
 from asyncllm.models.layers.experts import ExpertsSpec
 from asyncllm.models.layers.experts_beside_mlp import ExpertsBesideMlpSpec
@@ -16,6 +17,8 @@ from asyncllm.models.layers.latent_attention import LatentAttentionSpec
 from asyncllm.models.layers.layer_embeddings import LayerEmbeddingsSpec
 from asyncllm.models.layers.mlp import MlpSpec
 from asyncllm.models.layers.parts import FeedForwardSpec, MixerSpec
+from asyncllm.models.layers.short_conv import ShortConvSpec
+from asyncllm.models.recurrent_config import DeltaNetConfig
 
 
 class LayerSpec(NamedTuple):
@@ -67,6 +70,10 @@ class ModelSpec:
 
 
 def _mixer(config: ModelConfig, layer: int) -> MixerSpec:
+    if (own := config.recurrent) and own.layers[layer]:
+        return (
+            DeltaNetSpec(config, own, layer) if isinstance(own, DeltaNetConfig) else ShortConvSpec(config, own, layer)
+        )
     return LatentAttentionSpec(config, config.latent, layer) if config.latent else AttentionSpec(config, layer)
 
 

@@ -10,12 +10,14 @@ from asyncllm.models.families import (
     gpt_oss,
     granite,
     laguna,
+    lfm2,
     llama,
     mistral,
     mixtral,
     olmo,
     phi3,
     qwen,
+    qwen_hybrid,
     qwen_moe,
     smollm3,
 )
@@ -48,5 +50,12 @@ FAMILIES = {
     "LagunaForCausalLM": laguna.LAGUNA,
     "DeepseekV3ForCausalLM": deepseek.DEEPSEEK_V3,
     "Glm4MoeLiteForCausalLM": deepseek.GLM4_MOE_LITE,
+    "Lfm2ForCausalLM": lfm2.LFM2,
+    "Lfm2MoeForCausalLM": lfm2.LFM2_MOE,
+    "Qwen3_5ForCausalLM": qwen_hybrid.QWEN3_5,
+    "Qwen3_5ForConditionalGeneration": qwen_hybrid.QWEN3_5,
+    "Qwen3_5MoeForCausalLM": qwen_hybrid.QWEN3_5_MOE,
+    "Qwen3_5MoeForConditionalGeneration": qwen_hybrid.QWEN3_5_MOE,
+    "Qwen3NextForCausalLM": qwen_hybrid.QWEN3_NEXT,
 }
 MULTIMODAL = {"Mistral3ForConditionalGeneration": mistral.MISTRAL3}

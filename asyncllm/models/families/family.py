@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from asyncllm.models.attention_config import AttentionConfig
 from asyncllm.models.families.mixture import Mixture
+from asyncllm.models.recurrent_config import RecurrentConfig
 from asyncllm.models.settings import CheckedSettings
 from asyncllm.types.field_table import FieldTable
 
@@ -63,6 +64,7 @@ class Family:
     # A layer's attention, given its index and what the shared settings make of it. None if those say it all.
     attention: Callable[[CheckedSettings, int, AttentionConfig], AttentionConfig] | None = None
     latent_attention: bool = False
+    recurrent: Callable[[CheckedSettings], RecurrentConfig] | None = None  # None if every layer has attention
     mixture: Mixture | None = None  # None if it never has experts
     layer_norm: bool = False  # LayerNorm in place of RMSNorm
     norm_offset: float = 0  # added to the norms' stored weights

@@ -18,6 +18,7 @@ class ExpertNames(NamedTuple):
     up: tuple[str, str] = ("gate_proj", "up_proj")
     down: str = "down_proj"
     shared: str = "mlp.shared_experts"
+    shared_gate: str | None = None  # a module with one output, whose sigmoid multiplies the shared expert's result
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,7 @@ class Mixture:
     count_names: tuple[str, ...] = ("num_local_experts", "num_experts")  # the first that config.json has is taken
     # What the family always does, where that is not the simplest choice. A config that asks for another is refused.
     implied: Mapping[str, Any] = field(default_factory=dict)
+    epsilon: float = 1e-20  # added to the sum by which the chosen scores are normalized
     biases: bool = False  # on the router and on each expert's modules
     # In memory, `transformers` has the experts transposed, with gate and up alternating. Adapters follow that.
     gpt_oss_layout: bool = False

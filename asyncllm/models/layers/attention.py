@@ -2,7 +2,9 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from asyncllm.kvcache.groups.layers import LayerCache, SharedCache
@@ -36,7 +38,7 @@ class AttentionSpec:
         """The projection to queries, keys and values; the one back; and the gate's, if there is one."""
         config, own, family = self.config, self.own, self.config.family
         hidden, names, queries = config.hidden_size, family.names, self.qkv_widths[0]
-        projected = self.qkv_widths[: 2 if own.keys_are_values else 3]
+        projected = (queries * (1 + own.gate_in_queries), *self.qkv_widths[1 : 2 if own.keys_are_values else 3])
         qkv = MatrixSpec(names.qkv[: len(projected)], projected, hidden, config.qkv_bias, family.transposed)
         out = MatrixSpec((names.attention_out,), (hidden,), queries, config.attention_out_bias, family.transposed)
         if own.gate is None:
@@ -67,7 +69,22 @@ class AttentionSpec:
             out_norm=load_optional_norm(config, loader, prefix, names.attention_out_norm),
             gate=loader.matrix(gate[0], prefix) if gate else None,
             sinks=loader.vector(prefix + names.sinks, self.own.heads) if names.sinks else None,
+            columns=_Columns.of(self, loader.ops.device) if self.own.gate_in_queries else None,
         )
+
+
+class _Columns(NamedTuple):
+    """Where things are in a projected row whose heads of queries alternate with their gates."""
+
+    qkv: Tensor
+    gates: Tensor
+
+    @classmethod
+    def of(cls, spec: AttentionSpec, device: torch.device) -> "_Columns":
+        end = 2 * spec.qkv_widths[0]
+        columns = torch.arange(sum(spec.matrices[0].outputs), dtype=torch.int32, device=device)
+        queries, gates = columns[:end].view(spec.own.heads, 2, -1).unbind(1)
+        return cls(torch.cat([queries.flatten(), columns[end:]]), gates.flatten())
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,6 +98,7 @@ class Attention:
     out_norm: Norm | None
     gate: FusedMatrix | None
     sinks: Tensor | None
+    columns: _Columns | None
 
     @property
     def matrices(self) -> tuple[FusedMatrix, ...]:
@@ -89,7 +107,11 @@ class Attention:
     def mix(self, fwd: ForwardPass) -> Tensor:
         ops, own, cap = fwd.ops, self.spec.own, self.spec.config.attention_cap
         normed = fwd.normed(self.norm)
-        qkv = fwd.linear(normed, self.qkv, fwd.buffer("qkv", sum(self.spec.qkv_widths)))
+        if self.columns:
+            projected = fwd.linear(normed, self.qkv, fwd.buffer("projected", self.qkv.outputs))
+            qkv = fwd.gathered("qkv", projected, self.columns.qkv)
+        else:
+            qkv = fwd.linear(normed, self.qkv, fwd.buffer("qkv", sum(self.spec.qkv_widths)))
         for step in self.steps:
             qkv = step(fwd, qkv)
         if own.kv_layer is None:
@@ -102,6 +124,8 @@ class Attention:
         ops.attention(batch, qkv, kv, index, own.scale, own.window, attended, cap, self.sinks)
         if self.gate:
             ops.gate(attended, fwd.linear(normed, self.gate, fwd.buffer("gates", self.gate.outputs)), "softplus")
+        if self.columns:
+            ops.gate(attended, fwd.gathered("gates", projected, self.columns.gates), "sigmoid")
         return attended
 
     def project(self, fwd: ForwardPass, mixed: Tensor) -> None:

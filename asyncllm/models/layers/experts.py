@@ -24,7 +24,7 @@ class ExpertMatrices(NamedTuple):
     router: MatrixSpec
     up: MatrixSpec
     down: MatrixSpec
-    shared: tuple[MatrixSpec, ...]  # up and down, or nothing
+    shared: tuple[MatrixSpec, ...]  # up, down and maybe a gate, or nothing
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ class ExpertsSpec:
         return Experts(
             activation,
             norm=load_optional_norm(config, loader, prefix, names.norm or config.family.names.mlp_norm),
-            router=load_router(experts, loader, router, prefix, names),
+            router=load_router(experts, loader, router, prefix, names, self.mixture.epsilon),
             up=loader.stack(up, prefix),
             down=loader.stack(down, prefix),
             shared=tuple(loader.matrix(matrix, prefix) for matrix in shared),
@@ -73,10 +73,11 @@ class ExpertsSpec:
                 MatrixSpec((f"{prefix}.{names.down}",), (hidden,), width, bias, stacked=count),
             )
 
+        gate = (MatrixSpec((names.shared_gate,), (1,), hidden),) if names.shared_gate else ()
         return ExpertMatrices(
             MatrixSpec((names.router,), (count,), hidden, bias),
             *mlp(names.experts + ".{}", self.experts.width, count),
-            mlp(names.shared, self.experts.shared_width, 0) if self.experts.shared_width else (),
+            mlp(names.shared, self.experts.shared_width, 0) + gate if self.experts.shared_width else (),
         )
 
 
@@ -87,7 +88,7 @@ class Experts:
     router: ExpertRouter
     up: FusedStack  # the gate's rows, then the up projection's
     down: FusedStack
-    shared: tuple[FusedMatrix, ...]  # the shared expert's up and down, or nothing
+    shared: tuple[FusedMatrix, ...]  # the shared expert's up, down and maybe its gate, or nothing
 
     @property
     def matrices(self) -> tuple[FusedMatrix, ...]:
@@ -96,10 +97,12 @@ class Experts:
     def forward(self, fwd: ForwardPass) -> None:
         x, update = fwd.normed(self.norm), fwd.update()
         if self.shared:
-            up, down = self.shared
+            up, down, *gates = self.shared
             activated = fwd.buffer("activated", down.inputs)
             fwd.ops.activate(fwd.linear(x, up, fwd.buffer("up", up.outputs)), activated, self.activation)
             fwd.linear(activated, down, update)
+            for gate in gates:
+                fwd.ops.gate(update, fwd.linear(x, gate, fwd.buffer("gates", gate.outputs)), "sigmoid")
         self.run_chosen(fwd, x, self.router.route(fwd, x), update, add=bool(self.shared))
 
     def run_chosen(self, fwd: ForwardPass, x: Tensor, routing: Routing, out: Tensor, add: bool) -> None:

@@ -75,6 +75,12 @@ class ForwardPass:
             buffer = self._buffers[name, width] = self._scratch.take(self._rows, width, dtype)
         return buffer
 
+    def gathered(self, name: str, x: Tensor, columns: Tensor) -> Tensor:
+        """These columns of `x`, in the buffer of that name."""
+        out = self.buffer(name, len(columns))
+        self.ops.gather_columns(x, columns, out)
+        return out
+
     def embed(self, tokens: FusedMatrix, scale: float, positions: FusedMatrix | None, embedded: Tensor | None) -> None:
         """Start the residual stream. Each table is a single module, so it has a single part."""
         if embedded is None:

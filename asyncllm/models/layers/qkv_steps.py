@@ -43,9 +43,7 @@ class Reorder:
     columns: Tensor
 
     def __call__(self, fwd: ForwardPass, qkv: Tensor) -> Tensor:
-        reordered = fwd.buffer("reordered qkv", len(self.columns))
-        fwd.ops.gather_columns(qkv, self.columns, reordered)
-        return reordered
+        return fwd.gathered("reordered qkv", qkv, self.columns)
 
 
 @dataclass(frozen=True, eq=False)

@@ -45,7 +45,7 @@ class ExpertRouter:
 
 
 def load_router(
-    experts: ExpertsConfig, loader: Loader, spec: MatrixSpec, prefix: str, names: ExpertNames
+    experts: ExpertsConfig, loader: Loader, spec: MatrixSpec, prefix: str, names: ExpertNames, epsilon: float
 ) -> ExpertRouter:
     ops, module, count = loader.ops, prefix + spec.modules[0], experts.count
     terms = split_into_terms(loader.unrounded(f"{module}.weight", count, spec.inputs), ops.dtype)
@@ -54,15 +54,17 @@ def load_router(
     if spec.bias:
         matrix = replace(matrix, bias=loader.unrounded(f"{module}.bias", count))
     loader.routers[matrix] = module
+    has_choice_bias = experts.scoring == "sigmoid" and not experts.unbiased
     rule = Router(
         experts.top_k,
         experts.scoring,
         experts.normalize,
         experts.scale,
         expert_scales=loader.unrounded(prefix + names.expert_scales, count) if names.expert_scales else None,
-        choice_bias=loader.unrounded(prefix + names.choice_bias, count) if experts.scoring == "sigmoid" else None,
+        choice_bias=loader.unrounded(prefix + names.choice_bias, count) if has_choice_bias else None,
         groups=experts.groups,
         top_groups=experts.top_groups,
+        epsilon=epsilon,
     )
     repeats = torch.arange(spec.inputs, dtype=torch.int32, device=ops.device).repeat(len(terms)) if terms[1:] else None
     return ExpertRouter(rule, experts.logit_cap, matrix, repeats)
