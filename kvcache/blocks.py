@@ -89,12 +89,10 @@ class BlockPool:
                 del self._holders[block]
                 self._cache_or_free(block)
 
-    def evict(self, digests: Iterable[bytes]) -> None:
-        """Free the blocks of these digests now, except those that are held."""
-        for digest in digests:
-            if (block := self._index.get(digest, -1)) in self._cached:
-                del self._cached[block], self._digests[block], self._index[digest]
-                self._free.append(block)
+    def drop(self, digests: Iterable[bytes]) -> None:
+        """Take these digests' blocks out of the cache. Those that are held become free when they are released."""
+        for block in [self._index[digest] for digest in digests if digest in self._index]:
+            self._unpublish(block)
 
     def clear_cache(self) -> None:
         self._free.extend(self._cached)
@@ -105,10 +103,13 @@ class BlockPool:
     def erase(self, cache_salt: str) -> None:
         """Take one salt's blocks out of the cache. Those that are held become free when they are released."""
         for block in [block for block in self._digests if self._salts[block] == cache_salt]:
-            self._index.pop(self._digests.pop(block), None)
-            if block in self._cached:
-                del self._cached[block]
-                self._free.append(block)
+            self._unpublish(block)
+
+    def _unpublish(self, block: int) -> None:
+        self._index.pop(self._digests.pop(block), None)
+        if block in self._cached:
+            del self._cached[block]
+            self._free.append(block)
 
     def _take_one(self) -> int:
         if self._free:

@@ -1,7 +1,7 @@
 """Gives sequences their first blocks, from one pool for all cache groups."""
 
 from bisect import bisect_right
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple, Protocol
 
 from asyncllm.kvcache.blocks import BlockPool
@@ -41,7 +41,6 @@ class CacheManager:
         self._block_size = retentions[0].block_size
         self._full = [group for group, retention in enumerate(retentions) if not retention.window]
         self._windowed = [group for group, retention in enumerate(retentions) if retention.window]
-        self.has_windows = bool(self._windowed)
 
     def most_blocks(self, length: int, rows: int = 1) -> int:
         """The most that a sequence of up to `length` tokens holds at once, if it advances by `rows` at a time."""
@@ -73,7 +72,7 @@ class CacheManager:
         new = -(-length // self._block_size) - hit.blocks
         firsts = [self._first_block(group, hit.blocks) for group in range(len(self.retentions))]
         taken = new * len(self._full)
-        needed = min(self.peak_blocks(firsts, length, rows), self.pool.num_blocks) - len(shared)
+        needed = min(self._peak_blocks(firsts, length, rows), self.pool.num_blocks) - len(shared)
         if (blocks := self.pool.take(taken, shared, spare=needed - taken + promised)) is None:
             return None
         held, rest = list(hit.shared), blocks[len(shared) :]
@@ -81,7 +80,14 @@ class CacheManager:
             held[group] = held[group] + rest[place * new : (place + 1) * new]
         return BlockTables(self.pool, self.retentions, held, firsts, self._resume_points(hit, length))
 
-    def peak_blocks(self, firsts: Sequence[int], length: int, rows: int) -> int:
+    def promised_blocks(self, running: Iterable[tuple[BlockTables, int]], rows: int) -> int:
+        """How many more the windows of the prompts that are under way may take. Each comes with its length."""
+        if not self._windowed:
+            return 0
+        prompts = ((tables, length) for tables, length in running if tables.capacity < length - 1)
+        return sum(max(self._peak_blocks(tables.firsts, length, rows) - tables.held, 0) for tables, length in prompts)
+
+    def _peak_blocks(self, firsts: Sequence[int], length: int, rows: int) -> int:
         """As `most_blocks`, for a prompt whose groups need no block before those at `firsts`."""
         pairs = zip(self.retentions, firsts, strict=True)
         return sum(retention.most_blocks(length - first * self._block_size, rows) for retention, first in pairs)

@@ -122,6 +122,10 @@ class BlockTables:
 
     # KV can resume at any block, and is rewound by moving a counter. So these do nothing here: see `HybridTables`.
 
+    @property
+    def has_snapshots_ahead(self) -> bool:
+        return False
+
     def expect_fork(self, position: int) -> None:
         """Another prompt parts from this one here, so more may."""
 
@@ -129,7 +133,7 @@ class BlockTables:
         """For a step's rows, of which the last `undoable` may have to be taken back."""
         return None
 
-    def publish_snapshots(self, computed: int) -> None:
+    def publish_snapshots(self, computed: int, has_ended: bool) -> None:
         """Offer the prefix cache the snapshots up to this position."""
 
     def settle(self, computed: int, planned: int) -> bool:

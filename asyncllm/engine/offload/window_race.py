@@ -15,7 +15,7 @@ A set of blocks is an integer here, whose bit `i` stands for entry `i` of a bloc
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import reduce
-from itertools import chain, groupby
+from itertools import chain, groupby, product
 from operator import and_
 from typing import NamedTuple
 
@@ -113,8 +113,8 @@ class WindowRace(BaseRace[PartOffer]):
                     else:
                         claim[group][index] = [self.tables.by_group[group][index]]
                     self._claimed[group] |= 1 << index
-        in_object = [*_indexes(self._blocks_of(offer))]
-        return [block for own in claim.values() for index in in_object for block in own.get(index, [-1])]
+        entries = product(claim, _indexes(self._blocks_of(offer)))
+        return [block for group, index in entries for block in claim[group].get(index, [-1] * self._widths[group])]
 
     def settle(self, offer: PartOffer, store: str | None) -> int:
         """Returns about how many tokens the object is worth."""

@@ -26,7 +26,10 @@ class PendingPrefixes:
         self._producers.update(dict.fromkeys(own, sequence))
 
     def defer(self, sequence: Sequence, hit: Hit, readable: int) -> bool:
-        """True if it should wait for more of its first `readable` blocks. No sequence waits for a less urgent one."""
+        """True if it should wait for more of its first `readable` blocks. No sequence waits for a less urgent one.
+
+        Between its hit and a producer's blocks may lie some that are cached, but lack a window or a snapshot.
+        """
         shared = 0
         for index in range(hit.blocks, readable):
             producer = self._producers.get(sequence.digests[index])

@@ -60,6 +60,8 @@ class Scheduler:
     def add(self, sequence: Sequence, adapter_slot: int | None = None) -> None:
         """At its full length, the sequence must fit the empty pool."""
         sequence.state, sequence.adapter_slot = State.WAITING, adapter_slot
+        if not (self._prefix_caching or self._offload):
+            sequence.cacheable = False  # so no step spends time on snapshots
         self._enqueue(sequence)
         self.num_waiting += 1
 
@@ -127,7 +129,7 @@ class Scheduler:
                 continue
             if planned.drafted:
                 self._drop_drafts(sequence)
-            if not sequence.tables.settle(sequence.computed, sequence.planned):
+            if not sequence.tables.settle(sequence.computed, sequence.planned):  # its state can't go back that far
                 self._preempt(sequence)
 
     def reset_prefix_cache(self, preempt: bool = False) -> bool:
@@ -221,7 +223,10 @@ class Scheduler:
             return True
         if not self._chunked_prefill and length - hit.blocks * size > step.rows_left and step.inputs:
             return False
-        if (tables := self._cache.admit(hit, sequence, self._limits.rows, self._promised_blocks())) is None:
+        promised = self._cache.promised_blocks(
+            ((one.tables, len(one.tokens)) for one in self.running), self._limits.rows
+        )
+        if (tables := self._cache.admit(hit, sequence, self._limits.rows, promised)) is None:
             return False
         sequence.state, sequence.tables = State.RUNNING, tables
         sequence.start_at(hit.blocks * size)
@@ -234,14 +239,6 @@ class Scheduler:
         if (rows := sequence.rows_wanted()) and tables.grow(sequence.planned + 1):
             step.add(sequence, rows)
         return True
-
-    def _promised_blocks(self) -> int:
-        """How many more the windows of the prompts that are under way may take."""
-        if not self._cache.has_windows:
-            return 0
-        prompts = [(one.tables, len(one.tokens)) for one in self.running if one.tables.capacity < len(one.tokens) - 1]
-        peak, rows = self._cache.peak_blocks, self._limits.rows
-        return sum(max(peak(tables.firsts, length, rows) - tables.held, 0) for tables, length in prompts)
 
     def _park_stalled(self, step: Step) -> bool:
         """Others are waiting, so make room by preempting sequences that can't run anyway. False if there are none."""
@@ -289,12 +286,14 @@ class Scheduler:
         """Offer its newly full blocks to the prefix cache and to the stores."""
         published, sequence.published_blocks = sequence.published_blocks, full
         if sequence.cacheable:
-            sequence.tables.publish_snapshots(sequence.computed)  # even with no prefix cache: saves find them there
+            has_ended = sequence.state is State.FINISHED
+            # Even with no prefix cache, as the saves find them in the pool.
+            sequence.tables.publish_snapshots(sequence.computed, has_ended)
             if self._prefix_caching:
                 for index in range(published, full):
                     sequence.tables.publish(index, digest := sequence.digests[index], sequence.cache_salt)
                     self._pending_prefixes.resolve(digest)
-            if self._offload and sequence.state is not State.FINISHED:
+            if self._offload and not has_ended:
                 self._offload.save(sequence)
 
     def _drop_drafts(self, sequence: Sequence) -> None:

@@ -5,6 +5,7 @@ and all KV before it. A state fills many blocks of the pool that the KV uses, so
 
 - `policy.py`: at which positions a snapshot is worth its size.
 - `snapshots.py`: snapshots in the prefix cache.
-- `tables.py`: one sequence's states, and which of them each step reads and writes.
+- `states.py`: one sequence's states, and which of them each step reads and writes.
+- `tables.py`: those states beside the sequence's KV, and the snapshots that it leaves.
 - `manager.py`: the latest snapshot that has its KV, and whether a sequence fits.
 """

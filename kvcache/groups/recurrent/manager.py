@@ -1,7 +1,7 @@
 """Gives the sequences of a hybrid model their first blocks: those of their KV, and a working state."""
 
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from asyncllm.kvcache.blocks import BlockPool
 from asyncllm.kvcache.groups.manager import CacheManager, Hit, Text
@@ -9,6 +9,7 @@ from asyncllm.kvcache.groups.recurrent.policy import LEAST_GAIN, SnapshotPolicy
 from asyncllm.kvcache.groups.recurrent.snapshots import SnapshotCache
 from asyncllm.kvcache.groups.recurrent.tables import HybridTables
 from asyncllm.kvcache.groups.retention import Retention
+from asyncllm.kvcache.groups.tables import BlockTables
 
 
 class HybridManager(CacheManager):
@@ -36,15 +37,19 @@ class HybridManager(CacheManager):
         return Hit(0, [[], []], kv.matched)
 
     def admit(self, hit: Hit, text: Text, rows: int, promised: int) -> HybridTables | None:
-        """It also waits until there is room for one snapshot, or a busy engine would never make any."""
+        """It also waits until there is room for one snapshot, or a busy engine would never make or load any."""
         (kv, snapshot), size = hit.shared, self._state_blocks
         new, shared = -(-len(text.tokens) // self._block_size) - hit.blocks + size, snapshot + kv
         spare = min(size, self.pool.num_blocks - new - len(shared))
-        if (blocks := self.pool.take(new, shared, spare)) is None:
+        if (blocks := self.pool.take(new, shared, spare + promised)) is None:
             return None
         own, working = blocks[len(snapshot) : -size], array("i", blocks[-size:])
-        tables = HybridTables(self._snapshots, self._policy, self.retentions, text, own, working)
+        matched = hit.matched * self._block_size
+        tables = HybridTables(self._snapshots, self._policy, self.retentions, text, own, working, matched)
         if snapshot:
             tables.resume(hit.blocks * self._block_size, array("i", snapshot))
-        tables.expect_fork(hit.matched * self._block_size)
         return tables
+
+    def promised_blocks(self, running: Iterable[tuple[BlockTables, int]], rows: int) -> int:
+        """Each prompt that is under way keeps the room for its snapshot."""
+        return self._state_blocks * sum(tables.has_snapshots_ahead for tables, _ in running)

@@ -43,16 +43,25 @@ class SnapshotPolicy:
         last = next(index for index in reversed(range(length)) if tokens[index] in self._end_tokens)
         return [self._grid.block_start(index + 1) for index in (min(firsts), last)]
 
-    def points(self, start: int, length: int, forks: Iterable[int]) -> list[int]:
-        """For a prompt that is computed from `start` on. `forks` are message ends, and where others have parted."""
-        grid = self._grid
+    def points(self, start: int, length: int, forks: Collection[int], matched: int) -> list[int]:
+        """For a prompt that is computed from `start` on, in order.
+
+        `forks` are message ends, and where others will part from it. An earlier prompt is the same up to `matched`.
+        """
         sure = {self.near_end(length), *range(self.interval, length, self.interval)}
         points = [start, *sorted(point for point in sure if point > start)]
-        likely = [(point, self.least_gain) for point in sorted(forks)]
-        likely += [(grid.chunk_start(length - tokens), self._least_question_gain) for tokens in QUESTION_TOKENS]
-        for point, least_gain in likely:
+
+        def consider(point: int, least_gain: int) -> None:
             if start < point < length and point - points[bisect_right(points, point) - 1] >= least_gain:
                 insort(points, point)
+
+        if matched not in (*points, *forks):
+            # A block earlier, since two questions about one document may begin with the same words, and a third not.
+            consider(matched - self._grid.block_size, self._grid.block_size)
+        for fork in sorted(forks):
+            consider(fork, self.least_gain)
+        for tokens in QUESTION_TOKENS:
+            consider(self._grid.chunk_start(length - tokens), self._least_question_gain)
         return points[1:]
 
     def candidates(self, runs: Iterable[range], message_ends: Sequence[int]) -> list[int]:

@@ -32,5 +32,5 @@ class SnapshotCache:
             self.pool.hold(table)
             self.pool.release(table)
 
-    def evict(self, digest: bytes) -> None:
-        self.pool.evict(page_digests(digest, self.pages))
+    def drop(self, digest: bytes) -> None:
+        self.pool.drop(page_digests(digest, self.pages))

@@ -15,6 +15,7 @@ from asyncllm.kvcache.groups.manager import CacheManager
 from asyncllm.kvcache.groups.retention import Retention
 from asyncllm.kvcache.identity import root_digest
 from asyncllm.kvcache.spans import SpanGrid
+from asyncllm.types.errors import EngineGenerateError
 from asyncllm.types.sampling_params import SamplingParams
 from asyncllm.worker.messages import PENDING_TOKEN, SequenceResult, TokenLogprobs
 
@@ -29,12 +30,10 @@ class Limits(NamedTuple):
     block_size: int = 4
 
 
-def prefix_kv(salt, tokens):
-    return list(itertools.accumulate(tokens, lambda state, token: hash((state, token)), initial=root_kv(salt)))[1:]
-
-
-def root_kv(salt):
-    return int.from_bytes(root_digest(salt)[:7])
+def prefix_kv(sequence, tokens):
+    """Of these tokens, under the sequence's salt and adapter."""
+    root = int.from_bytes(root_digest(sequence.cache_salt)[:7]) + int.from_bytes(sequence.adapter_digest or b"")
+    return list(itertools.accumulate(tokens, lambda state, token: hash((state, token)), initial=root))[1:]
 
 
 def next_token(kv, banned=()):
@@ -46,7 +45,7 @@ def expected_tokens(sequence, stops=True):
     tokens = sequence.tokens[: sequence.prompt_length]
     while len(tokens) < sequence.max_length:
         banned = sequence.stop_tokens if len(tokens) - sequence.prompt_length < sequence.params.min_tokens else ()
-        tokens.append(next_token(prefix_kv(sequence.cache_salt, tokens), banned))
+        tokens.append(next_token(prefix_kv(sequence, tokens), banned))
         if stops and tokens[-1] in sequence.stop_tokens:
             break
     return tokens
@@ -61,7 +60,7 @@ class Simulation:
     def __init__(self, num_blocks=64, prefix_caching=True, chunked_prefill=True, windows=(0,), run_blocks=1, **limits):
         self.limits, self.windows = Limits(**limits), windows
         self.pool = BlockPool(num_blocks)
-        self.cache = CacheManager(self.pool, [Retention(self.limits.block_size, one, run_blocks) for one in windows])
+        self.cache = self._make_cache([Retention(self.limits.block_size, one, run_blocks) for one in windows])
         self.scheduler = Scheduler(
             self.limits, self.cache, prefix_caching=prefix_caching, chunked_prefill=chunked_prefill
         )
@@ -71,10 +70,25 @@ class Simulation:
         self.finished = []
         self.accepted = self.rejected = self.deferred = 0
         self.spoils_drafts = False
+        self.failing, self.failed = set(), set()  # the sequences whose next token can't be sampled, or could not
+        self._siblings = {}
         self._drawn = {}
         self._ids = itertools.count()
 
-    def add(self, prompt, max_tokens=4, *, priority=0, cache_salt=None, ignore_eos=True, guide=None, **options):
+    def add(
+        self,
+        prompt,
+        max_tokens=4,
+        *,
+        priority=0,
+        cache_salt=None,
+        adapter=None,
+        ignore_eos=True,
+        guide=None,
+        sibling_of=None,
+        **options,
+    ):
+        """A sibling is another answer of one request, and starts at the first answer's first token."""
         params = SamplingParams(max_tokens=max_tokens, ignore_eos=ignore_eos, **options)
         sequence = Sequence(
             next(self._ids),
@@ -83,11 +97,15 @@ class Simulation:
             block_size=self.limits.block_size,
             eos_token_ids=[EOS],
             cache_salt=cache_salt,
+            adapter_digest=adapter,
             priority=priority,
             wants_prompt_logprobs=params.prompt_logprobs is not None,
             guide=guide,
         )
-        self.scheduler.add(sequence)
+        if sibling_of:
+            self._siblings.setdefault(sibling_of, []).append(sequence)
+        else:
+            self.scheduler.add(sequence)
         return sequence
 
     def plan(self):
@@ -107,7 +125,10 @@ class Simulation:
         pairs = zip(step.inputs, results, strict=True)
         self._drawn = {planned.sequence_id: result.token for planned, result in pairs if not planned.drafted}
         for sequence, result in self.scheduler.complete_step(results):
-            if result.token in sequence.stop_tokens or len(sequence.tokens) == sequence.max_length:
+            for sibling in self._siblings.pop(sequence, ()):
+                if sibling.state is State.NEW:
+                    self.scheduler.add(sibling)
+            if result.error or result.token in sequence.stop_tokens or len(sequence.tokens) == sequence.max_length:
                 self.scheduler.finish(sequence)
                 self.finished.append(sequence)
         self.check_blocks()
@@ -141,6 +162,9 @@ class Simulation:
                 blocks = -(-len(sequence.tokens) // self.limits.block_size)
                 assert max(map(len, sequence.tables.by_group)) <= blocks
 
+    def _make_cache(self, retentions):
+        return CacheManager(self.pool, retentions)
+
     def _slots(self, planned, end, reads=False):
         """The group, the position and the slot of each row up to `end`, or of all that they read before the first."""
         for group, (window, blocks) in enumerate(
@@ -151,17 +175,18 @@ class Simulation:
                 yield group, position, self.slot(blocks, position)
 
     def _run(self, sequence, planned):
+        if sequence in self.failed or (sequence in self.failing and planned.sample and not planned.drafted):
+            self.failed.add(sequence)
+            self._spoil(planned)
+            return SequenceResult(error=EngineGenerateError("the logits are NaN"))
         tokens = [self._drawn[planned.sequence_id] if token == PENDING_TOKEN else token for token in planned.tokens]
         assert planned.start + len(tokens) < sequence.max_length
-        kv = prefix_kv(sequence.cache_salt, sequence.tokens[: planned.start] + tokens)
-        for group, position, slot in self._slots(planned, planned.start, reads=True):
-            assert slot[0] in self.pool._holders, "a step reads a freed block"
-            assert self.memory[slot] == (group, kv[position])
-        self.memory |= {slot: (group, kv[position]) for group, position, slot in self._slots(planned, len(kv))}
+        kv = prefix_kv(sequence, sequence.tokens[: planned.start] + tokens)
+        self._forward(planned, kv)
         if planned.prompt_targets:
             assert len(planned.prompt_targets) == len(tokens) - (planned.sample is not None)
         if planned.sample and sequence.penalized:
-            assert prefix_kv(sequence.cache_salt, sequence.tokens) == kv
+            assert prefix_kv(sequence, sequence.tokens) == kv
         if planned.drafted:
             return self._verify(planned, kv)
         scores = [TokenLogprobs(token, 0.0, 1, [], []) for token in planned.prompt_targets]
@@ -172,9 +197,18 @@ class Simulation:
             assert guide.generated == sequence.tokens[sequence.prompt_length :]
         return SequenceResult(next_token(kv, planned.sample.banned) if planned.sample else None, None, scores)
 
+    def _forward(self, planned, kv):
+        for group, position, slot in self._slots(planned, planned.start, reads=True):
+            assert slot[0] in self.pool._holders, "a step reads a freed block"
+            assert self.memory[slot] == (group, kv[position])
+        self.memory |= {slot: (group, kv[position]) for group, position, slot in self._slots(planned, len(kv))}
+
+    def _spoil(self, planned):
+        self.memory |= {slot: -1 for _, _, slot in self._slots(planned, planned.start + len(planned.tokens))}
+
     def _verify(self, planned, kv):
         if self.spoils_drafts:
-            self.memory.update({slot: -1 for _, _, slot in self._slots(planned, len(kv))})
+            self._spoil(planned)
             return SequenceResult()
         drawn = [next_token(kv[:end], planned.sample.banned) for end in range(planned.start + 1, len(kv) + 1)]
         right = len(list(itertools.takewhile(bool, map(operator.eq, drawn, planned.tokens[1:]))))
@@ -305,7 +339,7 @@ class SlowOffload:
             self.settle()
 
     def _values(self, race, span, groups=(0,)):
-        kv = prefix_kv(race.sequence.cache_salt, race.sequence.tokens)[span.start : span.stop]
+        kv = prefix_kv(race.sequence, race.sequence.tokens)[span.start : span.stop]
         return [(group, value) for group in groups for value in kv]
 
     def _offers_in(self, offers, chunk):

@@ -5,6 +5,7 @@ from functools import partial
 
 from asyncllm.engine.scheduling.sequence import State
 from asyncllm.worker.messages import PENDING_TOKEN
+from tests.engine.scheduling.hybrid_simulation import HybridSimulation, SnapshotOffload
 from tests.engine.scheduling.simulation import VOCABULARY, Oracle, Simulation, SlowGuide, SlowOffload, expected_tokens
 from tests.engine.scheduling.window_offload import WindowOffload
 
@@ -24,17 +25,32 @@ def late_guides(sequences):
     return [sequence.guide for sequence in sequences if sequence.guide and sequence.guide.is_late]
 
 
-def storm(seed, windows=(0,)):
+def variants(simulation, first, rng):
+    """More requests with the same prompt: its further answers, one with an adapter, or one that fails."""
+    add = partial(simulation.add, first.tokens, first.params.max_tokens, cache_salt=first.cache_salt)
+    if (kind := rng.random()) < 0.15:
+        return [add(sibling_of=first) for _ in range(rng.randint(1, 3))]
+    if kind < 0.25:
+        return [add(adapter=rng.choice([b"one", b"two"]))]
+    if kind < 0.3:
+        simulation.failing.add(failing := add())
+        return [failing]
+    return []
+
+
+def storm(seed, windows=(0,), is_hybrid=False):
     """Arrivals, aborts, loads, drafts, late masks, cuts and resets on too small a pool. Returns what it exercised."""
     rng = random.Random(seed)
     block_size, num_blocks, sequences = rng.choice([1, 2, 4]), rng.randint(6, 16), rng.randint(1, 6)
     has_groups, chunk_blocks = windows != (0,), rng.randint(1, 5)
     has_store = rng.random() < 0.6
     num_blocks += has_groups * len(windows) * rng.randint(0, 12)
-    simulation = Simulation(
-        num_blocks,
-        windows=windows,
-        run_blocks=chunk_blocks if has_store else 1,
+    build = partial(Simulation, num_blocks, windows=windows, run_blocks=chunk_blocks if has_store else 1)
+    if is_hybrid:
+        state_blocks = rng.randint(1, 6)
+        num_blocks += state_blocks * rng.choice([0, 1, 2, 4, 8, 24]) + (num_blocks <= state_blocks) * state_blocks
+        build = partial(HybridSimulation, num_blocks, state_blocks, chunk_blocks, interval=rng.choice([4, 256]))
+    simulation = build(
         prefix_caching=rng.random() < 0.8,
         chunked_prefill=rng.random() < 0.8,
         rows=rng.choice([6, 16, 64]),
@@ -43,7 +59,11 @@ def storm(seed, windows=(0,)):
         block_size=block_size,
     )
     scheduler, capacity, offload = simulation.scheduler, min(simulation.cache.longest_sequence(64), 64), None
-    if has_store and has_groups:
+    if is_hybrid:
+        capacity = min(capacity, rng.choice([12, 24, 40]))
+    if has_store and is_hybrid:
+        offload = SnapshotOffload(simulation, rng.randint(1, 3), rng.choice([1, 0.9, 0.6]), seed)
+    elif has_store and has_groups:
         offload = WindowOffload(simulation, rng.randint(1, 3), rng.choice([1, 0.9, 0.6]), rng.random() < 0.3, seed)
     elif has_store:
         offload = SlowOffload(simulation, chunk_blocks, tails=rng.random() < 0.6)
@@ -73,6 +93,8 @@ def storm(seed, windows=(0,)):
                 guide=SlowGuide(rng) if rng.random() < 0.15 else None,
             )
             added.append(sequence)
+            if is_hybrid:
+                added += variants(simulation, sequence, rng)
         elif move < 0.13 and added:
             victim = rng.choice(scheduler.running if scheduler.running and rng.random() < 0.5 else added)
             if victim.state is not State.FINISHED:
@@ -80,9 +102,13 @@ def storm(seed, windows=(0,)):
                 aborted.add(victim)
         elif move < 0.14:
             scheduler.reset_prefix_cache(preempt=rng.random() < 0.5)
+        elif move < 0.145 and is_hybrid:
+            scheduler.erase("other", [sequence for sequence in added if sequence.state is not State.FINISHED])
         elif move < 0.25 and offload and offload.offers:
             race = rng.choice(list(offload.offers))
-            for span in rng.sample(offload.offers[race], min(len(offload.offers[race]), 1 + 4 * has_groups)):
+            for span in rng.sample(
+                offload.offers[race], min(len(offload.offers[race]), 1 + 4 * has_groups + 12 * is_hybrid)
+            ):
                 offload.arrive(race, span)
         elif move < 0.33 and offload and offload.scatters:
             offload.settle(rng.randrange(len(offload.scatters)), sound=rng.random() < 0.8)
@@ -106,6 +132,10 @@ def storm(seed, windows=(0,)):
             offload.offers = dict(rng.sample(list(offload.offers.items()), len(offload.offers)))
         simulation.run()
 
+    for orphan in [sequence for sequence in added if sequence.state is State.NEW]:  # its first answer was aborted
+        scheduler.finish(orphan)
+        aborted.add(orphan)
+    aborted |= simulation.failed
     for sequence in added:
         assert sequence.state is State.FINISHED
         assert not sequence.guide or sequence.guide.is_closed
@@ -125,4 +155,4 @@ def storm(seed, windows=(0,)):
         "local hits": sum(sequence.local_tokens > 0 for sequence in added),
         "offload hits": sum(sequence.remote_tokens > 0 for sequence in added),
         "pending rows": sum(planned.tokens[0] == PENDING_TOKEN for step in simulation.history for planned in step),
-    }
+    } | (simulation.exercised() if is_hybrid else {})

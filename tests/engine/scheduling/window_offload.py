@@ -28,7 +28,7 @@ class WindowOffload(SlowOffload):
 
     def load(self, sequence):
         start = sequence, self._grid.block_start(len(sequence.tokens)), self.rules, self._token_seconds, self.now
-        self.offers[WindowRace(*start, self._simulation.pool, self._sources)] = [*range(len(self._sources))]
+        self.offers[self._start_race(*start, self._simulation.pool, self._sources)] = [*range(len(self._sources))]
         self.update_loads()
 
     def update_loads(self):
@@ -61,6 +61,9 @@ class WindowOffload(SlowOffload):
         while wanted := [offer for offer in self.offers[race] if race.wants(offer)]:
             self.arrive(race, offer := max(wanted, key=lambda offer: offer.span.stop))
             self.settle(-1, sound=not any(offer[1:] == (self.parts[part], span) for part, span in corrupt))
+
+    def _start_race(self, *arguments):
+        return WindowRace(*arguments)
 
     def _look_up(self, wanted, source):
         grid = self._grid
