@@ -48,7 +48,6 @@ class HybridTables(BlockTables):
         self._cache, self._text, self._states = cache, text, SequenceStates(cache.pool, working)
         self._unpublished: dict[int, _Unpublished] = {}  # by position; `_states` holds their blocks
         self._replaceable: bytes | None = None  # the answer's snapshot, unless another sequence had made it before
-        self._has_moved = False  # whether the answer's snapshot has moved in the step that is being taken in
         self._forks, self._matched = {*self.message_ends}, matched
         self._choose_points()
 
@@ -86,6 +85,8 @@ class HybridTables(BlockTables):
 
     def plan_state(self, start: int, stop: int, undoable: int) -> StatePlan:
         wanted = self._snapshots_between(start, stop, undoable) if self._text.cacheable else {}
+        if any(wanted.values()) and self._prompt_snapshot:
+            self._cache.touch(self._digest(self._prompt_snapshot))  # so that the answer's does not take its blocks
         plan = self._states.plan(start, stop, undoable, sorted(wanted, reverse=True))  # the latest saves the most
         for position, table in plan.copies:
             if position in wanted:
@@ -106,11 +107,7 @@ class HybridTables(BlockTables):
     def settle(self, computed: int, planned: int) -> bool:
         if self._unpublished:
             self._unpublished = {at: one for at, one in self._unpublished.items() if computed < at <= planned}
-        can_go_on = self._states.settle(computed, planned)
-        if self._has_moved and self._prompt_snapshot:
-            self._cache.touch(self._digest(self._prompt_snapshot))  # so that it outlasts the answer's
-        self._has_moved = False
-        return can_go_on
+        return self._states.settle(computed, planned)
 
     def release(self) -> None:
         """From the end, so that a snapshot is evicted just before the KV that leads up to it."""
@@ -150,7 +147,7 @@ class HybridTables(BlockTables):
     def _move_answer_snapshot(self, position: int) -> None:
         if self._replaceable:
             self._cache.drop(self._replaceable)
-        digest, self._has_moved = self._digest(position), True
+        digest = self._digest(position)
         self.answer_snapshot, self._replaceable = position, None if self._cache.find(digest) else digest
 
     def _digest(self, position: int) -> bytes:

@@ -163,10 +163,10 @@ def test_an_answer_does_not_drop_the_snapshot_of_an_earlier_one_that_it_passes()
     assert simulation.cached_snapshots(longer) == [16, 64, 96]
 
 
-@pytest.mark.parametrize("spare_states", [1, 2])
-def test_a_long_answer_in_a_small_pool_does_not_evict_its_prompts_snapshot(spare_states):
-    simulation = engine(num_blocks=10 + SMALL_STATE * (1 + spare_states))
-    answer(simulation, words(50), max_tokens=110)
+@pytest.mark.parametrize(("spare_states", "blocks"), [(1, 6), (2, 10)])
+def test_in_a_small_pool_the_answers_snapshot_does_not_evict_the_prompts(spare_states, blocks):
+    simulation = engine(num_blocks=blocks + SMALL_STATE * (1 + spare_states))
+    answer(simulation, words(50), max_tokens=blocks * BLOCK - 50)
     assert computed(simulation, words(50)) == 50 - 32
 
 
