@@ -14,8 +14,9 @@ from torch import Tensor
 from asyncllm.ops.state_plan import StatePlan, StateTable
 
 NO_SLOT = -1
-# How many of `Batch`'s fields the buffer has once. Then come two for each group, any `StateTables`, and the tables.
-ROW_FIELDS = 6
+# The buffer begins with this many of `Batch`'s fields. Then come two for each cache group, those of any `StateTables`,
+# and the block tables.
+COMMON_FIELDS = 6
 
 
 class StepLimits(NamedTuple):
@@ -37,7 +38,7 @@ class Span(NamedTuple):
     logit_rows: int  # how many of its last rows need logits
     adapter_slot: int = NO_SLOT
     other_blocks: "Sequence[array[int]]" = ()  # the tables of the cache groups after the first
-    state: StatePlan | None = None
+    state: StatePlan | None = None  # in a model with recurrent layers
 
 
 class StateTables(NamedTuple):
@@ -64,6 +65,7 @@ class Batch(NamedTuple):
     context: int  # the most tokens that a sequence can have
     other_groups: Sequence[tuple[Tensor, Tensor]] = ()  # the kv_slots and table_starts of the groups after the first
     states: StateTables | None = None  # in a model with recurrent layers
+    state_blocks: int = 0  # the length of each state's table
 
     def of_group(self, group: int) -> "Batch":
         """The same rows, with that cache group's slots and tables."""
@@ -86,9 +88,9 @@ class BatchBuffer:
     ) -> None:
         """`spacings` has the `KVCache.spacing` of each cache group. A recurrent state takes `state_blocks`."""
         self.limits = limits
-        self._upload, self._spacings, self._has_states = upload, spacings, bool(state_blocks)
+        self._upload, self._spacings, self._state_blocks = upload, spacings, state_blocks
         table_entries = len(spacings) * limits.sequences * -(-limits.context // limits.block_size)
-        table_entries += (2 * limits.sequences + limits.rows) * state_blocks
+        table_entries += (2 * limits.sequences + limits.rows) * state_blocks  # sources, targets and copies
         sizes = [*self._field_sizes(*limits[:3]), table_entries]
         # Fields start on 16-byte boundaries, which the GPU kernels are specialised for.
         *self._offsets, total = accumulate((-(-size // 4) * 4 for size in sizes), initial=0)
@@ -107,14 +109,12 @@ class BatchBuffer:
             return batch
         sizes = [*self._field_sizes(*counts), len(self._host)]
         *fields, tables = [self._device[at : at + size] for at, size in zip(self._offsets, sizes, strict=True)]
-        states = None
-        if self._has_states:
-            fields, states = fields[:-3], StateTables._make(fields[-3:])
-        first, *others = zip(fields[ROW_FIELDS::2], fields[ROW_FIELDS + 1 :: 2], strict=True)
-        tokens, positions, *rest = fields[:ROW_FIELDS]
-        batch = Batch._make(
-            [tokens, positions, first[0], *rest, first[1], tables, self.sampled, self.limits.context, others, states]
-        )
+        end = COMMON_FIELDS + 2 * len(self._spacings)
+        (tokens, positions, *rest), by_group = fields[:COMMON_FIELDS], fields[COMMON_FIELDS:end]
+        (kv_slots, table_starts), *others = zip(by_group[::2], by_group[1::2], strict=True)
+        states = StateTables._make(fields[end:]) if self._state_blocks else None
+        tensors = [tokens, positions, kv_slots, *rest, table_starts, tables, self.sampled]
+        batch = Batch._make([*tensors, self.limits.context, others, states, self._state_blocks])
         if rows == sequences == logit_rows:  # decode steps repeat; mixed ones are too varied to keep
             self._views[counts] = batch
         return batch
@@ -144,10 +144,11 @@ class BatchBuffer:
         for group in range(len(self._spacings)):
             kv_slots, table_starts, used = self._write_tables(spans, group, used)
             fields += kv_slots, table_starts
-        if self._has_states:
+        fillers = [0, 0, NO_SLOT, 0, NO_SLOT, len(tokens), *(NO_SLOT, 0) * len(self._spacings)]
+        if self._state_blocks:
             state_fields, used = self._write_states(spans, used)
             fields += state_fields
-        fillers = (0, 0, NO_SLOT, 0, NO_SLOT, len(tokens), *(NO_SLOT, 0) * len(self._spacings), *(NO_SLOT,) * 3)
+            fillers += [NO_SLOT] * len(state_fields)
         sizes = self._field_sizes(rows, sequences, logits)
         for offset, size, values, filler in zip(self._offsets, sizes, fields, fillers, strict=False):
             self._words[offset : offset + size] = array("i", values + [filler] * (size - len(values)))
@@ -176,25 +177,32 @@ class BatchBuffer:
         """Put the states' tables at `offset`. Returns the fields of `StateTables`, and where the tables end."""
         tables, before = array("i"), offset - self._offsets[-1]
 
-        def place(table: "StateTable | None") -> int:
-            tables.extend(table or ())
-            return before + len(tables) - len(table) if table else NO_SLOT
+        def place(table: StateTable) -> int:
+            if len(table) != self._state_blocks:  # the kernels would go on into another state's table
+                raise ValueError(f"a state takes {self._state_blocks} blocks, not {len(table)}")
+            tables.extend(table)
+            return before + len(tables) - len(table)
 
         sources, targets, copies = [], [], []
-        for span in spans:
-            assert span.state is not None
-            sources.append(place(span.state.source))
-            targets.append(sources[-1] if span.state.source is span.state.target else place(span.state.target))
-            own = [NO_SLOT] * len(span.tokens)
-            for position, table in span.state.copies:
-                own[position - span.start - 1] = place(table)
-            copies += own
+        for tokens, start, _, _, _, _, plan in spans:
+            if plan is None:
+                raise ValueError("in a model with recurrent layers, each span needs a state")
+            sources.append(NO_SLOT if plan.source is None else place(plan.source))
+            targets.append(sources[-1] if plan.source is plan.target else place(plan.target))
+            by_row = [NO_SLOT] * len(tokens)
+            for position, table in plan.copies:
+                row = position - start - 1
+                if not 0 <= row < len(tokens) or by_row[row] != NO_SLOT:
+                    raise ValueError(f"no row from position {start} is free to copy the state at {position}")
+                by_row[row] = place(table)
+            copies += by_row
         self._words[offset : offset + len(tables)] = tables
         return [sources, targets, copies], offset + len(tables)
 
     def _field_sizes(self, rows: int, sequences: int, logit_rows: int) -> list[int]:
         """The length of each field that comes before the block tables."""
-        groups, states = (rows, sequences) * len(self._spacings), (sequences, sequences, rows) * self._has_states
+        groups = (rows, sequences) * len(self._spacings)
+        states = (sequences, sequences, rows) if self._state_blocks else ()
         return [rows, rows, rows, logit_rows, logit_rows, sequences + 1, *groups, *states]
 
 

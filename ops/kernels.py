@@ -143,7 +143,8 @@ class Kernels(ABC):
     ) -> None:
         """Convolve the first columns of `x` along each sequence. Its state is the floats from `offset` on.
 
-        This op and the next follow `batch.states`. A row's result and state are the same bits wherever steps begin.
+        This op and the next follow `batch.states`, and write all of the layer's floats in each target and copy. On an
+        exact back end, a row's result and state are the same bits wherever steps begin.
         """
 
     @abstractmethod
@@ -157,7 +158,10 @@ class Kernels(ABC):
 
     @abstractmethod
     def gate(self, x: Tensor, gates: Tensor, function: GateFunction, columns: range | None = None) -> None:
-        """`x *= function(gates[:, columns])`. If those are fewer than the columns of `x`, each serves a run of them."""
+        """`x *= function(gates[:, columns])`. If there are fewer gates than `x` has columns, each serves a run of them.
+
+        `columns` are consecutive, and by default all.
+        """
 
     @abstractmethod
     def activate(self, x: Tensor, out: Tensor, activation: Activation = SILU) -> None:
@@ -245,4 +249,4 @@ class Kernels(ABC):
 
     @abstractmethod
     def scatter_pages(self, states: StatePool, blocks: Sequence[int], pages: Tensor) -> None:
-        """The reverse of `gather_pages`."""
+        """The reverse of `gather_pages`. No block may be negative."""

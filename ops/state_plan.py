@@ -8,6 +8,8 @@ StateTable: TypeAlias = "array[int]"  # the blocks that hold a state, in order; 
 
 
 class StatePlan(NamedTuple):
+    """A step's sequences run in any order. Several may share a source, but not one that the step writes."""
+
     source: "StateTable | None"  # has the state before the first row; None for zeros
     target: StateTable  # gets the state after the last row. It may be the source
     copies: Sequence[tuple[int, StateTable]] = ()  # each gets the state at that position: after that many tokens

@@ -1,7 +1,9 @@
 """The ops on the CPU. Each checks its tensors' shapes, and fills its struct in `src/abi.h` by field name."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
+import numpy as np
+import numpy.typing as npt
 import torch
 from torch import Tensor
 
@@ -31,6 +33,8 @@ from asyncllm.ops.program import Scratch
 
 # The most that one thread takes of a grouped product at a time, which bounds its scratch memory.
 TILE_ROWS, TILE_OUTPUTS = 128, 4096
+
+Page = npt.NDArray[np.float32]
 
 
 class CpuKernels(Kernels):
@@ -136,6 +140,8 @@ class CpuKernels(Kernels):
 
     def gate(self, x: Tensor, gates: Tensor, function: GateFunction, columns: range | None = None) -> None:
         rows, columns = len(gates), range(gates.shape[1]) if columns is None else columns
+        if not columns or columns.step != 1:
+            raise ValueError(f"gates must be in consecutive columns, not in {columns}")
         width = x.shape[1] // len(columns) * len(columns)
         self._call(
             "gate",
@@ -236,29 +242,36 @@ class CpuKernels(Kernels):
             taps=taps,
             channels=channels,
             gated=is_gated,
-            states=_states(batch, states, offset),
+            states=_states(batch, states, offset, Convolution.state_floats(taps, channels)),
             out=_checked(out, rows, channels),
         )
 
     def gated_delta(
         self, batch: Batch, qkv: Tensor, gates: Tensor, rule: DeltaRule, states: StatePool, offset: int, out: Tensor
     ) -> None:
-        rows, heads = len(batch.positions), len(rule.rates)
-        if not 0 < rule.key_size <= MAX_KEY_SIZE or heads % rule.key_heads:
-            raise ValueError(f"{heads} value heads can't share {rule.key_heads} key heads of {rule.key_size}")
+        key_heads, key_size, value_size, rates, time_bias = rule
+        rows, heads = len(batch.positions), len(rates)
+        if not 0 < key_size <= MAX_KEY_SIZE:
+            raise ValueError(f"a delta rule's keys have 1 to {MAX_KEY_SIZE} elements, not {key_size}")
+        if key_heads <= 0 or heads % key_heads:
+            raise ValueError(f"{heads} value heads can't share {key_heads} key heads")
         with self._scratch() as scratch:
             self._call(
                 "gated_delta",
                 rows,
                 len(batch.table_starts),
-                qkv=_checked(qkv, rows, 2 * rule.key_heads * rule.key_size + heads * rule.value_size),
+                qkv=_checked(qkv, rows, 2 * key_heads * key_size + heads * value_size),
                 gates=gates,
                 gates_width=_width_with_room(gates, rows, 0, 2 * heads),
+                key_heads=key_heads,
                 value_heads=heads,
-                **rule._replace(time_bias=_checked(rule.time_bias, heads))._asdict(),
-                states=_states(batch, states, offset),
+                key_size=key_size,
+                value_size=value_size,
+                rates=_checked(rates, heads),
+                time_bias=_checked(time_bias, heads),
+                states=_states(batch, states, offset, DeltaRule.state_floats(heads, key_size, value_size)),
                 scratch=scratch.take(rows, 2 * heads),
-                out=_checked(out, rows, heads * rule.value_size),
+                out=_checked(out, rows, heads * value_size),
             )
 
     def activate(self, x: Tensor, out: Tensor, activation: Activation = SILU) -> None:
@@ -390,15 +403,12 @@ class CpuKernels(Kernels):
         self._copy_kv(kv, blocks, chunk, to_chunk=False)
 
     def gather_pages(self, states: StatePool, blocks: Sequence[int], pages: Tensor) -> None:
-        """With numpy, which lets go of the GIL and, unlike torch, starts no threads beside the model's."""
-        pool = states.data.numpy()
-        for block, page in zip(blocks, pages.numpy(), strict=True):
-            page[:] = pool[block, : states.page_floats]
+        for in_pool, page in _page_pairs(states, blocks, pages):
+            page[:] = in_pool
 
     def scatter_pages(self, states: StatePool, blocks: Sequence[int], pages: Tensor) -> None:
-        pool = states.data.numpy()
-        for block, page in zip(blocks, pages.numpy(), strict=True):
-            pool[block, : states.page_floats] = page
+        for in_pool, page in _page_pairs(states, blocks, pages):
+            in_pool[:] = page
 
     def _copy_kv(self, kv: KVCache, blocks: Sequence[int], chunk: Tensor, to_chunk: bool) -> None:
         if outside := [block for block in blocks if block >= kv.blocks or (to_chunk and block < 0)]:
@@ -467,12 +477,21 @@ def _cache(kv: KVCache) -> Field:
     return {"data": kv.data, **shape, "block_stride": kv.data.stride(0)}
 
 
-def _states(batch: Batch, states: StatePool, offset: int) -> Field:
-    if batch.states is None or offset < 0:
-        raise ValueError(f"the batch has no states, or none at offset {offset}")
-    pool: dict[str, Field] = {"data": states.data, "block_stride": states.data.stride(0), "offset": offset}
+def _states(batch: Batch, states: StatePool, offset: int, floats: int) -> Field:
+    (data, page_floats), room = states, batch.state_blocks * states.page_floats
+    if batch.states is None or not 0 <= offset <= room - floats:
+        raise ValueError(f"{floats} floats from {offset} on don't fit the batch's states of {room}")
+    pool = {"block_stride": _width_with_room(data, len(data), 0, page_floats), "page_floats": page_floats}
     tables = {"row_starts": batch.row_starts, "block_tables": batch.block_tables, **batch.states._asdict()}
-    return {**pool, "page_floats": states.page_floats, **tables}
+    return {"data": data, **pool, "offset": offset, **tables}
+
+
+def _page_pairs(states: StatePool, blocks: Sequence[int], pages: Tensor) -> Iterator[tuple[Page, Page]]:
+    """Each block's page, and its row of `pages`. Unlike torch, numpy copies with no threads beside the model's."""
+    if outside := [block for block in blocks if not 0 <= block < len(states.data)]:
+        raise IndexError(f"block {outside[0]} is outside a pool of {len(states.data)}")
+    pool, rows = states.data.numpy(), _checked(pages, len(blocks), states.page_floats).numpy()
+    return zip((pool[block, : states.page_floats] for block in blocks), rows, strict=True)
 
 
 def _cache_layer(kv: KVCache, layer: int) -> dict[str, Field]:

@@ -98,14 +98,14 @@ class Rows(NamedTuple):
 class States:
     """Room for some states, in shuffled blocks of a pool that is full of NaN. The layer's stretch begins at `offset`.
 
-    A page is smaller than its block. The last block holds a state's end, where an overrun leaves the pool.
+    A page is smaller than its block, so a write past a page's end shows too.
     """
 
     def __init__(self, ops, layer, page_floats=480, offset=440, seed=0, tables=TABLES):
         self.ops, self.layer, self.offset = ops, layer, offset
         pages = -(-(offset + layer.floats) // page_floats)
         count = tables * pages + 1
-        blocks = np.insert(np.random.default_rng(seed).permutation(count - 1), pages - 1, count - 1).tolist()
+        blocks = np.random.default_rng(seed).permutation(count).tolist()
         self.tables = [array("i", blocks[index * pages : (index + 1) * pages]) for index in range(tables)]
         layout = KVLayout(-(-page_floats // 1024), 1, 64, LIMITS.block_size, ops.dtype)
         self.pool = ops.as_states(ops.new_shared_kv([layout], count)[0], page_floats)
