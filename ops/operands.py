@@ -157,7 +157,7 @@ class DeltaRule(NamedTuple):
         out = q @ S
 
     Consecutive value heads share a key head. The state is `[value_heads, panels, key_size, PANEL]`, where a panel has
-    neighbouring columns of S, and the last is padded with zeros.
+    neighbouring columns of S. The last is padded with columns for which v is 0, and they are written like any other.
     """
 
     key_heads: int

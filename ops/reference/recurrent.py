@@ -30,6 +30,7 @@ def short_conv(batch: Batch, x: Tensor, convolution: Convolution, states: StateP
 def gated_delta(
     batch: Batch, qkv: Tensor, gates: Tensor, rule: DeltaRule, states: StatePool, offset: int, out: Tensor
 ) -> None:
+    """A state's columns never meet, so each of its panels is a small matrix that follows the rule by itself."""
     heads, key_width, padding = len(rule.rates), rule.key_heads * rule.key_size, -rule.value_size % PANEL
     queries, keys, values = qkv.float().tensor_split([key_width, 2 * key_width], 1)
     queries, keys = (_unit_heads(one, rule) for one in (queries, keys))

@@ -8,8 +8,13 @@
 
 namespace asyncllm::ASYNCLLM_ISA {
 
-constexpr int64_t kMostTaps = 8, kMostKeys = 256;  // MAX_TAPS and MAX_KEY_SIZE in ops/kernels.py
-constexpr int64_t kRowsAhead = 2;                  // rows lie too far apart for the CPU to prefetch them by itself
+constexpr int64_t kMaxTaps = 8, kMaxKeySize = 256;  // as in ops/kernels.py
+constexpr int64_t kRowsAhead = 2;                   // rows lie too far apart for the CPU to prefetch them by itself
+
+// A state that only decays would end among the subnormal floats and stay there, and x86 is slow at those. The CPUs'
+// flush-to-zero modes don't all give the same bits. So the delta rule adds this to its products, which costs nothing in
+// a multiply-add, and is lost in the rounding of any value that matters.
+constexpr float kNegligible = 0x1p-60f;
 
 // Where float `index` of the layer's stretch is, in the state whose table begins at `table`.
 inline float* find_float(const States& states, int64_t table, int64_t index) {
@@ -27,6 +32,7 @@ void for_runs(const States& states, int64_t table, int64_t first, int64_t count,
     }
 }
 
+// A negative `table` is NO_SLOT, which reads as zeros and is not written.
 inline void read_state(const States& states, int64_t table, int64_t first, int64_t count, float* to) {
     if (table < 0) return std::fill(to, to + count, 0.0f);
     for_runs(states, table, first, count, [&](const float* paged, int64_t done, int64_t length) {
@@ -50,8 +56,8 @@ void short_conv(const ShortConv& op, const Step& step) {
         const int64_t sequence = tile / tiles, first = tile % tiles * kTileChannels;
         const int64_t count = std::min(kTileChannels, channels - first);
         // The last inputs, oldest first. Going to the next row moves these pointers, and no floats.
-        alignas(kLineBytes) float memory[kMostTaps][kTileChannels];
-        float* window[kMostTaps];
+        alignas(kLineBytes) float memory[kMaxTaps][kTileChannels];
+        float* window[kMaxTaps];
         for (int64_t tap = 0; tap < taps; ++tap) window[tap] = memory[tap];
         for (int64_t tap = 0; tap < taps - 1; ++tap)
             read_state(states, states.sources[sequence], tap * channels + first, count, window[tap]);
@@ -98,7 +104,8 @@ inline void prepare_delta_row(const GatedDelta& op, int64_t row) {
         const int64_t left = heads - i;
         const Vec time = softplus(load(a + i, left) + load(op.time_bias + i, left));
         store(strengths + i, left, sigmoid(load(b + i, left)));
-        store(decays + i, left, exp2(load(op.rates + i, left) * time * broadcast(kLog2E)));
+        const Vec decay = exp2(load(op.rates + i, left) * time * broadcast(kLog2E));
+        store(decays + i, left, max(broadcast(kNegligible), decay));
     }
 }
 
@@ -114,12 +121,12 @@ void run_delta_panels(const GatedDelta& op, int64_t sequence, int64_t head, int6
     const int64_t column = head * op.value_size + panel * kLanes, columns = op.value_size - panel * kLanes;
     if (first_row == end) return;
 
-    alignas(kLineBytes) float state[Panels * kMostKeys * kLanes];
+    alignas(kLineBytes) float state[Panels * kMaxKeySize * kLanes];
     read_state(states, source, first, count, state);
     // In decoding, the time goes into reading the state, so the next panels are fetched beside the arithmetic.
     const bool has_next = source >= 0 && panel + Panels < panels;
     const float* next_panels = has_next ? find_float(states, source, first + count) : state;
-    const float* queries = op.qkv + head / (heads / op.key_heads) * size;
+    const float* queries = op.qkv + head / (heads / op.key_heads) * size;  // of the key head that this head shares
     Vec recalled[1][Panels];  // k @ S, before the row's decay
     UNROLLED for (int p = 0; p < Panels; ++p) recalled[0][p] = broadcast(0);
     multiply_add(recalled, queries + first_row * width + key_width, 0, state, size, [&](int64_t i) {
@@ -127,10 +134,11 @@ void run_delta_panels(const GatedDelta& op, int64_t sequence, int64_t head, int6
     });
 
     for (int64_t row = first_row; row < end; ++row) {
-        const float *query = queries + row * width, *key = query + key_width, *next_key = row + 1 < end ? key + width : key;
+        const float *query = queries + row * width, *key = query + key_width;
+        const float* next_key = row + 1 < end ? key + width : key;  // after the last row, its product is not used
         const float* value = op.qkv + row * width + 2 * key_width + column;
         const Vec strength = broadcast(op.scratch[row * 2 * heads + head]);
-        const Vec decay = broadcast(op.scratch[row * 2 * heads + heads + head]);
+        const Vec decay = broadcast(op.scratch[row * 2 * heads + heads + head]), negligible = broadcast(kNegligible);
         for (int64_t i = 0; i < size; i += kLanes) {
             prefetch(query + i, kRowsAhead * width * sizeof(float));
             prefetch(key + i, kRowsAhead * width * sizeof(float));
@@ -138,7 +146,8 @@ void run_delta_panels(const GatedDelta& op, int64_t sequence, int64_t head, int6
         Vec change[Panels], out[Panels];
         UNROLLED for (int p = 0; p < Panels; ++p) {
             prefetch(value + p * kLanes, kRowsAhead * width * sizeof(float));
-            change[p] = strength * (load(value + p * kLanes, columns - p * kLanes) - decay * recalled[0][p]);
+            const Vec error = load(value + p * kLanes, columns - p * kLanes) - decay * recalled[0][p];
+            change[p] = fma(strength, error, negligible);
             out[p] = recalled[0][p] = broadcast(0);
         }
         // One pass over the state updates it, and multiplies it by this row's query and by the next row's key.
@@ -146,7 +155,7 @@ void run_delta_panels(const GatedDelta& op, int64_t sequence, int64_t head, int6
             const Vec k = broadcast(key[i]), q = broadcast(query[i]), next_k = broadcast(next_key[i]);
             UNROLLED for (int p = 0; p < Panels; ++p) {
                 float* at = state + (p * size + i) * kLanes;
-                const Vec updated = fma(k, change[p], decay * load(at));
+                const Vec updated = fma(k, change[p], fma(decay, load(at), negligible));
                 store(at, updated);
                 out[p] = fma(q, updated, out[p]);
                 recalled[0][p] = fma(next_k, updated, recalled[0][p]);

@@ -95,7 +95,7 @@ ALWAYS_INLINE Vec sigmoid(Vec x) {
     return broadcast(1) / (broadcast(1) + exp2(min(broadcast(128), x * broadcast(-kLog2E))));
 }
 
-ALWAYS_INLINE Vec apply(GateFunction function, Vec x) {
+ALWAYS_INLINE Vec gate_factor(GateFunction function, Vec x) {
     if (function == GateFunction::softplus) return softplus(x);
     return function == GateFunction::silu ? x * sigmoid(x) : sigmoid(x);
 }
@@ -104,10 +104,10 @@ template <class>
 void gate(const Gate& op, const Step& step) {
     for_rows(step, op.width, [&](int64_t row) {
         const int64_t count = op.gate_count, run = op.width / count;
-        const float* own = op.gates + row * op.gates_width + op.first_column;
+        const float* gates = op.gates + row * op.gates_width + op.first_column;
         float *x = op.x + row * op.width, factors[kLanes];
         for (int64_t first = 0; first < count; first += kLanes) {
-            const Vec factor = apply(op.function, load(own + first, count - first));
+            const Vec factor = gate_factor(op.function, load(gates + first, count - first));
             if (run == 1) {
                 store(x + first, count - first, load(x + first, count - first) * factor);
                 continue;
