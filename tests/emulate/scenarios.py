@@ -1,13 +1,15 @@
 """What can differ between instruction sets: the shapes of tiles, conversions, and the edges of floating point."""
 
 import math
+from typing import get_args
 
 import torch
 
 from asyncllm.ops.batch import Span
-from asyncllm.ops.kernels import ACTIVATIONS
-from tests.ops import contract
+from asyncllm.ops.kernels import ACTIVATIONS, GateFunction
+from tests.ops import contract, contract_recurrent
 from tests.ops.encodings import ENCODINGS, random_rows
+from tests.ops.states import LIMITS, ConvLayer, DeltaLayer, Rows, States
 from tests.ops.steps import NAN, Sequences, int32s, matrix, poisoned, randn, read_kv, sample
 from tests.sanitize.dump import THREADS, DumpingKernels
 from tests.sanitize.scenarios import DumpedOps, model_steps, plant, quantized_matrices
@@ -39,6 +41,9 @@ def everything(kernels, folder, dtype):
         special_products(ops, weight_format.name)
     special_rows(ops)
     special_attention(ops)
+    if dtype == torch.float32:  # they take no other type
+        special_gates(ops)
+        special_states(ops)
 
 
 def quantized_products(kernels):
@@ -164,6 +169,25 @@ def special_attention(ops):
         for cap in (0, 2):
             sequences.attend_written(batch, qkv, window=2, cap=cap)
         read_kv(ops, sequences.kv, sequences.tables[0])
+
+
+def special_gates(ops):
+    for gates in (specials(37), torch.linspace(-140, 140, 16 * 37).view(16, 37)):
+        for function in get_args(GateFunction):
+            ops.gate(randn(0, *gates.shape), gates, function)
+
+
+def special_states(ops):
+    """Each row of specials is a sequence, between two ordinary rows, so that its NaN does not hide the others."""
+    conv, gated_conv, delta = ConvLayer(3, 19, has_bias=True), ConvLayer(2, 7, is_gated=True), DeltaLayer(1, 2, 3, 17)
+    count = LIMITS.sequences
+    for layer in (conv, gated_conv, delta):
+        states = States(ops, layer, offset=0, tables=count)
+        for rows in specials(layer.inputs).split(count):
+            x = states.inputs(step := [Rows(own, 0, 3, None, own) for own in range(len(rows))])
+            x[1::3] = rows
+            states.run(step, x=x)
+    contract_recurrent.extreme_gates(ops, delta)
 
 
 # Pairs of what a kernel gives and what is claimed of it, which must be told apart even where NaNs are all alike.

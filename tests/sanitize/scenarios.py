@@ -21,15 +21,16 @@ from asyncllm.ops.cpu.library import Counts, OpArray
 from asyncllm.ops.cpu.matrix_fields import matrix_fields
 from asyncllm.ops.formats.packed import PACKED
 from asyncllm.ops.formats.plain import PlainPanels
-from asyncllm.ops.kernels import SILU
+from asyncllm.ops.kernels import MAX_KEY_SIZE, MAX_TAPS, SILU
 from asyncllm.ops.operands import Matrix
 from asyncllm.ops.pool import DevicePool
 from asyncllm.types.sampling_params import SamplingParams
 from asyncllm.worker.executor import ThreadExecutor
 from asyncllm.worker.messages import PENDING_TOKEN, SampleSpec, SequenceInput
 from asyncllm.worker.runner import Runner
-from tests.ops import contract, contract_attention, contract_experts
+from tests.ops import contract, contract_attention, contract_experts, contract_recurrent
 from tests.ops.encodings import ENCODINGS, quantized_matrix
+from tests.ops.states import ConvLayer, DeltaLayer, DeltaNet, Rows, States
 from tests.ops.steps import Model, Sequences, matrix, poisoned, randn, unaligned, weights
 from tests.tiny_models import write_tiny_llama
 
@@ -161,6 +162,7 @@ def model_steps(kernels, folder, dtype, bypass):
     quantized_matrices(ops, row_counts=(1, 3, 29))
     contract.linear(ops, randn(0, 529, 39), matrix(ops, 1, 17, 39, format_name="q4_k"))  # more rows than two tiles have
     experts(ops)
+    recurrent_layers(ops)
     contract_attention.with_sinks(ops, window=21, heads=2, kv_heads=1, head_size=18)
     contract_attention.latent(ops, heads=2, size=38, rotary=6)
     contract_attention.row_ops(ops, width=36, run=12)
@@ -187,6 +189,20 @@ def experts(ops):
     contract_experts.slots_by_choice(ops, [[4, 0], [1, 2], [3, 1]])
     steps = [[(0, 0, 9, 7)], [(0, 9, 10, 1)]]
     contract_experts.ModelWithExperts(ops, [10], hidden=39, mlp=21, vocab=51, head_size=6).run(steps)
+
+
+def recurrent_layers(ops):
+    """Threads write parts of states that share pages. The most taps and the longest keys fill the kernels' stacks."""
+    steps = [
+        [Rows(0, 0, 3, None, 0), Rows(1, 0, 1, None, 1)],
+        [Rows(1, 1, 2, 1, 1), Rows(0, 3, 6, 0, 2, ((4, 3),))],
+    ]
+    for layer in (ConvLayer(MAX_TAPS, 531, True, True), DeltaLayer(1, 1, MAX_KEY_SIZE, 17, spare=1)):
+        states = States(ops, layer, page_floats=1021, offset=1019, tables=4)
+        for padding, step in enumerate(steps):
+            states.run(step, padding)
+    DeltaNet(ops, DeltaLayer(1, 3, 5, 37), page_floats=1021, offset=1019, tables=4).run(steps)
+    contract_recurrent.gated(ops, "sigmoid", width=57, gates=19, first=3)
 
 
 def quantized_matrices(ops, row_counts):
