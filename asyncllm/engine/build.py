@@ -287,6 +287,7 @@ def _build_worker(
     kv_digest = digest.hexdigest() if digest else ""
     targets = stacks.targets if stacks else None
     cost = spec.cost._replace(expert_weight_size=loader.stacked_weight_size)
+    cost = cost._replace(state_size=layout.state_bytes * cost.weight_reads(math.inf) / loader.weight_bytes)
     return _Worker(executor, kv, limits, targets, kv_digest, model.has_head, ops.profile(main_format), cost)
 
 

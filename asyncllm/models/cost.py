@@ -19,6 +19,7 @@ class ModelCost(NamedTuple):
     expert_weights: int = 0  # in all layers together
     chosen_share: float = 1  # the share of a layer's experts that one token chooses
     expert_weight_size: float = 1  # the bytes of an expert's weight, over those of one of the other weights
+    state_size: float = 0  # the bytes of a sequence's recurrent state, over those of the weights that one row reads
 
     def weight_reads(self, rows: float) -> float:
         """How many times more bytes of weights a step of `rows` reads than a step of one row.

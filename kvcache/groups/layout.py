@@ -77,6 +77,10 @@ class PoolLayout:
         return max(group.layout.token_bytes for group in self.groups) * self.block_size
 
     @property
+    def state_bytes(self) -> int:
+        return FLOAT_BYTES * self.state_floats
+
+    @property
     def token_bytes(self) -> int:
         return sum(group.layout.token_bytes for group in self.groups)
 

@@ -7,6 +7,9 @@ The model is the 4-norm of the two times. Steps that only decode show the first,
 Of a model's experts, a step reads only those that its rows choose. So there the reading grows with the rows too, until
 every expert is read, and it takes more rows for the arithmetic to be the longer of the two.
 
+A model with recurrent layers also reads and writes each sequence's state, and writes a copy of it for each draft row.
+That counts as more reading.
+
 Two decisions rest on it: how much of a prompt to add to a step without making the decoding sequences stutter, and
 whether draft tokens would pay. A simpler figure, `token_seconds`, sets how long to wait for a store instead of
 computing. It is the best time per row among the recent long steps.
@@ -48,7 +51,7 @@ class StepCostModel:
         if seconds <= 0:
             return
         if any(one.drafted for one in inputs):
-            return self._record_draft_step(rows, flops, seconds)
+            return self._record_draft_step(self._reads(len(inputs), rows - len(inputs)), flops, seconds)
         if rows >= LONG_STEP_ROWS:
             self._recent_token_seconds.append(seconds / rows)
             self.token_seconds = min(self._recent_token_seconds)
@@ -58,7 +61,7 @@ class StepCostModel:
         if rows == len(inputs):  # it only decoded: take out the arithmetic, and the rest was reading the weights
             self._flop_seconds = min(self._flop_seconds, seconds / flops)
             reading = max(seconds**4 - (flops * self._flop_seconds) ** 4, 0) ** 0.25
-            self._weight_read_seconds.append(reading / self._model.weight_reads(rows))
+            self._weight_read_seconds.append(reading / self._reads(rows))
         self._seconds_without_drafts += seconds
         if self._seconds_without_drafts > DRAFT_RETRY_FACTOR * max(self._draft_overheads):
             self._seconds_without_drafts = 0.0
@@ -70,8 +73,12 @@ class StepCostModel:
             return None
         flops, overhead = self._step_flops(inputs), median_low(self._draft_overheads)
         reading, real = median_low(self._weight_read_seconds), len(inputs)
-        plain = self._seconds(real, flops, reading)
-        return lambda rows: (self._seconds(real + rows, flops * (1 + rows / real), reading) + overhead) / plain
+
+        def seconds(rows: int) -> float:
+            return self._seconds(self._reads(real, rows), flops * (1 + rows / real), reading)
+
+        plain = seconds(0)
+        return lambda rows: (seconds(rows) + overhead) / plain
 
     def prefill_limit(self, decoding: Collection[int], joining: int) -> PrefillLimit | None:
         """Caps a step at MAX_STRETCH times one that only decodes, and that also holds the `joining` sequences."""
@@ -79,7 +86,7 @@ class StepCostModel:
             return None
         flops, step_rows = sum(self._flops(position, 1, 1) for position in decoding), len(decoding)
         reading, others = median_low(self._weight_read_seconds), joining - 1
-        usual = self._seconds(step_rows + others, flops + others * self._flops(0, 1, 1), reading)
+        usual = self._seconds(self._reads(step_rows + others), flops + others * self._flops(0, 1, 1), reading)
         flops_left = MAX_STRETCH * usual / self._flop_seconds - flops if self._recent_flop_seconds else 0
 
         def limit(start: int, wanted: int, all_logits: bool) -> int:
@@ -95,16 +102,19 @@ class StepCostModel:
 
         return limit
 
-    def _record_draft_step(self, rows: int, flops: float, seconds: float) -> None:
+    def _record_draft_step(self, reads: float, flops: float, seconds: float) -> None:
         reading = median_low(self._weight_read_seconds or [0.0])
         # While every step has drafts, only this can correct a time that was measured when the machine was busy.
-        if (at_most := seconds / self._model.weight_reads(rows)) < reading:
+        if (at_most := seconds / reads) < reading:
             self._weight_read_seconds.append(at_most)
-        self._draft_overheads.append(max(seconds - self._seconds(rows, flops, reading), 0))
+        self._draft_overheads.append(max(seconds - self._seconds(reads, flops, reading), 0))
 
-    def _seconds(self, rows: int, flops: float, weight_read_seconds: float) -> float:
-        reading = weight_read_seconds * self._model.weight_reads(rows)
-        return float((reading**4 + (flops * self._flop_seconds) ** 4) ** 0.25)
+    def _reads(self, sequences: int, drafted: int = 0) -> float:
+        """The bytes that a decoding step moves, over those of the weights that a single row reads."""
+        return self._model.weight_reads(sequences + drafted) + self._model.state_size * (2 * sequences + drafted)
+
+    def _seconds(self, reads: float, flops: float, weight_read_seconds: float) -> float:
+        return float(((reads * weight_read_seconds) ** 4 + (flops * self._flop_seconds) ** 4) ** 0.25)
 
     def _step_flops(self, inputs: Iterable[SequenceInput]) -> float:
         return sum(self._flops(one.start, len(one.tokens), one.logit_rows) for one in inputs)

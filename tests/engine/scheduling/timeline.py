@@ -46,8 +46,9 @@ class Timeline:
         cuts=True,
         rows=512,
         max_indexed_tokens=MAX_INDEXED_TOKENS,
+        state_size=0,
     ):
-        self.cost_model = StepCostModel(ModelSpec(config).cost, PROFILES[device])
+        self.cost_model = StepCostModel(ModelSpec(config).cost._replace(state_size=state_size), PROFILES[device])
         self.scheduler = Scheduler(
             Limits(rows, 256, 256, 16),
             CacheManager(BlockPool(100_000), [Retention(16)]),

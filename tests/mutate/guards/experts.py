@@ -110,9 +110,9 @@ GUARDS = [
     # Cost
     Guard("experts-cost-chosen-only", LAYER, "routed // self.experts.count * self.experts.top_k", "routed",
           COST + "test_a_row_does_only_its_own_experts_arithmetic_and_memory_holds_them_all"),
-    Guard("experts-cost-drafts", COST_MODEL, "self._seconds(real + rows,", "self._seconds(real,",
+    Guard("experts-cost-drafts", COST_MODEL, "weight_reads(sequences + drafted)", "weight_reads(sequences)",
           COST + "test_a_drafts_rows_are_known_to_bring_more_experts_to_read"),
-    Guard("experts-cost-one-row", COST_MODEL, "reading / self._model.weight_reads(rows)", "reading",
+    Guard("experts-cost-one-row", COST_MODEL, "reading / self._reads(rows)", "reading",
           COST + "test_the_time_to_read_weights_carries_over_to_another_number_of_streams"),
     Guard("experts-cost-saturation", COST_MODEL, " * model.weight_reads(math.inf)", "",
           COST + "test_a_prompt_beside_streams_is_not_cut_so_fine_that_reading_the_experts_takes_its_time"),
