@@ -2,6 +2,7 @@
 
 from array import array
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import chain, zip_longest
 
 from asyncllm.kvcache.blocks import BlockPool
 from asyncllm.kvcache.groups.retention import Retention
@@ -117,6 +118,10 @@ class BlockTables:
         """The groups that keep every token go last, and so are evicted last: they show where prompts part ways."""
         for group in self._windowed:  # a next turn resumes where this sequence has ended
             self._pool.keep(self.by_group[group][self.firsts[group] :])
+        if self.other_blocks and not any(self.firsts):
+            # Any block boundary is still a place to resume, and stays one if all groups are evicted from the end.
+            side_by_side = chain.from_iterable(zip_longest(*self.by_group))
+            return self._pool.release([block for block in side_by_side if block is not None])
         for first, table in zip(reversed(self.firsts), reversed(self.by_group), strict=True):
             self._pool.release(table[first:])
 

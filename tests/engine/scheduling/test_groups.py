@@ -154,6 +154,29 @@ def test_the_end_of_a_long_answer_is_kept_for_the_next_turn():
     assert answer(simulation, first.tokens + text(9, 2)).local_tokens == 220
 
 
+@pytest.mark.parametrize("windows", [(0, 64, 64), (0, 0, 0)], ids=str)
+def test_a_sequence_preempted_within_its_window_loses_only_the_blocks_that_others_need(windows):
+    simulation = Simulation(3 * 16, windows=windows)
+    simulation.add(text(8, 1), 20)
+    victim = simulation.add(text(48), 10)
+    simulation.run()
+    starts = [planned.start for inputs in simulation.history for planned in inputs if len(planned.tokens) > 1]
+    assert (victim.tokens, victim.preemptions) == (expected_tokens(victim), 1)
+    assert starts == [0, 0, 4 * (16 - 7)]
+
+
+def test_prompts_wait_for_one_that_is_computing_their_prefix_again_for_lack_of_its_window():
+    simulation = Simulation(200, windows=(0, 16), rows=16)
+    answer(simulation, text(101))
+    evict_all_but(simulation, 25)
+    first = simulation.add(text(101), 1)
+    simulation.plan()
+    simulation.complete()
+    late = [simulation.add(text(100) + text(5, seed), 1) for seed in range(1, 4)]
+    simulation.run()
+    assert [one.local_tokens for one in (first, *late)] == [0, 100, 100, 100]
+
+
 def test_computing_a_prompt_twice_does_not_make_its_old_windows_worth_keeping():
     simulation = Simulation(1400, windows=(0, 16, 16, 16), rows=16)
     answer(simulation, text(200, 1))
