@@ -21,6 +21,10 @@ class PendingPrefixes:
         self._announced: dict[Sequence, list[bytes]] = {}
         self._deferred: dict[bytes, list[Sequence]] = {}
 
+    @property
+    def has_producers(self) -> bool:
+        return bool(self._producers)
+
     def announce(self, sequence: Sequence, digests: Iterable[bytes]) -> None:
         self._announced[sequence] = own = [digest for digest in digests if digest not in self._producers]
         self._producers.update(dict.fromkeys(own, sequence))

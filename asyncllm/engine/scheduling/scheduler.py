@@ -21,7 +21,7 @@ from asyncllm.engine.scheduling.interfaces import Drafter, Limits, Offload, Pref
 from asyncllm.engine.scheduling.pending_prefixes import PendingPrefixes
 from asyncllm.engine.scheduling.sequence import Sequence, State
 from asyncllm.engine.scheduling.step import PrefillLimit, Step
-from asyncllm.kvcache.groups.manager import CacheManager
+from asyncllm.kvcache.groups.manager import CacheManager, Hit
 from asyncllm.kvcache.groups.tables import NO_TABLES
 from asyncllm.worker.messages import SequenceResult
 
@@ -100,8 +100,9 @@ class Scheduler:
                 self._add_drafts(step, self._drafter.draft(step))
         if not step.inputs:
             return None
-        if self._cache.has_states:  # last, as copies of a state get only the blocks that are left
-            step.add_states()
+        if self._cache.has_states:
+            self._defer_waiting()
+            step.add_states()  # last, as copies of a state get only the blocks that are left
         for sequence in step.sequences:
             sequence.steps_in_flight += 1
         self._in_flight.append(step)
@@ -215,11 +216,7 @@ class Scheduler:
         There must be room for the whole prompt now, so that it can't stall half way.
         """
         length, size = len(sequence.tokens), self._block_size
-        # The last token is always computed, since no cache has its logits.
-        readable = (length - 1) // size if self._prefix_caching and sequence.reads_cache else 0
-        digest = sequence.digests.__getitem__
-        hit = self._cache.find(digest, readable)
-        if self._pending_prefixes.defer(sequence, hit, readable):
+        if (hit := self._find_or_defer(sequence)) is None:
             return True
         if not self._chunked_prefill and length - hit.blocks * size > step.rows_left and step.inputs:
             return False
@@ -233,12 +230,29 @@ class Scheduler:
         self.num_waiting -= 1
         insort(self.running, sequence, key=_ORDER)
         if self._prefix_caching and sequence.cacheable:
-            self._pending_prefixes.announce(sequence, map(digest, range(hit.blocks, length // size)))
+            to_compute = range(hit.blocks, length // size)
+            self._pending_prefixes.announce(sequence, map(sequence.digests.__getitem__, to_compute))
         if self._offload and sequence.reads_cache:
             self._offload.load(sequence)
         if (rows := sequence.rows_wanted()) and tables.grow(sequence.planned + 1):
             step.add(sequence, rows)
         return True
+
+    def _find_or_defer(self, sequence: Sequence) -> Hit | None:
+        """Its prefix in the cache, or None if it is now set aside to wait for a longer one."""
+        # The last token is always computed, since no cache has its logits.
+        reads_cache = self._prefix_caching and sequence.reads_cache
+        readable = (len(sequence.tokens) - 1) // self._block_size if reads_cache else 0
+        hit = self._cache.find(sequence.digests.__getitem__, readable)
+        return None if self._pending_prefixes.defer(sequence, hit, readable) else hit
+
+    def _defer_waiting(self) -> None:
+        """Even with no room to admit them: a prompt can't leave them a snapshot once its steps have passed it."""
+        while self._waiting and self._pending_prefixes.has_producers:
+            sequence = self._waiting[0][1]
+            if sequence.state is State.WAITING and self._find_or_defer(sequence):
+                return
+            heapq.heappop(self._waiting)
 
     def _park_stalled(self, step: Step) -> bool:
         """Others are waiting, so make room by preempting sequences that can't run anyway. False if there are none."""

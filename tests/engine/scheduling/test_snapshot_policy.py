@@ -56,11 +56,15 @@ def test_a_chats_next_turn_computes_from_where_it_diverges_and_two_blocks_more(k
     assert bool(simulation.accepted and simulation.rejected) == has_drafts
 
 
-@pytest.mark.parametrize("max_tokens", range(20, 36))
-def test_the_answers_snapshot_keeps_up_with_drafts_that_pass_several_blocks(max_tokens):
-    simulation = with_drafts(engine(block_size=2), honesty=0.8)
-    sequence = answer(simulation, words(9), max_tokens)
-    assert simulation.cached_snapshots(sequence) == [6, (len(sequence.tokens) - 1) // 2 * 2]
+def test_the_answers_snapshot_keeps_up_with_drafts_that_pass_several_blocks():
+    """A stop token may end the answer anywhere in a draft."""
+    simulation = with_drafts(engine(block_size=2), honesty=0.7)
+    sequence = simulation.add(words(10), 100)
+    while simulation.plan():
+        simulation.complete()
+        assert simulation.cached_snapshots(sequence) in ([8], [8, sequence.computed // 2 * 2])
+        assert sequence.computed < 12 or len(simulation.cached_snapshots(sequence)) == 2
+    assert (sequence.computed, min(simulation.accepted, simulation.rejected) > 10) == (109, True)
 
 
 @pytest.mark.parametrize(
@@ -96,7 +100,7 @@ def test_a_shared_system_prompt_is_a_hit_for_the_second_request():
     assert hits == [0, 288]
 
 
-@pytest.mark.parametrize(("own", "steps"), [(0, 4), (5, 4), (40, 5)])
+@pytest.mark.parametrize(("own", "steps"), [(0, 4), (5, 4), (40, 5), (400, 12)])
 def test_prompts_that_arrive_together_compute_their_prefix_once_and_then_run_side_by_side(own, steps):
     simulation = engine()
     sequences = [simulation.add(words(700) + words(own, seed), 1) for seed in range(10)]
@@ -106,13 +110,23 @@ def test_prompts_that_arrive_together_compute_their_prefix_once_and_then_run_sid
     assert len(simulation.history) <= steps
 
 
+def test_prompts_that_arrive_while_the_first_is_in_their_prefix_wait_for_it():
+    simulation = engine(rows=64)
+    simulation.add(words(200) + words(40, 9), 1)
+    simulation.plan()
+    simulation.complete()
+    sequences = [simulation.add(words(200) + words(40, seed), 1) for seed in range(3)]
+    simulation.run()
+    assert [sequence.local_tokens for sequence in sequences] == [192] * 3
+
+
 def test_prompts_that_arrive_after_the_first_has_passed_their_prefix_compute_it_once_more():
     simulation = engine()
     simulation.add(words(200) + words(600, 9), 1)
     simulation.plan()
     sequences = [simulation.add(words(200) + words(40, seed), 1) for seed in range(8)]
     simulation.run()
-    assert [sequence.local_tokens for sequence in sequences] == [0, *[176] * 7]
+    assert [sequence.local_tokens for sequence in sequences] == [0, *[192] * 7]
     assert len(simulation.history) <= 4
 
 
@@ -127,7 +141,7 @@ def test_sixteen_answers_compute_their_prompt_once_and_start_together(length):
 
 
 def test_the_snapshots_of_a_long_prompt_are_stored_in_little_more_room_than_its_kv():
-    assert (QWEN_4B.token_bytes, 4 * QWEN_4B.state_floats) == (32 * 2**10, 50.25 * 2**20)
+    assert (QWEN_4B.token_bytes, QWEN_4B.state_bytes) == (32 * 2**10, 50.25 * 2**20)
     simulation = engine(QWEN_4B.state_blocks, rows=16384)
     sequence = answer(simulation, [*words(500), EOS, *words(32_768 - 505), EOS, 1, 2, 3])
     snapshots = simulation.cached_snapshots(sequence)

@@ -52,7 +52,7 @@ def fetched_snapshots(offload):
     return sorted({offer.span.stop for offer in offload.fetched if not offer.part.is_whole})
 
 
-def test_every_request_ends_right_and_no_state_leaks_has_two_writers_or_is_paired_with_the_wrong_position():
+def test_every_request_ends_right_and_no_state_leaks_has_two_writers_or_is_read_at_another_position():
     runs = [storm(seed, is_hybrid=True) for seed in range(40)]
     for kind in runs[0]:
         assert sum(run[kind] for run in runs) >= 10, f"too few {kind} to prove anything"
@@ -79,8 +79,15 @@ def test_a_row_whose_mask_was_late_goes_back_one_state_or_else_starts_again(spar
     assert preemptions or rows_run(simulation) == 25 + 6
 
 
+@pytest.mark.parametrize(("length", "hit"), [(40, 16), (41, 0), (60, 0)])
+def test_a_prompt_that_leaves_no_room_for_a_snapshot_does_without_its_hit(length, hit):
+    simulation = HybridSimulation(10 + 2 * STATE, STATE)
+    answer(simulation, text(21))
+    assert answer(simulation, text(length)).local_tokens == hit
+
+
 def test_drafts_leave_the_prefix_cache_half_of_the_room():
-    simulation = with_drafts(HybridSimulation(70, STATE), honesty=1)
+    simulation = with_drafts(HybridSimulation(55, STATE), honesty=1)
     answer(simulation, text(21, 1))
     answer(simulation, text(5), max_tokens=30)
     assert simulation.accepted > 10
@@ -140,6 +147,17 @@ def test_a_load_falls_back_to_the_latest_snapshot_that_is_whole(corrupt, loaded,
     offload.deliver(corrupt)
     assert (finish(simulation, sequence), fetched_snapshots(offload)) == (loaded, snapshots)
     assert rows_run(simulation) == 81 - loaded
+
+
+def test_a_load_goes_on_from_a_local_hit_and_lets_go_of_that_snapshot():
+    simulation = HybridSimulation(200, STATE, CHUNK // 4)
+    answer(simulation, text(25))
+    offload, sequence = SnapshotOffload(simulation, positions=[76]), simulation.add(text(81), 1)
+    simulation.run()
+    offload.deliver()
+    offload.update_loads()
+    assert simulation.pool.held == 21 + 2 * STATE
+    assert (finish(simulation, sequence), sequence.local_tokens) == (76 - 20, 20)
 
 
 def test_kv_without_a_snapshot_is_not_fetched_but_gets_one_for_the_next_time():
