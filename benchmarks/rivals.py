@@ -9,6 +9,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
+from asyncllm.kvcache.groups.layers import RecurrentCache
+from asyncllm.models.layers.delta_net import DeltaNetSpec
 from asyncllm.models.spec import ModelSpec
 from tests.quantized.llama_files import PEER, cached_gguf
 
@@ -17,6 +19,9 @@ ROOT = HERE.parent
 # The most that other programs may use during a fair run. llama.cpp's threads wait for each other, so they all stall
 # when one loses its core.
 QUIET_CORES = 0.05
+# The multiply-adds that a token needs for each float of a delta rule's state: for its key, the update and its query.
+# The decay is left out, since a prompt can apply it once for many tokens.
+DELTA_PASSES = 3
 
 
 @contextmanager
@@ -98,11 +103,16 @@ def floor_seconds(config, load, ceilings, weight_bytes, integers):
     """The workload's roofline time: each step is bound by the memory bandwidth or by the multiply-add rate.
 
     `weight_bytes` is the size of all the weights. With `integers`, they are multiplied at the integer rate. Attention
-    still runs at the float rate.
+    and the delta rule still run at the float rate. A step writes each sequence's recurrent state, and reads it first
+    unless the sequence is new. A byte that is written counts as one that is read.
     """
     spec, experts = ModelSpec(config), config.experts
-    body, head = spec.cost.per_token, spec.cost.per_logit_row
-    attended = config.layers * config.head_size
+    recurrent = [layer.mixer for layer in spec.layers if isinstance(layer.mixer.cache, RecurrentCache)]
+    state_bytes = 4 * sum(mixer.cache.floats for mixer in recurrent)
+    delta_rule = DELTA_PASSES * sum(mixer.rule_floats for mixer in recurrent if isinstance(mixer, DeltaNetSpec))
+    weightless = sum(mixer.cost.per_token - sum(one.elements for one in mixer.matrices) for mixer in recurrent)
+    body, head = spec.cost.per_token - weightless, spec.cost.per_logit_row
+    attended = (config.layers - len(recurrent)) * config.head_size
     per_expert = 3 * config.hidden_size * experts.width * sum(experts.layers) if experts else 0  # in all layers
     float_rate = ceilings["fma_gflop_s"]
     weight_rate = (integers and ceilings["int8_gop_s"]) or float_rate
@@ -114,9 +124,10 @@ def floor_seconds(config, load, ceilings, weight_bytes, integers):
 
     def step(first, end):
         of_weights = ((end - first) * body + head) / weight_rate
-        of_attention = (end - first) * (first + end + 1) * config.heads * attended / float_rate
-        nbytes = weights_read(load.streams * (end - first)) + load.streams * 4 * first * config.kv_heads * attended
-        return max(2 * load.streams * (of_weights + of_attention), nbytes / ceilings["read_gb_s"]) / 1e9
+        of_mixers = (end - first) * ((first + end + 1) * config.heads * attended + delta_rule) / float_rate
+        cache_bytes = 4 * first * config.kv_heads * attended + (2 if first else 1) * state_bytes
+        nbytes = weights_read(load.streams * (end - first)) + load.streams * cache_bytes
+        return max(2 * load.streams * (of_weights + of_mixers), nbytes / ceilings["read_gb_s"]) / 1e9
 
     decoded = range(load.prompt_tokens, load.prompt_tokens + load.output_tokens - 1)
     return step(0, load.prompt_tokens) + sum(step(position, position + 1) for position in decoded)
