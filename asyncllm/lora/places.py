@@ -7,9 +7,11 @@ from typing import NamedTuple
 
 from asyncllm.lora.targets import HEAD, ExpertsTarget, LoraPair, Target, short_name
 from asyncllm.models.decoder import Decoder
+from asyncllm.models.layers.delta_net import DeltaNet, usual_order
 from asyncllm.models.layers.forward_pass import Product
 from asyncllm.models.layers.latent_attention import LatentAttention
 from asyncllm.models.loader import Loader
+from asyncllm.models.recurrent_config import SORTED_QKVZ
 from asyncllm.ops.operands import FusedMatrix, FusedStack
 
 
@@ -42,6 +44,8 @@ class Places:
         for layer in model.layers:
             if isinstance(layer.mixer, LatentAttention):
                 self._add_heads(layer.mixer)
+            elif isinstance(layer.mixer, DeltaNet) and layer.mixer.spec.own.projections == SORTED_QKVZ:
+                self._join_qkvz(layer.mixer)
         for router, module in loader.routers.items():
             self._add(router, 0, short_name(module), Target(config.hidden_size, router.outputs, module))
         placed = {place.product for place in self.all}
@@ -81,6 +85,18 @@ class Places:
         for stack, split in ((keys, _key_pairs), (values, _value_pairs)):
             own = partial(split, heads=heads, plain=plain)
             self.all.append(Place(stack, 0, stack.inputs, stack.outputs, name, name, heads, own))
+
+    def _join_qkvz(self, mixer: DeltaNet) -> None:
+        """An adapter is made for the original `in_proj_qkvz`, so the rows of its B are sorted as the weights were."""
+        qkv, z, _ = (place for place in self.all if place.product is mixer.projection)
+        name, outputs = f"{qkv.module}z", qkv.outputs + z.outputs
+        rows = usual_order(mixer.spec.own._replace(projections=("qkvz", "ba")))[:outputs]
+        self.modules[name] = self.modules.pop(qkv.module)._replace(outputs=outputs)
+        del self.modules[z.module]
+        self.all.remove(z)
+        self.all[self.all.index(qkv)] = qkv._replace(
+            outputs=outputs, module=name, key=name, split=lambda pair: _alone((pair[0], pair[1][rows]))
+        )
 
 
 def _columns(modules: dict[str, int]) -> Iterator[tuple[str, int, int]]:

@@ -9,6 +9,7 @@ from asyncllm.checkpoints.gguf.generation import end_token_ids, sampling_default
 from asyncllm.checkpoints.gguf.settings import GgufSettings
 from asyncllm.models.config import ModelConfig
 from asyncllm.models.pooling import PoolingConfig
+from asyncllm.models.recurrent_config import SORTED_QKVZ, DeltaNetConfig, RecurrentConfig
 from asyncllm.types.errors import StartupError
 
 
@@ -23,13 +24,16 @@ def read_config(file: GgufFile, settings: GgufSettings, generation_folder: Path 
     except StartupError as error:
         raise StartupError(f"{file.path}: {str(error).removeprefix('config.json: ')}") from error
 
+    first_with_attention = config.recurrent.layers.index(False) if config.recurrent else 0
+
     def has_bias(*modules: str) -> bool:
-        return any(f"blk.0.{module}.bias" in file.tensors for module in modules)
+        return any(f"blk.{first_with_attention}.{module}.bias" in file.tensors for module in modules)
 
     return replace(
         config,
-        # The converter has already added Gemma's 1 to the norms, and has transposed GPT-2's matrices.
+        # The converter has already added 1 to the norms that need it, and has transposed GPT-2's matrices.
         family=replace(config.family, norm_offset=0, transposed=False),
+        recurrent=_as_stored(file, config.recurrent),
         # If all matrices are quantized, the dtype is only that of the KV and of a GPU's activations. float16 keeps
         # more of the KV's bits, but most models were trained in bfloat16, and their activations may overflow it.
         dtype=config.dtype or "float16",
@@ -40,3 +44,11 @@ def read_config(file: GgufFile, settings: GgufSettings, generation_folder: Path 
         attention_out_bias=has_bias("attn_output"),
         mlp_bias=has_bias("ffn_up"),
     )
+
+
+def _as_stored(file: GgufFile, own: RecurrentConfig | None) -> RecurrentConfig | None:
+    """Only Qwen3-Next's first files have `in_proj_qkvz` whole. Later ones have two tensors, whose types may differ."""
+    is_whole = any(name.endswith(".ssm_in.weight") for name in file.tensors)
+    if isinstance(own, DeltaNetConfig) and "qkvz" in own.projections and not is_whole:
+        return own._replace(projections=SORTED_QKVZ)
+    return own

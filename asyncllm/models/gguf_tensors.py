@@ -11,21 +11,34 @@ from typing import NamedTuple
 from asyncllm.checkpoints.gguf.architectures.architecture import Architecture
 from asyncllm.checkpoints.gguf.file import GgufFile
 from asyncllm.checkpoints.gguf.settings import EMBEDDING, HEAD, ROUTER
+from asyncllm.checkpoints.gguf.value_heads import TiledHeads
 from asyncllm.checkpoints.gguf.weights import Wanted
 from asyncllm.checkpoints.head_matrices import WHOLE
 from asyncllm.models.config import ModelConfig
 from asyncllm.models.decoder import HEADS
 from asyncllm.models.layers.attention import AttentionSpec
+from asyncllm.models.layers.delta_net import DeltaNetSpec
 from asyncllm.models.layers.ending import EndingSpec
 from asyncllm.models.layers.experts import ExpertsSpec
 from asyncllm.models.layers.experts_beside_mlp import ExpertsBesideMlpSpec
 from asyncllm.models.layers.latent_attention import LatentAttentionSpec
 from asyncllm.models.layers.mlp import MlpSpec
+from asyncllm.models.layers.short_conv import ShortConvSpec
 from asyncllm.models.loader import MatrixSpec
 from asyncllm.models.spec import ModelSpec
 from asyncllm.types.errors import StartupError
 
 Tensors = Iterator[tuple[str, Wanted]]
+
+# The parts of Gated DeltaNet's input projection, by their letters in `DeltaNetConfig.projections`.
+_PROJECTIONS = {
+    "qkv": "attn_qkv",
+    "z": "attn_gate",
+    "b": "ssm_beta",
+    "a": "ssm_alpha",
+    "qkvz": "ssm_in",
+    "ba": "ssm_ba",
+}
 
 
 class _Scope(NamedTuple):
@@ -64,7 +77,8 @@ class _Scope(NamedTuple):
 def wanted_tensors(file: GgufFile, architecture: Architecture, config: ModelConfig) -> Tensors:
     model, names, hidden = _Scope(file, architecture, config), config.family.names, config.hidden_size
     yield from model.module(names.embedding, Wanted(EMBEDDING, (config.vocab_size, hidden)))
-    yield from model.norm(names.final_norm, "output_norm")
+    # Ollama gives every final norm the usual name.
+    yield from model.norm(names.final_norm, "output_norm" if model.has("output_norm") else architecture.final_norm)
     if model.has(HEAD):
         yield from model.module(HEADS[0], Wanted(HEAD, (config.vocab_size, hidden)))
     if names.positions:
@@ -91,6 +105,10 @@ def _part(layer: _Scope, part: object) -> Tensors:
             return _attention(layer, part)
         case LatentAttentionSpec():
             return _latent_attention(layer, part)
+        case ShortConvSpec():
+            return _short_conv(layer, part)
+        case DeltaNetSpec():
+            return _delta_net(layer, part)
         case MlpSpec():
             return _mlp(layer, part.matrices)
         case ExpertsSpec():
@@ -105,11 +123,11 @@ def _part(layer: _Scope, part: object) -> Tensors:
 def _attention(layer: _Scope, spec: AttentionSpec) -> Tensors:
     own, names, (qkv, out, *gate) = spec.own, layer.config.family.names, spec.matrices
     queries, keys = own.heads * own.head_size, own.kv_heads * own.head_size
-    is_fused = layer.has("attn_qkv") or not names.qkv[1:]
+    is_fused, fused_rows = layer.has("attn_qkv") or not names.qkv[1:], qkv.outputs[0] + 2 * keys
     for (module, rows), name in zip(_rows_by_module(qkv), ("attn_q", "attn_k", "attn_v"), strict=False):
         head = own.head_size if layer.architecture.interleaves_heads and name != "attn_v" else 0
         if is_fused:
-            yield from layer.module(module, Wanted("attn_qkv", (queries + 2 * keys, qkv.inputs), head, rows), qkv.bias)
+            yield from layer.module(module, Wanted("attn_qkv", (fused_rows, qkv.inputs), head, rows), qkv.bias)
         else:
             yield from layer.module(module, Wanted(name, (len(rows), qkv.inputs), head), qkv.bias)
     yield from layer.matrix(out, "attn_output")
@@ -143,6 +161,36 @@ def _latent_attention(layer: _Scope, spec: LatentAttentionSpec) -> Tensors:
             yield from layer.module(matrix.modules[0].format(head), stack._replace(entry=head))
 
 
+def _short_conv(layer: _Scope, spec: ShortConvSpec) -> Tensors:
+    for matrix, stored_as in zip(spec.matrices, ("in_proj", "conv", "out_proj"), strict=True):
+        yield from layer.matrix(matrix, f"shortconv.{stored_as}")
+
+
+def _delta_net(layer: _Scope, spec: DeltaNetSpec) -> Tensors:
+    own, (projection, taps, out) = spec.own, spec.matrices
+
+    def tiled(parts: str) -> TiledHeads | None:
+        """For a dimension with these parts, the last of which goes by value head."""
+        if not layer.architecture.tiles_value_heads or own.key_heads == own.value_heads:
+            return None
+        size = own.width(parts[-1]) // own.value_heads
+        return TiledHeads(own.key_heads, own.value_heads, size, first=own.width(parts[:-1]))
+
+    for module, parts in zip(projection.modules, own.projections, strict=True):
+        shape = own.width(parts), projection.inputs
+        yield from layer.module(module, Wanted(_PROJECTIONS[parts], shape, tiled_rows=tiled(parts)))
+    yield from layer.module(
+        taps.modules[0], Wanted("ssm_conv1d", (*taps.outputs, taps.inputs), tiled_rows=tiled("qkv"))
+    )
+    yield from layer.module(out.modules[0], Wanted("ssm_out", (*out.outputs, out.inputs), tiled_inputs=tiled("v")))
+    yield from layer.norm("linear_attn.norm", "ssm_norm", own.value_size)
+    rates = Wanted(f"{layer.theirs}ssm_a", (own.value_heads,), tiled_rows=tiled("a"))
+    yield f"{layer.ours}linear_attn.A_log", rates._replace(is_rate=True)
+    ollamas = f"{layer.theirs}ssm_dt"
+    biases = rates._replace(stored_as=ollamas if ollamas in layer.file.tensors else f"{ollamas}.bias")
+    yield f"{layer.ours}linear_attn.dt_bias", biases
+
+
 def _mlp(layer: _Scope, matrices: Sequence[MatrixSpec], suffix: str = "") -> Tensors:
     up, down = matrices
     yield from layer.matrix(up, *(f"ffn_gate{suffix}", f"ffn_up{suffix}")[-len(up.modules) :])
@@ -170,7 +218,9 @@ def _experts(layer: _Scope, spec: ExpertsSpec) -> Tensors:
         yield from layer.tensor(names.expert_scales, "ffn_down_exps.scale", up.stacked)
     yield from layer.norm(names.norm, "pre_ffw_norm_2")
     if shared:
-        yield from _mlp(layer, shared, "_shexp")
+        yield from _mlp(layer, shared[:2], "_shexp")
+    if names.shared_gate:
+        yield from layer.matrix(shared[2], f"{ROUTER}_shexp")
 
 
 def _experts_beside_mlp(layer: _Scope, spec: ExpertsBesideMlpSpec) -> Tensors:

@@ -10,6 +10,7 @@ from asyncllm.ops.kernels import MAX_KEY_SIZE, MAX_TAPS
 from asyncllm.types.errors import StartupError
 
 ATTENTION = "full_attention"  # in `layer_types`
+SORTED_QKVZ = ("qkv", "z", "ba")  # Qwen3-Next's `projections` in GGUF, whose converter sorts "qkvz" into two modules
 
 
 class ShortConvConfig(NamedTuple):

@@ -2,13 +2,16 @@
 
 import json
 
+import numpy as np
 import torch
 from tokenizers import Tokenizer, decoders, models
 
 from tests.architectures.cases import CASES as ARCHITECTURES
 from tests.architectures.cases.experts import edit_tensors, sharpen_gemmas_router
 from tests.architectures.cases.gemma4 import beside_towers, tame_scores
-from tests.architectures.harness import TINY, TOKENS, WINDOW, Case
+from tests.architectures.cases.hybrid import CONV, LINEAR, beside_images, remember_for_long
+from tests.architectures.harness import TINY, TOKENS, WINDOW, Case, engine_args
+from tests.oracle import run_together, scored_tokens
 
 FULL, SLIDING = "full_attention", "sliding_attention"
 YARN = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 64, "beta_fast": 16.0}
@@ -43,6 +46,17 @@ SMALL_GEMMA4 = GEMMA4 | {"num_hidden_layers": 5, "layer_types": [SLIDING, SLIDIN
 SMALL_GEMMA4 |= {"num_kv_shared_layers": 2, "use_double_wide_mlp": True, "hidden_size_per_layer_input": 32}
 LARGE_GEMMA4 = GEMMA4 | {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "hidden_size_per_layer_input": 0}
 GEMMA4_EXPERTS = {"enable_moe_block": True, "num_experts": 5, "top_k_experts": 2, "moe_intermediate_size": 64}
+LFM2 = TINY | {"num_hidden_layers": 3, "layer_types": [CONV, FULL, CONV], "conv_L_cache": 3, "norm_eps": 1e-3}
+LFM2 |= {"rope_theta": 5000.0}
+LFM2_WIDTH = {"block_auto_adjust_ff_dim": True, "block_ffn_dim_multiplier": 1.3, "block_multiple_of": 32}
+FEW_EXPERTS = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+# Tiling these value heads is not its own inverse. llama.cpp needs keys and values of one size.
+DELTA_NET = TINY | {"num_hidden_layers": 3, "layer_types": [LINEAR, FULL, LINEAR], "head_dim": 32, "rms_norm_eps": 1e-3}
+DELTA_NET |= {"linear_num_key_heads": 2, "linear_num_value_heads": 8, "linear_conv_kernel_dim": 4}
+DELTA_NET |= {"linear_key_head_dim": 32, "linear_value_head_dim": 32}
+DELTA_EXPERTS = DELTA_NET | FEW_EXPERTS | {"shared_expert_intermediate_size": 64}
+MROPE = {"rope_type": "default", "rope_theta": 5e3, "partial_rotary_factor": 0.5}
+MROPE |= {"mrope_interleaved": True, "mrope_section": [3, 3, 2]}
 
 
 def add_prediction_layer(folder):
@@ -57,6 +71,24 @@ def add_prediction_layer(folder):
     edit_tensors(folder, add)
 
 
+def add_qwens_prediction_layer(folder):
+    """The converter expects one. It is like a layer with attention, but for a few more modules."""
+
+    def add(tensors):
+        of_layer = {name.partition(".layers.1.")[2]: one for name, one in tensors.items() if ".layers.1." in name}
+        tensors |= {f"mtp.layers.0.{name}": -one for name, one in of_layer.items()}
+        hidden = len(of_layer["input_layernorm.weight"])
+        tensors["mtp.fc.weight"] = torch.ones(hidden, 2 * hidden)
+        for norm in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden"):
+            tensors[f"mtp.{norm}.weight"] = torch.ones(hidden)
+
+    edit_tensors(folder, add)
+
+
+def qwen_hybrid(config):
+    return Case(config, adjust=remember_for_long, rewrite=add_qwens_prediction_layer)
+
+
 def add_unread_projections(folder):
     """The published checkpoints have these in the layers that read another's KV."""
 
@@ -69,6 +101,19 @@ def add_unread_projections(folder):
     edit_tensors(folder, add)
 
 
+HYBRIDS = {
+    "lfm2": Case(LFM2 | LFM2_WIDTH | {"model_type": "lfm2", "tie_word_embeddings": False}),
+    "lfm2_moe": Case(LFM2 | FEW_EXPERTS | {"model_type": "lfm2_moe", "num_dense_layers": 1}),
+    "qwen3_5": qwen_hybrid(DELTA_NET | {"model_type": "qwen3_5_text", "hidden_size": 256, "rope_parameters": MROPE}),
+    "qwen3_5_moe": qwen_hybrid(
+        beside_images(
+            {name: value for name, value in DELTA_EXPERTS.items() if name != "intermediate_size"}
+            | {"model_type": "qwen3_5_moe_text", "rope_parameters": MROPE},
+            tied=False,
+        )
+    ),
+    "qwen3_next": qwen_hybrid(DELTA_EXPERTS | {"model_type": "qwen3_next", "hidden_size": 256, "rope_theta": 5000.0}),
+}
 CASES = {
     name: ARCHITECTURES[name]
     for name in (
@@ -114,7 +159,13 @@ CASES = {
         | {"num_attention_heads_per_layer": [4, 6, 6, 6, 4], "rope_parameters": LAGUNA_ROPES}
     ),
     "laguna with a gate for each element": Case(LAGUNA | {"gating": "per-element", "sliding_window": 0}),
+    **HYBRIDS,
 }
+
+
+def prompt_logprobs(case, file, **others):
+    (output,) = run_together(file, [case.prompt], engine_args(case, **others), max_tokens=1, prompt_logprobs=0)
+    return np.array([logprob for _, logprob in scored_tokens(output)[:-1]])
 
 
 def write_tokenizer(folder):

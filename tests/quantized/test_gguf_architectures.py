@@ -3,7 +3,6 @@
 import copy
 import json
 import shutil
-from functools import cache
 
 import numpy as np
 import pytest
@@ -12,37 +11,15 @@ import torch
 from asyncllm.models.stored import find_model
 from tests.architectures.adapters import assert_agrees_with_peft, write_adapter
 from tests.architectures.cases.experts import edit_tensors
-from tests.architectures.harness import MAX_ERROR, engine_args, error_against_transformers, write_case
-from tests.oracle import run_together, scored_tokens
-from tests.quantized.gguf_cases import CASES, write_tokenizer
+from tests.architectures.harness import MAX_ERROR, error_against_transformers
+from tests.quantized.gguf_cases import CASES, prompt_logprobs
 from tests.quantized.llama_files import quantize
 
 REFERENCE = {"backend": "reference", "dtype": "float32"}
 QUANTIZED = [(name, "Q4_K_M") for name in ("qwen3_moe", "deepseek_v3", "small gemma4", "gemma4 with experts")]
 QUANTIZED += [("qwen3_moe", "IQ3_M"), ("gpt_oss", "MXFP4_MOE"), ("glm4_moe with a QK norm", "Q8_0")]
-
-
-@pytest.fixture(scope="module")
-def converted(tmp_path_factory, convert):
-    """Gives a case as `write_case` does, with its GGUF file in place of the folder."""
-
-    @cache
-    def written(name):
-        case = write_case(tmp_path_factory.mktemp("model"), CASES[name])
-        write_tokenizer(case.folder)
-        return case
-
-    @cache
-    def converted(name, kind="F32", *flags):
-        case = written(name)
-        return case._replace(folder=convert(case.folder, case.folder / f"{kind}{''.join(flags)}.gguf", kind, *flags))
-
-    return converted
-
-
-def prompt_logprobs(case, file, **others):
-    (output,) = run_together(file, [case.prompt], engine_args(case, **others), max_tokens=1, prompt_logprobs=0)
-    return np.array([logprob for _, logprob in scored_tokens(output)[:-1]])
+# In Q4_K, several value heads share a block of `ssm_out`. In Q8_0, each has its own.
+QUANTIZED += [("qwen3_5", "Q4_K_M"), ("qwen3_5", "Q8_0"), ("qwen3_next", "Q4_K_M")]
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -50,7 +27,7 @@ def test_a_converted_model_gives_the_logprobs_of_the_original(converted, name):
     assert error_against_transformers(converted(name)) < MAX_ERROR
 
 
-@pytest.mark.parametrize("name", ["mixtral", "gpt_oss", "small gemma4"])
+@pytest.mark.parametrize("name", ["mixtral", "gpt_oss", "small gemma4", "qwen3_5"])
 def test_the_converter_may_fuse_projections(converted, name):
     assert error_against_transformers(converted(name, "F32", "--fuse-qkv")) < MAX_ERROR
 
@@ -134,7 +111,7 @@ def test_each_expert_in_nvfp4_has_its_own_scale(converted, convert, tmp_path, na
     assert error_against_transformers(case, **REFERENCE) < MAX_ERROR
 
 
-@pytest.mark.parametrize("name", ["mixtral", "gpt_oss", "deepseek_v3", "gemma4 with experts"])
+@pytest.mark.parametrize("name", ["mixtral", "gpt_oss", "deepseek_v3", "gemma4 with experts", "qwen3_5", "qwen3_next"])
 def test_an_adapter_for_the_original_model_applies(converted, tmp_path, name):
     case = converted(name)
     assert_agrees_with_peft(case, [write_adapter(tmp_path, case._replace(folder=case.folder.parent))])

@@ -25,7 +25,7 @@ from tests.texts import varied_texts
 
 SAMPLES = CONVERTER.with_name("models")
 REAL = [
-    *("llama-spm", "phi-3", "gemma-4", "gpt-2", "llama-bpe", "qwen2"),
+    *("llama-spm", "phi-3", "gemma-4", "gpt-2", "llama-bpe", "qwen2", "qwen35"),
     *("deepseek-llm", "deepseek-coder", "starcoder", "mpt", "command-r"),
 ]
 WIDE_SPACE = "[\x85\xa0\u2028\u3000]"

@@ -9,7 +9,7 @@ logger = logging.getLogger(__name__)
 
 # Ollama keeps the encoders of images and sound in the model's own file. Requests can contain neither.
 _TOWER_TENSORS = ("v.", "a.", "mm.")
-_TOWER_KEYS = ("vision.", "audio.", "mm.", "image_token_index", "spatial_merge_size")
+_TOWER_KEYS = ("vision.", "vision_", "audio.", "mm.", "image_token_", "spatial_merge_size")
 
 
 def corrected(file: GgufFile) -> GgufFile:

@@ -42,14 +42,14 @@ class Keys:
         """How many there are of something that a model may lack."""
         return self.size(key, 0, least=0)
 
-    def sizes(self, key: str, layers: int, default: int | None = None) -> list[int]:
+    def sizes(self, key: str, layers: int, default: int | None = None, least: int = 1) -> list[int]:
         """A size for each layer. The file may give one for them all."""
 
         def accepts(value: object) -> bool:
             sizes = value if isinstance(value, list) else [value] * layers
-            return len(sizes) == layers and all(type(size) is int and 0 < size <= MAX_SIZE for size in sizes)
+            return len(sizes) == layers and all(type(size) is int and least <= size <= MAX_SIZE for size in sizes)
 
-        value = self.take(key, default, f"an integer from 1 to {MAX_SIZE}, or {layers} of them", accepts)
+        value = self.take(key, default, f"an integer from {least} to {MAX_SIZE}, or {layers} of them", accepts)
         return value if isinstance(value, list) else [value] * layers
 
     def number(self, key: str, default: float | None = None) -> float:

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from asyncllm.checkpoints.gguf.architectures import ARCHITECTURES
-from asyncllm.checkpoints.gguf.architectures.architecture import Architecture, Reading
+from asyncllm.checkpoints.gguf.architectures.architecture import KV_HEADS, MLP_SIZE, Architecture, Reading
 from asyncllm.checkpoints.gguf.file import GgufFile
 from asyncllm.checkpoints.gguf.metadata import Keys
 from asyncllm.checkpoints.gguf.rope import read_rope
@@ -14,8 +14,15 @@ from asyncllm.types.errors import StartupError
 EMBEDDING, HEAD, ROUTER = "token_embd", "output", "ffn_gate_inp"
 
 _POOLING_MODES = (None, "mean", "cls", "lasttoken")  # by `pooling_type`
-# These matrices may be in float32 whatever the model was trained in: routers, and Gemma 4's for per-layer embeddings.
-_OFTEN_FLOAT32 = tuple(f".{module}.weight" for module in (ROUTER, "inp_gate", "proj"))
+# These small matrices may be in float32 whatever the model was trained in.
+_OFTEN_FLOAT32 = tuple(
+    f".{module}.weight"
+    for module in (
+        *(ROUTER, f"{ROUTER}_shexp"),
+        *("inp_gate", "proj"),  # Gemma 4's, for per-layer embeddings
+        *("shortconv.conv", "ssm_conv1d", "ssm_alpha", "ssm_beta", "ssm_ba"),  # a recurrent layer's taps and gates
+    )
+)
 # Keys that change nothing, whatever their value.
 _HARMLESS = (
     *("vocab_size", "tensor_data_layout", "rope.scaling.finetuned", "rope.scaling.original_context_length"),
@@ -81,23 +88,26 @@ def _architecture(file: GgufFile) -> str:
 
 def _sizes(file: GgufFile, keys: Keys, layers: int, architecture: Architecture) -> dict[str, Any]:
     def first_layers(key: str, default: int | None = None) -> int:
+        if key in architecture.varying:  # a layer that lacks the part has a size of 0
+            return next(filter(None, keys.sizes(key, layers, default, least=0)), 0)
         sizes = keys.sizes(key, layers, default)
-        if key not in architecture.varying:
-            keys.allow(key, sizes[0], sizes[:1] * layers)
+        keys.allow(key, sizes[0], sizes[:1] * layers)
         return sizes[0]
 
     if (embedding := file.tensors.get(f"{EMBEDDING}.weight")) is None:
         raise StartupError(f"tensor {EMBEDDING}.weight is missing from {file.path}")
     hidden, heads = keys.size("embedding_length"), first_layers("attention.head_count")
+    if not architecture.has_mlp:
+        keys.ignore(MLP_SIZE)
     return {
         "model_type": architecture.model_type,
         "vocab_size": embedding.shape[0],
         "hidden_size": hidden,
-        "intermediate_size": first_layers("feed_forward_length"),
+        "intermediate_size": first_layers(MLP_SIZE if architecture.has_mlp else f"expert_{MLP_SIZE}"),
         "num_hidden_layers": layers,
         "max_position_embeddings": keys.size("context_length"),
         "num_attention_heads": heads,
-        "num_key_value_heads": first_layers("attention.head_count_kv", heads),
+        "num_key_value_heads": first_layers(KV_HEADS, heads),
         "head_dim": keys.size("attention.key_length", hidden // heads or None),
         "sliding_window": None,
     }

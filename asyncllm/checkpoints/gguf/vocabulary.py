@@ -18,6 +18,7 @@ from asyncllm.types.errors import StartupError
 
 _TEMPLATE = "tokenizer.chat_template"
 _UNSUPPORTED = ("precompiled_charsmap", "remove_extra_whitespaces")  # these change a text before it is split
+_USUAL_PRE_TOKENIZERS = {"mistral3": "tekken", "lfm2": "lfm2"}  # by architecture
 _MARKER = re.compile(r"<.+>|\[.+\]")
 # Phi-3 drops the white space after each of its added tokens but these. Its files don't record that.
 _PHI3_KEEPS_SPACE = ("<unk>", "<s>", "<|endoftext|>")
@@ -61,8 +62,8 @@ def build_tokenizer(metadata: Mapping[str, Any], chat_template: str | None) -> T
 
 def _find_pre_tokenizer(tokens: TokenList, architecture: object) -> PreTokenizer:
     name = tokens.value("pre", str, "")
-    if architecture == "mistral3" and name in ("", "default"):  # as in Ollama's files
-        name = "tekken"
+    if name in ("", "default"):  # as in Ollama's files
+        name = _USUAL_PRE_TOKENIZERS.get(str(architecture), name)
     if name not in PRE_TOKENIZERS:
         raise malformed("pre", f"is {quoted(name)}, which is not a known pre-tokenizer" if name else "is missing")
     return PRE_TOKENIZERS[name]

@@ -14,6 +14,7 @@ from asyncllm.checkpoints.gguf.header import TensorInfo
 from asyncllm.checkpoints.gguf.names import listed
 from asyncllm.checkpoints.gguf.stored_tensor import StoredTensor
 from asyncllm.checkpoints.gguf.tensor_types import FLOAT_DTYPES, RECIPES
+from asyncllm.checkpoints.gguf.value_heads import TiledHeads
 from asyncllm.checkpoints.gguf.widening import WIDENINGS
 from asyncllm.checkpoints.source import WeightSource
 from asyncllm.ops.formats.packed import Packed
@@ -35,6 +36,9 @@ class Wanted(NamedTuple):
     rows: range | None = None
     entry: int | None = None  # in a stack, such as of experts
     owns_scale: bool = True  # if not, the model applies the `.scale` tensor beside it in some other way
+    tiled_rows: TiledHeads | None = None
+    tiled_inputs: TiledHeads | None = None
+    is_rate: bool = False  # the converter has stored -exp of each value
 
 
 class GgufWeights(WeightSource):
@@ -52,7 +56,8 @@ class GgufWeights(WeightSource):
         return name in self._tensors
 
     def read(self, name: str, shape: tuple[int, ...]) -> Iterator[Tensor]:
-        return self._tensors[name].floats()
+        """A convolution's weights are stored without their dimension of size 1."""
+        return (slab.reshape(-1, *shape[1:]) for slab in self._tensors[name].floats())
 
     def quantized(self, module: str, outputs: int, inputs: int) -> QuantizedWeight | None:
         return self._tensors[f"{module}.weight"].quantized()
@@ -82,13 +87,20 @@ class GgufWeights(WeightSource):
             )
 
     def _find(self, wanted: Wanted) -> StoredTensor:
-        name, shape, interleaved_head, rows, entry, _ = wanted
-        info = self._take(name, shape)
+        name, rows, entry = wanted.stored_as, wanted.rows, wanted.entry
+        info = self._take(name, wanted.shape)
         info = info if entry is None else info.entry(entry)
         if len(info.shape) == 1 and info.type.name not in FLOAT_DTYPES:
             raise StartupError(f"{info.path}: tensor {name} is {info.type.name}, but only matrices may be quantized")
-        global_scale = self._global_scale(wanted) if info.type.name == "NVFP4" else None
-        return StoredTensor(info.rows(rows) if rows else info, interleaved_head, global_scale, entry is not None)
+        return StoredTensor(
+            info.rows(rows) if rows else info,
+            wanted.interleaved_head,
+            global_scale=self._global_scale(wanted) if info.type.name == "NVFP4" else None,
+            is_in_stack=entry is not None,
+            tiled_rows=wanted.tiled_rows,
+            tiled_inputs=wanted.tiled_inputs,
+            is_rate=wanted.is_rate,
+        )
 
     def _global_scale(self, wanted: Wanted) -> float:
         name, for_inputs = (wanted.stored_as.removesuffix("weight") + end for end in ("scale", "input_scale"))
@@ -103,6 +115,8 @@ class GgufWeights(WeightSource):
     def _take(self, name: str, shape: tuple[int, ...]) -> TensorInfo:
         if (info := self._file.tensors.get(name)) is None:
             raise StartupError(f"tensor {name} is missing from {self._file.path}")
+        if (1, *info.shape) == shape:  # llama.cpp's quantizer writes a matrix of one row as a vector
+            info = info._replace(shape=shape)
         if info.shape != shape:
             raise StartupError(
                 f"{info.path}: tensor {name} has shape {list(info.shape)}; its metadata needs {list(shape)}"

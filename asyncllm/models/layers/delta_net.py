@@ -63,12 +63,13 @@ class DeltaNetSpec:
 
         # float64 makes the rates round to the same bits on any machine.
         rates = -vector("A_log", own.value_heads).double().exp().float()
-        columns = _usual_order(own)
+        columns = usual_order(own)
+        is_in_order = torch.equal(columns, torch.arange(len(columns)))
         return DeltaNet(
             self,
             norm=load_optional_norm(config, loader, prefix, config.family.names.attention_norm),
             projection=loader.matrix(projection, prefix),
-            columns=None if columns is None else columns.to(loader.ops.device, torch.int32),
+            columns=None if is_in_order else columns.to(loader.ops.device, torch.int32),
             convolution=load_convolution(loader, taps, prefix, is_gated=False),
             rule=DeltaRule(own.key_heads, own.key_size, own.value_size, rates, vector("dt_bias", own.value_heads)),
             head_norm=vector("norm.weight", own.value_size).repeat(own.value_heads, 1),
@@ -108,12 +109,11 @@ class DeltaNet:
         fwd.project_to_residual(mixed, self.out, None)
 
 
-def _usual_order(own: DeltaNetConfig) -> Tensor | None:
-    """Which of the projection's outputs belongs in each column of [q | k | v | z | b | a]. None if all are there."""
+def usual_order(own: DeltaNetConfig) -> Tensor:
+    """Which of the projection's outputs belongs in each column of [q | k | v | z | b | a]."""
     outputs, found = torch.arange(own.width("qkvzba")), {}
     for parts, of_module in zip(own.projections, outputs.split([*map(own.width, own.projections)]), strict=True):
         groups = own.key_heads if parts in _GROUPED_BY_KEY_HEAD else 1
         by_part = of_module.view(groups, -1).split([own.width(part) // groups for part in parts], dim=1)
         found |= dict(zip(parts, by_part, strict=True))
-    columns = torch.cat([found[part].flatten() for part in own.widths])
-    return None if torch.equal(columns, outputs) else columns
+    return torch.cat([found[part].flatten() for part in own.widths])

@@ -8,11 +8,13 @@ from asyncllm.checkpoints.gguf.architectures import (
     gpt_oss,
     granite,
     laguna,
+    lfm2,
     llama,
     mistral3,
     olmo,
     phi3,
     qwen,
+    qwen_hybrids,
 )
 
 ARCHITECTURES = {
@@ -20,6 +22,11 @@ ARCHITECTURES = {
     "qwen2": qwen.QWEN2,
     "qwen3": qwen.QWEN3,
     "qwen3moe": qwen.QWEN3_MOE,
+    "qwen3next": qwen_hybrids.QWEN3_NEXT,
+    "qwen35": qwen_hybrids.QWEN35,
+    "qwen35moe": qwen_hybrids.QWEN35_MOE,
+    "lfm2": lfm2.LFM2,
+    "lfm2moe": lfm2.LFM2_MOE,
     "gemma2": gemma.GEMMA2,
     "gemma3": gemma.GEMMA3,
     "gemma4": gemma.GEMMA4,

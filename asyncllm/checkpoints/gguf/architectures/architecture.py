@@ -11,6 +11,8 @@ from asyncllm.checkpoints.gguf.rope import rope_base
 Config = dict[str, Any]  # as in config.json
 Stored = Mapping[str, Any]  # an architecture's keys, without its name in front
 
+KV_HEADS, MLP_SIZE = "attention.head_count_kv", "feed_forward_length"
+
 
 class Reading(NamedTuple):
     """A file whose shared keys have been read, and ways to read those that several architectures have."""
@@ -38,6 +40,13 @@ class Reading(NamedTuple):
             pattern = [(layer + (not full_first)) % pattern for layer in range(self.layers)]
         return ["sliding_attention" if has_window else "full_attention" for has_window in pattern]
 
+    def layers_with_kv(self) -> list[bool]:
+        """A hybrid's file may give its recurrent layers 0 KV heads. The other layers must agree."""
+        heads = self.config["num_key_value_heads"]
+        has_kv = [bool(own) for own in self.keys.sizes(KV_HEADS, self.layers, heads, least=0)]
+        self.keys.allow(KV_HEADS, heads, [heads * own for own in has_kv])
+        return has_kv
+
     def rotary_share(self, key: str = "rope.dimension_count", default: float = 1) -> Fraction:
         """How much of a head RoPE turns."""
         head_size = self.config["head_dim"]
@@ -63,7 +72,11 @@ class Architecture(NamedTuple):
     like_llama: bool = True  # it has RoPE and RMSNorm
     # The converter has reordered the rows of each query and key head, since llama.cpp's RoPE pairs neighbours.
     interleaves_heads: bool = False
+    # The converter has put the first value head of every key head first, then every second one, and so on.
+    tiles_value_heads: bool = False
+    has_mlp: bool = True  # if not, every layer has experts, and the file need not give an MLP's size
     mlp_norm: str = "ffn_norm"  # the name of the norm before the feed-forward part
+    final_norm: str = "output_norm"
 
 
 def respelt(stored: Stored, spellings: Mapping[str, str]) -> dict[str, Any]:

@@ -3,7 +3,15 @@
 from fractions import Fraction
 from itertools import product
 
-from asyncllm.checkpoints.gguf.architectures.architecture import Architecture, Config, Reading, Stored, respelt
+from asyncllm.checkpoints.gguf.architectures.architecture import (
+    KV_HEADS,
+    MLP_SIZE,
+    Architecture,
+    Config,
+    Reading,
+    Stored,
+    respelt,
+)
 from asyncllm.checkpoints.gguf.architectures.routers import softmax_experts
 from asyncllm.checkpoints.gguf.rope import ROPE_FACTORS
 from asyncllm.types.errors import StartupError
@@ -13,7 +21,6 @@ _GEMMA3_1B_LAYERS, _GEMMA3_LARGER_LAYERS = 26, (34, 48, 62)
 # llama.cpp's converter writes neither of these. Ollama's writes at least one.
 _OLLAMA_KEYS = ("mm.tokens_per_image", "rope.local.freq_base")
 _OLLAMA_SPELLINGS = {"rope.global.freq_base": "rope.freq_base", "rope.local.freq_base": "rope.freq_base_swa"}
-_KV_HEADS, _MLP_SIZE = "attention.head_count_kv", "feed_forward_length"
 _STILL = 1e20  # a frequency that is divided by more than this is meant to be zero
 
 
@@ -64,7 +71,7 @@ def _read_gemma4(reading: Reading) -> Config:
     first_full, first_sliding = (
         kinds.index(kind) if kind in kinds else 0 for kind in ("full_attention", "sliding_attention")
     )
-    kv_heads, mlp_sizes = keys.sizes(_KV_HEADS, layers), keys.sizes(_MLP_SIZE, layers)
+    kv_heads, mlp_sizes = keys.sizes(KV_HEADS, layers), keys.sizes(MLP_SIZE, layers)
     head_size = keys.size("attention.key_length_swa")
     keys.allow("attention.value_length_swa", head_size)
     keys.allow("rope.dimension_count_swa", head_size)
@@ -108,4 +115,4 @@ def _turning_share(reading: Reading) -> Fraction:
 
 GEMMA2 = Architecture("gemma2", _read_gemma2)
 GEMMA3 = Architecture("gemma3_text", _read_gemma3, _correct_gemma3)
-GEMMA4 = Architecture("gemma4_text", _read_gemma4, varying=(_KV_HEADS, _MLP_SIZE))
+GEMMA4 = Architecture("gemma4_text", _read_gemma4, varying=(KV_HEADS, MLP_SIZE))
