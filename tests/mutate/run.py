@@ -82,7 +82,8 @@ def prove(guards, folder):
     """Gives the number of guards that stay unproved."""
     python, intact = borrowing_python(folder / "venv"), copy_checkout(folder / "intact")
     build_library(intact)
-    for installed in (redis_server.HOME, lmcache_server.VENV, ROOT / ".venv-quantizers"):  # Some tests run these.
+    # Some tests run these.
+    for installed in (redis_server.HOME, lmcache_server.VENV, ROOT / ".venv-quantizers", ROOT / ".venv-llama"):
         (intact / installed.name).symlink_to(installed)
 
     def copy(name):
