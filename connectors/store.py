@@ -40,7 +40,8 @@ class Store(Protocol):
     async def put(self, key: bytes, value: memoryview) -> None:
         """Return once the store has all of `value`. It replaces what the key held."""
 
-    async def aclose(self) -> None: ...
+    async def aclose(self) -> None:
+        """If it is cancelled, it is called once more."""
 
 
 Opener = Callable[[ChunkSpec], Store]

@@ -29,6 +29,7 @@ class EngineLoop:
         self.event_loop: asyncio.AbstractEventLoop | None = None
         self.error: EngineDeadError | None = None
         self.is_forked = False
+        self.on_attach: list[Callable[[], None]] = []  # called on each event loop that the engine moves to
         self._turn, self._on_stop, self._backstop_seconds = turn, on_stop, backstop_seconds
         self._posted: deque[Callable[[], None]] = deque()
         self._turn_is_due = False
@@ -43,6 +44,8 @@ class EngineLoop:
         if running is not self.event_loop:
             if self.event_loop is not None and not self.event_loop.is_closed():
                 raise RuntimeError("this engine belongs to another event loop, which is still open")
+            for callback in self.on_attach:
+                callback()
             self.event_loop, self._turn_is_due, self._backstop_at = running, False, 0.0
             self.wake()
 

@@ -40,9 +40,11 @@ class LazyStore(ObjectStore):
     async def aclose(self) -> None:
         self._closed = True
         if self._store is not None:
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(CLOSE_SECONDS):
-                    await self._store.aclose()
+            try:
+                await _close_in_time(self._store)
+            except asyncio.CancelledError:  # A loop that ends cancels every task, even one that is already closing.
+                await _close_in_time(self._store)
+                raise
 
     def opened(self) -> ObjectStore:
         if self._closed:
@@ -50,3 +52,9 @@ class LazyStore(ObjectStore):
         if self._store is None:
             self._store = self._open_store()
         return self._store
+
+
+async def _close_in_time(store: ObjectStore) -> None:
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(CLOSE_SECONDS):
+            await store.aclose()

@@ -2,7 +2,8 @@
 
 A tier outlives event loops, because a program may call `asyncio.run` many times on one engine. `_LoopState` holds
 what belongs to one loop: the open store and the task that writes to it. That is made at the first use on each loop,
-and made again if it gets stuck. The queues, the breakers and the counts carry over.
+and made again if it gets stuck. The queues, the breakers and the counts carry over. Only its own loop can close a
+store, so none is opened on a loop that is ending.
 """
 
 import asyncio
@@ -18,6 +19,7 @@ from asyncllm.connectors.tiers.breaker import BACK_OFF_SECONDS, CircuitBreaker
 from asyncllm.connectors.tiers.call_guard import CallGuard, TierStats, safe_cause
 from asyncllm.connectors.tiers.lazy_store import LazyStore
 from asyncllm.connectors.tiers.lookup_batcher import IsStale, LookupBatcher
+from asyncllm.connectors.tiers.loop_end import LoopEnd
 from asyncllm.connectors.tiers.presence import PresenceCache
 from asyncllm.connectors.tiers.refresh_queue import Refresh, RefreshQueue
 from asyncllm.connectors.tiers.upkeep import Upkeep
@@ -76,6 +78,7 @@ class Tier:
         self._refreshes = RefreshQueue(self._guard, self._presence, self._queue)
         self._upkeep = Upkeep(self._guard, self._queue, self._refreshes)
         self._state: _LoopState | None = None
+        self._loop_end: LoopEnd | None = None
         self.is_closed = False
         self.keeps_tails = self._can_erase = False  # until `connect` has seen what kind of store it is
 
@@ -109,14 +112,14 @@ class Tier:
         It is skipped while the breaker is open, unless the caller insists. It is also skipped if it had to wait behind
         other lookups, and `is_stale()` then says that the caller no longer needs the answer.
         """
-        if insist or self.is_closed:
+        if insist or self._is_off:
             return await self._look_up_now(keys, is_stale, insist=insist)
         return await self._loop_state().batcher.look_up(keys, is_stale)
 
     async def _look_up_now(
         self, keys: Sequence[bytes], is_stale: IsStale, *, insist: bool = False
     ) -> list[bool] | None:
-        if self.is_closed:
+        if self._is_off:
             return None
         state = self._loop_state()
         had_to_wait = state.lookups.locked()
@@ -132,10 +135,10 @@ class Tier:
 
     def get_permit(self) -> asyncio.Semaphore:
         """A load holds this during a `get` and until it is done with the buffer. That bounds all loads' memory."""
-        return self._loop_state().gets
+        return asyncio.Semaphore() if self._is_off else self._loop_state().gets
 
     async def get(self, key: ObjectKey, into: memoryview) -> bool:
-        if self.is_closed:
+        if self._is_off:
             return False
         try:
             if await self._guard.call("get", self.stats.reads, self._loop_state().store.get(key, into)):
@@ -165,7 +168,7 @@ class Tier:
 
     def ensure_writer(self) -> None:
         """Start the task that works through the queues, or replace it if it is stuck or its loop has ended."""
-        if not self.is_closed:
+        if not self._is_off:
             self._loop_state()
 
     def write(self, cached: CachedObject) -> None:
@@ -181,7 +184,7 @@ class Tier:
         refreshed_by = self._refreshes.last_round_due  # A hot key is queued for another refresh again and again.
         for key in keys:
             while key in self._queue or (self._refreshes.rounds < refreshed_by and key in self._refreshes):
-                if self.is_closed:
+                if self._is_off:
                     return
                 progressed = self._loop_state().progressed
                 progressed.clear()
@@ -201,7 +204,7 @@ class Tier:
         try:
             async with asyncio.timeout(self.limits.erase_seconds):
                 await self.until_written(being_written)
-                if self.is_closed:
+                if self._is_off:
                     return False
                 store = self._loop_state().store
                 unlabelled = await store.erase(tenants)
@@ -221,9 +224,16 @@ class Tier:
 
     # Life cycle
 
+    def attach(self) -> None:
+        """Call it on each event loop that the tier moves to, before that loop begins to end."""
+        self._stop_watching()
+        if not self.is_closed:
+            self._loop_end = LoopEnd(self._leave_loop)
+
     def close(self) -> list[asyncio.Task[None]]:
         """Stop the writer, and leave the queue for `flush`. Returns the task that is closing the store, if any."""
         self.is_closed = True
+        self._stop_watching()
         return self._cancel_writer()
 
     def replace_store(self, source: StoreSource) -> None:
@@ -247,6 +257,20 @@ class Tier:
     def close_opener(self) -> None:
         """Free what its stores have shared. It comes last, and may block."""
         self._source.close()
+
+    @property
+    def _is_off(self) -> bool:
+        return self.is_closed or (self._loop_end is not None and self._loop_end.has_come)
+
+    def _stop_watching(self) -> None:
+        if self._loop_end is not None:
+            self._loop_end.cancel()
+
+    async def _leave_loop(self) -> None:
+        """End a writer that started after the loop had cancelled its tasks. The queues wait for the next loop."""
+        writers, self._state = self._cancel_writer(), None
+        if writers:
+            await asyncio.wait(writers)
 
     def _drop_queued(self) -> None:
         self._queue.drop_all()
@@ -276,7 +300,11 @@ class Tier:
         if self._state is None or not self._state.is_live:
             self._guard.reset_stall()
             store, has_work, progressed = LazyStore(self._source.open), asyncio.Event(), asyncio.Event()
-            writer = asyncio.create_task(self._run_writer(store, has_work, progressed), name="asyncllm-store")
+            writing = self._run_writer(store, has_work, progressed)
+            # A task that is cancelled before its first step runs none of its code, and our caller may open the store
+            # before that step. So the writer is taken to its first pause here.
+            writing.send(None)
+            writer = asyncio.create_task(writing, name="asyncllm-store")
             writer.add_done_callback(lambda _: progressed.set())
             # Ctrl-C may end the task. The loop's caller has had that exception, so asyncio need not log it again.
             writer.add_done_callback(lambda done: done.cancelled() or done.exception())
@@ -289,6 +317,7 @@ class Tier:
     async def _run_writer(self, store: ObjectStore, has_work: asyncio.Event, progressed: asyncio.Event) -> None:
         async with contextlib.aclosing(store):
             try:
+                await asyncio.sleep(0)  # `_loop_state` runs it up to here, outside its task
                 await self._upkeep.run(store, has_work, progressed)
             except asyncio.CancelledError:
                 if not self.is_closed and self._state and self._state.store is store:

@@ -152,6 +152,27 @@ def test_an_engine_made_outside_a_loop_serves_one_loop_after_another(tiny_model,
     assert (again.num_cached_tokens, bits(again)) == (32, bits(first))
 
 
+def test_steps_that_finish_while_the_loop_ends_leave_no_store_open(tiny_model, tmp_path):
+    llm = AsyncLLM(tiny_model, kv_store=tmp_path.as_uri(), kv_chunk_size=16)
+
+    async def read_on_when_closed(stream):
+        try:
+            yield
+        finally:
+            while len((await anext(stream)).outputs[0].token_ids) < 40:
+                pass
+
+    async def main():
+        await anext(reader := read_on_when_closed(await llm.submit("b" * 40, ENDLESS)))
+        return asyncio.get_running_loop(), reader
+
+    try:
+        loop, _ = asyncio.run(main())
+        assert asyncio.all_tasks(loop) == set()
+    finally:
+        llm.shutdown()
+
+
 def test_shutdown_leaves_no_task_on_a_loop_that_has_only_paused(tiny_model, mock_server):
     llm = AsyncLLM(tiny_model, kv_store=mock_server.url, kv_chunk_size=16)
     with contextlib.closing(asyncio.new_event_loop()) as loop:

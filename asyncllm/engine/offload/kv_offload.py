@@ -65,6 +65,7 @@ class KVOffload:
         self._saves: dict[Sequence, Save] = {}
         self._loads: dict[Sequence, Load[Any]] = {}  # oldest first
         self._deadline_timer: asyncio.TimerHandle | None = None
+        loop.on_attach += [tier.attach for tier in self.tiers]
 
     # Loading
 

@@ -6,6 +6,7 @@ call that is cancelled abandons its job, and the process can exit while a thread
 
 import asyncio
 import threading
+import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
 from pathlib import Path
@@ -38,6 +39,9 @@ class FolderThreads:
         self._path, self._pool = path, DaemonPool(threads, name)
         self._calls: set[asyncio.Future[Any]] = set()
         self._closed = False
+        # A loop that is closed with its tasks still pending closes no store. The threads then end as its sockets would,
+        # when it is collected.
+        weakref.finalize(self, self._pool.close).atexit = False
 
     async def run(self, work: Callable[[Job], _T]) -> _T:
         """An OSError becomes a StoreError."""
