@@ -61,12 +61,14 @@ class Tripwire:
         self.entries[code] = self.entries.get(code, 0) + 1
         if (code, self.entries[code]) == self._at:
             self.has_fired = True
+            sys.settrace(None)  # which slows all that follows
             self._interrupt()
 
 
 class Scenario:
     def __init__(self, model, folder):
         self._model, self._folder, self._runs = model, folder, 0
+        self._sound_stores = set()
         self.expected = asyncio.run(self._compute(PROMPTS, speculation=False))
         self._texts = {
             tuple(one.prompt_token_ids): one.prompt_token_ids + one.outputs[0].token_ids for one in self.expected
@@ -102,8 +104,15 @@ class Scenario:
                     assert metric(llm, "vllm:spec_decode_num_accepted_tokens_total")
             finally:
                 llm.shutdown()
-        self._check(asyncio.run(self._compute(PROMPTS, kv_store=store.as_uri())))
+        self._check_store(store)
         return is_alive
+
+    def _check_store(self, store):
+        """Most runs leave the very same objects, and one engine's verdict on them is enough."""
+        objects = frozenset((file.name, file.read_bytes()) for file in store.glob("*.chunk"))
+        if (contents := (objects, frozenset(file.name for file in store.iterdir()))) not in self._sound_stores:
+            self._check(asyncio.run(self._compute(PROMPTS, kv_store=store.as_uri())))
+            self._sound_stores.add(contents)
 
     def _run_to_the_end(self, loop, tasks, tripwire):
         interrupts, waiting = 0, loop.create_task(asyncio.wait(tasks, timeout=20))
