@@ -48,22 +48,25 @@ TOKENIZER_FIELDS = FieldTable(
 # fmt: on
 
 _END_OF_TEXT = "<|endoftext|>"
+_QWEN_CLASSES = ("Qwen2Tokenizer", "Qwen3_5Tokenizer")
 # The special tokens that each class of tokenizer has unless its config names others.
 _CLASS_TOKENS = {
     "LlamaTokenizer": {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"},
     "GemmaTokenizer": {f"{role}_token": f"<{role}>" for role in ("bos", "eos", "unk", "pad", "mask")},
-    "Qwen2Tokenizer": dict.fromkeys(("eos_token", "unk_token", "pad_token"), _END_OF_TEXT),
+    **dict.fromkeys(_QWEN_CLASSES, dict.fromkeys(("eos_token", "unk_token", "pad_token"), _END_OF_TEXT)),
     "GPT2Tokenizer": dict.fromkeys(("bos_token", "eos_token", "unk_token"), _END_OF_TEXT),
 }
 # The tokenizer class that a model type gets if its files name none.
 _DEFAULT_CLASS = {
     **dict.fromkeys(("gemma2", "gemma3", "gemma3_text"), "GemmaTokenizer"),
-    **dict.fromkeys(("qwen3", "qwen3_moe"), "Qwen2Tokenizer"),
+    **dict.fromkeys(("qwen3", "qwen3_moe", "qwen3_next"), "Qwen2Tokenizer"),
+    "qwen3_5_text": "Qwen3_5Tokenizer",
     "gpt2": "GPT2Tokenizer",
 }
 # The class that a model type gets whatever its files name. None means that tokenizer.json is used unchanged.
 _FORCED_CLASS = {
     "qwen2": "Qwen2Tokenizer",
+    **dict.fromkeys(("qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text"), "Qwen3_5Tokenizer"),
     **dict.fromkeys(("mistral", "mistral3", "ministral", "ministral3", "mixtral", "phi3", "granite", "olmo2", "olmo3")),
     **dict.fromkeys(("glm4", "glm4_moe", "glm4_moe_lite")),
 }
@@ -133,7 +136,7 @@ def _tokenizer_class(config: Mapping[str, Any], model: Mapping[str, Any], backen
 
 def _set_prefix_space(backend: Tokenizer, config: Mapping[str, Any]) -> None:
     """Sets whether a space is put before a text. Only for these classes does the config overrule tokenizer.json."""
-    if config["tokenizer_class"] in ("GPT2Tokenizer", "Qwen2Tokenizer"):
+    if config["tokenizer_class"] in ("GPT2Tokenizer", *_QWEN_CLASSES):
         first = backend.pre_tokenizer
         steps: Any = first if isinstance(first, pre_tokenizers.Sequence) else [first]
         for step in steps:

@@ -78,9 +78,10 @@ def test_the_older_side_files(tmp_path, config):
 
 
 MODEL_TYPES = {one.model_type for one in [*FAMILIES.values(), *MULTIMODAL.values()]}
+ALWAYS_QWEN = ["qwen2", "qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text"]  # whose classes read only byte-level vocabularies
 
 
-@pytest.mark.parametrize("model_type", sorted(MODEL_TYPES - {"qwen2"}))  # whose class can't read this vocabulary
+@pytest.mark.parametrize("model_type", sorted(MODEL_TYPES - {*ALWAYS_QWEN}))
 def test_the_models_type_can_overrule_the_class(tmp_path, model_type):
     assert_agrees(write(write_sentencepiece_tokenizer(tmp_path, **LLAMA), config={"model_type": model_type}))
 
@@ -118,8 +119,15 @@ def test_every_field_is_classed():
     assert unclassed(names, TOKENIZER_FIELDS) == []
 
 
-def test_a_prefix_space_within_a_sequence_of_steps(tmp_path):
-    folder = write(write_tiny_llama(tmp_path), tokenizer_config={"tokenizer_class": "Qwen2Tokenizer"})
+@pytest.mark.parametrize(
+    ("model_type", "name"),
+    [
+        *[("llama", "Qwen2Tokenizer"), ("qwen3_next", None), ("qwen3_5_text", None)],
+        *((model_type, "PreTrainedTokenizerFast") for model_type in ALWAYS_QWEN),
+    ],
+)
+def test_a_prefix_space_within_a_sequence_of_steps(tmp_path, model_type, name):
+    folder = write(write_tiny_llama(tmp_path, model_type=model_type), tokenizer_config={"tokenizer_class": name})
     step = json.loads((folder / "tokenizer.json").read_text())["pre_tokenizer"] | {"add_prefix_space": True}
     assert_agrees(write(folder, tokenizer={"pre_tokenizer": {"type": "Sequence", "pretokenizers": [step]}}))
 
