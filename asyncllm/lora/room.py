@@ -4,6 +4,7 @@ import logging
 from collections.abc import Collection, Sequence
 
 from asyncllm.lora.places import Place
+from asyncllm.lora.targets import short_name
 from asyncllm.ops.backend import Ops
 from asyncllm.types.errors import StartupError
 
@@ -16,6 +17,8 @@ _FUSED_NAMES = {
     "qkv_proj": ("q_proj", "k_proj", "v_proj"),
     "gate_up_proj": ("gate_proj", "up_proj"),
     "fused_qkv_a_proj": ("q_a_proj", "kv_a_proj_with_mqa"),
+    "in_proj_qkvz": ("in_proj_qkv", "in_proj_z"),
+    "in_proj_ba": ("in_proj_b", "in_proj_a"),
 }
 
 
@@ -23,7 +26,7 @@ def choose_places(places: Sequence[Place], only: Collection[str] | None) -> list
     """Those whose module's name ends in one of `only`, or all if it names none."""
     known, wanted = {_ending(place) for place in places}, set[str]()
     for name in [only] if isinstance(only, str) else map(str, only or ()):
-        if not (found := known & {name, *_FUSED_NAMES.get(name, ())}):
+        if not (found := known & {short_name(name), *_FUSED_NAMES.get(name, ())}):
             raise StartupError(f"lora_target_modules has {name!r}, but the model has only {', '.join(sorted(known))}")
         wanted |= found
     return [place for place in places if not only or _ending(place) in wanted]

@@ -15,7 +15,7 @@ from tests.oracle import WHOLE_ROWS, max_error
 
 WEIGHTS = "adapter_model.safetensors"
 STACKED = ["experts.gate_up_proj", "experts.down_proj"]
-ROUTERS = ["mlp.gate.weight", "mlp.router.weight"]
+ROUTERS = ["mlp.gate.weight", "mlp.router.weight", "feed_forward.gate.weight"]
 
 
 class Trained(NamedTuple):

@@ -32,9 +32,10 @@ from tests.worker.test_startup import edit_config
 EXPERTS = "base_model.model.model.layers.1.mlp.experts"
 DENSE = ["granite", "mistral3-respelt"]  # test_dense_features.py has the others
 WITH_EXPERTS = ["qwen3_moe", "Mixtral-8x7B-Instruct-v0.1", "glm4_moe", "gpt_oss", "laguna", "gemma-4-26B-A4B-it"]
+HYBRID = ["lfm2", "lfm2_moe", "Qwen3.5-0.8B", "qwen3_5_moe", "qwen3_next"]
 
 
-@pytest.mark.parametrize("name", [*DENSE, *WITH_EXPERTS, "deepseek_v3", "glm4_moe_lite"])
+@pytest.mark.parametrize("name", [*DENSE, *WITH_EXPERTS, "deepseek_v3", "glm4_moe_lite", *HYBRID])
 def test_every_module_of_each_family(written, tmp_path, name):
     assert_agrees_with_peft(written(name), [write_adapter(tmp_path, written(name))])
 
@@ -206,6 +207,27 @@ def test_target_modules_leave_the_others_without_slots(written, stacked, tmp_pat
         engine(model, lora_target_modules=only, lora_modules=[f"experts={stacked}"])
     with pytest.raises(StartupError, match="has 'q_proj', but the model has only down_proj, embed_tokens, experts, "):
         engine(model, lora_target_modules="q_proj")
+
+
+@pytest.mark.parametrize(
+    ("name", "only", "modules"),
+    [
+        ("lfm2-biased", ["w1", "in_proj"], ["w1", "in_proj"]),
+        ("qwen3_5", ["in_proj_ba"], ["in_proj_b", "in_proj_a"]),
+    ],
+)
+def test_target_modules_go_by_the_checkpoints_names_and_by_vllms(written, tmp_path, name, only, modules):
+    adapter = write_adapter(tmp_path, written(name), target_modules=modules)
+    assert_agrees_with_peft(written(name), [adapter], lora_target_modules=only)
+
+
+@pytest.mark.parametrize(("name", "module"), [("lfm2", "conv.conv"), ("qwen3_5", "linear_attn.conv1d")])
+async def test_a_pair_for_a_convolution_is_refused(written, tmp_path, name, module):
+    folder = write_adapter(tmp_path, written(name)).folder
+    edit_adapter(folder, lambda all: all | pair_for(f"base_model.model.model.layers.0.{module}", 64, 64))
+    async with engine(written(name)) as llm:
+        with pytest.raises(VLLMValidationError, match=f"match nothing.*{module}.lora_A"):
+            await llm.add_lora(LoRARequest("bad", 1, folder))
 
 
 @pytest.mark.parametrize(
