@@ -138,4 +138,20 @@ MIXTURES = {
     "experts-fp8-stacked": Case("by_transformers", {}, "FP8", _FP8_BLOCKS, "mixtral"),
     "experts-mxfp4": of_experts(Case("by_mxfp4", {}, "MXFP4", MXFP4, "gpt_oss")),
 }
-CASES = TINY | REAL | MIXTURES
+_SMALL_FLOATS = {name: {"bits": 16} for name in ("in_proj_a", "in_proj_b")}
+_SMALL_MODULES = ["lm_head", "re:.*in_proj_(a|b|ba)$", "re:.*shared_expert_gate"]
+# Here `encodings` has one for each segment of the first layer's input projection. Published checkpoints leave the
+# smallest of those as floats.
+HYBRIDS = {
+    "qwen3_5-gptq": rounded("auto_gptq", "GPTQ INT4", f"{GPTQ}; floats", "qwen3_5", layer_config=_SMALL_FLOATS),
+    "qwen3_5-awq": rounded(
+        "auto_awq", "AWQ INT4", f"{GPTQ_ZEROS}; floats", "qwen3_5", sym=False, layer_config=_SMALL_FLOATS
+    ),
+    "qwen3_5-ct-mixed": but(
+        ct("", "FP8 INT4", f"floats; {FP8}; {W4}", "qwen3_5"),
+        groups=[("FP8_DYNAMIC", ["re:.*in_proj_z"], {}), ("W4A16", ["re:.*(in_proj_[ab]|[qo]_proj)$"], {})],
+    ),
+    "qwen3_next-nvfp4": but(ct("NVFP4", "NVFP4", f"{NVFP4}; floats", "qwen3_next"), ignore=_SMALL_MODULES),
+    "lfm2-fp8": Case("by_transformers", {}, "FP8", "fp8, scale float32/128", "lfm2"),
+}
+CASES = TINY | REAL | MIXTURES | HYBRIDS

@@ -8,6 +8,7 @@ import torch
 
 from asyncllm.checkpoints.folder import find_folder
 from tests.architectures import harness
+from tests.architectures.cases import hybrid
 from tests.families import CONFIGS, randomize, write_family
 from tests.isolation import ROOT
 from tests.quantized.schemes.cases import CASES
@@ -39,6 +40,15 @@ def write_mixture(folder, model_type):
     return folder
 
 
+def write_hybrid(folder, name):
+    """That case of `tests/architectures`, with widths that whole groups fill."""
+    case = hybrid.CASES[name]
+    config = case.config | {"hidden_size": 256, "intermediate_size": 256, "block_auto_adjust_ff_dim": False}
+    config |= {"linear_key_head_dim": 32, "linear_value_head_dim": 64, "head_dim": 64}
+    harness.write_case(folder, case._replace(config=config)).reference.bfloat16().save_pretrained(folder)
+    return folder
+
+
 def write_base(name, folder):
     if name == "real":
         return find_folder(REAL_MODEL)
@@ -46,6 +56,8 @@ def write_base(name, folder):
         return write_tiny_llama(folder, hidden_size=256, intermediate_size=384, vocab_size=288)
     if name == "multimodal":
         return write_multimodal(folder)
+    if name in hybrid.CASES:
+        return write_hybrid(folder, name)
     if name in _COUNTS:
         return write_mixture(folder, name)
     return write_family(folder, name, torch.bfloat16)
