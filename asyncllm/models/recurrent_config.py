@@ -20,7 +20,7 @@ class ShortConvConfig(NamedTuple):
 
     @classmethod
     def read(cls, settings: CheckedSettings) -> Self:
-        taps = _size_up_to(settings, "conv_L_cache", MAX_TAPS)
+        taps = _taps(settings, "conv_L_cache")
         return cls(_recurrent_layers(settings, "conv"), taps, bool(settings.values.get("conv_bias")))
 
 
@@ -39,7 +39,7 @@ class DeltaNetConfig(NamedTuple):
     def read(cls, settings: CheckedSettings, projections: tuple[str, ...]) -> Self:
         own = cls(
             layers=_recurrent_layers(settings, "linear_attention"),
-            taps=_size_up_to(settings, "linear_conv_kernel_dim", MAX_TAPS),
+            taps=_taps(settings, "linear_conv_kernel_dim"),
             key_heads=settings.size("linear_num_key_heads"),
             key_size=_size_up_to(settings, "linear_key_head_dim", MAX_KEY_SIZE),
             value_heads=settings.size("linear_num_value_heads"),
@@ -76,6 +76,12 @@ def _recurrent_layers(settings: CheckedSettings, kind: str) -> tuple[bool, ...]:
             "are supported (layer_types)"
         )
     return tuple(one == kind for one in kinds)
+
+
+def _taps(settings: CheckedSettings, name: str) -> int:
+    if (taps := _size_up_to(settings, name, MAX_TAPS)) == 1:
+        raise StartupError(f"config.json: {name} must be at least 2, since a convolution of one token has no state")
+    return taps
 
 
 def _size_up_to(settings: CheckedSettings, name: str, most: int) -> int:

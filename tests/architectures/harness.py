@@ -10,6 +10,8 @@ import torch
 from safetensors.torch import load_file
 
 from asyncllm import AsyncLLM
+from asyncllm.models.config import ModelConfig
+from asyncllm.models.spec import ModelSpec
 from tests.engine.helpers import metric
 from tests.engine.scheduling.test_speculation import drafts, foretell
 from tests.oracle import WHOLE_ROWS, finish, max_error, random_prompt, run_together, scored_tokens
@@ -112,8 +114,16 @@ async def assert_the_same_bits(written, store, **others):
     expected = [scored_tokens(output) for output in alone]
 
     # The pool has room for the longest text, and so for all the short prompts, but not for all their answers.
+    blocks, loaded_at_least = (length + 60) // 16 + 1, (length - 1) // 32 * 32
+    dtype = getattr(torch, others.get("dtype", "bfloat16"))
+    if state := ModelSpec(ModelConfig.read(written.folder)).kv_layout(16, dtype).state_blocks:
+        # All prompts can start: each has its recurrent state and its first tokens, and there is room for a snapshot.
+        blocks = sum(-(-(len(prompt) + 8) // 16) + state for prompt in prompts) + state
+        loaded_at_least = length - 32  # the prompt's last snapshot is within two blocks of its end
     stored = {"kv_store": store.as_uri(), "kv_chunk_size": 32}
-    async with engine(max_num_batched_tokens=23, num_gpu_blocks_override=(length + 60) // 16 + 1, **stored) as llm:
+    async with engine(max_num_batched_tokens=23, num_gpu_blocks_override=blocks, **stored) as llm:
+        if state:  # drafts would end some answers, and free their states, before the pool has run out
+            assert [scored_tokens(output) for output in await answers(llm, prompts)] == expected
         foretell(llm, alone)
         assert [scored_tokens(output) for output in await answers(llm, prompts)] == expected
         drafted, accepted = drafts(llm)
@@ -122,5 +132,5 @@ async def assert_the_same_bits(written, store, **others):
 
     async with engine(**stored) as llm:
         (loaded,) = await answers(llm, prompts[:1])
-    assert loaded.num_cached_tokens >= (length - 1) // 32 * 32
+    assert loaded.num_cached_tokens >= loaded_at_least
     assert scored_tokens(loaded) == expected[0]

@@ -10,6 +10,8 @@ ONLY_READ_DIFFERENTLY = {
     *("ministral3-defaults", "mistral3-respelt", "Ministral-3-3B-Instruct-2512", "Mistral-Small-3.1-24B-Instruct-2503"),
     *("olmo3-respelt", "OLMo-2-0425-1B-Instruct", "gemma4-respelt", "gemma4-defaults", "gemma-4-12B-it"),
     *("deepseek_v3-dense", "Kimi-K2-Instruct", "Moonlight-16B-A3B"),
+    *("LFM2-1.2B", "lfm2-biased", "LFM2-8B-A1B", "lfm2_moe-unbiased", "qwen3_5-respelt"),
+    *("Qwen3.5-35B-A3B", "Qwen3-Next-80B-A3B-Instruct"),
 }
 DISTINCT = [name for name in CASES if name not in ONLY_READ_DIFFERENTLY]
 

@@ -67,19 +67,20 @@ def _published_qwen(heads, kv_heads, value_heads, **own):
     return config | {"linear_num_key_heads": 2, "linear_num_value_heads": value_heads} | own
 
 
+_TINY = TINY | {"num_hidden_layers": 3, "max_position_embeddings": 4096}
 _FEW = {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 32}
 # The last layer is recurrent, and a key is not as long as a value.
-_DELTA = TINY | {"num_hidden_layers": 3, "layer_types": [LINEAR, FULL, LINEAR], "head_dim": 32}
+_DELTA = _TINY | {"layer_types": [LINEAR, FULL, LINEAR], "head_dim": 32}
 _DELTA |= {"linear_num_key_heads": 2, "linear_key_head_dim": 16, "linear_num_value_heads": 4}
 _DELTA |= {"linear_value_head_dim": 24}
 _DELTA_EXPERTS = _DELTA | _FEW | {"shared_expert_intermediate_size": 64}
-_LFM2 = TINY | {"num_hidden_layers": 3, "layer_types": [CONV, FULL, CONV]}
+_LFM2 = _TINY | {"layer_types": [CONV, FULL, CONV]}
 
 _MROPE = {"mrope_interleaved": True, "mrope_section": [11, 11, 10], "partial_rotary_factor": 0.25}
 _QWEN3_5 = {"layer_types": [LINEAR, FULL], "attn_output_gate": True, "mamba_ssm_dtype": "float32"}
 _QWEN3_5 |= {"mtp_num_hidden_layers": 1, "mtp_use_dedicated_embeddings": False}
 _QWEN3_5 |= {"rope_parameters": _MROPE | {"rope_type": "default", "rope_theta": 10000000}}
-_YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 64}
+_YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 1024}
 _NARROW = {"moe_intermediate_size": WIDTH, "shared_expert_intermediate_size": WIDTH, "router_aux_loss_coef": 0.001}
 
 CASES = {

@@ -29,7 +29,7 @@ GUARDS = [
           agrees("qwen3_moe")),
     Guard("experts-trap-mixtral-normalizes", MIXTRAL, '"norm_topk_prob": True', '"norm_topk_prob": False',
           agrees("mixtral")),
-    Guard("experts-trap-choose-with-bias", ROUTER, 'if experts.scoring == "sigmoid" else', "if False else",
+    Guard("experts-trap-choose-with-bias", ROUTER, "if has_choice_bias else", "if False else",
           agrees("glm4_moe")),
     Guard("experts-trap-weigh-without-bias", REFERENCE, "shares = scores.gather(1, chosen)",
           'shares = (merits if router.scoring == "sigmoid" else scores).gather(1, chosen)', reference_agrees("laguna")),

@@ -44,7 +44,7 @@ GUARDS = [
     Guard("latent-layer-types", FAMILY, '"mlp_layer_types": None, ', "", AGREES("glm4_moe_lite")),
     Guard("latent-prediction-layer", "asyncllm/models/config.py", 'size("num_hidden_layers")',
           'size("num_hidden_layers") + config.get("num_nextn_predict_layers", 0)', AGREES("DeepSeek-V3")),
-    Guard("latent-key", "asyncllm/models/config.py", ', "latent"', ",", LATENT + "test_each_setting_changes_the_key"),
+    Guard("latent-key", "asyncllm/models/config.py", ', "latent"', "", LATENT + "test_each_setting_changes_the_key"),
     Guard("latent-sizes", CONFIG, " or latent.rotary_size > latent.size", "", LATENT + "test_bad_settings_are_named"),
     Guard("latent-vllm", "asyncllm/engine/build.py", "config.latent or ", "",
           LATENT + "test_sharing_with_vllm_is_refused"),
