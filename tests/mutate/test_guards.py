@@ -12,7 +12,7 @@ from tests.mutate.guards import GUARDS
 def defined_in(path):
     """The file's own names, and those that its classes inherit from the ops' contract."""
     text = path.read_text()
-    if "OpsContract" in text:
+    if re.search(r"\wContract\b", text):
         text += "".join(contract.read_text() for contract in ROOT.glob("tests/*/contract*.py"))
     return set(re.findall(r"^ *(?:class |def |async def )?([Tt]est\w+)", text, re.MULTILINE))
 

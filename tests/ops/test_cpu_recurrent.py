@@ -82,11 +82,12 @@ def test_what_a_state_left_in_a_block_does_not_reach_attention(ops):
         ({"states": StatePool(torch.zeros(10, 479), 480)}, r"\[10, 480\], not torch.float32 of \[10, 479\]"),
     ],
 )
-def test_a_bad_convolution_never_reaches_the_kernel(ops, changes, message):
+def test_a_bad_convolution_never_reaches_the_kernel(ops, monkeypatch, changes, message):
     states, convolution = States(ops, CONV, offset=464), CONV.operand(ops)
     arguments = {"x": torch.zeros(2, 24), "states": states.pool, "offset": 464, "out": torch.zeros(2, 8)}
     batch = states.buffer.load([*map(states.span, STEP)])
     ops.short_conv(batch, convolution=convolution, **arguments)
+    monkeypatch.setattr(ops.kernels, "run", lambda *_: pytest.fail("the kernel ran"))
     with pytest.raises(ValueError, match=message):
         ops.short_conv(batch, **changed(arguments, "convolution", convolution, changes))
 
@@ -105,11 +106,12 @@ def test_a_bad_convolution_never_reaches_the_kernel(ops, changes, message):
         ({"offset": 225}, "256 floats from 225 on don't fit the batch's states of 480"),
     ],
 )
-def test_a_bad_delta_rule_never_reaches_the_kernel(ops, changes, message):
+def test_a_bad_delta_rule_never_reaches_the_kernel(ops, monkeypatch, changes, message):
     states, rule = States(ops, DELTA, offset=224), DELTA.operand(ops)
     arguments = {"qkv": torch.zeros(2, 48), "gates": torch.zeros(2, 8), "offset": 224, "out": torch.zeros(2, 32)}
     batch = states.buffer.load([*map(states.span, STEP)])
     ops.gated_delta(batch, rule=rule, states=states.pool, **arguments)
+    monkeypatch.setattr(ops.kernels, "run", lambda *_: pytest.fail("the kernel ran"))
     with pytest.raises(ValueError, match=message):
         ops.gated_delta(batch, states=states.pool, **changed(arguments, "rule", rule, changes))
 
