@@ -19,7 +19,7 @@ REFERENCE = {"backend": "reference", "dtype": "float32"}
 QUANTIZED = [(name, "Q4_K_M") for name in ("qwen3_moe", "deepseek_v3", "small gemma4", "gemma4 with experts")]
 QUANTIZED += [("qwen3_moe", "IQ3_M"), ("gpt_oss", "MXFP4_MOE"), ("glm4_moe with a QK norm", "Q8_0")]
 # In Q4_K, several value heads share a block of `ssm_out`. In Q8_0, each has its own.
-QUANTIZED += [("qwen3_5", "Q4_K_M"), ("qwen3_5", "Q8_0"), ("qwen3_next", "Q4_K_M")]
+QUANTIZED += [("qwen3_5", "Q4_K_M"), ("qwen3_5", "Q8_0"), ("qwen3_next", "Q4_K_M"), ("lfm2_moe", "Q8_0")]
 
 
 @pytest.mark.parametrize("name", CASES)
