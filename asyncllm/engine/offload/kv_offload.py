@@ -134,9 +134,8 @@ class KVOffload:
 
     def _start_save(self, sequence: Sequence, local_hit: int) -> Save:
         keys = self.format.keys(sequence.tokens, sequence.cache_salt, sequence.adapter_digest)
-        self._saves[sequence] = (SnapshotSave if self._is_hybrid else Save)(
-            sequence, keys, local_hit, self._save_context
-        )
+        make = SnapshotSave if self._is_hybrid else Save
+        self._saves[sequence] = make(sequence, keys, local_hit, self._save_context)
         return self._saves[sequence]
 
     # Erasing

@@ -56,7 +56,6 @@ class Save:
         self._full_until = self._grid.block_start(self._sequence.computed)
         if self._refresh_until:
             self._refresh(min(self._refresh_until, self._full_until))
-        self._save_snapshots(is_ending=False)
         if (prompt_end := self._grid.block_start(self._sequence.prompt_length)) <= self._full_until:
             self._write(prompt_end)
         self._write(self._grid.chunk_start(self._full_until))
@@ -64,12 +63,8 @@ class Save:
     def end(self) -> None:
         """It is about to give up its blocks."""
         if self._sequence.cacheable:
-            self._save_snapshots(is_ending=True)
             self._write(self._full_until)
         self._lease.tables = None
-
-    def _save_snapshots(self, is_ending: bool) -> None:
-        """Only a hybrid model has any: see `SnapshotSave`."""
 
     def _refresh(self, stop: int) -> None:
         # Last to first, so that the first chunk, which the most prompts share, is the last to be evicted.

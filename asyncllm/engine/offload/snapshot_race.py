@@ -40,7 +40,15 @@ class SnapshotRace(WindowRace):
         """Where a store's KV ends, this prompt parts from an earlier one, or the store has lost a snapshot."""
         super().answer(source, offers := [*offers])
         if found := runs(offer.span for offer in offers if offer.part.is_whole):
-            self.tables.expect_fork(found[-1].stop)
+            # Behind a whole chunk the prompts may well go on alike. Only tails show the very block where they part.
+            is_exact = found[-1].stop % self._chunk_size
+            (self.tables.matched_until if is_exact else self.tables.expect_fork)(found[-1].stop)
+
+    def withdraw(self, offer: PartOffer) -> None:
+        """A lost snapshot is made again, or every later load would try it first."""
+        super().withdraw(offer)
+        if isinstance(offer.part, Piece):
+            self.tables.expect_fork(offer.span.stop)
 
     def _window(self, group: int, hop: range) -> int:
         return super()._window(group, hop) if group in self._full else 1 << hop.stop - 1

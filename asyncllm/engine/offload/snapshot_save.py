@@ -2,9 +2,12 @@
 
 A chunk that reaches beyond a snapshot is of no use to a prompt that parts from this one in between. So the blocks from
 the chunk's start to the snapshot also get tails.
+
+A long prompt may be a document and a question. Its last blocks get a tail each, so that the next question finds the
+very block where the two part, and leaves a snapshot there for all later ones. That takes far less than a snapshot at
+each of those blocks would.
 """
 
-from collections.abc import Iterator
 from functools import partial
 from typing import NamedTuple
 
@@ -14,9 +17,13 @@ from asyncllm.connectors.tiers.refresh_queue import Refresh
 from asyncllm.connectors.tiers.tier import Tier
 from asyncllm.engine.offload.block_copier import BlockCopier
 from asyncllm.engine.offload.save import Save, SaveContext
+from asyncllm.engine.offload.snapshot_objects import SnapshotObjects
 from asyncllm.engine.scheduling.sequence import Sequence
+from asyncllm.kvcache.groups.manager import QUESTION_TOKENS
 from asyncllm.kvcache.groups.recurrent.snapshots import page_digests
 from asyncllm.kvcache.groups.recurrent.tables import HybridTables
+
+LEAST_DOCUMENT_TOKENS = 1024  # A prompt is taken for a document only if this much of it is new.
 
 
 class CachedPiece(NamedTuple):
@@ -42,38 +49,55 @@ class SnapshotSave(Save):
     def __init__(self, sequence: Sequence, keys: ObjectKeys, local_hit: int, context: SaveContext) -> None:
         super().__init__(sequence, keys, local_hit, context)
         assert isinstance(sequence.tables, HybridTables)
-        self._tables, self._saved_snapshots = sequence.tables, 0
+        self._tables = sequence.tables
+        self._objects = {tier: SnapshotObjects.of(tier, context.layout, context.grid) for tier in context.tiers}
+        self._offered_snapshots = 0  # how many of the tables' list
         self._refresh_until = local_hit  # and no further, so that the KV that is restored ends at the hit's snapshot
-        if context.writes and not all(tier.keeps_tails for tier in context.tiers):
-            near_end = self._tables.policy.near_end(sequence.prompt_length)
-            self._tables.expect_fork(self._grid.chunk_start(near_end))  # such a tier can resume only behind a chunk
+        near_end = self._tables.policy.near_end(sequence.prompt_length)
+        for objects in self._objects.values():
+            if context.writes and not objects.can_keep(near_end):
+                self._tables.expect_fork(objects.round_down(near_end))
 
-    def _save_snapshots(self, is_ending: bool) -> None:
-        """The answer's snapshot moves on with every block, so it is saved only when the sequence ends."""
-        tables = self._tables
-        positions, self._saved_snapshots = tables.snapshots[self._saved_snapshots :], len(tables.snapshots)
-        if is_ending and tables.answer_snapshot > max(tables.snapshots, default=0):
-            positions.append(tables.answer_snapshot)
-        for position in positions:
+    def end(self) -> None:
+        """The answer's snapshot moves on with every block, so it is offered only now."""
+        position = self._tables.answer_snapshot
+        if self._sequence.cacheable and position > max(self._tables.snapshots, default=0):
             self._write(position)
-            for tier, pieces in self._pieces_at(position):
+            self._offer_snapshot(position)
+        super().end()
+
+    def _write(self, stop: int) -> None:
+        snapshots = self._tables.snapshots[self._offered_snapshots :]
+        self._offered_snapshots += len(snapshots)
+        for position in sorted({*snapshots, *self._question_blocks()}):
+            super()._write(position)
+            if position in snapshots:
+                self._offer_snapshot(position)
+        super()._write(stop)
+
+    def _question_blocks(self) -> range:
+        """The block boundaries where a question might begin, as far as they are full and not yet offered."""
+        length = self._sequence.prompt_length
+        if length - self._tables.resumed_at < LEAST_DOCUMENT_TOKENS:
+            return range(0)
+        first = max(self._grid.block_start(length - QUESTION_TOKENS), self._offered_until)
+        return range(first, min(length, self._full_until) + 1, self._grid.block_size)
+
+    def _offer_snapshot(self, position: int) -> None:
+        """The one that it has started from is most likely stored, so that is looked up before anything is copied."""
+        is_new = position != self._tables.resumed_at
+        for tier, objects in self._objects.items():
+            if objects.can_keep(position):
+                pieces = self._pieces(objects, position)
                 write = partial(_write_missing, tier, pieces if self._context.writes else [])
-                # One that it has started from is most likely stored, and a lookup is cheaper than a copy.
-                if is_new := position != tables.resumed_at:
+                if is_new:
                     write()
                 if not is_new or any(tier.is_known_stored(piece.key) for piece in pieces):
                     tier.refresh(Refresh([piece.key for piece in pieces], write))
 
-    def _pieces_at(self, position: int) -> Iterator[tuple[Tier, list[CachedPiece]]]:
-        grid, layout, tiers, copier, _ = self._context
-        span, digest = (
-            range(position - grid.block_size, position),
-            self._sequence.digests[position // grid.block_size - 1],
-        )
-        for tier in tiers:
-            if tier.keeps_tails or position == grid.chunk_start(position):
-                pieces = layout.pieces(grid, tier.keeps_tails)
-                yield tier, [CachedPiece(self.keys.of(span, one), digest, one.pages, copier) for one in pieces]
+    def _pieces(self, objects: SnapshotObjects, position: int) -> list[CachedPiece]:
+        digest, copier = self._sequence.digests[position // self._grid.block_size - 1], self._context.copier
+        return [CachedPiece(objects.key(self.keys, position, one), digest, one.pages, copier) for one in objects.pieces]
 
 
 def _write_missing(tier: Tier, pieces: list[CachedPiece]) -> None:

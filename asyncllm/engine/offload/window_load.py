@@ -4,12 +4,13 @@ That can change: when an object of the last window fails, an earlier window is w
 pass over its objects, and another is started whenever the race wants more from that tier.
 """
 
+from collections.abc import Sequence
 from functools import partial
 
 from asyncllm.connectors.objects import ObjectKey, ObjectKeys
 from asyncllm.connectors.tiers.tier import Tier
 from asyncllm.engine.offload.load import Load, LoadContext
-from asyncllm.engine.offload.lookup import LookUp, find_objects, stored_parts
+from asyncllm.engine.offload.lookup import find_objects, stored_parts
 from asyncllm.engine.offload.window_race import PartOffer, Source, WindowRace
 from asyncllm.kvcache.groups.parts import Part
 
@@ -44,14 +45,21 @@ class WindowLoad(Load[PartOffer]):
                 self._start(tier, self._read(source, tier))
 
     async def _look_up_and_read(self, source: int, tier: Tier) -> None:
-        offers = await self._find(source, tier, partial(tier.look_up, is_stale=lambda: self.race.is_over))
-        self._offers[source] = sorted(offers, key=lambda offer: -offer.span.stop)
-        self.race.answer(source, offers)
+        self._answer(source, offers := await self._find(source, tier))
         if offers:
-            self._context.loop.wake()
             await self._read(source, tier)
 
-    async def _find(self, source: int, tier: Tier, look_up: LookUp) -> list[PartOffer]:
+    async def _look_up(self, tier: Tier, keys: Sequence[bytes]) -> list[bool] | None:
+        return await tier.look_up(keys, is_stale=lambda: self.race.is_over)
+
+    def _answer(self, source: int, offers: list[PartOffer]) -> None:
+        offers = [offer for offer in offers if offer not in self._failed]
+        self._offers[source] = sorted(offers, key=lambda offer: -offer.span.stop)
+        self.race.answer(source, offers)
+        self._context.loop.wake()
+
+    async def _find(self, source: int, tier: Tier) -> list[PartOffer]:
+        look_up = partial(self._look_up, tier)
         found = await find_objects(self.race.span, self._keys, self._context.grid, look_up, self._parts_to_find(tier))
         return [PartOffer(source, part, span) for part, spans in found.items() for span in spans]
 

@@ -84,6 +84,11 @@ class WindowRace(BaseRace[PartOffer]):
             offered[offer.part] = offered.get(offer.part, 0) | self._blocks_of(offer)
         self._plan()
 
+    def expect_answer(self, source: int) -> None:
+        """The source may offer more than it has so far, and will `answer` again."""
+        if not self._has_given_up:
+            self._unanswered.add(source)
+
     def withdraw(self, offer: PartOffer) -> None:
         """The object could not be had."""
         if offer.part in (offered := self._offered[offer.source]):

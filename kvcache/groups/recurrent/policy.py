@@ -55,7 +55,7 @@ class SnapshotPolicy:
             if start < point < length and point - points[bisect_right(points, point) - 1] >= least_gain:
                 insort(points, point)
 
-        if matched not in (*points, *forks):
+        if matched % self.interval and matched not in forks:
             # A block earlier, since two questions about one document may begin with the same words, and a third not.
             consider(matched - self._grid.block_size, self._grid.block_size)
         for fork in sorted(forks):

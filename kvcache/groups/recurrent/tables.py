@@ -72,6 +72,11 @@ class HybridTables(BlockTables):
             self._forks.add(position)
             self._choose_points()
 
+    def matched_until(self, position: int) -> None:
+        """A store has an earlier prompt's KV up to here."""
+        self._matched = max(self._matched, position)
+        self._choose_points()
+
     def fit_draft(self, position: int, guesses: int) -> int:
         """Any guess may be wrong, and may spoil the real row before it, so each of those rows needs a way back.
 

@@ -32,7 +32,7 @@ GUARDS = [
           "if False:", SIMULATED + "test_without_any_cache_no_step_writes_a_snapshot"),
     Guard("states-race-last-token", RACE, "(len(sequence.tokens) - 1) //", "len(sequence.tokens) //",
           SIMULATED + "test_a_snapshot_at_the_prompts_very_end_is_of_no_use"),
-    Guard("states-race-fork", RACE, "self.tables.expect_fork(found[-1].stop)", "pass",
+    Guard("states-race-fork", RACE, "if found := runs(", "if found := [] and runs(",
           SIMULATED + "test_kv_without_a_snapshot_is_not_fetched_but_gets_one_for_the_next_time"),
     Guard("states-answer-piles-up", TABLES, "self._cache.drop(self._replaceable)", "pass",
           PROMISED + "test_a_long_answer_leaves_a_snapshot_at_each_interval_and_one_at_its_end"),
