@@ -191,6 +191,7 @@ class AsyncLLM:
         """Put the prompt's KV in every store, computing only what none has.
 
         Returns, once it is written, how many whole chunks every store holds: fewer than all if a store has failed.
+        For a hybrid model it also stores the snapshot near the prompt's end, and returns 0 if a store lacks that.
         """
         return (await self._prefetch(prompt, lora_request, priority)).chunks
 

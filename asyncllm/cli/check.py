@@ -49,6 +49,7 @@ class StoreSpeed(NamedTuple):
 class PrefillSpeed(NamedTuple):
     token_bytes: int
     tokens_per_second: float
+    snapshot_bytes: int = 0  # what a hit on a hybrid model loads beside the KV
 
 
 def check(
@@ -78,13 +79,16 @@ def check(
 def report_break_even(speed: StoreSpeed, prefill: PrefillSpeed) -> None:
     needed = prefill.token_bytes * prefill.tokens_per_second
     _say("Prefill", f"{prefill.tokens_per_second:,.0f} tokens/s here, with {prefill.token_bytes:,} bytes of KV each")
+    if prefill.snapshot_bytes:
+        _say("Snapshot", f"{prefill.snapshot_bytes:,} bytes of recurrent state, which a hit loads once")
     _say("Break-even", f"{_rate(needed)}; a slower store loses to computing")
     saved = 1 / prefill.tokens_per_second - prefill.token_bytes / speed.read_rate  # seconds per token
     if saved <= 0:
         _say("Verdict", f"computing is {needed / speed.read_rate:.1f}x as fast as loading")
     else:
         block_size = AsyncEngineArgs.block_size
-        shortest = block_size * (int(speed.lookup_seconds / saved / block_size) + 1)
+        fixed_seconds = speed.lookup_seconds + prefill.snapshot_bytes / speed.read_rate
+        shortest = block_size * (int(fixed_seconds / saved / block_size) + 1)
         _say("Verdict", f"loading is {speed.read_rate / needed:.1f}x as fast as computing, from {shortest} tokens on")
 
 
@@ -151,7 +155,8 @@ async def _time_prefill(args: AsyncEngineArgs) -> PrefillSpeed:
 
         seconds = min([await _seconds(prefill) for _ in range(2)])  # the first run includes the warm-up
     dtype = select_dtype(args.dtype, config.dtype, select_device(args.device))
-    return PrefillSpeed(ModelSpec(config).kv_layout(args.block_size, dtype).token_bytes, length / seconds)
+    layout = ModelSpec(config).kv_layout(args.block_size, dtype)
+    return PrefillSpeed(layout.token_bytes, length / seconds, layout.state_blocks * layout.block_bytes)
 
 
 async def _seconds(call: Callable[[], Awaitable[object]]) -> float:

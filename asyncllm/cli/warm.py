@@ -141,7 +141,9 @@ async def _store(
         raise _NotStoredError(f"it has {len(tokens)} tokens, and the model's context holds {llm.max_model_len}")
     if len(tokens) < args.block_size:
         return f"nothing to store, as its {len(tokens)} tokens don't fill a block of {args.block_size}"
-    step, stored = CHUNKS_PER_STEP * args.kv_chunk_size, 0
+    # A hybrid model would store snapshots for the end of every step, which no request would ever use.
+    is_hybrid = llm._engine.offload is not None and llm._engine.offload.layout.state_blocks > 0
+    step, stored = len(tokens) if is_hybrid else CHUNKS_PER_STEP * args.kv_chunk_size, 0
     for start in range(0, len(tokens), step):
         prompt: TokensPrompt = {"prompt_token_ids": tokens[: start + step]}
         if framing.cache_salt is not None:

@@ -20,6 +20,7 @@ from asyncllm.connectors.objects import ObjectFormat
 from asyncllm.connectors.registry import display_name
 from asyncllm.connectors.secret import VARIABLE as SECRET_VARIABLE
 from asyncllm.connectors.secret import Secret
+from asyncllm.connectors.sizes import format_size
 from asyncllm.connectors.store import ChunkSpec
 from asyncllm.connectors.tiers.copier import ChunkCopier
 from asyncllm.connectors.tiers.tier import Tier
@@ -126,6 +127,7 @@ def build_engine(args: AsyncEngineArgs, tuning: Tuning) -> Engine:
     blocks, layout = BlockPool(worker.kv.num_blocks), worker.kv.layout
     cache = _build_cache(args, blocks, layout, eos_token_ids)
     kv_tokens = cache.longest_sequence(limits.context)
+    _log_states(layout, min(kv_tokens, limits.context))
     _log_windows(layout, min(kv_tokens, limits.context))
     cost_model = StepCostModel(worker.cost, worker.profile)
     recorder = MetricsRecorder(limits.context, [display_name(url) for url in args.kv_stores])
@@ -153,7 +155,8 @@ def build_engine(args: AsyncEngineArgs, tuning: Tuning) -> Engine:
 
     encoder = PromptEncoder(tokenizer, limits.context)
     checker = InputChecker(
-        encoder, config.vocab_size, args.max_logprobs, eos_token_ids, kv_tokens, worker.has_head, max_new_tokens
+        *(encoder, config.vocab_size, args.max_logprobs, eos_token_ids, kv_tokens, worker.has_head, max_new_tokens),
+        has_state=layout.state_blocks > 0,
     )
     guides = Guides(tokenizer, config.vocab_size, eos_token_ids, loop.wake_from_thread, tuning.sandbox)
     by_priority = args.scheduling_policy == "priority"
@@ -190,6 +193,11 @@ def _check_quantization(args: AsyncEngineArgs, model: StoredModel) -> None:
 
 
 def _check_sharing(args: AsyncEngineArgs, layout: PoolLayout) -> None:
+    if args.kv_share_with_vllm and layout.state_blocks:
+        raise StartupError(
+            "can't share KV with vLLM for a model with recurrent layers, whose state it stores in another way: "
+            "leave out kv_share_with_vllm"
+        )
     if args.kv_share_with_vllm and not layout.is_uniform:
         raise StartupError(
             "can't share KV with vLLM for a model whose layers differ in their KV's shape, or read each other's KV: "
@@ -203,12 +211,16 @@ def _build_cache(args: AsyncEngineArgs, blocks: BlockPool, layout: PoolLayout, e
         return CacheManager(blocks, retentions)
     # Without a store, the chunk size need not be a multiple of the block size.
     grid = SpanGrid(math.lcm(args.kv_chunk_size, layout.block_size), layout.block_size)
-    policy = SnapshotPolicy(grid, layout.state_blocks, end_tokens)
-    logger.info(
-        "A running sequence's recurrent state takes %.1f MiB of the pool, like %d tokens, and so does each snapshot",
-        *(layout.state_blocks * layout.block_bytes / 2**20, layout.state_blocks * layout.block_size),
-    )
-    return HybridManager(blocks, retentions, layout.state_blocks, policy)
+    return HybridManager(blocks, retentions, layout.state_blocks, SnapshotPolicy(grid, layout.state_blocks, end_tokens))
+
+
+def _log_states(layout: PoolLayout, longest: int) -> None:
+    if blocks := layout.state_blocks:
+        logger.info(
+            "Each running sequence and each snapshot takes %s of the pool for its recurrent state, as much as %d "
+            "tokens, so a sequence may have %d tokens",
+            *(format_size(blocks * layout.block_bytes), blocks * layout.block_size, longest),
+        )
 
 
 def _log_windows(layout: PoolLayout, longest: int) -> None:
@@ -317,7 +329,9 @@ def _build_offload(
     reads, writes = args.kv_role != "kv_producer", args.kv_role != "kv_consumer"
     settings = OffloadSettings(rules, reads, writes, tuning.hedge_share, tuning.idle_buffer_seconds)
     copier = ChunkCopier(object_format, worker.kv, tuning.tier.parallel_calls)
-    blocks, largest_load = cache.pool, cache.most_blocks(worker.limits.context if reads else 0)
+    # A hybrid model loads a snapshot beside the sequence's own state.
+    largest_load = cache.most_blocks(worker.limits.context) + worker.kv.layout.state_blocks if reads else 0
+    blocks = cache.pool
     headroom = Headroom(worker.kv, blocks, largest_load, tuning.headroom_idle_seconds)
     offload = KVOffload(
         settings, object_format, tiers, copier, blocks, headroom, loop, lambda: cost_model.token_seconds

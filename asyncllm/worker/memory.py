@@ -58,7 +58,7 @@ def count_blocks(
     """
     block_bytes = layout.padded_token_bytes * layout.block_size
     if asked := (settings.blocks or 0) * block_bytes or settings.nbytes:
-        if asked < block_bytes and not layout.state_blocks:
+        if asked < block_bytes and not layout.state_blocks:  # `check_state_fits` names the larger need
             raise StartupError(f"kv_cache_memory_bytes is {asked}, and one block needs {block_bytes}")
         if asked > (left := ops.memory().available):
             raise StartupError(
@@ -78,9 +78,10 @@ def count_blocks(
             f". The adapters' slots take {settings.adapter_bytes / GIB:.1f} GiB of that: lower --max-loras or "
             "--max-lora-rank, or give --lora-target-modules"
         )
+        state = f", one recurrent state {layout.state_blocks * block_bytes} bytes more" if layout.state_blocks else ""
         raise StartupError(
             f"too little device memory for a KV pool: the weights and a full step need "
-            f"{used / GIB:.1f} GiB, and {allowed / GIB:.1f} of {total / GIB:.1f} GiB may be "
+            f"{used / GIB:.1f} GiB{state}, and {allowed / GIB:.1f} of {total / GIB:.1f} GiB may be "
             f"used. Raise --gpu-memory-utilization, or lower --max-num-batched-tokens or --max-num-seqs"
             + (slots if settings.adapter_bytes else "")
         )

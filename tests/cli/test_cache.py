@@ -12,6 +12,7 @@ from asyncllm.cli.check import PrefillSpeed, StoreSpeed, report_break_even
 from asyncllm.cli.document import write_document
 from asyncllm.cli.main import app
 from asyncllm.mocks import MockLmcacheServer
+from tests.promises.stored import write_hybrid
 from tests.redis_server import RedisServer
 
 DOCUMENT = write_document(2400, len).replace("\n", "\r\n")
@@ -153,6 +154,25 @@ def test_the_break_even(speed, verdict, capsys):
     printed = capsys.readouterr().out
     assert "20.0 MB/s" in printed
     assert verdict in printed
+
+
+def test_the_break_even_counts_the_snapshot_that_a_hit_on_a_hybrid_model_loads(capsys):
+    report_break_even(StoreSpeed(0.001, 200e6), PrefillSpeed(20_000, 1000, snapshot_bytes=50_000_000))
+    assert "from 288 tokens on" in capsys.readouterr().out
+
+
+def test_check_names_a_hybrid_models_snapshot(cache, tmp_path):
+    result = cache("check", "mem://", "--model", write_hybrid(tmp_path, "qwen3_5"), "--dtype", "bfloat16")
+    assert "with 64 bytes of KV each" in result.stdout
+    assert "9,216 bytes of recurrent state" in result.stdout
+
+
+def test_warm_stores_no_snapshot_for_its_own_steps(cache, mock_server, tmp_path):
+    (document := tmp_path / "document.txt").write_text("abcdefghij" * 20)
+    flags = ["--model", write_hybrid(tmp_path / "model", "qwen3_5", max_position_embeddings=256), "--dtype", "bfloat16"]
+    result = cache("warm", document, "--as", "completion", "--kv-store", mock_server.url, "--kv-chunk-size", 16, *flags)
+    assert "176 of 200 tokens are stored" in result.stdout
+    assert len(mock_server.chunks) == 12 + 9  # the KV, and the pieces of one snapshot
 
 
 def test_warm_does_not_call_the_lmcache_variables_that_it_uses_ignored(

@@ -27,9 +27,8 @@ class Tally:
         self.objects += 1
         self.size += entry.size
         if entry.record and entry.label:
-            self.tokens = (self.tokens or 0) + (
-                entry.record.tokens if entry.record.kind in (Kind.CHUNK, Kind.TAIL) else 0
-            )
+            has_own_tokens = entry.record.kind in (Kind.CHUNK, Kind.TAIL)
+            self.tokens = (self.tokens or 0) + (entry.record.tokens if has_own_tokens else 0)
         if (written := entry.written) is not None:
             self.first_write = written if self.first_write is None else min(self.first_write, written)
             self.last_write = written if self.last_write is None else max(self.last_write, written)

@@ -1,4 +1,4 @@
-"""Puts a prompt's chunks and tails in every tier ahead of time."""
+"""Puts a prompt's chunks and tails in every tier ahead of time, and the snapshot that a hybrid model resumes from."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -11,33 +11,44 @@ from asyncllm.connectors.tiers.tier import Tier
 from asyncllm.engine.offload.kv_offload import KVOffload
 from asyncllm.engine.offload.load import fetch_object
 from asyncllm.engine.offload.lookup import stored_parts
-from asyncllm.kvcache.groups.parts import Part
+from asyncllm.engine.offload.snapshot_objects import SnapshotObjects
+from asyncllm.kvcache.groups.parts import Content
+from asyncllm.kvcache.groups.recurrent.policy import SnapshotPolicy
 from asyncllm.kvcache.spans import outermost
 from asyncllm.types.inputs import Prompt
 
 
 class Prefetched(NamedTuple):
+    """A hybrid model's KV is of no use without its snapshot, so a tier that lacks that counts as having nothing."""
+
     chunks: int  # how many whole chunks every tier has
     tokens: int  # the fewest tokens that any tier has
     is_complete: bool  # whether every tier has all that it can keep
 
 
 class _Share(NamedTuple):
-    """What one tier should hold of one part."""
+    """What one tier should hold of one part, or of one piece of a snapshot."""
 
     tier: Tier
-    part: Part
+    part: Content
     start: int  # a hit on the whole prompt needs nothing of it before this position
     spans: list[range]
+    prefill_length: int  # a request with this many of the prompt's tokens supplies it
+    is_for_snapshot: bool = False
 
     def tokens(self, held: list[range]) -> int:
         return self.start + sum(map(len, outermost(held)))
+
+    def is_complete(self, held: list[range]) -> bool:
+        return self.tokens(held) == self.tokens(self.spans)
 
 
 async def prefetch(offload: KVOffload, prompt: Prompt, prefill: Callable[[int, bool], Awaitable[None]]) -> Prefetched:
     """`prefill` runs that many of the prompt's tokens as a request, and is told whether to compute them all."""
     keys = offload.format.keys(prompt.token_ids, prompt.cache_salt, prompt.adapter_digest)
-    shares = _shares(offload, len(prompt.token_ids))
+    shares = _kv_shares(offload, len(prompt.token_ids))
+    if offload.layout.state_blocks:
+        shares += _snapshot_shares(offload, len(prompt.token_ids))
     # A hit brings only the last window, which is too little for a store that keeps all layers of every chunk.
     may_recompute = len(offload.layout.parts) > 1 and any(share.part.is_whole for share in shares)
     last_count, has_lost_a_tier = -1, False
@@ -45,30 +56,52 @@ async def prefetch(offload: KVOffload, prompt: Prompt, prefill: Callable[[int, b
         answers = await asyncio.gather(*(_held(share, keys, offload.copier, read=last_count < 0) for share in shares))
         down = {share.tier for share, held in zip(shares, answers, strict=True) if held is None}
         found = [(share, held or []) for share, held in zip(shares, answers, strict=True) if share.tier not in down]
-        shares, tokens = [share for share, _ in found], [share.tokens(held) for share, held in found]
-        wanted, has_lost_a_tier = [share.tokens(share.spans) for share in shares], has_lost_a_tier or bool(down)
+        shares, has_lost_a_tier = [share for share, _ in found], has_lost_a_tier or bool(down)
+        lacking = [share for share, held in found if not share.is_complete(held)]
         # Blocks may be reused before a slow tier has taken them, and then it takes another round.
-        is_stuck = sum(tokens) <= last_count
-        if tokens == wanted or (is_stuck and not may_recompute):
-            if has_lost_a_tier:
+        count = sum(share.tokens(held) for share, held in found)
+        is_stuck = count <= last_count
+        if not lacking or (is_stuck and not may_recompute):
+            if has_lost_a_tier or any(share.is_for_snapshot for share in lacking):
                 return Prefetched(0, 0, False)
-            chunks = offload.grid.chunks(0, len(prompt.token_ids))
-            count = sum(all(chunk.stop <= share.start or chunk in held for share, held in found) for chunk in chunks)
-            return Prefetched(count, min(tokens), tokens == wanted)
-        last_count, may_recompute = sum(tokens), may_recompute and not is_stuck
-        await prefill(max(wanted), is_stuck)
+            chunks = _count_chunks(offload.grid.chunks(0, len(prompt.token_ids)), found)
+            return Prefetched(chunks, min(share.tokens(held) for share, held in found), not lacking)
+        last_count, may_recompute = count, may_recompute and not is_stuck
+        await prefill(max(share.prefill_length for share in lacking), is_stuck)
         for share in shares:
             await share.tier.until_written([keys.of(span, share.part) for span in share.spans])
 
 
-def _shares(offload: KVOffload, length: int) -> list[_Share]:
+def _count_chunks(chunks: list[range], found: list[tuple[_Share, list[range]]]) -> int:
+    kv = [(share, held) for share, held in found if not share.is_for_snapshot]
+    return sum(all(chunk.stop <= share.start or chunk in held for share, held in kv) for chunk in chunks)
+
+
+def _kv_shares(offload: KVOffload, length: int) -> list[_Share]:
     grid, retentions, shares = offload.grid, offload.layout.retentions(offload.grid.chunk_size), []
     for tier in offload.tiers:
         tails = grid.tails(grid.chunk_start(length), length) if tier.keeps_tails else []
         end = (grid.block_start if tier.keeps_tails else grid.chunk_start)(length)
         for part in stored_parts(offload.layout, tier):
             start = min(retentions[group].first_to_resume(end - 1) for group in part.groups) * grid.block_size
-            shares.append(_Share(tier, part, start, grid.chunks(start, length) + tails))
+            shares.append(_Share(tier, part, start, grid.chunks(start, length) + tails, end))
+    return shares
+
+
+def _snapshot_shares(offload: KVOffload, length: int) -> list[_Share]:
+    """The snapshot near the prompt's end, and the tails that end there."""
+    grid, layout, shares = offload.grid, offload.layout, []
+    policy = SnapshotPolicy(grid, layout.state_blocks)
+    for tier in offload.tiers:
+        objects = SnapshotObjects.of(tier, layout, grid)
+        if (position := objects.round_down(policy.near_end(length))) <= 0:
+            continue
+        # The shortest prompt that gets its snapshot there. A longer one might resume behind it, and so never make it.
+        shortest = next(one for one in range(position, length + 1) if policy.near_end(one) == position)
+        share = partial(_Share, tier, prefill_length=shortest, is_for_snapshot=True)
+        start, span = grid.chunk_start(position), objects.span(position)
+        shares.append(share(layout.whole, start, grid.tails(start, position)))
+        shares += [share(piece, span.start, [span]) for piece in objects.pieces]
     return shares
 
 

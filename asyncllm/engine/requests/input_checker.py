@@ -28,6 +28,7 @@ class InputChecker:
     kv_capacity: int = MAX_COUNT  # in tokens
     has_head: bool = True
     max_new_tokens: int = MAX_COUNT  # in any one answer
+    has_state: bool = False  # whether a recurrent state takes some of the pool, which `kv_capacity` leaves out
 
     def without_answer(self) -> Self:
         """For a request that only computes its prompt, which may then fill the whole context."""
@@ -94,8 +95,9 @@ class InputChecker:
         room = self.kv_capacity - prompt_length + 1  # the last token needs no KV
         if room < max(params.min_tokens, 1):
             name, extra = ("prompt", "") if room < 1 else ("min_tokens", f" and min_tokens is {params.min_tokens}")
+            beside = " beside one recurrent state" if self.has_state else ""
             raise VLLMValidationError(
-                f"prompt has {prompt_length} tokens{extra}, but the whole KV cache holds {self.kv_capacity}: "
+                f"prompt has {prompt_length} tokens{extra}, but the whole KV cache holds {self.kv_capacity}{beside}: "
                 "send fewer, or raise kv_cache_memory_bytes",
                 parameter=name,
             )
