@@ -7,7 +7,7 @@ from functools import partial
 import pytest
 
 from asyncllm import AsyncLLM
-from asyncllm.connectors import chunk, registry
+from asyncllm.connectors import chunk
 from tests.engine.helpers import (
     GREEDY,
     SEEDED,
@@ -159,29 +159,11 @@ async def test_prefetch_keeps_tails_and_mends_them(engine, tmp_path, length):
 
 
 @pytest.mark.parametrize("secret", [None, "a secret that is long enough"])
-async def test_a_store_of_the_public_protocol_sees_only_plain_keys_and_whole_chunks(engine, monkeypatch, secret):
-    values, puts = {}, []
-
-    class Plain:
-        def __init__(self, spec):
-            self.size = chunk.stored_size(spec)
-
-        async def contains(self, keys):
-            return [key in values for key in keys]
-
-        async def get(self, key, into):
-            into[:] = values[key]
-            return True
-
-        async def put(self, key, value):
-            values[key] = bytes(value)
-            puts.append((type(key), len(value) == self.size))
-
-        async def aclose(self):
-            pass
-
-    monkeypatch.setitem(registry._PARSERS, "plain", lambda _: Plain)
+async def test_a_store_of_the_public_protocol_sees_only_plain_keys_and_whole_chunks(
+    engine, plain_store, monkeypatch, secret
+):
     if secret:
         monkeypatch.setenv("ASYNCLLM_KV_SECRET", secret)
-    _, expected = await cold_run(engine, random_prompt(300), kv_store="plain://")
-    assert (await cold_run(engine, random_prompt(300), kv_store="plain://"), puts) == ((256, expected), [(bytes, True)])
+    _, expected = await cold_run(engine, random_prompt(300), kv_store=plain_store.url)
+    assert await cold_run(engine, random_prompt(300), kv_store=plain_store.url) == (256, expected)
+    assert plain_store.puts == [(bytes, True)]

@@ -11,9 +11,7 @@ from typer.testing import CliRunner
 
 from asyncllm import AsyncLLM
 from asyncllm.cli.main import app
-from asyncllm.connectors import chunk, registry
 from asyncllm.connectors.stores.disk.store import DiskStore
-from asyncllm.mocks import MockLmcacheServer
 from asyncllm.types.errors import StartupError, VLLMValidationError
 from tests.engine.helpers import (
     GREEDY,
@@ -28,7 +26,6 @@ from tests.engine.helpers import (
     until_idle,
 )
 from tests.engine.scheduling.test_speculation import drafts, foretell
-from tests.redis_server import RedisServer
 from tests.servers import CLOSED_ADDRESS
 from tests.windowed import poison, write_model
 
@@ -55,33 +52,6 @@ def folder(tmp_path):
 def engine(name, tmp_path, folder, tune):
     usual = write_model(tmp_path / "model", name) | {"kv_store": folder.as_uri(), "kv_chunk_size": CHUNK}
     return lambda **args: poison(AsyncLLM(**usual | {"_tuning": tune.tuning} | args))
-
-
-@pytest.fixture
-def plain_store(monkeypatch):
-    """The URL of a store that has only the public protocol."""
-    values = {}
-
-    class Plain:
-        def __init__(self, spec):
-            self.size = chunk.stored_size(spec)
-
-        async def contains(self, keys):
-            return [key in values for key in keys]
-
-        async def get(self, key, into):
-            into[:] = values[key]
-            return True
-
-        async def put(self, key, value):
-            if len(value) == self.size:
-                values[key] = bytes(value)
-
-        async def aclose(self):
-            pass
-
-    monkeypatch.setitem(registry._PARSERS, "plain", lambda _: Plain)
-    return "plain://"
 
 
 async def cold(engine, prompt=DOCUMENT, **args):
@@ -156,34 +126,19 @@ async def test_a_window_that_is_shorter_than_a_chunk_is_kept_until_an_answer_fil
     assert await cold(engine, DOCUMENT[:200] + answer, kv_chunk_size=256) == 256
 
 
-@pytest.fixture(params=["lm", "lmcache", "lmcache_driven", "redis", "encrypted", "vllm", "plain"])
-def other_store(request, monkeypatch):
-    """An engine's arguments, and how much of the document that store keeps."""
-    if request.param == "redis":
-        with RedisServer() as server:
-            yield {"kv_store": server.url}, STORED
-    elif request.param == "encrypted":
-        monkeypatch.setenv("ASYNCLLM_KV_SECRET", "a secret that is long enough")
-        yield {}, STORED
-    elif request.param == "plain":
-        yield {"kv_store": request.getfixturevalue("plain_store")}, 320
-    elif request.param == "vllm":
-        sharing = {"kv_share_with_vllm": True, "kv_hash_algorithm": "sha256"}
-        yield {"kv_store": request.getfixturevalue("mock_server").url, **sharing}, 320
-    else:
-        mode = {"transfer_mode": request.param} if "driven" in request.param else {}
-        with MockLmcacheServer(scheme=request.param.removesuffix("_driven"), **mode) as server:
-            yield {"kv_store": server.url}, STORED
+async def test_the_same_bits_from_each_store(engine, each_store):
+    kept = 320 if each_store == "plain://" else STORED
+    assert [await cold(engine, kv_store=each_store) for _ in range(2)] == [0, kept]
 
 
-async def test_the_same_bits_from_each_store(engine, other_store):
-    args, kept = other_store
-    assert [await cold(engine, **args) for _ in range(2)] == [0, kept]
+async def test_the_same_bits_from_a_store_that_is_shared_with_vllm(engine, mock_server):
+    args = {"kv_store": mock_server.url, "kv_share_with_vllm": True, "kv_hash_algorithm": "sha256"}
+    assert [await cold(engine, **args) for _ in range(2)] == [0, 320]
 
 
 @pytest.mark.parametrize("name", ["gemma4"])
 async def test_layers_of_different_shapes_go_to_a_store_of_whole_chunks_but_not_to_vllm(engine, plain_store):
-    assert [await cold(engine, kv_store=plain_store) for _ in range(2)] == [0, 320]
+    assert [await cold(engine, kv_store=plain_store.url) for _ in range(2)] == [0, 320]
     with pytest.raises(StartupError, match=r"differ in their KV's shape.*kv_share_with_vllm"):
         engine(kv_store=f"lm://{CLOSED_ADDRESS}", kv_share_with_vllm=True, kv_hash_algorithm="sha256")
 
@@ -260,9 +215,9 @@ async def test_prefetch_mends_the_last_window_and_fills_a_store_of_whole_chunks(
         sound = (path := file_of(llm, folder, WINDOW, 4)).read_bytes()
         path.write_bytes(sound[::-1])
         assert (await llm.prefetch(DOCUMENT), path.read_bytes()) == (5, sound)
-    async with engine(kv_store=[folder.as_uri(), plain_store]) as llm:
+    async with engine(kv_store=[folder.as_uri(), plain_store.url]) as llm:
         assert await llm.prefetch(DOCUMENT) == 5
-    assert await cold(engine, kv_store=plain_store) == 320
+    assert await cold(engine, kv_store=plain_store.url) == 320
 
 
 async def test_the_catalog_counts_a_token_once_and_a_salt_is_erased_from_every_part(engine, folder):
