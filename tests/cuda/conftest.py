@@ -1,8 +1,11 @@
+import math
 import os
 import sys
 
 import pytest
 import torch
+
+from asyncllm.ops.host import allocate_sparse
 
 if "triton" in sys.modules:
     raise pytest.UsageError("Triton picks its interpreter on import, so run tests/cuda on its own: make test-cuda")
@@ -23,3 +26,9 @@ def no_checks(monkeypatch):
     """The checks at start are slow here, and have tests of their own."""
     for name in ("failing_ops", "failing_checks", "failing_quantized_ops"):
         monkeypatch.setattr(f"asyncllm.ops.cuda.backend.{name}", lambda *_: [])
+
+
+@pytest.fixture
+def huge_pools(ops, monkeypatch):
+    """From here on, the memory of a pool is not touched until it is used."""
+    monkeypatch.setattr(ops, "allocate", lambda dtype, *shape: allocate_sparse(1, math.prod(shape), dtype).view(shape))

@@ -22,7 +22,12 @@ from asyncllm.ops.cuda.nvrtc import KERNEL_FOLDER, source_options
 from asyncllm.ops.cuda.runtime import PackedArguments
 
 SANITIZE_VARIABLE = "ASYNCLLM_TEST_SANITIZE"
-LAUNCH_FAULTS = {1: "the arguments do not match the parameters", 2: "the grid is not valid", 3: "a block deadlocked"}
+LAUNCH_FAULTS = {
+    1: "the arguments do not match the parameters",
+    2: "the grid is not valid",
+    3: "a block deadlocked",
+    4: "it did not wait for the previous kernel",
+}
 _build_folder = tempfile.TemporaryDirectory()  # until exit, so that a sanitizer's report can name functions
 _interpreter_lock = threading.Lock()  # Triton's interpreter patches its own modules while it runs
 

@@ -66,6 +66,7 @@ struct Block {
   Barrier all, warps[32];
   std::function<void()> body;
   bool progressed;
+  bool waited;  // whether any thread of this launch has waited for the previous kernel
   char began, ended, met[2];  // only their addresses matter
 };
 static thread_local Block block;
@@ -175,12 +176,13 @@ int launch(void (*kernel)(Parameters...), unsigned grid_x, unsigned grid_y, unsi
       kernel(*static_cast<Parameters*>(arguments[I])...);
     }(std::index_sequence_for<Parameters...>());
   };
+  block.waited = false;
   gridDim = {grid_x, grid_y};
   blockDim = {threads, 1};
   for (blockIdx.y = 0; blockIdx.y < grid_y; ++blockIdx.y)
     for (blockIdx.x = 0; blockIdx.x < grid_x; ++blockIdx.x)
       if (!run_block(threads)) return 3;
-  return 0;
+  return block.waited ? 0 : 4;
 }
 
 }  // namespace shim
@@ -219,7 +221,7 @@ inline unsigned long long __umul64hi(unsigned long long a, unsigned long long b)
 
 // In place of ptx.cuh.
 #define ASYNCLLM_PTX
-inline void wait_for_previous_kernel() {}
+HARDWARE inline void wait_for_previous_kernel() { shim::block.waited = true; }
 inline float widen_float16(unsigned short bits) { return std::bit_cast<_Float16>(bits); }
 #if BFLOAT16
 inline float widen(unsigned short bits) { return __uint_as_float(unsigned{bits} << 16); }

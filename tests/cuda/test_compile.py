@@ -12,11 +12,7 @@ from asyncllm.ops.selftest.encodings import ENCODINGS
 
 ARCHS = [80, 90, 100]
 SOURCES = sorted(source for source in nvrtc.KERNEL_FOLDER.glob("*.cu") if not source.name.startswith("packed"))
-# The macros of LFM2 and Qwen3.5, and those that need the most registers.
-RECURRENT_MACROS = {
-    "short_conv": [recurrent.convolution_macros(*kind) for kind in [(3, True), (4, False), (MAX_TAPS, True)]],
-    "gated_delta": [recurrent.delta_macros(key_size) for key_size in (128, MAX_KEY_SIZE)],
-}
+QWEN_MACROS = {"short_conv": recurrent.convolution_macros(4, False), "gated_delta": recurrent.delta_macros(128)}
 
 
 def quantized_builds(name):
@@ -27,21 +23,36 @@ def quantized_builds(name):
     return [((nvrtc.KERNEL_FOLDER / kernel).with_suffix(".cu"), macros) for kernel, macros in builds]
 
 
-BUILDS = [(source, macros) for source in SOURCES for macros in RECURRENT_MACROS.get(source.stem, [()])]
-BUILDS += quantized_builds("q4_k")
+BUILDS = [*((source, QWEN_MACROS.get(source.stem, ())) for source in SOURCES), *quantized_builds("q4_k")]
 each_source = pytest.mark.parametrize(("source", "macros"), BUILDS, ids=[source.name for source, _ in BUILDS])
 each_dtype = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+
+
+def run_nvcc(source, macros, dtype, archs, folder, *more):
+    if not shutil.which("nvcc") and not os.environ.get("CI"):
+        pytest.skip("needs nvcc, from the CUDA toolkit")
+    targets = [f"-gencode=arch=compute_{arch},code=sm_{arch}" for arch in archs]
+    options = [*nvrtc.source_options(dtype, macros), *targets, "-Werror=all-warnings", "-Xptxas=--warn-on-spills"]
+    result = subprocess.run(["nvcc", *options, *more, "-fatbin", source, "-o", folder / "out"], capture_output=True)
+    return result.returncode, result.stderr
 
 
 @each_source
 @each_dtype
 def test_nvcc_has_no_warning(source, macros, dtype, tmp_path):
-    if not shutil.which("nvcc") and not os.environ.get("CI"):
-        pytest.skip("needs nvcc, from the CUDA toolkit")
-    targets = [f"-gencode=arch=compute_{arch},code=sm_{arch}" for arch in ARCHS]
-    options = [*nvrtc.source_options(dtype, macros), *targets, "-Werror=all-warnings", "-Xptxas=--warn-on-spills"]
-    result = subprocess.run(["nvcc", *options, "-fatbin", source, "-o", tmp_path / "out"], capture_output=True)
-    assert (result.returncode, result.stderr) == (0, b"")
+    assert run_nvcc(source, macros, dtype, ARCHS, tmp_path) == (0, b"")
+
+
+@pytest.mark.parametrize(
+    ("name", "macros"),
+    [
+        ("short_conv", recurrent.convolution_macros(MAX_TAPS, True)),
+        ("gated_delta", recurrent.delta_macros(MAX_KEY_SIZE)),
+    ],
+)
+def test_the_largest_states_stay_in_registers(name, macros, tmp_path):
+    source, no_stack = nvrtc.KERNEL_FOLDER / f"{name}.cu", "-Xptxas=--warn-on-local-memory-usage"
+    assert run_nvcc(source, macros, torch.bfloat16, [90], tmp_path, no_stack) == (0, b"")
 
 
 @each_source

@@ -7,13 +7,14 @@ from asyncllm.ops.operands import KVLayout
 from asyncllm.ops.selftest.check import tolerance, worst_error
 from asyncllm.ops.selftest.trials import OP_NAMES
 from tests.cuda.contract import CudaContract, lora_in_no_order
+from tests.cuda.contract_recurrent import CudaRecurrentContract
 from tests.ops.contract import OpsContract, check
 from tests.ops.contract_attention import AttentionVariantsContract
 from tests.ops.contract_experts import ExpertsContract
 
 
 @pytest.mark.usefixtures("no_checks")
-class TestContract(OpsContract, ExpertsContract, AttentionVariantsContract, CudaContract):
+class TestContract(OpsContract, ExpertsContract, AttentionVariantsContract, CudaContract, CudaRecurrentContract):
     @pytest.fixture
     def ops(self, make_ops):
         return make_ops()

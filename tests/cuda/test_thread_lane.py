@@ -17,7 +17,9 @@ from asyncllm.ops.cuda.backend import CudaOps
 from asyncllm.ops.cuda.quantized import TILES
 from tests.cuda.host import HostRuntime, kernel_names
 from tests.ops import contract, contract_attention, contract_experts
+from tests.ops.contract_recurrent import LAYERS, MIXED, PROMPTS
 from tests.ops.encodings import ENCODINGS, quantized_matrix
+from tests.ops.states import States, read_pages, write_pages
 from tests.ops.steps import Sequences, activations, sample, poisoned, randn
 
 folder = Path(sys.argv[1])
@@ -46,6 +48,11 @@ with patch.object(ops.runtime, "launch", wraps=ops.runtime.launch) as launch:
     for rows in (20, 70):
         choices = contract_experts.skewed_choices(ops, rows, 2, 3)
         contract_experts.grouped(ops, activations(ops, 0, rows, 64), matrices, choices, 2 * rows)
+    for name in ("conv", "delta"):
+        states = States(ops, LAYERS[name])
+        states.run(PROMPTS)
+        states.run(MIXED)
+    write_pages(ops, states.pool, [1, 0], read_pages(ops, states.pool, [2, 3]))
 kernels = {name for file in folder.glob("*.cu") for name in kernel_names(file)}
 assert kernels == {call.args[0].split(".")[1] for call in launch.call_args_list}
 """

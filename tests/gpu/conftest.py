@@ -29,3 +29,9 @@ def make_ops(runtime):
     yield make
     for ops in made:
         ops.close()
+
+
+@pytest.fixture
+def huge_pools():
+    if torch.cuda.mem_get_info()[0] < 9 << 30:
+        pytest.skip("needs 9 GiB of free device memory")

@@ -11,13 +11,14 @@ from asyncllm.ops.operands import KVLayout
 from asyncllm.ops.reference.backend import ReferenceOps
 from asyncllm.ops.selftest.check import failing_ops
 from tests.cuda.contract import CudaContract
+from tests.cuda.contract_recurrent import CudaRecurrentContract
 from tests.ops.contract import OpsContract, check, linear
 from tests.ops.contract_attention import AttentionVariantsContract
 from tests.ops.contract_experts import ExpertsContract, grouped, skewed_choices, stack
 from tests.ops.steps import Sequences, activations, assert_same_bits, matrix, randn, read_kv, sample, write_kv
 
 
-class TestContract(OpsContract, ExpertsContract, AttentionVariantsContract, CudaContract):
+class TestContract(OpsContract, ExpertsContract, AttentionVariantsContract, CudaContract, CudaRecurrentContract):
     @pytest.fixture(params=[(torch.bfloat16, True), (torch.float16, True), (torch.bfloat16, False)], ids=str)
     def ops(self, request, make_ops):
         dtype, exact = request.param
