@@ -55,8 +55,9 @@ def test_the_check_finds_faults_that_show_only_in_a_copy_or_a_page(make_ops, tmp
     ],
 )
 def test_what_the_kernels_cannot_serve_is_refused(make_ops, layer, message):
-    with pytest.raises(UnsupportedError, match=rf"{message}.*--backend reference"):
-        States(make_ops(), layer).run(PROMPTS)
+    ops = make_ops()
+    with patch.object(ops.runtime, "launch"), pytest.raises(UnsupportedError, match=rf"{message}.*--backend reference"):
+        States(ops, layer).run(PROMPTS)
 
 
 @pytest.mark.usefixtures("no_checks")
