@@ -71,6 +71,8 @@ def main(arch):
         choices = top_k and skewed_choices(ops, rows, top_k, 4)
         grouped(ops, activations(ops, 0, rows, 512), matrices, choices, rows * (top_k or 4))
     ops.linear(activations(ops, 0, 70, 512), matrix(ops, 0, 6, 512), poisoned(ops, 70, 6, dtype=torch.float32))
+    # A shared expert's gate. Triton makes an integer that is 1 a constant, which its interpreter does not.
+    ops.linear(activations(ops, 0, 1, 512), matrix(ops, 0, 1, 512), poisoned(ops, 1, 1))
     for dtype, heads, head_size in [(torch.bfloat16, 8, 128), (torch.float16, 6, 64), (torch.bfloat16, 2, 256)]:
         sequences = Sequences(CudaOps(gpu, dtype), [40], heads, 2, head_size)
         for rows in (1, 40):

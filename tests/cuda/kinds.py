@@ -8,6 +8,7 @@ from tests.adapters import run_mixed
 from tests.architectures.adapters import write_adapter
 from tests.architectures.cases.experts import reach_the_clamp
 from tests.architectures.cases.gemma4 import FULL, SLIDING, tame_scores
+from tests.architectures.cases.hybrid import CONV, LINEAR, remember_for_long
 from tests.architectures.harness import TINY, TOKENS, Case, write_case
 from tests.oracle import WHOLE_ROWS, scored_tokens
 
@@ -25,6 +26,11 @@ _LATENT = {name: value for name, value in _TINY.items() if name != "head_dim"} |
 _LATENT |= {"num_hidden_layers": 1, "first_k_dense_replace": 0, "num_key_value_heads": 2, "q_lora_rank": 16}
 _LATENT |= {"kv_lora_rank": 48, "qk_rope_head_dim": 16, "qk_nope_head_dim": 8, "v_head_dim": 24}
 _LATENT |= {"n_routed_experts": 8, "n_group": 4, "topk_group": 2}
+_LFM2 = _TINY | {"model_type": "lfm2", "layer_types": [CONV, FULL], "block_multiple_of": 16}
+# Three value heads make the input projection's width no multiple of 8.
+_DELTA = _TINY | {"model_type": "qwen3_5_moe_text", "layer_types": [FULL, LINEAR], "head_dim": 64, "num_experts": 4}
+_DELTA |= {"linear_num_key_heads": 1, "linear_key_head_dim": 32, "linear_num_value_heads": 3}
+_DELTA |= {"linear_value_head_dim": 8, "shared_expert_intermediate_size": 16}
 
 
 class Kind(NamedTuple):
@@ -42,7 +48,10 @@ KINDS = {
     "mixed shapes and shared KV": Kind(Case(_GEMMA, adjust=tame_scores)),
     "heads that vary by layer": Kind(Case(_LAGUNA)),
     "latent attention": Kind(Case(_LATENT)),
+    "short convolutions": Kind(Case(_LFM2)),
+    "Gated DeltaNet, with experts": Kind(Case(_DELTA, adjust=remember_for_long)),
 }
+HYBRID_KINDS = ["short convolutions", "Gated DeltaNet, with experts"]
 
 
 def write_kind(folder, kind):
@@ -50,11 +59,13 @@ def write_kind(folder, kind):
     written = write_case(folder / "model", kind.case)
     adapter = write_adapter(folder / "adapter", written).folder if kind.has_adapter else None
 
-    def answer(prompts, max_tokens, **engine_args):
+    def answer(prompts, max_tokens, prompts_scored=True, **engine_args):
+        """A prompt that is scored is always computed, and so never comes from a cache."""
         engine_args = {"dtype": "float16", "enable_lora": kind.has_adapter} | dict(kind.engine_args) | engine_args
         # Only the first has the adapter, so that a batch mixes rows with and without one.
         adapters = [adapter, *[None] * (len(prompts) - 1)]
-        return run_mixed(written.folder, prompts, adapters, engine_args, max_tokens=max_tokens, **WHOLE_ROWS)
+        params = WHOLE_ROWS if prompts_scored else {}
+        return run_mixed(written.folder, prompts, adapters, engine_args, max_tokens=max_tokens, **params)
 
     return answer
 

@@ -11,7 +11,7 @@ from asyncllm.ops.cuda.nvrtc import KERNEL_FOLDER
 from asyncllm.ops.selftest import check
 from tests.cuda.host import HostRuntime
 from tests.cuda.kinds import KINDS, errors_against_the_reference, write_kind
-from tests.oracle import random_prompt
+from tests.oracle import random_prompt, scored_tokens
 
 ENGINE = {"max_num_seqs": 2, "max_num_batched_tokens": 8, "max_model_len": 32, "num_gpu_blocks_override": 12}
 MAX_ERROR = 0.06  # twice what the reference itself loses with float16 activations
@@ -33,6 +33,18 @@ def test_a_model_answers_from_graphs_as_on_the_reference(make_ops, tmp_path, nam
     assert ops.runtime.counts["replays"]
     assert not ops.runtime.counts["allocations in a capture"]
     assert errors_against_the_reference(answer, outputs).max() < MAX_ERROR
+
+
+@pytest.mark.usefixtures("certain_hits", "no_checks")
+def test_a_state_from_a_store_gives_the_bits_of_one_that_was_computed(make_ops, tmp_path):
+    """A new pool is all NaN, so the second engine would show any page that it has not loaded."""
+    answer = write_kind(tmp_path, KINDS["short convolutions"])
+    args = {"kv_store": (tmp_path / "store").as_uri(), "kv_chunk_size": 16, "max_model_len": 48}
+    args |= {"max_num_batched_tokens": 16, "enforce_eager": True}
+    (cold,), (warm,) = (
+        answer_on(make_ops(), answer, [random_prompt(0, 34)], 2, prompts_scored=False, **args) for _ in range(2)
+    )
+    assert (warm.num_cached_tokens, scored_tokens(warm)) == (16, scored_tokens(cold))
 
 
 def test_a_wrong_kernel_for_experts_is_replaced_at_start(make_ops, tmp_path, monkeypatch, caplog):

@@ -5,7 +5,7 @@ import logging
 import numpy as np
 import pytest
 
-from tests.cuda.kinds import KINDS, errors_against_the_reference, write_kind
+from tests.cuda.kinds import HYBRID_KINDS, KINDS, errors_against_the_reference, write_kind
 from tests.oracle import random_prompt, scored_tokens
 
 ENGINE = {"device": "cuda", "kv_cache_memory_bytes": 2**26, "max_num_seqs": 16, "max_model_len": 400}
@@ -33,3 +33,19 @@ def test_the_same_bits_with_graphs_or_without_alone_or_chunked(tmp_path, name):
     expected = scores(enforce_eager=True)
     assert scores() == expected
     assert scores(max_num_seqs=1, max_num_batched_tokens=50) == expected
+
+
+@pytest.mark.usefixtures("certain_hits")
+@pytest.mark.parametrize("name", HYBRID_KINDS)
+def test_states_give_the_same_bits_preempted_or_loaded_beside_running_steps(tmp_path, name):
+    answer = write_kind(tmp_path, KINDS[name])
+
+    def run(**engine_args):
+        return answer(PROMPTS, 16, prompts_scored=False, **ENGINE | engine_args, exact=True, dtype="bfloat16")
+
+    expected = [*map(scored_tokens, run(enforce_eager=True))]
+    store = {"kv_store": (tmp_path / "store").as_uri(), "kv_chunk_size": 64}
+    preempted, cold, warm = run(kv_cache_memory_bytes=None, num_gpu_blocks_override=30), run(**store), run(**store)
+    for outputs in (preempted, cold, warm):
+        assert [*map(scored_tokens, outputs)] == expected
+    assert (cold[0].num_cached_tokens, warm[0].num_cached_tokens) == (0, 272)
