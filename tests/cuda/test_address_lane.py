@@ -30,6 +30,8 @@ def test_the_lane_catches_a_planted_overrun():
 def test_the_kernels_are_clean():
     # The tests of invariance and of distributions repeat the same launches many times.
     left_out = ["owe", "in_any", "whether", "distribution", "quantized"]
+    # Graphs need the pool, and the other two spend their time in Triton's interpreter.
+    left_out += ["padded_replay", "recording_with_states", "held_states"]
     chosen = ["tests/cuda/test_kernels.py", "-k", f"not ({' or '.join(left_out)})"]
     result = run_sanitized("-m", "pytest", "-q", "-s", "-x", *chosen)
     assert result.returncode == 0, result.stdout + result.stderr
