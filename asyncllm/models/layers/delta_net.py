@@ -111,7 +111,7 @@ class DeltaNet:
 
 def usual_order(own: DeltaNetConfig) -> Tensor:
     """Which of the projection's outputs belongs in each column of [q | k | v | z | b | a]."""
-    outputs, found = torch.arange(own.width("qkvzba")), {}
+    outputs, found = torch.arange(own.width("qkvzba")), dict[str, Tensor]()
     for parts, of_module in zip(own.projections, outputs.split([*map(own.width, own.projections)]), strict=True):
         groups = own.key_heads if parts in _GROUPED_BY_KEY_HEAD else 1
         by_part = of_module.view(groups, -1).split([own.width(part) // groups for part in parts], dim=1)
