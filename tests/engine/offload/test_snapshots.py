@@ -4,7 +4,7 @@ import asyncio
 import json
 import logging
 from dataclasses import replace
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 import pytest
 import torch
@@ -15,8 +15,23 @@ from asyncllm.cli.main import app
 from asyncllm.connectors.chunk import TRAILER_SIZE
 from asyncllm.connectors.objects import Kind
 from asyncllm.connectors.stores.disk.store import DiskStore
+from asyncllm.models.spec import ModelSpec
+from asyncllm.models.stored import find_model
+from asyncllm.ops.host import Memory
 from asyncllm.types.errors import StartupError, VLLMValidationError
-from tests.engine.helpers import GREEDY, bits, chunks, metric, random_prompt, run, store_metric, until, until_idle
+from asyncllm.worker.memory import PoolSettings, count_blocks
+from tests.engine.helpers import (
+    GREEDY,
+    bits,
+    chunks,
+    gated,
+    metric,
+    random_prompt,
+    run,
+    store_metric,
+    until,
+    until_idle,
+)
 from tests.engine.offload.hybrids import TOKEN_BYTES, UNCACHED, checked_run, loaded_by, start
 from tests.lmcache_server import real_tcp_server, real_zmq_server
 from tests.promises.stored import write_adapter
@@ -396,6 +411,23 @@ def test_so_is_a_default_budget(engine, monkeypatch):
     monkeypatch.setattr("asyncllm.worker.memory.HOST_KV_BYTES", 8192)
     with pytest.raises(StartupError, match=r"has 8 blocks \(8192 bytes\).* 17 \(17408 bytes\)"):
         engine()
+
+
+def test_so_is_a_gpu_that_has_no_memory_left(hybrids):
+    layout = ModelSpec(find_model(hybrids["qwen3_5"]).read_config()).kv_layout(16, torch.bfloat16)
+    gpu, full = Mock(**{"profile.return_value.uses_host_memory": False}), Memory(2**30, 0)
+    with pytest.raises(StartupError, match="one recurrent state 17408 bytes more"):
+        count_blocks(PoolSettings(None, None, 0.9, 0), gpu, layout, full, lambda: full)
+
+
+async def test_the_pools_usage_and_its_headroom_count_states(engine):
+    async with engine(num_gpu_blocks_override=1000) as llm:
+        assert llm._engine.offload._headroom._resident == 2048 // 16 + 2 * 17
+        with gated(llm._core._executor.runner, "launch") as gate:
+            running = asyncio.create_task(run(llm, DOCUMENT[:10]))
+            await until(gate.reached.is_set)
+            assert metric(llm, "vllm:kv_cache_usage_perc") == (1 + 17) / 1000
+        await running
 
 
 async def test_the_limit_on_a_prompt_and_the_log_say_what_fits_beside_a_state(engine, caplog):
