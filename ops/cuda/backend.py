@@ -3,7 +3,7 @@
 import copy
 import logging
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any, Self
 
@@ -62,6 +62,7 @@ NORM_PACKS_PER_THREAD = 2  # kNormPacksPerThread in rows.cu
 EXPAND_OUTPUTS_PER_THREAD = 4  # kOutputsPerThread in lora.cu
 GATE_FUNCTIONS = ("softplus", "sigmoid", "silu")  # GateFunction in rows.cu
 PAGE_FLOATS_PER_THREAD = 16
+LOADS = ("scatter_kv", "scatter_pages")
 # A step with more rows than this is mostly prefill, where neighbouring rows share an adapter and can be grouped.
 UNGROUPED_ROWS = 256
 HEAD_SIZES = range(16, max(attention.TILES) + 1, 16)
@@ -113,7 +114,8 @@ class CudaOps(Ops):
             if self.exact:
                 raise UnsupportedError(f"the CUDA kernel for {name} failed its check ({fault}): drop --exact")
             logger.warning("The CUDA kernel for %s failed its check (%s); the slow reference replaces it", name, fault)
-            setattr(self, name, getattr(ReferenceOps, name))
+            stand_in = getattr(ReferenceOps, name)
+            setattr(self, name, partial(_run_to_end, self.runtime, stand_in) if name in LOADS else stand_in)
             self.replaced_kernels = [*self.replaced_kernels, name]
             self._graphs = False  # reference ops read values back to the host, which a capture forbids
 
@@ -438,6 +440,12 @@ class CudaOps(Ops):
 
     def _staging(self, nbytes: int) -> Allocation:
         return self.host_pool.get(max(1 << nbytes.bit_length(), SMALLEST_STAGING_BYTES))
+
+
+def _run_to_end(runtime: Runtime, load: Callable[..., None], *arguments: object) -> None:
+    """Torch only queues a load's last kernel, on a stream that the steps don't wait for."""
+    load(*arguments)
+    runtime.fence().synchronize()
 
 
 def _check_experts(count: int) -> None:

@@ -3,7 +3,7 @@
 import gc
 import logging
 import shutil
-from unittest.mock import Mock
+from unittest.mock import Mock, call
 
 import pytest
 import torch
@@ -16,6 +16,7 @@ from asyncllm.ops.errors import UnsupportedError
 from asyncllm.ops.operands import KVLayout
 from asyncllm.ops.pool import DevicePool
 from asyncllm.ops.program import EagerProgram
+from asyncllm.ops.reference.backend import ReferenceOps
 from asyncllm.ops.selftest.trials import OP_NAMES
 from tests.cuda.host import HostRuntime
 from tests.ops.steps import Model, assert_same_bits
@@ -122,6 +123,17 @@ def test_a_wrong_kernel_is_replaced_with_a_warning_and_a_metric(make_ops, tmp_pa
         assert out[0].tolist() == pytest.approx([0.731] * 8, abs=1e-3)
     finally:
         llm.shutdown()
+
+
+@pytest.mark.parametrize("name", ["scatter_kv", "scatter_pages"])
+def test_a_load_by_the_reference_has_landed_when_it_returns(make_ops, monkeypatch, name):
+    ops, events = make_ops(exact=False), Mock()
+    monkeypatch.setattr("asyncllm.ops.cuda.backend.failing_ops", lambda *_: [(name, "a fault")])
+    monkeypatch.setattr(ReferenceOps, name, events.load)
+    monkeypatch.setattr(ops.runtime, "fence", events.fence)
+    ops.prepare(KVLayout(1, 1, 64, 16, ops.dtype), heads=1)
+    getattr(ops, name)("pool", [0], "chunk")
+    assert events.mock_calls == [call.load("pool", [0], "chunk"), call.fence(), call.fence().synchronize()]
 
 
 def test_no_op_is_left_to_the_reference_unless_its_kernel_fails(make_ops):
