@@ -8,7 +8,11 @@ import pytest
 from asyncllm.engine import build
 from asyncllm.ops.cuda import backend
 from asyncllm.ops.cuda.nvrtc import KERNEL_FOLDER
+from asyncllm.ops.host import Memory
+from asyncllm.ops.profile import GPU_PROFILE
+from asyncllm.ops.reference.backend import ReferenceOps
 from asyncllm.ops.selftest import check
+from asyncllm.worker.memory import DEVICE_RESERVE_BYTES
 from tests.cuda.host import HostRuntime
 from tests.cuda.kinds import KINDS, errors_against_the_reference, write_kind
 from tests.oracle import random_prompt, scored_tokens
@@ -45,6 +49,18 @@ def test_a_state_from_a_store_gives_the_bits_of_one_that_was_computed(make_ops, 
         answer_on(make_ops(), answer, [random_prompt(0, 34)], 2, prompts_scored=False, **args) for _ in range(2)
     )
     assert (warm.num_cached_tokens, scored_tokens(warm)) == (16, scored_tokens(cold))
+
+
+def test_the_step_that_sizes_a_hybrids_pool_fits_in_one_block(tmp_path, monkeypatch):
+    """Only a GPU runs that step, so the reference poses as one. Unlike the kernels, it checks every index."""
+    answer, prompts = write_kind(tmp_path, KINDS["Gated DeltaNet, with experts"]), [random_prompt(0, 2)]
+    args = {"prompts_scored": False, "backend": "reference", "device": "cpu", **ENGINE}
+    (expected,) = answer(prompts, 2, **args)
+    total = DEVICE_RESERVE_BYTES + 2**17
+    monkeypatch.setattr(ReferenceOps, "profile", lambda *_: GPU_PROFILE)
+    monkeypatch.setattr(ReferenceOps, "memory", lambda *_, **__: Memory(total, total))
+    (sized,) = answer(prompts, 2, **args | {"num_gpu_blocks_override": None, "gpu_memory_utilization": 1.0})
+    assert sized.outputs[0].token_ids == expected.outputs[0].token_ids
 
 
 def test_a_wrong_kernel_for_experts_is_replaced_at_start(make_ops, tmp_path, monkeypatch, caplog):

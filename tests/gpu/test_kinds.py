@@ -1,10 +1,12 @@
 """A whole tiny model of each kind, on a real GPU."""
 
 import logging
+from unittest.mock import patch
 
 import numpy as np
 import pytest
 
+from asyncllm.engine.scheduling.scheduler import Scheduler
 from tests.cuda.kinds import HYBRID_KINDS, KINDS, errors_against_the_reference, write_kind
 from tests.oracle import random_prompt, scored_tokens
 
@@ -35,9 +37,24 @@ def test_the_same_bits_with_graphs_or_without_alone_or_chunked(tmp_path, name):
     assert scores(max_num_seqs=1, max_num_batched_tokens=50) == expected
 
 
+@pytest.mark.parametrize("name", HYBRID_KINDS)
+def test_states_give_the_same_bits_preempted(tmp_path, name):
+    """The small pool admits several of these prompts at once, but has room for only one whole answer."""
+    answer = write_kind(tmp_path, KINDS[name])
+
+    def scores(**engine_args):
+        outputs = answer(PROMPTS[-4:], 80, prompts_scored=False, **ENGINE | engine_args, exact=True, dtype="bfloat16")
+        return [*map(scored_tokens, outputs)]
+
+    expected = scores(enforce_eager=True)
+    with patch.object(Scheduler, "_preempt", autospec=True, side_effect=Scheduler._preempt) as preempt:
+        assert scores(kv_cache_memory_bytes=None, num_gpu_blocks_override=12) == expected
+    assert preempt.called
+
+
 @pytest.mark.usefixtures("certain_hits")
 @pytest.mark.parametrize("name", HYBRID_KINDS)
-def test_states_give_the_same_bits_preempted_or_loaded_beside_running_steps(tmp_path, name):
+def test_states_give_the_same_bits_loaded_beside_running_steps(tmp_path, name):
     answer = write_kind(tmp_path, KINDS[name])
 
     def run(**engine_args):
@@ -45,7 +62,7 @@ def test_states_give_the_same_bits_preempted_or_loaded_beside_running_steps(tmp_
 
     expected = [*map(scored_tokens, run(enforce_eager=True))]
     store = {"kv_store": (tmp_path / "store").as_uri(), "kv_chunk_size": 64}
-    preempted, cold, warm = run(kv_cache_memory_bytes=None, num_gpu_blocks_override=30), run(**store), run(**store)
-    for outputs in (preempted, cold, warm):
+    cold, warm = run(**store), run(**store)
+    for outputs in (cold, warm):
         assert [*map(scored_tokens, outputs)] == expected
     assert (cold[0].num_cached_tokens, warm[0].num_cached_tokens) == (0, 272)

@@ -24,5 +24,9 @@ GUARDS = [
           REFUSED),
     Guard("gpu-recurrent-pages-checked", "ops/selftest/usage.py", "for name in PAGE_OP_NAMES]", "for name in ()]",
           f"{TESTS}::test_a_model_is_checked_in_its_own_shapes_and_for_copies_of_pages"),
+    Guard("gpu-replaced-load-lands", "ops/cuda/backend.py", "    runtime.fence().synchronize()\n", "",
+          "tests/cuda/test_backend.py::test_a_load_by_the_reference_has_landed_when_it_returns"),
+    Guard("gpu-recurrent-trial-step", "asyncllm/worker/memory.py", "others, state=state)", "others)",
+          "tests/cuda/test_kinds.py::test_the_step_that_sizes_a_hybrids_pool_fits_in_one_block"),
 ]
 # fmt: on
