@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, pre_tokenizers
 
 from asyncllm.types.errors import StartupError
 from asyncllm.types.field_table import FieldTable
@@ -47,6 +47,11 @@ TOKENIZER_FIELDS = FieldTable(
 )
 # fmt: on
 
+# How Qwen3.5 splits a text. It differs from Qwen2 only in that combining marks, `\p{M}`, stay in their words.
+QWEN3_5_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*"
+    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 _END_OF_TEXT = "<|endoftext|>"
 _QWEN_CLASSES = ("Qwen2Tokenizer", "Qwen3_5Tokenizer")
 # The special tokens that each class of tokenizer has unless its config names others.
@@ -96,6 +101,8 @@ def read_config(folder: Path, backend: Tokenizer) -> dict[str, Any]:
 def configure(backend: Tokenizer, config: Mapping[str, Any]) -> None:
     """Changes `backend` in place. `config` must come from `read_config`."""
     _set_prefix_space(backend, config)
+    if config["tokenizer_class"] == "Qwen3_5Tokenizer":
+        _split_as_qwen3_5(backend)
     _add_listed_tokens(backend, config["added_tokens_decoder"] or {})
     _add_special_tokens(backend, config)
     backend.encode_special_tokens = bool(config.get("split_special_tokens"))
@@ -150,6 +157,13 @@ def _set_prefix_space(backend: Tokenizer, config: Mapping[str, Any]) -> None:
         backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
         unspacing = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
         backend.decoder = decoders.Sequence([*unspacing, decoders.Strip(" ", left=1)] if spaced else unspacing)
+
+
+def _split_as_qwen3_5(backend: Tokenizer) -> None:
+    """Fine-tunes and quantized copies that were saved as `Qwen2Tokenizer` have Qwen2's pattern in tokenizer.json."""
+    steps = backend.pre_tokenizer
+    if isinstance(steps, pre_tokenizers.Sequence) and isinstance(steps[0], pre_tokenizers.Split):
+        steps[0] = pre_tokenizers.Split(Regex(QWEN3_5_WORDS), "isolated")
 
 
 def _add_listed_tokens(backend: Tokenizer, listed: Mapping[Any, Mapping[str, Any]]) -> None:

@@ -132,6 +132,17 @@ def test_a_prefix_space_within_a_sequence_of_steps(tmp_path, model_type, name):
     assert_agrees(write(folder, tokenizer={"pre_tokenizer": {"type": "Sequence", "pretokenizers": [step]}}))
 
 
+@pytest.mark.parametrize(("model_type", "words"), [("qwen3_5", 1), ("qwen3_5_moe", 1), ("qwen3_next", 3)])
+def test_a_qwen3_5_that_was_saved_with_qwen2s_pattern_keeps_marks_in_their_words(tmp_path, model_type, words):
+    folder = write(write_tiny_llama(tmp_path, model_type=model_type), tokenizer_config={"tokenizer_class": None})
+    transformers.Qwen2Tokenizer.from_pretrained(folder).save_pretrained(folder)
+    ours, theirs = Tokenizer.load(folder)._backend, AutoTokenizer.from_pretrained(folder).backend_tokenizer
+    hindi = "नमस्ते"
+    assert len(ours.pre_tokenizer.pre_tokenize_str(hindi)) == words
+    text = f"It's 12 {hindi},\u0301 \n\n  a"
+    assert ours.pre_tokenizer.pre_tokenize_str(text) == theirs.pre_tokenizer.pre_tokenize_str(text)
+
+
 @pytest.mark.parametrize("overrides", [False, True], ids=["the model's template", "the flag's template"])
 def test_files_with_a_bom_and_crlf_read_as_the_clean_ones_do(tmp_path, overrides):
     write(write_sentencepiece_tokenizer(tmp_path, eos_token="<x>"), added_tokens={"<x>": NEXT})

@@ -6,6 +6,8 @@ normalizes, and in Tekken's and GPT-4o's patterns it knows only ASCII's capitals
 
 from typing import NamedTuple
 
+from asyncllm.text.tokenizer_config import QWEN3_5_WORDS
+
 
 class PreTokenizer(NamedTuple):
     patterns: tuple[str, ...]  # each splits the pieces that the one before it left
@@ -21,8 +23,8 @@ _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]
 _DIGIT, _THREE_DIGITS = r"\p{N}", r"\p{N}{1,3}"
 
 
-def _like_gpt4(number: str, marks: str = "") -> str:
-    word, punctuation = rf"{_LEAD}[\p{{L}}{marks}]+", rf" ?[^\s\p{{L}}{marks}\p{{N}}]+[\r\n]*"
+def _like_gpt4(number: str) -> str:
+    word, punctuation = rf"{_LEAD}\p{{L}}+", r" ?[^\s\p{L}\p{N}]+[\r\n]*"
     return "|".join((_CONTRACTION, word, number, punctuation, _SPACES))
 
 
@@ -75,7 +77,7 @@ _NAMES = {
     "stablelm2 megrez kormo": PreTokenizer((_QWEN,)),
     "qwen2 deepseek-r1-qwen f2llmv2": PreTokenizer((_QWEN,), nfc=True),
     "laguna": PreTokenizer((_LINE, _QWEN)),
-    "qwen35": PreTokenizer((_like_gpt4(_DIGIT, r"\p{M}"),), nfc=True),
+    "qwen35": PreTokenizer((QWEN3_5_WORDS,), nfc=True),
     "tekken pixtral": PreTokenizer((_like_gpt4o(_DIGIT),), ignore_merges=True, adds_bos=True),
     "gpt-4o llama4": PreTokenizer((_like_gpt4o(_THREE_DIGITS, f"{_CONTRACTION}?"),), ignore_merges=True),
     "kimi-k2": PreTokenizer((_KIMI,), ignore_merges=True),

@@ -10,6 +10,9 @@ NAMED = OWN + "test_a_bad_setting_is_named"
 
 # fmt: off
 GUARDS = [
+    Guard("qwen3_5-words", "asyncllm/text/tokenizer_config.py", "  _split_as_qwen3_5(backend)", "  pass",
+          "tests/text/test_tokenizer_config.py::"
+          "test_a_qwen3_5_that_was_saved_with_qwen2s_pattern_keeps_marks_in_their_words"),
     Guard("hybrid-key", MODELS + "config.py", ', "recurrent"', "", OWN + "test_each_setting_changes_the_key"),
     Guard("hybrid-unrounded", DELTA, "loader.unrounded(", "loader.vector(",
           OWN + "test_decays_keep_the_precision_that_they_are_stored_in"),
