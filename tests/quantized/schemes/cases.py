@@ -153,5 +153,7 @@ HYBRIDS = {
     ),
     "qwen3_next-nvfp4": but(ct("NVFP4", "NVFP4", f"{NVFP4}; floats", "qwen3_next"), ignore=_SMALL_MODULES),
     "lfm2-fp8": Case("by_transformers", {}, "FP8", "fp8, scale float32/128", "lfm2"),
+    "qwen3_5_moe-gptq": rounded("auto_gptq", "GPTQ INT4", f"{GPTQ}; floats", "qwen3_5_moe", layer_config=_SMALL_FLOATS),
+    "lfm2_moe-ct": ct("W4A16", "INT4", W4, "lfm2_moe"),
 }
 CASES = TINY | REAL | MIXTURES | HYBRIDS

@@ -45,6 +45,7 @@ def write_hybrid(folder, name):
     case = hybrid.CASES[name]
     config = case.config | {"hidden_size": 256, "intermediate_size": 256, "block_auto_adjust_ff_dim": False}
     config |= {"linear_key_head_dim": 32, "linear_value_head_dim": 64, "head_dim": 64}
+    config |= {name: 128 for name in ("moe_intermediate_size", "shared_expert_intermediate_size") if name in config}
     harness.write_case(folder, case._replace(config=config)).reference.bfloat16().save_pretrained(folder)
     return folder
 

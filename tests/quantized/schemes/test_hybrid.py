@@ -7,6 +7,7 @@ from asyncllm.models.decoder import Decoder
 from asyncllm.models.loader import Loader
 from asyncllm.models.spec import ModelSpec
 from asyncllm.models.stored import FolderModel
+from asyncllm.ops.formats.packed import Packed
 from asyncllm.ops.reference.backend import ReferenceOps
 from tests.oracle import WHOLE_ROWS, max_error, mean_error, random_prompt, run_together
 from tests.quantized.schemes.cases import HYBRIDS
@@ -21,6 +22,9 @@ def test_projections_stay_as_they_are_stored_and_agree_with_transformers(written
     model = Decoder(ModelSpec(stored.read_config()), Loader(stored.open_weights(), ReferenceOps(torch.float32), 16))
     formats = [one.format for one in model.layers[0].mixer.projection.segments]
     assert "; ".join(str(getattr(one, "encoding", "floats")) for one in formats) == HYBRIDS[case].encodings
+    if model.config.experts:
+        experts = model.layers[-1].feed_forward
+        assert all(isinstance(one.format, Packed) for one in (*experts.up.segments, *experts.down.segments))
     assert stored.read_quantization() == HYBRIDS[case].name
     reference, args = with_decoded_weights(files, tmp_path / "floats"), {"device": "cpu", "dtype": "float32"}
     exact, native = (

@@ -9,6 +9,12 @@ from compressed_tensors.quantization.utils import calculate_qparams, generate_gp
 from torch.nn.functional import pad
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
+# From the parts of a module's name in memory to those in the family's checkpoints.
+_PUBLISHED_NAMES = {
+    "laguna": {"shared_experts": "shared_expert"},
+    "lfm2_moe": {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"},
+}
+
 
 def write(base, folder, groups, ignore=("lm_head",), shuffle_groups=False):
     """Each of `groups` is a preset's name, its targets, and changes to its settings for weights."""
@@ -30,12 +36,12 @@ def write(base, folder, groups, ignore=("lm_head",), shuffle_groups=False):
         decoded = {name: _shuffle(modules[name], weight) for name, weight in decoded.items()}
     model.save_pretrained(folder, max_shard_size="40MB")
     compressor.update_config(folder)
-    return {name.replace("shared_experts", _shared_experts(model)): one for name, one in decoded.items()}
+    return {_as_published(name, model.config.model_type): one for name, one in decoded.items()}
 
 
-def _shared_experts(model):
-    """What saving calls them."""
-    return "shared_expert" if model.config.model_type == "laguna" else "shared_experts"
+def _as_published(module, model_type):
+    renamed = _PUBLISHED_NAMES.get(model_type, {})
+    return ".".join(renamed.get(part, part) for part in module.split("."))
 
 
 def _unstack_experts(model):
