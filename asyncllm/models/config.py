@@ -59,7 +59,7 @@ class ModelConfig:
     hidden_size: int
     intermediate_size: int
     layers: int
-    attention: tuple[AttentionConfig, ...]  # each layer's
+    attention: tuple[AttentionConfig, ...]  # each layer's; a recurrent layer's entry describes nothing
     latent: LatentConfig | None  # if set, every layer has latent attention in place of that
     recurrent: RecurrentConfig | None  # if set, the layers that it lists are recurrent in place of that
     # From here to `window_rope` are the shared settings, which `Family.attention` may change for a layer.

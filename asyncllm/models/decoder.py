@@ -17,8 +17,10 @@ from asyncllm.ops.kernels import Kernels
 from asyncllm.ops.operands import FusedMatrix
 from asyncllm.ops.program import Scratch
 
+# Some versions of `transformers` saved fine-tunes of Qwen3.5 with this prefix, by mistake.
+_REPEATED_PREFIX = "model.language_model.language_model.language_model."
 # The prefixes that checkpoints give the decoder's tensors: in a language model, in a multimodal one, and in a bare one.
-PREFIXES = ("model.", "transformer.", "language_model.model.", "model.language_model.", "")
+PREFIXES = ("model.", "transformer.", "language_model.model.", "model.language_model.", _REPEATED_PREFIX, "")
 HEADS = ("lm_head", "language_model.lm_head")
 
 
@@ -78,9 +80,8 @@ class Decoder:
             self._layer_embeddings.forward(fwd)
         for layer in self.layers:
             mixed = layer.mixer.mix(fwd)
-            if (
-                layer is self.layers[-1]
-            ):  # all KV and states are written by now, so only the rows that need logits go on
+            if layer is self.layers[-1]:
+                # All KV and states are written by now, so only the rows that need logits go on.
                 if not logit_rows:
                     return
                 mixed = fwd.keep_logit_rows(mixed)

@@ -85,6 +85,16 @@ def load(folder):
     return Decoder(ModelSpec(stored.read_config()), loader).layers[0].mixer, digest.hexdigest()
 
 
+def test_a_fine_tune_whose_names_repeat_their_prefix_has_the_same_weights(written, tmp_path):
+    def repeat(tensors):
+        for name in list(tensors):
+            tensors[name.replace("language_model.", "language_model." * 3)] = tensors.pop(name)
+
+    folder = shutil.copytree(written("Qwen3.5-0.8B").folder, tmp_path / "model")
+    edit_tensors(folder, repeat)
+    assert load(folder)[1] == load(written("Qwen3.5-0.8B").folder)[1]
+
+
 def test_decays_keep_the_precision_that_they_are_stored_in(written):
     (mixer, _), theirs = load(written("qwen3_5").folder), written("qwen3_5").reference.model.layers[0].linear_attn
     assert torch.equal(mixer.rule.time_bias, theirs.dt_bias)
