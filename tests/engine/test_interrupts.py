@@ -13,10 +13,12 @@ import pytest
 
 from asyncllm import AsyncLLM, EngineDeadError, EngineGenerateError
 from asyncllm.engine.offload.load import ChunkLoad
+from asyncllm.engine.offload.snapshot_load import _Search
 from asyncllm.engine.tuning import Tuning
 from tests.engine.helpers import SEEDED, bits, metric, outputs, random_prompt, run, run_all
 from tests.engine.scheduling.simulation import Oracle
 from tests.isolation import ROOT
+from tests.promises.stored import write_hybrid
 
 PARAMS = replace(SEEDED, max_tokens=20)
 # The first is in the store at the start. The second shares its beginning. Those two alone outgrow the pool, so one is
@@ -66,8 +68,8 @@ class Tripwire:
 
 
 class Scenario:
-    def __init__(self, model, folder):
-        self._model, self._folder, self._runs = model, folder, 0
+    def __init__(self, model, folder, **args):
+        self._model, self._folder, self._args, self._runs = model, folder, ENGINE | args, 0
         self._sound_stores = set()
         self.expected = asyncio.run(self._compute(PROMPTS, speculation=False))
         self._texts = {
@@ -76,7 +78,7 @@ class Scenario:
         asyncio.run(self._compute(PROMPTS[:1], kv_store=(folder / "start").as_uri()))
 
     async def _compute(self, prompts, **args):
-        async with AsyncLLM(self._model, **ENGINE, **args) as llm:
+        async with AsyncLLM(self._model, **self._args, **args) as llm:
             return await run_all(llm, prompts, PARAMS)
 
     def play(self, tripwire):
@@ -86,7 +88,7 @@ class Scenario:
         store.mkdir()
         for file in (self._folder / "start").glob("*.chunk"):
             (store / file.name).write_bytes(file.read_bytes())
-        llm = AsyncLLM(self._model, kv_store=store.as_uri(), **ENGINE, _tuning=Tuning(backstop_seconds=0.01))
+        llm = AsyncLLM(self._model, kv_store=store.as_uri(), **self._args, _tuning=Tuning(backstop_seconds=0.01))
         llm._core.scheduler._drafter = Oracle(lambda one: self._texts[tuple(one.tokens[: one.prompt_length])])
         with contextlib.closing(asyncio.new_event_loop()) as loop:
             try:
@@ -136,9 +138,13 @@ class Scenario:
 
 
 @pytest.fixture
-def scenario(tiny_model, tmp_path, monkeypatch, caplog, certain_hits):
+def quiet(monkeypatch, caplog, certain_hits):
     monkeypatch.setenv("ASYNCLLM_NUM_THREADS", "1")
     caplog.set_level(logging.CRITICAL)
+
+
+@pytest.fixture
+def scenario(tiny_model, tmp_path, quiet):
     return Scenario(tiny_model, tmp_path)
 
 
@@ -180,6 +186,13 @@ def test_an_exception_in_any_function_leaves_it_sound_or_dead(scenario, request)
 def test_an_interrupt_as_any_load_ends_holds_up_no_request(scenario):
     for nth in range(1, 5):
         assert scenario.play(Tripwire((ChunkLoad._read_ended.__code__, nth), press_ctrl_c))
+
+
+def test_ctrl_c_in_the_search_for_a_snapshot_is_raised_only_once(tmp_path, quiet):
+    model = write_hybrid(tmp_path / "model", "lfm2", max_position_embeddings=128)
+    tripwire = Tripwire((_Search.find_latest.__code__, 1), press_ctrl_c)
+    assert Scenario(str(model), tmp_path, num_gpu_blocks_override=14).play(tripwire)
+    assert tripwire.has_fired
 
 
 def test_ctrl_c_in_the_loops_last_turn_is_not_kept_for_its_next_run(tiny_model, monkeypatch):

@@ -11,7 +11,7 @@ import asyncio
 import logging
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Callable, Coroutine, Iterable, Iterator
 from concurrent.futures import Future
 from functools import partial
 from itertools import groupby, takewhile
@@ -83,11 +83,7 @@ class Load(ABC, Generic[Object]):
 
     async def _fetch_all(self, tier: Tier, objects: list[Object]) -> None:
         in_turn = iter(objects)
-        fetches = [self._fetch_each(tier, in_turn) for _ in range(min(tier.limits.parallel_calls, len(objects)))]
-        # Not a task group: if Ctrl-C interrupts one of its tasks, the group raises it a second time.
-        for result in await asyncio.gather(*fetches, return_exceptions=True):
-            if isinstance(result, Exception):
-                raise result
+        await run_side_by_side(self._fetch_each(tier, in_turn) for _ in objects[: tier.limits.parallel_calls])
 
     def _read_ended(self, task: asyncio.Task[None]) -> None:
         if not task.cancelled() and isinstance(task.exception(), Exception):
@@ -198,6 +194,13 @@ class ChunkLoad(Load[range]):
 
     def _count_hit(self, tier: Tier, tokens: int) -> None:
         tier.stats.hit_tokens += tokens
+
+
+async def run_side_by_side(works: Iterable[Coroutine[None, None, None]]) -> None:
+    """If Ctrl-C interrupts one of them, a task group or a plain `gather` would raise it a second time."""
+    for result in await asyncio.gather(*works, return_exceptions=True):
+        if isinstance(result, Exception):
+            raise result
 
 
 async def fetch_object(tier: Tier, key: ObjectKey, copier: ChunkCopier) -> ChunkBuffer | None:

@@ -5,11 +5,11 @@ goes back from the end of that KV in growing batches, and stops at the first sna
 batch. The other positions are looked up only if an object then turns out to be missing or corrupt.
 """
 
-import asyncio
 from collections.abc import Awaitable, Callable
 from itertools import chain, compress
 
 from asyncllm.connectors.tiers.tier import Tier
+from asyncllm.engine.offload.load import run_side_by_side
 from asyncllm.engine.offload.snapshot_objects import SnapshotObjects
 from asyncllm.engine.offload.snapshot_race import SnapshotRace
 from asyncllm.engine.offload.window_load import WindowLoad
@@ -60,13 +60,13 @@ class SnapshotLoad(WindowLoad):
             return [PartOffer(source, piece, span) for span in spans for piece in objects.pieces] + kv
 
         searches = [_Search(self._candidates(run, objects), held) for run in runs(offer.span for offer in kv)]
-        await asyncio.gather(*(search.find_latest() for search in searches))
+        await run_side_by_side(search.find_latest() for search in searches)
         self._answer(source, offers())
         if any(search.found for search in searches):
             self.race.expect_answer(source)  # or a failed object would end the race before the search could go on
             await self._read(source, tier)
             if any(offer.source == source for offer in self._failed):
-                await asyncio.gather(*(search.find_all() for search in searches))
+                await run_side_by_side(search.find_all() for search in searches)
             self._answer(source, offers())
 
     def _candidates(self, run: range, objects: SnapshotObjects) -> list[int]:

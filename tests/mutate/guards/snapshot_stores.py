@@ -15,6 +15,8 @@ GUARDS = [
           STORES + "test_a_hit_asks_for_few_snapshots_fetches_one_and_writes_nothing"),
     Guard("piece-search-goes-on", LOAD, "if any(offer.source == source for offer in self._failed):", "if False:",
           FALLS_BACK + "[a missing first piece]"),
+    Guard("piece-search-interrupted-once", OFFLOAD + "load.py", ", return_exceptions=True", "",
+          "tests/engine/test_interrupts.py::test_ctrl_c_in_the_search_for_a_snapshot_is_raised_only_once"),
     Guard("piece-race-waits", LOAD, "self.race.expect_answer(source)", "pass", FALLS_BACK + "[a damaged piece]"),
     Guard("piece-all-rewritten", LOAD, "if has_failed and isinstance(offer.part, Piece):", "if False:",
           FALLS_BACK + "[more damaged pieces than are fetched at once]"),
