@@ -127,7 +127,8 @@ def build_engine(args: AsyncEngineArgs, tuning: Tuning) -> Engine:
     blocks, layout = BlockPool(worker.kv.num_blocks), worker.kv.layout
     cache = _build_cache(args, blocks, layout, eos_token_ids)
     kv_tokens = cache.longest_sequence(limits.context)
-    _log_states(layout, min(kv_tokens, limits.context))
+    if layout.state_blocks:
+        _log_states(args, layout, blocks.num_blocks, min(kv_tokens, limits.context))
     _log_windows(layout, min(kv_tokens, limits.context))
     cost_model = StepCostModel(worker.cost, worker.profile)
     recorder = MetricsRecorder(limits.context, [display_name(url) for url in args.kv_stores])
@@ -214,12 +215,20 @@ def _build_cache(args: AsyncEngineArgs, blocks: BlockPool, layout: PoolLayout, e
     return HybridManager(blocks, retentions, layout.state_blocks, SnapshotPolicy(grid, layout.state_blocks, end_tokens))
 
 
-def _log_states(layout: PoolLayout, longest: int) -> None:
-    if blocks := layout.state_blocks:
-        logger.info(
-            "Each running sequence and each snapshot takes %s of the pool for its recurrent state, as much as %d "
-            "tokens, so a sequence may have %d tokens",
-            *(format_size(blocks * layout.block_bytes), blocks * layout.block_size, longest),
+def _log_states(args: AsyncEngineArgs, layout: PoolLayout, pool_blocks: int, longest: int) -> None:
+    blocks = layout.state_blocks
+    logger.info(
+        "Each running sequence and each snapshot takes %s of the pool for its recurrent state, as much as %d tokens. "
+        "So the pool holds at most %d at once, and a sequence may have %d tokens",
+        *(format_size(blocks * layout.block_bytes), blocks * layout.block_size, pool_blocks // (blocks + 1), longest),
+    )
+    longest_hit = max(pool_blocks - 2 * blocks, 0) * layout.block_size
+    if (args.enable_prefix_caching or args.kv_stores) and longest_hit < longest // 2:
+        logger.warning(
+            "%s get a cache hit, since the pool has no room for a snapshot beside its own state and KV: "
+            "raise --kv-cache-memory-bytes to %d or more",
+            f"No prompt of more than {longest_hit} tokens can" if longest_hit else "No prompt can",
+            (2 * blocks + -(-longest // layout.block_size)) * layout.block_bytes,
         )
 
 

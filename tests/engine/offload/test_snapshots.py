@@ -437,13 +437,25 @@ async def test_the_limit_on_a_prompt_and_the_log_say_what_fits_beside_a_state(en
         llm = engine(num_gpu_blocks_override=27)
     async with llm:
         assert "for 432 tokens" in caplog.text
-        assert (
-            "17 KiB of the pool for its recurrent state, as much as 272 tokens, so a sequence may have 160"
-            in caplog.text
-        )
+        assert "17 KiB of the pool for its recurrent state, as much as 272 tokens" in caplog.text
+        assert "at most 1 at once, and a sequence may have 160" in caplog.text
+        assert "No prompt can get a cache hit" in caplog.text
         result = await checked_run(llm, DOCUMENT[:158])
         assert (result.num_cached_tokens, len(result.outputs[0].token_ids)) == (0, 3)
         with pytest.raises(
             VLLMValidationError, match="161 tokens, but the whole KV cache holds 160 beside one recurrent"
         ):
             await run(llm, DOCUMENT[:161])
+
+
+@pytest.mark.parametrize(("blocks", "is_warned"), [(37, True), (44, False)])
+async def test_a_pool_that_lets_only_short_prompts_hit_is_warned_of_with_the_size_that_would_do(
+    engine, caplog, blocks, is_warned
+):
+    async with engine(num_gpu_blocks_override=blocks, max_model_len=160) as llm:
+        assert ("more than 48 tokens can get a cache hit" in caplog.text) == is_warned
+        assert (f"--kv-cache-memory-bytes to {44 * 1024} or more" in caplog.text) == is_warned
+        for length, can_hit in [(48, True), (49, not is_warned), (157, not is_warned)]:
+            await run(llm, prompt := random_prompt(length, seed=length), replace(GREEDY, max_tokens=1))
+            await until_idle(llm)
+            assert bool((await run(llm, prompt, replace(GREEDY, max_tokens=1))).num_cached_tokens) == can_hit
