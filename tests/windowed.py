@@ -1,6 +1,7 @@
 """Tiny models with several cache groups, and a pool that turns every block that nobody has into NaNs."""
 
 import json
+import weakref
 
 from tests.promises.stored import write_windowed
 from tests.tiny_models import write_tiny_llama
@@ -39,16 +40,18 @@ def write_model(folder, name, **overrides):
 
 def poison(llm):
     """From now on a block is NaN when it is given out, and while it is free. This needs the CPU back end."""
-    pool, data = llm._core.scheduler.blocks, llm._core._executor.runner.kv.caches[0].data
+    pool = llm._core.scheduler.blocks
     take_one, cache_or_free = pool._take_one, pool._cache_or_free
+    # Or closed engines would keep their pools mapped until they are collected, and a later test's fork could fail.
+    weak_data = weakref.ref(llm._core._executor.runner.kv.caches[0].data)
 
     def take_poisoned():
-        data[block := take_one()] = float("nan")
+        weak_data()[block := take_one()] = float("nan")
         return block
 
     def poison_if_free(block):
         cache_or_free(block)
-        if block not in pool._cached:
+        if block not in pool._cached and (data := weak_data()) is not None:
             data[block] = float("nan")
 
     pool._take_one, pool._cache_or_free = take_poisoned, poison_if_free
