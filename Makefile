@@ -3,9 +3,13 @@ BIN := .venv/bin
 TORCH ?= torch==2.13.0
 TRITON ?= triton==3.7.*  # what that torch comes with on a GPU
 NATIVE := CMakeLists.txt $(shell find ops/cpu -name '*.cpp' -o -name '*.h' -o -name '*.cmake')
-BUILD := --config-settings=build-dir=build/native  # kept, so that only what changed is compiled again
 # A GPU machine may have no network: without a .venv, use the Python that is there.
 GPU_PYTHON ?= $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
+
+# Every run of pip builds the kernels from nothing, and so do some lanes. With this, only what changed is compiled.
+export CMAKE_CXX_COMPILER_LAUNCHER := $(CURDIR)/$(BIN)/python;-I;-S;$(CURDIR)/scripts/compile_once.py
+# Tests start Python hundreds of times, and most of their tools are installed uncompiled.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: install demo lmcache programs llama lint sanitize emulate mutate soak overload fuzz bench bench-offload bench-lora
 .PHONY: test test-clients test-replicas test-packaging test-quantized test-architectures test-cuda test-gpu
@@ -98,9 +102,9 @@ lint: .venv/test-installed
 .venv/installed: pyproject.toml $(NATIVE)
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet '$(TORCH)'
-	$(BIN)/pip install --quiet $(BUILD) --editable "$$(test -e /dev/nvidiactl && echo '.[cuda]' || echo .)"
+	$(BIN)/pip install --quiet --editable "$$(test -e /dev/nvidiactl && echo '.[cuda]' || echo .)"
 	touch $@
 
 .venv/test-installed: .venv/installed
-	$(BIN)/pip install --quiet $(BUILD) --editable '.[test]' '$(strip $(TRITON))'
+	$(BIN)/pip install --quiet --editable '.[test]' '$(strip $(TRITON))'
 	touch $@

@@ -1,5 +1,6 @@
 """Each way to install, outside the checkout, and with no package at hand but the declared dependencies."""
 
+import os
 import subprocess
 import sys
 import zipfile
@@ -127,8 +128,9 @@ def test_the_wheel(wheel, install_and_run):
 
 
 def test_a_git_url(repository, install_and_run):
-    """Unoptimized, for time: the wheel has had the real build."""
-    output, is_native = install_and_run(f"git+{repository.as_uri()}", SKBUILD_CMAKE_BUILD_TYPE="None")
+    """Unless a launcher has kept the wheel's objects, it is unoptimized, for time."""
+    build_type = "Release" if "CMAKE_CXX_COMPILER_LAUNCHER" in os.environ else "None"
+    output, is_native = install_and_run(f"git+{repository.as_uri()}", SKBUILD_CMAKE_BUILD_TYPE=build_type)
     assert is_native
     assert "Same bits (token ids and logprobs): yes" in output
 
