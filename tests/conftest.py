@@ -14,6 +14,10 @@ import pytest
 # A thread or task that was told to stop may take a moment to be gone.
 GRACE_SECONDS = 2.0
 
+# Idle threads of torch and NumPy would spin, on cores that other tests need. Both read these as they are imported.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
 
 def pytest_addoption(parser):
     parser.addoption("--every-entry", action="store_true", help="interrupt at every entry to a function, not at one")
@@ -22,6 +26,18 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     for name in ("HF_HUB_DISABLE_TELEMETRY", "DO_NOT_TRACK"):
         os.environ.setdefault(name, "1")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Imports make a million objects that are never freed, and every full collection would scan them again."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.collect()
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.fixture
