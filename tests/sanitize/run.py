@@ -43,6 +43,10 @@ class Lane(NamedTuple):
 # then crash. This turns them into unaligned moves. Our misaligned accesses are still caught, as the lane proves.
 UNALIGNED_MOVES = " -Wa,-muse-unaligned-vector-move" * (platform.machine() == "x86_64")
 
+# Each copy that inlining or unrolling makes of an access gets checks of its own. Compiling those takes far longer than
+# running without them, so this also empties the attribute that forces inlining.
+UNOPTIMIZED = "-O0 -g1 -Dalways_inline="
+
 WRONG_RESULT = Fault(scenarios.wrong_result, DIFFERS, "a result differs")
 LANES = {
     "address": Lane(
@@ -76,7 +80,7 @@ def expect(done, exit_code=0, report=""):
 def build(name):
     """Returns the command that replays a dump."""
     folder = BUILDS / name
-    expect(run("cmake", "-S", HERE, "-B", folder, f"-DCMAKE_CXX_FLAGS=-O1 -g1 {LANES[name].flags}"))
+    expect(run("cmake", "-S", HERE, "-B", folder, f"-DCMAKE_CXX_FLAGS={UNOPTIMIZED} {LANES[name].flags}"))
     expect(run("cmake", "--build", folder, "--parallel"))
     # The sanitizers can't always map their shadow memory in a randomised address space. Some containers forbid this.
     fixed = ["setarch", platform.machine(), "-R"]
