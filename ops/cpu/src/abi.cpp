@@ -47,6 +47,14 @@ bool has_avx512() { return has_avx2() && __builtin_cpu_supports("avx512f") && __
 bool has_vnni() { return has_avx512() && __builtin_cpu_supports("avx512vnni"); }
 #endif
 
+// Zen 3 reads faster from two runs, but Zen 5 a fifth faster from one. AVX-512 tells the newer cores from the older.
+int64_t weight_streams() {
+#ifdef ASYNCLLM_HAS_AVX512
+    if (__builtin_cpu_is("amd") && __builtin_cpu_supports("avx512f")) return 1;
+#endif
+    return 2;
+}
+
 #ifdef ASYNCLLM_HAS_NEON
 bool has_dot_products() {
 #ifdef __linux__
@@ -110,9 +118,10 @@ void asyncllm_run(int64_t isa, ThreadPool* pool, const Op* ops, int64_t count, i
                   int64_t logit_rows, double* seconds) {
     using Clock = std::chrono::steady_clock;
     const Isa& chosen = *supported_isa(isa);
+    const int64_t streams = weight_streams();
     for (const Op* op = ops; op != ops + count; ++op) {
         const int64_t own_rows = op->header.row_count == RowCount::logit ? logit_rows : rows;
-        const Step step{pool, own_rows * op->header.row_factor, sequences, chosen.linear_packed};
+        const Step step{pool, own_rows * op->header.row_factor, sequences, chosen.linear_packed, streams};
         const auto began = seconds ? Clock::now() : Clock::time_point();
         if (step.rows > 0) chosen.kernels->run(*op, step);
         if (seconds) seconds[op - ops] += std::chrono::duration<double>(Clock::now() - began).count();

@@ -377,6 +377,7 @@ struct Step {
     ThreadPool* pool;  // null to run on the calling thread alone
     int64_t rows, sequences;
     LinearKernel* linear_packed;
+    int64_t weight_streams;  // 1 or 2: from how many runs of quantized weights at once a core reads fastest
 };
 
 // The entry points of kernels.cpp, which is compiled once for each instruction set.

@@ -102,7 +102,8 @@ class PackedProduct {
     using Inputs = InputBlock<Dots, GroupInputs>;
     static constexpr int kBits = TheCodes::kBits, kCentre = TheCodes::kCentre;
     static constexpr int kGroupsPerPack = kPackInputs / GroupInputs, kOperandsPerPack = kPackQuads * Dots::kOperands;
-    static constexpr int64_t kMostTileRows = 264, kStreams = 2, kLinesAhead = 48, kStreamedTileBytes = 160 << 10;
+    static constexpr int64_t kMostTileRows = 264, kMostStreams = 2, kLinesInFlight = 96;
+    static constexpr int64_t kStreamedTileBytes = 160 << 10;
     static_assert(sizeof(Inputs) <= (Dots::kOperands == 4 ? 1216 : 704), "see `quantized_input_bytes` in packed.py");
 
 public:
@@ -119,7 +120,7 @@ public:
             const int64_t tiles = std::min(panels, round_up(ceil_div(bytes, kStreamedTileBytes), thread_count(step_)));
             return for_tiles(step_, tiles, [&](int64_t tile, int64_t) {
                 const Range own = even_part(panels, tiles, tile);
-                const int64_t run = ceil_div(own.size(), kStreams);
+                const int64_t run = ceil_div(own.size(), step_.weight_streams);
                 with_constant<kFewRows>(rows, [&](auto count) {
                     for (int64_t first = own.first; first < own.first + run; ++first)
                         stream_panels<decltype(count)::value>(first, run, own);
@@ -137,17 +138,18 @@ private:
         return Dots::operand(TheCodes::quad(pack, index / Dots::kOperands), index % Dots::kOperands);
     }
 
-    // Each weight is read once, so memory bandwidth is the limit. A core reads fastest from a few long runs at once, so
+    // Each weight is read once, so memory bandwidth is the limit. Most cores read fastest from two long runs at once, so
     // a tile is cut into runs of `run` panels, and this takes one panel of each in turns.
     template <int Rows>
     NEVER_INLINE void stream_panels(int64_t first, int64_t run, Range tile) const {
-        alignas(64) Totals totals[kStreams][Rows] = {};
-        BlockFactors factors[kStreams];
+        alignas(64) Totals totals[kMostStreams][Rows] = {};
+        BlockFactors factors[kMostStreams];
         const int64_t count = ceil_div(tile.end - first, run), apart = run * weights_.panel_lines;
         const int64_t factor_lines = encoding_.factor_words, skipped = (tile.size() - run) * weights_.panel_lines;
         // How many bytes past a line of the first run to fetch. At the run's end, that goes on to the next tile.
+        const int64_t lines_ahead = step_.weight_streams == 1 ? kLinesInFlight : kLinesInFlight / 2;
         const auto ahead_of = [=, end = weights_.block(tile.first + run, 0)](const Line* line) {
-            return (kLinesAhead + (end - line > kLinesAhead ? 0 : skipped)) * kLineBytes;
+            return (lines_ahead + (end - line > lines_ahead ? 0 : skipped)) * kLineBytes;
         };
         for (int64_t index = 0; index < weights_.blocks; ++index) {
             const Inputs* x = x_ + index * Rows;
