@@ -27,10 +27,10 @@ from asyncllm.connectors.tiers.tier import Tier
 from asyncllm.engine.adapter_loader import AdapterLoader
 from asyncllm.engine.core import EngineCore
 from asyncllm.engine.generation_defaults import GenerationDefaults, choose_defaults
+from asyncllm.engine.headroom import STATES, Headroom
 from asyncllm.engine.loop import EngineLoop
 from asyncllm.engine.metrics.collector import CacheInfo, MetricsCollector
 from asyncllm.engine.metrics.recorder import MetricsRecorder
-from asyncllm.engine.offload.headroom import Headroom
 from asyncllm.engine.offload.kv_offload import KVOffload, OffloadSettings
 from asyncllm.engine.offload.race import RaceRules, grace_seconds
 from asyncllm.engine.request_tracker import GuideTable, RequestTracker
@@ -145,7 +145,8 @@ def build_engine(args: AsyncEngineArgs, tuning: Tuning) -> Engine:
     )
     adapter_loader = AdapterLoader(adapters, executor, loop) if adapters else None
     tracker = RequestTracker(scheduler, recorder, guide_table, adapter_loader, args.max_loras if adapters else 0)
-    core = EngineCore(loop, scheduler, tracker, executor, cost_model, recorder, executor.runner.profiler)
+    headroom = _build_headroom(args, tuning, worker, cache)
+    core = EngineCore(loop, scheduler, tracker, executor, cost_model, headroom, recorder, executor.runner.profiler)
 
     whole_blocks = blocks.num_blocks // len(layout.groups)
     cache_info = CacheInfo(args.block_size, whole_blocks, args.enable_prefix_caching, args.gpu_memory_utilization)
@@ -162,7 +163,7 @@ def build_engine(args: AsyncEngineArgs, tuning: Tuning) -> Engine:
     guides = Guides(tokenizer, config.vocab_size, eos_token_ids, loop.wake_from_thread, tuning.sandbox)
     by_priority = args.scheduling_policy == "priority"
     requests = RequestFactory(tokenizer, limits.block_size, eos_token_ids, suppressed, args.seed, by_priority)
-    shutdown = Shutdown(loop, offload, [part.close for part in (guides, adapters, executor) if part])
+    shutdown = Shutdown(loop, offload, [part.close for part in (guides, adapters, headroom, executor) if part])
     return Engine(config, defaults, ops.exact, checker, guides, requests, core, adapters, offload, metrics, shutdown)
 
 
@@ -323,6 +324,14 @@ def _build_adapter_registry(args: AsyncEngineArgs, targets: Targets) -> AdapterR
     return registry
 
 
+def _build_headroom(args: AsyncEngineArgs, tuning: Tuning, worker: _Worker, cache: CacheManager) -> Headroom:
+    loads = args.kv_stores and args.kv_role != "kv_producer"
+    blocks = (cache.most_blocks(worker.limits.context) if loads else 0) + STATES * worker.kv.layout.state_blocks
+    headroom = Headroom(worker.kv, cache.pool, blocks, tuning.headroom_idle_seconds)
+    headroom.fill()
+    return headroom
+
+
 def _build_offload(
     args: AsyncEngineArgs,
     tuning: Tuning,
@@ -338,13 +347,7 @@ def _build_offload(
     reads, writes = args.kv_role != "kv_producer", args.kv_role != "kv_consumer"
     settings = OffloadSettings(rules, reads, writes, tuning.hedge_share, tuning.idle_buffer_seconds)
     copier = ChunkCopier(object_format, worker.kv, tuning.tier.parallel_calls)
-    # A hybrid model loads a snapshot beside the sequence's own state.
-    largest_load = cache.most_blocks(worker.limits.context) + worker.kv.layout.state_blocks if reads else 0
-    blocks = cache.pool
-    headroom = Headroom(worker.kv, blocks, largest_load, tuning.headroom_idle_seconds)
-    offload = KVOffload(
-        settings, object_format, tiers, copier, blocks, headroom, loop, lambda: cost_model.token_seconds
-    )
+    offload = KVOffload(settings, object_format, tiers, copier, cache.pool, loop, lambda: cost_model.token_seconds)
     offload.start()
     return offload
 

@@ -8,6 +8,7 @@ from collections import deque
 from concurrent.futures import Future
 from typing import NamedTuple
 
+from asyncllm.engine.headroom import Headroom
 from asyncllm.engine.loop import EngineLoop
 from asyncllm.engine.metrics.recorder import MetricsRecorder
 from asyncllm.engine.request_tracker import RequestTracker
@@ -36,11 +37,13 @@ class EngineCore:
         tracker: RequestTracker,
         executor: Executor,
         cost_model: StepCostModel,
+        headroom: Headroom,
         metrics: MetricsRecorder,
         profiler: Profiler | None,
     ) -> None:
         self.loop, self.scheduler, self.tracker = loop, scheduler, tracker
         self._executor, self._cost_model, self._metrics, self._profiler = executor, cost_model, metrics, profiler
+        self._headroom = headroom
         self._steps: deque[_InFlight] = deque()
         self._last_ended_at = 0.0
         self._resets: list[asyncio.Future[bool]] = []
@@ -78,12 +81,18 @@ class EngineCore:
             self._submit(step)
         if self._profiler:
             self._profiler.record_turn(began, completed, has_work=bool(self._steps))
-        return bool(self._steps) or self.tracker.has_requests
+        if is_idle := self._is_idle():
+            self._headroom.fill_later(self._is_idle)
+        return not is_idle
 
     def fail_all(self) -> None:
         """For an engine that has stopped."""
         self.tracker.fail_all(self.loop.dead_error)
         self._answer_resets(False)
+        self._headroom.stop()
+
+    def _is_idle(self) -> bool:
+        return not (self._steps or self.tracker.has_requests)
 
     def _submit(self, step: Step) -> None:
         now, future = time.monotonic(), self._executor.submit(step.inputs)

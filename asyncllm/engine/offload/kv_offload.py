@@ -13,7 +13,6 @@ from asyncllm.connectors.tiers.lazy_store import CLOSE_SECONDS
 from asyncllm.connectors.tiers.tier import FLUSH_SECONDS, Tier
 from asyncllm.engine.loop import EngineLoop
 from asyncllm.engine.offload.block_copier import BlockCopier
-from asyncllm.engine.offload.headroom import Headroom
 from asyncllm.engine.offload.load import ChunkLoad, Load, LoadContext
 from asyncllm.engine.offload.race import BaseRace, Race, RaceRules
 from asyncllm.engine.offload.save import Save, SaveContext
@@ -45,7 +44,6 @@ class KVOffload:
         urls: Mapping[Tier, str],
         copier: ChunkCopier,
         pool: BlockPool,
-        headroom: Headroom,
         loop: EngineLoop,
         token_seconds: Callable[[], float],
     ) -> None:
@@ -53,7 +51,6 @@ class KVOffload:
         self.format, self.copier, self.tiers = object_format, copier, list(urls)
         self.grid, self.writes = SpanGrid(settings.rules.chunk_size, settings.rules.block_size), settings.writes
         self._settings, self._urls, self._loop, self._token_seconds = settings, urls, loop, token_seconds
-        self._headroom = headroom
         self.layout = layout = copier.layout
         self._is_hybrid = bool(layout.state_blocks)
         self._tasks: set[asyncio.Task[None]] = set()
@@ -129,8 +126,6 @@ class KVOffload:
             load.race.cancel()
         if save := self._saves.pop(sequence, None):
             save.end()
-        if not self._saves:
-            self._headroom.fill_later(lambda: not self._saves)
 
     def _start_save(self, sequence: Sequence, local_hit: int) -> Save:
         keys = self.format.keys(sequence.tokens, sequence.cache_salt, sequence.adapter_digest)
@@ -160,7 +155,7 @@ class KVOffload:
     # Life cycle
 
     def start(self) -> None:
-        """Get ready for a load, greet every store, and log what came of that. It blocks. No store need answer."""
+        """Greet every store, and log what came of that. It blocks. No store need answer."""
 
         async def greet() -> None:
             greetings = await asyncio.gather(*(tier.connect(self._sample_keys()) for tier in self.tiers))
@@ -171,7 +166,6 @@ class KVOffload:
                 else:
                     logger.warning("KV store %s can't be used, so requests compute until it can: %s", tier.name, words)
 
-        self._headroom.fill()
         _run_on_own_loop(greet())
 
     def _sample_keys(self) -> list[ObjectKey]:
@@ -206,7 +200,6 @@ class KVOffload:
 
     def _free_memory(self) -> None:
         """A program may keep a closed engine around, which must not keep the chunks of mem:// alive."""
-        self._headroom.close()
         self.copier.close()
         self.clear_own_tiers()
 

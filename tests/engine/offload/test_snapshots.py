@@ -420,9 +420,14 @@ def test_so_is_a_gpu_that_has_no_memory_left(hybrids):
         count_blocks(PoolSettings(None, None, 0.9, 0), gpu, layout, full, lambda: full)
 
 
+async def test_states_have_headroom_without_a_store(engine):
+    async with engine(num_gpu_blocks_override=1000, kv_store=None) as llm:
+        assert llm._core._headroom._resident == 4 * 17
+
+
 async def test_the_pools_usage_and_its_headroom_count_states(engine):
     async with engine(num_gpu_blocks_override=1000) as llm:
-        assert llm._engine.offload._headroom._resident == 2048 // 16 + 2 * 17
+        assert llm._core._headroom._resident == 2048 // 16 + 5 * 17
         with gated(llm._core._executor.runner, "launch") as gate:
             running = asyncio.create_task(run(llm, DOCUMENT[:10]))
             await until(gate.reached.is_set)

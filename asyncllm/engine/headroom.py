@@ -1,8 +1,8 @@
-"""Keeps some unused blocks of the KV pool resident, so that a load does not have to fault them in.
+"""Keeps some unused blocks of the KV pool resident, so that a request does not have to fault them in.
 
-On the CPU, the pool takes memory only as its blocks are first written. Beside a step's arithmetic those page faults
-are small, but they take longer than a store needs to deliver the same bytes. So we pay for them ahead of time: at
-start, and again whenever the engine has been idle for a while.
+On the CPU, the pool takes memory only as its blocks are first written. For computed KV those page faults are small
+beside the arithmetic. But they take longer than a store needs to deliver the same bytes, or a step to write a recurrent
+state. So we pay for them ahead of time: at start, and again whenever the engine has been idle for a while.
 """
 
 import asyncio
@@ -14,12 +14,13 @@ from asyncllm.kvcache.blocks import BlockPool
 from asyncllm.kvcache.paged import PagedKV
 
 MAX_BYTES = 512 * 2**20
+STATES = 4  # a request of a hybrid model usually takes this many or fewer: its own, and its snapshots
 SLICE_BYTES = 8 * 2**20  # how much is faulted in between two checks that the engine is still idle
 
 
 class Headroom:
     def __init__(self, kv: PagedKV, pool: BlockPool, blocks: int, idle_seconds: float) -> None:
-        """It has as many `blocks` as one load can need, up to `MAX_BYTES`."""
+        """It has as many `blocks` as one request can need at once, up to `MAX_BYTES`."""
         block_bytes = kv.layout.block_bytes
         self._kv, self._pool, self._idle_seconds = kv, pool, idle_seconds
         self._blocks = min(blocks, MAX_BYTES // block_bytes)
@@ -40,9 +41,12 @@ class Headroom:
         if self._missing() and (event_loop := running_loop()):
             self._timer = event_loop.call_later(self._idle_seconds, self._thread.submit, self.fill, is_idle)
 
-    def close(self) -> None:
+    def stop(self) -> None:
         self._cancel_timer()
         self._blocks = 0
+
+    def close(self) -> None:
+        """Call it after `stop`, and before the pool is freed. It waits for the slice that is being faulted in."""
         self._thread.shutdown()
 
     def _cancel_timer(self) -> None:

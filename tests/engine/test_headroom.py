@@ -3,7 +3,7 @@
 import ctypes
 import mmap
 
-from asyncllm.engine.offload import headroom
+from asyncllm.engine import headroom
 from tests.engine.helpers import PROMPT, bits, random_prompt, run, until
 
 MIB = 2**20
