@@ -261,6 +261,7 @@ def _build_worker(
     )
     layout, before_loading = spec.kv_layout(limits.block_size, ops.dtype), ops.memory()
     _check_sharing(args, layout)
+    memory.check_pool_size(args.num_gpu_blocks_override, args.kv_cache_memory_bytes, layout)
     for shape in layout.shapes:
         ops.prepare(shape, config.heads, beyond_llama=args.enable_lora or not config.is_plain_llama)
     source = startup.open_weights(args.load_format, stored, args.seed or 0, ops.device)

@@ -49,6 +49,16 @@ def check_weights_fit(ops: Ops, needed: int) -> None:
         )
 
 
+def check_pool_size(blocks: int | None, nbytes: int | None, layout: PoolLayout) -> None:
+    """For a size that the user has given, so that one that is too small is refused before the weights are read."""
+    block_bytes = layout.padded_token_bytes * layout.block_size
+    if asked := (blocks or 0) * block_bytes or nbytes:
+        if layout.state_blocks:
+            check_state_fits(layout, asked // block_bytes)
+        elif asked < block_bytes:
+            raise StartupError(f"kv_cache_memory_bytes is {asked}, and one block needs {block_bytes}")
+
+
 def count_blocks(
     settings: PoolSettings, ops: Ops, layout: PoolLayout, before_loading: Memory, peak: Callable[[], Memory]
 ) -> int:
@@ -58,8 +68,6 @@ def count_blocks(
     """
     block_bytes = layout.padded_token_bytes * layout.block_size
     if asked := (settings.blocks or 0) * block_bytes or settings.nbytes:
-        if asked < block_bytes and not layout.state_blocks:  # `check_state_fits` names the larger need
-            raise StartupError(f"kv_cache_memory_bytes is {asked}, and one block needs {block_bytes}")
         if asked > (left := ops.memory().available):
             raise StartupError(
                 f"too little device memory for a KV pool of {asked / GIB:.1f} GiB, as there are only "
