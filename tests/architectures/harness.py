@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from safetensors.torch import load_file
 
-from asyncllm import AsyncLLM
+from asyncllm import AsyncLLM, SamplingParams
 from asyncllm.models.config import ModelConfig
 from asyncllm.models.spec import ModelSpec
 from tests.engine.helpers import metric
@@ -108,6 +108,15 @@ async def assert_the_same_bits(written, store, **others):
     async def answers(llm, prompts):
         return await asyncio.gather(*(finish(llm, prompt, max_tokens=40, logprobs=3) for prompt in prompts))
 
+    async def answers_with_a_preemption(llm):
+        """Whether a pool with states runs out depends on timing, as each answer that ends frees a whole state."""
+        params = SamplingParams(temperature=0, ignore_eos=True, max_tokens=40, logprobs=3)
+        first = await llm.submit({"prompt_token_ids": prompts[0]}, params, "first")
+        rest = asyncio.create_task(answers(llm, prompts[1:]))
+        await anext(first)
+        await llm.reset_prefix_cache(reset_running_requests=True)
+        return [[output async for output in first][-1], *await rest]
+
     async with engine(max_num_seqs=1, speculation=False, enable_prefix_caching=False) as llm:
         assert llm.exact
         alone = await answers(llm, prompts)
@@ -122,8 +131,8 @@ async def assert_the_same_bits(written, store, **others):
         loaded_at_least = length - 32  # the prompt's last snapshot is within two blocks of its end
     stored = {"kv_store": store.as_uri(), "kv_chunk_size": 32}
     async with engine(max_num_batched_tokens=23, num_gpu_blocks_override=blocks, **stored) as llm:
-        if state:  # drafts would end some answers, and free their states, before the pool has run out
-            assert [scored_tokens(output) for output in await answers(llm, prompts)] == expected
+        if state:
+            assert [scored_tokens(output) for output in await answers_with_a_preemption(llm)] == expected
         foretell(llm, alone)
         assert [scored_tokens(output) for output in await answers(llm, prompts)] == expected
         drafted, accepted = drafts(llm)

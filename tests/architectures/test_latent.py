@@ -37,8 +37,8 @@ async def test_a_store_holds_only_the_latent_and_the_rotary_key(written, tmp_pat
 
 async def test_the_store_check_counts_those_bytes(written):
     model = written("deepseek_v3")
-    token_bytes, _ = await _time_prefill(AsyncEngineArgs(str(model.folder), **engine_args(model, dtype="bfloat16")))
-    assert token_bytes == 2 * (32 + 12) * 2
+    speed = await _time_prefill(AsyncEngineArgs(str(model.folder), **engine_args(model, dtype="bfloat16")))
+    assert speed.token_bytes == 2 * (32 + 12) * 2
 
 
 @pytest.mark.parametrize("server", [real_tcp_server, real_zmq_server])
