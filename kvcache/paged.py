@@ -58,9 +58,12 @@ class PagedKV:
         self.caches = ops.new_shared_kv(layouts, num_blocks) if is_shared else [ops.new_kv(layouts[0], num_blocks)]
 
     def by_layer(self) -> dict[int, LayerKV | LayerState]:
-        places, offsets = self.layout.places.items(), self.layout.state_offsets.items()
-        with_kv = {layer: LayerKV(group, self.caches[group], at) for layer, (group, at) in places}
-        return {**with_kv, **{layer: LayerState(self._states, offset) for layer, offset in offsets}}
+        states = {layer: LayerState(self._states, offset) for layer, offset in self.layout.state_offsets.items()}
+        return {**self._kv_by_layer(self.layout.target_groups, 0), **states}
+
+    def by_draft_layer(self) -> dict[int, LayerKV | LayerState]:
+        """The draft model runs batches of its own, so it counts both its layers and its groups from 0."""
+        return self._kv_by_layer(self.layout.draft_groups, self.layout.first_draft_layer)
 
     def close(self) -> None:
         """Let go of the pool's memory, though others may still refer to this object."""
@@ -98,6 +101,13 @@ class PagedKV:
         """The reverse of `gather`. A negative block is skipped: the prefix cache or a step supplies that one."""
         self._copy(blocks, buffer, part or self.layout.whole, to_buffer=False)
 
+    def _kv_by_layer(self, groups: range, first_layer: int) -> dict[int, LayerKV | LayerState]:
+        return {
+            layer - first_layer: LayerKV(group - groups.start, self.caches[group], place)
+            for layer, (group, place) in self.layout.places.items()
+            if group in groups
+        }
+
     @property
     def _states(self) -> StatePool:
         return self._ops.as_states(self.caches[0], self.layout.page_floats)
@@ -120,7 +130,7 @@ class PagedKV:
                 if max(own := blocks[place * count : (place + 1) * count]) < 0:
                     continue
                 layers, _, layout = self.layout.groups[group]
-                size = layout.kv_heads * layout.head_size * element_bytes
+                size = layout.width * element_bytes
                 staged = np.split(_planes(stage, len(layers) * size), len(layers), axis=1)
                 stored = [payload[:, start_of[layer] : start_of[layer] + size] for layer in layers]
                 if to_buffer:

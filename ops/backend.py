@@ -132,7 +132,7 @@ class Ops(Kernels):
         This is for kernels that see `[2, layers, slots, width]`. A block's layers lie side by side here, so in one
         layer's slots, the pool's blocks are `spacing` blocks apart.
         """
-        runs = [layout.block_size * layout.kv_heads * layout.head_size for layout in layouts]  # a layer's keys
+        runs = [layout.block_size * layout.width for layout in layouts]  # a layer's keys
         size = max(2 * layout.layers * run for layout, run in zip(layouts, runs, strict=True))
         size += -size % math.lcm(*runs)
         data, caches = self.allocate(layouts[0].dtype, blocks * size), []

@@ -106,12 +106,32 @@ class KVLayout(NamedTuple):
     dtype: torch.dtype
 
     @property
+    def is_scaled(self) -> bool:
+        """Whether it holds 8-bit codes, with a scale for each token and head."""
+        return self.dtype.itemsize == 1
+
+    @property
+    def width(self) -> int:
+        return kv_width(self.kv_heads, self.head_size, self.dtype)
+
+    @property
     def token_bytes(self) -> int:
-        return 2 * self.layers * self.kv_heads * self.head_size * self.dtype.itemsize
+        return 2 * self.layers * self.width * self.dtype.itemsize
 
     def chunk_shape(self, tokens: int) -> tuple[int, int, int, int]:
         """LMCache's layout: keys then values, by layer, by token."""
-        return (2, self.layers, tokens, self.kv_heads * self.head_size)
+        return (2, self.layers, tokens, self.width)
+
+
+def kv_width(kv_heads: int, head_size: int, dtype: torch.dtype) -> int:
+    """The elements that one token's keys take in one layer, as do its values.
+
+    With 8 bits, that is every head's codes, then a float32 scale for each head, then zeros up to a multiple of 16
+    bytes, which is what a GPU loads at once.
+    """
+    if dtype.itemsize > 1:
+        return kv_heads * head_size
+    return -(-kv_heads * (head_size + torch.float32.itemsize) // 16) * 16
 
 
 class KVCache(NamedTuple):

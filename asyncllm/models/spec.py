@@ -65,8 +65,9 @@ class ModelSpec:
             chosen_share=experts.top_k / experts.count if experts else 1,
         )
 
-    def kv_layout(self, block_size: int, dtype: torch.dtype) -> PoolLayout:
-        return PoolLayout([layer.mixer.cache for layer in self.layers], block_size, dtype)
+    def kv_layout(self, block_size: int, dtype: torch.dtype, draft: "ModelSpec | None" = None) -> PoolLayout:
+        draft_caches = [layer.mixer.cache for layer in draft.layers] if draft else ()
+        return PoolLayout([layer.mixer.cache for layer in self.layers], block_size, dtype, draft_caches)
 
 
 def _mixer(config: ModelConfig, layer: int) -> MixerSpec:

@@ -12,7 +12,7 @@ from asyncllm.kvcache.groups.parts import Part, Piece
 from asyncllm.kvcache.groups.retention import Retention
 from asyncllm.kvcache.spans import SpanGrid
 from asyncllm.ops.errors import UnsupportedError
-from asyncllm.ops.operands import KVLayout
+from asyncllm.ops.operands import KVLayout, kv_width
 
 # A block's size is chosen to take the least memory for a sequence of this length...
 USUAL_TOKENS = 8192
@@ -27,28 +27,49 @@ class CacheGroup(NamedTuple):
     layout: KVLayout
 
 
+class _Kind(NamedTuple):
+    """Only layers of one kind may share a group."""
+
+    is_draft: bool
+    cache: LayerCache
+    width: int
+
+
 class PoolLayout:
     """Layers of one shape and window fill as many groups as they need. Those that keep every token come first.
 
     Gemma 3 with 34 layers has a group of its 5 full layers, and 6 groups of up to 5 of its 29 window layers.
+
+    A draft model's layers are numbered after those of its target, the model that is served. So are its groups.
     """
 
-    def __init__(self, caches: Sequence[Cache], block_size: int, dtype: torch.dtype) -> None:
+    def __init__(
+        self, caches: Sequence[Cache], block_size: int, dtype: torch.dtype, draft_caches: Sequence[Cache] = ()
+    ) -> None:
         """`caches` has an entry for each of the model's layers."""
         self.block_size, self.dtype = block_size, dtype
-        self._own = {layer: cache for layer, cache in enumerate(caches) if isinstance(cache, LayerCache)}
-        if not self._own:
+        if not any(isinstance(cache, LayerCache) for cache in caches):
             raise UnsupportedError("a model needs at least one attention layer")
-        kinds = defaultdict[LayerCache, list[int]](list)
-        for layer, cache in sorted(self._own.items(), key=lambda entry: entry[1].window):
-            kinds[cache].append(layer)
+        self.first_draft_layer = first = len(caches)
+        renumbered = (SharedCache(first + one.layer) if isinstance(one, SharedCache) else one for one in draft_caches)
+        caches = [*caches, *renumbered]
+        self._own = {
+            layer: _Kind(layer >= first, cache, kv_width(cache.kv_heads, cache.head_size, dtype))
+            for layer, cache in enumerate(caches)
+            if isinstance(cache, LayerCache)
+        }
+        kinds = defaultdict[_Kind, list[int]](list)
+        for layer, kind in sorted(self._own.items(), key=lambda entry: (entry[1].is_draft, entry[1].cache.window)):
+            kinds[kind].append(layer)
         width = _choose_block_width({kind: len(layers) for kind, layers in kinds.items()})
         self.groups: list[CacheGroup] = []
         for kind, layers in kinds.items():
-            for start in range(0, len(layers), most := width // _width(kind)):
+            for start in range(0, len(layers), most := width // kind.width):
                 own = layers[start : start + most]
-                layout = KVLayout(len(own), kind.kv_heads, kind.head_size, block_size, dtype)
-                self.groups.append(CacheGroup(own, kind.window, layout))
+                layout = KVLayout(len(own), kind.cache.kv_heads, kind.cache.head_size, block_size, dtype)
+                self.groups.append(CacheGroup(own, kind.cache.window, layout))
+        self.target_groups = range(sum(group.layers[0] < first for group in self.groups))
+        self.draft_groups = range(len(self.target_groups), len(self.groups))
 
         # By layer: its group, and its index there.
         self.places = {
@@ -117,21 +138,17 @@ class PoolLayout:
     def _part(self, groups: Iterable[int]) -> Part:
         groups = tuple(groups)
         layers = tuple(sorted(layer for group in groups for layer in self.groups[group].layers))
-        widths = tuple(_width(self._own[layer]) for layer in layers)
+        widths = tuple(self._own[layer].width for layer in layers)
         return Part(groups, layers, widths, is_whole=len(groups) == len(self.groups))
 
 
-def _width(cache: LayerCache) -> int:
-    return cache.kv_heads * cache.head_size
-
-
-def _choose_block_width(layer_counts: Mapping[LayerCache, int]) -> int:
+def _choose_block_width(layer_counts: Mapping[_Kind, int]) -> int:
     """The most that the widths of one group's layers may add up to. A group that has less leaves padding."""
 
     def cost(width: int) -> float:
-        groups = {kind: -(-count // (width // _width(kind))) for kind, count in layer_counts.items()}
-        tokens = sum(count * min(kind.window or USUAL_TOKENS, USUAL_TOKENS) for kind, count in groups.items())
+        groups = {kind: -(-count // (width // kind.width)) for kind, count in layer_counts.items()}
+        tokens = sum(count * min(kind.cache.window or USUAL_TOKENS, USUAL_TOKENS) for kind, count in groups.items())
         return width * tokens * (1 + GROUP_COST * sum(groups.values()))
 
-    widths = {_width(kind) * layers for kind, count in layer_counts.items() for layers in range(1, count + 1)}
-    return min(sorted(width for width in widths if width >= max(map(_width, layer_counts))), key=cost)
+    widths = {kind.width * layers for kind, count in layer_counts.items() for layers in range(1, count + 1)}
+    return min(sorted(width for width in widths if width >= max(kind.width for kind in layer_counts)), key=cost)

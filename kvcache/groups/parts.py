@@ -13,7 +13,7 @@ class Part:
 
     groups: tuple[int, ...]
     layers: tuple[int, ...]  # in the model's order
-    widths: tuple[int, ...]  # of each layer: kv_heads * head_size
+    widths: tuple[int, ...]  # each layer's `kv_width`
     is_whole: bool  # it has all of the model's layers, whatever their windows
 
     def chunk_shape(self, tokens: int) -> tuple[int, int, int, int]:
