@@ -37,6 +37,7 @@ from asyncllm.engine.request_tracker import GuideTable, RequestTracker
 from asyncllm.engine.requests.factory import RequestFactory
 from asyncllm.engine.requests.input_checker import InputChecker
 from asyncllm.engine.scheduling.cost_model import StepCostModel
+from asyncllm.engine.scheduling.ngram_proposer import NgramProposer
 from asyncllm.engine.scheduling.scheduler import Scheduler
 from asyncllm.engine.scheduling.speculation import Speculator
 from asyncllm.engine.shutdown import Shutdown
@@ -141,7 +142,7 @@ def build_engine(args: AsyncEngineArgs, tuning: Tuning) -> Engine:
         offload=offload,
         prefill_limiter=cost_model,
         # Without exact kernels, a draft's extra rows would change the answer's bits.
-        drafter=Speculator(cost_model.draft_slowdown) if args.speculation and ops.exact else None,
+        drafter=Speculator(cost_model.draft_slowdown, [NgramProposer()]) if args.speculation and ops.exact else None,
     )
     adapter_loader = AdapterLoader(adapters, executor, loop) if adapters else None
     tracker = RequestTracker(scheduler, recorder, guide_table, adapter_loader, args.max_loras if adapters else 0)

@@ -4,15 +4,55 @@ The longer the match, the likelier the guess. How much likelier differs between 
 rate for each class of match length: 1, 2 to 3, 4 to 7, and so on.
 """
 
-from collections.abc import Iterator
+from operator import attrgetter
+
+from asyncllm.engine.scheduling.sequence import Sequence
+from asyncllm.engine.scheduling.speculation import Guesses
+from asyncllm.engine.scheduling.step import Step
 
 LONGEST_MATCH = 32  # longer ones count as this long
 PRIOR_CHANCES = (0.0, 0.15, 0.35, 0.65, 0.8, 0.9, 0.95)  # a new text's hit rates, by the length's `bit_length`
 PRIOR_WEIGHT = 4  # they count as this many guesses
 DECAY = 0.95  # older guesses count for less, because a text may go from quoting to inventing
+MAX_INDEXED_PER_STEP = 512  # prompt tokens that are indexed in one step, for all sequences together
+MAX_INDEXED_TOKENS = 2**17  # tokens, for all sequences together. Each takes up to about 250 bytes
 
 
 class NgramProposer:
+    """The `Proposer` that quotes. It keeps an index for each sequence."""
+
+    def __init__(self, max_indexed_tokens: int = MAX_INDEXED_TOKENS) -> None:
+        self._most_indexed = max_indexed_tokens
+        self._indexes: dict[Sequence, NgramIndex] = {}
+
+    def guesses(self, step: Step) -> dict[int, Guesses]:
+        guesses, backlog = {}, MAX_INDEXED_PER_STEP
+        for place, sequence in enumerate(step.sequences):
+            if sequence.room_for_drafts():
+                if (index := self._indexes.get(sequence)) is None:
+                    index = self._indexes[sequence] = NgramIndex(sequence.tokens)
+                backlog -= index.catch_up(backlog)
+                guesses[place] = index.guesses()
+        if guesses:
+            self._keep_to_the_cap()
+        return guesses
+
+    def quote(self, sequence: Sequence) -> Guesses:
+        """What it has last offered for a sequence, once more."""
+        index = self._indexes.get(sequence)
+        return index.guesses() if index else iter(())
+
+    def forget(self, sequence: Sequence) -> None:
+        self._indexes.pop(sequence, None)
+
+    def _keep_to_the_cap(self) -> None:
+        """The longest texts lose their oldest tokens, which can cost a guess but changes no answer."""
+        size = attrgetter("size")
+        while sum(map(size, self._indexes.values())) > self._most_indexed:
+            max(self._indexes.values(), key=size).shrink()
+
+
+class NgramIndex:
     """Follows one growing list of tokens, at a constant cost for each."""
 
     def __init__(self, tokens: list[int]) -> None:
@@ -44,8 +84,8 @@ class NgramProposer:
             self._find_match()
         return max(indexed - new, 0)
 
-    def guesses(self) -> Iterator[tuple[float, int]]:
-        """The tokens to come, each with the chance that it and all before it are right. It may never end."""
+    def guesses(self) -> Guesses:
+        """They may never end."""
         chance, matched = 1.0, self._matched
         while matched:
             for position in range(self._source, self._scored):  # on reaching the end, the text repeats

@@ -17,6 +17,7 @@ class Step:
     logit_rows_left: int
     prefill_limit: PrefillLimit | None = None
     rows: int = 0
+    drafted: int = 0  # how many of those are guesses
     is_out_of_time: bool = False  # the prefill limit has given a prompt fewer rows than there was room for
     inputs: list[SequenceInput] = field(default_factory=list)
     sequences: list[Sequence] = field(default_factory=list)  # one for each of `inputs`
@@ -25,6 +26,11 @@ class Step:
     @property
     def has_room(self) -> bool:
         return self.rows_left > 0 and self.logit_rows_left > 0 and not self.is_out_of_time
+
+    @property
+    def only_decodes(self) -> bool:
+        """Whether each sequence has one row, besides its draft."""
+        return self.rows - self.drafted == len(self.inputs)
 
     def add(self, sequence: Sequence, rows: int, reserved: int = 0) -> None:
         """Plan as many of its `rows` as fit. A prompt leaves `reserved` rows for the decoding sequences behind it.
@@ -56,6 +62,7 @@ class Step:
         """The sequence must already have the blocks for it."""
         self.inputs[index] = self.sequences[index].plan_draft(self.inputs[index], draft)
         self._count(len(draft), len(draft))
+        self.drafted += len(draft)
         self.needs_result = True
 
     def add_states(self) -> None:

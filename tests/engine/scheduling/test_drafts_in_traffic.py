@@ -7,6 +7,7 @@ from typing import NamedTuple
 import pytest
 
 from asyncllm import AsyncLLM, LoRARequest, PoolingParams, SamplingParams
+from asyncllm.engine.scheduling.ngram_proposer import NgramProposer
 from asyncllm.engine.scheduling.speculation import Speculator
 from asyncllm.mocks import MockLmcacheServer
 from tests.adapters import requests_for, write_adapter
@@ -90,7 +91,7 @@ async def test_no_answer_and_no_stored_chunk_differs(tiny_model, tmp_path, mock_
             assert await llm.reset_prefix_cache(reset_running_requests=True)
 
     args |= {"num_gpu_blocks_override": 14, "max_num_batched_tokens": 40}
-    eager = Speculator(lambda inputs: lambda rows: 1 + rows / 1000)
+    eager = Speculator(lambda inputs: lambda rows: 1 + rows / 1000, [NgramProposer()])
     with MockLmcacheServer() as store:
         async with AsyncLLM(model, kv_store=store.url, **args) as llm:
             for drafter in (oracle(expected), eager, oracle(expected)):

@@ -8,8 +8,8 @@ from itertools import islice
 import pytest
 
 from asyncllm import AsyncLLM
-from asyncllm.engine.scheduling.ngram_proposer import NgramProposer
-from asyncllm.engine.scheduling.speculation import MAX_INDEXED_PER_STEP, Speculator
+from asyncllm.engine.scheduling.ngram_proposer import MAX_INDEXED_PER_STEP, NgramIndex, NgramProposer
+from asyncllm.engine.scheduling.speculation import Speculator, merge_guesses
 from asyncllm.ops.kernels import NO_TOKEN
 from asyncllm.types.errors import EngineGenerateError
 from asyncllm.worker.messages import PENDING_TOKEN
@@ -147,7 +147,7 @@ async def test_the_same_bits_on_the_real_model(real_model):
         for params in (replace(GREEDY, max_tokens=24), replace(SEEDED, max_tokens=24, temperature=0.6)):
             llm._core.scheduler._drafter = None
             expected = await run(llm, prompt, params)
-            llm._core.scheduler._drafter = Speculator(lambda inputs: lambda rows: 1 + rows / 20)
+            llm._core.scheduler._drafter = Speculator(lambda inputs: lambda rows: 1 + rows / 20, [NgramProposer()])
             assert everything(await run(llm, prompt, params)) == everything(expected)
         drafted, accepted = drafts(llm)
         assert drafted > accepted > 10
@@ -167,7 +167,7 @@ def test_drafts_preempt_nobody():
 
 def test_a_guesser_quotes_runs_on_in_a_loop_and_learns_from_what_comes():
     tokens = [9, 9, 9, 1, 2, 3, 4, 5, 8, 1, 2]
-    proposer = NgramProposer(tokens)
+    proposer = NgramIndex(tokens)
     proposer.catch_up(100)
     chances, guesses = zip(*islice(proposer.guesses(), 9), strict=True)
     assert (guesses, chances) == ((3, 4, 5, 8, 1, 2, 3, 4, 5), tuple(sorted(chances, reverse=True)))
@@ -178,10 +178,16 @@ def test_a_guesser_quotes_runs_on_in_a_loop_and_learns_from_what_comes():
     assert next(proposer.guesses())[0] < chances[0] / 2
 
 
+def test_merged_guesses_follow_the_surest_proposer_that_still_agrees():
+    short, long, other = [(0.8, 1), (0.2, 2)], [(0.5, 1), (0.25, 3), (0.125, 4)], [(0.6, 7), (0.6, 8)]
+    assert [*merge_guesses([*map(iter, (short, long, other))])] == [(0.8, 1), (0.4, 3), (0.2, 4)]
+    assert [*merge_guesses([iter([(0.0, 1), (0.0, 2)]), iter([])])] == [(0.0, 1)]
+
+
 def test_a_long_prompt_is_indexed_a_little_at_a_time_and_after_its_first_token(config):
     timeline = Timeline(config)
     sequence = timeline.add(list(range(4096)), list(range(5000, 5020)))
-    proposers = timeline.scheduler._drafter._proposers
+    proposers = timeline.quotes._indexes
     timeline.run(8)
     assert (len(timeline.times[sequence]), proposers) == (1, {})
     timeline.run(1)
@@ -195,7 +201,7 @@ def test_all_indexes_together_keep_to_a_cap_and_to_the_latest_tokens(config):
     for start in (0, 2000):
         prompt = list(range(start, start + 2000))
         timeline.add(prompt, [*range(9000 + start, 9040 + start), *prompt[-60:]])
-    proposers, entries = timeline.scheduler._drafter._proposers, []
+    proposers, entries = timeline.quotes._indexes, []
     while timeline.run(1):
         entries.append(sum(len(proposer._followers) for proposer in proposers.values()))
     assert 1000 < max(entries) <= 3 * 1000

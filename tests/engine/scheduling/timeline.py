@@ -4,9 +4,10 @@ import itertools
 from collections import deque
 
 from asyncllm.engine.scheduling.cost_model import StepCostModel
+from asyncllm.engine.scheduling.ngram_proposer import MAX_INDEXED_TOKENS, NgramProposer
 from asyncllm.engine.scheduling.scheduler import Scheduler
 from asyncllm.engine.scheduling.sequence import Sequence
-from asyncllm.engine.scheduling.speculation import MAX_INDEXED_TOKENS, Speculator
+from asyncllm.engine.scheduling.speculation import Speculator
 from asyncllm.kvcache.blocks import BlockPool
 from asyncllm.kvcache.groups.manager import CacheManager
 from asyncllm.kvcache.groups.retention import Retention
@@ -49,12 +50,13 @@ class Timeline:
         state_size=0,
     ):
         self.cost_model = StepCostModel(ModelSpec(config).cost._replace(state_size=state_size), PROFILES[device])
+        self.quotes = NgramProposer(max_indexed_tokens)
         self.scheduler = Scheduler(
             Limits(rows, 256, 256, 16),
             CacheManager(BlockPool(100_000), [Retention(16)]),
             prefix_caching=False,
             prefill_limiter=self.cost_model if cuts else None,
-            drafter=Speculator(self.cost_model.draft_slowdown, max_indexed_tokens) if speculation else None,
+            drafter=Speculator(self.cost_model.draft_slowdown, [self.quotes]) if speculation else None,
         )
         self.now = 0.0
         self.times = {}  # by sequence: when each token came

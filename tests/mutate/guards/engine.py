@@ -37,7 +37,7 @@ GUARDS = [
           "tests/engine/test_endings.py::test_chunks_that_arrive_after_an_abort_are_written_nowhere"),
     Guard("draft-acceptance", "asyncllm/worker/sampler.py", "tokens[row] != guess", "guess is None",
           "tests/engine/scheduling/test_speculation.py::test_the_same_bits_whatever_is_guessed[{}-greedy]"),
-    Guard("draft-index-cap", "asyncllm/engine/scheduling/speculation.py", "self._keep_to_the_cap()", "pass",
+    Guard("draft-index-cap", "asyncllm/engine/scheduling/ngram_proposer.py", "self._keep_to_the_cap()", "pass",
           "tests/engine/scheduling/test_speculation.py::test_all_indexes_together_keep_to_a_cap_and_to_the_latest_tokens"),
     Guard("scheduler-writer-keeps", "asyncllm/engine/scheduling/scheduler.py",
           "remove(sequence)\n            if not sequence.steps_in_flight:", "remove(sequence)\n            if True:",
