@@ -11,6 +11,7 @@ from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, fields
 from typing import Annotated, Any
 
+from asyncllm.config import kv_dtype
 from asyncllm.config.generation_overrides import read_overrides
 from asyncllm.config.kv_transfer import KVTransferConfig, memory_url, translate
 from asyncllm.config.quantization import NAMES as QUANTIZATION_NAMES
@@ -26,6 +27,7 @@ from asyncllm.config.setting import (
     one_of,
     positive,
 )
+from asyncllm.config.speculative import DraftSettings, drop_unused_keys, read_draft
 from asyncllm.connectors import secret
 from asyncllm.connectors.formats.vllm_keys import check_sharing
 from asyncllm.connectors.registry import SCHEMES, check_url, display_name
@@ -87,6 +89,9 @@ class AsyncEngineArgs:
     profile: Annotated[bool, Setting("Device", "Log where a step's time goes.")] = False
 
     block_size: Annotated[int, Setting("KV cache", "Tokens in a block.", positive(up_to=2**12))] = 16
+    kv_cache_dtype: Annotated[
+        str, Setting("KV cache", "auto (the model's type), int8 or fp8.", one_of(*kv_dtype.NAMES))
+    ] = "auto"
     gpu_memory_utilization: Annotated[float, Setting("KV cache", "The share to use.", _SHARE)] = 0.92
     kv_cache_memory_bytes: Annotated[int | None, Setting("KV cache", "The cache's size in bytes.", POSITIVE)] = None
     num_gpu_blocks_override: Annotated[int | None, Setting("KV cache", "The cache's size in blocks.", POSITIVE)] = None
@@ -100,6 +105,10 @@ class AsyncEngineArgs:
     scheduling_policy: Annotated[str, Setting("Scheduler", "fcfs or priority.", one_of("fcfs", "priority"))] = "fcfs"
     # Only an exact engine speculates.
     speculation: Annotated[bool, Setting("Scheduler", "Guess tokens from the text so far.")] = True
+    speculative_config: Annotated[
+        Mapping[str, Any] | str | None,
+        Setting("Scheduler", 'Also guess with a draft model: {"model": NAME}.', JSON_OBJECT),
+    ] = None
 
     enable_lora: Annotated[bool, Setting("Adapters", "Serve LoRA adapters.")] = False
     lora_modules: Annotated[list[str] | None, Setting("Adapters", "Adapters to serve, each as NAME=PATH.")] = None
@@ -161,6 +170,11 @@ class AsyncEngineArgs:
         entries = [self.lora_modules] if isinstance(self.lora_modules, str) else self.lora_modules or ()
         return [parse_module(entry, lora_id) for lora_id, entry in enumerate(entries, 1)]
 
+    @property
+    def draft(self) -> DraftSettings | None:
+        """The draft model that `speculative_config` names."""
+        return read_draft(self.speculative_config)
+
     def check(self) -> None:
         """Raise a StartupError for what can be seen to be wrong before the model is read.
 
@@ -179,6 +193,7 @@ class AsyncEngineArgs:
         self._check_secret()
         self._check_stores()
         self._check_adapters()
+        self._check_draft()
 
     def _normalize(self) -> None:
         for name in ("tokenizer", "chat_template", "generation_config", "download_dir"):
@@ -208,6 +223,18 @@ class AsyncEngineArgs:
             raise StartupError("lora_modules needs enable_lora: pass --enable-lora")
         if len(set(requests)) < len(requests):
             raise bad_setting("lora_modules", "adapters with different names", self.lora_modules)
+
+    def _check_draft(self) -> None:
+        self.speculative_config = drop_unused_keys(self.speculative_config)
+        if self.draft is None:
+            return
+        if not self.speculation:
+            raise StartupError("speculative_config names a draft model, but speculation is off: leave one of them out")
+        # Without exact kernels, the rows that check a draft would change the answer's bits.
+        if not (self.exact or self.exact is None) or self.backend == "reference":
+            cause = "--backend reference" if self.backend == "reference" else "--no-exact"
+            raise StartupError(f"a draft model needs an exact engine: leave out {cause}, or speculative_config")
+        self.exact = True
 
     def _apply_kv_transfer_config(self) -> None:
         """Replaces `kv_transfer_config` by the settings that it stands for."""
@@ -258,6 +285,11 @@ class AsyncEngineArgs:
             names.append(name)
         if names and self.kv_chunk_size % self.block_size:
             raise bad_setting("kv_chunk_size", f"a multiple of block_size ({self.block_size})", self.kv_chunk_size)
+        if self.kv_share_with_vllm and kv_dtype.eight_bit_type(self.kv_cache_dtype):
+            raise StartupError(
+                f"can't share KV with vLLM when kv_cache_dtype is {self.kv_cache_dtype}, since it lays out 8-bit KV in "
+                "another way: leave out one of the two"
+            )
         if self.kv_share_with_vllm:
             try:
                 check_sharing(os.fspath(self.model), self.kv_hash_algorithm, self.kv_stores)

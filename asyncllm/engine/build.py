@@ -150,7 +150,9 @@ def build_engine(args: AsyncEngineArgs, tuning: Tuning) -> Engine:
     core = EngineCore(loop, scheduler, tracker, executor, cost_model, headroom, recorder, executor.runner.profiler)
 
     whole_blocks = blocks.num_blocks // len(layout.groups)
-    cache_info = CacheInfo(args.block_size, whole_blocks, args.enable_prefix_caching, args.gpu_memory_utilization)
+    cache_info = CacheInfo(
+        args.block_size, args.kv_cache_dtype, whole_blocks, args.enable_prefix_caching, args.gpu_memory_utilization
+    )
     tier_stats = [tier.stats for tier in offload.tiers] if offload else []
     metrics = CollectorRegistry(auto_describe=False)
     name = args.served_model_names[0]
@@ -260,7 +262,8 @@ def _build_worker(
         sequences=args.max_num_seqs,
         chunked=args.enable_chunked_prefill,
     )
-    layout, before_loading = spec.kv_layout(limits.block_size, ops.dtype), ops.memory()
+    kv_dtype = startup.choose_kv_dtype(args.kv_cache_dtype, ops.dtype)
+    layout, before_loading = spec.kv_layout(limits.block_size, kv_dtype), ops.memory()
     _check_sharing(args, layout)
     memory.check_pool_size(args.num_gpu_blocks_override, args.kv_cache_memory_bytes, layout)
     for shape in layout.shapes:
@@ -272,6 +275,7 @@ def _build_worker(
     )
 
     identity = config.describe_kv(limits.context) + f"{ops.dtype}{float_format.kv_identity}".encode()
+    identity += b"" if kv_dtype == ops.dtype else f" KV in {kv_dtype}".encode()
     digest = xxhash.xxh3_128(identity) if args.kv_stores else None
     with startup.progress_bar(spec.matrix_elements) as advance:
         loader = Loader(source, ops, limits.context, digest, advance, format_of=lambda module: float_format.name)
@@ -304,8 +308,9 @@ def _build_worker(
     kv_tokens = whole_blocks * limits.block_size
     weights = source.quantization or (str(ops.dtype) if float_format.name == PLAIN else float_format.name)
     logger.info(
-        "Loaded on %s (%s back end, %s%s): the weights take %.2f GiB, and the KV pool %.2f GiB for %d tokens",
-        *(ops.device, ops.name, weights.removeprefix("torch."), ", exact" * ops.exact),
+        "Loaded on %s (%s back end, %s%s%s): the weights take %.2f GiB, and the KV pool %.2f GiB for %d tokens",
+        *(ops.device, ops.name, weights.removeprefix("torch.")),
+        *(f", {args.kv_cache_dtype} KV" * (kv_dtype != ops.dtype), ", exact" * ops.exact),
         *(loader.weight_bytes / memory.GIB, kv_tokens * layout.padded_token_bytes / memory.GIB, kv_tokens),
     )
     kv_digest = digest.hexdigest() if digest else ""

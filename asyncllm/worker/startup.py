@@ -14,6 +14,7 @@ from rich.progress import Progress
 
 from asyncllm.checkpoints.safetensors import RandomWeights
 from asyncllm.checkpoints.source import WeightSource
+from asyncllm.config.kv_dtype import eight_bit_type
 from asyncllm.models.config import ModelConfig
 from asyncllm.models.stored import StoredModel
 from asyncllm.ops.batch import StepLimits
@@ -38,6 +39,17 @@ def choose_dtype(name: str, config: ModelConfig, device: torch.device) -> torch.
     if name != "auto":
         raise StartupError(f"{config.family.model_type} models overflow in float16 on a GPU: pass --dtype bfloat16")
     return torch.bfloat16
+
+
+def choose_kv_dtype(name: str, model_dtype: torch.dtype) -> torch.dtype:
+    if codes := eight_bit_type(name):
+        dtype: torch.dtype = getattr(torch, codes)
+        return dtype
+    if name not in ("auto", own := str(model_dtype).removeprefix("torch.")):
+        raise StartupError(
+            f"kv_cache_dtype is {name}, but the model runs in {own}: pass --dtype {name}, or leave it out"
+        )
+    return model_dtype
 
 
 def choose_context(max_model_len: int | None, config: ModelConfig) -> int:

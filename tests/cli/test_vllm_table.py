@@ -56,7 +56,7 @@ def test_what_is_honoured_exists_and_what_exists_is_honoured():
     honoured = {entry.name.partition(".")[0] for entry in TABLE.entries if entry.row.verdict is Verdict.HONOURED}
     assert honoured - ours == set()
     assert {entry.name for entry in TABLE.entries} & (ours - honoured) == set()
-    assert {row.note.partition("=")[0] for row in TABLE.rows if row.verdict is Verdict.RENAMED} <= ours
+    assert {re.split("[=.]", row.note)[0] for row in TABLE.rows if row.verdict is Verdict.RENAMED} <= ours
     meanings = meanings_of(OPTIONS)
     assert [name for name, arity in TABLE.flags().items() if name in meanings and meanings[name].arity != arity] == []
 
@@ -103,7 +103,7 @@ def test_all_refusals_come_at_once(start):
         ("--masked-token-ids 0", ""),
         ("--enable-ssl-refresh", ""),
         ("--runner draft", ""),
-        ("--kv-cache-dtype auto --kv-cache-dtype fp8", ""),
+        ("--kv-cache-dtype auto --kv-cache-dtype fp8_e5m2", ""),
         ("--api-server-count 0", ""),
         ("--h11-max-header-count 127", ""),
         ("--structured-outputs-config.backend xgrammar --structured-outputs-config.disable_any_whitespace true", ""),
@@ -132,7 +132,7 @@ def test_what_would_change_answers_or_safety_is_refused(start, flags, variables)
             "",
             "--optimization-level --compilation-config --h11-max-header-count",
         ),
-        ('-sc {"method":"ngram","model":null}', "", "--speculative-config.method"),
+        ("--calculate-kv-scales --quantization-param-path a.json", "", "--quantization-param-path"),
         ("", "VLLM_ROCM_USE_AITER=1 VLLM_MODEL=secret VLLM_PORT=8000", "VLLM_MODEL VLLM_PORT VLLM_ROCM_USE_AITER"),
         ("", "VLLM_APIKEY=secret", "VLLM_APIKEY VLLM_API_KEY"),  # the second is the suggestion
         (
@@ -190,7 +190,8 @@ def test_refusals_need_neither_torch_nor_the_hub():
 
 def test_the_table_can_be_searched(invoke):
     lines = invoke("kv_cache_dtype", "vllm-flags")[0].output.splitlines()
-    assert lines[lines.index("  --kv-cache-dtype auto") - 1].startswith("Honoured")
+    assert lines[0].startswith("Honoured")
+    assert lines[1].startswith("  --kv-cache-dtype auto")
     assert "  --kv-cache-dtype (other values)" in lines
     assert "No effect" in invoke("VLLM_ROCM_USE_AITER", "vllm-flags")[0].output
     assert invoke("nothing-like-it", "vllm-flags")[0].exit_code == 1

@@ -51,7 +51,7 @@ class Review:
                 verdicts = [self._judge(part, value, renamed) for part, value in parts]
                 if set(verdicts) == {Verdict.HONOURED}:
                     kept[name] = values
-        return renamed | kept
+        return self._join_keys(renamed | kept)
 
     def variables(self, environment: Mapping[str, str], *, refuses_unknown: bool) -> Flags:
         """The flags of ours that stand for variables. An honoured variable is read by the setting that it names."""
@@ -66,6 +66,17 @@ class Review:
                 near = "".join(f"; did you mean {one}?" for one in difflib.get_close_matches(name, known, 1, 0.85))
                 (self.refusals if refuses_unknown else self.ignored).append(f"{name} (not one of vLLM's{near})")
         return renamed
+
+    @staticmethod
+    def _join_keys(flags: Flags) -> Flags:
+        """Some flags stand for one key of another flag's JSON. If that JSON has the key too, it wins."""
+        joined = {name: values for name, values in flags.items() if "." not in name}
+        for name, (value, *_) in flags.items():
+            flag, _, key = name.partition(".")
+            # Anything but an object is refused later, by the flag's own check.
+            if key and isinstance(keys := read_json(joined.get(flag, ["{}"])[0]), dict):
+                joined[flag] = [json.dumps({key: read_json(value)} | keys)]
+        return joined
 
     def _is_unset(self, name: str, value: str) -> bool:
         if (option := self.options.get(name)) is None:

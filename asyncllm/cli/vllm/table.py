@@ -7,7 +7,9 @@ To honour a setting, add a field of its name in `asyncllm/config/`, and move it 
 """
 
 from asyncllm.cli.vllm.rows import Table, already_so, honoured, no_effect, refused, renamed
+from asyncllm.config.kv_dtype import NAMES as KV_DTYPE_NAMES
 from asyncllm.config.quantization import NAMES as QUANTIZATION_NAMES
+from asyncllm.config.speculative import METHODS as SPECULATIVE_METHODS
 
 SHORT_FLAGS = {
     "-ac": "--attention-config",
@@ -46,7 +48,8 @@ TABLE = Table(
         --load-format=auto|safetensors|gguf|dummy --quantization={"|".join(QUANTIZATION_NAMES)}
         --tensor-parallel-size=1 --device= --enforce-eager --block-size= --gpu-memory-utilization=
         --kv-cache-memory-bytes= --num-gpu-blocks-override= --enable-prefix-caching
-        --kv-offloading-size= --kv-offloading-backend=
+        --kv-cache-dtype={"|".join(KV_DTYPE_NAMES)} --kv-offloading-size= --kv-offloading-backend=
+        --speculative-config= --speculative-config.method={"|".join(SPECULATIVE_METHODS)}
         --kv-transfer-config= --kv-transfer-config.kv_connector=lmcacheconnectorv1|lmcachempconnector
         --kv-transfer-config.kv_connector=lmcacheconnectorv1dynamic|lmcachempconnectordynamic
         --max-num-seqs= --max-num-batched-tokens= --max-num-queued-reqs= --enable-chunked-prefill --scheduling-policy=
@@ -68,12 +71,16 @@ TABLE = Table(
     renamed("--logging-config.formatter=", to="--log-format"),
     renamed("--logging-config.configure_logging=", to="--configure-logging"),
     renamed("--logging-config.pylogging_config_file=", to="--log-config-file"),
+    renamed("--spec-method=", to="--speculative-config.method"),
+    renamed("--spec-model= --speculative-model=", to="--speculative-config.model"),
+    renamed("--spec-tokens= --num-speculative-tokens=", to="--speculative-config.num_speculative_tokens"),
+    renamed("--speculative-model-quantization=", to="--speculative-config.quantization"),
     renamed("VLLM_BATCH_INVARIANT=1|true", to="--exact=true"),
     renamed("VLLM_ENABLE_RESPONSES_API_STORE=0|false", to="--response-store-bytes=0"),
     already_so("""
         --runner=auto|generate|pooling --convert=auto|none|embed --task=auto|generate|embed|embedding
         --tokenizer-mode=auto|hf --config-format=auto|hf --model-impl=auto|vllm --hf-token=true
-        --kv-cache-dtype=auto --lora-dtype=auto --logprobs-mode=raw_logprobs --worker-cls=auto
+        --calculate-kv-scales --lora-dtype=auto --logprobs-mode=raw_logprobs --worker-cls=auto
         --chat-template-content-format=auto|string --response-role=assistant --tool-strict-level=auto
         --anthropic-disabled-thinking-effort=auto|none --enable-reasoning
         --pipeline-parallel-size=1 --decode-context-parallel-size=1 --prefill-context-parallel-size=1 --nnodes=1
@@ -99,9 +106,10 @@ TABLE = Table(
     refused("floats can be rounded only to int8 or fp8, and the quantized checkpoints that load need no flag", """
         --quantization= --quantization-config= --qlora-adapter-name-or-path=
     """),
-    refused("the KV cache has the model's own type, and no 8-bit one", "--kv-cache-dtype= --quantization-param-path="),
-    refused("there are no draft models; an exact engine guesses tokens from the text so far, with no flag", """
-        --speculative-config= --spec-method= --spec-model= --speculative-model=
+    refused("the only rounded KV is int8, and fp8 with 4 exponent bits", "--kv-cache-dtype="),
+    refused("all layers keep their KV in one type", "--kv-cache-dtype-skip-layers=..."),
+    refused("tokens are guessed from the text so far, or by a draft model that also runs on its own", """
+        --speculative-config.method=
     """),
     refused("the only connectors are LMCache's two; --kv-store also takes a folder or Redis", """
         --kv-transfer-config.kv_connector=
@@ -184,12 +192,9 @@ TABLE = Table(
         --pt-load-map-location= --max-parallel-loading-workers= --code-revision= --allow-deprecated-quantization
         VLLM_USE_FASTOKENS VLLM_FASTSAFETENSORS_QUEUE_SIZE VLLM_RELOAD_MODE VLLM_ENABLE_STARTUP_PLAN
     """),
-    no_effect("an exact engine guesses tokens from the text so far, and chooses how many", """
-        --speculative-config.method=ngram|ngram_gpu|suffix --speculative-config.model=ngram|[ngram]
-        --speculative-config.num_speculative_tokens= --speculative-config.prompt_lookup_min=
-        --speculative-config.prompt_lookup_max= --spec-method=ngram|ngram_gpu|suffix --spec-tokens=
-        --speculative-model=[ngram] --num-speculative-tokens= --ngram-prompt-lookup-min= --ngram-prompt-lookup-max=
-        --num-lookahead-slots= --speculative-model-quantization= --speculative-disable-mqa-scorer
+    no_effect("8-bit KV takes the scales of each token from that token's own values", "--quantization-param-path="),
+    no_effect("the engine chooses how to guess tokens, and keeps only those that the model would have given", """
+        --ngram-prompt-lookup-min= --ngram-prompt-lookup-max= --num-lookahead-slots= --speculative-disable-mqa-scorer
         --speculative-draft-tensor-parallel-size= --speculative-max-model-len= --speculative-disable-by-batch-size=
         --spec-decoding-acceptance-method= --typical-acceptance-sampler-posterior-threshold=
         --typical-acceptance-sampler-posterior-alpha= --disable-logprobs-during-spec-decoding
@@ -208,7 +213,7 @@ TABLE = Table(
         --cache-aware-admission-threshold= --async-scheduling-depth= --stream-interval= --scheduler-delay-factor=
         --num-scheduler-steps= --multi-step-stream-outputs --disable-async-output-proc --use-v2-block-manager
         --disable-hybrid-kv-cache-manager --enable-extensible-kv-cache --prefix-caching-hash-algo= --prefix-match-unit=
-        --prefix-cache-retention-interval= --kv-cache-dtype-skip-layers=... --calculate-kv-scales --performance-mode=
+        --prefix-cache-retention-interval= --performance-mode=
         VLLM_KV_CACHE_LAYOUT VLLM_KV_OFFLOAD_MAX_BATCH_DESCRIPTORS VLLM_USE_SIMPLE_KV_OFFLOAD
         VLLM_ALLOW_CHUNKED_LOCAL_ATTN_WITH_HYBRID_KV_CACHE VLLM_MEMORY_PROFILER_ESTIMATE_CUDAGRAPHS
     """),

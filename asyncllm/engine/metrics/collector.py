@@ -21,6 +21,7 @@ class CacheInfo(NamedTuple):
     """The labels of `vllm:cache_config_info`."""
 
     block_size: int
+    cache_dtype: str
     num_gpu_blocks: int
     enable_prefix_caching: bool
     gpu_memory_utilization: float
