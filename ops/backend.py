@@ -122,6 +122,10 @@ class Ops(Kernels):
         """How products with such weights round their activations, if they do. It is part of stored chunks' keys."""
         return ""
 
+    def describe_attention_rounding(self, kv_dtype: torch.dtype) -> str:
+        """Likewise, how attention over such KV rounds its queries and the softmax's weights."""
+        return ""
+
     @abstractmethod
     def new_kv(self, layout: KVLayout, blocks: int) -> KVCache:
         """Host memory is not touched until used. A layout that the kernels can't serve is an `UnsupportedError`."""

@@ -1,4 +1,4 @@
-"""The ops that write, read and copy the KV cache, which is `[2, layers, slots, kv_heads * head_size]` here."""
+"""The ops that write, read and copy the KV cache, which is `[2, layers, slots, width]` here."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from asyncllm.ops.batch import Batch
+from asyncllm.ops.formats import scaled_kv
 from asyncllm.ops.operands import KVCache, KVLayout
 
 
@@ -18,7 +19,7 @@ def rope_write_kv(batch: Batch, qkv: Tensor, rope: Tensor, kv: KVCache, layer: i
     heads[:, : -2 * kv_heads] = rotated[:, :-kv_heads]
     real = batch.kv_slots >= 0
     for plane, values in enumerate((rotated[:, -kv_heads:], heads[:, -kv_heads:])):
-        kv.data[plane, layer, batch.kv_slots[real]] = values[real].flatten(1).to(kv.layout.dtype)
+        kv.data[plane, layer, batch.kv_slots[real]] = _encoded(values[real], kv.layout)
 
 
 def rotate(batch: Batch, x: Tensor, rope: Tensor, head_size: int) -> None:
@@ -66,6 +67,16 @@ def scatter_kv(kv: KVCache, blocks: Sequence[int], chunk: Tensor) -> None:
             _by_block(kv.data, kv.layout)[:, :, block] = _by_block(chunk, kv.layout)[:, :, index]
 
 
+def _encoded(heads: Tensor, layout: KVLayout) -> Tensor:
+    return (
+        scaled_kv.encode(heads, layout.dtype, layout.width) if layout.is_scaled else heads.flatten(1).to(layout.dtype)
+    )
+
+
+def _decoded(rows: Tensor, layout: KVLayout) -> Tensor:
+    return scaled_kv.decode(rows, layout.kv_heads, layout.head_size).flatten(-2) if layout.is_scaled else rows.float()
+
+
 def _by_block(values: Tensor, layout: KVLayout) -> Tensor:
     return torch.unflatten(values, 2, (-1, layout.block_size))
 
@@ -89,4 +100,4 @@ def _contexts(batch: Batch, kv: KVCache, layer: int, window: int) -> Iterator[tu
         slots = batch.block_tables[table + seen // block_size] * block_size + seen % block_size
         distance = positions[:, None] - seen
         hidden = (distance < 0) | (distance >= (window or len(seen)))
-        yield slice(first, end), kv.data[:, layer, slots].float(), hidden
+        yield slice(first, end), _decoded(kv.data[:, layer, slots], kv.layout), hidden

@@ -65,6 +65,32 @@ def turn(heads, rope_row):
     heads[:, :pairs], heads[:, pairs : 2 * pairs] = turned.real, turned.imag
 
 
+def hadamard(head_size):
+    """An entry's sign is the parity of the bits that its row and column share within their group."""
+    group = max(size for size in (1, 2, 4, 8, 16, 32) if head_size % size == 0)
+    block = [[(-1) ** (row & column).bit_count() for column in range(group)] for row in range(group)]
+    return torch.block_diag(*[torch.tensor(block, dtype=torch.float64)] * (head_size // group))
+
+
+def scaled_parts(chunk, layout):
+    """A chunk of 8-bit KV as its codes' values `[..., heads, head size]`, its scales, and the bytes that pad it."""
+    heads, size = layout.kv_heads, layout.head_size
+    codes, scales, padding = np.split(chunk.view(torch.uint8).numpy(), [heads * size, heads * (size + 4)], -1)
+    if layout.dtype == torch.int8:
+        values = codes.view(np.int8).astype(float)
+    else:
+        exponent, fraction = (codes >> 3 & 15).astype(int), (codes & 7) / 8
+        values = np.where(codes < 128, 1, -1) * 2.0 ** (exponent.clip(1) - 7) * (fraction + (exponent > 0))
+    scales = torch.from_numpy(scales.copy().view("<f4")).double()
+    return torch.from_numpy(values).unflatten(-1, (heads, size)), scales[..., None], torch.from_numpy(padding)
+
+
+def unscaled(chunk, layout):
+    """The keys and values that a chunk of 8-bit KV stands for."""
+    codes, scales, _ = scaled_parts(chunk, layout)
+    return (codes * scales @ hadamard(layout.head_size).inverse()).flatten(-2)
+
+
 def histories(batch, kv, layer):
     """Each row, with the keys and values up to its own, as `[positions, 2, heads, head size]`."""
     starts = batch.row_starts.tolist()

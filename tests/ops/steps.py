@@ -35,7 +35,7 @@ def int32s(ops, values):
 
 
 def bits(values):
-    return values.cpu().contiguous().view(torch.int32 if values.itemsize == 4 else torch.int16)
+    return values.cpu().contiguous().view({1: torch.int8, 2: torch.int16, 4: torch.int32}[values.itemsize])
 
 
 def assert_same_bits(actual, expected):
@@ -76,11 +76,16 @@ def sample(ops, logits, rows):
     return out.tolist()
 
 
+def kv_poison(layout):
+    """With 8 bits, it is the byte of which four make a scale of NaN."""
+    return torch.tensor(-1, dtype=torch.int8).view(layout.dtype) if layout.is_scaled else torch.tensor(NAN)
+
+
 @contextmanager
 def host_chunk(ops, layout, blocks):
     tokens = blocks * layout.block_size
     block = ops.host_pool.get(tokens * layout.token_bytes)
-    yield block.view(layout.dtype, *layout.chunk_shape(tokens)).fill_(NAN)
+    yield block.view(layout.dtype, *layout.chunk_shape(tokens)).copy_(kv_poison(layout))
     ops.host_pool.put(block)
 
 
@@ -100,16 +105,18 @@ def write_kv(ops, kv, blocks, values):
 class Sequences:
     """Sequences of the given lengths, in shuffled blocks of a cache that is otherwise full of NaN."""
 
-    def __init__(self, ops, lengths, heads=4, kv_heads=2, head_size=64, block_size=16, seed=0, rotated=None):
+    def __init__(
+        self, ops, lengths, heads=4, kv_heads=2, head_size=64, block_size=16, seed=0, rotated=None, kv_dtype=None
+    ):
         self.ops, self.lengths, self.heads = ops, lengths, heads
-        self.layout = KVLayout(LAYERS, kv_heads, head_size, block_size, ops.dtype)
+        self.layout = KVLayout(LAYERS, kv_heads, head_size, block_size, kv_dtype or ops.dtype)
         self.width = (heads + 2 * kv_heads) * head_size
         needs = [-(-length // block_size) for length in lengths]
         self.all_blocks = list(range(sum(needs) + 2))
         free = iter(np.random.default_rng(seed).permutation(self.all_blocks).tolist())
         self.tables = [array("i", [next(free) for _ in range(need)]) for need in needs]
         self.kv = ops.new_kv(self.layout, len(self.all_blocks))
-        write_kv(ops, self.kv, self.all_blocks, torch.tensor(NAN))
+        write_kv(ops, self.kv, self.all_blocks, kv_poison(self.layout))
         angles = randn(99, max(lengths), (head_size if rotated is None else rotated) // 2)
         self.rope = torch.cat([angles.cos(), angles.sin()], 1).to(ops.device)
         rows = sum(lengths) + 4

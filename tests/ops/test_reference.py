@@ -10,10 +10,11 @@ from tests.ops.contract import OpsContract
 from tests.ops.contract_attention import AttentionVariantsContract
 from tests.ops.contract_experts import ExpertsContract
 from tests.ops.contract_recurrent import RaggedRecurrentContract, RecurrentContract
+from tests.ops.contract_scaled_kv import ScaledKVContract
 from tests.ops.formulas import splitmix64
 
 
-class TestReference(OpsContract, ExpertsContract, AttentionVariantsContract, RecurrentContract):
+class TestReference(OpsContract, ExpertsContract, AttentionVariantsContract, RecurrentContract, ScaledKVContract):
     @pytest.fixture
     def ops(self):
         return ReferenceOps(torch.bfloat16)
