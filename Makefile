@@ -83,6 +83,7 @@ fuzz: .venv/test-installed
 	$(BIN)/python -m tests.fuzz.run $(ARGS)
 
 bench: .venv/test-installed llama
+	scripts/install-openvino.sh
 	$(BIN)/python -m benchmarks.cpu $(ARGS)
 
 bench-offload: .venv/test-installed
