@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
 import xxhash
 from prometheus_client import CollectorRegistry
 
@@ -15,6 +16,7 @@ from asyncllm.checkpoints.hub_access import HubAccess
 from asyncllm.config.engine_args import AsyncEngineArgs
 from asyncllm.config.generation_overrides import read_overrides
 from asyncllm.config.quantization import check_agreement
+from asyncllm.config.speculative import DraftSettings
 from asyncllm.connectors.formats.sealed import SealedFormat
 from asyncllm.connectors.objects import ObjectFormat
 from asyncllm.connectors.registry import display_name
@@ -37,9 +39,10 @@ from asyncllm.engine.request_tracker import GuideTable, RequestTracker
 from asyncllm.engine.requests.factory import RequestFactory
 from asyncllm.engine.requests.input_checker import InputChecker
 from asyncllm.engine.scheduling.cost_model import StepCostModel
+from asyncllm.engine.scheduling.draft_model_proposer import DraftModelProposer
 from asyncllm.engine.scheduling.ngram_proposer import NgramProposer
 from asyncllm.engine.scheduling.scheduler import Scheduler
-from asyncllm.engine.scheduling.speculation import Speculator
+from asyncllm.engine.scheduling.speculation import LONGEST_DRAFT, Proposer, Speculator
 from asyncllm.engine.shutdown import Shutdown
 from asyncllm.engine.tuning import Tuning
 from asyncllm.kvcache.blocks import BlockPool
@@ -55,6 +58,7 @@ from asyncllm.lora.targets import Targets
 from asyncllm.models.config import ModelConfig
 from asyncllm.models.cost import ModelCost
 from asyncllm.models.decoder import Decoder
+from asyncllm.models.draft import check_architectures, check_tokenizers
 from asyncllm.models.loader import Loader
 from asyncllm.models.spec import ModelSpec
 from asyncllm.models.stored import GgufModel, StoredModel, find_model, find_tokenizer
@@ -92,12 +96,28 @@ class Engine(NamedTuple):
     shutdown: Shutdown
 
 
+class _Draft(NamedTuple):
+    """A draft model before its weights are read."""
+
+    settings: DraftSettings
+    stored: StoredModel
+    spec: ModelSpec
+
+
+class _Loaded(NamedTuple):
+    model: Decoder
+    loader: Loader
+    weights: str  # their format, for the log
+    kv_digest: str  # covers all that shapes the KV besides the tokens; empty without a store
+
+
 class _Worker(NamedTuple):
     executor: ThreadExecutor
     kv: PagedKV
     limits: StepLimits
     adapter_targets: Targets | None
-    kv_digest: str  # covers all that shapes the KV besides the tokens; empty without a store
+    kv_digest: str
+    draft_digest: str  # likewise, for a draft model's KV
     has_head: bool
     profile: DeviceProfile
     cost: ModelCost
@@ -110,6 +130,7 @@ def build_engine(args: AsyncEngineArgs, tuning: Tuning) -> Engine:
     read_settings = partial(_read_settings, args, access)
     stored = find_model(args.model, args.revision, args.load_format, check=read_settings, access=access)
     config, (defaults, max_new_tokens, suppressed), tokenizer = read_settings(stored)
+    draft = _find_draft(args, args.draft, access, config, tokenizer) if args.draft else None
     ends = {*config.eos_token_ids, tokenizer.eos_token_id}
     eos_token_ids = [token for token in ends if token is not None and 0 <= token < config.vocab_size]
 
@@ -117,7 +138,7 @@ def build_engine(args: AsyncEngineArgs, tuning: Tuning) -> Engine:
     with startup.explained_failures(args.enable_lora), ExitStack() as on_failure:
         ops = _select_ops(args, config)
         on_failure.callback(ops.close)
-        worker = _build_worker(args, tuning, stored, spec, ops, guide_table.mask)
+        worker = _build_worker(args, tuning, stored, spec, draft, ops, guide_table.mask)
         on_failure.callback(worker.executor.stop)
         adapters = _build_adapter_registry(args, worker.adapter_targets) if worker.adapter_targets else None
         on_failure.pop_all()
@@ -134,6 +155,7 @@ def build_engine(args: AsyncEngineArgs, tuning: Tuning) -> Engine:
     cost_model = StepCostModel(worker.cost, worker.profile)
     recorder = MetricsRecorder(limits.context, [display_name(url) for url in args.kv_stores])
     offload = _build_offload(args, tuning, rules, worker, cache, loop, cost_model, recorder) if args.kv_stores else None
+    drafter, draft_model = _build_drafter(args, tuning, cost_model, offload) if ops.exact else (None, None)
     scheduler = Scheduler(
         limits,
         cache,
@@ -141,13 +163,14 @@ def build_engine(args: AsyncEngineArgs, tuning: Tuning) -> Engine:
         chunked_prefill=args.enable_chunked_prefill,
         offload=offload,
         prefill_limiter=cost_model,
-        # Without exact kernels, a draft's extra rows would change the answer's bits.
-        drafter=Speculator(cost_model.draft_slowdown, [NgramProposer()]) if args.speculation and ops.exact else None,
+        drafter=drafter,
+        draft_model=draft_model,
     )
     adapter_loader = AdapterLoader(adapters, executor, loop) if adapters else None
     tracker = RequestTracker(scheduler, recorder, guide_table, adapter_loader, args.max_loras if adapters else 0)
     headroom = _build_headroom(args, tuning, worker, cache)
-    core = EngineCore(loop, scheduler, tracker, executor, cost_model, headroom, recorder, executor.runner.profiler)
+    profiler = executor.runner.profiler
+    core = EngineCore(loop, scheduler, tracker, executor, cost_model, headroom, recorder, profiler, draft_model)
 
     whole_blocks = blocks.num_blocks // len(layout.groups)
     cache_info = CacheInfo(
@@ -178,7 +201,7 @@ def _read_settings(
     config = stored.read_config(generation_folder=None if source in ("auto", "vllm") else Path(source))
     defaults = choose_defaults(config, source, read_overrides(args.override_generation_config))
     startup.choose_context(args.max_model_len, config)
-    _check_quantization(args, stored)
+    _check_quantization(args.quantization, args, stored)
     if args.kv_share_with_vllm and (config.latent or config.reorders_keys):
         raise StartupError(
             f"can't share KV with vLLM for {config.family.model_type} models, whose KV it lays out in another way: "
@@ -189,10 +212,26 @@ def _read_settings(
     return config, defaults, stored.load_tokenizer(args.chat_template)
 
 
-def _check_quantization(args: AsyncEngineArgs, model: StoredModel) -> None:
+def _find_draft(
+    args: AsyncEngineArgs, settings: DraftSettings, access: HubAccess, target: ModelConfig, tokenizer: Tokenizer
+) -> _Draft:
+    def check(stored: StoredModel) -> ModelConfig:
+        config = stored.read_config()
+        check_architectures(config, target, startup.choose_context(args.max_model_len, target))
+        check_tokenizers(stored.load_tokenizer(), tokenizer)
+        _check_quantization(settings.quantization, args, stored)
+        return config
+
+    load_format = "dummy" if args.load_format == "dummy" else "auto"
+    with startup.about_draft_model(settings.model):
+        stored = find_model(settings.model, settings.revision, load_format, check=check, access=access)
+        return _Draft(settings, stored, ModelSpec(check(stored)))
+
+
+def _check_quantization(name: str | None, args: AsyncEngineArgs, model: StoredModel) -> None:
     stored = model.read_quantization()
-    is_its_container = args.quantization == "gguf" and isinstance(model, GgufModel)  # whose weights may be floats
-    check_agreement(None if is_its_container else args.quantization, stored, args.kv_share_with_vllm)
+    is_its_container = name == "gguf" and isinstance(model, GgufModel)  # whose weights may be floats
+    check_agreement(None if is_its_container else name, stored, args.kv_share_with_vllm)
     if stored and args.load_format == "dummy":
         raise StartupError(f"load_format dummy makes floats, but the checkpoint is {stored}: name its float model")
 
@@ -251,7 +290,13 @@ def _select_ops(args: AsyncEngineArgs, config: ModelConfig) -> Ops:
 
 
 def _build_worker(
-    args: AsyncEngineArgs, tuning: Tuning, stored: StoredModel, spec: ModelSpec, ops: Ops, masks: MaskSource
+    args: AsyncEngineArgs,
+    tuning: Tuning,
+    stored: StoredModel,
+    spec: ModelSpec,
+    draft: _Draft | None,
+    ops: Ops,
+    masks: MaskSource,
 ) -> _Worker:
     config = spec.config
     limits = startup.step_limits(
@@ -263,23 +308,11 @@ def _build_worker(
         chunked=args.enable_chunked_prefill,
     )
     kv_dtype = startup.choose_kv_dtype(args.kv_cache_dtype, ops.dtype)
-    layout, before_loading = spec.kv_layout(limits.block_size, kv_dtype), ops.memory()
+    layout, before_loading = spec.kv_layout(limits.block_size, kv_dtype, draft.spec if draft else None), ops.memory()
     _check_sharing(args, layout)
     memory.check_pool_size(args.num_gpu_blocks_override, args.kv_cache_memory_bytes, layout)
-    for shape in layout.shapes:
-        ops.prepare(shape, config.heads, beyond_llama=args.enable_lora or not config.is_plain_llama)
-    source = startup.open_weights(args.load_format, stored, args.seed or 0, ops.device)
-    source, float_format = quantization.apply_flag(args.quantization, source, spec, ops)
-    memory.check_weights_fit(
-        ops, source.quantized_bytes or memory.estimate_weight_bytes(spec.matrix_elements, float_format)
-    )
-
-    identity = config.describe_kv(limits.context) + f"{ops.dtype}{float_format.kv_identity}".encode()
-    identity += b"" if kv_dtype == ops.dtype else f" KV in {kv_dtype}".encode()
-    digest = xxhash.xxh3_128(identity) if args.kv_stores else None
-    with startup.progress_bar(spec.matrix_elements) as advance:
-        loader = Loader(source, ops, limits.context, digest, advance, format_of=lambda module: float_format.name)
-        model = Decoder(spec, loader)
+    model, loader, weights, kv_digest = _load_model(args, stored, spec, args.quantization, ops, limits, kv_dtype)
+    draft_model, draft_digest = _load_draft(args, draft, ops, limits, kv_dtype) if draft else (None, "")
     # The adapters' slots are made before the KV pool is sized, since the pool gets the memory that is left.
     stacks = None
     if args.enable_lora:
@@ -287,8 +320,10 @@ def _build_worker(
 
     logger.info("Warming up")
 
+    make_runner = partial(Runner, model, stacks, draft_model=draft_model)
+
     def peak() -> Memory:
-        trial = ThreadExecutor(ops, partial(Runner, model, stacks, PagedKV(ops, layout, 1), limits))
+        trial = ThreadExecutor(ops, partial(make_runner, PagedKV(ops, layout, 1), limits))
         return memory.memory_after_largest_step(trial, ops, limits)
 
     pool = memory.PoolSettings(
@@ -302,22 +337,80 @@ def _build_worker(
     memory.check_state_fits(layout, whole_blocks)
     kv = PagedKV(ops, layout, whole_blocks * len(layout.groups))
     seconds = tuning.profile_seconds if args.profile else None
-    executor = ThreadExecutor(ops, partial(Runner, model, stacks, kv, limits, masks=masks, profile_seconds=seconds))
+    executor = ThreadExecutor(ops, partial(make_runner, kv, limits, masks=masks, profile_seconds=seconds))
     # The experts have most of the arithmetic, or else the MLPs do.
     main_format = (list(loader.stacked_modules) or model.layers[0].feed_forward.matrices)[-1].segments[0].format
     kv_tokens = whole_blocks * limits.block_size
-    weights = source.quantization or (str(ops.dtype) if float_format.name == PLAIN else float_format.name)
     logger.info(
         "Loaded on %s (%s back end, %s%s%s): the weights take %.2f GiB, and the KV pool %.2f GiB for %d tokens",
-        *(ops.device, ops.name, weights.removeprefix("torch.")),
+        *(ops.device, ops.name, weights),
         *(f", {args.kv_cache_dtype} KV" * (kv_dtype != ops.dtype), ", exact" * ops.exact),
         *(loader.weight_bytes / memory.GIB, kv_tokens * layout.padded_token_bytes / memory.GIB, kv_tokens),
     )
-    kv_digest = digest.hexdigest() if digest else ""
     targets = stacks.targets if stacks else None
     cost = spec.cost._replace(expert_weight_size=loader.stacked_weight_size)
     cost = cost._replace(state_size=layout.state_bytes * cost.weight_reads(math.inf) / loader.weight_bytes)
-    return _Worker(executor, kv, limits, targets, kv_digest, model.has_head, ops.profile(main_format), cost)
+    return _Worker(
+        executor, kv, limits, targets, kv_digest, draft_digest, model.has_head, ops.profile(main_format), cost
+    )
+
+
+def _load_model(
+    args: AsyncEngineArgs,
+    stored: StoredModel,
+    spec: ModelSpec,
+    quantization_name: str | None,
+    ops: Ops,
+    limits: StepLimits,
+    kv_dtype: torch.dtype,
+) -> _Loaded:
+    config = spec.config
+    for shape in spec.kv_layout(limits.block_size, kv_dtype).shapes:
+        ops.prepare(shape, config.heads, beyond_llama=args.enable_lora or not config.is_plain_llama)
+    source = startup.open_weights(args.load_format, stored, args.seed or 0, ops.device)
+    source, float_format = quantization.apply_flag(quantization_name, source, spec, ops)
+    memory.check_weights_fit(
+        ops, source.quantized_bytes or memory.estimate_weight_bytes(spec.matrix_elements, float_format)
+    )
+
+    identity = config.describe_kv(limits.context) + f"{ops.dtype}{float_format.kv_identity}".encode()
+    identity += b"" if kv_dtype == ops.dtype else f" KV in {kv_dtype}".encode()
+    digest = xxhash.xxh3_128(identity) if args.kv_stores else None
+    with startup.progress_bar(spec.matrix_elements) as advance:
+        loader = Loader(source, ops, limits.context, digest, advance, format_of=lambda module: float_format.name)
+        model = Decoder(spec, loader)
+    weights = source.quantization or (str(ops.dtype) if float_format.name == PLAIN else float_format.name)
+    return _Loaded(model, loader, weights.removeprefix("torch."), digest.hexdigest() if digest else "")
+
+
+def _load_draft(
+    args: AsyncEngineArgs, draft: _Draft, ops: Ops, limits: StepLimits, kv_dtype: torch.dtype
+) -> tuple[Decoder, str]:
+    """Returns the model and its KV digest. Rounding its weights may cost a guess, but changes no answer."""
+    name, quantization_name = draft.settings.model, draft.settings.quantization or quantization.fastest(ops)
+    with startup.about_draft_model(name):
+        loaded = _load_model(args, draft.stored, draft.spec, quantization_name, ops, limits, kv_dtype)
+        if not loaded.model.has_head:
+            raise StartupError("it is an embedding model, with no head to guess tokens with")
+    gibibytes = loaded.loader.weight_bytes / memory.GIB
+    logger.info("The draft model is %s (%s), whose weights take %.2f GiB", name, loaded.weights, gibibytes)
+    return loaded.model, loaded.kv_digest
+
+
+def _build_drafter(
+    args: AsyncEngineArgs, tuning: Tuning, cost_model: StepCostModel, offload: KVOffload | None
+) -> tuple[Speculator | None, DraftModelProposer | None]:
+    """Only for an exact engine: in any other, a draft's extra rows would change the answer's bits."""
+    if not args.speculation:
+        return None, None
+    quotes, slowdown, draft_model = NgramProposer(), cost_model.draft_slowdown, None
+    proposers: list[Proposer] = [quotes]
+    if settings := args.draft:
+        most = min(settings.most_tokens or LONGEST_DRAFT, LONGEST_DRAFT)
+        on_dropped = (lambda: offload.drop_draft()) if offload else lambda: None
+        draft_model = DraftModelProposer(slowdown, quotes, args.block_size, most, on_dropped, tuning.slow_draft_share)
+        proposers.append(draft_model)
+    return Speculator(slowdown, proposers), draft_model
 
 
 def _build_adapter_registry(args: AsyncEngineArgs, targets: Targets) -> AdapterRegistry:

@@ -14,17 +14,18 @@ from asyncllm.engine.metrics.recorder import MetricsRecorder
 from asyncllm.engine.request_tracker import RequestTracker
 from asyncllm.engine.requests.request import Request
 from asyncllm.engine.scheduling.cost_model import StepCostModel
+from asyncllm.engine.scheduling.draft_model_proposer import DraftModelProposer
 from asyncllm.engine.scheduling.scheduler import Scheduler
 from asyncllm.engine.scheduling.step import Step
 from asyncllm.worker.executor import Executor
-from asyncllm.worker.messages import SequenceInput, StepResult
+from asyncllm.worker.messages import StepResult
 from asyncllm.worker.profiler import Profiler
 
 _cores: "weakref.WeakSet[EngineCore]" = weakref.WeakSet()
 
 
 class _InFlight(NamedTuple):
-    inputs: list[SequenceInput]
+    planned: Step
     submitted_at: float
     future: Future[StepResult]
 
@@ -40,10 +41,11 @@ class EngineCore:
         headroom: Headroom,
         metrics: MetricsRecorder,
         profiler: Profiler | None,
+        draft_model: DraftModelProposer | None,
     ) -> None:
         self.loop, self.scheduler, self.tracker = loop, scheduler, tracker
         self._executor, self._cost_model, self._metrics, self._profiler = executor, cost_model, metrics, profiler
-        self._headroom = headroom
+        self._headroom, self._draft_model = headroom, draft_model
         self._steps: deque[_InFlight] = deque()
         self._last_ended_at = 0.0
         self._resets: list[asyncio.Future[bool]] = []
@@ -96,18 +98,21 @@ class EngineCore:
 
     def _submit(self, step: Step) -> None:
         now, future = time.monotonic(), self._executor.submit(step.inputs)
-        self._steps.append(_InFlight(step.inputs, now, future))
+        self._steps.append(_InFlight(step, now, future))
         future.add_done_callback(self.loop.wake_from_thread)
         self._metrics.record_step(step.rows)
         self.tracker.mark_scheduled(step.sequences, now)
 
     def _complete(self, step: _InFlight) -> None:
-        now, (results, ended_at) = time.monotonic(), step.future.result()
+        now, (results, ended_at, draft) = time.monotonic(), step.future.result()
         if not self._steps:  # no step was queued after it, so the device idled until now: count that as its cost
             ended_at = now
-        self._cost_model.record_step(step.inputs, ended_at - max(step.submitted_at, self._last_ended_at))
-        self._last_ended_at = ended_at
-        for planned, result in zip(step.inputs, results, strict=True):
+        seconds, self._last_ended_at = ended_at - max(step.submitted_at, self._last_ended_at), ended_at
+        if draft and self._draft_model:
+            seconds -= draft.seconds
+            self._draft_model.record(step.planned, results, draft, seconds)
+        self._cost_model.record_step(step.planned.inputs, seconds)
+        for planned, result in zip(step.planned.inputs, results, strict=True):
             if planned.drafted:
                 self._metrics.record_draft(planned.drafted, len(result.accepted))
         for sequence, result in self.scheduler.complete_step(results):

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from asyncllm.connectors.tiers.tier import TierLimits
 from asyncllm.engine.offload.race import FIRST_STEP_ROWS
+from asyncllm.engine.scheduling.draft_model_proposer import SLOW_SHARE
 from asyncllm.structured.guides import SandboxLimits
 
 
@@ -21,5 +22,7 @@ class Tuning(NamedTuple):
     lm_write_budget_bytes: int = 4 * 2**30
     # While there is work, the engine takes a turn at least this often, in case a wake-up was lost.
     backstop_seconds: float = 0.25
+    # A draft model is dropped if it takes more than this share of its target's time.
+    slow_draft_share: float = SLOW_SHARE
     # Between two tables of `--profile`.
     profile_seconds: float = 10.0

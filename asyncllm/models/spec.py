@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import torch
 
+from asyncllm.kvcache.groups.layers import LayerCache
 from asyncllm.kvcache.groups.layout import PoolLayout
 from asyncllm.models.config import ModelConfig
 from asyncllm.models.cost import ModelCost
@@ -66,7 +67,11 @@ class ModelSpec:
         )
 
     def kv_layout(self, block_size: int, dtype: torch.dtype, draft: "ModelSpec | None" = None) -> PoolLayout:
-        draft_caches = [layer.mixer.cache for layer in draft.layers] if draft else ()
+        draft_caches = [layer.mixer.cache for layer in draft.layers] if draft else []
+        # A draft model may be up to a block behind its target, so its windows must reach that much further back.
+        for layer, cache in enumerate(draft_caches):
+            if isinstance(cache, LayerCache) and cache.window:
+                draft_caches[layer] = cache._replace(window=cache.window + block_size)
         return PoolLayout([layer.mixer.cache for layer in self.layers], block_size, dtype, draft_caches)
 
 

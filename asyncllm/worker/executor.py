@@ -10,8 +10,7 @@ from typing import Protocol
 from asyncllm.lora.targets import AdapterWeights
 from asyncllm.ops.backend import Ops
 from asyncllm.worker.messages import SequenceInput, StepResult
-from asyncllm.worker.runner import Runner
-from asyncllm.worker.sampler import SampledStep
+from asyncllm.worker.runner import LaunchedStep, Runner
 
 
 class Executor(Protocol):
@@ -25,7 +24,7 @@ class Executor(Protocol):
         """Wait for the submitted steps, then free the model and the KV pool. It may be called again."""
 
 
-_Unreported = deque[tuple[SampledStep, Future[StepResult]]]
+_Unreported = deque[tuple[LaunchedStep, Future[StepResult]]]
 
 
 class ThreadExecutor:
@@ -79,15 +78,15 @@ class ThreadExecutor:
         self, step: Future[StepResult], inputs: Sequence[SequenceInput], adapter_loads: Mapping[int, AdapterWeights]
     ) -> None:
         try:
-            sampled = self.runner.launch(inputs, adapter_loads)
+            launched = self.runner.launch(inputs, adapter_loads)
         except BaseException as error:
             _report_all(self._unreported)
             step.set_exception(error)
             return
-        if sampled.download.fence:
-            self._waiter.submit(_report, sampled, step).add_done_callback(partial(_fail_with, step))
+        if launched.fence:
+            self._waiter.submit(_report, launched, step).add_done_callback(partial(_fail_with, step))
         else:
-            self._unreported.append((sampled, step))
+            self._unreported.append((launched, step))
             if step is self._latest:
                 _report_all(self._unreported)
 
@@ -103,10 +102,10 @@ def _report_all(unreported: _Unreported) -> None:
         _report(*unreported.popleft())
 
 
-def _report(sampled: SampledStep, step: Future[StepResult]) -> None:
+def _report(launched: LaunchedStep, step: Future[StepResult]) -> None:
     try:
-        results = sampled.results()
+        results = launched.results()
     except BaseException as error:
         step.set_exception(error)
     else:
-        step.set_result(StepResult(results, time.monotonic()))
+        step.set_result(StepResult(results, time.monotonic(), launched.draft))

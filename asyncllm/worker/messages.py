@@ -49,6 +49,29 @@ class SampleSpec(NamedTuple):
         return bool(self.banned or self.penalties or self.is_guided or self.logit_bias or self.allowed_token_ids)
 
 
+class Guess(NamedTuple):
+    """A token that the draft model has drawn."""
+
+    token: int
+    confidence: int  # the probability that it gave the token, in whole tenths from 0 to 9
+
+
+class GuessPlan(NamedTuple):
+    """How far the draft model guesses on from the tokens that a step gives."""
+
+    most: int
+    hit_rates: Sequence[float]  # how often a guess is right, by its confidence
+    least_chance: float  # it stops once the chance that all its guesses are right falls below this
+    quoted: Sequence[int] = ()  # if the step gives just these tokens, a quote goes on from them, so it need not guess
+
+
+class DraftInput(NamedTuple):
+    """The draft model must compute a sequence's rows too."""
+
+    backlog: Sequence[int]  # the tokens just before those rows, of which it has no KV yet
+    guessing: GuessPlan | None = None
+
+
 class SequenceInput(NamedTuple):
     """One sequence's consecutive rows in a step. It is read on another thread, so what it uses must not change."""
 
@@ -64,6 +87,7 @@ class SequenceInput(NamedTuple):
     drafted: int = 0  # how many of the last tokens are guesses. Their rows sample too, as does the row before them
     other_blocks: "Sequence[array[int]]" = ()  # the tables of the cache groups after the first
     state: StatePlan | None = None  # in a model with recurrent layers
+    for_draft_model: DraftInput | None = None
 
     @property
     def logit_rows(self) -> int:
@@ -92,6 +116,16 @@ class SequenceResult(NamedTuple):
     mask_was_late: bool = False  # the mask was late, so nothing was sampled and the last row must run again
 
 
+class DraftReport(NamedTuple):
+    """What the draft model did during a step."""
+
+    seconds: float = 0.0  # in all
+    guesses: Mapping[int, Sequence[Guess]] = {}  # by sequence id
+    pass_seconds: float = 0.0  # the mean time of the forward passes that made them
+    has_failed: bool = False  # in this step or an earlier one. The KV that it should have written is missing
+
+
 class StepResult(NamedTuple):
     results: list[SequenceResult]  # in the order of the inputs
     ended_at: float  # by `time.monotonic`
+    draft: DraftReport | None = None

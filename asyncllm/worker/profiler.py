@@ -18,20 +18,32 @@ class Profiler:
         self._kernels: Counter[str] = Counter()
         self._kernel_seconds()  # the first call switches the programs' timing on
         self._totals = dict.fromkeys(
-            ("steps", "rows", "run", "sample", "sample kernel", "wait", "complete", "plan"), 0.0
+            ("steps", "rows", "run", "sample", "sample kernel", "draft", "wait", "complete", "plan"), 0.0
         )
         self._logged = self._totals.copy()
         self._logged_at = time.monotonic()
         self._last_ended: float | None = None
 
-    def record_step(self, rows: int, began: float, ran: float, sampling_kernel_seconds: float) -> None:
-        """The model ran from `began` to `ran`, and the sampler from then until now."""
+    def record_step(
+        self,
+        rows: int,
+        began: float,
+        ran: float,
+        sampling_kernel_seconds: float,
+        following: float = 0,
+        guessing: float = 0,
+    ) -> None:
+        """The model ran from `began` to `ran`, and the sampler from then until now.
+
+        A draft model took `following` seconds out of the first period, and `guessing` out of the second.
+        """
         totals, ended = self._totals, time.monotonic()
         totals["steps"] += 1
         totals["rows"] += rows
         totals["wait"] += began - (self._last_ended or began)
-        totals["run"] += ran - began
-        totals["sample"] += ended - ran - sampling_kernel_seconds
+        totals["run"] += ran - began - following
+        totals["sample"] += ended - ran - sampling_kernel_seconds - guessing
+        totals["draft"] += following + guessing
         totals["sample kernel"] += sampling_kernel_seconds
         self._last_ended = ended
         if ended - self._logged_at > self._interval_seconds:
@@ -62,15 +74,17 @@ class Profiler:
 
 
 def _log(period: str, totals: dict[str, float], kernels: dict[str, float]) -> None:
-    steps, whole = totals["steps"], totals["run"] + totals["sample"] + totals["sample kernel"] + totals["wait"]
+    steps, whole = totals["steps"], sum(totals[name] for name in ("run", "sample", "sample kernel", "draft", "wait"))
     longest_first = sorted(kernels.items(), key=lambda kernel: -kernel[1])
     lines = {f"kernel {name}": seconds for name, seconds in longest_first if seconds}
     lines["kernel sample, and its call"] = totals["sample kernel"]
+    if totals["draft"]:
+        lines["draft model"] = totals["draft"]
     lines["runner prepare" if kernels else "runner prepare and launch"] = totals["run"] - sum(kernels.values())
     lines["runner sample"] = totals["sample"]
     lines["runner wait for a plan"] = totals["wait"]
     if kernels:
-        lines["runner idle, in all"] = whole - sum(kernels.values()) - totals["sample kernel"]
+        lines["runner idle, in all"] = whole - sum(kernels.values()) - totals["sample kernel"] - totals["draft"]
     lines["loop plan (overlaps)"] = totals["plan"]
     lines["loop take in results (overlaps)"] = totals["complete"]
     table = "".join(

@@ -17,3 +17,9 @@ def apply_flag(name: str | None, source: WeightSource, spec: ModelSpec, ops: Ops
         return source, ops.find_format(name)
     elements = spec.matrix_elements - spec.table_elements, spec.table_elements
     return RoundedWeights(source, name, ops.device, spec.config.family.transposed, elements), plain
+
+
+def fastest(ops: Ops) -> str | None:
+    """The flag that makes a float checkpoint run fastest on this back end."""
+    best = max(ops.formats, key=lambda one: one.speedup)
+    return None if best.name == PLAIN else best.name

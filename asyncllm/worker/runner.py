@@ -2,7 +2,8 @@
 
 import time
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from functools import cache, partial
+from typing import NamedTuple
 
 import torch
 from numpy import int32
@@ -15,10 +16,18 @@ from asyncllm.lora.tables import ProgramWithTables
 from asyncllm.lora.targets import AdapterWeights
 from asyncllm.models.decoder import Decoder
 from asyncllm.ops.batch import NO_SLOT, BatchBuffer, Span, StepLimits
+from asyncllm.ops.pool import Fence
+from asyncllm.worker.draft_runner import DraftRunner
 from asyncllm.worker.logits_processors import MaskSource
-from asyncllm.worker.messages import PENDING_TOKEN, SequenceInput
+from asyncllm.worker.messages import PENDING_TOKEN, DraftReport, SequenceInput, SequenceResult
 from asyncllm.worker.profiler import Profiler
-from asyncllm.worker.sampler import SampledStep, Sampler
+from asyncllm.worker.sampler import Sampler
+
+
+class LaunchedStep(NamedTuple):
+    fence: Fence | None  # set if the device may still be working on it
+    results: Callable[[], list[SequenceResult]]  # waits for the device. Call it once
+    draft: DraftReport | None = None
 
 
 class Runner:
@@ -33,6 +42,7 @@ class Runner:
         before_kernels: Callable[[], None],
         masks: MaskSource = lambda sequence_id, deadline: None,
         profile_seconds: float | None = None,
+        draft_model: Decoder | None = None,
     ) -> None:
         """With `profile_seconds`, a profile is logged that often."""
         self.ops = ops = model.ops
@@ -42,7 +52,8 @@ class Runner:
             ops.upload(values, out)
             before_kernels()
 
-        buffer = BatchBuffer(limits, ops.device, upload, [cache.spacing for cache in kv.caches], kv.layout.state_blocks)
+        spacings = [kv.caches[group].spacing for group in kv.layout.target_groups]
+        buffer = BatchBuffer(limits, ops.device, upload, spacings, kv.layout.state_blocks)
         logits = torch.empty(limits.logit_rows, model.config.vocab_size, dtype=torch.float32, device=ops.device)
         self._states = logits.new_empty(limits.logit_rows, model.config.hidden_size, dtype=ops.activation_dtype)
         forward = partial(model.forward, kv=kv.by_layer(), states=self._states, logits=logits)
@@ -55,28 +66,39 @@ class Runner:
         self._programs = [program for program in (self._program, self._adapted_program) if program]
         self._sampler = Sampler(ops, model.config.vocab_size, buffer.sampled, logits, masks)
         self._sampled_rows: dict[int, int] = {}  # by sequence: the logit row that sampled for it in the last step
+        self.draft = draft_model and DraftRunner(draft_model, kv, buffer, upload, model.config.vocab_size)
         self.profiler = None if profile_seconds is None else Profiler(self._programs, profile_seconds)
 
-    def launch(self, inputs: Sequence[SequenceInput], adapter_loads: Mapping[int, AdapterWeights]) -> SampledStep:
-        """On a GPU, this returns before the kernels have run."""
+    def launch(self, inputs: Sequence[SequenceInput], adapter_loads: Mapping[int, AdapterWeights]) -> LaunchedStep:
+        """On a GPU, this returns before the kernels have run, unless the draft model guesses on from their tokens."""
         began, program = time.monotonic(), self._program
         if self._adapters and self._adapted_program:
             for slot, weights in adapter_loads.items():
                 self._adapters.fill(slot, weights)
             if any(one.adapter_slot is not None for one in inputs):
                 program = self._adapted_program
-        program.run(self._spans(inputs))
+        spans = self._spans(inputs)
+        followed = self.draft.follow(inputs, spans) if self.draft else 0.0
+        program.run(spans)
         ran = time.monotonic()
         sampled = self._sampler.sample(inputs, self._states)
+        launched = LaunchedStep(sampled.download.fence, sampled.results)
+        if self.draft:
+            results = cache(sampled.results)
+            launched = LaunchedStep(launched.fence, results, self.draft.guess(inputs, spans, results))
         if self.profiler:
-            self.profiler.record_step(sum(len(one.tokens) for one in inputs), began, ran, sampled.kernel_seconds)
-        return sampled
+            drafting = (followed, launched.draft.seconds - followed) if launched.draft else (0.0, 0.0)
+            rows = sum(len(one.tokens) for one in inputs)
+            self.profiler.record_step(rows, began, ran, sampled.kernel_seconds, *drafting)
+        return launched
 
     def close(self) -> None:
         if self.profiler:
             self.profiler.close()
         for program in self._programs:
             program.close()
+        if self.draft:
+            self.draft.close()
         self.kv.close()
 
     def _spans(self, inputs: Sequence[SequenceInput]) -> list[Span]:

@@ -115,3 +115,12 @@ def _is_out_of_host_memory(error: Exception) -> bool:
     """Torch and safetensors give the system's error only as text. A thread that gets no stack just fails to start."""
     symptoms = rf"{os.strerror(errno.ENOMEM)}|can't start \w+ thread"
     return isinstance(error, MemoryError) or re.search(symptoms, str(error)) is not None
+
+
+@contextmanager
+def about_draft_model(name: str) -> Iterator[None]:
+    """Says that a refusal is about the draft model, not the one that is served."""
+    try:
+        yield
+    except (StartupError, UnsupportedError) as error:
+        raise StartupError(f"can't use the draft model {name}: {error}") from error

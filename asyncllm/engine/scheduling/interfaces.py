@@ -50,3 +50,10 @@ class Drafter(Protocol):
 
     def forget(self, sequence: Sequence) -> None:
         """The sequence has finished."""
+
+
+class DraftModel(Protocol):
+    """A second model, which runs within the steps and keeps its KV in cache groups of its own."""
+
+    def plan(self, step: Step) -> None:
+        """All the step's rows are planned. Say in its inputs what the draft model is to do. Never preempt for that."""

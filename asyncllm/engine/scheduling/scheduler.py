@@ -17,7 +17,7 @@ from collections.abc import Iterable, Iterator
 from itertools import chain
 from operator import attrgetter
 
-from asyncllm.engine.scheduling.interfaces import Drafter, Limits, Offload, PrefillLimiter
+from asyncllm.engine.scheduling.interfaces import Drafter, DraftModel, Limits, Offload, PrefillLimiter
 from asyncllm.engine.scheduling.pending_prefixes import PendingPrefixes
 from asyncllm.engine.scheduling.sequence import Sequence, State
 from asyncllm.engine.scheduling.step import PrefillLimit, Step
@@ -41,6 +41,7 @@ class Scheduler:
         offload: Offload | None = None,
         prefill_limiter: PrefillLimiter | None = None,
         drafter: Drafter | None = None,
+        draft_model: DraftModel | None = None,
     ) -> None:
         self.blocks = cache.pool
         self.running: list[Sequence] = []  # sorted by `order`
@@ -51,6 +52,7 @@ class Scheduler:
         self._max_running = min(limits.sequences, limits.rows, limits.logit_rows)
         self._prefix_caching, self._chunked_prefill = prefix_caching, chunked_prefill
         self._offload, self._prefill_limiter, self._drafter = offload, prefill_limiter, drafter
+        self._draft_model = draft_model
         self._in_flight: deque[Step] = deque()
         # A waiting sequence is in `_waiting`, `_pending_prefixes` or `_parked`. Finished ones leave the heap lazily.
         self._waiting: list[tuple[tuple[int, int], Sequence]] = []
@@ -100,6 +102,8 @@ class Scheduler:
                 self._add_drafts(step, self._drafter.draft(step))
         if not step.inputs:
             return None
+        if self._draft_model:
+            self._draft_model.plan(step)
         if self._cache.has_states:
             self._defer_waiting()
             step.add_states()  # last, as copies of a state get only the blocks that are left
