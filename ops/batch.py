@@ -66,6 +66,7 @@ class Batch(NamedTuple):
     other_groups: Sequence[tuple[Tensor, Tensor]] = ()  # the kv_slots and table_starts of the groups after the first
     states: StateTables | None = None  # in a model with recurrent layers
     state_blocks: int = 0  # the length of each state's table
+    longest_span: int = 1  # no sequence has more rows than this
 
     def of_group(self, group: int) -> "Batch":
         """The same rows, with that cache group's slots and tables."""
@@ -114,13 +115,22 @@ class BatchBuffer:
         (kv_slots, table_starts), *others = zip(by_group[::2], by_group[1::2], strict=True)
         states = StateTables._make(fields[end:]) if self._state_blocks else None
         tensors = [tokens, positions, kv_slots, *rest, table_starts, tables, self.sampled]
-        batch = Batch._make([*tensors, self.limits.context, others, states, self._state_blocks])
+        longest_span = rows - (sequences - 1)  # each other sequence takes a row, or stands for a padding row
+        batch = Batch._make([*tensors, self.limits.context, others, states, self._state_blocks, longest_span])
         if rows == sequences == logit_rows:  # decode steps repeat; mixed ones are too varied to keep
             self._views[counts] = batch
         return batch
 
     def load(self, spans: Sequence[Span], padding: int = 0) -> Batch:
-        """Upload `spans`, and `padding` dummy rows to reach a CUDA graph's size. Returns the view for these counts."""
+        """Upload `spans`, and `padding` dummy rows. Returns the view for these counts."""
+        return self.view(*self._write(spans, padding))
+
+    def load_bucket(self, spans: Sequence[Span], rows: int) -> None:
+        """Upload `spans` for a CUDA graph that was recorded with `rows` of padding, however they share those rows."""
+        self._write(spans, rows - sum(len(span.tokens) for span in spans), least=rows)
+
+    def _write(self, spans: Sequence[Span], padding: int, least: int = 0) -> tuple[int, int, int]:
+        """Within their limits, the sequences and the logit rows are padded to at least `least`. Returns the counts."""
         tokens: list[int] = []
         positions: list[int] = []
         adapter_slots: list[int] = []
@@ -136,8 +146,8 @@ class BatchBuffer:
         rows, sequences, logits = len(tokens) + padding, len(spans), len(logit_rows)
         if rows > self.limits.rows or sequences > self.limits.sequences or logits > self.limits.logit_rows:
             raise ValueError(f"{rows} rows, {sequences} sequences and {logits} logit rows exceed {self.limits}")
-        sequences = min(sequences + padding, self.limits.sequences)
-        logits = min(logits + padding, self.limits.logit_rows)
+        sequences = min(max(sequences + padding, least), self.limits.sequences)
+        logits = min(max(logits + padding, least), self.limits.logit_rows)
         logit_slots = [adapter_slots[row] for row in logit_rows]
         fields = [tokens, positions, adapter_slots, logit_rows, logit_slots, row_starts]
         used = self._offsets[-1]
@@ -153,7 +163,7 @@ class BatchBuffer:
         for offset, size, values, filler in zip(self._offsets, sizes, fields, fillers, strict=False):
             self._words[offset : offset + size] = array("i", values + [filler] * (size - len(values)))
         self._upload(*self._leading(used))
-        return self.view(rows, sequences, logits)
+        return rows, sequences, logits
 
     def _write_tables(self, spans: Sequence[Span], group: int, offset: int) -> tuple[list[int], list[int], int]:
         """Put a group's tables at `offset`. Returns its `kv_slots` and `table_starts`, and where the tables end."""

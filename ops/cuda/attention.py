@@ -29,9 +29,9 @@ from asyncllm.ops.errors import UnsupportedError
 from asyncllm.ops.operands import KVCache
 
 SPLIT_KEYS = 256
-MAX_SPLIT_KV_ROWS = 32  # a batch of up to this many rows runs its splits in parallel
+MAX_SPLIT_KV_ROWS = tl.constexpr(32)  # a batch of up to this many rows runs its splits in parallel
 # Each split of such a batch needs a copy of the output, so a model with very wide rows allows fewer of them.
-MAX_SPLIT_KV_OUTPUTS = MAX_SPLIT_KV_ROWS * 8192
+MAX_SPLIT_KV_OUTPUTS = MAX_SPLIT_KV_ROWS.value * 8192
 # A small batch is spread over this many programs for each multiprocessor, so that few stand idle in the last wave.
 PROGRAMS_PER_SM = 4
 LOG2_E = tl.constexpr(1.4426950408889634)
@@ -89,6 +89,14 @@ def _find_sequence(
 
 
 @jit()
+def _busy_tiles(row_starts: tl.tensor, sequences: int, GROUP: tl.constexpr, QUERIES: tl.constexpr) -> tl.tensor:
+    """How many tiles a small batch has without its padding."""
+    index, rows = tl.arange(0, MAX_SPLIT_KV_ROWS), tl.load(row_starts + sequences)
+    has_rows = (index < sequences) & (tl.load(row_starts + index, index < sequences, 0) < rows)
+    return tl.maximum(_first_tile(rows, tl.sum(has_rows.to(tl.int32)), GROUP, QUERIES), 1)
+
+
+@jit()
 def _load_joined(
     keys: tl.tensor, values: tl.tensor, place: tl.tensor, dim: tl.tensor, mask: tl.tensor, HEAD_SIZE: tl.constexpr
 ) -> tl.tensor:
@@ -132,6 +140,13 @@ def _attend(
     kv_head = tl.program_id(0) % KV_HEADS
     # A sequence's later tiles see more keys and take longer, so they are started first.
     tile = (tl.num_programs(0) - 1 - tl.program_id(0)) // KV_HEADS
+    way, ways = 0, 1  # a tile's splits are dealt out in turn to `ways` programs
+    if partials is not None:
+        # A graph's grid has a tile for each of its rows, but one sequence that checks a draft may have all those rows.
+        # The programs of the empty tiles then take a share of its splits, or most of the GPU would stand idle.
+        tiles, busy = tl.num_programs(0) // KV_HEADS, _busy_tiles(row_starts, sequences, GROUP, TILE_QUERIES)
+        program = tl.program_id(1) * tiles + tile
+        tile, way, ways = program % busy, program // busy, tl.num_programs(1) * tiles // busy
     sequence = _find_sequence(row_starts, sequences, tile, GROUP, TILE_QUERIES)
     sequence_row = tl.load(row_starts + sequence)
     first_query = (tile - _first_tile(sequence_row, sequence, GROUP, TILE_QUERIES)) * TILE_QUERIES
@@ -144,8 +159,8 @@ def _attend(
         gdc_wait()
     first_key = tl.maximum(first_position - window + 1, 0)
     end_key = first_position + tl.cdiv(first_query % GROUP + queries, GROUP)
-    first_split = first_key // SPLIT_KEYS + tl.program_id(1)
-    if (queries <= 0) | (first_split * SPLIT_KEYS >= end_key):
+    first_split = first_key // SPLIT_KEYS + way
+    if (queries <= 0) | (way >= ways) | (first_split * SPLIT_KEYS >= end_key):
         return
 
     index = first_query % GROUP + tl.arange(0, TILE_QUERIES)
@@ -161,7 +176,7 @@ def _attend(
 
     all_max, all_sum = _start(sinks, head)
     all_acc = tl.zeros((TILE_QUERIES, PADDED_SIZE), tl.float32)
-    for split in range(first_split, tl.cdiv(end_key, SPLIT_KEYS), tl.num_programs(1)):
+    for split in range(first_split, tl.cdiv(end_key, SPLIT_KEYS), ways):
         row_max = tl.full((TILE_QUERIES,), NO_MAX, tl.float32)
         row_sum = tl.zeros((TILE_QUERIES,), tl.float32)
         acc = tl.zeros((TILE_QUERIES, PADDED_SIZE), tl.float32)
@@ -273,7 +288,7 @@ def attention(
     tile = next(tile for longest, tile in TILES.items() if value_size <= longest)
     programs = (rows * heads // kv_heads // tile.queries + sequences) * kv_heads
     splits = -(-batch.context // SPLIT_KEYS)
-    split_kv_rows = min(MAX_SPLIT_KV_OUTPUTS // out.shape[1], MAX_SPLIT_KV_ROWS)
+    split_kv_rows = min(MAX_SPLIT_KV_OUTPUTS // out.shape[1], MAX_SPLIT_KV_ROWS.value)
     split_kv = rows <= split_kv_rows
     partials = workspace.take(torch.float32, split_kv_rows, heads, splits, value_size + 16) if split_kv else None
     parallel_splits = min(splits, -(-PROGRAMS_PER_SM * runtime.multiprocessors // programs)) if split_kv else 1

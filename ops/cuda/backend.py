@@ -184,8 +184,8 @@ class CudaOps(Ops):
         with self.runtime.on_capture_stream():
             for rows in sorted(row_counts, reverse=True):  # the largest first, so that workspaces need not grow
                 run_padding(rows)
-        if self._graphs:
-            return GraphProgram(self.runtime, self.pool, self.dtype, forward, buffer)
+        if self._graphs:  # only an exact engine speculates
+            return GraphProgram(self.runtime, self.pool, self.dtype, forward, buffer, drafts=self.exact)
         return super().record(forward, buffer)
 
     def over_choices(self, count: int) -> Self:

@@ -41,9 +41,7 @@ def short_conv(
         runtime.launch("short_conv.short_conv", x.dtype, grid, CONV_THREADS, (*arguments, later), macros)
 
     launch(sequences, later=False)
-    # Each other sequence takes a row, or stands for a padding row. So a decode step never needs the second launch.
-    longest = rows - (sequences - 1)
-    if longest > CONV_TILE_ROWS:
+    if batch.longest_span > CONV_TILE_ROWS:
         launch(-(-rows // CONV_TILE_ROWS), later=True)
 
 

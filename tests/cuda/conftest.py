@@ -18,7 +18,10 @@ def make_ops():
     from asyncllm.ops.cuda.backend import CudaOps
     from tests.cuda.host import HostRuntime
 
-    return lambda dtype=torch.float16, runtime=None, exact=True: CudaOps(runtime or HostRuntime(), dtype, exact=exact)
+    def make(dtype=torch.float16, runtime=None, exact=True, graphs=True):
+        return CudaOps(runtime or HostRuntime(), dtype, exact=exact, graphs=graphs)
+
+    return make
 
 
 @pytest.fixture

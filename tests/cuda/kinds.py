@@ -1,15 +1,21 @@
 """A tiny model of each kind, and its comparison with the reference back end. It runs on the host, and on a GPU."""
 
+from contextlib import contextmanager
 from typing import NamedTuple
+from unittest.mock import patch
 
 import numpy as np
 
+from asyncllm.engine import build
+from asyncllm.engine.scheduling.scheduler import Scheduler
+from asyncllm.ops.batch import BatchBuffer
 from tests.adapters import run_mixed
 from tests.architectures.adapters import write_adapter
 from tests.architectures.cases.experts import reach_the_clamp
 from tests.architectures.cases.gemma4 import FULL, SLIDING, tame_scores
 from tests.architectures.cases.hybrid import CONV, LINEAR, remember_for_long
 from tests.architectures.harness import TINY, TOKENS, Case, write_case
+from tests.engine.scheduling.simulation import Oracle
 from tests.oracle import WHOLE_ROWS, scored_tokens
 
 _TINY = TINY | {"hidden_size": 32, "intermediate_size": 16, "num_attention_heads": 2, "num_key_value_heads": 1}
@@ -68,6 +74,19 @@ def write_kind(folder, kind):
         return run_mixed(written.folder, prompts, adapters, engine_args, max_tokens=max_tokens, **params)
 
     return answer
+
+
+@contextmanager
+def replaying_drafts(outputs):
+    """Engines that start in here guess most of these outputs. On leaving, some guesses must have gone to a graph."""
+    texts = {tuple(one.prompt_token_ids): [*one.prompt_token_ids, *one.outputs[0].token_ids] for one in outputs}
+    oracle = Oracle(lambda one: texts[tuple(one.tokens[: one.prompt_length])], longest=16)
+    with (
+        patch.object(build, "Scheduler", lambda *parts, **named: Scheduler(*parts, **named | {"drafter": oracle})),
+        patch.object(BatchBuffer, "load_bucket", autospec=True, side_effect=BatchBuffer.load_bucket) as load,
+    ):
+        yield
+    assert any(span.logit_rows > 1 for call in load.mock_calls for span in call.args[1])
 
 
 def errors_against_the_reference(answer, outputs):

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from asyncllm.ops.cuda import backend, matmul, quantized
+from asyncllm.ops.cuda import matmul, quantized
 from asyncllm.ops.cuda.row_tiles import Grouping
 from asyncllm.ops.cuda.workspace import Workspace
 from asyncllm.ops.errors import UnsupportedError
@@ -35,13 +35,12 @@ def test_a_chosen_matrix_gets_the_fewest_tiles_that_hold_its_rows(make_ops, wors
 
 @pytest.mark.usefixtures("no_checks")
 @pytest.mark.parametrize(("top_k", "matrices"), [(1, 1), (2, 8), (8, 128), (6, 1024)])
-def test_the_warm_up_meets_every_tile_that_a_step_can_need(make_ops, monkeypatch, top_k, matrices):
+def test_the_warm_up_meets_every_tile_that_a_step_can_need(make_ops, top_k, matrices):
     def tiles(rows):
         busy_rows = Grouping(rows, top_k, matrices).busy_rows
         return {("packed", quantized.choose_tile(busy_rows)), ("plain", matmul.choose_stack_tile(busy_rows))}
 
-    ops, met = make_ops(), set()
-    monkeypatch.setattr(backend, "GraphProgram", lambda *_: None)
+    ops, met = make_ops(graphs=False), set()
     buffer = SimpleNamespace(limits=SimpleNamespace(rows=8000), load=lambda spans, padding: padding)
     ops.record(lambda rows, scratch: met.update(tiles(rows)), buffer)
     assert met == set().union(*map(tiles, range(1, 8001)))

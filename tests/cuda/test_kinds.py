@@ -14,7 +14,7 @@ from asyncllm.ops.reference.backend import ReferenceOps
 from asyncllm.ops.selftest import check
 from asyncllm.worker.memory import DEVICE_RESERVE_BYTES
 from tests.cuda.host import HostRuntime
-from tests.cuda.kinds import KINDS, errors_against_the_reference, write_kind
+from tests.cuda.kinds import KINDS, errors_against_the_reference, replaying_drafts, write_kind
 from tests.oracle import random_prompt, scored_tokens
 
 ENGINE = {"max_num_seqs": 2, "max_num_batched_tokens": 8, "max_model_len": 32, "num_gpu_blocks_override": 12}
@@ -39,14 +39,26 @@ def test_a_model_answers_from_graphs_as_on_the_reference(make_ops, tmp_path, nam
     assert errors_against_the_reference(answer, outputs).max() < MAX_ERROR
 
 
+@pytest.mark.usefixtures("no_checks")
+@pytest.mark.parametrize("name", ["experts, with an adapter", "windows with sinks", "Gated DeltaNet, with experts"])
+def test_drafts_are_verified_from_graphs_with_the_bits_of_eager_decoding(make_ops, tmp_path, name):
+    answer, prompts = write_kind(tmp_path, KINDS[name]), [random_prompt(0, 3), random_prompt(1, 1)]
+    args = {"prompts_scored": False, "max_num_batched_tokens": 6, "num_gpu_blocks_override": 32}
+    expected = answer_on(make_ops(graphs=False), answer, prompts, 5, speculation=False, **args)
+    with replaying_drafts(expected):
+        outputs = answer_on(make_ops(), answer, prompts, 5, **args)
+    assert [*map(scored_tokens, outputs)] == [*map(scored_tokens, expected)]
+
+
 @pytest.mark.usefixtures("certain_hits", "no_checks")
 def test_a_state_from_a_store_gives_the_bits_of_one_that_was_computed(make_ops, tmp_path):
     """A new pool is all NaN, so the second engine would show any page that it has not loaded."""
     answer = write_kind(tmp_path, KINDS["short convolutions"])
     args = {"kv_store": (tmp_path / "store").as_uri(), "kv_chunk_size": 16, "max_model_len": 48}
-    args |= {"max_num_batched_tokens": 16, "enforce_eager": True}
+    args |= {"max_num_batched_tokens": 16}
     (cold,), (warm,) = (
-        answer_on(make_ops(), answer, [random_prompt(0, 34)], 2, prompts_scored=False, **args) for _ in range(2)
+        answer_on(make_ops(graphs=False), answer, [random_prompt(0, 34)], 2, prompts_scored=False, **args)
+        for _ in range(2)
     )
     assert (warm.num_cached_tokens, scored_tokens(warm)) == (16, scored_tokens(cold))
 

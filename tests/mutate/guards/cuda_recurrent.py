@@ -16,7 +16,7 @@ GUARDS = [
     Guard("gpu-recurrent-waits", DELTA, "  wait_for_previous_kernel();\n", "", EVERY_STEP),
     Guard("gpu-recurrent-first-tile-once", "ops/cuda/kernels/short_conv.cu", " || (later && first == start)", "",
           f"{CONTRACT}::test_a_long_prompt_may_overwrite_its_source[conv]"),
-    Guard("gpu-recurrent-later-tiles", LAUNCH, "rows - (sequences - 1)", "rows - sequences",
+    Guard("gpu-recurrent-later-tiles", "ops/batch.py", "rows - (sequences - 1)", "rows - sequences",
           f"{CONTRACT}::test_a_prompt_that_is_one_row_longer_than_a_tile_beside_decoding"),
     Guard("gpu-recurrent-taps", LAUNCH, "if taps > MAX_TAPS:", "if False:", REFUSED),
     Guard("gpu-recurrent-key-size", LAUNCH, '    whole_packs(key_size, "a DeltaNet key size")\n', "", REFUSED),
