@@ -35,7 +35,7 @@ TIMED_STEPS = 8  # that are remembered. All of them must be that slow
 RETRY_STEPS = 200  # after this many without guesses it tries again, since the texts or the machine may have changed
 # The draft model leaves a sequence to a quote whose next few tokens are at least this likely.
 QUOTE_TOKENS, QUOTE_CHANCE = 3, 0.5
-PRIOR_RATE, PRIOR_WEIGHT = 0.6, 4  # a new draft model's hit rate, and how many guesses that counts as
+PRIOR_RATE, PRIOR_WEIGHT = 0.65, 4  # a new draft model's hit rate, and how many guesses that counts as
 DECAY = 0.99
 
 
@@ -55,7 +55,7 @@ class HitRates:
 
     def __init__(self) -> None:
         self.overall = HitRate(PRIOR_RATE)
-        self.by_confidence = [HitRate(0.25 + 0.07 * tenths) for tenths in range(10)]
+        self.by_confidence = [HitRate(0.15 + 0.09 * tenths) for tenths in range(10)]
 
     def score(self, guesses: Items[Guess], tokens: list[int]) -> None:
         """The first guess is scored even if no step has tried it."""
