@@ -10,7 +10,6 @@ from collections.abc import Callable
 from collections.abc import Sequence as Items
 from itertools import accumulate, islice
 from operator import mul
-from statistics import median_low
 from typing import NamedTuple
 
 from asyncllm.engine.scheduling.ngram_proposer import NgramProposer
@@ -150,7 +149,7 @@ class DraftModelProposer:
         if not able or not (slowdown := self._slowdown(undrafted)):
             return {}
         self._steps_without_guesses += 1
-        share = median_low(self._time_shares)
+        share = min(islice(reversed(self._time_shares), 3))  # noise only ever makes a pass slower
         if self._steps_without_guesses > RETRY_STEPS:
             self._steps_without_guesses, share = 0, 0.0
             self._greedy.overall, self._sampled.overall = HitRate(PRIOR_RATE), HitRate(PRIOR_RATE)

@@ -77,17 +77,22 @@ class Timeline:
                 self._in_flight.append(step)
             if not self._in_flight:
                 break
-            inputs = self._in_flight.popleft().inputs
+            inputs = (step := self._in_flight.popleft()).inputs
             stall = 0 if self._in_flight else 0.0003 + 0.00005 * len(inputs)
             seconds = self._seconds(inputs) + stall
-            self.now += seconds
+            results = [*map(self._result, inputs)]
+            self.now += seconds + self.beside_step(step, results, seconds)
             self.steps.append(inputs)
             self.cost_model.record_step(inputs, seconds)
-            for sequence, _ in self.scheduler.complete_step(map(self._result, inputs)):
+            for sequence, _ in self.scheduler.complete_step(results):
                 self.times[sequence].append(self.now)
                 if len(sequence.tokens) == sequence.max_length:
                     self.scheduler.finish(sequence)
         return self.now - began
+
+    def beside_step(self, step, results, seconds):
+        """The seconds that a draft model adds."""
+        return 0
 
     def _result(self, planned):
         if planned.sample is None:
