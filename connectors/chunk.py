@@ -15,7 +15,7 @@ VERSION = 1
 
 _MAGIC = b"ALKV"
 _TRAILER = struct.Struct("<4sI16s")  # magic, version, XXH3-128
-ITEM_SIZE = {"bfloat16": 2, "float16": 2, "float32": 4}
+ITEM_SIZE = {"bfloat16": 2, "float16": 2, "float32": 4, "int8": 1, "float8_e4m3fn": 1}
 
 TRAILER_SIZE = _TRAILER.size
 

@@ -90,7 +90,7 @@ class StoreContract:
             assert await other.contains([key(2), key(1)]) == [False, True]
             assert await holds(other, 1, value)
 
-    @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
+    @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32", "int8", "float8_e4m3fn"])
     async def test_a_chunk_outlives_its_client_bit_for_bit(self, opener: Opener, spec: ChunkSpec, dtype: str) -> None:
         spec = spec._replace(dtype=dtype)
         async with aclosing(opener(spec)) as store:

@@ -7,6 +7,7 @@ every store through that: one from another package is wrapped in a `WholeChunkSt
 from abc import abstractmethod
 from collections.abc import Callable, Collection, Sequence
 from enum import StrEnum
+from functools import partial
 from typing import NamedTuple, Protocol, Self, runtime_checkable
 
 from asyncllm.connectors import chunk
@@ -18,6 +19,7 @@ class Kind(StrEnum):
     CHUNK = "chunk"
     TAIL = "tail"  # some of the blocks behind a prompt's or an answer's last whole chunk
     WINDOW = "window"  # the window layers' share of a chunk or tail, whose tokens another object has too
+    DRAFT = "draft"  # a draft model's KV for a chunk or tail
     SNAPSHOT = "snapshot"  # a piece of a recurrent state, as large as a chunk or a tail
 
 
@@ -38,7 +40,7 @@ class ObjectKey(bytes):
     tokens: int
     size: int  # of the stored value, in bytes
     label: Label | None
-    part: Content | None  # what it holds; None for the KV of all layers
+    part: Content | None  # what it holds; None for the KV of all of the target's layers
 
     def __new__(
         cls, digest: bytes, kind: Kind, tokens: int, size: int, label: Label | None, part: Content | None = None
@@ -56,7 +58,7 @@ def described(key: bytes, spec: ChunkSpec) -> ObjectKey:
 
 
 class ObjectStore(Store):
-    """A `Store` that also takes the values of `ObjectKey`s, which may be smaller than a chunk."""
+    """A `Store` that also takes the values of `ObjectKey`s, which may have other sizes than a chunk."""
 
     keeps_tails = True
     can_erase = False
@@ -100,13 +102,50 @@ class WholeChunkStore(ObjectStore):
         return await self._store.contains([bytes(key) for key in keys])
 
     async def get(self, key: bytes, into: memoryview) -> bool:
-        return await self._store.get(bytes(key), into)
+        return await self._store_of(key).get(bytes(key), into)
 
     async def put(self, key: bytes, value: memoryview) -> None:
-        await self._store.put(bytes(key), value)
+        await self._store_of(key).put(bytes(key), value)
 
     async def aclose(self) -> None:
         await self._store.aclose()
+
+    def _store_of(self, key: bytes) -> Store:
+        return self._store
+
+
+class _WithDraftChunks(WholeChunkStore):
+    """Such a store takes only one size, so a draft model's chunks go to a second, which is opened with their spec."""
+
+    def __init__(self, store: Store, open_draft_store: Callable[[], Store]) -> None:
+        super().__init__(store)
+        self._open_draft_store = open_draft_store
+        self._draft_store: Store | None = None
+
+    async def contains(self, keys: Sequence[bytes]) -> list[bool]:
+        found: dict[bytes, bool] = {}
+        for own in ([key for key in keys if _is_draft(key) == is_draft] for is_draft in (False, True)):
+            if own:
+                found.update(zip(own, await self._store_of(own[0]).contains([*map(bytes, own)]), strict=True))
+        return [found[key] for key in keys]
+
+    async def aclose(self) -> None:
+        try:
+            await super().aclose()
+        finally:
+            if self._draft_store is not None:
+                await self._draft_store.aclose()
+
+    def _store_of(self, key: bytes) -> Store:
+        if not _is_draft(key):
+            return self._store
+        if self._draft_store is None:
+            self._draft_store = self._open_draft_store()
+        return self._draft_store
+
+
+def _is_draft(key: bytes) -> bool:
+    return isinstance(key, ObjectKey) and key.kind is Kind.DRAFT
 
 
 @runtime_checkable
@@ -122,19 +161,23 @@ class ClosableOpener(Protocol):
         """Called at shutdown, from any thread, when its stores are closed. It may block for up to a second."""
 
 
-def _as_object_store(store: Store) -> ObjectStore:
-    return store if isinstance(store, ObjectStore) else WholeChunkStore(store)
-
-
 class StoreSource(NamedTuple):
     """Opens one URL's store for one engine, as often as needed. All that it opens see the same objects."""
 
     opener: Opener
     spec: ChunkSpec
-    adapt: Callable[[Store], ObjectStore] = _as_object_store
+    adapt: Callable[[Store], ObjectStore] | None = None
+    draft_spec: ChunkSpec | None = None
 
     def open(self) -> ObjectStore:
-        return self.adapt(self.opener(self.spec))
+        store = self.opener(self.spec)
+        if self.adapt:
+            return self.adapt(store)
+        if isinstance(store, ObjectStore):
+            return store
+        if self.draft_spec:
+            return _WithDraftChunks(store, partial(self.opener, self.draft_spec))
+        return WholeChunkStore(store)
 
     def close(self) -> None:
         if isinstance(self.opener, ClosableOpener):
@@ -156,7 +199,7 @@ class ObjectFormat(Protocol):
 
     @property
     def chunk_bytes(self) -> int:
-        """The size of a stored chunk. No object is larger."""
+        """The size of a stored chunk, or of a draft model's if that is more. No object is larger."""
 
     def keys(
         self, tokens: Sequence[int], cache_salt: str | None, adapter_digest: bytes | None = None

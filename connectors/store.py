@@ -8,8 +8,8 @@ class ChunkSpec(NamedTuple):
     """What all chunks of one engine have in common."""
 
     model: str  # a digest of everything but the tokens that shapes the KV
-    dtype: str  # bfloat16, float16 or float32
-    shape: tuple[int, int, int, int]  # [2, layers, tokens, kv_heads * head_size]
+    dtype: str  # bfloat16, float16 or float32; or int8 or float8_e4m3fn
+    shape: tuple[int, int, int, int]  # [2, layers, tokens, kv_heads * head_size]; 8-bit rows also hold their scales
 
 
 class StoreError(Exception):

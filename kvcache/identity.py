@@ -25,6 +25,11 @@ def part_digest(digest: bytes, layers: Sequence[int]) -> bytes:
     return sha256(struct.pack(f"<c32s{len(layers)}I", b"p", digest, *layers)).digest()
 
 
+def draft_digest(digest: bytes, draft_model: str) -> bytes:
+    """Names a draft model's KV for the tokens of this digest. `draft_model` is the digest of its weights."""
+    return sha256(b"d" + digest + draft_model.encode()).digest()
+
+
 def piece_digest(digest: bytes, index: int, tokens: int) -> bytes:
     """Names a piece of the snapshot behind the prefix that has this digest. `tokens` stands for the piece's size."""
     return sha256(struct.pack("<c32s2I", b"s", digest, index, tokens)).digest()

@@ -91,7 +91,7 @@ class PagedKV:
             buffer.release()
 
     def gather(self, blocks: Sequence[int], buffer: ChunkBuffer, part: Content | None = None) -> None:
-        """Copy `blocks` to the start of `buffer`, as `Part` or `Piece` describes. The default is all layers' KV.
+        """Copy `blocks` to the start of `buffer`, as `Part` or `Piece` describes. The default is the target's KV.
 
         `blocks` has as many for each of the part's groups, group after group.
         """

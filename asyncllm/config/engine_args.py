@@ -230,6 +230,11 @@ class AsyncEngineArgs:
             return
         if not self.speculation:
             raise StartupError("speculative_config names a draft model, but speculation is off: leave one of them out")
+        if self.kv_share_with_vllm:
+            raise StartupError(
+                "can't share KV with vLLM beside a draft model, since vLLM's chunks lack the draft's KV and so would "
+                "never hit: leave out kv_share_with_vllm or speculative_config"
+            )
         # Without exact kernels, the rows that check a draft would change the answer's bits.
         if not (self.exact or self.exact is None) or self.backend == "reference":
             cause = "--backend reference" if self.backend == "reference" else "--no-exact"

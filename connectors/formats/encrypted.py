@@ -24,8 +24,8 @@ _AES_BLOCK = 16  # the library wants this much spare room behind its output
 class EncryptedFormat(SealedFormat):
     _secret: Secret
 
-    def __init__(self, spec: ChunkSpec, model_name: str, secret: Secret) -> None:
-        super().__init__(spec._replace(model=secret.derive("model", spec.model.encode()).hex()), model_name)
+    def __init__(self, spec: ChunkSpec, model_name: str, secret: Secret, draft: ChunkSpec | None = None) -> None:
+        super().__init__(spec._replace(model=secret.derive("model", spec.model.encode()).hex()), model_name, draft)
         self._secret = secret
 
     def seal(self, key: ObjectKey, buffer: memoryview) -> None:

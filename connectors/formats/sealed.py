@@ -8,17 +8,20 @@ from asyncllm.connectors.registry import parse_url
 from asyncllm.connectors.secret import Secret, tenant_of, tenants_of
 from asyncllm.connectors.store import ChunkSpec
 from asyncllm.kvcache.groups.parts import Content, Part, Piece
-from asyncllm.kvcache.identity import DigestChain, part_digest, piece_digest, root_digest, scoped_salt
+from asyncllm.kvcache.identity import DigestChain, draft_digest, part_digest, piece_digest, root_digest, scoped_salt
 
 
 class SealedKeys:
-    def __init__(self, spec: ChunkSpec, digests: DigestChain, label: Label, name: Callable[[bytes], bytes]) -> None:
+    def __init__(
+        self, spec: ChunkSpec, draft_model: str, digests: DigestChain, label: Label, name: Callable[[bytes], bytes]
+    ) -> None:
         """`name` turns a digest into the key that a store sees."""
+        self._draft_model = draft_model
         self._spec, self._digests, self._label, self._name = spec, digests, label, name
         self._made: dict[tuple[range, Content | None], ObjectKey] = {}
 
     def of(self, span: range, part: Content | None = None) -> ObjectKey:
-        name = span, None if part is None or part.is_whole else part
+        name = span, None if part is None or (part.is_whole and not part.is_draft) else part
         if name not in self._made:
             self._made[name] = self._make(*name)
         return self._made[name]
@@ -33,6 +36,8 @@ class SealedKeys:
             kind, digest = Kind.TAIL, self._digests.tail(span)
         if isinstance(part, Part):
             kind, digest = kind if 0 in part.groups else Kind.WINDOW, part_digest(digest, part.layers)
+            if part.is_draft:
+                kind, digest = Kind.DRAFT, draft_digest(digest, self._draft_model)
         size = chunk.stored_size(_object_spec(self._spec, tokens, part))
         return ObjectKey(self._name(digest), kind, tokens, size, self._label, part)
 
@@ -44,14 +49,17 @@ def _object_spec(spec: ChunkSpec, tokens: int, part: Content | None) -> ChunkSpe
 class SealedFormat:
     _secret: Secret | None = None
 
-    def __init__(self, spec: ChunkSpec, model_name: str = "") -> None:
-        """`model_name` goes into the labels, and into no key."""
-        self.chunk_bytes = chunk.stored_size(spec)
+    def __init__(self, spec: ChunkSpec, model_name: str = "", draft: ChunkSpec | None = None) -> None:
+        """`model_name` goes into the labels, and into no key. `draft` describes a draft model's whole chunks."""
+        self.chunk_bytes = max(chunk.stored_size(spec), chunk.stored_size(draft or spec))
         self._spec, self._model_name = spec, model_name
+        # The draft's digest goes into its keys. To a store, its objects are more objects of the target.
+        self._draft_model, self._draft_spec = (draft.model, spec._replace(shape=draft.shape)) if draft else ("", None)
 
     def keys(self, tokens: Sequence[int], cache_salt: str | None, adapter_digest: bytes | None = None) -> ObjectKeys:
         digests = DigestChain(root_digest(scoped_salt(cache_salt, adapter_digest)), tokens, self._spec.shape[2])
-        return SealedKeys(self._spec, digests, Label(self._model_name, tenant_of(cache_salt, self._secret)), self._name)
+        label = Label(self._model_name, tenant_of(cache_salt, self._secret))
+        return SealedKeys(self._spec, self._draft_model, digests, label, self._name)
 
     def tenants(self, cache_salt: str) -> Collection[str]:
         return tenants_of(cache_salt, self._secret)
@@ -63,7 +71,7 @@ class SealedFormat:
         return chunk.verify(self._spec_of(key), key, buffer)
 
     def source(self, url: str) -> StoreSource:
-        return StoreSource(parse_url(url), self._spec)
+        return StoreSource(parse_url(url), self._spec, draft_spec=self._draft_spec)
 
     def _spec_of(self, key: ObjectKey) -> ChunkSpec:
         return _object_spec(self._spec, key.tokens, key.part)

@@ -8,7 +8,7 @@ wait, and each round of touches is followed by a pause in proportion to the time
 
 import math
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from itertools import islice
 from typing import NamedTuple
 
@@ -89,8 +89,8 @@ class RefreshQueue:
         now = time.monotonic()
         self._paused_until = now + min(PAUSE_FACTOR * (now - began), LONGEST_PAUSE_SECONDS)
 
-    def discard(self, tenants: Collection[str]) -> None:
-        for name in [name for name in self._waiting if name.label and name.label.tenant in tenants]:
+    def discard(self, is_unwanted: Callable[[ObjectKey], bool]) -> None:
+        for name in [*filter(is_unwanted, self._waiting)]:
             self._remove(name)
 
     def drop_all(self) -> None:

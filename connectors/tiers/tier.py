@@ -192,10 +192,10 @@ class Tier:
 
     # Erasing
 
-    def discard(self, tenants: Collection[str]) -> list[ObjectKey]:
-        """Take these tenants out of the queues. Returns the keys whose write has already begun."""
-        self._refreshes.discard(tenants)
-        return self._queue.discard(tenants)
+    def discard(self, is_unwanted: Callable[[ObjectKey], bool]) -> list[ObjectKey]:
+        """Take these objects out of the queues. Returns the keys whose write has already begun."""
+        self._refreshes.discard(is_unwanted)
+        return self._queue.discard(is_unwanted)
 
     async def erase(self, tenants: Collection[str], being_written: Sequence[bytes]) -> bool:
         """Whether these tenants' objects are surely gone. `being_written` is what `discard` has returned."""

@@ -12,7 +12,7 @@ another event loop.
 import asyncio
 import logging
 from collections import OrderedDict
-from collections.abc import Collection
+from collections.abc import Callable
 from itertools import accumulate, islice
 from typing import Protocol
 
@@ -104,13 +104,13 @@ class WriteQueue:
         self._writing = []
         self._copy_backlog()
 
-    def discard(self, tenants: Collection[str]) -> list[ObjectKey]:
-        """Forget these tenants' objects. Those whose write has already begun stay, and are returned."""
-        theirs = [key for key in (*self._copies, *self._backlog) if key.label and key.label.tenant in tenants]
-        for key in theirs:
+    def discard(self, is_unwanted: Callable[[ObjectKey], bool]) -> list[ObjectKey]:
+        """Forget these objects. Those whose write has already begun stay, and are returned."""
+        unwanted = [*filter(is_unwanted, (*self._copies, *self._backlog))]
+        for key in unwanted:
             if key not in self._writing:
                 self._remove(key)
-        return [key for key in theirs if key in self._writing]
+        return [key for key in unwanted if key in self._writing]
 
     def drop_all(self) -> None:
         self._drop([*self._copies, *self._backlog])

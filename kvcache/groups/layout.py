@@ -1,7 +1,7 @@
 """Sorts a model's layers into cache groups, whose blocks are all of one size."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -79,10 +79,11 @@ class PoolLayout:
             if isinstance(shared, SharedCache):
                 self.places[layer] = self.places[shared.layer]
 
-        self.whole = self._part(range(len(self.groups)))
-        windows = dict.fromkeys(group.window for group in self.groups)
-        by_window = ([index for index, group in enumerate(self.groups) if group.window == one] for one in windows)
-        self.parts = [self.whole] if len(windows) == 1 else [*map(self._part, by_window)]
+        # What is stored of the target does not depend on the draft, so engines with and without one share it.
+        self.whole = self._part(self.target_groups)
+        self.parts = self._split_by_window(self.whole)
+        self.draft_whole = self._part(self.draft_groups) if self.draft_groups else None
+        self.draft_parts = self._split_by_window(self.draft_whole) if self.draft_whole else []
 
         # The recurrent layers' states lie end to end, in as many blocks as that takes.
         floats = {layer: cache.floats for layer, cache in enumerate(caches) if isinstance(cache, RecurrentCache)}
@@ -117,8 +118,11 @@ class PoolLayout:
 
     @property
     def is_uniform(self) -> bool:
-        """Whether each layer has KV of its own, and all of one shape."""
-        return len(self.shapes) == 1 and len(self._own) == len(self.places) and not self.state_blocks
+        """Whether each of the target's layers has KV of its own, and all of one shape."""
+        shapes = {
+            (self.groups[group].layout.kv_heads, self.groups[group].layout.head_size) for group in self.whole.groups
+        }
+        return len(shapes) == 1 and len(self.whole.layers) == self.first_draft_layer
 
     def retentions(self, chunk_size: int = 0) -> list[Retention]:
         """Each group's. `chunk_size` is 0 without a store."""
@@ -135,11 +139,17 @@ class PoolLayout:
             for index, run in enumerate(runs)
         ]
 
-    def _part(self, groups: Iterable[int]) -> Part:
-        groups = tuple(groups)
+    def _split_by_window(self, whole: Part) -> list[Part]:
+        windows = dict.fromkeys(self.groups[group].window for group in whole.groups)
+        by_window = ([group for group in whole.groups if self.groups[group].window == one] for one in windows)
+        return [whole] if len(windows) == 1 else [*map(self._part, by_window)]
+
+    def _part(self, groups: Sequence[int]) -> Part:
         layers = tuple(sorted(layer for group in groups for layer in self.groups[group].layers))
         widths = tuple(self._own[layer].width for layer in layers)
-        return Part(groups, layers, widths, is_whole=len(groups) == len(self.groups))
+        is_draft = groups[0] in self.draft_groups
+        is_whole = len(groups) == len(self.draft_groups if is_draft else self.target_groups)
+        return Part(tuple(groups), layers, widths, is_whole, is_draft)
 
 
 def _choose_block_width(layer_counts: Mapping[_Kind, int]) -> int:

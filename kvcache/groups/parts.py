@@ -14,7 +14,8 @@ class Part:
     groups: tuple[int, ...]
     layers: tuple[int, ...]  # in the model's order
     widths: tuple[int, ...]  # each layer's `kv_width`
-    is_whole: bool  # it has all of the model's layers, whatever their windows
+    is_whole: bool  # it has all of its model's layers, whatever their windows
+    is_draft: bool = False  # that model is the draft model
 
     def chunk_shape(self, tokens: int) -> tuple[int, int, int, int]:
         """Layers that differ in width have no common shape, so they count as one wide layer."""
@@ -34,7 +35,7 @@ class Piece:
     index: int
     pages: range  # the entries of a state's table that it fills
     tokens: int  # it is as large as that many tokens' KV
-    is_whole = False
+    is_whole = is_draft = False
 
     @property
     def groups(self) -> tuple[int]:

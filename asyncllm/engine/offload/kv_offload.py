@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Coroutine, Mapping
 from typing import Any, NamedTuple
 
-from asyncllm.connectors.objects import ObjectFormat, ObjectKey, ObjectKeys
+from asyncllm.connectors.objects import Kind, ObjectFormat, ObjectKey, ObjectKeys
 from asyncllm.connectors.tiers.copier import ChunkCopier
 from asyncllm.connectors.tiers.lazy_store import CLOSE_SECONDS
 from asyncllm.connectors.tiers.tier import FLUSH_SECONDS, Tier
@@ -19,6 +19,7 @@ from asyncllm.engine.offload.save import Save, SaveContext
 from asyncllm.engine.offload.snapshot_load import SnapshotLoad
 from asyncllm.engine.offload.snapshot_race import SnapshotRace
 from asyncllm.engine.offload.snapshot_save import SnapshotSave
+from asyncllm.engine.offload.stored_parts import StoredParts
 from asyncllm.engine.offload.window_load import WindowLoad, as_source
 from asyncllm.engine.offload.window_race import WindowRace
 from asyncllm.engine.scheduling.sequence import Sequence
@@ -52,13 +53,14 @@ class KVOffload:
         self.grid, self.writes = SpanGrid(settings.rules.chunk_size, settings.rules.block_size), settings.writes
         self._settings, self._urls, self._loop, self._token_seconds = settings, urls, loop, token_seconds
         self.layout = layout = copier.layout
+        self.parts = StoredParts(layout)
         self._is_hybrid = bool(layout.state_blocks)
         self._tasks: set[asyncio.Task[None]] = set()
         self._load_context = LoadContext(
-            self.grid, layout, copier, pool, loop, settings.hedge_share, self._credit, self._tasks
+            self.grid, layout, self.parts, copier, pool, loop, settings.hedge_share, self._credit, self._tasks
         )
         self._block_copier = BlockCopier(copier, pool, loop, settings.idle_buffer_seconds)
-        self._save_context = SaveContext(self.grid, layout, self.tiers, self._block_copier, self.writes)
+        self._save_context = SaveContext(self.grid, layout, self.parts, self.tiers, self._block_copier, self.writes)
         self._saves: dict[Sequence, Save] = {}
         self._loads: dict[Sequence, Load[Any]] = {}  # oldest first
         self._deadline_timer: asyncio.TimerHandle | None = None
@@ -99,7 +101,10 @@ class KVOffload:
             return SnapshotLoad(race, keys, tiers, context)
         if len(self.layout.groups) == 1 and not self.layout.groups[0].window:
             return ChunkLoad(Race(*start), keys, tiers, context)
-        return WindowLoad(WindowRace(*start, context.pool, [*map(as_source, tiers)]), keys, tiers, context)
+        window_race = WindowRace(*start, context.pool, [*map(as_source, tiers)])
+        if not self.parts.has_draft:
+            window_race.do_without(self.layout.draft_groups)
+        return WindowLoad(window_race, keys, tiers, context)
 
     def _credit(self, race: BaseRace[Any], tokens: int) -> None:
         """Later loads are queued behind this one, so its progress moves their deadlines out too."""
@@ -133,6 +138,22 @@ class KVOffload:
         self._saves[sequence] = make(sequence, keys, local_hit, self._save_context)
         return self._saves[sequence]
 
+    # The draft model
+
+    def drop_draft(self) -> None:
+        """The draft model has stopped for good. Call it on the engine's loop, before another block is published.
+
+        Its blocks will hold whatever their memory held before, which may be another tenant's KV. So none is written
+        from now on, and no hit needs them. A write that has begun may end, as its copy was made before.
+        """
+        self.parts.has_draft = False
+        for tier in self.tiers:
+            tier.discard(lambda key: key.kind is Kind.DRAFT)
+        for load in self._loads.values():
+            if isinstance(load.race, WindowRace):
+                load.race.do_without(self.layout.draft_groups)
+        self._loop.wake()
+
     # Erasing
 
     async def erase(self, cache_salt: str) -> list[str]:
@@ -141,7 +162,11 @@ class KVOffload:
         Call it right after the scheduler's `erase`, which keeps that salt's sequences from queueing anything more.
         """
         tenants = self.format.tenants(cache_salt)
-        being_written = {tier: tier.discard(tenants) for tier in self.tiers}
+
+        def is_theirs(key: ObjectKey) -> bool:
+            return key.label is not None and key.label.tenant in tenants
+
+        being_written = {tier: tier.discard(is_theirs) for tier in self.tiers}
         erased = await asyncio.gather(*(tier.erase(tenants, keys) for tier, keys in being_written.items()))
         return [tier.name for tier, is_erased in zip(self.tiers, erased, strict=True) if is_erased]
 
@@ -169,10 +194,10 @@ class KVOffload:
         _run_on_own_loop(greet())
 
     def _sample_keys(self) -> list[ObjectKey]:
-        """One for each size that the parts of a model with windows are stored in."""
+        """One for each size that a draft model, or the parts of a model with windows, are stored in."""
         size = self.grid.chunk_size
         keys, spans = self.format.keys([0] * size, None), [*self.grid.chunks(0, size), *self.grid.tails(0, size)]
-        parts = [part for part in self.layout.parts if not part.is_whole]
+        parts = [part for part in self.layout.parts if not part.is_whole] + self.layout.draft_parts
         return [keys.of(span, part) for part in parts for span in spans if not span.start]
 
     async def aclose(self, timeout: float | None) -> None:

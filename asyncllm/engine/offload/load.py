@@ -23,6 +23,7 @@ from asyncllm.connectors.tiers.tier import Tier
 from asyncllm.engine.loop import EngineLoop
 from asyncllm.engine.offload.lookup import find_objects
 from asyncllm.engine.offload.race import BaseRace, Object, Offer, Race
+from asyncllm.engine.offload.stored_parts import StoredParts
 from asyncllm.kvcache.blocks import BlockPool
 from asyncllm.kvcache.groups.layout import PoolLayout
 from asyncllm.kvcache.paged import ChunkBuffer
@@ -36,6 +37,7 @@ class LoadContext(NamedTuple):
 
     grid: SpanGrid
     layout: PoolLayout
+    parts: StoredParts
     copier: ChunkCopier
     pool: BlockPool
     loop: EngineLoop

@@ -10,7 +10,6 @@ from asyncllm.connectors.tiers.copier import ChunkCopier
 from asyncllm.connectors.tiers.tier import Tier
 from asyncllm.engine.offload.kv_offload import KVOffload
 from asyncllm.engine.offload.load import fetch_object
-from asyncllm.engine.offload.lookup import stored_parts
 from asyncllm.engine.offload.snapshot_objects import SnapshotObjects
 from asyncllm.kvcache.groups.parts import Content
 from asyncllm.kvcache.groups.recurrent.policy import SnapshotPolicy
@@ -50,9 +49,11 @@ async def prefetch(offload: KVOffload, prompt: Prompt, prefill: Callable[[int, b
     if offload.layout.state_blocks:
         shares += _snapshot_shares(offload, len(prompt.token_ids))
     # A hit brings only the last window, which is too little for a store that keeps all layers of every chunk.
-    may_recompute = len(offload.layout.parts) > 1 and any(share.part.is_whole for share in shares)
+    by_window = [*offload.layout.parts, *offload.layout.draft_parts]
+    may_recompute = any(share.part.is_whole and share.part not in by_window for share in shares)
     last_count, has_lost_a_tier = -1, False
     while True:
+        shares = [share for share in shares if offload.parts.has_draft or not share.part.is_draft]
         answers = await asyncio.gather(*(_held(share, keys, offload.copier, read=last_count < 0) for share in shares))
         down = {share.tier for share, held in zip(shares, answers, strict=True) if held is None}
         found = [(share, held or []) for share, held in zip(shares, answers, strict=True) if share.tier not in down]
@@ -82,7 +83,7 @@ def _kv_shares(offload: KVOffload, length: int) -> list[_Share]:
     for tier in offload.tiers:
         tails = grid.tails(grid.chunk_start(length), length) if tier.keeps_tails else []
         end = (grid.block_start if tier.keeps_tails else grid.chunk_start)(length)
-        for part in stored_parts(offload.layout, tier):
+        for part in offload.parts.of(tier):
             start = min(retentions[group].first_to_resume(end - 1) for group in part.groups) * grid.block_size
             shares.append(_Share(tier, part, start, grid.chunks(start, length) + tails, end))
     return shares

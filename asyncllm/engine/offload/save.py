@@ -20,7 +20,7 @@ from asyncllm.connectors.objects import ObjectKeys
 from asyncllm.connectors.tiers.tier import Tier
 from asyncllm.engine.offload.block_copier import BlockCopier
 from asyncllm.engine.offload.cached_span import CachedSpan, Lease
-from asyncllm.engine.offload.lookup import stored_parts
+from asyncllm.engine.offload.stored_parts import StoredParts
 from asyncllm.engine.scheduling.sequence import Sequence
 from asyncllm.kvcache.groups.layout import PoolLayout
 from asyncllm.kvcache.groups.parts import Part
@@ -32,6 +32,7 @@ class SaveContext(NamedTuple):
 
     grid: SpanGrid
     layout: PoolLayout
+    parts: StoredParts
     tiers: list[Tier]
     copier: BlockCopier
     writes: bool  # An engine that only reads still refreshes.
@@ -90,7 +91,7 @@ class Save:
             spans.append(rest)
         tiers_of: dict[Part, list[Tier]] = {}
         for tier in self._context.tiers:
-            for part in stored_parts(self._context.layout, tier):
+            for part in self._context.parts.of(tier):
                 tiers_of.setdefault(part, []).append(tier)
         firsts = self._sequence.tables.firsts
         return [

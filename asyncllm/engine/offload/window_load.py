@@ -10,7 +10,7 @@ from functools import partial
 from asyncllm.connectors.objects import ObjectKey, ObjectKeys
 from asyncllm.connectors.tiers.tier import Tier
 from asyncllm.engine.offload.load import Load, LoadContext
-from asyncllm.engine.offload.lookup import find_objects, stored_parts
+from asyncllm.engine.offload.lookup import find_objects
 from asyncllm.engine.offload.window_race import PartOffer, Source, WindowRace
 from asyncllm.kvcache.groups.parts import Part
 
@@ -67,7 +67,7 @@ class WindowLoad(Load[PartOffer]):
         """Each with whether it has tails. An earlier release stored whole chunks, if all layers have one shape."""
         layout = self._context.layout
         earlier = {layout.whole: False} if layout.is_uniform else {}
-        return earlier | dict.fromkeys(stored_parts(layout, tier), tier.keeps_tails)
+        return earlier | dict.fromkeys(self._context.parts.of(tier), tier.keeps_tails)
 
     async def _read(self, source: int, tier: Tier) -> None:
         await self._wait_for_nearer(tier)

@@ -25,6 +25,7 @@ from asyncllm.kvcache.blocks import BlockPool
 from asyncllm.kvcache.groups.parts import Content
 
 Entries = dict[int, list[int]]  # by index in a block table: the blocks there
+_ALL = -1  # as a set of blocks
 
 
 class Source(NamedTuple):
@@ -72,6 +73,7 @@ class WindowRace(BaseRace[PartOffer]):
         self._suppliers: dict[int, int] = {}  # by index: the source of the first group's block
         self._hop_starts: list[tuple[int, bool]] = []  # each plan's first, and whether the steps may wait for it
         self._tokens_per_block = 0.0  # what loading one of the wanted blocks is worth
+        self._unread: Sequence[int] = ()  # the groups that a hop does without
         self._is_late = self._has_given_up = False
 
     # What the load tells it
@@ -94,6 +96,11 @@ class WindowRace(BaseRace[PartOffer]):
         if offer.part in (offered := self._offered[offer.source]):
             offered[offer.part] &= ~self._blocks_of(offer)
             self._plan()
+
+    def do_without(self, groups: Sequence[int]) -> None:
+        """No step will read these groups again, so a hop gives them blocks with nothing in them."""
+        self._unread = groups
+        self._plan()
 
     def wants_from(self, source: int) -> bool:
         return any(self._lacking(group) & own for part, own in self._offered[source].items() for group in part.groups)
@@ -147,7 +154,7 @@ class WindowRace(BaseRace[PartOffer]):
         self._is_late = now >= self.deadline
         ready = next(self._hops(self._loaded), None)
         # While `computed` is behind `planned`, a step is still writing the blocks before the hop.
-        if ready and sequence.computed == sequence.planned == ready.start * size:
+        if ready and sequence.computed == sequence.planned == ready.start * size and self._fill_unread(ready):
             self._hop(ready)
         self._drop_windows(keep=[self._ahead()] * len(self._groups))
         self._plan()
@@ -167,12 +174,24 @@ class WindowRace(BaseRace[PartOffer]):
     def _stops(self) -> Iterator[int]:
         """Every position that the steps must not pass for now."""
         size, ahead = self._block_size, self._ahead()
-        yield from (_lowest(self._claimed[group]) * size for group in self._full if self._claimed[group])
+        read = (group for group in self._full if group not in self._unread)
+        yield from (_lowest(self._claimed[group]) * size for group in read if self._claimed[group])
         if ready := next(self._hops(self._loaded), None):
             yield ready.start * size
         unknown = [(_lowest(ahead), self._sources[source].is_expected) for source in self._unanswered if ahead]
         for start, is_expected in self._hop_starts + unknown:
             yield start * size if is_expected and not self._is_late else max(start * size, self._compute_until())
+
+    def _fill_unread(self, hop: range) -> bool:
+        """A window's table needs blocks even if nobody reads them. If the pool has no room, the race gives up."""
+        for group in self._windows.keys() & self._unread:
+            missing = self._window(group, hop) & ~self._loaded[group]
+            if (new := self._pool.take(missing.bit_count())) is None:
+                self._give_up()
+                return False
+            self._windows[group] |= {index: [block] for index, block in zip(_indexes(missing), new, strict=True)}
+            self._loaded[group] |= missing
+        return True
 
     def _hop(self, hop: range) -> None:
         size, stop = self._block_size, self._position(hop.stop)
@@ -211,11 +230,13 @@ class WindowRace(BaseRace[PartOffer]):
             for hop in hops:
                 covered |= _bits(hop.start, hop.stop)
                 for group in self._groups:
-                    self._wanted[group] |= self._window(group, hop)
+                    self._wanted[group] |= 0 if group in self._unread else self._window(group, hop)
         self._tokens_per_block = covered.bit_count() * self._block_size / max(self._count_blocks(self._wanted), 1)
 
     def _hops(self, have: list[int]) -> Iterator[range]:
         """The longest hops over these blocks of each group, in order, as ranges of indexes."""
+        if not self._has_given_up:
+            have = [_ALL if group in self._unread else blocks for group, blocks in enumerate(have)]
         in_all = reduce(and_, have)
         rest = reduce(and_, (have[group] for group in self._full), self._ahead())
         while rest:

@@ -21,6 +21,7 @@ _FOUND, _MISSING = 200, 400
 _FORMATS, _DTYPE_CODES, _LOCATIONS = range(9), range(9), range(3)
 # For each dtype: its code in a header, and its name in a key.
 _DTYPES = {"float16": (2, "half"), "bfloat16": (3, "bfloat16"), "float32": (4, "float")}
+_DTYPES |= dict.fromkeys(("int8", "float8_e4m3fn"), (6, "uint8"))  # codes and scales together are plain bytes
 _KEY = re.compile(  # model@world_size@worker@hash@dtype[@layer][@tag%value...]
     r"[^@]*@-?\d+@-?\d+@-?[0-9a-fA-F]+@(half|bfloat16|float|double|u?int8|int(16|32|64)|bool|fp8_\w+)"
     r"(@\d+)?(@[^@%]*%[^@]*)*"

@@ -43,4 +43,6 @@ def row_layout(spec: ChunkSpec, size: int) -> Layout:
     model = f"asyncllm-{chunk.identity(spec).hex()}"
     if size != chunk.stored_size(spec):
         model += f"-{size}"
-    return Layout(model, spec.dtype, (1, 1, size // chunk.ITEM_SIZE[spec.dtype]))
+    # The server need not know of 8-bit dtypes, since a row is only bytes to it.
+    dtype = spec.dtype if chunk.ITEM_SIZE[spec.dtype] > 1 else BLOCK_DTYPE
+    return Layout(model, dtype, (1, 1, size // chunk.ITEM_SIZE[dtype]))

@@ -59,7 +59,9 @@ class Registration:
         self._rechecks_asked += 1
 
     async def renew(self, connection: TcpConnection, layouts: Iterable[Layout]) -> Transport:
-        self._layouts = list(dict.fromkeys([*self._layouts, *layouts]))
+        staged_size, self._layouts = self._largest_size, list(dict.fromkeys([*self._layouts, *layouts]))
+        if self._largest_size > staged_size:  # a draft model's chunk may be larger than its target's
+            self._retire()
         self.require_renewal()
         rechecks, started = self._rechecks_asked, time.monotonic()
         chunk_size = await self._ask_chunk_size(connection)
@@ -88,6 +90,10 @@ class Registration:
         for transport in self._retired:
             transport.close()
         self._free_unregistered(before=math.inf)
+
+    @property
+    def _largest_size(self) -> int:
+        return max(layout.size for layout in self._layouts)
 
     async def _ask_chunk_size(self, connection: TcpConnection) -> int:
         try:
@@ -156,14 +162,14 @@ class Registration:
 
     def _cuda_ipc(self, chunk_size: int) -> Transport:
         try:
-            self._cuda = cuda_ipc.CudaStaging(self._layouts[0].size)
+            self._cuda = cuda_ipc.CudaStaging(self._largest_size)
         except OSError as error:
             raise rpc.UnusableError(str(error)) from None
         return LmcacheDrivenTransport(chunk_size, self._cuda)
 
     def _shared_memory(self, chunk_size: int) -> Transport:
         try:
-            return LmcacheDrivenTransport(chunk_size, shared_memory.StagingSegment(self._layouts[0].size))
+            return LmcacheDrivenTransport(chunk_size, shared_memory.StagingSegment(self._largest_size))
         except OSError as error:
             raise rpc.UnusableError(
                 f"we can't make shared memory in {shared_memory.FOLDER} ({error.strerror})"

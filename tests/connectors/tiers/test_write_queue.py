@@ -126,6 +126,6 @@ def test_lost_objects_do_not_pile_up_behind_a_stalled_store(queue, freed):
 async def test_a_tenant_is_discarded_from_the_copies_and_from_the_backlog(queue, store, freed):
     queue.add(Cached(3, freed, tenant="tenant 2"))
     queue.add(Cached(4, freed))
-    assert queue.discard({"tenant 2"}) == []
+    assert queue.discard(lambda key: key.label.tenant == "tenant 2") == []
     await write_all(queue, store)
     assert await store.contains([key(number) for number in (1, 2, 3, 4)]) == [True, False, False, True]

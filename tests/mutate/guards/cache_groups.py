@@ -35,7 +35,7 @@ GUARDS = [
           SIMULATED + "test_in_a_full_pool_the_window_where_two_prompts_have_parted_is_kept_for_the_third"),
     Guard("groups-evict-side-by-side", GROUPS + "tables.py", "self.other_blocks and not any(self.firsts)", "False",
           SIMULATED + "test_a_sequence_preempted_within_its_window_loses_only_the_blocks_that_others_need"),
-    Guard("groups-race-claims", RACE, " for group in self._full if self._claimed[group])", " for group in ())", STORM),
+    Guard("groups-race-claims", RACE, " for group in read if self._claimed[group])", " for group in ())", STORM),
     Guard("groups-race-hop-after-steps", RACE, "sequence.computed == sequence.planned ==", "sequence.planned ==",
           STORM),
     Guard("groups-race-corrupt", RACE, "store is not None and not", "not", STORM),
