@@ -1,3 +1,5 @@
+import copy
+
 import pytest
 
 from asyncllm.connectors import chunk, registry
@@ -7,7 +9,7 @@ from tests.redis_server import RedisServer
 
 
 class PlainStore:
-    """It has only the public protocol. It is its own opener, so that every engine sees the same values."""
+    """It has only the public protocol. It is its own opener, and all that it opens see the same values."""
 
     url = "plain://"
 
@@ -16,8 +18,9 @@ class PlainStore:
         self.puts = []  # each one's type of key, and whether its value had a chunk's size
 
     def __call__(self, spec):
-        self._size = chunk.stored_size(spec)
-        return self
+        opened = copy.copy(self)
+        opened._size = chunk.stored_size(spec)
+        return opened
 
     async def contains(self, keys):
         return [key in self.values for key in keys]

@@ -70,6 +70,7 @@ class Simulation:
         self.finished = []
         self.accepted = self.rejected = self.deferred = 0
         self.spoils_drafts = False
+        self.unread = ()  # the groups of a draft model that has been dropped
         self.failing, self.failed = set(), set()  # the sequences whose next token can't be sampled, or could not
         self._siblings = {}
         self._drawn = {}
@@ -171,7 +172,7 @@ class Simulation:
             zip(self.windows, [planned.blocks, *planned.other_blocks], strict=True)
         ):
             oldest = max(planned.start + 1 - window, 0) if window else 0
-            for position in range(oldest if reads else planned.start, end):
+            for position in () if group in self.unread else range(oldest if reads else planned.start, end):
                 yield group, position, self.slot(blocks, position)
 
     def _run(self, sequence, planned):

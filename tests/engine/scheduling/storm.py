@@ -38,7 +38,7 @@ def variants(simulation, first, rng):
     return []
 
 
-def storm(seed, windows=(0,), is_hybrid=False):
+def storm(seed, windows=(0,), is_hybrid=False, draft_groups=()):
     """Arrivals, aborts, loads, drafts, late masks, cuts and resets on too small a pool. Returns what it exercised."""
     rng = random.Random(seed)
     block_size, num_blocks, sequences = rng.choice([1, 2, 4]), rng.randint(6, 16), rng.randint(1, 6)
@@ -64,7 +64,8 @@ def storm(seed, windows=(0,), is_hybrid=False):
     if has_store and is_hybrid:
         offload = SnapshotOffload(simulation, rng.randint(1, 3), rng.choice([1, 0.9, 0.6]), seed)
     elif has_store and has_groups:
-        offload = WindowOffload(simulation, rng.randint(1, 3), rng.choice([1, 0.9, 0.6]), rng.random() < 0.3, seed)
+        stores = rng.randint(1, 3), rng.choice([1, 0.9, 0.6]), rng.random() < 0.3
+        offload = WindowOffload(simulation, *stores, seed, draft_groups)
     elif has_store:
         offload = SlowOffload(simulation, chunk_blocks, tails=rng.random() < 0.6)
     if rng.random() < 0.6:
@@ -76,6 +77,8 @@ def storm(seed, windows=(0,), is_hybrid=False):
 
     for _ in range(400):
         move = rng.random()
+        if draft_groups and offload and offload.scatters and rng.random() < 0.1:
+            offload.drop_draft()
         if move < 0.1:
             prompt = rng.choice(stems)[: rng.randint(1, rng.choice([min(3, capacity), capacity]))]
             prompt[-1] = rng.choice([prompt[-1], 1])

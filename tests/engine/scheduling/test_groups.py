@@ -55,6 +55,37 @@ def test_every_request_ends_right_and_no_block_leaks_has_two_writers_or_is_read_
         assert sum(run[kind] for run in runs) >= 10, f"too few {kind} to prove anything"
 
 
+@pytest.mark.parametrize("windows", [(0, 0), (0, 5), (6, 0, 9)], ids=str)
+def test_the_same_holds_when_the_draft_model_is_dropped_in_the_middle_of_loads(windows):
+    runs = [storm(seed, windows, draft_groups=range(1, len(windows))) for seed in range(25)]
+    assert sum(run["offload hits"] for run in runs) >= 10
+
+
+@pytest.mark.parametrize("draft_window", [0, 16])
+def test_a_load_goes_on_without_a_dropped_draft_model_even_while_its_object_is_being_copied(draft_window):
+    simulation, offload, sequence = stored((0, draft_window), draft_groups=[1])
+    (race,) = offload.offers
+    offload.arrive(race, 0)
+    offload.arrive(race, offload.offers[race][-1])
+    offload.drop_draft()
+    offload.deliver()
+    simulation.run()
+    assert (sequence.state, fetched(offload, 1)) == (State.FINISHED, [9])
+    offload.settle()
+    assert finish(simulation, sequence) == 80
+
+
+def test_a_hop_that_has_no_room_for_a_dropped_draft_models_window_is_given_up():
+    simulation, offload, sequence = stored((0, 16), num_blocks=40, draft_groups=[1])
+    offload.drop_draft()
+    offload.deliver()
+    others = simulation.pool.take(simulation.pool.available - 3)
+    simulation.run()
+    assert sequence.computed > 0
+    simulation.pool.release(others)
+    assert finish(simulation, sequence) == 0
+
+
 def test_a_long_prompt_holds_a_window_and_a_step_and_no_more():
     simulation = Simulation(1000, windows=(0, 16, 16), rows=8)
     simulation.add(text(400), 20)

@@ -7,9 +7,10 @@ from asyncllm.kvcache.groups.parts import Part
 from tests.engine.scheduling.simulation import SlowOffload
 
 
-def parts_of(windows):
-    """One for each window, and the whole."""
-    by_window = [tuple(group for group, own in enumerate(windows) if own == one) for one in dict.fromkeys(windows)]
+def parts_of(windows, draft_groups=()):
+    """One for each model and window, and the whole."""
+    kinds = [(window, group in draft_groups) for group, window in enumerate(windows)]
+    by_window = [tuple(group for group, own in enumerate(kinds) if own == one) for one in dict.fromkeys(kinds)]
     return [Part(groups, (), (), False) for groups in by_window], Part(tuple(range(len(windows))), (), (), True)
 
 
@@ -19,9 +20,10 @@ class WindowOffload(SlowOffload):
     `offers` has a tier's number for a lookup that is not answered yet.
     """
 
-    def __init__(self, simulation, tiers=1, share=1, whole=False, seed=0):
+    def __init__(self, simulation, tiers=1, share=1, whole=False, seed=0, draft_groups=()):
         super().__init__(simulation, simulation.cache.retentions[0].run_blocks)
-        self.parts, self._whole = parts_of(simulation.windows)
+        self.parts, self._whole = parts_of(simulation.windows, draft_groups)
+        self._draft_groups = draft_groups
         self.fetched = []
         self._rng, self._share, self._has_whole = random.Random(seed), share, whole
         self._sources = [Source(f"tier {index}", index != 2, lambda tokens: None) for index in range(tiers)]
@@ -30,6 +32,11 @@ class WindowOffload(SlowOffload):
         start = sequence, self._grid.block_start(len(sequence.tokens)), self.rules, self._token_seconds, self.now
         self.offers[self._start_race(*start, self._simulation.pool, self._sources)] = [*range(len(self._sources))]
         self.update_loads()
+
+    def drop_draft(self):
+        self._simulation.unread = self._draft_groups
+        for race in self.offers:
+            race.do_without(self._draft_groups)
 
     def update_loads(self):
         for race in list(self.offers):
@@ -63,7 +70,9 @@ class WindowOffload(SlowOffload):
             self.settle(-1, sound=not any(offer[1:] == (self.parts[part], span) for part, span in corrupt))
 
     def _start_race(self, *arguments):
-        return WindowRace(*arguments)
+        race = WindowRace(*arguments)
+        race.do_without(self._simulation.unread)
+        return race
 
     def _look_up(self, wanted, source):
         grid = self._grid
