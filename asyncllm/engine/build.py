@@ -64,6 +64,7 @@ from asyncllm.models.spec import ModelSpec
 from asyncllm.models.stored import GgufModel, StoredModel, find_model, find_tokenizer
 from asyncllm.ops.backend import Ops
 from asyncllm.ops.batch import StepLimits
+from asyncllm.ops.formats import scaled_kv
 from asyncllm.ops.formats.plain import PLAIN
 from asyncllm.ops.host import Memory
 from asyncllm.ops.profile import DeviceProfile
@@ -276,7 +277,7 @@ def _log_states(args: AsyncEngineArgs, layout: PoolLayout, pool_blocks: int, lon
 
 
 def _log_windows(layout: PoolLayout, longest: int) -> None:
-    if layers := sum(len(group.layers) for group in layout.groups if group.window):
+    if layers := sum(len(group.layers) for group in layout.groups[: layout.target_groups.stop] if group.window):
         logger.info(
             "%d of the %d layers with KV free it as it leaves their window, so a sequence may have %d tokens",
             *(layers, len(layout.whole.layers), longest),
@@ -373,8 +374,8 @@ def _load_model(
         ops, source.quantized_bytes or memory.estimate_weight_bytes(spec.matrix_elements, float_format)
     )
 
-    identity = config.describe_kv(limits.context) + f"{ops.dtype}{float_format.kv_identity}".encode()
-    identity += b"" if kv_dtype == ops.dtype else f" KV in {kv_dtype}".encode()
+    rounding = f"{ops.dtype}{float_format.kv_identity}{scaled_kv.kv_identity(kv_dtype)}"
+    identity = config.describe_kv(limits.context) + rounding.encode()
     digest = xxhash.xxh3_128(identity) if args.kv_stores else None
     with startup.progress_bar(spec.matrix_elements) as advance:
         loader = Loader(source, ops, limits.context, digest, advance, format_of=lambda module: float_format.name)
@@ -407,7 +408,7 @@ def _build_drafter(
     proposers: list[Proposer] = [quotes]
     if settings := args.draft:
         most = min(settings.most_tokens or LONGEST_DRAFT, LONGEST_DRAFT)
-        on_dropped = (lambda: offload.drop_draft()) if offload else lambda: None
+        on_dropped = offload.drop_draft if offload else lambda: None
         draft_model = DraftModelProposer(slowdown, quotes, args.block_size, most, on_dropped, tuning.slow_draft_share)
         proposers.append(draft_model)
     return Speculator(slowdown, proposers), draft_model
@@ -456,13 +457,16 @@ def _choose_format(args: AsyncEngineArgs, worker: _Worker) -> ObjectFormat:
     layout = worker.kv.layout
     shape = layout.whole.chunk_shape(args.kv_chunk_size)
     spec = ChunkSpec(worker.kv_digest, str(layout.dtype).removeprefix("torch."), shape)
+    draft = None
+    if layout.draft_whole:
+        draft = ChunkSpec(worker.draft_digest, spec.dtype, layout.draft_whole.chunk_shape(args.kv_chunk_size))
     if secret := Secret.from_environment():
         from asyncllm.connectors.formats.encrypted import EncryptedFormat
 
         logger.info("Stored KV is encrypted, since %s is set", SECRET_VARIABLE)
-        return EncryptedFormat(spec, args.served_model_names[0], secret)
+        return EncryptedFormat(spec, args.served_model_names[0], secret, draft)
     if not args.kv_share_with_vllm:
-        return SealedFormat(spec, args.served_model_names[0])
+        return SealedFormat(spec, args.served_model_names[0], draft)
     from asyncllm.connectors.formats.vllm import VllmFormat
 
     logger.warning(

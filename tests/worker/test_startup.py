@@ -142,7 +142,7 @@ def test_the_fingerprint_follows_all_that_shapes_the_kv_and_nothing_else(tmp_pat
         return digests.pop()
 
     digests = []
-    monkeypatch.setattr(build, "SealedFormat", lambda spec, _: (digests.append(spec.model), SealedFormat(spec))[1])
+    monkeypatch.setattr(build, "SealedFormat", lambda spec, *_: (digests.append(spec.model), SealedFormat(spec))[1])
 
     def tiny(name, **config):
         return write_tiny_llama(tmp_path / name, **config)
