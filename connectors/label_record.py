@@ -11,6 +11,8 @@ from asyncllm.connectors.objects import Kind, Label, ObjectKey
 
 MAX_BYTES = 4096
 MODEL_CHARACTERS = 256  # A longer name is cut, so that its record fits in MAX_BYTES even if all of it is escaped.
+MARK_BYTES = 5
+MOST_MARKS = 48  # more might not fit, so an object with more blocks lists none
 
 _TENANT = re.compile(r"[\w-]{0,64}", re.ASCII)
 _LARGEST_NUMBER = 2**48
@@ -23,10 +25,12 @@ class LabelRecord(NamedTuple):
     size: int
     written: float  # in seconds since the epoch
     expires: float | None = None  # only in a folder, since Redis keeps its own
+    block_marks: tuple[int, ...] = ()
 
     @classmethod
     def of(cls, key: ObjectKey, size: int, written: float, ttl: float | None = None) -> Self:
-        return cls(key.label, key.kind, key.tokens, size, written, written + ttl if ttl else None)
+        marks = tuple(key.block_marks) if len(key.block_marks) <= MOST_MARKS else ()
+        return cls(key.label, key.kind, key.tokens, size, written, written + ttl if ttl else None, marks)
 
     @classmethod
     def parse(cls, data: bytes) -> Self | None:
@@ -36,7 +40,8 @@ class LabelRecord(NamedTuple):
             label = None if fields["tenant"] is None else _label(fields["model"], fields["tenant"])
             tokens, size, written = (_number(fields[name]) for name in ("tokens", "size", "written"))
             expires = None if fields["expires"] is None else _number(fields["expires"])
-            return cls(label, Kind(fields["kind"]), int(tokens), int(size), written, expires)
+            marks = tuple(int(_number(mark)) for mark in fields.get("block_marks", ()))
+            return cls(label, Kind(fields["kind"]), int(tokens), int(size), written, expires, marks)
         except (ValueError, TypeError, KeyError, RecursionError):
             return None
 

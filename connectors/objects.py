@@ -22,6 +22,11 @@ class Kind(StrEnum):
     DRAFT = "draft"  # a draft model's KV for a chunk or tail
     SNAPSHOT = "snapshot"  # a piece of a recurrent state, as large as a chunk or a tail
 
+    @property
+    def has_own_tokens(self) -> bool:
+        """Whether a listing counts its tokens. The other kinds only add to a chunk or a tail."""
+        return self in (Kind.CHUNK, Kind.TAIL)
+
 
 class Label(NamedTuple):
     """Whose an object is. It is for operators, who list and erase by it: no hit depends on it."""
@@ -41,6 +46,9 @@ class ObjectKey(bytes):
     size: int  # of the stored value, in bytes
     label: Label | None
     part: Content | None  # what it holds; None for the KV of all of the target's layers
+    # A short name for each of its blocks, so that a listing can count a token once however many objects have it. It is
+    # filled in only for a write.
+    block_marks: Sequence[int] = ()
 
     def __new__(
         cls, digest: bytes, kind: Kind, tokens: int, size: int, label: Label | None, part: Content | None = None
@@ -207,6 +215,9 @@ class ObjectFormat(Protocol):
 
     def tenants(self, cache_salt: str) -> Collection[str]:
         """What the labels of this salt's objects may say."""
+
+    def block_mark(self, block_digest: bytes) -> int:
+        """For `ObjectKey.block_marks`, from the block's digest in the prefix cache."""
 
     def seal(self, key: ObjectKey, buffer: memoryview) -> None:
         """Turn the payload into the stored value, in place. This and `unseal` are called on worker threads."""

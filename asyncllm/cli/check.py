@@ -7,6 +7,7 @@ import tempfile
 import time
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import aclosing, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, NamedTuple
 from urllib.parse import quote, unquote, urlsplit
@@ -14,6 +15,7 @@ from urllib.parse import quote, unquote, urlsplit
 import typer
 
 from asyncllm.cli.report import one_line_errors
+from asyncllm.cli.setting_flags import JSON
 from asyncllm.config.engine_args import AsyncEngineArgs
 from asyncllm.config.logs import start_logging
 from asyncllm.connectors import chunk
@@ -57,13 +59,17 @@ def check(
     model: Annotated[str | None, typer.Option(help="Run this model here, to find its break-even.")] = None,
     dtype: Annotated[str, typer.Option(help="As for serve.")] = AsyncEngineArgs.dtype,
     device: Annotated[str, typer.Option(help="As for serve.")] = AsyncEngineArgs.device,
+    kv_cache_dtype: Annotated[str, typer.Option(help="As for serve.")] = AsyncEngineArgs.kv_cache_dtype,
+    speculative_config: Annotated[str | None, typer.Option(help="As for serve.", metavar=JSON)] = None,
 ) -> None:
     """Write to a store and read it back, and compare its speed with a model's."""
     import uvloop
 
     start_logging(logging.WARNING)
     with one_line_errors():
-        AsyncEngineArgs(model or "none", kv_store=url).check()
+        args = AsyncEngineArgs(model or "none", dtype=dtype, device=device, kv_store=url)
+        args.kv_cache_dtype, args.speculative_config = kv_cache_dtype, speculative_config
+        args.check()
         _say("Store", display_name(url))
         try:
             with _scratch_store(url) as scratch_url:
@@ -73,7 +79,7 @@ def check(
         if model is None:
             _say("Break-even", "give --model to find it")
         else:
-            report_break_even(speed, uvloop.run(_time_prefill(AsyncEngineArgs(model, dtype=dtype, device=device))))
+            report_break_even(speed, uvloop.run(_time_prefill(replace(args, kv_store=None))))
 
 
 def report_break_even(speed: StoreSpeed, prefill: PrefillSpeed) -> None:
@@ -139,13 +145,10 @@ async def _probe(store: Store, scheme: str) -> StoreSpeed:
 
 async def _time_prefill(args: AsyncEngineArgs) -> PrefillSpeed:
     from asyncllm.llm import AsyncLLM
-    from asyncllm.models.spec import ModelSpec
-    from asyncllm.models.stored import find_model
-    from asyncllm.ops.select import select_device, select_dtype
     from asyncllm.types.sampling_params import SamplingParams
 
     async with AsyncLLM.from_engine_args(args) as llm:
-        config = find_model(args.model).read_config()
+        config, layout = llm._engine.config, llm._engine.kv_layout
         length = min(PREFILL_TOKENS, llm.max_model_len - 1)
 
         async def prefill() -> None:
@@ -154,8 +157,6 @@ async def _time_prefill(args: AsyncEngineArgs) -> PrefillSpeed:
                 pass
 
         seconds = min([await _seconds(prefill) for _ in range(2)])  # the first run includes the warm-up
-    dtype = select_dtype(args.dtype, config.dtype, select_device(args.device))
-    layout = ModelSpec(config).kv_layout(args.block_size, dtype)
     return PrefillSpeed(layout.token_bytes, length / seconds, layout.state_blocks * layout.block_bytes)
 
 

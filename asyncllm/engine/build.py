@@ -85,6 +85,7 @@ class Engine(NamedTuple):
     """The parts that `AsyncLLM` calls."""
 
     config: ModelConfig
+    kv_layout: PoolLayout
     generation_defaults: dict[str, Any]
     exact: bool
     checker: InputChecker
@@ -191,7 +192,9 @@ def build_engine(args: AsyncEngineArgs, tuning: Tuning) -> Engine:
     by_priority = args.scheduling_policy == "priority"
     requests = RequestFactory(tokenizer, limits.block_size, eos_token_ids, suppressed, args.seed, by_priority)
     shutdown = Shutdown(loop, offload, [part.close for part in (guides, adapters, headroom, executor) if part])
-    return Engine(config, defaults, ops.exact, checker, guides, requests, core, adapters, offload, metrics, shutdown)
+    return Engine(
+        config, layout, defaults, ops.exact, checker, guides, requests, core, adapters, offload, metrics, shutdown
+    )
 
 
 def _read_settings(

@@ -1,8 +1,10 @@
 """The default `ObjectFormat`. Keys are a chain of SHA-256 digests, and a trailer holds each object's checksum."""
 
 from collections.abc import Callable, Collection, Sequence
+from hashlib import sha256
 
 from asyncllm.connectors import chunk
+from asyncllm.connectors.label_record import MARK_BYTES
 from asyncllm.connectors.objects import Kind, Label, ObjectKey, ObjectKeys, StoreSource
 from asyncllm.connectors.registry import parse_url
 from asyncllm.connectors.secret import Secret, tenant_of, tenants_of
@@ -63,6 +65,9 @@ class SealedFormat:
 
     def tenants(self, cache_salt: str) -> Collection[str]:
         return tenants_of(cache_salt, self._secret)
+
+    def block_mark(self, block_digest: bytes) -> int:
+        return int.from_bytes(self._name(sha256(b"m" + block_digest + self._spec.model.encode()).digest())[:MARK_BYTES])
 
     def seal(self, key: ObjectKey, buffer: memoryview) -> None:
         chunk.seal(self._spec_of(key), key, buffer)

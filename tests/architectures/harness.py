@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 from asyncllm import AsyncLLM, SamplingParams
 from asyncllm.models.config import ModelConfig
 from asyncllm.models.spec import ModelSpec
+from asyncllm.worker.startup import choose_kv_dtype
 from tests.engine.helpers import metric
 from tests.engine.scheduling.test_speculation import drafts, foretell
 from tests.oracle import WHOLE_ROWS, finish, max_error, random_prompt, run_together, scored_tokens
@@ -124,7 +125,7 @@ async def assert_the_same_bits(written, store, **others):
 
     # The pool has room for the longest text, and so for all the short prompts, but not for all their answers.
     blocks, loaded_at_least = (length + 60) // 16 + 1, (length - 1) // 32 * 32
-    dtype = getattr(torch, others.get("dtype", "bfloat16"))
+    dtype = choose_kv_dtype(others.get("kv_cache_dtype", "auto"), getattr(torch, others.get("dtype", "bfloat16")))
     if state := ModelSpec(ModelConfig.read(written.folder)).kv_layout(16, dtype).state_blocks:
         # All prompts can start: each has its recurrent state and its first tokens, and there is room for a snapshot.
         blocks = sum(-(-(len(prompt) + 8) // 16) + state for prompt in prompts) + state

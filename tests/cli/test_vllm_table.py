@@ -104,6 +104,7 @@ def test_all_refusals_come_at_once(start):
         ("--enable-ssl-refresh", ""),
         ("--runner draft", ""),
         ("--kv-cache-dtype auto --kv-cache-dtype fp8_e5m2", ""),
+        ("--kv-cache-dtype-skip-layers 0 1 --kv-cache-dtype fp8", ""),
         ("--api-server-count 0", ""),
         ("--h11-max-header-count 127", ""),
         ("--structured-outputs-config.backend xgrammar --structured-outputs-config.disable_any_whitespace true", ""),
@@ -155,6 +156,30 @@ def test_a_setting_under_another_name_is_honoured_and_ours_wins(start):
     assert (plan.server.reasoning_parser, plan.server.response_store_bytes) == ("qwen3", 0)
     plan = start(f"{line} --gpu-memory-utilization 0.25 --no-exact", "VLLM_BATCH_INVARIANT=1")[0]
     assert (plan.engine.gpu_memory_utilization, plan.engine.exact) == (0.25, False)
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        '-sc {"model":"small","num_speculative_tokens":3}',
+        "--speculative-config.model small --speculative_config.num_speculative_tokens 3",
+        "--spec-method draft_model --spec-model small --spec-tokens 3",
+        "--speculative-model small --num-speculative-tokens 3",
+        '--spec-tokens 3 --spec-model other -sc {"model":"small"}',
+        "--config FILE",
+    ],
+)
+def test_a_draft_model_may_be_given_in_any_of_vllms_ways(start, tmp_path, flags):
+    (file := tmp_path / "flags.yaml").write_text("speculative_config:\n  model: small\n  num_speculative_tokens: 3")
+    plan, ignored, _ = start(f"mine {flags.replace('FILE', str(file))} --kv-cache-dtype fp8_e4m3")
+    assert (plan.engine.draft, plan.engine.kv_cache_dtype, ignored) == (("small", None, None, 3), "fp8_e4m3", [])
+
+
+def test_guessing_from_the_text_needs_no_draft_model_and_a_method_that_we_lack_is_named(start):
+    for flags in '-sc {"method":"ngram","model":null}', "--speculative-model [ngram] --num-speculative-tokens 5":
+        assert start(f"mine {flags}")[0].engine.draft is None
+    (error,) = start("mine --spec-method eagle --spec-model head")[2]
+    assert error.startswith("--spec-method, other than draft_model or ngram")
 
 
 @pytest.mark.parametrize("flag", ["--ssl-certfile=", "--ssl-certfile None", "--api-key=", "--ssl-ciphers="])

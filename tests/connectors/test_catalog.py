@@ -7,7 +7,7 @@ from contextlib import aclosing
 import pytest
 
 from asyncllm.connectors.catalog import Entry, Selection
-from asyncllm.connectors.label_record import MAX_BYTES, LabelRecord
+from asyncllm.connectors.label_record import MARK_BYTES, MAX_BYTES, MOST_MARKS, LabelRecord
 from asyncllm.connectors.objects import Kind, Label
 from asyncllm.connectors.registry import open_catalog
 from tests.connectors.labelled import ALICE, BOB, client, entries, labels, owned, put_all
@@ -87,7 +87,7 @@ def test_a_selection_needs_all_of_its_conditions(selection, matched):
 
 def test_a_model_s_name_of_any_length_fits_in_a_label_and_is_found():
     name = "\U0001f999\ud800\n" * 3000
-    packed = RECORD._replace(label=Label(name, ALICE.tenant)).pack()
+    packed = RECORD._replace(label=Label(name, ALICE.tenant), block_marks=(256**MARK_BYTES - 1,) * MOST_MARKS).pack()
     assert Selection({ALICE.tenant}, [name]).matches(Entry(1, LabelRecord.parse(packed[:MAX_BYTES])))
 
 
@@ -95,7 +95,8 @@ def test_a_model_s_name_of_any_length_fits_in_a_label_and_is_found():
     "damage",
     [b"", b"\xff", b"[" * MAX_BYTES, b"[]", b"7", b"{}", RECORD.pack()[:-1]]
     + [{field: bad} for field in ("tokens", "size", "written", "expires") for bad in (-1, 1e99, float("nan"), "1", [])]
-    + [{"tenant": "\x1b[2J"}, {"tenant": 1}, {"model": None}, {"model": {}}, {"kind": "other"}, {"kind": []}],
+    + [{"tenant": "\x1b[2J"}, {"tenant": 1}, {"model": None}, {"model": {}}, {"kind": "other"}, {"kind": []}]
+    + [{"block_marks": bad} for bad in (5, "ab", [-1], [[]])],
     ids=lambda damage: repr(damage)[:30],
 )
 def test_a_damaged_label_is_no_label(damage):

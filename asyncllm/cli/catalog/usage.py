@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from asyncllm.connectors.catalog import Entry
-from asyncllm.connectors.objects import Kind, Label
+from asyncllm.connectors.objects import Label
 from asyncllm.connectors.sizes import format_size
 
 UNIT_SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
@@ -23,12 +23,11 @@ class Tally:
     first_write: float | None = None
     last_write: float | None = None
 
-    def add(self, entry: Entry) -> None:
+    def add(self, entry: Entry, new_tokens: int = 0) -> None:
         self.objects += 1
         self.size += entry.size
-        if entry.record and entry.label:
-            has_own_tokens = entry.record.kind in (Kind.CHUNK, Kind.TAIL)
-            self.tokens = (self.tokens or 0) + (entry.record.tokens if has_own_tokens else 0)
+        if entry.label:
+            self.tokens = (self.tokens or 0) + new_tokens
         if (written := entry.written) is not None:
             self.first_write = written if self.first_write is None else min(self.first_write, written)
             self.last_write = written if self.last_write is None else max(self.last_write, written)
@@ -50,10 +49,12 @@ class Usage:
     def __init__(self) -> None:
         self.total = Tally()
         self._rows: defaultdict[Label | None, Tally] = defaultdict(Tally)
+        self._seen_blocks: defaultdict[Label | None, set[int]] = defaultdict(set)
 
     def add(self, entry: Entry) -> None:
-        self.total.add(entry)
-        self._rows[entry.label].add(entry)
+        new_tokens = self._count_new_tokens(entry)
+        self.total.add(entry, new_tokens)
+        self._rows[entry.label].add(entry, new_tokens)
 
     def as_json(self) -> dict[str, Any]:
         rows = [
@@ -72,6 +73,17 @@ class Usage:
             "  ".join(align(cell, width) for align, cell, width in zip(aligns, line, widths, strict=True))
             for line in lines
         )
+
+    def _count_new_tokens(self, entry: Entry) -> int:
+        """A block is often in a tail, and again in the chunk that the sequence went on to fill."""
+        if not (record := entry.record) or not record.kind.has_own_tokens:
+            return 0
+        if not (marks := set(record.block_marks)):
+            return record.tokens
+        seen = self._seen_blocks[entry.label]
+        new = marks - seen
+        seen |= new
+        return record.tokens * len(new) // len(marks)
 
     def _sorted_rows(self) -> list[tuple[Label | None, Tally]]:
         """By model, with its largest tenant first. Unlabelled objects come last."""

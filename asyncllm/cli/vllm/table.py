@@ -71,7 +71,7 @@ TABLE = Table(
     renamed("--logging-config.formatter=", to="--log-format"),
     renamed("--logging-config.configure_logging=", to="--configure-logging"),
     renamed("--logging-config.pylogging_config_file=", to="--log-config-file"),
-    renamed("--spec-method=", to="--speculative-config.method"),
+    renamed(f"--spec-method={'|'.join(SPECULATIVE_METHODS)}", to="--speculative-config.method"),
     renamed("--spec-model= --speculative-model=", to="--speculative-config.model"),
     renamed("--spec-tokens= --num-speculative-tokens=", to="--speculative-config.num_speculative_tokens"),
     renamed("--speculative-model-quantization=", to="--speculative-config.quantization"),
@@ -109,7 +109,7 @@ TABLE = Table(
     refused("the only rounded KV is int8, and fp8 with 4 exponent bits", "--kv-cache-dtype="),
     refused("all layers keep their KV in one type", "--kv-cache-dtype-skip-layers=..."),
     refused("tokens are guessed from the text so far, or by a draft model that also runs on its own", """
-        --speculative-config.method=
+        --speculative-config.method= --spec-method=
     """),
     refused("the only connectors are LMCache's two; --kv-store also takes a folder or Redis", """
         --kv-transfer-config.kv_connector=

@@ -4,6 +4,7 @@ The queues may get to it long after the sequence has ended. So it does not refer
 memory, and it does not hold the blocks, which the pool may need. It finds them again by their digests.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
@@ -36,8 +37,10 @@ class CachedSpan:
         keys: ObjectKeys,
         grid: SpanGrid,
         copier: BlockCopier,
+        block_mark: Callable[[bytes], int],
     ) -> None:
         self._span, self._part, self._lease, self._grid, self._copier = span, part, lease, grid, copier
+        self._block_mark = block_mark
         self._is_chunk = len(span) == grid.chunk_size
         # Every object that a store may hold a part of it in.
         spans = [span] if self._is_chunk else grid.tails(span.start, span.stop)
@@ -59,10 +62,7 @@ class CachedSpan:
 
     def find_blocks(self, span: range) -> list[int] | None:
         """Those that have left a window are not waited for: they are found in the prefix cache, or lost."""
-        groups, indexes = (
-            self._part.groups,
-            range(span.start // self._grid.block_size, span.stop // self._grid.block_size),
-        )
+        groups, indexes = self._part.groups, self._indexes(span)
         if self._lease.tables and (blocks := self._lease.tables.find(groups, indexes)):
             return blocks
         return self._copier.find([group_digest(self._digests[index], group) for group in groups for index in indexes])
@@ -82,7 +82,12 @@ class CachedSpan:
             to_rewrite = [span for span, key in self._keys.items() if tier.is_queued(key) or tier.distrusts(key)]
             spans = to_rewrite + self._grid.fill_gaps(self._span.start, self._span.stop, to_rewrite + held)
         for span in spans:
-            tier.write(_CachedObject(self._keys[span], span, self))
+            if (key := self._keys[span]).kind.has_own_tokens and not key.block_marks:
+                key.block_marks = [self._block_mark(self._digests[index]) for index in self._indexes(span)]
+            tier.write(_CachedObject(key, span, self))
+
+    def _indexes(self, span: range) -> range:
+        return range(span.start // self._grid.block_size, span.stop // self._grid.block_size)
 
 
 class _CachedObject(NamedTuple):

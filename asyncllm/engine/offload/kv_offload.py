@@ -60,7 +60,9 @@ class KVOffload:
             self.grid, layout, self.parts, copier, pool, loop, settings.hedge_share, self._credit, self._tasks
         )
         self._block_copier = BlockCopier(copier, pool, loop, settings.idle_buffer_seconds)
-        self._save_context = SaveContext(self.grid, layout, self.parts, self.tiers, self._block_copier, self.writes)
+        self._save_context = SaveContext(
+            self.grid, layout, self.parts, self.tiers, self._block_copier, object_format.block_mark, self.writes
+        )
         self._saves: dict[Sequence, Save] = {}
         self._loads: dict[Sequence, Load[Any]] = {}  # oldest first
         self._deadline_timer: asyncio.TimerHandle | None = None

@@ -14,6 +14,7 @@ Every part of a model with windows is written, all along the sequence, since a l
 hit brings only its last window, so only that is refreshed, or passed on to the other tiers.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from asyncllm.connectors.objects import ObjectKeys
@@ -35,6 +36,7 @@ class SaveContext(NamedTuple):
     parts: StoredParts
     tiers: list[Tier]
     copier: BlockCopier
+    block_mark: Callable[[bytes], int]
     writes: bool  # An engine that only reads still refreshes.
 
 
@@ -93,9 +95,9 @@ class Save:
         for tier in self._context.tiers:
             for part in self._context.parts.of(tier):
                 tiers_of.setdefault(part, []).append(tier)
-        firsts = self._sequence.tables.firsts
+        firsts, copier, mark = self._sequence.tables.firsts, self._context.copier, self._context.block_mark
         return [
-            (CachedSpan(span, part, self._sequence, self._lease, self.keys, self._grid, self._context.copier), tiers)
+            (CachedSpan(span, part, self._sequence, self._lease, self.keys, self._grid, copier, mark), tiers)
             for span in spans
             for part, tiers in tiers_of.items()
             if any(firsts[group] * self._grid.block_size < span.stop for group in part.groups)

@@ -110,17 +110,14 @@ async def test_prefetch_mends_the_drafts_kv_and_fills_a_store_of_whole_chunks(en
     async with engine(draft="gemma3") as llm:
         assert await llm.prefetch(START) == 2
     sound = objects(folder, is_draft=True)
-    largest = max(sound, key=lambda name: len(sound[name]) * (b'"tokens": 32' in label_of(folder, name)))
-    (folder / f"{largest}.chunk").write_bytes(sound[largest][::-1])
+    for name, value in sound.items():
+        if json.loads((folder / f"{name}.label").read_text())["tokens"] == 32:
+            (folder / f"{name}.chunk").write_bytes(value[::-1])
     async with engine(draft="gemma3", kv_store=[folder.as_uri(), plain_store.url]) as llm:
         assert await llm.prefetch(START) == 2
     assert objects(folder, is_draft=True) == sound
     assert await cold(engine(draft="gemma3", kv_store=plain_store.url)) == 128
     assert await cold(engine(draft=None, kv_store=plain_store.url)) == 128
-
-
-def label_of(folder, name):
-    return (folder / f"{name}.label").read_bytes()
 
 
 async def test_the_catalog_counts_a_token_once_and_a_salt_is_erased_from_the_draft_too(engine, folder):

@@ -1,12 +1,16 @@
 """The blocks behind the last whole chunk are kept too. These engines have the chunk size that ships."""
 
+import asyncio
+import json
 import random
 from dataclasses import replace
 from functools import partial
 
 import pytest
+from typer.testing import CliRunner
 
 from asyncllm import AsyncLLM
+from asyncllm.cli.main import app
 from asyncllm.connectors import chunk
 from tests.engine.helpers import (
     GREEDY,
@@ -167,3 +171,15 @@ async def test_a_store_of_the_public_protocol_sees_only_plain_keys_and_whole_chu
     _, expected = await cold_run(engine, random_prompt(300), kv_store=plain_store.url)
     assert await cold_run(engine, random_prompt(300), kv_store=plain_store.url) == (256, expected)
     assert plain_store.puts == [(bytes, True)]
+
+
+@pytest.mark.parametrize("secret", ["", "a secret that is long enough"])
+async def test_a_listing_counts_a_token_once_though_a_tail_and_a_chunk_have_it(engine, tmp_path, monkeypatch, secret):
+    if secret:
+        monkeypatch.setenv("ASYNCLLM_KV_SECRET", secret)
+    for dtype in "bfloat16", "float16":  # under one name, but with KV of their own
+        async with engine(kv_store=tmp_path.as_uri(), kv_chunk_size=64, dtype=dtype) as llm:
+            for length in 50, 85:
+                await llm.prefetch(random_prompt(length))
+    listed = await asyncio.to_thread(CliRunner().invoke, app, ["cache", "ls", tmp_path.as_uri(), "--json"])
+    assert [json.loads(listed.output)["total"][field] for field in ("objects", "tokens")] == [2 * 4, 2 * 80]
