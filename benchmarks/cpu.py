@@ -1,7 +1,7 @@
-"""Compares `asyncllm serve` with llama.cpp and with the machine's peak rates, and measures start-up time and memory.
+"""Compares `asyncllm serve` with llama.cpp, OpenVINO GenAI and the machine's peak rates, and measures its start-up.
 
-The two take turns, and a ratio is llama.cpp's time divided by ours in the same round. llama.cpp runs with several
-settings. Those that fall far behind are dropped, and the one with the best median is reported.
+They take turns, and a ratio is a peer's time divided by ours in the same round. In a workload's first round, each
+peer's settings are searched, and it keeps the fastest.
 """
 
 import argparse
@@ -9,61 +9,30 @@ import json
 import os
 import re
 import shlex
-import subprocess
 import sys
 import time
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from statistics import median
-from typing import NamedTuple
 
 import psutil
 
 from asyncllm.checkpoints.folder import find_folder
 from asyncllm.models.stored import find_model
-from benchmarks.rivals import QUIET_CORES, Setting, ceiling_meter, floor_seconds, gguf_file, llama_cpp, settings_for
-from benchmarks.served import serving, timed
-from benchmarks.workloads import WARM_UP, WORKLOADS, Workload
+from benchmarks.ceilings import ceiling_meter, floor_seconds
+from benchmarks.rivals import PEERS, running, search
+from benchmarks.served import serving
+from benchmarks.startup import measure_start
+from benchmarks.tables import print_tables
+from benchmarks.variants import VARIANTS, checkpoint, our_seconds
+from benchmarks.workloads import LARGE_MODEL, WARM_UP, WORKLOADS, Workload
 from tests.tiny_models import REAL_MODEL
 
-# A setting is dropped only if it trails the best by both of these, so that one short pause can't drop it.
-FAR_BEHIND_RATIO, FAR_BEHIND_SECONDS = 1.25, 1.0
-
-
-class Variant(NamedTuple):
-    flags: tuple
-    against: tuple  # llama.cpp's weight types
-    gguf: bool = False  # whether we run llama.cpp's file too
-
-
-VARIANTS = {
-    "16-bit": Variant(("--no-speculation",), ("F16",)),
-    "int8": Variant(("--no-speculation", "--quantization", "int8"), ("F16", "Q8_0")),
-    **{recipe: Variant(("--no-speculation",), (recipe,), gguf=True) for recipe in ("Q4_K_M", "Q4_0", "Q8_0")},
-}
-
-
-def checkpoint(model, folder, variant):
-    """What to serve, and the size of its weights."""
-    if VARIANTS[variant].gguf:
-        path = gguf_file(model, folder, variant)
-        return str(path), path.stat().st_size
-    return model, sum(file.stat().st_size for file in folder.glob("*.safetensors")) // (2 if variant == "int8" else 1)
-
-
-def our_seconds(server, load):
-    def complete(prompt):
-        body = {"prompt": prompt, "max_tokens": load.output_tokens, "temperature": 0, "ignore_eos": True}
-        return server.stream("/v1/completions", body)[1]
-
-    prompts, answers = load.prompts(), []
-    with ThreadPoolExecutor(load.streams) as clients:
-        seconds = timed(lambda: answers.extend(clients.map(complete, prompts)))
-    for *_, last in answers:
-        assert last["usage"]["completion_tokens"] == load.output_tokens, last
-        assert not last["usage"]["prompt_tokens_details"]["cached_tokens"], last
-    return seconds
+# The standard workloads take too long on any other model.
+SHORT_WORKLOADS = ("1x16x48", "1x512x1", "16x16x16")
+# About what a server or a peer holds beside its weights, and what the meter of the ceilings holds.
+PROCESS_BYTES = 1 << 30
 
 
 def others_cpu_seconds():
@@ -77,124 +46,111 @@ def spread(values):
     return {"median": median(values), "min": min(values), "max": max(values)}
 
 
-def contenders(peer_times, variants):
-    """Keeps the llama.cpp settings that could still be the fastest to compare with one of our variants."""
-    best_times, kept = {setting: min(times) for setting, times in peer_times.items()}, set()
+def peers_of(variants, allowed):
+    return [peer for peer in PEERS if peer in allowed and any(peer in VARIANTS[each].peers for each in variants)]
+
+
+def split_by_memory(model, folder, variants, allowed):
+    """Groups of variants that fit in memory together with their peers. One group runs after another."""
+
+    def needs(group):
+        sizes = [checkpoint(model, folder, variant)[1] for variant in group]
+        sizes += [PEERS[peer].weight_bytes(model, folder) for peer in peers_of(group, allowed)]
+        return sum(sizes) + (len(sizes) + 1) * PROCESS_BYTES
+
+    groups = []
     for variant in variants:
-        pool = {each: best for each, best in best_times.items() if each.weights in VARIANTS[variant].against}
-        lead = min(pool.values(), default=0)
-        kept |= {each for each in pool if pool[each] <= max(lead * FAR_BEHIND_RATIO, lead + FAR_BEHIND_SECONDS)}
-    return {setting: times for setting, times in peer_times.items() if setting in kept}
+        if groups and needs([*groups[-1], variant]) <= psutil.virtual_memory().available:
+            groups[-1].append(variant)
+        else:
+            groups.append([variant])
+    return groups
 
 
-def run_rounds(load, rounds, servers, settings, peer_seconds, measure_ceilings):
-    """Our turns come amid llama.cpp's, and every other round runs backwards, to cancel drift in the machine's speed."""
-    ours, ceilings = ({variant: [] for variant in servers} for _ in range(2))
-    everything = running = {setting: [] for setting in settings}
+def our_turn(server, load, measure_ceilings):
+    before, seconds = measure_ceilings(), our_seconds(server, load)
+    return {"seconds": seconds, "ceilings": {key: max(before[key], after) for key, after in measure_ceilings().items()}}
+
+
+def peer_turn(peer, run, load, searches):
+    """`searches` has each peer's search on this workload. A setting is searched only once for each program."""
+    if peer in searches:
+        settings = searches[peer][0]["settings"]
+        return run(load, settings) | {"settings": settings}
+    choices = PEERS[peer].choices_for(load)
+    for other, (best, *_) in searches.items():
+        shared = [name for name, values in PEERS[peer].choices.items() if PEERS[other].choices.get(name) == values]
+        choices |= {name: (best["settings"][name],) for name in shared}
+    searches[peer] = search(partial(run, load), choices)
+    return searches[peer][0]
+
+
+def run_rounds(rounds, ours, theirs):
+    """Our turns come amid the peers', and every other round runs backwards, to cancel drift in the machine's speed."""
+    peers, middle = list(theirs.items()), len(theirs) // 2
+    turns = [*peers[:middle], *ours.items(), *peers[middle:]]
+    runs = {name: [] for name, _ in turns}
     for number in range(rounds):
-        turns = [*list(running)[0::2], *servers, *list(running)[1::2]]
-        for turn in reversed(turns) if number % 2 else turns:
-            if turn in running:
-                running[turn].append(peer_seconds(load, turn))
-            else:
-                before = measure_ceilings()
-                ours[turn].append(our_seconds(servers[turn], load))
-                ceilings[turn].append({name: max(before[name], after) for name, after in measure_ceilings().items()})
-        times = "; ".join(f"{turn}: {(ours | running)[turn][-1]:.2f}" for turn in turns)
+        for name, take_turn in reversed(turns) if number % 2 else turns:
+            runs[name].append(take_turn())
+        times = "; ".join(f"{name}: {each[-1]['seconds']:.2f}" for name, each in runs.items())
         print(f"    round {number + 1}: {times}", file=sys.stderr)
-        if number + 1 < rounds:
-            running = contenders(running, servers)
-    return ours, ceilings, everything
+    return runs
 
 
-def compare(config, load, variant, weight_bytes, ours, ceilings, peer_times):
-    floors = [floor_seconds(config, load, each, weight_bytes, integers=variant != "16-bit") for each in ceilings]
-    shares = [floor / seconds for floor, seconds in zip(floors, ours, strict=True)]
-    result = {"seconds": ours, "ceilings": ceilings, "floor_seconds": floors, "share_of_ceiling": spread(shares)}
-    pool = [each for each in peer_times if each.weights in VARIANTS[variant].against]
-    if finishers := [each for each in pool if len(peer_times[each]) == len(ours)]:
-        best = min(finishers, key=lambda setting: median(peer_times[setting]))
-        ratios = [theirs / seconds for theirs, seconds in zip(peer_times[best], ours, strict=True)]
-        result |= {"peer": best._asdict(), "peer_seconds": peer_times[best], "ratio": spread(ratios)}
-    return result
+def compare(config, load, name, weight_bytes, runs):
+    variant, peers = VARIANTS[name], {}
+    ours, ceilings = ([run[key] for run in runs[name]] for key in ("seconds", "ceilings"))
+
+    def over_ours(times):
+        return spread([theirs / seconds for theirs, seconds in zip(times, ours, strict=True)])
+
+    for peer in peers_of([name], runs):
+        times = [run["seconds"] for run in runs[peer]]
+        peers[peer] = runs[peer][-1] | {"seconds": times, "ratio": over_ours(times)}
+    best = min(peers, key=lambda peer: peers[peer]["ratio"]["median"], default=None)
+    floors = [floor_seconds(config, load, at, weight_bytes, variant.is_quantized, variant.kv_dtype) for at in ceilings]
+    result = {"seconds": ours, "ceilings": ceilings, "floor_seconds": floors, "share_of_ceiling": over_ours(floors)}
+    return result | {"peers": peers, "best_peer": best}
 
 
-HEADER = f"{'':18}{'ours, s':>8}{'peer, s':>9}  {'ratio':20}{'of the ceiling':18}{'GB/s':>5}{'GFLOP/s':>9}  peer"
-
-
-def row(name, variant, result):
-    theirs = ratio = peer = "-"
-    if "peer" in result:
-        theirs, peer = f"{median(result['peer_seconds']):.2f}", Setting(**result["peer"])
-        ratio = "{median:.2f}x ({min:.2f}-{max:.2f})".format_map(result["ratio"])
-    share = "{median:.0%} ({min:.0%}-{max:.0%})".format_map(result["share_of_ceiling"])
-    read, fma = (median(each[key] for each in result["ceilings"]) for key in ("read_gb_s", "fma_gflop_s"))
-    ours = median(result["seconds"])
-    return f"{name:11}{variant:7}{ours:8.2f}{theirs:>9}  {ratio:20}{share:18}{read:5.0f}{fma:9.0f}  {peer}"
-
-
-def peer_settings(args, name, load, weight_types):
-    """The llama.cpp settings to try: all of them, or only the best of the run that `--settings-from` names."""
-    if args.no_peer:
-        return []
-    earlier = args.settings_from.get(name, {}).get("variants", {})
-    if all("peer" in earlier.get(variant, ()) for variant in args.variants):
-        return list(dict.fromkeys(Setting(**earlier[variant]["peer"]) for variant in args.variants))
-    return settings_for(load, weight_types)
-
-
-def measure_workloads(args, folder, loads):
-    """Yields each workload's name and results."""
-    config = find_model(args.model).read_config()
-    weight_types = sorted({weights for variant in args.variants for weights in VARIANTS[variant].against})
+def measure_group(args, model, folder, variants, results):
+    """Adds these variants to each workload's results."""
+    config = find_model(model).read_config()
     with ExitStack() as stack:
-        peer_seconds = None if args.no_peer else stack.enter_context(llama_cpp(args.model, folder, weight_types))
         measure_ceilings, servers, sizes = stack.enter_context(ceiling_meter()), {}, {}
-        for variant in args.variants:
+        for variant in variants:
             flags = (*VARIANTS[variant].flags, *args.serve_flags)
-            model, sizes[variant] = checkpoint(args.model, folder, variant)
-            servers[variant] = stack.enter_context(serving(model, *flags, show_log="--profile" in flags))
+            served, sizes[variant] = checkpoint(model, folder, variant)
+            servers[variant] = stack.enter_context(serving(served, *flags, show_log="--profile" in flags))
             our_seconds(servers[variant], WARM_UP)
-        for name, load in loads.items():
-            print(f"  {name}", file=sys.stderr)
-            settings = peer_settings(args, name, load, weight_types)
+        names = peers_of(variants, args.peers)
+        peers = {peer: stack.enter_context(running(PEERS[peer], model, folder)) for peer in names}
+        for name, result in results.items():
+            print(f"  {Path(model).name}, {name}", file=sys.stderr)
+            load = sizes_of(name)
+            ours = {each: partial(our_turn, server, load, measure_ceilings) for each, server in servers.items()}
+            theirs = {each: partial(peer_turn, each, run, load, result["searches"]) for each, run in peers.items()}
             start, others = time.perf_counter(), others_cpu_seconds()
-            ours, ceilings, peer = run_rounds(load, args.rounds, servers, settings, peer_seconds, measure_ceilings)
-            others = (others_cpu_seconds() - others) / (time.perf_counter() - start)
-            variants = {
-                each: compare(config, load, each, sizes[each], ours[each], ceilings[each], peer) for each in servers
-            }
-            tried = {str(setting): times for setting, times in peer.items()}
-            yield name, load._asdict() | {"variants": variants, "peer_settings": tried, "others_cores": others}
+            runs = run_rounds(args.rounds, ours, theirs)
+            noise = {"others_cores": (others_cpu_seconds() - others) / (time.perf_counter() - start)}
+            result["variants"] |= {each: compare(config, load, each, sizes[each], runs) | noise for each in servers}
 
 
-def read_through(files):
-    buffer = bytearray(1 << 20)
-    for path in files:
-        with path.open("rb", buffering=0) as file:
-            while file.readinto(buffer):
-                pass
+def measure_model(args, model, results):
+    folder = None if model.endswith(".gguf") else find_folder(model)
+    names = args.workloads or (("start", *WORKLOADS) if model == REAL_MODEL else SHORT_WORKLOADS)
+    if "start" in names:
+        results["start"] = {each: measure_start(model, folder, each, args.rounds) for each in args.variants}
+    loads, earlier = results["workloads"], args.settings_from.get(model, {}).get("workloads", {})
+    for name in (name for name in names if name != "start"):
+        loads[name] = sizes_of(name)._asdict() | {"variants": {}, "searches": earlier.get(name, {}).get("searches", {})}
+    for group in split_by_memory(model, folder, args.variants, args.peers) if loads else ():
+        measure_group(args, model, folder, group, loads)
 
 
-def measure_start(model, folder, variant, rounds):
-    served, weights = checkpoint(model, folder, variant)
-    files = [Path(served)] if VARIANTS[variant].gguf else list(folder.glob("*.safetensors"))
-    imports, reads, starts = [], [], []
-    for _ in range(rounds):
-        imports.append(timed(lambda: subprocess.run([sys.executable, "-c", "import torch"], check=True)))
-        reads.append(timed(lambda: read_through(files)))
-        start = time.perf_counter()
-        with serving(served, *VARIANTS[variant].flags) as server:
-            starts.append(time.perf_counter() - start)
-            our_seconds(server, WORKLOADS["decode"])
-            resident = psutil.Process(server.process.pid).memory_info().rss
-    print(
-        f"{variant}: healthy after {median(starts):.2f} s. `import torch` takes {median(imports):.2f} s, "
-        f"and reading the weights {median(reads):.2f} s\n"
-        f"{variant}: {resident / 1e6:.0f} MB resident after decode, the weights and {(resident - weights) / 1e6:.0f} MB"
-    )
-    seconds = {"seconds": starts, "import_torch_seconds": imports, "read_seconds": reads}
-    return seconds | {"resident_bytes": resident, "weight_bytes": weights}
+def sizes_of(name):
+    return WORKLOADS.get(name) or Workload(*map(int, name.split("x")))
 
 
 def workload(name):
@@ -204,46 +160,40 @@ def workload(name):
 
 
 def earlier_run(path):
-    return json.loads(Path(path).read_text())["workloads"]
+    return json.loads(Path(path).read_text())["models"]
 
 
 def parse_arguments():
     parser = argparse.ArgumentParser(description=__doc__)
-    add, names = parser.add_argument, ["start", *WORKLOADS]
-    add("workloads", nargs="*", type=workload, default=names, help=f"{', '.join(names)}, or sizes such as 4x64x16")
-    add("--model", default=REAL_MODEL, help="or a GGUF file, with its recipe as the only one of --variants")
+    add, names = parser.add_argument, ", ".join(("start", *WORKLOADS))
+    usual = f"By default all those for {REAL_MODEL}, and {', '.join(SHORT_WORKLOADS)} for other models"
+    add("workloads", nargs="*", type=workload, help=f"{names}, or sizes such as 4x64x16. {usual}")
+    add("--model", nargs="+", default=[REAL_MODEL, LARGE_MODEL], help="or a GGUF file, with its recipe as --variants")
     add("--rounds", type=int, default=3, choices=range(1, 100), metavar="N")
-    parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=["16-bit", "int8"])
-    add("--no-peer", action="store_true", help="only our times and the ceilings")
-    add("--settings-from", type=earlier_run, default={}, metavar="JSON", help="give llama.cpp only that run's best")
+    parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=["16-bit", "int8", "int8-kv"])
+    parser.add_argument("--peers", nargs="+", choices=PEERS, default=list(PEERS), help="leave out the others")
+    add("--no-peer", dest="peers", action="store_const", const=[], help="only our times and the ceilings")
+    add("--settings-from", type=earlier_run, default={}, metavar="JSON", help="give the peers that run's best settings")
     add("--serve-flags", type=shlex.split, default=[], help="as in --serve-flags='--max-num-seqs 8 --profile'")
     add("--json", type=Path, metavar="FILE", help="write every figure here")
-    return parser.parse_args()
+    args = parser.parse_args()
+    if any(model.endswith(".gguf") for model in args.model) and not all(VARIANTS[one].gguf for one in args.variants):
+        parser.error("a GGUF file needs its recipe as --variants")
+    return args
 
 
 def main():
     args = parse_arguments()
-    folder = None if args.model.endswith(".gguf") else find_folder(args.model)
-    names = [name for name in args.workloads if name != "start"]
-    loads = {name: WORKLOADS.get(name) or Workload(*map(int, name.split("x"))) for name in names}
-    report = {"model": args.model, "cores": len(os.sched_getaffinity(0)), "rounds": args.rounds, "workloads": {}}
-    report["serve_flags"] = args.serve_flags
+    models = {model: {"workloads": {}} for model in args.model}
+    report = {"cores": len(os.sched_getaffinity(0)), "rounds": args.rounds, "serve_flags": args.serve_flags}
+    report |= {"variants": args.variants, "models": models}
     try:
-        if "start" in args.workloads:
-            report["start"] = {each: measure_start(args.model, folder, each, args.rounds) for each in args.variants}
-        if loads:
-            for name, results in measure_workloads(args, folder, loads):
-                report["workloads"][name] = results
+        for model, results in models.items():
+            measure_model(args, model, results)
     finally:  # a run that is cut short keeps the workloads that it finished
-        if report["workloads"]:
-            print(f"Medians of {args.rounds} rounds, with their range\n{HEADER}")
-        for variant in args.variants:
-            for name, results in report["workloads"].items():
-                print(row(name, variant, results["variants"][variant]))
-        for name, results in report["workloads"].items():
-            if (others := results["others_cores"]) > QUIET_CORES:
-                print(f"Don't trust {name}: other programs used {others:.2f} cores, which hurts llama.cpp far more")
-        if args.json and (report["workloads"] or "start" in report):
+        print_tables(report)
+        finished = any(load["variants"] for each in models.values() for load in each["workloads"].values())
+        if args.json and (finished or any("start" in each for each in models.values())):
             args.json.write_text(json.dumps(report, indent=1) + "\n")
 
 

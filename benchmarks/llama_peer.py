@@ -1,7 +1,7 @@
 """Times llama.cpp in process, with a KV cache sized for the workload. It runs in its own virtual environment.
 
 Each line of input is a JSON list, and gets a line in reply:
-- "time", a GGUF file, a workload and settings: the seconds that it took;
+- "time", a GGUF file, a workload and settings: the `seconds` that it took;
 - "score", a GGUF file and token ids: the logprob of each token but the first.
 """
 
@@ -29,13 +29,13 @@ def load_model(gguf):
     return model
 
 
-def new_context(model, load, flash_attention, micro_batch):
+def new_context(model, load, flash_attention, batch_tokens):
     params = llama.llama_context_default_params()
     params.n_seq_max = load.streams
     params.n_ctx = load.streams * ((load.prompt_tokens + load.output_tokens + 255) // 256 * 256)
     params.n_threads = params.n_threads_batch = len(os.sched_getaffinity(0))
     params.flash_attn_type = flash_attention
-    params.n_ubatch = micro_batch
+    params.n_ubatch = batch_tokens
     params.kv_unified = False  # otherwise each sequence's attention also scans the other sequences' KV
     return llama.llama_init_from_model(model, params)
 
@@ -91,20 +91,19 @@ def logprobs(model, batch, tokens):
 def main():
     logging.getLogger("llama-cpp-python").setLevel(logging.ERROR)
     llama.llama_backend_init()
-    batch, contexts, last_load = llama.llama_batch_init(BATCH_TOKENS, 0, 1), {}, None
+    batch, context, made_for = llama.llama_batch_init(BATCH_TOKENS, 0, 1), None, None
     for line in sys.stdin:
         command, gguf, *arguments = json.loads(line)
         if command == "score":
             print(json.dumps(logprobs(load_model(gguf), batch, *arguments)), flush=True)
             continue
-        sizes, *settings = arguments
+        sizes, settings = arguments
         model, load = load_model(gguf), Workload(*sizes)
-        while contexts and load != last_load:
-            llama.llama_free(contexts.popitem()[1])
-        if (key := (gguf, *settings)) not in contexts:  # reused, so that later rounds have no page faults
-            contexts[key] = new_context(model, load, *settings)
-        last_load = load
-        print(json.dumps(wall_seconds(model, contexts[key], batch, load)), flush=True)
+        if made_for != (gguf, load, settings):  # otherwise it is reused, so that later rounds have no page faults
+            if context:
+                llama.llama_free(context)
+            context, made_for = new_context(model, load, **settings), (gguf, load, settings)
+        print(json.dumps({"seconds": wall_seconds(model, context, batch, load)}), flush=True)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,7 @@
-"""Perplexity on text that comes with Python: of int8 against bfloat16, or of a GGUF file against llama.cpp's."""
+"""Perplexity on text that comes with Python.
+
+It compares int8 weights with bfloat16, or 8-bit KV with 16-bit KV, or a GGUF file with llama.cpp on the same file.
+"""
 
 import argparse
 import ast
@@ -69,28 +72,46 @@ def report(windows, titles, baseline, ours):
     print(f"The change's standard error, over {len(windows)} windows: {stdev(changes) / len(changes) ** 0.5:.2%}")
 
 
-async def main():
+def parse_arguments():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=REAL_MODEL)
     parser.add_argument("--tokens", type=int, default=20_000, help="score at least this many")
-    parser.add_argument("--window", type=int, default=1024, help="tokens in a prompt")
-    parser.add_argument("--gguf", metavar="RECIPE", help="run the model's GGUF file of this recipe, such as Q4_K_M")
+    parser.add_argument("--window", type=int, help="tokens in a prompt: 1,024, or 4,096 when KV types are compared")
+    parser.add_argument("--quantization", help="with --kv-cache-dtype, the weights of both sides")
+    subject = parser.add_mutually_exclusive_group()
+    subject.add_argument("--gguf", metavar="RECIPE", help="run the model's GGUF file of this recipe, such as Q4_K_M")
+    subject.add_argument("--kv-cache-dtype", nargs="+", choices=("int8", "fp8"), help="compare each with 16-bit KV")
     args = parser.parse_args()
+    if args.quantization and not args.kv_cache_dtype:
+        parser.error("--quantization needs --kv-cache-dtype")
+    args.window = args.window or (4096 if args.kv_cache_dtype else 1024)
+    return args
+
+
+def engines(args):
+    """The options of each engine to run, by its title. The first is the baseline, unless llama.cpp is."""
+    plain = {"dtype": "bfloat16", "quantization": args.quantization}
+    if args.kv_cache_dtype:
+        return {"16-bit KV": plain} | {f"{kv} KV": plain | {"kv_cache_dtype": kv} for kv in args.kv_cache_dtype}
+    return {"asyncllm": {}} if args.gguf else {"bfloat16": plain, "int8": plain | {"quantization": "int8"}}
+
+
+async def main():
+    args, windows, scores = parse_arguments(), None, {}
     model = gguf_file(args.model, find_folder(args.model), args.gguf) if args.gguf else args.model
-    options = {} if args.gguf else {"dtype": "bfloat16", "quantization": "int8"}
-    async with AsyncLLM(str(model), device="cpu", **options) as llm:
-        windows = cut_windows(llm.get_tokenizer(), args.tokens, min(args.window, llm.max_model_len - 1))
-        if (found := sum(len(tokens) - 1 for _, tokens in windows)) < args.tokens:
-            parser.error(f"the texts give only {found} tokens")
-        ours = await score(llm, windows)
+    for title, options in engines(args).items():
+        async with AsyncLLM(str(model), device="cpu", **options) as llm:
+            windows = windows or cut_windows(llm.get_tokenizer(), args.tokens, min(args.window, llm.max_model_len - 1))
+            if (found := sum(len(tokens) - 1 for _, tokens in windows)) < args.tokens:
+                sys.exit(f"error: the texts give only {found} tokens")
+            scores[title] = await score(llm, windows)
     if args.gguf:
-        titles, baseline = ("llama.cpp", "asyncllm"), llama_cpp_logprobs(model, [tokens for _, tokens in windows])
-    else:
-        async with AsyncLLM(model, device="cpu", dtype="bfloat16") as llm:
-            titles, baseline = ("bfloat16", "int8"), await score(llm, windows)
-    report(windows, titles, baseline, ours)
-    if baseline == ours:
-        sys.exit("error: the logprobs are identical, so the same thing ran twice")
+        scores = {"llama.cpp": llama_cpp_logprobs(model, [tokens for _, tokens in windows])} | scores
+    baseline, *others = scores
+    for title in others:
+        report(windows, (baseline, title), scores[baseline], scores[title])
+        if scores[baseline] == scores[title]:
+            sys.exit("error: the logprobs are identical, so the same thing ran twice")
 
 
 if __name__ == "__main__":

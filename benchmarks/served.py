@@ -9,6 +9,8 @@ import tempfile
 import time
 from contextlib import closing, contextmanager, suppress
 
+from prometheus_client.parser import text_string_to_metric_families
+
 
 def timed(action):
     start = time.perf_counter()
@@ -26,6 +28,13 @@ class Server:
             return connection.getresponse().status == 200
         return False
 
+    def metrics(self):
+        """Each sample's value by its name. This suits the metrics that have one sample."""
+        with closing(http.client.HTTPConnection("127.0.0.1", self._port)) as connection:
+            connection.request("GET", "/metrics")
+            families = text_string_to_metric_families(connection.getresponse().read().decode())
+        return {sample.name: sample.value for family in families for sample in family.samples}
+
     def stream(self, route, body):
         """Returns the seconds until the first event, and the events, which are parsed only when they are read."""
         body = json.dumps(body | {"stream": True, "stream_options": {"include_usage": True}})
@@ -42,10 +51,21 @@ class Server:
 
     def event_times(self, route, body):
         """Yields the time at which each event arrives. Closing the generator disconnects."""
+        with closing(self._timed_lines(route, body)) as lines:
+            yield from (at for at, _ in lines)
+
+    def timed_events(self, route, body):
+        """Returns each event with the time at which it arrived."""
+        lines = list(self._timed_lines(route, body | {"stream_options": {"include_usage": True}}))
+        return [(at, event) for at, line in lines for event in _events(line)]
+
+    def _timed_lines(self, route, body):
         with closing(http.client.HTTPConnection("127.0.0.1", self._port)) as connection:
             connection.request("POST", route, json.dumps(body | {"stream": True}), {"Content-Type": "application/json"})
             with connection.getresponse() as response:
-                yield from (time.perf_counter() for line in response if line.startswith(b"data: {"))
+                if response.status != 200:
+                    raise RuntimeError(f"HTTP {response.status}: {response.read().decode()}")
+                yield from ((time.perf_counter(), line) for line in response if line.startswith(b"data: {"))
 
 
 def _events(text):

@@ -13,6 +13,7 @@ class Workload(NamedTuple):
         return [random.choices(range(1000, 30000), k=self.prompt_tokens) for _ in range(self.streams)]
 
 
+LARGE_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 WARM_UP = Workload(2, 32, 4)
 WORKLOADS = {
     "decode": Workload(1, 32, 128),
