@@ -40,6 +40,7 @@ from asyncllm.engine.requests.factory import RequestFactory
 from asyncllm.engine.requests.input_checker import InputChecker
 from asyncllm.engine.scheduling.cost_model import StepCostModel
 from asyncllm.engine.scheduling.draft_model_proposer import DraftModelProposer
+from asyncllm.engine.scheduling.grammar_proposer import GrammarProposer
 from asyncllm.engine.scheduling.ngram_proposer import NgramProposer
 from asyncllm.engine.scheduling.scheduler import Scheduler
 from asyncllm.engine.scheduling.speculation import LONGEST_DRAFT, Proposer, Speculator
@@ -157,7 +158,7 @@ def build_engine(args: AsyncEngineArgs, tuning: Tuning) -> Engine:
     cost_model = StepCostModel(worker.cost, worker.profile)
     recorder = MetricsRecorder(limits.context, [display_name(url) for url in args.kv_stores])
     offload = _build_offload(args, tuning, rules, worker, cache, loop, cost_model, recorder) if args.kv_stores else None
-    drafter, draft_model = _build_drafter(args, tuning, cost_model, offload) if ops.exact else (None, None)
+    drafter, draft_model, grammars = _build_drafter(args, tuning, cost_model, offload) if ops.exact else (None,) * 3
     scheduler = Scheduler(
         limits,
         cache,
@@ -167,6 +168,7 @@ def build_engine(args: AsyncEngineArgs, tuning: Tuning) -> Engine:
         prefill_limiter=cost_model,
         drafter=drafter,
         draft_model=draft_model,
+        lookahead=grammars,
     )
     adapter_loader = AdapterLoader(adapters, executor, loop) if adapters else None
     tracker = RequestTracker(scheduler, recorder, guide_table, adapter_loader, args.max_loras if adapters else 0)
@@ -403,18 +405,19 @@ def _load_draft(
 
 def _build_drafter(
     args: AsyncEngineArgs, tuning: Tuning, cost_model: StepCostModel, offload: KVOffload | None
-) -> tuple[Speculator | None, DraftModelProposer | None]:
+) -> tuple[Speculator | None, DraftModelProposer | None, GrammarProposer | None]:
     """Only for an exact engine: in any other, a draft's extra rows would change the answer's bits."""
     if not args.speculation:
-        return None, None
+        return None, None, None
     quotes, slowdown, draft_model = NgramProposer(), cost_model.draft_slowdown, None
-    proposers: list[Proposer] = [quotes]
+    grammars = GrammarProposer(slowdown)
+    proposers: list[Proposer] = [quotes, grammars]
     if settings := args.draft:
         most = min(settings.most_tokens or LONGEST_DRAFT, LONGEST_DRAFT)
         on_dropped = offload.drop_draft if offload else lambda: None
         draft_model = DraftModelProposer(slowdown, quotes, args.block_size, most, on_dropped, tuning.slow_draft_share)
         proposers.append(draft_model)
-    return Speculator(slowdown, proposers), draft_model
+    return Speculator(slowdown, proposers), draft_model, grammars
 
 
 def _build_adapter_registry(args: AsyncEngineArgs, targets: Targets) -> AdapterRegistry:

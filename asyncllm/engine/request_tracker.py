@@ -25,9 +25,9 @@ logger = logging.getLogger(__name__)
 class GuideTable(dict[int, Guide]):
     """The guides of the unfinished sequences, by their ids. The sampler's thread fetches masks through it."""
 
-    def mask(self, sequence_id: int, deadline: float) -> npt.NDArray[np.int32] | None:
+    def mask(self, sequence_id: int, deadline: float) -> list[npt.NDArray[np.int32]]:
         guide = self.get(sequence_id)  # it is gone if the request was aborted while its step ran
-        return None if guide is None else guide.allowed(deadline)
+        return [] if guide is None else guide.allowed(deadline)
 
 
 class RequestTracker:

@@ -22,5 +22,8 @@ Each of the request's answers then gets a `Guide` (`guide.py`), which is all tha
 3. After the forward pass, the sampler collects the mask from `Guide.allowed`. If it does not come within a few
    milliseconds, the other answers go on without this one, which is scheduled again once its mask is ready.
 
+Speculation needs two more things from a grammar: a mask after each guess of a draft, and a forecast of the text that
+the grammar is about to force. `scout.py` asks a fourth worker for both, where `lookahead.py` computes them.
+
 `bad_words.py` needs no grammar. It computes its masks in the engine's own process, and combines them with a grammar's.
 """

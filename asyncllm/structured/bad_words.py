@@ -11,7 +11,7 @@ from functools import cached_property
 import numpy as np
 import numpy.typing as npt
 
-from asyncllm.structured.guide import Guide
+from asyncllm.structured.guide import Forecaster, Guide
 from asyncllm.text.tokenizer import Tokenizer, check_text
 
 _TOKEN_BYTES = array("i").itemsize
@@ -76,6 +76,7 @@ class BadWordsGuide:
         self._words = words
         self._inner = inner
         self._recent = b""
+        self._draft: Sequence[int] = ()
 
     @property
     def is_late(self) -> bool:
@@ -85,18 +86,33 @@ class BadWordsGuide:
     def is_stalled(self) -> bool:
         return self._inner is not None and self._inner.is_stalled
 
+    @property
+    def forecaster(self) -> Forecaster | None:
+        return self._inner.forecaster if self._inner else None
+
+    def room_for_drafts(self, most: int) -> int:
+        return self._inner.room_for_drafts(most) if self._inner else most
+
     def ask(self, generated: Sequence[int]) -> None:
-        self._recent = (self._recent + array("i", generated).tobytes())[-self._words.max_prefix_bytes :]
+        self._recent, self._draft = self._recent_after(generated), ()
         if self._inner:
             self._inner.ask(generated)
 
-    def allowed(self, deadline: float) -> npt.NDArray[np.int32] | None:
-        mask = self._words.allowed_after(self._recent)
+    def ask_draft(self, draft: Sequence[int]) -> None:
+        self._draft = draft
+        if self._inner:
+            self._inner.ask_draft(draft)
+
+    def allowed(self, deadline: float) -> list[npt.NDArray[np.int32]]:
+        draft = self._draft
+        masks = (self._words.allowed_after(self._recent_after(draft[:end])) for end in range(len(draft) + 1))
         if self._inner is None:
-            return mask
-        inner = self._inner.allowed(deadline)
-        return None if inner is None else mask & inner
+            return list(masks)
+        return [inner & mask for inner, mask in zip(self._inner.allowed(deadline), masks, strict=False)]
 
     def close(self) -> None:
         if self._inner:
             self._inner.close()
+
+    def _recent_after(self, tokens: Sequence[int]) -> bytes:
+        return (self._recent + array("i", tokens).tobytes())[-self._words.max_prefix_bytes :]

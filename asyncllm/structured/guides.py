@@ -1,6 +1,6 @@
 """Turns a request's constraints into a guide for each of its answers. This is the engine's entry to the package.
 
-`Guides` owns the sandbox and its three mask queues. It translates and checks a request's grammar once, away from the
+`Guides` owns the sandbox and its mask queues. It translates and checks a request's grammar once, away from the
 event loop. A `GrammarGuide` then asks the grammar's queue for one answer's masks, token by token.
 """
 
@@ -20,12 +20,13 @@ import numpy as np
 import numpy.typing as npt
 
 from asyncllm.structured.bad_words import BadWords, BadWordsGuide
-from asyncllm.structured.guide import MASK_WAIT_SECONDS, Guide
+from asyncllm.structured.guide import MASK_WAIT_SECONDS, Forecaster, Guide
 from asyncllm.structured.known_cheap import is_known_cheap
 from asyncllm.structured.lark import TOOL_LABEL, as_grammar
 from asyncllm.structured.mask_queue import AssignedGrammar, MaskQueue, RemoteMatcher
-from asyncllm.structured.messages import MatcherSpec, Vocabulary, WorkerLimits
+from asyncllm.structured.messages import GUESS_SECONDS, MatcherSpec, Vocabulary, WorkerLimits
 from asyncllm.structured.sandbox import Sandbox
+from asyncllm.structured.scout import DraftMasks, GrammarForecaster, ScoutedGrammar
 from asyncllm.text.tokenizer import Tokenizer
 from asyncllm.types.errors import DeadEndError, VLLMValidationError
 from asyncllm.types.sampling_params import SamplingParams, StructuredOutputsParams
@@ -45,6 +46,7 @@ class SandboxLimits(NamedTuple):
     cheap: WorkerLimits = WorkerLimits(seconds=0.2, memory_bytes=128 * 2**20)  # for what `is_known_cheap` accepts
     general: WorkerLimits = WorkerLimits(seconds=0.2, memory_bytes=64 * 2**20)  # all other grammars start here
     expensive: WorkerLimits = WorkerLimits(seconds=2.0, memory_bytes=96 * 2**20)
+    scout: WorkerLimits = WorkerLimits(seconds=0.2, memory_bytes=64 * 2**20)  # for guesses; no grammar moves from it
 
 
 class Guides:
@@ -62,7 +64,8 @@ class Guides:
         self._expensive = MaskQueue("expensive", limits.expensive, self._sandbox, fallback=None)
         self._cheap = MaskQueue("cheap", limits.cheap, self._sandbox, fallback=self._expensive)
         self._general = MaskQueue("general", limits.general, self._sandbox, fallback=self._expensive)
-        self._queues = (self._cheap, self._general, self._expensive)
+        self._scout = MaskQueue("scout", limits.scout, self._sandbox, fallback=None)
+        self._queues = (self._cheap, self._general, self._expensive, self._scout)
         for queue in self._queues:  # their threads must also end if the engine is dropped without being closed
             weakref.finalize(self, queue.stop).atexit = False
         self._known_expensive: dict[bytes, None] = {}  # the digests of grammars, oldest first
@@ -98,7 +101,7 @@ class Guides:
         except DeadEndError as error:
             culprit = await self._find_bad_tool(constraint, stop_tokens) if _BAD_SCHEMA in str(error) else None
             raise VLLMValidationError(culprit or f"{parameter} can't be used: {error}", parameter=parameter) from None
-        return partial(GrammarGuide, grammar, self._wake)
+        return partial(GrammarGuide, grammar, ScoutedGrammar(grammar.spec, self._scout), self._tokenizer, self._wake)
 
     async def _find_bad_tool(self, constraint: StructuredOutputsParams, stop_tokens: frozenset[int]) -> str | None:
         """llguidance does not say which of a grammar's schemas it refuses, so each tool's is compiled alone."""
@@ -140,10 +143,16 @@ class Guides:
 class GrammarGuide:
     """A `Guide` for a grammar. Its matcher is made at the first `ask`, so a waiting answer costs a worker nothing."""
 
-    def __init__(self, grammar: AssignedGrammar, wake: Callable[[], None]) -> None:
+    def __init__(
+        self, grammar: AssignedGrammar, scouted: ScoutedGrammar, tokenizer: Tokenizer, wake: Callable[[], None]
+    ) -> None:
         self._grammar, self._wake = grammar, wake
+        self._tokens: list[int] = []
         self._matcher: RemoteMatcher | None = None
         self._is_late = False
+        self._draft_masks = DraftMasks(scouted, self._tokens)
+        self._forecaster = GrammarForecaster(scouted, self._tokens, tokenizer, wake)
+        self._mask_seconds = (0.0, 0.0)  # of the last two masks
 
     @property
     def is_late(self) -> bool:
@@ -153,11 +162,19 @@ class GrammarGuide:
     def is_stalled(self) -> bool:
         return self.is_late and self._grammar.queue.fallback is None  # only the expensive queue has no fallback
 
+    @property
+    def forecaster(self) -> Forecaster | None:
+        return self._forecaster if self._affordable_masks(1) else None
+
+    def room_for_drafts(self, most: int) -> int:
+        return self._affordable_masks(most) if self._draft_masks.is_free else 0
+
     def ask(self, generated: Sequence[int]) -> None:
+        self._draft_masks.ask(())
         if (matcher := self._matcher) is None:
-            matcher = self._matcher = RemoteMatcher(self._grammar)
+            matcher = self._matcher = RemoteMatcher(self._grammar, self._tokens)
         elif generated:
-            matcher.mask = Future()
+            matcher.mask, self._mask_seconds = Future(), (self._mask_seconds[1], matcher.last_mask_seconds)
         else:  # this mask has been requested already
             return
         matcher.tokens += generated
@@ -167,21 +184,35 @@ class GrammarGuide:
             self._mark_late(matcher)
         self._grammar.queue.submit(matcher)
 
-    def allowed(self, deadline: float) -> npt.NDArray[np.int32] | None:
+    def ask_draft(self, draft: Sequence[int]) -> None:
+        self._draft_masks.ask(draft)
+
+    def allowed(self, deadline: float) -> list[npt.NDArray[np.int32]]:
         if (matcher := self._matcher) is None:  # the request was aborted while its step ran
-            return None
+            return []
         try:
-            return np.frombuffer(matcher.mask.result(deadline - time.monotonic()), np.int32)
+            mask = np.frombuffer(matcher.mask.result(deadline - time.monotonic()), np.int32)
         except TimeoutError:
             self._mark_late(matcher)
-            return None
+            return []
         except DeadEndError as error:
             raise DeadEndError(f"the grammar failed: {error}") from None
+        of_draft = self._draft_masks.get(deadline)
+        return [mask, *np.frombuffer(of_draft, np.int32).reshape(-1, len(mask))] if of_draft else [mask]
 
     def close(self) -> None:
+        self._draft_masks.close()
+        self._forecaster.close()
         if self._matcher is not None:
             self._grammar.queue.release(self._matcher)
             self._matcher = None
+
+    def _affordable_masks(self, most: int) -> int:
+        """How many fit the time for guesses. The quicker of two masks counts, as a state's first one is often slow."""
+        if self._is_late or self._grammar.queue.fallback is None:
+            return 0
+        seconds = min(self._mask_seconds)
+        return most if seconds * most <= GUESS_SECONDS else int(GUESS_SECONDS / seconds)
 
     def _mark_late(self, matcher: RemoteMatcher) -> None:
         self._is_late, wake = True, self._wake

@@ -14,11 +14,20 @@ import heapq
 import itertools
 import threading
 import time
+from collections.abc import Sequence
 from concurrent.futures import Future, InvalidStateError
 from dataclasses import dataclass, field
 from queue import SimpleQueue
 
-from asyncllm.structured.messages import BATCH_SECONDS, MaskBatch, MaskReply, MaskRequest, MatcherSpec, WorkerLimits
+from asyncllm.structured.messages import (
+    BATCH_SECONDS,
+    MaskBatch,
+    MaskReply,
+    MaskRequest,
+    MatcherSpec,
+    Question,
+    WorkerLimits,
+)
 from asyncllm.structured.sandbox import Sandbox, WorkerConnection
 from asyncllm.types.errors import DeadEndError, EngineDeadError, EngineGenerateError
 
@@ -41,12 +50,14 @@ class RemoteMatcher:
     """The engine's record of one answer's matcher, which lives in a worker.
 
     To get a mask, extend `tokens`, replace `mask` with a new future, and submit this to the grammar's queue. Neither
-    may change again until that future is done.
+    they nor `draft` may change again until that future is done.
     """
 
     grammar: AssignedGrammar
     tokens: list[int] = field(default_factory=list)
     mask: Future[bytes] = field(default_factory=Future)
+    question: Question = Question.MASK
+    draft: Sequence[int] = ()
     is_released: bool = False
     last_mask_seconds: float = 0.0
     start_tag: float | None = None  # its next request's place in the queue; None if it is new to the queue
@@ -170,9 +181,9 @@ class MaskQueue:
             self._enqueue(matcher, matcher.start_tag or 0.0)
 
     def _request(self, matcher: RemoteMatcher) -> MaskRequest:
-        if (sent := self._tokens_sent.get(matcher.id)) is None:
-            return MaskRequest(matcher.id, matcher.tokens.copy(), matcher.grammar.spec)
-        return MaskRequest(matcher.id, matcher.tokens[sent:], None)
+        sent = self._tokens_sent.get(matcher.id)
+        spec = matcher.grammar.spec if sent is None else None
+        return MaskRequest(matcher.id, matcher.tokens[sent:], spec, matcher.question, matcher.draft)
 
     def _complete(self, matcher: RemoteMatcher, request: MaskRequest, reply: MaskReply) -> None:
         self._worker_has_replied = True

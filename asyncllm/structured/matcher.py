@@ -3,11 +3,12 @@
 Any call into llguidance may abort the process, so only the sandbox's processes import this module.
 """
 
+import copy
 import re
 import zlib
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, Self
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
@@ -55,33 +56,46 @@ def build_tokenizer(vocabulary: Vocabulary) -> LLTokenizer:
 class Matcher:
     """Tracks how far one answer has come through its grammar."""
 
+    _ended: bool  # set by the stop token that ends the text; under ignore_eos, only stop tokens follow it
+
     def __init__(self, spec: MatcherSpec, tokenizer: LLTokenizer) -> None:
-        self._grammar, self._tokenizer = spec.grammar, tokenizer
+        self._grammar, self.tokenizer = spec.grammar, tokenizer
         self._stops = _cached_stop_tokens(spec.stop_tokens, tokenizer)
-        self._tokens: list[int] = []
+        self.tokens: list[int] = []
         self._start()
 
     def advance(self, tokens: Sequence[int]) -> bytes:
         """Consume `tokens`, and return the mask of those that may come next. Raises `GrammarError` if that fails."""
-        self._tokens += tokens
+        self.tokens += tokens
         try:
-            return self._mask_after(tokens)
+            return self.mask_after(tokens)
         except GrammarError:
             _compile.cache_clear()
         # The error may not be this answer's fault. All matchers of a grammar share one lexer, whose limits they may
         # have used up together. And llguidance's budget is for each mask, so consuming many tokens at once can exceed
         # it. The error therefore counts only if it recurs with a newly compiled grammar and one token at a time.
         self._start()
-        mask = self._mask_after(())
-        for token in self._tokens:
-            mask = self._mask_after((token,))
+        mask = self.mask_after(())
+        for token in self.tokens:
+            mask = self.mask_after((token,))
         return mask
 
-    def _start(self) -> None:
-        self._matcher = _compile(self._grammar, self._tokenizer).deep_copy()
-        self._ended = False  # set by the stop token that ends the text; under ignore_eos, only stop tokens follow it
+    def fork(self) -> Self:
+        """A copy on which to try guesses with `mask_after`."""
+        fork = copy.copy(self)
+        fork._matcher = self._matcher.deep_copy()
+        return fork
 
-    def _mask_after(self, tokens: Sequence[int]) -> bytes:
+    def forced_bytes(self) -> bytes:
+        """The only text that can come next. A special token in it is written as 0xFF and its id in square brackets."""
+        # On a copy, because a matcher that has been asked this no longer accepts a special token in that text.
+        return b"" if self._ended else self._matcher.deep_copy().compute_ff_bytes()
+
+    def is_stop(self, token: int) -> bool:
+        return token in self._stops.tokens
+
+    def mask_after(self, tokens: Sequence[int]) -> bytes:
+        """As `advance`, but it keeps no record of the tokens, and so can't recover from an error."""
         matcher, stops = self._matcher, self._stops
         for token in tokens:
             self._ended = self._ended or (token in stops.tokens and matcher.is_accepting())
@@ -95,6 +109,10 @@ class Matcher:
             return stops.as_bytes(mask & stops.inverse | stops.mask)
         last = sum(1 << token for token in stops.special if mask >> token & 1 and _completes_grammar(matcher, token))
         return stops.as_bytes(mask & stops.inverse | last)
+
+    def _start(self) -> None:
+        self._matcher = _compile(self._grammar, self.tokenizer).deep_copy()
+        self._ended = False
 
 
 class _StopTokens:

@@ -6,12 +6,15 @@ imports this module too, so it must not import anything large, such as numpy or 
 
 import pickle
 from collections.abc import Sequence
+from enum import Enum, auto
 from io import BufferedRWPair
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 # A worker skips the rest of a batch once it has spent this much CPU time on it. The engine queues the skipped requests
 # again, and can put cheaper ones ahead of them.
 BATCH_SECONDS = 0.01
+# A worker stops a forecast, or a draft's masks, once it has spent this much CPU time on them, and sends what it has.
+GUESS_SECONDS = 0.005
 
 
 class Vocabulary(NamedTuple):
@@ -33,8 +36,30 @@ class MatcherSpec(NamedTuple):
     stop_tokens: frozenset[int]
 
 
+class Question(Enum):
+    """What a reply's `mask` holds."""
+
+    MASK = auto()  # the mask that follows the tokens
+    DRAFT = auto()  # the masks that follow the draft's guesses, joined, for as long as the guesses are allowed
+    FORECAST = auto()  # a packed `Forecast`
+
+
+class Forecast(NamedTuple):
+    """The text that probably follows an answer's tokens."""
+
+    text: bytes = b""
+    bases: bytes = b""  # a `Basis` for each byte
+
+    def pack(self) -> bytes:
+        return self.text + self.bases
+
+    @classmethod
+    def unpack(cls, packed: bytes) -> Self:
+        return cls(packed[: len(packed) // 2], packed[len(packed) // 2 :])
+
+
 class MaskRequest(NamedTuple):
-    """Asks a matcher to consume `tokens`, and to compute the mask that follows them.
+    """Asks a matcher to consume `tokens`, and to answer a question about what follows them.
 
     If the worker does not have the matcher yet, `spec` is given and `tokens` is the whole answer so far. Otherwise
     `tokens` has only those that came since the matcher's last request.
@@ -43,6 +68,8 @@ class MaskRequest(NamedTuple):
     matcher_id: int
     tokens: Sequence[int]
     spec: MatcherSpec | None
+    question: Question = Question.MASK
+    draft: Sequence[int] = ()
 
 
 class MaskBatch(NamedTuple):

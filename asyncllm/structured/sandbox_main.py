@@ -17,8 +17,18 @@ from typing import NoReturn
 
 from llguidance import LLTokenizer
 
+from asyncllm.structured.lookahead import draft_masks, forecast
 from asyncllm.structured.matcher import GrammarError, Matcher, build_tokenizer
-from asyncllm.structured.messages import BATCH_SECONDS, MaskBatch, MaskReply, WorkerLimits, receive, send
+from asyncllm.structured.messages import (
+    BATCH_SECONDS,
+    MaskBatch,
+    MaskReply,
+    MaskRequest,
+    Question,
+    WorkerLimits,
+    receive,
+    send,
+)
 
 STACK_BYTES = 2**21
 # A request's time limit grows by this much for each of its tokens, so that a long answer's matcher can be rebuilt.
@@ -88,7 +98,7 @@ def _serve_batch(
         try:
             if request.spec:
                 matchers[request.matcher_id] = Matcher(request.spec, tokenizer)
-            mask = matchers[request.matcher_id].advance(request.tokens)
+            mask = _answer(matchers[request.matcher_id], request)
         except GrammarError as error:
             failure = str(error)
         spent += (seconds := time.thread_time() - began)
@@ -96,6 +106,13 @@ def _serve_batch(
         if spent > BATCH_SECONDS:
             break
     signal.setitimer(signal.ITIMER_PROF, 0)
+
+
+def _answer(matcher: Matcher, request: MaskRequest) -> bytes:
+    mask = matcher.advance(request.tokens)
+    if request.question is Question.DRAFT:
+        return b"".join(draft_masks(matcher, mask, request.draft))
+    return forecast(matcher, mask).pack() if request.question is Question.FORECAST else mask
 
 
 def _lower_limit(kind: int, most: int) -> None:

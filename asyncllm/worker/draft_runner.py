@@ -66,7 +66,7 @@ class DraftRunner:
         self._states = self._logits.new_empty(limits.logit_rows, config.hidden_size, dtype=ops.activation_dtype)
         forward = partial(model.forward, kv=kv.by_draft_layer(), states=self._states, logits=self._logits)
         self._program = ops.record(forward, self._buffer)
-        self._sampler = Sampler(ops, config.vocab_size, self._buffer.sampled, self._logits, lambda *_: None)
+        self._sampler = Sampler(ops, config.vocab_size, self._buffer.sampled, self._logits, lambda *_: ())
         self._seconds, self._has_failed = 0.0, False
 
     def follow(self, inputs: Sequence[SequenceInput], spans: Sequence[Span]) -> float:

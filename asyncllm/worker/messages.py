@@ -113,7 +113,7 @@ class SequenceResult(NamedTuple):
     error: EngineGenerateError | None = None  # this sequence could not be sampled; the others are unaffected
     states: "NDArray[float32] | None" = None  # of the pooled rows
     accepted: "Sequence[SequenceResult]" = ()  # a further token for each leading guess of the draft that was right
-    mask_was_late: bool = False  # the mask was late, so nothing was sampled and the last row must run again
+    mask_was_late: bool = False  # the mask was late, so nothing was sampled and the sampling row must run again
 
 
 class DraftReport(NamedTuple):

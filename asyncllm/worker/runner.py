@@ -40,7 +40,7 @@ class Runner:
         kv: PagedKV,
         limits: StepLimits,
         before_kernels: Callable[[], None],
-        masks: MaskSource = lambda sequence_id, deadline: None,
+        masks: MaskSource = lambda sequence_id, deadline: (),
         profile_seconds: float | None = None,
         draft_model: Decoder | None = None,
     ) -> None:

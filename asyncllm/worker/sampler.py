@@ -14,7 +14,7 @@ from asyncllm.ops.backend import Download, Ops
 from asyncllm.ops.kernels import NO_TOKEN, SAMPLE_SETTINGS
 from asyncllm.types.errors import EngineGenerateError
 from asyncllm.worker.logits_processors import MaskSource, process_logits
-from asyncllm.worker.messages import SampleSpec, SequenceInput, SequenceResult, TokenLogprobs
+from asyncllm.worker.messages import SequenceInput, SequenceResult, TokenLogprobs
 
 _GREEDY = (0, 0, 0, 0.0, 1.0, 0.0, 0)
 _NOTHING_SAMPLED = "no token can be drawn: the logits are not finite, or all are banned"
@@ -78,7 +78,7 @@ class SampledStep(NamedTuple):
     ) -> SequenceResult:
         """Accept tokens up to the first that differs from its guess. The rows after it had the wrong input.
 
-        A row that could not be sampled ends the run too. The scheduler will run it again without a draft.
+        A row that could not be sampled ends the run too. The scheduler will run it again, as a step's first row.
         """
         run = []
         for row, guess in enumerate((*one.tokens[1:], None), first):
@@ -87,7 +87,9 @@ class SampledStep(NamedTuple):
             run.append(SequenceResult(tokens[row], logprobs.get(row)))
             if tokens[row] != guess:
                 break
-        return run[0]._replace(accepted=run[1:]) if run else SequenceResult()
+        if run:
+            return run[0]._replace(accepted=run[1:])
+        return SequenceResult(mask_was_late=first in self.unsampled and self.unsampled[first].mask_was_late)
 
 
 class Sampler:
@@ -103,7 +105,7 @@ class Sampler:
     def sample(self, inputs: Sequence[SequenceInput], states: Tensor) -> SampledStep:
         settings: list[tuple[Any, ...]] = []  # for each logit row
         queries: list[_LogprobQuery] = []
-        processed: dict[int, tuple[int, SampleSpec]] = {}
+        processed: dict[int, SequenceInput] = {}
         pooled: list[Tensor] = []
         for one in inputs:
             first = len(settings)
@@ -115,11 +117,11 @@ class Sampler:
                 pooled.append(states[first : first + one.pooled].float().view(torch.int32).flatten())
             if spec := one.sample:
                 end, top_k = one.start + len(one.tokens), min(max(spec.top_k, 0), self._vocab_size)
+                if spec.changes_logits:
+                    processed[len(settings)] = one
                 for position in range(end - one.drafted, end + 1):
                     if spec.logprobs is not None:
                         queries.append(_LogprobQuery(len(settings), _SAMPLED_TOKEN, self._top(spec.logprobs)))
-                    if spec.changes_logits:
-                        processed[len(settings)] = one.sequence_id, spec
                     settings.append((spec.seed, position, top_k, spec.temperature, spec.top_p, spec.min_p, 0))
 
         logits, device_settings, sampled = self._first_rows(len(settings))

@@ -66,11 +66,12 @@ def frozen(queue):
 
 @pytest.fixture
 def served_requests(monkeypatch):
-    """For each mask request that a worker has answered: its queue's name, and the request."""
+    """For each mask request that a worker other than the scouts' has answered: its queue's name, and the request."""
     seen, complete = [], MaskQueue._complete
 
     def record(queue, matcher, request, reply):
-        seen.append((queue.name, request))
+        if queue.name != "scout":
+            seen.append((queue.name, request))
         complete(queue, matcher, request, reply)
 
     monkeypatch.setattr(MaskQueue, "_complete", record)
@@ -79,9 +80,15 @@ def served_requests(monkeypatch):
 
 @pytest.fixture
 def deaths(monkeypatch):
-    """The queue of each worker that has died."""
+    """The queue of each worker that has died, but for the scouts'."""
     seen, died = [], MaskQueue._worker_died
-    monkeypatch.setattr(MaskQueue, "_worker_died", lambda queue, *rest: seen.append(queue.name) or died(queue, *rest))
+
+    def record(queue, *rest):
+        if queue.name != "scout":
+            seen.append(queue.name)
+        died(queue, *rest)
+
+    monkeypatch.setattr(MaskQueue, "_worker_died", record)
     return seen
 
 
@@ -139,7 +146,7 @@ async def test_answers_are_the_same_bits_when_the_sandbox_is_killed_under_them(l
     serve, kills = MaskQueue._serve, [5, 20]
 
     def kill_and_serve(queue, matchers):
-        if kills and any(len(matcher.tokens) >= kills[0] for matcher in matchers):
+        if kills and queue.name == "cheap" and any(len(matcher.tokens) >= kills[0] for matcher in matchers):
             del kills[0]
             for pid in processes(llm) if victim == "all" else [queue._worker.pid]:
                 os.kill(pid, signal.SIGKILL)
@@ -264,12 +271,13 @@ async def test_shutdown_ends_the_processes_and_whoever_waits_for_them(llm):
     assert llm._engine.guides._sandbox._server is None
     for constraint in (CHEAP, GENERAL):
         await answers(llm, constraint, max_tokens=1)
+    await until(lambda: llm._engine.guides._scout._worker)
     pids = processes(llm)
     with frozen(llm._engine.guides._general):
         waiting = [asyncio.create_task(answers(llm, {"regex": f"({i})"})) for i in range(20)]
         await until(lambda: llm._engine.guides._general._inbox.qsize())
         await llm.aclose()
-        assert [os.path.exists(f"/proc/{pid}") for pid in pids] == [False] * 3
+        assert [os.path.exists(f"/proc/{pid}") for pid in pids] == [False] * 4
     assert set(map(type, await asyncio.gather(*waiting, return_exceptions=True))) == {EngineDeadError}
 
 

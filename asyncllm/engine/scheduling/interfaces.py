@@ -57,3 +57,10 @@ class DraftModel(Protocol):
 
     def plan(self, step: Step) -> None:
         """All the step's rows are planned. Say in its inputs what the draft model is to do. Never preempt for that."""
+
+
+class Lookahead(Protocol):
+    """Makes guesses that depend on a sequence's latest token, and take a moment to make."""
+
+    def look_ahead(self, running: list[Sequence]) -> bool:
+        """Start on them. True if every one of the sequences would rather wait for its own; the engine is then woken."""

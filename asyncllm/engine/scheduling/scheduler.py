@@ -17,7 +17,7 @@ from collections.abc import Iterable, Iterator
 from itertools import chain
 from operator import attrgetter
 
-from asyncllm.engine.scheduling.interfaces import Drafter, DraftModel, Limits, Offload, PrefillLimiter
+from asyncllm.engine.scheduling.interfaces import Drafter, DraftModel, Limits, Lookahead, Offload, PrefillLimiter
 from asyncllm.engine.scheduling.pending_prefixes import PendingPrefixes
 from asyncllm.engine.scheduling.sequence import Sequence, State
 from asyncllm.engine.scheduling.step import PrefillLimit, Step
@@ -42,6 +42,7 @@ class Scheduler:
         prefill_limiter: PrefillLimiter | None = None,
         drafter: Drafter | None = None,
         draft_model: DraftModel | None = None,
+        lookahead: Lookahead | None = None,
     ) -> None:
         self.blocks = cache.pool
         self.running: list[Sequence] = []  # sorted by `order`
@@ -52,7 +53,7 @@ class Scheduler:
         self._max_running = min(limits.sequences, limits.rows, limits.logit_rows)
         self._prefix_caching, self._chunked_prefill = prefix_caching, chunked_prefill
         self._offload, self._prefill_limiter, self._drafter = offload, prefill_limiter, drafter
-        self._draft_model = draft_model
+        self._draft_model, self._lookahead = draft_model, lookahead
         self._in_flight: deque[Step] = deque()
         # A waiting sequence is in `_waiting`, `_pending_prefixes` or `_parked`. Finished ones leave the heap lazily.
         self._waiting: list[tuple[tuple[int, int], Sequence]] = []
@@ -90,6 +91,8 @@ class Scheduler:
             self._offload.update_loads()
         if self._parked:
             self._unpark()
+        if self._lookahead and self._lookahead.look_ahead(self.running) and not self.num_waiting:
+            return None
         if self._in_flight and not self._can_plan_ahead():
             return None
         wanted = [sequence.rows_wanted() for sequence in self.running]
@@ -119,10 +122,10 @@ class Scheduler:
         """
         step = self._in_flight.popleft()
         for sequence, planned, result in zip(step.sequences, step.inputs, results, strict=True):
-            if planned.drafted and result.token is None:
+            if planned.drafted and result.token is None and not result.mask_was_late:
                 sequence.may_draft = False  # on a GPU, a NaN in a guessed row can spoil the rows before it
             elif result.mask_was_late:
-                sequence.rewind_to(sequence.planned - 1)
+                sequence.rewind_to(sequence.planned - planned.drafted - 1)
                 yield from self._apply_results(sequence, sequence.planned, result)
                 self._pending_prefixes.withdraw(sequence)  # its mask is late, so nobody should wait for its blocks
             else:
@@ -132,6 +135,8 @@ class Scheduler:
                 if not sequence.steps_in_flight:
                     self._release(sequence)
                 continue
+            if sequence.guide and planned.sample:
+                sequence.update_guide()
             if planned.drafted:
                 self._drop_drafts(sequence)
             if not sequence.tables.settle(sequence.computed, sequence.planned):  # its state can't go back that far

@@ -67,6 +67,7 @@ class Sequence:
         self.needs_all_logits = wants_prompt_logprobs or bool(pooler and pooler.needs_every_row)  # of the prompt
         self.prompt_logprobs: list[TokenLogprobs] = []
         self.preemptions = 0
+        self._guided = len(prompt)  # how many of the tokens its guide knows
         # Where the prompt's KV came from when it first ran. Resuming after a preemption adds nothing.
         self.local_tokens = 0
         self.tokens_by_store: dict[str, int] = {}
@@ -78,7 +79,7 @@ class Sequence:
         self.published_blocks = 0  # how many full blocks the caches have been offered
         self.steps_in_flight = 0  # that write to its blocks
         self.cacheable = not params.skip_writing_prefix_cache
-        self.may_draft = not self.needs_last_token
+        self.may_draft = True
 
         # The race's. A load from a store may fill the blocks from this position on, so steps stop short of it.
         self.load_boundary: int | None = None
@@ -113,7 +114,7 @@ class Sequence:
             return 0
         free_to_stop = self.prompt_length + self.params.min_tokens
         end = min(free_to_stop, self.max_length) if self.planned < free_to_stop else self.max_length
-        return end - self.planned - 1
+        return self.guide.room_for_drafts(end - self.planned - 1) if self.guide else end - self.planned - 1
 
     def start_at(self, position: int) -> None:
         """It has been given blocks, and the local prefix cache has filled them up to `position`."""
@@ -144,6 +145,8 @@ class Sequence:
 
     def plan_draft(self, planned: SequenceInput, draft: list[int]) -> SequenceInput:
         self.planned += len(draft)
+        if self.guide:
+            self.guide.ask_draft(draft)
         return planned._replace(tokens=[*planned.tokens, *draft], drafted=len(draft))
 
     def plan_state(self, planned: SequenceInput) -> SequenceInput:
@@ -167,8 +170,12 @@ class Sequence:
             self.needs_all_logits = result.token is None
         if result.token is not None:
             self.tokens.append(result.token)
-            if self.guide:
-                self.guide.ask((result.token,))
+
+    def update_guide(self) -> None:
+        """A step that was to sample for it is complete, and all of its tokens have been applied."""
+        if self.guide:
+            self.guide.ask(self.tokens[self._guided :])
+            self._guided = len(self.tokens)
 
     def preempt(self) -> None:
         """It has lost its blocks, so all of its rows will come again."""

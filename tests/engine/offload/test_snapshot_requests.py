@@ -105,11 +105,14 @@ async def test_a_row_whose_mask_is_late_runs_again_from_the_state_before_it(engi
     async with engine(kv_store=None) as llm:
         expected = await run(llm, PROMPT, params)
     is_late, mask = cycle([True, True, False]), GuideTable.mask
-    monkeypatch.setattr(GuideTable, "mask", lambda *args: None if next(is_late) else mask(*args))
+    monkeypatch.setattr(GuideTable, "mask", lambda *args: [] if next(is_late) else mask(*args))
     async with engine() as llm:
         for source in "computed", "loaded":
             result = await run(llm, PROMPT, params)
             assert (bits(result), result.num_cached_tokens) == (bits(expected), SNAPSHOT if source == "loaded" else 0)
             await until_idle(llm)
             await llm.reset_prefix_cache()
+            foretell(llm, [expected])
+        assert drafts(llm)[0]
+        llm._core.scheduler._drafter = None
         assert (await checked_run(llm, PROMPT + expected.outputs[0].token_ids)).num_cached_tokens == 192

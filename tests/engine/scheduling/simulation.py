@@ -68,7 +68,7 @@ class Simulation:
         self.in_flight = deque()
         self.history = []
         self.finished = []
-        self.accepted = self.rejected = self.deferred = 0
+        self.accepted = self.rejected = self.deferred = self.deferred_drafts = 0
         self.spoils_drafts = False
         self.unread = ()  # the groups of a draft model that has been dropped
         self.failing, self.failed = set(), set()  # the sequences whose next token can't be sampled, or could not
@@ -187,15 +187,18 @@ class Simulation:
         if planned.prompt_targets:
             assert len(planned.prompt_targets) == len(tokens) - (planned.sample is not None)
         if planned.sample and sequence.penalized:
-            assert prefix_kv(sequence, sequence.tokens) == kv
-        if planned.drafted:
-            return self._verify(planned, kv)
+            assert prefix_kv(sequence, sequence.tokens) == kv[: len(kv) - planned.drafted]
         scores = [TokenLogprobs(token, 0.0, 1, [], []) for token in planned.prompt_targets]
+        masks = planned.drafted + 1
         if planned.sample and (guide := sequence.guide):
-            if guide.allowed(0) is None:
+            if not (masks := len(guide.allowed(0))):
                 self.deferred += 1
+                self.deferred_drafts += bool(planned.drafted)
                 return SequenceResult(prompt_logprobs=scores, mask_was_late=True)
             assert guide.generated == sequence.tokens[sequence.prompt_length :]
+            assert guide.draft == tokens[len(tokens) - planned.drafted :]
+        if planned.drafted:
+            return self._verify(planned, kv[: planned.start + masks])
         return SequenceResult(next_token(kv, planned.sample.banned) if planned.sample else None, None, scores)
 
     def _forward(self, planned, kv):
@@ -212,7 +215,7 @@ class Simulation:
             self._spoil(planned)
             return SequenceResult()
         drawn = [next_token(kv[:end], planned.sample.banned) for end in range(planned.start + 1, len(kv) + 1)]
-        right = len(list(itertools.takewhile(bool, map(operator.eq, drawn, planned.tokens[1:]))))
+        right = len(list(itertools.takewhile(bool, map(operator.eq, drawn[:-1], planned.tokens[1:]))))
         self.accepted += right
         self.rejected += planned.drafted - right
         return SequenceResult(drawn[0], accepted=[SequenceResult(token) for token in drawn[1 : right + 1]])
@@ -239,10 +242,10 @@ class Oracle:
 
 
 class SlowGuide:
-    """Allows every token, but some of its masks come only when it is told so."""
+    """Allows every token, but some of its masks come only when it is told so, and some of a draft's never."""
 
     def __init__(self, rng):
-        self.generated = None
+        self.generated, self.draft = None, []
         self.is_late = self.is_closed = False
         self._rng, self._has_mask, self._stalls = rng, False, rng.random() < 0.7
 
@@ -250,7 +253,14 @@ class SlowGuide:
     def is_stalled(self):
         return self.is_late and self._stalls
 
+    def room_for_drafts(self, most):
+        return most
+
+    def ask_draft(self, draft):
+        self.draft = draft
+
     def ask(self, generated):
+        self.draft = []
         if generated or self.generated is None:
             self.generated = [*(self.generated or ()), *generated]
             self._has_mask = self._rng.random() < 0.5
@@ -259,7 +269,7 @@ class SlowGuide:
     def allowed(self, deadline):
         assert not self.is_late, "a step has a row that it was told to leave out"
         self.is_late = not self._has_mask
-        return True if self._has_mask else None
+        return [True] * (1 + min(self._rng.randint(0, 7), len(self.draft))) if self._has_mask else []
 
     def arrive(self):
         self._has_mask, self.is_late = True, False

@@ -155,6 +155,7 @@ def storm(seed, windows=(0,), is_hybrid=False, draft_groups=()):
         "accepted drafts": simulation.accepted,
         "rejected drafts": simulation.rejected,
         "deferred rows": simulation.deferred,
+        "deferred drafts": simulation.deferred_drafts,
         "local hits": sum(sequence.local_tokens > 0 for sequence in added),
         "offload hits": sum(sequence.remote_tokens > 0 for sequence in added),
         "pending rows": sum(planned.tokens[0] == PENDING_TOKEN for step in simulation.history for planned in step),

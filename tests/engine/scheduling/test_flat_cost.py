@@ -110,7 +110,7 @@ async def test_with_a_long_answer_that_has_penalties_stop_strings_and_deltas(llm
 
         def step():
             token = tokens[sequence.planned % 3]
-            process_logits(logits, {0: (0, sequence.plan(1).sample)}, None, torch.from_numpy)
+            process_logits(logits, {0: sequence.plan(1)}, None, torch.from_numpy)
             sequence.apply_result(SequenceResult(token))
             assert answer.push(token, None) is None
             request.notify(answer)

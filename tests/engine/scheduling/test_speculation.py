@@ -14,7 +14,7 @@ from asyncllm.ops.kernels import NO_TOKEN
 from asyncllm.types.errors import EngineGenerateError
 from asyncllm.worker.messages import PENDING_TOKEN
 from tests.engine.helpers import GREEDY, SEEDED, metric, random_prompt, run, run_all, until_idle
-from tests.engine.scheduling.simulation import Oracle, Simulation, expected_tokens
+from tests.engine.scheduling.simulation import Oracle, Simulation, SlowGuide, expected_tokens
 from tests.engine.scheduling.timeline import Timeline, cpu, gpu, int8
 
 PROMPTS = [random_prompt(length, seed=length) for length in (1, 15, 16, 33, 70)]
@@ -53,8 +53,11 @@ async def plain(tiny_model):
         replace(LONG, n=2, prompt_logprobs=1),
         replace(LONG, allowed_token_ids=[5, 6, 7], logit_bias={6: 1.5}),
         replace(LONG, logit_bias={50: 100}, stop_token_ids=[50], min_tokens=19),
+        replace(
+            LONG, allowed_token_ids=[*range(5, 25)], frequency_penalty=0.7, presence_penalty=1, repetition_penalty=1.3
+        ),
     ],
-    ids=["greedy", "seeded", "two answers", "edited", "min_tokens"],
+    ids=["greedy", "seeded", "two answers", "edited", "min_tokens", "penalties"],
 )
 @pytest.mark.parametrize("args", [{}, {"num_gpu_blocks_override": 8}, {"max_model_len": 96}], ids=str)
 async def test_the_same_bits_whatever_is_guessed(tiny_model, params, args):
@@ -259,9 +262,12 @@ def test_text_with_nothing_to_guess_keeps_two_steps_in_flight(config):
     assert [list(inputs[0].tokens) for inputs in timeline.steps[1:]] == [[PENDING_TOKEN]] * 99
 
 
-def test_a_sequence_with_a_penalty_never_drafts():
+def test_a_late_mask_costs_a_draft_but_not_the_later_ones():
     simulation = Simulation()
-    simulation.scheduler._drafter = Oracle(expected_tokens)
-    simulation.add([1, 2], max_tokens=12, presence_penalty=1)
-    simulation.run()
-    assert simulation.accepted == simulation.rejected == 0
+    simulation.scheduler._drafter = Oracle(partial(expected_tokens, stops=False), honesty=1)
+    sequence = simulation.add([1, 2], max_tokens=60, guide=SlowGuide(random.Random(0)))
+    while sequence not in simulation.finished:
+        simulation.run()
+        sequence.guide.arrive()
+    assert (sequence.tokens, sequence.may_draft) == (expected_tokens(sequence), True)
+    assert min(simulation.deferred_drafts, simulation.accepted) > 2

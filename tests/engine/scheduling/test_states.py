@@ -22,6 +22,7 @@ class LateGuide(SlowGuide):
         super().__init__(random.Random(0))
 
     def ask(self, generated):
+        self.draft = []
         if generated or self.generated is None:
             super().ask(generated)
             self._has_mask = self.is_late = False

@@ -52,7 +52,7 @@ GUARDS = [
     Guard("scheduler-reset", "asyncllm/engine/scheduling/scheduler.py",
           "step.sequences:\n                sequence.cacheable = False", "step.sequences:\n                pass",
           SCHEDULER + "test_a_step_that_lands_after_a_reset_does_not_refill_the_cache"),
-    Guard("scheduler-redo-row", "asyncllm/engine/scheduling/scheduler.py", "sequence.rewind_to(sequence.planned - 1)",
+    Guard("scheduler-redo-row", "asyncllm/engine/scheduling/scheduler.py", "sequence.rewind_to(sequence.planned - planned.drafted - 1)",
           "pass", STORM),
     Guard("scheduler-late-promise", "asyncllm/engine/scheduling/scheduler.py",
           "self._pending_prefixes.withdraw(sequence)  #", "pass  #", LATE_MASK),
