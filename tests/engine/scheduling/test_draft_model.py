@@ -76,6 +76,17 @@ async def test_a_model_that_drafts_for_itself_is_never_wrong(tiny_model, tmp_pat
         assert llm._core._draft_model._offers == llm._core._draft_model._on_trial == {}
 
 
+async def test_a_draft_model_that_rests_during_a_quote_still_fills_its_blocks(tiny_model, scored):
+    async with poison(drafting(tiny_model, tiny_model, quantization="int8", enable_prefix_caching=False)) as llm:
+        first, proposer = await run(llm, PROMPTS[1], LONG_SEEDED), llm._core._draft_model
+        text = first.prompt_token_ids + first.outputs[0].token_ids
+        proposer._quoted = lambda _, one: text[one.start + 1 : one.start + 1 + len(one.tokens)] * (one.start < 40)
+        without_quote = len(scored)
+        assert bits(await run(llm, PROMPTS[1], LONG_SEEDED)) == bits(first)
+        assert all(scored)
+        assert 5 < len(scored) - without_quote < without_quote
+
+
 @pytest.mark.parametrize(
     "params",
     [
