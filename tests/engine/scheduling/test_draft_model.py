@@ -76,6 +76,15 @@ async def test_a_model_that_drafts_for_itself_is_never_wrong(tiny_model, tmp_pat
         assert llm._core._draft_model._offers == llm._core._draft_model._on_trial == {}
 
 
+async def test_a_draft_model_that_is_behind_still_has_its_whole_window(tmp_path, scored):
+    """The prompt ends late in a block, so a window from there has left a block that the backlog's first row reads."""
+    model = write_model(tmp_path, "gemma3")["model"]
+    async with poison(drafting(model, model, quantization="int8", enable_prefix_caching=False)) as llm:
+        await run(llm, random_prompt(60), LONG_SEEDED)
+        assert len(scored) > 20
+        assert all(scored)
+
+
 async def test_a_draft_model_that_rests_during_a_quote_still_fills_its_blocks(tiny_model, scored):
     async with poison(drafting(tiny_model, tiny_model, quantization="int8", enable_prefix_caching=False)) as llm:
         first, proposer = await run(llm, PROMPTS[1], LONG_SEEDED), llm._core._draft_model

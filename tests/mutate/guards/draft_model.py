@@ -16,7 +16,7 @@ GUARDS = [
     Guard("draft-model-blocks-ahead", PROPOSER, "sequence.tables.fit_draft(sequence.planned, wanted)", "wanted",
           NEVER_WRONG + "[plain-greedy]"),
     Guard("draft-model-wider-window", "asyncllm/models/spec.py", "cache.window + block_size", "cache.window",
-          NEVER_WRONG + "[windows-seeded]"),
+          OWN + "test_a_draft_model_that_is_behind_still_has_its_whole_window"),
     Guard("draft-model-long-backlogs", RUNNER, "for span in spans) > self._limits.rows:", "for span in spans) < 0:",
           NEVER_WRONG + "[chunked-seeded]"),
     Guard("draft-model-quote-fills-block", RUNNER, "+ len(tokens) < self._limits.block_size:", "+ len(tokens):",
