@@ -24,12 +24,11 @@ from asyncllm.connectors.registry import open_store
 from asyncllm.connectors.store import ChunkSpec
 from asyncllm.connectors.stores.lmcache_tcp import wire as lm_wire
 from benchmarks.restart import engine, first_token
-from benchmarks.workloads import Workload
+from benchmarks.workloads import LARGE_MODEL, Workload
 from tests.lmcache_server import VENV, real_tcp_server, real_zmq_server
 from tests.oracle import finish
 from tests.redis_server import RedisServer
 
-LARGE_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 SECRET = {"ASYNCLLM_KV_SECRET": "only for this benchmark"}
 QUESTION_TOKENS = 16
 TOKEN_BYTES = 23_040

@@ -10,6 +10,7 @@ import re
 import sys
 import tempfile
 import time
+from resource import RUSAGE_SELF, getrusage
 
 import numpy as np
 import openvino
@@ -44,9 +45,14 @@ def precision(log):
 def wall_seconds(pipeline, load):
     prompts = [openvino.Tensor(np.array([prompt], np.int64)) for prompt in load.prompts()]
     greedy = genai.GenerationConfig(max_new_tokens=load.output_tokens, ignore_eos=True)
-    start = time.perf_counter()
-    results = pipeline.generate(prompts, [greedy] * load.streams)
-    wall = time.perf_counter() - start
+    # OpenVINO leaves its embedding in a mapped file. If other programs have pushed those pages out of memory, the first
+    # run waits for the disk, so it is repeated.
+    for _ in range(2):
+        faults, start = getrusage(RUSAGE_SELF).ru_majflt, time.perf_counter()
+        results = pipeline.generate(prompts, [greedy] * load.streams)
+        wall = time.perf_counter() - start
+        if getrusage(RUSAGE_SELF).ru_majflt == faults:
+            break
     if any(len(result.m_generation_ids[0]) != load.output_tokens for result in results):
         raise RuntimeError(f"OpenVINO did not finish {load}")
     return wall
