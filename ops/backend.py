@@ -1,6 +1,5 @@
 """What a back end provides besides its kernels: memory, transfers and recording."""
 
-import math
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -134,16 +133,23 @@ class Ops(Kernels):
         """A cache for each layout, all in the same memory, of which each block can serve any one of them.
 
         This is for kernels that see `[2, layers, slots, width]`. A block's layers lie side by side here, so in one
-        layer's slots, the pool's blocks are `spacing` blocks apart.
+        layer's slots, the pool's blocks are `spacing` blocks apart. Where that would be no whole number, each token's
+        layers lie side by side instead, and a layer's slots are further apart than they are wide.
         """
-        runs = [layout.block_size * layout.width for layout in layouts]  # a layer's keys
-        size = max(2 * layout.layers * run for layout, run in zip(layouts, runs, strict=True))
-        size += -size % math.lcm(*runs)
-        data, caches = self.allocate(layouts[0].dtype, blocks * size), []
-        for layout, run in zip(layouts, runs, strict=True):
-            count = (blocks - 1) * (size // run) + 1
-            shape, strides = layout.chunk_shape(count * layout.block_size), (run, run // layout.block_size, 1)
-            caches.append(KVCache(data.as_strided(shape, (layout.layers * run, *strides)), layout, count, size // run))
+        token_size = max(2 * layout.layers * layout.width for layout in layouts)
+        data, caches = self.allocate(layouts[0].dtype, blocks * layouts[0].block_size * token_size), []
+        for layout in layouts:
+            spacing, layer_stride, slot_stride = (
+                token_size // layout.width,
+                layout.block_size * layout.width,
+                layout.width,
+            )
+            if token_size % layout.width:
+                spacing, layer_stride, slot_stride = 1, layout.width, token_size
+            count = (blocks - 1) * spacing + 1
+            strides = (layout.layers * layer_stride, layer_stride, slot_stride, 1)
+            shape = layout.chunk_shape(count * layout.block_size)
+            caches.append(KVCache(data.as_strided(shape, strides), layout, count, spacing))
         return caches
 
     def as_states(self, kv: KVCache, page_floats: int) -> StatePool:

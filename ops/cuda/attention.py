@@ -12,6 +12,8 @@ A partial result has three parts: `row_max` is that running maximum, `row_sum` i
 
 A program takes a tile of one sequence's queries for one KV head. They are counted by token, and within a token by head.
 In latent attention a key is a prefix and then the value, so the value is loaded once and serves both products.
+
+With 8-bit KV, `TURN` is the size of the groups in which the cache is turned, and otherwise 0: see `scaled_kv.py`.
 """
 
 from typing import NamedTuple
@@ -24,8 +26,10 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from asyncllm.ops.batch import Batch
 from asyncllm.ops.cuda.jit import common_options, jit
 from asyncllm.ops.cuda.runtime import USE_REFERENCE, Runtime
+from asyncllm.ops.cuda.scaled_kv import decode, load_scales, turn, turn_query
 from asyncllm.ops.cuda.workspace import Workspace
 from asyncllm.ops.errors import UnsupportedError
+from asyncllm.ops.formats.scaled_kv import turn_size
 from asyncllm.ops.operands import KVCache
 
 SPLIT_KEYS = 256
@@ -104,6 +108,23 @@ def _load_joined(
     return tl.load(tl.where(dim < HEAD_SIZE, keys + dim, values + (dim - HEAD_SIZE)) + place, mask, 0.0)
 
 
+@jit()
+def _store(
+    out: tl.tensor,
+    index: tl.tensor,
+    result: tl.tensor,
+    mask: tl.tensor,
+    OUT_SIZE: tl.constexpr,
+    SURPLUS: tl.constexpr,
+    TURN: tl.constexpr,
+) -> None:
+    """Writes the results of the heads at `index`, without their first SURPLUS elements."""
+    dim = tl.arange(0, result.shape[1])[None, :] - SURPLUS
+    if TURN:
+        result = turn(result, TURN)
+    tl.store(out + index[:, None] * OUT_SIZE + dim, result.to(out.dtype.element_ty), mask & (dim >= 0))
+
+
 @jit("sequences", "splits", "window")
 def _attend(
     qkv: tl.tensor,
@@ -125,11 +146,15 @@ def _attend(
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     HEAD_SIZE: tl.constexpr,  # of the cache
+    SLOT_STRIDE: tl.constexpr,
+    FP8: tl.constexpr,
     LATENT: tl.constexpr,
     PREFIX: tl.constexpr,  # how much longer a key is than a value
     PADDED_PREFIX: tl.constexpr,
     VALUE_SIZE: tl.constexpr,
     PADDED_SIZE: tl.constexpr,
+    SURPLUS: tl.constexpr,
+    TURN: tl.constexpr,
     SPLIT_KEYS: tl.constexpr,
     OVERLAP: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
@@ -173,6 +198,10 @@ def _attend(
     if PREFIX > 0:
         prefix_dim = tl.arange(0, PADDED_PREFIX)[None, :]
         query_prefix = tl.load(query_start + prefix_dim, real[:, None] & (prefix_dim < PREFIX), 0.0)
+        if TURN:
+            query_prefix = turn_query(query_prefix, TURN)
+    if TURN:
+        query = turn_query(query, TURN)
 
     all_max, all_sum = _start(sinks, head)
     all_acc = tl.zeros((TILE_QUERIES, PADDED_SIZE), tl.float32)
@@ -186,16 +215,25 @@ def _attend(
             # Blocks before the window may have been freed, so neither they nor their table entries may be read.
             seen = (key >= first_key) & (key < end_key)
             slot = tl.load(table + key // BLOCK_SIZE, seen, 0).to(tl.int64) * BLOCK_SIZE + key % BLOCK_SIZE
-            place = (slot * KV_HEADS + kv_head)[:, None] * HEAD_SIZE
+            place = (slot * SLOT_STRIDE + kv_head * HEAD_SIZE)[:, None]
             written = seen[:, None] & (dim < VALUE_SIZE)
+            if TURN:
+                key_scales = load_scales(keys + slot * SLOT_STRIDE + KV_HEADS * HEAD_SIZE, kv_head, seen, TURN)
+                value_scales = load_scales(values + slot * SLOT_STRIDE + KV_HEADS * HEAD_SIZE, kv_head, seen, TURN)
             if LATENT:
                 key_tile = _load_joined(keys, values, place, PREFIX + dim, written, HEAD_SIZE)
             else:
                 key_tile = tl.load(keys + place + dim, written, 0.0)
+            if TURN:
+                scales = tl.where(PREFIX + dim < HEAD_SIZE, key_scales, value_scales) if LATENT else key_scales
+                key_tile = decode(key_tile, scales, FP8, query.dtype)
             scores = tl.dot(query, tl.trans(key_tile))
             if PREFIX > 0:
                 prefix_mask = seen[:, None] & (prefix_dim < PREFIX)
                 key_prefix = _load_joined(keys, values, place, prefix_dim, prefix_mask, HEAD_SIZE)
+                if TURN:
+                    prefix_scales = tl.where(prefix_dim < HEAD_SIZE, key_scales, value_scales)
+                    key_prefix = decode(key_prefix, prefix_scales, FP8, query.dtype)
                 scores = tl.dot(query_prefix, tl.trans(key_prefix), scores)
             if cap_scale is not None:  # this is the soft cap's tanh, and `scale` then holds the cap
                 scores = 1 - 2 / (tl.exp2(tl.minimum(scores * cap_scale, 64.0)) + 1)
@@ -208,6 +246,8 @@ def _attend(
             rescale = tl.exp2(row_max - top)
             row_max, row_sum = top, row_sum * rescale + tl.sum(weights, 1)
             value_tile = key_tile if LATENT else tl.load(values + place + dim, written, 0.0)
+            if TURN > 0 and not LATENT:
+                value_tile = decode(value_tile, value_scales, FP8, query.dtype)
             acc = tl.dot(weights.to(query.dtype), value_tile, acc * rescale[:, None])
         if partials is None:
             all_max, all_sum, all_acc = _merge(all_max, all_sum, all_acc, row_max, row_sum, acc)
@@ -218,7 +258,7 @@ def _attend(
             tl.store(partial + VALUE_SIZE + 1, row_sum, real)
     if partials is None:
         result = all_acc / tl.where(real, all_sum, 1.0)[:, None]
-        tl.store(out + (row * HEADS + head)[:, None] * VALUE_SIZE + dim, result.to(query.dtype), query_mask)
+        _store(out, row * HEADS + head, result, query_mask, VALUE_SIZE - SURPLUS, SURPLUS, TURN)
 
 
 @jit("sequences", "splits", "window")
@@ -234,6 +274,8 @@ def _merge_splits(
     HEADS: tl.constexpr,
     VALUE_SIZE: tl.constexpr,
     PADDED_SIZE: tl.constexpr,
+    SURPLUS: tl.constexpr,
+    TURN: tl.constexpr,
     SPLIT_KEYS: tl.constexpr,
     OVERLAP: tl.constexpr,
     UNROLLED: tl.constexpr,
@@ -259,8 +301,7 @@ def _merge_splits(
             new_sum = tl.load(partial + VALUE_SIZE + 1, exists, 0.0)
             new_acc = tl.load(partial[:, None] + dim, exists[:, None] & (dim < VALUE_SIZE), 0.0)
             row_max, row_sum, acc = _merge(row_max, row_sum, acc, new_max, new_sum, new_acc)
-    result = (acc / row_sum[:, None]).to(out.dtype.element_ty)
-    tl.store(out + index[:, None] * VALUE_SIZE + dim, result, dim < VALUE_SIZE)
+    _store(out, index, acc / row_sum[:, None], dim < VALUE_SIZE, VALUE_SIZE - SURPLUS, SURPLUS, TURN)
 
 
 def attention(
@@ -285,7 +326,13 @@ def attention(
     if value_size > max(TILES) or key_size - value_size > MAX_PREFIX:
         sizes_taken = f"values of up to {max(TILES)} elements, and keys of up to {MAX_PREFIX} more"
         raise UnsupportedError(f"attention takes {sizes_taken}, not {value_size} and {key_size}: {USE_REFERENCE}")
+    turned = turn_size(head_size) if kv.layout.is_scaled else 0
+    # Only whole groups can be turned back. So a latent that begins within one is computed from that group's start.
+    surplus = -value_size % turned if turned else 0
+    value_size += surplus
     tile = next(tile for longest, tile in TILES.items() if value_size <= longest)
+    if turned and latent:  # shared memory then holds the codes, and the widened tile once for each product
+        tile = tile._replace(keys=tile.keys // 2)
     programs = (rows * heads // kv_heads // tile.queries + sequences) * kv_heads
     splits = -(-batch.context // SPLIT_KEYS)
     split_kv_rows = min(MAX_SPLIT_KV_OUTPUTS // out.shape[1], MAX_SPLIT_KV_ROWS.value)
@@ -298,12 +345,16 @@ def attention(
         "HEADS": heads,
         "VALUE_SIZE": value_size,
         "PADDED_SIZE": _padded(value_size),
+        "SURPLUS": surplus,
+        "TURN": turned,
         "SPLIT_KEYS": SPLIT_KEYS,
     }
     options = {
         "QKV_WIDTH": qkv.shape[1],
         "KV_HEADS": kv_heads,
         "HEAD_SIZE": head_size,
+        "SLOT_STRIDE": kv.data.stride(2),
+        "FP8": kv.layout.dtype == torch.float8_e4m3fn,
         "LATENT": latent,
         "PREFIX": key_size - value_size,
         "PADDED_PREFIX": _padded(key_size - value_size),
@@ -313,10 +364,12 @@ def attention(
         "num_warps": tile.warps,
         "num_stages": tile.stages + 2 * (split_kv and runtime.shared_memory_bytes >= 160 << 10),
     }
-    log2_e = LOG2_E.value
+    log2_e, planes = LOG2_E.value, kv.data[:, layer]
+    if turned:
+        scale, planes = scale * turned, planes.view(torch.int8)
     scales = (cap * log2_e, 2 * scale / cap * log2_e) if cap else (scale * log2_e, None)
     tables = (batch.positions, batch.row_starts, batch.table_starts, batch.block_tables)
-    arguments = (qkv, kv.data[0, layer], kv.data[1, layer], sinks, *tables, partials, out, *sizes, *scales)
+    arguments = (qkv, *planes, sinks, *tables, partials, out, *sizes, *scales)
     runtime.launch_triton(_attend, (programs, parallel_splits), arguments, shared | options)
     if split_kv:
         merging = (partials, sinks, batch.positions, batch.row_starts, out, *sizes)

@@ -14,12 +14,13 @@ from torch import Tensor
 
 from asyncllm.ops.backend import Download, Ops
 from asyncllm.ops.batch import Batch, BatchBuffer
-from asyncllm.ops.cuda import attention, grouped_lora, matmul, quantized, recurrent
+from asyncllm.ops.cuda import attention, grouped_lora, matmul, quantized, recurrent, scaled_kv
 from asyncllm.ops.cuda.graphs import GraphProgram
 from asyncllm.ops.cuda.row_tiles import Grouping
 from asyncllm.ops.cuda.runtime import (
     MAX_THREADS,
     PACK,
+    PACK_BYTES,
     USE_REFERENCE,
     WARP,
     Argument,
@@ -138,7 +139,7 @@ class CudaOps(Ops):
         return super().new_stack(count, outputs, inputs, stored, input_order)
 
     def new_kv(self, layout: KVLayout, blocks: int) -> KVCache:
-        return KVCache(self.allocate(self.dtype, *layout.chunk_shape(blocks * layout.block_size)), layout, blocks)
+        return KVCache(self.allocate(layout.dtype, *layout.chunk_shape(blocks * layout.block_size)), layout, blocks)
 
     def upload(self, values: npt.NDArray[Any], out: Tensor) -> None:
         block = self._staging(values.nbytes)
@@ -238,10 +239,14 @@ class CudaOps(Ops):
         self._multiply(x, matrix, Grouping(len(x)), _columns(out, first_column, matrix.outputs))
 
     def rope_write_kv(self, batch: Batch, qkv: Tensor, rope: Tensor, kv: KVCache, layer: int) -> None:
-        self._rotate(batch, qkv, rope, kv.layout.head_size, kv.layout.kv_heads, kv.data[0, layer], kv.data[1, layer])
+        _check_rope(rope, kv.layout.head_size)
+        if kv.layout.is_scaled:
+            return scaled_kv.rope_write_kv(self.runtime, batch, qkv, rope, kv, layer)
+        self._rotate(batch, qkv, rope, kv.layout.head_size, kv.layout.kv_heads, kv.data[:, layer])
 
     def rotate(self, batch: Batch, x: Tensor, rope: Tensor, head_size: int) -> None:
-        self._rotate(batch, x, rope, head_size, 0, None, None)
+        _check_rope(rope, head_size)
+        self._rotate(batch, x, rope, head_size, 0, None)
 
     def scale_by_position(self, batch: Batch, x: Tensor, scales: Tensor, columns: int) -> None:
         count = whole_packs(columns)
@@ -353,10 +358,9 @@ class CudaOps(Ops):
         self._copy_pages("scatter", states, blocks, pages)
 
     def _copy_kv(self, direction: Direction, kv: KVCache, blocks: Sequence[int], chunk: Tensor) -> None:
-        block_packs = kv.layout.block_size * chunk.shape[3] // PACK
-        plane_blocks = kv.data.stride(1) // PACK // block_packs  # from one layer's keys to the next's
-        grid = (len(blocks), 2 * kv.layout.layers)
-        self._copy(direction, f"kv.{direction}_kv", grid, kv.data, blocks, chunk, plane_blocks, block_packs)
+        layout, pack = kv.layout, PACK_BYTES // kv.data.itemsize
+        sizes = (kv.data.stride(1) // pack, kv.data.stride(2) // pack, layout.block_size, layout.width // pack)
+        self._copy(direction, f"kv.{direction}_kv", (len(blocks), 2 * layout.layers), kv.data, blocks, chunk, *sizes)
 
     def _copy_pages(self, direction: Direction, states: StatePool, blocks: Sequence[int], pages: Tensor) -> None:
         data, page_floats = states
@@ -410,15 +414,12 @@ class CudaOps(Ops):
         self._launch("rows.gather_columns", out, out.shape[1], x, columns, out, *sizes, *lists)
 
     def _rotate(
-        self, batch: Batch, qkv: Tensor, rope: Tensor, head_size: int, kv_heads: int, *planes: Tensor | None
+        self, batch: Batch, qkv: Tensor, rope: Tensor, head_size: int, kv_heads: int, planes: Tensor | None
     ) -> None:
-        if head_size % (2 * PACK):
-            raise UnsupportedError(f"head size {head_size} is not a multiple of 16: {USE_REFERENCE}")
-        if rope.shape[1] % (2 * PACK):
-            raise UnsupportedError(f"RoPE covers {rope.shape[1]} elements, no multiple of 16: {USE_REFERENCE}")
         all_heads, half = qkv.shape[1] // head_size, head_size // 2 // PACK
-        tensors = (qkv, rope, batch.positions, batch.kv_slots, *planes)
-        sizes = (all_heads - 2 * kv_heads, kv_heads, half, rope.shape[1] // 2 // PACK)
+        keys, values, slot_stride = (None, None, 0) if planes is None else (planes[0], planes[1], planes.stride(1))
+        tensors = (qkv, rope, batch.positions, batch.kv_slots, keys, values)
+        sizes = (all_heads - 2 * kv_heads, kv_heads, half, rope.shape[1] // 2 // PACK, slot_stride // PACK)
         self._launch("kv.rope_write_kv", qkv, all_heads * half, *tensors, *sizes)
 
     def _launch(self, kernel: str, rows: Tensor, columns: int, *arguments: Argument, macros: Macros = ()) -> None:
@@ -446,6 +447,13 @@ def _run_to_end(runtime: Runtime, load: Callable[..., None], *arguments: object)
     """Torch only queues a load's last kernel, on a stream that the steps don't wait for."""
     load(*arguments)
     runtime.fence().synchronize()
+
+
+def _check_rope(rope: Tensor, head_size: int) -> None:
+    if head_size % (2 * PACK):
+        raise UnsupportedError(f"head size {head_size} is not a multiple of 16: {USE_REFERENCE}")
+    if rope.shape[1] % (2 * PACK):
+        raise UnsupportedError(f"RoPE covers {rope.shape[1]} elements, no multiple of 16: {USE_REFERENCE}")
 
 
 def _check_experts(count: int) -> None:

@@ -13,7 +13,8 @@ from asyncllm.ops.errors import UnsupportedError
 from asyncllm.ops.pool import Fence
 
 WARP = 32
-PACK = 8  # how many elements one 16-byte access moves
+PACK_BYTES = 16  # what one access moves
+PACK = 8  # that many bytes of 16-bit elements
 MAX_THREADS = 1024  # in a thread block
 USE_REFERENCE = "pass --backend reference or --device cpu"  # the remedy for what our kernels can't serve
 

@@ -42,7 +42,8 @@ def turn(heads: Tensor) -> Tensor:
 def encode(heads: Tensor, dtype: torch.dtype, width: int) -> Tensor:
     """From `[..., kv_heads, head_size]` to `[..., width]`."""
     turned = turn(heads.float())
-    scales = turned.abs().amax(-1, keepdim=True) / LARGEST_CODES[dtype]
+    # On a GPU, torch divides by a plain number by multiplying with its reciprocal, which may round differently.
+    scales = turned.abs().amax(-1, keepdim=True) / turned.new_full((), LARGEST_CODES[dtype])
     scales = scales.where(scales.isfinite(), math.nan)
     steps = (turned / scales).where(scales >= torch.finfo(torch.float32).tiny, 0)
     codes = (steps if dtype.is_floating_point else steps.round()).to(dtype)

@@ -24,6 +24,8 @@ QUANTIZED_ROWS, QUANTIZED_WIDTH, QUANTIZED_OUTPUTS = (3, 13, 27, 70), 2376, 40
 STACK_ROWS = (1, *QUANTIZED_ROWS)
 # How far a product may be off if it rounds its activations to 8 bits.
 ROUNDED_INPUT_TOLERANCE = 0.02
+# An element of 8-bit KV that is halfway between two codes may get either. That changes its head by at most this much.
+CODE_STEPS = {torch.int8: 1 / 127, torch.float8_e4m3fn: 32 / 448}
 
 Fault = tuple[str, str]  # an op's name, and what is wrong with it
 
@@ -43,7 +45,9 @@ def failing_ops(
     ops: Ops, layout: KVLayout, heads: int, beyond_llama: bool = False, names: Sequence[str] = ()
 ) -> Iterator[Fault]:
     """Yields each failing op with its fault. An op that the caller then replaces can't fail the later ones."""
-    return _faults(names or OP_NAMES, lambda name: worst_error(ops, name, layout, heads, beyond_llama), tolerance(ops))
+    error_of = partial(worst_error, ops, layout=layout, heads=heads, beyond_llama=beyond_llama)
+    for name in names or OP_NAMES:
+        yield from _faults([name], error_of, tolerance(ops) + _kv_tolerance(ops, name, layout))
 
 
 def failing_checks(ops: Ops, checks: Sequence[Check]) -> Iterator[Fault]:
@@ -53,7 +57,8 @@ def failing_checks(ops: Ops, checks: Sequence[Check]) -> Iterator[Fault]:
             shape = shape._replace(width=QUANTIZED_WIDTH, outputs=QUANTIZED_OUTPUTS)
             batches = [[(0, rows)] for rows in STACK_ROWS]
         shapes = [shape._replace(spans=spans) for spans in batches]
-        yield from _faults([name], partial(_worst_error, ops, shapes=shapes), tolerance(ops, shape.encoding))
+        limit = tolerance(ops, shape.encoding) + _kv_tolerance(ops, name, shape.layout)
+        yield from _faults([name], partial(_worst_error, ops, shapes=shapes), limit)
 
 
 def failing_quantized_ops(ops: Ops, encoding: Encoding, names: Sequence[str] = QUANTIZED_OP_NAMES) -> Iterator[Fault]:
@@ -80,6 +85,14 @@ def worst_error(ops: Ops, name: str, layout: KVLayout, heads: int, beyond_llama:
     shapes = [plain._replace(spans=spans) for spans in BATCHES]
     shapes += [beyond._replace(spans=spans) for spans in BEYOND_LLAMA_BATCHES if beyond_llama]
     return _worst_error(ops, name, shapes)
+
+
+def _kv_tolerance(ops: Ops, name: str, layout: KVLayout) -> float:
+    """What 8-bit KV adds to an op's tolerance."""
+    if name == "rope_write_kv":
+        return CODE_STEPS.get(layout.dtype, 0)
+    rounds_inputs = name in ("attention", "latent_attention") and bool(ops.describe_attention_rounding(layout.dtype))
+    return ROUNDED_INPUT_TOLERANCE * rounds_inputs
 
 
 def _faults(names: Sequence[str], error_of: Callable[[str], float], limit: float) -> Iterator[Fault]:

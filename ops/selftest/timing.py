@@ -61,10 +61,12 @@ def measure_bandwidth(ops: Ops) -> Bandwidth:
         ops.host_pool.put(block)
 
 
-def measure_kernel(ops: Ops, name: str, encoding: Encoding | None = None) -> tuple[float, int]:
+def measure_kernel(
+    ops: Ops, name: str, encoding: Encoding | None = None, kv_dtype: torch.dtype | None = None
+) -> tuple[float, int]:
     """The seconds and bytes of one call, at Llama-3-8B's widths and with more data than any cache holds."""
     gpu = ops.device.type == "cuda"
-    shape = TrialShape(KVLayout(1, 8, 128, 16, ops.dtype), 32, 4096, 14336, [(0, 32768 if gpu else 1024)])
+    shape = TrialShape(KVLayout(1, 8, 128, 16, kv_dtype or ops.dtype), 32, 4096, 14336, [(0, 32768 if gpu else 1024)])
     if name in ("gather_kv", "scatter_kv", *PAGE_OP_NAMES):
         shape = shape._replace(layout=shape.layout._replace(layers=32), spans=[(0, 256)])
     elif name == "linear":

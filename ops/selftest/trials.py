@@ -12,6 +12,7 @@ from torch import Tensor
 
 from asyncllm.ops.backend import Ops
 from asyncllm.ops.batch import Batch, BatchBuffer, Span, StepLimits
+from asyncllm.ops.formats import scaled_kv
 from asyncllm.ops.formats.encoding import Encoding
 from asyncllm.ops.formats.packed import Packed
 from asyncllm.ops.formats.plain import PLAIN
@@ -41,6 +42,7 @@ OP_NAMES = (
     *("attention", "latent_attention", "rotate", "scale_by_position", "gate", "add_scale", "gather_columns"),
     *("route", "grouped_linear", "add_choices", "choice_slots", "short_conv", "gated_delta", *PAGE_OP_NAMES),
 )
+KV_OP_NAMES = ("scatter_kv", "gather_kv", "rope_write_kv", "attention", "latent_attention")
 QUANTIZED_OP_NAMES = ("embed", "linear")
 RANK = 16
 ROUTED_EXPERTS = 64
@@ -91,18 +93,18 @@ class Trials:
         self._batch = BatchBuffer(limits, ops.device, ops.upload).load(spans)
         self._spans, self._limits = spans, limits
         self._chunk_block = ops.host_pool.get(sum(counts) * block_size * shape.layout.token_bytes)
-        self._chunk = self._chunk_block.view(ops.dtype, *shape.layout.chunk_shape(sum(counts) * block_size))
+        self._chunk = self._chunk_block.view(shape.layout.dtype, *shape.layout.chunk_shape(sum(counts) * block_size))
 
     def close(self) -> None:
         self._ops.host_pool.put(self._chunk_block)
 
     def scatter_kv(self) -> Trial:
         run = partial(self._ops.scatter_kv, self._kv, self._blocks[::-1], self._chunk)
-        return Trial(run, lambda: [self._read_kv()], self._chunk.nbytes)
+        return Trial(run, lambda: [self._read_kv().view(torch.uint8)], self._chunk.nbytes)
 
     def gather_kv(self) -> Trial:
         run = partial(self._ops.gather_kv, self._kv, self._blocks[::-1], self._chunk)
-        return Trial(run, lambda: [self._chunk.clone()], self._chunk.nbytes)
+        return Trial(run, lambda: [self._chunk.view(torch.uint8).clone()], self._chunk.nbytes)
 
     def scatter_pages(self) -> Trial:
         states, pages = self._pages()
@@ -143,7 +145,7 @@ class Trials:
     def rope_write_kv(self) -> Trial:
         qkv, head_size = self._qkv(), self._shape.layout.head_size
         run = partial(self._ops.rope_write_kv, self._batch, qkv, self._rope(), self._kv, self._shape.layout.layers - 1)
-        return Trial(run, lambda: [qkv[:, : self._shape.heads * head_size], self._read_kv()], 2 * qkv.nbytes)
+        return Trial(run, lambda: [qkv[:, : self._shape.heads * head_size], self._decoded_kv()], 2 * qkv.nbytes)
 
     def attention(self) -> Trial:
         layout = self._shape.layout
@@ -283,14 +285,20 @@ class Trials:
 
     @cached_property
     def _kv(self) -> KVCache:
-        kv = self._ops.new_kv(self._shape.layout, len(self._blocks))
-        self._chunk.copy_(self._random(self._ops.dtype, *self._chunk.shape))
+        layout = self._shape.layout
+        kv = self._ops.new_kv(layout, len(self._blocks))
+        heads = self._random(self._ops.dtype, *self._chunk.shape[:3], layout.kv_heads, layout.head_size)
+        self._chunk.copy_(scaled_kv.encode(heads, layout.dtype, layout.width) if layout.is_scaled else heads.flatten(3))
         self._ops.scatter_kv(kv, self._blocks, self._chunk)
         return kv
 
     def _read_kv(self) -> Tensor:
         self._ops.gather_kv(self._kv, self._blocks, self._chunk)
         return self._chunk.clone()
+
+    def _decoded_kv(self) -> Tensor:
+        layout, rows = self._shape.layout, self._read_kv()
+        return scaled_kv.decode(rows, layout.kv_heads, layout.head_size).flatten(3) if layout.is_scaled else rows
 
     def _pages(self) -> tuple[StatePool, Tensor]:
         """A pool with pages as large as blocks of KV, and a page on the host for each."""

@@ -3,6 +3,7 @@
 It is a script because Triton chooses between compiler and interpreter once, when it is imported.
 """
 
+import re
 import sys
 
 import torch
@@ -17,6 +18,7 @@ from tests.cuda.host import HostRuntime
 from tests.ops.contract import PREFILL_SLOTS, expand, shrink
 from tests.ops.contract_attention import latent, with_sinks
 from tests.ops.contract_experts import grouped, skewed_choices, stack
+from tests.ops.contract_scaled_kv import attend_latent
 from tests.ops.steps import Sequences, activations, matrix, poisoned
 
 # The most shared memory that a block may have. sm_80 code is also held to the least of its family (sm_86).
@@ -56,6 +58,19 @@ class AbsentGpu(HostRuntime):
         return 0
 
 
+def assert_same_products(gpu, attend):
+    """The layout of a product's operands sets the order of its sums, which the interpreter does not show."""
+
+    def products(rows):
+        before = set(gpu.compiled)
+        attend(rows)
+        (code,) = (one.asm["ttgir"] for key, one in gpu.compiled.items() if key not in before and one.name == "_attend")
+        return re.findall(r"#ttg.nvidia_mma<.*>|kWidth = \d+", code)
+
+    decoding, prefilling = products(1), products(40)
+    assert set(decoding) == set(prefilling), (decoding, prefilling)
+
+
 def main(arch):
     gpu = AbsentGpu(arch)
     triton.runtime.driver.set_active(gpu)
@@ -83,6 +98,11 @@ def main(arch):
     for parts in ([(0, 0, 1)], [(0, 0, 40)]):
         with_sinks(ops, parts=parts, heads=8, kv_heads=1, head_size=512)
         latent(ops, parts, heads=128, size=512, rotary=64)
+    # With 8-bit KV: the usual head, and the two shapes that need the most shared memory.
+    over_codes = Sequences(ops, [40], 8, 2, 128, kv_dtype=torch.float8_e4m3fn)
+    assert_same_products(gpu, lambda rows: over_codes.attend([(0, 0, rows)]))
+    Sequences(ops, [1], 8, 1, 512, kv_dtype=torch.int8).attend([(0, 0, 1)])
+    attend_latent(Sequences(ops, [1], 0, 1, 288, rotated=64, kv_dtype=torch.int8), [(0, 0, 1)], heads=128, size=512)
     shrink(CudaOps(gpu, torch.bfloat16), 16, 512, PREFILL_SLOTS)
     expand(CudaOps(gpu, torch.bfloat16), 16, 512, 1024, 512, True, PREFILL_SLOTS)
     print(*sorted(binary.name for binary in gpu.compiled.values()))

@@ -42,3 +42,9 @@ def test_the_kernels_for_quantized_weights_are_clean():
     chosen = ["tests/cuda/test_quantized.py", "-k", "every_tile and (q3_k or q4_k or q6_k or gptq8)"]
     result = run_sanitized("-m", "pytest", "-q", "-s", "-x", *chosen)
     assert result.returncode == 0, result.stdout + result.stderr
+
+
+def test_the_kernels_for_8_bit_kv_are_clean():
+    chosen = ["tests/cuda/test_scaled_kv.py", "-k", "those_of_the_reference or share_a_pool"]
+    result = run_sanitized("-m", "pytest", "-q", "-s", "-x", *chosen)
+    assert result.returncode == 0, result.stdout + result.stderr

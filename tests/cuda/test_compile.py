@@ -6,13 +6,14 @@ import sys
 import pytest
 import torch
 
-from asyncllm.ops.cuda import nvrtc, quantized, recurrent
+from asyncllm.ops.cuda import nvrtc, quantized, recurrent, scaled_kv
 from asyncllm.ops.kernels import MAX_KEY_SIZE, MAX_TAPS
 from asyncllm.ops.selftest.encodings import ENCODINGS
 
 ARCHS = [80, 90, 100]
 SOURCES = sorted(source for source in nvrtc.KERNEL_FOLDER.glob("*.cu") if not source.name.startswith("packed"))
 QWEN_MACROS = {"short_conv": recurrent.convolution_macros(4, False), "gated_delta": recurrent.delta_macros(128)}
+QWEN_MACROS["scaled_kv"] = scaled_kv.write_macros(256, torch.int8)
 
 
 def quantized_builds(name):
@@ -48,9 +49,10 @@ def test_nvcc_has_no_warning(source, macros, dtype, tmp_path):
     [
         ("short_conv", recurrent.convolution_macros(MAX_TAPS, True)),
         ("gated_delta", recurrent.delta_macros(MAX_KEY_SIZE)),
+        ("scaled_kv", scaled_kv.write_macros(512, torch.float8_e4m3fn)),
     ],
 )
-def test_the_largest_states_stay_in_registers(name, macros, tmp_path):
+def test_the_largest_states_and_heads_stay_in_registers(name, macros, tmp_path):
     source, no_stack = nvrtc.KERNEL_FOLDER / f"{name}.cu", "-Xptxas=--warn-on-local-memory-usage"
     assert run_nvcc(source, macros, torch.bfloat16, [90], tmp_path, no_stack) == (0, b"")
 

@@ -32,6 +32,7 @@ with patch.object(ops.runtime, "launch", wraps=ops.runtime.launch) as launch:
     contract.lookup(ops, 8)
     contract.expand(ops, 8, 40, 72, 16, add=True)
     contract.rope_and_kv(ops)
+    Sequences(ops, [2], kv_dtype=torch.int8).write([(0, 0, 2)])
     contract_attention.row_ops(ops)
     for router in contract_experts.ROUTERS.values():
         contract_experts.route(ops, randn(0, 1, 72), router)
