@@ -1,6 +1,5 @@
 """The CPU back end's memory, threads and recording. Its ops are in `kernels.py`."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,7 +11,7 @@ from torch.nn.functional import pad
 from asyncllm.ops.backend import Ops
 from asyncllm.ops.batch import BatchBuffer
 from asyncllm.ops.cpu.abi import DTYPES
-from asyncllm.ops.cpu.kernels import CpuKernels
+from asyncllm.ops.cpu.kernels import SCALED_KV_FORMATS, CpuKernels
 from asyncllm.ops.cpu.library import NativeKernels
 from asyncllm.ops.cpu.recording import Recorder, Recording, Tape
 from asyncllm.ops.errors import UnsupportedError
@@ -27,6 +26,7 @@ from asyncllm.ops.pool import DevicePool, Reservation
 from asyncllm.ops.program import Forward, Program, Scratch
 
 LANES = 16  # the floats in one of the kernels' vectors, and so the tokens in a page of the KV cache
+LARGEST_SCALED_HEAD = 2048  # the kernels round a head to 8 bits on their stack
 
 
 class CpuOps(CpuKernels, Ops):
@@ -50,14 +50,23 @@ class CpuOps(CpuKernels, Ops):
         super().prepare(layout, heads)
         if layout.block_size < LANES or layout.block_size % LANES:
             raise UnsupportedError(f"on the CPU, block_size must be a multiple of {LANES}, not {layout.block_size}")
-        if layout.dtype != self.dtype:
-            raise UnsupportedError(f"on the CPU, KV must be {self.dtype} like the weights, not {layout.dtype}")
+        if layout.dtype not in (self.dtype, *SCALED_KV_FORMATS):
+            raise UnsupportedError(
+                f"on the CPU, KV must be {self.dtype} like the weights, or int8 or fp8, not {layout.dtype}"
+            )
+        if layout.is_scaled and layout.head_size > LARGEST_SCALED_HEAD:
+            raise UnsupportedError(
+                f"on the CPU, 8-bit KV needs a head size of at most {LARGEST_SCALED_HEAD}, not {layout.head_size}"
+            )
 
     def allocate(self, dtype: torch.dtype, *shape: int) -> Tensor:
         return self._arena.take(dtype, *shape)
 
     def describe_input_rounding(self, encoding: Encoding) -> str:
         return "" if encoding.codes == "fp8" else f"8 bits, in groups of {Packed(encoding).input_group}"
+
+    def describe_attention_rounding(self, kv_dtype: torch.dtype) -> str:
+        return "8-bit queries, and 8-bit weights dithered over 256 positions" if kv_dtype == torch.int8 else ""
 
     def adapter_outputs(self, outputs: int) -> int:
         return -(-outputs // PANEL) * PANEL
@@ -66,20 +75,22 @@ class CpuOps(CpuKernels, Ops):
         return pad(weights, (0, 0, 0, -weights.shape[1] % PANEL)).reshape(-1, PANEL, weights.shape[2]).transpose(1, 2)
 
     def new_kv(self, layout: KVLayout, blocks: int) -> KVCache:
-        return KVCache(Arena().take(layout.dtype, blocks, *self._block_shape(layout)), layout, blocks)
+        return self.new_shared_kv([layout], blocks)[0]
 
     def new_shared_kv(self, layouts: Sequence[KVLayout], blocks: int) -> list[KVCache]:
         """The kernels take a block's stride from the tensor, so every layout can have the same one."""
-        data = Arena().take(self.dtype, blocks, *max(map(self._block_shape, layouts), key=math.prod))
-        return [KVCache(data, layout, blocks) for layout in layouts]
+        data = Arena().take(torch.uint8, blocks, max(map(self._block_bytes, layouts)))
+        return [KVCache(data.view(layout.dtype), layout, blocks) for layout in layouts]
 
     def as_states(self, kv: KVCache, page_floats: int) -> StatePool:
-        return StatePool(kv.data.flatten(1).view(torch.float32), page_floats)
+        return StatePool(kv.data.view(torch.float32), page_floats)
 
-    def _block_shape(self, layout: KVLayout) -> tuple[int, ...]:
+    def _block_bytes(self, layout: KVLayout) -> int:
+        """Pages pad each head, and chunks each token. A page of recurrent state may be as large as a block's chunk."""
         self.prepare(layout, layout.kv_heads)
-        layers, heads, head_size, block_size, _ = layout
-        return (layers, heads, block_size // LANES, 2, -(-head_size // LANES) * LANES, LANES)
+        layers, heads, head_size, block_size, dtype = layout
+        head_bytes = -(-head_size // LANES) * LANES * dtype.itemsize + layout.is_scaled * torch.float32.itemsize
+        return block_size * max(2 * layers * heads * head_bytes, layout.token_bytes)
 
     def prefault_kv(self, kv: KVCache, blocks: range) -> None:
         prefault(kv.data[blocks.start : blocks.stop])

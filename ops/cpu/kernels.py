@@ -34,6 +34,8 @@ from asyncllm.ops.program import Scratch
 # The most that one thread takes of a grouped product at a time, which bounds its scratch memory.
 TILE_ROWS, TILE_OUTPUTS = 128, 4096
 
+SCALED_KV_FORMATS = {torch.int8: "int8", torch.float8_e4m3fn: "fp8"}  # by their names in `src/abi.h`
+
 Page = npt.NDArray[np.float32]
 
 
@@ -413,9 +415,11 @@ class CpuKernels(Kernels):
     def _copy_kv(self, kv: KVCache, blocks: Sequence[int], chunk: Tensor, to_chunk: bool) -> None:
         if outside := [block for block in blocks if block >= kv.blocks or (to_chunk and block < 0)]:
             raise IndexError(f"block {outside[0]} is outside a pool of {kv.blocks}")
-        _checked(chunk, *kv.layout.chunk_shape(len(blocks) * kv.layout.block_size), dtype=self.dtype)
-        table = torch.tensor(blocks, dtype=torch.int32)
-        array = self._alone("copy_kv", cache=_cache(kv), blocks=table, chunk=chunk, to_chunk=to_chunk)
+        _checked(chunk, *kv.layout.chunk_shape(len(blocks) * kv.layout.block_size), dtype=kv.layout.dtype)
+        table, row_bytes = torch.tensor(blocks, dtype=torch.int32), kv.layout.width * chunk.itemsize
+        array = self._alone(
+            "copy_kv", cache=_cache(kv), blocks=table, chunk=chunk, row_bytes=row_bytes, to_chunk=to_chunk
+        )
         self.kernels.run_beside(array, Counts(len(blocks)))
 
     def _scratch(self) -> Scratch:
@@ -472,9 +476,14 @@ def _adapters(stack: AdapterStack, weights: Tensor) -> Field:
 
 
 def _cache(kv: KVCache) -> Field:
-    layers, heads, head_size, block_size, _ = kv.layout
+    layers, heads, head_size, block_size, dtype = kv.layout
     shape = {"layers": layers, "heads": heads, "head_size": head_size, "block_size": block_size}
-    return {"data": kv.data, **shape, "block_stride": kv.data.stride(0)}
+    return {
+        "data": kv.data,
+        "format": SCALED_KV_FORMATS.get(dtype, "plain"),
+        **shape,
+        "block_stride": kv.data.stride(0),
+    }
 
 
 def _states(batch: Batch, states: StatePool, offset: int, floats: int) -> Field:

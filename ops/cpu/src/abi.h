@@ -50,9 +50,13 @@ struct Matrix {
     const int32_t* input_order;  // likewise, and may be null
 };
 
-// The paged KV cache. kv.h describes the layout.
+// Plain KV has the type of the weights. The others are 8-bit codes with scales.
+enum class KvFormat : int64_t { plain, int8, fp8 };
+
+// The paged KV cache. kv.h and scaled_kv.h describe the layouts.
 struct Cache {
     void* data;
+    KvFormat format;
     int64_t layers, heads, head_size, block_size;
     int64_t block_stride;  // in elements. It is more than a block needs if other shapes of KV share the memory
 };
@@ -316,11 +320,12 @@ struct CopyKv {
     Cache cache;
     const int32_t* blocks;
     char* chunk;
+    int64_t row_bytes;  // of one token's keys in one layer of the chunk
     int64_t to_chunk;
 };
 
 // Each op's struct and name. Its kernel is `template <class T> void name(const Struct&, const Step&)`, where T is the
-// type of the weights and KV.
+// type of the weights and of plain KV.
 #define ASYNCLLM_OPS(OP)                   \
     OP(Pack, pack)                         \
     OP(Repack, repack)                     \
@@ -356,7 +361,7 @@ enum class Kind : int64_t { ASYNCLLM_OPS(ASYNCLLM_KIND) };
 
 struct OpHeader {
     Kind kind;
-    Dtype dtype;  // the type of the weights and KV
+    Dtype dtype;  // the type of the weights and of plain KV
     RowCount row_count;
     int64_t row_factor;  // the op runs over this many times that count, as when each row has several experts
 };
@@ -371,12 +376,15 @@ struct Op {
 
 struct Step;
 using LinearKernel = void(const Linear&, const Step&);
+using AttentionKernel = void(const Attention&, const Step&);
 
-// What a kernel learns only when it runs: its threads, this step's counts, and the CPU's best packed_linear.cpp.
+// What a kernel learns only when it runs: its threads, this step's counts, and the CPU's best kernels of those that
+// multiply bytes.
 struct Step {
     ThreadPool* pool;  // null to run on the calling thread alone
     int64_t rows, sequences;
     LinearKernel* linear_packed;
+    AttentionKernel* scaled_attention;
     int64_t weight_streams;  // 1 or 2: from how many runs of quantized weights at once a core reads fastest
 };
 

@@ -1,4 +1,5 @@
-// Causal attention over the paged cache. This file divides a step's work among threads; segment.h has the arithmetic.
+// Causal attention over the paged cache. This file divides a step's work among threads. segment.h has the arithmetic,
+// and scaled_segment.h that for 8-bit KV.
 #pragma once
 
 #include "kv.h"
@@ -7,9 +8,9 @@
 namespace asyncllm::ASYNCLLM_ISA {
 
 // The queries that use one KV head are numbered row by row. A piece is up to kPieceQueries consecutive ones from one
-// sequence, so they read the same keys and values. With kQueriesWorthWidening or more, it pays to convert those to
-// float32 once for the whole piece.
-constexpr int64_t kPieceQueries = 192, kQueriesWorthWidening = 36;
+// sequence, so they read the same keys and values. With kBusyQueries or more, it pays to copy those out of the cache
+// once for the whole piece.
+constexpr int64_t kPieceQueries = 192, kBusyQueries = 36;
 
 struct Piece {
     int64_t head;
@@ -27,7 +28,7 @@ struct WorkspaceLayout {
           widened(partials + kTileRows * PartialLayout(head_size).size),
           totals(widened + WidenedSegment::floats(head_size)),
           queries(totals + kPieceQueries * PartialLayout(head_size).size),
-          size(round_up(queries + kPieceQueries * head_size, kLanes)) {}
+          size(queries + kPieceQueries * (round_up(head_size, kLanes) + kLanes)) {}
 };
 
 // How many floats of scratch attention needs: a workspace for each thread, then room for `run_by_segment` to keep its
@@ -38,14 +39,20 @@ inline int64_t attention_scratch(int64_t queries, int64_t context, int64_t head_
     return threads * WorkspaceLayout(head_size).size + (threads > 1 ? std::min(partials, threads * kMostPerThread) : 0);
 }
 
-template <class T>
-class AttentionKernel {
+// The `Method` is the arithmetic for one kind of KV. It turns each query into `query_floats` of its own (`prepare`),
+// reads a segment's pages (`with_segment`) for `attend_strip` to take with up to `kRows` queries at a time, and has the
+// last word on each output (`finish`).
+template <class Method>
+class PagedAttention {
+    using T = typename Method::Element;
+
 public:
-    AttentionKernel(const Attention& op, const Step& step)
+    PagedAttention(const Attention& op, const Step& step)
         : op_(op),
           step_(step),
           key_size_(op.latent ? 2 * op.cache.head_size : op.cache.head_size),
           value_size_(op.latent ? op.latent : op.cache.head_size),
+          query_floats_(Method::query_floats(key_size_)),
           group_(op.query_heads / op.cache.heads),
           partial_(value_size_),
           workspace_(key_size_) {
@@ -79,7 +86,7 @@ private:
             attend(piece, next, segments_of(seen_by(piece)), own,
                    [&](int64_t query, const float* partial) { partial_.merge(total(query), partial); });
             for (int64_t query = piece.queries.first; query < piece.queries.end; ++query)
-                partial_.finish(total(query), value_size_, output(piece.head, query));
+                finish(total(query), piece.head, query);
         });
     }
 
@@ -106,7 +113,7 @@ private:
             start(total, head, query);
             const Range segments = segments_of(seen_by(query));
             for (int64_t i = segments.first; i < segments.end; ++i) partial_.merge(total, kept(head, query, i));
-            partial_.finish(total, value_size_, output(head, query));
+            finish(total, head, query);
         });
     }
 
@@ -116,35 +123,28 @@ private:
         const float scale = op_.scale * kLog2E;  // so that the softmax can use exp2 in place of exp
         for (int64_t query = piece.queries.first; query < piece.queries.end; ++query) {
             const float* from = op_.qkv + query / group_ * op_.width + query_head(piece.head, query) * key_size_;
-            float* to = own + workspace_.queries + (query - piece.queries.first) * key_size_;
-            for (int64_t i = 0, size = key_size_; i < size; ++i) to[i] = from[i] * scale;
+            float* to = own + workspace_.queries + (query - piece.queries.first) * query_floats_;
+            Method::prepare(op_.cache, from, key_size_, scale, to);
         }
         const Range seen = seen_by(piece);
-        for (int64_t segment = segments.first; segment < segments.end; ++segment) {
-            const CachedSegment<T> cached = find_segment(piece, next, segment);
-            if (piece.queries.size() < kQueriesWorthWidening && !op_.latent) {
-                attend_strips(piece, segment, cached, own, use);
-            } else {
-                const WidenedSegment widened(cached, within(seen, segment), op_.latent, own + workspace_.widened);
-                attend_strips(piece, segment, widened, own, use);
-            }
-        }
+        for (int64_t index = segments.first; index < segments.end; ++index)
+            Method::with_segment(op_, find_segment(piece, next, index), within(seen, index),
+                                 piece.queries.size() >= kBusyQueries, own + workspace_.widened,
+                                 [&](const auto& segment) { attend_strips(piece, index, segment, own, use); });
     }
 
     template <class Segment, class Use>
     void attend_strips(const Piece& piece, int64_t index, const Segment& segment, float* own, Use use) const {
-        const int64_t strips = ceil_div(piece.queries.size(), kTileRows);
+        const int64_t strips = ceil_div(piece.queries.size(), Method::kRows);
         float* partials = own + workspace_.partials;
         for (int64_t strip = 0; strip < strips; ++strip) {
             const Range part = even_part(piece.queries.size(), strips, strip);
             const int64_t first = piece.queries.first + part.first;
-            Range seen[kTileRows];
+            Range seen[Method::kRows];
             for (int64_t r = 0; r < part.size(); ++r) seen[r] = within(seen_by(first + r), index);
-            with_constant<kTileRows>(part.size(), [&](auto rows) {
-                const float* queries = own + workspace_.queries + part.first * key_size_;
-                attend_segment<decltype(rows)::value>(segment, seen, queries, op_.cap * kLog2E,
-                                                      own + workspace_.scores, partials);
-            });
+            const float* queries = own + workspace_.queries + part.first * query_floats_;
+            const float cap = op_.cap * kLog2E;
+            attend_strip(segment, Strip{part.size(), seen, queries, cap, own + workspace_.scores, partials});
             for (int64_t r = 0; r < part.size(); ++r)
                 if (seen[r].size() > 0) use(first + r, partials + r * partial_.size);
         }
@@ -222,13 +222,15 @@ private:
         partial_.start_with_sink(total, op_.sinks[query_head(head, query)] * float(kLog2E));
     }
 
-    float* output(int64_t head, int64_t query) const {
-        return op_.out + (query / group_ * op_.query_heads + query_head(head, query)) * value_size_;
+    void finish(const float* total, int64_t head, int64_t query) const {
+        float* out = op_.out + (query / group_ * op_.query_heads + query_head(head, query)) * value_size_;
+        partial_.finish(total, value_size_, out);
+        Method::finish(out, value_size_);
     }
 
     const Attention& op_;
     const Step& step_;
-    const int64_t key_size_, value_size_, group_;
+    const int64_t key_size_, value_size_, query_floats_, group_;
     const PartialLayout partial_;
     const WorkspaceLayout workspace_;
     int64_t pieces_ = 0, segments_ = 0;  // the pieces of each KV head, and the segments of the longest sequence

@@ -7,7 +7,7 @@
 
 namespace asyncllm::ASYNCLLM_ISA {
 
-constexpr int kFewRows = 3;
+constexpr int kFewRows = 3, kScaledRows = 5;
 
 ALWAYS_INLINE Vec low_halves_to_float(Words words) {
     return by_part([&](int i) { return vcvt_f32_f16(vreinterpret_f16_u16(vmovn_u32(uint32x4_t(words.parts[i])))); });
@@ -54,5 +54,22 @@ struct SignedDots {
 
 using NarrowDots = SignedDots<false>;
 using WideDots = SignedDots<true>;
+
+struct UnsignedDots : SignedDots<false> {
+    using Input = uint8_t;
+
+    ALWAYS_INLINE void add(Words operand, const Input* x) {
+        const uint8x16_t quad = vreinterpretq_u8_s32(vdupq_n_s32(four_bytes(x)));
+        UNROLLED for (int i = 0; i < kRegisters; ++i) {
+            const uint8x16_t codes = uint8x16_t(operand.parts[i]);
+#ifdef __ARM_FEATURE_DOTPROD
+            sums[i] = int32x4_t(vdotq_u32(uint32x4_t(sums[i]), codes, quad));
+#else
+            const uint32x4_t low = vpaddlq_u16(vmull_u8(vget_low_u8(codes), vget_low_u8(quad)));
+            sums[i] += int32x4_t(vpaddq_u32(low, vpaddlq_u16(vmull_high_u8(codes, quad))));
+#endif
+        }
+    }
+};
 
 }  // namespace asyncllm::ASYNCLLM_ISA

@@ -11,6 +11,8 @@ namespace asyncllm::ASYNCLLM_ISA {
 
 // Up to this many rows, codes are unpacked in registers. For more, it pays to unpack them once into the L1 cache.
 constexpr int kFewRows = 1;
+// The most queries that attention over 8-bit KV takes at once. It changes no result.
+constexpr int kScaledRows = 1;
 
 // The low half of each word is a float16.
 NEVER_INLINE inline Vec low_halves_to_float(Words words) {
@@ -28,9 +30,10 @@ NEVER_INLINE inline Words look_up_bytes(const uint8_t* table, Words indices) {
     return indices;
 }
 
-// A sum for each of 16 outputs, over one group of inputs. It multiplies `code - centre` by inputs from -127 to 127.
-struct NarrowDots {
-    using Input = int8_t;
+// A sum for each of 16 outputs, over one group of inputs. It multiplies `code - centre` by inputs of a byte each.
+template <class Byte>
+struct ByteDots {
+    using Input = Byte;
     static constexpr int kOperands = 1;  // how many calls of `add` a quad takes
     int32_t sums[kLanes];
 
@@ -55,8 +58,11 @@ struct NarrowDots {
     }
 };
 
-// `NarrowDots` may assume codes of at most 5 bits in a group of 32, or 6 bits in a group of 16. These take 8 bits,
-// with a centre of 128.
-using WideDots = NarrowDots;
+// These take inputs from -127 to 127, and may assume codes of at most 5 bits in a group of 32, or 6 bits in one of 16.
+using NarrowDots = ByteDots<int8_t>;
+// These take codes of 8 bits, with a centre of 128.
+using WideDots = ByteDots<int8_t>;
+// These take the same codes, and inputs from 0 to 255.
+using UnsignedDots = ByteDots<uint8_t>;
 
 }  // namespace asyncllm::ASYNCLLM_ISA

@@ -7,7 +7,7 @@
 
 namespace asyncllm::ASYNCLLM_ISA {
 
-constexpr int kFewRows = 3;
+constexpr int kFewRows = 3, kScaledRows = 6;
 
 #ifdef __AVX512F__
 using Register = __m512i;
@@ -67,6 +67,20 @@ struct NarrowDots : Int32Dots {
 
 using WideDots = NarrowDots;
 
+// The instruction takes one side signed and the other not. Flipping a code's top bit subtracts its centre.
+struct UnsignedDots : Int32Dots {
+    using Input = uint8_t;
+    static constexpr int kOperands = 1;
+
+    static GroupTerms terms(const int32_t* sums, int, int step) { return Int32Dots::terms(sums, 0, step); }
+
+    static ALWAYS_INLINE Words operand(Words quad, int) { return quad ^ same_words(0x80808080); }
+
+    ALWAYS_INLINE void add(Words operand, const Input* x) {
+        asm("vpdpbusd %2, %1, %0" : "+v"(sums.parts[0]) : "v"(X86(set1_epi32)(four_bytes(x))), "v"(operand.parts[0]));
+    }
+};
+
 #else
 
 // Each output has two 16-bit sums, over half of the group's inputs each. They may wrap around on the way, but end
@@ -123,6 +137,8 @@ struct WideDots : Int32Dots {
         }
     }
 };
+
+using UnsignedDots = WideDots;
 
 #endif
 #undef X86

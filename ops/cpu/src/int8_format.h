@@ -35,13 +35,6 @@ struct Group {
     Vec firsts, seconds;
 };
 
-template <int Apart>
-ALWAYS_INLINE Vec butterfly(Vec v) {
-    float signs[kLanes];
-    UNROLLED for (int i = 0; i < kLanes; ++i) signs[i] = i & Apart ? -1 : 1;
-    return fma(v, load(signs), swapped<Apart>(v));
-}
-
 // The Walsh-Hadamard transform. It is its own inverse, except for a factor of 32.
 ALWAYS_INLINE Group hadamard(Group group) {
     const auto within = [](Vec v) { return butterfly<1>(butterfly<2>(butterfly<4>(butterfly<8>(v)))); };

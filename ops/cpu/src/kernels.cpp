@@ -7,13 +7,26 @@
 #include "recurrent.h"
 #include "rowwise.h"
 #include "sampling.h"
+#include "scaled_latents.h"
 
 namespace asyncllm {
 namespace ASYNCLLM_ISA {
 
 template <class T>
 void attention(const Attention& op, const Step& step) {
-    AttentionKernel<T>(op, step).run();
+    if (op.cache.format == KvFormat::plain) return PagedAttention<FloatMethod<T>>(op, step).run();
+    op.latent ? PagedAttention<ScaledLatentMethod>(op, step).run() : step.scaled_attention(op, step);
+}
+
+template <class T>
+void rope_write_kv(const RopeWriteKv& op, const Step& step) {
+    if (op.cache.format == KvFormat::plain) return rope_write_heads<T, write_plain<T>>(op, step);
+    rope_write_heads<uint8_t, write_scaled>(op, step);
+}
+
+template <class T>
+void copy_kv(const CopyKv& op, const Step& step) {
+    op.cache.format == KvFormat::plain ? copy_plain_kv<T>(op, step) : copy_scaled_kv(op, step);
 }
 
 template <class T>

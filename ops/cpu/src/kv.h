@@ -1,4 +1,4 @@
-// The KV cache's layout, and everything that writes or copies it.
+// The KV cache's layout, and everything that writes or copies it. scaled_kv.h has what differs with 8 bits.
 //
 // The layout is [block][layer][head][page], so the memory of a block that is never used never becomes resident.
 // A page holds 16 positions of one head, in the order that `multiply_add` reads: keys as [head size][16 positions],
@@ -9,8 +9,10 @@
 
 namespace asyncllm::ASYNCLLM_ISA {
 
-// The number of elements in a page's keys, which is also the offset of its values.
-inline int64_t half_page(const Cache& cache) { return round_up(cache.head_size, kLanes) * kLanes; }
+// The number of elements in a page's keys, which is also the offset of its values. 8-bit keys end with their scales.
+inline int64_t half_page(const Cache& cache) {
+    return (round_up(cache.head_size, kLanes) + (cache.format == KvFormat::plain ? 0 : sizeof(float))) * kLanes;
+}
 
 // The page that holds position `offset` of a block.
 template <class T>
@@ -49,8 +51,8 @@ void rotate(const Rotate& op, const Step& step) {
 }
 
 template <class T>
-void write_kv(const float* key, const float* value, const float* rope, int64_t half, const Cache& cache, T* page,
-              int64_t lane) {
+void write_plain(const float* key, const float* value, const float* rope, int64_t half, const Cache& cache, T* page,
+                 int64_t lane) {
     const int64_t size = cache.head_size;
     for (int64_t i = 0; i < half; i += kLanes) {
         const Rotated rotated = rotate_pairs(key, rope, half, i);
@@ -67,8 +69,8 @@ void write_kv(const float* key, const float* value, const float* rope, int64_t h
     for (int64_t i = 0; i < size; i += kLanes) store(values + (i + lane) * kLanes, load(value + i, size - i));
 }
 
-template <class T>
-void rope_write_kv(const RopeWriteKv& op, const Step& step) {
+template <class T, auto Write>
+void rope_write_heads(const RopeWriteKv& op, const Step& step) {
     const Cache& cache = op.cache;
     const int64_t size = cache.head_size, half = op.rotated / 2, kv_width = cache.heads * size;
     for_rows(step, op.width, [&](int64_t row) {
@@ -79,7 +81,7 @@ void rope_write_kv(const RopeWriteKv& op, const Step& step) {
         if (slot < 0) return;
         for (int64_t head = 0; head < cache.heads; ++head) {
             T* page = find_page<T>(cache, slot / cache.block_size, op.layer, head, slot % cache.block_size);
-            write_kv(keys + head * size, keys + kv_width + head * size, rope, half, cache, page, slot % kLanes);
+            Write(keys + head * size, keys + kv_width + head * size, rope, half, cache, page, slot % kLanes);
         }
     });
 }
@@ -104,23 +106,29 @@ void copy_page(const Cache& cache, char* page, char* keys, char* values, int64_t
     }
 }
 
-template <class T>
-void copy_kv(const CopyKv& op, const Step& step) {
+// Calls `copy(page, head, keys, values)` for each of the op's pages, with the first of its 16 rows of each in the chunk.
+template <class T, class Copy>
+void for_copied_pages(const CopyKv& op, const Step& step, Copy copy) {
     const Cache& cache = op.cache;
-    const int64_t head_bytes = cache.head_size * sizeof(T), stride = cache.heads * head_bytes;
-    const int64_t tokens = step.rows * cache.block_size, values_start = cache.layers * tokens * stride;
-    const auto copy = op.to_chunk ? copy_page<sizeof(T), true> : copy_page<sizeof(T), false>;
+    const int64_t tokens = step.rows * cache.block_size, values_start = cache.layers * tokens * op.row_bytes;
     for (int64_t layer = 0; layer < cache.layers; ++layer) {
         for (int64_t token = 0; token < tokens; token += kLanes) {
             const int64_t block = op.blocks[token / cache.block_size];
             if (block < 0) continue;
-            for (int64_t head = 0; head < cache.heads; ++head) {
-                T* page = find_page<T>(cache, block, layer, head, token % cache.block_size);
-                char* keys = op.chunk + (layer * tokens + token) * stride + head * head_bytes;
-                copy(cache, reinterpret_cast<char*>(page), keys, keys + values_start, stride);
-            }
+            char* keys = op.chunk + (layer * tokens + token) * op.row_bytes;
+            for (int64_t head = 0; head < cache.heads; ++head)
+                copy(find_page<T>(cache, block, layer, head, token % cache.block_size), head, keys, keys + values_start);
         }
     }
+}
+
+template <class T>
+void copy_plain_kv(const CopyKv& op, const Step& step) {
+    const auto copy = op.to_chunk ? copy_page<sizeof(T), true> : copy_page<sizeof(T), false>;
+    for_copied_pages<T>(op, step, [&](T* page, int64_t head, char* keys, char* values) {
+        const int64_t start = head * op.cache.head_size * sizeof(T);
+        copy(op.cache, reinterpret_cast<char*>(page), keys + start, values + start, op.row_bytes);
+    });
 }
 
 }  // namespace asyncllm::ASYNCLLM_ISA

@@ -22,6 +22,14 @@ struct Float16 {
     uint16_t bits;
 };
 
+// An E4M3 float. Widening moves its bits into a float16, whose exponent has a bias that is 8 larger, and so gives
+// 1/256 of its value. Its two codes for NaN become numbers.
+struct ShrunkE4m3 {
+    int8_t bits;
+};
+
+constexpr uint16_t kE4m3InFloat16 = 0xBFFF;  // clears the copy of the sign that lands in the exponent
+
 template <class To, class From>
 ALWAYS_INLINE To bit_cast(From from) {
     static_assert(sizeof(To) == sizeof(From));
@@ -39,6 +47,8 @@ ALWAYS_INLINE float widen(Float16 value) {
     if (rest >= 0x1Fu << 23) return bit_cast<float>(sign | 0x7F800000 | rest);
     return bit_cast<float>(sign | bit_cast<uint32_t>(bit_cast<float>(rest) * 0x1p112f));
 }
+
+ALWAYS_INLINE float widen(ShrunkE4m3 value) { return widen(Float16{uint16_t(value.bits * 128 & kE4m3InFloat16)}); }
 
 ALWAYS_INLINE void narrow(float value, float& to) { to = value; }
 

@@ -74,6 +74,24 @@ struct CachedSegment {
     }
 };
 
+// In a page, keys and values are each other's transposes, 16 by 16 elements at a time.
+inline void transpose_square(const float* from, float* to, int64_t rows, int64_t columns) {
+    constexpr int64_t kRowBytes = kLanes * sizeof(float);
+    transpose<sizeof(float)>(reinterpret_cast<const char*>(from), kRowBytes, reinterpret_cast<char*>(to), kRowBytes,
+                             rows, columns);
+}
+
+// Writes a page's keys and then its values as one panel of keys. `row(half, i)` is the i'th 16 elements of either.
+template <class Row>
+ALWAYS_INLINE void join_halves(int64_t head_size, float* key, Row row) {
+    for (int64_t i = 0; i < head_size; ++i) store(key + i * kLanes, row(0, i));
+    for (int64_t i = 0; i < head_size; i += kLanes) {
+        float square[kLanes * kLanes];
+        for (int64_t j = 0; j < kLanes; ++j) store(square + j * kLanes, row(1, i + j));
+        transpose_square(square, key + (head_size + i) * kLanes, kLanes, std::min(kLanes, head_size - i));
+    }
+}
+
 // A segment converted once to contiguous panels of float32, for when many queries use it.
 struct WidenedSegment {
     int64_t key_size, value_columns, page_floats;
@@ -82,43 +100,25 @@ struct WidenedSegment {
     static int64_t floats(int64_t key_size) { return 2 * kSegment * round_up(key_size, kLanes); }
 
     // `latent` is as in the Attention op.
-    template <class T>
-    WidenedSegment(const CachedSegment<T>& cached, Range keys, int64_t latent, float* scratch)
-        : key_size(latent ? 2 * cached.head_size : cached.head_size),
-          value_columns(latent ? latent : cached.head_size),
+    WidenedSegment(int64_t head_size, int64_t latent, float* scratch)
+        : key_size(latent ? 2 * head_size : head_size),
+          value_columns(latent ? latent : head_size),
           page_floats(round_up(key_size, kLanes) * kLanes),
           key_panels(scratch),
-          value_panels(scratch + kSegmentPages * page_floats) {
-        latent ? widen_latents(cached, keys) : widen(cached, keys);
-    }
+          value_panels(scratch + kSegmentPages * page_floats) {}
 
     int64_t value_size() const { return value_columns; }
 
-    // The key is both halves of a page, and the value is the key's end. Keys and values are each other's transposes.
-    template <class T>
-    NEVER_INLINE void widen_latents(const CachedSegment<T>& cached, Range keys) {
-        constexpr int64_t kRowBytes = kLanes * sizeof(float);
-        const auto turn = [](const float* from, float* to, int64_t rows, int64_t columns) {
-            transpose<sizeof(float)>(reinterpret_cast<const char*>(from), kRowBytes, reinterpret_cast<char*>(to),
-                                     kRowBytes, rows, columns);
-        };
-        const int64_t half = cached.head_size;
+    // The key is both halves of a page, which `join(page, key)` writes as one panel. The value is the key's end.
+    template <class Join>
+    NEVER_INLINE void widen_latents(Range keys, Join join) {
         for (int64_t page = keys.first / kLanes; page * kLanes < keys.end; ++page) {
-            const T *first_half = cached.pages[page], *second_half = first_half + cached.half_page;
             float* key = key_panels + page * page_floats;
-            for (int64_t i = 0; i < half * kLanes; i += kLanes) {
-                prefetch(cached.ahead[page], 2 * i * sizeof(T));
-                store(key + i, load(first_half + i));
-            }
-            for (int64_t i = 0; i < half; i += kLanes) {
-                float square[kLanes * kLanes];
-                for (int64_t j = 0; j < kLanes; ++j) store(square + j * kLanes, load(second_half + (i + j) * kLanes));
-                turn(square, key + (half + i) * kLanes, kLanes, std::min(kLanes, half - i));
-            }
+            join(page, key);
             const float* end = key + (key_size - value_columns) * kLanes;
             float* value = value_panels + page * kLanes * kLanes;
             for (int64_t i = 0; i < value_columns; i += kLanes)
-                turn(end + i * kLanes, value + i * kSegment, std::min(kLanes, value_columns - i), kLanes);
+                transpose_square(end + i * kLanes, value + i * kSegment, std::min(kLanes, value_columns - i), kLanes);
         }
     }
 
@@ -210,6 +210,53 @@ void attend_segment(const Segment& segment, const Range* seen, const float* quer
     for (int r = 0; r < Rows; ++r) weigh_alone(r, {seen[r].first, std::min(seen[r].end, shared.first)});
     if (shared.size() > 0) accumulate_values<Rows>(segment, shared, scores, partials);
     for (int r = 0; r < Rows; ++r) weigh_alone(r, {shared.end, seen[r].end});
+}
+
+// Some consecutive queries, and the memory that their attention over one segment works in.
+struct Strip {
+    int64_t rows;
+    const Range* seen;
+    const float* queries;
+    float cap;
+    float *scores, *partials;
+};
+
+// Attention in float32, over KV of type T. `PagedAttention` says what a method's members are for.
+template <class T>
+struct FloatMethod {
+    using Element = T;
+    static constexpr int kRows = kTileRows;
+
+    static int64_t query_floats(int64_t key_size) { return key_size; }
+
+    static void prepare(const Cache&, const float* query, int64_t size, float scale, float* to) {
+        for (int64_t i = 0; i < size; ++i) to[i] = query[i] * scale;
+    }
+
+    template <class Use>
+    static void with_segment(const Attention& op, const CachedSegment<T>& cached, Range keys, bool is_busy,
+                             float* scratch, Use use) {
+        if (!is_busy && !op.latent) return use(cached);
+        WidenedSegment widened(cached.head_size, op.latent, scratch);
+        const auto join = [&](int64_t page, float* key) {
+            join_halves(cached.head_size, key, [&](int64_t half, int64_t i) INLINED {
+                if (half == 0) prefetch(cached.ahead[page], 2 * i * kLanes * sizeof(T));
+                return load(cached.pages[page] + half * cached.half_page + i * kLanes);
+            });
+        };
+        op.latent ? widened.widen_latents(keys, join) : widened.widen(cached, keys);
+        use(widened);
+    }
+
+    static void finish(float*, int64_t) {}
+};
+
+template <class Segment>
+NEVER_INLINE void attend_strip(const Segment& segment, const Strip& strip) {
+    with_constant<kTileRows>(strip.rows, [&](auto rows) {
+        attend_segment<decltype(rows)::value>(segment, strip.seen, strip.queries, strip.cap, strip.scores,
+                                              strip.partials);
+    });
 }
 
 }  // namespace asyncllm::ASYNCLLM_ISA

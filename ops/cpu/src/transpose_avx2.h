@@ -1,4 +1,4 @@
-// The 16 by 16 transposition that both x86 vector headers use.
+// The 16 by 16 transposition, and the loads, that both x86 vector headers use.
 #pragma once
 
 #include <immintrin.h>
@@ -12,6 +12,10 @@ ALWAYS_INLINE __m128i load_128(const void* from) { return _mm_loadu_si128(static
 ALWAYS_INLINE __m256i load_256(const void* from) { return _mm256_loadu_si256(static_cast<const __m256i_u*>(from)); }
 
 ALWAYS_INLINE void store_256(void* to, __m256i v) { _mm256_storeu_si256(static_cast<__m256i_u*>(to), v); }
+
+ALWAYS_INLINE __m256i load_as_float16(const ShrunkE4m3* from) {
+    return _mm256_slli_epi16(_mm256_cvtepi8_epi16(load_128(from)), 7) & _mm256_set1_epi16(int16_t(kE4m3InFloat16));
+}
 
 // Works on two squares of kSide by kSide elements at a time, one in each 128-bit half of the registers. A few rounds of
 // interleaving the rows transpose both.

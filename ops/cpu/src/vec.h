@@ -67,18 +67,33 @@ ALWAYS_INLINE float max_of(Vec v) {
     return fold(v, [](Vec a, Vec b) { return max(a, b); });
 }
 
-// 2^x for x up to 128, with a relative error within 3e-7. It is exactly 1 at 0, 0 from -127 down, and NaN for NaN.
-ALWAYS_INLINE Vec exp2(Vec x) {
-    // A polynomial for 2^x, fitted for the least relative error from -1/2 to 1/2.
-    constexpr float kTerms[] = {1, 0.693147004f, 0.240222424f, 0.0555073358f, 0.00967151299f, 0.00132647273f};
+// One stage of a Walsh-Hadamard transform: each pair of lanes becomes its sum and its difference.
+template <int Apart>
+ALWAYS_INLINE Vec butterfly(Vec v) {
+    float signs[kLanes];
+    UNROLLED for (int i = 0; i < kLanes; ++i) signs[i] = i & Apart ? -1 : 1;
+    return fma(v, load(signs), swapped<Apart>(v));
+}
+
+// `terms` are those of a polynomial for 2^x, fitted for the least relative error from -1/2 to 1/2.
+template <int Count>
+ALWAYS_INLINE Vec exp2_by(Vec x, const float (&terms)[Count]) {
     // Adding this rounds to a whole number, and leaves that number's biased exponent in the low bits.
     const Vec rounder = broadcast(0x1.8p23f + 127);
     x = max(broadcast(-127), x);
     const Vec rounded = x + rounder, fraction = x - (rounded - rounder);
-    Vec series = broadcast(kTerms[5]);
-    UNROLLED for (int power = 4; power >= 0; --power) series = fma(series, fraction, broadcast(kTerms[power]));
+    Vec series = broadcast(terms[Count - 1]);
+    UNROLLED for (int power = Count - 2; power >= 0; --power) series = fma(series, fraction, broadcast(terms[power]));
     return series * low_bits_as_exponent(rounded);
 }
+
+// 2^x for x up to 128, with a relative error within 3e-7. It is exactly 1 at 0, 0 from -127 down, and NaN for NaN.
+ALWAYS_INLINE Vec exp2(Vec x) {
+    return exp2_by(x, {1, 0.693147004f, 0.240222424f, 0.0555073358f, 0.00967151299f, 0.00132647273f});
+}
+
+// The same within 1.1e-4.
+ALWAYS_INLINE Vec rough_exp2(Vec x) { return exp2_by(x, {1, 0.69328297f, 0.242211375f, 0.055008959f}); }
 
 // cap * tanh(x / cap)
 ALWAYS_INLINE Vec soft_capped(Vec x, float cap) {

@@ -28,6 +28,11 @@ ALWAYS_INLINE __m256 widen_eight(const Bfloat16* from) {
 
 ALWAYS_INLINE Vec load(const Bfloat16* from) { return {widen_eight(from), widen_eight(from + 8)}; }
 
+ALWAYS_INLINE Vec load(const ShrunkE4m3* from) {
+    const __m256i halves = load_as_float16(from);
+    return {_mm256_cvtph_ps(_mm256_castsi256_si128(halves)), _mm256_cvtph_ps(_mm256_extracti128_si256(halves, 1))};
+}
+
 ALWAYS_INLINE void store(float* to, Vec v) {
     _mm256_storeu_ps(to, v.low);
     _mm256_storeu_ps(to + 8, v.high);

@@ -24,6 +24,8 @@ ALWAYS_INLINE Vec load(const Bfloat16* from) {
     return {_mm512_castsi512_ps(_mm512_maskz_slli_epi32(kAll, _mm512_maskz_cvtepu16_epi32(kAll, load_256(from)), 16))};
 }
 
+ALWAYS_INLINE Vec load(const ShrunkE4m3* from) { return {_mm512_maskz_cvtph_ps(kAll, load_as_float16(from))}; }
+
 ALWAYS_INLINE void store(float* to, Vec v) { _mm512_storeu_ps(to, v.all); }
 
 ALWAYS_INLINE void store(Float16* to, Vec v) {

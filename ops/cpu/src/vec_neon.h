@@ -35,6 +35,14 @@ ALWAYS_INLINE Vec load(const Bfloat16* from) {
     return by_part([&](int i) { return vreinterpretq_f32_u32(vshll_n_u16(vld1_u16(&from[4 * i].bits), 16)); });
 }
 
+ALWAYS_INLINE Vec load(const ShrunkE4m3* from) {
+    return by_part([&](int i) {
+        const uint16x8_t moved = vreinterpretq_u16_s16(vshll_n_s8(vld1_s8(&from[i / 2 * 8].bits), 7));
+        const float16x8_t halves = vreinterpretq_f16_u16(vandq_u16(moved, vdupq_n_u16(kE4m3InFloat16)));
+        return i % 2 ? vcvt_high_f32_f16(halves) : vcvt_f32_f16(vget_low_f16(halves));
+    });
+}
+
 ALWAYS_INLINE void store(float* to, Vec v) {
     UNROLLED for (int i = 0; i < 4; ++i) vst1q_f32(to + 4 * i, v.parts[i]);
 }

@@ -46,6 +46,18 @@ ALWAYS_INLINE Words operator^(Words a, Words b) {
     return by_register([&](int i) { return a.parts[i] ^ b.parts[i]; });
 }
 
+ALWAYS_INLINE Words operator+(Words a, Words b) {
+    return by_register([&](int i) { return a.parts[i] + b.parts[i]; });
+}
+
+ALWAYS_INLINE Words operator-(Words a, Words b) {
+    return by_register([&](int i) { return a.parts[i] - b.parts[i]; });
+}
+
+ALWAYS_INLINE Words max(Words a, Words b) {
+    return by_register([&](int i) { return a.parts[i] > b.parts[i] ? a.parts[i] : b.parts[i]; });
+}
+
 ALWAYS_INLINE Words operator<<(Words a, int bits) {
     return by_register([&](int i) { return a.parts[i] << bits; });
 }
@@ -67,6 +79,22 @@ ALWAYS_INLINE Words as_words(Vec v) { return bit_cast<Words>(v); }
 ALWAYS_INLINE Vec signed_to_float(Words a) {
     const auto convert = [&](int i) { return __builtin_convertvector(SignedRegister(a.parts[i]), FloatRegister); };
     return as_floats(by_register(convert));
+}
+
+// The bits of floats without a sign sort as their values do, and NaN comes last. So unlike `max_of`, this keeps a NaN.
+ALWAYS_INLINE float largest_as_float(Words words) {
+    return fold(as_floats(words), [](Vec a, Vec b) { return as_floats(max(as_words(a), as_words(b))); });
+}
+
+// Keeps as many of each word's low bits as T has.
+template <class T>
+ALWAYS_INLINE void store_low_bits(T* to, Words words) {
+#ifdef __AVX512F__  // GCC 12 would take four instructions for bytes
+    if constexpr (sizeof(T) == 1) return _mm512_mask_cvtepi32_storeu_epi8(to, kAll, __m512i(words.parts[0]));
+#endif
+    uint32_t lanes[kLanes];
+    store(lanes, words);
+    for (int i = 0; i < kLanes; ++i) to[i] = T(lanes[i]);
 }
 
 // What a dot product needs to know of a group of rounded activations, besides their values. Each kind of `Dots` chooses
