@@ -119,6 +119,12 @@ def test_a_check_leaves_no_file_and_finds_the_break_even(cache, tmp_path, tiny_m
     assert not list(tmp_path.iterdir())
 
 
+def test_a_check_counts_8_bit_kv_and_a_draft_models(cache, tiny_model):
+    draft = json.dumps({"model": tiny_model})
+    result = cache("check", "mem://", "--model", tiny_model, "--kv-cache-dtype", "int8", "--speculative-config", draft)
+    assert "1,152 bytes of KV each" in result.stdout  # two models of two layers, whose rows take 144 bytes
+
+
 def test_a_check_of_redis_expires_and_shows_no_password(cache):
     with RedisServer("--requirepass", "hunter2") as server:
         good, bad = (
