@@ -403,7 +403,7 @@ def test_sharing_with_vllm_is_refused(engine):
     [({"num_gpu_blocks_override": 17}, 17), ({"kv_cache_memory_bytes": 5000}, 4), ({"kv_cache_memory_bytes": 10}, 0)],
 )
 def test_a_budget_that_is_too_small_for_one_state_is_refused_with_the_numbers(engine, budget, blocks, monkeypatch):
-    monkeypatch.setattr("asyncllm.engine.build.Decoder", lambda *_: pytest.fail("the weights are read first"))
+    monkeypatch.setattr("asyncllm.engine.build_worker.Decoder", lambda *_: pytest.fail("the weights are read first"))
     with pytest.raises(StartupError, match=rf"has {blocks} blocks \({blocks * 1024} bytes\).* 17 \(17408 bytes\)"):
         engine(**budget)
 

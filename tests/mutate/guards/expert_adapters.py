@@ -37,6 +37,6 @@ GUARDS = [
           TESTS + "test_empty_slots_take_no_host_memory"),
     Guard("adapt-device-memory", "asyncllm/lora/room.py", "(needed := nbytes(places)) >",
           "0 * (needed := nbytes(places)) >", DEVICE),
-    Guard("adapt-pool-memory", "asyncllm/engine/build.py", "stacks.nbytes if stacks else 0", "0", DEVICE),
+    Guard("adapt-pool-memory", "asyncllm/engine/build_worker.py", "stacks.nbytes if stacks else 0", "0", DEVICE),
 ]
 # fmt: on
