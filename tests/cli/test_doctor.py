@@ -3,6 +3,7 @@
 import re
 
 import pytest
+import torch
 from typer.testing import CliRunner
 
 from asyncllm.cli.main import app
@@ -17,10 +18,10 @@ def _few_trials(monkeypatch):
     monkeypatch.setattr("asyncllm.ops.selftest.check.QUANTIZED_WIDTH", 264)
 
 
-def verdicts(exit_code):
+def verdicts(exit_code, op="linear"):
     result = CliRunner().invoke(app, ["doctor", "--device", "cpu", "--no-timing"])
     assert result.exit_code == exit_code, result.output
-    return dict(re.findall(r"^linear, (\w+) +(.*)$", result.output, re.MULTILINE))
+    return dict(re.findall(rf"^{op}, (\w+) +(.*)$", result.output, re.MULTILINE))
 
 
 def test_each_common_encoding_is_checked():
@@ -38,3 +39,15 @@ def test_a_product_that_is_a_little_off_for_one_encoding_fails(monkeypatch):
     failed = {name: verdict for name, verdict in verdicts(1).items() if verdict != "ok"}
     assert list(failed) == ["q6_k"]
     assert failed["q6_k"].startswith("FAILED: linear: relative error")
+
+
+def test_attention_that_is_a_little_off_for_one_type_of_kv_fails(monkeypatch):
+    right = CpuOps.attention
+
+    def attention(ops, batch, qkv, kv, layer, scale, *rest, **named):
+        right(ops, batch, qkv, kv, layer, scale * (1.2 if kv.layout.dtype == torch.int8 else 1), *rest, **named)
+
+    monkeypatch.setattr(CpuOps, "attention", attention)
+    found = verdicts(1, "attention")
+    assert found["fp8"] == "ok"
+    assert found["int8"].startswith("FAILED: attention: relative error")

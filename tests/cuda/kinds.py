@@ -54,6 +54,7 @@ KINDS = {
     "mixed shapes and shared KV": Kind(Case(_GEMMA, adjust=tame_scores)),
     "heads that vary by layer": Kind(Case(_LAGUNA)),
     "latent attention": Kind(Case(_LATENT)),
+    "8-bit KV": Kind(Case(_LAGUNA), (("kv_cache_dtype", "int8"),)),
     "short convolutions": Kind(Case(_LFM2)),
     "Gated DeltaNet, with experts": Kind(Case(_DELTA, adjust=remember_for_long)),
 }

@@ -12,6 +12,7 @@ import torch
 from asyncllm import AsyncLLM, PoolingParams, SamplingParams, StructuredOutputsParams
 from tests.engine.helpers import GREEDY, SEEDED, bits, metric, run, run_all
 from tests.engine.scheduling.simulation import Oracle
+from tests.engine.scheduling.test_draft_model import drafting
 from tests.gpu.trained import trained_slice
 from tests.oracle import load_transformers
 
@@ -66,6 +67,16 @@ def test_drafts_change_no_bit(model, params):
 
     for outputs in with_engine(model, EXACT, speculate):
         assert [*map(bits, outputs)] == [*map(bits, expected)]
+
+
+@pytest.mark.parametrize("kv_cache_dtype", ["auto", "int8", "fp8"])
+async def test_a_draft_model_changes_no_bit(model, kv_cache_dtype):
+    params, args = replace(SEEDED, max_tokens=60), EXACT | {"kv_cache_dtype": kv_cache_dtype}
+    async with AsyncLLM(model, speculation=False, **args) as llm:
+        expected = await run_all(llm, TEXTS, params)
+    async with drafting(model, model, **args) as llm:
+        assert [*map(bits, await run_all(llm, TEXTS, params))] == [*map(bits, expected)]
+        assert metric(llm, "vllm:spec_decode_num_accepted_tokens_total") > 60
 
 
 def test_grammars_hold_beside_free_streams_and_give_the_bits_that_they_give_alone(model):

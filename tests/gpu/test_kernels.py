@@ -11,10 +11,13 @@ from asyncllm.ops.operands import KVLayout
 from asyncllm.ops.reference.backend import ReferenceOps
 from asyncllm.ops.selftest.check import failing_ops
 from tests.cuda.contract import CudaContract
+from tests.cuda.contract_graphs import GraphContract
 from tests.cuda.contract_recurrent import CudaRecurrentContract
+from tests.cuda.contract_scaled_kv import CudaScaledKVContract
 from tests.ops.contract import OpsContract, check, linear
 from tests.ops.contract_attention import AttentionVariantsContract
 from tests.ops.contract_experts import ExpertsContract, grouped, skewed_choices, stack
+from tests.ops.contract_scaled_kv import KV_DTYPES, ScaledKVContract
 from tests.ops.steps import Sequences, activations, assert_same_bits, matrix, randn, read_kv, sample, write_kv
 
 
@@ -23,6 +26,20 @@ class TestContract(OpsContract, ExpertsContract, AttentionVariantsContract, Cuda
     def ops(self, request, make_ops):
         dtype, exact = request.param
         return make_ops(dtype, exact=exact)
+
+
+class TestScaledKV(ScaledKVContract, CudaScaledKVContract):
+    @pytest.fixture(params=[torch.bfloat16, torch.float16], ids=str)
+    def ops(self, request, make_ops):
+        return make_ops(request.param, exact=True)
+
+    @pytest.fixture(params=KV_DTYPES)
+    def kv_dtype(self, request):
+        return KV_DTYPES[request.param]
+
+
+class TestGraphs(GraphContract):
+    pass
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from asyncllm.engine.scheduling.scheduler import Scheduler
-from tests.cuda.kinds import HYBRID_KINDS, KINDS, errors_against_the_reference, write_kind
+from tests.cuda.kinds import HYBRID_KINDS, KINDS, errors_against_the_reference, replaying_drafts, write_kind
 from tests.oracle import random_prompt, scored_tokens
 
 ENGINE = {"device": "cuda", "kv_cache_memory_bytes": 2**26, "max_num_seqs": 16, "max_model_len": 400}
@@ -35,6 +35,15 @@ def test_the_same_bits_with_graphs_or_without_alone_or_chunked(tmp_path, name):
     expected = scores(enforce_eager=True)
     assert scores() == expected
     assert scores(max_num_seqs=1, max_num_batched_tokens=50) == expected
+
+
+@pytest.mark.parametrize("name", KINDS)
+def test_drafts_are_verified_from_graphs_with_the_bits_of_eager_decoding(tmp_path, name):
+    answer, args = write_kind(tmp_path, KINDS[name]), ENGINE | {"exact": True, "prompts_scored": False}
+    expected = answer(PROMPTS[:3], 40, **args, enforce_eager=True, speculation=False)
+    with replaying_drafts(expected):
+        outputs = answer(PROMPTS[:3], 40, **args)
+    assert [*map(scored_tokens, outputs)] == [*map(scored_tokens, expected)]
 
 
 @pytest.mark.parametrize("name", HYBRID_KINDS)
