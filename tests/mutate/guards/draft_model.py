@@ -27,7 +27,8 @@ GUARDS = [
           OWN + "test_a_draft_model_that_fails_is_turned_off_and_fails_no_request"),
     Guard("draft-model-too-slow", PROPOSER, " or self._is_too_slow()", "",
           POLICY + "test_a_slow_draft_model_is_dropped_once"),
-    Guard("draft-model-tokenizer", "asyncllm/engine/build.py", "check_tokenizers(stored.load_tokenizer(), tokenizer)", "",
+    Guard("draft-model-tokenizer", "asyncllm/engine/build.py",
+          "check_tokenizers(stored.load_tokenizer(), tokenizer)", "",
           OWN + "test_another_tokenizer_is_refused_before_any_weights_are_read"),
 ]
 # fmt: on
