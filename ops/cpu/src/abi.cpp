@@ -17,20 +17,19 @@
 namespace asyncllm {
 
 extern const Kernels avx512_kernels, avx2_kernels, neon_kernels, portable_kernels;
-namespace avx512_vnni { LinearKernel linear_packed; AttentionKernel scaled_attention; }
-namespace avx512 { LinearKernel linear_packed; AttentionKernel scaled_attention; }
-namespace avx2 { LinearKernel linear_packed; AttentionKernel scaled_attention; }
-namespace neon_dot { LinearKernel linear_packed; AttentionKernel scaled_attention; }
-namespace neon { LinearKernel linear_packed; AttentionKernel scaled_attention; }
-namespace portable { LinearKernel linear_packed; AttentionKernel scaled_attention; }
+namespace avx512_vnni { extern const ByteKernels byte_kernels; }
+namespace avx512 { extern const ByteKernels byte_kernels; }
+namespace avx2 { extern const ByteKernels byte_kernels; }
+namespace neon_dot { extern const ByteKernels byte_kernels; }
+namespace neon { extern const ByteKernels byte_kernels; }
+namespace portable { extern const ByteKernels byte_kernels; }
 
 namespace {
 
 struct Isa {
     const char* name;
     const Kernels* kernels;
-    LinearKernel* linear_packed;
-    AttentionKernel* scaled_attention;
+    const ByteKernels* byte_kernels;
     bool (*is_supported)();
 };
 
@@ -69,17 +68,17 @@ bool has_dot_products() {
 // The fastest instruction set comes first.
 const Isa kIsas[] = {
 #ifdef ASYNCLLM_HAS_AVX512
-    {"avx512_vnni", &avx512_kernels, avx512_vnni::linear_packed, avx512_vnni::scaled_attention, has_vnni},
-    {"avx512", &avx512_kernels, avx512::linear_packed, avx512::scaled_attention, has_avx512},
+    {"avx512_vnni", &avx512_kernels, &avx512_vnni::byte_kernels, has_vnni},
+    {"avx512", &avx512_kernels, &avx512::byte_kernels, has_avx512},
 #endif
 #ifdef ASYNCLLM_HAS_NEON
-    {"neon_dot", &neon_kernels, neon_dot::linear_packed, neon_dot::scaled_attention, has_dot_products},
-    {"neon", &neon_kernels, neon::linear_packed, neon::scaled_attention, [] { return true; }},
+    {"neon_dot", &neon_kernels, &neon_dot::byte_kernels, has_dot_products},
+    {"neon", &neon_kernels, &neon::byte_kernels, [] { return true; }},
 #endif
 #ifdef ASYNCLLM_HAS_AVX2
-    {"avx2", &avx2_kernels, avx2::linear_packed, avx2::scaled_attention, has_avx2},
+    {"avx2", &avx2_kernels, &avx2::byte_kernels, has_avx2},
 #endif
-    {"portable", &portable_kernels, portable::linear_packed, portable::scaled_attention, [] { return true; }},
+    {"portable", &portable_kernels, &portable::byte_kernels, [] { return true; }},
 };
 
 const Isa* supported_isa(int64_t index) {
@@ -122,8 +121,7 @@ void asyncllm_run(int64_t isa, ThreadPool* pool, const Op* ops, int64_t count, i
     const int64_t streams = weight_streams();
     for (const Op* op = ops; op != ops + count; ++op) {
         const int64_t own_rows = op->header.row_count == RowCount::logit ? logit_rows : rows;
-        const Step step{
-            pool, own_rows * op->header.row_factor, sequences, chosen.linear_packed, chosen.scaled_attention, streams};
+        const Step step{pool, own_rows * op->header.row_factor, sequences, chosen.byte_kernels, streams};
         const auto began = seconds ? Clock::now() : Clock::time_point();
         if (step.rows > 0) chosen.kernels->run(*op, step);
         if (seconds) seconds[op - ops] += std::chrono::duration<double>(Clock::now() - began).count();

@@ -378,14 +378,18 @@ struct Step;
 using LinearKernel = void(const Linear&, const Step&);
 using AttentionKernel = void(const Attention&, const Step&);
 
-// What a kernel learns only when it runs: its threads, this step's counts, and the CPU's best kernels of those that
-// multiply bytes.
+// The entry points of byte_kernels.cpp.
+struct ByteKernels {
+    LinearKernel *linear_int8, *linear_packed;
+    AttentionKernel* scaled_attention;
+};
+
+// What a kernel learns only when it runs: its threads, this step's counts, and what suits this CPU.
 struct Step {
     ThreadPool* pool;  // null to run on the calling thread alone
     int64_t rows, sequences;
-    LinearKernel* linear_packed;
-    AttentionKernel* scaled_attention;
-    int64_t weight_streams;  // 1 or 2: from how many runs of quantized weights at once a core reads fastest
+    const ByteKernels* byte_kernels;
+    int64_t weight_streams;  // 1 or 2: from how many runs of weights at once a core reads fastest
 };
 
 // The entry points of kernels.cpp, which is compiled once for each instruction set.

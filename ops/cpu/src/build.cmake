@@ -26,7 +26,7 @@ set_property(SOURCE ${src}/abi.cpp PROPERTY COMPILE_DEFINITIONS ASYNCLLM_SOURCE_
 
 # One that borrows another's vectors only adds dot products of bytes, and borrows that one's other kernels too.
 function(add_isa name vectors dots)
-  add_library(${name} OBJECT ${src}/packed_linear.cpp ${src}/scaled_attention.cpp)
+  add_library(${name} OBJECT ${src}/packed_linear.cpp ${src}/byte_kernels.cpp)
   if(name STREQUAL vectors)
     target_sources(${name} PRIVATE ${src}/kernels.cpp)
   endif()

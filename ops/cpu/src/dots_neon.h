@@ -7,7 +7,7 @@
 
 namespace asyncllm::ASYNCLLM_ISA {
 
-constexpr int kFewRows = 3, kScaledRows = 5;
+constexpr int kFewRows = 3, kScaledRows = 5, kUnrolledQuads = 1;
 
 ALWAYS_INLINE Vec low_halves_to_float(Words words) {
     return by_part([&](int i) { return vcvt_f32_f16(vreinterpret_f16_u16(vmovn_u32(uint32x4_t(words.parts[i])))); });
@@ -54,6 +54,7 @@ struct SignedDots {
 
 using NarrowDots = SignedDots<false>;
 using WideDots = SignedDots<true>;
+using BoundedDots = WideDots;
 
 struct UnsignedDots : SignedDots<false> {
     using Input = uint8_t;

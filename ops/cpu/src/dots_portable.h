@@ -13,6 +13,8 @@ namespace asyncllm::ASYNCLLM_ISA {
 constexpr int kFewRows = 1;
 // The most queries that attention over 8-bit KV takes at once. It changes no result.
 constexpr int kScaledRows = 1;
+// How far the int8 product unrolls its loop over a group.
+constexpr int kUnrolledQuads = 1;
 
 // The low half of each word is a float16.
 NEVER_INLINE inline Vec low_halves_to_float(Words words) {
@@ -62,6 +64,8 @@ struct ByteDots {
 using NarrowDots = ByteDots<int8_t>;
 // These take codes of 8 bits, with a centre of 128.
 using WideDots = ByteDots<int8_t>;
+// So do these, but they may assume the bounds that int8_format.h puts on products and sums.
+using BoundedDots = ByteDots<int8_t>;
 // These take the same codes, and inputs from 0 to 255.
 using UnsignedDots = ByteDots<uint8_t>;
 

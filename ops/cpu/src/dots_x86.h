@@ -53,6 +53,8 @@ struct Int32Dots {
 
 #ifdef __AVX512VNNI__
 
+constexpr int kUnrolledQuads = 8;
+
 struct NarrowDots : Int32Dots {
     using Input = int8_t;
     static constexpr int kOperands = 1;
@@ -82,6 +84,8 @@ struct UnsignedDots : Int32Dots {
 };
 
 #else
+
+constexpr int kUnrolledQuads = 1;
 
 // Each output has two 16-bit sums, over half of the group's inputs each. They may wrap around on the way, but end
 // within 16 * 16 * 127 or 8 * 32 * 127 of zero, which fits. So 32 products take two instructions.
@@ -142,5 +146,7 @@ using UnsignedDots = WideDots;
 
 #endif
 #undef X86
+
+using BoundedDots = NarrowDots;
 
 }  // namespace asyncllm::ASYNCLLM_ISA

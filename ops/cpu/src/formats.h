@@ -17,8 +17,8 @@ template <class T>
 FormatKernels kernels_of(const Matrix& matrix, const Step& step) {
     switch (matrix.format) {
         case Format::plain: return {pack_plain<T>, embed_plain<T>, linear_plain<T>};
-        case Format::int8: return {pack_int8<T>, embed_int8, linear_int8};
-        case Format::packed: return {nullptr, embed_packed, step.linear_packed};  // it is filled by `repack`
+        case Format::int8: return {pack_int8<T>, embed_int8, step.byte_kernels->linear_int8};
+        case Format::packed: return {nullptr, embed_packed, step.byte_kernels->linear_packed};  // `repack` fills it
     }
     __builtin_unreachable();
 }

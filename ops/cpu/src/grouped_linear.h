@@ -63,7 +63,7 @@ private:
         float* out = op_.tile_out + own * op_.tile_outputs;
         char* quantized_x = static_cast<char*>(op_.tile_quantized_x) + own * op_.quantized_row_bytes;
         linear<T>({x, part, bias, out, part.outputs, 0, quantized_x, op_.tile_row_scales + own},
-                  {nullptr, rows, 0, step_.linear_packed, step_.scaled_attention, step_.weight_streams});
+                  {nullptr, rows, 0, step_.byte_kernels, step_.weight_streams});
 
         for (int64_t row = 0; row < rows; ++row)
             std::copy_n(out + row * part.outputs, part.outputs,

@@ -1,14 +1,10 @@
-// The kernels for weights that are kept as 8-bit integers. int8_format.h explains the format.
+// Fills a matrix of 8-bit integers, and looks rows up in it. int8_format.h explains the format.
 #pragma once
 
 #include "int8_format.h"
 #include "matrix.h"
 
 namespace asyncllm::ASYNCLLM_ISA {
-
-inline WeightGroup* int8_panel(const Matrix& matrix, int64_t panel) {
-    return static_cast<WeightGroup*>(matrix.panels) + panel * ceil_div(matrix.inputs, kGroup);
-}
 
 template <class T>
 void pack_int8(const Pack& op, const Step& step) {
@@ -44,59 +40,6 @@ inline void embed_int8(const Embed& op, const Step& step) {
             std::copy_n(values, std::min(kGroup, op.table.inputs - k), out + k);
         }
     });
-}
-
-struct Int8Product {
-    const Linear& op;
-    const InputGroup* rows;
-    int64_t groups;
-
-    Shape shape() const {
-        return {op, groups * int64_t(sizeof(WeightGroup)), groups * (kQuads + 1),
-                groups * int64_t(sizeof(InputGroup))};
-    }
-
-    template <int Rows, int Panels, class FetchAhead>
-    NEVER_INLINE void tile(int64_t row, int64_t panel, FetchAhead fetch_ahead) const {
-        const int64_t count = groups;
-        const WeightGroup* group = int8_panel(op.matrix, panel);
-        const InputGroup* x = rows + row * count;
-        alignas(64) float totals[Rows][Panels][kLanes];
-        UNROLLED for (int r = 0; r < Rows; ++r) UNROLLED for (int p = 0; p < Panels; ++p)
-            store(totals[r][p], broadcast(0));
-        for (int64_t g = 0; g < count; ++g, ++group, ++x) {
-            Int16Sums sums[Rows][Panels];
-            UNROLLED for (int r = 0; r < Rows; ++r) UNROLLED for (int p = 0; p < Panels; ++p)
-                sums[r][p] = start_sums(x[r * count].starts);
-            _Pragma("GCC unroll 1") for (int64_t quad = 0; quad < kQuads; ++quad) {
-                fetch_ahead(g * sizeof *group + quad * sizeof group->quads[0]);
-                UNROLLED for (int p = 0; p < Panels; ++p) {
-                    const Quads weights = load_quads(group[p * count].quads[quad][0]);
-                    UNROLLED for (int r = 0; r < Rows; ++r)
-                        sums[r][p] = add_products(sums[r][p], weights, x[r * count].quads[quad]);
-                }
-            }
-            fetch_ahead(g * sizeof *group + sizeof group->quads);
-            UNROLLED for (int p = 0; p < Panels; ++p) {
-                const Vec scales = load(group[p * count].scales);
-                UNROLLED for (int r = 0; r < Rows; ++r)
-                    store(totals[r][p], fma(sums_to_float(sums[r][p], x[r * count].steps), scales, load(totals[r][p])));
-            }
-        }
-        Vec results[Rows][Panels];
-        UNROLLED for (int r = 0; r < Rows; ++r) UNROLLED for (int p = 0; p < Panels; ++p)
-            results[r][p] = load(totals[r][p]) * broadcast(op.row_scales[row + r]);
-        write_tile(op, row, panel, results);
-    }
-};
-
-inline void linear_int8(const Linear& op, const Step& step) {
-    const int64_t inputs = op.matrix.inputs, groups = ceil_div(inputs, kGroup);
-    InputGroup* rows = static_cast<InputGroup*>(op.quantized_x);
-    for_rows(step, 4 * inputs, [&](int64_t row) {
-        op.row_scales[row] = quantize_row(op.x + row * inputs, inputs, rows + row * groups);
-    });
-    multiply(Int8Product{op, rows, groups}, step);
 }
 
 }  // namespace asyncllm::ASYNCLLM_ISA

@@ -8,6 +8,7 @@
 // take three.
 #pragma once
 
+#include ASYNCLLM_DOTS_HEADER
 #include "parallel.h"
 
 namespace asyncllm::ASYNCLLM_ISA {
@@ -23,12 +24,15 @@ struct WeightGroup {
     Bfloat16 scales[kLanes];
 };
 
+inline WeightGroup* int8_panel(const Matrix& matrix, int64_t panel) {
+    return static_cast<WeightGroup*>(matrix.panels) + panel * ceil_div(matrix.inputs, kGroup);
+}
+
 // One group of a row of activations. A pair's magnitudes add up to at most 128, so that its product with any two
 // bytes fits in 16 bits too.
 struct InputGroup {
     int8_t quads[kQuads][4];
-    int16_t starts[2];  // each half's sum starts here, which cancels the 128 that was added to the weights
-    int16_t steps[2];   // the group's scale as a multiple of the row's, repeated for each half
+    GroupTerms terms;
 };
 
 struct Group {
@@ -107,9 +111,8 @@ inline void quantize_groups(const float* x, int64_t inputs, float factor, InputG
         const Group integers = rounded(values[g], inverses[g]);
         store_pairs(groups[g].quads, integers, 0x8080);
         const Vec sums = sums_by_half(integers.firsts + integers.seconds);
-        groups[g].starts[0] = int16_t(-128 * int32_t(first_lane(sums)));
-        groups[g].starts[1] = int16_t(-128 * int32_t(first_lane(swapped<1>(sums))));
-        groups[g].steps[0] = groups[g].steps[1] = steps[g];
+        const int32_t halves[] = {int32_t(first_lane(sums)), int32_t(first_lane(swapped<1>(sums)))};
+        groups[g].terms = BoundedDots::terms(halves, 128, steps[g]);
     }
 }
 

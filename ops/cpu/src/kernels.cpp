@@ -15,7 +15,8 @@ namespace ASYNCLLM_ISA {
 template <class T>
 void attention(const Attention& op, const Step& step) {
     if (op.cache.format == KvFormat::plain) return PagedAttention<FloatMethod<T>>(op, step).run();
-    op.latent ? PagedAttention<ScaledLatentMethod>(op, step).run() : step.scaled_attention(op, step);
+    if (op.latent) return PagedAttention<ScaledLatentMethod>(op, step).run();
+    step.byte_kernels->scaled_attention(op, step);
 }
 
 template <class T>

@@ -64,28 +64,31 @@ void stream_weights(const Product& product, const Step& step) {
     });
 }
 
-// For many rows, where arithmetic is the limit. A block of rows stays in the L2 cache while the panels pass by, and
-// the fetching of the next panel is spread evenly over the work on this one.
+// For many rows, where arithmetic is the limit. A block of rows stays in the L2 cache while the weights pass by in
+// bands of kBusyPanels panels, and the fetching of the next band is spread evenly over the work on this one.
 template <class Product>
 void reuse_weights(const Product& product, const Step& step) {
     constexpr int64_t kBlockBytes = 224 << 10, kFewestBlockRows = 48;
     const Shape shape = product.shape();
-    const int64_t panels = shape.panels(), panel_bytes = shape.panel_bytes, strips = ceil_div(step.rows, kTileRows);
+    const int64_t bands = ceil_div(shape.panels(), kBusyPanels), band_bytes = kBusyPanels * shape.panel_bytes;
+    const int64_t strips = ceil_div(step.rows, kBusyRows), width = shape.op.out_width;
     const int64_t block_rows = std::max(kBlockBytes / shape.row_bytes, kFewestBlockRows);
-    const int64_t blocks = ceil_div(strips, block_rows / kTileRows), width = shape.op.out_width;
+    const int64_t blocks = ceil_div(strips, block_rows / kBusyRows);
     const int64_t height = step.rows / strips, taller = step.rows % strips;  // keeps divisions out of the loop
-    for_tiles(step, blocks * panels, [&](int64_t tile, int64_t) {
-        const int64_t panel = tile % panels;
-        const Range own = even_part(strips, blocks, tile / panels);
-        const int64_t share = ceil_div(panel_bytes, own.size()), pace = ceil_div(share, shape.fetches_per_panel);
-        const char* next = shape.panel(panel) + panel_bytes;
+    for_tiles(step, blocks * bands, [&](int64_t tile, int64_t) {
+        const int64_t panel = tile % bands * kBusyPanels, panels = std::min<int64_t>(kBusyPanels, shape.panels() - panel);
+        const Range own = even_part(strips, blocks, tile / bands);
+        const int64_t share = ceil_div(band_bytes, own.size()), pace = ceil_div(share, shape.fetches_per_panel);
+        const char* next = shape.panel(panel + panels);
         for (int64_t strip = own.first; strip < own.end; ++strip) {
             const int64_t row = strip * height + std::min(strip, taller), rows = height + (strip < taller);
-            for (int64_t r = row; r < row + rows; ++r) prefetch(shape.op.out, (r * width + panel * kLanes) * 4);
+            for (int64_t r = row; r < row + rows; ++r)
+                UNROLLED for (int p = 0; p < kBusyPanels; ++p)
+                    prefetch(shape.op.out, (r * width + (panel + p) * kLanes) * sizeof(float));
             int64_t ahead = share * (strip - own.first);
             const auto fetch_ahead = [next, ahead, pace](int64_t) mutable { prefetch(next, ahead += pace); };
-            with_constant<kTileRows>(rows, [&](auto count) {
-                product.template tile<decltype(count)::value, 1>(row, panel, fetch_ahead);
+            with_constants<kBusyRows, kBusyPanels>(rows, panels, [&](auto tall, auto wide) {
+                product.template tile<decltype(tall)::value, decltype(wide)::value>(row, panel, fetch_ahead);
             });
         }
     });
@@ -93,8 +96,8 @@ void reuse_weights(const Product& product, const Step& step) {
 
 template <class Product>
 void multiply(const Product& product, const Step& step) {
-    if (step.rows > kTileRows) return reuse_weights(product, step);
-    with_constant<kTileRows>(step.rows, [&](auto rows) { stream_weights<decltype(rows)::value>(product, step); });
+    if (step.rows > kBusyRows) return reuse_weights(product, step);
+    with_constant<kBusyRows>(step.rows, [&](auto rows) { stream_weights<decltype(rows)::value>(product, step); });
 }
 
 }  // namespace asyncllm::ASYNCLLM_ISA

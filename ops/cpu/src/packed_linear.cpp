@@ -1,5 +1,5 @@
-// Sends a product with quantized weights to the kernel for its kind of codes. This is apart from kernels.cpp because it
-// is compiled for more instruction sets: also for those that only add dot products of bytes.
+// Sends a product with quantized weights to the kernel for its kind of codes. It is one of the byte kernels, and has a
+// file of its own because it takes long to compile.
 #include "packed_linear.h"
 
 namespace asyncllm::ASYNCLLM_ISA {

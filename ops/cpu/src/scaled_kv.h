@@ -82,7 +82,7 @@ NEVER_INLINE inline void write_scaled(const float* key, const float* value, cons
         store_low_bits(bytes, load_words(codes + i) + same_words(is_int8 ? kCodeCentre : 0));
     };
 
-    std::copy_n(key, size, rotated);
+    std::memcpy(rotated, key, size * sizeof(float));
     rotate_heads(rotated, rotated + size, size, rope, half);
     scales_of(keys, values_start)[lane] = encode_head(rotated, size, cache.format, codes);
     for (int64_t i = 0; i < size; i += kLanes) {

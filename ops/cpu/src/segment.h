@@ -49,6 +49,7 @@ struct PartialLayout {
 // values are fetched while its keys are scored, and the keys of the pages `ahead` while its values are summed.
 template <class T>
 struct CachedSegment {
+    static constexpr int kPanels = 1;  // how many pages of keys, or panels of values, it multiplies at once
     int64_t head_size, half_page;
     const T *pages[kSegmentPages], *ahead[kSegmentPages];
 
@@ -94,6 +95,7 @@ ALWAYS_INLINE void join_halves(int64_t head_size, float* key, Row row) {
 
 // A segment converted once to contiguous panels of float32, for when many queries use it.
 struct WidenedSegment {
+    static constexpr int kPanels = kBusyPanels;
     int64_t key_size, value_columns, page_floats;
     float *key_panels, *value_panels;
 
@@ -138,26 +140,36 @@ struct WidenedSegment {
         }
     }
 
-    template <int Rows>
-    ALWAYS_INLINE void add_scores(Vec (&sums)[Rows][1], const float* queries, int64_t page) const {
-        multiply_add(sums, queries, key_size, key_panels + page * page_floats, key_size, [](int64_t) {});
+    template <int Rows, int Panels>
+    ALWAYS_INLINE void add_scores(Vec (&sums)[Rows][Panels], const float* queries, int64_t page) const {
+        multiply_add(sums, queries, key_size, key_panels + page * page_floats, page_floats, key_size, [](int64_t) {});
     }
 
-    template <int Rows>
-    ALWAYS_INLINE void add_values(Vec (&sums)[Rows][1], const float* weights, Range keys, int64_t column) const {
+    template <int Rows, int Panels>
+    ALWAYS_INLINE void add_values(Vec (&sums)[Rows][Panels], const float* weights, Range keys, int64_t column) const {
         const float* panel = value_panels + column * kSegment + keys.first * kLanes;
-        multiply_add(sums, weights + keys.first, kSegment, panel, keys.size(), [](int64_t) {});
+        multiply_add(sums, weights + keys.first, kSegment, panel, kSegment * kLanes, keys.size(), [](int64_t) {});
     }
 };
 
+// Calls `use(first, count)` for runs of up to Most panels, with each run's count as a compile-time constant.
+template <int Most, class Use>
+ALWAYS_INLINE void for_panel_runs(Range panels, Use use) {
+    for (int64_t first = panels.first; first < panels.end; first += Most)
+        with_constant<Most>(std::min<int64_t>(Most, panels.end - first), [&](auto count) INLINED { use(first, count); });
+}
+
 template <int Rows, class Segment>
 NEVER_INLINE void score(const Segment& segment, Range keys, const float* queries, float* scores) {
-    for (int64_t page = keys.first / kLanes; page * kLanes < keys.end; ++page) {
-        Vec sums[Rows][1];
-        UNROLLED for (int r = 0; r < Rows; ++r) sums[r][0] = broadcast(0);
+    const Range pages{keys.first / kLanes, ceil_div(keys.end, kLanes)};
+    for_panel_runs<Segment::kPanels>(pages, [&](int64_t page, auto count) INLINED {
+        constexpr int kPanels = decltype(count)::value;
+        Vec sums[Rows][kPanels];
+        UNROLLED for (int r = 0; r < Rows; ++r) UNROLLED for (int p = 0; p < kPanels; ++p) sums[r][p] = broadcast(0);
         segment.add_scores(sums, queries, page);
-        UNROLLED for (int r = 0; r < Rows; ++r) store(scores + r * kSegment + page * kLanes, sums[r][0]);
-    }
+        UNROLLED for (int r = 0; r < Rows; ++r) UNROLLED for (int p = 0; p < kPanels; ++p)
+            store(scores + r * kSegment + (page + p) * kLanes, sums[r][p]);
+    });
 }
 
 // Turns one query's scores into weights, and starts its partial with their sum and the best score.
@@ -183,12 +195,16 @@ NEVER_INLINE inline void softmax(float* scores, Range keys, float cap, PartialLa
 template <int Rows, class Segment>
 NEVER_INLINE void accumulate_values(const Segment& segment, Range keys, const float* weights, float* partials) {
     const PartialLayout layout(segment.value_size());
-    for (int64_t column = 0; column < layout.weights; column += kLanes) {
-        Vec sums[Rows][1];
-        UNROLLED for (int r = 0; r < Rows; ++r) sums[r][0] = load(partials + r * layout.size + column);
-        segment.add_values(sums, weights, keys, column);
-        UNROLLED for (int r = 0; r < Rows; ++r) store(partials + r * layout.size + column, sums[r][0]);
-    }
+    for_panel_runs<Segment::kPanels>({0, layout.weights / kLanes}, [&](int64_t panel, auto count) INLINED {
+        constexpr int kPanels = decltype(count)::value;
+        float* own = partials + panel * kLanes;
+        Vec sums[Rows][kPanels];
+        UNROLLED for (int r = 0; r < Rows; ++r) UNROLLED for (int p = 0; p < kPanels; ++p)
+            sums[r][p] = load(own + r * layout.size + p * kLanes);
+        segment.add_values(sums, weights, keys, panel * kLanes);
+        UNROLLED for (int r = 0; r < Rows; ++r) UNROLLED for (int p = 0; p < kPanels; ++p)
+            store(own + r * layout.size + p * kLanes, sums[r][p]);
+    });
 }
 
 // Writes a partial for each query that sees any keys. `seen[r]` is the range of keys that query r sees, and neither
@@ -225,7 +241,7 @@ struct Strip {
 template <class T>
 struct FloatMethod {
     using Element = T;
-    static constexpr int kRows = kTileRows;
+    static constexpr int kRows = kBusyRows;
 
     static int64_t query_floats(int64_t key_size) { return key_size; }
 
@@ -253,7 +269,7 @@ struct FloatMethod {
 
 template <class Segment>
 NEVER_INLINE void attend_strip(const Segment& segment, const Strip& strip) {
-    with_constant<kTileRows>(strip.rows, [&](auto rows) {
+    with_constant<kBusyRows>(strip.rows, [&](auto rows) {
         attend_segment<decltype(rows)::value>(segment, strip.seen, strip.queries, strip.cap, strip.scores,
                                               strip.partials);
     });

@@ -106,16 +106,23 @@ ALWAYS_INLINE Vec soft_capped(Vec x, float cap) {
 // bits whatever the tile's shape.
 template <int Rows, int Panels, class T, class FetchAhead>
 ALWAYS_INLINE void multiply_add(Vec (&sums)[Rows][Panels], const float* x, int64_t x_stride, const T* panels,
-                                int64_t depth, FetchAhead fetch_ahead) {
+                                int64_t panel_stride, int64_t depth, FetchAhead fetch_ahead) {
     // The compiler does the unrolling, because GCC 12 spills the sums to memory if the loop is unrolled by hand.
     _Pragma("GCC unroll 2") for (int64_t k = 0; k < depth; ++k) {
         fetch_ahead(k);
         UNROLLED for (int p = 0; p < Panels; ++p) {
-            const Vec weights = load(panels + (p * depth + k) * kLanes);
+            const Vec weights = load(panels + p * panel_stride + k * kLanes);
             UNROLLED for (int r = 0; r < Rows; ++r)
                 sums[r][p] = fma(broadcast(x[r * x_stride + k]), weights, sums[r][p]);
         }
     }
+}
+
+// The same for panels that follow each other without a gap.
+template <int Rows, int Panels, class T, class FetchAhead>
+ALWAYS_INLINE void multiply_add(Vec (&sums)[Rows][Panels], const float* x, int64_t x_stride, const T* panels,
+                                int64_t depth, FetchAhead fetch_ahead) {
+    multiply_add(sums, x, x_stride, panels, depth * kLanes, depth, fetch_ahead);
 }
 
 // Calls `use` with `count`, from 1 to Most, as a compile-time constant.
@@ -123,6 +130,13 @@ template <int Most, class Use>
 ALWAYS_INLINE void with_constant(int64_t count, Use use) {
     if (count == Most) return use(std::integral_constant<int, Most>());
     if constexpr (Most > 1) with_constant<Most - 1>(count, use);
+}
+
+template <int MostRows, int MostPanels, class Use>
+ALWAYS_INLINE void with_constants(int64_t rows, int64_t panels, Use use) {
+    with_constant<MostRows>(rows, [&](auto tall) {
+        with_constant<MostPanels>(panels, [&](auto wide) { use(tall, wide); });
+    });
 }
 
 // Transposes `rows` by `columns` elements, each at most 16. Strides are in bytes.

@@ -6,6 +6,7 @@
 namespace asyncllm::ASYNCLLM_ISA {
 
 constexpr int kTileRows = 6, kTilePanels = 4, kRegisterBytes = 32;
+constexpr int kBusyRows = 6, kBusyPanels = 1;
 
 struct Vec {
     __m256 low, high;
@@ -75,33 +76,5 @@ ALWAYS_INLINE Vec swapped(Vec v) {
 }
 
 ALWAYS_INLINE float first_lane(Vec v) { return _mm256_cvtss_f32(v.low); }
-
-// These use a type with 16-bit lanes. With __m256i, whose lanes have 64 bits, GCC would copy each sum at every step.
-struct Int16Sums {
-    __v16hu low, high;
-};
-
-struct Quads {
-    __m256i low, high;
-};
-
-ALWAYS_INLINE Int16Sums start_sums(const int16_t* starts) {
-    const auto sums = __v16hu(_mm256_set1_epi32(four_bytes(starts)));
-    return {sums, sums};
-}
-
-ALWAYS_INLINE Quads load_quads(const uint8_t* from) { return {load_256(from), load_256(from + 32)}; }
-
-ALWAYS_INLINE Int16Sums add_products(Int16Sums sums, Quads weights, const int8_t* quad) {
-    const __m256i x = _mm256_set1_epi32(four_bytes(quad));
-    return {sums.low + __v16hu(_mm256_maddubs_epi16(weights.low, x)),
-            sums.high + __v16hu(_mm256_maddubs_epi16(weights.high, x))};
-}
-
-ALWAYS_INLINE Vec sums_to_float(Int16Sums sums, const int16_t* factors) {
-    const __m256i both = _mm256_set1_epi32(four_bytes(factors));
-    return {_mm256_cvtepi32_ps(_mm256_madd_epi16(__m256i(sums.low), both)),
-            _mm256_cvtepi32_ps(_mm256_madd_epi16(__m256i(sums.high), both))};
-}
 
 }  // namespace asyncllm::ASYNCLLM_ISA

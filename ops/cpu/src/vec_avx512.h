@@ -6,6 +6,7 @@
 namespace asyncllm::ASYNCLLM_ISA {
 
 constexpr int kTileRows = 12, kTilePanels = 8, kRegisterBytes = 64;
+constexpr int kBusyRows = 8, kBusyPanels = 2;
 // GCC 12 warns of an uninitialized value inside the unmasked intrinsics, so we use the masked ones with every lane on.
 // They compile to the same instructions.
 constexpr __mmask16 kAll = 0xFFFF;
@@ -56,26 +57,5 @@ ALWAYS_INLINE Vec swapped(Vec v) {
 }
 
 ALWAYS_INLINE float first_lane(Vec v) { return v.all[0]; }
-
-struct Int16Sums {
-    __v32hu all;
-};
-
-struct Quads {
-    __m512i all;
-};
-
-ALWAYS_INLINE Int16Sums start_sums(const int16_t* starts) { return {__v32hu(_mm512_set1_epi32(four_bytes(starts)))}; }
-
-ALWAYS_INLINE Quads load_quads(const uint8_t* from) { return {_mm512_loadu_si512(from)}; }
-
-ALWAYS_INLINE Int16Sums add_products(Int16Sums sums, Quads weights, const int8_t* quad) {
-    return {sums.all + __v32hu(_mm512_maddubs_epi16(weights.all, _mm512_set1_epi32(four_bytes(quad))))};
-}
-
-ALWAYS_INLINE Vec sums_to_float(Int16Sums sums, const int16_t* factors) {
-    const __m512i joined = _mm512_madd_epi16(__m512i(sums.all), _mm512_set1_epi32(four_bytes(factors)));
-    return {_mm512_maskz_cvtepi32_ps(kAll, joined)};
-}
 
 }  // namespace asyncllm::ASYNCLLM_ISA

@@ -9,6 +9,7 @@ namespace asyncllm::ASYNCLLM_ISA {
 
 // GCC loads all of a row's weights before it uses any, and with four panels that takes one register too many.
 constexpr int kTileRows = 5, kTilePanels = 3, kRegisterBytes = 16;
+constexpr int kBusyRows = 5, kBusyPanels = 1;
 
 struct Vec {
     float32x4_t parts[4];
@@ -101,50 +102,6 @@ ALWAYS_INLINE float first_lane(Vec v) { return vgetq_lane_f32(v.parts[0], 0); }
 template <int Size>
 ALWAYS_INLINE void transpose(const char* from, int64_t from_stride, char* to, int64_t to_stride) {
     transpose_by_element<Size>(from, from_stride, to, to_stride, kLanes, kLanes);
-}
-
-// The first index picks one of a lane's two sums, and the second picks lanes 0 to 7 or 8 to 15.
-struct Int16Sums {
-    uint16x8_t parts[2][2];
-};
-
-struct Quads {
-    uint16x8_t parts[4][2];
-};
-
-ALWAYS_INLINE Int16Sums start_sums(const int16_t* starts) {
-    const uint16x8_t even = vdupq_n_u16(starts[0]), odd = vdupq_n_u16(starts[1]);
-    return {{{even, even}, {odd, odd}}};
-}
-
-ALWAYS_INLINE Quads load_quads(const uint8_t* from) {
-    const uint8x16x4_t split = vld4q_u8(from);
-    Quads quads;
-    UNROLLED for (int j = 0; j < 4; ++j) {
-        quads.parts[j][0] = vmovl_u8(vget_low_u8(split.val[j]));
-        quads.parts[j][1] = vmovl_high_u8(split.val[j]);
-    }
-    return quads;
-}
-
-ALWAYS_INLINE Int16Sums add_products(Int16Sums sums, const Quads& weights, const int8_t* quad) {
-    const uint16x8_t x = vreinterpretq_u16_s16(vmovl_s8(vreinterpret_s8_s32(vdup_n_s32(four_bytes(quad)))));
-    UNROLLED for (int i = 0; i < 2; ++i) {
-        uint16x8_t &even = sums.parts[0][i], &odd = sums.parts[1][i];
-        even = vmlaq_laneq_u16(vmlaq_laneq_u16(even, weights.parts[0][i], x, 0), weights.parts[1][i], x, 1);
-        odd = vmlaq_laneq_u16(vmlaq_laneq_u16(odd, weights.parts[2][i], x, 2), weights.parts[3][i], x, 3);
-    }
-    return sums;
-}
-
-ALWAYS_INLINE Vec sums_to_float(Int16Sums sums, const int16_t* factors) {
-    return by_part([&](int i) {
-        const auto half = [&](int which) {
-            const int16x8_t eight = vreinterpretq_s16_u16(sums.parts[which][i / 2]);
-            return i % 2 ? vget_high_s16(eight) : vget_low_s16(eight);
-        };
-        return vcvtq_f32_s32(vmlal_n_s16(vmull_n_s16(half(0), factors[0]), half(1), factors[1]));
-    });
 }
 
 }  // namespace asyncllm::ASYNCLLM_ISA
