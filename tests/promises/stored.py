@@ -29,6 +29,9 @@ CASES = {
     "float16": {"dtype": "float16"},
     "float32": {"dtype": "float32"},
     "int8": {"dtype": "bfloat16", "quantization": "int8"},
+    "int8_kv": {"dtype": "bfloat16", "kv_cache_dtype": "int8"},
+    "fp8_kv": {"dtype": "bfloat16", "kv_cache_dtype": "fp8"},
+    "draft": {"dtype": "bfloat16"},  # the model drafts for itself
     "salt": {"dtype": "bfloat16", "cache_salt": "tenant é"},
     "adapter": {"dtype": "bfloat16", "cache_salt": "tenant é", "enable_lora": True},
     "mistral": {"dtype": "bfloat16"},
@@ -192,6 +195,8 @@ def write_model(folder, case):
 async def ask(model, case, url):
     """A fresh engine's output. It has flushed when this returns."""
     args = {"device": "cpu", "kv_store": url, "kv_chunk_size": CHUNK_SIZE} | CASES[case]
+    if case == "draft":
+        args["speculative_config"] = {"model": str(model)}
     tokens = HYBRID_PROMPT if case in HYBRID else PROMPT
     prompt = {"prompt_token_ids": tokens, "cache_salt": args.pop("cache_salt", None)}
     adapter = LoRARequest("any", 1, f"{model}/adapter") if args.get("enable_lora") else None

@@ -11,6 +11,7 @@ from asyncllm.connectors.chunk import TRAILER_SIZE
 from asyncllm.connectors.stores.lmcache_tcp.wire import ValueLayout
 from asyncllm.mocks import MockLmcacheServer
 from asyncllm.mocks.state import StoredValue
+from asyncllm.ops.formats.scaled_kv import decode
 from tests.promises.stored import CASES, FOLDER, PROMPT, STORED_TOKENS, ask, read_entries, write_model
 from tests.redis_server import RedisServer
 
@@ -32,6 +33,9 @@ def payloads(folder, case, states):
     """By file: the KV, or the floats of a snapshot's piece if `states` names that file."""
     dtype = getattr(torch, CASES[case]["dtype"])
     values = {file.name: bytearray(file.read_bytes()[:-TRAILER_SIZE]) for file in folder.glob("*.chunk")}
+    if codes := {"int8_kv": torch.int8, "fp8_kv": torch.float8_e4m3fn}.get(case):
+        # A row has the codes of two heads of 8, their two scales, and 8 bytes of padding.
+        return {name: decode(torch.frombuffer(one, dtype=codes).view(-1, 32), 2, 8) for name, one in values.items()}
     return {
         name: torch.frombuffer(one, dtype=torch.float32 if name in states else dtype) for name, one in values.items()
     }
