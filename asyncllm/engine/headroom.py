@@ -1,8 +1,8 @@
 """Keeps some unused blocks of the KV pool resident, so that a request does not have to fault them in.
 
-On the CPU, the pool takes memory only as its blocks are first written. For computed KV those page faults are small
-beside the arithmetic. But they take longer than a store needs to deliver the same bytes, or a step to write a recurrent
-state. So we pay for them ahead of time: at start, and again whenever the engine has been idle for a while.
+On the CPU, the pool takes memory only as its blocks are first written. Those page faults take longer than a store needs
+to deliver the same bytes, or a step to write a recurrent state, and add several percent to computing KV. So we pay for
+them ahead of time: at start, and again whenever the engine has been idle for a while.
 """
 
 import asyncio
@@ -20,10 +20,11 @@ SLICE_BYTES = 8 * 2**20  # how much is faulted in between two checks that the en
 
 class Headroom:
     def __init__(self, kv: PagedKV, pool: BlockPool, blocks: int, idle_seconds: float) -> None:
-        """It has as many `blocks` as one request can need at once, up to `MAX_BYTES`."""
+        """It has as many blocks as the last busy spell first touched, but at least `blocks`, up to `MAX_BYTES`."""
         block_bytes = kv.layout.block_bytes
         self._kv, self._pool, self._idle_seconds = kv, pool, idle_seconds
-        self._blocks = min(blocks, MAX_BYTES // block_bytes)
+        self._least, self._most = blocks, MAX_BYTES // block_bytes
+        self._touched_before = 0  # the pool's touched blocks before that spell
         self._slice_blocks = max(SLICE_BYTES // block_bytes, 1)
         self._resident = 0  # the blocks before this one
         self._thread = ThreadPoolExecutor(1, "asyncllm-prefault")
@@ -31,9 +32,10 @@ class Headroom:
 
     def fill(self, is_wanted: Callable[[], bool] = lambda: True) -> None:
         """It blocks. A stale count of the pool's touched blocks does no harm, so any thread may call it."""
-        while is_wanted() and (missing := self._missing()):
+        missing, self._touched_before = self._missing(), self._pool.touched
+        while missing and self._most and is_wanted():
             self._kv.prefault(part := missing[: self._slice_blocks])
-            self._resident = part.stop
+            self._resident, missing = part.stop, missing[len(part) :]
 
     def fill_later(self, is_idle: Callable[[], bool]) -> None:
         """The same in the background. It waits first, so that a short gap between requests takes no core from them."""
@@ -43,7 +45,7 @@ class Headroom:
 
     def stop(self) -> None:
         self._cancel_timer()
-        self._blocks = 0
+        self._most = 0
 
     def close(self) -> None:
         """Call it after `stop`, and before the pool is freed. It waits for the slice that is being faulted in."""
@@ -55,4 +57,5 @@ class Headroom:
 
     def _missing(self) -> range:
         touched = self._pool.touched
-        return range(max(self._resident, touched), min(touched + self._blocks, self._pool.num_blocks))
+        blocks = min(max(self._least, touched - self._touched_before), self._most)
+        return range(max(self._resident, touched), min(touched + blocks, self._pool.num_blocks))
