@@ -28,8 +28,9 @@ struct WorkspaceLayout {
           widened(partials + kTileRows * PartialLayout(head_size).size),
           totals(widened + WidenedSegment::floats(head_size)),
           queries(totals + kPieceQueries * PartialLayout(head_size).size),
-          size(queries + kPieceQueries * (round_up(head_size, kLanes) + kLanes)) {}
+          size(queries + kPieceQueries * (round_up(head_size, kLanes) + kLanes)) {}  // a query may have `RowTerms`
 };
+static_assert(kFastRows <= kTileRows);
 
 // How many floats of scratch attention needs: a workspace for each thread, then room for `run_by_segment` to keep its
 // partial results. That room is capped, and a step that would need more uses `run_by_piece`.
@@ -40,8 +41,8 @@ inline int64_t attention_scratch(int64_t queries, int64_t context, int64_t head_
 }
 
 // The `Method` is the arithmetic for one kind of KV. It turns each query into `query_floats` of its own (`prepare`),
-// reads a segment's pages (`with_segment`) for `attend_strip` to take with up to `kRows` queries at a time, and has the
-// last word on each output (`finish`).
+// reads a segment's pages (`with_segment`) for `attend_strip` to take with up to `kRows` queries at a time, and
+// transforms each finished output in place (`finish`).
 template <class Method>
 class PagedAttention {
     using T = typename Method::Element;

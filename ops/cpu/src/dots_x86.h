@@ -88,7 +88,8 @@ struct UnsignedDots : Int32Dots {
 constexpr int kUnrolledQuads = 1;
 
 // Each output has two 16-bit sums, over half of the group's inputs each. They may wrap around on the way, but end
-// within 16 * 16 * 127 or 8 * 32 * 127 of zero, which fits. So 32 products take two instructions.
+// within 16 * 16 * 127 or 8 * 32 * 127 of zero, or the bound that int8_format.h sets, which fits. So 32 products take
+// two instructions.
 struct NarrowDots {
     using Input = int8_t;
     using Sums = uint16_t __attribute__((vector_size(kRegisterBytes)));

@@ -106,7 +106,7 @@ void copy_page(const Cache& cache, char* page, char* keys, char* values, int64_t
     }
 }
 
-// Calls `copy(page, head, keys, values)` for each of the op's pages, with the first of its 16 rows of each in the chunk.
+// Calls `copy(page, head, keys, values)` for each of the op's pages. `keys` and `values` are its rows in the chunk.
 template <class T, class Copy>
 void for_copied_pages(const CopyKv& op, const Step& step, Copy copy) {
     const Cache& cache = op.cache;
@@ -117,7 +117,8 @@ void for_copied_pages(const CopyKv& op, const Step& step, Copy copy) {
             if (block < 0) continue;
             char* keys = op.chunk + (layer * tokens + token) * op.row_bytes;
             for (int64_t head = 0; head < cache.heads; ++head)
-                copy(find_page<T>(cache, block, layer, head, token % cache.block_size), head, keys, keys + values_start);
+                copy(find_page<T>(cache, block, layer, head, token % cache.block_size), head, keys,
+                     keys + values_start);
         }
     }
 }

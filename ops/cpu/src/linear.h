@@ -42,21 +42,23 @@ ALWAYS_INLINE void write_tile(const Linear& op, int64_t row, int64_t panel, cons
 }
 
 // For so few rows that one tile holds them all. Each weight is read once, so memory bandwidth is the limit. A tile
-// takes several panels at once, which gives enough independent sums and memory streams.
+// takes several panels at once, for independent sums and memory streams, unless this CPU reads one stream faster.
 template <int Rows, class Product>
 void stream_weights(const Product& product, const Step& step) {
     constexpr int kMostPanels = std::max(kTilePanels / Rows, 1);
-    constexpr int64_t kBytesInFlight = 4096;
+    const bool one_stream = step.weight_streams == 1;
+    const int64_t tile_panels = one_stream ? 1 : kMostPanels, bytes_in_flight = one_stream ? 8192 : 4096;
     const Shape shape = product.shape();
     const int64_t panels = shape.panels(), panel_bytes = shape.panel_bytes;
-    const int64_t tiles = std::min(panels, round_up(ceil_div(panels, kMostPanels), thread_count(step)));
+    const int64_t tiles = std::min(panels, round_up(ceil_div(panels, tile_panels), thread_count(step)));
     for_tiles(step, tiles, [&](int64_t tile, int64_t) {
         const Range own = even_part(panels, tiles, tile);
         const char* weights = shape.panel(own.first);
         with_constant<kMostPanels>(own.size(), [&](auto count) {
             constexpr int kPanels = decltype(count)::value;
-            product.template tile<Rows, kPanels>(0, own.first, [weights, panel_bytes](int64_t byte) {
-                int64_t ahead = byte + kBytesInFlight / kPanels;
+            const int64_t lead = bytes_in_flight / kPanels;
+            product.template tile<Rows, kPanels>(0, own.first, [weights, panel_bytes, lead](int64_t byte) {
+                int64_t ahead = byte + lead;
                 if (ahead >= panel_bytes) ahead += (kPanels - 1) * panel_bytes;  // on to the next tile's panels
                 UNROLLED for (int p = 0; p < kPanels; ++p) prefetch(weights, ahead + p * panel_bytes);
             });
@@ -65,29 +67,30 @@ void stream_weights(const Product& product, const Step& step) {
 }
 
 // For many rows, where arithmetic is the limit. A block of rows stays in the L2 cache while the weights pass by in
-// bands of kBusyPanels panels, and the fetching of the next band is spread evenly over the work on this one.
+// bands of kFastPanels panels, and the fetching of the next band is spread evenly over the work on this one.
 template <class Product>
 void reuse_weights(const Product& product, const Step& step) {
     constexpr int64_t kBlockBytes = 224 << 10, kFewestBlockRows = 48;
     const Shape shape = product.shape();
-    const int64_t bands = ceil_div(shape.panels(), kBusyPanels), band_bytes = kBusyPanels * shape.panel_bytes;
-    const int64_t strips = ceil_div(step.rows, kBusyRows), width = shape.op.out_width;
+    const int64_t bands = ceil_div(shape.panels(), kFastPanels), band_bytes = kFastPanels * shape.panel_bytes;
+    const int64_t strips = ceil_div(step.rows, kFastRows), width = shape.op.out_width;
     const int64_t block_rows = std::max(kBlockBytes / shape.row_bytes, kFewestBlockRows);
-    const int64_t blocks = ceil_div(strips, block_rows / kBusyRows);
+    const int64_t blocks = ceil_div(strips, block_rows / kFastRows);
     const int64_t height = step.rows / strips, taller = step.rows % strips;  // keeps divisions out of the loop
     for_tiles(step, blocks * bands, [&](int64_t tile, int64_t) {
-        const int64_t panel = tile % bands * kBusyPanels, panels = std::min<int64_t>(kBusyPanels, shape.panels() - panel);
+        const int64_t panel = tile % bands * kFastPanels;
+        const int64_t panels = std::min<int64_t>(kFastPanels, shape.panels() - panel);
         const Range own = even_part(strips, blocks, tile / bands);
         const int64_t share = ceil_div(band_bytes, own.size()), pace = ceil_div(share, shape.fetches_per_panel);
         const char* next = shape.panel(panel + panels);
         for (int64_t strip = own.first; strip < own.end; ++strip) {
             const int64_t row = strip * height + std::min(strip, taller), rows = height + (strip < taller);
             for (int64_t r = row; r < row + rows; ++r)
-                UNROLLED for (int p = 0; p < kBusyPanels; ++p)
-                    prefetch(shape.op.out, (r * width + (panel + p) * kLanes) * sizeof(float));
+                UNROLLED for (int p = 0; p < kFastPanels; ++p)
+                    prefetch_for_writing(shape.op.out, (r * width + (panel + p) * kLanes) * sizeof(float));
             int64_t ahead = share * (strip - own.first);
             const auto fetch_ahead = [next, ahead, pace](int64_t) mutable { prefetch(next, ahead += pace); };
-            with_constants<kBusyRows, kBusyPanels>(rows, panels, [&](auto tall, auto wide) {
+            with_constants<kFastRows, kFastPanels>(rows, panels, [&](auto tall, auto wide) {
                 product.template tile<decltype(tall)::value, decltype(wide)::value>(row, panel, fetch_ahead);
             });
         }
@@ -96,8 +99,8 @@ void reuse_weights(const Product& product, const Step& step) {
 
 template <class Product>
 void multiply(const Product& product, const Step& step) {
-    if (step.rows > kBusyRows) return reuse_weights(product, step);
-    with_constant<kBusyRows>(step.rows, [&](auto rows) { stream_weights<decltype(rows)::value>(product, step); });
+    if (step.rows > kFastRows) return reuse_weights(product, step);
+    with_constant<kFastRows>(step.rows, [&](auto rows) { stream_weights<decltype(rows)::value>(product, step); });
 }
 
 }  // namespace asyncllm::ASYNCLLM_ISA

@@ -138,8 +138,8 @@ private:
         return Dots::operand(TheCodes::quad(pack, index / Dots::kOperands), index % Dots::kOperands);
     }
 
-    // Each weight is read once, so memory bandwidth is the limit. Most cores read fastest from two long runs at once, so
-    // a tile is cut into runs of `run` panels, and this takes one panel of each in turns.
+    // Each weight is read once, so memory bandwidth is the limit. Most cores read fastest from two long runs at once,
+    // so a tile is cut into runs of `run` panels, and this takes one panel of each in turns.
     template <int Rows>
     NEVER_INLINE void stream_panels(int64_t first, int64_t run, Range tile) const {
         alignas(64) Totals totals[kMostStreams][Rows] = {};

@@ -24,7 +24,11 @@ void add_norm(const AddNorm& op, const Step& step) {
         float *residual = op.residual + row * width, *out = op.out + row * width;
         if (op.x) {
             const float* x = op.x + row * width;
-            for (int64_t i = 0; i < width; ++i) residual[i] += x[i];
+            for (int64_t i = 0; i < width; i += kLanes) {
+                prefetch(x, (width + i) * sizeof(float));
+                prefetch_for_writing(out, i * sizeof(float));
+                store(residual + i, width - i, load(residual + i, width - i) + load(x + i, width - i));
+            }
         }
         if (!op.bias) return rms_norm(residual, op.weight, width, op.eps, out);
         Vec sum = broadcast(0);
@@ -55,6 +59,10 @@ void activate(const Activate& op, const Step& step) {
         float* out = op.out + row * width;
         const Vec highest = broadcast(op.limit), lowest = broadcast(-op.limit), up_offset = broadcast(op.up_offset);
         for (int64_t i = 0; i < width; i += kLanes) {
+            constexpr int64_t kAhead = 2048;
+            prefetch(x + i, kAhead);
+            prefetch(x + width + i, kAhead);
+            prefetch_for_writing(out + i, kAhead);
             const Vec gate = min(highest, load(x + i, width - i));
             const Vec decay = exp2(min(broadcast(128), gate * fma(gate * cubic, gate, linear)));
             Vec activated = gate / (broadcast(1) + decay);

@@ -65,7 +65,8 @@ NEVER_INLINE inline float encode_head(const float* head, int64_t size, KvFormat 
     const Vec rounder = broadcast(0x1.8p23f);
     for (int64_t i = 0; i < size; i += kLanes) {
         const Vec steps = load(turned + i) / broadcast(scale);
-        store(codes + i, format == KvFormat::int8 ? as_words(steps + rounder) - as_words(rounder) : nearest_e4m3(steps));
+        store(codes + i,
+              format == KvFormat::int8 ? as_words(steps + rounder) - as_words(rounder) : nearest_e4m3(steps));
     }
     return scale;
 }
@@ -118,7 +119,9 @@ ALWAYS_INLINE void interleave(uint8_t* square) {
     }
 }
 
-// Rearranges a square of a page's codes into a chunk's [16 positions][16 elements], or back.
+// Rearranges a square of a page's codes into a chunk's [16 positions][16 elements], or back. Interleaving bytes and
+// then words transposes a square, as keys need. int8 keys have the first of those steps done already, and int8 values
+// need it undone.
 template <bool ToChunk>
 ALWAYS_INLINE void rearrange(uint8_t* square, bool is_int8, bool is_keys) {
     if (is_int8)

@@ -1,5 +1,5 @@
-// Latent attention over 8-bit KV. A value there spans parts of two heads that have their own scales, so each segment
-// is decoded to float32, once for all the heads that read it.
+// Latent attention over 8-bit KV. A latent is cached in two halves, as a key and a value, each with its own scale. The
+// value that attention sums spans both, so each segment is first decoded to float32, once for all the heads.
 #pragma once
 
 #include "scaled_kv.h"

@@ -26,7 +26,8 @@ inline int64_t scaled_query_floats(int64_t head_size) { return kLanes + round_up
 
 // Weights are rounded down after a fraction is added that depends on their position alone, and the fractions are spread
 // evenly. Rounding to the nearest would lose all the many small weights beside a large one, such as an attention sink.
-// A float of this size has the fraction in its lowest byte, and the whole number in the next.
+// 159/256 is near the golden ratio, so any run of positions gets an even spread. At 2^15 a float's last place is 1/256,
+// so after the addition, bits 8 to 15 hold the code.
 struct Dither {
     alignas(64) float offsets[kSegment] = {};
 
@@ -46,19 +47,21 @@ struct Int8Arithmetic {
         return Dots::operand(load_words(reinterpret_cast<const uint32_t*>(line)), index);
     }
 
+    // Where a sum must start to cancel the codes' centre. The lanes of `inputs` add up to the sum of the row's inputs.
     template <class Dots>
-    static ALWAYS_INLINE GroupTerms terms(Words inputs) {
+    static ALWAYS_INLINE int32_t start_of_sum(Words inputs) {
         const int32_t sums[] = {int32_t(sum_of(signed_to_float(inputs))), 0};
-        return Dots::terms(sums, kCodeCentre, 1);
+        return Dots::terms(sums, kCodeCentre, 1).start;
     }
 
+    // The sums as floats, which is `finish` with a step of 1.
     template <class Dots>
     static ALWAYS_INLINE Vec total(const Dots& dots) {
         constexpr int32_t kNoSums[2] = {};
         return dots.finish(Dots::terms(kNoSums, 0, 1).step);
     }
 
-    static ALWAYS_INLINE Vec power(Vec x) { return rough_exp2(x); }
+    static ALWAYS_INLINE Vec power_of_two(Vec x) { return rough_exp2(x); }
 
     static RowTerms prepare(const float* query, int64_t size, float scale, KeyDots::Input* to) {
         alignas(64) uint32_t codes[kLargestScaledHead];
@@ -68,7 +71,7 @@ struct Int8Arithmetic {
             store_low_bits(to + i, load_words(codes + i));
             sums = sums + load_words(codes + i);
         }
-        return {terms<KeyDots>(sums).start, step * scale};
+        return {start_of_sum<KeyDots>(sums), step * scale};
     }
 
     // Rounds a query's weights to bytes. `largest` is NaN if any of them is, and then so is the scale.
@@ -80,7 +83,7 @@ struct Int8Arithmetic {
             store_low_bits(to + i, sizeof *to == 1 ? codes : codes & 255);
             sums = sums + (codes & 255);
         }
-        return {terms<ValueDots>(sums).start, largest * (1.0f / 255)};
+        return {start_of_sum<ValueDots>(sums), largest * (1.0f / 255)};
     }
 };
 
@@ -104,7 +107,7 @@ struct Fp8Arithmetic {
 
     static ALWAYS_INLINE Vec total(const Dots& dots) { return dots.sums; }
 
-    static ALWAYS_INLINE Vec power(Vec x) { return exp2(x); }
+    static ALWAYS_INLINE Vec power_of_two(Vec x) { return exp2(x); }
 
     static RowTerms prepare(const float* query, int64_t size, float scale, float* to) {
         store(to + (size - 1) / kLanes * kLanes, broadcast(0));
@@ -118,15 +121,15 @@ struct Fp8Arithmetic {
     }
 };
 
-// Every entry is a page that may be read, though it stands in for another where the queries see nothing. The pages
-// `ahead` are prefetched, as a `CachedSegment` does.
+// Entries outside the range that the queries see repeat the nearest page inside it, so a tile may read any of them. The
+// pages `ahead` are prefetched, as a `CachedSegment` does.
 struct ScaledSegment {
     KvFormat format;
     int64_t head_size, half_page;
     const uint8_t *pages[kSegmentPages], *ahead[kSegmentPages];
 };
 
-// How many panels fit in the registers beside that many rows.
+// How many panels fit in the registers beside that many rows. Only on AVX-512 is a vector one register.
 constexpr int scaled_panels(int rows) { return kRegisters == 1 ? 4 : rows <= 2 && kScaledRows > 1 ? 2 : 1; }
 
 // Adds the products of one line of each panel with four inputs of each row.
@@ -214,7 +217,8 @@ NEVER_INLINE void weigh(const ScaledSegment& segment, Range keys, const Strip& s
         Vec sum = broadcast(0);
         Words top = as_words(broadcast(0x1p-100f));  // so that dividing by it can't overflow
         _Pragma("GCC unroll 2") for (int64_t i = keys.first; i < keys.end; i += kLanes) {
-            const Vec weight = Arithmetic::power(load(scores + i) - best), scaled = weight * load(scales + i);
+            const Vec weight = Arithmetic::power_of_two(load(scores + i) - best);
+            const Vec scaled = weight * load(scales + i);
             store(scores + i, scaled);
             sum = sum + weight;
             top = max(top, as_words(scaled));

@@ -95,7 +95,7 @@ ALWAYS_INLINE void join_halves(int64_t head_size, float* key, Row row) {
 
 // A segment converted once to contiguous panels of float32, for when many queries use it.
 struct WidenedSegment {
-    static constexpr int kPanels = kBusyPanels;
+    static constexpr int kPanels = kFastPanels;
     int64_t key_size, value_columns, page_floats;
     float *key_panels, *value_panels;
 
@@ -156,7 +156,8 @@ struct WidenedSegment {
 template <int Most, class Use>
 ALWAYS_INLINE void for_panel_runs(Range panels, Use use) {
     for (int64_t first = panels.first; first < panels.end; first += Most)
-        with_constant<Most>(std::min<int64_t>(Most, panels.end - first), [&](auto count) INLINED { use(first, count); });
+        with_constant<Most>(std::min<int64_t>(Most, panels.end - first),
+                            [&](auto count) INLINED { use(first, count); });
 }
 
 template <int Rows, class Segment>
@@ -241,7 +242,7 @@ struct Strip {
 template <class T>
 struct FloatMethod {
     using Element = T;
-    static constexpr int kRows = kBusyRows;
+    static constexpr int kRows = kFastRows;
 
     static int64_t query_floats(int64_t key_size) { return key_size; }
 
@@ -269,7 +270,7 @@ struct FloatMethod {
 
 template <class Segment>
 NEVER_INLINE void attend_strip(const Segment& segment, const Strip& strip) {
-    with_constant<kBusyRows>(strip.rows, [&](auto rows) {
+    with_constant<kFastRows>(strip.rows, [&](auto rows) {
         attend_segment<decltype(rows)::value>(segment, strip.seen, strip.queries, strip.cap, strip.scores,
                                               strip.partials);
     });

@@ -22,6 +22,12 @@ ALWAYS_INLINE void prefetch(const void* base, int64_t bytes) {
     asm volatile("");  // without this, GCC drops a lambda that only prefetches, as having no effect
 }
 
+// A line that another core has read must be taken from it before it can be written, which a plain prefetch does not do.
+ALWAYS_INLINE void prefetch_for_writing(const void* base, int64_t bytes) {
+    __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + bytes), 1);
+    asm volatile("");
+}
+
 ALWAYS_INLINE void store(Bfloat16* to, Vec v) {
     float lanes[kLanes];
     store(lanes, v);

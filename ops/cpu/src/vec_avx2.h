@@ -6,7 +6,7 @@
 namespace asyncllm::ASYNCLLM_ISA {
 
 constexpr int kTileRows = 6, kTilePanels = 4, kRegisterBytes = 32;
-constexpr int kBusyRows = 6, kBusyPanels = 1;
+constexpr int kFastRows = 6, kFastPanels = 1;
 
 struct Vec {
     __m256 low, high;

@@ -6,7 +6,7 @@
 namespace asyncllm::ASYNCLLM_ISA {
 
 constexpr int kTileRows = 12, kTilePanels = 8, kRegisterBytes = 64;
-constexpr int kBusyRows = 8, kBusyPanels = 2;
+constexpr int kFastRows = 8, kFastPanels = 2;
 // GCC 12 warns of an uninitialized value inside the unmasked intrinsics, so we use the masked ones with every lane on.
 // They compile to the same instructions.
 constexpr __mmask16 kAll = 0xFFFF;

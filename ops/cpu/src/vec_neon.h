@@ -9,7 +9,7 @@ namespace asyncllm::ASYNCLLM_ISA {
 
 // GCC loads all of a row's weights before it uses any, and with four panels that takes one register too many.
 constexpr int kTileRows = 5, kTilePanels = 3, kRegisterBytes = 16;
-constexpr int kBusyRows = 5, kBusyPanels = 1;
+constexpr int kFastRows = 5, kFastPanels = 1;
 
 struct Vec {
     float32x4_t parts[4];

@@ -9,7 +9,7 @@ namespace asyncllm::ASYNCLLM_ISA {
 // No tile's shape changes a result.
 constexpr int kTileRows = 4, kTilePanels = 4;
 // The tile that does the most arithmetic in a second. With more panels, each input that is loaded serves more sums.
-constexpr int kBusyRows = 4, kBusyPanels = 1;
+constexpr int kFastRows = 4, kFastPanels = 1;
 constexpr int kRegisterBytes = 16;
 
 struct Vec {
