@@ -73,15 +73,11 @@ def our_turn(server, load, measure_ceilings):
 
 
 def peer_turn(peer, run, load, searches):
-    """`searches` has each peer's search on this workload. A setting is searched only once for each program."""
+    """`searches` has each peer's search on this workload."""
     if peer in searches:
         settings = searches[peer][0]["settings"]
         return run(load, settings) | {"settings": settings}
-    choices = PEERS[peer].choices_for(load)
-    for other, (best, *_) in searches.items():
-        shared = [name for name, values in PEERS[peer].choices.items() if PEERS[other].choices.get(name) == values]
-        choices |= {name: (best["settings"][name],) for name in shared}
-    searches[peer] = search(partial(run, load), choices)
+    searches[peer] = search(partial(run, load), PEERS[peer].choices_for(load))
     return searches[peer][0]
 
 
@@ -107,7 +103,8 @@ def compare(config, load, name, weight_bytes, runs):
 
     for peer in peers_of([name], runs):
         times = [run["seconds"] for run in runs[peer]]
-        peers[peer] = runs[peer][-1] | {"seconds": times, "ratio": over_ours(times)}
+        faults = max(run.get("major_faults", 0) for run in runs[peer])
+        peers[peer] = runs[peer][-1] | {"seconds": times, "ratio": over_ours(times), "major_faults": faults}
     best = min(peers, key=lambda peer: peers[peer]["ratio"]["median"], default=None)
     floors = [floor_seconds(config, load, at, weight_bytes, variant.is_quantized, variant.kv_dtype) for at in ceilings]
     result = {"seconds": ours, "ceilings": ceilings, "floor_seconds": floors, "share_of_ceiling": over_ours(floors)}

@@ -1,7 +1,7 @@
 """Times OpenVINO GenAI's continuous batching in process, with no prefix cache. It runs in its own virtual environment.
 
 Each line of input is a JSON list: "time", an export's folder, a workload and settings. The line in reply has the
-`seconds` that it took, and the `precision` that OpenVINO used.
+`seconds` that it took, the `precision` that OpenVINO used, and its `major_faults`, which are waits for the disk.
 """
 
 import json
@@ -42,7 +42,7 @@ def precision(log):
     return {name: re.search(rf"{key}: (\w+)", listing)[1] for name, key in PROPERTIES.items()}
 
 
-def wall_seconds(pipeline, load):
+def timed_run(pipeline, load):
     prompts = [openvino.Tensor(np.array([prompt], np.int64)) for prompt in load.prompts()]
     greedy = genai.GenerationConfig(max_new_tokens=load.output_tokens, ignore_eos=True)
     # OpenVINO leaves its embedding in a mapped file. If other programs have pushed those pages out of memory, the first
@@ -51,17 +51,17 @@ def wall_seconds(pipeline, load):
         faults, start = getrusage(RUSAGE_SELF).ru_majflt, time.perf_counter()
         results = pipeline.generate(prompts, [greedy] * load.streams)
         wall = time.perf_counter() - start
-        if getrusage(RUSAGE_SELF).ru_majflt == faults:
+        if not (faults := getrusage(RUSAGE_SELF).ru_majflt - faults):
             break
     if any(len(result.m_generation_ids[0]) != load.output_tokens for result in results):
         raise RuntimeError(f"OpenVINO did not finish {load}")
-    return wall
+    return {"seconds": wall, "major_faults": faults}
 
 
 def warm_up(pipeline, load, batch_tokens):
     """The first steps repack the weights, and compile kernels for their batch sizes. That must not be timed."""
     tokens = -(-min(batch_tokens, WARM_UP_TOKENS) // load.streams)
-    wall_seconds(pipeline, Workload(load.streams, min(load.prompt_tokens, tokens), min(load.output_tokens, 2)))
+    timed_run(pipeline, Workload(load.streams, min(load.prompt_tokens, tokens), min(load.output_tokens, 2)))
 
 
 def main():
@@ -76,7 +76,7 @@ def main():
                 pipeline = None  # frees its weights before the next one's are loaded
                 pipeline, made_for = new_pipeline(folder, load, **settings), (folder, load, settings)
                 warm_up(pipeline, load, settings["batch_tokens"])
-            reply = {"seconds": wall_seconds(pipeline, load), "precision": precision(log)}
+            reply = timed_run(pipeline, load) | {"precision": precision(log)}
             print(json.dumps(reply), file=replies, flush=True)
 
 

@@ -22,6 +22,8 @@ def _print_result(name, variant, result):
         print(
             f"  {peer:19}{median(theirs['seconds']):7.2f} s  {ratio:20}{best:6}{_described(theirs['settings'])}{used}"
         )
+        if faults := theirs["major_faults"]:
+            print(f"  Don't trust that: it waited for the disk {faults} times in one run")
     if (others := result["others_cores"]) > QUIET_CORES:
         print(f"  Don't trust these: other programs used {others:.2f} cores, which hurts the peers far more")
 

@@ -40,7 +40,7 @@ def checkpoint(model, folder, variant):
         path = gguf_file(model, folder, variant)
         return str(path), path.stat().st_size
     stored = sum(file.stat().st_size for file in folder.glob("*.safetensors"))
-    return model, stored // 2 if VARIANTS[variant].is_quantized else stored
+    return model, stored * 34 // 64 if VARIANTS[variant].is_quantized else stored
 
 
 def our_seconds(server, load):

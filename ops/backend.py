@@ -132,9 +132,9 @@ class Ops(Kernels):
     def new_shared_kv(self, layouts: Sequence[KVLayout], blocks: int) -> list[KVCache]:
         """A cache for each layout, all in the same memory, of which each block can serve any one of them.
 
-        This is for kernels that see `[2, layers, slots, width]`. A block's layers lie side by side here, so in one
-        layer's slots, the pool's blocks are `spacing` blocks apart. Where that would be no whole number, each token's
-        layers lie side by side instead, and a layer's slots are further apart than they are wide.
+        This is for kernels that see `[2, layers, slots, width]`. A block holds each layer's slots in turn, so a layer's
+        blocks are `spacing` blocks apart. That needs the width to divide a token's room. Otherwise a block holds each
+        token's layers in turn, `spacing` is 1, and a layer's slots are that room apart.
         """
         token_size = max(2 * layout.layers * layout.width for layout in layouts)
         data, caches = self.allocate(layouts[0].dtype, blocks * layouts[0].block_size * token_size), []

@@ -126,7 +126,7 @@ class BatchBuffer:
         return self.view(*self._write(spans, padding))
 
     def load_bucket(self, spans: Sequence[Span], rows: int) -> None:
-        """Upload `spans` for a CUDA graph that was recorded with `rows` of padding, however they share those rows."""
+        """Upload `spans` for a CUDA graph of `rows` rows. All counts are padded to those that it was recorded with."""
         self._write(spans, rows - sum(len(span.tokens) for span in spans), least=rows)
 
     def _write(self, spans: Sequence[Span], padding: int, least: int = 0) -> tuple[int, int, int]:

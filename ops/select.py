@@ -69,7 +69,9 @@ def select_ops(
             "and not bit-exact. Install a C++ compiler, then reinstall asyncllm."
         )
     if exact:
-        raise UnsupportedError("the reference back end is not exact: drop --exact, or use the native kernels")
+        raise UnsupportedError(
+            "the reference back end is not exact, as --exact and a draft model need: use the native kernels"
+        )
     return ReferenceOps(dtype, device)
 
 

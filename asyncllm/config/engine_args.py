@@ -171,7 +171,7 @@ class AsyncEngineArgs:
         return [parse_module(entry, lora_id) for lora_id, entry in enumerate(entries, 1)]
 
     @property
-    def draft(self) -> DraftSettings | None:
+    def draft_model(self) -> DraftSettings | None:
         """The draft model that `speculative_config` names."""
         return read_draft(self.speculative_config)
 
@@ -226,7 +226,7 @@ class AsyncEngineArgs:
 
     def _check_draft(self) -> None:
         self.speculative_config = drop_unused_keys(self.speculative_config)
-        if self.draft is None:
+        if self.draft_model is None:
             return
         if not self.speculation:
             raise StartupError("speculative_config names a draft model, but speculation is off: leave one of them out")
@@ -236,7 +236,7 @@ class AsyncEngineArgs:
                 "never hit: leave out kv_share_with_vllm or speculative_config"
             )
         # Without exact kernels, the rows that check a draft would change the answer's bits.
-        if not (self.exact or self.exact is None) or self.backend == "reference":
+        if self.exact is False or self.backend == "reference":
             cause = "--backend reference" if self.backend == "reference" else "--no-exact"
             raise StartupError(f"a draft model needs an exact engine: leave out {cause}, or speculative_config")
         self.exact = True

@@ -18,7 +18,7 @@ from asyncllm.connectors.registry import display_name
 from asyncllm.connectors.sizes import format_size
 from asyncllm.engine.adapter_loader import AdapterLoader
 from asyncllm.engine.build_offload import build_offload
-from asyncllm.engine.build_worker import Draft, Worker, build_worker
+from asyncllm.engine.build_worker import FoundDraftModel, Worker, build_worker
 from asyncllm.engine.core import EngineCore
 from asyncllm.engine.generation_defaults import GenerationDefaults, choose_defaults
 from asyncllm.engine.headroom import STATES, Headroom
@@ -85,7 +85,7 @@ def build_engine(args: AsyncEngineArgs, tuning: Tuning) -> Engine:
     read_settings = partial(_read_settings, args, access)
     stored = find_model(args.model, args.revision, args.load_format, check=read_settings, access=access)
     config, (defaults, max_new_tokens, suppressed), tokenizer = read_settings(stored)
-    draft = _find_draft(args, args.draft, access, config, tokenizer) if args.draft else None
+    draft = _find_draft(args, args.draft_model, access, config, tokenizer) if args.draft_model else None
     ends = {*config.eos_token_ids, tokenizer.eos_token_id}
     eos_token_ids = [token for token in ends if token is not None and 0 <= token < config.vocab_size]
 
@@ -172,7 +172,7 @@ def _read_settings(
 
 def _find_draft(
     args: AsyncEngineArgs, settings: DraftSettings, access: HubAccess, target: ModelConfig, tokenizer: Tokenizer
-) -> Draft:
+) -> FoundDraftModel:
     def check(stored: StoredModel) -> ModelConfig:
         config = stored.read_config()
         check_architectures(config, target, startup.choose_context(args.max_model_len, target))
@@ -183,7 +183,7 @@ def _find_draft(
     load_format = "dummy" if args.load_format == "dummy" else "auto"
     with startup.about_draft_model(settings.model):
         stored = find_model(settings.model, settings.revision, load_format, check=check, access=access)
-        return Draft(settings, stored, ModelSpec(check(stored)))
+        return FoundDraftModel(settings, stored, ModelSpec(check(stored)))
 
 
 def _check_quantization(name: str | None, args: AsyncEngineArgs, model: StoredModel) -> None:
@@ -243,9 +243,9 @@ def _build_drafter(
     quotes, slowdown, draft_model = NgramProposer(), cost_model.draft_slowdown, None
     grammars = GrammarProposer(slowdown)
     proposers: list[Proposer] = [quotes, grammars]
-    if settings := args.draft:
+    if settings := args.draft_model:
         most = min(settings.most_tokens or LONGEST_DRAFT, LONGEST_DRAFT)
-        on_dropped = offload.drop_draft if offload else lambda: None
+        on_dropped = offload.drop_draft_model if offload else lambda: None
         draft_model = DraftModelProposer(slowdown, quotes, args.block_size, most, on_dropped, tuning.slow_draft_share)
         proposers.append(draft_model)
     return Speculator(slowdown, proposers), draft_model, grammars

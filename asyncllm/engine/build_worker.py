@@ -35,7 +35,7 @@ from asyncllm.worker.runner import Runner
 logger = logging.getLogger(__name__)
 
 
-class Draft(NamedTuple):
+class FoundDraftModel(NamedTuple):
     """A draft model before its weights are read."""
 
     settings: DraftSettings
@@ -67,7 +67,7 @@ def build_worker(
     tuning: Tuning,
     stored: StoredModel,
     spec: ModelSpec,
-    draft: Draft | None,
+    draft: FoundDraftModel | None,
     ops: Ops,
     masks: MaskSource,
 ) -> Worker:
@@ -171,7 +171,7 @@ def _load_model(
 
 
 def _load_draft(
-    args: AsyncEngineArgs, draft: Draft, ops: Ops, limits: StepLimits, kv_dtype: torch.dtype
+    args: AsyncEngineArgs, draft: FoundDraftModel, ops: Ops, limits: StepLimits, kv_dtype: torch.dtype
 ) -> tuple[Decoder, str]:
     """Returns the model and its KV digest. Rounding its weights may cost a guess, but changes no answer."""
     name, quantization_name = draft.settings.model, draft.settings.quantization or quantization.fastest(ops)

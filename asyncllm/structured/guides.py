@@ -101,7 +101,8 @@ class Guides:
         except DeadEndError as error:
             culprit = await self._find_bad_tool(constraint, stop_tokens) if _BAD_SCHEMA in str(error) else None
             raise VLLMValidationError(culprit or f"{parameter} can't be used: {error}", parameter=parameter) from None
-        return partial(GrammarGuide, grammar, ScoutedGrammar(grammar.spec, self._scout), self._tokenizer, self._wake)
+        scouted = ScoutedGrammar(grammar.spec, self._scout)
+        return partial(GrammarGuide, grammar, scouted, self._tokenizer, self._vocab_size, self._wake)
 
     async def _find_bad_tool(self, constraint: StructuredOutputsParams, stop_tokens: frozenset[int]) -> str | None:
         """llguidance does not say which of a grammar's schemas it refuses, so each tool's is compiled alone."""
@@ -144,14 +145,19 @@ class GrammarGuide:
     """A `Guide` for a grammar. Its matcher is made at the first `ask`, so a waiting answer costs a worker nothing."""
 
     def __init__(
-        self, grammar: AssignedGrammar, scouted: ScoutedGrammar, tokenizer: Tokenizer, wake: Callable[[], None]
+        self,
+        grammar: AssignedGrammar,
+        scouted: ScoutedGrammar,
+        tokenizer: Tokenizer,
+        vocab_size: int,
+        wake: Callable[[], None],
     ) -> None:
         self._grammar, self._wake = grammar, wake
         self._tokens: list[int] = []
         self._matcher: RemoteMatcher | None = None
         self._is_late = False
         self._draft_masks = DraftMasks(scouted, self._tokens)
-        self._forecaster = GrammarForecaster(scouted, self._tokens, tokenizer, wake)
+        self._forecaster = GrammarForecaster(scouted, self._tokens, tokenizer, vocab_size, wake)
         self._mask_seconds = (0.0, 0.0)  # of the last two masks
 
     @property

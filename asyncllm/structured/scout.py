@@ -83,22 +83,29 @@ class GrammarForecaster:
     """A forecast is text, not tokens, so it holds however the model splits it, until the answer departs from it."""
 
     def __init__(
-        self, grammar: ScoutedGrammar, tokens: list[int], tokenizer: Tokenizer, wake: Callable[[], None]
+        self,
+        grammar: ScoutedGrammar,
+        tokens: list[int],
+        tokenizer: Tokenizer,
+        vocab_size: int,
+        wake: Callable[[], None],
     ) -> None:
         """`tokens` is the answer's growing list."""
         self._errand = _Errand(grammar, tokens, Question.FORECAST)
-        self._tokens, self._tokenizer, self._wake = tokens, tokenizer, wake
+        self._tokens, self._tokenizer, self._vocab_size, self._wake = tokens, tokenizer, vocab_size, wake
         self._forecast, self._position = Forecast(), 0  # it follows that many tokens
         self._asked_at = self._waited_at = -1  # positions
         self._coming: Future[bytes] | None = None
         self._wait: asyncio.TimerHandle | None = None
-        self._poor_forecasts = 0
+        self._poor_forecasts, self._is_late = 0, False
 
     def look_ahead(self) -> bool:
         self._catch_up()
         if not (self._forecast.text or self._coming) and self._asked_at < self._position and self._errand.is_free:
             self._coming, self._asked_at = self._errand.send(), self._position
-        is_worth_waiting = self._tokens and self._poor_forecasts < MAX_POOR_FORECASTS
+            self._is_late, due = False, time.monotonic() + FORECAST_WAIT_SECONDS
+            self._coming.add_done_callback(lambda _: self._note_arrival(due))
+        is_worth_waiting = self._tokens and self._poor_forecasts < MAX_POOR_FORECASTS and not self._is_late
         if self._coming and is_worth_waiting and self._waited_at < self._position:
             self._stop_waiting()
             self._wait = asyncio.get_running_loop().call_later(FORECAST_WAIT_SECONDS, self._give_up)
@@ -111,6 +118,8 @@ class GrammarForecaster:
         text, bases = self._forecast
         guesses, end = [], 0
         for token in _tokenize(text, self._tokenizer):
+            if token >= self._vocab_size:  # a tokenizer may have added tokens that the model has no embedding for
+                break
             start, end = end, end + len(self._tokenizer.token_bytes(token))
             guesses.append((Basis(max((*bases[start:end], Basis.LAST if end == len(text) else Basis.FORCED))), token))
         return guesses
@@ -125,14 +134,17 @@ class GrammarForecaster:
             self._forecast = Forecast() if self._coming.exception() else Forecast.unpack(self._coming.result())
             self._position, self._waited_at, self._coming = self._asked_at, -1, None
             is_good = self._forecast.text and self._errand.matcher.last_mask_seconds < GUESS_SECONDS / 2
-            self._poor_forecasts = 0 if is_good else self._poor_forecasts + 1
+            self._poor_forecasts = 0 if is_good and not self._is_late else self._poor_forecasts + 1
         for token in self._tokens[self._position :]:
             self._forecast = _rest_after(self._forecast, self._tokenizer.token_bytes(token))
         self._position = len(self._tokens)
 
+    def _note_arrival(self, due: float) -> None:
+        """On the queue's thread. A forecast that nobody waits for can be late too."""
+        self._is_late |= time.monotonic() > due
+
     def _give_up(self) -> None:
-        self._wait = None
-        self._poor_forecasts += 1
+        self._wait, self._is_late = None, True
         self._wake()
 
     def _stop_waiting(self) -> None:

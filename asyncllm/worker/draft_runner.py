@@ -72,8 +72,8 @@ class DraftRunner:
     def follow(self, inputs: Sequence[SequenceInput], spans: Sequence[Span]) -> float:
         """Returns the seconds that it took. It must come before the target's pass, for two reasons.
 
-        That overwrites the tokens of the step before, which are still needed here. And on a GPU, blocks may be copied
-        out as soon as the target's tokens have arrived.
+        The target's sampling overwrites the last step's tokens, which are needed here. And on a GPU, blocks may be
+        copied out as soon as the target's tokens have arrived.
         """
         self._seconds = 0.0
         wanted = [(span, one.for_draft_model) for one, span in zip(inputs, spans, strict=True) if one.for_draft_model]

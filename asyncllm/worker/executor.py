@@ -108,4 +108,4 @@ def _report(launched: LaunchedStep, step: Future[StepResult]) -> None:
     except BaseException as error:
         step.set_exception(error)
     else:
-        step.set_result(StepResult(results, time.monotonic(), launched.draft))
+        step.set_result(StepResult(results, time.monotonic(), launched.draft_report))

@@ -31,7 +31,7 @@ def process_logits(
 ) -> dict[int, SequenceResult]:
     """`inputs` has the sequences to change, by their first sampling row. Returns the rows whose sample must be ignored.
 
-    A draft's rows after the first of those are left as they are.
+    A draft ends at such a row, so the rows behind it may be left unprocessed.
     """
     biases: list[npt.NDArray[np.float64]] = []
     penalties: list[npt.NDArray[np.float64]] = []

@@ -128,4 +128,4 @@ class DraftReport(NamedTuple):
 class StepResult(NamedTuple):
     results: list[SequenceResult]  # in the order of the inputs
     ended_at: float  # by `time.monotonic`
-    draft: DraftReport | None = None
+    draft_report: DraftReport | None = None

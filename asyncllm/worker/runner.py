@@ -27,7 +27,7 @@ from asyncllm.worker.sampler import Sampler
 class LaunchedStep(NamedTuple):
     fence: Fence | None  # set if the device may still be working on it
     results: Callable[[], list[SequenceResult]]  # waits for the device. Call it once
-    draft: DraftReport | None = None
+    draft_report: DraftReport | None = None
 
 
 class Runner:
@@ -66,7 +66,7 @@ class Runner:
         self._programs = [program for program in (self._program, self._adapted_program) if program]
         self._sampler = Sampler(ops, model.config.vocab_size, buffer.sampled, logits, masks)
         self._sampled_rows: dict[int, int] = {}  # by sequence: the logit row that sampled for it in the last step
-        self.draft = draft_model and DraftRunner(draft_model, kv, buffer, upload, model.config.vocab_size)
+        self.draft_runner = draft_model and DraftRunner(draft_model, kv, buffer, upload, model.config.vocab_size)
         self.profiler = None if profile_seconds is None else Profiler(self._programs, profile_seconds)
 
     def launch(self, inputs: Sequence[SequenceInput], adapter_loads: Mapping[int, AdapterWeights]) -> LaunchedStep:
@@ -78,16 +78,16 @@ class Runner:
             if any(one.adapter_slot is not None for one in inputs):
                 program = self._adapted_program
         spans = self._spans(inputs)
-        followed = self.draft.follow(inputs, spans) if self.draft else 0.0
+        followed = self.draft_runner.follow(inputs, spans) if self.draft_runner else 0.0
         program.run(spans)
         ran = time.monotonic()
         sampled = self._sampler.sample(inputs, self._states)
         launched = LaunchedStep(sampled.download.fence, sampled.results)
-        if self.draft:
+        if self.draft_runner:
             results = cache(sampled.results)
-            launched = LaunchedStep(launched.fence, results, self.draft.guess(inputs, spans, results))
+            launched = LaunchedStep(launched.fence, results, self.draft_runner.guess(inputs, spans, results))
         if self.profiler:
-            drafting = (followed, launched.draft.seconds - followed) if launched.draft else (0.0, 0.0)
+            drafting = (followed, launched.draft_report.seconds - followed) if launched.draft_report else (0.0, 0.0)
             rows = sum(len(one.tokens) for one in inputs)
             self.profiler.record_step(rows, began, ran, sampled.kernel_seconds, *drafting)
         return launched
@@ -97,8 +97,8 @@ class Runner:
             self.profiler.close()
         for program in self._programs:
             program.close()
-        if self.draft:
-            self.draft.close()
+        if self.draft_runner:
+            self.draft_runner.close()
         self.kv.close()
 
     def _spans(self, inputs: Sequence[SequenceInput]) -> list[Span]:

@@ -123,4 +123,5 @@ def about_draft_model(name: str) -> Iterator[None]:
     try:
         yield
     except (StartupError, UnsupportedError) as error:
-        raise StartupError(f"can't use the draft model {name}: {error}") from error
+        cause = re.sub(r": [^:]*--tokenizer$", "", str(error))  # that flag is only for the served model
+        raise StartupError(f"can't use the draft model {name}: {cause}") from error

@@ -122,8 +122,8 @@ class BlockTables:
             # Any block boundary is still a place to resume, and stays one if all groups are evicted from the end.
             side_by_side = chain.from_iterable(zip_longest(*self.by_group))
             return self._pool.release([block for block in side_by_side if block is not None])
-        for first, table in zip(reversed(self.firsts), reversed(self.by_group), strict=True):
-            self._pool.release(table[first:])
+        for group in sorted(range(len(self.by_group)), key=self._windowed.__contains__)[::-1]:
+            self._pool.release(self.by_group[group][self.firsts[group] :])
 
     # KV can resume at any block, and is rewound by moving a counter. So these do nothing here: see `HybridTables`.
 

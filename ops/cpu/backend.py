@@ -86,7 +86,7 @@ class CpuOps(CpuKernels, Ops):
         return StatePool(kv.data.view(torch.float32), page_floats)
 
     def _block_bytes(self, layout: KVLayout) -> int:
-        """Pages pad each head, and chunks each token. A page of recurrent state may be as large as a block's chunk."""
+        """The larger of two sizes: the block's pages, and its bytes in a chunk, which a page of state may fill."""
         self.prepare(layout, layout.kv_heads)
         layers, heads, head_size, block_size, dtype = layout
         head_bytes = -(-head_size // LANES) * LANES * dtype.itemsize + layout.is_scaled * torch.float32.itemsize

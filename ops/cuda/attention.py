@@ -93,7 +93,7 @@ def _find_sequence(
 
 
 @jit()
-def _busy_tiles(row_starts: tl.tensor, sequences: int, GROUP: tl.constexpr, QUERIES: tl.constexpr) -> tl.tensor:
+def _real_tiles(row_starts: tl.tensor, sequences: int, GROUP: tl.constexpr, QUERIES: tl.constexpr) -> tl.tensor:
     """How many tiles a small batch has without its padding."""
     index, rows = tl.arange(0, MAX_SPLIT_KV_ROWS), tl.load(row_starts + sequences)
     has_rows = (index < sequences) & (tl.load(row_starts + index, index < sequences, 0) < rows)
@@ -153,7 +153,7 @@ def _attend(
     PADDED_PREFIX: tl.constexpr,
     VALUE_SIZE: tl.constexpr,
     PADDED_SIZE: tl.constexpr,
-    SURPLUS: tl.constexpr,
+    SURPLUS: tl.constexpr,  # elements before the true value, which only complete its first turned group
     TURN: tl.constexpr,
     SPLIT_KEYS: tl.constexpr,
     OVERLAP: tl.constexpr,
@@ -169,7 +169,7 @@ def _attend(
     if partials is not None:
         # A graph's grid has a tile for each of its rows, but one sequence that checks a draft may have all those rows.
         # The programs of the empty tiles then take a share of its splits, or most of the GPU would stand idle.
-        tiles, busy = tl.num_programs(0) // KV_HEADS, _busy_tiles(row_starts, sequences, GROUP, TILE_QUERIES)
+        tiles, busy = tl.num_programs(0) // KV_HEADS, _real_tiles(row_starts, sequences, GROUP, TILE_QUERIES)
         program = tl.program_id(1) * tiles + tile
         tile, way, ways = program % busy, program // busy, tl.num_programs(1) * tiles // busy
     sequence = _find_sequence(row_starts, sequences, tile, GROUP, TILE_QUERIES)

@@ -113,7 +113,8 @@ class CudaOps(Ops):
     def _replace(self, faults: Iterable[tuple[str, str]]) -> None:
         for name, fault in faults:
             if self.exact:
-                raise UnsupportedError(f"the CUDA kernel for {name} failed its check ({fault}): drop --exact")
+                remedy = "run without --exact and without a draft model"
+                raise UnsupportedError(f"the CUDA kernel for {name} failed its check ({fault}): {remedy}")
             logger.warning("The CUDA kernel for %s failed its check (%s); the slow reference replaces it", name, fault)
             stand_in = getattr(ReferenceOps, name)
             setattr(self, name, partial(_run_to_end, self.runtime, stand_in) if name in LOADS else stand_in)

@@ -91,7 +91,7 @@ def _kv_tolerance(ops: Ops, name: str, layout: KVLayout) -> float:
     """What 8-bit KV adds to an op's tolerance."""
     if name == "rope_write_kv":
         return CODE_STEPS.get(layout.dtype, 0)
-    rounds_inputs = name in ("attention", "latent_attention") and bool(ops.describe_attention_rounding(layout.dtype))
+    rounds_inputs = name == "attention" and bool(ops.describe_attention_rounding(layout.dtype))
     return ROUNDED_INPUT_TOLERANCE * rounds_inputs
 
 

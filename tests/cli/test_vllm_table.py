@@ -172,12 +172,12 @@ def test_a_setting_under_another_name_is_honoured_and_ours_wins(start):
 def test_a_draft_model_may_be_given_in_any_of_vllms_ways(start, tmp_path, flags):
     (file := tmp_path / "flags.yaml").write_text("speculative_config:\n  model: small\n  num_speculative_tokens: 3")
     plan, ignored, _ = start(f"mine {flags.replace('FILE', str(file))} --kv-cache-dtype fp8_e4m3")
-    assert (plan.engine.draft, plan.engine.kv_cache_dtype, ignored) == (("small", None, None, 3), "fp8_e4m3", [])
+    assert (plan.engine.draft_model, plan.engine.kv_cache_dtype, ignored) == (("small", None, None, 3), "fp8_e4m3", [])
 
 
 def test_guessing_from_the_text_needs_no_draft_model_and_a_method_that_we_lack_is_named(start):
     for flags in '-sc {"method":"ngram","model":null}', "--speculative-model [ngram] --num-speculative-tokens 5":
-        assert start(f"mine {flags}")[0].engine.draft is None
+        assert start(f"mine {flags}")[0].engine.draft_model is None
     (error,) = start("mine --spec-method eagle --spec-model head")[2]
     assert error.startswith("--spec-method, other than draft_model or ngram")
 

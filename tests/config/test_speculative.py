@@ -33,7 +33,7 @@ def checked(**settings):
 )
 def test_only_a_draft_model_makes_the_engine_exact(config, draft):
     args = checked(speculative_config=config)
-    assert (args.draft, args.exact) == (draft, True if draft else None)
+    assert (args.draft_model, args.exact) == (draft, True if draft else None)
 
 
 def test_keys_that_change_no_answer_get_one_warning_however_often_the_settings_are_checked(caplog):
@@ -41,7 +41,7 @@ def test_keys_that_change_no_answer_get_one_warning_however_often_the_settings_a
     args.check()
     (record,) = caplog.records
     assert record.getMessage().endswith(": draft_tensor_parallel_size, max_model_len")
-    assert args.draft == DraftSettings("small")
+    assert args.draft_model == DraftSettings("small")
 
 
 @pytest.mark.parametrize(

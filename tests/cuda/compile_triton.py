@@ -98,11 +98,13 @@ def main(arch):
     for parts in ([(0, 0, 1)], [(0, 0, 40)]):
         with_sinks(ops, parts=parts, heads=8, kv_heads=1, head_size=512)
         latent(ops, parts, heads=128, size=512, rotary=64)
-    # With 8-bit KV: the usual head, and the two shapes that need the most shared memory.
+    # With 8-bit KV: the usual head, and the shapes that need the most shared memory.
     over_codes = Sequences(ops, [40], 8, 2, 128, kv_dtype=torch.float8_e4m3fn)
     assert_same_products(gpu, lambda rows: over_codes.attend([(0, 0, rows)]))
-    Sequences(ops, [1], 8, 1, 512, kv_dtype=torch.int8).attend([(0, 0, 1)])
-    attend_latent(Sequences(ops, [1], 0, 1, 288, rotated=64, kv_dtype=torch.int8), [(0, 0, 1)], heads=128, size=512)
+    for parts in ([(0, 0, 1)], [(0, 0, 40)]):
+        for head_size in (256, 512):
+            Sequences(ops, [40], 8, 1, head_size, kv_dtype=torch.int8).attend(parts)
+        attend_latent(Sequences(ops, [40], 0, 1, 288, rotated=64, kv_dtype=torch.int8), parts, heads=128, size=512)
     shrink(CudaOps(gpu, torch.bfloat16), 16, 512, PREFILL_SLOTS)
     expand(CudaOps(gpu, torch.bfloat16), 16, 512, 1024, 512, True, PREFILL_SLOTS)
     print(*sorted(binary.name for binary in gpu.compiled.values()))

@@ -1,4 +1,4 @@
-"""Unused KV blocks are made resident ahead of a load."""
+"""Unused KV blocks are made resident ahead of their use."""
 
 import ctypes
 import mmap
@@ -27,6 +27,10 @@ async def test_it_is_bounded_and_follows_the_blocks_in_use_without_changing_them
         assert [bits(await run(llm, PROMPT))] == await reference(PROMPT)
 
 
-async def test_an_engine_that_never_loads_has_none(engine):
+async def test_an_engine_that_never_loads_has_as_much_as_it_last_used(engine, tune):
+    tune(headroom_idle_seconds=0)
     async with engine(kv_role="kv_producer", kv_cache_memory_bytes=32 * MIB) as llm:
         assert resident_bytes(llm) == 0
+        await run(llm, random_prompt(2100, seed=1))
+        await until(lambda: resident_bytes(llm) > 4 * MIB)
+        assert resident_bytes(llm) <= 6 * MIB

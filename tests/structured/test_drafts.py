@@ -5,8 +5,10 @@ import os
 import signal
 import zlib
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
+import tokenizers
 
 from asyncllm import AsyncLLM, SamplingParams, StructuredOutputsParams
 from asyncllm.engine.scheduling.cost_model import StepCostModel
@@ -15,17 +17,19 @@ from asyncllm.structured.guide import Basis
 from asyncllm.structured.lark import as_grammar
 from asyncllm.structured.mask_queue import MaskQueue
 from asyncllm.structured.matcher import GrammarError, Matcher, build_tokenizer
-from asyncllm.structured.messages import MatcherSpec, Vocabulary, WorkerLimits
+from asyncllm.structured.messages import Forecast, MatcherSpec, Vocabulary, WorkerLimits
 from asyncllm.text.tokenizer import Tokenizer
 from asyncllm.types.errors import DeadEndError
 from asyncllm.worker import logits_processors
 from tests.engine.helpers import ENDLESS, NEVER, run, run_all, until, until_idle
 from tests.engine.scheduling.simulation import Oracle
+from tests.engine.scheduling.test_draft_model import drafting
 from tests.engine.scheduling.test_speculation import PROMPTS, drafts, everything, foretell
 from tests.server.conftest import serving
 from tests.structured.conftest import held_to
 from tests.structured.test_sandbox import frozen, hog, limited
 from tests.text.conftest import write_sentencepiece_tokenizer
+from tests.tiny_models import write_tiny_llama
 
 EOS, END = 2, 257
 TOKENIZER = build_tokenizer(Vocabulary([*(bytes([byte]) for byte in range(256)), b"<call>", b"<end>"], [256, END]))
@@ -147,6 +151,41 @@ async def test_each_forced_run_takes_one_step(cheap_rows, llm, patient, monkeypa
     async with asyncio.timeout(20):
         await run(llm, [5], held_to(FORM))
     assert [inputs[0].drafted for inputs in steps] == [0, 11, 11, 11]
+
+
+async def test_a_forecast_has_no_token_that_the_model_lacks(cheap_rows, patient, tmp_path):
+    tokenizer = tokenizers.Tokenizer.from_file(path := str(write_tiny_llama(tmp_path) / "tokenizer.json"))
+    tokenizer.add_tokens(["<extra>"])
+    tokenizer.save(path)
+    async with AsyncLLM(tmp_path) as llm:
+        steps = record_steps(llm)
+        assert (await run(llm, [5], held_to({"regex": "[ab]:::<extra>xyz"}))).outputs[0].text[1:] == ":::<extra>xyz"
+        assert any(inputs[0].drafted for inputs in steps)
+        assert max(token for inputs in steps for token in inputs[0].tokens) < 259
+
+
+async def test_a_draft_model_does_not_guess_for_a_grammar_that_takes_no_drafts(tiny_model, patient):
+    async with drafting(tiny_model, tiny_model) as llm:
+        guides, steps = llm._engine.guides, record_steps(llm)
+        guides._cheap = guides._expensive
+        await run(llm, [5], held_to({"regex": "a{30}"}))
+        assert not any(inputs[0].for_draft_model and inputs[0].for_draft_model.guessing for inputs in steps)
+
+
+async def test_an_answer_soon_stops_waiting_for_forecasts_that_are_good_but_late(monkeypatch):
+    monkeypatch.setattr(scout, "FORECAST_WAIT_SECONDS", 0)
+    asked, tokens, woken = [], [1], asyncio.Event()
+    grammar = scout.ScoutedGrammar(None, SimpleNamespace(submit=asked.append))
+    forecaster = scout.GrammarForecaster(grammar, tokens, SimpleNamespace(token_bytes=lambda _: b"b"), 9, woken.set)
+    waits = 0
+    for _ in range(10):
+        woken.clear()
+        if forecaster.look_ahead():
+            waits += 1
+            await woken.wait()
+        asked.pop().mask.set_result(Forecast(b"a", b"\0").pack())
+        tokens.append(1)
+    assert waits == scout.MAX_POOR_FORECASTS
 
 
 async def test_an_expensive_grammar_makes_no_work_for_the_scout(cheap_rows, llm):

@@ -142,7 +142,7 @@ class KVOffload:
 
     # The draft model
 
-    def drop_draft(self) -> None:
+    def drop_draft_model(self) -> None:
         """The draft model has stopped for good. Call it on the engine's loop, before another block is published.
 
         Its blocks will hold whatever their memory held before, which may be another tenant's KV. So none is written

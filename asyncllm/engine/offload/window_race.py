@@ -73,7 +73,7 @@ class WindowRace(BaseRace[PartOffer]):
         self._suppliers: dict[int, int] = {}  # by index: the source of the first group's block
         self._hop_starts: list[tuple[int, bool]] = []  # each plan's first, and whether the steps may wait for it
         self._tokens_per_block = 0.0  # what loading one of the wanted blocks is worth
-        self._unread: Sequence[int] = ()  # the groups that a hop does without
+        self._abandoned: Sequence[int] = ()  # the groups that a hop does without
         self._is_late = self._has_given_up = False
 
     # What the load tells it
@@ -99,7 +99,7 @@ class WindowRace(BaseRace[PartOffer]):
 
     def do_without(self, groups: Sequence[int]) -> None:
         """No step will read these groups again, so a hop gives them blocks with nothing in them."""
-        self._unread = groups
+        self._abandoned = groups
         self._plan()
 
     def wants_from(self, source: int) -> bool:
@@ -154,7 +154,7 @@ class WindowRace(BaseRace[PartOffer]):
         self._is_late = now >= self.deadline
         ready = next(self._hops(self._loaded), None)
         # While `computed` is behind `planned`, a step is still writing the blocks before the hop.
-        if ready and sequence.computed == sequence.planned == ready.start * size and self._fill_unread(ready):
+        if ready and sequence.computed == sequence.planned == ready.start * size and self._fill_abandoned(ready):
             self._hop(ready)
         self._drop_windows(keep=[self._ahead()] * len(self._groups))
         self._plan()
@@ -174,7 +174,7 @@ class WindowRace(BaseRace[PartOffer]):
     def _stops(self) -> Iterator[int]:
         """Every position that the steps must not pass for now."""
         size, ahead = self._block_size, self._ahead()
-        read = (group for group in self._full if group not in self._unread)
+        read = (group for group in self._full if group not in self._abandoned)
         yield from (_lowest(self._claimed[group]) * size for group in read if self._claimed[group])
         if ready := next(self._hops(self._loaded), None):
             yield ready.start * size
@@ -182,9 +182,9 @@ class WindowRace(BaseRace[PartOffer]):
         for start, is_expected in self._hop_starts + unknown:
             yield start * size if is_expected and not self._is_late else max(start * size, self._compute_until())
 
-    def _fill_unread(self, hop: range) -> bool:
+    def _fill_abandoned(self, hop: range) -> bool:
         """A window's table needs blocks even if nobody reads them. If the pool has no room, the race gives up."""
-        for group in self._windows.keys() & self._unread:
+        for group in self._windows.keys() & self._abandoned:
             missing = self._window(group, hop) & ~self._loaded[group]
             if (new := self._pool.take(missing.bit_count())) is None:
                 self._give_up()
@@ -230,13 +230,13 @@ class WindowRace(BaseRace[PartOffer]):
             for hop in hops:
                 covered |= _bits(hop.start, hop.stop)
                 for group in self._groups:
-                    self._wanted[group] |= 0 if group in self._unread else self._window(group, hop)
+                    self._wanted[group] |= 0 if group in self._abandoned else self._window(group, hop)
         self._tokens_per_block = covered.bit_count() * self._block_size / max(self._count_blocks(self._wanted), 1)
 
     def _hops(self, have: list[int]) -> Iterator[range]:
         """The longest hops over these blocks of each group, in order, as ranges of indexes."""
         if not self._has_given_up:
-            have = [_ALL if group in self._unread else blocks for group, blocks in enumerate(have)]
+            have = [_ALL if group in self._abandoned else blocks for group, blocks in enumerate(have)]
         in_all = reduce(and_, have)
         rest = reduce(and_, (have[group] for group in self._full), self._ahead())
         while rest:

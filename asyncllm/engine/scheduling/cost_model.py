@@ -42,7 +42,7 @@ class StepCostModel:
         self.token_seconds = 2 * model.per_token * self._flop_seconds  # to compute one token of a prompt
         self._recent_token_seconds: deque[float] = deque(maxlen=8)
         self._weight_read_seconds: deque[float] = deque(maxlen=7)  # for the weights that a single row reads
-        # Time that steps with drafts took beyond the prediction: they can't overlap the next step, or use a CUDA graph.
+        # Time that steps with drafts took beyond the prediction: the next step can't be queued behind them.
         self._draft_overheads = deque([0.0] * 5, maxlen=5)
         self._seconds_without_drafts = 0.0
 

@@ -12,6 +12,7 @@ from itertools import accumulate, islice
 from operator import mul
 from typing import NamedTuple
 
+from asyncllm.engine.scheduling.hit_rate import HitRate
 from asyncllm.engine.scheduling.ngram_proposer import NgramProposer
 from asyncllm.engine.scheduling.sequence import Sequence, State
 from asyncllm.engine.scheduling.speculation import LEAST_GAIN, Guesses, Slowdown
@@ -34,27 +35,16 @@ TIMED_STEPS = 8  # that are remembered. All of them must be that slow
 RETRY_STEPS = 200  # after this many without guesses it tries again, since the texts or the machine may have changed
 # The draft model leaves a sequence to a quote whose next few tokens are at least this likely.
 QUOTE_TOKENS, QUOTE_CHANCE = 3, 0.5
-PRIOR_RATE, PRIOR_WEIGHT = 0.65, 4  # a new draft model's hit rate, and how many guesses that counts as
-DECAY = 0.99
-
-
-class HitRate:
-    """The share of recent guesses that were right."""
-
-    def __init__(self, prior: float) -> None:
-        self.value, self._tries = prior, float(PRIOR_WEIGHT)
-
-    def add(self, is_hit: bool) -> None:
-        self._tries = self._tries * DECAY + 1
-        self.value += (is_hit - self.value) / self._tries
+PRIOR_RATE = 0.65  # a new draft model's hit rate
+DECAY = 0.99  # its rates cover all answers, so they have a longer memory than one answer's
 
 
 class HitRates:
     """Of guesses whose predecessors were right: over all, and by the draft model's own confidence."""
 
     def __init__(self) -> None:
-        self.overall = HitRate(PRIOR_RATE)
-        self.by_confidence = [HitRate(0.15 + 0.09 * tenths) for tenths in range(10)]
+        self.overall = HitRate(PRIOR_RATE, DECAY)
+        self.by_confidence = [HitRate(0.15 + 0.09 * tenths, DECAY) for tenths in range(10)]
 
     def score(self, guesses: Items[Guess], tokens: list[int]) -> None:
         """The first guess is scored even if no step has tried it."""
@@ -144,7 +134,7 @@ class DraftModelProposer:
     def _plan_guesses(self, step: Step) -> dict[int, GuessPlan]:
         """By index in the step. The next step, which checks them, is taken to have the same sequences."""
         pairs = enumerate(zip(step.sequences, step.inputs, strict=True))
-        able = {index: one for index, (one, planned) in pairs if planned.sample and _room_after(one) > 0}
+        able = {index: one for index, (one, planned) in pairs if _takes_guesses(one, planned)}
         undrafted = [one._replace(tokens=one.tokens[:1], drafted=0) if one.drafted else one for one in step.inputs]
         if not able or not (slowdown := self._slowdown(undrafted)):
             return {}
@@ -152,7 +142,7 @@ class DraftModelProposer:
         share = min(islice(reversed(self._time_shares), 3))  # noise only ever makes a pass slower
         if self._steps_without_guesses > RETRY_STEPS:
             self._steps_without_guesses, share = 0, 0.0
-            self._greedy.overall, self._sampled.overall = HitRate(PRIOR_RATE), HitRate(PRIOR_RATE)
+            self._greedy.overall, self._sampled.overall = HitRate(PRIOR_RATE, DECAY), HitRate(PRIOR_RATE, DECAY)
         rate = sum(self._rates(one).overall.value for one in able.values()) / len(able)
         spare_rows = min(step.rows_left, step.logit_rows_left) + step.drafted
         longest = min(self._most_guesses, spare_rows // len(able))
@@ -169,8 +159,8 @@ class DraftModelProposer:
         return plans
 
     def _quoted(self, sequence: Sequence, planned: SequenceInput) -> list[int]:
-        """The tokens that the step gives if it follows a quote to its end, if that quote is likely to go on."""
-        first = planned.tokens[0] == PENDING_TOKEN
+        """What the step will yield if a quote holds through it, or nothing if the quote is unlikely to go on after."""
+        first = int(planned.tokens[0] == PENDING_TOKEN)  # the quote then starts with the token that is being sampled
         end = first + len(planned.tokens)
         quote = [*islice(self._quotes.quote(sequence), end + QUOTE_TOKENS)]
         if not quote or quote[-1][0] <= QUOTE_CHANCE * quote[end - 1][0]:
@@ -203,6 +193,13 @@ class DraftModelProposer:
         self._offers.clear()
         self._on_trial.clear()
         self._on_dropped()
+
+
+def _takes_guesses(sequence: Sequence, planned: SequenceInput) -> bool:
+    """A guide that is busy with this step's draft has no room just now, but has shown that it takes drafts."""
+    if sequence.guide and not planned.drafted and not sequence.guide.room_for_drafts(1):
+        return False
+    return planned.sample is not None and _room_after(sequence) > 0
 
 
 def _room_after(sequence: Sequence) -> int:

@@ -6,7 +6,7 @@ rate for each `Basis` of a guess.
 
 from collections.abc import Callable
 
-from asyncllm.engine.scheduling.ngram_proposer import DECAY, PRIOR_WEIGHT
+from asyncllm.engine.scheduling.hit_rate import HitRate
 from asyncllm.engine.scheduling.sequence import Sequence
 from asyncllm.engine.scheduling.speculation import Guesses, Slowdown
 from asyncllm.engine.scheduling.step import Step
@@ -24,14 +24,12 @@ class _Record:
     def __init__(self, tokens: list[int]) -> None:
         self._tokens, self._position = tokens, len(tokens)
         self._guesses: list[tuple[Basis, int]] = []
-        self._hits = {basis: chance * PRIOR_WEIGHT for basis, chance in PRIOR_CHANCES.items()}
-        self._tries = dict.fromkeys(PRIOR_CHANCES, float(PRIOR_WEIGHT))
+        self._rates = {basis: HitRate(chance) for basis, chance in PRIOR_CHANCES.items()}
 
     def replace(self, guesses: list[tuple[Basis, int]]) -> None:
         """The old guesses are scored against the tokens that came, whether or not a step has tried them."""
         for (basis, guess), token in zip(self._guesses, self._tokens[self._position :], strict=False):
-            self._hits[basis] = self._hits[basis] * DECAY + (guess == token)
-            self._tries[basis] = self._tries[basis] * DECAY + 1
+            self._rates[basis].add(guess == token)
             if guess != token:
                 break
         self._guesses, self._position = guesses, len(self._tokens)
@@ -39,7 +37,7 @@ class _Record:
     def guesses(self) -> Guesses:
         chance = 1.0
         for basis, token in self._guesses:
-            chance *= self._hits[basis] / self._tries[basis]
+            chance *= self._rates[basis].value
             yield chance, token
 
 
@@ -52,7 +50,7 @@ class GrammarProposer:
         self._pays = True
 
     def look_ahead(self, running: list[Sequence]) -> bool:
-        if not self._pays:
+        if not self._pays or any(one.planned < one.prompt_length for one in running):  # a prompt's steps have no drafts
             return False
         forecasters = [one.guide.forecaster for one in running if one.guide and one.may_draft]
         waiting = sum(forecaster.look_ahead() for forecaster in forecasters if forecaster)

@@ -6,14 +6,13 @@ rate for each class of match length: 1, 2 to 3, 4 to 7, and so on.
 
 from operator import attrgetter
 
+from asyncllm.engine.scheduling.hit_rate import HitRate
 from asyncllm.engine.scheduling.sequence import Sequence
 from asyncllm.engine.scheduling.speculation import Guesses
 from asyncllm.engine.scheduling.step import Step
 
 LONGEST_MATCH = 32  # longer ones count as this long
 PRIOR_CHANCES = (0.0, 0.15, 0.35, 0.65, 0.8, 0.9, 0.95)  # a new text's hit rates, by the length's `bit_length`
-PRIOR_WEIGHT = 4  # they count as this many guesses
-DECAY = 0.95  # older guesses count for less, because a text may go from quoting to inventing
 MAX_INDEXED_PER_STEP = 512  # prompt tokens that are indexed in one step, for all sequences together
 MAX_INDEXED_TOKENS = 2**17  # tokens, for all sequences together. Each takes up to about 250 bytes
 
@@ -62,8 +61,7 @@ class NgramIndex:
         self._scored = len(tokens)
         self._source = 0  # the position of the guess for the next token
         self._matched = 0  # how many tokens before it equal the latest ones
-        self._hits = [chance * PRIOR_WEIGHT for chance in PRIOR_CHANCES]
-        self._tries = [float(PRIOR_WEIGHT)] * len(PRIOR_CHANCES)
+        self._rates = [HitRate(chance) for chance in PRIOR_CHANCES]
 
     @property
     def size(self) -> int:
@@ -90,7 +88,7 @@ class NgramIndex:
         while matched:
             for position in range(self._source, self._scored):  # on reaching the end, the text repeats
                 kind = min(matched, LONGEST_MATCH).bit_length()
-                chance *= self._hits[kind] / self._tries[kind]
+                chance *= self._rates[kind].value
                 matched += 1
                 yield chance, self._tokens[position]
 
@@ -101,8 +99,7 @@ class NgramIndex:
             if not self._matched:
                 break
             kind, hit = min(self._matched, LONGEST_MATCH).bit_length(), tokens[position] == tokens[self._source]
-            self._hits[kind] = self._hits[kind] * DECAY + hit
-            self._tries[kind] = self._tries[kind] * DECAY + 1
+            self._rates[kind].add(hit)
             self._source, self._matched = self._source + 1, self._matched + 1 if hit else 0
         self._scored = len(tokens)
 

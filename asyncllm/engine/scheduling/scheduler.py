@@ -137,7 +137,7 @@ class Scheduler:
                 continue
             if sequence.guide and planned.sample:
                 sequence.update_guide()
-            if planned.drafted:
+            if planned.drafted or (planned.for_draft_model and planned.for_draft_model.guessing):
                 self._drop_drafts(sequence)
             if not sequence.tables.settle(sequence.computed, sequence.planned):  # its state can't go back that far
                 self._preempt(sequence)

@@ -61,7 +61,7 @@ extern "C" __global__ void rope_write_scaled_kv(Pack* qkv, const Floats* rope, c
 #pragma unroll
   for (int i = 0, piece = lane; i < kLanePacks; ++i, piece += kWarp)
     if (head < all_heads && piece < kPacks) x[i] = rotated(source, piece, angles, is_value ? 0 : apart);
-  __syncthreads();  // a lane overwrites the pack that another has just read
+  __syncthreads();  // queries are rotated in place, so every lane must have read its partner's pack by now
   if (head < heads) {
 #pragma unroll
     for (int i = 0, piece = lane; i < kLanePacks; ++i, piece += kWarp)

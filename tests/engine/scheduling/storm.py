@@ -78,7 +78,7 @@ def storm(seed, windows=(0,), is_hybrid=False, draft_groups=()):
     for _ in range(400):
         move = rng.random()
         if draft_groups and offload and offload.scatters and rng.random() < 0.1:
-            offload.drop_draft()
+            offload.drop_draft_model()
         if move < 0.1:
             prompt = rng.choice(stems)[: rng.randint(1, rng.choice([min(3, capacity), capacity]))]
             prompt[-1] = rng.choice([prompt[-1], 1])

@@ -123,8 +123,8 @@ async def test_vocabularies_may_be_padded_to_different_sizes(tmp_path, scored, t
     async with AsyncLLM(target, speculation=False) as llm:
         expected = await run_all(llm, prompts, params)
     async with drafting(target, draft) as llm:
-        seen, program = [], llm._core._executor.runner.draft._program
-        launch, sampled = program.run, llm._core._executor.runner.draft._buffer.sampled
+        seen, program = [], llm._core._executor.runner.draft_runner._program
+        launch, sampled = program.run, llm._core._executor.runner.draft_runner._buffer.sampled
 
         def run_and_record(spans):
             seen.extend(token if token >= 0 else int(sampled[~token]) for span in spans for token in span.tokens)
@@ -148,7 +148,7 @@ async def test_num_speculative_tokens_caps_a_draft(tiny_model):
 async def test_a_draft_model_that_fails_is_turned_off_and_fails_no_request(tiny_model, reference, caplog, passes):
     expected = await reference(*PROMPTS, params=LONG_SEEDED)
     async with drafting(tiny_model, tiny_model) as llm:
-        program, calls = llm._core._executor.runner.draft._program, []
+        program, calls = llm._core._executor.runner.draft_runner._program, []
         launch = program.run
 
         def fail_in_the_end(spans):
@@ -168,8 +168,8 @@ async def test_a_draft_model_that_fails_is_turned_off_and_fails_no_request(tiny_
 
 async def test_a_draft_model_that_makes_nans_only_stops_guessing(tiny_model, reference):
     async with drafting(tiny_model, tiny_model) as llm:
-        llm._core._executor.runner.draft._program.run = lambda spans: None
-        llm._core._executor.runner.draft._logits.fill_(math.nan)
+        llm._core._executor.runner.draft_runner._program.run = lambda spans: None
+        llm._core._executor.runner.draft_runner._logits.fill_(math.nan)
         assert [bits(await run(llm, PROMPTS[3], LONG_SEEDED))] == await reference(PROMPTS[3], params=LONG_SEEDED)
         assert llm._core._draft_model._sampled.overall.value < 0.1
 

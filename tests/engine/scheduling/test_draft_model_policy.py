@@ -111,3 +111,16 @@ def test_it_rests_while_a_quote_goes_on(config):
     timeline.run()
     assert len(timeline.steps) < 50
     assert timeline.passes < 20
+
+
+def test_blocks_that_were_taken_for_guessing_are_given_back(config):
+    """Even if no step checks the guesses, so that they can't be the cause of a preemption."""
+    timeline = DraftedTimeline(config, confidences=[9])
+    timeline.scheduler._drafter._proposers.remove(timeline.proposer)
+    timeline.add(list(range(1, 40)), list(range(100, 200)))
+    timeline.run(8)
+    for _ in range(40):
+        timeline.run(1)
+        (sequence,) = timeline.scheduler.running
+        assert sequence.steps_in_flight or sequence.tables.capacity < sequence.computed + 16
+    assert timeline.passes > 40

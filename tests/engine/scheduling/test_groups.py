@@ -67,7 +67,7 @@ def test_a_load_goes_on_without_a_dropped_draft_model_even_while_its_object_is_b
     (race,) = offload.offers
     offload.arrive(race, 0)
     offload.arrive(race, offload.offers[race][-1])
-    offload.drop_draft()
+    offload.drop_draft_model()
     offload.deliver()
     simulation.run()
     assert (sequence.state, fetched(offload, 1)) == (State.FINISHED, [9])
@@ -77,7 +77,7 @@ def test_a_load_goes_on_without_a_dropped_draft_model_even_while_its_object_is_b
 
 def test_a_hop_that_has_no_room_for_a_dropped_draft_models_window_is_given_up():
     simulation, offload, sequence = stored((0, 16), num_blocks=40, draft_groups=[1])
-    offload.drop_draft()
+    offload.drop_draft_model()
     offload.deliver()
     others = simulation.pool.take(simulation.pool.available - 3)
     simulation.run()

@@ -33,7 +33,7 @@ class WindowOffload(SlowOffload):
         self.offers[self._start_race(*start, self._simulation.pool, self._sources)] = [*range(len(self._sources))]
         self.update_loads()
 
-    def drop_draft(self):
+    def drop_draft_model(self):
         self._simulation.unread = self._draft_groups
         for race in self.offers:
             race.do_without(self._draft_groups)

@@ -27,6 +27,10 @@ GUARDS = [
     Guard("guided-forecast-deadline", SCOUT, "call_later(FORECAST_WAIT_SECONDS", "call_later(1000", FROZEN),
     Guard("guided-forecast-prose", SCOUT, " and self._poor_forecasts < MAX_POOR_FORECASTS", "",
           DRAFTS + "test_in_prose_an_answer_soon_stops_waiting_for_forecasts"),
+    Guard("guided-forecast-late", SCOUT, "is_good and not self._is_late", "is_good",
+          DRAFTS + "test_an_answer_soon_stops_waiting_for_forecasts_that_are_good_but_late"),
+    Guard("guided-forecast-vocabulary", SCOUT, "token >= self._vocab_size", "False",
+          DRAFTS + "test_a_forecast_has_no_token_that_the_model_lacks"),
     Guard("guided-forecast-own-wait", PROPOSER, "waiting == len(running) > 0", "waiting > 0",
           DRAFTS + "test_nobody_waits_for_anothers_forecast"),
 ]
