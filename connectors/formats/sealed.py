@@ -56,7 +56,8 @@ class SealedFormat:
         self.chunk_bytes = max(chunk.stored_size(spec), chunk.stored_size(draft or spec))
         self._spec, self._model_name = spec, model_name
         # The draft's digest goes into its keys. To a store, its objects are more objects of the target.
-        self._draft_model, self._draft_spec = (draft.model, spec._replace(shape=draft.shape)) if draft else ("", None)
+        self._draft_model = draft.model if draft else ""
+        self._draft_spec = spec._replace(shape=draft.shape) if draft else None
 
     def keys(self, tokens: Sequence[int], cache_salt: str | None, adapter_digest: bytes | None = None) -> ObjectKeys:
         digests = DigestChain(root_digest(scoped_salt(cache_salt, adapter_digest)), tokens, self._spec.shape[2])
