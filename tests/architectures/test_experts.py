@@ -11,7 +11,6 @@ import xxhash
 from safetensors.torch import load_file
 
 from asyncllm.checkpoints.rounding import ROUNDINGS
-from asyncllm.engine import build
 from asyncllm.models.decoder import Decoder
 from asyncllm.models.layers.router import split_into_terms
 from asyncllm.models.loader import Loader
@@ -19,6 +18,7 @@ from asyncllm.models.spec import ModelSpec
 from asyncllm.models.stored import FolderModel
 from asyncllm.ops.formats.packed import Packed
 from asyncllm.ops.reference.backend import ReferenceOps
+from asyncllm.worker import memory
 from asyncllm.worker.quantization import apply_flag
 from tests.architectures.cases import CASES
 from tests.architectures.cases.dense import FULL, SLIDING
@@ -181,7 +181,7 @@ def test_memory_and_progress_count_every_expert(written, name):
 
 
 def test_the_log_counts_the_experts_memory(written, caplog, monkeypatch):
-    monkeypatch.setattr(build.memory, "GIB", 2**20)
+    monkeypatch.setattr(memory, "GIB", 2**20)
     model = written(MIXTRAL)
     with caplog.at_level(logging.INFO):
         run_together(model.folder, [[3]], engine_args(model, dtype="float32"))

@@ -77,5 +77,6 @@ DEPLOYMENTS = [
         "--served-model-name Qwen3-4B-Instruct-2507-FP8 --enable-chunked-prefill --max-num-batched-tokens 2048 "
         "--kv-cache-dtype fp8 --trust-remote-code",
         "VLLM_LOGGING_LEVEL=INFO VLLM_API_KEY=vllm-server-key",
+        ignored="--swap-space",
     ),
 ]

@@ -12,7 +12,7 @@ from tests.ops.encodings import ENCODINGS, random_rows
 from tests.ops.states import LIMITS, ConvLayer, DeltaLayer, Rows, States
 from tests.ops.steps import NAN, Sequences, int32s, matrix, poisoned, randn, read_kv, sample
 from tests.sanitize.dump import THREADS, DumpingKernels
-from tests.sanitize.scenarios import DumpedOps, model_steps, plant, quantized_matrices
+from tests.sanitize.scenarios import DumpedOps, model_steps, plant, quantized_matrices, scaled_kv
 
 # With room for larger tiles than any instruction set has.
 MOST_ROWS, MOST_PANELS = 16, 8
@@ -30,7 +30,6 @@ def everything(kernels, folder, dtype):
     model_steps(kernels, folder, dtype, bypass=True)
     ops = DumpedOps(kernels, dtype, bypass=True)
     tiles_of_products(ops, "plain", inputs=19)
-    tiles_of_products(ops, "int8", inputs=67)
     tiles_of_attention(ops)
     tiles_of_adapters(ops)
     ragged_rows(ops)
@@ -50,7 +49,10 @@ def quantized_products(kernels):
     """These are the same in every dtype, and are all that an instruction set with dot products of bytes changes."""
     ops = DumpedOps(kernels, torch.float32, bypass=True)
     quantized_matrices(ops, row_counts=range(1, MOST_ROWS + 1))
+    tiles_of_products(ops, "int8", inputs=67)
+    scaled_kv(ops)
     kernels.any_nan = True
+    special_products(ops, "int8")
     x = specials(37)
     for encoding in ENCODINGS.values():
         codes = torch.arange(2**encoding.code_bits).byte()[:, None].expand(-1, 37)

@@ -19,7 +19,6 @@ from torch import Tensor, UntypedStorage, dtype
 
 from asyncllm.ops.cpu.abi import DTYPES, OP_BYTES, WORD_BYTES
 from asyncllm.ops.cpu.library import NativeKernels
-from asyncllm.ops.formats.packed import PACKED
 
 REGION, WRITE, CALL, RUN, CHECK, END = range(6)
 THREADS = 3
@@ -72,9 +71,8 @@ class DumpingKernels(NativeKernels):
                     region = self._region(field.untyped_storage())
                     region.used_as = field.dtype
                     # What is left in a thread's scratch depends on which tiles it took, and each instruction set has
-                    # its own form for the activations of a packed matrix.
-                    is_packed_x = name == "quantized_x" and op.words["matrix.format"] == PACKED
-                    self._touch(region, is_scratch=name.startswith(("scratch", "tile_")) or is_packed_x)
+                    # its own form for quantized activations.
+                    self._touch(region, is_scratch=name.startswith(("scratch", "tile_", "quantized_x")))
                     offset = field.data_ptr() - region.storage.data_ptr()
                     pointers += [index * OP_BYTES + WORD_BYTES * word, region.index, offset]
         self._words(CALL, beside, *counts, len(array.ops))

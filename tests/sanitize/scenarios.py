@@ -28,7 +28,7 @@ from asyncllm.types.sampling_params import SamplingParams
 from asyncllm.worker.executor import ThreadExecutor
 from asyncllm.worker.messages import PENDING_TOKEN, SampleSpec, SequenceInput
 from asyncllm.worker.runner import Runner
-from tests.ops import contract, contract_attention, contract_experts, contract_recurrent
+from tests.ops import contract, contract_attention, contract_experts, contract_recurrent, contract_scaled_kv
 from tests.ops.encodings import ENCODINGS, quantized_matrix
 from tests.ops.states import ConvLayer, DeltaLayer, DeltaNet, Rows, States
 from tests.ops.steps import Model, Sequences, matrix, poisoned, randn, unaligned, weights
@@ -161,6 +161,7 @@ def model_steps(kernels, folder, dtype, bypass):
     Model(ops, [31, 3], hidden=39, mlp=75, vocab=171, head_size=34, format_name="int8").run(int8_steps)
     quantized_matrices(ops, row_counts=(1, 3, 29))
     contract.linear(ops, randn(0, 529, 39), matrix(ops, 1, 17, 39, format_name="q4_k"))  # more rows than two tiles have
+    scaled_kv(ops)
     experts(ops)
     recurrent_layers(ops)
     contract_attention.with_sinks(ops, window=21, heads=2, kv_heads=1, head_size=18)
@@ -174,6 +175,19 @@ def model_steps(kernels, folder, dtype, bypass):
     every_kernel |= {(kind, weight_format.name) for kind in on_matrices - {"repack"} for weight_format in ops.formats}
     every_kernel |= {(kind, PACKED) for kind in on_matrices - {"pack"}}
     assert kernels.kinds == every_kernel, f"never run: {every_kernel - kernels.kinds}"
+
+
+def scaled_kv(ops):
+    """Ragged heads over two segments, read in place by few queries and from a copy by many; then latents."""
+    for kv_dtype in contract_scaled_kv.KV_DTYPES.values():
+        sequences = Sequences(ops, [270], heads=1, kv_heads=1, head_size=34, rotated=18, kv_dtype=kv_dtype)
+        sequences.write([(0, 0, 270)])
+        for rows in (*range(1, 8), 40):
+            contract_scaled_kv.attend(sequences, [(0, 270 - rows, 270)], window=rows % 2 * 21, cap=rows % 3)
+        sequences.read()
+        latents = Sequences(ops, [20], heads=0, kv_heads=1, head_size=22, rotated=6, kv_dtype=kv_dtype)
+        latents.write([(0, 0, 20)])
+        contract_scaled_kv.attend_latent(latents, [(0, 17, 20)], heads=2, size=38)
 
 
 def experts(ops):

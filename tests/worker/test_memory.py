@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from asyncllm import AsyncLLM
-from asyncllm.engine import build
+from asyncllm.engine import build_worker
 from asyncllm.models.config import ModelConfig
 from asyncllm.models.decoder import Decoder
 from asyncllm.models.spec import ModelSpec
@@ -93,7 +93,7 @@ def start(tmp_path, monkeypatch):
             return Decoder(*arguments)
 
         monkeypatch.setattr(backend, "host_memory", lambda: Memory(total, before))
-        monkeypatch.setattr(build, "Decoder", load_model)
+        monkeypatch.setattr(build_worker, "Decoder", load_model)
         llm = AsyncLLM(str(folder), device="cpu", **engine_args)
         layout = llm._core._executor.runner.kv.layout
         llm.shutdown()

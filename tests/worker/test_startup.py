@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from asyncllm import AsyncLLM, StartupError
 from asyncllm.checkpoints.folder import find_folder
 from asyncllm.connectors.formats.sealed import SealedFormat
-from asyncllm.engine import build
+from asyncllm.engine import build_offload
 from asyncllm.models.config import ModelConfig
 from asyncllm.ops import select
 from asyncllm.ops.errors import UnsupportedError
@@ -142,7 +142,9 @@ def test_the_fingerprint_follows_all_that_shapes_the_kv_and_nothing_else(tmp_pat
         return digests.pop()
 
     digests = []
-    monkeypatch.setattr(build, "SealedFormat", lambda spec, *_: (digests.append(spec.model), SealedFormat(spec))[1])
+    monkeypatch.setattr(
+        build_offload, "SealedFormat", lambda spec, *_: (digests.append(spec.model), SealedFormat(spec))[1]
+    )
 
     def tiny(name, **config):
         return write_tiny_llama(tmp_path / name, **config)

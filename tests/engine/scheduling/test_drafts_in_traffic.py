@@ -91,7 +91,7 @@ async def test_no_answer_and_no_stored_chunk_differs(tiny_model, tmp_path, mock_
             assert await llm.reset_prefix_cache(reset_running_requests=True)
 
     args |= {"num_gpu_blocks_override": 14, "max_num_batched_tokens": 40}
-    eager = Speculator(lambda inputs: lambda rows: 1 + rows / 1000, [NgramProposer()])
+    eager = Speculator(lambda inputs: lambda rows: 1 + rows / 1000, [quotes := NgramProposer()])
     with MockLmcacheServer() as store:
         async with AsyncLLM(model, kv_store=store.url, **args) as llm:
             for drafter in (oracle(expected), eager, oracle(expected)):
@@ -104,4 +104,4 @@ async def test_no_answer_and_no_stored_chunk_differs(tiny_model, tmp_path, mock_
             assert min(*sources(llm), metric(llm, "vllm:num_preemptions_total")) > 0
             assert metric(llm, "vllm:request_success_total", finished_reason="abort")
         assert store.chunks.items() <= mock_server.chunks.items()
-    assert not eager._proposers
+    assert not quotes._indexes
