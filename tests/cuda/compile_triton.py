@@ -101,7 +101,7 @@ def main(arch):
     # With 8-bit KV: the usual head, and the shapes that need the most shared memory.
     over_codes = Sequences(ops, [40], 8, 2, 128, kv_dtype=torch.float8_e4m3fn)
     assert_same_products(gpu, lambda rows: over_codes.attend([(0, 0, rows)]))
-    for parts in ([(0, 0, 1)], [(0, 0, 40)]):
+    for parts in ([(0, 0, 1)], [(0, 0, 40)]) if arch == 80 else ():  # they are slow to compile, and it has the least
         for head_size in (256, 512):
             Sequences(ops, [40], 8, 1, head_size, kv_dtype=torch.int8).attend(parts)
         attend_latent(Sequences(ops, [40], 0, 1, 288, rotated=64, kv_dtype=torch.int8), parts, heads=128, size=512)
