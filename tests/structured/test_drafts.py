@@ -98,6 +98,16 @@ async def test_the_same_bits_whatever_is_guessed(tiny_model, patient):
         assert llm._core.scheduler.preemptions
 
 
+async def test_no_token_is_taken_from_a_guessed_row_whose_mask_is_late(llm, patient, monkeypatch):
+    params = held_to({"regex": "[a-f]{30}"}, logprobs=2)
+    expected = await undrafted(llm, [[5]], params)
+    foretell(llm, expected)
+    monkeypatch.setattr(scout.DraftMasks, "get", lambda self, deadline: b"")
+    assert everything(await run(llm, [5], params)) == everything(expected[0])
+    drafted, accepted = drafts(llm)
+    assert drafted > accepted == 0
+
+
 async def test_a_dead_end_behind_right_guesses_fails_the_request_after_the_same_tokens(llm, patient):
     params, draft = held_to({"regex": "abcdefgh"}, bad_words=["efg"]), llm.tokenizer.encode("bcdefgh", False)
     llm._core.scheduler._drafter = oracle = Oracle(None)

@@ -14,7 +14,8 @@ LATE = SPECULATION + "test_a_late_mask_costs_a_draft_but_not_the_later_ones"
 # fmt: off
 GUARDS = [
     Guard("guided-draft-counts", PROCESSORS, "counts += tokens == guess", "pass", SAME_BITS),
-    Guard("guided-draft-needs-masks", PROCESSORS, "if len(own_masks) < len(rows):", "if not own_masks:", FROZEN),
+    Guard("guided-draft-needs-masks", PROCESSORS, "if len(own_masks) < len(rows):", "if not own_masks:",
+          DRAFTS + "test_no_token_is_taken_from_a_guessed_row_whose_mask_is_late"),
     Guard("guided-draft-bad-words", "asyncllm/structured/bad_words.py", "draft[:end]", "()", SAME_BITS),
     Guard("guided-draft-late-mask", SCHEDULER, " and not result.mask_was_late:", ":", LATE),
     Guard("guided-draft-own-worker", GUIDES, "ScoutedGrammar(grammar.spec, self._scout)",
