@@ -233,7 +233,8 @@ class Oracle:
             room = sequence.room_for_drafts() if len(step.inputs[index].tokens) == 1 else 0
             if count := min(room, self._rng.randint(0, self._longest), spare):
                 truth = [*self._answer(sequence), *[1] * count][sequence.planned : sequence.planned + count]
-                drafts[index] = [token if self._rng.random() < self._honesty else token ^ 1 for token in truth]
+                # A lie stays within the vocabulary, as every real guess does.
+                drafts[index] = [token if self._rng.random() < self._honesty else abs(token - 1) for token in truth]
                 spare -= count
         return drafts
 
