@@ -40,9 +40,10 @@ async def test_only_the_same_secret_hits_and_the_store_shares_no_name_or_bytes_w
 @pytest.mark.parametrize("forgery", ["a bit", "the nonce", "another prompt's", "with a checksum"])
 async def test_a_forged_object_is_a_miss_and_is_replaced(restart, mock_server, forgery):
     _, expected = await restart("the secret")
-    ours = list(mock_server.chunks)
+    # Objects are written in parallel, so they are paired by size and not by the order in which they arrived.
+    ours = sorted(mock_server.chunks, key=lambda name: len(mock_server.chunks[name]))
     await (restart(None) if forgery == "with a checksum" else restart("the secret", random_prompt(len(PROMPT), seed=1)))
-    for name, other in zip(ours, list(mock_server.chunks.values())[len(ours) :], strict=True):
+    for name, other in zip(ours, sorted(list(mock_server.chunks.values())[len(ours) :], key=len), strict=True):
         layout, value = mock_server._state.entries[name]
         at = {"a bit": 7, "the nonce": -chunk.TRAILER_SIZE}.get(forgery)
         forged = other if at is None else value[:at] + bytes([value[at] ^ 1]) + value[at + 1 :]
