@@ -17,6 +17,7 @@ def doctor(
     import torch
 
     from asyncllm.ops.errors import UnsupportedError
+    from asyncllm.ops.formats.scaled_kv import SCALED_KV_FORMATS
     from asyncllm.ops.operands import KVLayout
     from asyncllm.ops.select import select_device, select_dtype, select_ops
     from asyncllm.ops.selftest.check import failing_ops, failing_quantized_ops
@@ -63,7 +64,7 @@ def doctor(
         for name in COMMON_ENCODINGS:
             failing = failing_quantized_ops(ops, ENCODINGS[name], (*QUANTIZED_OP_NAMES, "grouped_linear"))
             report(f"linear, {name}", gather(name, failing), "linear", encoding=ENCODINGS[name])
-        for name, kv_dtype in ("int8", torch.int8), ("fp8", torch.float8_e4m3fn):
+        for kv_dtype, name in SCALED_KV_FORMATS.items():
             failing = failing_ops(ops, layout._replace(dtype=kv_dtype), heads=8, names=KV_OP_NAMES)
             report(f"attention, {name}", gather(f"{name} KV", failing), "attention", kv_dtype=kv_dtype)
     if faults:

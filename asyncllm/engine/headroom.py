@@ -29,6 +29,7 @@ class Headroom:
         self._resident = 0  # the blocks before this one
         self._thread = ThreadPoolExecutor(1, "asyncllm-prefault")
         self._timer: asyncio.TimerHandle | None = None
+        self._is_stopped = False
 
     def fill(self) -> None:
         """It blocks. The work goes to the thread, so that the engine has all its threads once it has started."""
@@ -37,12 +38,12 @@ class Headroom:
     def fill_later(self, is_idle: Callable[[], bool]) -> None:
         """The same in the background. It waits first, so that a short gap between requests takes no core from them."""
         self._cancel_timer()
-        if self._missing() and (event_loop := running_loop()):
+        if not self._is_stopped and self._missing() and (event_loop := running_loop()):
             self._timer = event_loop.call_later(self._idle_seconds, self._thread.submit, self._fill, is_idle)
 
     def stop(self) -> None:
         self._cancel_timer()
-        self._most = 0
+        self._is_stopped = True
 
     def close(self) -> None:
         """Call it after `stop`, and before the pool is freed. It waits for the slice that is being faulted in."""
@@ -51,7 +52,7 @@ class Headroom:
     def _fill(self, is_wanted: Callable[[], bool]) -> None:
         """A stale count of the pool's touched blocks does no harm, so this need not run on the event loop."""
         missing, self._touched_before = self._missing(), self._pool.touched
-        while missing and self._most and is_wanted():
+        while missing and not self._is_stopped and is_wanted():
             self._kv.prefault(part := missing[: self._slice_blocks])
             self._resident, missing = part.stop, missing[len(part) :]
 

@@ -58,16 +58,10 @@ class BadWords:
 
 
 def _tokenizations(word: str, tokenizer: Tokenizer) -> Iterator[list[int]]:
-    """The word's tokens with and without a space before it.
-
-    Some tokenizers put a space before every text. To get the form without one from them, the word is also tokenized
-    after a line break, whose tokens are then removed.
-    """
+    """The word's tokens with and without a space before it."""
     for text in (word, " " + word):
         yield tokenizer.encode(text, add_special_tokens=False)
-    line_break, tokens = (tokenizer.encode(text, add_special_tokens=False) for text in ("\n", "\n" + word))
-    if tokens[: len(line_break)] == line_break:
-        yield tokens[len(line_break) :]
+    yield tokenizer.encode_unspaced(word)
 
 
 class BadWordsGuide:

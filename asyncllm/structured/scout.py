@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
+from functools import partial
 
 from asyncllm.structured.guide import Basis
 from asyncllm.structured.mask_queue import AssignedGrammar, RemoteMatcher
@@ -163,13 +164,9 @@ def _rest_after(forecast: Forecast, token: bytes) -> Forecast:
 
 
 def _tokenize(text: bytes, tokenizer: Tokenizer) -> list[int]:
-    """As the tokenizer would, which is how the model has mostly seen it.
-
-    Some tokenizers put a space before every text. They don't after a line break, whose tokens are then removed.
-    """
-    for start in ("", "\n") if text else ():
-        tokens = tokenizer.encode(start + text.decode(errors="ignore"), add_special_tokens=False)
-        tokens = tokens[len(tokenizer.encode(start, add_special_tokens=False)) :] if start else tokens
+    """As the tokenizer would, which is how the model has mostly seen it."""
+    for encode in (partial(tokenizer.encode, add_special_tokens=False), tokenizer.encode_unspaced) if text else ():
+        tokens = encode(text.decode(errors="ignore"))
         if text.startswith(b"".join(map(tokenizer.token_bytes, tokens))):
             return tokens
     return []

@@ -12,7 +12,7 @@ import tokenizers
 from asyncllm.text.chat_template import ChatTemplate, find_templates
 from asyncllm.text.pieces import PieceEncoder
 from asyncllm.text.tokenizer_config import configure, named_tokens, read_config
-from asyncllm.types.errors import StartupError, VLLMValidationError
+from asyncllm.types.errors import StartupError, TokenizerError, VLLMValidationError
 from asyncllm.types.sampling_params import invalid
 
 # From this many characters on, tokenizing takes long enough (up to half a millisecond) to be worth a thread.
@@ -76,7 +76,7 @@ class Tokenizer:
         """`chat_template` is a template or the path of one; it replaces the model's own."""
         folder = Path(folder)
         if not (folder / "tokenizer.json").is_file():
-            raise StartupError(f"{folder} has no tokenizer.json: name a model that has one with --tokenizer")
+            raise TokenizerError(f"{folder} has no tokenizer.json", "name a model that has one")
         try:
             backend = tokenizers.Tokenizer.from_buffer((folder / "tokenizer.json").read_bytes().removeprefix(BOM_UTF8))
             config = read_config(folder, backend)
@@ -115,6 +115,14 @@ class Tokenizer:
         ids[:0] = prefix
         ids += suffix
         return ids
+
+    def encode_unspaced(self, text: str) -> list[int]:
+        """Its tokens in mid-text, without the space that some tokenizers put before every text.
+
+        They put none after a line break, so one is added and its tokens are removed. Empty if it joins the text.
+        """
+        line_break, tokens = (self.encode(each, add_special_tokens=False) for each in ("\n", "\n" + text))
+        return tokens[len(line_break) :] if tokens[: len(line_break)] == line_break else []
 
     def has_more_tokens(self, text: str, tokens: int) -> bool:
         """Whether `text` has more than `tokens` tokens. It stops tokenizing as soon as the count is exceeded."""

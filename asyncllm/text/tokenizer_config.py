@@ -11,7 +11,7 @@ from typing import Any
 
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, pre_tokenizers
 
-from asyncllm.types.errors import StartupError
+from asyncllm.types.errors import TokenizerError
 from asyncllm.types.field_table import FieldTable
 
 _ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
@@ -128,7 +128,7 @@ def _refuse_unsupported(config: Mapping[str, Any], model: Mapping[str, Any], bac
     if not is_large_mistral or "{Lu}" in _pre_tokenizer_json(backend):
         effective["fix_mistral_regex"] = False
     if refusal := TOKENIZER_FIELDS.refusal("tokenizer_config.json", effective):
-        raise StartupError(f"{refusal}: name a tokenizer without it with --tokenizer")
+        raise TokenizerError(refusal, "name a tokenizer without it")
 
 
 def _tokenizer_class(config: Mapping[str, Any], model: Mapping[str, Any], backend: Tokenizer) -> str | None:
@@ -173,9 +173,10 @@ def _add_listed_tokens(backend: Tokenizer, listed: Mapping[Any, Mapping[str, Any
     backend.add_tokens([token for token in tokens.values() if repr(token) not in present])
     for index, text in new.items():
         if (given := backend.token_to_id(text)) != index:
-            raise StartupError(
+            raise TokenizerError(
                 f"added_tokens_decoder or added_tokens.json gives {text!r} the id {index}, but after tokenizer.json's "
-                f"tokens it would have {given}: make the files agree, or name another tokenizer with --tokenizer"
+                f"tokens it would have {given}",
+                "make the files agree, or name another tokenizer",
             )
 
 

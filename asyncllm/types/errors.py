@@ -5,6 +5,14 @@ class StartupError(ValueError):
     """The engine can't start with this model, device or store. The message is one line and names the remedy."""
 
 
+class TokenizerError(StartupError):
+    """Another tokenizer would help. `fault` is the message without that remedy, which a draft model does not have."""
+
+    def __init__(self, fault: str, remedy: str = "") -> None:
+        super().__init__(f"{fault}: {remedy} with --tokenizer" if remedy else fault)
+        self.fault = fault
+
+
 class VLLMValidationError(ValueError):
     """A request is invalid. `parameter` names the field."""
 

@@ -20,7 +20,7 @@ from asyncllm.models.stored import StoredModel
 from asyncllm.ops.batch import StepLimits
 from asyncllm.ops.errors import UnsupportedError
 from asyncllm.ops.select import select_dtype
-from asyncllm.types.errors import StartupError
+from asyncllm.types.errors import StartupError, TokenizerError
 from asyncllm.worker.memory import HOST_REMEDY
 
 logger = logging.getLogger(__name__)
@@ -123,5 +123,5 @@ def about_draft_model(name: str) -> Iterator[None]:
     try:
         yield
     except (StartupError, UnsupportedError) as error:
-        cause = re.sub(r": [^:]*--tokenizer$", "", str(error))  # that flag is only for the served model
+        cause = error.fault if isinstance(error, TokenizerError) else error
         raise StartupError(f"can't use the draft model {name}: {cause}") from error

@@ -11,7 +11,7 @@ from torch.nn.functional import pad
 from asyncllm.ops.backend import Ops
 from asyncllm.ops.batch import BatchBuffer
 from asyncllm.ops.cpu.abi import DTYPES
-from asyncllm.ops.cpu.kernels import SCALED_KV_FORMATS, CpuKernels
+from asyncllm.ops.cpu.kernels import CpuKernels
 from asyncllm.ops.cpu.library import NativeKernels
 from asyncllm.ops.cpu.recording import Recorder, Recording, Tape
 from asyncllm.ops.errors import UnsupportedError
@@ -20,6 +20,7 @@ from asyncllm.ops.formats.encoding import Encoding
 from asyncllm.ops.formats.int8 import Int8
 from asyncllm.ops.formats.packed import Packed
 from asyncllm.ops.formats.plain import PlainPanels
+from asyncllm.ops.formats.scaled_kv import SCALED_KV_FORMATS
 from asyncllm.ops.host import Arena, allocate_huge, prefault, usable_cores
 from asyncllm.ops.operands import KVCache, KVLayout, StatePool
 from asyncllm.ops.pool import DevicePool, Reservation

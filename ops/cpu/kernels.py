@@ -16,6 +16,7 @@ from asyncllm.ops.formats.base import PANEL
 from asyncllm.ops.formats.encoding import BLOCK
 from asyncllm.ops.formats.packed import Packed
 from asyncllm.ops.formats.repack import plan_repacking
+from asyncllm.ops.formats.scaled_kv import SCALED_KV_FORMATS
 from asyncllm.ops.formats.stored import QuantizedRows
 from asyncllm.ops.kernels import (
     MAX_EXPERTS,
@@ -34,7 +35,6 @@ from asyncllm.ops.program import Scratch
 # The most that one thread takes of a grouped product at a time, which bounds its scratch memory.
 TILE_ROWS, TILE_OUTPUTS = 128, 4096
 
-SCALED_KV_FORMATS = {torch.int8: "int8", torch.float8_e4m3fn: "fp8"}  # by their names in `src/abi.h`
 
 Page = npt.NDArray[np.float32]
 

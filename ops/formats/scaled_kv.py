@@ -18,6 +18,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+SCALED_KV_FORMATS = {torch.int8: "int8", torch.float8_e4m3fn: "fp8"}  # named as in `ops/cpu/src/abi.h`
 LARGEST_CODES = {torch.int8: 127, torch.float8_e4m3fn: 448}
 LARGEST_TURN = 32
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from enum import IntEnum
 from typing import Any, TypeVar
 
-from asyncllm.types.errors import StartupError
+from asyncllm.types.errors import TokenizerError
 
 T = TypeVar("T")
 
@@ -117,5 +117,5 @@ def quoted(text: object) -> str:
     return f"{text!r:.60}"
 
 
-def malformed(key: str, fault: str) -> StartupError:
-    return StartupError(f"The GGUF file's {PREFIX}{key} {fault}: name the model's tokenizer with --tokenizer")
+def malformed(key: str, fault: str) -> TokenizerError:
+    return TokenizerError(f"The GGUF file's {PREFIX}{key} {fault}", "name the model's tokenizer")

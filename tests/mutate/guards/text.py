@@ -31,7 +31,7 @@ GUARDS = [
     Guard("grammar-date-pattern", "asyncllm/structured/json_schema.py", '[*others, {"pattern": DATE_PATTERNS[name]}]',
           '[*others, {"format": name}]', DATES + "[pattern]"),
     Guard("grammar-ref-anywhere", "asyncllm/structured/json_schema.py", "found += new", "pass", DATES + "[components]"),
-    Guard("bad-words-unspaced", "asyncllm/structured/bad_words.py", "yield tokens[len(line_break) :]", "pass",
+    Guard("bad-words-unspaced", "asyncllm/structured/bad_words.py", "yield tokenizer.encode_unspaced(word)", "pass",
           CONSTRAINTS + "test_a_bad_word_is_banned_without_the_space_that_its_tokenizer_adds"),
     Guard("bad-words-padding", "asyncllm/structured/bad_words.py", ", *padding]", "]",
           CONSTRAINTS + "test_the_bits_past_the_vocabulary_are_not_taken_for_tokens"),
