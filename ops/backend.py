@@ -219,8 +219,8 @@ class Ops(Kernels):
 
     # The model's step
 
-    def record(self, forward: Forward, buffer: BatchBuffer) -> Program:
-        """Prepare `forward` to be run for any batch within the buffer's limits."""
+    def record(self, forward: Forward, buffer: BatchBuffer, decodes: bool = True) -> Program:
+        """Prepare `forward` for any batch within the buffer's limits. Without `decodes`, all steps are prompts."""
         return EagerProgram(self.pool, self.activation_dtype, forward, buffer)
 
 

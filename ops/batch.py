@@ -39,6 +39,7 @@ class Span(NamedTuple):
     adapter_slot: int = NO_SLOT
     other_blocks: "Sequence[array[int]]" = ()  # the tables of the cache groups after the first
     state: StatePlan | None = None  # in a model with recurrent layers
+    pooled: Sequence[int] = ()  # those of its rows, counted from 0, whose final states are wanted without logits
 
 
 class StateTables(NamedTuple):
@@ -67,6 +68,10 @@ class Batch(NamedTuple):
     states: StateTables | None = None  # in a model with recurrent layers
     state_blocks: int = 0  # the length of each state's table
     longest_span: int = 1  # no sequence has more rows than this
+    pooled_rows: int = 0  # this many at the end of `logit_rows` need only their final states, and skip the head
+    lengths: Tensor | None = (
+        None  # [rows] of each row's sequence, all of which is cached. Makes attention bidirectional
+    )
 
     def of_group(self, group: int) -> "Batch":
         """The same rows, with that cache group's slots and tables."""
@@ -116,32 +121,41 @@ class BatchBuffer:
         states = StateTables._make(fields[end:]) if self._state_blocks else None
         tensors = [tokens, positions, kv_slots, *rest, table_starts, tables, self.sampled]
         longest_span = rows - (sequences - 1)  # each other sequence takes a row, or stands for a padding row
-        batch = Batch._make([*tensors, self.limits.context, others, states, self._state_blocks, longest_span])
+        batch = Batch._make([*tensors, self.limits.context, others, states, self._state_blocks, longest_span, 0, None])
         if rows == sequences == logit_rows:  # decode steps repeat; mixed ones are too varied to keep
             self._views[counts] = batch
         return batch
 
     def load(self, spans: Sequence[Span], padding: int = 0) -> Batch:
         """Upload `spans`, and `padding` dummy rows. Returns the view for these counts."""
-        return self.view(*self._write(spans, padding))
+        *counts, pooled_rows = self._write(spans, padding)
+        batch = self.view(*counts)
+        return batch._replace(pooled_rows=pooled_rows) if pooled_rows and not padding else batch
 
     def load_bucket(self, spans: Sequence[Span], rows: int) -> None:
         """Upload `spans` for a CUDA graph of `rows` rows. All counts are padded to those that it was recorded with."""
         self._write(spans, rows - sum(len(span.tokens) for span in spans), least=rows)
 
-    def _write(self, spans: Sequence[Span], padding: int, least: int = 0) -> tuple[int, int, int]:
-        """Within their limits, the sequences and the logit rows are padded to at least `least`. Returns the counts."""
+    def _write(self, spans: Sequence[Span], padding: int, least: int = 0) -> tuple[int, int, int, int]:
+        """Returns the counts of rows, sequences, logit rows and pooled rows.
+
+        Within their limits, the sequences and the logit rows are padded to at least `least`.
+        """
         tokens: list[int] = []
         positions: list[int] = []
         adapter_slots: list[int] = []
         logit_rows: list[int] = []
+        pooled_rows: list[int] = []
         row_starts = [0]
-        for own, start, _, own_logit_rows, adapter_slot, _, _ in spans:
+        for own, start, _, own_logit_rows, adapter_slot, _, _, pooled in spans:
+            if pooled:
+                pooled_rows += [len(tokens) + row for row in pooled]
             tokens += own
             positions += range(start, start + len(own))
             adapter_slots += [adapter_slot] * len(own)
             logit_rows += range(len(tokens) - own_logit_rows, len(tokens))
             row_starts.append(len(tokens))
+        logit_rows += pooled_rows
 
         rows, sequences, logits = len(tokens) + padding, len(spans), len(logit_rows)
         if rows > self.limits.rows or sequences > self.limits.sequences or logits > self.limits.logit_rows:
@@ -163,7 +177,7 @@ class BatchBuffer:
         for offset, size, values, filler in zip(self._offsets, sizes, fields, fillers, strict=False):
             self._words[offset : offset + size] = array("i", values + [filler] * (size - len(values)))
         self._upload(*self._leading(used))
-        return rows, sequences, logits
+        return rows, sequences, logits, len(pooled_rows)
 
     def _write_tables(self, spans: Sequence[Span], group: int, offset: int) -> tuple[list[int], list[int], int]:
         """Put a group's tables at `offset`. Returns its `kv_slots` and `table_starts`, and where the tables end."""
@@ -171,7 +185,7 @@ class BatchBuffer:
         stride = size * spacing
         kv_slots: list[int] = []
         table_starts, tables = [], array("i")
-        for tokens, start, first_blocks, _, _, other_blocks, _ in spans:
+        for tokens, start, first_blocks, _, _, other_blocks, _, _ in spans:
             blocks = other_blocks[group - 1] if group else first_blocks
             for position in range(start, start + len(tokens)):
                 kv_slots.append(blocks[position // size] * stride + position % size)
@@ -194,7 +208,7 @@ class BatchBuffer:
             return before + len(tables) - len(table)
 
         sources, targets, copies = [], [], []
-        for tokens, start, _, _, _, _, plan in spans:
+        for tokens, start, _, _, _, _, plan, _ in spans:
             if plan is None:
                 raise ValueError("in a model with recurrent layers, each span needs a state")
             sources.append(NO_SLOT if plan.source is None else place(plan.source))

@@ -39,11 +39,16 @@ class Activation(NamedTuple):
     # These two need a gate.
     limit: float = math.inf  # the gate is first cut to at most this, and the up projection to plus or minus this
     up_offset: float = 0  # then this is added to the up projection
+    is_erf: bool = False  # it is GELU in its exact form, `x * Phi(x)`, and `linear` and `cubic` are not used
 
 
 _GELU_SLOPE = 2 * math.sqrt(2 / math.pi)
 SILU = Activation(1.0, 0.0)
-ACTIVATIONS = {"silu": SILU, "gelu": Activation(_GELU_SLOPE, 0.044715 * _GELU_SLOPE)}  # GELU in its tanh form
+ACTIVATIONS = {
+    "silu": SILU,
+    "gelu": Activation(_GELU_SLOPE, 0.044715 * _GELU_SLOPE),  # in its tanh form
+    "gelu_erf": Activation(0, 0, is_erf=True),
+}
 
 
 class Kernels(ABC):
@@ -57,6 +62,10 @@ class Kernels(ABC):
 
         A back end that records a step replays it at other sizes, so it must know which of the two counts an op follows.
         """
+        return self
+
+    def over_head_rows(self) -> "Kernels":
+        """Likewise for the logit rows that go through the head: all but the batch's `pooled_rows`."""
         return self
 
     def over_choices(self, count: int) -> "Kernels":
@@ -125,6 +134,8 @@ class Kernels(ABC):
 
         The queries are the first columns of `qkv`, as many as `out` has. A `cap` above 0 bounds the scaled scores, as
         `soft_cap` does. `sinks` has one more score for each head, which joins the softmax unscaled and has no value.
+
+        With `batch.lengths`, a row also sees as far ahead as it sees back, here and in `latent_attention`.
         """
 
     @abstractmethod

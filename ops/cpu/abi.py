@@ -52,7 +52,7 @@ class Op(NamedTuple):
 
 
 def encode_op(kind: str, dtype: torch.dtype, row_count: str, fields: Mapping[str, Field], row_factor: int = 1) -> Op:
-    """`row_count` is "all" or "logit". A missing or unknown field, or a tensor of the wrong type, is an error."""
+    """`row_count` is "all", "logit" or "head". A missing or unknown field, or a wrong tensor type, is an error."""
     dtype_name = str(dtype).removeprefix("torch.")
     header: dict[str, Field] = {"kind": kind, "dtype": dtype_name, "row_count": row_count, "row_factor": row_factor}
     words = [*_flatten("OpHeader", header), *_flatten(OP_STRUCTS[kind], fields)]

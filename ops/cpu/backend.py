@@ -105,7 +105,7 @@ class CpuOps(CpuKernels, Ops):
         self._arena.close()
         super().close()
 
-    def record(self, forward: Forward, buffer: BatchBuffer) -> Program:
+    def record(self, forward: Forward, buffer: BatchBuffer, decodes: bool = True) -> Program:
         limits = buffer.limits
         tape = Tape(limits, Reservation(self.pool), [])
         with self._recorder.onto(tape), Scratch(tape.reservation, self.activation_dtype, 0) as scratch:

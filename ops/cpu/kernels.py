@@ -40,7 +40,7 @@ Page = npt.NDArray[np.float32]
 
 
 class CpuKernels(Kernels):
-    """A replay runs each op over `row_factor` times the step's count of rows: of "all" rows, or of "logit" rows."""
+    """A replay runs each op over `row_factor` times the step's count of "all" rows, "logit" rows or "head" rows."""
 
     def __init__(
         self,
@@ -57,6 +57,9 @@ class CpuKernels(Kernels):
 
     def over_logit_rows(self) -> "CpuKernels":
         return CpuKernels(self.dtype, self.kernels, self.pool, self._recorder, "logit", self._row_factor)
+
+    def over_head_rows(self) -> "CpuKernels":
+        return CpuKernels(self.dtype, self.kernels, self.pool, self._recorder, "head", self._row_factor)
 
     def over_choices(self, count: int) -> "CpuKernels":
         row_factor = self._row_factor * count
@@ -215,6 +218,7 @@ class CpuKernels(Kernels):
                 row_starts=batch.row_starts,
                 table_starts=batch.table_starts,
                 block_tables=batch.block_tables,
+                lengths=None if batch.lengths is None else _checked(batch.lengths, rows, dtype=torch.int32),
                 qkv=qkv,
                 width=_width_with_room(qkv, rows, 0, heads * key_size),
                 query_heads=heads,

@@ -21,16 +21,17 @@ _SIGNATURES = {
     "asyncllm_attention_scratch": (c_int64, [c_int64] * 5),
     "asyncllm_start_threads": (c_void_p, [c_int64]),
     "asyncllm_join_threads": (None, [c_void_p]),
-    "asyncllm_run": (None, [c_int64, c_void_p, c_char_p, *[c_int64] * 4, c_void_p]),
+    "asyncllm_run": (None, [c_int64, c_void_p, c_char_p, *[c_int64] * 5, c_void_p]),
 }
 
 
 class Counts(NamedTuple):
-    """The sizes of one run. Each op says whether it runs over `rows` or over `logit_rows`."""
+    """The sizes of one run. Each op says whether it runs over `rows`, `logit_rows`, or those that are not pooled."""
 
     rows: int
     sequences: int = 0
     logit_rows: int = 0
+    pooled_rows: int = 0
 
 
 class OpArray:

@@ -22,7 +22,7 @@ class Tape(NamedTuple):
 
     def add(self, op: Op, rows: int, row_factor: int) -> None:
         """The op's tensors have `rows` rows, which must be the most that a replay can ask of it."""
-        limit = row_factor * (self.limits.logit_rows if op.words["row_count"] == "logit" else self.limits.rows)
+        limit = row_factor * (self.limits.rows if op.words["row_count"] == "all" else self.limits.logit_rows)
         if rows != limit:
             raise ValueError(f"{op.kind} is recorded over {rows} rows, but would be replayed over {limit}")
         self.ops.append(op)
@@ -55,7 +55,7 @@ class Recording:
 
     def run(self, spans: Sequence[Span]) -> None:
         batch = self._buffer.load(spans)
-        counts = Counts(batch.tokens.shape[0], len(spans), batch.logit_rows.shape[0])
+        counts = Counts(batch.tokens.shape[0], len(spans), batch.logit_rows.shape[0], batch.pooled_rows)
         self._kernels.run(self._array, counts, self._seconds)
 
     def kernel_seconds(self) -> dict[str, float]:

@@ -135,6 +135,7 @@ def _attend(
     row_starts: tl.tensor,
     table_starts: tl.tensor,
     block_tables: tl.tensor,
+    lengths: tl.tensor,  # None unless attention is bidirectional
     partials: tl.tensor,
     out: tl.tensor,
     sequences: int,
@@ -184,6 +185,8 @@ def _attend(
         gdc_wait()
     first_key = tl.maximum(first_position - window + 1, 0)
     end_key = first_position + tl.cdiv(first_query % GROUP + queries, GROUP)
+    if lengths is not None:
+        end_key = tl.minimum(end_key + window - 1, tl.load(lengths + first_row, queries > 0, 0))
     first_split = first_key // SPLIT_KEYS + way
     if (queries <= 0) | (way >= ways) | (first_split * SPLIT_KEYS >= end_key):
         return
@@ -237,8 +240,11 @@ def _attend(
                 scores = tl.dot(query_prefix, tl.trans(key_prefix), scores)
             if cap_scale is not None:  # this is the soft cap's tanh, and `scale` then holds the cap
                 scores = 1 - 2 / (tl.exp2(tl.minimum(scores * cap_scale, 64.0)) + 1)
+            if lengths is not None:
+                near = tl.abs(position[:, None] - key[None, :]) < window
+                scores = tl.where(near & (key < end_key)[None, :], scores, -float("inf"))
             # Only a tile of keys that reaches the queries' positions or the window's edge needs a mask.
-            if (first + TILE_KEYS > first_position) | (end_key - first > window):
+            elif (first + TILE_KEYS > first_position) | (end_key - first > window):
                 distance = position[:, None] - key[None, :]
                 scores = tl.where((distance >= 0) & (distance < window), scores, -float("inf"))
             top = tl.maximum(row_max, tl.ceil(tl.max(scores, 1) * scale))
@@ -336,7 +342,7 @@ def attention(
     programs = (rows * heads // kv_heads // tile.queries + sequences) * kv_heads
     splits = -(-batch.context // SPLIT_KEYS)
     split_kv_rows = min(MAX_SPLIT_KV_OUTPUTS // out.shape[1], MAX_SPLIT_KV_ROWS.value)
-    split_kv = rows <= split_kv_rows
+    split_kv = rows <= split_kv_rows and batch.lengths is None  # whole sequences this short have a single split
     partials = workspace.take(torch.float32, split_kv_rows, heads, splits, value_size + 16) if split_kv else None
     parallel_splits = min(splits, -(-PROGRAMS_PER_SM * runtime.multiprocessors // programs)) if split_kv else 1
 
@@ -368,7 +374,7 @@ def attention(
     if turned:
         scale, planes = scale * turned, planes.view(torch.int8)
     scales = (cap * log2_e, 2 * scale / cap * log2_e) if cap else (scale * log2_e, None)
-    tables = (batch.positions, batch.row_starts, batch.table_starts, batch.block_tables)
+    tables = (batch.positions, batch.row_starts, batch.table_starts, batch.block_tables, batch.lengths)
     arguments = (qkv, *planes, sinks, *tables, partials, out, *sizes, *scales)
     runtime.launch_triton(_attend, (programs, parallel_splits), arguments, shared | options)
     if split_kv:

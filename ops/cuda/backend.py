@@ -169,7 +169,7 @@ class CudaOps(Ops):
         self._tile_lists.clear()
         super().close()
 
-    def record(self, forward: Forward, buffer: BatchBuffer) -> Program:
+    def record(self, forward: Forward, buffer: BatchBuffer, decodes: bool = True) -> Program:
         most = buffer.limits.rows
 
         def run_padding(rows: int) -> None:
@@ -186,8 +186,9 @@ class CudaOps(Ops):
         with self.runtime.on_capture_stream():
             for rows in sorted(row_counts, reverse=True):  # the largest first, so that workspaces need not grow
                 run_padding(rows)
-        if self._graphs:  # only an exact engine speculates
-            return GraphProgram(self.runtime, self.pool, self.dtype, forward, buffer, drafts=self.exact)
+        if self._graphs:  # only an exact engine speculates. A short prompt is replayed as a draft is
+            drafts = self.exact or not decodes
+            return GraphProgram(self.runtime, self.pool, self.dtype, forward, buffer, drafts=drafts)
         return super().record(forward, buffer)
 
     def over_choices(self, count: int) -> Self:

@@ -96,8 +96,10 @@ def _contexts(batch: Batch, kv: KVCache, layer: int, window: int) -> Iterator[tu
             continue
         positions = batch.positions[first:end]
         oldest = max(int(positions[0]) + 1 - window, 0) if window else 0
-        seen = torch.arange(oldest, int(positions[-1]) + 1, device=positions.device)
+        end_key = int(positions[-1]) + 1 if batch.lengths is None else int(batch.lengths[first])
+        seen = torch.arange(oldest, end_key, device=positions.device)
         slots = batch.block_tables[table + seen // block_size] * block_size + seen % block_size
         distance = positions[:, None] - seen
+        distance = distance if batch.lengths is None else distance.abs()
         hidden = (distance < 0) | (distance >= (window or len(seen)))
         yield slice(first, end), _decoded(kv.data[:, layer, slots], kv.layout), hidden

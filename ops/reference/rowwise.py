@@ -27,7 +27,10 @@ def head_norm(qkv: Tensor, weight: Tensor, eps: float, first_column: int = 0) ->
 def activate(x: Tensor, out: Tensor, activation: Activation = SILU) -> None:
     gate, up = x.float().tensor_split([out.shape[1]], -1)
     gate, up = gate.clamp(max=activation.limit), up.clamp(-activation.limit, activation.limit) + activation.up_offset
-    activated = gate * torch.sigmoid(activation.linear * gate + activation.cubic * gate**3)
+    if activation.is_erf:
+        activated = torch.nn.functional.gelu(gate)
+    else:
+        activated = gate * torch.sigmoid(activation.linear * gate + activation.cubic * gate**3)
     out.copy_(activated * up if up.shape[1] else activated)
 
 

@@ -16,7 +16,7 @@ from asyncllm.ops.formats import scaled_kv
 from asyncllm.ops.formats.encoding import Encoding
 from asyncllm.ops.formats.packed import Packed
 from asyncllm.ops.formats.plain import PLAIN
-from asyncllm.ops.kernels import ACTIVATIONS, SAMPLE_SETTINGS, SILU, GateFunction
+from asyncllm.ops.kernels import ACTIVATIONS, SAMPLE_SETTINGS, SILU, Activation, GateFunction
 from asyncllm.ops.operands import (
     AdapterStack,
     Convolution,
@@ -65,6 +65,8 @@ class TrialShape(NamedTuple):
     experts: int = 4  # in a stack. Each row chooses half of them, or with `in_turn` takes them all
     in_turn: bool = False
     recurrent: RecurrentShape = RecurrentShape()
+    bidirectional: bool = False
+    activation: Activation | None = None  # in place of the one that `beyond_llama` chooses
 
 
 class Trial(NamedTuple):
@@ -91,6 +93,9 @@ class Trials:
         self._rows = sum(rows for _, rows in shape.spans)
         limits = StepLimits(self._rows, len(spans), self._rows, max(counts) * block_size, block_size)
         self._batch = BatchBuffer(limits, ops.device, ops.upload).load(spans)
+        if shape.bidirectional:
+            lengths = [start + rows for start, rows in shape.spans for _ in range(rows)]
+            self._batch = self._batch._replace(lengths=torch.tensor(lengths, dtype=torch.int32, device=ops.device))
         self._spans, self._limits = spans, limits
         self._chunk_block = ops.host_pool.get(sum(counts) * block_size * shape.layout.token_bytes)
         self._chunk = self._chunk_block.view(shape.layout.dtype, *shape.layout.chunk_shape(sum(counts) * block_size))
@@ -243,7 +248,8 @@ class Trials:
     def activate(self) -> Trial:
         gate_up, out = self._activations(2 * self._shape.outputs), self._activations(self._shape.outputs)
         activation = ACTIVATIONS["gelu"]._replace(limit=2, up_offset=1) if self._shape.beyond_llama else SILU
-        return Trial(partial(self._ops.activate, gate_up, out, activation), lambda: [out], 3 * out.nbytes)
+        run = partial(self._ops.activate, gate_up, out, self._shape.activation or activation)
+        return Trial(run, lambda: [out], 3 * out.nbytes)
 
     def soft_cap(self) -> Trial:
         logits = self._random(torch.float32, self._rows, self._shape.outputs)

@@ -40,6 +40,8 @@ def checks_for(ops: Ops, run_step: Callable[[], None]) -> list[Check]:
 
 def _check_of(ops: Ops, name: str, call: dict[str, Any]) -> Check | None:
     shape = small_shape(ops)
+    if name.endswith("attention"):
+        shape = shape._replace(bidirectional=call["batch"].lengths is not None)
     match name:
         case "attention":
             layout = call["kv"].layout._replace(layers=1)
@@ -68,6 +70,8 @@ def _check_of(ops: Ops, name: str, call: dict[str, Any]) -> Check | None:
             shape = shape._replace(beyond_llama=call["router"].scoring == "sigmoid")
         case "head_norm" if call["first_column"] or call["weight"].shape[1] > LONGEST_COMMON_HEAD:
             shape = shape._replace(beyond_llama=True)
+        case "activate" if call["activation"].is_erf:
+            shape = shape._replace(activation=call["activation"])
         case "activate" if call["activation"] != Activation(*call["activation"][:2]):  # it is clamped or offset
             shape = shape._replace(beyond_llama=True)
         case _ if name in COMMON_OP_NAMES:

@@ -16,7 +16,7 @@ from asyncllm.ops.formats.plain import PlainRows
 from asyncllm.ops.operands import Matrix
 from tests.cuda.host import HostRuntime
 from tests.ops.contract import PREFILL_SLOTS, expand, shrink
-from tests.ops.contract_attention import latent, with_sinks
+from tests.ops.contract_attention import bidirectional, latent, with_sinks
 from tests.ops.contract_experts import grouped, skewed_choices, stack
 from tests.ops.contract_scaled_kv import attend_latent
 from tests.ops.steps import Sequences, activations, matrix, poisoned
@@ -93,6 +93,7 @@ def main(arch):
         for rows in (1, 40):
             sequences.attend([(0, 0, rows)])
     sequences.attend([(0, 0, 40)], cap=50)
+    bidirectional(ops, parts=[(2, 0, 19)])
     # These need the most shared memory. An A100 has less of it than Hopper, and is given as many stages.
     gpu.shared_memory_bytes = min(gpu.shared_memory_bytes, A100_SHARED_MEMORY_BYTES)
     for parts in ([(0, 0, 1)], [(0, 0, 40)]):

@@ -97,9 +97,9 @@ def family_ops(ops, width=584, head_size=96):
     ops.add_norm(None, in_place, weight, 0.1, in_place)
     qkv = activations(ops, 5, 5, 7 * head_size)
     ops.head_norm(qkv, randn(6, 5, head_size).to(ops.device), 0.1)
-    activated = [poisoned(ops, 5, width) for _ in range(2)]
-    for parts, out in enumerate(activated, 1):
-        ops.activate(activations(ops, 7, 5, parts * width) * 2, out, ACTIVATIONS["gelu"])
+    activated = [poisoned(ops, 5, width) for _ in range(3)]
+    for parts, name, out in zip((1, 2, 1), ("gelu", "gelu", "gelu_erf"), activated, strict=True):
+        ops.activate(activations(ops, 7, 5, parts * width) * 2, out, ACTIVATIONS[name])
     logits = (randn(8, 3, 1029) * torch.tensor([[0.1], [3], [1000]])).to(ops.device)
     ops.soft_cap(logits, 2)
     return [residual, normed, in_place, qkv, *activated, logits]

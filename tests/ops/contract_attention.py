@@ -34,6 +34,13 @@ def latent(ops, parts=MIXED, heads=5, size=128, rotary=32):
     return out
 
 
+def bidirectional(ops, window=0, parts=((1, 0, 33), (0, 0, 270), (2, 0, 19))):
+    sequences = Sequences(ops, [270, 33, 19], heads=2, kv_heads=1, head_size=32)
+    batch, qkv = sequences.write(parts)
+    lengths = int32s(ops, [end for _, start, end in parts for _ in range(start, end)])
+    return sequences.attend_written(batch._replace(lengths=lengths), qkv, window)
+
+
 def row_ops(ops, width=72, run=24):
     """`run` divides `width`."""
     sequences = Sequences(ops, [40, 9])
@@ -59,6 +66,14 @@ class AttentionVariantsContract:
 
     def test_a_sink_counts_once_whether_a_row_is_decoded_or_prefilled(self, ops):
         check_alike(ops, with_sinks(ops, parts=[(0, 262, 263)]), with_sinks(ops)[1:2])
+
+    @pytest.mark.parametrize("window", [0, 21])
+    def test_bidirectional_attention(self, ops, window):
+        check(ops, lambda ops: bidirectional(ops, window), ops.dtype)
+
+    def test_bidirectional_attention_is_the_same_alone(self, ops):
+        together = bidirectional(ops, parts=[(1, 0, 33), (2, 0, 19)])
+        check_alike(ops, bidirectional(ops, parts=[(2, 0, 19)]), together[33:])
 
     def test_heads_of_512(self, ops):
         check(ops, lambda ops: with_sinks(ops, heads=2, kv_heads=1, head_size=512), ops.dtype)

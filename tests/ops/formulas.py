@@ -16,6 +16,7 @@ from asyncllm.ops.pool import DevicePool
 FUNCTIONS = {
     ACTIVATIONS["silu"]: functional.silu,
     ACTIVATIONS["gelu"]: lambda x: functional.gelu(x, approximate="tanh"),
+    ACTIVATIONS["gelu_erf"]: functional.gelu,
     Activation(1.702, 0): lambda x: x * (1.702 * x).sigmoid(),
 }
 
@@ -92,11 +93,11 @@ def unscaled(chunk, layout):
 
 
 def histories(batch, kv, layer):
-    """Each row, with the keys and values up to its own, as `[positions, 2, heads, head size]`."""
+    """Each row, with the keys and values that it could see, as `[positions, 2, heads, head size]`."""
     starts = batch.row_starts.tolist()
     for sequence, table in enumerate(batch.table_starts.tolist()):
         for row in range(starts[sequence], starts[sequence + 1]):
-            length = int(batch.positions[row]) + 1
+            length = int(batch.positions[row]) + 1 if batch.lengths is None else int(batch.lengths[row])
             blocks = batch.block_tables[table : table + -(-length // kv.layout.block_size)].long()
             yield row, kv.data[blocks, :, layer].flatten(0, 1)[:length].double()
 
@@ -206,8 +207,10 @@ class FormulaOps(Ops):
         _, kv_heads, head_size, _, _ = kv.layout
         for row, history in histories(batch, kv, layer):
             queries = qkv[row, : out.shape[1]].double().view(-1, head_size)
+            position = int(batch.positions[row])
+            near = history[max(position + 1 - window, 0) : position + window] if window else history
             for head, query in enumerate(queries):
-                keys, values = history[-window:, :, head * kv_heads // len(queries)].unbind(1)
+                keys, values = near[:, :, head * kv_heads // len(queries)].unbind(1)
                 scores = keys @ query * scale
                 weights = (cap * (scores / cap).tanh() if cap else scores).exp()
                 total = weights.sum() + (0 if sinks is None else sinks[head].double().exp())
@@ -254,9 +257,9 @@ class FormulaOps(Ops):
                 stretch.write(own, torch.stack(matrices.split(16, 2), 1))
 
     def activate(self, x, out, activation=SILU):
-        linear, cubic, limit, up_offset = activation
+        linear, cubic, limit, up_offset, is_erf = activation
         gate, *up = x.double().split(out.shape[1], 1)
-        activated = FUNCTIONS[Activation(linear, cubic)](torch.where(gate > limit, limit, gate))
+        activated = FUNCTIONS[Activation(linear, cubic, is_erf=is_erf)](torch.where(gate > limit, limit, gate))
         out[:] = activated * (functional.hardtanh(up[0], -limit, limit) + up_offset) if up else activated
 
     def add_scale(self, x, out, scale):

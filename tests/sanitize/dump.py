@@ -4,7 +4,7 @@ A dump is 8-byte words: the size of an Op, the number of threads, then these com
 
     REGION size misalignment    allocate the next region: one tensor's storage
     WRITE region bytes          what Python put there
-    CALL beside rows sequences logit_rows count ops count (place region offset)...
+    CALL beside rows sequences logit_rows pooled_rows count ops count (place region offset)...
     RUN                         the calls so far, each one that is `beside` on a thread of its own
     CHECK region dtype bytes    what the calls must have left there; unless dtype is -1, its NaNs are all alike
     END

@@ -65,7 +65,7 @@ bool same(const char* a, const char* b, int64_t bytes, Dtype any_nan) {
 }
 
 struct Call {
-    int64_t beside, rows, sequences, logit_rows;
+    int64_t beside, rows, sequences, logit_rows, pooled_rows;
     std::vector<Op> ops;
 };
 
@@ -114,7 +114,7 @@ private:
     void write(Region& region) { read(region.data, region.size); }
 
     void add_call() {
-        Call call{word(), word(), word(), word(), std::vector<Op>(word())};
+        Call call{word(), word(), word(), word(), word(), std::vector<Op>(word())};
         read(call.ops.data(), call.ops.size() * sizeof(Op));
         for (int64_t pointers = word(); pointers > 0; --pointers) {
             const int64_t place = word(), region = word(), offset = word();
@@ -140,7 +140,7 @@ private:
     void run_calls(int64_t isa) {
         const auto run_on = [isa](const Call* call, ThreadPool* pool) {
             asyncllm_run(isa, pool, call->ops.data(), call->ops.size(), call->rows, call->sequences, call->logit_rows,
-                         nullptr);
+                         call->pooled_rows, nullptr);
         };
         std::vector<std::thread> beside;
         for (const Call& call : calls_)

@@ -115,12 +115,12 @@ ThreadPool* asyncllm_start_threads(int64_t threads) {
 void asyncllm_join_threads(ThreadPool* pool) { delete pool; }
 
 void asyncllm_run(int64_t isa, ThreadPool* pool, const Op* ops, int64_t count, int64_t rows, int64_t sequences,
-                  int64_t logit_rows, double* seconds) {
+                  int64_t logit_rows, int64_t pooled_rows, double* seconds) {
     using Clock = std::chrono::steady_clock;
     const Isa& chosen = *supported_isa(isa);
-    const int64_t streams = weight_streams();
+    const int64_t streams = weight_streams(), row_counts[] = {rows, logit_rows, logit_rows - pooled_rows};
     for (const Op* op = ops; op != ops + count; ++op) {
-        const int64_t own_rows = op->header.row_count == RowCount::logit ? logit_rows : rows;
+        const int64_t own_rows = row_counts[int(op->header.row_count)];
         const Step step{pool, own_rows * op->header.row_factor, sequences, chosen.byte_kernels, streams};
         const auto began = seconds ? Clock::now() : Clock::time_point();
         if (step.rows > 0) chosen.kernels->run(*op, step);

@@ -38,8 +38,8 @@ enum class Scoring : int64_t { softmax, sigmoid };
 
 enum class GateFunction : int64_t { softplus, sigmoid, silu };
 
-// Which of a step's two row counts an op runs over: a row for each token, or only the rows that need logits.
-enum class RowCount : int64_t { all, logit };
+// Which of a step's row counts an op runs over: a row for each token, the logit rows, or those that are not pooled.
+enum class RowCount : int64_t { all, logit, head };
 
 // A weight matrix, stored as panels of 16 outputs. The last panel is padded.
 struct Matrix {
@@ -222,6 +222,7 @@ struct RopeWriteKv {
 
 struct Attention {
     const int32_t *positions, *row_starts, *table_starts, *block_tables;
+    const int32_t* lengths;  // of each row's sequence if attention is bidirectional, and otherwise null
     const float* qkv;
     int64_t width, query_heads;
     Cache cache;
@@ -260,6 +261,7 @@ struct Activate {
     int64_t width, gated;
     double linear, cubic;  // the activation is x * sigmoid(linear * x + cubic * x^3)
     double limit, up_offset;
+    int64_t is_erf;  // it is GELU in its exact form instead
     float* out;
 };
 
@@ -411,7 +413,7 @@ ThreadPool* asyncllm_start_threads(int64_t threads);
 void asyncllm_join_threads(ThreadPool* pool);
 // A pool serves one call at a time. Unless `seconds` is null, each op's time is added to its entry.
 void asyncllm_run(int64_t isa, ThreadPool* pool, const Op* ops, int64_t count, int64_t rows, int64_t sequences,
-                  int64_t logit_rows, double* seconds);
+                  int64_t logit_rows, int64_t pooled_rows, double* seconds);
 }
 #pragma GCC visibility pop
 

@@ -1,4 +1,4 @@
-// Causal attention over the paged cache. This file divides a step's work among threads. segment.h has the arithmetic,
+// Attention over the paged cache. This file divides a step's work among threads. segment.h has the arithmetic,
 // and scaled_segment.h that for 8-bit KV.
 #pragma once
 
@@ -201,8 +201,11 @@ private:
 
     // The positions of the keys that a query attends to.
     Range seen_by(int64_t query) const {
-        const int64_t end = op_.positions[query / group_] + 1;
-        return {op_.window > 0 ? std::max<int64_t>(end - op_.window, 0) : 0, end};
+        const int64_t row = query / group_, own_end = op_.positions[row] + 1;
+        const int64_t first = op_.window > 0 ? std::max<int64_t>(own_end - op_.window, 0) : 0;
+        if (!op_.lengths) return {first, own_end};
+        const int64_t length = op_.lengths[row];
+        return {first, op_.window > 0 ? std::min(own_end + op_.window - 1, length) : length};
     }
 
     Range seen_by(const Piece& piece) const {

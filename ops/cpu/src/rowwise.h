@@ -49,11 +49,21 @@ void head_norm(const HeadNorm& op, const Step& step) {
     });
 }
 
+// The e for which Phi(x) = 1 / (1 + 2^e). It is an odd polynomial, fitted so that x * Phi(x) is within 1e-7.
+ALWAYS_INLINE Vec normal_exponent(Vec x) {
+    constexpr float kTerms[] = {-2.3022072f,      -0.104838581f,   9.55928456e-05f, 1.59389439e-04f,
+                                -1.14524337e-05f, 3.85045232e-07f, -5.20991411e-09f};
+    const Vec square = min(broadcast(36), x * x);  // the fit ends at 6, where Phi is 0 or 1 in float32
+    Vec series = broadcast(kTerms[6]);
+    UNROLLED for (int power = 5; power >= 0; --power) series = fma(series, square, broadcast(kTerms[power]));
+    return x * series;
+}
+
 template <class>
 void activate(const Activate& op, const Step& step) {
     for_rows(step, op.width, [&](int64_t row) {
         const int64_t width = op.width;
-        const bool gated = op.gated;
+        const bool gated = op.gated, is_erf = op.is_erf;
         const float* x = op.x + row * (gated ? 2 : 1) * width;
         const Vec linear = broadcast(-kLog2E * op.linear), cubic = broadcast(-kLog2E * op.cubic);
         float* out = op.out + row * width;
@@ -64,7 +74,8 @@ void activate(const Activate& op, const Step& step) {
             prefetch(x + width + i, kAhead);
             prefetch_for_writing(out + i, kAhead);
             const Vec gate = min(highest, load(x + i, width - i));
-            const Vec decay = exp2(min(broadcast(128), gate * fma(gate * cubic, gate, linear)));
+            const Vec exponent = is_erf ? normal_exponent(gate) : gate * fma(gate * cubic, gate, linear);
+            const Vec decay = exp2(min(broadcast(128), exponent));
             Vec activated = gate / (broadcast(1) + decay);
             if (gated) activated = activated * (max(lowest, min(highest, load(x + width + i, width - i))) + up_offset);
             store(out + i, width - i, activated);

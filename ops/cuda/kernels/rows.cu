@@ -151,7 +151,7 @@ extern "C" __global__ void long_head_norm(Pack* qkv, const Floats* weight, i64 w
 __device__ inline float at_most(float value, float limit) { return value > limit ? limit : value; }
 
 extern "C" __global__ void activate(const Pack* x, Pack* out, i64 width, i64 gated, float linear, float cubic,
-                                    float limit, float up_offset) {
+                                    float limit, float up_offset, float is_erf) {
   wait_for_previous_kernel();
   if (column() >= width) return;
   const Pack* source = x + blockIdx.x * (1 + gated) * width + column();
@@ -159,7 +159,9 @@ extern "C" __global__ void activate(const Pack* x, Pack* out, i64 width, i64 gat
   const Floats ups = widen(source[gated * width]);
   for (int j = 0; j < kPack; ++j) {
     const float gate = at_most(values.at[j], limit), up = up_offset - at_most(-at_most(ups.at[j], limit), limit);
-    values.at[j] = __fdividef(gate, 1 + __expf(-gate * (gate * cubic * gate + linear))) * (gated ? up : 1);
+    const float activated = is_erf != 0 ? gate * 0.5f * erfcf(gate * -0.70710678f)
+                                        : __fdividef(gate, 1 + __expf(-gate * (gate * cubic * gate + linear)));
+    values.at[j] = activated * (gated ? up : 1);
   }
   out[blockIdx.x * width + column()] = narrow(values);
 }
