@@ -7,45 +7,53 @@ import uuid
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 
 from asyncllm.chat.encoder import ChatEncoder
-from asyncllm.chat.options import with_generation_prompt
-from asyncllm.chat.thinking import params_for_effort
+from asyncllm.chat.planner import ChatPlanner
+from asyncllm.chat.python_api import MessageParser, read_chat_options
 from asyncllm.chat.tools.chat_format import ChatFormat
+from asyncllm.chat.tools.parser_names import check_parsers
 from asyncllm.config.engine_args import AsyncEngineArgs
 from asyncllm.engine.build import build_engine
 from asyncllm.engine.offload.prefetch import Prefetched, prefetch
-from asyncllm.engine.requests.input_checker import InputChecker, check_salt
+from asyncllm.engine.requests.input_checker import check_salt
 from asyncllm.engine.requests.request import RequestStream
 from asyncllm.engine.scheduling.pooler import Pooler
 from asyncllm.engine.tuning import Tuning
 from asyncllm.lora.registry import AdapterRegistry
-from asyncllm.models.config import ModelConfig
 from asyncllm.text.tokenizer import Tokenizer
 from asyncllm.types.errors import EngineDeadError, VLLMValidationError
-from asyncllm.types.inputs import Prompt, PromptType, TokensPrompt
+from asyncllm.types.inputs import Prompt, PromptType
 from asyncllm.types.lora_request import Adapter, LoRARequest
 from asyncllm.types.outputs import CacheReset, PoolingOutput, PoolingRequestOutput, RequestOutput
 from asyncllm.types.pooling_params import PoolingParams
-from asyncllm.types.sampling_params import SamplingParams, check_integer, invalid
+from asyncllm.types.sampling_params import RequestOutputKind, SamplingParams, check_integer, invalid
 
 Messages = Sequence[Any]  # dicts, dataclasses or pydantic models
+
+
+class _Prepared(NamedTuple):
+    prompt: Prompt
+    params: SamplingParams
+    pooler: Pooler | None = None
 
 
 class AsyncLLM:
     """Loads a model, which blocks, and then serves it on the event loop that first calls it."""
 
     def __init__(self, model: str, **engine_args: Any) -> None:
-        """`engine_args` are the fields of `AsyncEngineArgs`."""
+        """`engine_args` are `AsyncEngineArgs`' fields, and for `chat`, `tool_call_parser` and `reasoning_parser`."""
+        parsers = engine_args.pop("tool_call_parser", None), engine_args.pop("reasoning_parser", None)
+        check_parsers(*parsers)
         tuning = engine_args.pop("_tuning", Tuning())  # tests shorten timeouts and queues through it
         args = AsyncEngineArgs(model, **engine_args)
         args.check()
         self._engine = engine = build_engine(args, tuning)
         self._core, self._loop, encoder = engine.core, engine.core.loop, engine.checker.encoder
-        self._chats = ChatEncoder(encoder, ChatFormat(encoder.tokenizer))
+        self._chats = ChatPlanner(ChatEncoder(encoder, ChatFormat(encoder.tokenizer, *parsers)))
         self._preparing: dict[object, str] = {}  # the ids of requests that have not reached the core yet
         self._erasure_watchers: dict[object, set[str]] = {}
 
@@ -55,6 +63,8 @@ class AsyncLLM:
         self.served_model_names = args.served_model_names
         self.generation_defaults = engine.generation_defaults
         self.registry = engine.metrics
+        self.tasks = engine.tasks
+        self.labels = engine.config.classifier.labels if engine.config.classifier else ()
         # anyio would import this on the event loop at the first long prompt, which takes longer than a cache hit.
         with contextlib.suppress(ImportError):
             importlib.import_module("anyio._backends._asyncio")
@@ -106,23 +116,26 @@ class AsyncLLM:
         cache_salt: str | None = None,
         **template_options: Any,
     ) -> AsyncGenerator[RequestOutput, None]:
-        """`generate` for a conversation. By default it uses the model's sampling defaults and has no length limit."""
+        """`generate` for a conversation, whose answers are also parsed into a `message`.
 
-        async def prepare() -> Prompt:
-            prompt = TokensPrompt(prompt_token_ids=await self.render_chat(messages, **template_options))
-            if cache_salt is not None:
-                prompt["cache_salt"] = cache_salt
-            return await self._engine.checker.prompt(prompt)
+        By default it uses the model's sampling defaults and has no length limit.
+        """
+        self.tasks.require("generate")
+        params = self.default_sampling_params(max_tokens=None) if sampling_params is None else sampling_params
+        if not isinstance(params, SamplingParams):
+            raise invalid("sampling_params", "a SamplingParams", params)
+        chat, parser = read_chat_options(messages, cache_salt, template_options), None
 
-        if sampling_params is None:
-            sampling_params = replace(SamplingParams(max_tokens=None), **self.generation_defaults)
-        if isinstance(sampling_params, SamplingParams):  # anything else is refused when the request is added
-            effort = template_options.get("reasoning_effort")
-            sampling_params = params_for_effort(sampling_params, effort, self._chats.chat_format)
-        with contextlib.closing(
-            await self._add(prepare, sampling_params, request_id, priority, lora_request)
-        ) as stream:
+        async def prepare() -> _Prepared:
+            nonlocal parser
+            plan = await self._chats.plan(chat, params)
+            parser = MessageParser(plan.answer_format, params.output_kind is RequestOutputKind.DELTA)
+            return _Prepared(await self._engine.checker.prompt(plan.prompt), plan.params)
+
+        with contextlib.closing(await self._add(prepare, request_id, priority, lora_request)) as stream:
+            assert parser
             async for output in stream:
+                parser.parse(output)
                 yield output
 
     async def encode(
@@ -135,24 +148,30 @@ class AsyncLLM:
         priority: int = 0,
         tokenization_kwargs: Mapping[str, Any] | None = None,
     ) -> AsyncGenerator[PoolingRequestOutput, None]:
-        """Yields the prompt's embedding, once; or nothing, if it is aborted."""
-        if not isinstance(pooling_params, PoolingParams | None):
-            raise invalid("pooling_params", "a PoolingParams", pooling_params)
-        params = _pooling_for(self._engine.config, pooling_params or PoolingParams())
-        pooler = Pooler(params)
-        prefill = replace(
-            _prefill_only(),
-            skip_reading_prefix_cache=params.skip_reading_prefix_cache,
-            skip_writing_prefix_cache=params.skip_writing_prefix_cache,
-        )
-        checker = self._engine.checker.without_answer()
-        prepare = partial(checker.prompt, prompt, tokenization_kwargs)
-        stream = await self._add(prepare, prefill, request_id, priority, lora_request, pooler, checker)
-        with contextlib.closing(stream):
-            done = await anext(stream)
-        if done.outputs[0].finish_reason != "abort":
-            vector, cached = PoolingOutput(torch.from_numpy(pooler.result())), done.num_cached_tokens or 0
-            yield PoolingRequestOutput(done.request_id, vector, done.prompt_token_ids, cached, finished=True)
+        """Yields the prompt's embedding, or a classifier's scores, once; or nothing, if it is aborted."""
+        params = self._engine.pooling.complete(pooling_params)
+        tokenize = partial(self._engine.pooling.prompt, prompt, params, tokenization_kwargs)
+        if output := await self._pool(tokenize, params, request_id, priority, lora_request):
+            yield output
+
+    async def score(
+        self,
+        query: str,
+        document: str,
+        pooling_params: PoolingParams | None = None,
+        request_id: str | None = None,
+        *,
+        lora_request: LoRARequest | None = None,
+        priority: int = 0,
+        cache_salt: str | None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+    ) -> AsyncGenerator[PoolingRequestOutput, None]:
+        """`encode` for a cross-encoder's pair of texts."""
+        self.tasks.require("score")
+        params = self._engine.pooling.complete(pooling_params)
+        tokenize = partial(self._engine.pooling.pair, query, document, params, cache_salt, tokenization_kwargs)
+        if output := await self._pool(tokenize, params, request_id, priority, lora_request):
+            yield output
 
     async def submit(
         self,
@@ -165,13 +184,21 @@ class AsyncLLM:
         tokenization_kwargs: Mapping[str, Any] | None = None,
     ) -> RequestStream:
         """Like `generate`, but bad input raises here. If you stop reading the stream early, close it."""
-        prepare = partial(self._engine.checker.prompt, prompt, tokenization_kwargs)
-        params = SamplingParams() if params is None else params
-        return await self._add(prepare, params, request_id, priority, lora_request)
+        self.tasks.require("generate")
+
+        async def prepare() -> _Prepared:
+            checked = await self._engine.checker.prompt(prompt, tokenization_kwargs)
+            return _Prepared(checked, SamplingParams() if params is None else params)
+
+        return await self._add(prepare, request_id, priority, lora_request)
 
     async def render_chat(self, messages: Messages, **template_options: Any) -> list[int]:
         """The prompt that `chat` would run. It ends where the assistant's turn starts, unless the options differ."""
-        return await self._chats.encode(messages, **with_generation_prompt(template_options))
+        return await self._chats.render(read_chat_options(messages, None, template_options))
+
+    def default_sampling_params(self, **changes: Any) -> SamplingParams:
+        """With the model's own defaults, which win over `changes`."""
+        return SamplingParams(**changes | self.generation_defaults)
 
     async def abort(self, request_id: str | Iterable[str]) -> None:
         """End the streams of these requests, with the reason `abort`. Unknown ids are ignored."""
@@ -205,13 +232,12 @@ class AsyncLLM:
             raise VLLMValidationError("prefetch needs a kv_store, and a kv_role that stores", parameter="kv_store")
 
         async def prefill(length: int, recompute: bool) -> None:
-            async def prepare() -> Prompt:
-                return Prompt(None, checked.token_ids[:length], checked.cache_salt)
+            async def prepare() -> _Prepared:
+                prefix = Prompt(None, checked.token_ids[:length], checked.cache_salt)
+                return _Prepared(prefix, _without_answer(skip_reading_prefix_cache=recompute))
 
             if checked.cache_salt not in erased:
-                checker = self._engine.checker.without_answer()
-                params = _prefill_only(recompute)
-                stream = await self._add(prepare, params, None, priority, checked.adapter, checker=checker)
+                stream = await self._add(prepare, None, priority, checked.adapter)
                 with contextlib.closing(stream):
                     await anext(stream)
 
@@ -341,15 +367,35 @@ class AsyncLLM:
             return prompt
         return prompt._replace(adapter=(await self._find_adapter(lora_request))[0])
 
-    async def _add(
+    async def _pool(
         self,
-        prepare: Callable[[], Awaitable[Prompt]],
-        params: SamplingParams,
+        tokenize: Callable[[], Awaitable[Prompt]],
+        params: PoolingParams,
         request_id: str | None,
         priority: int,
         lora_request: LoRARequest | None,
-        pooler: Pooler | None = None,
-        checker: InputChecker | None = None,
+    ) -> PoolingRequestOutput | None:
+        pooling, pooler = self._engine.pooling, None
+        caching = {name: getattr(params, name) for name in ("skip_reading_prefix_cache", "skip_writing_prefix_cache")}
+
+        async def prepare() -> _Prepared:
+            nonlocal pooler
+            pooler = pooling.pooler(params, prompt := await tokenize())
+            return _Prepared(prompt, _without_answer(**caching), pooler)
+
+        with contextlib.closing(await self._add(prepare, request_id, priority, lora_request)) as stream:
+            done = await anext(stream)
+        if pooler is None or done.outputs[0].finish_reason == "abort":
+            return None
+        output = PoolingOutput(torch.from_numpy(pooling.result(params, pooler)))
+        return PoolingRequestOutput(done.request_id, output, done.prompt_token_ids, done.num_cached_tokens or 0, True)
+
+    async def _add(
+        self,
+        prepare: Callable[[], Awaitable[_Prepared]],
+        request_id: str | None,
+        priority: int,
+        lora_request: LoRARequest | None,
     ) -> RequestStream:
         arrived_at = time.monotonic()
         await self.check_health()
@@ -363,8 +409,9 @@ class AsyncLLM:
         self._preparing[ticket] = request_id
         try:
             with self._watch_erasures() as erased:
-                prompt = await self._with_adapter(await prepare(), lora_request)
-                params = (checker or self._engine.checker).params(params, len(prompt.token_ids))
+                prompt, params, pooler = await prepare()
+                prompt = await self._with_adapter(prompt, lora_request)
+                params = self._engine.checker.params(params, len(prompt.token_ids))
                 new_guide = await self._engine.guides.prepare(params)
             if prompt.cache_salt in erased:
                 params = replace(params, skip_writing_prefix_cache=True)
@@ -381,18 +428,6 @@ class AsyncLLM:
 AsyncLLMEngine = AsyncLLM
 
 
-def _pooling_for(config: ModelConfig, asked: PoolingParams) -> PoolingParams:
-    """Fills in the pooling options that the request leaves unset, from the checkpoint."""
-    own = config.pooling
-    if own.unsupported:
-        raise VLLMValidationError(own.unsupported, parameter="model")
-    if own.unknown and asked.pooling_type is None:
-        raise VLLMValidationError(own.unknown, parameter="pooling_type")
-    if (asked.dimensions or 0) > config.hidden_size:
-        raise invalid("dimensions", f"at most the model's {config.hidden_size}", asked.dimensions)
-    normalize = own.normalize is not False if asked.use_activation is None else asked.use_activation
-    return replace(asked, pooling_type=asked.pooling_type or own.type or "LAST", use_activation=normalize)
-
-
-def _prefill_only(recompute: bool = False) -> SamplingParams:
-    return SamplingParams(max_tokens=1, temperature=0, detokenize=False, skip_reading_prefix_cache=recompute)
+def _without_answer(**caching: Any) -> SamplingParams:
+    """For a request that only computes its prompt."""
+    return SamplingParams(max_tokens=1, temperature=0, detokenize=False, **caching)

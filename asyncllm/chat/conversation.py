@@ -50,7 +50,7 @@ class Conversation:
     def read(cls, messages: object, tools: object, documents: object, call_format: CallFormat) -> "Conversation":
         limit = JsonLimit()
         read = [_read_message(message, index, limit) for index, message in enumerate(read_messages(messages))]
-        listed = _read_dicts("tools", tools, limit), _read_dicts("documents", documents, limit)
+        listed = read_dicts("tools", tools, limit), read_dicts("documents", documents, limit)
         return cls(_in_call_order(_paired(read)), *listed, call_format)
 
     def names_matter(self) -> list[bool]:
@@ -162,7 +162,7 @@ def _in_call_order(messages: Iterable[ChatMessage]) -> list[ChatMessage]:
     return ordered
 
 
-def _read_dicts(name: str, given: object, limit: JsonLimit) -> list[Json]:
+def read_dicts(name: str, given: object, limit: JsonLimit) -> list[Json]:
     listed = [] if given is None else plain_data(given)
     if not isinstance(listed, list) or not all(isinstance(one, dict) for one in listed):
         raise invalid(name, "a list of dicts", given)

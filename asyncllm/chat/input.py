@@ -15,6 +15,8 @@ class ChatInput:
     tools: list[dict[str, Any]] | None = None
     tool_choice: ToolChoice = AUTO
     parallel_tool_calls: bool = True
+    # If false, calls that can't be parsed are left as text: those in an unknown format, or of tools in another shape.
+    must_parse_calls: bool = True
     # If true, the answer is either tool calls or JSON that matches the sampling parameters' `structured_outputs`.
     json_or_calls: bool = False
     documents: list[dict[str, str]] | None = None
@@ -22,5 +24,6 @@ class ChatInput:
     continue_final_message: bool = False
     add_generation_prompt: bool | None = None  # None means true, unless the final message is continued
     chat_template_kwargs: Mapping[str, Any] | None = None
+    template_options: Mapping[str, Any] = field(default_factory=dict)  # of `render_prompt`, from a trusted caller
     tokenization_kwargs: Mapping[str, Any] = field(default_factory=dict)
     cache_salt: str | None = None

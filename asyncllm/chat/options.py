@@ -36,8 +36,6 @@ def template_variables(options: Mapping[str, Any], chat_template_kwargs: object)
         if name in _SAMPLING:
             message = f"{name} is no option of a chat template: pass SamplingParams({_SAMPLING[name]}=...) to chat"
             raise VLLMValidationError(message, parameter=name, value=value)
-    if options.get("tool_choice") not in (None, "auto", "none"):
-        raise invalid("tool_choice", "auto or none: only the server forces calls", options["tool_choice"])
     if not isinstance(chat_template_kwargs, Mapping | None):
         raise invalid("chat_template_kwargs", "a dict", chat_template_kwargs)
     given = dict(chat_template_kwargs or {})

@@ -1,5 +1,6 @@
 """Works out what the engine must run for a chat, and how its answers are to be parsed."""
 
+import warnings
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -10,7 +11,7 @@ from asyncllm.chat.input import ChatInput
 from asyncllm.chat.options import with_generation_prompt
 from asyncllm.chat.thinking import params_for_effort
 from asyncllm.chat.tools.answer_format import AnswerFormat
-from asyncllm.chat.tools.config import ToolConfig, read_tools
+from asyncllm.chat.tools.config import AUTO, ToolConfig, read_tools
 from asyncllm.chat.tools.formats import PLAIN
 from asyncllm.chat.tools.grammar import constrain, forbid_calls
 from asyncllm.chat.tools.markup import CallFormat
@@ -47,20 +48,33 @@ class ChatPlanner:
         return await anyio.to_thread.run_sync(self._plan, chat, params)
 
     def _render(self, chat: ChatInput) -> tuple[list[int], ToolConfig]:
-        tool_config = read_tools(chat.tools, chat.tool_choice, chat.parallel_tool_calls)
+        tool_config = self._read_tools(chat)
         options: dict[str, Any] = {
             "continue_final_message": chat.continue_final_message,
             "documents": chat.documents,
             "tools": chat.tools,
             "reasoning_effort": chat.reasoning_effort,
             "chat_template_kwargs": chat.chat_template_kwargs,
+            **chat.template_options,
             **chat.tokenization_kwargs,
         }
         if chat.add_generation_prompt is not None:
             options["add_generation_prompt"] = chat.add_generation_prompt
-        if chat.tools and tool_config.mode == "none":
+        if chat.tools and chat.tool_choice.mode == "none":
             options["tool_choice"] = "none"
         return self._encoder.encode_blocking(chat.messages, **with_generation_prompt(options)), tool_config
+
+    def _read_tools(self, chat: ChatInput) -> ToolConfig:
+        try:
+            tool_config = read_tools(chat.tools, chat.tool_choice, chat.parallel_tool_calls)
+            if not chat.must_parse_calls:
+                self._call_format(tool_config)
+        except VLLMValidationError as error:
+            if chat.must_parse_calls:
+                raise
+            warnings.warn(f"tool calls will be left as text: {error}", stacklevel=1)
+            return read_tools(None, AUTO, chat.parallel_tool_calls)
+        return tool_config
 
     def _plan(self, chat: ChatInput, params: SamplingParams) -> ChatPlan:
         token_ids, tool_config = self._render(chat)
@@ -104,7 +118,7 @@ class ChatPlanner:
     ) -> SamplingParams:
         constraint = constrain(self._format, answer_format, tool_config, params.structured_outputs)
         params = replace(params, structured_outputs=constraint)
-        if chat.tools and tool_config.mode == "none":
+        if chat.tools and chat.tool_choice.mode == "none":
             params = self._without_calls(chat, params, answer_format)
         if not params.ignore_eos and (stops := self._format.tokens(answer_format.stops)):
             params = replace(params, stop_token_ids=[*(params.stop_token_ids or ()), *sorted(stops)])

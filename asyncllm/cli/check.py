@@ -149,6 +149,8 @@ async def _time_prefill(args: AsyncEngineArgs) -> PrefillSpeed:
 
     async with AsyncLLM.from_engine_args(args) as llm:
         config, layout = llm._engine.config, llm._engine.kv_layout
+        if layout is None:
+            raise StartupError(f"{args.model} is an encoder, which keeps no KV to store")
         length = min(PREFILL_TOKENS, llm.max_model_len - 1)
 
         async def prefill() -> None:

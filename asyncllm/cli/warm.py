@@ -142,7 +142,7 @@ async def _store(
     if len(tokens) < args.block_size:
         return f"nothing to store, as its {len(tokens)} tokens don't fill a block of {args.block_size}"
     # A hybrid model would store snapshots for the end of every step, which no request would ever use.
-    is_hybrid = llm._engine.kv_layout.state_blocks > 0
+    is_hybrid = llm._engine.config.recurrent is not None
     step, stored = len(tokens) if is_hybrid else CHUNKS_PER_STEP * args.kv_chunk_size, 0
     for start in range(0, len(tokens), step):
         prompt: TokensPrompt = {"prompt_token_ids": tokens[: start + step]}

@@ -17,6 +17,7 @@ from asyncllm.config.speculative import DraftSettings
 from asyncllm.connectors.registry import display_name
 from asyncllm.connectors.sizes import format_size
 from asyncllm.engine.adapter_loader import AdapterLoader
+from asyncllm.engine.build_encoder import EncoderWorker, build_encoder_worker, check_encoder_settings
 from asyncllm.engine.build_offload import build_offload
 from asyncllm.engine.build_worker import FoundDraftModel, Worker, build_worker
 from asyncllm.engine.core import EngineCore
@@ -30,9 +31,12 @@ from asyncllm.engine.offload.race import RaceRules, grace_seconds
 from asyncllm.engine.request_tracker import GuideTable, RequestTracker
 from asyncllm.engine.requests.factory import RequestFactory
 from asyncllm.engine.requests.input_checker import InputChecker
+from asyncllm.engine.requests.pooling import Pooling
+from asyncllm.engine.requests.tasks import Tasks
 from asyncllm.engine.scheduling.cost_model import StepCostModel
 from asyncllm.engine.scheduling.draft_model_proposer import DraftModelProposer
 from asyncllm.engine.scheduling.grammar_proposer import GrammarProposer
+from asyncllm.engine.scheduling.interfaces import StepScheduler
 from asyncllm.engine.scheduling.ngram_proposer import NgramProposer
 from asyncllm.engine.scheduling.scheduler import Scheduler
 from asyncllm.engine.scheduling.speculation import LONGEST_DRAFT, Proposer, Speculator
@@ -46,6 +50,7 @@ from asyncllm.kvcache.groups.recurrent.policy import SnapshotPolicy
 from asyncllm.kvcache.spans import SpanGrid
 from asyncllm.lora.registry import AdapterRegistry
 from asyncllm.lora.targets import Targets
+from asyncllm.models.classifier import Classifier
 from asyncllm.models.config import ModelConfig
 from asyncllm.models.draft import check_architectures, check_tokenizers
 from asyncllm.models.spec import ModelSpec
@@ -56,7 +61,10 @@ from asyncllm.structured.guides import Guides
 from asyncllm.text.prompt_encoder import PromptEncoder
 from asyncllm.text.tokenizer import Tokenizer
 from asyncllm.types.errors import StartupError, VLLMValidationError
+from asyncllm.types.sampling_params import MAX_COUNT
 from asyncllm.worker import startup
+from asyncllm.worker.executor import Executor
+from asyncllm.worker.profiler import Profiler
 
 logger = logging.getLogger(__name__)
 
@@ -65,10 +73,12 @@ class Engine(NamedTuple):
     """The parts that `AsyncLLM` calls."""
 
     config: ModelConfig
-    kv_layout: PoolLayout
+    kv_layout: PoolLayout | None  # an encoder has none
     generation_defaults: dict[str, Any]
     exact: bool
+    tasks: Tasks
     checker: InputChecker
+    pooling: Pooling
     guides: Guides
     requests: RequestFactory
     core: EngineCore
@@ -76,6 +86,27 @@ class Engine(NamedTuple):
     offload: KVOffload | None
     metrics: CollectorRegistry
     shutdown: Shutdown
+
+
+class _Parts(NamedTuple):
+    """What differs between a decoder's engine and an encoder's."""
+
+    executor: Executor
+    profiler: Profiler | None
+    scheduler: StepScheduler
+    cost_model: StepCostModel
+    recorder: MetricsRecorder
+    classifier: Classifier | None
+    context: int
+    # An encoder has none of the rest.
+    has_head: bool = False
+    layout: PoolLayout | None = None
+    pool_blocks: int = 0  # of every layer
+    kv_tokens: int = MAX_COUNT  # the longest sequence that the pool holds
+    adapters: AdapterRegistry | None = None
+    offload: KVOffload | None = None
+    headroom: Headroom | None = None
+    draft_model: DraftModelProposer | None = None
 
 
 def build_engine(args: AsyncEngineArgs, tuning: Tuning) -> Engine:
@@ -89,18 +120,68 @@ def build_engine(args: AsyncEngineArgs, tuning: Tuning) -> Engine:
     ends = {*config.eos_token_ids, tokenizer.eos_token_id}
     eos_token_ids = [token for token in ends if token is not None and 0 <= token < config.vocab_size]
 
+    # The core is made of parts that need the loop, so the loop must come first. Its lambdas find `core` later.
+    loop = EngineLoop(lambda: core.turn(), lambda: core.fail_all(), tuning.backstop_seconds)
     spec, guide_table = ModelSpec(config), GuideTable()
     with startup.explained_failures(args.enable_lora), ExitStack() as on_failure:
         ops = _select_ops(args, config)
         on_failure.callback(ops.close)
-        worker = build_worker(args, tuning, stored, spec, draft, ops, guide_table.mask)
-        on_failure.callback(worker.executor.stop)
-        adapters = _build_adapter_registry(args, worker.adapter_targets) if worker.adapter_targets else None
+        if config.bidirectional:
+            parts = _encoder_parts(build_encoder_worker(args, tuning, stored, spec, ops), spec, ops)
+        else:
+            worker = build_worker(args, tuning, stored, spec, draft, ops, guide_table.mask)
+            on_failure.callback(worker.executor.stop)
+            parts = _decoder_parts(args, tuning, rules, worker, loop, eos_token_ids, ops.exact)
         on_failure.pop_all()
-    executor, limits = worker.executor, worker.limits
+    executor, profiler, scheduler, cost_model, recorder, classifier, context, *_ = parts
+    adapters, offload, headroom = parts.adapters, parts.offload, parts.headroom
 
-    # The core is made of parts that need the loop, so the loop must come first. Its lambdas find `core` later.
-    loop = EngineLoop(lambda: core.turn(), lambda: core.fail_all(), tuning.backstop_seconds)
+    adapter_loader = AdapterLoader(adapters, executor, loop) if adapters else None
+    tracker = RequestTracker(scheduler, recorder, guide_table, adapter_loader, args.max_loras if adapters else 0)
+    core = EngineCore(loop, scheduler, tracker, executor, cost_model, headroom, recorder, profiler, parts.draft_model)
+
+    caches_prefixes = args.enable_prefix_caching and parts.layout is not None
+    cache_info = CacheInfo(
+        args.block_size, args.kv_cache_dtype, parts.pool_blocks, caches_prefixes, args.gpu_memory_utilization
+    )
+    tier_stats = [tier.stats for tier in offload.tiers] if offload else []
+    metrics = CollectorRegistry(auto_describe=False)
+    name = args.served_model_names[0]
+    metrics.register(MetricsCollector(name, cache_info, recorder, loop, scheduler, tracker.slots, ops, tier_stats))
+
+    encoder, tasks = PromptEncoder(tokenizer, context), Tasks.of(config, parts.has_head)
+    checker = InputChecker(
+        *(encoder, config.vocab_size, args.max_logprobs, eos_token_ids, parts.kv_tokens, max_new_tokens),
+        has_state=config.recurrent is not None,
+    )
+    pooling = Pooling(config, classifier, tasks, checker.without_answer())
+    guides = Guides(tokenizer, config.vocab_size, eos_token_ids, loop.wake_from_thread, tuning.sandbox)
+    by_priority = args.scheduling_policy == "priority"
+    requests = RequestFactory(tokenizer, args.block_size, eos_token_ids, suppressed, args.seed, by_priority)
+    shutdown = Shutdown(loop, offload, [part.close for part in (guides, adapters, headroom, executor) if part])
+    return Engine(
+        *(config, parts.layout, defaults, ops.exact, tasks, checker, pooling),
+        *(guides, requests, core, adapters, offload, metrics, shutdown),
+    )
+
+
+def _encoder_parts(worker: EncoderWorker, spec: ModelSpec, ops: Ops) -> _Parts:
+    executor, scheduler, classifier, context = worker
+    cost_model, recorder = StepCostModel(spec.cost, ops.profile()), MetricsRecorder(context, [])
+    return _Parts(executor, executor.runner.profiler, scheduler, cost_model, recorder, classifier, context)
+
+
+def _decoder_parts(
+    args: AsyncEngineArgs,
+    tuning: Tuning,
+    rules: RaceRules,
+    worker: Worker,
+    loop: EngineLoop,
+    eos_token_ids: list[int],
+    is_exact: bool,
+) -> _Parts:
+    adapters = _build_adapter_registry(args, worker.adapter_targets) if worker.adapter_targets else None
+    executor, limits = worker.executor, worker.limits
     blocks, layout = BlockPool(worker.kv.num_blocks), worker.kv.layout
     cache = _build_cache(args, blocks, layout, eos_token_ids)
     kv_tokens = cache.longest_sequence(limits.context)
@@ -110,7 +191,7 @@ def build_engine(args: AsyncEngineArgs, tuning: Tuning) -> Engine:
     cost_model = StepCostModel(worker.cost, worker.profile)
     recorder = MetricsRecorder(limits.context, [display_name(url) for url in args.kv_stores])
     offload = build_offload(args, tuning, rules, worker, cache, loop, cost_model, recorder) if args.kv_stores else None
-    drafter, draft_model, grammars = _build_drafter(args, tuning, cost_model, offload) if ops.exact else (None,) * 3
+    drafter, draft_model, grammars = _build_drafter(args, tuning, cost_model, offload) if is_exact else (None,) * 3
     scheduler = Scheduler(
         limits,
         cache,
@@ -122,32 +203,10 @@ def build_engine(args: AsyncEngineArgs, tuning: Tuning) -> Engine:
         draft_model=draft_model,
         lookahead=grammars,
     )
-    adapter_loader = AdapterLoader(adapters, executor, loop) if adapters else None
-    tracker = RequestTracker(scheduler, recorder, guide_table, adapter_loader, args.max_loras if adapters else 0)
-    headroom = _build_headroom(args, tuning, worker, cache)
-    profiler = executor.runner.profiler
-    core = EngineCore(loop, scheduler, tracker, executor, cost_model, headroom, recorder, profiler, draft_model)
-
-    whole_blocks = blocks.num_blocks // len(layout.groups)
-    cache_info = CacheInfo(
-        args.block_size, args.kv_cache_dtype, whole_blocks, args.enable_prefix_caching, args.gpu_memory_utilization
-    )
-    tier_stats = [tier.stats for tier in offload.tiers] if offload else []
-    metrics = CollectorRegistry(auto_describe=False)
-    name = args.served_model_names[0]
-    metrics.register(MetricsCollector(name, cache_info, recorder, loop, scheduler, tracker.slots, ops, tier_stats))
-
-    encoder = PromptEncoder(tokenizer, limits.context)
-    checker = InputChecker(
-        *(encoder, config.vocab_size, args.max_logprobs, eos_token_ids, kv_tokens, worker.has_head, max_new_tokens),
-        has_state=layout.state_blocks > 0,
-    )
-    guides = Guides(tokenizer, config.vocab_size, eos_token_ids, loop.wake_from_thread, tuning.sandbox)
-    by_priority = args.scheduling_policy == "priority"
-    requests = RequestFactory(tokenizer, limits.block_size, eos_token_ids, suppressed, args.seed, by_priority)
-    shutdown = Shutdown(loop, offload, [part.close for part in (guides, adapters, headroom, executor) if part])
-    return Engine(
-        config, layout, defaults, ops.exact, checker, guides, requests, core, adapters, offload, metrics, shutdown
+    return _Parts(
+        *(executor, executor.runner.profiler, scheduler, cost_model, recorder, worker.classifier, limits.context),
+        *(worker.has_head, layout, blocks.num_blocks // len(layout.groups), kv_tokens),
+        *(adapters, offload, _build_headroom(args, tuning, worker, cache), draft_model),
     )
 
 
@@ -160,6 +219,8 @@ def _read_settings(
     defaults = choose_defaults(config, source, read_overrides(args.override_generation_config))
     startup.choose_context(args.max_model_len, config)
     _check_quantization(args.quantization, args, stored)
+    if config.bidirectional:
+        check_encoder_settings(args)
     if args.kv_share_with_vllm and (config.latent or config.reorders_keys):
         raise StartupError(
             f"can't share KV with vLLM for {config.family.model_type} models, whose KV it lays out in another way: "

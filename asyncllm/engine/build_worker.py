@@ -2,8 +2,9 @@
 
 import logging
 import math
+from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 import torch
 import xxhash
@@ -15,8 +16,10 @@ from asyncllm.kvcache.groups.layout import PoolLayout
 from asyncllm.kvcache.paged import PagedKV
 from asyncllm.lora.stacks import AdapterStacks
 from asyncllm.lora.targets import Targets
+from asyncllm.models.classifier import Classifier
 from asyncllm.models.cost import ModelCost
 from asyncllm.models.decoder import Decoder
+from asyncllm.models.load_classifier import load_classifier
 from asyncllm.models.loader import Loader
 from asyncllm.models.spec import ModelSpec
 from asyncllm.models.stored import StoredModel
@@ -34,6 +37,8 @@ from asyncllm.worker.runner import Runner
 
 logger = logging.getLogger(__name__)
 
+_Model = TypeVar("_Model")
+
 
 class FoundDraftModel(NamedTuple):
     """A draft model before its weights are read."""
@@ -43,21 +48,23 @@ class FoundDraftModel(NamedTuple):
     spec: ModelSpec
 
 
-class _Loaded(NamedTuple):
-    model: Decoder
+class LoadedModel(NamedTuple, Generic[_Model]):
+    model: _Model
     loader: Loader
     weights: str  # their format, for the log
     kv_digest: str  # covers all that shapes the KV besides the tokens; empty without a store
+    classifier: Classifier | None
 
 
 class Worker(NamedTuple):
-    executor: ThreadExecutor
+    executor: ThreadExecutor[Runner]
     kv: PagedKV
     limits: StepLimits
     adapter_targets: Targets | None
     kv_digest: str
     draft_digest: str  # likewise, for a draft model's KV
     has_head: bool
+    classifier: Classifier | None
     profile: DeviceProfile
     cost: ModelCost
 
@@ -84,7 +91,8 @@ def build_worker(
     layout, before_loading = spec.kv_layout(limits.block_size, kv_dtype, draft.spec if draft else None), ops.memory()
     _check_sharing(args, layout)
     memory.check_pool_size(args.num_gpu_blocks_override, args.kv_cache_memory_bytes, layout)
-    model, loader, weights, kv_digest = _load_model(args, stored, spec, args.quantization, ops, limits, kv_dtype)
+    loaded = load_model(Decoder, args, stored, spec, args.quantization, ops, limits, kv_dtype)
+    model, loader, weights, kv_digest, classifier = loaded
     draft_model, draft_digest = _load_draft(args, draft, ops, limits, kv_dtype) if draft else (None, "")
     # The adapters' slots are made before the KV pool is sized, since the pool gets the memory that is left.
     stacks = None
@@ -124,7 +132,8 @@ def build_worker(
     cost = spec.cost._replace(expert_weight_size=loader.stacked_weight_size)
     cost = cost._replace(state_size=layout.state_bytes * cost.weight_reads(math.inf) / loader.weight_bytes)
     return Worker(
-        executor, kv, limits, targets, kv_digest, draft_digest, model.has_head, ops.profile(main_format), cost
+        *(executor, kv, limits, targets, kv_digest, draft_digest),
+        *(model.has_head, classifier, ops.profile(main_format), cost),
     )
 
 
@@ -141,7 +150,8 @@ def _check_sharing(args: AsyncEngineArgs, layout: PoolLayout) -> None:
         )
 
 
-def _load_model(
+def load_model(
+    make: Callable[[ModelSpec, Loader], _Model],
     args: AsyncEngineArgs,
     stored: StoredModel,
     spec: ModelSpec,
@@ -149,11 +159,12 @@ def _load_model(
     ops: Ops,
     limits: StepLimits,
     kv_dtype: torch.dtype,
-) -> _Loaded:
+) -> LoadedModel[_Model]:
     config = spec.config
     for shape in spec.kv_layout(limits.block_size, kv_dtype).shapes:
         ops.prepare(shape, config.heads, beyond_llama=args.enable_lora or not config.is_plain_llama)
     source = startup.open_weights(args.load_format, stored, args.seed or 0, ops.device)
+    classifier = load_classifier(config, source)
     source, float_format = quantization.apply_flag(quantization_name, source, spec, ops)
     memory.check_weights_fit(
         ops, source.quantized_bytes or memory.estimate_weight_bytes(spec.matrix_elements, float_format)
@@ -165,9 +176,9 @@ def _load_model(
     digest = xxhash.xxh3_128(identity) if args.kv_stores else None
     with startup.progress_bar(spec.matrix_elements) as advance:
         loader = Loader(source, ops, limits.context, digest, advance, format_of=lambda module: float_format.name)
-        model = Decoder(spec, loader)
+        model = make(spec, loader)
     weights = source.quantization or (str(ops.dtype) if float_format.name == PLAIN else float_format.name)
-    return _Loaded(model, loader, weights.removeprefix("torch."), digest.hexdigest() if digest else "")
+    return LoadedModel(model, loader, weights.removeprefix("torch."), digest.hexdigest() if digest else "", classifier)
 
 
 def _load_draft(
@@ -176,7 +187,7 @@ def _load_draft(
     """Returns the model and its KV digest. Rounding its weights may cost a guess, but changes no answer."""
     name, quantization_name = draft.settings.model, draft.settings.quantization or quantization.fastest(ops)
     with startup.about_draft_model(name):
-        loaded = _load_model(args, draft.stored, draft.spec, quantization_name, ops, limits, kv_dtype)
+        loaded = load_model(Decoder, args, draft.stored, draft.spec, quantization_name, ops, limits, kv_dtype)
         if not loaded.model.has_head:
             raise StartupError("it is an embedding model, with no head to guess tokens with")
     gibibytes = loaded.loader.weight_bytes / memory.GIB

@@ -15,7 +15,7 @@ from asyncllm.engine.request_tracker import RequestTracker
 from asyncllm.engine.requests.request import Request
 from asyncllm.engine.scheduling.cost_model import StepCostModel
 from asyncllm.engine.scheduling.draft_model_proposer import DraftModelProposer
-from asyncllm.engine.scheduling.scheduler import Scheduler
+from asyncllm.engine.scheduling.interfaces import StepScheduler
 from asyncllm.engine.scheduling.step import Step
 from asyncllm.worker.executor import Executor
 from asyncllm.worker.messages import StepResult
@@ -34,11 +34,11 @@ class EngineCore:
     def __init__(
         self,
         loop: EngineLoop,
-        scheduler: Scheduler,
+        scheduler: StepScheduler,
         tracker: RequestTracker,
         executor: Executor,
         cost_model: StepCostModel,
-        headroom: Headroom,
+        headroom: Headroom | None,
         metrics: MetricsRecorder,
         profiler: Profiler | None,
         draft_model: DraftModelProposer | None,
@@ -83,7 +83,7 @@ class EngineCore:
             self._submit(step)
         if self._profiler:
             self._profiler.record_turn(began, completed, has_work=bool(self._steps))
-        if is_idle := self._is_idle():
+        if (is_idle := self._is_idle()) and self._headroom:
             self._headroom.fill_later(self._is_idle)
         return not is_idle
 
@@ -91,7 +91,8 @@ class EngineCore:
         """For an engine that has stopped."""
         self.tracker.fail_all(self.loop.dead_error)
         self._answer_resets(False)
-        self._headroom.stop()
+        if self._headroom:
+            self._headroom.stop()
 
     def _is_idle(self) -> bool:
         return not (self._steps or self.tracker.has_requests)

@@ -11,7 +11,7 @@ import numpy.typing as npt
 from asyncllm.engine.adapter_loader import AdapterLoader
 from asyncllm.engine.metrics.recorder import MetricsRecorder
 from asyncllm.engine.requests.request import Answer, Request
-from asyncllm.engine.scheduling.scheduler import Scheduler
+from asyncllm.engine.scheduling.interfaces import StepScheduler
 from asyncllm.engine.scheduling.sequence import Sequence
 from asyncllm.lora.slots import Slots
 from asyncllm.structured.guide import Guide
@@ -33,7 +33,7 @@ class GuideTable(dict[int, Guide]):
 class RequestTracker:
     def __init__(
         self,
-        scheduler: Scheduler,
+        scheduler: StepScheduler,
         metrics: MetricsRecorder,
         guides: GuideTable,
         adapter_loader: AdapterLoader | None,
@@ -74,11 +74,14 @@ class RequestTracker:
                 answer.scheduled_at = answer.scheduled_at or now
 
     def deliver(self, sequence: Sequence, result: SequenceResult, now: float) -> None:
-        """Take a token or a failure, as `Scheduler.complete_step` yields them."""
+        """Take a token, a finished embedding or a failure, as `Scheduler.complete_step` yields them."""
         answer = self._answers[sequence]
-        if result.token is None:
-            assert result.error is not None
+        if result.error is not None:
             return self._fail(answer.request, result.error)
+        if result.token is None:
+            self._metrics.record_prompt(sequence)
+            answer.first_token_at = answer.last_token_at = now
+            return self._finish(answer, "stop", now)
         if not answer.first_token_at and answer.index == 0:
             for sibling in answer.request.answers[1:]:
                 self._scheduler.add(sibling.sequence, sequence.adapter_slot)

@@ -8,6 +8,8 @@ from typing import Any, Literal, Self
 
 from asyncllm.checkpoints.files import read_json
 from asyncllm.models.attention_config import AttentionConfig
+from asyncllm.models.classifier import ClassifierConfig
+from asyncllm.models.encoder_config import EncoderConfig
 from asyncllm.models.experts_config import ExpertsConfig, read_experts
 from asyncllm.models.families.family import Family, Settings
 from asyncllm.models.family_settings import ACTIVATION_NAMES, read_settings
@@ -28,6 +30,9 @@ _SAMPLING_DEFAULTS = {
     "repetition_penalty": "repetition_penalty",
     "max_new_tokens": "max_tokens",
 }
+
+# A bidirectional model takes each text in one step, so its context sizes its buffers.
+BIDIRECTIONAL_CONTEXT = 8192
 
 # The fields of ModelConfig that shape the KV. Their names are part of every stored chunk's key, so never rename one.
 KV_KEY_FIELDS = (
@@ -82,6 +87,9 @@ class ModelConfig:
     layer_embedding_size: int  # of each layer's own embedding of a token, or 0 if there are none
     experts: ExpertsConfig | None
     gpu_dtype: str | None = None  # takes the place of `dtype` on a GPU
+    bidirectional: bool = False  # a token attends to later ones too, so the model can't generate and keeps no KV
+    encoder: EncoderConfig | None = None
+    classifier: ClassifierConfig | None = None
 
     @classmethod
     def read(cls, folder: Path, generation_folder: Path | None = None) -> Self:
@@ -115,7 +123,13 @@ class ModelConfig:
             raise StartupError(f"config.json: partial_rotary_factor is not supported for {family.model_type} models")
         latent = LatentConfig.read(checked) if family.latent_attention else None
         scale = latent.attention_scale(rope) if latent else number("query_pre_attn_scalar", head_size) ** -0.5
-        windows = tuple(size("sliding_window") if has else 0 for has in _has_windows(family, config, layers))
+        bidirectional = not config.get("is_causal", True)
+        # In `transformers`, a causal window counts the token itself and a bidirectional one does not.
+        windowed = _has_windows(family, config, layers)
+        windows = tuple(size("sliding_window") + bidirectional if has else 0 for has in windowed)
+        encoder = EncoderConfig.read(family, checked) if family.encoder else None
+        positions = encoder.positions if encoder else _extended_positions(size("max_position_embeddings"), rope)
+        dtype = config.get("dtype", config.get("torch_dtype"))
         norm: Literal["head"] | None = "head" if family.names.query_key_norms else None
         shared = [
             AttentionConfig(heads, kv_heads, head_size, scale, window, window_rope if window else rope, norm)
@@ -124,11 +138,11 @@ class ModelConfig:
         return cls(
             family=family,
             vocab_size=size("vocab_size"),
-            max_positions=_extended_positions(size("max_position_embeddings"), rope),
+            max_positions=positions,
             tied_embeddings=bool(config.get("tie_word_embeddings") or stored.get("tie_word_embeddings")),
             logit_cap=number("final_logit_softcapping", 0),
             logit_divisor=checked.optional_number("logits_scaling"),
-            dtype=config.get("dtype", config.get("torch_dtype")),
+            dtype=dtype,
             eos_token_ids=frozenset().union(*(_eos_token_ids(one) for one in (stored, config, generation))),
             generation_defaults=_generation_defaults(generation),
             suppress_tokens=generation.get("suppress_tokens"),
@@ -159,7 +173,16 @@ class ModelConfig:
             doubles_mlp=bool(config.get("use_double_wide_mlp")),
             layer_embedding_size=_layer_embedding_size(checked),
             experts=read_experts(family, config, layers),
+            # An encoder's activations are small, and its vectors gain from float16's three more bits.
+            gpu_dtype="float16" if encoder and dtype != "bfloat16" else None,
+            bidirectional=bidirectional,
+            encoder=encoder,
+            classifier=ClassifierConfig.read(stored, config, pooling.score_activation),
         )
+
+    def __post_init__(self) -> None:
+        if self.bidirectional and (self.recurrent or any(layer.kv_layer is not None for layer in self.attention)):
+            raise StartupError("config.json: is_causal = False is not supported with recurrent layers or shared KV")
 
     @property
     def default_context(self) -> int:
@@ -167,6 +190,8 @@ class ModelConfig:
 
         For LongRoPE it is the trained length, since a longer context would apply the long factors to short texts too.
         """
+        if self.bidirectional:
+            return min(self.pooling.max_length or BIDIRECTIONAL_CONTEXT, self.max_positions)
         return min(short_context(self.rope) or self.max_positions, self.max_positions)
 
     @property
@@ -189,7 +214,7 @@ class ModelConfig:
     @property
     def is_plain_llama(self) -> bool:
         """For any other model, a back end tests more of its kernels at start."""
-        if self.experts or self.latent or self.recurrent:
+        if self.experts or self.latent or self.recurrent or self.bidirectional:
             return False
         biased = self.qkv_bias or self.attention_out_bias or self.mlp_bias
         usual = self.rope.get("width") == self.head_size and not (self.family.attention or self.family.names.sinks)

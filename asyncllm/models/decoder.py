@@ -1,4 +1,4 @@
-"""The one decoder that every family runs on: an embedding, a loop over the layers, and a head."""
+"""The one decoder that every family but the encoders runs on: an embedding, a loop over the layers, and a head."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -36,13 +36,15 @@ class Decoder:
         self.ops = loader.ops
         names = config.family.names
         prefix = next((one for one in PREFIXES if f"{one}{names.final_norm}.weight" in loader.source), PREFIXES[0])
-        self.has_head = not _is_saved_without_head(config, loader, prefix)
-        # Every step ends in a head. The embedding stands in for a missing one, and those logits are never shown.
+        self.has_head = not (
+            config.bidirectional or config.classifier or _is_saved_without_head(config, loader, prefix)
+        )
+        # The embedding stands in for a missing head. Only `prefetch` runs it, and those logits are never shown.
         tied = config.tied_embeddings or not self.has_head
         self.embedding, self.head = _load_embedding_and_head(config, loader, prefix + names.embedding, tied)
         self._positions = None
         if names.positions:
-            self._positions = _load_table(config, loader, prefix + names.positions, config.max_positions)
+            self._positions = load_table(config, loader, prefix + names.positions, config.max_positions)
         self._layer_embeddings = spec.layer_embeddings.load(loader, prefix) if spec.layer_embeddings else None
         self.layers = []
         for index, (mixer, feed_forward, ending) in enumerate(spec.layers):
@@ -65,11 +67,11 @@ class Decoder:
         scratch: Scratch,
         kv: Mapping[int, LayerKV | LayerState],
         states: Tensor,
-        logits: Tensor,
+        logits: Tensor | None,
         adapters: Adapters | None = None,
         embedded: Tensor | None = None,
     ) -> None:
-        """For each logit row, leaves the final hidden state in `states` and the logits in `logits`.
+        """For each logit row, leaves the final hidden state in `states`, and unless it is pooled, its `logits`.
 
         A caller that looks up the tokens itself gives their vectors as `embedded`, which the pass overwrites.
         """
@@ -88,8 +90,10 @@ class Decoder:
             layer.mixer.project(fwd, mixed)
             layer.feed_forward.forward(fwd)
             layer.ending.forward(fwd)
-        fwd.linear(fwd.normed(self._final_norm, states[:logit_rows]), self.head, logits[:logit_rows])
-        self.finish_logits(fwd.ops, logits[:logit_rows])
+        fwd.normed(self._final_norm, states[:logit_rows])
+        if logits is not None and (rows := fwd.keep_head_rows()):
+            fwd.linear(states[:rows], self.head, logits[:rows])
+            self.finish_logits(fwd.ops, logits[:rows])
 
     def finish_logits(self, ops: Kernels, logits: Tensor) -> None:
         """What some families do to the head's output."""
@@ -99,7 +103,7 @@ class Decoder:
             ops.soft_cap(logits, self.config.logit_cap)
 
 
-def _load_table(config: ModelConfig, loader: Loader, module: str, rows: int) -> FusedMatrix:
+def load_table(config: ModelConfig, loader: Loader, module: str, rows: int) -> FusedMatrix:
     return loader.matrix(MatrixSpec((module,), (rows,), config.hidden_size))
 
 
@@ -117,7 +121,7 @@ def _load_embedding_and_head(
     """A tied checkpoint may hold either name, or both. If both are there and differ, `transformers` unties them."""
 
     def load(module: str) -> FusedMatrix:
-        return _load_table(config, loader, module, config.vocab_size)
+        return load_table(config, loader, module, config.vocab_size)
 
     head = next((one for one in HEADS if f"{one}.weight" in loader.source), HEADS[0])
     stored = [module for module in (embedding, head) if f"{module}.weight" in loader.source]

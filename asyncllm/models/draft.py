@@ -10,6 +10,8 @@ LEAST_SHARED = 0.99
 
 def check_architectures(draft: ModelConfig, target: ModelConfig, context: int) -> None:
     """A model with RoPE may run past its trained length, where it only guesses worse."""
+    if draft.bidirectional:
+        raise StartupError("it is an encoder, which can't guess tokens")
     if draft.recurrent or target.recurrent:
         which = "it" if draft.recurrent else "the model that it would draft for"
         raise StartupError(f"{which} has recurrent layers, whose state can't share a KV pool with a second model")

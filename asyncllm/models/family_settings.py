@@ -1,11 +1,12 @@
 """Finds the family that a config.json describes, and brings its settings into the one spelling that we read."""
 
-from asyncllm.models.families import FAMILIES, MULTIMODAL
+from asyncllm.models.families import ENCODERS, FAMILIES, MULTIMODAL
 from asyncllm.models.families.family import OPTIONS, Family, Multimodal, Settings
 from asyncllm.models.fields import CONFIG_FIELDS
 from asyncllm.models.settings import CheckedSettings
 from asyncllm.types.errors import StartupError
 
+CLASSIFIER_SUFFIX = "ForSequenceClassification"
 # From `hidden_act` to the kernels' name for it.
 ACTIVATION_NAMES = {
     "silu": "silu",
@@ -13,6 +14,7 @@ ACTIVATION_NAMES = {
     "gelu_pytorch_tanh": "gelu",
     "gelu_new": "gelu",
     "gelu_fast": "gelu",
+    "gelu": "gelu_erf",
 }
 
 
@@ -37,27 +39,34 @@ def read_settings(stored: Settings) -> tuple[Family, Settings]:
     return family, config
 
 
+def architecture_of(config: Settings) -> str | None:
+    architectures = config.get("architectures")
+    return str(architectures[0]) if isinstance(architectures, list) and architectures else None
+
+
 def _find_family(config: Settings) -> Family:
-    """A decoder that was saved without a head is accepted. One with another head, such as a reward model, is not."""
-    architectures, model_type = config.get("architectures"), config.get("model_type")
-    architecture = str(architectures[0]) if isinstance(architectures, list) and architectures else None
+    """A model may be saved with its own head, with none, or with a classifier's. Any other head is refused."""
+    architecture, model_type = architecture_of(config), config.get("model_type")
 
     def require_type(*types: str) -> None:
         """`transformers` picks the model by its type and vLLM by its architecture, so the two must agree."""
         if model_type not in (None, *types):
             raise StartupError(f"config.json: model_type {model_type!r} and architecture {architecture!r} disagree")
 
-    for name, family in FAMILIES.items():
+    for name, family in (FAMILIES | ENCODERS).items():
         # A multimodal model's type is that of its text model without "_text".
         own_types = family.model_type, family.model_type.removesuffix("_text")
-        if architecture in (name, family.bare_architecture) or (not architecture and model_type in own_types):
+        classifier = family.bare_architecture.removesuffix("Model") + CLASSIFIER_SUFFIX
+        if architecture in (name, family.bare_architecture, classifier) or (
+            not architecture and model_type in own_types
+        ):
             require_type(*own_types, *family.other_types)
             return family
     for name, multimodal in MULTIMODAL.items():
         if architecture == name or (not architecture and model_type == multimodal.model_type):
             require_type(multimodal.model_type)
             return _find_text_family(multimodal, config.get("text_config"))
-    supported = ", ".join([*FAMILIES, *MULTIMODAL])
+    supported = ", ".join([*FAMILIES, *MULTIMODAL, *(family.bare_architecture for family in ENCODERS.values())])
     raise StartupError(f"architecture {architecture or model_type!r} is not supported; these are: {supported}")
 
 

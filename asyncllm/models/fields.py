@@ -17,6 +17,7 @@ CONFIG_FIELDS = FieldTable(
         "rope_parameters", "rope_scaling", "rope_theta", "rope_local_base_freq", "partial_rotary_factor",
         "original_max_position_embeddings",
         "embedding_multiplier", "attention_multiplier", "residual_multiplier", "logits_scaling",
+        "is_causal", "id2label", "num_labels", "problem_type",
         "quantization_config",  # by checkpoints/schemes/, which refuses what it can't read
         # GPT-2's names
         "n_embd", "n_inner", "n_layer", "n_head", "n_positions", "activation_function", "layer_norm_epsilon",
@@ -28,8 +29,8 @@ CONFIG_FIELDS = FieldTable(
         # These change how the result is computed or returned, but not the result
         "attn_implementation", "experts_implementation", "fusion_config", "reorder_and_upcast_attn", "use_cache",
         "chunk_size_feed_forward", "output_attentions", "output_hidden_states", "return_dict", "distributed_config",
-        # Used only by other heads, such as classifiers, whose architectures are refused
-        "id2label", "label2id", "num_labels", "problem_type", "classifier_dropout", "hidden_dropout",
+        # Used only to train a classifier, or by other heads, whose architectures are refused
+        "label2id", "classifier_dropout", "hidden_dropout",
         "summary_type", "summary_use_proj", "summary_activation", "summary_proj_to_labels",
         "summary_first_dropout", "summary_last_dropout",
         "number_of_conv_states",  # used only by kinds of layer that are refused in layer_types
@@ -41,7 +42,6 @@ CONFIG_FIELDS = FieldTable(
         "transformers_version", "name_or_path",
     },
     refused={
-        "is_causal": (True,),
         "use_bidirectional_attention": (False,),
         "is_encoder_decoder": (False,),
         "add_cross_attention": (False,),

@@ -1,13 +1,16 @@
-"""How a checkpoint saved by sentence-transformers turns hidden states into one vector."""
+"""What sentence-transformers' files say: what goes before a text, how long it may be, and how it is pooled."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 from asyncllm.checkpoints.files import UnconfirmedFolder, parse_json, read_json, read_optional_json
 from asyncllm.types.errors import StartupError
+from asyncllm.types.pooling_params import PoolingType
 
-_TYPES: dict[str, Literal["LAST", "MEAN"]] = {"lasttoken": "LAST", "mean": "MEAN"}
+_TYPES: dict[str, PoolingType] = {"lasttoken": "LAST", "mean": "MEAN", "cls": "CLS", "max": "MAX"}
+_MODEL_FILE, _TRANSFORMER_FILE = "config_sentence_transformers.json", "sentence_bert_config.json"
 _DEFAULT_FOLDER = "1_Pooling"
 # Older checkpoints have a boolean for each mode, in place of `pooling_mode`.
 _MODE_FLAGS = {
@@ -19,26 +22,53 @@ _MODE_FLAGS = {
     "pooling_mode_lasttoken": "lasttoken",
 }
 # Each of these, when set, changes the text that goes in or the vector that comes out.
-_UNSUPPORTED_SETTINGS = {
-    "config_sentence_transformers.json": ("truncate_dim",),
-    "sentence_bert_config.json": ("do_lower_case", "processing_kwargs"),
-}
+_UNSUPPORTED_SETTINGS = {_MODEL_FILE: ("truncate_dim",), _TRANSFORMER_FILE: ("processing_kwargs",)}
 
 
 @dataclass(frozen=True)
 class PoolingConfig:
     """`type` and `normalize` are None if the checkpoint doesn't say."""
 
-    type: Literal["LAST", "MEAN"] | None = None
+    type: PoolingType | None = None
     normalize: bool | None = None
     # These two are error messages. Neither keeps the model from generating.
     unsupported: str | None = None  # for every embedding request, if the checkpoint needs something that we lack
     unknown: str | None = None  # for a request that names no pooling type, if the file that would say is missing
+    prompts: Mapping[str, str] = field(default_factory=dict)  # by name: a text to put before the user's
+    default_prompt: str = ""
+    pools_prompt: bool = True  # whether such a text's tokens are pooled too
+    lowercase: bool = False
+    max_length: int | None = None  # in tokens
+    score_activation: str | None = None  # of a cross-encoder: the full name of a class of torch
 
     @classmethod
     def read(cls, folder: Path) -> Self:
+        model, transformer = (read_optional_json(folder / name) for name in (_MODEL_FILE, _TRANSFORMER_FILE))
+        prompts, default = model.get("prompts") or {}, model.get("default_prompt_name")
+        if not isinstance(prompts, dict) or not all(isinstance(text, str | None) for text in prompts.values()):
+            raise StartupError(f"{_MODEL_FILE}: prompts must map names to texts")
+        if default not in (None, *prompts):
+            raise StartupError(f"{_MODEL_FILE}: default_prompt_name {default!r:.80} is not among the prompts")
+        if (length := transformer.get("max_seq_length")) is not None and not (type(length) is int and length > 0):
+            raise StartupError(f"{_TRANSFORMER_FILE}: max_seq_length must be a positive integer, not {length!r:.80}")
+        return replace(
+            cls._read_pooling(folder),
+            prompts={name: text or "" for name, text in prompts.items()},
+            default_prompt=prompts.get(default) or "",
+            lowercase=bool(transformer.get("do_lower_case")),
+            # Newer versions keep the length in the tokenizer's file.
+            max_length=length or (_tokenizer_length(folder) if model else None),
+            score_activation=model.get("activation_fn"),
+        )
+
+    @classmethod
+    def _read_pooling(cls, folder: Path) -> Self:
         modules = _read_modules(folder)
         kinds = [kind for kind, _ in modules]
+        if setting := _unsupported_setting(folder):
+            return cls._needing(setting)
+        if kinds == ["Transformer"]:  # a cross-encoder
+            return cls()
         path = dict(modules).get("Pooling", _DEFAULT_FOLDER)
         if not modules and not (folder / path / "config.json").exists():
             return cls._with_missing_file("modules.json", None) if isinstance(folder, UnconfirmedFolder) else cls()
@@ -46,12 +76,11 @@ class PoolingConfig:
             return cls._needing(f"the modules {', '.join(kinds)} (modules.json)")
         if not (folder / path / "config.json").exists():
             return cls._with_missing_file(f"{path}/config.json", "Normalize" in kinds)
-        modes = _modes(read_json(folder / path / "config.json"))
+        modes = _modes(settings := read_json(folder / path / "config.json"))
         if len(modes) != 1 or modes[0] not in _TYPES:
             return cls._needing(f"{' and '.join(modes)} pooling ({path}/config.json)")
-        if setting := _unsupported_setting(folder):
-            return cls._needing(setting)
-        return cls(_TYPES[modes[0]], "Normalize" in kinds if modules else None)
+        pools_prompt = settings.get("include_prompt") is not False
+        return cls(_TYPES[modes[0]], "Normalize" in kinds if modules else None, pools_prompt=pools_prompt)
 
     @classmethod
     def of_mode(cls, mode: str | None) -> Self:
@@ -65,7 +94,7 @@ class PoolingConfig:
 
     @classmethod
     def _needing(cls, what: str) -> Self:
-        supported = "only lasttoken or mean pooling of the text as given is supported, with or without Normalize"
+        supported = f"only one of {', '.join(_TYPES)} pooling is supported, with or without Normalize"
         return cls(unsupported=f"This model's embeddings need {what}: {supported}")
 
 
@@ -97,9 +126,9 @@ def _unsupported_setting(folder: Path) -> str | None:
         settings = read_optional_json(folder / file)
         for name in filter(settings.get, names):
             return f"{name} ({file})"
-    # `include_prompt` needs no check: it matters only if there is a default prompt, and that is refused here.
-    settings = read_optional_json(folder / "config_sentence_transformers.json")
-    prompts, default = settings.get("prompts"), str(settings.get("default_prompt_name"))
-    if isinstance(prompts, dict) and prompts.get(default):
-        return f"the prompt {prompts[default]!r} before each text (default_prompt_name and include_prompt)"
     return None
+
+
+def _tokenizer_length(folder: Path) -> int | None:
+    length = read_optional_json(folder / "tokenizer_config.json").get("model_max_length")
+    return length if type(length) is int and 0 < length < 2**31 else None  # a huge one stands for none

@@ -33,6 +33,7 @@ from asyncllm.server.openai.routes import add_openai_routes
 from asyncllm.server.openapi import add_docs
 from asyncllm.server.page import add_page
 from asyncllm.server.responses.routes import add_responses_routes
+from asyncllm.server.scoring.routes import add_scoring_routes
 from asyncllm.text.prompt_encoder import PromptEncoder
 from asyncllm.types.errors import StartupError
 
@@ -116,6 +117,7 @@ def build_app(
     add_openai_routes(routes, chats, admission)
     add_responses_routes(routes, chats, admission, turns)
     add_anthropic_routes(routes, chats, admission)
+    add_scoring_routes(routes, llm, admission)
     add_tokenizer_routes(routes, chats, admission)
     if allow_lora_updates:
         add_adapter_routes(routes, llm)

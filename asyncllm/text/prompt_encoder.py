@@ -2,11 +2,13 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
+from asyncllm.text.pairs import BARE_PAIR, PAIR_ROLES, frames_pairs, truncate_longest_first
 from asyncllm.text.tokenizer import Tokenizer
 from asyncllm.types.errors import PromptTooLongError
-from asyncllm.types.sampling_params import check_integer, invalid
+from asyncllm.types.sampling_params import MAX_COUNT, check_integer, invalid
 
 # The limit for a text that need not fit the context, such as one to be truncated. This much takes seconds to tokenize.
 MAX_CHARACTERS = 2**22
@@ -31,6 +33,25 @@ class PromptEncoder:
         if len(text) > most and self.tokenizer.has_more_tokens(text, self.max_model_len):
             raise self.too_long(f"{len(text)} characters")
         return self.tokenizer.encode(text, **options)
+
+    def encode_pair(self, query: str, document: str, options: dict[str, Any]) -> tuple[list[int], int]:
+        """Returns the ids, and how many of the last ones have the token type 1. Truncation cuts the longer text."""
+        plain = {"add_special_tokens": False, "truncation": options.get("truncation"), "max_length": MAX_COUNT}
+        first, second = self.encode(query, plain), self.encode(document, plain)
+        most = options.get("max_length", self.max_model_len) if options.get("truncation") else MAX_COUNT
+        cut = partial(truncate_longest_first, first, second, side=options.get("truncation_side", "right"))
+        if not frames_pairs(self.tokenizer.chat_template):
+            template = self.tokenizer.pair_template if options.get("add_special_tokens", True) else BARE_PAIR
+            return template.join(*cut(max(most - template.length, 0)))
+        room = min(len(first) + len(second), most)
+        while True:  # what the template adds is known only once it has been rendered
+            kept = zip((query, document), (first, second), cut(room), strict=True)
+            texts = [text if part == whole else self.tokenizer.decode(part) for text, whole, part in kept]
+            messages = [{"role": role, "content": text} for role, text in zip(PAIR_ROLES, texts, strict=True)]
+            ids = self.tokenizer.apply_chat_template(messages)
+            if len(ids) <= most or not room:
+                return ids, 0
+            room = max(room - (len(ids) - most), 0)
 
     def too_long(self, size: str) -> PromptTooLongError:
         message = f"prompt has {size}, but this model's maximum context length is {self.max_model_len} tokens"

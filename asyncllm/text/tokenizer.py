@@ -10,8 +10,9 @@ from typing import Any
 import tokenizers
 
 from asyncllm.text.chat_template import ChatTemplate, find_templates
+from asyncllm.text.pairs import PairTemplate
 from asyncllm.text.pieces import PieceEncoder
-from asyncllm.text.tokenizer_config import configure, named_tokens, read_config
+from asyncllm.text.tokenizer_config import configure, gives_token_types, named_tokens, read_config
 from asyncllm.types.errors import StartupError, TokenizerError, VLLMValidationError
 from asyncllm.types.sampling_params import invalid
 
@@ -55,6 +56,7 @@ class Tokenizer:
         # One int object for each id, which all prompts share. A new one for each token would take 32 bytes more.
         self._shared_ids = list(range(backend.get_vocab_size(with_added_tokens=True)))
         self._prefix_ids, self._suffix_ids = _special_ids_around(backend)
+        self.pair_template = PairTemplate.of(backend, gives_token_types(config))
         self._templates = {name: ChatTemplate(source) for name, source in templates.items()}
         self._token_bytes: dict[int, bytes] = {}
         self._decoder_json = backend.decoder.__getstate__().decode() if backend.decoder else ""

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, pre_tokenizers
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
 from asyncllm.types.errors import TokenizerError
 from asyncllm.types.field_table import FieldTable
@@ -21,13 +21,14 @@ TOKENIZER_FIELDS = FieldTable(
     honoured={
         *_ROLES, "additional_special_tokens", "extra_special_tokens", "model_specific_special_tokens",
         "added_tokens_decoder", "split_special_tokens", "tokenizer_class", "add_prefix_space", "legacy",
-        "chat_template", "model_max_length", "max_len", "truncation_side",
+        "chat_template", "model_max_length", "max_len", "truncation_side", "model_input_names",
+        "do_lower_case", "strip_accents", "tokenize_chinese_chars",
     },
     harmless={
         # `transformers` also ignores these, and follows tokenizer.json.
         "add_bos_token", "add_eos_token", "errors", "use_default_system_prompt",
         # Nothing is padded, and only token ids are returned.
-        "padding_side", "model_input_names",
+        "padding_side", "trim_offsets",
         # These name other sources of a vocabulary, which is always read from tokenizer.json, or code, which never runs.
         "vocab", "merges", "vocab_file", "merges_file", "tokenizer_file", "gguf_file", "auto_map", "processor_class",
         # Only `transformers`' own parsing of answers uses these, or sanitize_control_tokens, which is refused.
@@ -61,12 +62,14 @@ _CLASS_TOKENS = {
     **dict.fromkeys(_QWEN_CLASSES, dict.fromkeys(("eos_token", "unk_token", "pad_token"), _END_OF_TEXT)),
     "GPT2Tokenizer": dict.fromkeys(("bos_token", "eos_token", "unk_token"), _END_OF_TEXT),
 }
+_ENCODER_CLASS = {"bert": "BertTokenizer", "roberta": "RobertaTokenizer", "xlm-roberta": "XLMRobertaTokenizer"}
 # The tokenizer class that a model type gets if its files name none.
 _DEFAULT_CLASS = {
     **dict.fromkeys(("gemma2", "gemma3", "gemma3_text"), "GemmaTokenizer"),
     **dict.fromkeys(("qwen3", "qwen3_moe", "qwen3_next"), "Qwen2Tokenizer"),
     "qwen3_5_text": "Qwen3_5Tokenizer",
     "gpt2": "GPT2Tokenizer",
+    **_ENCODER_CLASS,
 }
 # The class that a model type gets whatever its files name. None means that tokenizer.json is used unchanged.
 _FORCED_CLASS = {
@@ -103,9 +106,18 @@ def configure(backend: Tokenizer, config: Mapping[str, Any]) -> None:
     _set_prefix_space(backend, config)
     if config["tokenizer_class"] == "Qwen3_5Tokenizer":
         _split_as_qwen3_5(backend)
+    if config["tokenizer_class"] == "BertTokenizer":
+        _normalize_as_bert(backend, config)
     _add_listed_tokens(backend, config["added_tokens_decoder"] or {})
     _add_special_tokens(backend, config)
     backend.encode_special_tokens = bool(config.get("split_special_tokens"))
+
+
+def gives_token_types(config: Mapping[str, Any]) -> bool:
+    """Whether the model is told which tokens belong to the second text of a pair."""
+    if (names := config.get("model_input_names")) is None:
+        return config.get("tokenizer_class") == "BertTokenizer"
+    return "token_type_ids" in names
 
 
 def named_tokens(config: Mapping[str, Any]) -> dict[str, AddedToken]:
@@ -119,7 +131,8 @@ def named_tokens(config: Mapping[str, Any]) -> dict[str, AddedToken]:
 
 def _refuse_unsupported(config: Mapping[str, Any], model: Mapping[str, Any], backend: Tokenizer) -> None:
     effective = dict(config)
-    if isinstance(backend.model, models.BPE):  # `transformers` ignores this setting for BPE
+    # This setting changes only decoded text. `transformers` ignores it for BPE, and an encoder generates no text.
+    if isinstance(backend.model, models.BPE) or str(model.get("model_type")) in _ENCODER_CLASS:
         effective["clean_up_tokenization_spaces"] = False
     # fix_mistral_regex changes only Mistral's large vocabularies, and only if their pattern is not yet the right one,
     # which has a class for capital letters.
@@ -143,7 +156,7 @@ def _tokenizer_class(config: Mapping[str, Any], model: Mapping[str, Any], backen
 
 def _set_prefix_space(backend: Tokenizer, config: Mapping[str, Any]) -> None:
     """Sets whether a space is put before a text. Only for these classes does the config overrule tokenizer.json."""
-    if config["tokenizer_class"] in ("GPT2Tokenizer", *_QWEN_CLASSES):
+    if config["tokenizer_class"] in ("GPT2Tokenizer", "RobertaTokenizer", *_QWEN_CLASSES):
         first = backend.pre_tokenizer
         steps: Any = first if isinstance(first, pre_tokenizers.Sequence) else [first]
         for step in steps:
@@ -157,6 +170,18 @@ def _set_prefix_space(backend: Tokenizer, config: Mapping[str, Any]) -> None:
         backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
         unspacing = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
         backend.decoder = decoders.Sequence([*unspacing, decoders.Strip(" ", left=1)] if spaced else unspacing)
+    elif config["tokenizer_class"] == "XLMRobertaTokenizer":
+        scheme = "never" if config.get("add_prefix_space") is False else "always"
+        words = [pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace(prepend_scheme=scheme)]
+        backend.pre_tokenizer = pre_tokenizers.Sequence(words)
+
+
+def _normalize_as_bert(backend: Tokenizer, config: Mapping[str, Any]) -> None:
+    backend.normalizer = normalizers.BertNormalizer(
+        handle_chinese_chars=config.get("tokenize_chinese_chars", True),
+        strip_accents=config.get("strip_accents"),
+        lowercase=config.get("do_lower_case", True),
+    )
 
 
 def _split_as_qwen3_5(backend: Tokenizer) -> None:

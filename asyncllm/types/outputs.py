@@ -1,6 +1,6 @@
 """What a request yields. The fields, and their order, are vLLM's."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -32,6 +32,8 @@ class CompletionOutput:
     finish_reason: str | None = None  # stop, length, abort or error
     stop_reason: int | str | None = None  # the stop string or stop token; None for the model's end-of-sequence token
     lora_request: LoRARequest | None = None
+    # In a chat: `text` parsed as OpenAI's message, with `content`, `reasoning` and `tool_calls`. A delta if `text` is.
+    message: Mapping[str, Any] | None = field(default=None, kw_only=True)
 
     def finished(self) -> bool:
         return self.finish_reason is not None
@@ -58,6 +60,20 @@ class RequestOutput:
 @dataclass(slots=True)
 class PoolingOutput:
     data: "Tensor"  # float32, on the CPU
+
+    @property
+    def embedding(self) -> list[float]:
+        return self.data.tolist()
+
+    @property
+    def probs(self) -> list[float]:
+        """A classifier's score for each of its labels."""
+        return self.data.tolist()
+
+    @property
+    def score(self) -> float:
+        """That of a classifier with one label."""
+        return float(self.data.item())
 
 
 @dataclass(slots=True)

@@ -5,12 +5,12 @@ from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
-from typing import Protocol
+from typing import Generic, Protocol, TypeVar
 
 from asyncllm.lora.targets import AdapterWeights
 from asyncllm.ops.backend import Ops
 from asyncllm.worker.messages import SequenceInput, StepResult
-from asyncllm.worker.runner import LaunchedStep, Runner
+from asyncllm.worker.runner import LaunchedStep
 
 
 class Executor(Protocol):
@@ -24,21 +24,28 @@ class Executor(Protocol):
         """Wait for the submitted steps, then free the model and the KV pool. It may be called again."""
 
 
+class StepRunner(Protocol):
+    def launch(self, inputs: Sequence[SequenceInput], adapter_loads: Mapping[int, AdapterWeights]) -> LaunchedStep: ...
+
+    def close(self) -> None: ...
+
+
+_Runner = TypeVar("_Runner", bound=StepRunner)
 _Unreported = deque[tuple[LaunchedStep, Future[StepResult]]]
 
 
-class ThreadExecutor:
+class ThreadExecutor(Generic[_Runner]):
     """Runs the model on a thread of this process.
 
     When another step is queued, a finished step is reported only just before that one's kernels start. The report wakes
     the event loop, which takes the GIL. Any sooner, it would hold up the Python that prepares those kernels.
     """
 
-    def __init__(self, ops: Ops, make_runner: Callable[[Callable[[], None]], Runner]) -> None:
+    def __init__(self, ops: Ops, make_runner: Callable[[Callable[[], None]], _Runner]) -> None:
         """`make_runner` is given the function that the runner must call just before a step's kernels start."""
         self._ops = ops
         self._unreported: _Unreported = deque()
-        self._runner: Runner | None = make_runner(partial(_report_all, self._unreported))
+        self._runner: _Runner | None = make_runner(partial(_report_all, self._unreported))
         self._latest: Future[StepResult] | None = None
         self._adapter_loads: dict[int, AdapterWeights] = {}
         self._launcher = ThreadPoolExecutor(1, "asyncllm-runner", ops.bind_thread)
@@ -46,7 +53,7 @@ class ThreadExecutor:
         self._waiter = ThreadPoolExecutor(1, "asyncllm-waiter", ops.bind_thread)
 
     @property
-    def runner(self) -> Runner:
+    def runner(self) -> _Runner:
         assert self._runner is not None
         return self._runner
 

@@ -13,6 +13,7 @@ from asyncllm.ops.state_plan import StatePlan
 from asyncllm.types.errors import StartupError
 from asyncllm.worker.executor import ThreadExecutor
 from asyncllm.worker.messages import SequenceInput
+from asyncllm.worker.runner import Runner
 
 GIB = 2**30
 HOST_KV_BYTES = 4 * GIB
@@ -106,7 +107,7 @@ def check_state_fits(layout: PoolLayout, blocks: int) -> None:
         )
 
 
-def memory_after_largest_step(executor: ThreadExecutor, ops: Ops, limits: StepLimits) -> Memory:
+def memory_after_largest_step(executor: ThreadExecutor[Runner], ops: Ops, limits: StepLimits) -> Memory:
     """Every row writes to block 0, so a pool of one block is enough. The executor is stopped afterwards."""
     try:
         length = min(limits.rows, limits.context)

@@ -82,16 +82,17 @@ class SequenceInput(NamedTuple):
     sample: SampleSpec | None  # set when the last row is the sequence's last, so that a token follows it
     prompt_targets: Sequence[int] = ()  # for prompt logprobs: the token that follows each row that does not sample
     prompt_top: int = 0  # how many of the best tokens to report beside each of those; -1 for all
-    pooled: int = 0  # for embeddings: how many of the last rows must return their final hidden states
+    pooled: Sequence[int] = ()  # for embeddings: the rows, counted from 0, that must return their final hidden states
     adapter_slot: int | None = None
     drafted: int = 0  # how many of the last tokens are guesses. Their rows sample too, as does the row before them
     other_blocks: "Sequence[array[int]]" = ()  # the tables of the cache groups after the first
     state: StatePlan | None = None  # in a model with recurrent layers
     for_draft_model: DraftInput | None = None
+    second_text_tokens: int = 0  # as in `Prompt`
 
     @property
     def logit_rows(self) -> int:
-        return max(len(self.prompt_targets) + self.drafted + (self.sample is not None), self.pooled)
+        return len(self.prompt_targets) + self.drafted + (self.sample is not None)
 
 
 class TokenLogprobs(NamedTuple):

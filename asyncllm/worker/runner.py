@@ -109,7 +109,8 @@ class Runner:
             if tokens[0] == PENDING_TOKEN:
                 tokens = [~self._sampled_rows[one.sequence_id], *tokens[1:]]
             slot = NO_SLOT if one.adapter_slot is None else one.adapter_slot
-            spans.append(Span(tokens, one.start, one.blocks, one.logit_rows, slot, one.other_blocks, one.state))
+            caches = one.other_blocks, one.state
+            spans.append(Span(tokens, one.start, one.blocks, one.logit_rows, slot, *caches, one.pooled))
             row += spans[-1].logit_rows
             if one.sample:
                 sampled_rows[one.sequence_id] = row - 1

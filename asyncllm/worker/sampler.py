@@ -15,6 +15,7 @@ from asyncllm.ops.kernels import NO_TOKEN, SAMPLE_SETTINGS
 from asyncllm.types.errors import EngineGenerateError
 from asyncllm.worker.logits_processors import MaskSource, process_logits
 from asyncllm.worker.messages import SequenceInput, SequenceResult, TokenLogprobs
+from asyncllm.worker.pooled_states import pooled_results
 
 _GREEDY = (0, 0, 0, 0.0, 1.0, 0.0, 0)
 _NOTHING_SAMPLED = "no token can be drawn: the logits are not finite, or all are banned"
@@ -36,6 +37,7 @@ class SampledStep(NamedTuple):
 
     inputs: Sequence[SequenceInput]
     rows: int
+    pooled_rows: int
     queries: Sequence[_LogprobQuery]
     unsampled: dict[int, SequenceResult]  # by row, for those whose sampled token must be ignored
     hidden_size: int
@@ -46,11 +48,11 @@ class SampledStep(NamedTuple):
         """Blocks until the device is done."""
         if self.download.fence:
             self.download.fence.synchronize()
-        values = self.download.read()
-        tokens, logprobs, states = values[: self.rows].tolist(), {}, values[self.rows :]
+        values, pooled_end = self.download.read(), self.rows + self.pooled_rows * self.hidden_size
+        tokens, logprobs = values[: self.rows].tolist(), {}
+        pooled = pooled_results(self.inputs, values[self.rows : pooled_end], self.hidden_size)
         if self.queries:
-            pooled = sum(one.pooled for one in self.inputs) * self.hidden_size
-            lines = zip(self.queries, np.split(states[pooled:], len(self.queries)), strict=True)
+            lines = zip(self.queries, np.split(values[pooled_end:], len(self.queries)), strict=True)
             logprobs = {query.row: _read_logprobs(line, query.top) for query, line in lines}
         results, row = [], 0
         for one in self.inputs:
@@ -59,18 +61,16 @@ class SampledStep(NamedTuple):
                 results.append(self._verify(one, first, tokens, logprobs))
                 continue
             of_prompt = [logprobs[first + index] for index in range(len(one.prompt_targets))] if logprobs else ()
-            own_states = None
             if one.pooled:
-                own_states, states = np.split(states, [one.pooled * self.hidden_size])
-                own_states = own_states.view(np.float32).reshape(one.pooled, self.hidden_size)
-            if one.sample and row - 1 in self.unsampled:
+                results.append(next(pooled))
+            elif one.sample and row - 1 in self.unsampled:
                 results.append(self.unsampled[row - 1]._replace(prompt_logprobs=of_prompt))
             elif NO_TOKEN in tokens[first:row]:
                 results.append(SequenceResult(error=EngineGenerateError(_NOTHING_SAMPLED)))
             elif one.sample:
-                results.append(SequenceResult(tokens[row - 1], logprobs.get(row - 1), of_prompt, None, own_states))
+                results.append(SequenceResult(tokens[row - 1], logprobs.get(row - 1), of_prompt))
             else:
-                results.append(SequenceResult(prompt_logprobs=of_prompt, states=own_states))
+                results.append(SequenceResult(prompt_logprobs=of_prompt))
         return results
 
     def _verify(
@@ -106,15 +106,14 @@ class Sampler:
         settings: list[tuple[Any, ...]] = []  # for each logit row
         queries: list[_LogprobQuery] = []
         processed: dict[int, SequenceInput] = {}
-        pooled: list[Tensor] = []
+        pooled_rows = 0
         for one in inputs:
             first = len(settings)
-            if one.prompt_targets or one.pooled:
+            pooled_rows += len(one.pooled)
+            if one.prompt_targets:
                 top = self._top(one.prompt_top)
                 queries += [_LogprobQuery(row, token, top) for row, token in enumerate(one.prompt_targets, first)]
-                settings += [_GREEDY] * (one.logit_rows - (one.sample is not None))
-            if one.pooled:
-                pooled.append(states[first : first + one.pooled].float().view(torch.int32).flatten())
+                settings += [_GREEDY] * len(one.prompt_targets)
             if spec := one.sample:
                 end, top_k = one.start + len(one.tokens), min(max(spec.top_k, 0), self._vocab_size)
                 if spec.changes_logits:
@@ -136,14 +135,17 @@ class Sampler:
             began = time.monotonic()
             self._ops.sample(logits, device_settings, sampled)
             kernel_seconds = time.monotonic() - began
-        results = [sampled, *pooled]
+        results = [sampled]
+        if pooled_rows:
+            results.append(states[len(settings) :][:pooled_rows].float().view(torch.int32).flatten())
         if queries:
             tokens = torch.where(tokens == _SAMPLED_TOKEN, sampled[rows].clamp(min=0), tokens)
             top = max(query.top for query in queries)
             parts = zip(raw.split(_LOGPROB_ROWS_AT_ONCE), tokens.split(_LOGPROB_ROWS_AT_ONCE), strict=True)
             results += [self._logprobs(part, part_tokens, top).flatten() for part, part_tokens in parts]
         download = self._ops.download(torch.cat(results) if len(results) > 1 else sampled)
-        return SampledStep(inputs, len(settings), queries, unsampled, states.shape[1], download, kernel_seconds)
+        rows = len(settings), pooled_rows
+        return SampledStep(inputs, *rows, queries, unsampled, states.shape[1], download, kernel_seconds)
 
     def _logprobs(self, logits: Tensor, tokens: Tensor, top: int) -> Tensor:
         """A line of int32s for each row: token, rank, logprob, then the best tokens and their logprobs."""

@@ -6,6 +6,7 @@ from unittest.mock import patch
 
 import numpy as np
 
+from asyncllm import LLM
 from asyncllm.engine import build
 from asyncllm.engine.scheduling.scheduler import Scheduler
 from asyncllm.ops.batch import BatchBuffer
@@ -15,6 +16,7 @@ from tests.architectures.cases.experts import reach_the_clamp
 from tests.architectures.cases.gemma4 import FULL, SLIDING, tame_scores
 from tests.architectures.cases.hybrid import CONV, LINEAR, remember_for_long
 from tests.architectures.harness import TINY, TOKENS, Case, write_case
+from tests.encoders import vectors, write_encoder
 from tests.engine.scheduling.simulation import Oracle
 from tests.oracle import WHOLE_ROWS, scored_tokens
 
@@ -75,6 +77,17 @@ def write_kind(folder, kind):
         return run_mixed(written.folder, prompts, adapters, engine_args, max_tokens=max_tokens, **params)
 
     return answer
+
+
+def write_embedder(folder, prompts):
+    """Returns a function that embeds the prompts with a tiny encoder, and the reference's embeddings."""
+    write_encoder(folder, num_hidden_layers=1, hidden_size=32, intermediate_size=16)
+
+    def embed(**settings):
+        with LLM(str(folder), dtype="float16", **settings) as llm:
+            return vectors(llm.embed(prompts, use_tqdm=False))
+
+    return embed, embed(backend="reference", device="cpu")
 
 
 @contextmanager

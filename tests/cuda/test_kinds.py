@@ -14,7 +14,7 @@ from asyncllm.ops.reference.backend import ReferenceOps
 from asyncllm.ops.selftest import check
 from asyncllm.worker.memory import DEVICE_RESERVE_BYTES
 from tests.cuda.host import HostRuntime
-from tests.cuda.kinds import KINDS, errors_against_the_reference, replaying_drafts, write_kind
+from tests.cuda.kinds import KINDS, errors_against_the_reference, replaying_drafts, write_embedder, write_kind
 from tests.oracle import random_prompt, scored_tokens
 
 ENGINE = {"max_num_seqs": 2, "max_num_batched_tokens": 8, "max_model_len": 32, "num_gpu_blocks_override": 12}
@@ -61,6 +61,18 @@ def test_a_state_from_a_store_gives_the_bits_of_one_that_was_computed(make_ops, 
         for _ in range(2)
     )
     assert (warm.num_cached_tokens, scored_tokens(warm)) == (16, scored_tokens(cold))
+
+
+@pytest.mark.usefixtures("no_checks")
+def test_an_encoder_embeds_from_graphs_and_eagerly_as_on_the_reference(make_ops, tmp_path, monkeypatch):
+    embed, expected = write_embedder(tmp_path, [random_prompt(length, length) for length in (3, 2, 7)])
+    results = []
+    for ops in (graphs := make_ops(), make_ops(graphs=False)):
+        monkeypatch.setattr(build, "select_ops", lambda *_, ops=ops, **__: ops)
+        results.append(embed(max_num_seqs=2, max_num_batched_tokens=8, max_model_len=8))
+    assert graphs.runtime.counts["replays"]
+    assert (results[0] - expected).abs().max() < 0.002
+    assert results[0].equal(results[1])
 
 
 def test_the_step_that_sizes_a_hybrids_pool_fits_in_one_block(tmp_path, monkeypatch):

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from asyncllm import AsyncLLM, PoolingParams, VLLMValidationError
+from tests.engine.helpers import metric
 from tests.families import write_family
 from tests.oracle import finish, load_transformers, random_prompt
 from tests.tiny_models import write_tiny_llama
@@ -54,11 +55,25 @@ async def test_the_same_bits_alone_cached_or_chunked_among_streams_that_preempt(
     assert all(torch.equal(output.outputs.data, one) for output, one in zip(together, alone, strict=True))
 
 
-@pytest.mark.parametrize("params", [{"pooling_type": "CLS"}, {"dimensions": 0}, {"dimensions": 65}, {"task": "score"}])
+@pytest.mark.parametrize("params", [{"pooling_type": "ALL"}, {"dimensions": 0}, {"dimensions": 65}, {"task": "score"}])
 async def test_bad_params_are_named(tiny_model, params):
     async with AsyncLLM(tiny_model) as llm:
         with pytest.raises(ValueError, match=next(iter(params))):
             await encode(llm, [5], **params)
+
+
+async def test_an_embedding_runs_no_head_and_generates_nothing_even_beside_a_stream(tiny_model):
+    async with AsyncLLM(tiny_model, device="cpu") as llm:
+        alone = await finish(llm, PROMPTS[3], max_tokens=3)
+        logits = llm._core._executor.runner._sampler._first_rows(llm._core.scheduler._limits.logit_rows)[0].fill_(7)
+        pooled = (encode(llm, PROMPTS[2], pooling_type=name) for name in ("MEAN", "LAST"))
+        *_, beside = await asyncio.gather(*pooled, finish(llm, PROMPTS[3], max_tokens=3))
+        assert beside.outputs == alone.outputs
+        assert (logits != 7).any(1).nonzero().tolist() == [[0]]
+        assert metric(llm, "vllm:generation_tokens_total") == 6
+        assert metric(llm, "vllm:prompt_tokens_total") == 2 * (77 + 40)
+        for name in ("request_generation_tokens", "time_to_first_token_seconds", "request_params_n"):
+            assert metric(llm, f"vllm:{name}_count") == 2
 
 
 def with_modules(folder, mode, *kinds):

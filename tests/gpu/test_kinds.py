@@ -7,7 +7,14 @@ import numpy as np
 import pytest
 
 from asyncllm.engine.scheduling.scheduler import Scheduler
-from tests.cuda.kinds import HYBRID_KINDS, KINDS, errors_against_the_reference, replaying_drafts, write_kind
+from tests.cuda.kinds import (
+    HYBRID_KINDS,
+    KINDS,
+    errors_against_the_reference,
+    replaying_drafts,
+    write_embedder,
+    write_kind,
+)
 from tests.oracle import random_prompt, scored_tokens
 
 ENGINE = {"device": "cuda", "kv_cache_memory_bytes": 2**26, "max_num_seqs": 16, "max_model_len": 400}
@@ -75,3 +82,11 @@ def test_states_give_the_same_bits_loaded_beside_running_steps(tmp_path, name):
     for outputs in (cold, warm):
         assert [*map(scored_tokens, outputs)] == expected
     assert (cold[0].num_cached_tokens, warm[0].num_cached_tokens) == (0, 272)
+
+
+def test_an_encoder_embeds_as_on_the_reference_and_with_the_same_bits_in_any_batch(tmp_path, caplog):
+    embed, expected = write_embedder(tmp_path, PROMPTS)
+    with caplog.at_level(logging.WARNING):
+        assert (embed(device="cuda") - expected).abs().max() < 0.002
+    assert "failed its check" not in caplog.text
+    assert embed(device="cuda", exact=True).equal(embed(device="cuda", exact=True, max_num_seqs=1, enforce_eager=True))

@@ -96,8 +96,6 @@ def test_each_refused_field_is_named_and_passes_at_its_neutral_values(folder):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"is_causal": False}, "is_causal = False is not supported"),
-        ({"text_config": {"is_causal": False}}, "is_causal = False is not supported"),
         ({"architectures": ["Qwen2ForRewardModel"], "model_type": "qwen2"}, "'Qwen2ForRewardModel' is not supported"),
         ({"architectures": ["LlamaBidirectionalModel"]}, "'LlamaBidirectionalModel' is not supported"),
         ({"model_type": "granite"}, "'granite' and architecture 'LlamaForCausalLM' disagree"),

@@ -37,7 +37,7 @@ PROMPTS = {"prompts": {"query": "Query: ", "document": ""}}
             {"pooling": {"pooling_mode_lasttoken": True, "pooling_mode_mean_tokens": False}, "modules": NORMALIZED},
             ("LAST", True),
         ),
-        ({"pooling": MEAN | {"include_prompt": False}, "config_sentence_transformers": PROMPTS}, ("MEAN", None)),
+        ({"pooling": {"pooling_mode_cls_token": True}}, ("CLS", None)),
     ],
 )
 def test_what_is_honoured(tmp_path, files, expected):
@@ -47,13 +47,11 @@ def test_what_is_honoured(tmp_path, files, expected):
 @pytest.mark.parametrize(
     ("files", "named"),
     [
-        ({"pooling": {"pooling_mode_cls_token": True}}, "cls pooling"),
+        ({"pooling": {"pooling_mode_weightedmean_tokens": True}}, "weightedmean pooling"),
         ({"pooling": {"pooling_mode": ["mean", "max"]}}, "mean and max pooling"),
         ({"pooling": MEAN, "modules": modules("Transformer", "Pooling", "Dense")}, "Dense"),
         ({"pooling": MEAN, "modules": modules("Transformer", "Pooling", package="own_code")}, "own_code.Pooling"),
-        ({"pooling": MEAN, "config_sentence_transformers": PROMPTS | {"default_prompt_name": "query"}}, "'Query: '"),
         ({"pooling": MEAN, "config_sentence_transformers": {"truncate_dim": 8}}, "truncate_dim"),
-        ({"pooling": MEAN, "sentence_bert_config": {"do_lower_case": True}}, "do_lower_case"),
     ],
 )
 def test_what_we_lack_is_named(tmp_path, files, named):
@@ -63,3 +61,16 @@ def test_what_we_lack_is_named(tmp_path, files, named):
 def test_a_broken_list_of_modules(tmp_path):
     with pytest.raises(StartupError, match="must give each module's type and path"):
         read(tmp_path, modules=["Pooling"])
+
+
+@pytest.mark.parametrize(
+    ("files", "named"),
+    [
+        ({"config_sentence_transformers": PROMPTS | {"default_prompt_name": "passage"}}, "'passage' is not among"),
+        ({"config_sentence_transformers": {"prompts": ["Query: "]}}, "prompts must map"),
+        ({"sentence_bert_config": {"max_seq_length": "256"}}, "max_seq_length"),
+    ],
+)
+def test_a_broken_setting_is_named(tmp_path, files, named):
+    with pytest.raises(StartupError, match=named):
+        read(tmp_path, **files)

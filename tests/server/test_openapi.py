@@ -67,7 +67,8 @@ async def test_every_example_is_valid_gets_a_200_and_has_a_length_limit(tiny_mod
             if "text/event-stream" in operation["responses"]["200"]["content"]:
                 assert body.get("max_tokens", body.get("max_output_tokens")) <= 32, path
             response = await served.http.request(method, path.format_map(given | stored), json=body)
-            assert response.status_code == 200, (path, response.text)
+            needs_a_head = path.endswith(("rerank", "score", "classify")) and "no score head" in response.text
+            assert response.status_code == 200 or needs_a_head, (path, response.text)
             if path == "/v1/responses":
                 stored = {"response_id": response.json()["id"]}
 

@@ -73,6 +73,24 @@ def read_tools(listed: list[dict[str, Any]] | None, choice: ToolChoice, parallel
     return ToolConfig(choice.mode, tools, parallel and choice.mode != "named")
 
 
+def read_tool_choice(given: str | dict[str, Any] | None) -> ToolChoice:
+    match given:
+        case None | "auto":
+            return AUTO
+        case "none":
+            return ToolChoice("none")
+        case "required":
+            return ToolChoice("required")
+        case {"type": "allowed_tools", "allowed_tools": {"mode": "auto" | "required" as mode, "tools": list(tools)}}:
+            if not tools:
+                raise invalid("tool_choice", "none or auto when there is no tool to call", given)
+            names = tuple(function_name(tool, "tool_choice") for tool in tools)
+            return ToolChoice("auto" if mode == "auto" else "required", names)
+        case {"function": _}:
+            return ToolChoice("named", (function_name(given, "tool_choice"),))
+    raise invalid("tool_choice", "none, auto, required, a function or allowed_tools", given)
+
+
 def function_name(tool: object, parameter: str) -> str:
     """The name of a tool. An error blames `parameter`."""
     match tool:

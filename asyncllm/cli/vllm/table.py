@@ -78,7 +78,7 @@ TABLE = Table(
     renamed("VLLM_BATCH_INVARIANT=1|true", to="--exact=true"),
     renamed("VLLM_ENABLE_RESPONSES_API_STORE=0|false", to="--response-store-bytes=0"),
     already_so("""
-        --runner=auto|generate|pooling --convert=auto|none|embed --task=auto|generate|embed|embedding
+        --runner=auto|generate|pooling --convert=auto|none|embed --task=auto|generate|embed|embedding|classify|score
         --tokenizer-mode=auto|hf --config-format=auto|hf --model-impl=auto|vllm --hf-token=true
         --calculate-kv-scales --lora-dtype=auto --logprobs-mode=raw_logprobs --worker-cls=auto
         --chat-template-content-format=auto|string --response-role=assistant --tool-strict-level=auto
@@ -122,7 +122,7 @@ TABLE = Table(
         --hf-overrides= --hf-config-path= --rope-scaling= --rope-theta= --disable-sliding-window
         --override-attention-dtype=
     """),
-    refused("an engine generates text and embeddings, and does nothing else", """
+    refused("the checkpoint decides what an engine serves, and no model is converted", """
         --runner= --convert= --task= --diffusion-config= --mm-encoder-only --tokens-only
     """),
     refused("pooling follows the checkpoint, or a request's pooling_type and normalize", """

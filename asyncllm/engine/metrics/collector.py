@@ -12,7 +12,7 @@ from asyncllm.engine.loop import EngineLoop
 from asyncllm.engine.metrics.export import Values, fill
 from asyncllm.engine.metrics.recorder import MetricsRecorder
 from asyncllm.engine.requests.request import Request
-from asyncllm.engine.scheduling.scheduler import Scheduler
+from asyncllm.engine.scheduling.interfaces import StepScheduler
 from asyncllm.lora.slots import Slots
 from asyncllm.ops.backend import Ops
 
@@ -34,7 +34,7 @@ class MetricsCollector(Collector):
         cache_info: CacheInfo,
         recorder: MetricsRecorder,
         loop: EngineLoop,
-        scheduler: Scheduler,
+        scheduler: StepScheduler,
         slots: Slots[Request],
         ops: Ops,
         tiers: Sequence[TierStats],
@@ -53,12 +53,11 @@ class MetricsCollector(Collector):
     def _load(self) -> Iterator[Metric]:
         # A stopped engine leaves its queues as they were, but it has no load.
         scheduler, slots, live = self._scheduler, self._slots, self._loop.error is None
-        blocks = scheduler.blocks
         running = list(scheduler.running) if live else []
         adapters = {"running": slots.running() if live else [], "waiting": slots.waiting() if live else []}
         reasons = {"capacity": scheduler.num_waiting if live else 0, "deferred": len(adapters["waiting"])}
         loading = sum(sequence.load_boundary is not None for sequence in running)
-        usage = blocks.held / blocks.num_blocks if live else 0
+        usage = scheduler.cache_usage if live else 0
         yield self._gauge("vllm:num_requests_running", "Sequences that hold KV blocks.", len(running))
         yield self._gauge("vllm:num_requests_waiting", "In the queue, or without a slot.", sum(reasons.values()))
         yield self._gauge("vllm:num_requests_waiting_by_reason", "Deferred: for an adapter's slot.", reasons, "reason")
@@ -81,7 +80,7 @@ class MetricsCollector(Collector):
         asked_local = prompt if self._cache_info.enable_prefix_caching else 0
         asked_remote = prompt - local if self._tiers else 0
         yield self._counter("vllm:request_success", "Finished answers.", recorder.finished, "finished_reason")
-        yield self._counter("vllm:prompt_tokens", "Prompt tokens, counted at the first token.", prompt)
+        yield self._counter("vllm:prompt_tokens", "Prompt tokens, counted once they are computed.", prompt)
         yield self._counter("vllm:prompt_tokens_by_source", "Prompt tokens by their KV's source.", sources, "source")
         yield self._counter("vllm:prompt_tokens_cached", "Prompt tokens that were not computed.", local + remote)
         yield self._counter("vllm:generation_tokens", "Generated tokens.", recorder.generated_tokens)

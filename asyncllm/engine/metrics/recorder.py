@@ -10,6 +10,7 @@ from collections.abc import Iterable
 
 from asyncllm.engine.metrics.export import Histogram
 from asyncllm.engine.requests.request import Answer
+from asyncllm.engine.scheduling.sequence import Sequence
 
 _FIRST_TOKEN = (0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75, 1, 2.5, 5, 7.5, 10, 20, 40, 80, 160)
 _PER_TOKEN = (0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.75, 1, 2.5, 5, 7.5, 10, 20, 40, 80)
@@ -60,15 +61,19 @@ class MetricsRecorder:
         with self.lock:
             self._step_rows.observe(rows)
 
+    def record_prompt(self, sequence: Sequence) -> None:
+        with self.lock:
+            self.prompt_tokens += sequence.prompt_length
+            self.local_tokens += sequence.local_tokens
+            self.remote_tokens += sequence.remote_tokens
+
     def record_token(self, answer: Answer, now: float) -> None:
         """Call it before the answer's times are updated. Tokens of one step share `now`, and have no gap."""
         with self.lock:
             self.generated_tokens += 1
             if not answer.first_token_at:
                 self._first_token.observe(now - answer.request.arrived_at)
-                self.prompt_tokens += answer.sequence.prompt_length
-                self.local_tokens += answer.sequence.local_tokens
-                self.remote_tokens += answer.sequence.remote_tokens
+                self.record_prompt(answer.sequence)
             elif now != answer.last_token_at:
                 self._token_gap.observe(now - answer.last_token_at)
 
@@ -85,7 +90,7 @@ class MetricsRecorder:
         request, sequence = answer.request, answer.sequence
         with self.lock:
             self.finished[reason] += 1
-            if request.unfinished == 1 and request.answers[0].first_token_at:
+            if request.unfinished == 1 and request.answers[0].first_token_at and not sequence.pooler:
                 self._n.observe(len(request.answers))
                 self._longest.observe(max(len(one.sequence.tokens) for one in request.answers) - sequence.prompt_length)
             if not answer.first_token_at:
@@ -96,9 +101,11 @@ class MetricsRecorder:
             self._queue.observe(answer.scheduled_at - request.arrived_at)
             self._inference.observe(answer.last_token_at - answer.scheduled_at)
             self._prefill.observe(answer.first_token_at - answer.scheduled_at)
-            self._decode.observe(decoding)
             self._prompt_length.observe(sequence.prompt_length)
             self._computed.observe(sequence.prompt_length - sequence.local_tokens - sequence.remote_tokens)
+            if sequence.pooler:
+                return
+            self._decode.observe(decoding)
             self._answer_length.observe(generated)
             self._max_tokens.observe(sequence.max_length - sequence.prompt_length)
             if generated > 1:

@@ -56,6 +56,7 @@ class RequestFactory:
                 wants_prompt_logprobs=params.prompt_logprobs is not None and index == 0,
                 pooler=pooler,
                 guide=new_guide() if new_guide else None,
+                second_text_tokens=prompt.second_text_tokens,
             )
             for index in range(params.n)
         ]

@@ -26,7 +26,6 @@ class InputChecker:
     max_logprobs: int  # -1 for no limit
     eos_token_ids: Collection[int] = ()
     kv_capacity: int = MAX_COUNT  # in tokens
-    has_head: bool = True
     max_new_tokens: int = MAX_COUNT  # in any one answer
     has_state: bool = False  # whether a recurrent state takes some of the pool, which `kv_capacity` leaves out
 
@@ -39,6 +38,18 @@ class InputChecker:
         fields = prompt_fields(prompt)
         check = partial(self._check_prompt, fields, tokenization_kwargs or {})
         return await anyio.to_thread.run_sync(check) if any(map(_is_long, fields.values())) else check()
+
+    async def pair(self, query: str, document: str, salt: str | None, tokenization_kwargs: Mapping[str, Any]) -> Prompt:
+        """The same for a cross-encoder's two texts."""
+
+        def check() -> Prompt:
+            ids, second_text_tokens = self.encoder.encode_pair(
+                query, document, check_encode_options(tokenization_kwargs)
+            )
+            prompt = self._check_prompt({"prompt_token_ids": ids, "cache_salt": salt}, {})
+            return prompt._replace(second_text_tokens=second_text_tokens)
+
+        return await anyio.to_thread.run_sync(check) if _is_long(query) or _is_long(document) else check()
 
     def _check_prompt(self, fields: Mapping[str, Any], tokenization_kwargs: Mapping[str, Any]) -> Prompt:
         text, salt, ids = fields.get("prompt"), fields.get("cache_salt"), fields.get("prompt_token_ids")
@@ -62,9 +73,6 @@ class InputChecker:
         """A copy whose `max_tokens` is set, and cut to what the context and the KV pool have room for."""
         if not isinstance(params, SamplingParams):
             raise invalid("sampling_params", "a SamplingParams", params)
-        if self.encoder.answer_tokens and not self.has_head:
-            message = "This model can't generate, since its checkpoint has no lm_head. It serves only embeddings"
-            raise VLLMValidationError(f"{message}: call /v1/embeddings, or encode", parameter="model")
         params = params.clone()
         for name in ("stop_token_ids", "allowed_token_ids", "logit_bias"):
             check_token_ids(name, list(getattr(params, name) or ()), self.vocab_size)
@@ -75,7 +83,7 @@ class InputChecker:
             if count is not None and (self.vocab_size if count == -1 else count) > most:
                 raise invalid(name, f"from 0 to {most} (the engine's max_logprobs)", count)
         context = self.encoder.max_model_len
-        room = max(context - prompt_length, 1)  # an embedding also ends by sampling a token, which needs no position
+        room = max(context - prompt_length, 1)  # a prefetch also ends by sampling a token, which needs no position
         if params.min_tokens > room:
             rule = f"at most {room}: the prompt takes {prompt_length} of the context's {context} tokens"
             raise invalid("min_tokens", rule, params.min_tokens)

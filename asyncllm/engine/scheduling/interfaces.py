@@ -1,9 +1,30 @@
-"""What the scheduler is given. Offload, the cost model and speculation take part in planning only through these."""
+"""What a scheduler is, and what it is given. Offload, the cost model and speculation take part only through these."""
 
+from collections.abc import Iterable, Iterator
 from typing import Protocol
 
 from asyncllm.engine.scheduling.sequence import Sequence
 from asyncllm.engine.scheduling.step import PrefillLimit, Step
+from asyncllm.worker.messages import SequenceResult
+
+
+class StepScheduler(Protocol):
+    """What the engine asks of `Scheduler`, which says what each call means, or of `EncoderScheduler`."""
+
+    running: list[Sequence]
+    preemptions: int
+
+    @property
+    def num_waiting(self) -> int: ...
+    @property
+    def cache_usage(self) -> float: ...
+
+    def add(self, sequence: Sequence, adapter_slot: int | None = None) -> None: ...
+    def finish(self, sequence: Sequence) -> None: ...
+    def plan(self) -> Step | None: ...
+    def complete_step(self, results: Iterable[SequenceResult]) -> Iterator[tuple[Sequence, SequenceResult]]: ...
+    def reset_prefix_cache(self, preempt: bool = False) -> bool: ...
+    def erase(self, cache_salt: str, unfinished: Iterable[Sequence]) -> None: ...
 
 
 class Limits(Protocol):

@@ -1,30 +1,28 @@
-"""Turns one prompt's hidden states into its embedding, as its steps complete."""
+"""Reduces one prompt's hidden states to a single vector, as its steps complete."""
 
 import numpy as np
 import numpy.typing as npt
 
-from asyncllm.types.pooling_params import PoolingParams
-
 
 class Pooler:
-    def __init__(self, params: PoolingParams) -> None:
-        """`params` must be complete: the checkpoint's defaults have been filled in."""
-        self.params = params
-        self.needs_every_row = params.pooling_type == "MEAN"
+    def __init__(self, positions: range, takes_max: bool = False) -> None:
+        """It takes each element's mean or maximum over the states at `positions`, which may be just one."""
+        self.positions = positions
+        self._takes_max = takes_max
         self._total: npt.NDArray[np.float64] | None = None
-        self._rows = 0
+
+    def rows_among(self, start: int, end: int) -> range:
+        """Which of the rows from position `start` to `end` it needs, counted from `start`."""
+        return range(max(self.positions.start, start) - start, min(self.positions.stop, end) - start)
 
     def add(self, states: npt.NDArray[np.float32]) -> None:
-        for state in states:  # one at a time, so that the sum doesn't depend on where the steps were cut
-            self._total = state.astype(np.float64) if self._total is None else self._total + state
-        self._rows += len(states)
+        # numpy adds rows in order. With the total as the first row, a sum doesn't depend on where the steps were cut.
+        rows = np.concatenate([states] if self._total is None else [self._total[None], states], dtype=np.float64)
+        self._total = rows.max(0) if self._takes_max else rows.sum(0)
 
     def clear(self) -> None:
-        self._total, self._rows = None, 0
+        self._total = None
 
-    def result(self) -> npt.NDArray[np.float32]:
+    def result(self) -> npt.NDArray[np.float64]:
         assert self._total is not None
-        vector = self._total[: self.params.dimensions] / self._rows
-        if self.params.use_activation:
-            vector /= max(float(np.sqrt(np.square(vector).sum())), 1e-12)
-        return vector.astype(np.float32)
+        return self._total / (1 if self._takes_max else len(self.positions))

@@ -60,6 +60,10 @@ class Scheduler:
         self._pending_prefixes = PendingPrefixes(self._enqueue, limits.block_size, cache.least_gain)
         self._parked: list[Sequence] = []  # preempted because their grammar's mask is seconds away
 
+    @property
+    def cache_usage(self) -> float:
+        return self.blocks.held / self.blocks.num_blocks
+
     def add(self, sequence: Sequence, adapter_slot: int | None = None) -> None:
         """At its full length, the sequence must fit the empty pool."""
         sequence.state, sequence.adapter_slot = State.WAITING, adapter_slot
@@ -116,7 +120,7 @@ class Scheduler:
         return step
 
     def complete_step(self, results: Iterable[SequenceResult]) -> Iterator[tuple[Sequence, SequenceResult]]:
-        """Take in the oldest step's results, and yield each new token or failure.
+        """Take in the oldest step's results, and yield each new token, finished embedding or failure.
 
         If a token ends its sequence, the caller must `finish` that before it asks for the next.
         """
@@ -302,7 +306,7 @@ class Scheduler:
             if sequence.state is State.FINISHED:
                 return
             sequence.apply_result(result)
-            if result.token is not None or result.error is not None:
+            if result.token is not None or result.error is not None or sequence.is_pooled:
                 yield sequence, result
 
     def _publish(self, sequence: Sequence, full: int) -> None:

@@ -44,6 +44,7 @@ class Sequence:
         wants_prompt_logprobs: bool = False,
         pooler: Pooler | None = None,
         guide: Guide | None = None,
+        second_text_tokens: int = 0,
     ) -> None:
         assert params.max_tokens is not None
         # These never change.
@@ -54,7 +55,7 @@ class Sequence:
         self.max_length = len(prompt) + params.max_tokens
         self.stop_tokens = frozenset((*(params.stop_token_ids or ()), *(() if params.ignore_eos else eos_token_ids)))
         self.cache_salt, self.adapter_digest = cache_salt, adapter_digest
-        self.guide, self.pooler = guide, pooler
+        self.guide, self.pooler, self.second_text_tokens = guide, pooler, second_text_tokens
         self.penalized = bool(params.presence_penalty or params.frequency_penalty or params.repetition_penalty != 1)
         self.needs_last_token = self.penalized or guide is not None  # to know how the next one is sampled
         self._sample = SampleSpec.of(params, seed, is_guided=guide is not None)._replace(banned=suppressed_tokens)
@@ -64,7 +65,8 @@ class Sequence:
         self.digests = DigestChain(root_digest(scoped_salt(cache_salt, adapter_digest)), self.tokens, block_size)
         self.planned = 0  # positions whose KV is written, or will be by a step in flight
         self.computed = 0  # positions whose KV is written
-        self.needs_all_logits = wants_prompt_logprobs or bool(pooler and pooler.needs_every_row)  # of the prompt
+        pools_earlier_rows = pooler is not None and pooler.positions.start < len(prompt) - 1
+        self.needs_all_logits = wants_prompt_logprobs or pools_earlier_rows  # of the prompt
         self.prompt_logprobs: list[TokenLogprobs] = []
         self.preemptions = 0
         self._guided = len(prompt)  # how many of the tokens its guide knows
@@ -88,6 +90,11 @@ class Sequence:
     @property
     def reads_cache(self) -> bool:
         return not (self.needs_all_logits or self.params.skip_reading_prefix_cache)
+
+    @property
+    def is_pooled(self) -> bool:
+        """Whether it is an embedding's, and all of its states are in. Such a sequence samples no token."""
+        return self.pooler is not None and self.computed == self.prompt_length
 
     @property
     def is_stalled(self) -> bool:
@@ -132,12 +139,12 @@ class Sequence:
         start, known = self.planned, len(self.tokens)
         self.planned = end = start + rows
         tokens = self.tokens[start:end] if start < known else _PENDING_ROW
-        sample = self._sample_at(end) if end >= known else None
+        sample = self._sample_at(end) if end >= known and not self.pooler else None
         blocks, other_blocks = self.tables.blocks, self.tables.other_blocks
         # Keywords would be slower, and this runs for every sequence in every step.
-        planned = SequenceInput(self.id, tokens, start, blocks, sample, (), 0, 0, self.adapter_slot, 0, other_blocks)
+        planned = SequenceInput(self.id, tokens, start, blocks, sample, (), 0, (), self.adapter_slot, 0, other_blocks)
         if self.pooler:
-            return planned._replace(pooled=rows if self.needs_all_logits else int(bool(sample)))
+            return planned._replace(pooled=self.pooler.rows_among(start, end))
         if self.needs_all_logits and start < known:
             targets = self.tokens[start + 1 : end + 1]
             return planned._replace(prompt_targets=targets, prompt_top=self.params.prompt_logprobs or 0)

@@ -54,9 +54,16 @@ class Step:
         planned = sequence.plan(rows)
         self.inputs.append(planned)
         self.sequences.append(sequence)
-        self._count(rows, planned.logit_rows)
+        self._count(rows, planned.logit_rows + len(planned.pooled))
         if sequence.needs_last_token and planned.sample is not None:
             self.needs_result = True
+
+    def add_whole(self, sequence: Sequence) -> None:
+        """Plan all of a prompt, whatever room is left, for a model that keeps no KV."""
+        planned = sequence.plan(sequence.prompt_length)._replace(second_text_tokens=sequence.second_text_tokens)
+        self.inputs.append(planned)
+        self.sequences.append(sequence)
+        self._count(sequence.prompt_length, len(planned.pooled))
 
     def add_draft(self, index: int, draft: list[int]) -> None:
         """The sequence must already have the blocks for it."""

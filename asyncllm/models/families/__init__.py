@@ -1,6 +1,7 @@
 """The supported architectures. To add a family, describe it in a file of this folder and give it a row here."""
 
 from asyncllm.models.families import (
+    bert,
     deepseek,
     gemma,
     gemma4,
@@ -58,4 +59,5 @@ FAMILIES = {
     "Qwen3_5MoeForConditionalGeneration": qwen_hybrid.QWEN3_5_MOE,
     "Qwen3NextForCausalLM": qwen_hybrid.QWEN3_NEXT,
 }
+ENCODERS = {"BertForMaskedLM": bert.BERT, "RobertaForMaskedLM": bert.ROBERTA, "XLMRobertaForMaskedLM": bert.XLM_ROBERTA}
 MULTIMODAL = {"Mistral3ForConditionalGeneration": mistral.MISTRAL3}

@@ -45,6 +45,17 @@ class Names(NamedTuple):
     layer_scale: str | None = None  # a tensor of one number, which multiplies the residual stream after the layer
 
 
+class EncoderNames(NamedTuple):
+    """The modules that only an encoder has. Its norms come after each part, and replace the residual stream."""
+
+    prefix: str  # of its tensors, in a checkpoint that has a head
+    classifier: tuple[str, str]  # the two matrices of a classifier's head, with tanh between them
+    token_types: str = "embeddings.token_type_embeddings"
+    embedding_norm: str = "embeddings.LayerNorm"
+    attention_norm: str = "attention.output.LayerNorm"
+    mlp_norm: str = "output.LayerNorm"
+
+
 @dataclass(frozen=True)
 class Family:
     model_type: str
@@ -63,6 +74,8 @@ class Family:
     ropes_by_layer_type: bool = False  # layers with a window and those without have RoPE settings of their own
     # A layer's attention, given its index and what the shared settings make of it. None if those say it all.
     attention: Callable[[CheckedSettings, int, AttentionConfig], AttentionConfig] | None = None
+    encoder: EncoderNames | None = None  # None for a decoder
+    positions_follow_padding: bool = False  # the first position's row is the one after the padding token's id
     latent_attention: bool = False
     recurrent: Callable[[CheckedSettings], RecurrentConfig] | None = None  # None if every layer has attention
     mixture: Mixture | None = None  # None if it never has experts

@@ -90,8 +90,16 @@ class ForwardPass:
         if self._adapters:
             self._adapters.add_to_embedding(self.ops, self.batch, self._residual)
         if positions:
-            self._update = self.buffer("update", self._hidden_size)
-            self.ops.embed(self.batch._replace(tokens=self.batch.positions), positions.segments[0], self._update)
+            self.add_embedding(positions, self.batch.positions)
+
+    def add_embedding(self, table: FusedMatrix, ids: Tensor) -> None:
+        """Add to each row of the residual stream the table's row that `ids` names."""
+        self.normed(None)
+        self.ops.embed(self.batch._replace(tokens=ids), table.segments[0], self.update())
+
+    def norm_residual(self, norm: Norm) -> None:
+        """Replace the residual stream by its norm, as a model does whose norms come after its parts."""
+        self.normed(norm, self._residual)
 
     def normed(self, norm: Norm | None, out: Tensor | None = None) -> Tensor:
         """Add the waiting update to the residual stream, and return the norm of the sum, or without one the sum."""
@@ -160,3 +168,9 @@ class ForwardPass:
         self.ops, self._adapter_slots = self.ops.over_logit_rows(), self.batch.logit_adapter_slots
         self._buffers = {key: buffer[:rows] for key, buffer in self._buffers.items()}
         return mixed
+
+    def keep_head_rows(self) -> int:
+        """Go on with only the logit rows that are not pooled, which come first. Returns their count."""
+        self._rows -= self.batch.pooled_rows
+        self.ops, self._adapter_slots = self.ops.over_head_rows(), self._adapter_slots[: self._rows]
+        return self._rows

@@ -39,7 +39,7 @@ def _describe(before: _Reading, now: _Reading) -> str | None:
 
     prompt, generated, seconds = added("prompt_tokens"), added("generation_tokens"), now.at - before.at
     running, waiting = now.values["num_requests_running"], now.values["num_requests_waiting"]
-    if not (generated or running or waiting):
+    if not (prompt or generated or running or waiting):
         return None
     parts = [
         f"Prompt {prompt / seconds:.1f} tokens/s",

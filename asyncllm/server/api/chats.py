@@ -39,6 +39,7 @@ class ChatService:
 
     async def plan(self, request: SamplingRequest, chat: ChatInput, **chosen: Any) -> ChatPlan:
         """`chosen` are sampling parameters that the request has under names of its own."""
+        self.llm.tasks.require("generate")
         read = partial(request.sampling_params, self.llm.generation_defaults, **chosen)
         has_schema = bool(request.wants_json() or request.structured_outputs)
         return await self.planner.plan(self._completed(request, chat), await on_thread_if(has_schema, read))

@@ -88,10 +88,23 @@ OF_EMBEDDINGS: Unsupported = {
     "endianness": ("little", "native"),
     "instruction": ("",),
     "kv_transfer_params": ({},),
-    "prompt_name": (),
     "stream": (False,),
     "task": ("embed",),
     "vllm_xargs": ({},),
+}
+OF_CLASSIFYING: Unsupported = {
+    **OF_EMBEDDINGS,
+    "activation": (True,),
+    "chat_template_kwargs": ({},),
+    "dimensions": (),
+    "max_chunks_per_doc": (),
+    "max_tokens_per_doc": (0,),
+    "max_tokens_per_query": (0,),
+    "pooling_type": (),
+    "rank_fields": ([], ["text"]),
+    "raw_scores": (False,),
+    "softmax": (True,),
+    "task": ("classify", "score"),
 }
 OF_DETOKENIZING: Unsupported = {"skip_special_tokens": (False,)}
 
@@ -100,6 +113,8 @@ _LENGTHS = ("max_tokens", "max_output_tokens")
 _EFFORTS = ("reasoning_effort", "reasoning.effort", "output_config.effort")
 _INSTEAD: Mapping[str, tuple[str, ...]] = {
     "functions": ("tools",),
+    **dict.fromkeys(("activation", "raw_scores", "softmax"), ("use_activation",)),
+    **dict.fromkeys(("max_chunks_per_doc", "max_tokens_per_doc", "max_tokens_per_query"), ("truncate_prompt_tokens",)),
     "function_call": ("tool_choice",),
     "response_format": ("text.format", "output_config.format"),
     "stop": ("stop_sequences",),

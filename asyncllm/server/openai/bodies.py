@@ -3,6 +3,7 @@
 from typing import Literal, NotRequired, TypedDict
 
 from asyncllm.chat.events import FinishReason
+from asyncllm.chat.message import AssistantMessage
 from asyncllm.server.http.json_writer import Lazy, LazyList
 from asyncllm.types.outputs import Logprob
 
@@ -66,25 +67,6 @@ class ChatTokenLogprobs(ChatLogprob):
 
 class ChatLogprobs(TypedDict):
     content: LazyList[ChatTokenLogprobs]
-
-
-class CalledFunction(TypedDict, total=False):
-    name: str
-    arguments: str
-
-
-class ChatToolCall(TypedDict, total=False):
-    index: int
-    id: str
-    type: Literal["function"]
-    function: CalledFunction
-
-
-class AssistantMessage(TypedDict, total=False):
-    role: Literal["assistant"]
-    content: str | None
-    reasoning: str | None
-    tool_calls: list[ChatToolCall]
 
 
 class ChatChoice(Choice):

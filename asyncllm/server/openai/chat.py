@@ -5,13 +5,14 @@ from functools import partial
 
 from starlette.types import Send
 
-from asyncllm.chat.events import ArgumentsDelta, Finish, FinishReason, ReasoningDelta, TextDelta, ToolCallStart
+from asyncllm.chat.events import Finish, FinishReason
+from asyncllm.chat.message import AssistantMessage, add_events, new_message
 from asyncllm.chat.planner import ChatPlan
 from asyncllm.chat.tools.parser import AnswerParser
 from asyncllm.server.api.chats import ChatService
 from asyncllm.server.http.model_names import ServedModel
 from asyncllm.server.openai import bodies
-from asyncllm.server.openai.bodies import AssistantMessage, ChatChunk, ChatChunkChoice, ChatCompletion, ChatToolCall
+from asyncllm.server.openai.bodies import ChatChunk, ChatChunkChoice, ChatCompletion
 from asyncllm.server.openai.chat_input import read_chat_input
 from asyncllm.server.openai.choices import ChoicesWriter, ChoiceUpdate
 from asyncllm.server.openai.logprobs import chat_logprobs, prompt_logprobs
@@ -76,30 +77,14 @@ class ChatWriter(ChoicesWriter[ChatCompletion]):
 
     def _parse(self, update: ChoiceUpdate) -> tuple[AssistantMessage, FinishReason | None]:
         """The message or delta for the update's text, and the reason if the choice has finished."""
-        parser, reason = self._parsers[update.index], None
-        message: AssistantMessage = {"role": "assistant", "content": None} if update.is_first else {}
-        for event in parser.read(update.answer):
-            match event:
-                case TextDelta():
-                    message["content"] = (message.get("content") or "") + event.text
-                case ReasoningDelta() if self._request.include_reasoning:
-                    message["reasoning"] = event.text
-                case ToolCallStart():
-                    call = self._add_call(message, event.index)
-                    call |= {"id": event.id, "type": "function", "function": {"name": event.name, "arguments": ""}}
-                case ArgumentsDelta():  # they continue a call of this message, or else one of an earlier chunk
-                    calls = message.get("tool_calls") or [self._add_call(message, event.index)]
-                    calls[-1].setdefault("function", {})["arguments"] = event.text
-                case Finish():
-                    reason = self._reason_after_calls if event.reason == "tool_calls" else event.reason
-                    if not parser.has_calls:  # an answer without text has null content only if it has calls
-                        message["content"] = message.get("content") or ""
-        return message, reason
-
-    def _add_call(self, message: AssistantMessage, index: int) -> ChatToolCall:
-        call: ChatToolCall = {"index": index} if self._request.stream else {}
-        message.setdefault("tool_calls", []).append(call)
-        return call
+        parser, message = self._parsers[update.index], new_message() if update.is_first else {}
+        events = parser.read(update.answer)
+        add_events(message, events, is_delta=self._request.stream, has_calls=parser.has_calls)
+        if not self._request.include_reasoning:
+            message.pop("reasoning", None)
+        if not (events and isinstance(last := events[-1], Finish)):
+            return message, None
+        return message, self._reason_after_calls if last.reason == "tool_calls" else last.reason
 
     def _logprobs(self, answer: CompletionOutput) -> bodies.ChatLogprobs | None:
         if not self._request.logprobs:

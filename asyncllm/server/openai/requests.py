@@ -1,7 +1,6 @@
 """The request bodies of OpenAI's routes, and of vLLM's additions to them."""
 
 from collections.abc import Mapping
-from dataclasses import fields
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -9,18 +8,18 @@ import msgspec
 from asyncllm.server.api.fields import (
     MAX_MESSAGES,
     Effort,
-    EngineRequest,
     Json,
     ModelRequest,
     SamplingRequest,
     StopString,
     StopStrings,
 )
+from asyncllm.server.api.pooled import PoolingRequest
 from asyncllm.server.api.unsupported import OF_DETOKENIZING, OF_EMBEDDINGS, OF_PROMPTS
 from asyncllm.server.http.body import RequestBody
 from asyncllm.text.prompt_encoder import MAX_CHARACTERS
 from asyncllm.types.inputs import TextPrompt, TokensPrompt
-from asyncllm.types.pooling_params import PoolingParams
+from asyncllm.types.pooling_params import PoolingType
 from asyncllm.types.sampling_params import SamplingParams, invalid
 
 MAX_CHOICES = 1024  # prompts times n
@@ -31,7 +30,7 @@ _Count = Annotated[int, msgspec.Meta(ge=0)]
 # The engine checks the items of these lists, so msgspec need not. These schemas only describe them for OpenAPI.
 _TEXT, _TOKENS = {"type": "string"}, {"type": "array", "items": {"type": "integer", "minimum": 0}}
 _PROMPT_FORMS = [_TOKENS, {"items": {"anyOf": [_TEXT, _TOKENS]}}]
-_Prompts = str | Annotated[list[Any], msgspec.Meta(extra_json_schema={"anyOf": _PROMPT_FORMS})]
+Prompts = str | Annotated[list[Any], msgspec.Meta(extra_json_schema={"anyOf": _PROMPT_FORMS})]
 _Messages = Annotated[list[Json], msgspec.Meta(max_length=MAX_MESSAGES)]
 
 
@@ -40,29 +39,21 @@ class StreamOptions(msgspec.Struct):
     continuous_usage_stats: bool | None = None
 
 
-class EmbeddingRequest(EngineRequest, kw_only=True):
-    input: _Prompts
+class EmbeddingRequest(PoolingRequest, kw_only=True):
+    input: Prompts
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = None
-    pooling_type: Literal["LAST", "MEAN"] | None = None
-    use_activation: bool | None = None
-    normalize: bool | None = None  # other servers' name for it
-    truncation_side: Literal["left", "right"] = "right"
+    pooling_type: PoolingType | None = None
+    normalize: bool | None = None  # other servers' name for `use_activation`
 
     unsupported = OF_EMBEDDINGS
 
+    def __post_init__(self) -> None:
+        if self.use_activation is None:
+            self.use_activation = self.normalize
+
     def parameter_aliases(self) -> dict[str, str]:
         return {"prompt": "input"}
-
-    def _answer_room(self) -> int:
-        return 0
-
-    def pooling_params(self) -> PoolingParams:
-        names = {field.name for field in fields(PoolingParams)} & set(self.__struct_fields__)
-        values = {name: getattr(self, name) for name in names}
-        if self.use_activation is None:
-            values["use_activation"] = self.normalize
-        return PoolingParams(**values)
 
 
 class GenerationRequest(SamplingRequest, kw_only=True):
@@ -99,7 +90,7 @@ class GenerationRequest(SamplingRequest, kw_only=True):
 
 
 class CompletionRequest(GenerationRequest, kw_only=True):
-    prompt: _Prompts
+    prompt: Prompts
     max_tokens: int | None = 16
     logprobs: _Count | None = None
     return_tokens_as_token_ids: bool = False

@@ -73,9 +73,23 @@ _EMBEDDINGS = {
     "EmbeddingRequest.input": "The text to embed, or its token ids, or a list of either.",
     "encoding_format": "A list of numbers, or the base64 of little-endian float32 values.",
     "dimensions": "Cuts the vector to this length, for a model that was trained for it.",
-    "pooling_type": "The last token's state, or the mean over all tokens. The default is the checkpoint's.",
-    "use_activation": "Scales the vector to length 1. The default is the checkpoint's.",
+    "pooling_type": "The last token's state, the first's, or the mean or maximum of all. The checkpoint has a default.",
+    "prompt_name": "Which of the checkpoint's prompts goes before each text, such as `query`.",
+    "EmbeddingRequest.use_activation": "Scales the vector to length 1. The default is the checkpoint's.",
     "normalize": "Another name for `use_activation`, which wins if both are given.",
+}
+_SCORING = {
+    "ClassifyRequest.input": "The text to classify, or its token ids, or a list of either.",
+    "use_activation": "Applies the checkpoint's sigmoid or softmax, if it has one. With false, scores are raw logits.",
+    "query": "What the documents are ranked for.",
+    "RerankRequest.documents": "The documents, each as a text or as an object with a `text`.",
+    "Document.text": "The document's text.",
+    "top_n": "Returns only this many of the best documents. 0 returns all.",
+    "return_documents": "Repeats each document's text in its result.",
+    "queries": "One query for all the documents, or one for each.",
+    "ScoreRequest.documents": "The texts to score.",
+    **dict.fromkeys(("text_1", "data_1"), "Another name for `queries`."),
+    **dict.fromkeys(("items", "text_2", "data_2"), "Another name for `documents`."),
 }
 _RESPONSES = {
     "ResponsesRequest.input": "A user's message, or the conversation as a list of items. It is text only.",
@@ -136,6 +150,7 @@ DESCRIPTIONS = {
     **_COMPLETIONS,
     **_CHATS,
     **_EMBEDDINGS,
+    **_SCORING,
     **_RESPONSES,
     **_MESSAGES,
     **_OTHER_ROUTES,
