@@ -13,3 +13,8 @@ endif()
 
 include(ops/cpu/src/build.cmake)
 install(TARGETS asyncllm_cpu LIBRARY DESTINATION asyncllm/ops/cpu)
+
+if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
+  include(asyncllm/capi/src/build.cmake)
+  install(TARGETS asyncllm LIBRARY DESTINATION asyncllm/capi)
+endif()

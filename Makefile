@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 TORCH ?= torch==2.13.0
 TRITON ?= triton==3.7.*  # what that torch comes with on a GPU
-NATIVE := CMakeLists.txt $(shell find ops/cpu -name '*.cpp' -o -name '*.h' -o -name '*.cmake')
+NATIVE := CMakeLists.txt $(shell find ops/cpu asyncllm/capi -name '*.cpp' -o -name '*.h' -o -name '*.cmake')
 # A GPU machine may have no network: without a .venv, use the Python that is there.
 GPU_PYTHON ?= $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
 
@@ -13,6 +13,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: install demo lmcache programs llama lint sanitize emulate mutate soak overload fuzz bench bench-offload bench-lora
 .PHONY: test test-clients test-replicas test-packaging test-quantized test-architectures test-cuda test-gpu
+.PHONY: test-library test-capi
 
 install: .venv/installed
 
@@ -51,6 +52,12 @@ test-quantized: .venv/test-installed llama
 
 test-architectures: .venv/test-installed
 	$(BIN)/python -m pytest tests/architectures $(ARGS)
+
+test-library: .venv/test-installed
+	$(BIN)/python -m pytest tests/library $(ARGS)
+
+test-capi: .venv/test-installed
+	$(BIN)/python -m pytest tests/capi $(ARGS)
 
 test-cuda: .venv/test-installed
 	$(BIN)/python -m pytest tests/cuda --ignore-glob='*_lane.py' $(ARGS)

@@ -7,6 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from asyncllm.blocking.llm import LLM
     from asyncllm.config.engine_args import AsyncEngineArgs
     from asyncllm.config.kv_transfer import KVTransferConfig
     from asyncllm.engine.requests.request import RequestStream
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
     from asyncllm.types.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
 
 __all__ = [
+    "LLM",
     "AsyncEngineArgs",
     "AsyncLLM",
     "AsyncLLMEngine",
@@ -50,10 +52,10 @@ __all__ = [
     "VLLMValidationError",
 ]
 
-# The modules that a public name is looked for in, in this order. `llm` is last because it imports torch.
+# The modules that a public name is looked for in, in this order. The last two import torch.
 _MODULES = (
     *(f"types.{name}" for name in ("errors", "outputs", "sampling_params", "pooling_params", "inputs", "lora_request")),
-    *("config.kv_transfer", "config.engine_args", "llm"),
+    *("config.kv_transfer", "config.engine_args", "llm", "blocking.llm"),
 )
 
 

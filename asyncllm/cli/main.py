@@ -5,12 +5,14 @@ from typing import Annotated
 import typer
 
 from asyncllm.cli.bench.command import bench
+from asyncllm.cli.c_flags import c_flags
 from asyncllm.cli.catalog.commands import ls, rm
 from asyncllm.cli.chat import chat
 from asyncllm.cli.check import check
 from asyncllm.cli.command import Command
 from asyncllm.cli.demo import demo
 from asyncllm.cli.doctor import doctor
+from asyncllm.cli.run_batch import run_batch
 from asyncllm.cli.serve import serve
 from asyncllm.cli.serve_command import ServeCommand
 from asyncllm.cli.vllm.listing import vllm_flags
@@ -41,10 +43,12 @@ def _options(
 
 app.command(cls=ServeCommand)(serve)
 app.command(cls=Command)(chat)
+app.command(cls=Command)(run_batch)
 app.command(cls=Command)(bench)
 app.command(cls=Command)(demo)
 app.command(cls=Command)(doctor)
 app.command(cls=Command)(vllm_flags)
+app.command(cls=Command)(c_flags)
 
 cache = typer.Typer(help="Fill a KV store, test it, see what it holds, or erase from it.", no_args_is_help=True)
 cache.command(cls=Command)(warm)

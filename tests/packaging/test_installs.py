@@ -11,8 +11,9 @@ import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from tests.isolation import borrowing_python, copy_checkout, environment
+from tests.isolation import ROOT, borrowing_python, copy_checkout, environment
 from tests.promises.test_dependencies import PROJECT
+from tests.tiny_models import REAL_MODEL
 
 pytestmark = pytest.mark.timeout(900)  # a busy machine takes minutes to build the kernels
 
@@ -109,7 +110,7 @@ def test_the_wheel_has_every_file_of_the_package_and_one_top_level_name(wheel, r
     shipped = {name for name in names if not name.startswith(f"asyncllm-{PROJECT['version']}.dist-info/")}
     tracked = run("git", "ls-files", "asyncllm", *LINKED_FOLDERS, cwd=repository).stdout.splitlines()
     files = {"asyncllm/" + name.removeprefix("asyncllm/") for name in tracked if (repository / name).is_file()}
-    assert shipped == files | {LIBRARY}
+    assert shipped == files | {LIBRARY, "asyncllm/capi/libasyncllm.so"}
     read_at_run_time = (
         "py.typed",
         "server/page/index.html",
@@ -120,9 +121,14 @@ def test_the_wheel_has_every_file_of_the_package_and_one_top_level_name(wheel, r
     assert {f"asyncllm/{name}" for name in read_at_run_time} <= shipped
 
 
-def test_the_wheel(wheel, install_and_run):
+def test_the_wheel(wheel, install_and_run, tmp_path, tiny_model):
     output, is_native = install_and_run(wheel)
     assert is_native
+    flags = run(tmp_path / "venv/bin/asyncllm", "c-flags", cwd=tmp_path).stdout.split()
+    assert all(str(tmp_path / "venv") in flag for flag in flags[:-1])
+    (tmp_path / "chat.c").write_text((ROOT / "examples/chat.c").read_text().replace(REAL_MODEL, tiny_model))
+    run("cc", "chat.c", *flags, "-o", "chat", cwd=tmp_path)
+    assert "chat.completion.chunk" in run("./chat", cwd=tmp_path, CUDA_VISIBLE_DEVICES="").stdout
     assert "Same bits (token ids and logprobs): yes" in output
     assert "NOT BUILT" not in output
 

@@ -32,6 +32,7 @@ BY_KEYWORD = {"AsyncEngineArgs": 1, "SamplingParams": 0, "KVTransferConfig": 0, 
 # Other parts of the package use these, so they have no underscore. They are not for users.
 INTERNAL = re.compile(
     r"AsyncEngineArgs\.(check|kv_stores|lora_requests|served_model_names)|AsyncLLM\.generation_defaults"
+    r"|AsyncLLM\.(tasks|default_sampling_params)"
     r"|RequestStream\.__init__|StoreContract\..*"
 )
 VARIABLE = re.compile(r'"((?:ASYNCLLM|LMCACHE|VLLM)_[A-Z_]*[A-Z])"')

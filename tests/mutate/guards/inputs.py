@@ -19,7 +19,7 @@ GUARDS = [
     Guard("inputs-table-memory", "asyncllm/lora/peft.py", "needed > (available", "0 > (available",
           WHOLE + "test_tables_that_do_not_fit_are_refused"),
     Guard("inputs-table-leaves-slot", "asyncllm/lora/tables.py", "held.pop(slot, None)", "pass", TABLES),
-    Guard("inputs-no-head", "asyncllm/engine/requests/input_checker.py", "and not self.has_head:", "and False:",
+    Guard("inputs-no-head", "asyncllm/engine/requests/tasks.py", "elif not has_head:", "elif False:",
           EMBEDDING + "test_an_untied_checkpoint_without_a_head_embeds_and_refuses_to_generate"),
     Guard("inputs-lost-head", "asyncllm/models/decoder.py", "return for_embeddings and", "return",
           EMBEDDING + "test_a_language_model_that_has_lost_its_head_is_refused"),

@@ -1,0 +1,1 @@
+"""The C API. `include/asyncllm.h` declares it, `src/` starts Python, and `bridge.py` does the work."""

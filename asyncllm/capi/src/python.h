@@ -1,0 +1,32 @@
+// The Python that the library runs in the caller's process.
+#pragma once
+
+#include <cstdint>
+#include <stdexcept>
+#include <string>
+
+namespace asyncllm {
+
+// Python can't be found or started, or lacks the package.
+struct StartupError : std::runtime_error {
+    using std::runtime_error::runtime_error;
+};
+
+// What each function of bridge.py returns.
+struct Answer {
+    int status;
+    uint64_t handle;
+    std::string text;  // JSON, or the reason for a status other than ASYNCLLM_OK
+};
+
+// Starts Python, unless it is running. After a failure, a later call tries again.
+void start_python();
+
+// False before that, and in a forked child, which has none of Python's threads.
+bool is_python_running();
+
+// Calls a function of bridge.py. All take the same arguments, and ignore those that they don't need.
+Answer call_bridge(const char* function, uint64_t handle = 0, int64_t number = 0, const char* route = "",
+                   const char* json = "");
+
+}  // namespace asyncllm
