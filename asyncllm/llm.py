@@ -196,9 +196,9 @@ class AsyncLLM:
         """The prompt that `chat` would run. It ends where the assistant's turn starts, unless the options differ."""
         return await self._chats.render(read_chat_options(messages, None, template_options))
 
-    def default_sampling_params(self, **changes: Any) -> SamplingParams:
-        """With the model's own defaults, which win over `changes`."""
-        return SamplingParams(**changes | self.generation_defaults)
+    def default_sampling_params(self, **fallbacks: Any) -> SamplingParams:
+        """The model's own defaults, and `fallbacks` where it has none."""
+        return SamplingParams(**fallbacks | self.generation_defaults)
 
     async def abort(self, request_id: str | Iterable[str]) -> None:
         """End the streams of these requests, with the reason `abort`. Unknown ids are ignored."""

@@ -13,7 +13,7 @@ _SIZES |= {"num_attention_heads": 2, "max_position_embeddings": 320, "pad_token_
 ENCODERS = {name: _SIZES | {"model_type": name} for name in ("bert", "roberta", "xlm-roberta")}
 TEXTS = [
     "a",
-    "Why is the sea salty?",
+    "Why is ΟΔΟΣ salty?",
     "Größe, 漢字 and <|endoftext|> in the middle",
     "word " * 56,
     "Rivers carry salt.",

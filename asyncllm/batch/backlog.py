@@ -5,7 +5,6 @@ import sqlite3
 from collections.abc import Iterable, Iterator
 
 from asyncllm.batch.lines import Line
-from asyncllm.batch.order import prefix_key
 
 _SCHEMA = """
     PRAGMA journal_mode = OFF;
@@ -20,15 +19,16 @@ class Backlog:
         self._database = sqlite3.connect("")  # its file has no name, so even a kill leaves nothing behind
         self._database.executescript(_SCHEMA)
 
-    def fill(self, lines: Iterable[Line]) -> None:
-        """A line that repeats an earlier one's `custom_id` gets that as its problem."""
-        for number, digest, custom_id, url, body, problem in lines:
+    def fill(self, lines: Iterable[Line]) -> bool:
+        """False if there are none. A line that repeats an earlier one's `custom_id` gets that as its problem."""
+        number = 0
+        for number, digest, custom_id, url, body, key, problem in lines:
             name = json.dumps(custom_id)
             if problem is None and (first := self._first_use(name, number)) != number:
                 problem = f"its custom_id is also that of line {first}"
-            key = b"" if problem else prefix_key(body)
             row = (number, digest, name, url, problem, key, body)
             self._database.execute("INSERT INTO lines VALUES (?, ?, ?, ?, ?, ?, ?)", row)
+        return number > 0
 
     def remove(self, number: int, digest: str) -> bool:
         """False if there is no such line."""
@@ -36,22 +36,21 @@ class Backlog:
             self._database.execute("DELETE FROM lines WHERE number = ? AND digest = ?", (number, digest)).rowcount > 0
         )
 
-    def __len__(self) -> int:
-        return int(self._database.execute("SELECT count(*) FROM lines").fetchone()[0])
+    def count_good(self) -> int:
+        return int(self._database.execute("SELECT count(*) FROM lines WHERE problem IS NULL").fetchone()[0])
 
-    def take_bad_lines(self) -> Iterator[Line]:
-        yield from self._select("WHERE problem NOT NULL ORDER BY number")
-        self._database.execute("DELETE FROM lines WHERE problem NOT NULL")
+    def bad_lines(self) -> Iterator[Line]:
+        return self._select("WHERE problem NOT NULL ORDER BY number")
 
-    def __iter__(self) -> Iterator[Line]:
+    def good_lines(self) -> Iterator[Line]:
         """In the order in which to run them."""
-        return self._select("ORDER BY prefix_key")
+        return self._select("WHERE problem IS NULL ORDER BY prefix_key")
 
     def close(self) -> None:
         self._database.close()
 
     def _select(self, clause: str) -> Iterator[Line]:
-        query = f"SELECT number, digest, custom_id, url, body, problem FROM lines {clause}"
+        query = f"SELECT number, digest, custom_id, url, body, prefix_key, problem FROM lines {clause}"
         for number, digest, custom_id, *rest in self._database.execute(query):
             yield Line(number, digest, json.loads(custom_id), *rest)
 

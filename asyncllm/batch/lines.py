@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import msgspec
 import xxhash
 
+from asyncllm.batch.order import prefix_key
 from asyncllm.types.errors import StartupError
 
 ROUTES = (
@@ -25,6 +26,7 @@ class Line(NamedTuple):
     custom_id: CustomId
     url: str = ""
     body: bytes = b""
+    prefix_key: bytes = b""
     problem: str | None = None  # why it can't be run
 
     @property
@@ -35,7 +37,7 @@ class Line(NamedTuple):
 class _Request(msgspec.Struct):
     custom_id: str | int
     url: str
-    body: msgspec.Raw
+    body: dict[str, Any]
     method: str = "POST"
 
 
@@ -69,32 +71,26 @@ def _is_cut(text: str) -> bool:
 
 
 def _parse(number: int, digest: str, data: bytes) -> Line:
-    custom_id = None
+    """The standard library's parser is used because it takes half of a surrogate pair, as the routes do."""
+    line = Line(number, digest, None)
     try:
-        data.decode()
-        custom_id = msgspec.json.decode(data, type=_Named).custom_id
-        request = msgspec.json.decode(data, type=_Request)
+        given = json.loads(data.decode())
+        line = line._replace(custom_id=msgspec.convert(given, _Named).custom_id)
+        request = msgspec.convert(given, _Request)
+        body, key = json.dumps(request.body).encode(), prefix_key(request.body)
     except UnicodeDecodeError as error:
-        return Line(number, digest, None, problem=f"it is not UTF-8: see its byte {error.start + 1}")
-    except (msgspec.DecodeError, RecursionError) as error:
-        return Line(
-            number, digest, custom_id, problem=f"it must be a JSON object with custom_id, url and body: {error}"
-        )
+        return line._replace(problem=f"it is not UTF-8: see its byte {error.start + 1}")
+    except (ValueError, RecursionError) as error:
+        return line._replace(problem=f"it must be a JSON object with custom_id, url and body: {_reason(error)}")
     if request.method.upper() != "POST":
-        return Line(number, digest, custom_id, problem=f"method must be POST, not {request.method!r:.80}")
+        return line._replace(problem=f"method must be POST, not {request.method!r:.80}")
     if request.url not in ROUTES:
-        return Line(
-            number, digest, custom_id, problem=f"url must be one of {', '.join(ROUTES)}, not {request.url!r:.80}"
-        )
-    if decode_body(body := bytes(request.body)).get("stream"):
-        return Line(number, digest, custom_id, problem="a batch can't stream: leave out stream")
-    return Line(number, digest, custom_id, request.url, body)
+        return line._replace(problem=f"url must be one of {', '.join(ROUTES)}, not {request.url!r:.80}")
+    if request.body.get("stream"):
+        return line._replace(problem="a batch can't stream: leave out stream")
+    return line._replace(url=request.url, body=body, prefix_key=key)
 
 
-def decode_body(body: bytes) -> dict[str, Any]:
-    """Empty if it is no JSON object, which its route will refuse. Like the routes, this takes half a surrogate pair."""
-    try:
-        fields = json.loads(body)
-    except (ValueError, RecursionError):
-        return {}
-    return fields if isinstance(fields, dict) else {}
+def _reason(error: Exception) -> str:
+    """The parser's own message would call every line the first."""
+    return f"{error.msg}, in column {error.colno}" if isinstance(error, json.JSONDecodeError) else str(error)

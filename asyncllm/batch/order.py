@@ -1,11 +1,9 @@
 """Orders requests so that those with a shared prefix are neighbours, and find it still in the prefix cache."""
 
 import json
-from contextlib import suppress
+from collections.abc import Mapping
 
 import xxhash
-
-from asyncllm.batch.lines import decode_body
 
 # What shapes the start of a prompt, roughly in the order in which a prompt has it.
 _FIELDS = (
@@ -15,9 +13,7 @@ _FIELDS = (
 PIECE_BYTES = 64
 
 
-def prefix_key(body: bytes) -> bytes:
+def prefix_key(body: Mapping[str, object]) -> bytes:
     """A short hash of each piece of the prompt. Two keys start alike for as long as their prompts do."""
-    fields, text = decode_body(body), b""
-    with suppress(RecursionError):  # its route will refuse it
-        text = json.dumps([fields.get(name) for name in _FIELDS], sort_keys=True).encode()
+    text = json.dumps([body.get(name) for name in _FIELDS], sort_keys=True).encode()
     return b"".join(xxhash.xxh32_digest(text[at : at + PIECE_BYTES]) for at in range(0, len(text), PIECE_BYTES))

@@ -1,6 +1,7 @@
 """The output: one record on each line, appended as its request ends."""
 
 import fcntl
+import json
 import os
 import re
 import stat
@@ -63,7 +64,8 @@ class Output:
                 os.fsync(self._file)
 
     def _write(self, line: Line, response: object, error: object) -> None:
-        record = {"id": line.record_id, "custom_id": line.custom_id, "response": response, "error": error}
+        custom_id = msgspec.Raw(json.dumps(line.custom_id))  # only this encoder takes half of a surrogate pair
+        record = {"id": line.record_id, "custom_id": custom_id, "response": response, "error": error}
         self._file.write(msgspec.json.encode(record) + b"\n")
         self._file.flush()
         self._count(error)
@@ -71,8 +73,8 @@ class Output:
     def _take_record(self, number: int, text: bytes, take_answered: Callable[[int, str], bool]) -> None:
         remedy = "name another output, or delete this one to start again"
         try:
-            record = msgspec.json.decode(text, type=_Record)
-        except (msgspec.DecodeError, UnicodeDecodeError):
+            record = msgspec.convert(json.loads(text), _Record)
+        except (ValueError, RecursionError):
             record = _Record("", None)
         if not (found := _RECORD_ID.fullmatch(record.id)) or not text.endswith(b"\n"):
             raise StartupError(f"{self._path} exists, and its line {number} is no record of a batch job: {remedy}")

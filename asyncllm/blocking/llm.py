@@ -14,7 +14,7 @@ from tqdm.auto import tqdm
 
 from asyncllm.blocking.engine_thread import EngineThread, Job, JobCancelledError
 from asyncllm.llm import AsyncLLM, Messages
-from asyncllm.text.tokenizer import Tokenizer
+from asyncllm.text.tokenizer import Tokenizer, is_several_chats
 from asyncllm.types.errors import StartupError
 from asyncllm.types.inputs import PromptType, pair_texts
 from asyncllm.types.lora_request import LoRARequest
@@ -27,8 +27,12 @@ _Progress = bool | Callable[..., Any]  # whether to show a bar, or a function th
 
 BAR_SECONDS = 0.1  # between two updates of the progress bar
 REQUESTS_A_TURN = 16  # short prompts are tokenized on the loop, so the engine gets a turn after this many
-# vLLM needs to be told what a model is for. Here the checkpoint says so, and these values change nothing.
-_PURPOSES = {
+# vLLM's arguments that the engine lacks. The first only tune vLLM. The second ask, with these values, for what happens.
+_NO_EFFECT = (
+    *("swap_space", "cpu_offload_gb", "compilation_config", "max_seq_len_to_capture", "use_tqdm_on_load"),
+    *("disable_custom_all_reduce", "distributed_executor_backend"),
+)
+_ALREADY_SO = {
     "runner": ("auto", "generate", "pooling"),
     "convert": ("auto", "none", "embed"),
     "task": ("auto", "generate", "embed", "embedding", "classify", "score"),
@@ -45,7 +49,8 @@ class LLM:
 
     def __init__(self, model: str, **engine_args: Any) -> None:
         """`engine_args` are those of `AsyncLLM`."""
-        for name, harmless in _PURPOSES.items():
+        engine_args = {name: value for name, value in engine_args.items() if name not in _NO_EFFECT}
+        for name, harmless in _ALREADY_SO.items():
             if (value := engine_args.pop(name, None)) not in (None, *harmless):
                 raise StartupError(f"{name} must be one of {', '.join(harmless)}, not {value!r}")
         self._llm = AsyncLLM(model, **engine_args)
@@ -82,11 +87,11 @@ class LLM:
         **template_options: Any,
     ) -> list[RequestOutput]:
         """For one conversation or a list of them. The options and defaults are those of `AsyncLLM.chat`."""
-        is_several = isinstance(messages, list | tuple) and all(isinstance(one, list | tuple) for one in messages)
-        listed = list(messages) if is_several else [messages]
+        listed = list(messages) if is_several_chats(messages) else [messages]
         params = self._sampling(sampling_params, len(listed), self._llm.default_sampling_params(max_tokens=None))
         chat = partial(self._llm.chat, **template_options, **tokenization_kwargs or {})
-        return self._run_each(chat, listed, params, lora_request, priority, use_tqdm)
+        outputs = self._run_each(chat, listed, params, lora_request, priority, use_tqdm)
+        return [replace(output, prompt=self._llm.tokenizer.decode(output.prompt_token_ids)) for output in outputs]
 
     def encode(
         self,

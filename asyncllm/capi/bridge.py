@@ -31,13 +31,15 @@ class _ClosedError(Exception):
     pass
 
 
+_FAULTS = {signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGABRT}
+
 _engines: dict[int, _Engine] = {}
 _requests: dict[int, "Request"] = {}
 _handles = itertools.count(1)
 _lock = threading.Lock()  # keeps a request from being added to an engine that is being closed
 
 
-def dispatch(function: str, handle: int, number: int, route: bytes, json: bytes) -> Answer:
+def dispatch(function: str, handle: int, timeout_ms: int, route: bytes, json: bytes) -> Answer:
     try:
         match function:
             case "open":
@@ -50,7 +52,7 @@ def dispatch(function: str, handle: int, number: int, route: bytes, json: bytes)
             case "submit":
                 return _submit(handle, route.decode(errors="replace"), json)
             case "next_event" | "result":
-                return _wait(handle, number, for_events=function == "next_event")
+                return _wait(handle, timeout_ms, for_events=function == "next_event")
             case "cancel":
                 _find_request(handle).cancel()
             case "abandon":
@@ -72,7 +74,7 @@ def _open(json: bytes) -> Answer:
         return Answer.failure(Status.INVALID, f"{min(unknown)!r:.80} is not a setting")
     if "model" not in settings:
         return Answer.failure(Status.INVALID, "settings must name a model")
-    # The caller's thread may have a small stack, and the engine's threads would inherit its signal mask.
+    # The caller's thread may have a small stack, and must keep its own signal mask.
     with ThreadPoolExecutor(1, "asyncllm-open") as opener:
         try:
             engine = opener.submit(_load, settings, of_app).result()
@@ -83,8 +85,9 @@ def _open(json: bytes) -> Answer:
 
 
 def _load(settings: dict[str, Any], of_app: dict[str, Any]) -> _Engine:
-    # Python usually ignores SIGPIPE. Here a write to a store that has gone would end the caller's process with it.
-    signal.pthread_sigmask(signal.SIG_SETMASK, [signal.SIGPIPE])
+    # The engine's threads inherit this mask. So a signal that the caller waits for never lands on one of them, and a
+    # write to a store that has gone raises no SIGPIPE.
+    signal.pthread_sigmask(signal.SIG_SETMASK, signal.valid_signals() - _FAULTS)
     from asyncllm.blocking.engine_thread import EngineThread
     from asyncllm.llm import AsyncLLM
     from asyncllm.server.local import LocalClient

@@ -19,6 +19,7 @@ class ChatInput:
     must_parse_calls: bool = True
     # If true, the answer is either tool calls or JSON that matches the sampling parameters' `structured_outputs`.
     json_or_calls: bool = False
+    thinks_before_constraint: bool = True  # if false, `structured_outputs` holds all the text, and no thought is read
     documents: list[dict[str, str]] | None = None
     reasoning_effort: str | None = None
     continue_final_message: bool = False

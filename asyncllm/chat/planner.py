@@ -14,7 +14,7 @@ from asyncllm.chat.tools.answer_format import AnswerFormat
 from asyncllm.chat.tools.config import AUTO, ToolConfig, read_tools
 from asyncllm.chat.tools.formats import PLAIN
 from asyncllm.chat.tools.grammar import constrain, forbid_calls
-from asyncllm.chat.tools.markup import CallFormat
+from asyncllm.chat.tools.markup import CallFormat, ThoughtFormat
 from asyncllm.text.chat_template import read_messages
 from asyncllm.text.detokenizer import ParamsWithMarkers
 from asyncllm.types.errors import VLLMValidationError
@@ -81,12 +81,14 @@ class ChatPlanner:
         prompt = TokensPrompt(prompt_token_ids=token_ids)
         if chat.cache_salt is not None:
             prompt["cache_salt"] = chat.cache_salt
-        answer_format = self._answer_format(chat, tool_config, token_ids)
+        may_think = chat.thinks_before_constraint or not params.structured_outputs
+        answer_format = self._answer_format(chat, tool_config, token_ids, self._format.thoughts if may_think else None)
         return ChatPlan(prompt, self._params(chat, params, tool_config, answer_format), answer_format)
 
-    def _answer_format(self, chat: ChatInput, tool_config: ToolConfig, token_ids: list[int]) -> AnswerFormat:
+    def _answer_format(
+        self, chat: ChatInput, tool_config: ToolConfig, token_ids: list[int], thoughts: ThoughtFormat | None
+    ) -> AnswerFormat:
         """The end of the prompt tells whether the answer starts inside a thought, may open one, or comes after one."""
-        thoughts = self._format.thoughts
         thinking = False
         if thoughts:
             if chat.continue_final_message:

@@ -27,6 +27,8 @@ def read_chat_options(messages: Sequence[Any], cache_salt: str | None, options: 
         tools=read_dicts("tools", others.pop("tools", None), JsonLimit()) or None,
         tool_choice=read_tool_choice(choice),
         must_parse_calls=choice not in (None, "auto"),
+        # A caller who asks for nothing but structured output parses the whole `text` as that.
+        thinks_before_constraint=bool(options.get("tools") or options.get("reasoning_effort")),
         cache_salt=cache_salt,
         **{name: value for name in own if (value := others.pop(name, None)) is not None},
         template_options=others,

@@ -31,7 +31,7 @@ _SIDE_FILES = re.compile(
     r"|(tokenizer|tokenizer_config|special_tokens_map|added_tokens|chat_template)\.json"
     r"|(hf_quant_config|quantize_config|quant_config)\.json"
     r"|(chat_template|additional_chat_templates/[^/]+)\.jinja"
-    r"|(modules|config_sentence_transformers|sentence_bert_config|[^/]*Pooling[^/]*/config)\.json"
+    r"|(modules|config_sentence_transformers|sentence_[\w-]+_config|[^/]*Pooling[^/]*/config)\.json"
 )
 
 

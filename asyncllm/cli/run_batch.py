@@ -21,6 +21,7 @@ from asyncllm.types.errors import EngineDeadError, StartupError
 if TYPE_CHECKING:
     from asyncllm.batch.backlog import Backlog
     from asyncllm.batch.output import Output
+    from asyncllm.llm import AsyncLLM
 
 LOG_SECONDS = 10  # between two updates of the progress bar, when it goes to a log
 _APP_OPTIONS = ("tool_call_parser", "reasoning_parser", "default_chat_template_kwargs")
@@ -55,14 +56,18 @@ def run_batch(
     )
     try:
         with one_line_errors(), closing(Backlog()) as backlog:
-            backlog.fill(read_lines(input_file, model))
-            if not backlog:
+            if not backlog.fill(read_lines(input_file, model)):
                 raise StartupError(f"{input_file} has no requests")
             with closing(Output(output_file)) as output:
                 output.resume(backlog.remove)
-                _write_bad_lines(backlog, output)
-                if backlog:
-                    uvloop.run(_run(args, app_options, backlog, output))
+                if bad := next(backlog.bad_lines(), None):  # before the model loads, so that a wrong file is seen soon
+                    typer.echo(printable(f"warning: line {bad.number} is not run: {bad.problem}"), err=True)
+                if backlog.count_good():
+                    from asyncllm.llm import AsyncLLM
+
+                    uvloop.run(_run(AsyncLLM.from_engine_args(args), args.max_num_seqs, app_options, backlog, output))
+                for line in backlog.bad_lines():
+                    output.write_bad_line(line)
     except (KeyboardInterrupt, asyncio.CancelledError):
         typer.echo(f"Stopped. {_RESUME}", err=True)
         raise typer.Exit(130) from None
@@ -71,32 +76,25 @@ def run_batch(
     except sqlite3.OperationalError as error:
         exit_with_errors([f"can't keep a copy of the input in TMPDIR: {error}"])
     except OSError as error:
-        exit_with_errors([f"can't write {output_file}: {error.strerror}"])
+        exit_with_errors([f"{error.filename or output_file}: {error.strerror or error}"])
     typer.echo(f"{output_file} has {output.records} records, of which {output.errors} are errors", err=True)
     if output.errors == output.records:
         raise typer.Exit(1)
 
 
-def _write_bad_lines(backlog: "Backlog", output: "Output") -> None:
-    """The first is shown too. That is before the model loads, so a file of the wrong kind is soon found out."""
-    for index, line in enumerate(backlog.take_bad_lines()):
-        if index == 0:
-            typer.echo(printable(f"warning: line {line.number} is not run: {line.problem}"), err=True)
-        output.write_bad_line(line)
-
-
-async def _run(args: AsyncEngineArgs, app_options: dict[str, Any], backlog: "Backlog", output: "Output") -> None:
+async def _run(
+    llm: "AsyncLLM", max_num_seqs: int | None, app_options: dict[str, Any], backlog: "Backlog", output: "Output"
+) -> None:
     from tqdm import tqdm
 
     from asyncllm.batch.runner import run_lines
-    from asyncllm.llm import AsyncLLM
     from asyncllm.worker.startup import MAX_SEQUENCES
 
-    async with AsyncLLM.from_engine_args(args) as llm:
+    async with llm:
         if job := asyncio.current_task():  # as for Ctrl-C: the stores are flushed on the way out
             asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, job.cancel)
         done, seconds = output.records, 0.1 if sys.stderr.isatty() else LOG_SECONDS
-        # As many again as can run wait in the engine, so that a place that comes free is taken at once.
-        most_open = 2 * (args.max_num_seqs or MAX_SEQUENCES)
-        with tqdm(total=done + len(backlog), initial=done, unit=" requests", mininterval=seconds) as bar:
-            await run_lines(llm, app_options, backlog, most_open, output, bar.update)
+        # Half of the open requests wait in the engine's queue, so that a place in a batch is taken as it comes free.
+        most_open = 2 * (max_num_seqs or MAX_SEQUENCES)
+        with tqdm(total=done + backlog.count_good(), initial=done, unit=" requests", mininterval=seconds) as bar:
+            await run_lines(llm, app_options, backlog.good_lines(), most_open, output, bar.update)

@@ -190,9 +190,10 @@ class ModelConfig:
 
         For LongRoPE it is the trained length, since a longer context would apply the long factors to short texts too.
         """
-        if self.bidirectional:
-            return min(self.pooling.max_length or BIDIRECTIONAL_CONTEXT, self.max_positions)
-        return min(short_context(self.rope) or self.max_positions, self.max_positions)
+        longest = min(short_context(self.rope) or self.max_positions, self.max_positions)
+        return (
+            min(longest, self.pooling.max_length or longest, BIDIRECTIONAL_CONTEXT) if self.bidirectional else longest
+        )
 
     @property
     def embedding_scale(self) -> float:

@@ -3,14 +3,20 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Annotated, Any, Self
+
+import msgspec
 
 from asyncllm.checkpoints.files import UnconfirmedFolder, parse_json, read_json, read_optional_json
 from asyncllm.types.errors import StartupError
+from asyncllm.types.field_table import FieldTable
 from asyncllm.types.pooling_params import PoolingType
 
 _TYPES: dict[str, PoolingType] = {"lasttoken": "LAST", "mean": "MEAN", "cls": "CLS", "max": "MAX"}
-_MODEL_FILE, _TRANSFORMER_FILE = "config_sentence_transformers.json", "sentence_bert_config.json"
+_MODEL_FILE = "config_sentence_transformers.json"
+# The first that exists counts. Old versions named it after the model's family.
+_TRANSFORMER_FILES = [f"sentence_{family}_config.json" for family in ("bert", "roberta", "xlm-roberta")]
+_Length = Annotated[int, msgspec.Meta(gt=0)]
 _DEFAULT_FOLDER = "1_Pooling"
 # Older checkpoints have a boolean for each mode, in place of `pooling_mode`.
 _MODE_FLAGS = {
@@ -21,8 +27,18 @@ _MODE_FLAGS = {
     "pooling_mode_weightedmean_tokens": "weightedmean",
     "pooling_mode_lasttoken": "lasttoken",
 }
-# Each of these, when set, changes the text that goes in or the vector that comes out.
-_UNSUPPORTED_SETTINGS = {_MODEL_FILE: ("truncate_dim",), _TRANSFORMER_FILE: ("processing_kwargs",)}
+_MODEL_FIELDS = FieldTable(refused={"truncate_dim": ()})
+_TRANSFORMER_FIELDS = FieldTable(
+    honoured={"max_seq_length", "do_lower_case", "modality_config"},
+    harmless={"unpad_inputs"},
+    refused={
+        **dict.fromkeys(("model_args", "model_kwargs", "config_args", "config_kwargs"), ({},)),
+        **dict.fromkeys(("tokenizer_args", "processor_kwargs", "processing_kwargs"), ({},)),
+        **dict.fromkeys(("query_length", "document_length", "query_expansion"), ()),
+        "transformer_task": ("feature-extraction", "sequence-classification"),
+        "module_output_name": ("token_embeddings", "scores"),
+    },
+)
 
 
 @dataclass(frozen=True)
@@ -38,24 +54,37 @@ class PoolingConfig:
     default_prompt: str = ""
     pools_prompt: bool = True  # whether such a text's tokens are pooled too
     lowercase: bool = False
+    uses_chat_template: bool | None = None  # whether a text is a chat's message, and the prompt its system message
     max_length: int | None = None  # in tokens
     score_activation: str | None = None  # of a cross-encoder: the full name of a class of torch
 
     @classmethod
     def read(cls, folder: Path) -> Self:
-        model, transformer = (read_optional_json(folder / name) for name in (_MODEL_FILE, _TRANSFORMER_FILE))
-        prompts, default = model.get("prompts") or {}, model.get("default_prompt_name")
-        if not isinstance(prompts, dict) or not all(isinstance(text, str | None) for text in prompts.values()):
-            raise StartupError(f"{_MODEL_FILE}: prompts must map names to texts")
-        if default not in (None, *prompts):
-            raise StartupError(f"{_MODEL_FILE}: default_prompt_name {default!r:.80} is not among the prompts")
-        if (length := transformer.get("max_seq_length")) is not None and not (type(length) is int and length > 0):
-            raise StartupError(f"{_TRANSFORMER_FILE}: max_seq_length must be a positive integer, not {length!r:.80}")
+        file = next((name for name in _TRANSFORMER_FILES if (folder / name).exists()), _TRANSFORMER_FILES[0])
+        model, transformer = read_optional_json(folder / _MODEL_FILE), read_optional_json(folder / file)
+        own = cls._read_pooling(folder)
+        try:
+            prompts = msgspec.convert(model.get("prompts") or {}, dict[str, str | None])
+            length = msgspec.convert(transformer.get("max_seq_length"), _Length | None)
+            modalities = msgspec.convert(transformer.get("modality_config"), dict[str, dict[str, Any]] | None)
+        except msgspec.ValidationError as error:
+            return cls(unsupported=f"This model's prompts, max_seq_length or modality_config are malformed: {error}")
+        # sentence-transformers gives every model these two, if only as empty ones.
+        texts = {"query": "", "document": ""} if model else {}
+        texts |= {name: text or "" for name, text in prompts.items()}
+        default, as_message = model.get("default_prompt_name"), (modalities or {}).get("message")
+        refusal = _MODEL_FIELDS.refusal(_MODEL_FILE, model) or _TRANSFORMER_FIELDS.refusal(file, transformer)
+        if default not in (None, *texts):
+            refusal = f"{_MODEL_FILE}: default_prompt_name {default!r:.80} is not among the prompts"
+        if as_message is not None and (as_message.get("format", "flat") != "flat" or not own.pools_prompt):
+            refusal = f"{file}: messages with a structured format, or without include_prompt, are not supported"
         return replace(
-            cls._read_pooling(folder),
-            prompts={name: text or "" for name, text in prompts.items()},
-            default_prompt=prompts.get(default) or "",
+            own,
+            unsupported=own.unsupported or refusal,
+            prompts=texts,
+            default_prompt=texts.get(str(default), ""),
             lowercase=bool(transformer.get("do_lower_case")),
+            uses_chat_template=None if modalities is None else as_message is not None,
             # Newer versions keep the length in the tokenizer's file.
             max_length=length or (_tokenizer_length(folder) if model else None),
             score_activation=model.get("activation_fn"),
@@ -65,8 +94,6 @@ class PoolingConfig:
     def _read_pooling(cls, folder: Path) -> Self:
         modules = _read_modules(folder)
         kinds = [kind for kind, _ in modules]
-        if setting := _unsupported_setting(folder):
-            return cls._needing(setting)
         if kinds == ["Transformer"]:  # a cross-encoder
             return cls()
         path = dict(modules).get("Pooling", _DEFAULT_FOLDER)
@@ -119,14 +146,6 @@ def _read_modules(folder: Path) -> list[tuple[str, str]]:
 def _modes(config: dict[str, Any]) -> list[str]:
     modes = config.get("pooling_mode") or [mode for flag, mode in _MODE_FLAGS.items() if config.get(flag)] or "mean"
     return [str(mode) for mode in modes] if isinstance(modes, list) else [str(modes)]
-
-
-def _unsupported_setting(folder: Path) -> str | None:
-    for file, names in _UNSUPPORTED_SETTINGS.items():
-        settings = read_optional_json(folder / file)
-        for name in filter(settings.get, names):
-            return f"{name} ({file})"
-    return None
 
 
 def _tokenizer_length(folder: Path) -> int | None:

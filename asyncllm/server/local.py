@@ -48,5 +48,8 @@ class LocalClient:
         with suppress(Exception):  # the app raises an unforeseen error again, after it has logged it and sent a 500
             await self._app(scope, receive, send)
         trace = current_trace.get()
-        failure = trace.failure or (None if trace.status == 200 else Failure(trace.status or 500, "The request failed"))
+        # Only a redirect, as for a path that ends in a slash, has another status and no failure.
+        failure = trace.failure or (
+            None if trace.status == 200 else Failure(trace.status or 500, f"{path!r:.80} is no route")
+        )
         return Reply(bytes(received), trace.id, failure)

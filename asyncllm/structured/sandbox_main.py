@@ -51,6 +51,7 @@ def main() -> None:
 def _serve_forks(control: socket.socket, tokenizer: LLTokenizer) -> None:
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # workers leave no zombies, and `wait` lasts until all have ended
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())  # under the C API, the thread that started us has all blocked
     server = os.getpid()
     try:
         while descriptors := socket.recv_fds(control, 1, 1)[1]:

@@ -2,10 +2,9 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
-from asyncllm.text.pairs import BARE_PAIR, PAIR_ROLES, frames_pairs, truncate_longest_first
+from asyncllm.text.pairs import BARE_PAIR, truncate_longest_first
 from asyncllm.text.tokenizer import Tokenizer
 from asyncllm.types.errors import PromptTooLongError
 from asyncllm.types.sampling_params import MAX_COUNT, check_integer, invalid
@@ -36,22 +35,33 @@ class PromptEncoder:
 
     def encode_pair(self, query: str, document: str, options: dict[str, Any]) -> tuple[list[int], int]:
         """Returns the ids, and how many of the last ones have the token type 1. Truncation cuts the longer text."""
-        plain = {"add_special_tokens": False, "truncation": options.get("truncation"), "max_length": MAX_COUNT}
-        first, second = self.encode(query, plain), self.encode(document, plain)
-        most = options.get("max_length", self.max_model_len) if options.get("truncation") else MAX_COUNT
-        cut = partial(truncate_longest_first, first, second, side=options.get("truncation_side", "right"))
-        if not frames_pairs(self.tokenizer.chat_template):
-            template = self.tokenizer.pair_template if options.get("add_special_tokens", True) else BARE_PAIR
-            return template.join(*cut(max(most - template.length, 0)))
+        template = self.tokenizer.pair_template if options.get("add_special_tokens", True) else BARE_PAIR
+        first, second = (self._encode_whole(text, options) for text in (query, document))
+        room = max(self._longest(options) - template.length, 0)
+        return template.join(*truncate_longest_first(first, second, room, options.get("truncation_side", "right")))
+
+    def encode_messages(self, system: str, texts: Mapping[str, str], options: dict[str, Any]) -> list[int]:
+        """One or two texts, by their roles, in the chat template. Truncation cuts the texts, and not the template."""
+        first, second, *_ = *(self._encode_whole(text, options) for text in texts.values()), []
+        most, side = self._longest(options), options.get("truncation_side", "right")
         room = min(len(first) + len(second), most)
         while True:  # what the template adds is known only once it has been rendered
-            kept = zip((query, document), (first, second), cut(room), strict=True)
-            texts = [text if part == whole else self.tokenizer.decode(part) for text, whole, part in kept]
-            messages = [{"role": role, "content": text} for role, text in zip(PAIR_ROLES, texts, strict=True)]
-            ids = self.tokenizer.apply_chat_template(messages)
+            messages = [{"role": "system", "content": system}] if system else []
+            kept = truncate_longest_first(first, second, room, side)
+            for (role, text), whole, part in zip(texts.items(), (first, second), kept, strict=False):
+                messages.append({"role": role, "content": text if part == whole else self.tokenizer.decode(part)})
+            ids: list[int] = self.tokenizer.apply_chat_template(messages)
             if len(ids) <= most or not room:
-                return ids, 0
+                return ids
             room = max(room - (len(ids) - most), 0)
+
+    def _encode_whole(self, text: str, options: dict[str, Any]) -> list[int]:
+        """A text that will be cut may be longer than the context."""
+        whole = {"add_special_tokens": False, "truncation": options.get("truncation"), "max_length": MAX_COUNT}
+        return self.encode(text, whole)
+
+    def _longest(self, options: dict[str, Any]) -> int:
+        return int(options.get("max_length", self.max_model_len)) if options.get("truncation") else MAX_COUNT
 
     def too_long(self, size: str) -> PromptTooLongError:
         message = f"prompt has {size}, but this model's maximum context length is {self.max_model_len} tokens"

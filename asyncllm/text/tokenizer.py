@@ -3,6 +3,7 @@
 import re
 from codecs import BOM_UTF8
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from itertools import accumulate, chain
 from pathlib import Path
 from typing import Any
@@ -158,7 +159,7 @@ class Tokenizer:
 
     def apply_chat_template(
         self,
-        conversation: Sequence[Mapping[str, Any]],
+        conversation: Sequence[Any],
         *,
         tokenize: bool = True,
         return_dict: bool = False,
@@ -171,7 +172,7 @@ class Tokenizer:
     ) -> Any:
         """Returns token ids, or text if not `tokenize`, or an `Encoded` if `return_dict`.
 
-        `options` go to `ChatTemplate.render`.
+        A list of conversations gives a list of those. `options` go to `ChatTemplate.render`.
         """
         if return_tensors is not None:
             raise invalid("return_tensors", "None: the engine takes lists of token ids", return_tensors)
@@ -185,7 +186,8 @@ class Tokenizer:
             message = "This model has no chat template: give one with --chat-template, or send a plain prompt"
             raise VLLMValidationError(message, parameter="messages")
         options = self.special_tokens_map | options
-        text = template.render(conversation, **options)
+        render = partial(template.render, **options)
+        text = [*map(render, conversation)] if conversation and is_several_chats(conversation) else render(conversation)
         if not tokenize:
             return text
         # A template writes the special tokens that its model needs, so the tokenizer must add none.
@@ -232,6 +234,10 @@ def _special_ids_around(backend: tokenizers.Tokenizer) -> tuple[list[int], list[
     encoding = backend.encode("a")
     own = [index for index, is_added in enumerate(encoding.special_tokens_mask) if not is_added]
     return (encoding.ids[: own[0]], encoding.ids[own[-1] + 1 :]) if own else (encoding.ids, [])
+
+
+def is_several_chats(given: object) -> bool:
+    return isinstance(given, list | tuple) and all(isinstance(one, list | tuple) for one in given)
 
 
 def check_text(name: str, text: object) -> str:

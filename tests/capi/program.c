@@ -10,6 +10,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/wait.h>
+#include <time.h>
 #include <unistd.h>
 
 #define CHECK(condition) check(condition, __LINE__)
@@ -84,6 +85,30 @@ static void misuse_before_opening(const char *settings) {
     CHECK(strstr(asyncllm_last_error(), "f\xc3\xb6lder") != NULL && engine.id == 0);
 }
 
+static int dawdle(const char *event, void *calls) {
+    const struct timespec pause = {0, 5000000};
+    return (void)event, ++*(int *)calls, nanosleep(&pause, NULL);
+}
+
+/* Once a later request has ended, events of the first are waiting. A time limit must hold all the same. */
+static void wait_with_a_slow_callback(const char *body) {
+    asyncllm_request request;
+    int calls = 0;
+    EXPECT(asyncllm_submit(engine, ASYNCLLM_COMPLETIONS, body, &request), OK);
+    EXPECT(asyncllm_call(engine, ASYNCLLM_COMPLETIONS, body, NULL, NULL, NULL), OK);
+    EXPECT(asyncllm_wait(request, 1, dawdle, &calls, NULL), TIMEOUT);
+    CHECK(calls == 1);
+    EXPECT(asyncllm_wait(request, ASYNCLLM_FOREVER, NULL, NULL, NULL), OK);
+}
+
+/* As servers do. The signal would end the process if one of the engine's threads took it. */
+static void wait_for_a_signal(void) {
+    sigset_t wanted;
+    int number;
+    CHECK(!sigemptyset(&wanted) && !sigaddset(&wanted, SIGTERM) && !pthread_sigmask(SIG_BLOCK, &wanted, NULL));
+    CHECK(!kill(getpid(), SIGTERM) && !sigwait(&wanted, &number) && number == SIGTERM);
+}
+
 static void misuse(void) {
     const asyncllm_request confused = {engine.id};
     asyncllm_request request;
@@ -121,6 +146,8 @@ int main(int count, char **arguments) {
     print_response("embedding", ASYNCLLM_EMBEDDINGS, "{\"input\": \"Hi\"}");
     print_response("regex", ASYNCLLM_COMPLETIONS,
                    "{\"prompt\": \"Hi\", \"structured_outputs\": {\"regex\": \"(ab){2}\"}}");
+    wait_with_a_slow_callback(second[1]);
+    wait_for_a_signal();
     misuse();
     EXPECT(asyncllm_call(engine, ASYNCLLM_COMPLETIONS, endless, close_engine, &is_closed, NULL), CLOSED);
     EXPECT(asyncllm_close(engine), CLOSED);

@@ -3,9 +3,12 @@
 import ctypes
 import json
 import os
+import re
 import shlex
+import signal
 import subprocess
 import sys
+import threading
 from collections import defaultdict
 from pathlib import Path
 
@@ -88,11 +91,13 @@ def build_sanitized(folder, sanitizer):
 def test_under_the_address_sanitizer(tiny_model, tmp_path):
     """Python is never finalized, so its memory is reported as leaked. None may have been allocated by our C code."""
     variables = {"ASYNCLLM_PYTHON": sys.executable, "LSAN_OPTIONS": "exitcode=0"}
+    variables["ASAN_OPTIONS"] = "symbolize=0:malloc_context_size=2"  # naming all of Python's would take minutes
     done = run([build_sanitized(tmp_path, "address,undefined")], tiny_model, tmp_path, **variables)
     check_against_python(done, tiny_model)
     assert (done.returncode, "ERROR: AddressSanitizer" in done.stderr) == (0, False), done.stderr[-6000:]
     allocators = [line for line in done.stderr.splitlines() if line.lstrip().startswith("#1 ")]
-    assert [line for line in allocators if "/capi/" in line] == []
+    assert allocators
+    assert [line for line in allocators if str(tmp_path) in line] == []
 
 
 def test_under_the_thread_sanitizer(tiny_model, tmp_path):
@@ -122,6 +127,9 @@ def test_a_process_that_has_its_own_python_keeps_it(tiny_model):
     status = library.asyncllm_call(engine, b"/tokenize", b'{"prompt": "ab"}', None, None, ctypes.byref(response))
     assert (status, json.loads(response.value)["count"]) == (Status.OK, 2)
     library.asyncllm_free(response)
+    for thread in (one for one in threading.enumerate() if one.name.startswith("asyncllm")):
+        blocked = re.search(r"SigBlk:\s*(\w+)", Path(f"/proc/self/task/{thread.native_id}/status").read_text())[1]
+        assert all(int(blocked, 16) >> (number - 1) & 1 for number in (signal.SIGPIPE, signal.SIGTERM))
     assert library.asyncllm_close(engine) == Status.OK
 
 

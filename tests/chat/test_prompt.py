@@ -117,7 +117,6 @@ def test_tools_and_documents_that_the_template_shows_are_left_to_it():
         (ANY_ROLE, [said("user", name=1)], {}, "messages", "name"),
         (ANY_ROLE, [ASK], {"tools": [len]}, "tools", "list of dicts"),
         (ANY_ROLE, [ASK], {"tools": [{"name": len}]}, "tools", "JSON"),
-        (ANY_ROLE, [ASK], {"tool_choice": "required"}, "tool_choice", "only the server"),
     ],
 )
 def test_what_cannot_reach_the_prompt_is_refused_by_name(template, messages, options, parameter, words):

@@ -41,7 +41,8 @@ async def test_reasoning_is_split_from_the_content(tmp_path):
         closer = llm.tokenizer.convert_tokens_to_ids("</think>")
         yes = StructuredOutputsParams(choice=["yes"])
         params = SamplingParams(max_tokens=3000, seed=0, structured_outputs=yes, logit_bias={closer: 2})
-        (answer,) = (await outputs(llm.chat(ASK, params, open=True)))[-1].outputs
+        (answer,) = (await outputs(llm.chat(ASK, params, open=True, reasoning_effort="low")))[-1].outputs
+        assert (await outputs(llm.chat(ASK, params, open=True)))[-1].outputs[0].text == "yes"
     assert answer.message["content"] == "yes"
     assert answer.text.startswith(answer.message["reasoning"] + "</think>")
 

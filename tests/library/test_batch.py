@@ -107,6 +107,19 @@ def test_a_file_from_another_system_gives_the_same_answers(job, save):
     assert texts(job.run(save(clean).encode())) == wanted
 
 
+def test_half_of_an_emoji_is_read_as_the_server_reads_it(job):
+    half = json.dumps(json.loads(request("cut \ud83d")))
+    records = job.run([half, request("cut \ufffd")])
+    assert texts(records)["cut \ud83d"] == texts(records)["cut \ufffd"]
+    assert job.run() == records
+
+
+def test_a_model_that_does_not_load_leaves_no_record_in_the_way(job):
+    job.input.write_text(f"{request('a')}\nnot json\n")
+    typo = CliRunner().invoke(app, [*job.arguments[:5], "--model", "/no/such/model"])
+    assert (typo.exit_code, len(job.run())) == (1, 2)
+
+
 def test_a_file_of_the_wrong_kind_is_named(job):
     assert "can't read" in job.run(code=1)
     assert "save it as UTF-8" in job.run(request("a").encode("utf-16"), code=1)

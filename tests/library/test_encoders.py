@@ -8,7 +8,7 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
-from sentence_transformers import SentenceTransformer
+from sentence_transformers import CrossEncoder, SentenceTransformer
 
 from asyncllm import LLM, AsyncLLM, EngineGenerateError, PoolingParams, StartupError, VLLMValidationError
 from asyncllm.models.families import ENCODERS as FAMILIES
@@ -21,7 +21,7 @@ from tests.worker.test_startup import edit_config
 
 QUIET = {"use_tqdm": False}
 REDUCTIONS = {"MEAN": lambda x: x.mean(0), "MAX": lambda x: x.amax(0), "CLS": lambda x: x[0], "LAST": lambda x: x[-1]}
-BIDIRECTIONAL = ["llama", "qwen3", "mistral", "gemma2", "gpt2"]
+BIDIRECTIONAL = ["llama", "qwen3", "mistral", "gemma2", "gpt2", "phi4 mini"]
 
 
 def assert_close(got, wanted):
@@ -184,6 +184,36 @@ def test_pooling_prompts_and_length_follow_sentence_transformers(tmp_path, pooli
             VLLMValidationError, match=r"prompt_name must be one of the model's prompts \(query, document"
         ):
             llm.embed("a", pooling_params=PoolingParams(prompt_name="passage"), **QUIET)
+
+
+def padded(folder, **settings):
+    file = folder / "tokenizer_config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"pad_token": "<|endoftext|>"} | settings))
+    return str(folder)
+
+
+def test_a_decoder_that_was_saved_with_its_chat_template_embeds_texts_as_messages(tmp_path):
+    reference = SentenceTransformer(padded(write_encoder(tmp_path / "plain", "qwen3")), prompts={"query": "Find it"})
+    reference.max_seq_length = 80
+    reference.save(saved := str(tmp_path / "saved"), create_model_card=False)
+    with LLM(saved, device="cpu") as llm:
+        for name in (None, "query"):
+            outputs = llm.embed(
+                TEXTS, pooling_params=PoolingParams(prompt_name=name), truncate_prompt_tokens=80, **QUIET
+            )
+            assert llm.get_tokenizer().decode(outputs[0].prompt_token_ids).endswith("user\na<|im_end|>\n")
+            assert_close(vectors(outputs), reference.encode(TEXTS, prompt_name=name, convert_to_tensor=True))
+
+
+def test_a_templated_rerankers_prompt_is_its_system_message(tmp_path):
+    template = "{% for m in messages %}{{ {'system': 'I:', 'query': ' Q:', 'document': ' D:'}[m.role] + m.content }}"
+    plain = padded(write_encoder(tmp_path / "plain", "qwen3", labels=["yes"]), chat_template=template + "{% endfor %}")
+    reference = CrossEncoder(plain, prompts={"query": "Find it"}, default_prompt_name="query")
+    reference.save(saved := str(tmp_path / "saved"), create_model_card=False)
+    with LLM(saved, device="cpu") as llm:
+        (output,) = llm.score("why", "because", **QUIET)
+        assert llm.get_tokenizer().decode(output.prompt_token_ids) == "I:Find it Q:why D:because"
+    assert_close(output.outputs.data, reference.predict([("why", "because")], convert_to_tensor=True))
 
 
 def test_a_checkpoint_for_masked_words_with_tensorflows_names_embeds(encoder, tmp_path):

@@ -76,6 +76,8 @@ def test_a_chat_is_one_conversation_or_several(llm):
     chats = [[{"role": "user", "content": text}] for text in ("Hi", "Why?")]
     several = llm.chat(chats, GREEDY)
     assert tokens(several) == tokens([llm.chat(chat, GREEDY)[0] for chat in chats])
+    rendered = llm.get_tokenizer().apply_chat_template(chats, tokenize=False, add_generation_prompt=True)
+    assert [output.prompt for output in several] == rendered
     assert several[1].outputs[0].message == {"role": "assistant", "content": several[1].outputs[0].text}
 
 
@@ -134,8 +136,10 @@ def test_an_llm_that_is_dropped_ends_its_threads(tiny_model):
     assert [thread for thread in threading.enumerate() if thread.name.startswith("asyncllm")] == []
 
 
-def test_vllms_purposes_are_accepted_where_they_change_nothing(tiny_model):
-    LLM(tiny_model, runner="generate", task="embed", tokenizer_mode="auto", trust_remote_code=True).shutdown()
+def test_vllms_own_arguments_are_accepted_where_they_change_nothing(tiny_model):
+    LLM(
+        tiny_model, runner="generate", task="embed", tokenizer_mode="auto", swap_space=4, trust_remote_code=True
+    ).shutdown()
     with pytest.raises(StartupError, match="convert must be one of"):
         LLM(tiny_model, convert="reward")
 

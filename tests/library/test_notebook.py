@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from jupyter_client import KernelManager
@@ -24,7 +25,7 @@ def test_as_a_script():
     assert "2/2" in done.stderr
 
 
-def test_in_a_jupyter_kernel_which_survives_an_interrupt(tmp_path):
+def use_a_kernel(tmp_path):
     manager = KernelManager(transport="ipc", ip=str(tmp_path / "kernel"), connection_file=str(tmp_path / "kernel.json"))
     manager.start_kernel()
     client = manager.client()
@@ -49,4 +50,12 @@ def test_in_a_jupyter_kernel_which_survives_an_interrupt(tmp_path):
     finally:
         client.stop_channels()
         manager.shutdown_kernel(now=True)
-        client.context.destroy()
+
+
+def test_in_a_jupyter_kernel_which_survives_an_interrupt(tmp_path):
+    """Jupyter's client keeps a thread and an event loop for good, so it gets a process of its own."""
+    subprocess.run([sys.executable, "-m", __name__, tmp_path], cwd=ROOT, check=True)
+
+
+if __name__ == "__main__":
+    use_a_kernel(Path(sys.argv[1]))

@@ -72,6 +72,8 @@ async def test_a_long_text_is_refused_with_the_numbers_unless_it_may_be_cut(rera
         long = {"query": QUERY, "documents": ["short", "a" * 400]}
         assert "407 tokens, but this model's maximum context length is 320" in await refusal(served, "/rerank", **long)
         assert (await answer(served, "/rerank", **long, truncate_prompt_tokens=-1))["usage"]["total_tokens"] == 12 + 320
+        repeated = {"query": "a" * 20_000, "documents": ["b"] * 1000, "truncate_prompt_tokens": -1}
+        assert "the request has 20001000 characters" in await refusal(served, "/rerank", **repeated)
         assert "use truncate_prompt_tokens" in await refusal(served, "/v2/rerank", **long, max_tokens_per_doc=9)
         assert "unknown field" in await refusal(served, "/rerank", query="a", documents=[{"text": "a", "title": "b"}])
 

@@ -128,8 +128,7 @@ async def test_an_embedding_model_has_its_pooling_and_no_head(tmp_path):
         with pytest.raises(VLLMValidationError, match="head"):
             await anext(llm.generate("a", SamplingParams()))
     async with AsyncLLM(write(gguf.PoolingType.CLS), **CPU) as llm:
-        with pytest.raises(VLLMValidationError, match="need cls pooling"):
-            await embed(llm)
+        assert await embed(llm) == await embed(llm, pooling_type="CLS") != await embed(llm, pooling_type="MEAN")
 
 
 def test_end_tokens_are_found_by_id_and_by_text(tmp_path):

@@ -12,6 +12,8 @@ from asyncllm.models.experts_config import ExpertsConfig
 from tests.families import CONFIGS
 
 OUTSIDE_THE_KEY = (
+    *("bidirectional", "encoder"),  # such a model stores no KV
+    "classifier",  # it acts only on the last layer's output
     # These act only on the last layer's output.
     *(
         "logit_cap",

@@ -52,6 +52,11 @@ def test_what_is_honoured(tmp_path, files, expected):
         ({"pooling": MEAN, "modules": modules("Transformer", "Pooling", "Dense")}, "Dense"),
         ({"pooling": MEAN, "modules": modules("Transformer", "Pooling", package="own_code")}, "own_code.Pooling"),
         ({"pooling": MEAN, "config_sentence_transformers": {"truncate_dim": 8}}, "truncate_dim"),
+        ({"config_sentence_transformers": PROMPTS | {"default_prompt_name": "passage"}}, "'passage' is not among"),
+        ({"config_sentence_transformers": {"prompts": ["Query: "]}}, "malformed"),
+        ({"sentence_bert_config": {"max_seq_length": "256"}}, "malformed"),
+        ({"sentence_roberta_config": {"config_args": {"num_hidden_layers": 1}}}, "config_args"),
+        ({"sentence_bert_config": {"modality_config": {"message": {"format": "structured"}}}}, "structured"),
     ],
 )
 def test_what_we_lack_is_named(tmp_path, files, named):
@@ -61,16 +66,3 @@ def test_what_we_lack_is_named(tmp_path, files, named):
 def test_a_broken_list_of_modules(tmp_path):
     with pytest.raises(StartupError, match="must give each module's type and path"):
         read(tmp_path, modules=["Pooling"])
-
-
-@pytest.mark.parametrize(
-    ("files", "named"),
-    [
-        ({"config_sentence_transformers": PROMPTS | {"default_prompt_name": "passage"}}, "'passage' is not among"),
-        ({"config_sentence_transformers": {"prompts": ["Query: "]}}, "prompts must map"),
-        ({"sentence_bert_config": {"max_seq_length": "256"}}, "max_seq_length"),
-    ],
-)
-def test_a_broken_setting_is_named(tmp_path, files, named):
-    with pytest.raises(StartupError, match=named):
-        read(tmp_path, **files)

@@ -69,6 +69,7 @@ async def test_the_official_client_on_every_route(long_tiny_model, tmp_path, kin
 
         typed = {"/v1/completions", "/v1/chat/completions", "/v1/embeddings", "/v1/models", "/v1/models/{model}"}
         typed |= {"/v1/responses", "/v1/responses/{response_id}"}
+        visited |= {"/v1/rerank", "/rerank", "/v2/rerank", "/score", "/v1/score", "/classify"}  # in tests/library
         assert visited | typed == (await served.http.get("/openapi.json")).json()["paths"].keys()
 
 

@@ -36,7 +36,7 @@ def edit_config(folder, **changes):
     [
         ({"architectures": ["MambaForCausalLM"]}, "'MambaForCausalLM' is not supported"),
         ({"quantization_config": {"quant_method": "bitsandbytes"}}, "'bitsandbytes' is not supported"),
-        ({"architectures": ["LlamaForSequenceClassification"]}, "is not supported"),
+        ({"architectures": ["LlamaForTokenClassification"]}, "is not supported"),
         ({"use_bidirectional_attention": True}, "use_bidirectional_attention"),
         ({"eos_token_id": "</s>"}, "eos_token_id must be"),
         ({"hidden_act": "relu"}, "hidden_act 'relu'"),

@@ -29,7 +29,7 @@ typedef enum {
     ASYNCLLM_INVALID = 1,   /* a null pointer, bad JSON, or a request that the model can't take */
     ASYNCLLM_CLOSED = 2,    /* the handle is not open, or its engine was closed or has failed */
     ASYNCLLM_STARTUP = 3,   /* Python, the model, the device or a store can't be used */
-    ASYNCLLM_TIMEOUT = 4,   /* the request is still running, so wait for it again */
+    ASYNCLLM_TIMEOUT = 4,   /* the request has not ended, so wait for it again */
     ASYNCLLM_CANCELLED = 5,
     ASYNCLLM_BUSY = 6,      /* the queue is full, so try again later */
     ASYNCLLM_FAILED = 7     /* this call failed, and the engine goes on */

@@ -15,11 +15,12 @@ namespace {
 
 using asyncllm::Answer;
 
-constexpr int kEvent = -1;  // EVENT in bridge.py: the status with which it hands over one event of a stream
+constexpr int kEvent = -1;  // EVENT in status.py, with which the bridge hands over one event of a stream
 // An array, as a thread-local object with a destructor would be gone before the functions of `atexit` run.
 thread_local char last_error[2048];
 
-asyncllm_status fail(int status, const char* reason) {
+// Keeps the reason for asyncllm_last_error, and returns the status.
+asyncllm_status report(int status, const char* reason) {
     size_t length = strnlen(reason, sizeof last_error - 1);
     while (length > 0 && (reason[length] & 0xC0) == 0x80) --length;  // don't cut a character in two
     std::memcpy(last_error, reason, length);
@@ -31,11 +32,11 @@ template <class Work>
 asyncllm_status guarded(Work work) {
     try {
         const Answer answer = work();
-        return fail(answer.status, answer.status == ASYNCLLM_OK ? "" : answer.text.c_str());
+        return report(answer.status, answer.status == ASYNCLLM_OK ? "" : answer.text.c_str());
     } catch (const asyncllm::StartupError& error) {
-        return fail(ASYNCLLM_STARTUP, error.what());
+        return report(ASYNCLLM_STARTUP, error.what());
     } catch (const std::exception& error) {
-        return fail(ASYNCLLM_FAILED, error.what());
+        return report(ASYNCLLM_FAILED, error.what());
     }
 }
 
@@ -64,7 +65,7 @@ const char* asyncllm_last_error() { return last_error; }
 
 asyncllm_status asyncllm_open(const char* settings, asyncllm_engine* engine) {
     if (engine) engine->id = 0;
-    if (!settings || !engine) return fail(ASYNCLLM_INVALID, "settings and engine must not be null");
+    if (!settings || !engine) return report(ASYNCLLM_INVALID, "settings and engine must not be null");
     return guarded([&] {
         asyncllm::start_python();
         const Answer answer = asyncllm::call_bridge("open", 0, 0, "", settings);
@@ -83,7 +84,7 @@ asyncllm_status asyncllm_close(asyncllm_engine engine) {
 
 asyncllm_status asyncllm_submit(asyncllm_engine engine, const char* route, const char* body, asyncllm_request* request) {
     if (request) request->id = 0;
-    if (!route || !body || !request) return fail(ASYNCLLM_INVALID, "route, body and request must not be null");
+    if (!route || !body || !request) return report(ASYNCLLM_INVALID, "route, body and request must not be null");
     return guarded([&] {
         const Answer answer = call_on_handle("submit", engine.id, 0, route, body);
         request->id = answer.handle;
@@ -101,6 +102,8 @@ asyncllm_status asyncllm_wait(asyncllm_request request, int64_t timeout_ms, asyn
             const Answer answer = call_on_handle(callback ? "next_event" : "result", request.id, left);
             if (answer.status == kEvent) {
                 if (callback(answer.text.c_str(), user_data) != 0) return call_on_handle("abandon", request.id);
+                if (left >= 0 && now_ms() - began > timeout_ms)
+                    return Answer{ASYNCLLM_TIMEOUT, 0, "the request has more to deliver"};
                 continue;
             }
             if (answer.status == ASYNCLLM_OK && response && !(*response = strdup(answer.text.c_str())))

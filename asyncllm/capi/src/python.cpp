@@ -133,10 +133,10 @@ void start_python() {
 
 bool is_python_running() { return owner == getpid() && py.Py_IsInitialized(); }
 
-Answer call_bridge(const char* function, uint64_t handle, int64_t number, const char* route, const char* json) {
+Answer call_bridge(const char* function, uint64_t handle, int64_t timeout_ms, const char* route, const char* json) {
     const Gil gil;
     const Reference result{py.PyObject_CallMethod(bridge, "dispatch", "sKLyy", function, (unsigned long long)handle,
-                                                  (long long)number, route, json)};
+                                                  (long long)timeout_ms, route, json)};
     int status;
     unsigned long long returned;
     const char* text;

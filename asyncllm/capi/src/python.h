@@ -12,7 +12,7 @@ struct StartupError : std::runtime_error {
     using std::runtime_error::runtime_error;
 };
 
-// What each function of bridge.py returns.
+// What `dispatch` in bridge.py returns.
 struct Answer {
     int status;
     uint64_t handle;
@@ -25,8 +25,8 @@ void start_python();
 // False before that, and in a forked child, which has none of Python's threads.
 bool is_python_running();
 
-// Calls a function of bridge.py. All take the same arguments, and ignore those that they don't need.
-Answer call_bridge(const char* function, uint64_t handle = 0, int64_t number = 0, const char* route = "",
+// Calls `dispatch` in bridge.py, which ignores the arguments that `function` does not need.
+Answer call_bridge(const char* function, uint64_t handle = 0, int64_t timeout_ms = 0, const char* route = "",
                    const char* json = "");
 
 }  // namespace asyncllm

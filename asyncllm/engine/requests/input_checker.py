@@ -1,6 +1,6 @@
 """Checks a request against the model that will run it."""
 
-from collections.abc import Collection, Mapping, Sized
+from collections.abc import Callable, Collection, Iterable, Mapping, Sized
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Self
@@ -15,6 +15,9 @@ from asyncllm.types.sampling_params import MAX_COUNT, SamplingParams, check_toke
 
 MAX_PROMPT_COPIES = 2**24  # in tokens: each of a request's `n` answers keeps the prompt
 LONG_IDS = 2**14  # from this many on, checking them takes about a millisecond
+
+# Given the tokenizer's options, it returns token ids and `Prompt.second_text_tokens`.
+Encode = Callable[[dict[str, Any]], tuple[list[int], int]]
 
 
 @dataclass(frozen=True)
@@ -39,17 +42,17 @@ class InputChecker:
         check = partial(self._check_prompt, fields, tokenization_kwargs or {})
         return await anyio.to_thread.run_sync(check) if any(map(_is_long, fields.values())) else check()
 
-    async def pair(self, query: str, document: str, salt: str | None, tokenization_kwargs: Mapping[str, Any]) -> Prompt:
-        """The same for a cross-encoder's two texts."""
+    async def framed(
+        self, encode: Encode, texts: Iterable[str], salt: str | None, tokenization_kwargs: Mapping[str, Any] | None
+    ) -> Prompt:
+        """The same for texts that `encode` puts in a frame: a pair's special tokens, or a chat template."""
 
         def check() -> Prompt:
-            ids, second_text_tokens = self.encoder.encode_pair(
-                query, document, check_encode_options(tokenization_kwargs)
-            )
+            ids, second_text_tokens = encode(check_encode_options(tokenization_kwargs or {}))
             prompt = self._check_prompt({"prompt_token_ids": ids, "cache_salt": salt}, {})
             return prompt._replace(second_text_tokens=second_text_tokens)
 
-        return await anyio.to_thread.run_sync(check) if _is_long(query) or _is_long(document) else check()
+        return await anyio.to_thread.run_sync(check) if any(map(_is_long, texts)) else check()
 
     def _check_prompt(self, fields: Mapping[str, Any], tokenization_kwargs: Mapping[str, Any]) -> Prompt:
         text, salt, ids = fields.get("prompt"), fields.get("cache_salt"), fields.get("prompt_token_ids")

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from asyncllm.engine.requests.tasks import Tasks
 from asyncllm.engine.scheduling.pooler import Pooler
 from asyncllm.models.classifier import Classifier, Floats
 from asyncllm.models.config import ModelConfig
+from asyncllm.text.pairs import PAIR_ROLES, frames_pairs
 from asyncllm.text.tokenizer import check_text
 from asyncllm.types.errors import VLLMValidationError
 from asyncllm.types.inputs import Prompt, PromptType, TextPrompt, prompt_fields
@@ -52,21 +54,27 @@ class Pooling:
     async def prompt(self, prompt: PromptType, params: PoolingParams, options: Mapping[str, Any] | None) -> Prompt:
         """A text gets the checkpoint's prompt before it. Token ids are run as they are."""
         fields = prompt_fields(prompt)
-        if fields.get("prompt_token_ids") is None:
-            text = self._cased(self._prefix(params) + check_text("prompt", fields.get("prompt")))
-            prompt = TextPrompt(prompt=text)
-            if (salt := fields.get("cache_salt")) is not None:
-                prompt["cache_salt"] = salt
-        elif params.prompt_name is not None:
-            raise invalid("prompt_name", "left out with token ids", params.prompt_name)
-        checked = await self.checker.prompt(prompt, options)
-        return checked if fields.get("prompt_token_ids") is None else checked._replace(text=None)
+        if fields.get("prompt_token_ids") is not None:
+            if params.prompt_name is not None:
+                raise invalid("prompt_name", "left out with token ids", params.prompt_name)
+            return (await self.checker.prompt(prompt, options))._replace(text=None)
+        text, salt = check_text("prompt", fields.get("prompt")), fields.get("cache_salt")
+        if self.config.pooling.uses_chat_template:
+            return await self._as_messages({"user": text}, params, salt, options)
+        prompt = TextPrompt(prompt=self._cased(self._prefix(params) + text))
+        if salt is not None:
+            prompt["cache_salt"] = salt
+        return await self.checker.prompt(prompt, options)
 
     async def pair(
         self, query: str, document: str, params: PoolingParams, salt: str | None, options: Mapping[str, Any] | None
     ) -> Prompt:
-        texts = self._prefix(params) + check_text("query", query), check_text("document", document)
-        prompt = await self.checker.pair(self._cased(texts[0]), self._cased(texts[1]), salt, options or {})
+        encoder, in_template = self.checker.encoder, self.config.pooling.uses_chat_template
+        by_role = {role: check_text(role, text) for role, text in zip(PAIR_ROLES, (query, document), strict=True)}
+        if in_template or (in_template is None and frames_pairs(encoder.tokenizer.chat_template)):
+            return await self._as_messages(by_role, params, salt, options)
+        texts = self._cased(self._prefix(params) + query), self._cased(document)
+        prompt = await self.checker.framed(partial(encoder.encode_pair, *texts), texts, salt, options)
         has_types = self.config.encoder is not None and self.config.encoder.token_types > 1
         return prompt if has_types else prompt._replace(second_text_tokens=0)
 
@@ -90,6 +98,13 @@ class Pooling:
             vector /= max(float(np.sqrt(np.square(vector).sum())), 1e-12)
         return vector.astype(np.float32)
 
+    async def _as_messages(
+        self, by_role: dict[str, str], params: PoolingParams, salt: str | None, options: Mapping[str, Any] | None
+    ) -> Prompt:
+        texts = {role: self._cased(text) for role, text in by_role.items()}
+        encode = partial(self.checker.encoder.encode_messages, self._cased(self._prefix(params)), texts)
+        return await self.checker.framed(lambda checked: (encode(checked), 0), texts.values(), salt, options)
+
     def _prefix(self, params: PoolingParams) -> str:
         own = self.config.pooling
         return own.default_prompt if params.prompt_name is None else own.prompts[params.prompt_name]
@@ -101,4 +116,5 @@ class Pooling:
         return len(tokens) - (bool(tokens) and tokens[-1] in tokenizer.special_ids)
 
     def _cased(self, text: str) -> str:
-        return text.lower() if self.config.pooling.lowercase else text
+        """A tokenizer lowercases each letter by itself, whereas Python gives a word's last sigma its own form."""
+        return text.replace("Σ", "Σ".lower()).lower() if self.config.pooling.lowercase else text

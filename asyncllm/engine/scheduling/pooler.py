@@ -17,8 +17,8 @@ class Pooler:
 
     def add(self, states: npt.NDArray[np.float32]) -> None:
         # numpy adds rows in order. With the total as the first row, a sum doesn't depend on where the steps were cut.
-        rows = np.concatenate([states] if self._total is None else [self._total[None], states], dtype=np.float64)
-        self._total = rows.max(0) if self._takes_max else rows.sum(0)
+        rows = states if self._total is None else np.concatenate([self._total[None], states])
+        self._total = (np.maximum if self._takes_max else np.add).reduce(rows, dtype=np.float64)
 
     def clear(self) -> None:
         self._total = None

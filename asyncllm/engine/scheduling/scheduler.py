@@ -306,7 +306,7 @@ class Scheduler:
             if sequence.state is State.FINISHED:
                 return
             sequence.apply_result(result)
-            if result.token is not None or result.error is not None or sequence.is_pooled:
+            if result.token is not None or result.error is not None or sequence.has_pooled_all:
                 yield sequence, result
 
     def _publish(self, sequence: Sequence, full: int) -> None:

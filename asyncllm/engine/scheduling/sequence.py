@@ -66,7 +66,9 @@ class Sequence:
         self.planned = 0  # positions whose KV is written, or will be by a step in flight
         self.computed = 0  # positions whose KV is written
         pools_earlier_rows = pooler is not None and pooler.positions.start < len(prompt) - 1
-        self.needs_all_logits = wants_prompt_logprobs or pools_earlier_rows  # of the prompt
+        self.needs_all_logits = (
+            wants_prompt_logprobs or pools_earlier_rows
+        )  # any of the prompt's rows may be a logit row
         self.prompt_logprobs: list[TokenLogprobs] = []
         self.preemptions = 0
         self._guided = len(prompt)  # how many of the tokens its guide knows
@@ -92,7 +94,7 @@ class Sequence:
         return not (self.needs_all_logits or self.params.skip_reading_prefix_cache)
 
     @property
-    def is_pooled(self) -> bool:
+    def has_pooled_all(self) -> bool:
         """Whether it is an embedding's, and all of its states are in. Such a sequence samples no token."""
         return self.pooler is not None and self.computed == self.prompt_length
 

@@ -25,7 +25,7 @@ BERT = Family(
     encoder=EncoderNames("bert.", classifier=("bert.pooler.dense", "classifier")),
     fields=FieldTable(
         honoured={"layer_norm_eps", "type_vocab_size"},
-        harmless={"attention_probs_dropout_prob", "hidden_dropout_prob"},
+        harmless={"attention_probs_dropout_prob", "hidden_dropout_prob", "embedding_size"},
         refused={"is_decoder": (False,), "position_embedding_type": ("absolute",)},
     ),
     defaults={

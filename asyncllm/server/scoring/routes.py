@@ -9,20 +9,28 @@ from starlette.types import Send
 from asyncllm.llm import AsyncLLM
 from asyncllm.server.api.pooled import PoolingRequest, pool_all
 from asyncllm.server.http.admission import Admission
+from asyncllm.server.http.body import MAX_BODY_BYTES
 from asyncllm.server.http.model_names import ServedModel, find_model
 from asyncllm.server.http.routes import Routes
 from asyncllm.server.openai.embeddings import pooled_usage
 from asyncllm.server.openai.requests import read_prompts
 from asyncllm.server.scoring.bodies import Classification, Classifications, RankedDocument, Ranking, Score, Scores
 from asyncllm.server.scoring.requests import ClassifyRequest, RerankRequest, ScoreRequest
+from asyncllm.types.errors import VLLMValidationError
 from asyncllm.types.inputs import pair_texts
 from asyncllm.types.outputs import PoolingRequestOutput
+
+# Each pair is tokenized by itself, so a repeated query may cost no more than the largest body would.
+MAX_PAIRED_CHARACTERS = MAX_BODY_BYTES
 
 
 def add_scoring_routes(routes: Routes, llm: AsyncLLM, admission: Admission) -> None:
     async def score_all(
         id_prefix: str, body: PoolingRequest, model: ServedModel, pairs: Sequence[tuple[str, str]]
     ) -> tuple[str, dict[int, PoolingRequestOutput]]:
+        if (size := sum(len(query) + len(document) for query, document in pairs)) > MAX_PAIRED_CHARACTERS:
+            problem = f"With its query counted for each document, the request has {size} characters"
+            raise VLLMValidationError(f"{problem}, and the limit is {MAX_PAIRED_CHARACTERS}", parameter="documents")
         params, options = body.pooling_params("classify"), body.tokenization_kwargs(llm.max_model_len)
         score = partial(
             llm.score,

@@ -90,7 +90,7 @@ GUARDS = [
           INTERRUPTS + "test_a_forked_child_gets_a_clear_error_and_the_parent_goes_on[generate-used]"),
     Guard("grammar-forget", "asyncllm/engine/scheduling/scheduler.py", "sequence.guide.close()", "pass",
           SANDBOX + "test_only_running_answers_have_matchers"),
-    Guard("embedding-skip-writing", "asyncllm/llm.py", "=params.skip_writing_prefix_cache", "=None",
+    Guard("embedding-skip-writing", "asyncllm/llm.py", ', "skip_writing_prefix_cache")', ",)",
           "tests/server/openai/test_embeddings.py::test_an_input_can_be_kept_out_of_every_cache_and_from_reading_them"),
     Guard("longrope-default", "asyncllm/worker/startup.py", "or config.default_context", "or config.max_positions",
           "tests/models/test_families.py::test_longrope_takes_its_long_factors_only_when_asked_for_a_long_context"),

@@ -37,5 +37,7 @@ GUARDS = [
     Guard("library-lock", OUTPUT, "fcntl.LOCK_EX | fcntl.LOCK_NB", "fcntl.LOCK_UN", NOT_OURS),
     Guard("library-dead-engine", "asyncllm/batch/runner.py", "await llm.check_health()", "pass",
           BATCH + "test_lines_that_a_dead_engine_did_not_answer_are_left_for_the_next_run"),
+    Guard("library-signal-mask", "asyncllm/capi/bridge.py", "signal.valid_signals() - _FAULTS", "()",
+          "tests/capi/test_program.py::test_a_process_that_has_its_own_python_keeps_it"),
 ]
 # fmt: on

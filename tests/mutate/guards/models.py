@@ -12,8 +12,8 @@ GUARDS = [
           ADAPTER_KEY),
     Guard("key-fields", "asyncllm/models/config.py", '"attention_cap", "windows"', '"windows"',
           "tests/models/test_kv_key.py::test_every_field_is_either_in_the_key_or_known_not_to_shape_the_kv"),
-    Guard("config-is-causal", "asyncllm/models/fields.py", '"is_causal": (True,),', "",
-          "tests/models/test_fields.py::test_what_would_compute_something_else_is_refused"),
+    Guard("config-is-causal", "asyncllm/models/config.py", 'not config.get("is_causal", True)', "False",
+          "tests/library/test_encoders.py::test_each_pooling_agrees_with_transformers[llama]"),
     Guard("adapter-leak", "asyncllm/lora/peft.py", ', backend="pread"', "",
           "tests/lora/test_reading.py::test_reading_an_adapter_again_and_again_leaks_nothing"),
 ]

@@ -48,7 +48,6 @@ def test_each_field_of_the_official_client_and_of_the_other_route_is_classed(kin
         (ChatRequest, "verbosity", "low"),
         (ChatRequest, "structural_tag", "{}"),
         (EmbeddingRequest, "messages", [{"role": "user", "content": "a"}]),
-        (EmbeddingRequest, "prompt_name", "query"),
         (EmbeddingRequest, "embed_dtype", "float16"),
         (TokenizeRequest, "truncate_prompt_tokens", 5),
         (TokenizeRequest, "chat_template", "{{ 1 }}"),
@@ -75,7 +74,7 @@ def test_one_that_cannot_is_accepted(kind, body):
 
 
 def test_normalize_is_use_activation():
-    assert EmbeddingRequest(input="a", normalize=False).pooling_params().use_activation is False
+    assert EmbeddingRequest(input="a", normalize=False).pooling_params("embed").use_activation is False
 
 
 async def test_completions_take_the_newer_name_for_their_length(served):
