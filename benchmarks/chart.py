@@ -63,7 +63,7 @@ def draw(report):
         return LEFT + (WIDTH - LEFT - RIGHT) * 2 * ratio / ticks
 
     title = "Speed as a multiple of the best peer's"
-    method = f"Medians of {report['rounds']} interleaved rounds on {report['cores']} CPU cores"
+    method = f"Medians of interleaved rounds on {report['cores']} CPU cores"
     parts = [
         box(0, 0, WIDTH, bottom + 36, "#fff"),
         text(20, 30, title, size=17, weight=600),

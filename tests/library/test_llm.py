@@ -113,7 +113,9 @@ def test_a_bad_input_is_named_and_aborts_the_others(llm, answers):
     assert tokens(llm.generate(PROMPTS, GREEDY)) == answers
 
 
-def test_ctrl_c_aborts_the_call_and_leaves_the_engine_usable(llm, answers):
+def test_ctrl_c_aborts_the_call_and_leaves_the_engine_usable(llm, answers, request):
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores SIGINT
+    request.addfinalizer(partial(signal.signal, signal.SIGINT, inherited))
     with pytest.raises(KeyboardInterrupt):
         llm.generate(PROMPTS[1:], ENDLESS, use_tqdm=once_generating(llm, lambda: signal.raise_signal(signal.SIGINT)))
     assert is_idle(llm)

@@ -12,6 +12,7 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from asyncllm.capi.files import find_library
 from asyncllm.ops.cpu.library import source_digest
 from tests import lmcache_server, redis_server
 from tests.isolation import ROOT, borrowing_python, copy_checkout, environment
@@ -82,6 +83,7 @@ def prove(guards, folder):
     """Gives the number of guards that stay unproved."""
     python, intact = borrowing_python(folder / "venv"), copy_checkout(folder / "intact")
     build_library(intact)
+    shutil.copy(find_library(), intact / "asyncllm/capi")
     # Some tests run these.
     for installed in (redis_server.HOME, lmcache_server.VENV, ROOT / ".venv-quantizers", ROOT / ".venv-llama"):
         (intact / installed.name).symlink_to(installed)
