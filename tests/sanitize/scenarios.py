@@ -165,6 +165,8 @@ def model_steps(kernels, folder, dtype, bypass):
     experts(ops)
     recurrent_layers(ops)
     contract_attention.with_sinks(ops, window=21, heads=2, kv_heads=1, head_size=18)
+    for window in (0, 21):
+        contract_attention.bidirectional(ops, window, parts=[(1, 0, 33), (2, 0, 19)])
     contract_attention.latent(ops, heads=2, size=38, rotary=6)
     contract_attention.row_ops(ops, width=36, run=12)
     on_matrices = {"pack", "repack", "embed", "linear", "grouped_linear"}
