@@ -3,9 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Annotated, Any, Self
-
-import msgspec
+from types import UnionType
+from typing import Any, Self, TypeGuard
 
 from asyncllm.checkpoints.files import UnconfirmedFolder, parse_json, read_json, read_optional_json
 from asyncllm.types.errors import StartupError
@@ -16,7 +15,6 @@ _TYPES: dict[str, PoolingType] = {"lasttoken": "LAST", "mean": "MEAN", "cls": "C
 _MODEL_FILE = "config_sentence_transformers.json"
 # The first that exists counts. Old versions named it after the model's family.
 _TRANSFORMER_FILES = [f"sentence_{family}_config.json" for family in ("bert", "roberta", "xlm-roberta")]
-_Length = Annotated[int, msgspec.Meta(gt=0)]
 _DEFAULT_FOLDER = "1_Pooling"
 # Older checkpoints have a boolean for each mode, in place of `pooling_mode`.
 _MODE_FLAGS = {
@@ -63,12 +61,15 @@ class PoolingConfig:
         file = next((name for name in _TRANSFORMER_FILES if (folder / name).exists()), _TRANSFORMER_FILES[0])
         model, transformer = read_optional_json(folder / _MODEL_FILE), read_optional_json(folder / file)
         own = cls._read_pooling(folder)
-        try:
-            prompts = msgspec.convert(model.get("prompts") or {}, dict[str, str | None])
-            length = msgspec.convert(transformer.get("max_seq_length"), _Length | None)
-            modalities = msgspec.convert(transformer.get("modality_config"), dict[str, dict[str, Any]] | None)
-        except msgspec.ValidationError as error:
-            return cls(unsupported=f"This model's prompts, max_seq_length or modality_config are malformed: {error}")
+        prompts = model.get("prompts") or {}
+        length, modalities = transformer.get("max_seq_length"), transformer.get("modality_config")
+        is_sound = {
+            "prompts": _is_object_of(prompts, str | None),
+            "max_seq_length": length is None or _is_length(length),
+            "modality_config": modalities is None or _is_object_of(modalities, dict),
+        }
+        if malformed := [name for name, sound in is_sound.items() if not sound]:
+            return cls(unsupported=f"This model's sentence-transformers files have malformed {', '.join(malformed)}")
         # sentence-transformers gives every model these two, if only as empty ones.
         texts = {"query": "", "document": ""} if model else {}
         texts |= {name: text or "" for name, text in prompts.items()}
@@ -150,4 +151,12 @@ def _modes(config: dict[str, Any]) -> list[str]:
 
 def _tokenizer_length(folder: Path) -> int | None:
     length = read_optional_json(folder / "tokenizer_config.json").get("model_max_length")
-    return length if type(length) is int and 0 < length < 2**31 else None  # a huge one stands for none
+    return length if _is_length(length) and length < 2**31 else None  # a huge one stands for none
+
+
+def _is_length(value: object) -> TypeGuard[int]:
+    return type(value) is int and value > 0
+
+
+def _is_object_of(value: object, kind: type | UnionType) -> bool:
+    return isinstance(value, dict) and all(isinstance(item, kind) for item in value.values())
