@@ -13,7 +13,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: install demo lmcache programs llama lint sanitize emulate mutate soak overload fuzz bench bench-offload bench-lora
 .PHONY: test test-clients test-replicas test-packaging test-quantized test-architectures test-cuda test-gpu
-.PHONY: test-library test-capi
+.PHONY: test-library test-capi test-interrupts
 
 install: .venv/installed
 
@@ -34,7 +34,10 @@ llama: .venv/test-installed
 	scripts/install-llama.sh
 
 test: programs
-	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal $(ARGS)
+	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal --ignore tests/engine/test_interrupts.py $(ARGS)
+
+test-interrupts: .venv/test-installed
+	$(BIN)/python -m pytest tests/engine/test_interrupts.py $(ARGS)
 
 test-replicas: .venv/test-installed
 	$(BIN)/python -m pytest tests/replicas $(ARGS)

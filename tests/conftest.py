@@ -10,6 +10,7 @@ import threading
 import time
 
 import pytest
+import uvloop
 
 # A thread or task that was told to stop may take a moment to be gone.
 GRACE_SECONDS = 2.0
@@ -26,6 +27,8 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     for name in ("HF_HUB_DISABLE_TELEMETRY", "DO_NOT_TRACK"):
         os.environ.setdefault(name, "1")
+    # libuv's first loop opens a pipe for the life of the process. Open it now, or the leak check would blame a test.
+    uvloop.new_event_loop().close()
 
 
 @pytest.hookimpl(wrapper=True)

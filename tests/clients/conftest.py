@@ -29,7 +29,8 @@ def tool(tmp_path, offline):
     def run(name, *arguments):
         command = [BIN / name, *map(str, arguments)]
         result = subprocess.run(command, cwd=tmp_path, env=offline, capture_output=True, text=True)
-        assert result.returncode == 0, result.stdout[-8000:] + result.stderr[-4000:]
+        report = "\n".join(line[:500] for line in result.stdout.splitlines())  # a quoted body may fill a megabyte
+        assert result.returncode == 0, report[-8000:] + result.stderr[-4000:]
         return result.stdout
 
     return run

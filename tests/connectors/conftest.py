@@ -14,9 +14,6 @@ from tests.redis_server import RedisServer, real_redis_cluster
 
 pytest.register_assert_rewrite("asyncllm.connectors.contract")
 
-# libuv's first loop opens a pipe for the life of the process. Open it now, or the leak check would blame a test.
-uvloop.new_event_loop().close()
-
 
 def pytest_asyncio_loop_factories(config, item):
     """Every coroutine test in this folder runs on both loops."""

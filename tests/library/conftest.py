@@ -1,5 +1,4 @@
 import pytest
-import uvloop
 
 from asyncllm.checkpoints.folder import find_folder
 from tests.encoders import write_encoder
@@ -8,12 +7,6 @@ MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 MULTILINGUAL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 CROSS_ENCODER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 ONLY_TOKENIZERS = ["FacebookAI/roberta-base", "FacebookAI/xlm-roberta-base"]
-
-
-@pytest.fixture(scope="session", autouse=True)
-def _first_event_loop():
-    """libuv opens a pipe for the whole process with its first loop, which no test should be blamed for."""
-    uvloop.new_event_loop().close()
 
 
 @pytest.fixture(scope="session")
