@@ -147,7 +147,7 @@ def test_vllms_own_arguments_are_accepted_where_they_change_nothing(tiny_model):
 
 
 SCRIPT = """
-import os, sys
+import atexit, os, sys, threading
 from asyncllm import LLM, EngineDeadError
 
 llm = LLM(sys.argv[1], device="cpu", kv_store=sys.argv[2])
@@ -159,6 +159,7 @@ if (child := os.fork()) == 0:
     os._exit(0)
 os.waitpid(child, 0)
 print(llm.generate("a" * 1001)[0].num_cached_tokens)
+atexit.register(lambda: print("At exit:", *threading.enumerate(), file=sys.stderr))
 """
 
 
@@ -169,3 +170,5 @@ def test_a_script_that_just_ends_has_flushed_its_store_and_a_fork_is_refused(tin
     assert [run.stdout.split()[-1] for run in runs] == ["0", "992"]
     assert "can't be used in a fork" in runs[0].stdout
     assert "Traceback" not in runs[0].stderr
+    # Python has stopped its thread pools by then, so an engine that was still open could not finish its writes.
+    assert "asyncllm-loop" not in runs[0].stderr.split("At exit:")[1]

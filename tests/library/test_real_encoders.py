@@ -34,6 +34,8 @@ def test_scores_are_those_of_sentence_transformers_in_any_batch(real_folders):
     with LLM(CROSS_ENCODER, device="cpu") as llm:
         together = vectors(llm.score(query, documents, **CUT))
         assert torch.equal(vectors([llm.score(query, document, **CUT)[0] for document in documents]), together)
+        llm.score("Who?", documents[0])  # its second text lies where the next pair's first will
+        assert torch.equal(vectors(llm.score(query, documents[0]))[0], together[0])
     torch.testing.assert_close(together[:, 0], wanted, atol=1e-4, rtol=0)
     assert together.argmax() == 0
 
