@@ -1,5 +1,6 @@
 """The KV tensors, as offload sees them: blocks on one side, chunks of bytes on the other."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from itertools import accumulate
 from typing import NamedTuple, Self
@@ -45,13 +46,52 @@ class LayerState(NamedTuple):
     offset: int  # among the floats of a sequence's state
 
 
-class PagedKV:
+class KVPool(ABC):
     """`gather` and `scatter` are synchronous. They may run on any thread, beside a step that writes other blocks."""
 
     def __init__(self, ops: Ops, layout: PoolLayout, num_blocks: int) -> None:
         self._ops = ops
         self.layout = layout
         self.num_blocks = num_blocks
+
+    @abstractmethod
+    def prefault(self, blocks: range) -> None: ...
+
+    @abstractmethod
+    def gather(self, blocks: Sequence[int], buffer: ChunkBuffer, part: Content | None = None) -> None:
+        """Copy `blocks` to the start of `buffer`, as `Part` or `Piece` describes. The default is the target's KV.
+
+        `blocks` has as many for each of the part's groups, group after group. For a piece it is the whole state's
+        table, since a rank may keep its share of the piece in any of those blocks.
+        """
+
+    @abstractmethod
+    def scatter(self, blocks: Sequence[int], buffer: ChunkBuffer, part: Content | None = None) -> None:
+        """The reverse of `gather`. A negative block is skipped: the prefix cache or a step supplies that one."""
+
+    def take_buffer(self, nbytes: int) -> ChunkBuffer:
+        return ChunkBuffer(self._ops.host_pool.get(nbytes), nbytes)
+
+    def take_idle_buffer(self, nbytes: int) -> ChunkBuffer | None:
+        """One that needs no allocation, if there is one."""
+        idle = self._ops.host_pool.get_idle(nbytes)
+        return None if idle is None else ChunkBuffer(idle, nbytes)
+
+    def free_idle_buffers(self, nbytes: int, keep: int) -> None:
+        self._ops.host_pool.trim(nbytes, keep)
+
+    def preallocate_buffers(self, nbytes: int, count: int) -> None:
+        """Fault in, or pin, that many buffers now. Doing so takes longer than filling them."""
+        for buffer in [self.take_buffer(nbytes) for _ in range(count)]:
+            buffer.allocation.memory.numpy().fill(0)
+            buffer.release()
+
+
+class PagedKV(KVPool):
+    """The pool on one device."""
+
+    def __init__(self, ops: Ops, layout: PoolLayout, num_blocks: int) -> None:
+        super().__init__(ops, layout, num_blocks)
         # One for each group. They are views of the same memory, so a block is in use in at most one of them.
         layouts = [group.layout for group in layout.groups]
         is_shared = len(layouts) > 1 or layout.state_blocks
@@ -73,32 +113,10 @@ class PagedKV:
     def prefault(self, blocks: range) -> None:
         self._ops.prefault_kv(self.caches[0], blocks)
 
-    def take_buffer(self, nbytes: int) -> ChunkBuffer:
-        return ChunkBuffer(self._ops.host_pool.get(nbytes), nbytes)
-
-    def take_idle_buffer(self, nbytes: int) -> ChunkBuffer | None:
-        """One that needs no allocation, if there is one."""
-        idle = self._ops.host_pool.get_idle(nbytes)
-        return None if idle is None else ChunkBuffer(idle, nbytes)
-
-    def free_idle_buffers(self, nbytes: int, keep: int) -> None:
-        self._ops.host_pool.trim(nbytes, keep)
-
-    def preallocate_buffers(self, nbytes: int, count: int) -> None:
-        """Fault in, or pin, that many buffers now. Doing so takes longer than filling them."""
-        for buffer in [self.take_buffer(nbytes) for _ in range(count)]:
-            buffer.allocation.memory.numpy().fill(0)
-            buffer.release()
-
     def gather(self, blocks: Sequence[int], buffer: ChunkBuffer, part: Content | None = None) -> None:
-        """Copy `blocks` to the start of `buffer`, as `Part` or `Piece` describes. The default is the target's KV.
-
-        `blocks` has as many for each of the part's groups, group after group.
-        """
         self._copy(blocks, buffer, part or self.layout.whole, to_buffer=True)
 
     def scatter(self, blocks: Sequence[int], buffer: ChunkBuffer, part: Content | None = None) -> None:
-        """The reverse of `gather`. A negative block is skipped: the prefix cache or a step supplies that one."""
         self._copy(blocks, buffer, part or self.layout.whole, to_buffer=False)
 
     def _kv_by_layer(self, groups: range, first_layer: int) -> dict[int, LayerKV | LayerState]:
@@ -117,7 +135,7 @@ class PagedKV:
         if max(blocks) >= self.num_blocks:
             raise IndexError(f"block {max(blocks)} is outside a pool of {self.num_blocks}")
         if isinstance(part, Piece):
-            return self._copy_piece(blocks, buffer, part, to_buffer)
+            return self._copy_piece(blocks[part.pages.start : part.pages.stop], buffer, part, to_buffer)
         if len(part.groups) == 1:
             return self._copy_group(part.groups[0], blocks, buffer, to_buffer)
         count = len(blocks) // len(part.groups)

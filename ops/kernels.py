@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -71,6 +71,14 @@ class Kernels(ABC):
     def over_choices(self, count: int) -> "Kernels":
         """The same ops, for activations that have `count` consecutive rows for each of these ops' rows."""
         return self
+
+    def call(self, function: Callable[..., None], *tensors: Tensor) -> None:
+        """Run torch code, such as a collective, between two ops. Unlike a direct call, it is replayed with them.
+
+        Each tensor has one of these ops' rows in each entry of its first dimension, and is cut to each step's count.
+        The function must not read their values on the host, which a CUDA graph could not replay.
+        """
+        function(*tensors)
 
     # The model's step
 

@@ -49,7 +49,13 @@ def select_dtype(name: str, stored: str | None, device: torch.device) -> torch.d
 
 
 def select_ops(
-    backend: str, device: torch.device, dtype: torch.dtype, *, exact: bool | None = None, graphs: bool = True
+    backend: str,
+    device: torch.device,
+    dtype: torch.dtype,
+    *,
+    exact: bool | None = None,
+    graphs: bool = True,
+    threads: int | None = None,
 ) -> Ops:
     if backend not in ("auto", "reference"):
         raise UnsupportedError(f"backend must be auto or reference, not {backend!r}")
@@ -63,7 +69,7 @@ def select_ops(
         return CudaOps(DriverRuntime(device), dtype, exact=bool(exact), graphs=graphs)
     if backend == "auto":
         if library.is_built():
-            return CpuOps(dtype)
+            return CpuOps(dtype, threads)
         logger.warning(
             "THE NATIVE CPU KERNELS ARE NOT BUILT: running on the reference back end, which is many times slower "
             "and not bit-exact. Install a C++ compiler, then reinstall asyncllm."

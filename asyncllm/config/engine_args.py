@@ -36,10 +36,11 @@ from asyncllm.types.lora_request import LoRARequest, parse_module
 
 logger = logging.getLogger(__name__)
 
+MAX_RANKS = 256
+
 _METHOD = one_of(*QUANTIZATION_NAMES)
 _LENGTH = Constraint("a positive integer, or -1 for the longest", lambda value: value == -1 or POSITIVE.accepts(value))
 _LOGPROBS = at_least(-1)._replace(wording="an integer from 0, or -1 for no limit")
-_ONE_DEVICE = Constraint("1, as an engine runs on one device", lambda value: value == 1)
 _SHARE = Constraint("above 0 and at most 1", lambda value: isinstance(value, int | float) and 0 < value <= 1)
 _GIBIBYTES = Constraint(
     "a number of GiB, from 0 to 1000000", lambda value: type(value) in (int, float) and 0 <= value <= 10**6
@@ -85,7 +86,12 @@ class AsyncEngineArgs:
     backend: Annotated[str, Setting("Device", "auto, or reference for plain torch.")] = "auto"
     exact: Annotated[bool | None, Setting("Device", "The same bits however a request is batched or cached.")] = None
     enforce_eager: Annotated[bool, Setting("Device", "Don't use CUDA graphs.")] = False
-    tensor_parallel_size: Annotated[int, Setting("Device", "Only 1 is supported.", _ONE_DEVICE)] = 1
+    tensor_parallel_size: Annotated[
+        int, Setting("Device", "Split the model over this many devices.", positive(up_to=MAX_RANKS))
+    ] = 1
+    distributed_executor_backend: Annotated[
+        str | None, Setting("Device", "Their processes: mp on this machine, or ray.", one_of("mp", "uni", "ray"))
+    ] = None
     profile: Annotated[bool, Setting("Device", "Log where a step's time goes.")] = False
 
     block_size: Annotated[int, Setting("KV cache", "Tokens in a block.", positive(up_to=2**12))] = 16
@@ -194,6 +200,8 @@ class AsyncEngineArgs:
         self._check_stores()
         self._check_adapters()
         self._check_draft()
+        if self.distributed_executor_backend == "uni" and self.tensor_parallel_size > 1:
+            raise StartupError("distributed_executor_backend uni has one process: use mp for tensor_parallel_size > 1")
 
     def _normalize(self) -> None:
         for name in ("tokenizer", "chat_template", "generation_config", "download_dir"):

@@ -19,6 +19,7 @@ from asyncllm.connectors.sizes import format_size
 from asyncllm.engine.adapter_loader import AdapterLoader
 from asyncllm.engine.build_encoder import EncoderWorker, build_encoder_worker, check_encoder_settings
 from asyncllm.engine.build_offload import build_offload
+from asyncllm.engine.build_ranks import start_ranks
 from asyncllm.engine.build_worker import FoundDraftModel, Worker, build_worker
 from asyncllm.engine.core import EngineCore
 from asyncllm.engine.generation_defaults import GenerationDefaults, choose_defaults
@@ -56,7 +57,7 @@ from asyncllm.models.draft import check_architectures, check_tokenizers
 from asyncllm.models.spec import ModelSpec
 from asyncllm.models.stored import GgufModel, StoredModel, find_model, find_tokenizer
 from asyncllm.ops.backend import Ops
-from asyncllm.ops.select import select_device, select_ops
+from asyncllm.ranks.role import Role
 from asyncllm.structured.guides import Guides
 from asyncllm.text.prompt_encoder import PromptEncoder
 from asyncllm.text.tokenizer import Tokenizer
@@ -86,6 +87,7 @@ class Engine(NamedTuple):
     offload: KVOffload | None
     metrics: CollectorRegistry
     shutdown: Shutdown
+    role: Role
 
 
 class _Parts(NamedTuple):
@@ -123,13 +125,15 @@ def build_engine(args: AsyncEngineArgs, tuning: Tuning) -> Engine:
     # The core is made of parts that need the loop, so the loop must come first. Its lambdas find `core` later.
     loop = EngineLoop(lambda: core.turn(), lambda: core.fail_all(), tuning.backstop_seconds)
     spec, guide_table = ModelSpec(config), GuideTable()
-    with startup.explained_failures(args.enable_lora), ExitStack() as on_failure:
-        ops = _select_ops(args, config)
-        on_failure.callback(ops.close)
+    with (
+        startup.explained_failures(args.enable_lora),
+        start_ranks(args, tuning, stored, spec, loop.fail_from_thread) as (role, ops),
+        ExitStack() as on_failure,
+    ):
         if config.bidirectional:
-            parts = _encoder_parts(build_encoder_worker(args, tuning, stored, spec, ops), spec, ops)
+            parts = _encoder_parts(build_encoder_worker(args, tuning, stored, spec, ops, role), spec, ops)
         else:
-            worker = build_worker(args, tuning, stored, spec, draft, ops, guide_table.mask)
+            worker = build_worker(args, tuning, stored, spec, draft, ops, role, guide_table.mask)
             on_failure.callback(worker.executor.stop)
             parts = _decoder_parts(args, tuning, rules, worker, loop, eos_token_ids, ops.exact)
         on_failure.pop_all()
@@ -158,10 +162,10 @@ def build_engine(args: AsyncEngineArgs, tuning: Tuning) -> Engine:
     guides = Guides(tokenizer, config.vocab_size, eos_token_ids, loop.wake_from_thread, tuning.sandbox)
     by_priority = args.scheduling_policy == "priority"
     requests = RequestFactory(tokenizer, args.block_size, eos_token_ids, suppressed, args.seed, by_priority)
-    shutdown = Shutdown(loop, offload, [part.close for part in (guides, adapters, headroom, executor) if part])
+    shutdown = Shutdown(loop, offload, [part.close for part in (guides, adapters, headroom, executor, role) if part])
     return Engine(
         *(config, parts.layout, defaults, ops.exact, tasks, checker, pooling),
-        *(guides, requests, core, adapters, offload, metrics, shutdown),
+        *(guides, requests, core, adapters, offload, metrics, shutdown, role),
     )
 
 
@@ -186,7 +190,7 @@ def _decoder_parts(
     cache = _build_cache(args, blocks, layout, eos_token_ids)
     kv_tokens = cache.longest_sequence(limits.context)
     if layout.state_blocks:
-        _log_states(args, layout, blocks.num_blocks, min(kv_tokens, limits.context))
+        _log_states(args, layout.of_rank(), blocks.num_blocks, min(kv_tokens, limits.context))
     _log_windows(layout, min(kv_tokens, limits.context))
     cost_model = StepCostModel(worker.cost, worker.profile)
     recorder = MetricsRecorder(limits.context, [display_name(url) for url in args.kv_stores])
@@ -218,6 +222,7 @@ def _read_settings(
     config = stored.read_config(generation_folder=None if source in ("auto", "vllm") else Path(source))
     defaults = choose_defaults(config, source, read_overrides(args.override_generation_config))
     startup.choose_context(args.max_model_len, config)
+    ModelSpec(config).check_rank_count(args.tensor_parallel_size)
     _check_quantization(args.quantization, args, stored)
     if config.bidirectional:
         check_encoder_settings(args)
@@ -287,12 +292,6 @@ def _log_windows(layout: PoolLayout, longest: int) -> None:
             "%d of the %d layers with KV free it as it leaves their window, so a sequence may have %d tokens",
             *(layers, len(layout.whole.layers), longest),
         )
-
-
-def _select_ops(args: AsyncEngineArgs, config: ModelConfig) -> Ops:
-    device = select_device(args.device)
-    dtype, graphs = startup.choose_dtype(args.dtype, config, device), not args.enforce_eager
-    return select_ops(args.backend, device, dtype, exact=args.exact, graphs=graphs)
 
 
 def _build_drafter(

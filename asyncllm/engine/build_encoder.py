@@ -5,7 +5,7 @@ from functools import partial
 from typing import NamedTuple
 
 from asyncllm.config.engine_args import AsyncEngineArgs
-from asyncllm.engine.build_worker import load_model
+from asyncllm.engine.build_worker import describe_ranks, load_model
 from asyncllm.engine.scheduling.encoder_scheduler import EncoderScheduler
 from asyncllm.engine.tuning import Tuning
 from asyncllm.models.classifier import Classifier
@@ -15,6 +15,7 @@ from asyncllm.models.loader import Loader
 from asyncllm.models.spec import ModelSpec
 from asyncllm.models.stored import StoredModel
 from asyncllm.ops.backend import Ops
+from asyncllm.ranks.role import Role
 from asyncllm.types.errors import StartupError
 from asyncllm.worker import memory, startup
 from asyncllm.worker.encoder_runner import EncoderRunner
@@ -44,7 +45,7 @@ def check_encoder_settings(args: AsyncEngineArgs) -> None:
 
 
 def build_encoder_worker(
-    args: AsyncEngineArgs, tuning: Tuning, stored: StoredModel, spec: ModelSpec, ops: Ops
+    args: AsyncEngineArgs, tuning: Tuning, stored: StoredModel, spec: ModelSpec, ops: Ops, role: Role
 ) -> EncoderWorker:
     context = startup.choose_context(args.max_model_len, spec.config)
     asked = {"rows": args.max_num_batched_tokens, "sequences": args.max_num_seqs}
@@ -52,13 +53,16 @@ def build_encoder_worker(
     # A text can't be spread over steps, so the buffers must hold the longest. Any of its rows may be pooled.
     rows = max(usual.rows, context)
     limits = usual._replace(rows=rows, logit_rows=rows)
-    loaded = load_model(_make_model, args, stored, spec, args.quantization, ops, limits, ops.dtype)
+    loaded = load_model(_make_model, args, stored, spec, args.quantization, ops, limits, ops.dtype, role.ranks)
+    role.join(ops, loaded.loader.fingerprint.hexdigest())
     logger.info("Warming up")
     seconds = tuning.profile_seconds if args.profile else None
-    executor = ThreadExecutor(ops, partial(EncoderRunner, loaded.model, spec, limits, profile_seconds=seconds))
+    make_runner = partial(EncoderRunner, loaded.model, spec, limits, profile_seconds=seconds)
+    executor = ThreadExecutor(ops, make_runner, role.wrap_runner)
     logger.info(
-        "Loaded an encoder on %s (%s back end, %s%s): the weights take %.2f GiB",
-        *(ops.device, ops.name, loaded.weights, ", exact" * ops.exact, loaded.loader.weight_bytes / memory.GIB),
+        "Loaded an encoder on %s (%s back end, %s%s): %sthe weights take %.2f GiB",
+        *(ops.device, ops.name, loaded.weights, ", exact" * ops.exact, describe_ranks(role.ranks)),
+        loaded.loader.weight_bytes / memory.GIB,
     )
     return EncoderWorker(executor, EncoderScheduler(usual.rows, usual.sequences), loaded.classifier, context)
 

@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from typing import Generic, NamedTuple, TypeVar
 
@@ -13,7 +14,7 @@ from asyncllm.config.engine_args import AsyncEngineArgs
 from asyncllm.config.speculative import DraftSettings
 from asyncllm.engine.tuning import Tuning
 from asyncllm.kvcache.groups.layout import PoolLayout
-from asyncllm.kvcache.paged import PagedKV
+from asyncllm.kvcache.paged import KVPool, PagedKV
 from asyncllm.lora.stacks import AdapterStacks
 from asyncllm.lora.targets import Targets
 from asyncllm.models.classifier import Classifier
@@ -29,6 +30,8 @@ from asyncllm.ops.formats import scaled_kv
 from asyncllm.ops.formats.plain import PLAIN
 from asyncllm.ops.host import Memory
 from asyncllm.ops.profile import DeviceProfile
+from asyncllm.ops.rank_group import ALONE, RankGroup
+from asyncllm.ranks.role import Role
 from asyncllm.types.errors import StartupError
 from asyncllm.worker import memory, quantization, startup
 from asyncllm.worker.executor import ThreadExecutor
@@ -58,7 +61,7 @@ class LoadedModel(NamedTuple, Generic[_Model]):
 
 class Worker(NamedTuple):
     executor: ThreadExecutor[Runner]
-    kv: PagedKV
+    kv: KVPool
     limits: StepLimits
     adapter_targets: Targets | None
     kv_digest: str
@@ -76,9 +79,10 @@ def build_worker(
     spec: ModelSpec,
     draft: FoundDraftModel | None,
     ops: Ops,
-    masks: MaskSource,
+    role: Role,
+    masks: MaskSource = lambda sequence_id, deadline: (),
 ) -> Worker:
-    config = spec.config
+    config, ranks = spec.config, role.ranks
     limits = startup.step_limits(
         startup.choose_context(args.max_model_len, config),
         args.block_size,
@@ -88,10 +92,11 @@ def build_worker(
         chunked=args.enable_chunked_prefill,
     )
     kv_dtype = startup.choose_kv_dtype(args.kv_cache_dtype, ops.dtype)
-    layout, before_loading = spec.kv_layout(limits.block_size, kv_dtype, draft.spec if draft else None), ops.memory()
-    _check_sharing(args, layout)
+    whole = role.agree(spec.kv_layout(limits.block_size, kv_dtype, draft.spec if draft else None, ranks.size))
+    layout, before_loading = whole.of_rank(), ops.memory()
+    _check_sharing(args, whole)
     memory.check_pool_size(args.num_gpu_blocks_override, args.kv_cache_memory_bytes, layout)
-    loaded = load_model(Decoder, args, stored, spec, args.quantization, ops, limits, kv_dtype)
+    loaded = load_model(Decoder, args, stored, spec, args.quantization, ops, limits, kv_dtype, ranks)
     model, loader, weights, kv_digest, classifier = loaded
     draft_model, draft_digest = _load_draft(args, draft, ops, limits, kv_dtype) if draft else (None, "")
     # The adapters' slots are made before the KV pool is sized, since the pool gets the memory that is left.
@@ -99,6 +104,7 @@ def build_worker(
     if args.enable_lora:
         stacks = AdapterStacks(model, loader, args.max_loras, args.max_lora_rank, limits.rows, args.lora_target_modules)
 
+    role.join(ops, loader.fingerprint.hexdigest())
     logger.info("Warming up")
 
     make_runner = partial(Runner, model, stacks, draft_model=draft_model)
@@ -113,28 +119,37 @@ def build_worker(
         args.gpu_memory_utilization,
         chunk_tokens=args.kv_chunk_size if args.kv_stores else 0,
         adapter_bytes=stacks.nbytes if stacks else 0,
+        neighbours=ranks.neighbours,
     )
-    whole_blocks = memory.count_blocks(pool, ops, layout, before_loading, peak)
+    whole_blocks = ranks.minimum(memory.count_blocks(pool, ops, layout, before_loading, peak))
     memory.check_state_fits(layout, whole_blocks)
     kv = PagedKV(ops, layout, whole_blocks * len(layout.groups))
     seconds = tuning.profile_seconds if args.profile else None
-    executor = ThreadExecutor(ops, partial(make_runner, kv, limits, masks=masks, profile_seconds=seconds))
+    executor = ThreadExecutor(
+        ops, partial(make_runner, kv, limits, masks=masks, profile_seconds=seconds), role.wrap_runner
+    )
     # The experts have most of the arithmetic, or else the MLPs do.
     main_format = (list(loader.stacked_modules) or model.layers[0].feed_forward.matrices)[-1].segments[0].format
     kv_tokens = whole_blocks * limits.block_size
     logger.info(
-        "Loaded on %s (%s back end, %s%s%s): the weights take %.2f GiB, and the KV pool %.2f GiB for %d tokens",
+        "Loaded on %s (%s back end, %s%s%s): "
+        "%sthe weights take %.2f GiB, and the KV pool %.2f GiB for %d tokens",
         *(ops.device, ops.name, weights),
         *(f", {args.kv_cache_dtype} KV" * (kv_dtype != ops.dtype), ", exact" * ops.exact),
+        describe_ranks(ranks),
         *(loader.weight_bytes / memory.GIB, kv_tokens * layout.padded_token_bytes / memory.GIB, kv_tokens),
     )
     targets = stacks.targets if stacks else None
     cost = spec.cost._replace(expert_weight_size=loader.stacked_weight_size)
     cost = cost._replace(state_size=layout.state_bytes * cost.weight_reads(math.inf) / loader.weight_bytes)
     return Worker(
-        *(executor, kv, limits, targets, kv_digest, draft_digest),
+        *(executor, role.whole_kv(ops, whole, kv), limits, targets, kv_digest, draft_digest),
         *(model.has_head, classifier, ops.profile(main_format), cost),
     )
+
+
+def describe_ranks(ranks: RankGroup) -> str:
+    return f"on each of {ranks.size} ranks, " if ranks.size > 1 else ""
 
 
 def _check_sharing(args: AsyncEngineArgs, layout: PoolLayout) -> None:
@@ -159,23 +174,24 @@ def load_model(
     ops: Ops,
     limits: StepLimits,
     kv_dtype: torch.dtype,
+    ranks: RankGroup = ALONE,
 ) -> LoadedModel[_Model]:
     config = spec.config
-    for shape in spec.kv_layout(limits.block_size, kv_dtype).shapes:
-        ops.prepare(shape, config.heads, beyond_llama=args.enable_lora or not config.is_plain_llama)
+    for shape in spec.kv_layout(limits.block_size, kv_dtype, ranks=ranks.size).of_rank().shapes:
+        ops.prepare(shape, config.heads // ranks.size, beyond_llama=args.enable_lora or not config.is_plain_llama)
     source = startup.open_weights(args.load_format, stored, args.seed or 0, ops.device)
     classifier = load_classifier(config, source)
     source, float_format = quantization.apply_flag(quantization_name, source, spec, ops)
-    memory.check_weights_fit(
-        ops, source.quantized_bytes or memory.estimate_weight_bytes(spec.matrix_elements, float_format)
-    )
+    weight_bytes = source.quantized_bytes or memory.estimate_weight_bytes(spec.matrix_elements, float_format)
+    # The first rank comes here before its neighbours have loaded anything, so it checks for them too.
+    memory.check_weights_fit(ops, weight_bytes * (1 if ranks.rank else ranks.neighbours) // ranks.size)
 
     kv_rounding = scaled_kv.kv_identity(kv_dtype) + ops.describe_attention_rounding(kv_dtype)
     rounding = f"{ops.dtype}{float_format.kv_identity}{kv_rounding}"
     identity = config.describe_kv(limits.context) + rounding.encode()
     digest = xxhash.xxh3_128(identity) if args.kv_stores else None
-    with startup.progress_bar(spec.matrix_elements) as advance:
-        loader = Loader(source, ops, limits.context, digest, advance, format_of=lambda module: float_format.name)
+    with nullcontext(lambda _: None) if ranks.rank else startup.progress_bar(spec.matrix_elements) as advance:
+        loader = Loader(source, ops, limits.context, digest, advance, lambda module: float_format.name, ranks)
         model = make(spec, loader)
     weights = source.quantization or (str(ops.dtype) if float_format.name == PLAIN else float_format.name)
     return LoadedModel(model, loader, weights.removeprefix("torch."), digest.hexdigest() if digest else "", classifier)

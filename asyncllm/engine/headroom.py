@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from asyncllm.engine.interrupts import running_loop
 from asyncllm.kvcache.blocks import BlockPool
-from asyncllm.kvcache.paged import PagedKV
+from asyncllm.kvcache.paged import KVPool
 
 MAX_BYTES = 512 * 2**20
 STATES = 4  # a request of a hybrid model usually takes this many or fewer: its own, and its snapshots
@@ -19,7 +19,7 @@ SLICE_BYTES = 8 * 2**20  # how much is faulted in between two checks that the en
 
 
 class Headroom:
-    def __init__(self, kv: PagedKV, pool: BlockPool, blocks: int, idle_seconds: float) -> None:
+    def __init__(self, kv: KVPool, pool: BlockPool, blocks: int, idle_seconds: float) -> None:
         """It has as many blocks as the last busy spell first touched, but at least `blocks`, up to `MAX_BYTES`."""
         block_bytes = kv.layout.block_bytes
         self._kv, self._pool, self._idle_seconds = kv, pool, idle_seconds

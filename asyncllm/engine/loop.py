@@ -22,7 +22,7 @@ _Result = TypeVar("_Result")
 
 
 class EngineLoop:
-    """Only `post` and `wake_from_thread` may be called from another thread than the event loop's."""
+    """Other threads than the event loop's may call only `post`, and the methods that end in `_from_thread`."""
 
     def __init__(self, turn: Callable[[], bool], on_stop: Callable[[], None], backstop_seconds: float) -> None:
         """`turn` returns whether there is work left. `on_stop` must fail everyone who waits for the engine."""
@@ -72,6 +72,15 @@ class EngineLoop:
             with contextlib.suppress(RuntimeError):  # the event loop has closed, and `attach` will ask for a turn
                 self.event_loop.call_soon_threadsafe(self._take_turn)
 
+    def fail_from_thread(self, cause: Exception) -> None:
+        """The failure shows at once, even if no event loop has the engine yet. Those who wait are told on theirs."""
+        if self.error is None:
+            logger.error("The engine has failed: %s", cause)
+            self.error = error = _failure(cause)
+            if self.event_loop is not None:
+                with contextlib.suppress(RuntimeError):  # the event loop has closed, so nobody waits
+                    self.event_loop.call_soon_threadsafe(self.stop, error)
+
     def stop(self, error: EngineDeadError) -> None:
         """Take no more turns, and fail everyone who waits. If it has already stopped, the first error stays."""
         self._guard.run(self._stop, error)
@@ -114,11 +123,15 @@ class EngineLoop:
     def _fail(self, cause: BaseException) -> None:
         if self.error is None:
             logger.error("The engine has failed", exc_info=cause)
-        error = EngineDeadError(f"the engine has failed: {cause!r}")
-        error.__cause__ = cause
-        self._stop(error)
+        self._stop(_failure(cause))
 
     def _stop(self, error: EngineDeadError) -> None:
         self.error = self.error or error
         self._on_stop()
         self._posted.clear()
+
+
+def _failure(cause: BaseException) -> EngineDeadError:
+    error = EngineDeadError(f"the engine has failed: {cause!r}")
+    error.__cause__ = cause
+    return error

@@ -60,7 +60,7 @@ class AdapterStacks:
         for stacks in self._stacks.values():
             for place, stack in stacks:
                 pair = weights.pairs.get(place.key)
-                self._ops.fill_adapters(stack, slot * place.matrices, place.matrices, pair and place.split(pair))
+                self._ops.fill_adapters(stack, slot * place.matrices, place.matrices, pair and place.own_pairs(pair))
         self.tables.fill(slot, weights.tables)
 
     def add_to_embedding(self, ops: Kernels, batch: Batch, out: Tensor) -> None:

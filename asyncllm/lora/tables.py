@@ -13,6 +13,7 @@ from torch import Tensor
 
 from asyncllm.lora.targets import HEAD
 from asyncllm.models.decoder import Decoder
+from asyncllm.models.layers.lookup import look_up
 from asyncllm.ops.batch import BatchBuffer, Span
 from asyncllm.ops.operands import Matrix
 from asyncllm.ops.program import Program, Scratch
@@ -81,9 +82,9 @@ class ProgramWithTables:
             self._programs.append(ops.record(partial(self._forward, embedded=self._embedded), self._buffer))
         tokens = torch.tensor([token for span in spans for token in span.tokens], dtype=torch.int32)
         batch, scale = self._buffer.view(1, 1, 1), config.embedding_scale
-        ops.embed(
-            batch._replace(tokens=tokens), self._model.embedding.segments[0], self._embedded[: len(tokens)], scale
-        )
+        with Scratch(ops.pool, ops.activation_dtype, 0) as scratch:
+            base = batch._replace(tokens=tokens), self._model.embedding, config.vocab_size
+            look_up(ops, self._model.ranks, scratch, *base, self._embedded[: len(tokens)], scale)
         for table, rows in _rows_by_table(self._tables.embeddings, spans, lambda span: len(span.tokens)):
             with Scratch(ops.pool, ops.activation_dtype, 0) as scratch:
                 own = scratch.take(len(rows), config.hidden_size)

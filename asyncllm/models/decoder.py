@@ -1,6 +1,7 @@
 """The one decoder that every family but the encoders runs on: an embedding, a loop over the layers, and a head."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import NamedTuple
 
 from torch import Tensor
@@ -33,7 +34,7 @@ class Layer(NamedTuple):
 class Decoder:
     def __init__(self, spec: ModelSpec, loader: Loader) -> None:
         self.config = config = spec.config
-        self.ops = loader.ops
+        self.ops, self.ranks = loader.ops, loader.ranks
         names = config.family.names
         prefix = next((one for one in PREFIXES if f"{one}{names.final_norm}.weight" in loader.source), PREFIXES[0])
         self.has_head = not (
@@ -76,7 +77,7 @@ class Decoder:
         A caller that looks up the tokens itself gives their vectors as `embedded`, which the pass overwrites.
         """
         config, logit_rows = self.config, len(batch.logit_rows)
-        fwd = ForwardPass(self.ops, batch, scratch, kv, config, adapters)
+        fwd = ForwardPass(self.ops, batch, scratch, kv, config, adapters, self.ranks)
         fwd.embed(self.embedding, config.embedding_scale, self._positions, embedded)
         if self._layer_embeddings:
             self._layer_embeddings.forward(fwd)
@@ -92,7 +93,7 @@ class Decoder:
             layer.ending.forward(fwd)
         fwd.normed(self._final_norm, states[:logit_rows])
         if logits is not None and (rows := fwd.keep_head_rows()):
-            fwd.linear(states[:rows], self.head, logits[:rows])
+            fwd.head(states[:rows], self.head, logits[:rows])
             self.finish_logits(fwd.ops, logits[:rows])
 
     def finish_logits(self, ops: Kernels, logits: Tensor) -> None:
@@ -107,6 +108,11 @@ def load_table(config: ModelConfig, loader: Loader, module: str, rows: int) -> F
     return loader.matrix(MatrixSpec((module,), (rows,), config.hidden_size))
 
 
+def load_token_table(config: ModelConfig, loader: Loader, module: str) -> FusedMatrix:
+    """Each rank keeps its share of the vocabulary."""
+    return loader.matrix(MatrixSpec((module,), (config.vocab_size,), config.hidden_size).shared_out(loader.ranks))
+
+
 def _is_saved_without_head(config: ModelConfig, loader: Loader, prefix: str) -> bool:
     """Embedding models are saved as bare decoders, or with their pooling. Any other that lacks its head is damaged."""
     for_embeddings = not prefix or config.pooling.type is not None
@@ -119,10 +125,7 @@ def _load_embedding_and_head(
     config: ModelConfig, loader: Loader, embedding: str, tied: bool
 ) -> tuple[FusedMatrix, FusedMatrix]:
     """A tied checkpoint may hold either name, or both. If both are there and differ, `transformers` unties them."""
-
-    def load(module: str) -> FusedMatrix:
-        return load_table(config, loader, module, config.vocab_size)
-
+    load = partial(load_token_table, config, loader)
     head = next((one for one in HEADS if f"{one}.weight" in loader.source), HEADS[0])
     stored = [module for module in (embedding, head) if f"{module}.weight" in loader.source]
     if tied and (len(stored) < 2 or loader.equal(embedding, head, config.vocab_size, config.hidden_size)):

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from asyncllm.kvcache.paged import LayerKV
-from asyncllm.models.decoder import load_table
+from asyncllm.models.decoder import load_table, load_token_table
 from asyncllm.models.layers.forward_pass import ForwardPass
 from asyncllm.models.layers.norm import Norm
 from asyncllm.models.layers.parts import FeedForward, Mixer
@@ -26,7 +26,7 @@ class Layer(NamedTuple):
 class Encoder:
     def __init__(self, spec: ModelSpec, loader: Loader) -> None:
         self.config = config = spec.config
-        self.ops = loader.ops
+        self.ops, self.ranks = loader.ops, loader.ranks
         names, own = config.family.names, config.family.encoder
         assert own
         assert config.encoder
@@ -38,7 +38,7 @@ class Encoder:
             weight, bias = (loader.vector(f"{module}.{part}", config.hidden_size) for part in parts)
             return Norm(weight, bias, config.norm_eps)
 
-        self._tokens = load_table(config, loader, prefix + names.embedding, config.vocab_size)
+        self._tokens = load_token_table(config, loader, prefix + names.embedding)
         self._positions = load_table(config, loader, f"{prefix}{names.positions}", config.encoder.position_rows)
         self._token_types = load_table(config, loader, prefix + own.token_types, config.encoder.token_types)
         self._embedding_norm = norm(prefix + own.embedding_norm)
@@ -58,7 +58,7 @@ class Encoder:
         token_types: Tensor,
     ) -> None:
         """For each logit row, leaves the final hidden state in `states`."""
-        fwd = ForwardPass(self.ops, batch, scratch, kv, self.config, None)
+        fwd = ForwardPass(self.ops, batch, scratch, kv, self.config, None, self.ranks)
         fwd.embed(self._tokens, 1, None, None)
         fwd.add_embedding(self._token_types, token_types)
         fwd.add_embedding(self._positions, position_ids)

@@ -1,13 +1,13 @@
 """Moves weights from a checkpoint into a back end, and digests them on the way.
 
 The digest is part of every stored chunk's key. It takes the tensors in the order that they are read, so a change to
-that order would orphan all stored KV of the model.
+that order would orphan all stored KV of the model. It takes them whole, whatever share of them this rank keeps.
 """
 
 from collections.abc import Callable, Iterable, Iterator
 from copy import copy
 from dataclasses import replace
-from itertools import groupby
+from itertools import accumulate, groupby
 from typing import NamedTuple, Self
 
 import torch
@@ -18,12 +18,14 @@ from asyncllm.checkpoints.shard import aligned
 from asyncllm.checkpoints.source import WeightSource
 from asyncllm.checkpoints.stacks import input_orders, quantized_stack
 from asyncllm.models.rope import Rope, for_context, rope_table
+from asyncllm.models.shares import WHOLE, Share
 from asyncllm.ops.backend import Ops
-from asyncllm.ops.formats.encoding import Encoding
+from asyncllm.ops.formats.encoding import BLOCK, Encoding
 from asyncllm.ops.formats.packed import Packed
 from asyncllm.ops.formats.plain import PLAIN
-from asyncllm.ops.formats.stored import QuantizedWeight
+from asyncllm.ops.formats.stored import QuantizedRows, QuantizedWeight
 from asyncllm.ops.operands import FusedMatrix, FusedStack, Matrix, MatrixStack
+from asyncllm.ops.rank_group import ALONE, RankGroup
 from asyncllm.types.errors import StartupError
 from asyncllm.types.heap import release_freed_memory
 
@@ -41,10 +43,15 @@ class MatrixSpec(NamedTuple):
     bias: bool = False
     transposed: bool = False  # stored as [inputs, outputs]
     stacked: int = 0  # if not 0, it is a stack of this many, and each module's name has {} in place of its number
+    share: Share = WHOLE  # what this rank keeps. All other fields describe the whole
 
     @property
     def elements(self) -> int:
         return max(self.stacked, 1) * sum(self.outputs) * self.inputs
+
+    def shared_out(self, ranks: RankGroup) -> "MatrixSpec":
+        """Each rank keeps its share of each of `outputs`."""
+        return self._replace(share=Share.of_each(ranks, self.outputs))
 
 
 class Loader:
@@ -56,6 +63,7 @@ class Loader:
         digest: xxhash.xxh3_128 | None = None,
         advance: Callable[[int], None] = lambda elements: None,
         format_of: Callable[[str], str] = lambda module: PLAIN,
+        ranks: RankGroup = ALONE,
     ) -> None:
         """`advance` is told how many more matrix elements have been loaded, for a progress bar.
 
@@ -63,8 +71,12 @@ class Loader:
         """
         self.source = source
         self.ops = ops
+        self.ranks = ranks
         self.modules: dict[FusedMatrix, dict[str, int]] = {}  # the name and outputs of each module in a matrix
         self.stacked_modules: dict[FusedStack, dict[str, int]] = {}  # likewise, with {} in each name
+        self.shares: dict[FusedMatrix | FusedStack, Share] = {}
+        # Of a row in every slab. That is cheap enough for each rank, and tells one fine-tune from another.
+        self.fingerprint = xxhash.xxh3_64()
         self.routers: dict[Matrix, str] = {}  # the name of each router's module
         self._context, self._digest, self._advance, self._format_of = context, digest, advance, format_of
         self._rope_tables: list[tuple[Rope, Tensor]] = []
@@ -97,6 +109,16 @@ class Loader:
         self._advance(tensor.numel() if shape[1:] else 0)
         return tensor
 
+    def split_projections(self, prefix: str, *specs: MatrixSpec) -> list[MatrixSpec]:
+        """Share out projections whose results are added up, all in the same one of the two ways of `shares.py`."""
+        if self.ranks.size == 1 or self.ops.exact or not all(self._has_separable_inputs(one, prefix) for one in specs):
+            return [spec.shared_out(self.ranks) for spec in specs]
+        return [spec._replace(share=Share(inputs=self.ranks.share(spec.inputs))) for spec in specs]
+
+    def projection(self, spec: MatrixSpec, prefix: str) -> FusedMatrix:
+        """A matrix that leads from a part's own activations back to the residual stream."""
+        return self.matrix(self.split_projections(prefix, spec)[0], prefix)
+
     def matrix(self, spec: MatrixSpec, prefix: str = "") -> FusedMatrix:
         sizes = spec.outputs if len(spec.modules) > 1 else [sum(spec.outputs)]
         modules = {prefix + module: size for module, size in zip(spec.modules, sizes, strict=True)}
@@ -108,18 +130,17 @@ class Loader:
             return weight.encoding, None if weight.input_order is None else weight.input_order.tolist()
 
         segments = []
-        for _, group in groupby(modules, storage):
-            run = {module: modules[module] for module in group}
+        for run, own in _runs(spec, modules, storage):
             if weights := {module: weight for module in run if (weight := quantized[module])}:
-                segments.append(self._load_quantized(weights, sum(run.values()), spec.inputs))
+                segments.append(self._load_quantized(own, weights))
             else:
-                segments.append(self._load_floats(spec, run))
+                segments.append(self._load_floats(own, run))
         if spec.bias:  # the digest must take all the weights first, and then the biases
             bias = torch.cat([self.vector(f"{module}.bias", outputs) for module, outputs in modules.items()])
-            biases = bias.split([segment.outputs for segment in segments])
+            biases = self._own_bias(bias, spec.share).split([segment.outputs for segment in segments])
             segments = [replace(segment, bias=own) for segment, own in zip(segments, biases, strict=True)]
         matrix = FusedMatrix(segments)
-        self.modules[matrix] = modules
+        self.modules[matrix], self.shares[matrix] = modules, spec.share
         return matrix
 
     def stack(self, spec: MatrixSpec, prefix: str = "") -> FusedStack:
@@ -136,18 +157,17 @@ class Loader:
             return weights[0].encoding, [_order_bytes(weight) for weight in weights]
 
         segments = []
-        for _, group in groupby(modules, storage):
-            run = {module: modules[module] for module in group}
-            if weights := {module: own for module in run if (own := quantized[module])}:
-                segment = self._load_quantized_stack(weights, sum(run.values()), spec.inputs)
+        for run, own in _runs(spec, modules, storage):
+            if weights := {module: members for module in run if (members := quantized[module])}:
+                segment = self._load_quantized_stack(own, weights)
             else:
-                segment = self._load_float_stack(spec, run)
+                segment = self._load_float_stack(own, run)
             if spec.bias:
                 biases = [self.vector(f"{one.format(at)}.bias", run[one]) for at in range(spec.stacked) for one in run]
-                segment = replace(segment, bias=torch.cat(biases).view(spec.stacked, -1))
+                segment = replace(segment, bias=self._own_bias(torch.cat(biases).view(spec.stacked, -1), own.share))
             segments.append(segment)
         stack = FusedStack(segments)
-        self.stacked_modules[stack] = modules
+        self.stacked_modules[stack], self.shares[stack] = modules, spec.share
         return stack
 
     def rope_table(self, rope: Rope) -> Tensor:
@@ -165,44 +185,62 @@ class Loader:
             return False
         return all(map(torch.equal, *(self._read(f"{module}.weight", outputs, inputs) for module in (first, second))))
 
+    def _has_separable_inputs(self, spec: MatrixSpec, prefix: str) -> bool:
+        """Quantized rows can be cut only between blocks, and only if their inputs are in the usual order."""
+        (module,), (outputs,) = spec.modules, spec.outputs
+        names = [(prefix + module).format(member) for member in range(spec.stacked or 1)]
+        weights = [weight for name in names if (weight := self.source.quantized(name, outputs, spec.inputs))]
+        is_in_order = all(weight.input_order is None for weight in weights)
+        return not weights or (is_in_order and spec.inputs % (self.ranks.size * BLOCK) == 0)
+
+    def _own_bias(self, bias: Tensor, share: Share) -> Tensor:
+        """Where the ranks' results are added, only the first rank adds the bias."""
+        if share.inputs is not None and self.ranks.rank:
+            return torch.zeros_like(bias)
+        return share.take_outputs(bias, -1).clone(memory_format=torch.contiguous_format)
+
     def _load_floats(self, spec: MatrixSpec, modules: dict[str, int]) -> Matrix:
-        matrix = self.ops.new_matrix(sum(modules.values()), spec.inputs, self._format_of(next(iter(modules))))
+        matrix = self.ops.new_matrix(*_own_shape(spec), self._format_of(next(iter(modules))))
         self._fill_floats(matrix, spec, modules)
         return matrix
 
     def _load_float_stack(self, spec: MatrixSpec, modules: dict[str, int]) -> MatrixStack:
         stored = self.ops.find_format(self._format_of(next(iter(modules)).format(0)))
-        stack = self.ops.new_stack(spec.stacked, sum(modules.values()), spec.inputs, stored)
-        for index in range(spec.stacked):
-            self._fill_floats(stack[index], spec, {module.format(index): size for module, size in modules.items()})
+        stack = self.ops.new_stack(len(spec.share.own_members(spec.stacked)), *_own_shape(spec), stored)
+        for index, matrix in _members(stack, spec):
+            self._fill_floats(matrix, spec, {module.format(index): size for module, size in modules.items()})
         return stack
 
-    def _fill_floats(self, matrix: Matrix, spec: MatrixSpec, modules: dict[str, int]) -> None:
-        row = 0
+    def _fill_floats(self, matrix: Matrix | None, spec: MatrixSpec, modules: dict[str, int]) -> None:
+        """Without a matrix, the weights are another rank's, and are only digested."""
+        read = filled = 0
         for module, outputs in modules.items():
             slabs: Iterable[Tensor] = self._read(f"{module}.weight", outputs, spec.inputs)
             if spec.transposed:
                 slabs = [torch.cat(list(self._read(f"{module}.weight", spec.inputs, outputs))).T.contiguous()]
             for slab in slabs:
-                self.ops.fill_matrix(matrix, row, slab)
-                row += len(slab)
+                if matrix and (own := spec.share.window(read, len(slab))).outputs:
+                    self.ops.fill_matrix(matrix, filled, rows := own.take_inputs(own.take_outputs(slab)).contiguous())
+                    filled += len(rows)
+                read += len(slab)
                 self._advance(slab.numel())
 
-    def _load_quantized(self, weights: dict[str, QuantizedWeight], outputs: int, inputs: int) -> Matrix:
+    def _load_quantized(self, spec: MatrixSpec, weights: dict[str, QuantizedWeight]) -> Matrix:
         encoding, _, input_order = next(iter(weights.values()))
         self._prepare(encoding, None if input_order is None else input_order.tolist())
-        matrix = self.ops.new_quantized(outputs, inputs, encoding, input_order)
-        self._fill_quantized(matrix, weights)
+        matrix = self.ops.new_quantized(*_own_shape(spec), encoding, input_order)
+        self._fill_quantized(matrix, spec, weights)
         return matrix
 
-    def _load_quantized_stack(
-        self, weights: dict[str, list[QuantizedWeight]], outputs: int, inputs: int
-    ) -> MatrixStack:
+    def _load_quantized_stack(self, spec: MatrixSpec, weights: dict[str, list[QuantizedWeight]]) -> MatrixStack:
         first = next(iter(weights.values()))
         self._prepare(first[0].encoding, xxhash.xxh3_128_hexdigest(b";".join(map(_order_bytes, first))))
-        stack = self.ops.new_stack(len(first), outputs, inputs, Packed(first[0].encoding), input_orders(first, inputs))
-        for index in range(len(stack)):
-            self._fill_quantized(stack[index], {module.format(index): own[index] for module, own in weights.items()})
+        kept = [first[index] for index in spec.share.own_members(spec.stacked)]
+        stack = self.ops.new_stack(
+            len(kept), *_own_shape(spec), Packed(first[0].encoding), input_orders(kept, spec.inputs)
+        )
+        for index, matrix in _members(stack, spec):
+            self._fill_quantized(matrix, spec, {module.format(index): own[index] for module, own in weights.items()})
         return stack
 
     def _prepare(self, encoding: Encoding, order: object) -> None:
@@ -211,16 +249,21 @@ class Loader:
         if self._digest:
             self._digest.update(f"{encoding}; {self.ops.describe_input_rounding(encoding)}; {order}".encode())
 
-    def _fill_quantized(self, matrix: Matrix, weights: dict[str, QuantizedWeight]) -> None:
-        row = 0
+    def _fill_quantized(self, matrix: Matrix | None, spec: MatrixSpec, weights: dict[str, QuantizedWeight]) -> None:
+        read = filled = 0
         for weight in weights.values():
             for index, rows in enumerate(weight.read()):
                 if self._digest:
                     self._digest.update(b"" if index else rows.layout.name.encode())
                     self._digest.update(rows.data.cpu().contiguous().numpy().data)
-                self.ops.fill_quantized(matrix, row, rows)
-                row += len(rows.data)
-                self._advance(len(rows.data) * matrix.inputs)
+                self._sample(rows.data)
+                if matrix and (own := spec.share.window(read, len(rows.data))).outputs:
+                    self.ops.fill_quantized(matrix, filled, kept := _own_rows(rows, own))
+                    filled += len(kept.data)
+                read += len(rows.data)
+                self._advance(len(rows.data) * spec.inputs)
+        if matrix is None:
+            return
         if isinstance(matrix.format, Packed) and not matrix.format.has_finite_factors(matrix.data):
             raise StartupError(f"{' or '.join(weights)} has a scale that is not finite: the checkpoint is damaged")
         self._since_release += matrix.data.nbytes
@@ -234,7 +277,42 @@ class Loader:
             slab = aligned(slab).to(dtype)
             if self._digest:
                 self._digest.update(slab.cpu().view(torch.uint8).numpy().data)
+            self._sample(slab)
             yield slab
+
+    def _sample(self, slab: Tensor) -> None:
+        if self.ranks.size > 1:
+            self.fingerprint.update(
+                (slab if slab.dim() == 1 else slab[0]).cpu().contiguous().view(torch.uint8).numpy().data
+            )
+
+
+def _runs(
+    spec: MatrixSpec, modules: dict[str, int], storage: Callable[[str], object]
+) -> Iterator[tuple[dict[str, int], MatrixSpec]]:
+    """Each run of neighbouring modules that are stored alike, with a spec that has just their outputs."""
+    starts = dict(zip(modules, accumulate(modules.values(), initial=0), strict=False))
+    for _, group in groupby(modules, storage):
+        run = {module: modules[module] for module in group}
+        share = spec.share.window(starts[next(iter(run))], sum(run.values()))
+        yield run, spec._replace(outputs=tuple(run.values()), share=share)
+
+
+def _own_shape(spec: MatrixSpec) -> tuple[int, int]:
+    return spec.share.count_outputs(sum(spec.outputs)), spec.share.count_inputs(spec.inputs)
+
+
+def _members(stack: MatrixStack, spec: MatrixSpec) -> Iterator[tuple[int, Matrix | None]]:
+    """Each number in the whole stack, with its matrix if this rank keeps it."""
+    own = spec.share.own_members(spec.stacked)
+    return ((index, stack[own.index(index)] if index in own else None) for index in range(spec.stacked))
+
+
+def _own_rows(rows: QuantizedRows, share: Share) -> QuantizedRows:
+    data, block_bytes = share.take_outputs(rows.data), rows.layout.nbytes
+    if share.inputs is not None:
+        data = data[:, share.inputs.start // BLOCK * block_bytes : share.inputs.stop // BLOCK * block_bytes]
+    return rows._replace(data=data.contiguous())
 
 
 def _nbytes(fused: Iterable[FusedMatrix | FusedStack]) -> int:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from asyncllm.kvcache.groups.layers import LayerCache
+from asyncllm.kvcache.groups.layers import Cache, LayerCache
 from asyncllm.kvcache.groups.layout import PoolLayout
 from asyncllm.models.config import ModelConfig
 from asyncllm.models.cost import ModelCost
@@ -20,6 +20,8 @@ from asyncllm.models.layers.mlp import MlpSpec
 from asyncllm.models.layers.parts import FeedForwardSpec, MixerSpec
 from asyncllm.models.layers.short_conv import ShortConvSpec
 from asyncllm.models.recurrent_config import DeltaNetConfig
+from asyncllm.models.shares import Dividend
+from asyncllm.types.errors import StartupError
 
 
 class LayerSpec(NamedTuple):
@@ -66,13 +68,38 @@ class ModelSpec:
             chosen_share=experts.top_k / experts.count if experts else 1,
         )
 
-    def kv_layout(self, block_size: int, dtype: torch.dtype, draft: "ModelSpec | None" = None) -> PoolLayout:
-        draft_caches = [layer.mixer.cache for layer in draft.layers] if draft else []
+    @property
+    def caches(self) -> list[Cache]:
+        return [layer.mixer.cache for layer in self.layers]
+
+    @property
+    def rank_counts(self) -> list[int]:
+        """The numbers of ranks that can share the model out."""
+        dividends = self._dividends
+        return [1, *(size for size in range(2, self.config.heads + 1) if all(one.allows(size) for one in dividends))]
+
+    def check_rank_count(self, size: int) -> None:
+        if size > 1 and size not in (sizes := self.rank_counts):
+            cause = next(one for one in self._dividends if not one.allows(size))
+            raise StartupError(
+                f"tensor_parallel_size is {size}, which does not divide the model's {cause}: "
+                f"use {' or '.join(map(str, sizes))}"
+            )
+
+    @property
+    def _dividends(self) -> list[Dividend]:
+        of_parts = dict.fromkeys(one for part in self._parts for one in part.dividends)
+        return [*of_parts, Dividend.width("hidden size", self.config.hidden_size)]
+
+    def kv_layout(
+        self, block_size: int, dtype: torch.dtype, draft: "ModelSpec | None" = None, ranks: int = 1
+    ) -> PoolLayout:
+        draft_caches = draft.caches if draft else []
         # A draft model may be up to a block behind its target, so its windows must reach that much further back.
         for layer, cache in enumerate(draft_caches):
             if isinstance(cache, LayerCache) and cache.window:
                 draft_caches[layer] = cache._replace(window=cache.window + block_size)
-        return PoolLayout([layer.mixer.cache for layer in self.layers], block_size, dtype, draft_caches)
+        return PoolLayout(self.caches, block_size, dtype, draft_caches, ranks)
 
 
 def _mixer(config: ModelConfig, layer: int) -> MixerSpec:

@@ -32,6 +32,8 @@ LOAD_FORMATS = ("auto", "safetensors", "gguf", "dummy")
 
 
 class StoredModel(ABC):
+    path: Path  # `find_model` gives the same model for it
+
     @abstractmethod
     def read_config(self, generation_folder: Path | None = None) -> ModelConfig:
         """The generation_config.json of `generation_folder` takes the place of the model's own defaults."""
@@ -50,36 +52,36 @@ class StoredModel(ABC):
 
 class FolderModel(StoredModel):
     def __init__(self, folder: Path) -> None:
-        self._folder = folder
+        self.path = folder
 
     def read_config(self, generation_folder: Path | None = None) -> ModelConfig:
-        return ModelConfig.read(self._folder, generation_folder)
+        return ModelConfig.read(self.path, generation_folder)
 
     def load_tokenizer(self, chat_template: str | None = None) -> Tokenizer:
-        return Tokenizer.load(self._folder, chat_template)
+        return Tokenizer.load(self.path, chat_template)
 
     def read_quantization(self) -> str | None:
         return self._scheme.name if self._scheme else None
 
     def open_weights(self) -> WeightSource:
         if self._scheme is None:
-            return Checkpoint(self._folder)
+            return Checkpoint(self.path)
         from asyncllm.checkpoints.schemes.source import QuantizedCheckpoint
 
-        return QuantizedCheckpoint(self._folder, self._scheme)
+        return QuantizedCheckpoint(self.path, self._scheme)
 
     @cached_property
     def _scheme(self) -> "Scheme | None":
-        if not is_quantized(self._folder):
+        if not is_quantized(self.path):
             return None
         from asyncllm.checkpoints.schemes.config import find_scheme
 
-        return find_scheme(self._folder)
+        return find_scheme(self.path)
 
 
 class GgufModel(StoredModel):
     def __init__(self, path: Path) -> None:
-        self._file = corrected(open_gguf(path))
+        self.path, self._file = path, corrected(open_gguf(path))
 
     def read_config(self, generation_folder: Path | None = None) -> ModelConfig:
         config, _ = self._checked

@@ -45,7 +45,7 @@ def start_thread(work: Callable[[], object], fail: Fail) -> threading.Thread:
 
 
 def main(descriptors: str) -> NoReturn:
-    """The program of `local.py`. A fork of the leader would keep the connections open, so it also watches its parent."""
+    """The program of `local.py`. It also watches its parent, since a fork of that would keep the connections open."""
     parent = os.getppid()
     try:
         serve([socket.socket(fileno=int(one)) for one in descriptors.split(",")], lambda: os.getppid() == parent)

@@ -42,18 +42,18 @@ class Watchdog:
     @contextmanager
     def together(self) -> Iterator[None]:
         """For work that all ranks take part in. After any error in it they are out of step, so that ends them all."""
-        self.check()
+        self._check()
         try:
             yield
         except Exception as error:
-            self._has_failed.wait(CAUSE_SECONDS)
-            self._fail(f"rank 0 has failed: {error!r}")
+            self._fail(self.find_cause() or f"rank 0 has failed: {error!r}")
             raise RankError(self._cause) from error
-        self.check()  # on a GPU, a collective that was aborted ends as if it had worked
+        self._check()  # on a GPU, a collective that was aborted ends as if it had worked
 
-    def check(self, wait: bool = False) -> None:
-        if self._has_failed.wait(CAUSE_SECONDS) if wait else self._has_failed.is_set():
-            raise RankError(self._cause)
+    def find_cause(self) -> str:
+        """After an error here: what has happened to another rank, if anything has."""
+        self._has_failed.wait(CAUSE_SECONDS)
+        return self._cause
 
     def stop(self) -> None:
         """From here on, a rank's end is no failure. The watch ends within a pulse, or once a connection closes."""
@@ -62,6 +62,10 @@ class Watchdog:
     def join(self) -> None:
         if self._thread is not threading.current_thread():
             self._thread.join()
+
+    def _check(self) -> None:
+        if self._cause:
+            raise RankError(self._cause)
 
     def _set_cause(self, cause: str) -> bool:
         with self._lock:

@@ -41,7 +41,7 @@ class EncoderRunner:
     ) -> None:
         self._ops = ops = model.ops
         self._config, self._block_size = spec.config, limits.block_size
-        kv = _scratch_kv(ops, spec, limits)
+        kv = _scratch_kv(ops, spec, limits, model.ranks.size)
         self._states = torch.empty(limits.rows, spec.config.hidden_size, dtype=ops.activation_dtype, device=ops.device)
         # For each row: its sequence's length, its position's id and its token type. Each list starts on 16 bytes.
         self._by_row = np.zeros((3, -(-limits.rows // 4) * 4), np.int32)
@@ -105,7 +105,7 @@ class EncoderRunner:
         return end
 
 
-def _scratch_kv(ops: Ops, spec: ModelSpec, limits: StepLimits) -> dict[int, LayerKV]:
+def _scratch_kv(ops: Ops, spec: ModelSpec, limits: StepLimits, ranks: int) -> dict[int, LayerKV]:
     """Room for one layer of the largest step, for each shape of head. Each sequence starts a new block."""
 
     @cache
@@ -113,5 +113,5 @@ def _scratch_kv(ops: Ops, spec: ModelSpec, limits: StepLimits) -> dict[int, Laye
         layout = KVLayout(1, kv_heads, head_size, limits.block_size, ops.dtype)
         return LayerKV(0, ops.new_kv(layout, limits.rows // limits.block_size + limits.sequences), 0)
 
-    caches = enumerate(layer.mixer.cache for layer in spec.layers)
+    caches = enumerate(whole.of_rank(ranks) for whole in spec.caches)
     return {layer: room(own.kv_heads, own.head_size) for layer, own in caches if isinstance(own, LayerCache)}

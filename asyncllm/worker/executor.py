@@ -30,6 +30,7 @@ class StepRunner(Protocol):
     def close(self) -> None: ...
 
 
+RunnerWrapper = Callable[[StepRunner, Ops], StepRunner]
 _Runner = TypeVar("_Runner", bound=StepRunner)
 _Unreported = deque[tuple[LaunchedStep, Future[StepResult]]]
 
@@ -41,11 +42,17 @@ class ThreadExecutor(Generic[_Runner]):
     the event loop, which takes the GIL. Any sooner, it would hold up the Python that prepares those kernels.
     """
 
-    def __init__(self, ops: Ops, make_runner: Callable[[Callable[[], None]], _Runner]) -> None:
-        """`make_runner` is given the function that the runner must call just before a step's kernels start."""
+    def __init__(
+        self, ops: Ops, make_runner: Callable[[Callable[[], None]], _Runner], wrap: RunnerWrapper | None = None
+    ) -> None:
+        """`make_runner` is given the function that the runner must call just before a step's kernels start.
+
+        With `wrap`, steps are launched through what it makes of the runner.
+        """
         self._ops = ops
         self._unreported: _Unreported = deque()
         self._runner: _Runner | None = make_runner(partial(_report_all, self._unreported))
+        self._wrapped = wrap(self.runner, ops) if wrap else None
         self._latest: Future[StepResult] | None = None
         self._adapter_loads: dict[int, AdapterWeights] = {}
         self._launcher = ThreadPoolExecutor(1, "asyncllm-runner", ops.bind_thread)
@@ -74,7 +81,7 @@ class ThreadExecutor(Generic[_Runner]):
         _report_all(self._unreported)
         if self._runner:
             self._runner.close()
-            self._runner = None
+            self._runner = self._wrapped = None
 
     def close(self) -> None:
         self.stop()
@@ -85,7 +92,7 @@ class ThreadExecutor(Generic[_Runner]):
         self, step: Future[StepResult], inputs: Sequence[SequenceInput], adapter_loads: Mapping[int, AdapterWeights]
     ) -> None:
         try:
-            launched = self.runner.launch(inputs, adapter_loads)
+            launched = (self._wrapped or self.runner).launch(inputs, adapter_loads)
         except BaseException as error:
             _report_all(self._unreported)
             step.set_exception(error)

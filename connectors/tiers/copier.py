@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from asyncllm.connectors.objects import ObjectFormat, ObjectKey
-from asyncllm.kvcache.paged import ChunkBuffer, PagedKV
+from asyncllm.kvcache.paged import ChunkBuffer, KVPool
 
 COPY_NICENESS = 5
 
@@ -43,7 +43,7 @@ class ChunkCopy:
 
 
 class ChunkCopier:
-    def __init__(self, object_format: ObjectFormat, kv: PagedKV, kept_buffers: int) -> None:
+    def __init__(self, object_format: ObjectFormat, kv: KVPool, kept_buffers: int) -> None:
         """`kept_buffers` buffers are allocated now and never freed, so that a first load need not wait for one."""
         self.copies: dict[bytes, ChunkCopy] = {}
         self._format, self._kv, self._kept_buffers = object_format, kv, kept_buffers

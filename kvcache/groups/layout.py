@@ -2,8 +2,9 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from copy import copy
 from itertools import accumulate
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import torch
 
@@ -32,7 +33,7 @@ class _Kind(NamedTuple):
 
     is_draft: bool
     cache: LayerCache
-    width: int
+    width: int  # in one rank's pool
 
 
 class PoolLayout:
@@ -41,33 +42,67 @@ class PoolLayout:
     Gemma 3 with 34 layers has a group of its 5 full layers, and 6 groups of up to 5 of its 29 window layers.
 
     A draft model's layers are numbered after those of its target, the model that is served. So are its groups.
+
+    With several ranks, this describes whole heads, as they are stored, and `of_rank` describes each rank's pool. Both
+    have the same groups and numbers of blocks, so one block table serves all ranks. A draft model is not shared out.
     """
 
     def __init__(
-        self, caches: Sequence[Cache], block_size: int, dtype: torch.dtype, draft_caches: Sequence[Cache] = ()
+        self,
+        caches: Sequence[Cache],
+        block_size: int,
+        dtype: torch.dtype,
+        draft_caches: Sequence[Cache] = (),
+        ranks: int = 1,
     ) -> None:
         """`caches` has an entry for each of the model's layers."""
-        self.block_size, self.dtype = block_size, dtype
+        self.block_size, self.dtype, self.ranks = block_size, dtype, ranks
         if not any(isinstance(cache, LayerCache) for cache in caches):
             raise UnsupportedError("a model needs at least one attention layer")
         self.first_draft_layer = first = len(caches)
         renumbered = (SharedCache(first + one.layer) if isinstance(one, SharedCache) else one for one in draft_caches)
-        caches = [*caches, *renumbered]
-        self._own = {
-            layer: _Kind(layer >= first, cache, kv_width(cache.kv_heads, cache.head_size, dtype))
-            for layer, cache in enumerate(caches)
-            if isinstance(cache, LayerCache)
+        self.caches = [*caches, *renumbered]
+        self._arrange(self._group_layers())
+        if self.state_floats and (len(self.groups) > 1 or self.groups[0].window):
+            raise UnsupportedError("beside recurrent layers, all attention layers must be alike and have no window")
+        self.state_blocks = -(-self.state_floats // self.page_floats)
+
+    def of_rank(self) -> Self:
+        """A rank's share of a state fits in as many blocks, since its blocks shrink no more than its state does."""
+        own = copy(self)
+        own.caches, own.ranks = self._rank_caches, 1
+        own._arrange([group.layers for group in self.groups])
+        return own
+
+    @property
+    def _rank_caches(self) -> list[Cache]:
+        first = self.first_draft_layer
+        return [*(cache.of_rank(self.ranks) for cache in self.caches[:first]), *self.caches[first:]]
+
+    def _group_layers(self) -> list[Sequence[int]]:
+        layer_kinds = {
+            layer: _Kind(layer >= self.first_draft_layer, cache, kv_width(own.kv_heads, own.head_size, self.dtype))
+            for layer, (cache, own) in enumerate(zip(self.caches, self._rank_caches, strict=True))
+            if isinstance(cache, LayerCache) and isinstance(own, LayerCache)
         }
         kinds = defaultdict[_Kind, list[int]](list)
-        for layer, kind in sorted(self._own.items(), key=lambda entry: (entry[1].is_draft, entry[1].cache.window)):
+        for layer, kind in sorted(layer_kinds.items(), key=lambda entry: (entry[1].is_draft, entry[1].cache.window)):
             kinds[kind].append(layer)
         width = _choose_block_width({kind: len(layers) for kind, layers in kinds.items()})
+        return [
+            layers[start : start + width // kind.width]
+            for kind, layers in kinds.items()
+            for start in range(0, len(layers), width // kind.width)
+        ]
+
+    def _arrange(self, grouping: Sequence[Sequence[int]]) -> None:
+        caches, first = self.caches, self.first_draft_layer
         self.groups: list[CacheGroup] = []
-        for kind, layers in kinds.items():
-            for start in range(0, len(layers), most := width // kind.width):
-                own = layers[start : start + most]
-                layout = KVLayout(len(own), kind.cache.kv_heads, kind.cache.head_size, block_size, dtype)
-                self.groups.append(CacheGroup(own, kind.cache.window, layout))
+        for layers in grouping:
+            cache = caches[layers[0]]
+            assert isinstance(cache, LayerCache)
+            layout = KVLayout(len(layers), cache.kv_heads, cache.head_size, self.block_size, self.dtype)
+            self.groups.append(CacheGroup(layers, cache.window, layout))
         self.target_groups = range(sum(group.layers[0] < first for group in self.groups))
         self.draft_groups = range(len(self.target_groups), len(self.groups))
 
@@ -90,9 +125,6 @@ class PoolLayout:
         *offsets, self.state_floats = accumulate(floats.values(), initial=0)
         self.state_offsets = dict(zip(floats, offsets, strict=True))
         self.page_floats = self.block_bytes // FLOAT_BYTES
-        self.state_blocks = -(-self.state_floats // self.page_floats)
-        if floats and (len(self.groups) > 1 or self.groups[0].window):
-            raise UnsupportedError("beside recurrent layers, all attention layers must be alike and have no window")
 
     @property
     def block_bytes(self) -> int:
@@ -146,7 +178,7 @@ class PoolLayout:
 
     def _part(self, groups: Sequence[int]) -> Part:
         layers = tuple(sorted(layer for group in groups for layer in self.groups[group].layers))
-        widths = tuple(self._own[layer].width for layer in layers)
+        widths = tuple(self.groups[self.places[layer][0]].layout.width for layer in layers)
         is_draft = groups[0] in self.draft_groups
         is_whole = len(groups) == len(self.draft_groups if is_draft else self.target_groups)
         return Part(tuple(groups), layers, widths, is_whole, is_draft)

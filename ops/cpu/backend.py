@@ -107,7 +107,7 @@ class CpuOps(CpuKernels, Ops):
 
     def record(self, forward: Forward, buffer: BatchBuffer, decodes: bool = True) -> Program:
         limits = buffer.limits
-        tape = Tape(limits, Reservation(self.pool), [])
+        tape = Tape(limits, Reservation(self.pool), [], [])
         with self._recorder.onto(tape), Scratch(tape.reservation, self.activation_dtype, 0) as scratch:
             forward(buffer.view(limits.rows, limits.sequences, limits.logit_rows), scratch)
         return Recording(self.kernels, buffer, tape)

@@ -1,6 +1,6 @@
 """The ops on the CPU. Each checks its tensors' shapes, and fills its struct in `src/abi.h` by field name."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import numpy.typing as npt
@@ -11,7 +11,7 @@ from asyncllm.ops.batch import Batch
 from asyncllm.ops.cpu.abi import Field, encode_op
 from asyncllm.ops.cpu.library import Counts, NativeKernels, OpArray
 from asyncllm.ops.cpu.matrix_fields import matrix_fields
-from asyncllm.ops.cpu.recording import Recorder
+from asyncllm.ops.cpu.recording import Call, Recorder
 from asyncllm.ops.formats.base import PANEL
 from asyncllm.ops.formats.encoding import BLOCK
 from asyncllm.ops.formats.packed import Packed
@@ -64,6 +64,12 @@ class CpuKernels(Kernels):
     def over_choices(self, count: int) -> "CpuKernels":
         row_factor = self._row_factor * count
         return CpuKernels(self.dtype, self.kernels, self.pool, self._recorder, self._row_count, row_factor)
+
+    def call(self, function: Callable[..., None], *tensors: Tensor) -> None:
+        if tape := self._recorder.tape:
+            tape.calls.append(Call(len(tape.ops), function, tensors, self._row_count, self._row_factor))
+        else:
+            function(*tensors)
 
     def fill_matrix(self, matrix: Matrix, first_row: int, rows: Tensor) -> None:
         _check_rows_fit(matrix, first_row, len(rows))

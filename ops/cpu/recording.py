@@ -2,15 +2,33 @@
 
 import threading
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from ctypes import Array, c_double
+from itertools import pairwise
 from typing import NamedTuple
+
+from torch import Tensor
 
 from asyncllm.ops.batch import BatchBuffer, Span, StepLimits
 from asyncllm.ops.cpu.abi import Op
 from asyncllm.ops.cpu.library import Counts, NativeKernels, OpArray
 from asyncllm.ops.pool import Reservation
+
+
+class Call(NamedTuple):
+    """Python code between two ops, as `Kernels.call` describes. It splits a replay into two native calls."""
+
+    ops_before: int
+    function: Callable[..., None]
+    tensors: Sequence[Tensor]
+    row_count: str
+    row_factor: int
+
+    def run(self, counts: Counts) -> None:
+        by_name = {"all": counts.rows, "logit": counts.logit_rows, "head": counts.logit_rows - counts.pooled_rows}
+        if rows := by_name[self.row_count] * self.row_factor:
+            self.function(*(tensor[:rows] for tensor in self.tensors))
 
 
 class Tape(NamedTuple):
@@ -19,6 +37,7 @@ class Tape(NamedTuple):
     limits: StepLimits
     reservation: Reservation  # the source of its scratch memory
     ops: list[Op]
+    calls: list[Call]
 
     def add(self, op: Op, rows: int, row_factor: int) -> None:
         """The op's tensors have `rows` rows, which must be the most that a replay can ask of it."""
@@ -50,23 +69,28 @@ class Recording:
 
     def __init__(self, kernels: NativeKernels, buffer: BatchBuffer, tape: Tape) -> None:
         self._kernels, self._buffer, self._reservation = kernels, buffer, tape.reservation
-        self._array = OpArray(*tape.ops)
-        self._seconds: Array[c_double] | None = None
+        cuts = [0, *(call.ops_before for call in tape.calls), len(tape.ops)]
+        self._arrays, self._calls = [OpArray(*tape.ops[start:stop]) for start, stop in pairwise(cuts)], tape.calls
+        self._seconds: list[Array[c_double]] = []  # for each array, while the ops are timed
 
     def run(self, spans: Sequence[Span]) -> None:
         batch = self._buffer.load(spans)
         counts = Counts(batch.tokens.shape[0], len(spans), batch.logit_rows.shape[0], batch.pooled_rows)
-        self._kernels.run(self._array, counts, self._seconds)
+        for index, array in enumerate(self._arrays):
+            if index:
+                self._calls[index - 1].run(counts)
+            self._kernels.run(array, counts, self._seconds[index] if self._seconds else None)
 
     def kernel_seconds(self) -> dict[str, float]:
-        seconds, self._seconds = self._seconds, (c_double * len(self._array.ops))()
+        seconds, self._seconds = self._seconds, [(c_double * len(array.ops))() for array in self._arrays]
         totals: dict[str, float] = defaultdict(float)
-        for op, spent in zip(self._array.ops, seconds or (), strict=False):
-            totals[_label(op)] += spent
+        for array, own in zip(self._arrays, seconds, strict=False):
+            for op, spent in zip(array.ops, own, strict=True):
+                totals[_label(op)] += spent
         return dict(totals)
 
     def close(self) -> None:
-        self._array = OpArray()
+        self._arrays, self._calls = [], []
         self._reservation.release()
 
 

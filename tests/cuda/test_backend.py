@@ -87,7 +87,7 @@ def test_a_tiny_model_generates_the_right_tokens_and_offloads(make_ops, tmp_path
         HostRuntime(),
         write_tiny_llama(tmp_path, dtype=torch.float16, num_attention_heads=2, num_key_value_heads=1),
     )
-    monkeypatch.setattr("asyncllm.engine.build.select_ops", lambda *_, **__: make_ops(runtime=runtime))
+    monkeypatch.setattr("asyncllm.engine.build_ranks.select_ops", lambda *_, **__: make_ops(runtime=runtime))
     prompts = [random_prompt(seed, length) for seed, length in enumerate([21, 3, 1])]
     engine_args = ENGINE | {"kv_store": (tmp_path / "store").as_uri(), "kv_chunk_size": 16}
     outputs, reference = run_together(folder, prompts, engine_args, max_tokens=5), load_transformers(folder)
@@ -110,7 +110,7 @@ def test_a_wrong_kernel_is_replaced_with_a_warning_and_a_metric(make_ops, tmp_pa
         make_ops(runtime=HostRuntime(kernels)).prepare(layout, heads=1)
 
     ops = make_ops(runtime=HostRuntime(kernels), exact=False)
-    monkeypatch.setattr("asyncllm.engine.build.select_ops", lambda *_, **__: ops)
+    monkeypatch.setattr("asyncllm.engine.build_ranks.select_ops", lambda *_, **__: ops)
     with caplog.at_level(logging.WARNING):
         llm = AsyncLLM(str(write_tiny_llama(tmp_path, dtype=torch.float16)), **ENGINE)
     try:

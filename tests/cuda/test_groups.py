@@ -18,7 +18,7 @@ def test_a_part_has_its_layers_in_the_models_order(make_ops):
 @pytest.mark.usefixtures("certain_hits", "no_checks")
 def test_layers_of_two_shapes_load_the_last_window(make_ops, tmp_path, monkeypatch):
     """A new pool is all NaN, so the second engine would show a read from before the window that it has loaded."""
-    monkeypatch.setattr("asyncllm.engine.build.select_ops", lambda *_, **__: make_ops())
+    monkeypatch.setattr("asyncllm.engine.build_ranks.select_ops", lambda *_, **__: make_ops())
     args = write_model(tmp_path, "gemma4", sliding_window=8, **SIZES) | ENGINE
     args |= {"dtype": "float16", "kv_store": (tmp_path / "store").as_uri(), "kv_chunk_size": 16}
     folder = args.pop("model")

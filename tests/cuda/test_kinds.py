@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from asyncllm.engine import build
+from asyncllm.engine import build_ranks
 from asyncllm.ops.cuda import backend
 from asyncllm.ops.cuda.nvrtc import KERNEL_FOLDER
 from asyncllm.ops.host import Memory
@@ -23,7 +23,7 @@ MAX_ERROR = 0.06  # twice what the reference itself loses with float16 activatio
 
 def answer_on(ops, answer, prompts, max_tokens, **engine_args):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(build, "select_ops", lambda *_, **__: ops)
+        patch.setattr(build_ranks, "select_ops", lambda *_, **__: ops)
         return answer(prompts, max_tokens, **ENGINE | engine_args)
 
 
@@ -68,7 +68,7 @@ def test_an_encoder_embeds_from_graphs_and_eagerly_as_on_the_reference(make_ops,
     embed, expected = write_embedder(tmp_path, [random_prompt(length, length) for length in (3, 2, 7)])
     results = []
     for ops in (graphs := make_ops(), make_ops(graphs=False)):
-        monkeypatch.setattr(build, "select_ops", lambda *_, ops=ops, **__: ops)
+        monkeypatch.setattr(build_ranks, "select_ops", lambda *_, ops=ops, **__: ops)
         results.append(embed(max_num_seqs=2, max_num_batched_tokens=8, max_model_len=8))
     assert graphs.runtime.counts["replays"]
     assert (results[0] - expected).abs().max() < 0.002

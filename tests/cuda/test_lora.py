@@ -16,7 +16,7 @@ ENGINE = {"max_num_seqs": 2, "max_num_batched_tokens": 2, "max_model_len": 32, "
 def test_two_adapters_take_turns_in_a_slot_under_the_same_graphs(make_ops, tmp_path, monkeypatch):
     sizes = {"num_hidden_layers": 1, "num_attention_heads": 1, "num_key_value_heads": 1}
     runtime, model = HostRuntime(), write_tiny_llama(tmp_path / "model", dtype=torch.float16, **sizes)
-    monkeypatch.setattr("asyncllm.engine.build.select_ops", lambda *_, **__: make_ops(runtime=runtime))
+    monkeypatch.setattr("asyncllm.engine.build_ranks.select_ops", lambda *_, **__: make_ops(runtime=runtime))
     folders = [*(write_adapter(tmp_path / str(rank), model, rank, deviation=0.1, r=rank) for rank in (16, 3)), None]
     outputs = run_mixed(
         model, [random_prompt(0, 2)] * 3, folders, ENGINE | {"max_loras": 1}, max_tokens=2, **WHOLE_ROWS
@@ -31,7 +31,7 @@ def test_two_adapters_take_turns_in_a_slot_under_the_same_graphs(make_ops, tmp_p
 def test_an_adapter_with_a_head_of_its_own_is_refused(make_ops, tmp_path, monkeypatch):
     sizes = {"num_hidden_layers": 1, "num_attention_heads": 1, "num_key_value_heads": 1}
     model = write_tiny_llama(tmp_path / "model", dtype=torch.float16, **sizes)
-    monkeypatch.setattr("asyncllm.engine.build.select_ops", lambda *_, **__: make_ops())
+    monkeypatch.setattr("asyncllm.engine.build_ranks.select_ops", lambda *_, **__: make_ops())
     folder = write_adapter(tmp_path / "a", model, targets=["q_proj"], modules_to_save=["lm_head"])
     with pytest.raises(VLLMValidationError, match="modules_to_save is supported only on the CPU"):
         run_mixed(model, [[5]], [folder], ENGINE | {"max_num_seqs": 1, "max_num_batched_tokens": 1})

@@ -79,7 +79,7 @@ def run_int8(make_ops, tmp_path, monkeypatch):
     def run(ops, **engine_args):
         with monkeypatch.context() as patch:
             if ops:
-                patch.setattr("asyncllm.engine.build.select_ops", lambda *_, **__: ops)
+                patch.setattr("asyncllm.engine.build_ranks.select_ops", lambda *_, **__: ops)
             engine_args |= ENGINE | {"quantization": "int8"}
             return dict(scored_tokens(run_together(folder, [random_prompt(0, 11)], engine_args, max_tokens=3)[0]))
 

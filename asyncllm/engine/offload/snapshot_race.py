@@ -2,10 +2,14 @@
 
 To `WindowRace`, each piece of a snapshot is one more group, with a window of just the block before the snapshot. So a
 hop ends at the latest snapshot that is whole, and no other snapshot is wanted.
+
+A copy needs the whole snapshot's blocks, whichever piece it is for. So the first piece to arrive takes them all, and
+each piece's entry is that whole table, with references of its own.
 """
 
 from array import array
 from collections.abc import Iterable, Sequence
+from itertools import chain
 
 from asyncllm.engine.offload.race import RaceRules
 from asyncllm.engine.offload.window_race import Entries, PartOffer, Source, WindowRace
@@ -35,6 +39,7 @@ class SnapshotRace(WindowRace):
         # The last token is always computed, and a state can't be taken back over it.
         stop = min(stop, (len(sequence.tokens) - 1) // rules.block_size * rules.block_size)
         super().__init__(sequence, stop, rules, token_seconds, now, pool, sources, [len(one.pages) for one in pieces])
+        self._state_blocks = pieces[-1].pages.stop
 
     def answer(self, source: int, offers: Iterable[PartOffer]) -> None:
         """Where a store's KV ends, this prompt parts from an earlier one, or the store has lost a snapshot."""
@@ -50,9 +55,23 @@ class SnapshotRace(WindowRace):
         if isinstance(offer.part, Piece):
             self.tables.expect_fork(offer.span.stop)
 
+    def claim(self, offer: PartOffer) -> list[int]:
+        if not isinstance(offer.part, Piece):
+            return super().claim(offer)
+        (group,), index = offer.part.groups, offer.span.start // self._block_size
+        claimed = (own for other, claim in self._claims.items() if not other.part.is_whole for own in claim.values())
+        if table := next((own[index] for own in chain(self._windows.values(), claimed) if index in own), None):
+            self._pool.hold(table)
+        else:
+            table = self._take(self._state_blocks)
+        self._claims[offer] = {group: {index: table} if table else {}}
+        self._claimed[group] |= bool(table) << index
+        return table or [-1] * self._state_blocks
+
     def _window(self, group: int, hop: range) -> int:
         return super()._window(group, hop) if group in self._full else 1 << hop.stop - 1
 
     def _hand_over(self, start: int, stop: int, loaded: dict[int, Entries]) -> None:
-        pages = (block for piece in loaded.values() for blocks in piece.values() for block in blocks)
-        self.tables.resume(stop, array("i", pages))
+        table, *others = (table for piece in loaded.values() for table in piece.values())
+        self._pool.release([*chain(*others)])
+        self.tables.resume(stop, array("i", table))

@@ -31,7 +31,7 @@ class CachedPiece(NamedTuple):
 
     key: ObjectKey
     digest: bytes  # of the block before its snapshot
-    pages: range
+    pages: range  # all of the snapshot's, as `KVPool.gather` needs
     copier: BlockCopier
 
     @property
@@ -97,7 +97,8 @@ class SnapshotSave(Save):
 
     def _pieces(self, objects: SnapshotObjects, position: int) -> list[CachedPiece]:
         digest, copier = self._sequence.digests[position // self._grid.block_size - 1], self._context.copier
-        return [CachedPiece(objects.key(self.keys, position, one), digest, one.pages, copier) for one in objects.pieces]
+        pages = range(self._context.layout.state_blocks)
+        return [CachedPiece(objects.key(self.keys, position, one), digest, pages, copier) for one in objects.pieces]
 
 
 def _write_missing(tier: Tier, pieces: list[CachedPiece]) -> None:

@@ -112,12 +112,8 @@ class WindowRace(BaseRace[PartOffer]):
         """Returns the object's blocks for each of its groups in turn. If the pool has no room, the race gives up."""
         indexes = {group: [*_indexes(self._lacking(group) & self._blocks_of(offer))] for group in offer.part.groups}
         count = sum(len(own) * self._widths[group] for group, own in indexes.items() if group in self._windows)
-        if count > self._pool.available:
-            self._drop_windows(keep=self._wanted)
         claim = self._claims[offer] = {group: Entries() for group in indexes}
-        if (new := self._pool.take(count)) is None:
-            self._give_up()
-        else:
+        if (new := self._take(count)) is not None:
             for group, own in indexes.items():
                 for index in own:
                     if group in self._windows:
@@ -127,6 +123,13 @@ class WindowRace(BaseRace[PartOffer]):
                     self._claimed[group] |= 1 << index
         entries = product(claim, _indexes(self._blocks_of(offer)))
         return [block for group, index in entries for block in claim[group].get(index, [-1] * self._widths[group])]
+
+    def _take(self, count: int) -> list[int] | None:
+        if count > self._pool.available:
+            self._drop_windows(keep=self._wanted)
+        if (new := self._pool.take(count)) is None:
+            self._give_up()
+        return new
 
     def settle(self, offer: PartOffer, store: str | None) -> int:
         """Returns about how many tokens the object is worth."""

@@ -1,13 +1,13 @@
 """Grouped-query attention over the paged KV cache. `AttentionConfig` lists the ways in which a layer's may differ."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from asyncllm.kvcache.groups.layers import LayerCache, SharedCache
+from asyncllm.kvcache.groups.layers import LayerCache, SharedCache, own_heads
 from asyncllm.models.attention_config import AttentionConfig
 from asyncllm.models.config import ModelConfig
 from asyncllm.models.cost import PartCost
@@ -15,17 +15,21 @@ from asyncllm.models.layers.forward_pass import ForwardPass
 from asyncllm.models.layers.norm import Norm, load_optional_norm
 from asyncllm.models.layers.qkv_steps import QkvStep, load_qkv_steps
 from asyncllm.models.loader import Loader, MatrixSpec
+from asyncllm.models.shares import Dividend, Share
 from asyncllm.ops.operands import FusedMatrix
+from asyncllm.ops.rank_group import RankGroup
 
 
 @dataclass(frozen=True)
 class AttentionSpec:
     config: ModelConfig
     layer: int
+    ranks: int = 1  # it describes the heads of one of this many
 
-    @property
+    @cached_property
     def own(self) -> AttentionConfig:
-        return self.config.attention[self.layer]
+        whole = self.config.attention[self.layer]
+        return whole._replace(heads=whole.heads // self.ranks, kv_heads=len(own_heads(whole.kv_heads, 0, self.ranks)))
 
     @property
     def qkv_widths(self) -> tuple[int, ...]:
@@ -56,21 +60,38 @@ class AttentionSpec:
     def cost(self) -> PartCost:
         return PartCost(sum(matrix.elements for matrix in self.matrices), 2 * self.qkv_widths[0], self.own.window)
 
+    @property
+    def dividends(self) -> list[Dividend]:
+        kv_heads = Dividend("{} key/value heads", self.own.kv_heads, may_repeat=True)
+        return [Dividend("{} attention heads", self.own.heads), kv_heads]
+
     def load(self, loader: Loader, prefix: str) -> "Attention":
         config, names, (qkv, out, *gate) = self.config, self.config.family.names, self.matrices
-        rope = loader.rope_table(self.own.rope)
+        rope, ranks = loader.rope_table(self.own.rope), loader.ranks
+        spec, of_heads = replace(self, ranks=ranks.size), Share.of_each(ranks, [self.own.heads])
         return Attention(
-            self,
+            spec,
             rope,
-            steps=load_qkv_steps(config, self.own, loader, prefix, positions=len(rope)),
+            steps=load_qkv_steps(config, self.own, spec.own, loader, prefix, positions=len(rope)),
             norm=load_optional_norm(config, loader, prefix, names.attention_norm),
-            qkv=loader.matrix(qkv, prefix),
-            out=loader.matrix(out, prefix),
+            qkv=loader.matrix(qkv._replace(share=self._qkv_share(ranks)), prefix),
+            out=loader.projection(out, prefix),
             out_norm=load_optional_norm(config, loader, prefix, names.attention_out_norm),
-            gate=loader.matrix(gate[0], prefix) if gate else None,
-            sinks=loader.vector(prefix + names.sinks, self.own.heads) if names.sinks else None,
-            columns=_Columns.of(self, loader.ops.device) if self.own.gate_in_queries else None,
+            gate=loader.matrix(gate[0].shared_out(ranks), prefix) if gate else None,
+            sinks=of_heads.take_outputs(loader.vector(prefix + names.sinks, self.own.heads)).clone()
+            if names.sinks
+            else None,
+            columns=_Columns.of(spec, loader.ops.device) if self.own.gate_in_queries else None,
         )
+
+    def _qkv_share(self, ranks: RankGroup) -> Share:
+        widths, size, heads = (
+            self.matrices[0].outputs,
+            self.own.head_size,
+            own_heads(self.own.kv_heads, ranks.rank, ranks.size),
+        )
+        keys = range(heads.start * size, heads.stop * size)
+        return Share.within(widths, [ranks.share(widths[0]), keys, keys][: len(widths)])
 
 
 class _Columns(NamedTuple):
@@ -120,7 +141,7 @@ class Attention:
         else:
             batch, kv, index = fwd.cache(own.kv_layer)
             ops.rotate(batch, qkv, self.rope, own.head_size)
-        attended = fwd.buffer("attended", self.out.inputs)
+        attended = fwd.buffer("attended", self.spec.qkv_widths[0])
         ops.attention(batch, qkv, kv, index, own.scale, own.window, attended, cap, self.sinks)
         if self.gate:
             ops.gate(attended, fwd.linear(normed, self.gate, fwd.buffer("gates", self.gate.outputs)), "softplus")

@@ -5,7 +5,7 @@ pass through a short convolution, and then through the recurrence that `DeltaRul
 is normed, and multiplied by silu(z). A sequence's state is the recurrence's, followed by the convolution's.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
@@ -19,6 +19,7 @@ from asyncllm.models.layers.norm import Norm, load_optional_norm
 from asyncllm.models.layers.short_conv import load_convolution
 from asyncllm.models.loader import Loader, MatrixSpec
 from asyncllm.models.recurrent_config import DeltaNetConfig
+from asyncllm.models.shares import Dividend, Share
 from asyncllm.ops.operands import Convolution, DeltaRule, FusedMatrix
 
 _GROUPED_BY_KEY_HEAD = ("qkvz", "ba")
@@ -48,38 +49,49 @@ class DeltaNetSpec:
 
     @property
     def cache(self) -> RecurrentCache:
-        return RecurrentCache(self.rule_floats + Convolution.state_floats(self.own.taps, self.own.width("qkv")))
+        return RecurrentCache.of([self.rule_floats, *[*map(self.own.width, "qkv")] * (self.own.taps - 1)])
 
     @property
     def cost(self) -> PartCost:
         return PartCost(sum(matrix.elements for matrix in self.matrices) + _PASSES * self.rule_floats)
 
+    @property
+    def dividends(self) -> list[Dividend]:
+        return [Dividend("{} DeltaNet key heads", self.own.key_heads)]
+
     def load(self, loader: Loader, prefix: str) -> "DeltaNet":
-        config, own, (projection, taps, out) = self.config, self.own, self.matrices
+        config, whole, (projection, taps, out), ranks = self.config, self.own, self.matrices, loader.ranks
+        own = whole._replace(key_heads=whole.key_heads // ranks.size, value_heads=whole.value_heads // ranks.size)
+        by_head = [one for parts in whole.projections for one in ([parts] if parts in _GROUPED_BY_KEY_HEAD else parts)]
+        projection = projection._replace(share=Share.of_each(ranks, [*map(whole.width, by_head)]))
+        taps = taps._replace(share=Share.of_each(ranks, [*map(whole.width, "qkv")]))
 
         def vector(name: str, size: int) -> Tensor:
             """Checkpoints keep some of these in float32, since an error in a decay grows with every token."""
             return loader.unrounded(f"{prefix}linear_attn.{name}", size)
 
+        def of_own_heads(name: str) -> Tensor:
+            return Share.of_each(ranks, [whole.value_heads]).take_outputs(vector(name, whole.value_heads)).clone()
+
         # float64 makes the rates round to the same bits on any machine.
-        rates = -vector("A_log", own.value_heads).double().exp().float()
+        rates = -of_own_heads("A_log").double().exp().float()
         columns = usual_order(own)
         is_in_order = torch.equal(columns, torch.arange(len(columns)))
         return DeltaNet(
-            self,
+            replace(self, own=own),
             norm=load_optional_norm(config, loader, prefix, config.family.names.attention_norm),
             projection=loader.matrix(projection, prefix),
             columns=None if is_in_order else columns.to(loader.ops.device, torch.int32),
             convolution=load_convolution(loader, taps, prefix, is_gated=False),
-            rule=DeltaRule(own.key_heads, own.key_size, own.value_size, rates, vector("dt_bias", own.value_heads)),
+            rule=DeltaRule(own.key_heads, own.key_size, own.value_size, rates, of_own_heads("dt_bias")),
             head_norm=vector("norm.weight", own.value_size).repeat(own.value_heads, 1),
-            out=loader.matrix(out, prefix),
+            out=loader.projection(out, prefix),
         )
 
 
 @dataclass(frozen=True, eq=False)
 class DeltaNet:
-    spec: DeltaNetSpec
+    spec: DeltaNetSpec  # with only this rank's heads
     norm: Norm | None
     projection: FusedMatrix
     columns: Tensor | None  # these bring the projection's outputs into the usual order, if they are in another
@@ -98,7 +110,7 @@ class DeltaNet:
         projected = fwd.linear(fwd.normed(self.norm), self.projection, fwd.buffer("projected", self.projection.outputs))
         if self.columns is not None:
             projected = fwd.gathered("reordered", projected, self.columns)
-        qkv, mixed = fwd.buffer("convolved", z.start), fwd.buffer("attended", self.out.inputs)
+        qkv, mixed = fwd.buffer("convolved", z.start), fwd.buffer("attended", len(z))
         ops.short_conv(fwd.batch, projected, self.convolution, states, offset + spec.rule_floats, qkv)
         ops.gated_delta(fwd.batch, qkv, projected, self.rule, states, offset, mixed)
         ops.head_norm(mixed, self.head_norm, spec.config.norm_eps)

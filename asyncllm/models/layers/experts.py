@@ -1,4 +1,7 @@
-"""The feed-forward part that is a mixture of experts. Each token runs a few of them, and maybe a shared one too."""
+"""The feed-forward part that is a mixture of experts. Each token runs a few of them, and maybe a shared one too.
+
+Every rank holds a share of every expert, so that all have the same work whichever experts are chosen.
+"""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,6 +18,7 @@ from asyncllm.models.layers.forward_pass import ForwardPass
 from asyncllm.models.layers.norm import Norm, load_optional_norm
 from asyncllm.models.layers.router import ExpertRouter, Routing, load_router
 from asyncllm.models.loader import Loader, MatrixSpec
+from asyncllm.models.shares import Dividend
 from asyncllm.ops.kernels import ACTIVATIONS, Activation
 from asyncllm.ops.operands import FusedMatrix, FusedStack
 from asyncllm.types.errors import StartupError
@@ -44,6 +48,11 @@ class ExpertsSpec:
         others = sum(matrix.elements for matrix in self.matrices) - routed
         return PartCost(others + routed // self.experts.count * self.experts.top_k, expert_weights=routed)
 
+    @property
+    def dividends(self) -> list[Dividend]:
+        widths = {"experts' width": self.experts.width, "shared expert's width": self.experts.shared_width}
+        return [Dividend.width(name, width) for name, width in widths.items()]
+
     def load(self, loader: Loader, prefix: str) -> "Experts":
         config, experts, source = self.config, self.experts, loader.source
         # Of the family's ways to name these tensors, the checkpoint uses the one that finds the most of them.
@@ -52,6 +61,8 @@ class ExpertsSpec:
         router, up, down, shared = self._matrices(names)
         if not shared and f"{prefix}{names.shared}.{names.down}.weight" in source:
             raise StartupError(f"{prefix}{names.shared} is in the checkpoint, but config.json gives no shared expert")
+        down, *shared_down = loader.split_projections(prefix, down, *shared[1:2])
+        shared = (shared[0].shared_out(loader.ranks), *shared_down, *shared[2:]) if shared else ()
         activation = ACTIVATIONS[config.activation]
         if experts.swiglu_alpha:
             activation = Activation(experts.swiglu_alpha, 0, experts.swiglu_limit, up_offset=1)
@@ -59,7 +70,7 @@ class ExpertsSpec:
             activation,
             norm=load_optional_norm(config, loader, prefix, names.norm or config.family.names.mlp_norm),
             router=load_router(experts, loader, router, prefix, names, self.mixture.epsilon),
-            up=loader.stack(up, prefix),
+            up=loader.stack(up.shared_out(loader.ranks), prefix),
             down=loader.stack(down, prefix),
             shared=tuple(loader.matrix(matrix, prefix) for matrix in shared),
         )
@@ -95,15 +106,16 @@ class Experts:
         return self.shared
 
     def forward(self, fwd: ForwardPass) -> None:
-        x, update = fwd.normed(self.norm), fwd.update()
-        if self.shared:
-            up, down, *gates = self.shared
-            activated = fwd.buffer("activated", down.inputs)
-            fwd.ops.activate(fwd.linear(x, up, fwd.buffer("up", up.outputs)), activated, self.activation)
-            fwd.linear(activated, down, update)
-            for gate in gates:
-                fwd.ops.gate(update, fwd.linear(x, gate, fwd.buffer("gates", gate.outputs)), "sigmoid")
-        self.run_chosen(fwd, x, self.router.route(fwd, x), update, add=bool(self.shared))
+        x = fwd.normed(self.norm)
+        with fwd.joined(fwd.update(), self.down.outputs) as update:
+            if self.shared:
+                up, down, *gates = self.shared
+                activated = fwd.buffer("activated", up.outputs // 2)
+                fwd.ops.activate(fwd.linear(x, up, fwd.buffer("up", up.outputs)), activated, self.activation)
+                fwd.linear(fwd.all_columns(activated, down.inputs), down, update)
+                for gate in gates:
+                    fwd.ops.gate(update, fwd.linear(x, gate, fwd.buffer("gates", gate.outputs)), "sigmoid")
+            self.run_chosen(fwd, x, self.router.route(fwd, x), update, add=bool(self.shared))
 
     def run_chosen(self, fwd: ForwardPass, x: Tensor, routing: Routing, out: Tensor, add: bool) -> None:
         """Add or write to `out` the weighted sum of the chosen experts' results."""
@@ -114,8 +126,9 @@ class Experts:
             return fwd.buffer(name, top_k * width).view(-1, width)
 
         up = fwd.grouped_linear(x, self.up, choices, by_choice("experts' up", self.up.outputs))
-        activated = by_choice("experts' activated", self.down.inputs)
+        activated = by_choice("experts' activated", self.up.outputs // 2)
         fwd.ops.over_choices(top_k).activate(up, activated, self.activation)
+        activated = fwd.all_columns(activated, self.down.inputs)
         down = fwd.grouped_linear(activated, self.down, choices, by_choice("experts' down", self.down.outputs))
         fwd.ops.add_choices(down, weights, add, out)
 

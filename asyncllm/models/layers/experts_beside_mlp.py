@@ -11,6 +11,7 @@ from asyncllm.models.layers.forward_pass import ForwardPass
 from asyncllm.models.layers.mlp import Mlp, MlpSpec
 from asyncllm.models.layers.norm import Norm, load_norm
 from asyncllm.models.loader import Loader, MatrixSpec
+from asyncllm.models.shares import Dividend
 from asyncllm.ops.operands import FusedMatrix
 
 
@@ -26,6 +27,10 @@ class ExpertsBesideMlpSpec:
     @property
     def cost(self) -> PartCost:
         return self.experts.cost._replace(per_token=self.mlp.cost.per_token + self.experts.cost.per_token)
+
+    @property
+    def dividends(self) -> list[Dividend]:
+        return [*self.mlp.dividends, *self.experts.dividends]
 
     def load(self, loader: Loader, prefix: str) -> "ExpertsBesideMlp":
         config, mlp = self.mlp.config, self.mlp.load(loader, prefix)
@@ -55,8 +60,9 @@ class ExpertsBesideMlp:
     def forward(self, fwd: ForwardPass) -> None:
         """The MLP comes last, since the next norm would add its result to the stream that the others must read."""
         routing = self.experts.router.route(fwd, fwd.normed(self.router_norm))
-        routed = fwd.buffer("experts' sum", self.experts.down.outputs)
-        self.experts.run_chosen(fwd, fwd.normed(self.experts.norm), routing, routed, add=False)
+        routed = fwd.buffer("experts' sum", len(self.out_norm.weight))
+        with fwd.joined(routed, self.experts.down.outputs) as own:
+            self.experts.run_chosen(fwd, fwd.normed(self.experts.norm), routing, own, add=False)
         fwd.ops.add_norm(None, routed, self.experts_out_norm.weight, self.experts_out_norm.eps, routed)
         self.mlp.forward(fwd)
         update = fwd.update()  # it holds the MLP's result

@@ -1,6 +1,7 @@
 """The state that one pass through the model hands from part to part."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Protocol
 
 import torch
@@ -8,11 +9,13 @@ from torch import Tensor
 
 from asyncllm.kvcache.paged import LayerKV, LayerState
 from asyncllm.models.config import ModelConfig
+from asyncllm.models.layers.lookup import look_up
 from asyncllm.models.layers.norm import Norm
 from asyncllm.ops.batch import Batch
 from asyncllm.ops.kernels import Kernels
 from asyncllm.ops.operands import FusedMatrix, FusedStack, KVCache, Matrix
 from asyncllm.ops.program import Scratch
+from asyncllm.ops.rank_group import ALONE, RankGroup
 
 Product = FusedMatrix | FusedStack | Matrix  # the weights of a product, by which adapters know where they apply
 
@@ -22,7 +25,9 @@ class Adapters(Protocol):
 
     def add_to_embedding(self, ops: Kernels, batch: Batch, out: Tensor) -> None: ...
 
-    def add_to_linear(self, ops: Kernels, x: Tensor, product: Product, slots: Tensor, out: Tensor) -> None: ...
+    def add_to_linear(
+        self, ops: Kernels, x: Tensor, product: Product, slots: Tensor, out: Tensor, first_column: int
+    ) -> None: ...
 
     def add_to_grouped(
         self,
@@ -37,7 +42,10 @@ class Adapters(Protocol):
 
 
 class ForwardPass:
-    """A part's result waits in `_update` until the next norm adds it to the residual stream, in the same kernel."""
+    """A part's result waits in `_update` until the next norm adds it to the residual stream, in the same kernel.
+
+    Every rank has the whole residual stream. `shares.py` says how they compute the rest between them.
+    """
 
     def __init__(
         self,
@@ -47,8 +55,10 @@ class ForwardPass:
         kv: Mapping[int, LayerKV | LayerState],
         config: ModelConfig,
         adapters: Adapters | None,
+        ranks: RankGroup = ALONE,
     ) -> None:
         self.ops, self.batch, self._kv = ops, batch, kv
+        self._ranks, self._vocab_size = ranks, config.vocab_size
         self._scratch, self._hidden_size, self._adapters = scratch, config.hidden_size, adapters
         self._residual_multiplier = config.residual_multiplier
         self._rows, self._adapter_slots = len(batch.tokens), batch.adapter_slots
@@ -82,15 +92,18 @@ class ForwardPass:
         return out
 
     def embed(self, tokens: FusedMatrix, scale: float, positions: FusedMatrix | None, embedded: Tensor | None) -> None:
-        """Start the residual stream. Each table is a single module, so it has a single part."""
+        """Start the residual stream."""
         if embedded is None:
-            self.ops.embed(self.batch, tokens.segments[0], self._residual, scale)
+            self.look_up(tokens, self._residual, scale)
         else:
             self._residual = embedded[: self._rows]
         if self._adapters:
             self._adapters.add_to_embedding(self.ops, self.batch, self._residual)
         if positions:
             self.add_embedding(positions, self.batch.positions)
+
+    def look_up(self, table: FusedMatrix, out: Tensor, scale: float) -> None:
+        look_up(self.ops, self._ranks, self._scratch, self.batch, table, self._vocab_size, out, scale)
 
     def add_embedding(self, table: FusedMatrix, ids: Tensor) -> None:
         """Add to each row of the residual stream the table's row that `ids` names."""
@@ -112,18 +125,18 @@ class ForwardPass:
         self.ops.add_norm(update, self._residual, norm.weight, norm.eps, out, norm.bias)
         return out
 
-    def linear(self, x: Tensor, matrix: FusedMatrix, out: Tensor) -> Tensor:
-        first_column = 0
+    def linear(self, x: Tensor, matrix: FusedMatrix, out: Tensor, first_column: int = 0) -> Tensor:
+        column = first_column
         for segment in matrix.segments:
-            self.ops.linear(x, segment, out, first_column)
-            first_column += segment.outputs
-        self.adapt(x, matrix, out)
+            self.ops.linear(x, segment, out, column)
+            column += segment.outputs
+        self.adapt(x, matrix, out, first_column)
         return out
 
-    def adapt(self, x: Tensor, product: Product, out: Tensor) -> None:
+    def adapt(self, x: Tensor, product: Product, out: Tensor, first_column: int = 0) -> None:
         """Add to `out` what each row's adapter changes in a product that has been computed from `x`."""
         if self._adapters:
-            self._adapters.add_to_linear(self.ops, x, product, self._adapter_slots, out)
+            self._adapters.add_to_linear(self.ops, x, product, self._adapter_slots, out, first_column)
 
     def grouped_linear(
         self, x: Tensor, stack: FusedStack, choices: Tensor | None, out: Tensor, first_column: int = 0
@@ -136,6 +149,33 @@ class ForwardPass:
             self._adapters.add_to_grouped(self.ops, x, stack, self._adapter_slots, choices, out, first_column)
         return out
 
+    def all_columns(self, x: Tensor, width: int) -> Tensor:
+        """`x` if it has that width, and otherwise every rank's side by side. It may have a row for each choice."""
+        if x.shape[1] == width:
+            return x
+        choices = len(x) // self._rows
+        whole = self.buffer("all columns", choices * width).view(-1, width)
+        self.ops.over_choices(choices).call(self._ranks.all_gather, x, whole)
+        return whole
+
+    @contextmanager
+    def joined(self, out: Tensor, outputs: int) -> Iterator[Tensor]:
+        """Yields room for the result of this rank's projection, which has `outputs`. Then `out` gets the whole."""
+        if outputs < out.shape[1]:
+            yield (own := self.buffer("own outputs", outputs))
+            self.ops.call(self._ranks.all_gather, own, out)
+        else:
+            yield out
+            if self._ranks.size > 1:
+                self.ops.call(self._ranks.all_reduce, out)
+
+    def head(self, states: Tensor, matrix: FusedMatrix, logits: Tensor) -> None:
+        """A rank writes its logits in their place among all, since a second buffer of that size would be large."""
+        own = self._ranks.share(self._vocab_size)
+        self.linear(states, matrix, logits, own.start)
+        if self._ranks.size > 1:
+            self.ops.call(self._ranks.all_gather, logits[:, own.start : own.stop], logits)
+
     def update(self) -> Tensor:
         """Where a part leaves its result, if it does not end in one projection."""
         self._update = self.buffer("update", self._hidden_size)
@@ -143,7 +183,8 @@ class ForwardPass:
 
     def project_to_residual(self, x: Tensor, matrix: FusedMatrix, norm: Norm | None) -> None:
         """End a part with its output projection, and with the norm that some families put after it."""
-        update = self.linear(x, matrix, self.update())
+        with self.joined(update := self.update(), matrix.outputs) as own:
+            self.linear(self.all_columns(x, matrix.inputs), matrix, own)
         if norm is not None:
             self.ops.add_norm(None, update, norm.weight, norm.eps, update, norm.bias)
         if self._residual_multiplier:

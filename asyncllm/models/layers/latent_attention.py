@@ -3,7 +3,7 @@
 That vector is a rotary key followed by a latent. As trained, `kv_b_proj` expands the latent to a key and a value for
 each head. Here nothing is expanded. A head's key matrix is applied to its query instead, and its value matrix to the
 latents that the head has mixed, which is the same sum in another order. Prefill does this too, so it gives the same
-bits as decoding.
+bits as decoding. Ranks share out the heads, and each keeps the whole cached vector.
 
 A `WeightSource` gives those matrices in one of two ways. Either it has `self_attn.kv_b_proj`, as in `transformers`, or
 it has `self_attn.k_b_proj.N` of `[latent, plain]` and `self_attn.v_b_proj.N` of `[value, latent]` for each head N.
@@ -24,6 +24,7 @@ from asyncllm.models.latent_config import LatentConfig
 from asyncllm.models.layers.forward_pass import ForwardPass
 from asyncllm.models.layers.norm import Norm, load_optional_norm
 from asyncllm.models.loader import Loader, MatrixSpec
+from asyncllm.models.shares import Dividend, Share
 from asyncllm.ops.operands import FusedMatrix, FusedStack
 
 INNER_NORM_EPS = 1e-6  # DeepSeek's code and `transformers` use this for both inner norms, whatever rms_norm_eps says
@@ -65,8 +66,13 @@ class LatentAttentionSpec:
         per_key = self.config.heads * (self.latent.cached_size + self.latent.size)
         return PartCost(sum(matrix.elements for matrix in self.matrices), per_key)
 
+    @property
+    def dividends(self) -> list[Dividend]:
+        return [Dividend("{} attention heads", self.config.heads)]
+
     def load(self, loader: Loader, prefix: str) -> "LatentAttention":
         config, latent, (*queries, compress, keys, values, out) = self.config, self.latent, self.matrices
+        queries[-1], own_heads = queries[-1].shared_out(loader.ranks), Share(members=loader.ranks.share(config.heads))
         expansion, of_heads = f"{prefix}self_attn.{WHOLE}", loader
         if f"{prefix}{keys.modules[0].format(0)}.weight" not in loader.source:
             sizes = config.heads, latent.plain_size, latent.value_size, latent.size
@@ -85,9 +91,9 @@ class LatentAttentionSpec:
             compress=loader.matrix(compress, prefix),
             latent_norm=inner_norm("kv_a_layernorm", latent.size),
             expansion=expansion,
-            keys=of_heads.stack(keys, prefix),
-            values=of_heads.stack(values, prefix),
-            out=loader.matrix(out, prefix),
+            keys=of_heads.stack(keys._replace(share=own_heads), prefix),
+            values=of_heads.stack(values._replace(share=own_heads), prefix),
+            out=loader.projection(out, prefix),
         )
 
 
@@ -128,6 +134,11 @@ class LatentAttention:
     def matrices(self) -> tuple[FusedMatrix, ...]:
         return *self.queries, self.compress, self.out
 
+    @property
+    def heads(self) -> int:
+        """This rank's."""
+        return len(self.keys.segments[0])
+
     def mix(self, fwd: ForwardPass) -> Tensor:
         ops, config, latent = fwd.ops, self.spec.config, self.spec.latent
         batch, kv, index = fwd.cache(self.spec.layer)
@@ -137,18 +148,18 @@ class LatentAttention:
         ops.gather_columns(compressed, self.columns.cached, cached)
         ops.head_norm(cached, self.latent_norm, INNER_NORM_EPS, first_column=latent.rotary_size)
         ops.rope_write_kv(batch, cached, self.rope, kv, index)
-        queries, attended = self._absorbed_queries(fwd, x), fwd.buffer("attended", config.heads * latent.size)
+        queries, attended = self._absorbed_queries(fwd, x), fwd.buffer("attended", self.heads * latent.size)
         ops.latent_attention(batch, queries, kv, index, config.attention_scale, attended)
         return attended
 
     def project(self, fwd: ForwardPass, mixed: Tensor) -> None:
-        values = fwd.buffer("values", self.out.inputs)
+        values = fwd.buffer("values", self.heads * self.values.outputs)
         fwd.grouped_linear(self._by_head(mixed), self.values, None, self._by_head(values))
         fwd.project_to_residual(values, self.out, None)
 
     def _absorbed_queries(self, fwd: ForwardPass, x: Tensor) -> Tensor:
         """Each head becomes as long as the cached vector: its rotary part, then its plain part times its key matrix."""
-        latent, heads = self.spec.latent, self.spec.config.heads
+        latent, heads = self.spec.latent, self.heads
         if self.query_norm is not None:
             x = fwd.linear(x, self.queries[0], fwd.buffer("query latent", latent.query_rank))
             fwd.ops.head_norm(x, self.query_norm, INNER_NORM_EPS)
@@ -163,4 +174,4 @@ class LatentAttention:
 
     def _by_head(self, x: Tensor) -> Tensor:
         """A view with a row for each head of each row."""
-        return x.view(-1, x.shape[1] // self.spec.config.heads)
+        return x.view(-1, x.shape[1] // self.heads)

@@ -33,7 +33,8 @@ class LayerEmbeddingsSpec:
         config, (table, projection) = self.config, self.matrices
         norm = load_norm(config, loader, prefix + "per_layer_projection_norm", config.layer_embedding_size)
         norm = norm._replace(weight=norm.weight.repeat(config.layers, 1))
-        return LayerEmbeddings(loader.matrix(table, prefix), loader.matrix(projection, prefix), norm)
+        own_table = loader.matrix(table.shared_out(loader.ranks), prefix)
+        return LayerEmbeddings(own_table, loader.matrix(projection, prefix), norm)
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,7 +49,7 @@ class LayerEmbeddings:
         ops.add_scale(None, vectors, self.projection.inputs**-0.5)
         ops.head_norm(vectors, self.norm.weight, self.norm.eps)
         looked_up = fwd.buffer("looked up", width)
-        ops.embed(fwd.batch, self.table.segments[0], looked_up, size**0.5)
+        fwd.look_up(self.table, looked_up, size**0.5)
         ops.add_scale(looked_up, vectors, 0.5**0.5)
         fwd.layer_embeddings = vectors
 
@@ -66,13 +67,12 @@ class EmbeddingGateSpec:
 
     def load(self, loader: Loader, prefix: str) -> "EmbeddingGate":
         config, (gate, out), size = self.config, self.matrices, self.config.layer_embedding_size
+        own = torch.tensor(loader.ranks.share(size), dtype=torch.int32, device=loader.ops.device)
         return EmbeddingGate(
             ACTIVATIONS[config.activation],
-            columns=torch.arange(
-                self.layer * size, (self.layer + 1) * size, dtype=torch.int32, device=loader.ops.device
-            ),
-            gate=loader.matrix(gate, prefix),
-            out=loader.matrix(out, prefix),
+            columns=self.layer * size + own,
+            gate=loader.matrix(gate.shared_out(loader.ranks), prefix),
+            out=loader.projection(out, prefix),
             out_norm=load_norm(config, loader, prefix + "post_per_layer_input_norm"),
         )
 

@@ -8,6 +8,7 @@ from asyncllm.models.cost import PartCost
 from asyncllm.models.layers.forward_pass import ForwardPass
 from asyncllm.models.layers.norm import Norm, load_optional_norm
 from asyncllm.models.loader import Loader, MatrixSpec
+from asyncllm.models.shares import Dividend
 from asyncllm.ops.kernels import ACTIVATIONS, Activation
 from asyncllm.ops.operands import FusedMatrix
 
@@ -31,13 +32,18 @@ class MlpSpec:
     def cost(self) -> PartCost:
         return PartCost(sum(matrix.elements for matrix in self.matrices))
 
+    @property
+    def dividends(self) -> list[Dividend]:
+        return [Dividend.width("MLP width", self.matrices[1].inputs)]
+
     def load(self, loader: Loader, prefix: str) -> "Mlp":
         config, names, (up, down) = self.config, self.config.family.names, self.matrices
         return Mlp(
             ACTIVATIONS[config.activation],
+            width=down.inputs // loader.ranks.size,
             norm=load_optional_norm(config, loader, prefix, names.mlp_norm),
-            up=loader.matrix(up, prefix),
-            down=loader.matrix(down, prefix),
+            up=loader.matrix(up.shared_out(loader.ranks), prefix),
+            down=loader.projection(down, prefix),
             out_norm=load_optional_norm(config, loader, prefix, names.mlp_out_norm),
         )
 
@@ -45,6 +51,7 @@ class MlpSpec:
 @dataclass(frozen=True, eq=False)
 class Mlp:
     activation: Activation
+    width: int  # of this rank's activations
     norm: Norm | None
     up: FusedMatrix  # with a gate: the gate's rows, then the up projection's
     down: FusedMatrix
@@ -56,6 +63,6 @@ class Mlp:
 
     def forward(self, fwd: ForwardPass) -> None:
         up = fwd.linear(fwd.normed(self.norm), self.up, fwd.buffer("up", self.up.outputs))
-        activated = fwd.buffer("activated", self.down.inputs)
+        activated = fwd.buffer("activated", self.width)
         fwd.ops.activate(up, activated, self.activation)
         fwd.project_to_residual(activated, self.down, self.out_norm)

@@ -17,6 +17,7 @@ from asyncllm.kvcache.groups.layers import Cache
 from asyncllm.models.cost import PartCost
 from asyncllm.models.layers.forward_pass import ForwardPass
 from asyncllm.models.loader import Loader, MatrixSpec
+from asyncllm.models.shares import Dividend
 from asyncllm.ops.operands import FusedMatrix
 
 
@@ -46,6 +47,10 @@ class PartSpec(Protocol):
 
     @property
     def cost(self) -> PartCost: ...
+
+    @property
+    def dividends(self) -> Sequence[Dividend]:
+        """What the ranks share out when they load it."""
 
 
 class MixerSpec(PartSpec, Protocol):

@@ -12,6 +12,7 @@ from asyncllm.models.layers.forward_pass import ForwardPass
 from asyncllm.models.layers.norm import Norm, load_optional_norm
 from asyncllm.models.loader import Loader, MatrixSpec
 from asyncllm.models.recurrent_config import ShortConvConfig
+from asyncllm.models.shares import Dividend, Share
 from asyncllm.ops.operands import Convolution, FusedMatrix
 
 
@@ -33,20 +34,25 @@ class ShortConvSpec:
 
     @property
     def cache(self) -> RecurrentCache:
-        return RecurrentCache(Convolution.state_floats(self.own.taps, self.config.hidden_size))
+        return RecurrentCache.of([self.config.hidden_size] * (self.own.taps - 1))
 
     @property
     def cost(self) -> PartCost:
         return PartCost(sum(matrix.elements for matrix in self.matrices))
 
+    @property
+    def dividends(self) -> list[Dividend]:
+        return [Dividend.width("convolution's width", self.config.hidden_size)]
+
     def load(self, loader: Loader, prefix: str) -> "ShortConv":
         projection, taps, out = self.matrices
+        projection = projection._replace(share=Share.of_each(loader.ranks, [self.config.hidden_size] * 3))
         return ShortConv(
             self.layer,
             norm=load_optional_norm(self.config, loader, prefix, self.config.family.names.attention_norm),
             projection=loader.matrix(projection, prefix),
-            convolution=load_convolution(loader, taps, prefix, is_gated=True),
-            out=loader.matrix(out, prefix),
+            convolution=load_convolution(loader, taps.shared_out(loader.ranks), prefix, is_gated=True),
+            out=loader.projection(out, prefix),
         )
 
 
@@ -65,7 +71,7 @@ class ShortConv:
     def mix(self, fwd: ForwardPass) -> Tensor:
         states, offset = fwd.state(self.layer)
         projected = fwd.linear(fwd.normed(self.norm), self.projection, fwd.buffer("projected", self.projection.outputs))
-        convolved = fwd.buffer("convolved", self.out.inputs)
+        convolved = fwd.buffer("convolved", self.convolution.weights.shape[1])
         fwd.ops.short_conv(fwd.batch, projected, self.convolution, states, offset, convolved)
         return convolved
 
@@ -76,6 +82,6 @@ class ShortConv:
 def load_convolution(loader: Loader, spec: MatrixSpec, prefix: str, is_gated: bool) -> Convolution:
     """`spec` has an output for each channel, and an input for each tap."""
     module, (channels,) = prefix + spec.modules[0], spec.outputs
-    weights = loader.unrounded(f"{module}.weight", channels, 1, spec.inputs)
-    bias = loader.unrounded(f"{module}.bias", channels) if spec.bias else None
+    weights = spec.share.take_outputs(loader.unrounded(f"{module}.weight", channels, 1, spec.inputs))
+    bias = spec.share.take_outputs(loader.unrounded(f"{module}.bias", channels)).clone() if spec.bias else None
     return Convolution(weights[:, 0].T.contiguous(), bias, is_gated)

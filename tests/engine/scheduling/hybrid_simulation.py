@@ -153,4 +153,5 @@ class SnapshotOffload(WindowOffload):
         if offer.part.is_whole:
             return super()._values(race, offer)
         prefix = prefix_kv(race.sequence, race.sequence.tokens)[offer.span.stop - 1]
-        return [page(prefix, index) for index in offer.part.pages for _ in offer.span]
+        pages = range(self._simulation.state_blocks)
+        return [page(prefix, index) if index in offer.part.pages else None for index in pages for _ in offer.span]

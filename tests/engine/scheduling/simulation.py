@@ -329,7 +329,8 @@ class SlowOffload:
             size, blocks = self.rules.block_size, race.claim(span)
             values = self._values(race, span)
             slots = [(block, offset) for block in blocks for offset in range(size)]
-            writes = {slot: value for slot, value in zip(slots, values, strict=True) if slot[0] >= 0}
+            writes = zip(slots, values, strict=True)
+            writes = {slot: value for slot, value in writes if slot[0] >= 0 and value is not None}
             held = [block for block in blocks if block >= 0]
             self._simulation.pool.hold(held)
             self._simulation.memory.update(dict.fromkeys(writes, -1))

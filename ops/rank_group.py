@@ -1,0 +1,139 @@
+"""The ranks that run one model together, and the collectives between them: NCCL across GPUs, and otherwise gloo.
+
+It leaves torch's default process group alone, so a program may have several engines, and a group of its own.
+"""
+
+import math
+import os
+import socket
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from datetime import timedelta
+from ipaddress import ip_address
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+CONNECT_TIMEOUT = timedelta(seconds=60)
+# Hangs are found sooner by other means. Rank 0's limit only frees its thread if another machine has vanished. The
+# others wait for as long as rank 0 lives, since a debugger or Ctrl-Z may hold it up.
+FIRST_RANK_TIMEOUT, OTHER_RANKS_TIMEOUT = timedelta(minutes=15), timedelta(days=365)
+
+
+class RankGroup:
+    """One rank's end. All ranks must call the same collectives in the same order, each from one thread at a time."""
+
+    def __init__(self, rank: int = 0, size: int = 1, neighbours: int = 1) -> None:
+        """`neighbours` is how many ranks, this one included, share its device's memory."""
+        self.rank, self.size, self.neighbours = rank, size, neighbours
+        self.waiting: Callable[[], AbstractContextManager[None]] = nullcontext  # entered for each collective
+        self._store: dist.TCPStore | None = None
+        self._backend: Any = None
+        self._device = torch.device("cpu")  # of the tensors that the backend takes
+        self._stages: list[Tensor] = []  # outgrown ones are kept too, since CUDA graphs hold their addresses
+
+    def share(self, total: int) -> range:
+        """This rank's part of `total` things. If they don't divide evenly, the last rank has fewer."""
+        each = -(-total // self.size)
+        return range(total)[self.rank * each : (self.rank + 1) * each]
+
+    # Joining and leaving
+
+    def listen(self, host: str) -> int:
+        """Rank 0 opens the place where the ranks meet, and returns its port. Torch would listen on every interface."""
+        listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+        port: int = listener.getsockname()[1]
+        self._store = dist.TCPStore(host, port, None, True, CONNECT_TIMEOUT, master_listen_fd=listener.detach())
+        return port
+
+    def connect(self, meeting: tuple[str, int], host: str, device: torch.device) -> None:
+        """Returns once all ranks have called it. `host` is this rank's own address."""
+        self._store = self._store or dist.TCPStore(*meeting, timeout=CONNECT_TIMEOUT)
+        if uses_nccl(device, self.neighbours):
+            self._backend, self._device = _nccl(self._store, self.rank, self.size, host), device
+        else:
+            self._backend = _gloo(self._store, self.rank, self.size, host)
+        self._backend._set_default_timeout(OTHER_RANKS_TIMEOUT if self.rank else FIRST_RANK_TIMEOUT)
+        self.minimum(0)  # NCCL connects at its first collective
+
+    def abort(self) -> None:
+        """From any thread. It ends NCCL's kernels, which would wait forever for a rank that has gone."""
+        if (backend := self._backend) is not None and self._device.type == "cuda":
+            backend.abort()
+
+    def close(self) -> None:
+        self.abort()
+        self._backend = self._store = None
+        self._stages.clear()
+
+    # Collectives
+
+    def all_gather(self, own: Tensor, out: Tensor) -> None:
+        """Fill `out` with every rank's `share` of its columns. `own` is this rank's, and may be a view of `out`."""
+        rows, width = out.shape
+        each = -(-width // self.size)
+        stage = self._stage(out.dtype, self.size, rows, each)
+        stage[self.rank, :, : own.shape[1]].copy_(own)
+        with self.waiting():
+            self._backend._allgather_base(stage.view(-1), stage[self.rank].view(-1)).wait()
+        full, rest = divmod(width, each)
+        out[:, : full * each].unflatten(1, (full, each)).copy_(stage[:full].transpose(0, 1))
+        if rest:
+            out[:, -rest:].copy_(stage[full, :, :rest])
+
+    def all_reduce(self, x: Tensor) -> None:
+        """Replace `x` by the sum of all ranks'. Every rank gets the same bits, but floats add in no fixed order."""
+        with self._in_place(x) as own:
+            self._backend.allreduce(own).wait()
+
+    def broadcast(self, x: Tensor) -> None:
+        """Replace `x` by rank 0's."""
+        with self._in_place(x) as own:
+            self._backend.broadcast(own, 0).wait()
+
+    def minimum(self, value: int) -> int:
+        """The least of all ranks' values."""
+        if self.size > 1:
+            with self._in_place(least := torch.tensor([value])) as own:
+                self._backend.allreduce(own, dist.ReduceOp.MIN).wait()
+            return int(least)
+        return value
+
+    @contextmanager
+    def _in_place(self, x: Tensor) -> Iterator[Tensor]:
+        own = x.to(self._device)
+        with self.waiting():
+            yield own
+        if own is not x:
+            x.copy_(own)
+
+    def _stage(self, dtype: torch.dtype, *shape: int) -> Tensor:
+        nbytes = math.prod(shape) * dtype.itemsize
+        if not self._stages or len(self._stages[-1]) < nbytes:
+            self._stages.append(torch.empty(1 << nbytes.bit_length(), dtype=torch.uint8, device=self._device))
+        return self._stages[-1][:nbytes].view(dtype).view(shape)
+
+
+ALONE = RankGroup()
+
+
+def uses_nccl(device: torch.device, neighbours: int) -> bool:
+    """NCCL needs a GPU for each rank. Gloo goes through host memory, so no CUDA graph can capture it."""
+    return device.type == "cuda" and neighbours == 1
+
+
+def _gloo(store: dist.Store, rank: int, size: int, host: str) -> Any:
+    gloo: Any = dist.ProcessGroupGloo
+    options = gloo._Options()
+    options._devices, options._threads, options._timeout = [gloo.create_device(host)], 1, CONNECT_TIMEOUT
+    return gloo(store, rank, size, options)
+
+
+def _nccl(store: dist.Store, rank: int, size: int, host: str) -> Any:
+    if ip_address(host).is_loopback:
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+    # By default torch ends the whole process when a collective fails, and with it the server that should report that.
+    os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "0")
+    return dist.ProcessGroupNCCL(store, rank, size, dist.ProcessGroupNCCL.Options())
