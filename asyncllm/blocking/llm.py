@@ -30,7 +30,7 @@ REQUESTS_A_TURN = 16  # short prompts are tokenized on the loop, so the engine g
 # vLLM's arguments that the engine lacks. The first only tune vLLM. The second ask, with these values, for what happens.
 _NO_EFFECT = (
     *("swap_space", "cpu_offload_gb", "compilation_config", "max_seq_len_to_capture", "use_tqdm_on_load"),
-    *("disable_custom_all_reduce", "distributed_executor_backend"),
+    *("disable_custom_all_reduce", "enable_expert_parallel"),
 )
 _ALREADY_SO = {
     "runner": ("auto", "generate", "pooling"),

@@ -61,6 +61,8 @@ def check(
     device: Annotated[str, typer.Option(help="As for serve.")] = AsyncEngineArgs.device,
     kv_cache_dtype: Annotated[str, typer.Option(help="As for serve.")] = AsyncEngineArgs.kv_cache_dtype,
     speculative_config: Annotated[str | None, typer.Option(help="As for serve.", metavar=JSON)] = None,
+    tensor_parallel_size: Annotated[int, typer.Option(help="As for serve.")] = AsyncEngineArgs.tensor_parallel_size,
+    distributed_executor_backend: Annotated[str | None, typer.Option(help="As for serve.")] = None,
 ) -> None:
     """Write to a store and read it back, and compare its speed with a model's."""
     import uvloop
@@ -69,6 +71,10 @@ def check(
     with one_line_errors():
         args = AsyncEngineArgs(model or "none", dtype=dtype, device=device, kv_store=url)
         args.kv_cache_dtype, args.speculative_config = kv_cache_dtype, speculative_config
+        args.tensor_parallel_size, args.distributed_executor_backend = (
+            tensor_parallel_size,
+            distributed_executor_backend,
+        )
         args.check()
         _say("Store", display_name(url))
         try:

@@ -6,6 +6,7 @@ from typing import Any
 from typer.core import TyperCommand
 
 from asyncllm.cli.spelling import Vocabulary, meanings_of, options_of, plain_words, read_words
+from asyncllm.cli.vllm.table import SHORT_FLAGS
 
 
 class Command(TyperCommand):
@@ -17,7 +18,9 @@ class Command(TyperCommand):
         options = options_of(self.params)
         # Where an argument could still follow, a list flag can take only one value each time.
         takes_lists = bool(args) and not args[0].startswith("-") and all(param.nargs > 0 for param in self.params)
-        given = read_words(args, Vocabulary(meanings_of(options)), takes_lists=takes_lists)
+        meanings = meanings_of(options)
+        shorts = {short: meanings[name] for short, name in SHORT_FLAGS.items() if name in meanings}
+        given = read_words(args, Vocabulary(shorts | meanings), takes_lists=takes_lists)
         if given.problems:
             ctx.fail("\n".join(given.problems))
         return plain_words(given.flags, given.arguments, options)

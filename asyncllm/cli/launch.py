@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import os
 import socket
 from typing import TYPE_CHECKING
 
@@ -22,6 +23,8 @@ logger = logging.getLogger(__name__)
 def launch(plan: ServePlan) -> None:
     with bind(plan.host, plan.port) as listener:
         logger.info("Starting %s", plan.engine.model)  # the imports that follow take seconds
+        if plan.ray_address:
+            os.environ["RAY_ADDRESS"] = plan.ray_address  # where the engine looks for its ranks' cluster
         if plan.fleet is None:
             uvloop.run(_serve(plan, listener))
         else:
@@ -49,6 +52,11 @@ async def _serve(plan: ServePlan, listener: socket.socket) -> None:
 def _serve_replicas(plan: ServePlan, fleet: Fleet, listener: socket.socket) -> None:
     args, (address, port) = plan.engine, listener.getsockname()[:2]
     args.check()
+    sizes = [1]
+    if args.tensor_parallel_size > 1:
+        from asyncllm.replicas.rank_counts import check_rank_count
+
+        sizes = check_rank_count(args)
     if all(url.startswith("mem:") for url in args.kv_stores):
         logger.warning("The replicas share no KV: give them a --kv-store that all can reach")
     # The Ray application is named for this address, so that a restart replaces what a killed server left on a cluster.
@@ -60,7 +68,7 @@ def _serve_replicas(plan: ServePlan, fleet: Fleet, listener: socket.socket) -> N
         from asyncllm.server.run import run_server
 
         options = plan.app_options(allowed_hosts=["*"])  # the front proxy has already checked the Host header
-        share = fleet.resources_per_replica(nodes, args.device)
+        share = fleet.resources_per_actor(nodes, args.device, sizes)
         with (
             share_turns(plan.server.response_store_bytes) as turns,
             deploy(name, fleet, share, args, options | {"response_store": turns}, plan.logs, plan.traces) as handle,

@@ -52,8 +52,10 @@ def serve(
     target_ongoing_requests: Annotated[
         int, flag("Replicas", "The open requests an engine that scaling aims for.", min=1)
     ] = TARGET_ONGOING_REQUESTS,
-    cpus_per_replica: Annotated[int | None, flag("Replicas", "Each one's threads; else an even share.", min=1)] = None,
-    ray_address: Annotated[str | None, flag("Replicas", "A Ray cluster's HOST:PORT; else this machine.")] = None,
+    cpus_per_replica: Annotated[
+        int | None, flag("Replicas", "Each one's threads, over all its ranks; else an even share.", min=1)
+    ] = None,
+    ray_address: Annotated[str | None, flag("Replicas", "A Ray cluster's HOST:PORT, for replicas or ranks.")] = None,
     **_settings: Any,
 ) -> None:
     """Serve a model over OpenAI's HTTP API. It also takes vLLM's flags: see `asyncllm vllm-flags`."""

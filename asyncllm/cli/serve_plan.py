@@ -1,11 +1,9 @@
 """Reads the flags of `asyncllm serve` into a plan, and refuses bad ones before any model is loaded."""
 
-import importlib.util
 import ipaddress
 import json
 import ssl
 from collections.abc import Mapping
-from dataclasses import fields
 from typing import Any, NamedTuple
 
 from asyncllm.chat.template_defaults import read_defaults
@@ -17,6 +15,7 @@ from asyncllm.config.log_settings import LogSettings
 from asyncllm.config.proxy_settings import ProxySettings
 from asyncllm.config.server_settings import ServerSettings
 from asyncllm.config.trace_settings import TraceSettings
+from asyncllm.ranks.ray_cluster import check_address, check_installed
 from asyncllm.replicas.fleet import Fleet
 from asyncllm.types.errors import StartupError
 
@@ -36,6 +35,7 @@ class ServePlan(NamedTuple):
     proxy: ProxySettings
     logs: LogSettings
     traces: TraceSettings
+    ray_address: str | None  # of the cluster for the ranks of one engine. A fleet has its own
 
     def allowed_hosts(self, bound_address: str) -> list[str]:
         """The names to accept in a request's Host header.
@@ -61,7 +61,11 @@ def plan_from_flags(flags: Flags, api_keys: list[str]) -> ServePlan:
         _limit_ciphers(tls, flags["ssl_ciphers"])
     engine, fleet, host, port = from_flags(AsyncEngineArgs, flags), _fleet(flags), flags["host"], flags["port"]
     operations = from_flags(ProxySettings, flags), from_flags(LogSettings, flags), from_flags(TraceSettings, flags)
-    return ServePlan(engine, server, fleet, api_keys, host, port, tls, cors, flags["shutdown_timeout"], *operations)
+    ray_address = None if fleet else _cluster_of_ranks(flags)
+    if ray_address or (fleet and fleet.actors_per_replica > 1):
+        engine.distributed_executor_backend = "ray"
+    timeout = flags["shutdown_timeout"]
+    return ServePlan(engine, server, fleet, api_keys, host, port, tls, cors, timeout, *operations, ray_address)
 
 
 def _limit_ciphers(tls: ssl.SSLContext | None, ciphers: str) -> None:
@@ -75,20 +79,27 @@ def _limit_ciphers(tls: ssl.SSLContext | None, ciphers: str) -> None:
 
 def _fleet(flags: Flags) -> Fleet | None:
     if flags["replicas"] is None:
-        for field in fields(Fleet):
-            if flags[field.name] not in (None, field.default):
-                raise StartupError(f"--{field.name.replace('_', '-')} needs --replicas")
+        for name in ("max_replicas", "target_ongoing_requests", "cpus_per_replica"):
+            if flags[name] != getattr(Fleet, name):
+                raise StartupError(f"--{name.replace('_', '-')} needs --replicas")
         return None
     if flags["allow_lora_updates"]:
         raise StartupError("--allow-lora-updates would change only one of the --replicas: use --lora-modules")
     if flags["device"].startswith("cuda:"):
         raise StartupError("Ray gives each of the --replicas its GPU: use --device cuda, and CUDA_VISIBLE_DEVICES")
     fleet = from_flags(Fleet, flags)
-    if importlib.util.find_spec("ray") is None:
-        raise StartupError(
-            "--replicas needs Ray Serve: install asyncllm with its ray extra, as in pip install '.[ray]'"
-        )
+    check_installed("--replicas")
     return fleet
+
+
+def _cluster_of_ranks(flags: Flags) -> str | None:
+    address: str | None = flags["ray_address"]
+    if address is not None:
+        if flags["tensor_parallel_size"] == 1 or flags["distributed_executor_backend"] not in (None, "ray"):
+            raise StartupError("--ray-address needs --replicas, or a --tensor-parallel-size above 1 that runs on Ray")
+        check_address("--ray-address", address)
+        check_installed("--ray-address")
+    return address
 
 
 def _cors_options(flags: Flags) -> Flags:

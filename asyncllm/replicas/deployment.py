@@ -13,7 +13,8 @@ from ray.serve.handle import DeploymentHandle
 from asyncllm.config.engine_args import AsyncEngineArgs
 from asyncllm.config.log_settings import LogSettings
 from asyncllm.config.trace_settings import TraceSettings
-from asyncllm.replicas.fleet import Fleet, Resources
+from asyncllm.ranks.ray_cluster import Resources
+from asyncllm.replicas.fleet import Fleet
 from asyncllm.replicas.replica import Replica
 from asyncllm.types.errors import StartupError
 
@@ -35,7 +36,7 @@ def deploy(
     """Entering waits until the first replicas are ready. Leaving waits until all have flushed their KV and exited."""
     queue = app_options["max_num_queued_reqs"]
     deployment = serve.deployment(
-        ray_actor_options={"num_cpus": share.cpus, "num_gpus": share.gpus},
+        **fleet.placement(share),
         # Ray's limit is set out of reach, so that requests wait in the engine's queue, which knows their priorities.
         max_ongoing_requests=2 * queue,
         max_queued_requests=queue,  # Ray queues requests only while no replica is up

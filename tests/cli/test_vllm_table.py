@@ -106,6 +106,8 @@ def test_all_refusals_come_at_once(start):
         ("--kv-cache-dtype auto --kv-cache-dtype fp8_e5m2", ""),
         ("--kv-cache-dtype-skip-layers 0 1 --kv-cache-dtype fp8", ""),
         ("--api-server-count 0", ""),
+        ("--distributed-executor-backend external_launcher", ""),
+        ("--nnodes 2 -tp 2", ""),
         ("--h11-max-header-count 127", ""),
         ("--structured-outputs-config.backend xgrammar --structured-outputs-config.disable_any_whitespace true", ""),
         ('--speculative-config {"method":"eagle","num_speculative_tokens":3}', ""),
@@ -125,6 +127,8 @@ def test_what_would_change_answers_or_safety_is_refused(start, flags, variables)
     [
         ("-tp 1 -pp=1 --kv-cache-dtype auto --runner pooling --load-format auto --tokenizer-mode AUTO", "", ""),
         ("--hf-token --hf-overrides {} --quantization None --dtype auto --rope-scaling= --no-headless", "", ""),
+        ("--disable-custom-all-reduce -spec-draft-tp 1 --no-worker-use-ray", "", ""),
+        ("-ep -spec-draft-tp 2", "", "--enable-expert-parallel --speculative-draft-tensor-parallel-size"),
         ("--root-path None --dtype= --max-num-queued-reqs None", "", ""),
         ("--async-scheduling --disable-log-requests", "VLLM_USE_MODELSCOPE=False VLLM_PLUGINS= VLLM_DP_SIZE=1", ""),
         ("--no-async-scheduling --load-format runai_streamer", "", "--async-scheduling --load-format"),
@@ -159,6 +163,34 @@ def test_a_setting_under_another_name_is_honoured_and_ours_wins(start):
 
 
 @pytest.mark.parametrize(
+    ("flags", "backend", "address"),
+    [
+        ("-tp 2", None, None),
+        ("--tensor_parallel_size=2 --distributed-executor-backend ray", "ray", None),
+        ("-tp 2 --worker-use-ray", "ray", None),
+        ("-tp 2 --worker-use-ray --distributed-executor-backend mp", "mp", None),
+        ("-tp 2 --ray-address 127.0.0.1:6379", "ray", "127.0.0.1:6379"),
+    ],
+)
+def test_ranks_may_be_asked_for_in_any_of_vllms_ways(start, flags, backend, address):
+    plan, ignored, _ = start(f"mine {flags}")
+    assert (plan.engine.tensor_parallel_size, plan.engine.distributed_executor_backend) == (2, backend)
+    assert (plan.ray_address, plan.fleet, ignored) == (address, None, [])
+
+
+@pytest.mark.parametrize(
+    "line", ["cache warm FILE --model mine", "cache check mem://", "run-batch --model mine -i FILE"]
+)
+def test_the_other_commands_take_ranks_too(invoke, tmp_path, line):
+    (file := tmp_path / "input").write_text(
+        '{"custom_id": "a", "method": "POST", "url": "/v1/completions", "body": {}}'
+    )
+    name, _, line = line.replace("-i", f"-o {tmp_path}/output -i").replace("FILE", str(file)).partition(" ")
+    (result,) = invoke(f"{line} -tp 2 --distributed-executor-backend uni", name)
+    assert (result.exit_code, "uni has one process" in result.output) == (1, True), result.output
+
+
+@pytest.mark.parametrize(
     "flags",
     [
         '-sc {"model":"small","num_speculative_tokens":3}',
@@ -188,18 +220,18 @@ def test_an_empty_key_or_certificate_does_not_open_the_server(start, flag):
 
 
 def test_a_file_is_judged_with_the_command_line_which_wins(start, tmp_path):
-    (tmp_path / "flags.yaml").write_text("tp: 2\nswap_space: 4\nmiddleware: []\nhf-overrides: {a: secret}")
+    (tmp_path / "flags.yaml").write_text("dcp: 2\nswap_space: 4\nmiddleware: []\nhf-overrides: {a: secret}")
     config = f"--config {tmp_path}/flags.yaml"
     errors = start(f"mine {config} -pp 2 --block-size 0 --tool-call-parser mine")[2]
     assert names(errors[:4]) == [
         "--pipeline-parallel-size",
-        "--tensor-parallel-size",
+        "--decode-context-parallel-size",
         "--hf-overrides",
         "--tool-call-parser",
     ]
     assert errors[4].startswith("block_size must be")
-    assert start(f"mine {config} -tp 1 --hf-overrides {{}}")[1:] == (["--swap-space"], [])
-    assert names(start("mine -tp 2 --port many")[2]) == ["--tensor-parallel-size", "--port"]
+    assert start(f"mine {config} -dcp 1 --hf-overrides {{}}")[1:] == (["--swap-space"], [])
+    assert names(start("mine -pp 2 --port many")[2]) == ["--pipeline-parallel-size", "--port"]
 
 
 def test_warm_refuses_what_serve_refuses_in_their_file(invoke, tmp_path):
@@ -209,8 +241,8 @@ def test_warm_refuses_what_serve_refuses_in_their_file(invoke, tmp_path):
 
 
 def test_refusals_need_neither_torch_nor_the_hub():
-    result = run("serve", "org/model", "-tp", 2, "-q", "quark", without=("torch", "huggingface_hub", "fastapi"))
-    assert (result.returncode, names(result.stderr.splitlines())) == (1, ["--tensor-parallel-size", "--quantization"])
+    result = run("serve", "org/model", "-n", 2, "-q", "quark", without=("torch", "huggingface_hub", "fastapi"))
+    assert (result.returncode, names(result.stderr.splitlines())) == (1, ["--nnodes", "--quantization"])
 
 
 def test_the_table_can_be_searched(invoke):

@@ -14,6 +14,8 @@ PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 # Only these parts may import what an extra brings.
 EXTRAS = {
     "ops/cuda/": "cuda",
+    "asyncllm/ranks/on_ray.py": "ray",
+    "asyncllm/ranks/ray_": "ray",
     "asyncllm/replicas/": "ray",
     "asyncllm/server/otel/": "otel",
     "connectors/contract.py": "test",

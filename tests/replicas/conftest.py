@@ -1,10 +1,13 @@
 """`asyncllm serve --replicas` as a child process. Ray never runs in pytest's own."""
 
 import importlib.util
+import ipaddress
 import json
 import os
 import re
+import secrets
 import subprocess
+import sys
 import tempfile
 import time
 from contextlib import contextmanager, suppress
@@ -52,6 +55,13 @@ def is_running(process):
     return False
 
 
+def assert_only_on_loopback(processes):
+    for process in processes:
+        for connection in process.net_connections():
+            for host, _ in filter(None, (connection.laddr, connection.raddr)):
+                assert ipaddress.ip_address(host.removeprefix("::ffff:")).is_loopback, (process, connection)
+
+
 def document(letter):
     """Two chunks that share no prefix with another letter's."""
     return "".join(f"{letter}{number:03}" for number in range(CHUNK // 2))
@@ -65,6 +75,39 @@ def cached(response):
     """The tokens that were found locally, and those that were loaded."""
     tiers = response.json()["usage"]["prompt_tokens_details"]["cached_tokens_by_tier"]
     return tiers.pop("local"), sum(tiers.values())
+
+
+class Script:
+    """A process that answers each line of input with one of JSON."""
+
+    def __init__(self, process):
+        self.process = process
+
+    def ask(self, line):
+        print(line, file=self.process.stdin, flush=True)
+        return json.loads(self.process.stdout.readline())
+
+
+def start_script(name, environment, *arguments):
+    line = [sys.executable, "-m", f"tests.replicas.{name}", *map(str, arguments)]
+    return subprocess.Popen(
+        line, text=True, env=os.environ | environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE
+    )
+
+
+class Cluster(Script):
+    def __init__(self, head, environment):
+        super().__init__(head)
+        self.environment, self.address = environment, json.loads(head.stdout.readline())
+        self.flags = ["--ray-address", self.address, "--cpus-per-replica", 1]
+
+
+@contextmanager
+def running_cluster(environment, gpus=0):
+    """Ray takes the count of GPUs on trust."""
+    environment = environment | {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
+    with start_script("head", environment, gpus) as head:
+        yield Cluster(head, environment)
 
 
 class Served:
@@ -109,7 +152,7 @@ class Served:
     def running(self):
         return self.metric("vllm:num_requests_running")
 
-    def store(self, prompt):
+    def store(self, prompt, **fields):
         """Asks, and waits until the replica has written the document's chunks."""
 
         def stored():
@@ -117,7 +160,7 @@ class Served:
 
         self.wait_until_idle()
         before = stored()
-        response = self.ask(prompt)
+        response = self.ask(prompt, **fields)
         replica = response.headers["x-replica"]
         wait_for(lambda: stored().get(replica, 0) >= before.get(replica, 0) + len(prompt) // CHUNK)
         return response

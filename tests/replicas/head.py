@@ -4,12 +4,13 @@ import json
 import os
 import sys
 
-from asyncllm.replicas.cluster import LOOPBACK, SETTINGS, start_head
+from asyncllm.ranks.ray_cluster import LOOPBACK
+from asyncllm.replicas.cluster import SETTINGS, start_head
 
 
 def main():
     os.environ.update(SETTINGS | LOOPBACK)
-    address = start_head(num_cpus=3, log_to_driver=False).address_info["gcs_address"]
+    address = start_head(num_cpus=3, num_gpus=int(sys.argv[1]), log_to_driver=False).address_info["gcs_address"]
     import ray
     from ray import serve
 
@@ -18,6 +19,8 @@ def main():
         match line.split():
             case ["actors"]:
                 answer = [actor["name"] for actor in ray.util.list_named_actors(all_namespaces=True)]
+            case ["groups"]:
+                answer = sum(group["state"] != "REMOVED" for group in ray.util.placement_group_table().values())
             case ["close-engine", port]:
                 (name,) = (name for name in serve.status().applications if name.endswith(f"-{port}"))
                 handle = serve.get_app_handle(name)

@@ -1,32 +1,17 @@
-import json
 import os
-import secrets
 import subprocess
-import sys
 from contextlib import ExitStack
 
 import pytest
 
 from tests.cli.conftest import command
-from tests.replicas.conftest import CHUNK, ENDLESS, cached, document, is_running, serving, wait_for
-
-
-class Cluster:
-    def __init__(self, head, environment):
-        self._head, self.environment = head, environment
-        self.flags = ["--ray-address", json.loads(head.stdout.readline()), "--cpus-per-replica", 1]
-
-    def ask(self, line):
-        print(line, file=self._head.stdin, flush=True)
-        return json.loads(self._head.stdout.readline())
+from tests.replicas.conftest import CHUNK, ENDLESS, cached, document, is_running, running_cluster, serving, wait_for
 
 
 @pytest.fixture(scope="module")
 def cluster(environment):
-    environment = environment | {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
-    line, pipes = [sys.executable, "-m", "tests.replicas.head"], {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with subprocess.Popen(line, text=True, env=os.environ | environment, **pipes) as head:
-        yield Cluster(head, environment)
+    with running_cluster(environment) as cluster:
+        yield cluster
 
 
 @pytest.fixture(scope="module")

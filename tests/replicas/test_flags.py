@@ -1,7 +1,8 @@
 import pytest
 
 from asyncllm import StartupError
-from asyncllm.replicas.fleet import Fleet, Resources
+from asyncllm.ranks.ray_cluster import Resources
+from asyncllm.replicas.fleet import Fleet, replicas_on_node
 from tests.cli.conftest import run
 from tests.servers import free_ports
 
@@ -18,6 +19,10 @@ ADDRESS = "127.0.0.1:6379"  # never dialled
         ("--replicas 2 --ray-address auto", "HOST:PORT, got 'auto'"),
         ("--replicas 2 --allow-lora-updates", "use --lora-modules"),
         ("--replicas 2 --device cuda:1", "use --device cuda"),
+        ("--replicas 2 -tp 2 --cpus-per-replica 3", "a multiple of --tensor-parallel-size (2), got 3"),
+        (f"--ray-address {ADDRESS}", "--ray-address needs --replicas, or a --tensor-parallel-size above 1"),
+        (f"--ray-address {ADDRESS} -tp 2 --distributed-executor-backend mp", "above 1 that runs on Ray"),
+        (f"--ray-address {ADDRESS} -tp 2", "with its ray extra"),
     ],
 )
 def test_what_cannot_work_is_refused_in_one_line(flags, message):
@@ -46,12 +51,31 @@ def test_a_cluster_that_is_not_there_is_named():
         (Fleet(3, ray_address=ADDRESS), [(0, 0), (12, 0), (12, 0)], "auto", (6, 0)),
         (Fleet(4, ray_address=ADDRESS), [(64, 0), (16, 4)], "auto", (4, 1)),
         (Fleet(4, ray_address=ADDRESS), [(0, 0)], "cuda", (1, 1)),
+        (Fleet(2, tensor_parallel_size=2), [(16, 0)], "auto", (4, 0)),
+        (Fleet(2, tensor_parallel_size=2, cpus_per_replica=6), [(16, 4)], "auto", (3, 1)),
+        (Fleet(2, tensor_parallel_size=2, distributed_executor_backend="mp"), [(16, 4)], "auto", (8, 2)),
+        (Fleet(1, tensor_parallel_size=4, ray_address=ADDRESS), [(64, 0), (16, 2), (16, 2)], "auto", (8, 1)),
     ],
 )
 def test_cores_and_gpus_are_divided(fleet, nodes, device, share):
-    assert fleet.resources_per_replica([Resources(*node) for node in nodes], device) == share
+    assert fleet.resources_per_actor([Resources(*node) for node in nodes], device) == share
+
+
+@pytest.mark.parametrize(
+    ("cores", "threads", "actors", "most", "parts"),
+    [(16, 4, 1, 8, 4), (16, 4, 1, 2, 2), (2, 4, 1, 2, 1), (16, 4, 2, 8, 2), (3, 1, 2, 8, 2)],
+)
+def test_a_nodes_memory_is_divided_among_the_replicas_that_fit(cores, threads, actors, most, parts):
+    assert replicas_on_node(cores, threads, actors, most) == parts
 
 
 def test_replicas_do_not_share_a_gpu():
     with pytest.raises(StartupError, match="3 replicas need a GPU each, and this machine has 2"):
-        Fleet(1, max_replicas=3).resources_per_replica([Resources(16, 2)], "auto")
+        Fleet(1, max_replicas=3).resources_per_actor([Resources(16, 2)], "auto")
+    with pytest.raises(StartupError, match=r"need 4 GPUs each, and this machine has 6: use --tensor-\S+ 1 or 2$"):
+        Fleet(2, tensor_parallel_size=4).resources_per_actor([Resources(16, 6)], "auto", [1, 2, 4])
+
+
+def test_replicas_wait_for_a_cluster_to_grow_and_say_so(caplog):
+    Fleet(2, tensor_parallel_size=4, ray_address=ADDRESS).resources_per_actor([Resources(16, 6)], "auto")
+    assert "room for 1 of the 2 replicas" in caplog.text

@@ -1,4 +1,3 @@
-import ipaddress
 import json
 import socket
 import ssl
@@ -13,7 +12,17 @@ import pytest
 from asyncllm.ops.host import usable_cores
 from asyncllm.server.http.body import MAX_BODY_BYTES
 from tests.collector import TRACE_ID, TRACEPARENT, http_collector
-from tests.replicas.conftest import CHUNK, KEY, cached, document, events, is_running, serving, wait_for
+from tests.replicas.conftest import (
+    CHUNK,
+    KEY,
+    assert_only_on_loopback,
+    cached,
+    document,
+    events,
+    is_running,
+    serving,
+    wait_for,
+)
 
 
 @pytest.fixture(scope="module")
@@ -29,9 +38,7 @@ def test_ray_listens_only_on_loopback_and_has_no_dashboard(pair):
     assert {pair.process_of(replica) for replica in pair.running()} < set(family)
     for process in family:
         assert not any(word.endswith("dashboard.py") for word in process.cmdline())
-        for connection in process.net_connections():
-            for host, _ in filter(None, (connection.laddr, connection.raddr)):
-                assert ipaddress.ip_address(host.removeprefix("::ffff:")).is_loopback, (process, connection)
+    assert_only_on_loopback(family)
 
 
 def test_the_cores_are_divided(pair):

@@ -89,7 +89,7 @@ class Review:
         assert entry, f"the table has no row for any value of {name}"
         verdict, note = entry.row.verdict, entry.row.note
         is_switched_off = entry.arity is Arity.SWITCH and is_off(value)
-        if verdict is Verdict.RENAMED:
+        if verdict is Verdict.RENAMED and not is_switched_off:
             flag, _, fixed = note.partition("=")
             renamed[flag] = [fixed or value]
         elif verdict is Verdict.REFUSED and not is_switched_off:

@@ -46,7 +46,8 @@ TABLE = Table(
         --trust-remote-code --dtype= --max-model-len= --seed= --max-logprobs= --served-model-name=... --chat-template=
         --default-chat-template-kwargs= --generation-config= --override-generation-config=
         --load-format=auto|safetensors|gguf|dummy --quantization={"|".join(QUANTIZATION_NAMES)}
-        --tensor-parallel-size=1 --device= --enforce-eager --block-size= --gpu-memory-utilization=
+        --tensor-parallel-size= --distributed-executor-backend=mp|uni|ray
+        --device= --enforce-eager --block-size= --gpu-memory-utilization=
         --kv-cache-memory-bytes= --num-gpu-blocks-override= --enable-prefix-caching
         --kv-cache-dtype={"|".join(KV_DTYPE_NAMES)} --kv-offloading-size= --kv-offloading-backend=
         --speculative-config= --speculative-config.method={"|".join(SPECULATIVE_METHODS)}
@@ -66,6 +67,7 @@ TABLE = Table(
     """),
     renamed("--max-model-len=auto", to="--max-model-len=-1"),
     renamed("--device-memory-utilization=", to="--gpu-memory-utilization"),
+    renamed("--worker-use-ray", to="--distributed-executor-backend=ray"),
     renamed("--structured-outputs-config.reasoning_parser=", to="--reasoning-parser"),
     renamed("--logging-config.log_level=", to="--log-level"),
     renamed("--logging-config.formatter=", to="--log-format"),
@@ -87,16 +89,19 @@ TABLE = Table(
         --node-rank=0 --data-parallel-size=1 --data-parallel-size-local=1 --data-parallel-rank=0
         --data-parallel-start-rank=0 --async-scheduling --enable-server-load-tracking --enable-offline-docs
         --structured-outputs-config.disable_any_whitespace=false --structured-outputs-config.enable_in_reasoning=false
-        --structured-outputs-config.disable_additional_properties=false
+        --structured-outputs-config.disable_additional_properties=false --disable-custom-all-reduce
+        --speculative-draft-tensor-parallel-size=1
         VLLM_BATCH_INVARIANT VLLM_ENABLE_RESPONSES_API_STORE VLLM_ENFORCE_STRICT_TOOL_CALLING=1|true VLLM_DP_SIZE=1
         VLLM_NO_USAGE_STATS VLLM_DO_NOT_TRACK VLLM_CHAT_TEMPLATE_RENDER_TIMEOUT=0
     """),
 
-    refused("an engine runs on one device", """
-        --tensor-parallel-size= --pipeline-parallel-size= --decode-context-parallel-size=
-        --prefill-context-parallel-size= --nnodes= --node-rank= --headless --api-server-count=0
-        --distributed-executor-backend=
+    refused("a model is split only by --tensor-parallel-size, whose ranks may be on several machines", """
+        --pipeline-parallel-size= --decode-context-parallel-size= --prefill-context-parallel-size=
     """),
+    refused("one command starts all ranks: for several machines, give it --distributed-executor-backend ray", """
+        --nnodes= --node-rank= --headless --api-server-count=0
+    """),
+    refused("an engine starts its own ranks, on this machine or on Ray", "--distributed-executor-backend="),
     refused("use --replicas for several engines", """
         --data-parallel-size= --data-parallel-size-local= --data-parallel-rank= --data-parallel-start-rank=
         --data-parallel-external-lb --data-parallel-hybrid-lb --data-parallel-multi-port-external-lb
@@ -195,11 +200,12 @@ TABLE = Table(
     no_effect("8-bit KV takes the scales of each token from that token's own values", "--quantization-param-path="),
     no_effect("the engine chooses how to guess tokens, and keeps only those that the model would have given", """
         --ngram-prompt-lookup-min= --ngram-prompt-lookup-max= --num-lookahead-slots= --speculative-disable-mqa-scorer
-        --speculative-draft-tensor-parallel-size= --speculative-max-model-len= --speculative-disable-by-batch-size=
+        --speculative-max-model-len= --speculative-disable-by-batch-size=
         --spec-decoding-acceptance-method= --typical-acceptance-sampler-posterior-threshold=
         --typical-acceptance-sampler-posterior-alpha= --disable-logprobs-during-spec-decoding
         VLLM_ADAPTIVE_VERIFICATION_PROFILE_CONTEXT_LEN
     """),
+    no_effect("a draft model runs whole on rank 0", "--speculative-draft-tensor-parallel-size="),
     no_effect("every grammar is enforced by llguidance, within fixed limits", """
         --structured-outputs-config.backend= --structured-outputs-config.disable_fallback= --guided-decoding-backend=
         --guided-decoding-disable-fallback VLLM_XGRAMMAR_CACHE_MB VLLM_REGEX_COMPILATION_TIMEOUT_S
@@ -232,10 +238,12 @@ TABLE = Table(
         VLLM_SKINNY_GEMM_MAX_WEIGHT_BYTES VLLM_MULTI_STREAM_GEMM_TOKEN_THRESHOLD VLLM_USE_LOCALITY_DOMAINS
         VLLM_WSL2_ENABLE_PIN_MEMORY
     """),
-    no_effect("it is for vLLM's processes and devices, and an engine here has one of each", """
-        --distributed-executor-backend=mp|uni|ray --worker-use-ray --ray-workers-use-nsight --api-server-count=
-        --master-addr= --master-port= --distributed-timeout-seconds= --cpu-distributed-timeout-seconds=
-        --headless-client-handshake-address= --disable-custom-all-reduce --disable-frontend-multiprocessing
+    no_effect("ranks meet at free ports, on loopback or at the addresses of their Ray nodes", """
+        --master-addr= --master-port= VLLM_HOST_IP VLLM_LOOPBACK_IP VLLM_PORT
+    """),
+    no_effect("it tunes vLLM's processes, or how they talk to each other", """
+        --ray-workers-use-nsight --api-server-count= --distributed-timeout-seconds= --cpu-distributed-timeout-seconds=
+        --headless-client-handshake-address= --disable-frontend-multiprocessing
         --dcp-comm-backend= --dcp-q-replicate --dcp-kv-cache-interleave-size= --cp-kv-cache-interleave-size=
         --data-parallel-address= --data-parallel-rpc-port= --data-parallel-backend= --data-parallel-supervisor-port=
         --data-parallel-coordinator-startup-timeout-seconds= --dp-supervisor-probe-interval-s=
@@ -245,7 +253,7 @@ TABLE = Table(
         --enable-shm-tensor-arena --enable-fault-tolerance --fault-tolerance-config= --renderer-num-workers=
         --tokenizer-pool-size= --tokenizer-pool-type= --tokenizer-pool-extra-config= --endpoint-plugin-stop-timeout=
         VLLM_USE_V1 VLLM_USE_V2_MODEL_RUNNER VLLM_ENABLE_V1_MULTIPROCESSING VLLM_V1_OUTPUT_PROC_CHUNK_SIZE
-        VLLM_HOST_IP VLLM_LOOPBACK_IP VLLM_PORT VLLM_RPC_* VLLM_WORKER_* VLLM_ENGINE_* VLLM_RAY_* VLLM_USE_RAY_*
+        VLLM_RPC_* VLLM_WORKER_* VLLM_ENGINE_* VLLM_RAY_* VLLM_USE_RAY_*
         VLLM_DP_* VLLM_PP_* VLLM_*DCP_* VLLM_DBO_COMM_SMS VLLM_*NCCL* VLLM_ALLREDUCE_* VLLM_SKIP_P2P_CHECK
         VLLM_RANDOMIZE_DP_DUMMY_INPUTS VLLM_DISTRIBUTED_USE_SPLIT_GROUP VLLM_REPLICATE_EMBED VLLM_ENABLE_GEMM_RS
         VLLM_RESIDUAL_SP_MIN_TOKENS VLLM_GPU_NIC_PCIE_MAPPING VLLM_NIC_SELECTION_VARS VLLM_PROCESS_NAME_PREFIX
@@ -254,17 +262,21 @@ TABLE = Table(
         VLLM_SLEEP_WHEN_IDLE VLLM_USE_SPINLOOP_EXT VLLM_LOGITS_PROCESSOR_THREADS VLLM_*RUST*
         VLLM_DISABLE_REQUEST_ID_RANDOMIZATION
     """),
-    no_effect("it is for a kind of model that is refused when it is loaded", """
-        --enable-expert-parallel --enable-ep-weight-filter --all2all-backend= --all2all-timeout-seconds= --moe-backend=
+    no_effect("the ranks of --tensor-parallel-size always share the experts out, in one fixed way", """
+        --enable-expert-parallel --enable-ep-weight-filter --all2all-backend= --all2all-timeout-seconds=
         --enable-eplb --eplb-config= --eplb-window-size= --eplb-step-interval= --eplb-log-balancedness
-        --num-redundant-experts= --expert-placement-strategy= --elastic-ep-max-dp-size= --max-expert-lora-rank=
+        --num-redundant-experts= --expert-placement-strategy= --elastic-ep-max-dp-size=
+        VLLM_DEEPEP* VLLM_ALL2ALL_BACKEND VLLM_ELASTIC_EP_*
+    """),
+    no_effect("it tunes how vLLM runs experts or recurrent layers, or is for a model that is refused at load", """
+        --moe-backend= --max-expert-lora-rank=
         --enable-mixed-moe-lora-format --enable-moe-shared-loras --max-lora-cls-labels= --enable-hc-sp --engram-config=
         --mamba-backend= --mamba-ssu-algorithm= --mamba-prefill-backend= --enable-mamba-cache-stochastic-rounding
         --mamba-cache-philox-rounds= --mamba-cache-dtype= --mamba-ssm-cache-dtype= --mamba-block-size=
         --mamba-cache-mode= --enable-mamba-shared-prefix-checkpoint --replayssm-buffer-len= --use-replayssm
         --gdn-prefill-backend= --kda-prefill-backend= --kda-decode-backend= --sparse-indexer-topk-backend=
         --kv-sharing-fast-prefill --swa-bounded-replay --cohere-is-reasoning-model --cohere-format=
-        VLLM_*MOE* VLLM_DEEPEP* VLLM_ALL2ALL_BACKEND VLLM_ELASTIC_EP_* VLLM_*SHARED_EXPERT* VLLM_MLA_DISABLE
+        VLLM_*MOE* VLLM_*SHARED_EXPERT* VLLM_MLA_DISABLE
         VLLM_SPARSE_INDEXER_* VLLM_USE_FUSED_MQA_TOPK VLLM_KIMI_K3_* VLLM_DSV41_EXPERT_COUNTS VLLM_GDN_DECODE_KERNEL
         VLLM_ENABLE_FLA_PACKED_RECURRENT_DECODE VLLM_SSM_CONV_STATE_LAYOUT
     """),
