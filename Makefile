@@ -13,7 +13,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: install demo lmcache programs llama lint sanitize emulate mutate soak overload fuzz bench bench-offload bench-lora
 .PHONY: test test-clients test-replicas test-packaging test-quantized test-architectures test-cuda test-gpu
-.PHONY: test-library test-capi test-interrupts
+.PHONY: test-library test-capi test-interrupts bench-gpu
 
 install: .venv/installed
 
@@ -66,9 +66,10 @@ test-cuda: .venv/test-installed
 	$(BIN)/python -m pytest tests/cuda --ignore-glob='*_lane.py' $(ARGS)
 
 test-gpu:
-	$(GPU_PYTHON) -m pytest tests/gpu $(ARGS)
-	$(GPU_PYTHON) -m asyncllm doctor --device cuda
-	$(GPU_PYTHON) -m benchmarks.gpu
+	$(GPU_PYTHON) -u -m tests.gpu.run $(ARGS) --parts $(PARTS)
+
+bench-gpu:
+	$(GPU_PYTHON) -u -m benchmarks.gpu $(ARGS) --parts $(PARTS)
 
 sanitize: .venv/test-installed
 	$(BIN)/python -m tests.sanitize.run

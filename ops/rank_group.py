@@ -6,8 +6,10 @@ It leaves torch's default process group alone, so a program may have several eng
 import math
 import os
 import socket
+import sys
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from datetime import timedelta
 from ipaddress import ip_address
 from typing import Any
@@ -15,6 +17,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch._C._distributed_c10d import Store, TCPStore
 
 CONNECT_TIMEOUT = timedelta(seconds=60)
 # Hangs are found sooner by other means. Rank 0's limit only frees its thread if another machine has vanished. The
@@ -29,7 +32,7 @@ class RankGroup:
         """`neighbours` is how many ranks, this one included, share its device's memory."""
         self.rank, self.size, self.neighbours = rank, size, neighbours
         self.waiting: Callable[[], AbstractContextManager[None]] = nullcontext  # entered for each collective
-        self._store: dist.TCPStore | None = None
+        self._store: TCPStore | None = None
         self._backend: Any = None
         self._device = torch.device("cpu")  # of the tensors that the backend takes
         self._stages: list[Tensor] = []  # outgrown ones are kept too, since CUDA graphs hold their addresses
@@ -45,12 +48,12 @@ class RankGroup:
         """Rank 0 opens the place where the ranks meet, and returns its port. Torch would listen on every interface."""
         listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
         port: int = listener.getsockname()[1]
-        self._store = dist.TCPStore(host, port, None, True, CONNECT_TIMEOUT, master_listen_fd=listener.detach())
+        self._store = TCPStore(host, port, None, True, CONNECT_TIMEOUT, master_listen_fd=listener.detach())
         return port
 
     def connect(self, meeting: tuple[str, int], host: str, device: torch.device) -> None:
         """Returns once all ranks have called it. `host` is this rank's own address."""
-        self._store = self._store or dist.TCPStore(*meeting, timeout=CONNECT_TIMEOUT)
+        self._store = self._store or TCPStore(*meeting, timeout=CONNECT_TIMEOUT)
         if uses_nccl(device, self.neighbours):
             self._backend, self._device = _nccl(self._store, self.rank, self.size, host), device
         else:
@@ -124,14 +127,25 @@ def uses_nccl(device: torch.device, neighbours: int) -> bool:
     return device.type == "cuda" and neighbours == 1
 
 
-def _gloo(store: dist.Store, rank: int, size: int, host: str) -> Any:
+def _gloo(store: Store, rank: int, size: int, host: str) -> Any:
     gloo: Any = dist.ProcessGroupGloo
     options = gloo._Options()
-    options._devices, options._threads, options._timeout = [gloo.create_device(host)], 1, CONNECT_TIMEOUT
+    with ThreadPoolExecutor(1, "asyncllm-gloo", _never_preempt) as maker:  # the device's thread inherits that
+        options._devices = [maker.submit(gloo.create_device, host).result()]
+    options._threads, options._timeout = 1, CONNECT_TIMEOUT
     return gloo(store, rank, size, options)
 
 
-def _nccl(store: dist.Store, rank: int, size: int, host: str) -> Any:
+def _never_preempt() -> None:
+    """Gloo's socket thread spins while another thread has a connection's lock. If it has just taken that thread's core,
+    it spins for a whole time slice, which is many times what a collective takes. So it must wait for its turn.
+    """
+    if sys.platform == "linux":
+        with suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
+def _nccl(store: Store, rank: int, size: int, host: str) -> Any:
     if ip_address(host).is_loopback:
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
     # By default torch ends the whole process when a collective fails, and with it the server that should report that.

@@ -165,7 +165,8 @@ def build_engine(args: AsyncEngineArgs, tuning: Tuning) -> Engine:
     shutdown = Shutdown(loop, offload, [part.close for part in (guides, adapters, headroom, executor, role) if part])
     return Engine(
         *(config, parts.layout, defaults, ops.exact, tasks, checker, pooling),
-        *(guides, requests, core, adapters, offload, metrics, shutdown, role),
+        *(guides, requests, core, adapters, offload, metrics, shutdown),
+        role,
     )
 
 

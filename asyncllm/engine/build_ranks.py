@@ -23,6 +23,7 @@ from asyncllm.ranks.follower import Fail, Job
 from asyncllm.ranks.following import Follower
 from asyncllm.ranks.launcher import Launcher, Placement
 from asyncllm.ranks.leader import Leader
+from asyncllm.ranks.ray_cluster import find_cluster
 from asyncllm.ranks.role import Role
 from asyncllm.worker import startup
 from asyncllm.worker.executor import Executor
@@ -54,7 +55,7 @@ def start_ranks(
 
 def _choose_launcher(args: AsyncEngineArgs, tuning: Tuning, spec: ModelSpec) -> Launcher:
     size = args.tensor_parallel_size
-    if args.distributed_executor_backend == "ray":
+    if args.distributed_executor_backend == "ray" and find_cluster():
         from asyncllm.ranks.on_ray import RayLauncher
 
         return RayLauncher(size, args.device, spec.rank_counts)

@@ -132,8 +132,7 @@ def build_worker(
     main_format = (list(loader.stacked_modules) or model.layers[0].feed_forward.matrices)[-1].segments[0].format
     kv_tokens = whole_blocks * limits.block_size
     logger.info(
-        "Loaded on %s (%s back end, %s%s%s): "
-        "%sthe weights take %.2f GiB, and the KV pool %.2f GiB for %d tokens",
+        "Loaded on %s (%s back end, %s%s%s): %sthe weights take %.2f GiB, and the KV pool %.2f GiB for %d tokens",
         *(ops.device, ops.name, weights),
         *(f", {args.kv_cache_dtype} KV" * (kv_dtype != ops.dtype), ", exact" * ops.exact),
         describe_ranks(ranks),

@@ -84,6 +84,7 @@ class Decoder:
         for layer in self.layers:
             mixed = layer.mixer.mix(fwd)
             if layer is self.layers[-1]:
+                fwd.wait_for_ranks()
                 # All KV and states are written by now, so only the rows that need logits go on.
                 if not logit_rows:
                     return

@@ -68,17 +68,17 @@ WHOLE = Share()
 class Dividend(NamedTuple):
     """Something that a part shares out evenly among the ranks."""
 
-    name: str  # for messages, with {} in place of the count
-    count: int
+    name: str  # for messages, with {} in place of the total
+    total: int
     step: int = 1  # each rank's share must be a multiple of this
     may_repeat: bool = False  # if there are fewer than ranks, several ranks may hold the same one
 
     @classmethod
-    def width(cls, name: str, count: int) -> Self:
-        return cls(f"{name} of {{}} in steps of {WIDTH_STEP}", count, WIDTH_STEP)
+    def width(cls, name: str, total: int) -> Self:
+        return cls(f"{name} of {{}} in steps of {WIDTH_STEP}", total, WIDTH_STEP)
 
     def allows(self, ranks: int) -> bool:
-        return self.count % (ranks * self.step) == 0 or (self.may_repeat and ranks % self.count == 0)
+        return self.total % (ranks * self.step) == 0 or (self.may_repeat and ranks % self.total == 0)
 
     def __str__(self) -> str:
-        return self.name.format(self.count)
+        return self.name.format(self.total)

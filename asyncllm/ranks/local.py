@@ -29,7 +29,7 @@ def check_gpus(size: int, first: torch.device, sizes: Sequence[int]) -> None:
     """`sizes` are those that the model allows."""
     if size > (gpus := torch.cuda.device_count() - first.index):
         raise StartupError(
-            f"tensor_parallel_size is {size}, but the GPUs that are visible from {first} on number {gpus}: use "
+            f"tensor_parallel_size is {size}, but each rank needs a GPU, and from {first} on, there are {gpus}: use "
             f"{' or '.join(str(one) for one in sizes if one <= gpus)}, or a Ray cluster that has more"
         )
 

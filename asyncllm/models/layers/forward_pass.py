@@ -169,6 +169,11 @@ class ForwardPass:
             if self._ranks.size > 1:
                 self.ops.call(self._ranks.all_reduce, out)
 
+    def wait_for_ranks(self) -> None:
+        """Once a step has ended on rank 0, its blocks may be copied or reused. By then all must have written theirs."""
+        if self._ranks.size > 1:
+            self.ops.call(self._ranks.all_reduce, self.buffer("ignored", 1, torch.int32))
+
     def head(self, states: Tensor, matrix: FusedMatrix, logits: Tensor) -> None:
         """A rank writes its logits in their place among all, since a second buffer of that size would be large."""
         own = self._ranks.share(self._vocab_size)
