@@ -13,7 +13,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: install demo lmcache programs llama lint sanitize emulate mutate soak overload fuzz bench bench-offload bench-lora
 .PHONY: test test-clients test-replicas test-packaging test-quantized test-architectures test-cuda test-gpu
-.PHONY: test-library test-capi test-interrupts bench-gpu
+.PHONY: test-library test-capi test-interrupts test-ranks bench-gpu
 
 install: .venv/installed
 
@@ -41,6 +41,9 @@ test-interrupts: .venv/test-installed
 
 test-replicas: .venv/test-installed
 	$(BIN)/python -m pytest tests/replicas $(ARGS)
+
+test-ranks: .venv/test-installed
+	$(BIN)/python -m pytest tests/ranks $(ARGS)
 
 test-packaging: .venv/test-installed
 	$(BIN)/python -m pytest tests/packaging $(ARGS)

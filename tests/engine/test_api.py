@@ -113,7 +113,7 @@ async def test_a_request_is_cut_to_the_pool_or_refused_up_front(tiny_model):
 @pytest.mark.parametrize(
     "bad",
     [
-        {"tensor_parallel_size": 2},
+        {"tensor_parallel_size": 0},
         {"scheduling_policy": "lifo"},
         {"block_size": 0},
         {"max_num_seqs": -1},

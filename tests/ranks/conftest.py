@@ -2,16 +2,9 @@ from functools import cache
 
 import pytest
 
-from asyncllm.ops.rank_group import RankGroup
 from tests.architectures.harness import write_case
 from tests.ranks.cases import CASES
 from tests.ranks.threads import ranks_in_threads
-
-
-@pytest.fixture(scope="session", autouse=True)
-def _first_meeting():
-    """Torch's own libuv opens a pipe for the life of the process. Open it now, or the leak check would blame a test."""
-    RankGroup().listen("127.0.0.1")
 
 
 @pytest.fixture(scope="session")

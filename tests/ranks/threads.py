@@ -6,8 +6,12 @@ import threading
 from contextlib import contextmanager
 from unittest.mock import patch
 
+from asyncllm.ops.rank_group import RankGroup
 from asyncllm.ranks import follower, local
 from asyncllm.ranks.channels import CONNECTIONS
+
+# Torch's own libuv opens a pipe for the life of the process. Open it now, or the leak check would blame a test.
+RankGroup().listen("127.0.0.1")
 
 
 class ThreadLauncher:
