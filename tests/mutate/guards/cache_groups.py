@@ -52,7 +52,7 @@ GUARDS = [
           "tests/kvcache/test_layout.py::test_the_keys_of_parts_stay_what_they_are"),
     Guard("groups-release-chunks", OFFLOAD + "window_load.py", "return earlier | ", "return ",
           "tests/promises/test_stored.py::test_a_folder_is_hit_whole[gemma3]"),
-    Guard("groups-vllm", "asyncllm/engine/build_worker.py", "    _check_sharing(args, layout)\n", "",
+    Guard("groups-vllm", "asyncllm/engine/build_worker.py", "    _check_sharing(args, whole)\n", "",
           ENGINE + "test_layers_of_different_shapes_go_to_a_store_of_whole_chunks_but_not_to_vllm[gemma4]"),
 ]
 # fmt: on
