@@ -2,22 +2,22 @@
 
 Like the real server, it never overwrites a chunk, and says that a store went well whether or not it did. It keeps locks
 and sessions when a connection closes. A lookup misses if its model is not registered, and a request that it can't
-serve gets no reply. In the lmcache_driven mode it is a server without a GPU.
+serve gets no reply. In the lmcache_driven mode it takes a client's shared memory or its GPU's, where the real one
+takes only that of its own kind of device.
 """
 
-import mmap
-import os
 from collections import Counter
 from contextlib import suppress
 from functools import partial
 from hashlib import sha256
 
+import msgspec
 from msgspec.msgpack import Ext, encode
 
 from asyncllm.connectors.chunk import ITEM_SIZE
 from asyncllm.connectors.store import ProtocolError
 from asyncllm.connectors.stores.lmcache_tcp.wire import ValueLayout
-from asyncllm.connectors.stores.lmcache_zmq import shared_memory, zmtp
+from asyncllm.connectors.stores.lmcache_zmq import zmtp
 from asyncllm.connectors.stores.lmcache_zmq.wire import (
     ALIGNED_CHUNK_SIZE,
     NOT_RETRIEVED,
@@ -26,6 +26,7 @@ from asyncllm.connectors.stores.lmcache_zmq.wire import (
     RETRIEVED_TAIL,
     CacheKey,
     CopyReply,
+    CudaDescriptor,
     EngineContext,
     Op,
     RegisterReply,
@@ -33,6 +34,7 @@ from asyncllm.connectors.stores.lmcache_zmq.wire import (
     decode,
     framing,
 )
+from asyncllm.mocks.blocks import Blocks, open_blocks
 from asyncllm.mocks.faults import FaultInjector
 from asyncllm.mocks.listener import Peer
 from asyncllm.mocks.state import Registration, ServerState, StoredValue
@@ -70,8 +72,9 @@ async def _answer(peer: Peer, state: ServerState, heading: list[bytes], argument
                 await _read(peer, (await zmtp.read_header(partial(_read, peer)))[0])
             await peer.write(zmtp.message([heading[0], REFUSAL, encode({"code": "operation_not_enabled"})]))
         case Op.STORE_BLOCK | Op.RETRIEVE_BLOCK:
-            success = await _copy_block(peer, state, operation, arguments)
-            await peer.write(zmtp.message([*heading, encode(CopyReply(b"", success))]))
+            success, blocks = await _copy_block(peer, state, operation, arguments), _blocks(state, arguments)
+            reply = CopyReply(blocks.copied_event() if blocks else b"", success)
+            await peer.write(zmtp.message([*heading, encode(reply)]))
         case Op.LOOKUP:
             await _look_up(peer, state, heading, decode(arguments[0], CacheKey))
         case Op.STORE:
@@ -157,33 +160,36 @@ async def _retrieve(peer: Peer, state: ServerState, heading: list[bytes], key: C
 def _map_blocks(model: str, descriptors: bytes) -> Registration:
     (extension,) = decode(descriptors, list[Ext])
     try:
-        descriptor = decode(bytes(extension.data), ShmDescriptor)
-        with (shared_memory.FOLDER / os.path.basename(descriptor.shm_name)).open("r+b") as file:
-            memory = memoryview(mmap.mmap(file.fileno(), descriptor.nbytes))
-    except (OSError, ProtocolError) as error:
+        descriptor = msgspec.msgpack.decode(extension.data, type=ShmDescriptor | CudaDescriptor)
+        return Registration(model, descriptor.metadata.dtype, descriptor.metadata.shape, open_blocks(descriptor))
+    except (OSError, msgspec.DecodeError) as error:
         raise LookupError from error
-    view = descriptor.metadata
-    return Registration(model, view.dtype, view.shape, memory[view.storage_offset * ITEM_SIZE[view.dtype] :])
+
+
+def _blocks(state: ServerState, arguments: list[bytes]) -> Blocks | None:
+    registration = state.registrations.get(decode(arguments[1], int))
+    return registration.blocks if registration else None
 
 
 async def _copy_block(peer: Peer, state: ServerState, operation: int, arguments: list[bytes]) -> bool:
     key, ((index,),) = decode(arguments[0], CacheKey), decode(arguments[2], list[list[int]])
-    registration = state.registrations.get(decode(arguments[1], int))
-    if registration is None or registration.blocks is None:
+    if (blocks := _blocks(state, arguments)) is None:
         return False
     if operation == Op.STORE_BLOCK and index == NULL_BLOCK:
         return True
-    size = registration.shape[-1] * ITEM_SIZE[registration.dtype]
-    block, (name,) = registration.blocks[index * size : (index + 1) * size], _names(key)
+    blocks.wait_for(decode(arguments[3], bytes))
+    _, dtype, shape, _ = state.registrations[decode(arguments[1], int)]
+    size, (name,) = shape[-1] * ITEM_SIZE[dtype], _names(key)
     if operation == Op.STORE_BLOCK:
         injector = state.begin(peer, "put", name)
-        _keep(state, key, injector, b"".join([bytes(block[part]) async for part in injector.parts(size)]))
+        parts = [blocks.read(index * size + part.start, part.stop - part.start) async for part in injector.parts(size)]
+        _keep(state, key, injector, b"".join(parts))
         return True
     injector = state.begin(peer, "get", name)
     value = _take(state, key, injector) or b""
     async for part in injector.parts(size):
-        if len(value) == size:
-            block[part] = value[part]
+        if len(value) == size and (some := value[part]):
+            blocks.write(index * size + part.start, some)
     return len(value) == size
 
 

@@ -4,6 +4,7 @@ from collections import Counter
 from typing import Literal, NamedTuple
 
 from asyncllm.connectors.stores.lmcache_tcp.wire import ValueLayout
+from asyncllm.mocks.blocks import Blocks
 from asyncllm.mocks.faults import Fault, FaultInjector
 from asyncllm.mocks.listener import Peer
 from asyncllm.mocks.monitor import Monitor
@@ -20,7 +21,7 @@ class Registration(NamedTuple):
     model: str
     dtype: str
     shape: tuple[int, ...]
-    blocks: memoryview | None = None  # a client's shared memory, in the lmcache_driven mode
+    blocks: Blocks | None = None  # a client's memory, in the lmcache_driven mode
 
 
 class RecordedCall(NamedTuple):
@@ -47,7 +48,7 @@ class ServerState(Monitor):
                 kept.clear()
 
     def unmap(self) -> None:
-        """Let go of clients' shared memory, as a process does when it dies."""
+        """Let go of clients' memory, as a process does when it dies."""
         with self.changing():
             for instance, registration in self.registrations.items():
                 self.registrations[instance] = registration._replace(blocks=None)

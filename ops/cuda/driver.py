@@ -22,7 +22,7 @@ from asyncllm.ops.pool import Fence
 OLDEST_ARCH = 80
 
 
-class _DeviceMemory:
+class DeviceMemory:
     """Presents a driver allocation to torch, which keeps this object for as long as any tensor uses it."""
 
     def __init__(self, address: int, nbytes: int) -> None:
@@ -58,7 +58,7 @@ class DriverRuntime:
 
     def allocate_device(self, nbytes: int) -> Tensor:
         address = self._call(driver.cuMemAlloc, nbytes)
-        memory = _DeviceMemory(int(address), nbytes)
+        memory = DeviceMemory(int(address), nbytes)
         self._release_with(memory, driver.cuMemFree, address)
         return torch.as_tensor(memory, device=self.device)
 
@@ -138,10 +138,10 @@ class DriverRuntime:
         return self._functions[kernel, dtype, macros]
 
     def _call(self, function: Callable[..., Any], *arguments: object) -> Any:
-        return _call_in(self._context, function, *arguments)
+        return call_in(self._context, function, *arguments)
 
     def _release_with(self, owner: object, release: Callable[..., Any], handle: object) -> None:
-        weakref.finalize(owner, _call_in, self._context, release, handle).atexit = False
+        weakref.finalize(owner, call_in, self._context, release, handle).atexit = False
 
 
 @contextmanager
@@ -156,7 +156,7 @@ def _without_garbage_collection() -> Iterator[None]:
             gc.enable()
 
 
-def _call_in(context: object, function: Callable[..., Any], *arguments: object) -> Any:
+def call_in(context: object, function: Callable[..., Any], *arguments: object) -> Any:
     """Call the driver with `context` current. The calling thread may have another context, or none."""
     checked(driver.cuCtxPushCurrent(context))
     try:
