@@ -1,7 +1,8 @@
 """The KV tensors, as offload sees them: blocks on one side, chunks of bytes on the other."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from itertools import accumulate
 from typing import NamedTuple, Self
 
@@ -71,6 +72,14 @@ class KVPool(ABC):
 
     def take_buffer(self, nbytes: int) -> ChunkBuffer:
         return ChunkBuffer(self._ops.host_pool.get(nbytes), nbytes)
+
+    @contextmanager
+    def borrowed_buffer(self, nbytes: int) -> Iterator[ChunkBuffer]:
+        buffer = self.take_buffer(nbytes)
+        try:
+            yield buffer
+        finally:
+            buffer.release()
 
     def take_idle_buffer(self, nbytes: int) -> ChunkBuffer | None:
         """One that needs no allocation, if there is one."""
@@ -142,8 +151,7 @@ class PagedKV(KVPool):
         element_bytes = count * self.layout.block_size * self.layout.dtype.itemsize
         *starts, plane_bytes = accumulate((width * element_bytes for width in part.widths), initial=0)
         payload, start_of = _planes(buffer, plane_bytes), dict(zip(part.layers, starts, strict=True))
-        stage = self.take_buffer(count * self.layout.block_bytes)
-        try:
+        with self.borrowed_buffer(count * self.layout.block_bytes) as stage:
             for place, group in enumerate(part.groups):
                 if max(own := blocks[place * count : (place + 1) * count]) < 0:
                     continue
@@ -157,8 +165,6 @@ class PagedKV(KVPool):
                 else:
                     _copy_each(stored, staged)
                     self._copy_group(group, own, stage, to_buffer)
-        finally:
-            stage.release()
 
     def _copy_piece(self, blocks: Sequence[int], buffer: ChunkBuffer, piece: Piece, to_buffer: bool) -> None:
         layout = self.layout

@@ -11,12 +11,9 @@ from asyncllm.ranks.channels import Channel
 @contextmanager
 def reading(kv: PagedKV, copy: RankCopy) -> Iterator[memoryview]:
     """Yields the rank's bytes of the object."""
-    buffer = kv.take_buffer(copy.nbytes)
-    try:
+    with kv.borrowed_buffer(copy.nbytes) as buffer:
         kv.gather(copy.blocks, buffer, copy.content)
         yield buffer.view[copy.window.start : copy.window.stop]
-    finally:
-        buffer.release()
 
 
 @contextmanager
@@ -25,14 +22,11 @@ def writing(kv: PagedKV, copy: RankCopy) -> Iterator[memoryview]:
 
     Pages are copied whole, and the first and the last may also hold floats of other pieces. So those are read first.
     """
-    buffer = kv.take_buffer(copy.nbytes)
-    try:
+    with kv.borrowed_buffer(copy.nbytes) as buffer:
         if len(copy.window) < copy.nbytes:
             kv.gather(copy.blocks, buffer, copy.content)
         yield buffer.view[copy.window.start : copy.window.stop]
         kv.scatter(copy.blocks, buffer, copy.content)
-    finally:
-        buffer.release()
 
 
 def serve_gathers(kv: PagedKV, channel: Channel) -> None:

@@ -25,7 +25,10 @@ from asyncllm.worker.runner import LaunchedStep
 
 # A follower's tokens are never used, so it takes the cheapest way to one.
 _GREEDY = SampleSpec(0, 0.0, 0, 1.0, 0.0, None, None, None)
-# On a GPU a launch seldom waits for other ranks, but it may fill adapters or run a draft model.
+# On a GPU, the wait for the other ranks can't be told apart from a step's own work. So a step gets the watchdog's
+# patience once more for each of this many rows.
+PATIENT_ROWS = 1024
+# A launch there gets this many times as much, since it may also fill adapters' slots or compile a kernel.
 LAUNCH_PATIENCE = 6
 
 
@@ -42,6 +45,7 @@ class Leader(Role):
         end_followers = partial(_end_followers, launcher, self._followers)
         fail = partial(_fail, weakref.WeakMethod(on_failure), end_followers, self.ranks)
         self._watchdog = Watchdog([one.pulse for one in self._followers], fail)
+        self._kv: WholeKV | None = None
         self.ranks.waiting = self._watchdog.waiting
         self.wrap_runner = partial(LeadingRunner, self._followers, self._watchdog)
         self._end = weakref.finalize(self, _end, os.getpid(), self._watchdog, end_followers, self._followers)
@@ -82,10 +86,13 @@ class Leader(Role):
         self.ranks.connect(self.agree((host, self.ranks.listen(host))), host, ops.device)
 
     def whole_kv(self, ops: Ops, layout: PoolLayout, own: PagedKV) -> KVPool:
-        return WholeKV(ops, layout, own, self._followers, self._watchdog)
+        self._kv = WholeKV(ops, layout, own, self._followers, self._watchdog)
+        return self._kv
 
     def close(self) -> None:
         self._end()
+        if self._kv:
+            self._kv.close()
         self.ranks.close()
 
 
@@ -97,18 +104,20 @@ class LeadingRunner:
         self._is_async = ops.device.type != "cpu"
 
     def launch(self, inputs: Sequence[SequenceInput], adapter_loads: Mapping[int, AdapterWeights]) -> LaunchedStep:
-        """On the CPU a step may be long, so only its collectives are timed. On a GPU they show only in the whole."""
-        with self._watchdog.together(), self._watchdog.waiting(LAUNCH_PATIENCE) if self._is_async else nullcontext():
+        """On the CPU a step may take any time, since there each collective is timed by itself."""
+        patience = 1 + sum(len(one.tokens) for one in inputs) / PATIENT_ROWS
+        timed = self._watchdog.waiting(LAUNCH_PATIENCE * patience) if self._is_async else nullcontext()
+        with self._watchdog.together(), timed:
             loads = {slot: _without_head(weights) for slot, weights in adapter_loads.items()}
             _send_to_all(self._followers, ([*map(_without_sampling, inputs)], loads))
             launched = self._runner.launch(inputs, adapter_loads)
-        return launched._replace(results=partial(self._results, launched))
+        return launched._replace(results=partial(self._results, launched, patience))
 
     def close(self) -> None:
         self._runner.close()
 
-    def _results(self, launched: LaunchedStep) -> list[SequenceResult]:
-        with self._watchdog.together(), self._watchdog.waiting():
+    def _results(self, launched: LaunchedStep, patience: float) -> list[SequenceResult]:
+        with self._watchdog.together(), self._watchdog.waiting(patience):
             return launched.results()
 
 

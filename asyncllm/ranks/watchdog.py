@@ -94,7 +94,7 @@ class Watchdog:
                         self._fail(f"rank {rank} has shown no sign of life for {self.patience_seconds:g} s")
                 # A silent rank also keeps the others waiting. The slack lets it be found, and named, first.
                 if self._now > min(self._deadlines.copy().values(), default=self._now) + 4 * PULSE_SECONDS:
-                    self._fail(f"a rank hangs: rank 0 has waited for the others for over {self.patience_seconds:g} s")
+                    self._fail("a rank hangs: rank 0 has waited too long for the others")
 
     def _listen(self, rank: int) -> None:
         try:

@@ -1,7 +1,7 @@
 """All ranks' pools as one, for offload. An object passes through the leader, which joins or splits its heads."""
 
-import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import numpy as np
 
@@ -16,6 +16,8 @@ from asyncllm.ranks.watchdog import Watchdog
 
 
 class WholeKV(KVPool):
+    """Each rank has a thread here for each direction. So the ranks copy side by side, but one object at a time each."""
+
     def __init__(
         self, ops: Ops, layout: PoolLayout, own: PagedKV, followers: Sequence[Channels], watchdog: Watchdog
     ) -> None:
@@ -23,12 +25,13 @@ class WholeKV(KVPool):
         super().__init__(ops, layout, own.num_blocks)
         self._own, self._shares, self._watchdog = own, ObjectShares(layout), watchdog
         self._channels = dict(enumerate(followers, 1))
-        self._gathering, self._scattering = threading.Lock(), threading.Lock()
+        self._gatherers = [ThreadPoolExecutor(1, "asyncllm-gather-rank") for _ in range(layout.ranks)]
+        self._scatterers = [ThreadPoolExecutor(1, "asyncllm-scatter-rank") for _ in range(layout.ranks)]
 
     def prefault(self, blocks: range) -> None:
-        with self._gathering, self._watchdog.together():
-            for channels in self._channels.values():
-                channels.gathers.send(blocks)
+        with self._watchdog.together():
+            for rank, channels in self._channels.items():
+                self._gatherers[rank].submit(channels.gathers.send, blocks).result()
         self._own.prefault(blocks)
 
     def gather(self, blocks: Sequence[int], buffer: ChunkBuffer, part: Content | None = None) -> None:
@@ -38,39 +41,51 @@ class WholeKV(KVPool):
         if isinstance(part, Piece) or self.layout.groups[0].layout.is_scaled:
             payload.fill(0)  # no rank holds the padding, where the buffer may have another tenant's bytes
         shares = {rank: share for rank, share in self._shares.of(blocks, part) if not share.is_repeat}
-        if own := shares.pop(0, None):
-            with reading(self._own, own.copy) as window:
-                _join(own, window, payload)
-        stage = self.take_buffer(len(buffer.view))
-        try:
-            with self._gathering, self._watchdog.together(), self._watchdog.waiting():
-                for rank, share in shares.items():
-                    self._channels[rank].gathers.send(share.copy)
-                for rank, share in shares.items():
-                    self._channels[rank].gathers.receive_into(window := stage.view[: len(share.copy.window)])
-                    _join(share, window, payload)
-        finally:
-            stage.release()
+        _on_each_rank(self._gatherers, self._gather_share, shares, payload)
 
     def scatter(self, blocks: Sequence[int], buffer: ChunkBuffer, part: Content | None = None) -> None:
         if (part := part or self.layout.whole).is_draft:
             return self._own.scatter(blocks, buffer, part)
         payload, shares = np.frombuffer(buffer.view, np.uint8), dict(self._shares.of(blocks, part))
-        own, stage = shares.pop(0, None), self.take_buffer(len(buffer.view))
-        try:
-            with self._scattering:
-                if own:
-                    with writing(self._own, own.copy) as window:
-                        _split(own, payload, window)
-                with self._watchdog.together(), self._watchdog.waiting():
-                    for rank, share in shares.items():
-                        _split(share, payload, window := stage.view[: len(share.copy.window)])
-                        self._channels[rank].scatters.send(share.copy)
-                        self._channels[rank].scatters.send_bytes(window)
-                    for rank in shares:
-                        self._channels[rank].scatters.receive()
-        finally:
-            stage.release()
+        _on_each_rank(self._scatterers, self._scatter_share, shares, payload)
+
+    def close(self) -> None:
+        for thread in (*self._gatherers, *self._scatterers):
+            thread.shutdown()
+
+    def _gather_share(self, rank: int, share: ObjectShare, payload: Bytes) -> None:
+        if rank == 0:
+            with reading(self._own, share.copy) as window:
+                return _join(share, window, payload)
+        channel = self._channels[rank].gathers
+        with self.borrowed_buffer(len(share.copy.window)) as stage:
+            with self._watchdog.together(), self._watchdog.waiting():
+                channel.send(share.copy)
+                channel.receive_into(stage.view)
+            _join(share, stage.view, payload)
+
+    def _scatter_share(self, rank: int, share: ObjectShare, payload: Bytes) -> None:
+        if rank == 0:
+            with writing(self._own, share.copy) as window:
+                return _split(share, payload, window)
+        channel = self._channels[rank].scatters
+        with self.borrowed_buffer(len(share.copy.window)) as stage:
+            _split(share, payload, stage.view)
+            with self._watchdog.together(), self._watchdog.waiting():
+                channel.send(share.copy)
+                channel.send_bytes(stage.view)
+                channel.receive()
+
+
+def _on_each_rank(
+    threads: Sequence[ThreadPoolExecutor],
+    copy: Callable[[int, ObjectShare, Bytes], None],
+    shares: Mapping[int, ObjectShare],
+    payload: Bytes,
+) -> None:
+    """Even if one fails, it waits for the rest, since the caller then gives the buffer and the blocks to others."""
+    for done in wait([threads[rank].submit(copy, rank, share, payload) for rank, share in shares.items()]).done:
+        done.result()
 
 
 def _join(share: ObjectShare, window: memoryview, payload: Bytes) -> None:

@@ -7,8 +7,10 @@ from asyncllm.checkpoints.folder import find_folder
 from asyncllm.lora.peft import could_round_to
 from asyncllm.ops.formats.encoding import BLOCK, Encoding, Factor
 from tests.engine.helpers import SEEDED, bits, random_prompt, run, run_all
-from tests.oracle import load_transformers
+from tests.oracle import finish, load_transformers, scored_tokens
 from tests.quantized.schemes.support import edited_copy
+from tests.ranks.support import assert_stores_are_shared
+from tests.ranks.threads import ranks_in_threads
 from tests.tiny_models import REAL_MODEL
 
 pytestmark = pytest.mark.timeout(600)  # the first test waits while all the checkpoints are written
@@ -21,6 +23,22 @@ async def test_a_name_that_agrees_changes_no_bit_and_nor_does_a_batch(written, c
         alone = [bits(await run(llm, prompt, SEEDED)) for prompt in prompts]
     async with AsyncLLM(written[case].folder, device="cpu", quantization=name, max_num_batched_tokens=29) as llm:
         assert [bits(result) for result in await run_all(llm, prompts, SEEDED)] == alone
+
+
+@pytest.mark.parametrize(
+    "case", ["gptq-desc-act", "gptq-gpt2", "awq-phi3", "ct-mixed", "fp8-blocks", "experts-gptq", "experts-ct-mixed"]
+)
+async def test_two_ranks_give_the_bits_and_the_stored_objects_of_one(written, case, tmp_path, certain_hits):
+    with ranks_in_threads():
+        await assert_stores_are_shared(written[case].folder, 2, tmp_path)
+        one, two = [await run_on_reference(written[case].folder, size) for size in (1, 2)]
+    assert two == pytest.approx(one, abs=1e-4)
+
+
+async def run_on_reference(folder, size):
+    """It is not exact, so where the inputs can be cut, the ranks add up partial sums."""
+    async with AsyncLLM(folder, backend="reference", dtype="float32", device="cpu", tensor_parallel_size=size) as llm:
+        return [logprob for _, logprob in scored_tokens(await finish(llm, random_prompt(20), prompt_logprobs=0))]
 
 
 @pytest.mark.parametrize(
