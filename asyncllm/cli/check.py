@@ -71,10 +71,8 @@ def check(
     with one_line_errors():
         args = AsyncEngineArgs(model or "none", dtype=dtype, device=device, kv_store=url)
         args.kv_cache_dtype, args.speculative_config = kv_cache_dtype, speculative_config
-        args.tensor_parallel_size, args.distributed_executor_backend = (
-            tensor_parallel_size,
-            distributed_executor_backend,
-        )
+        args.tensor_parallel_size = tensor_parallel_size
+        args.distributed_executor_backend = distributed_executor_backend
         args.check()
         _say("Store", display_name(url))
         try:

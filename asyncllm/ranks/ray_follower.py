@@ -1,14 +1,17 @@
 """A follower as a Ray actor. It imports no torch until its job arrives."""
 
 import os
+import socket
 import threading
 from collections.abc import Mapping, Sequence
 
 import ray
 
 from asyncllm.ranks import follower, tickets
+from asyncllm.ranks.channels import Channels
 from asyncllm.types.errors import StartupError
 
+CUT_OFF_SECONDS = 30  # how long the leader's machine may leave a pulse unacknowledged
 EXIT_SECONDS = 2  # how long Ray gets to end this process, before it ends itself
 
 
@@ -37,6 +40,11 @@ class FollowerActor:
         """Raises if it can't connect. Otherwise it never returns."""
         os.environ.update(variables)
         connections = [tickets.connect(leader, ticket) for ticket in own]
+        # If the network fails, neither the leader nor Ray's head can end this process, and TCP would retry for a
+        # quarter of an hour. Only Linux has this option.
+        if hasattr(socket, "TCP_USER_TIMEOUT"):
+            pulse = connections[Channels._fields.index("pulse")]
+            pulse.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * CUT_OFF_SECONDS)
         try:
             follower.serve(connections)
         finally:

@@ -32,6 +32,8 @@ from asyncllm.types.outputs import CacheReset
 
 logger = logging.getLogger(__name__)
 
+CLOSE_SECONDS = 15  # well over what the stores get for their flush
+
 
 @dataclass
 class ForwardedRequest:
@@ -128,9 +130,11 @@ class Replica:
             await self._llm.aclose()
 
     async def __del__(self) -> None:
-        """Ray awaits this once the replica has drained, even if it failed to start."""
+        """Ray awaits this once the replica has drained, even if it failed to start, and then kills the process."""
         if hasattr(self, "_reporting"):
-            await self.close()
+            # A step may be waiting for a rank whose machine has vanished. The replacement needs our devices.
+            with anyio.move_on_after(CLOSE_SECONDS):
+                await self.close()
 
 
 def _listen_on_the_nodes_address() -> None:

@@ -6,6 +6,7 @@ Actors import this file too, so whatever needs torch is imported late.
 import json
 import os
 import signal
+import socket
 import sys
 from contextlib import ExitStack, closing, redirect_stdout
 from functools import partial
@@ -18,6 +19,7 @@ from asyncllm.ranks.ray_cluster import Resources, find_cluster
 from asyncllm.replicas.fleet import Fleet
 
 SIZES = [1, 2, 4]
+kept = []  # Ray would end an actor whose handle is dropped, which would hide a failure to kill it
 held = ExitStack()  # what the functions make stays, until `release`
 
 
@@ -40,6 +42,7 @@ def launcher_for(size, device):
 
     launcher = RayLauncher(size, device, SIZES)
     held.callback(launcher.kill)
+    kept.append(launcher)
     return launcher
 
 
@@ -53,17 +56,18 @@ def place_without_patience(size, device):
 
 
 def start(device, engines, *names):
-    """Gives the placements of two ranks, and those variables as the follower has them."""
+    """Gives the placements of two ranks, the follower's values of those variables, and its pulse's time limit."""
     launcher = launcher_for(2, device)
     with mock.patch.dict(os.environ, ASYNCLLM_NUM_ENGINES=engines):
         (connections,) = launcher.start()
     channels = held.enter_context(closing(Channels.over(connections)))
-    channels.steps.send(partial(report_variables, names))
-    return launcher.placements, channels.steps.receive()
+    channels.steps.send(partial(report, names))
+    return launcher.placements, *channels.steps.receive()
 
 
-def report_variables(names, channels, fail):
-    channels.steps.send([os.environ.get(name) for name in names])
+def report(names, channels, fail):
+    limit = channels.pulse.getsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT)
+    channels.steps.send(([os.environ.get(name) for name in names], limit))
 
 
 def start_with_a_dead_follower():
@@ -84,12 +88,22 @@ def place_in_a_replicas_group(*requests):
     held.callback(ray.util.remove_placement_group, group)
     strategy = PlacementGroupSchedulingStrategy(group, 0)
     leader = ray.remote(scheduling_strategy=strategy, **options["ray_actor_options"])(Leader).remote()
+    kept.append(leader)
     return ray.get([leader.place.remote(*request) for request in requests])
+
+
+def release_in_the_group():
+    import ray
+
+    ray.get(kept[-1].release.remote())
 
 
 class Leader:
     def place(self, size, device):
         return answer(place, size, device), os.environ.get("CUDA_VISIBLE_DEVICES")
+
+    def release(self):
+        release()
 
 
 def answer(function, *arguments):

@@ -1,8 +1,11 @@
 """Tensor parallelism on Ray: in a replica, and in one engine on a user's cluster."""
 
+import asyncio
 import importlib
 import json
 import sys
+from contextlib import nullcontext, suppress
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -52,8 +55,11 @@ def answer_of(response):
 
 
 def followers_under(process):
-    family = psutil.Process(process.pid).children(recursive=True)
-    return [one for one in family if is_running(one) and "".join(one.cmdline()).startswith("ray::FollowerActor")]
+    def is_follower(one):
+        with suppress(psutil.NoSuchProcess):
+            return "".join(one.cmdline()).startswith("ray::FollowerActor")
+
+    return list(filter(is_follower, psutil.Process(process.pid).children(recursive=True)))
 
 
 def test_a_replica_whose_second_rank_is_killed_is_replaced_and_returns_warm(model, environment, one_rank, tmp_path):
@@ -74,6 +80,18 @@ def test_a_replica_whose_second_rank_is_killed_is_replaced_and_returns_warm(mode
     assert (cached(computed), cached(loaded)) == ((0, 0), (0, 2 * CHUNK))
     assert answer_of(computed) == answer_of(loaded) == one_rank
     wait_for(lambda: not any(map(is_running, family)), timeout=20)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")  # from Ray Serve's import
+async def test_a_replica_goes_even_if_its_engine_cannot_close(monkeypatch):
+    from asyncllm.replicas import replica
+
+    monkeypatch.setattr(replica, "CLOSE_SECONDS", 0.01)
+    stuck = SimpleNamespace(_reporting=nullcontext(), close=asyncio.Event().wait)
+    leaving = asyncio.create_task(replica.Replica.__del__(stuck))
+    done, _ = await asyncio.wait([leaving], timeout=20)
+    leaving.cancel()
+    assert done == {leaving}
 
 
 def test_a_size_that_does_not_divide_the_model_is_refused_before_ray_starts(model, invoke, monkeypatch):  # noqa: F811
@@ -127,7 +145,7 @@ def call(cluster, program):
 
     yield call
     call("release")
-    wait_for(lambda: not cluster.ask("groups"), timeout=20)
+    wait_for(lambda: not cluster.ask("groups") and not followers_under(cluster.process), timeout=30)
 
 
 def test_an_engine_gives_one_ranks_tokens_and_ends_even_a_stopped_follower(cluster, call, model, one_rank):
@@ -158,14 +176,15 @@ def test_what_the_cluster_lacks_is_refused_with_the_sizes_that_fit(cluster, call
 
 
 def test_ranks_on_the_cpu_keep_to_their_parts_of_a_node_and_keep_others_out(cluster, call):
-    placements, variables = call("start", "cpu", "3", "ASYNCLLM_NUM_THREADS", "ASYNCLLM_NUM_ENGINES")
+    placements, variables, cut_off_ms = call("start", "cpu", "3", "ASYNCLLM_NUM_THREADS", "ASYNCLLM_NUM_ENGINES")
     assert (placements, variables) == ([["cpu", 1, 2, HERE]] * 2, ["1", "3"])
+    assert cut_off_ms == 30_000
     assert "the Ray cluster is busy. Each rank needs 1 CPU" in call("place_without_patience", 2, "cpu")
     assert cluster.ask("groups") == 1
 
 
 def test_each_rank_has_a_gpu_of_its_own_and_sees_the_others(call):
-    placements, variables = call("start", "auto", "1", "CUDA_VISIBLE_DEVICES")
+    placements, variables, _ = call("start", "auto", "1", "CUDA_VISIBLE_DEVICES")
     assert_on_two_gpus(placements)
     assert variables == [GPUS]
 
@@ -179,6 +198,9 @@ def test_the_group_that_a_process_runs_in_is_used(cluster, call):
     (refusal, _), (placements, visible) = call("place_in_a_replicas_group", [4, "auto"], [2, "auto"])
     assert "placement group number 2: use 1 or 2, or" in refusal
     assert_on_two_gpus(placements)
+    (follower,) = followers_under(cluster.process)
+    call("release_in_the_group")
+    wait_for(lambda: not is_running(follower), timeout=30)
     assert (visible, cluster.ask("groups")) == (GPUS, 1)
 
 
