@@ -60,7 +60,16 @@ KINDS = {
     "short convolutions": Kind(Case(_LFM2)),
     "Gated DeltaNet, with experts": Kind(Case(_DELTA, adjust=remember_for_long)),
 }
-HYBRID_KINDS = ["short convolutions", "Gated DeltaNet, with experts"]
+# Two ranks can share these out.
+_DENSE = _TINY | {"model_type": "llama", "num_hidden_layers": 1, "intermediate_size": 64, "num_key_value_heads": 2}
+_EVEN_DELTA = {name: value for name, value in _DELTA.items() if "expert" not in name and "moe" not in name}
+_EVEN_DELTA |= {"model_type": "qwen3_5_text", "linear_num_key_heads": 2, "linear_num_value_heads": 4}
+KINDS_FOR_RANKS = {
+    "dense": Kind(Case(_DENSE | {"num_hidden_layers": 2}), has_adapter=True),
+    "quantized": Kind(Case(_DENSE), (("quantization", "int8"),), has_adapter=True),
+    "experts": Kind(Case(_EXPERTS), has_adapter=True),
+    "hybrid": Kind(Case(_EVEN_DELTA, adjust=remember_for_long), has_adapter=True),
+}
 
 
 def write_kind(folder, kind):

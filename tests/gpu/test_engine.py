@@ -1,19 +1,20 @@
-"""The whole engine on a real GPU."""
+"""The whole engine, with dense models."""
 
 import asyncio
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
 
 from asyncllm import AsyncLLM
-from asyncllm.mocks import MockLmcacheServer
 from asyncllm.types.errors import StartupError
+from tests.engine import helpers
 from tests.families import CONFIGS, write_family
+from tests.gpu.support import ENGINE, EXACT, PROMPTS, SEEDED, answers, with_engine
 from tests.oracle import (
     WHOLE_ROWS,
-    finish,
     load_transformers,
     max_error,
     mean_error,
@@ -23,21 +24,6 @@ from tests.oracle import (
     scored_tokens,
 )
 from tests.tiny_models import write_tiny_llama
-
-ENGINE = {"device": "cuda", "kv_cache_memory_bytes": 2**28, "max_num_seqs": 48}
-EXACT = ENGINE | {"exact": True}
-PROMPTS = [random_prompt(seed, length) for seed, length in enumerate([700, 1, 16, 257, *range(20, 60)])]
-SEEDED = {"temperature": 0.9, "top_p": 0.9, "top_k": 50, "seed": 7, "max_tokens": 24}
-
-
-@pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    sizes = {"hidden_size": 512, "intermediate_size": 1280, "num_attention_heads": 8, "head_dim": 128}
-    return str(write_tiny_llama(tmp_path_factory.mktemp("model"), num_hidden_layers=3, **sizes))
-
-
-def answers(model, engine_args, prompts=PROMPTS, **params):
-    return [scored_tokens(output) for output in run_together(model, prompts, engine_args, **params)]
 
 
 @pytest.mark.parametrize(("dtype", "bound"), [("bfloat16", 0.08), ("float16", 0.01)])
@@ -65,74 +51,28 @@ def test_the_same_bits_with_graphs_or_without_alone_chunked_or_preempted(model, 
     assert answers(model, EXACT, **params) == expected
     assert answers(model, EXACT | {"max_num_seqs": 1}, **params) == expected
     assert answers(model, EXACT | {"max_num_batched_tokens": 50}, **params) == expected
-    assert answers(model, EXACT | {"num_gpu_blocks_override": 48}, **params) == expected
+    assert answers(model, EXACT | {"kv_cache_memory_bytes": None, "num_gpu_blocks_override": 48}, **params) == expected
 
 
-def test_kv_comes_back_from_a_store_with_the_same_bits(model, tmp_path, certain_hits):
-    with MockLmcacheServer() as server:
-        for url in (tmp_path.as_uri(), server.url):
-            (cold,), (warm,) = (run_together(model, PROMPTS[:1], EXACT | {"kv_store": url}, **SEEDED) for _ in range(2))
-            assert (cold.num_cached_tokens, warm.num_cached_tokens) == (0, 512)
-            assert scored_tokens(warm) == scored_tokens(cold)
+def test_a_long_prompt_that_is_cut_for_a_running_stream_changes_no_bit(model):
+    params, long = replace(helpers.SEEDED, max_tokens=200), random_prompt(0, 3000)
 
+    async def alone(llm):
+        return [helpers.bits(await helpers.run(llm, prompt, params)) for prompt in (PROMPTS[2], long)]
 
-def test_offload_beside_running_steps_changes_no_bit(model, tmp_path, certain_hits):
-    prompts = [random_prompt(seed, 200 + 17 * seed) for seed in range(40)]
-    settings = EXACT | {"kv_store": tmp_path.as_uri(), "kv_chunk_size": 32, "num_gpu_blocks_override": 300}
-    expected = answers(model, EXACT, prompts, max_tokens=40)
-    assert answers(model, settings, prompts, max_tokens=40) == expected
-    warm = run_together(model, prompts, settings, max_tokens=40)
-    assert [scored_tokens(output) for output in warm] == expected
-    assert any(output.num_cached_tokens for output in warm)
+    async def beside(llm):
+        arrival = None
+        async for output in llm.generate(PROMPTS[2], params):
+            if arrival is None and len(output.outputs[0].token_ids) > 20:
+                arrival = asyncio.create_task(helpers.run(llm, long, params))
+        return [helpers.bits(output), helpers.bits(await arrival)]
 
-
-def test_captures_and_replays_ask_the_driver_for_no_memory(model, monkeypatch):
-    from asyncllm.ops.cuda.driver import DriverRuntime
-
-    allocations, in_captures = [], []
-    allocate, capture = DriverRuntime.allocate_device, DriverRuntime.capture
-
-    def count():
-        return len(allocations) + torch.cuda.memory_stats()["num_device_alloc"]
-
-    def counted(launches):
-        before = count()
-        launches()
-        in_captures.append(count() - before)
-
-    monkeypatch.setattr(DriverRuntime, "allocate_device", lambda self, n: allocations.append(n) or allocate(self, n))
-    monkeypatch.setattr(DriverRuntime, "capture", lambda self, launches: capture(self, lambda: counted(launches)))
-
-    async def run():
-        async with AsyncLLM(model, **ENGINE) as llm:
-            await finish(llm, PROMPTS[0])
-            before = count()
-            await asyncio.gather(*(finish(llm, p, max_tokens=2 + i, logprobs=None) for i, p in enumerate(PROMPTS)))
-            return count() - before
-
-    assert asyncio.run(run()) == 0
-    assert set(in_captures) == {0}
-
-
-def test_the_kv_pool_fills_its_share_of_memory_and_closing_returns_it(model):
-    run_together(model, PROMPTS[:1], ENGINE)  # the libraries' own memory stays for good
-
-    async def run():
-        torch.cuda.empty_cache()
-        free, total = torch.cuda.mem_get_info()
-        async with AsyncLLM(model, gpu_memory_utilization=0.3) as llm:
-            await finish(llm, PROMPTS[0], prompt_logprobs=5)
-            assert 0.3 * total - 2**30 < free - torch.cuda.mem_get_info()[0] <= 0.3 * total
-        assert free - torch.cuda.mem_get_info()[0] < 2**28
-
-    asyncio.run(run())
+    assert with_engine(model, EXACT, beside) == with_engine(model, EXACT, alone)
 
 
 @pytest.mark.parametrize(
     ("config", "engine_args", "message"),
     [
-        ({}, {"gpu_memory_utilization": 0.001}, "too little device memory.*--gpu-memory-utilization"),
-        ({}, {"kv_cache_memory_bytes": 2**41}, "too little device memory"),
         ({"head_dim": 40}, {}, "head size 40.*--backend reference"),
         ({}, {"dtype": "float32"}, "bfloat16 or float16"),
         ({}, {"device": "cuda:63"}, "there is no cuda:63"),
@@ -149,6 +89,7 @@ def test_the_reference_back_end_serves_what_the_kernels_refuse(tmp_path):
     assert max_error(load_transformers(folder), output) < 1e-3
 
 
+@pytest.mark.no_rehearsal
 def test_doctor_finds_the_gpu_and_no_fault():
     doctor = subprocess.run([sys.executable, "-m", "asyncllm", "doctor", "--no-timing"], capture_output=True, text=True)
     assert doctor.returncode == 0, doctor.stdout + doctor.stderr

@@ -20,6 +20,8 @@ from tests.ops.contract_experts import ExpertsContract, grouped, skewed_choices,
 from tests.ops.contract_scaled_kv import KV_DTYPES, ScaledKVContract
 from tests.ops.steps import Sequences, activations, assert_same_bits, matrix, randn, read_kv, sample, write_kv
 
+pytestmark = pytest.mark.no_rehearsal
+
 
 class TestContract(OpsContract, ExpertsContract, AttentionVariantsContract, CudaContract, CudaRecurrentContract):
     @pytest.fixture(params=[(torch.bfloat16, True), (torch.float16, True), (torch.bfloat16, False)], ids=str)
@@ -96,6 +98,7 @@ def test_draws_over_a_large_vocabulary_match_the_reference(make_ops):
     assert sample(make_ops(), logits, rows) == sample(ReferenceOps(torch.bfloat16), logits, rows)
 
 
+@pytest.mark.alone
 def test_offsets_past_32_bits(make_ops):
     """One layer's keys alone hold more than 2**32 elements."""
     ops = make_ops(exact=True)
@@ -128,6 +131,7 @@ def test_a_pinned_buffer_is_not_reused_while_its_copy_waits(make_ops):
     assert [out.unique().tolist() for out in outs] == [[value] for value in range(8)]
 
 
+@pytest.mark.alone
 def test_kv_copies_do_not_wait_for_a_step(make_ops, runtime):
     ops = make_ops()
     sequences = Sequences(ops, [32])

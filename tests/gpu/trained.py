@@ -12,24 +12,42 @@ from pathlib import Path
 from safetensors.torch import load_file, save_file
 
 from asyncllm.checkpoints.folder import find_folder
+from asyncllm.types.errors import StartupError
 from tests.tiny_models import REAL_MODEL
 
 FOLDER = Path(__file__).parents[2] / "build" / "trained-slice"
 LAYERS, VOCAB_SIZE = 4, 8192
 
 
-def trained_slice():
-    if not (FOLDER / "model.safetensors").exists():
-        source = find_folder(REAL_MODEL)
-        FOLDER.mkdir(parents=True, exist_ok=True)
-        config = json.loads((source / "config.json").read_text())
-        (FOLDER / "config.json").write_text(
-            json.dumps(config | {"num_hidden_layers": LAYERS, "vocab_size": VOCAB_SIZE})
+class MissingSliceError(Exception):
+    def __init__(self, cause):
+        super().__init__(
+            f"The trained weights are not in {FOLDER}, and {cause}. Run `python -m tests.gpu.trained` on a machine "
+            "with a network, and copy its build/trained-slice to there"
         )
-        shutil.copyfile(source / "tokenizer_config.json", FOLDER / "tokenizer_config.json")
-        (FOLDER / "tokenizer.json").write_text(json.dumps(_first_tokens(source)))
-        save_file(_first_weights(source), FOLDER / "model.safetensors", {"format": "pt"})
+
+
+def find():
+    if not FOLDER.exists():
+        raise MissingSliceError("a test does not fetch them")
     return str(FOLDER)
+
+
+def cut():
+    """Unless it is there. The folder gets its name last, so that a slice that was cut short is never used."""
+    if FOLDER.exists():
+        return
+    try:
+        source = find_folder(REAL_MODEL)
+    except StartupError as error:
+        raise MissingSliceError(f"can't be fetched ({error})") from error
+    (folder := FOLDER.with_suffix(".partial")).mkdir(parents=True, exist_ok=True)
+    config = json.loads((source / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"num_hidden_layers": LAYERS, "vocab_size": VOCAB_SIZE}))
+    shutil.copyfile(source / "tokenizer_config.json", folder / "tokenizer_config.json")
+    (folder / "tokenizer.json").write_text(json.dumps(_first_tokens(source)))
+    save_file(_first_weights(source), folder / "model.safetensors", {"format": "pt"})
+    folder.rename(FOLDER)
 
 
 def _first_tokens(source):
@@ -48,4 +66,5 @@ def _first_weights(source):
 
 
 if __name__ == "__main__":
-    print(trained_slice())
+    cut()
+    print(FOLDER)

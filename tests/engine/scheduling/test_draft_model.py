@@ -3,7 +3,6 @@
 import json
 import logging
 import math
-import random
 from dataclasses import replace
 
 import pytest
@@ -11,25 +10,14 @@ from tokenizers import Tokenizer
 
 from asyncllm import AsyncLLM
 from asyncllm.engine.scheduling.draft_model_proposer import HitRates
-from asyncllm.engine.tuning import Tuning
 from asyncllm.types.errors import StartupError
 from tests.engine.helpers import GREEDY, SEEDED, bits, random_prompt, run, run_all, until_idle
+from tests.engine.scheduling.drafting import drafting
 from tests.engine.scheduling.test_speculation import PROMPTS, drafts, everything
 from tests.tiny_models import write_tiny_llama
 from tests.windowed import poison, write_model
 
 LONG_GREEDY, LONG_SEEDED = replace(GREEDY, max_tokens=50), replace(SEEDED, max_tokens=50)
-
-
-def drafting(model, draft, share_of_steps=1.0, config=None, **args):
-    """An engine that takes drafts to be free in that share of its steps, whatever the clock says."""
-    config = {"model": str(draft)} | (config or {})
-    llm = AsyncLLM(model, speculative_config=config, _tuning=Tuning(slow_draft_share=math.inf), **args)
-    proposer, rng = llm._core._draft_model, random.Random(0)
-    proposer._slowdown = lambda inputs: (lambda rows: 1 + rows / 1000) if rng.random() < share_of_steps else None
-    proposer._record_time = lambda *arguments: None
-    llm._core.scheduler._drafter._slowdown = lambda inputs: lambda rows: 1 + rows / 1000
-    return llm
 
 
 @pytest.fixture

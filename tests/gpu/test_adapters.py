@@ -1,11 +1,8 @@
-"""Adapters on a real GPU."""
-
-import asyncio
+"""LoRA adapters. The part for experts has one on those."""
 
 import pytest
 import torch
 
-from asyncllm import AsyncLLM
 from tests.adapters import ATTENTION, load_peft, run_mixed, write_adapter
 from tests.families import write_family
 from tests.oracle import WHOLE_ROWS, max_error, random_prompt, rounding_error, scored_tokens
@@ -41,18 +38,3 @@ def test_graphs_in_a_mixed_batch_give_the_bits_of_eager_steps_alone(tmp_path):
         return [*map(scored_tokens, outputs)]
 
     assert scores() == scores(max_num_seqs=1, enforce_eager=True)
-
-
-def test_the_kv_pool_leaves_room_for_the_slots(tmp_path):
-    model = write_family(tmp_path, "llama", torch.bfloat16)
-
-    async def pool_bytes(**engine_args):
-        async with AsyncLLM(
-            str(model), device="cuda", max_num_seqs=8, gpu_memory_utilization=0.2, **engine_args
-        ) as llm:
-            (info,) = (one for one in llm.registry.collect() if one.name == "vllm:cache_config_info")
-            return int(info.samples[0].labels["num_gpu_blocks"]) * 16 * 512
-
-    plain = asyncio.run(pool_bytes())
-    # A slot of rank 256 takes 2 MiB in this model.
-    assert plain - asyncio.run(pool_bytes(enable_lora=True, max_loras=1024, max_lora_rank=256)) > 2**30
