@@ -1,12 +1,13 @@
 """The ranks that run one model together, and the collectives between them: NCCL across GPUs, and otherwise gloo.
 
-It leaves torch's default process group alone, so a program may have several engines, and a group of its own.
+It leaves torch's default process group alone, so a program may have several engines.
 """
 
 import math
 import os
 import socket
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
@@ -20,6 +21,7 @@ from torch import Tensor
 from torch._C._distributed_c10d import Store, TCPStore
 
 CONNECT_TIMEOUT = timedelta(seconds=60)
+ABORT_SECONDS = 10
 # Hangs are found sooner by other means. Rank 0's limit only frees its thread if another machine has vanished. The
 # others wait for as long as rank 0 lives, since a debugger or Ctrl-Z may hold it up.
 FIRST_RANK_TIMEOUT, OTHER_RANKS_TIMEOUT = timedelta(minutes=15), timedelta(days=365)
@@ -34,6 +36,7 @@ class RankGroup:
         self.waiting: Callable[[], AbstractContextManager[None]] = nullcontext  # entered for each collective
         self._store: TCPStore | None = None
         self._backend: Any = None
+        self._aborter: threading.Thread | None = None  # only for NCCL
         self._device = torch.device("cpu")  # of the tensors that the backend takes
         self._stages: list[Tensor] = []  # outgrown ones are kept too, since CUDA graphs hold their addresses
 
@@ -55,20 +58,29 @@ class RankGroup:
         """Returns once all ranks have called it. `host` is this rank's own address."""
         self._store = self._store or TCPStore(*meeting, timeout=CONNECT_TIMEOUT)
         if uses_nccl(device, self.neighbours):
-            self._backend, self._device = _nccl(self._store, self.rank, self.size, host), device
+            with _nccl_settings(host):
+                options = dist.ProcessGroupNCCL.Options()
+                self._backend, self._device = dist.ProcessGroupNCCL(self._store, self.rank, self.size, options), device
+                self._aborter = threading.Thread(target=self._backend.abort, name="asyncllm-abort", daemon=True)
+                self.minimum(0)  # NCCL connects at its first collective
         else:
             self._backend = _gloo(self._store, self.rank, self.size, host)
         self._backend._set_default_timeout(OTHER_RANKS_TIMEOUT if self.rank else FIRST_RANK_TIMEOUT)
-        self.minimum(0)  # NCCL connects at its first collective
 
     def abort(self) -> None:
-        """From any thread. It ends NCCL's kernels, which would wait forever for a rank that has gone."""
-        if (backend := self._backend) is not None and self._device.type == "cuda":
-            backend.abort()
+        """From any thread. It ends NCCL's kernels, which would wait forever for a rank that has gone.
+
+        NCCL does that at once, but then waits until every CUDA graph that has used it is freed. So it gets a thread.
+        """
+        if aborter := self._aborter:
+            with suppress(RuntimeError):  # it has been started already
+                aborter.start()
 
     def close(self) -> None:
         self.abort()
-        self._backend = self._store = None
+        if self._aborter:
+            self._aborter.join(ABORT_SECONDS)  # after a failed start, a traceback may still hold graphs
+        self._backend = self._store = self._aborter = None
         self._stages.clear()
 
     # Collectives
@@ -115,7 +127,7 @@ class RankGroup:
     def _stage(self, dtype: torch.dtype, *shape: int) -> Tensor:
         nbytes = math.prod(shape) * dtype.itemsize
         if not self._stages or len(self._stages[-1]) < nbytes:
-            self._stages.append(torch.empty(1 << nbytes.bit_length(), dtype=torch.uint8, device=self._device))
+            self._stages.append(torch.empty(1 << (nbytes - 1).bit_length(), dtype=torch.uint8, device=self._device))
         return self._stages[-1][:nbytes].view(dtype).view(shape)
 
 
@@ -145,9 +157,16 @@ def _never_preempt() -> None:
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
-def _nccl(store: Store, rank: int, size: int, host: str) -> Any:
-    if ip_address(host).is_loopback:
-        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+@contextmanager
+def _nccl_settings(host: str) -> Iterator[None]:
+    """They can be given only as variables. Those that the user has set win, and ours don't outlast the start."""
     # By default torch ends the whole process when a collective fails, and with it the server that should report that.
-    os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "0")
-    return dist.ProcessGroupNCCL(store, rank, size, dist.ProcessGroupNCCL.Options())
+    wanted = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "0"}
+    if ip_address(host).is_loopback:
+        wanted["NCCL_SOCKET_IFNAME"] = "lo"
+    os.environ.update(added := {name: value for name, value in wanted.items() if name not in os.environ})
+    try:
+        yield
+    finally:
+        for name in added:
+            os.environ.pop(name, None)

@@ -163,7 +163,7 @@ async def _time_prefill(args: AsyncEngineArgs) -> PrefillSpeed:
                 pass
 
         seconds = min([await _seconds(prefill) for _ in range(2)])  # the first run includes the warm-up
-    return PrefillSpeed(layout.token_bytes, length / seconds, layout.state_blocks * layout.block_bytes)
+    return PrefillSpeed(layout.token_bytes, length / seconds, layout.state_pages * layout.block_bytes)
 
 
 async def _seconds(call: Callable[[], Awaitable[object]]) -> float:

@@ -267,7 +267,7 @@ def _build_cache(args: AsyncEngineArgs, blocks: BlockPool, layout: PoolLayout, e
         return CacheManager(blocks, retentions)
     # Without a store, the chunk size need not be a multiple of the block size.
     grid = SpanGrid(math.lcm(args.kv_chunk_size, layout.block_size), layout.block_size)
-    return HybridManager(blocks, retentions, layout.state_blocks, SnapshotPolicy(grid, layout.state_blocks, end_tokens))
+    return HybridManager(blocks, retentions, layout.state_blocks, SnapshotPolicy(grid, layout.state_pages, end_tokens))
 
 
 def _log_states(args: AsyncEngineArgs, layout: PoolLayout, pool_blocks: int, longest: int) -> None:

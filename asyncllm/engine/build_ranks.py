@@ -68,7 +68,8 @@ def _choose_launcher(args: AsyncEngineArgs, tuning: Tuning, spec: ModelSpec) -> 
 def _select_ops(args: AsyncEngineArgs, config: ModelConfig, placement: Placement) -> Ops:
     device = select_device(placement.device)
     dtype = startup.choose_dtype(args.dtype, config, device)
-    graphs = not args.enforce_eager and uses_nccl(device, placement.neighbours)  # a graph can't capture gloo
+    uses_gloo = args.tensor_parallel_size > 1 and not uses_nccl(device, placement.neighbours)
+    graphs = not (args.enforce_eager or uses_gloo)
     return select_ops(args.backend, device, dtype, exact=args.exact, graphs=graphs, threads=placement.threads)
 
 

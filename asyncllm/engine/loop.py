@@ -76,7 +76,7 @@ class EngineLoop:
         """The failure shows at once, even if no event loop has the engine yet. Those who wait are told on theirs."""
         if self.error is None:
             logger.error("The engine has failed: %s", cause)
-            self.error = error = _failure(cause)
+            self.error = error = _failure(cause, str(cause))
             if self.event_loop is not None:
                 with contextlib.suppress(RuntimeError):  # the event loop has closed, so nobody waits
                     self.event_loop.call_soon_threadsafe(self.stop, error)
@@ -123,7 +123,7 @@ class EngineLoop:
     def _fail(self, cause: BaseException) -> None:
         if self.error is None:
             logger.error("The engine has failed", exc_info=cause)
-        self._stop(_failure(cause))
+        self._stop(_failure(cause, repr(cause)))
 
     def _stop(self, error: EngineDeadError) -> None:
         self.error = self.error or error
@@ -131,7 +131,7 @@ class EngineLoop:
         self._posted.clear()
 
 
-def _failure(cause: BaseException) -> EngineDeadError:
-    error = EngineDeadError(f"the engine has failed: {cause!r}")
+def _failure(cause: BaseException, text: str) -> EngineDeadError:
+    error = EngineDeadError(f"the engine has failed: {text}")
     error.__cause__ = cause
     return error

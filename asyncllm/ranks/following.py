@@ -1,33 +1,36 @@
 """What a follower does for the leader: it builds its worker in step with it, and then runs its steps and copies."""
 
-from collections.abc import Callable
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from functools import partial
 
 from asyncllm.kvcache.groups.layout import PoolLayout
 from asyncllm.kvcache.paged import KVPool, PagedKV
+from asyncllm.lora.targets import AdapterWeights
 from asyncllm.ops.backend import Ops
 from asyncllm.ops.rank_group import RankGroup
 from asyncllm.ranks.channels import Channels
 from asyncllm.ranks.follower import Fail, start_thread
 from asyncllm.ranks.kv_copies import serve_gathers, serve_scatters
 from asyncllm.ranks.launcher import Placement
-from asyncllm.ranks.role import Decision, Role
-from asyncllm.worker.executor import Executor
-from asyncllm.worker.messages import StepResult
+from asyncllm.ranks.role import Decision, Role, describe_rank
+from asyncllm.worker.executor import Executor, StepRunner
+from asyncllm.worker.messages import SequenceInput, StepResult
+from asyncllm.worker.runner import LaunchedStep
 
 
 class Follower(Role):
     def __init__(self, rank: int, size: int, placement: Placement, channels: Channels, fail: Fail) -> None:
         self.ranks = RankGroup(rank, size, placement.neighbours)
         self._host, self._channels, self._fail = placement.host, channels, fail
+        self.wrap_runner = FollowingRunner
 
     def agree(self, decision: Decision) -> Decision:
         leaders: Decision = self._channels.steps.receive()
         return leaders
 
     def join(self, ops: Ops, fingerprint: str) -> None:
-        self._channels.steps.send(fingerprint)
+        self._channels.steps.send(describe_rank(ops, fingerprint))
         self.ranks.connect(self._channels.steps.receive(), self._host, ops.device)
 
     def whole_kv(self, ops: Ops, layout: PoolLayout, own: PagedKV) -> KVPool:
@@ -49,6 +52,24 @@ class Follower(Role):
         self.ranks.close()
 
 
-def _check(fail: Callable[[BaseException], None], step: Future[StepResult]) -> None:
+class FollowingRunner:
+    """After a step has failed here, the next one's collectives would meet those that rank 0 has for the failed one."""
+
+    def __init__(self, runner: StepRunner, ops: Ops) -> None:
+        self._runner, self._is_in_step = runner, True
+
+    def launch(self, inputs: Sequence[SequenceInput], adapter_loads: Mapping[int, AdapterWeights]) -> LaunchedStep:
+        if not self._is_in_step:
+            raise RuntimeError("an earlier step has failed")
+        self._is_in_step = False
+        launched = self._runner.launch(inputs, adapter_loads)
+        self._is_in_step = True
+        return launched
+
+    def close(self) -> None:
+        self._runner.close()
+
+
+def _check(fail: Fail, step: Future[StepResult]) -> None:
     if error := step.exception():
         fail(error)

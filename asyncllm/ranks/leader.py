@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
+from itertools import product
 
 from asyncllm.kvcache.groups.layout import PoolLayout
 from asyncllm.kvcache.paged import KVPool, PagedKV
@@ -15,7 +16,7 @@ from asyncllm.ops.rank_group import RankGroup
 from asyncllm.ranks.channels import Channels
 from asyncllm.ranks.follower import Job
 from asyncllm.ranks.launcher import Launcher, Placement
-from asyncllm.ranks.role import Decision, Role
+from asyncllm.ranks.role import Decision, Role, describe_rank
 from asyncllm.ranks.watchdog import RankError, Watchdog
 from asyncllm.ranks.whole_kv import WholeKV
 from asyncllm.types.errors import StartupError
@@ -75,12 +76,12 @@ class Leader(Role):
 
     def join(self, ops: Ops, fingerprint: str) -> None:
         with self._watchdog.together():
-            fingerprints = [follower.steps.receive() for follower in self._followers]
-        for rank, theirs in enumerate(fingerprints, 1):
-            if theirs != fingerprint:
+            described = [follower.steps.receive() for follower in self._followers]
+        for (rank, theirs), (name, ours) in product(enumerate(described, 1), describe_rank(ops, fingerprint).items()):
+            if theirs[name] != ours:
                 raise StartupError(
-                    f"rank {rank} has found other weights than rank 0: give every machine the same files, and pin "
-                    "a model from the hub with --revision"
+                    f"ranks 0 and {rank} differ in their {name} ({ours} and {theirs[name]}): give every machine the "
+                    "same install, settings and files, and pin a model from the hub with --revision"
                 )
         host = self.placement.host
         self.ranks.connect(self.agree((host, self.ranks.listen(host))), host, ops.device)

@@ -5,6 +5,7 @@ from typing import TypeVar
 from asyncllm.kvcache.groups.layout import PoolLayout
 from asyncllm.kvcache.paged import KVPool, PagedKV
 from asyncllm.ops.backend import Ops
+from asyncllm.ops.pool import BYPASS_VARIABLE
 from asyncllm.ops.rank_group import ALONE, RankGroup
 from asyncllm.worker.executor import RunnerWrapper
 
@@ -30,3 +31,12 @@ class Role:
 
     def close(self) -> None:
         """Called after the executor has closed. It may be called again."""
+
+
+def describe_rank(ops: Ops, fingerprint: str) -> dict[str, object]:
+    """What all ranks must have in common, or they would mix two models, or not call the same collectives."""
+    return {
+        "weights": fingerprint,
+        "kernels": (ops.name, str(ops.dtype), "exact" if ops.exact else "not exact", *ops.replaced_kernels),
+        BYPASS_VARIABLE: ops.pool.bypass,
+    }

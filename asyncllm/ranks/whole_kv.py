@@ -46,6 +46,8 @@ class WholeKV(KVPool):
     def scatter(self, blocks: Sequence[int], buffer: ChunkBuffer, part: Content | None = None) -> None:
         if (part := part or self.layout.whole).is_draft:
             return self._own.scatter(blocks, buffer, part)
+        if max(blocks) < 0:  # none is wanted, and `writing` must not read them either
+            return None
         payload, shares = np.frombuffer(buffer.view, np.uint8), dict(self._shares.of(blocks, part))
         _on_each_rank(self._scatterers, self._scatter_share, shares, payload)
 

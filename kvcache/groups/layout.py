@@ -65,10 +65,10 @@ class PoolLayout:
         self._arrange(self._group_layers())
         if self.state_floats and (len(self.groups) > 1 or self.groups[0].window):
             raise UnsupportedError("beside recurrent layers, all attention layers must be alike and have no window")
-        self.state_blocks = -(-self.state_floats // self.page_floats)
+        # Where ranks repeat KV heads, their blocks shrink less than their states do, so a state takes fewer blocks.
+        self.state_blocks = self.of_rank().state_pages
 
     def of_rank(self) -> Self:
-        """A rank's share of a state fits in as many blocks, since its blocks shrink no more than its state does."""
         own = copy(self)
         own.caches, own.ranks = self._rank_caches, 1
         own._arrange([group.layers for group in self.groups])
@@ -131,6 +131,11 @@ class PoolLayout:
         return max(group.layout.token_bytes for group in self.groups) * self.block_size
 
     @property
+    def state_pages(self) -> int:
+        """How many blocks of this layout a state would fill. It is stored as that many pages."""
+        return -(-self.state_floats // self.page_floats)
+
+    @property
     def state_bytes(self) -> int:
         return FLOAT_BYTES * self.state_floats
 
@@ -164,7 +169,7 @@ class PoolLayout:
     def pieces(self, grid: SpanGrid, keeps_tails: bool) -> list[Piece]:
         """Those of a snapshot. All are as large as a chunk, except that the last may be as small as a tail."""
         sizes = [grid.chunk_size, *(grid.tail_sizes if keeps_tails else ())]
-        pages, most = range(self.state_blocks), grid.chunk_size // self.block_size
+        pages, most = range(self.state_pages), grid.chunk_size // self.block_size
         runs = (pages[first : first + most] for first in pages[::most])
         return [
             Piece(index, run, min(size for size in sizes if size >= len(run) * self.block_size))

@@ -33,7 +33,7 @@ class Piece:
     """
 
     index: int
-    pages: range  # the entries of a state's table that it fills
+    pages: range  # those of the state that it holds. With one rank, each is a block of the state's table
     tokens: int  # it is as large as that many tokens' KV
     is_whole = is_draft = False
 

@@ -9,6 +9,8 @@ import subprocess
 import sys
 import threading
 from contextlib import suppress
+from dataclasses import replace
+from unittest.mock import Mock
 
 import httpx
 import psutil
@@ -19,6 +21,9 @@ from asyncllm import AsyncLLM, EngineDeadError, StartupError
 from asyncllm.engine import build_ranks
 from asyncllm.engine.tuning import Tuning
 from asyncllm.ranks import local
+from asyncllm.ranks.following import Follower
+from asyncllm.ranks.launcher import Placement
+from asyncllm.worker.executor import ThreadExecutor
 from asyncllm.worker.runner import Runner
 from tests.engine.helpers import ENDLESS, outputs, run, until
 from tests.ranks.support import PROMPT, followers
@@ -58,7 +63,16 @@ def in_follower(monkeypatch, path):
 
 def test_ranks_that_find_different_weights_do_not_start(tiny_model, tmp_path, monkeypatch, threads):
     in_follower(monkeypatch, write_tiny_llama(tmp_path, seed=1))
-    with pytest.raises(StartupError, match="rank 1 has found other weights than rank 0"):
+    with pytest.raises(StartupError, match="ranks 0 and 1 differ in their weights"):
+        AsyncLLM(tiny_model, tensor_parallel_size=2)
+
+
+def test_ranks_with_different_back_ends_do_not_start(tiny_model, monkeypatch, threads):
+    make_job = build_ranks._follower_job
+    monkeypatch.setattr(
+        build_ranks, "_follower_job", lambda args, *rest: make_job(replace(args, backend="reference"), *rest)
+    )
+    with pytest.raises(StartupError, match=r"ranks 0 and 1 differ in their kernels .*'cpu'.*'reference'"):
         AsyncLLM(tiny_model, tensor_parallel_size=2)
 
 
@@ -122,6 +136,16 @@ async def test_a_step_that_hangs_or_raises_on_one_rank(tiny_model, monkeypatch, 
     async with AsyncLLM(tiny_model, tensor_parallel_size=2, _tuning=IMPATIENT) as llm:
         has_failed = llm._engine.role._watchdog._has_failed
         await assert_all_waiters_fail(llm, is_harmed.set, message)
+
+
+def test_a_follower_launches_no_step_after_one_has_failed():
+    """On a GPU the next may be queued already, and its collectives would pass for those of the failed one."""
+    runner, role = Mock(**{"launch.side_effect": MemoryError}), Follower(1, 2, Placement("cpu"), None, None)
+    executor = ThreadExecutor(Mock(), lambda _: runner, role.wrap_runner)
+    steps = [executor.submit([]) for _ in range(2)]
+    executor.close()
+    assert [type(step.exception()) for step in steps] == [MemoryError, RuntimeError]
+    assert runner.launch.call_count == 1
 
 
 def test_an_engine_that_is_dropped_ends_its_followers(tiny_model):

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from asyncllm import AsyncLLM, SamplingParams, StructuredOutputsParams
+from asyncllm.engine.offload.snapshot_race import SnapshotRace
 from asyncllm.mocks import MockLmcacheServer
 from asyncllm.models.config import ModelConfig
 from asyncllm.models.decoder import Decoder
@@ -43,6 +44,20 @@ pytestmark = pytest.mark.usefixtures("threads", "certain_hits")
 )
 async def test_stores_are_shared_with_8_bits_and_small_pieces(written, name, size, args, tmp_path):
     await assert_stores_are_shared(written(name).folder, size, tmp_path, dtype="bfloat16", **args)
+
+
+async def test_a_snapshot_for_which_the_pool_has_no_room_is_computed(written, tmp_path, monkeypatch):
+    folder, args = written("qwen3_5").folder, {"kv_chunk_size": 96, "dtype": "bfloat16"}
+    _, expected = await through_store(folder, 1, tmp_path, **args)
+    monkeypatch.setattr(SnapshotRace, "_take", lambda race, count: race._give_up() if count else [])
+    assert await through_store(folder, 2, tmp_path, **args) == (0, expected)
+
+
+def test_ranks_that_repeat_kv_heads_still_take_only_their_share_of_a_state(written):
+    spec = ModelSpec(ModelConfig.read(written("qwen3_5").folder))
+    one, four = (spec.kv_layout(16, torch.bfloat16, ranks=size).of_rank() for size in (1, 4))
+    assert four.block_bytes == one.block_bytes / 2
+    assert 0 <= four.state_blocks * four.block_bytes - one.state_bytes / 4 < four.block_bytes
 
 
 @pytest.mark.parametrize("name", ["llama", "qwen3_5"])

@@ -8,6 +8,7 @@ import psutil
 import pytest
 
 from asyncllm import AsyncLLM, LoRARequest
+from asyncllm.checkpoints.folder import find_folder
 from tests.architectures.adapters import write_adapter
 from tests.engine.helpers import SEEDED, bits, metric, outputs, random_prompt, run, until_idle
 from tests.ranks.support import PROMPT, followers
@@ -54,13 +55,15 @@ async def test_one_ranks_bits_with_adapters_preemption_and_stores(written, kind,
 
 
 async def test_a_trained_model_on_three_ranks_which_listen_only_on_loopback_and_end_with_it(real_model):
-    prompt, results = "The capital of France is", []
+    folder, prompt, results = str(find_folder(real_model)), "The capital of France is", []
+    to_the_hub = {one.laddr for one in psutil.Process().net_connections()}
     for size in (1, 3):
-        async with AsyncLLM(real_model, tensor_parallel_size=size) as llm:
+        async with AsyncLLM(folder, tensor_parallel_size=size) as llm:
             results.append(await run(llm, prompt))
             if size > 1:
                 processes = [psutil.Process(one.pid) for one in followers(llm)]
-                addresses = [one.laddr for each in (psutil.Process(), *processes) for one in each.net_connections()]
+                everyones = {one.laddr for each in (psutil.Process(), *processes) for one in each.net_connections()}
+                addresses = everyones - to_the_hub
     assert "Paris" in results[1].outputs[0].text
     assert bits(results[1]) == bits(results[0])
     assert len(processes) == 2 < len(addresses)

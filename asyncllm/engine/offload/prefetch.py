@@ -92,7 +92,7 @@ def _kv_shares(offload: KVOffload, length: int) -> list[_Share]:
 def _snapshot_shares(offload: KVOffload, length: int) -> list[_Share]:
     """The snapshot near the prompt's end, and the tails that end there."""
     grid, layout, shares = offload.grid, offload.layout, []
-    policy = SnapshotPolicy(grid, layout.state_blocks)
+    policy = SnapshotPolicy(grid, layout.state_pages)
     for tier in offload.tiers:
         objects = SnapshotObjects.of(tier, layout, grid)
         if (position := objects.round_down(policy.near_end(length))) <= 0:

@@ -39,7 +39,6 @@ class SnapshotRace(WindowRace):
         # The last token is always computed, and a state can't be taken back over it.
         stop = min(stop, (len(sequence.tokens) - 1) // rules.block_size * rules.block_size)
         super().__init__(sequence, stop, rules, token_seconds, now, pool, sources, [len(one.pages) for one in pieces])
-        self._state_blocks = pieces[-1].pages.stop
 
     def answer(self, source: int, offers: Iterable[PartOffer]) -> None:
         """Where a store's KV ends, this prompt parts from an earlier one, or the store has lost a snapshot."""
@@ -58,15 +57,21 @@ class SnapshotRace(WindowRace):
     def claim(self, offer: PartOffer) -> list[int]:
         if not isinstance(offer.part, Piece):
             return super().claim(offer)
+        assert self.wants(offer)  # otherwise its table may be a sequence's by now
         (group,), index = offer.part.groups, offer.span.start // self._block_size
-        claimed = (own for other, claim in self._claims.items() if not other.part.is_whole for own in claim.values())
-        if table := next((own[index] for own in chain(self._windows.values(), claimed) if index in own), None):
+        self._claims[offer] = {group: {}}
+        if table := self._table_of_other_piece(index):
             self._pool.hold(table)
-        else:
-            table = self._take(self._state_blocks)
-        self._claims[offer] = {group: {index: table} if table else {}}
-        self._claimed[group] |= bool(table) << index
-        return table or [-1] * self._state_blocks
+        elif (table := self._take(self.tables.state_blocks)) is None:
+            return [-1] * self.tables.state_blocks
+        self._claims[offer][group][index] = table
+        self._claimed[group] |= 1 << index
+        return table
+
+    def _table_of_other_piece(self, index: int) -> list[int] | None:
+        """That of the same snapshot, if one of its pieces is loaded or on its way."""
+        arriving = (claim.values() for offer, claim in self._claims.items() if isinstance(offer.part, Piece))
+        return next((entries[index] for entries in chain(self._windows.values(), *arriving) if index in entries), None)
 
     def _window(self, group: int, hop: range) -> int:
         return super()._window(group, hop) if group in self._full else 1 << hop.stop - 1

@@ -175,7 +175,7 @@ class ForwardPass:
             self.ops.call(self._ranks.all_reduce, self.buffer("ignored", 1, torch.int32))
 
     def head(self, states: Tensor, matrix: FusedMatrix, logits: Tensor) -> None:
-        """A rank writes its logits in their place among all, since a second buffer of that size would be large."""
+        """A rank writes its logits in their place among all. A `buffer` would be that wide for every row."""
         own = self._ranks.share(self._vocab_size)
         self.linear(states, matrix, logits, own.start)
         if self._ranks.size > 1:

@@ -27,14 +27,15 @@ def look_up(
     if ranks.size == 1:
         return ops.embed(batch, table.segments[0], out, scale)
     rows, is_own = (scratch.take(len(out), 1, torch.int32) for _ in range(2))
-    ops.call(partial(_find_rows, ranks, ranks.share(vocab_size), batch), batch.tokens, rows, is_own)
+    # A token may stand for one that the last step sampled. Only rank 0 knows those, as it alone has seeds and masks.
+    ops.call(partial(ranks.broadcast, batch.sampled))
+    ops.call(partial(_find_rows, ranks.share(vocab_size), batch), batch.tokens, rows, is_own)
     ops.embed(batch._replace(tokens=rows.view(-1)), table.segments[0], out, scale)
     ops.call(partial(_merge, ranks), out, is_own)
 
 
-def _find_rows(ranks: RankGroup, own: range, batch: Batch, tokens: Tensor, rows: Tensor, is_own: Tensor) -> None:
-    """A token may stand for one that the last step sampled. Only rank 0 knows those, as it alone sees every mask."""
-    ranks.broadcast(batch.sampled)
+def _find_rows(own: range, batch: Batch, tokens: Tensor, rows: Tensor, is_own: Tensor) -> None:
+    """Another rank's token gets the nearest row, which `_merge` then throws away."""
     in_table = token_ids(batch._replace(tokens=tokens))[:, None] - own.start
     torch.clamp(in_table, 0, len(own) - 1, out=rows)
     is_own.copy_(rows == in_table)

@@ -16,10 +16,10 @@ LEAST_GAIN = 2  # A snapshot is not made if the one before it is fewer than this
 
 
 class SnapshotPolicy:
-    def __init__(self, grid: SpanGrid, state_blocks: int, end_tokens: Collection[int] = ()) -> None:
+    def __init__(self, grid: SpanGrid, state_pages: int, end_tokens: Collection[int] = ()) -> None:
         """`end_tokens` are those that end a chat's messages."""
         self._grid, self._end_tokens = grid, end_tokens
-        state_tokens = state_blocks * grid.block_size  # whose KV is as large as a state
+        state_tokens = state_pages * grid.block_size  # whose KV is as large as a state
         # The snapshots along a long text take no more room than its KV does.
         self.interval = grid.chunk_size
         while self.interval < max(state_tokens, LEAST_INTERVAL):

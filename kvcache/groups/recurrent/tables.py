@@ -56,6 +56,10 @@ class HybridTables(BlockTables):
         return super().held + self._states.held
 
     @property
+    def state_blocks(self) -> int:
+        return self._states.size
+
+    @property
     def has_snapshots_ahead(self) -> bool:
         """Whether the part of its prompt that no step has yet is to get any."""
         return self._text.cacheable and max(self._points, default=0) > self._states.planned
