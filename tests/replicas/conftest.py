@@ -5,7 +5,6 @@ import ipaddress
 import json
 import os
 import re
-import secrets
 import subprocess
 import sys
 import tempfile
@@ -88,26 +87,11 @@ class Script:
         return json.loads(self.process.stdout.readline())
 
 
-def start_script(name, environment, *arguments):
-    line = [sys.executable, "-m", f"tests.replicas.{name}", *map(str, arguments)]
+def start_script(name, environment):
+    line = [sys.executable, "-m", f"tests.replicas.{name}"]
     return subprocess.Popen(
         line, text=True, env=os.environ | environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE
     )
-
-
-class Cluster(Script):
-    def __init__(self, head, environment):
-        super().__init__(head)
-        self.environment, self.address = environment, json.loads(head.stdout.readline())
-        self.flags = ["--ray-address", self.address, "--cpus-per-replica", 1]
-
-
-@contextmanager
-def running_cluster(environment, gpus=0):
-    """Ray takes the count of GPUs on trust."""
-    environment = environment | {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
-    with start_script("head", environment, gpus) as head:
-        yield Cluster(head, environment)
 
 
 class Served:

@@ -10,7 +10,8 @@ from asyncllm.replicas.cluster import SETTINGS, start_head
 
 def main():
     os.environ.update(SETTINGS | LOOPBACK)
-    address = start_head(num_cpus=3, num_gpus=int(sys.argv[1]), log_to_driver=False).address_info["gcs_address"]
+    # Ray takes the number of GPUs on trust.
+    address = start_head(num_cpus=3, num_gpus=3, log_to_driver=False).address_info["gcs_address"]
     import ray
     from ray import serve
 

@@ -1,7 +1,11 @@
+import os
+from unittest import mock
+
 import pytest
 
 from asyncllm import StartupError
 from asyncllm.ranks.ray_cluster import Resources
+from asyncllm.replicas import cluster
 from asyncllm.replicas.fleet import Fleet, replicas_on_node
 from tests.cli.conftest import run
 from tests.servers import free_ports
@@ -67,6 +71,13 @@ def test_cores_and_gpus_are_divided(fleet, nodes, device, share):
 )
 def test_a_nodes_memory_is_divided_among_the_replicas_that_fit(cores, threads, actors, most, parts):
     assert replicas_on_node(cores, threads, actors, most) == parts
+
+
+def test_the_commands_own_cluster_has_room_for_more_ranks_than_cores(monkeypatch):
+    monkeypatch.setattr(cluster, "living_nodes", dict)
+    with mock.patch.dict(os.environ, ASYNCLLM_NUM_THREADS="2"), mock.patch.object(cluster, "start_head") as start_head:
+        cluster._start(Fleet(3, tensor_parallel_size=4))
+    assert start_head.call_args.kwargs["num_cpus"] == 12
 
 
 def test_replicas_do_not_share_a_gpu():

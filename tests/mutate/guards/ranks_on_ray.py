@@ -2,14 +2,15 @@ from tests.mutate.guard import Guard
 
 TICKETS, LAUNCHER, GROUP = "asyncllm/ranks/tickets.py", "asyncllm/ranks/on_ray.py", "asyncllm/ranks/ray_group.py"
 CLUSTER, FLEET = "asyncllm/ranks/ray_cluster.py", "asyncllm/replicas/fleet.py"
-DOOR, RANKS, FLAGS = (f"tests/replicas/test_{name}.py::test_" for name in ("tickets", "ranks", "flags"))
+DOOR, FLAGS = "tests/replicas/test_tickets.py::test_", "tests/replicas/test_flags.py::test_"
+RANKS = "tests/replicas/on_cluster/test_ranks.py::test_"
 WRONG = f"{DOOR}a_wrong_or_used_secret_gets_nothing"
 ENGINE = f"{RANKS}an_engine_gives_one_ranks_tokens_and_ends_even_a_stopped_follower"
 LACKS = f"{RANKS}what_the_cluster_lacks_is_refused_with_the_sizes_that_fit"
 ON_CPU = f"{RANKS}ranks_on_the_cpu_keep_to_their_parts_of_a_node_and_keep_others_out"
 ON_GPUS = f"{RANKS}each_rank_has_a_gpu_of_its_own_and_sees_the_others"
 GIVEN = f"{RANKS}the_group_that_a_process_runs_in_is_used"
-ALONE = "tests/replicas/test_ranks.py::TestWithoutACluster::test_"
+ALONE = "tests/replicas/on_cluster/test_ranks.py::TestWithoutACluster::test_"
 
 # fmt: off
 GUARDS = [
@@ -48,6 +49,8 @@ GUARDS = [
     Guard("ray-replica-gpus", FLEET, '{"runtime_env": ALL_GPUS_VISIBLE}', "{}", GIVEN),
     Guard("ray-replica-cpus", FLEET, "(self.cpus_per_replica or 0) % ranks", "False",
           f"{FLAGS}what_cannot_work_is_refused_in_one_line"),
+    Guard("ray-own-cluster-room", "asyncllm/replicas/cluster.py", "or fleet.actors_per_replica", "or 1",
+          f"{FLAGS}the_commands_own_cluster_has_room_for_more_ranks_than_cores"),
     Guard("ray-replica-size", "asyncllm/replicas/rank_counts.py", "spec.check_rank_count(args.tensor_parallel_size)",
           "pass", f"{RANKS}a_size_that_does_not_divide_the_model_is_refused_before_ray_starts"),
     Guard("ray-replica-closes", "asyncllm/replicas/replica.py", "move_on_after(CLOSE_SECONDS)", "move_on_after(None)",

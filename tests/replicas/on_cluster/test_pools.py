@@ -5,13 +5,7 @@ from contextlib import ExitStack
 import pytest
 
 from tests.cli.conftest import command
-from tests.replicas.conftest import CHUNK, ENDLESS, cached, document, is_running, running_cluster, serving, wait_for
-
-
-@pytest.fixture(scope="module")
-def cluster(environment):
-    with running_cluster(environment) as cluster:
-        yield cluster
+from tests.replicas.conftest import CHUNK, ENDLESS, cached, document, is_running, serving, wait_for
 
 
 @pytest.fixture(scope="module")

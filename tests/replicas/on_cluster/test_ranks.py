@@ -21,15 +21,14 @@ from tests.replicas.conftest import (
     cached,
     document,
     is_running,
-    running_cluster,
     serving,
     start_script,
     wait_for,
 )
+from tests.replicas.on_cluster.conftest import GPUS
 
 PROMPT = document("a") + " a question"
 HERE = "127.0.0.1"
-GPUS = "4,5,6"  # names that are not their own positions
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -62,24 +61,24 @@ def followers_under(process):
     return list(filter(is_follower, psutil.Process(process.pid).children(recursive=True)))
 
 
-def test_a_replica_whose_second_rank_is_killed_is_replaced_and_returns_warm(model, environment, one_rank, tmp_path):
+def test_a_replica_whose_second_rank_is_killed_is_replaced_and_returns_warm(cluster, model, one_rank, tmp_path):
     flags = ["--replicas", 1, "--tensor-parallel-size", 2, "--kv-store", f"file://{tmp_path}"]
-    with serving(environment, model, *flags) as served:
+    with serving(cluster.environment, model, *cluster.joining, *flags) as served:
         computed = served.store(PROMPT, return_token_ids=True)
-        leader, (follower,) = served.process_of(computed.headers["x-replica"]), followers_under(served.process)
-        assert f"Rank 1 is process {follower.pid} at {HERE}" in served.log
+        leader, (follower,) = served.process_of(computed.headers["x-replica"]), followers_under(cluster.process)
+        wait_for(lambda: f"Rank 1 is process {follower.pid} at {HERE}" in served.log, timeout=20)
         assert_only_on_loopback([leader, follower])
         follower.kill()
         wait_for(lambda: not is_running(leader), timeout=60)
         loaded = served.ask(PROMPT, return_token_ids=True)
-        assert len(followers_under(served.process)) == 1
-        family = psutil.Process(served.process.pid).children(recursive=True)
-        served.process.terminate()
-        assert served.process.wait(60) == 0
+        (second_follower,) = followers_under(cluster.process)
+        family = [served.process_of(loaded.headers["x-replica"]), second_follower]
+        assert cluster.ask("groups") == 1
+    assert served.process.returncode == 0
     assert loaded.headers["x-replica"] != computed.headers["x-replica"]
     assert (cached(computed), cached(loaded)) == ((0, 0), (0, 2 * CHUNK))
     assert answer_of(computed) == answer_of(loaded) == one_rank
-    wait_for(lambda: not any(map(is_running, family)), timeout=20)
+    wait_for(lambda: not cluster.ask("groups") and not any(map(is_running, family)), timeout=20)
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")  # from Ray Serve's import
@@ -126,13 +125,6 @@ class TestWithoutACluster:
 
 
 @pytest.fixture(scope="module")
-def cluster(environment):
-    """It has three cores and three GPUs."""
-    with running_cluster(environment | {"CUDA_VISIBLE_DEVICES": GPUS}, gpus=3) as cluster:
-        yield cluster
-
-
-@pytest.fixture(scope="module")
 def program(cluster):
     with start_script("ranks_script", cluster.environment | {"RAY_ADDRESS": cluster.address}) as process:
         yield Script(process)
@@ -159,7 +151,7 @@ def test_an_engine_gives_one_ranks_tokens_and_ends_even_a_stopped_follower(clust
 
 
 def test_a_killed_server_leaves_nothing_even_if_its_follower_is_stopped(cluster, model, one_rank):
-    with serving(cluster.environment, model, "-tp", 2, "--ray-address", cluster.address, "--device", "cpu") as served:
+    with serving(cluster.environment, model, "-tp", 2, *cluster.joining) as served:
         assert answer_of(served.ask(PROMPT, return_token_ids=True)) == one_rank
         (follower,) = followers_under(cluster.process)
         follower.suspend()
