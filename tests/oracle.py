@@ -85,8 +85,10 @@ def max_error(reference, output):
 
 def rounding_error(reference, output, dtype):
     """The `max_error` of `transformers` itself in 16 bits: a yardstick for a device whose activations have as few."""
-    narrow = transformers_logprobs(copy.deepcopy(reference).to(dtype), output)
-    return float((narrow - transformers_logprobs(reference, output)).abs().max())
+    narrow = copy.deepcopy(reference)
+    for parameter in narrow.parameters():  # not the buffers: rounding RoPE's frequencies would add far more
+        parameter.data = parameter.data.to(dtype)
+    return float((transformers_logprobs(narrow, output) - transformers_logprobs(reference, output)).abs().max())
 
 
 def mean_error(reference, output):

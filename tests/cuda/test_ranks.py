@@ -10,10 +10,7 @@ from tests.cuda.host import HostRuntime
 from tests.cuda.kinds import KINDS_FOR_RANKS, write_kind
 from tests.cuda.test_kinds import ENGINE
 from tests.oracle import random_prompt, scored_tokens
-from tests.ranks.conftest import _first_meeting
 from tests.ranks.threads import ranks_in_threads
-
-__all__ = ["_first_meeting"]
 
 
 class RankRuntime(HostRuntime):
