@@ -30,9 +30,9 @@ FIRST_RANK_TIMEOUT, OTHER_RANKS_TIMEOUT = timedelta(minutes=15), timedelta(days=
 class RankGroup:
     """One rank's end. All ranks must call the same collectives in the same order, each from one thread at a time."""
 
-    def __init__(self, rank: int = 0, size: int = 1, neighbours: int = 1) -> None:
-        """`neighbours` is how many ranks, this one included, share its device's memory."""
-        self.rank, self.size, self.neighbours = rank, size, neighbours
+    def __init__(self, rank: int = 0, size: int = 1, ranks_on_device: int = 1) -> None:
+        """`ranks_on_device` is how many ranks, this one included, share its device's memory."""
+        self.rank, self.size, self.ranks_on_device = rank, size, ranks_on_device
         self.waiting: Callable[[], AbstractContextManager[None]] = nullcontext  # entered for each collective
         self._store: TCPStore | None = None
         self._backend: Any = None
@@ -57,7 +57,7 @@ class RankGroup:
     def connect(self, meeting: tuple[str, int], host: str, device: torch.device) -> None:
         """Returns once all ranks have called it. `host` is this rank's own address."""
         self._store = self._store or TCPStore(*meeting, timeout=CONNECT_TIMEOUT)
-        if uses_nccl(device, self.neighbours):
+        if uses_nccl(device, self.ranks_on_device):
             with _nccl_settings(host):
                 options = dist.ProcessGroupNCCL.Options()
                 self._backend, self._device = dist.ProcessGroupNCCL(self._store, self.rank, self.size, options), device
@@ -134,9 +134,9 @@ class RankGroup:
 ALONE = RankGroup()
 
 
-def uses_nccl(device: torch.device, neighbours: int) -> bool:
+def uses_nccl(device: torch.device, ranks_on_device: int) -> bool:
     """NCCL needs a GPU for each rank. Gloo goes through host memory, so no CUDA graph can capture it."""
-    return device.type == "cuda" and neighbours == 1
+    return device.type == "cuda" and ranks_on_device == 1
 
 
 def _gloo(store: Store, rank: int, size: int, host: str) -> Any:

@@ -92,6 +92,9 @@ class AsyncEngineArgs:
     distributed_executor_backend: Annotated[
         str | None, Setting("Device", "Their processes: mp on this machine, or ray.", one_of("mp", "uni", "ray"))
     ] = None
+    distributed_timeout_seconds: Annotated[
+        int, Setting("Device", "Fail if one of them hangs for this long.", positive(up_to=10**6))
+    ] = 10
     profile: Annotated[bool, Setting("Device", "Log where a step's time goes.")] = False
 
     block_size: Annotated[int, Setting("KV cache", "Tokens in a block.", positive(up_to=2**12))] = 16

@@ -19,8 +19,8 @@ from asyncllm.ops.rank_group import uses_nccl
 from asyncllm.ops.select import select_device, select_ops
 from asyncllm.ranks import local
 from asyncllm.ranks.channels import Channels
-from asyncllm.ranks.follower import Fail, Job
-from asyncllm.ranks.following import Follower
+from asyncllm.ranks.follower import Follower
+from asyncllm.ranks.follower_main import Fail, Job
 from asyncllm.ranks.launcher import Launcher, Placement
 from asyncllm.ranks.leader import Leader
 from asyncllm.ranks.ray_cluster import find_cluster
@@ -44,7 +44,7 @@ def start_ranks(
             role = leader = Leader(_choose_launcher(args, tuning, spec), on_rank_failure)
             on_failure.callback(leader.close)
             make_job = partial(_follower_job, args, stored.path.absolute())
-            while_starting.enter_context(leader.starting(make_job, tuning.rank_patience_seconds))
+            while_starting.enter_context(leader.starting(make_job, args.distributed_timeout_seconds))
             placement = leader.placement
         ops = _select_ops(args, spec.config, placement)
         on_failure.callback(ops.close)
@@ -68,7 +68,7 @@ def _choose_launcher(args: AsyncEngineArgs, tuning: Tuning, spec: ModelSpec) -> 
 def _select_ops(args: AsyncEngineArgs, config: ModelConfig, placement: Placement) -> Ops:
     device = select_device(placement.device)
     dtype = startup.choose_dtype(args.dtype, config, device)
-    uses_gloo = args.tensor_parallel_size > 1 and not uses_nccl(device, placement.neighbours)
+    uses_gloo = args.tensor_parallel_size > 1 and not uses_nccl(device, placement.ranks_on_device)
     graphs = not (args.enforce_eager or uses_gloo)
     return select_ops(args.backend, device, dtype, exact=args.exact, graphs=graphs, threads=placement.threads)
 

@@ -119,7 +119,7 @@ def build_worker(
         args.gpu_memory_utilization,
         chunk_tokens=args.kv_chunk_size if args.kv_stores else 0,
         adapter_bytes=stacks.nbytes if stacks else 0,
-        neighbours=ranks.neighbours,
+        ranks_on_device=ranks.ranks_on_device,
     )
     whole_blocks = ranks.minimum(memory.count_blocks(pool, ops, layout, before_loading, peak))
     memory.check_state_fits(layout, whole_blocks)
@@ -182,8 +182,8 @@ def load_model(
     classifier = load_classifier(config, source)
     source, float_format = quantization.apply_flag(quantization_name, source, spec, ops)
     weight_bytes = source.quantized_bytes or memory.estimate_weight_bytes(spec.matrix_elements, float_format)
-    # The first rank comes here before its neighbours have loaded anything, so it checks for them too.
-    memory.check_weights_fit(ops, weight_bytes * (1 if ranks.rank else ranks.neighbours) // ranks.size)
+    # The first rank comes here before the others on its device have loaded anything, so it checks for them too.
+    memory.check_weights_fit(ops, weight_bytes * (1 if ranks.rank else ranks.ranks_on_device) // ranks.size)
 
     kv_rounding = scaled_kv.kv_identity(kv_dtype) + ops.describe_attention_rounding(kv_dtype)
     rounding = f"{ops.dtype}{float_format.kv_identity}{kv_rounding}"

@@ -24,8 +24,6 @@ class Tuning(NamedTuple):
     backstop_seconds: float = 0.25
     # A draft model is dropped if it takes more than this share of its target's time.
     slow_draft_share: float = SLOW_SHARE
-    # The engine fails if a rank shows no sign of life, or keeps the others waiting, for this long.
-    rank_patience_seconds: float = 10.0
     # Puts all ranks on one GPU, to test tensor parallelism where there is no second.
     ranks_share_gpu: bool = False
     # Between two tables of `--profile`.

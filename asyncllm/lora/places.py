@@ -113,7 +113,7 @@ class Places:
             module=name,
             key=name,
             split=lambda pair: _alone((pair[0], pair[1][rows])),
-            share=self._loader.shares[mixer.projection].window(0, outputs),
+            share=self._loader.shares[mixer.projection].section(0, outputs),
         )
 
     def _columns(self, fused: FusedMatrix | FusedStack, modules: dict[str, int]) -> Iterator[tuple[int, Share, Target]]:
@@ -121,8 +121,8 @@ class Places:
         share = self._loader.shares[fused]
         inputs = fused.inputs * (1 if share.inputs is None else self._loader.ranks.size)
         for (module, outputs), start in zip(modules.items(), accumulate(modules.values(), initial=0), strict=False):
-            first_column = share.window(0, start).count_outputs(start)
-            yield first_column, share.window(start, outputs), Target(inputs, outputs, module)
+            first_column = share.section(0, start).count_outputs(start)
+            yield first_column, share.section(start, outputs), Target(inputs, outputs, module)
 
 
 def _key_pairs(pair: LoraPair, heads: int, plain: int) -> LoraPair:

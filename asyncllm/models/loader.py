@@ -219,7 +219,7 @@ class Loader:
             if spec.transposed:
                 slabs = [torch.cat(list(self._read(f"{module}.weight", spec.inputs, outputs))).T.contiguous()]
             for slab in slabs:
-                if matrix and (own := spec.share.window(read, len(slab))).outputs:
+                if matrix and (own := spec.share.section(read, len(slab))).outputs:
                     self.ops.fill_matrix(matrix, filled, rows := own.take_inputs(own.take_outputs(slab)).contiguous())
                     filled += len(rows)
                 read += len(slab)
@@ -257,7 +257,7 @@ class Loader:
                     self._digest.update(b"" if index else rows.layout.name.encode())
                     self._digest.update(rows.data.cpu().contiguous().numpy().data)
                 self._sample(rows.data)
-                if matrix and (own := spec.share.window(read, len(rows.data))).outputs:
+                if matrix and (own := spec.share.section(read, len(rows.data))).outputs:
                     self.ops.fill_quantized(matrix, filled, kept := _own_rows(rows, own))
                     filled += len(kept.data)
                 read += len(rows.data)
@@ -294,7 +294,7 @@ def _runs(
     starts = dict(zip(modules, accumulate(modules.values(), initial=0), strict=False))
     for _, group in groupby(modules, storage):
         run = {module: modules[module] for module in group}
-        share = spec.share.window(starts[next(iter(run))], sum(run.values()))
+        share = spec.share.section(starts[next(iter(run))], sum(run.values()))
         yield run, spec._replace(outputs=tuple(run.values()), share=share)
 
 

@@ -39,8 +39,8 @@ class Share(NamedTuple):
         starts = accumulate(widths, initial=0)
         return cls([range(start + one.start, start + one.stop) for start, one in zip(starts, own, strict=False)])
 
-    def window(self, first: int, count: int) -> Self:
-        """The same for just `count` of the outputs, which are then counted from `first`."""
+    def section(self, first: int, count: int) -> Self:
+        """The share of the `count` outputs from `first` on, as if they were a matrix of their own."""
         runs = [range(first, first + count)] if self.outputs is None else self.outputs
         cut = (range(max(run.start - first, 0), min(run.stop - first, count)) for run in runs)
         return self._replace(outputs=[run for run in cut if run])
@@ -65,7 +65,7 @@ class Share(NamedTuple):
 WHOLE = Share()
 
 
-class Dividend(NamedTuple):
+class SplitDimension(NamedTuple):
     """Something that a part shares out evenly among the ranks."""
 
     name: str  # for messages, with {} in place of the total

@@ -20,7 +20,7 @@ from asyncllm.models.layers.mlp import MlpSpec
 from asyncllm.models.layers.parts import FeedForwardSpec, MixerSpec
 from asyncllm.models.layers.short_conv import ShortConvSpec
 from asyncllm.models.recurrent_config import DeltaNetConfig
-from asyncllm.models.shares import Dividend
+from asyncllm.models.shares import SplitDimension
 from asyncllm.types.errors import StartupError
 
 
@@ -75,21 +75,21 @@ class ModelSpec:
     @property
     def rank_counts(self) -> list[int]:
         """The numbers of ranks that can share the model out."""
-        dividends = self._dividends
-        return [1, *(size for size in range(2, self.config.heads + 1) if all(one.allows(size) for one in dividends))]
+        dimensions = self._split_dimensions
+        return [1, *(size for size in range(2, self.config.heads + 1) if all(one.allows(size) for one in dimensions))]
 
     def check_rank_count(self, size: int) -> None:
         if size > 1 and size not in (sizes := self.rank_counts):
-            cause = next(one for one in self._dividends if not one.allows(size))
+            cause = next(one for one in self._split_dimensions if not one.allows(size))
             raise StartupError(
                 f"tensor_parallel_size is {size}, which does not divide the model's {cause}: "
                 f"use {' or '.join(map(str, sizes))}"
             )
 
     @property
-    def _dividends(self) -> list[Dividend]:
-        of_parts = dict.fromkeys(one for part in self._parts for one in part.dividends)
-        return [*of_parts, Dividend.width("hidden size", self.config.hidden_size)]
+    def _split_dimensions(self) -> list[SplitDimension]:
+        of_parts = dict.fromkeys(one for part in self._parts for one in part.split_dimensions)
+        return [*of_parts, SplitDimension.width("hidden size", self.config.hidden_size)]
 
     def kv_layout(
         self, block_size: int, dtype: torch.dtype, draft: "ModelSpec | None" = None, ranks: int = 1

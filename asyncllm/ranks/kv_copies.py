@@ -13,7 +13,7 @@ def reading(kv: PagedKV, copy: RankCopy) -> Iterator[memoryview]:
     """Yields the rank's bytes of the object."""
     with kv.borrowed_buffer(copy.nbytes) as buffer:
         kv.gather(copy.blocks, buffer, copy.content)
-        yield buffer.view[copy.window.start : copy.window.stop]
+        yield buffer.view[copy.extent.start : copy.extent.stop]
 
 
 @contextmanager
@@ -23,9 +23,9 @@ def writing(kv: PagedKV, copy: RankCopy) -> Iterator[memoryview]:
     Pages are copied whole, and the first and the last may also hold floats of other pieces. So those are read first.
     """
     with kv.borrowed_buffer(copy.nbytes) as buffer:
-        if len(copy.window) < copy.nbytes:
+        if len(copy.extent) < copy.nbytes:
             kv.gather(copy.blocks, buffer, copy.content)
-        yield buffer.view[copy.window.start : copy.window.stop]
+        yield buffer.view[copy.extent.start : copy.extent.stop]
         kv.scatter(copy.blocks, buffer, copy.content)
 
 
@@ -35,13 +35,13 @@ def serve_gathers(kv: PagedKV, channel: Channel) -> None:
         if isinstance(request := channel.receive(), range):
             kv.prefault(request)
         else:
-            with reading(kv, request) as window:
-                channel.send_bytes(window)
+            with reading(kv, request) as extent:
+                channel.send_bytes(extent)
 
 
 def serve_scatters(kv: PagedKV, channel: Channel) -> None:
     """A follower's loop. It answers once the bytes are in its pool, since a step may read them from then on."""
     while True:
-        with writing(kv, channel.receive()) as window:
-            channel.receive_into(window)
+        with writing(kv, channel.receive()) as extent:
+            channel.receive_into(extent)
         channel.send(None)

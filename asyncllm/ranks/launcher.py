@@ -12,7 +12,7 @@ class Placement(NamedTuple):
 
     device: str  # as the setting of that name, in the rank's own process
     threads: int | None = None  # for the CPU kernels; None for all usable cores
-    neighbours: int = 1  # how many ranks, itself included, share its device's memory
+    ranks_on_device: int = 1  # how many ranks, itself included, share its device's memory
     host: str = LOOPBACK  # the address at which the other ranks reach it, and the only one that it listens on
 
 
@@ -24,7 +24,7 @@ class Launcher(Protocol):
     def start(self) -> Sequence[Sequence[socket.socket]]:
         """Start the followers, and return `channels.CONNECTIONS` connected sockets for each, which the caller closes.
 
-        A follower passes their other ends, in the same order, to `follower.serve`, and must exit when that returns.
+        A follower passes their other ends, in order, to `follower_main.serve`, and must exit when that returns.
         """
 
     def kill(self) -> None:

@@ -14,10 +14,10 @@ from asyncllm.lora.targets import HEAD, AdapterWeights
 from asyncllm.ops.backend import Ops
 from asyncllm.ops.rank_group import RankGroup
 from asyncllm.ranks.channels import Channels
-from asyncllm.ranks.follower import Job
+from asyncllm.ranks.follower_main import Job
 from asyncllm.ranks.launcher import Launcher, Placement
 from asyncllm.ranks.role import Decision, Role, describe_rank
-from asyncllm.ranks.watchdog import RankError, Watchdog
+from asyncllm.ranks.watchdog import START_SECONDS, RankError, Watchdog
 from asyncllm.ranks.whole_kv import WholeKV
 from asyncllm.types.errors import StartupError
 from asyncllm.worker.executor import StepRunner
@@ -37,7 +37,7 @@ class Leader(Role):
     def __init__(self, launcher: Launcher, on_failure: Callable[[RankError], None]) -> None:
         """`on_failure` is a bound method. It is held weakly, so that an engine that is dropped ends its followers."""
         self.launcher, self.placement = launcher, launcher.placements[0]
-        self.ranks = RankGroup(0, len(launcher.placements), self.placement.neighbours)
+        self.ranks = RankGroup(0, len(launcher.placements), self.placement.ranks_on_device)
         try:
             self._followers = [Channels.over(connections) for connections in launcher.start()]
         except BaseException:
@@ -55,6 +55,7 @@ class Leader(Role):
     @contextmanager
     def starting(self, make_job: Callable[[int, Placement], Job], patience_seconds: float) -> Iterator[None]:
         """For the time in which the ranks build their workers. A follower's failure becomes a `StartupError`."""
+        self._watchdog.patience_seconds = max(patience_seconds, START_SECONDS)
         try:
             with self._watchdog.together():
                 for rank, follower in enumerate(self._followers, 1):

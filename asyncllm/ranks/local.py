@@ -13,15 +13,15 @@ from asyncllm.ranks.channels import CONNECTIONS
 from asyncllm.ranks.launcher import Placement
 from asyncllm.types.errors import StartupError
 
-_MAIN = "import sys; sys.path[:] = sys.argv[2:]; from asyncllm.ranks.follower import main; main(sys.argv[1])"
+_MAIN = "import sys; sys.path[:] = sys.argv[2:]; from asyncllm.ranks.follower_main import main; main(sys.argv[1])"
 
 
 def place(size: int, first: torch.device, share_gpu: bool = False) -> list[Placement]:
     """Ranks on the CPU share the cores out. On GPUs they take one each, from `first` on."""
     if first.type == "cpu":
-        return [Placement("cpu", max(usable_cores() // size, 1), neighbours=size)] * size
+        return [Placement("cpu", max(usable_cores() // size, 1), ranks_on_device=size)] * size
     if share_gpu:
-        return [Placement(str(first), neighbours=size)] * size
+        return [Placement(str(first), ranks_on_device=size)] * size
     return [Placement(f"cuda:{first.index + rank}") for rank in range(size)]
 
 

@@ -119,8 +119,8 @@ class RayLauncher:
         variables = {"ASYNCLLM_NUM_THREADS": str(placement.threads)} if placement.threads else {}
         if (engines := os.environ.get("ASYNCLLM_NUM_ENGINES", "")).isdecimal():
             # Each rank gets as large a part of its node's memory as the leader does.
-            parts = int(engines) * self.placements[0].neighbours
-            variables["ASYNCLLM_NUM_ENGINES"] = str(-(-parts // placement.neighbours))
+            parts = int(engines) * self.placements[0].ranks_on_device
+            variables["ASYNCLLM_NUM_ENGINES"] = str(-(-parts // placement.ranks_on_device))
         return variables
 
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 
 import ray
 
-from asyncllm.ranks import follower, tickets
+from asyncllm.ranks import follower_main, tickets
 from asyncllm.ranks.channels import Channels
 from asyncllm.types.errors import StartupError
 
@@ -46,7 +46,7 @@ class FollowerActor:
             pulse = connections[Channels._fields.index("pulse")]
             pulse.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * CUT_OFF_SECONDS)
         try:
-            follower.serve(connections)
+            follower_main.serve(connections)
         finally:
             # Ray reports any other exit as a crash. But it needs the head for this, which may be what has failed.
             (last_resort := threading.Timer(EXIT_SECONDS, os._exit, [1])).start()

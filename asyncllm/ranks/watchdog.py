@@ -9,8 +9,9 @@ from contextlib import contextmanager
 
 from asyncllm.ranks.channels import PULSE, PULSE_SECONDS
 
-START_SECONDS = 600  # the patience at start, when ranks import, read and compile at different speeds
+START_SECONDS = 600  # the least patience at start, when ranks import, read and compile at different speeds
 CAUSE_SECONDS = 1  # how long a rank's death may take to show here, after a connection to it has broken
+_ADVICE = ". If it is only slow, raise --distributed-timeout-seconds"
 
 
 class RankError(RuntimeError):
@@ -91,10 +92,10 @@ class Watchdog:
                 self._now += min(looked_at - before, 2 * PULSE_SECONDS)
                 for rank, at in heard_at.items():
                     if self._now > at + self.patience_seconds:
-                        self._fail(f"rank {rank} has shown no sign of life for {self.patience_seconds:g} s")
+                        self._fail(f"rank {rank} has shown no sign of life for {self.patience_seconds:g} s{_ADVICE}")
                 # A silent rank also keeps the others waiting. The slack lets it be found, and named, first.
                 if self._now > min(self._deadlines.copy().values(), default=self._now) + 4 * PULSE_SECONDS:
-                    self._fail("a rank hangs: rank 0 has waited too long for the others")
+                    self._fail(f"a rank hangs: rank 0 has waited too long for the others{_ADVICE}")
 
     def _listen(self, rank: int) -> None:
         try:

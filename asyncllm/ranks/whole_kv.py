@@ -57,10 +57,10 @@ class WholeKV(KVPool):
 
     def _gather_share(self, rank: int, share: ObjectShare, payload: Bytes) -> None:
         if rank == 0:
-            with reading(self._own, share.copy) as window:
-                return _join(share, window, payload)
+            with reading(self._own, share.copy) as extent:
+                return _join(share, extent, payload)
         channel = self._channels[rank].gathers
-        with self.borrowed_buffer(len(share.copy.window)) as stage:
+        with self.borrowed_buffer(len(share.copy.extent)) as stage:
             with self._watchdog.together(), self._watchdog.waiting():
                 channel.send(share.copy)
                 channel.receive_into(stage.view)
@@ -68,10 +68,10 @@ class WholeKV(KVPool):
 
     def _scatter_share(self, rank: int, share: ObjectShare, payload: Bytes) -> None:
         if rank == 0:
-            with writing(self._own, share.copy) as window:
-                return _split(share, payload, window)
+            with writing(self._own, share.copy) as extent:
+                return _split(share, payload, extent)
         channel = self._channels[rank].scatters
-        with self.borrowed_buffer(len(share.copy.window)) as stage:
+        with self.borrowed_buffer(len(share.copy.extent)) as stage:
             _split(share, payload, stage.view)
             with self._watchdog.together(), self._watchdog.waiting():
                 channel.send(share.copy)
@@ -90,11 +90,11 @@ def _on_each_rank(
         done.result()
 
 
-def _join(share: ObjectShare, window: memoryview, payload: Bytes) -> None:
-    for whole, own in share.pairs(payload, np.frombuffer(window, np.uint8)):
+def _join(share: ObjectShare, extent: memoryview, payload: Bytes) -> None:
+    for whole, own in share.pairs(payload, np.frombuffer(extent, np.uint8)):
         np.copyto(whole, own)
 
 
-def _split(share: ObjectShare, payload: Bytes, window: memoryview) -> None:
-    for whole, own in share.pairs(payload, np.frombuffer(window, np.uint8)):
+def _split(share: ObjectShare, payload: Bytes, extent: memoryview) -> None:
+    for whole, own in share.pairs(payload, np.frombuffer(extent, np.uint8)):
         np.copyto(own, whole)

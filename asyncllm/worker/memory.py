@@ -33,7 +33,7 @@ class PoolSettings(NamedTuple):
     utilization: float  # `gpu_memory_utilization`
     chunk_tokens: int  # 0 without a store
     adapter_bytes: int = 0  # what the adapters' slots have set aside
-    neighbours: int = 1  # how many ranks share the device's memory, each with a pool of this size
+    ranks_on_device: int = 1  # how many ranks share the device's memory, each with a pool of this size
 
 
 def estimate_weight_bytes(matrix_elements: int, weight_format: WeightFormat) -> int:
@@ -70,19 +70,19 @@ def count_blocks(
     """
     block_bytes = layout.padded_token_bytes * layout.block_size
     if asked := (settings.blocks or 0) * block_bytes or settings.nbytes:
-        if asked > (left := ops.memory().available // settings.neighbours):
+        if asked > (left := ops.memory().available // settings.ranks_on_device):
             raise StartupError(
                 f"too little device memory for a KV pool of {asked / GIB:.1f} GiB, as there are only "
                 f"{left / GIB:.1f} beside the weights: lower --kv-cache-memory-bytes or --num-gpu-blocks-override"
             )
         return asked // block_bytes
     if ops.profile().uses_host_memory:
-        return max(_host_pool_bytes(ops.memory()) // settings.neighbours // block_bytes, 1)
+        return max(_host_pool_bytes(ops.memory()) // settings.ranks_on_device // block_bytes, 1)
 
     total, free = before_loading
     used = free - peak().available + DEVICE_RESERVE_BYTES + STAGED_CHUNKS * settings.chunk_tokens * layout.token_bytes
     allowed = min(int(settings.utilization * total), free)
-    blocks = (allowed - used) // settings.neighbours // block_bytes
+    blocks = (allowed - used) // settings.ranks_on_device // block_bytes
     if blocks < 1:
         slots = (
             f". The adapters' slots take {settings.adapter_bytes / GIB:.1f} GiB of that: lower --max-loras or "

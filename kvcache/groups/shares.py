@@ -21,14 +21,14 @@ class RankCopy(NamedTuple):
     blocks: Sequence[int]
     content: Content
     nbytes: int  # of the buffer
-    window: range  # the buffer's bytes that belong to the object. The others belong to neighbouring pieces
+    extent: range  # the buffer's bytes that belong to the object. The others belong to neighbouring pieces
 
 
 class ObjectShare(NamedTuple):
     """What one rank holds of one object."""
 
     copy: RankCopy
-    # Given the object's payload and the copy's window, it yields views of the bytes that they have in common.
+    # Given the object's payload and the copy's extent, it yields views of the bytes that they have in common.
     pairs: Callable[[Bytes, Bytes], Iterator[tuple[Bytes, Bytes]]]
     is_repeat: bool = False  # the rank before holds the same
 
@@ -68,8 +68,8 @@ class ObjectShares:
             planes = payload[: 2 * ends[-1]].reshape(2, -1)
             return (layer.reshape(2, tokens, -1) for layer in np.split(planes, ends[:-1], axis=1))
 
-        def pairs(payload: Bytes, window: Bytes) -> Iterator[tuple[Bytes, Bytes]]:
-            layers = zip(by_layer(payload, part.widths), by_layer(window, own_part.widths), layouts, heads, strict=True)
+        def pairs(payload: Bytes, extent: Bytes) -> Iterator[tuple[Bytes, Bytes]]:
+            layers = zip(by_layer(payload, part.widths), by_layer(extent, own_part.widths), layouts, heads, strict=True)
             for whole, own, layout, kept in layers:
                 size = layout.head_size * itemsize
                 yield whole[..., kept.start * size : kept.stop * size], own[..., : len(kept) * size]
@@ -95,13 +95,13 @@ class ObjectShares:
         if not runs:
             return None
 
-        def pairs(payload: Bytes, window: Bytes) -> Iterator[tuple[Bytes, Bytes]]:
+        def pairs(payload: Bytes, extent: Bytes) -> Iterator[tuple[Bytes, Bytes]]:
             for run, at in zip(runs, accumulate(map(len, runs), initial=0), strict=False):
-                yield payload[run.start : run.stop], window[at : at + len(run)]
+                yield payload[run.start : run.stop], extent[at : at + len(run)]
 
         page_bytes = self._own.page_floats * FLOAT_BYTES
         page, skipped = divmod(before * FLOAT_BYTES, page_bytes)
-        window = range(skipped, skipped + sum(map(len, runs)))
-        pages = range(page, page - (-window.stop // page_bytes))
+        extent = range(skipped, skipped + sum(map(len, runs)))
+        pages = range(page, page - (-extent.stop // page_bytes))
         own_piece = Piece(piece.index, pages, len(pages) * self._own.block_size)
-        return ObjectShare(RankCopy(table, own_piece, len(pages) * page_bytes, window), pairs)
+        return ObjectShare(RankCopy(table, own_piece, len(pages) * page_bytes, extent), pairs)

@@ -12,19 +12,14 @@ from asyncllm.ops.batch import BatchBuffer
 from asyncllm.types.errors import EngineDeadError
 from tests.adapters import run_mixed
 from tests.architectures.adapters import write_adapter
-from tests.architectures.harness import write_case
+from tests.architectures.harness import Case, write_case
 from tests.cuda.kinds import KINDS_FOR_RANKS, errors_against_the_reference, write_kind
 from tests.engine.helpers import ENDLESS, outputs
 from tests.gpu.contract_kinds import ENGINE, EXACT, PROMPTS, scores
 from tests.gpu.support import with_engine
 from tests.oracle import WHOLE_ROWS, scored_tokens, transformers_logprobs
-from tests.ranks.conftest import _first_meeting
 from tests.ranks.support import followers
 from tests.ranks.threads import ranks_in_threads
-
-__all__ = ["_first_meeting"]
-
-each_kind = pytest.mark.parametrize("name", KINDS_FOR_RANKS)
 
 
 @pytest.fixture
@@ -32,10 +27,11 @@ def two(is_rehearsal):
     """The settings for two ranks. They are patient, since the other tests take all the cores."""
     shares_gpu = not is_rehearsal and torch.cuda.device_count() < 2
     with ranks_in_threads() if is_rehearsal else nullcontext():  # another process would lack the stand-in
-        yield {"tensor_parallel_size": 2, "_tuning": Tuning(ranks_share_gpu=shares_gpu, rank_patience_seconds=120)}
+        tuning = Tuning(ranks_share_gpu=shares_gpu)
+        yield {"tensor_parallel_size": 2, "distributed_timeout_seconds": 120, "_tuning": tuning}
 
 
-@each_kind
+@pytest.mark.parametrize("name", KINDS_FOR_RANKS)
 @pytest.mark.usefixtures("certain_hits")
 def test_two_ranks_give_the_bits_of_one_and_each_loads_what_the_other_stores(tmp_path, two, name):
     answer = write_kind(tmp_path, KINDS_FOR_RANKS[name])
@@ -69,7 +65,9 @@ def test_two_ranks_that_add_their_sums_agree_with_transformers(tmp_path, two, na
 
 
 def test_two_ranks_that_add_their_quantized_sums_agree_with_the_reference(tmp_path, two):
-    answer = write_kind(tmp_path, KINDS_FOR_RANKS["quantized"])
+    """A quantized matrix is split by its inputs only if each rank gets whole blocks of them."""
+    kind = KINDS_FOR_RANKS["quantized"]
+    answer = write_kind(tmp_path, kind._replace(case=Case(kind.case.config | {"intermediate_size": 512})))
     assert errors_against_the_reference(answer, answer(PROMPTS, 8, **ENGINE, **two)).max() < 0.06
 
 

@@ -19,9 +19,8 @@ import torch
 
 from asyncllm import AsyncLLM, EngineDeadError, StartupError
 from asyncllm.engine import build_ranks
-from asyncllm.engine.tuning import Tuning
 from asyncllm.ranks import local
-from asyncllm.ranks.following import Follower
+from asyncllm.ranks.follower import Follower
 from asyncllm.ranks.launcher import Placement
 from asyncllm.worker.executor import ThreadExecutor
 from asyncllm.worker.runner import Runner
@@ -30,7 +29,7 @@ from tests.ranks.support import PROMPT, followers
 from tests.servers import EngineServer
 from tests.tiny_models import write_tiny_llama
 
-IMPATIENT = Tuning(rank_patience_seconds=2)
+IMPATIENT = {"distributed_timeout_seconds": 2}
 
 
 @pytest.mark.parametrize(
@@ -113,7 +112,7 @@ async def assert_all_waiters_fail(llm, harm, message):
     ("number", "message"), [(signal.SIGKILL, "rank 1 has exited"), (signal.SIGSTOP, "rank 1 has shown no sign of life")]
 )
 async def test_a_rank_that_dies_or_stops_fails_every_waiter(tiny_model, tmp_path, number, message):
-    args = {"kv_store": tmp_path.as_uri(), "kv_chunk_size": 16, "max_num_seqs": 2, "_tuning": IMPATIENT}
+    args = {"kv_store": tmp_path.as_uri(), "kv_chunk_size": 16, "max_num_seqs": 2} | IMPATIENT
     async with AsyncLLM(tiny_model, tensor_parallel_size=2, **args) as llm:
         (process,) = followers(llm)
         await assert_all_waiters_fail(llm, lambda: process.send_signal(number), message)
@@ -133,7 +132,7 @@ async def test_a_step_that_hangs_or_raises_on_one_rank(tiny_model, monkeypatch, 
         return launch(self, inputs, loads)
 
     monkeypatch.setattr(Runner, "launch", harmed)
-    async with AsyncLLM(tiny_model, tensor_parallel_size=2, _tuning=IMPATIENT) as llm:
+    async with AsyncLLM(tiny_model, tensor_parallel_size=2, **IMPATIENT) as llm:
         has_failed = llm._engine.role._watchdog._has_failed
         await assert_all_waiters_fail(llm, is_harmed.set, message)
 

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from unittest.mock import patch
 
 from asyncllm.ops.rank_group import RankGroup
-from asyncllm.ranks import follower, local
+from asyncllm.ranks import follower_main, local
 from asyncllm.ranks.channels import CONNECTIONS
 
 # Torch's own libuv opens a pipe for the life of the process. Open it now, or the leak check would blame a test.
@@ -23,7 +23,7 @@ class ThreadLauncher:
         connections = []
         for _ in self.placements[1:]:
             ours, theirs = zip(*(socket.socketpair() for _ in range(CONNECTIONS)), strict=True)
-            self._threads.append(threading.Thread(target=follower.serve, args=[theirs]))
+            self._threads.append(threading.Thread(target=follower_main.serve, args=[theirs]))
             self._threads[-1].start()
             self._theirs += theirs
             connections.append(ours)

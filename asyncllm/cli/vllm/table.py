@@ -46,7 +46,7 @@ TABLE = Table(
         --trust-remote-code --dtype= --max-model-len= --seed= --max-logprobs= --served-model-name=... --chat-template=
         --default-chat-template-kwargs= --generation-config= --override-generation-config=
         --load-format=auto|safetensors|gguf|dummy --quantization={"|".join(QUANTIZATION_NAMES)}
-        --tensor-parallel-size= --distributed-executor-backend=mp|uni|ray
+        --tensor-parallel-size= --distributed-executor-backend=mp|uni|ray --distributed-timeout-seconds=
         --device= --enforce-eager --block-size= --gpu-memory-utilization=
         --kv-cache-memory-bytes= --num-gpu-blocks-override= --enable-prefix-caching
         --kv-cache-dtype={"|".join(KV_DTYPE_NAMES)} --kv-offloading-size= --kv-offloading-backend=
@@ -242,7 +242,7 @@ TABLE = Table(
         --master-addr= --master-port= VLLM_HOST_IP VLLM_LOOPBACK_IP VLLM_PORT
     """),
     no_effect("it tunes vLLM's processes, or how they talk to each other", """
-        --ray-workers-use-nsight --api-server-count= --distributed-timeout-seconds= --cpu-distributed-timeout-seconds=
+        --ray-workers-use-nsight --api-server-count= --cpu-distributed-timeout-seconds=
         --headless-client-handshake-address= --disable-frontend-multiprocessing
         --dcp-comm-backend= --dcp-q-replicate --dcp-kv-cache-interleave-size= --cp-kv-cache-interleave-size=
         --data-parallel-address= --data-parallel-rpc-port= --data-parallel-backend= --data-parallel-supervisor-port=

@@ -15,7 +15,7 @@ from asyncllm.models.layers.forward_pass import ForwardPass
 from asyncllm.models.layers.norm import Norm, load_optional_norm
 from asyncllm.models.layers.qkv_steps import QkvStep, load_qkv_steps
 from asyncllm.models.loader import Loader, MatrixSpec
-from asyncllm.models.shares import Dividend, Share
+from asyncllm.models.shares import Share, SplitDimension
 from asyncllm.ops.operands import FusedMatrix
 from asyncllm.ops.rank_group import RankGroup
 
@@ -61,9 +61,9 @@ class AttentionSpec:
         return PartCost(sum(matrix.elements for matrix in self.matrices), 2 * self.qkv_widths[0], self.own.window)
 
     @property
-    def dividends(self) -> list[Dividend]:
-        kv_heads = Dividend("{} key/value heads", self.own.kv_heads, may_repeat=True)
-        return [Dividend("{} attention heads", self.own.heads), kv_heads]
+    def split_dimensions(self) -> list[SplitDimension]:
+        kv_heads = SplitDimension("{} key/value heads", self.own.kv_heads, may_repeat=True)
+        return [SplitDimension("{} attention heads", self.own.heads), kv_heads]
 
     def load(self, loader: Loader, prefix: str) -> "Attention":
         config, names, (qkv, out, *gate) = self.config, self.config.family.names, self.matrices

@@ -19,7 +19,7 @@ from asyncllm.models.layers.norm import Norm, load_optional_norm
 from asyncllm.models.layers.short_conv import load_convolution
 from asyncllm.models.loader import Loader, MatrixSpec
 from asyncllm.models.recurrent_config import DeltaNetConfig
-from asyncllm.models.shares import Dividend, Share
+from asyncllm.models.shares import Share, SplitDimension
 from asyncllm.ops.operands import Convolution, DeltaRule, FusedMatrix
 
 _GROUPED_BY_KEY_HEAD = ("qkvz", "ba")
@@ -56,8 +56,8 @@ class DeltaNetSpec:
         return PartCost(sum(matrix.elements for matrix in self.matrices) + _PASSES * self.rule_floats)
 
     @property
-    def dividends(self) -> list[Dividend]:
-        return [Dividend("{} DeltaNet key heads", self.own.key_heads)]
+    def split_dimensions(self) -> list[SplitDimension]:
+        return [SplitDimension("{} DeltaNet key heads", self.own.key_heads)]
 
     def load(self, loader: Loader, prefix: str) -> "DeltaNet":
         config, whole, (projection, taps, out), ranks = self.config, self.own, self.matrices, loader.ranks

@@ -10,7 +10,7 @@ from asyncllm.models.cost import PartCost
 from asyncllm.models.layers.forward_pass import ForwardPass
 from asyncllm.models.layers.layer_embeddings import EmbeddingGate, EmbeddingGateSpec
 from asyncllm.models.loader import Loader, MatrixSpec
-from asyncllm.models.shares import Dividend
+from asyncllm.models.shares import SplitDimension
 from asyncllm.ops.operands import FusedMatrix
 
 
@@ -32,8 +32,10 @@ class EndingSpec:
         return PartCost(sum(matrix.elements for matrix in self.matrices))
 
     @property
-    def dividends(self) -> list[Dividend]:
-        return [Dividend.width("per-layer embeddings", self.config.layer_embedding_size)] if self.embedding else []
+    def split_dimensions(self) -> list[SplitDimension]:
+        return (
+            [SplitDimension.width("per-layer embeddings", self.config.layer_embedding_size)] if self.embedding else []
+        )
 
     def load(self, loader: Loader, prefix: str) -> "Ending":
         embedding, scale = self.embedding, self.config.family.names.layer_scale

@@ -18,7 +18,7 @@ from asyncllm.models.layers.forward_pass import ForwardPass
 from asyncllm.models.layers.norm import Norm, load_optional_norm
 from asyncllm.models.layers.router import ExpertRouter, Routing, load_router
 from asyncllm.models.loader import Loader, MatrixSpec
-from asyncllm.models.shares import Dividend
+from asyncllm.models.shares import SplitDimension
 from asyncllm.ops.kernels import ACTIVATIONS, Activation
 from asyncllm.ops.operands import FusedMatrix, FusedStack
 from asyncllm.types.errors import StartupError
@@ -49,9 +49,9 @@ class ExpertsSpec:
         return PartCost(others + routed // self.experts.count * self.experts.top_k, expert_weights=routed)
 
     @property
-    def dividends(self) -> list[Dividend]:
+    def split_dimensions(self) -> list[SplitDimension]:
         widths = {"experts' width": self.experts.width, "shared expert's width": self.experts.shared_width}
-        return [Dividend.width(name, width) for name, width in widths.items()]
+        return [SplitDimension.width(name, width) for name, width in widths.items()]
 
     def load(self, loader: Loader, prefix: str) -> "Experts":
         config, experts, source = self.config, self.experts, loader.source

@@ -11,7 +11,7 @@ from asyncllm.models.layers.forward_pass import ForwardPass
 from asyncllm.models.layers.mlp import Mlp, MlpSpec
 from asyncllm.models.layers.norm import Norm, load_norm
 from asyncllm.models.loader import Loader, MatrixSpec
-from asyncllm.models.shares import Dividend
+from asyncllm.models.shares import SplitDimension
 from asyncllm.ops.operands import FusedMatrix
 
 
@@ -29,8 +29,8 @@ class ExpertsBesideMlpSpec:
         return self.experts.cost._replace(per_token=self.mlp.cost.per_token + self.experts.cost.per_token)
 
     @property
-    def dividends(self) -> list[Dividend]:
-        return [*self.mlp.dividends, *self.experts.dividends]
+    def split_dimensions(self) -> list[SplitDimension]:
+        return [*self.mlp.split_dimensions, *self.experts.split_dimensions]
 
     def load(self, loader: Loader, prefix: str) -> "ExpertsBesideMlp":
         config, mlp = self.mlp.config, self.mlp.load(loader, prefix)

@@ -24,7 +24,7 @@ from asyncllm.models.latent_config import LatentConfig
 from asyncllm.models.layers.forward_pass import ForwardPass
 from asyncllm.models.layers.norm import Norm, load_optional_norm
 from asyncllm.models.loader import Loader, MatrixSpec
-from asyncllm.models.shares import Dividend, Share
+from asyncllm.models.shares import Share, SplitDimension
 from asyncllm.ops.operands import FusedMatrix, FusedStack
 
 INNER_NORM_EPS = 1e-6  # DeepSeek's code and `transformers` use this for both inner norms, whatever rms_norm_eps says
@@ -67,8 +67,8 @@ class LatentAttentionSpec:
         return PartCost(sum(matrix.elements for matrix in self.matrices), per_key)
 
     @property
-    def dividends(self) -> list[Dividend]:
-        return [Dividend("{} attention heads", self.config.heads)]
+    def split_dimensions(self) -> list[SplitDimension]:
+        return [SplitDimension("{} attention heads", self.config.heads)]
 
     def load(self, loader: Loader, prefix: str) -> "LatentAttention":
         config, latent, (*queries, compress, keys, values, out) = self.config, self.latent, self.matrices

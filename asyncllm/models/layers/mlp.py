@@ -8,7 +8,7 @@ from asyncllm.models.cost import PartCost
 from asyncllm.models.layers.forward_pass import ForwardPass
 from asyncllm.models.layers.norm import Norm, load_optional_norm
 from asyncllm.models.loader import Loader, MatrixSpec
-from asyncllm.models.shares import Dividend
+from asyncllm.models.shares import SplitDimension
 from asyncllm.ops.kernels import ACTIVATIONS, Activation
 from asyncllm.ops.operands import FusedMatrix
 
@@ -33,8 +33,8 @@ class MlpSpec:
         return PartCost(sum(matrix.elements for matrix in self.matrices))
 
     @property
-    def dividends(self) -> list[Dividend]:
-        return [Dividend.width("MLP width", self.matrices[1].inputs)]
+    def split_dimensions(self) -> list[SplitDimension]:
+        return [SplitDimension.width("MLP width", self.matrices[1].inputs)]
 
     def load(self, loader: Loader, prefix: str) -> "Mlp":
         config, names, (up, down) = self.config, self.config.family.names, self.matrices

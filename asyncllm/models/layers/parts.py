@@ -17,7 +17,7 @@ from asyncllm.kvcache.groups.layers import Cache
 from asyncllm.models.cost import PartCost
 from asyncllm.models.layers.forward_pass import ForwardPass
 from asyncllm.models.loader import Loader, MatrixSpec
-from asyncllm.models.shares import Dividend
+from asyncllm.models.shares import SplitDimension
 from asyncllm.ops.operands import FusedMatrix
 
 
@@ -49,7 +49,7 @@ class PartSpec(Protocol):
     def cost(self) -> PartCost: ...
 
     @property
-    def dividends(self) -> Sequence[Dividend]:
+    def split_dimensions(self) -> Sequence[SplitDimension]:
         """What the ranks share out when they load it."""
 
 

@@ -12,7 +12,7 @@ from asyncllm.models.layers.forward_pass import ForwardPass
 from asyncllm.models.layers.norm import Norm, load_optional_norm
 from asyncllm.models.loader import Loader, MatrixSpec
 from asyncllm.models.recurrent_config import ShortConvConfig
-from asyncllm.models.shares import Dividend, Share
+from asyncllm.models.shares import Share, SplitDimension
 from asyncllm.ops.operands import Convolution, FusedMatrix
 
 
@@ -41,8 +41,8 @@ class ShortConvSpec:
         return PartCost(sum(matrix.elements for matrix in self.matrices))
 
     @property
-    def dividends(self) -> list[Dividend]:
-        return [Dividend.width("convolution's width", self.config.hidden_size)]
+    def split_dimensions(self) -> list[SplitDimension]:
+        return [SplitDimension.width("convolution's width", self.config.hidden_size)]
 
     def load(self, loader: Loader, prefix: str) -> "ShortConv":
         projection, taps, out = self.matrices

@@ -40,7 +40,7 @@ GUARDS = [
     Guard("ray-too-few", GROUP, "(room := share.room(nodes)) < size", "False", LACKS),
     Guard("ray-device", LAUNCHER, 'device not in ("auto", "cpu", "cuda")', "False", LACKS),
     Guard("ray-busy-frees", LAUNCHER, "on_failure.callback(self.kill)", "pass", ON_CPU),
-    Guard("ray-neighbours", LAUNCHER, "places.count((host, device))", "1", ON_CPU),
+    Guard("ray-ranks-on-device", LAUNCHER, "places.count((host, device))", "1", ON_CPU),
     Guard("ray-cut-off", "asyncllm/ranks/ray_follower.py", 'hasattr(socket, "TCP_USER_TIMEOUT")', "False", ON_CPU),
     Guard("ray-gpus-visible", LAUNCHER, ', "runtime_env": ALL_GPUS_VISIBLE', "", ON_GPUS),
     Guard("ray-dead-at-start", LAUNCHER, "ray.get(ray.wait(calls, timeout=0)[0])", "pass",
