@@ -12,7 +12,6 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from datetime import timedelta
-from ipaddress import ip_address
 from typing import Any
 
 import torch
@@ -162,7 +161,7 @@ def _nccl_settings(host: str) -> Iterator[None]:
     """They can be given only as variables. Those that the user has set win, and ours don't outlast the start."""
     # By default torch ends the whole process when a collective fails, and with it the server that should report that.
     wanted = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "0"}
-    if ip_address(host).is_loopback:
+    if host.startswith("127.") or host == "::1":
         wanted["NCCL_SOCKET_IFNAME"] = "lo"
     os.environ.update(added := {name: value for name, value in wanted.items() if name not in os.environ})
     try:

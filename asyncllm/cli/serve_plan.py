@@ -63,7 +63,7 @@ def plan_from_flags(flags: Flags, api_keys: list[str]) -> ServePlan:
     operations = from_flags(ProxySettings, flags), from_flags(LogSettings, flags), from_flags(TraceSettings, flags)
     ray_address = None if fleet else _cluster_of_ranks(flags)
     if ray_address or (fleet and fleet.actors_per_replica > 1):
-        engine.distributed_executor_backend = "ray"
+        engine.distributed_executor_backend = engine.distributed_executor_backend or "ray"
     timeout = flags["shutdown_timeout"]
     return ServePlan(engine, server, fleet, api_keys, host, port, tls, cors, timeout, *operations, ray_address)
 

@@ -93,7 +93,7 @@ class AsyncEngineArgs:
         str | None, Setting("Device", "Their processes: mp on this machine, or ray.", one_of("mp", "uni", "ray"))
     ] = None
     distributed_timeout_seconds: Annotated[
-        int, Setting("Device", "Fail if one of them hangs for this long.", positive(up_to=10**6))
+        int, Setting("Device", "How long a rank or a replica may hang.", positive(up_to=10**6))
     ] = 10
     profile: Annotated[bool, Setting("Device", "Log where a step's time goes.")] = False
 

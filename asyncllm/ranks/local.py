@@ -25,12 +25,11 @@ def place(size: int, first: torch.device, share_gpu: bool = False) -> list[Place
     return [Placement(f"cuda:{first.index + rank}") for rank in range(size)]
 
 
-def check_gpus(size: int, first: torch.device, sizes: Sequence[int]) -> None:
-    """`sizes` are those that the model allows."""
+def check_gpus(size: int, first: torch.device, allowed_sizes: Sequence[int]) -> None:
     if size > (gpus := torch.cuda.device_count() - first.index):
         raise StartupError(
             f"tensor_parallel_size is {size}, but each rank needs a GPU, and from {first} on, there are {gpus}: use "
-            f"{' or '.join(str(one) for one in sizes if one <= gpus)}, or a Ray cluster that has more"
+            f"{' or '.join(str(one) for one in allowed_sizes if one <= gpus)}, or a Ray cluster that has more"
         )
 
 

@@ -32,32 +32,31 @@ KILL_SECONDS = 5  # how long `kill` waits for the cluster's head to take the ord
 class RayLauncher:
     """Making one takes the devices and starts the actors, so it must be killed even if it is never started."""
 
-    def __init__(self, size: int, device: str, sizes: Sequence[int]) -> None:
-        """`device` is the setting of that name, and `sizes` are those that the model allows."""
+    def __init__(self, size: int, device: str, allowed_sizes: Sequence[int]) -> None:
+        """`device` is the setting of that name, and"""
         if device not in ("auto", "cpu", "cuda"):
             raise StartupError(f"Ray gives each rank its device, so device must be auto, cpu or cuda, not {device!r}")
         assert ray.is_initialized(), "else Ray would start a cluster that is open to the network"
         self._actors: list[Any] = []
         given = ray.util.get_current_placement_group()
-        self._group, self._owns_group = given or ray_group.request_group(size, device, sizes), given is None
+        self._group, self._owns_group = given or ray_group.request_group(size, device, allowed_sizes), given is None
         with ExitStack() as on_failure, _explained():
             on_failure.callback(self.kill)
             if self._owns_group:
-                ray_group.wait_for_group(self._group, sizes)
+                ray_group.wait_for_group(self._group, allowed_sizes)
             else:
-                ray_group.check_given_group(self._group, size, device, sizes)
+                ray_group.check_given_group(self._group, size, device, allowed_sizes)
             self._uses_gpus = ray_group.uses_gpus(self._group, device)
             self.placements = self._place(size)
             on_failure.pop_all()
 
     def start(self) -> list[Sequence[socket.socket]]:
-        firsts = range(0, len(self._actors) * CONNECTIONS, CONNECTIONS)
-        drawn = [tickets.Ticket.draw() for _ in range(firsts.stop)]
+        drawn = [[tickets.Ticket.draw() for _ in range(CONNECTIONS)] for _ in self._actors]
         with tickets.listen(self.placements[0].host) as listener, _explained():
             address, deadline = listener.getsockname()[:2], time.monotonic() + START_SECONDS
             calls = [
-                actor.serve.remote(address, drawn[first : first + CONNECTIONS], self._variables(placement))
-                for actor, first, placement in zip(self._actors, firsts, self.placements[1:], strict=True)
+                actor.serve.remote(address, own, self._variables(placement))
+                for actor, own, placement in zip(self._actors, drawn, self.placements[1:], strict=True)
             ]
 
             def check() -> None:
@@ -65,8 +64,8 @@ class RayLauncher:
                 if time.monotonic() > deadline:
                     raise StartupError(f"the ranks on Ray have not all connected within {START_SECONDS} s")
 
-            connections = tickets.admit(listener, drawn, check)
-        return [connections[first : first + CONNECTIONS] for first in firsts]
+            connections = iter(tickets.admit(listener, [ticket for own in drawn for ticket in own], check))
+        return [[next(connections) for _ in own] for own in drawn]
 
     def kill(self) -> None:
         """A follower's node gives it five seconds to exit, and then sends SIGKILL."""
@@ -79,7 +78,7 @@ class RayLauncher:
     def _give_back(self) -> None:
         if not ray.is_initialized():  # a process that leaves the cluster loses all that it owned
             return
-        with suppress(RayError, ValueError):  # it has left, and joined again
+        with suppress(RayError, ValueError):  # this process has reconnected to Ray, so the handles are stale
             for actor in self._actors:
                 ray.kill(actor)
             if self._owns_group:
@@ -93,9 +92,11 @@ class RayLauncher:
         for host, device, process in ray.get(located, timeout=START_SECONDS):
             logger.info("Rank %d is process %d at %s, on %s", len(places), process, host, device)
             places.append((host, device))
+        if self._uses_gpus:  # Ray gives each rank a whole one
+            return [Placement(device, host=host) for host, device in places]
         cores = [max(int(bundle.get("CPU", 1)), 1) for bundle in self._group.bundle_specs]
         return [
-            Placement(device, None if self._uses_gpus else cores[rank], places.count((host, device)), host)
+            Placement(device, cores[rank], places.count((host, device)), host)
             for rank, (host, device) in enumerate(places)
         ]
 
@@ -119,8 +120,8 @@ class RayLauncher:
         variables = {"ASYNCLLM_NUM_THREADS": str(placement.threads)} if placement.threads else {}
         if (engines := os.environ.get("ASYNCLLM_NUM_ENGINES", "")).isdecimal():
             # Each rank gets as large a part of its node's memory as the leader does.
-            parts = int(engines) * self.placements[0].ranks_on_device
-            variables["ASYNCLLM_NUM_ENGINES"] = str(-(-parts // placement.ranks_on_device))
+            shares_per_node = int(engines) * self.placements[0].ranks_on_device
+            variables["ASYNCLLM_NUM_ENGINES"] = str(-(-shares_per_node // placement.ranks_on_device))
         return variables
 
 

@@ -16,7 +16,7 @@ logger = logging.getLogger(__name__)
 
 # Despite its name, this works on any system. It binds Ray to loopback, and keeps Ray from opening a socket towards
 # the internet to learn its own address.
-LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+LOOPBACK_ONLY_ENV = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 # For the actor of a rank. Ray would show it only its own GPU, and NCCL may then copy through the host's memory, where
 # it could have gone straight from one GPU to the next.
 ALL_GPUS_VISIBLE = {"env_vars": {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}}
@@ -33,7 +33,7 @@ class Resources(NamedTuple):
     def bundle(self) -> dict[str, float]:
         return {name: count for name, count in zip(("CPU", "GPU"), self, strict=True) if count}
 
-    def room(self, nodes: Sequence["Resources"]) -> int:
+    def count_that_fit(self, nodes: Sequence["Resources"]) -> int:
         """How many actors that each take this much fit on those nodes."""
         return sum(min(has // takes for has, takes in zip(node, self, strict=True) if takes) for node in nodes)
 
@@ -45,10 +45,10 @@ def gpus_per_rank(nodes: Sequence[Resources], device: str) -> int:
 def most_cpus(nodes: Sequence[Resources], actors: int, gpus: int) -> int:
     """The most cores that each actor can have beside its GPUs, or 1 if they don't all fit."""
     counts = range(1, max(node.cpus for node in nodes) + 1)
-    return max((cpus for cpus in counts if Resources(cpus, gpus).room(nodes) >= actors), default=1)
+    return max((cpus for cpus in counts if Resources(cpus, gpus).count_that_fit(nodes) >= actors), default=1)
 
 
-def sizes_up_to(most: int, sizes: Sequence[int]) -> str:
+def describe_sizes_up_to(most: int, sizes: Sequence[int]) -> str:
     return " or ".join(str(size) for size in sizes if size <= most)
 
 
@@ -90,7 +90,7 @@ def find_cluster() -> bool:
 def join(address: str) -> None:
     host, _, port = address.rpartition(":")
     if is_loopback := host in ("localhost", "[::1]") or host.startswith("127."):
-        os.environ.update(LOOPBACK)
+        os.environ.update(LOOPBACK_ONLY_ENV)
     import ray
     from ray._private import ray_constants
 

@@ -6,27 +6,27 @@ import ray
 from ray.util.placement_group import PlacementGroup
 
 from asyncllm.ops.host import usable_cores
-from asyncllm.ranks.ray_cluster import Resources, gpus_per_rank, living_nodes, most_cpus, sizes_up_to
+from asyncllm.ranks.ray_cluster import Resources, describe_sizes_up_to, gpus_per_rank, living_nodes, most_cpus
 from asyncllm.types.errors import StartupError
 
 FREE_SECONDS = 10  # how long others may take to give devices back, such as an engine that has just ended
 
 
-def request_group(size: int, device: str, sizes: Sequence[int]) -> PlacementGroup:
-    """Each rank gets a GPU, or the most cores that leave room for all. `sizes` are those that the model allows."""
+def request_group(size: int, device: str, allowed_sizes: Sequence[int]) -> PlacementGroup:
+    """Each rank gets a GPU, or the most cores that leave room for all."""
     by_id, here = living_nodes(), _this_node()
     nodes = list(by_id.values())
     gpus = gpus_per_rank(nodes, device)
     share, kind = (Resources(0, 1), "GPUs") if gpus else (Resources(1, 0), "cores")
-    if not share.room([by_id[here]]):
+    if not share.count_that_fit([by_id[here]]):
         raise StartupError(
             f"rank 0 is this process, and Ray has no {kind} on its node: start it on a node that has some, or let "
             "Ray place it, with --replicas 1"
         )
-    if (room := share.room(nodes)) < size:
+    if (room := share.count_that_fit(nodes)) < size:
         raise StartupError(
             f"tensor_parallel_size is {size}, but the Ray cluster's {kind} number {room}: "
-            f"use {sizes_up_to(room, sizes)}, or add nodes"
+            f"use {describe_sizes_up_to(room, allowed_sizes)}, or add nodes"
         )
     if not gpus:  # every rank waits for the slowest, so none gets more cores than the leader can use
         share = Resources(min(most_cpus(nodes, size, 0), by_id[here].cpus, usable_cores()), 0)
@@ -35,26 +35,34 @@ def request_group(size: int, device: str, sizes: Sequence[int]) -> PlacementGrou
     return group
 
 
-def wait_for_group(group: PlacementGroup, sizes: Sequence[int]) -> None:
+def wait_for_group(group: PlacementGroup, allowed_sizes: Sequence[int]) -> None:
     if group.wait(FREE_SECONDS):
         return
     ((resource, each),) = group.bundle_specs[0].items()
     free, size = int(ray.available_resources().get(resource, 0)), group.bundle_count
-    remedy = f"use {sizes_up_to(free // int(each), sizes)}" if each <= free < each * size else "free some"
     raise StartupError(
         f"tensor_parallel_size is {size}, but the Ray cluster is busy. Each rank needs {each:g} {resource}, the first "
-        f"on this node, and {free} are free in all: {remedy}"
-        + (", or give each fewer cores with ASYNCLLM_NUM_THREADS" if each > 1 else "")
+        f"on this node, and {free} are free in all: {_remedy(resource, int(each), free, size, allowed_sizes)}"
     )
 
 
-def check_given_group(group: PlacementGroup, size: int, device: str, sizes: Sequence[int]) -> None:
+def _remedy(resource: str, each: int, free: int, size: int, allowed_sizes: Sequence[int]) -> str:
+    """On the CPU, fewer ranks would just ask for more cores each, so the number of threads has to be set too."""
+    if not 0 < free < each * size:
+        return "free some"
+    if free >= size:
+        return f"set ASYNCLLM_NUM_THREADS={free // size}"
+    smaller = f"use {describe_sizes_up_to(free, allowed_sizes)}"
+    return smaller if resource == "GPU" else f"{smaller}, with ASYNCLLM_NUM_THREADS=1"
+
+
+def check_given_group(group: PlacementGroup, size: int, device: str, allowed_sizes: Sequence[int]) -> None:
     """For the group that this process runs in, such as a replica's."""
     bundles = group.bundle_specs
     if len(bundles) < size:
         raise StartupError(
             f"tensor_parallel_size is {size}, but the bundles of this process's placement group number {len(bundles)}: "
-            f"use {sizes_up_to(len(bundles), sizes)}, or give it a bundle for each rank"
+            f"use {describe_sizes_up_to(len(bundles), allowed_sizes)}, or give it a bundle for each rank"
         )
     if uses_gpus(group, device) and not all(bundle.get("GPU", 0) >= 1 for bundle in bundles[:size]):
         raise StartupError(f"each of the first {size} bundles of this process's placement group needs a whole GPU")

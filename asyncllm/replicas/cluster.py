@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from asyncllm.ranks.ray_cluster import LOOPBACK, Resources, join, living_nodes
+from asyncllm.ranks.ray_cluster import LOOPBACK_ONLY_ENV, Resources, join, living_nodes
 from asyncllm.replicas.fleet import Fleet
 
 # Ray reads these as it is imported, and its processes inherit them.
@@ -54,7 +54,7 @@ def start_head(**options: Any) -> Any:
 
 def _start(fleet: Fleet) -> list[Resources]:
     # Without a token, any user of this machine could run code through Ray's ports.
-    os.environ.update(LOOPBACK, RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex(32))
+    os.environ.update(LOOPBACK_ONLY_ENV, RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex(32))
     from asyncllm.ops.host import usable_cores
 
     cores = usable_cores()

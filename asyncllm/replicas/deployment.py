@@ -21,6 +21,9 @@ from asyncllm.types.errors import StartupError
 _REMEMBERED_CHARS = 2**18  # how much of each replica's prompts the router remembers: about four million tokens
 _LOGGING = {"log_level": "WARNING", "enable_access_log": False}
 _DRAIN_SECONDS = 600  # how long a replica that is being removed may take to finish its streams
+_FAILED_CHECKS = 3  # after this many health checks in a row have failed or timed out, Ray replaces a replica
+# Ray would otherwise give an unhealthy replica the time to drain too, and one that hangs would hold its devices for it.
+_CONTROLLER = {"runtime_env": {"env_vars": {"RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS": "1"}}}
 
 
 @contextmanager
@@ -43,13 +46,14 @@ def deploy(
         autoscaling_config=_autoscaling(fleet),
         request_router_config=_routing(fleet),
         health_check_period_s=1,
+        health_check_timeout_s=args.distributed_timeout_seconds / _FAILED_CHECKS,
         graceful_shutdown_wait_loop_s=0.1,
         graceful_shutdown_timeout_s=_DRAIN_SECONDS,
         max_constructor_retry_count=1,
         logging_config=_LOGGING,
     )(Replica)
     logging.getLogger("ray.serve").setLevel(logging.WARNING)
-    serve.start(proxy_location="Disabled", logging_config=_LOGGING)
+    serve.start(proxy_location="Disabled", logging_config=_LOGGING, controller_options=_CONTROLLER)
     try:
         try:
             application = deployment.bind(args, app_options, logs, traces, share.cpus, fleet.max_size)

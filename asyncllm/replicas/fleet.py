@@ -6,7 +6,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from asyncllm.ranks.ray_cluster import ALL_GPUS_VISIBLE, Resources, check_address, gpus_per_rank, most_cpus, sizes_up_to
+from asyncllm.ranks.ray_cluster import (
+    ALL_GPUS_VISIBLE,
+    Resources,
+    check_address,
+    describe_sizes_up_to,
+    gpus_per_rank,
+    most_cpus,
+)
 from asyncllm.types.errors import StartupError
 
 logger = logging.getLogger(__name__)
@@ -46,15 +53,14 @@ class Fleet:
         """Each rank is an actor, except under `mp`, where the first starts the others on its own node."""
         return 1 if self.distributed_executor_backend == "mp" else self.tensor_parallel_size
 
-    def resources_per_actor(self, nodes: Sequence[Resources], device: str, sizes: Sequence[int] = (1,)) -> Resources:
-        """A whole GPU for each rank if there are any, and the most cores that leave room for all the replicas.
-
-        `sizes` are the values of `tensor_parallel_size` that the model allows.
-        """
+    def resources_per_actor(
+        self, nodes: Sequence[Resources], device: str, allowed_sizes: Sequence[int] = (1,)
+    ) -> Resources:
+        """A whole GPU for each rank if there are any, and the most cores that leave room for all the replicas."""
         actors, ranks = self.actors_per_replica, self.tensor_parallel_size
         gpus, total_gpus = gpus_per_rank(nodes, device) * ranks // actors, sum(node.gpus for node in nodes)
         if gpus and total_gpus < self.max_size * ranks and self.ray_address is None:
-            smaller = sizes_up_to(total_gpus // self.max_size, sizes)
+            smaller = describe_sizes_up_to(total_gpus // self.max_size, allowed_sizes)
             raise StartupError(
                 f"{self.max_size} replicas need {f'{ranks} GPUs' if ranks > 1 else 'a GPU'} each, and this machine has "
                 f"{total_gpus}{smaller and f': use --tensor-parallel-size {smaller}'}"
@@ -62,14 +68,14 @@ class Fleet:
         cpus = (self.cpus_per_replica or 0) // actors or most_cpus(nodes, self.max_size * actors, gpus)
         share = Resources(cpus, gpus)
         # A user's cluster may autoscale, and it is the waiting replicas that make it do so.
-        if self.ray_address is not None and (room := share.room(nodes) // actors) < self.replicas:
+        if self.ray_address is not None and (room := share.count_that_fit(nodes) // actors) < self.replicas:
             logger.warning(
                 "The cluster has room for %d of the %d replicas: waiting for more nodes", room, self.replicas
             )
         return share
 
     def placement(self, share: Resources) -> dict[str, Any]:
-        """Serve's options. A replica is rank 0. Serve keeps a bundle for each rank, and empties all when it goes."""
+        """Serve's options. A replica is rank 0, and when it stops, Serve kills every actor in its placement group."""
         options: dict[str, Any] = {"num_cpus": share.cpus, "num_gpus": share.gpus}
         if self.actors_per_replica == 1:
             return {"ray_actor_options": options}
@@ -80,6 +86,6 @@ class Fleet:
         }
 
 
-def replicas_on_node(cores: int, threads: int, actors: int, max_replicas: int) -> int:
+def memory_shares_on_node(cores: int, threads: int, actors: int, max_replicas: int) -> int:
     """Into how many parts to divide a node's memory, for a replica that has `actors` of `threads` each there."""
     return max(min(math.ceil(cores // threads / actors), max_replicas), 1)

@@ -23,7 +23,7 @@ from asyncllm.config.trace_settings import TraceSettings
 from asyncllm.llm import AsyncLLM
 from asyncllm.ops.host import usable_cores
 from asyncllm.ranks.ray_group import bundles_on_this_node
-from asyncllm.replicas.fleet import replicas_on_node
+from asyncllm.replicas.fleet import memory_shares_on_node
 from asyncllm.replicas.shared_turns import current_route
 from asyncllm.server import create_app
 from asyncllm.server.reporting import reporting
@@ -59,7 +59,7 @@ class Replica:
         self._id = serve.get_replica_context().replica_id.unique_id
         start_server_logging(logs, replica=self._id)
         _listen_on_the_nodes_address()
-        engines = replicas_on_node(usable_cores(), threads, bundles_on_this_node(), max_replicas)
+        engines = memory_shares_on_node(usable_cores(), threads, bundles_on_this_node(), max_replicas)
         os.environ["ASYNCLLM_NUM_ENGINES"] = str(engines)
         os.environ["ASYNCLLM_NUM_THREADS"] = str(threads)
         # With one seed for all, every replica would draw the same samples. The command has already applied

@@ -6,7 +6,7 @@ from collections import Counter
 
 import pytest
 
-from asyncllm import AsyncLLM
+from asyncllm import AsyncLLM, StartupError
 from asyncllm.cli.spelling import Arity, meanings_of, options_of
 from asyncllm.cli.vllm.rows import Verdict
 from asyncllm.cli.vllm.table import TABLE
@@ -176,6 +176,12 @@ def test_ranks_may_be_asked_for_in_any_of_vllms_ways(start, flags, backend, addr
     plan, ignored, _ = start(f"mine {flags}")
     assert (plan.engine.tensor_parallel_size, plan.engine.distributed_executor_backend) == (2, backend)
     assert (plan.ray_address, plan.fleet, ignored) == (address, None, [])
+
+
+def test_replicas_do_not_overrule_a_backend_of_one_process(start):
+    plan, _, _ = start("mine --replicas 2 -tp 2 --distributed-executor-backend uni")
+    with pytest.raises(StartupError, match="uni has one process"):
+        plan.engine.check()
 
 
 @pytest.mark.parametrize(

@@ -55,7 +55,7 @@ def is_rehearsal(request):
 
 
 @pytest.fixture(autouse=True)
-def _no_stand_in_for_a_failure(caplog):
+def _fail_on_silent_fallback(caplog):
     """An engine goes on without a kernel or a draft model that fails, and its answers would then pass any test."""
     with caplog.at_level(logging.INFO, "asyncllm"):
         yield

@@ -20,6 +20,7 @@ PACKAGES |= {name: name for name in ("anyio", "gguf", "jinja2", "llguidance", "m
 PACKAGES |= {name: name for name in ("psutil", "pytest", "rich", "torch", "transformers", "triton", "typer")}
 PACKAGES |= {name: name for name in ("uvloop", "xxhash")}
 PROCESS_BYTES = 4 << 30  # of the GPU's memory: a context, cuBLAS and the largest of the tests that run side by side
+TEST_SECONDS = 150
 NO_TESTS = 5  # pytest's exit status when a selection is empty
 
 
@@ -47,10 +48,14 @@ def cut_slice():
         print(error, flush=True)
 
 
-def run_pytest(*arguments):
+def run_pytest(processes, *arguments):
+    # An engine can't close while a kernel hangs. So a test that is overdue ends its process, which xdist replaces.
+    options = [f"--numprocesses={processes}", "--dist=worksteal", f"--timeout={TEST_SECONDS}"]
+    options.append("--timeout-method=thread")
     # Each process has a core, so further threads would only compete.
     environment = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONUNBUFFERED": "1"}
-    return subprocess.call([sys.executable, "-m", "pytest", "--quiet", *arguments], cwd=ROOT, env=environment)
+    command = [sys.executable, "-m", "pytest", "--quiet", *options, *arguments]
+    return subprocess.call(command, cwd=ROOT, env=environment)
 
 
 def main():
@@ -67,8 +72,7 @@ def main():
         cut_slice()
 
     common = [*(f"tests/gpu/test_{part}.py" for part in parts), *for_pytest, *["--rehearse"] * args.rehearse]
-    side_by_side = [f"--numprocesses={processes}", "--dist=worksteal"] if processes > 1 else []
-    statuses = [run_pytest(*common, "-m", "not alone", *side_by_side), run_pytest(*common, "-m", "alone")]
+    statuses = [run_pytest(processes, *common, "-m", "not alone"), run_pytest(1, *common, "-m", "alone")]
     passed = set(statuses) - {NO_TESTS} == {0}
     verdict = "FAILED" if not passed else "rehearsed, which proves nothing about a GPU" if args.rehearse else "passed"
     print(f"{' '.join(parts)}: {verdict}, in {time.monotonic() - began:.0f} s")

@@ -23,7 +23,7 @@ SHAPE_DEPENDENT = {"linear", "einsum", "matmul", "sum", "mean", "softmax", "log_
 SHAPE_DEPENDENT |= {"exp", "gelu", "sigmoid", "silu", "softplus", "tanh"}
 
 
-class Exactly(TorchFunctionMode):
+class ComputeInFloat64(TorchFunctionMode):
     """Some of torch's last bits depend on the batch's shape. In float64, those are lost on the way back to float32."""
 
     def __torch_function__(self, function, types, arguments=(), named=None):
@@ -57,7 +57,7 @@ class StandInRuntime(HostRuntime):
         """The steps that only compile the kernels are large, and nothing reads their results."""
 
         def run():
-            with Exactly():
+            with ComputeInFloat64():
                 op()
 
         if self._captured is not None or not self._is_warming_up:

@@ -17,7 +17,7 @@ SCHEMA |= {"required": ["a", "b"], "additionalProperties": False}
 CODE = r"[a-f]{5}-\d{3}"
 
 
-def held(seed=3, **constraint):
+def constrained(seed=3, **constraint):
     return SamplingParams(
         structured_outputs=StructuredOutputsParams(**constraint), max_tokens=200, seed=seed, logprobs=1
     )
@@ -25,9 +25,9 @@ def held(seed=3, **constraint):
 
 def test_grammars_hold_beside_free_streams_and_give_the_bits_that_they_give_alone(model):
     requests = [
-        held(json=SCHEMA),
-        held(regex=CODE),
-        held(choice=["yes", "no"]),
+        constrained(json=SCHEMA),
+        constrained(regex=CODE),
+        constrained(choice=["yes", "no"]),
         replace(SEEDED, bad_words=["a"]),
         SEEDED,
     ]
@@ -48,7 +48,7 @@ def test_each_of_many_rows_gets_its_own_mask(model):
     patterns = [rf"{number}[a-f]{{12}}" for number in range(40)]
 
     async def use(llm):
-        return await asyncio.gather(*(run(llm, PROMPTS[2], held(regex=one)) for one in patterns))
+        return await asyncio.gather(*(run(llm, PROMPTS[2], constrained(regex=one)) for one in patterns))
 
     texts = [output.outputs[0].text for output in with_engine(model, ENGINE, use)]
     assert [text for pattern, text in zip(patterns, texts, strict=True) if not re.fullmatch(pattern, text)] == []

@@ -5,7 +5,8 @@ from tests.architectures.cases.hybrid import LINEAR
 from tests.cuda.kinds import KINDS, KINDS_FOR_RANKS, Kind
 from tests.gpu.contract_kinds import KindContract, kinds
 
-# No experts come before the state. Where rounding chose another of them, it would remember that to the prompt's end.
+# The recurrent layer comes first. After a layer of experts, one choice that rounding flips would spoil its state for
+# all later tokens.
 _CASE = KINDS["Gated DeltaNet, with experts"].case
 _STATE_FIRST = Kind(_CASE._replace(config=_CASE.config | {"layer_types": [LINEAR, FULL]}))
 

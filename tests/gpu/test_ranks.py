@@ -23,7 +23,7 @@ from tests.ranks.threads import ranks_in_threads
 
 
 @pytest.fixture
-def two(is_rehearsal):
+def two_ranks(is_rehearsal):
     """The settings for two ranks. They are patient, since the other tests take all the cores."""
     shares_gpu = not is_rehearsal and torch.cuda.device_count() < 2
     with ranks_in_threads() if is_rehearsal else nullcontext():  # another process would lack the stand-in
@@ -33,29 +33,29 @@ def two(is_rehearsal):
 
 @pytest.mark.parametrize("name", KINDS_FOR_RANKS)
 @pytest.mark.usefixtures("certain_hits")
-def test_two_ranks_give_the_bits_of_one_and_each_loads_what_the_other_stores(tmp_path, two, name):
+def test_two_ranks_give_the_bits_of_one_and_each_loads_what_the_other_stores(tmp_path, two_ranks, name):
     answer = write_kind(tmp_path, KINDS_FOR_RANKS[name])
     first, second = PROMPTS[0], PROMPTS[3]
     stored = EXACT | {"kv_store": (tmp_path / "store").as_uri(), "kv_chunk_size": 64}
     expected = scores(answer(PROMPTS, 16, **EXACT))
     answer([first], 1, **stored)
     with patch.object(BatchBuffer, "load_bucket", autospec=True, side_effect=BatchBuffer.load_bucket) as replay:
-        by_two = answer(PROMPTS, 16, **stored, **two)
+        by_two = answer(PROMPTS, 16, **stored, **two_ranks)
     by_one = answer(PROMPTS, 16, **stored)
 
     assert scores(by_two) == scores(by_one) == expected
-    assert replay.called != two["_tuning"].ranks_share_gpu
+    assert replay.called != two_ranks["_tuning"].ranks_share_gpu
     assert by_two[0].num_cached_tokens >= len(first) - 32
     assert by_two[3].num_cached_tokens == 0
     assert by_one[3].num_cached_tokens >= len(second) - 32
 
 
 @pytest.mark.parametrize("name", [name for name, kind in KINDS_FOR_RANKS.items() if not kind.engine_args])
-def test_two_ranks_that_add_their_sums_agree_with_transformers(tmp_path, two, name):
+def test_two_ranks_that_add_their_sums_agree_with_transformers(tmp_path, two_ranks, name):
     """The first prompt has an adapter, so PEFT scores it."""
     written = write_case(tmp_path / "model", KINDS_FOR_RANKS[name].case)
     adapter, others = write_adapter(tmp_path / "adapter", written), len(PROMPTS) - 1
-    args = ENGINE | two | {"dtype": "float16"}
+    args = ENGINE | two_ranks | {"dtype": "float16"}
     answers = run_mixed(written.folder, PROMPTS, [adapter.folder, *[None] * others], args, **WHOLE_ROWS)
     errors = [
         np.abs(np.stack([one.row for _, one in scored_tokens(output)]) - transformers_logprobs(model, output).numpy())
@@ -64,15 +64,15 @@ def test_two_ranks_that_add_their_sums_agree_with_transformers(tmp_path, two, na
     assert np.quantile(np.concatenate(errors).max(1), 0.95) < 0.06  # as for one rank
 
 
-def test_two_ranks_that_add_their_quantized_sums_agree_with_the_reference(tmp_path, two):
+def test_two_ranks_that_add_their_quantized_sums_agree_with_the_reference(tmp_path, two_ranks):
     """A quantized matrix is split by its inputs only if each rank gets whole blocks of them."""
     kind = KINDS_FOR_RANKS["quantized"]
     answer = write_kind(tmp_path, kind._replace(case=Case(kind.case.config | {"intermediate_size": 512})))
-    assert errors_against_the_reference(answer, answer(PROMPTS, 8, **ENGINE, **two)).max() < 0.06
+    assert errors_against_the_reference(answer, answer(PROMPTS, 8, **ENGINE, **two_ranks)).max() < 0.06
 
 
 @pytest.mark.no_rehearsal
-def test_the_engine_fails_and_closes_when_a_rank_dies_in_mid_answer(tiny_model, two):
+def test_the_engine_fails_and_closes_when_a_rank_dies_in_mid_answer(tiny_model, two_ranks):
     """Over NCCL, the first rank's GPU is then stuck in a collective, within a graph."""
 
     async def kill(llm):
@@ -82,4 +82,4 @@ def test_the_engine_fails_and_closes_when_a_rank_dies_in_mid_answer(tiny_model, 
         with pytest.raises(EngineDeadError):
             await outputs(stream)
 
-    with_engine(tiny_model, ENGINE | two | {"max_model_len": 4096}, kill)
+    with_engine(tiny_model, ENGINE | two_ranks | {"max_model_len": 4096}, kill)

@@ -82,10 +82,12 @@ def test_their_kv_loses_as_little_in_8_bits_as_on_the_reference_and_is_exact(mod
 def test_a_rounded_draft_model_under_a_grammar_changes_no_bit(model):
     schema = {"type": "array", "items": {"enum": ["the first of them", "another one"]}, "minItems": 4, "maxItems": 4}
     free = replace(helpers.SEEDED, max_tokens=60)
-    held = replace(free, max_tokens=200, ignore_eos=False, structured_outputs=StructuredOutputsParams(json=schema))
+    constrained = replace(
+        free, max_tokens=200, ignore_eos=False, structured_outputs=StructuredOutputsParams(json=schema)
+    )
 
     async def answer(llm):
-        return [await helpers.run(llm, TEXT, params) for params in (held, free)], drafts(llm)
+        return [await helpers.run(llm, TEXT, params) for params in (constrained, free)], drafts(llm)
 
     expected, _ = with_engine(model, EXACT | {"speculation": False}, answer)
     start = partial(drafting, draft=model, config={"quantization": "int8"})

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import warnings
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -34,6 +35,10 @@ def model(tmp_path_factory):
 def environment():
     if importlib.util.find_spec("ray") is None:
         (pytest.fail if os.environ.get("CI") else pytest.skip)("the ray extra is not installed")
+    # These run only in other processes, but `make mutate` looks in this one for the file that it has changed.
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # from Ray Serve's import
+        for module in ("asyncllm.ranks.on_ray", "asyncllm.replicas.deployment"):
+            importlib.import_module(module)
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:  # pytest's is too long for a socket's path
         # These tests count loaded tokens, and with the grace that ships a tiny model may outrun a sound store.
         yield {"RAY_TMPDIR": folder, "PYTHONPATH": str(Path(__file__).parents[2]), "ASYNCLLM_KV_GRACE_MS": "600000"}

@@ -4,12 +4,12 @@ import json
 import os
 import sys
 
-from asyncllm.ranks.ray_cluster import LOOPBACK
+from asyncllm.ranks.ray_cluster import LOOPBACK_ONLY_ENV
 from asyncllm.replicas.cluster import SETTINGS, start_head
 
 
 def main():
-    os.environ.update(SETTINGS | LOOPBACK)
+    os.environ.update(SETTINGS | LOOPBACK_ONLY_ENV)
     # Ray takes the number of GPUs on trust.
     address = start_head(num_cpus=3, num_gpus=3, log_to_driver=False).address_info["gcs_address"]
     import ray

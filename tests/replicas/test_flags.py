@@ -1,4 +1,5 @@
 import os
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -6,7 +7,7 @@ import pytest
 from asyncllm import StartupError
 from asyncllm.ranks.ray_cluster import Resources
 from asyncllm.replicas import cluster
-from asyncllm.replicas.fleet import Fleet, replicas_on_node
+from asyncllm.replicas.fleet import Fleet, memory_shares_on_node
 from tests.cli.conftest import run
 from tests.servers import free_ports
 
@@ -70,7 +71,7 @@ def test_cores_and_gpus_are_divided(fleet, nodes, device, share):
     [(16, 4, 1, 8, 4), (16, 4, 1, 2, 2), (2, 4, 1, 2, 1), (16, 4, 2, 8, 2), (3, 1, 2, 8, 2)],
 )
 def test_a_nodes_memory_is_divided_among_the_replicas_that_fit(cores, threads, actors, most, parts):
-    assert replicas_on_node(cores, threads, actors, most) == parts
+    assert memory_shares_on_node(cores, threads, actors, most) == parts
 
 
 def test_the_commands_own_cluster_has_room_for_more_ranks_than_cores(monkeypatch):
@@ -90,3 +91,23 @@ def test_replicas_do_not_share_a_gpu():
 def test_replicas_wait_for_a_cluster_to_grow_and_say_so(caplog):
     Fleet(2, tensor_parallel_size=4, ray_address=ADDRESS).resources_per_actor([Resources(16, 6)], "auto")
     assert "room for 1 of the 2 replicas" in caplog.text
+
+
+@pytest.mark.usefixtures("environment")
+@pytest.mark.parametrize(
+    ("resource", "each", "free", "remedy"),
+    [
+        ("CPU", 4, 15, "set ASYNCLLM_NUM_THREADS=3"),
+        ("CPU", 4, 3, "use 1 or 2, with ASYNCLLM_NUM_THREADS=1"),
+        ("GPU", 1, 3, "use 1 or 2"),
+        ("GPU", 1, 0, "free some"),
+        ("GPU", 1, 4, "free some"),  # but none on this node
+    ],
+)
+def test_a_busy_cluster_is_refused_with_what_would_fit(monkeypatch, resource, each, free, remedy):
+    from asyncllm.ranks.ray_group import wait_for_group
+
+    monkeypatch.setattr("ray.available_resources", lambda: {resource: free})
+    group = SimpleNamespace(wait=lambda _: False, bundle_specs=[{resource: each}], bundle_count=4)
+    with pytest.raises(StartupError, match=f"are free in all: {remedy}$"):
+        wait_for_group(group, [1, 2, 4])

@@ -189,7 +189,7 @@ def test_a_killed_replica_fails_only_its_own_streams_and_returns_warm(pair):
     assert loaded.json()["choices"] == computed[prompts.index(by_replica[victim])].json()["choices"]
 
 
-def test_a_killed_replicas_streams_end_in_their_own_apis_error_and_its_responses_stay(pair):
+def test_a_hung_replica_is_killed_its_streams_end_in_their_own_apis_error_and_its_responses_stay(pair):
     endless, ask = {"ignore_eos": True, "stream": True}, [{"role": "user", "content": document("V")}]
     pair.wait_until_idle()
     first = pair.http.post("/v1/responses", json={"input": ask, "max_output_tokens": 1})
@@ -197,7 +197,8 @@ def test_a_killed_replicas_streams_end_in_their_own_apis_error_and_its_responses
         bodies = {"/v1/responses": {"input": ask}, "/v1/messages": {"messages": ask}}
         streams = [stack.enter_context(pair.http.stream("POST", at, json=one | endless)) for at, one in bodies.items()]
         (victim,) = {response.headers["x-replica"] for response in (first, *streams)}
-        pair.process_of(victim).kill()
+        (process := pair.process_of(victim)).suspend()
+        wait_for(lambda: not is_running(process), timeout=60)
         responses, messages = (list(filter(None, stream.iter_lines()))[-2:] for stream in streams)
     assert (responses[0], events(responses)[0]["code"]) == ("event: error", "server_error")
     assert (messages[0], events(messages)[0]["error"]["type"]) == ("event: error", "overloaded_error")

@@ -10,6 +10,11 @@ LACKS = f"{RANKS}what_the_cluster_lacks_is_refused_with_the_sizes_that_fit"
 ON_CPU = f"{RANKS}ranks_on_the_cpu_keep_to_their_parts_of_a_node_and_keep_others_out"
 ON_GPUS = f"{RANKS}each_rank_has_a_gpu_of_its_own_and_sees_the_others"
 GIVEN = f"{RANKS}the_group_that_a_process_runs_in_is_used"
+DEPLOYMENT = "asyncllm/replicas/deployment.py"
+HUNG = (
+    "tests/replicas/test_one_machine.py::"
+    "test_a_hung_replica_is_killed_its_streams_end_in_their_own_apis_error_and_its_responses_stay"
+)
 ALONE = "tests/replicas/on_cluster/test_ranks.py::TestWithoutACluster::test_"
 
 # fmt: off
@@ -37,7 +42,7 @@ GUARDS = [
     Guard("ray-given-group-stays", LAUNCHER, "if self._owns_group:\n                ray.util.",
           "if True:\n                ray.util.", GIVEN),
     Guard("ray-given-group-size", GROUP, "len(bundles) < size", "False", GIVEN),
-    Guard("ray-too-few", GROUP, "(room := share.room(nodes)) < size", "False", LACKS),
+    Guard("ray-too-few", GROUP, "(room := share.count_that_fit(nodes)) < size", "False", LACKS),
     Guard("ray-device", LAUNCHER, 'device not in ("auto", "cpu", "cuda")', "False", LACKS),
     Guard("ray-busy-frees", LAUNCHER, "on_failure.callback(self.kill)", "pass", ON_CPU),
     Guard("ray-ranks-on-device", LAUNCHER, "places.count((host, device))", "1", ON_CPU),
@@ -55,6 +60,8 @@ GUARDS = [
           "pass", f"{RANKS}a_size_that_does_not_divide_the_model_is_refused_before_ray_starts"),
     Guard("ray-replica-closes", "asyncllm/replicas/replica.py", "move_on_after(CLOSE_SECONDS)", "move_on_after(None)",
           f"{RANKS}a_replica_goes_even_if_its_engine_cannot_close"),
+    Guard("ray-hung-replica-killed", DEPLOYMENT, ", controller_options=_CONTROLLER", "", HUNG),
+    Guard("ray-hung-replica-found", DEPLOYMENT, "args.distributed_timeout_seconds / _FAILED_CHECKS", "30", HUNG),
     Guard("ray-replica-actors", "asyncllm/cli/serve_plan.py", " or (fleet and fleet.actors_per_replica > 1)", "",
           f"{RANKS}a_replica_whose_second_rank_is_killed_is_replaced_and_returns_warm"),
 ]

@@ -1,7 +1,6 @@
 """Tensor parallelism on Ray: in a replica, and in one engine on a user's cluster."""
 
 import asyncio
-import importlib
 import json
 import sys
 from contextlib import nullcontext, suppress
@@ -29,12 +28,6 @@ from tests.replicas.on_cluster.conftest import GPUS
 
 PROMPT = document("a") + " a question"
 HERE = "127.0.0.1"
-
-
-@pytest.fixture(scope="module", autouse=True)
-def _imported(environment):
-    """It runs only in other processes, but `make mutate` looks in this one for the file that it has changed."""
-    importlib.import_module("asyncllm.ranks.on_ray")
 
 
 @pytest.fixture(scope="module")
@@ -81,7 +74,7 @@ def test_a_replica_whose_second_rank_is_killed_is_replaced_and_returns_warm(clus
     wait_for(lambda: not cluster.ask("groups") and not any(map(is_running, family)), timeout=20)
 
 
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")  # from Ray Serve's import
+@pytest.mark.usefixtures("environment")
 async def test_a_replica_goes_even_if_its_engine_cannot_close(monkeypatch):
     from asyncllm.replicas import replica
 
