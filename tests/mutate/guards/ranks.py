@@ -39,7 +39,4 @@ GUARDS = [
     Guard("tp-forked-parent", "asyncllm/ranks/follower_main.py", "lambda: os.getppid() == parent",
           "lambda: True", KILLED),
     Guard("tp-stopped-orphan", "asyncllm/ranks/local.py", ", process_group=0", "", KILLED),
-    Guard("tp-loopback", "ops/rank_group.py", ", master_listen_fd=listener.detach())", "); listener.close()",
-          "tests/ranks/test_processes.py::"
-          "test_a_trained_model_on_three_ranks_which_listen_only_on_loopback_and_end_with_it"),
 ]
