@@ -1,13 +1,15 @@
 """What the mock holds and has seen, whichever protocol it speaks."""
 
 from collections import Counter
-from typing import Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from asyncllm.connectors.stores.lmcache_tcp.wire import ValueLayout
-from asyncllm.mocks.blocks import Blocks
 from asyncllm.mocks.faults import Fault, FaultInjector
 from asyncllm.mocks.listener import Peer
 from asyncllm.mocks.monitor import Monitor
+
+if TYPE_CHECKING:  # it imports msgspec, which a mock of the lm:// protocol does without
+    from asyncllm.mocks.blocks import Blocks
 
 TransferMode = Literal["engine_driven", "lmcache_driven", "auto"]
 
@@ -21,7 +23,7 @@ class Registration(NamedTuple):
     model: str
     dtype: str
     shape: tuple[int, ...]
-    blocks: Blocks | None = None  # a client's memory, in the lmcache_driven mode
+    blocks: "Blocks | None" = None  # a client's memory, in the lmcache_driven mode
 
 
 class RecordedCall(NamedTuple):

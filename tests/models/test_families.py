@@ -65,7 +65,7 @@ def test_gemma_is_kept_from_float16_on_a_gpu(tmp_path, monkeypatch, name):
     def select_ops(backend, device, dtype, **_):
         raise ChosenError(str(dtype))
 
-    monkeypatch.setattr("asyncllm.engine.build.select_device", torch.device)
+    monkeypatch.setattr("asyncllm.engine.build_ranks.select_device", torch.device)
     monkeypatch.setattr("asyncllm.engine.build_ranks.select_ops", select_ops)
     gemma, llama = (str(write_family(tmp_path / one, one, torch.float16)) for one in (name, "llama"))
     with pytest.raises(StartupError, match="overflow in float16 on a GPU: pass --dtype bfloat16"):

@@ -35,7 +35,7 @@ def load(ops, folder, formats):
 def replayed_product(ops, matrix, rows):
     sequences = Sequences(ops, [20])
     x, out = randn(0, sequences.limits.rows, matrix.inputs), poisoned(ops, sequences.limits.rows, matrix.outputs)
-    config = SimpleNamespace(hidden_size=matrix.inputs, residual_multiplier=None)
+    config = SimpleNamespace(hidden_size=matrix.inputs, vocab_size=1, residual_multiplier=None)
     start = partial(ForwardPass, ops, kv={}, config=config, adapters=None)
     with closing(ops.record(lambda *step: start(*step).linear(x, matrix, out), sequences.buffer)) as program:
         program.run([sequences.span(0, 0, rows)])
