@@ -21,9 +21,8 @@ from torch._C._distributed_c10d import Store, TCPStore
 
 CONNECT_TIMEOUT = timedelta(seconds=60)
 ABORT_SECONDS = 10
-# Hangs are found sooner by other means. Rank 0's limit only frees its thread if another machine has vanished. The
-# others wait for as long as rank 0 lives, since a debugger or Ctrl-Z may hold it up.
-FIRST_RANK_TIMEOUT, OTHER_RANKS_TIMEOUT = timedelta(minutes=15), timedelta(days=365)
+# Hangs are found by the leader's watchdog. Torch's own limit would also end ranks that a debugger or Ctrl-Z holds up.
+NO_TIMEOUT = timedelta(days=365)
 
 
 class RankGroup:
@@ -36,6 +35,7 @@ class RankGroup:
         self._store: TCPStore | None = None
         self._backend: Any = None
         self._aborter: threading.Thread | None = None  # only for NCCL
+        self._gloo_timeout = NO_TIMEOUT
         self._device = torch.device("cpu")  # of the tensors that the backend takes
         self._stages: list[Tensor] = []  # outgrown ones are kept too, since CUDA graphs hold their addresses
 
@@ -64,7 +64,13 @@ class RankGroup:
                 self.minimum(0)  # NCCL connects at its first collective
         else:
             self._backend = _gloo(self._store, self.rank, self.size, host)
-        self._backend._set_default_timeout(OTHER_RANKS_TIMEOUT if self.rank else FIRST_RANK_TIMEOUT)
+        self._backend._set_default_timeout(NO_TIMEOUT if self._aborter else self._gloo_timeout)
+
+    def limit_waits(self, seconds: float) -> None:
+        """Gloo can't be aborted. It stops waiting when a connection closes, but a machine that vanishes closes none."""
+        self._gloo_timeout = timedelta(seconds=seconds)
+        if self._backend and not self._aborter:
+            self._backend._set_default_timeout(self._gloo_timeout)
 
     def abort(self) -> None:
         """From any thread. It ends NCCL's kernels, which would wait forever for a rank that has gone.

@@ -31,6 +31,8 @@ _GREEDY = SampleSpec(0, 0.0, 0, 1.0, 0.0, None, None, None)
 PATIENT_ROWS = 1024
 # A launch there gets this many times as much, since it may also fill adapters' slots or compile a kernel.
 LAUNCH_PATIENCE = 6
+# A collective with another machine gives up this long after the watchdog, which can name the cause.
+WATCHDOG_LEAD_SECONDS = 3
 
 
 class Leader(Role):
@@ -55,7 +57,7 @@ class Leader(Role):
     @contextmanager
     def starting(self, make_job: Callable[[int, Placement], Job], patience_seconds: float) -> Iterator[None]:
         """For the time in which the ranks build their workers. A follower's failure becomes a `StartupError`."""
-        self._watchdog.patience_seconds = max(patience_seconds, START_SECONDS)
+        self._set_patience(max(patience_seconds, START_SECONDS))
         try:
             with self._watchdog.together():
                 for rank, follower in enumerate(self._followers, 1):
@@ -68,7 +70,7 @@ class Leader(Role):
             if cause := self._watchdog.find_cause():
                 raise StartupError(cause) from error
             raise
-        self._watchdog.patience_seconds = patience_seconds
+        self._set_patience(patience_seconds)
 
     def agree(self, decision: Decision) -> Decision:
         with self._watchdog.together():
@@ -96,6 +98,11 @@ class Leader(Role):
         if self._kv:
             self._kv.close()
         self.ranks.close()
+
+    def _set_patience(self, seconds: float) -> None:
+        self._watchdog.patience_seconds = seconds
+        if any(other.host != self.placement.host for other in self.launcher.placements):
+            self.ranks.limit_waits(seconds + WATCHDOG_LEAD_SECONDS)
 
 
 class LeadingRunner:

@@ -137,6 +137,27 @@ async def test_a_step_that_hangs_or_raises_on_one_rank(tiny_model, monkeypatch, 
         await assert_all_waiters_fail(llm, is_harmed.set, message)
 
 
+@pytest.mark.timeout(100)
+async def test_the_engine_closes_after_another_machine_has_vanished(tiny_model, monkeypatch, threads):
+    """Its rank neither answers nor closes gloo's connections. A second loopback address stands for that machine."""
+    launch, has_vanished, is_over = Runner.launch, threading.Event(), threading.Event()
+
+    def vanishing(self, inputs, loads):
+        if has_vanished.is_set() and self is not leaders_runner:
+            is_over.wait(40)
+            is_over.set()
+            raise ZeroDivisionError
+        return launch(self, inputs, loads)
+
+    monkeypatch.setattr(Runner, "launch", vanishing)
+    monkeypatch.setattr(local, "place", lambda *_: [Placement("cpu", 1, host=f"127.0.0.{n}") for n in (1, 2)])
+    async with AsyncLLM(tiny_model, tensor_parallel_size=2, **IMPATIENT) as llm:
+        leaders_runner = llm._core._executor.runner
+        await assert_all_waiters_fail(llm, has_vanished.set, "a rank hangs")
+    assert not is_over.is_set()
+    is_over.set()
+
+
 def test_a_follower_launches_no_step_after_one_has_failed():
     """On a GPU the next may be queued already, and its collectives would pass for those of the failed one."""
     runner, role = Mock(**{"launch.side_effect": MemoryError}), Follower(1, 2, Placement("cpu"), None, None)
