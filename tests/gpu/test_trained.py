@@ -41,11 +41,11 @@ def prompt(model):
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 @pytest.mark.parametrize("exact", [True, False])
-def test_logprobs_agree_with_transformers(model, prompt, dtype, exact):
+def test_they_are_as_close_to_float32_as_transformers_own_16_bits(model, prompt, dtype, exact):
     """By the worst logprob of any token at any position."""
     (output,) = run_together(model, [prompt], ENGINE | {"dtype": dtype, "exact": exact}, **WHOLE_ROWS)
     reference = load_transformers(model)
-    assert max_error(reference, output) < 2 * rounding_error(reference, output, getattr(torch, dtype))
+    assert max_error(reference, output) < rounding_error(reference, output, getattr(torch, dtype))
 
 
 def assert_exact(model, prompt, flag):
