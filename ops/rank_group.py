@@ -35,7 +35,6 @@ class RankGroup:
         self._store: TCPStore | None = None
         self._backend: Any = None
         self._aborter: threading.Thread | None = None  # only for NCCL
-        self._gloo_timeout = NO_TIMEOUT
         self._device = torch.device("cpu")  # of the tensors that the backend takes
         self._stages: list[Tensor] = []  # outgrown ones are kept too, since CUDA graphs hold their addresses
 
@@ -64,13 +63,12 @@ class RankGroup:
                 self.minimum(0)  # NCCL connects at its first collective
         else:
             self._backend = _gloo(self._store, self.rank, self.size, host)
-        self._backend._set_default_timeout(NO_TIMEOUT if self._aborter else self._gloo_timeout)
+        self._backend._set_default_timeout(NO_TIMEOUT)
 
     def limit_waits(self, seconds: float) -> None:
         """Gloo can't be aborted. It stops waiting when a connection closes, but a machine that vanishes closes none."""
-        self._gloo_timeout = timedelta(seconds=seconds)
-        if self._backend and not self._aborter:
-            self._backend._set_default_timeout(self._gloo_timeout)
+        if not self._aborter:
+            self._backend._set_default_timeout(timedelta(seconds=seconds))
 
     def abort(self) -> None:
         """From any thread. It ends NCCL's kernels, which would wait forever for a rank that has gone.

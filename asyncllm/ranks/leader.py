@@ -57,7 +57,7 @@ class Leader(Role):
     @contextmanager
     def starting(self, make_job: Callable[[int, Placement], Job], patience_seconds: float) -> Iterator[None]:
         """For the time in which the ranks build their workers. A follower's failure becomes a `StartupError`."""
-        self._set_patience(max(patience_seconds, START_SECONDS))
+        self._watchdog.patience_seconds = max(patience_seconds, START_SECONDS)
         try:
             with self._watchdog.together():
                 for rank, follower in enumerate(self._followers, 1):
@@ -70,7 +70,8 @@ class Leader(Role):
             if cause := self._watchdog.find_cause():
                 raise StartupError(cause) from error
             raise
-        self._set_patience(patience_seconds)
+        self._watchdog.patience_seconds = patience_seconds
+        self._limit_waits_for_other_machines()
 
     def agree(self, decision: Decision) -> Decision:
         with self._watchdog.together():
@@ -88,6 +89,7 @@ class Leader(Role):
                 )
         host = self.placement.host
         self.ranks.connect(self.agree((host, self.ranks.listen(host))), host, ops.device)
+        self._limit_waits_for_other_machines()
 
     def whole_kv(self, ops: Ops, layout: PoolLayout, own: PagedKV) -> KVPool:
         self._kv = WholeKV(ops, layout, own, self._followers, self._watchdog)
@@ -99,10 +101,9 @@ class Leader(Role):
             self._kv.close()
         self.ranks.close()
 
-    def _set_patience(self, seconds: float) -> None:
-        self._watchdog.patience_seconds = seconds
+    def _limit_waits_for_other_machines(self) -> None:
         if any(other.host != self.placement.host for other in self.launcher.placements):
-            self.ranks.limit_waits(seconds + WATCHDOG_LEAD_SECONDS)
+            self.ranks.limit_waits(self._watchdog.patience_seconds + WATCHDOG_LEAD_SECONDS)
 
 
 class LeadingRunner:

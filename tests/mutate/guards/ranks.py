@@ -34,7 +34,7 @@ GUARDS = [
     Guard("tp-silent-rank", WATCHDOG, "if self._now > at + self.patience_seconds:", "if False:",
           FAILURES + "test_a_rank_that_dies_or_stops_fails_every_waiter"),
     Guard("tp-stuck-rank", LEADER, "self.ranks.waiting = self._watchdog.waiting", "pass", ON_ONE_RANK),
-    Guard("tp-vanished-machine", LEADER, "self.ranks.limit_waits(seconds + WATCHDOG_LEAD_SECONDS)", "pass",
+    Guard("tp-vanished-machine", LEADER, "self.ranks.limit_waits(self._watchdog.patience_seconds + ", "(",
           FAILURES + "test_the_engine_closes_after_another_machine_has_vanished"),
     Guard("tp-idle-health", "asyncllm/engine/loop.py", "self.error = error = ",
           "error = ", FAILURES + "test_an_idle_server_reports_a_dead_rank"),
