@@ -29,3 +29,8 @@ class Launcher(Protocol):
 
     def kill(self) -> None:
         """End every follower, even one that hangs, and give back what was reserved. Any thread may call it, again."""
+
+
+def describe_sizes_up_to(most: int, allowed_sizes: Sequence[int]) -> str:
+    """What a launcher suggests when it has too few devices."""
+    return " or ".join(str(size) for size in allowed_sizes if size <= most)

@@ -10,7 +10,7 @@ import torch
 
 from asyncllm.ops.host import usable_cores
 from asyncllm.ranks.channels import CONNECTIONS
-from asyncllm.ranks.launcher import Placement
+from asyncllm.ranks.launcher import Placement, describe_sizes_up_to
 from asyncllm.types.errors import StartupError
 
 _MAIN = "import sys; sys.path[:] = sys.argv[2:]; from asyncllm.ranks.follower_main import main; main(sys.argv[1])"
@@ -29,7 +29,7 @@ def check_gpus(size: int, first: torch.device, allowed_sizes: Sequence[int]) -> 
     if size > (gpus := torch.cuda.device_count() - first.index):
         raise StartupError(
             f"tensor_parallel_size is {size}, but each rank needs a GPU, and from {first} on, there are {gpus}: use "
-            f"{' or '.join(str(one) for one in allowed_sizes if one <= gpus)}, or a Ray cluster that has more"
+            f"{describe_sizes_up_to(gpus, allowed_sizes)}, or a Ray cluster that has more"
         )
 
 

@@ -33,7 +33,7 @@ class RayLauncher:
     """Making one takes the devices and starts the actors, so it must be killed even if it is never started."""
 
     def __init__(self, size: int, device: str, allowed_sizes: Sequence[int]) -> None:
-        """`device` is the setting of that name, and"""
+        """`device` is the setting of that name."""
         if device not in ("auto", "cpu", "cuda"):
             raise StartupError(f"Ray gives each rank its device, so device must be auto, cpu or cuda, not {device!r}")
         assert ray.is_initialized(), "else Ray would start a cluster that is open to the network"

@@ -48,10 +48,6 @@ def most_cpus(nodes: Sequence[Resources], actors: int, gpus: int) -> int:
     return max((cpus for cpus in counts if Resources(cpus, gpus).count_that_fit(nodes) >= actors), default=1)
 
 
-def describe_sizes_up_to(most: int, sizes: Sequence[int]) -> str:
-    return " or ".join(str(size) for size in sizes if size <= most)
-
-
 def check_installed(wanted_by: str) -> None:
     if importlib.util.find_spec("ray") is None:
         raise StartupError(f"{wanted_by} needs Ray: install asyncllm with its ray extra, as in pip install '.[ray]'")

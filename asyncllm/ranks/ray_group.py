@@ -6,7 +6,8 @@ import ray
 from ray.util.placement_group import PlacementGroup
 
 from asyncllm.ops.host import usable_cores
-from asyncllm.ranks.ray_cluster import Resources, describe_sizes_up_to, gpus_per_rank, living_nodes, most_cpus
+from asyncllm.ranks.launcher import describe_sizes_up_to
+from asyncllm.ranks.ray_cluster import Resources, gpus_per_rank, living_nodes, most_cpus
 from asyncllm.types.errors import StartupError
 
 FREE_SECONDS = 10  # how long others may take to give devices back, such as an engine that has just ended

@@ -6,14 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from asyncllm.ranks.ray_cluster import (
-    ALL_GPUS_VISIBLE,
-    Resources,
-    check_address,
-    describe_sizes_up_to,
-    gpus_per_rank,
-    most_cpus,
-)
+from asyncllm.ranks.launcher import describe_sizes_up_to
+from asyncllm.ranks.ray_cluster import ALL_GPUS_VISIBLE, Resources, check_address, gpus_per_rank, most_cpus
 from asyncllm.types.errors import StartupError
 
 logger = logging.getLogger(__name__)
